@@ -1,0 +1,1 @@
+"""Describing a cluster: how fast its workers are, their links, and when they come and go."""
