@@ -1,0 +1,79 @@
+"""Reading one group of workers, and a link."""
+
+from paceline.cluster import units
+from paceline.cluster.delays import read_delay
+from paceline.cluster.description import Link, Machine
+from paceline.cluster.table import Table
+from paceline.errors import UsageError
+
+LINK_KEYS = ("bandwidth", "latency")
+GROUP_KEYS = ("name", "count", "compute", "speed", "delay", *LINK_KEYS, "join", "die")
+
+
+def read_link(table: Table) -> Link:
+    bandwidth = table.values.get("bandwidth", "unlimited")
+    return Link(
+        units.bytes_per_second(bandwidth, table.where("bandwidth")), table.seconds("latency")
+    )
+
+
+def read_group(group: Table) -> list[Machine]:
+    """The group's workers. Their names are empty if it has none, since ranks are not yet known."""
+    group.allow(GROUP_KEYS)
+    count = group.whole("count")
+    compute, speed = _compute(group), group.number("speed", positive=True)
+    delay, link = read_delay(group), read_link(group)
+    joins, deaths = _moments(group, "join", count), _moments(group, "die", count)
+    workers = []
+    for index, name in enumerate(_names(group, count)):
+        join, die = joins[index] or 0.0, deaths[index]
+        if die is not None and die <= join:
+            raise UsageError(
+                f"a worker in {group.title} would die at {die:g} s, but joins at {join:g} s. "
+                "Both count from the start of the run, so make die later than join."
+            )
+        workers.append(Machine(name, compute, speed, delay, link, join, die))
+    return workers
+
+
+def _names(group: Table, count: int) -> list[str]:
+    if "name" not in group.values:
+        return [""] * count
+    value = group.values["name"]
+    name = " ".join(value.split()) if isinstance(value, str) else ""
+    if not name:
+        raise group.wrong("name", 'text, such as "lab", or left out')
+    return [name] if count == 1 else [f"{name}-{index}" for index in range(count)]
+
+
+def _compute(group: Table) -> float | None:
+    value = group.values.get("compute", "measured")
+    if _says(value, "measured"):
+        return None
+    if isinstance(value, str) and not any(map(str.isdigit, value)):
+        raise group.wrong("compute", '"measured" or a time, such as "100ms"')
+    if (time := group.seconds("compute")) == 0:
+        raise group.wrong("compute", '"measured" or a time above 0, such as "100ms"')
+    return time
+
+
+def _moments(group: Table, key: str, count: int) -> list[float | None]:
+    """A time or None for each worker. One value is for them all, and a list for the first few."""
+
+    def moment(value: object, where: str) -> float | None:
+        return None if key == "die" and _says(value, "never") else units.seconds(value, where)
+
+    value, where = group.values.get(key, []), group.where(key)
+    if not isinstance(value, list):
+        return [moment(value, where)] * count
+    if len(value) > count:
+        raise UsageError(
+            f"{where} lists {len(value)} times, but count is {count}. "
+            "Give at most one time for each worker."
+        )
+    times = [moment(item, f"item {n} of {where}") for n, item in enumerate(value, 1)]
+    return times + [None] * (count - len(times))
+
+
+def _says(value: object, word: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word
