@@ -1,0 +1,148 @@
+"""Parses the two files of a run folder. Their format is described in docs/run-folder.md."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from paceline.errors import UsageError
+
+FORMAT = 1
+"""The newest format that can be read."""
+
+SETTINGS, EVENTS = "settings.json", "events.jsonl"
+
+Number = float | None  # one that is not finite is written as null
+
+
+class Piece(Struct, gc=False, kw_only=True):
+    """One contribution. Older logs lack the times and the bytes."""
+
+    worker: int
+    samples: int = 0
+    weight: Number = None
+    staleness: Number = None
+    busy: Number = None
+    granted: Number = None
+    fetching: Number = 0.0
+    arrived: Number = None
+    sent: Number = None
+    received: Number = None
+    sums: dict[str, Number] = {}
+
+
+class Event(Struct, gc=False, kw_only=True, tag_field="event"):
+    time: float
+
+
+class Header(Event, tag="header"):
+    format: int = FORMAT
+
+
+class Start(Event, tag="start"):
+    strategy: str | None = None
+    exchange: str | None = None
+    workers: int = 0
+
+
+class Pass(Event, tag="pass"):
+    pass
+
+
+class Update(Event, tag="update"):
+    steps: int
+    k: Number = None
+    contributions: list[Piece] = []
+
+
+class Discarded(Piece, kw_only=True, tag_field="event", tag="discarded"):
+    time: float
+    reason: str = ""
+
+
+class Evaluation(Event, tag="evaluation"):
+    steps: int
+    metrics: dict[str, Number]
+
+
+class Joined(Event, tag="joined"):
+    worker: int
+
+
+class Lost(Event, tag="lost"):
+    worker: int
+    reason: str = ""
+
+
+class End(Event, tag="end"):
+    finished: bool
+    reason: str | None = None
+
+
+Known = Header | Start | Pass | Update | Discarded | Evaluation | Joined | Lost | End
+
+
+class _Kind(Struct):
+    event: str
+
+
+_KINDS = {kind.__struct_config__.tag for kind in Known.__args__}
+_decode = msgspec.json.Decoder(Known).decode
+_decode_kind = msgspec.json.Decoder(_Kind).decode
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    path = folder / SETTINGS
+    try:
+        settings = json.loads(path.read_bytes())
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}.") from None
+    if not isinstance(settings, dict) or not isinstance(settings.get("format"), int):
+        raise UsageError(f"{folder} is not a paceline run: its {SETTINGS} names no format.")
+    _require_format(folder, settings["format"])
+    return settings
+
+
+def read_events(folder: Path) -> Iterator[Known]:
+    """Yield the events of the kinds above. A last line that is cut short is left out."""
+    path = folder / EVENTS
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    event = _decode(line)
+                except ValueError as error:
+                    if not line.endswith(b"\n"):
+                        return  # reading on could find the rest of it, if the run is still going
+                    if line.isspace() or _is_unknown(line):
+                        continue
+                    raise UsageError(f"{path} is damaged at line {number}: {error}.") from None
+                if isinstance(event, Header):
+                    _require_format(folder, event.format)
+                yield event
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _is_unknown(line: bytes) -> bool:
+    try:
+        return _decode_kind(line).event not in _KINDS
+    except ValueError:
+        return False
+
+
+def _require_format(folder: Path, found: int) -> None:
+    if found > FORMAT:
+        raise UsageError(
+            f"{folder} is in format {found}, and this paceline reads formats up to {FORMAT}. "
+            "Upgrade paceline."
+        )
+
+
+def _unreadable(path: Path, error: OSError) -> UsageError:
+    return UsageError(f"{path} cannot be read: {error.strerror}.")

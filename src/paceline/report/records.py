@@ -1,0 +1,253 @@
+"""Run folders, read into arrays. Reports, comparisons and benchmarks all start from here.
+
+Every time is in seconds since training began: the first `pass` event, or `start` in an older log.
+A number that the log lacks, or that was not finite, is NaN.
+"""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.errors import UsageError
+from paceline.report import events as e
+
+Array = NDArray[np.float64]
+Label = Literal["live", "paced", "simulated"]
+
+
+class Curve(NamedTuple):
+    """A metric's values in order, with the time and the samples committed at each."""
+
+    time: Array
+    samples: Array
+    values: Array
+
+
+class Updates(NamedTuple):
+    """One entry for each update. `samples` counts all that were committed up to it."""
+
+    time: Array
+    steps: Array
+    samples: Array
+    k: Array
+
+
+class Work(NamedTuple):
+    """One entry for each contribution. `time` is when it was committed, or discarded."""
+
+    update: NDArray[np.int64]  # an index into `Updates`; -1 for discarded work
+    worker: NDArray[np.int64]
+    time: Array
+    samples: Array
+    staleness: Array
+    granted: Array
+    fetching: Array
+    busy: Array
+    arrived: Array
+    sent: Array
+    received: Array
+
+
+class Change(NamedTuple):
+    """A worker has joined the run, or left it."""
+
+    time: float
+    worker: int
+    kind: Literal["joined", "lost"]
+    reason: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class RunRecord:
+    """A run that has neither `finished` nor a `failure` is still going, or was killed outright."""
+
+    path: Path
+    settings: dict[str, Any]
+    strategy: str | None  # as the run resolved it, even if the script chose it
+    exchange: str | None
+    finished: bool
+    failure: str | None
+    evaluations: dict[str, Curve]  # what `evaluate=` returned
+    training_loss: Curve  # each update's weighted mean
+    updates: Updates
+    committed: Work
+    discarded: Work
+    changes: list[Change]
+
+    @property
+    def label(self) -> Label:
+        if self.settings.get("simulated"):
+            return "simulated"
+        return "paced" if self.settings.get("cluster") else "live"
+
+    @property
+    def seed(self) -> int | None:
+        return self.settings.get("seed")
+
+    @property
+    def limit(self) -> float | None:
+        """The seconds that the run was allowed, if it was limited."""
+        return self.settings.get("duration")
+
+    @property
+    def duration(self) -> float:
+        """Seconds until the last update."""
+        return float(self.updates.time[-1]) if self.updates.time.size else 0.0
+
+    @property
+    def samples(self) -> int:
+        return int(self.committed.samples.sum())
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.duration if self.duration > 0 else math.nan
+
+    @property
+    def mean_staleness(self) -> float:
+        """Over committed contributions."""
+        staleness = self.committed.staleness
+        return float(staleness.mean()) if staleness.size else math.nan
+
+    @property
+    def bytes_moved(self) -> float:
+        """Of tensors, sent and received by all workers, discarded work included."""
+        return float(sum((w.sent + w.received).sum() for w in (self.committed, self.discarded)))
+
+    def worker_name(self, rank: int) -> str | None:
+        """The name that the cluster description gives to this worker's group."""
+        try:
+            return str(self.settings["cluster"]["workers"][rank]["name"] or "") or None
+        except (LookupError, TypeError):
+            return None
+
+
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The run folders at or below each path, each once. Folders named `.*` are not entered."""
+    found: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        if not os.path.exists(path):
+            raise UsageError(f"there is no folder {path}.")
+        if not path.is_dir():
+            raise UsageError(f"{path} is a file. Name a run's folder, as given to --out.")
+        runs = list(_walk(path, set()))
+        if not runs:
+            raise UsageError(
+                f"{path} holds no run: no folder in it has both {e.SETTINGS} and {e.EVENTS}. "
+                "A run is kept only if it was started with --out."
+            )
+        for run in runs:
+            found.setdefault(run.resolve(), run)
+    return list(found.values())
+
+
+def read_run(path: str | os.PathLike[str]) -> RunRecord:
+    """Raises `UsageError` if the folder is no run, is damaged or is in a newer format."""
+    folder = Path(path)
+    if not _is_run(folder):
+        raise UsageError(f"{folder} is not a run: it needs both {e.SETTINGS} and {e.EVENTS}.")
+    settings = e.read_settings(folder)
+    kinds: dict[type, list[Any]] = {kind: [] for kind in e.Known.__args__}
+    for event in e.read_events(folder):
+        kinds[type(event)].append(event)
+    start = next(iter(kinds[e.Start]), e.Start(time=0.0))
+    origin = next(iter(kinds[e.Pass]), start).time
+    end = next(reversed(kinds[e.End]), None)
+
+    commits: list[e.Update] = kinds[e.Update]
+    pieces = [piece for update in commits for piece in update.contributions]
+    index = np.repeat(np.arange(len(commits)), [len(update.contributions) for update in commits])
+    time = _column(commits, "time") - origin
+    committed = _work(pieces, index, time[index], origin)
+    samples = np.cumsum(np.bincount(index, committed.samples, len(commits)), dtype=float)
+    updates = Updates(time, _column(commits, "steps"), samples, _column(commits, "k"))
+    waste = kinds[e.Discarded]
+    changes = [Change(event.time - origin, event.worker, "joined") for event in kinds[e.Joined]]
+    changes += [Change(x.time - origin, x.worker, "lost", x.reason) for x in kinds[e.Lost]]
+    return RunRecord(
+        path=folder,
+        settings=settings,
+        strategy=start.strategy or settings.get("strategy"),
+        exchange=start.exchange,
+        finished=bool(end and end.finished),
+        failure=(end.reason or "no reason is given") if end and not end.finished else None,
+        evaluations=_evaluations(kinds[e.Evaluation], updates, origin),
+        training_loss=_training_loss(pieces, index, updates),
+        updates=updates,
+        committed=committed,
+        discarded=_work(waste, np.full(len(waste), -1), _column(waste, "time") - origin, origin),
+        changes=sorted(changes),
+    )
+
+
+def _is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / e.SETTINGS) and os.path.isfile(folder / e.EVENTS)
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in seen:  # a link has led back here
+        return
+    seen.add(folder.resolve())
+    if _is_run(folder):
+        yield folder
+        return
+    try:
+        inside = [x for x in folder.iterdir() if not x.name.startswith(".") and x.is_dir()]
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be read: {error.strerror}.") from None
+    for child in sorted(inside, key=_numbers_in_order):
+        yield from _walk(child, seen)
+
+
+def _numbers_in_order(path: Path) -> tuple[str, int, str]:
+    """So that seed-2 comes before seed-10."""
+    return path.name.rstrip("0123456789"), len(path.name), path.name
+
+
+def _column(items: Sequence[object], name: str) -> Array:
+    return np.array(list(map(attrgetter(name), items)), dtype=float)
+
+
+def _work(pieces: Sequence[e.Piece], update: NDArray[np.int64], time: Array, origin: float) -> Work:
+    return Work(
+        update=update,
+        worker=_column(pieces, "worker").astype(np.int64),
+        time=time,
+        samples=_column(pieces, "samples"),
+        staleness=_column(pieces, "staleness"),
+        granted=_column(pieces, "granted") - origin,
+        fetching=_column(pieces, "fetching"),
+        busy=_column(pieces, "busy"),
+        arrived=_column(pieces, "arrived") - origin,
+        sent=_column(pieces, "sent"),
+        received=_column(pieces, "received"),
+    )
+
+
+def _evaluations(events: list[e.Evaluation], updates: Updates, origin: float) -> dict[str, Curve]:
+    curves = {}
+    samples = np.concatenate([[0.0], updates.samples])
+    for name in dict.fromkeys(name for event in events for name in event.metrics):
+        having = [event for event in events if name in event.metrics]
+        curves[name] = Curve(
+            time=np.maximum(_column(having, "time") - origin, 0.0),
+            samples=samples[np.searchsorted(updates.steps, _column(having, "steps"), "right")],
+            values=np.array([event.metrics[name] for event in having], dtype=float),
+        )
+    return curves
+
+
+def _training_loss(pieces: list[e.Piece], index: NDArray[np.int64], updates: Updates) -> Curve:
+    """Leaves out the updates for which the script gave no loss."""
+    sums = np.array([piece.sums.get("loss", 0.0) for piece in pieces], dtype=float)
+    weights = np.array([piece.weight if "loss" in piece.sums else 0 for piece in pieces], float)
+    total = np.bincount(index, sums, updates.time.size)
+    weight = np.bincount(index, weights, updates.time.size)
+    known = weight > 0
+    return Curve(updates.time[known], updates.samples[known], total[known] / weight[known])
