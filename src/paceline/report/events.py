@@ -55,7 +55,7 @@ class Pass(Event, tag="pass"):
 class Update(Event, tag="update"):
     steps: int
     k: Number = None
-    contributions: list[Piece] = []
+    contributions: tuple[Piece, ...] = ()  # unlike a list, the garbage collector soon skips it
 
 
 class Discarded(Piece, kw_only=True, tag_field="event", tag="discarded"):
@@ -112,7 +112,7 @@ def read_events(folder: Path) -> Iterator[Known]:
     """Yield the events of the kinds above. A last line that is cut short is left out."""
     path = folder / EVENTS
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=1 << 20) as file:
             for number, line in enumerate(file, 1):
                 try:
                     event = _decode(line)

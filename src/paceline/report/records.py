@@ -120,12 +120,12 @@ class RunRecord:
         """Of tensors, sent and received by all workers, discarded work included."""
         return float(sum((w.sent + w.received).sum() for w in (self.committed, self.discarded)))
 
-    def worker_name(self, rank: int) -> str | None:
-        """The name that the cluster description gives to this worker's group."""
+    def machine(self, rank: int) -> dict[str, Any]:
+        """What the cluster description, if there is one, says of a worker."""
         try:
-            return str(self.settings["cluster"]["workers"][rank]["name"] or "") or None
-        except (LookupError, TypeError):
-            return None
+            return dict(self.settings["cluster"]["workers"][rank])
+        except (LookupError, TypeError, ValueError):
+            return {}
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -211,7 +211,7 @@ def _numbers_in_order(path: Path) -> tuple[str, int, str]:
 
 
 def _column(items: Sequence[object], name: str) -> Array:
-    return np.array(list(map(attrgetter(name), items)), dtype=float)
+    return np.fromiter(map(attrgetter(name), items), float, len(items))  # None becomes NaN
 
 
 def _work(pieces: Sequence[e.Piece], update: NDArray[np.int64], time: Array, origin: float) -> Work:
