@@ -74,7 +74,7 @@ def test_of_a_thousand_workers_some_are_shown(tmp_path):
 
 
 def test_workers_have_their_names_and_one_that_never_joined_has_no_row(tmp_path):
-    cluster = {"workers": [{"name": "lab", "join": 0}] * 2 + [{"name": "late", "join": 99}]}
+    cluster = {"workers": [{"name": "lab-0"}, {"name": "the-other-building-17"}, {"join": 99}]}
     write_run(tmp_path / "a", steady(), workers=3, cluster=cluster)
     labels = having(figure(report(tmp_path), "sync"), "y")
-    assert [label.find("title").tail for label in labels] == ["lab 0", "lab 1"]
+    assert [label.find("title").tail for label in labels] == ["lab-0", "the-oth…g-17"]

@@ -58,7 +58,7 @@ def line_chart(
     return figure(
         title,
         labels,
-        frame(title, x, rules(y), goal, marks),
+        frame(title, x, rules(y), marks, goal),
         note(
             "The scale is logarithmic." if y.log else None,
             f"Values above {units.brief(y.high)} are drawn at the top." if cut else None,

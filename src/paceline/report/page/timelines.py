@@ -78,7 +78,7 @@ def _plot(timeline: Timeline, x: Axis, *marks: Content) -> Markup:
             tag(
                 "text",
                 "y",
-                row.name and tag("title", "", row.name),
+                row.name and tag("title", "", f"worker {row.rank}: {row.name}"),
                 _label(row),
                 x=-7,
                 y=middles[row.rank],
@@ -92,10 +92,9 @@ def _plot(timeline: Timeline, x: Axis, *marks: Content) -> Markup:
 
 
 def _label(row: Row) -> str:
-    if not row.name:
-        return str(row.rank)
-    short = row.name if len(row.name) <= _NAME else row.name[: _NAME - 1] + "…"
-    return f"{short} {row.rank}"
+    """A long name keeps its end, which numbers it within its group."""
+    name = row.name or str(row.rank)
+    return name if len(name) <= _NAME else f"{name[: _NAME - 5]}…{name[-4:]}"
 
 
 def _close_up(timeline: Timeline, x: Axis) -> Iterator[Markup]:
