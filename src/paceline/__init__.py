@@ -3,7 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from paceline.core.policies import Async, SmoothSwitch, Sync
+from paceline.core.policies import (
+    DCASGD,
+    SSP,
+    Async,
+    Backup,
+    Downpour,
+    Hogwild,
+    Sandblaster,
+    SmoothSwitch,
+    Softsync,
+    Sync,
+)
 from paceline.errors import PacelineError, RunFailed, UsageError
 from paceline.runtime.placement import role
 from paceline.version import __version__
@@ -14,12 +25,19 @@ if TYPE_CHECKING:
     from paceline.runtime.run import Run
 
 __all__ = [
+    "DCASGD",
     "LARS",
+    "SSP",
     "Async",
+    "Backup",
+    "Downpour",
+    "Hogwild",
     "PacelineError",
     "Run",
     "RunFailed",
+    "Sandblaster",
     "SmoothSwitch",
+    "Softsync",
     "Sync",
     "UsageError",
     "__version__",

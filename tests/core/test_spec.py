@@ -41,9 +41,9 @@ def test_a_function_is_shown_as_custom():
     ("value", "complaint"),
     [
         ("asink", "there is no strategy 'asink'. Did you mean 'async'?"),
-        ("", "The choices are sync, async, smooth-switch."),
+        ("", "The choices are sync, async, smooth-switch, "),
         ("sync:spilt=false", "sync has no option 'spilt'. Did you mean 'split'?"),
-        ("async:step=1", "async has no option 'step'. It takes none."),
+        ("async:step=1", "async has no option 'step'. The choices are max_staleness, look"),
         ("sync:split", "Write split=VALUE."),
         ("sync:split=true,split=false", "sets split twice"),
         ("sync:split=maybe", "sync:split is 'maybe', but must be true or false."),

@@ -1,73 +1,138 @@
-"""The flags of every command that launches a run."""
+"""The flags that several commands share, and the job that they describe."""
 
 import argparse
-import math
 import os
 import secrets
 from collections.abc import Callable
+from pathlib import Path
 
-from paceline.core.policies import STRATEGIES, as_strategy
+from paceline.cluster import units
+from paceline.cluster.description import Cluster
+from paceline.cluster.file import MOST_WORKERS, read_cluster
+from paceline.core.policies import as_strategy
+from paceline.errors import UsageError
 from paceline.launch.job import Job
 
+_MOST_PROCESSES = 1024
 
-def add_launch_flags(parser: argparse.ArgumentParser, workers: int) -> None:
+
+def add_cluster_flags(parser: argparse.ArgumentParser, workers: int, simulated: bool) -> None:
     parser.add_argument(
         "-n",
         "--workers",
-        type=_whole(1, 1024),
-        default=workers,
+        type=whole(1, MOST_WORKERS if simulated else _MOST_PROCESSES),
         metavar="N",
-        help="how many workers to start (default: %(default)s)",
+        help=f"how many {'equal ' * simulated}workers there are (default: {workers})",
     )
     parser.add_argument(
-        "--strategy",
-        metavar="SPEC",
-        help=f"{', '.join(STRATEGIES)}, with any options as in smooth-switch:step=500,wait=false "
-        "(default: the script's, or sync)",
+        "--cluster",
+        metavar="FILE",
+        help="a TOML file that describes the workers, in place of -n"
+        + ("" if simulated else ". They are slowed down to match it"),
     )
     parser.add_argument(
         "--servers",
-        type=_whole(1, 1024),
+        type=whole(1, _MOST_PROCESSES),
         default=1,
         metavar="N",
         help="how many parameter servers share the model, if the strategy uses any (default: 1)",
     )
+    parser.set_defaults(usual_workers=workers, simulated=simulated)
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of a command that makes one run."""
+    parser.add_argument(
+        "--strategy",
+        metavar="SPEC",
+        help="one that `paceline strategies` lists, with any options as in "
+        "smooth-switch:step=500,wait=false (default: the script's, or sync)",
+    )
     parser.add_argument(
         "--out",
         metavar="DIR",
-        help="a new folder for the event log, the settings, each process's output and the model",
+        help="a new folder for the event log, the settings and the model",
     )
     parser.add_argument(
         "--seed",
-        type=_whole(0, 2**63 - 1),
+        type=whole(0, 2**63 - 1),
         metavar="N",
         help="seeds torch, NumPy and random before the script starts (default: a new one)",
     )
+
+
+def add_launch_flags(parser: argparse.ArgumentParser, workers: int) -> None:
+    """Those of a command that starts live workers."""
+    add_cluster_flags(parser, workers, simulated=False)
+    add_run_flags(parser)
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=_time(least=1),
         default=30.0,
-        metavar="SECONDS",
-        help="how long a process may be frozen or cut off before it counts as lost (default: 30)",
+        metavar="TIME",
+        help="how long a process may be frozen or cut off before it counts as lost (default: 30s)",
     )
+
+
+def add_simulation_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--for",
+        dest="duration",
+        type=_time(least=1e-6),
+        metavar="TIME",
+        help="stop at this virtual time, such as 100s or 5min (default: when the script does)",
+    )
+    parser.add_argument(
+        "--evaluate-every",
+        type=_time(least=1e-6),
+        metavar="TIME",
+        help="how often join's evaluate= is called (default: 20 times in the run)",
+    )
+    parser.add_argument(
+        "--measure",
+        action="store_true",
+        help="time the script's batches again, and do not use the time that is remembered",
+    )
+
+
+def add_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", action="store_true", help="SCRIPT is a module, as for python -m")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def script_of(options: argparse.Namespace, verb: str) -> tuple[str, bool, list[str]]:
+    """The program, whether it is a module, and its arguments."""
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        raise UsageError(f"name a script, as in: paceline {verb} -n 4 train.py")
+    program, *arguments = command
+    if not options.m and not Path(program).is_file():
+        hint = " Leave out the interpreter." if program.startswith("python") else ""
+        raise UsageError(f"there is no script {program}.{hint}")
+    return program, options.m, arguments
 
 
 def make_job(
     options: argparse.Namespace, program: str, is_module: bool, arguments: list[str]
 ) -> Job:
-    if options.strategy is not None:
+    """Flags that the command does not have keep the job's defaults."""
+    given = vars(options)
+    if given.get("strategy") is not None:
         as_strategy(options.strategy)  # to refuse it before anything starts
+    cluster = _cluster_of(options)
+    out = given.get("out")
+    names = ("strategy", "timeout", "stagger", "duration", "evaluate_every")
     return Job(
         program=program,
         is_module=is_module,
         arguments=arguments,
-        workers=options.workers,
+        workers=len(cluster.workers) if cluster else options.workers or options.usual_workers,
         servers=options.servers,
-        strategy=options.strategy,
-        seed=secrets.randbits(31) if options.seed is None else options.seed,
-        timeout=options.timeout,
-        stagger=getattr(options, "stagger", False),
-        out=None if options.out is None else os.path.abspath(os.path.expanduser(options.out)),
+        seed=secrets.randbits(31) if given.get("seed") is None else options.seed,
+        out=None if out is None else os.path.abspath(os.path.expanduser(out)),
+        cluster=cluster,
+        simulated=options.simulated,
+        **{name: given[name] for name in names if name in given},
     )
 
 
@@ -78,7 +143,7 @@ def run_job(job: Job) -> int:
     return launch(job, best_view())
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
+def whole(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):
             raise argparse.ArgumentTypeError(
@@ -89,11 +154,36 @@ def _whole(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 1 <= seconds < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 1 or more")
-    return seconds
+def _cluster_of(options: argparse.Namespace) -> Cluster | None:
+    if options.cluster is None:
+        count = options.workers or options.usual_workers
+        return Cluster.equal(count) if options.simulated else None
+    if options.workers is not None:
+        raise UsageError("the cluster file says how many workers there are. Leave out -n.")
+    cluster = read_cluster(Path(options.cluster).expanduser())
+    if options.simulated:
+        return cluster
+    if cluster.founders < len(cluster.workers):
+        raise UsageError(
+            f"{options.cluster} has workers that join later, and a live run starts all at once. "
+            "Remove join, or use paceline simulate."
+        )
+    if len(cluster.workers) > _MOST_PROCESSES:
+        raise UsageError(
+            f"{options.cluster} has {len(cluster.workers):,} workers, and a live run starts at "
+            f"most {_MOST_PROCESSES:,}. Use paceline simulate."
+        )
+    return cluster
+
+
+def _time(least: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            seconds = units.seconds(text, "it")
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        if seconds < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is less than {least:g} s")
+        return seconds
+
+    return parse

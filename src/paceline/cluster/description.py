@@ -21,7 +21,7 @@ class Link(msgspec.Struct, frozen=True):
     bandwidth: float | None = None
     latency: float = 0.0
 
-    def seconds(self, size: int) -> float:
+    def seconds(self, size: float) -> float:
         """How long `size` bytes occupy the link. The latency comes on top."""
         return 0.0 if self.bandwidth is None else size / self.bandwidth
 

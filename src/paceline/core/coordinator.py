@@ -4,18 +4,21 @@ It holds no tensors. Its driver calls `receive` and `tick`, then empties the out
 """
 
 from paceline.core import messages as m
+from paceline.core.books import Books
 from paceline.core.log import Log
 from paceline.core.loss_scale import LossScale
 from paceline.core.meeting import Meeting, require_alike
 from paceline.core.outbox import Outbox
 from paceline.core.policies import STRATEGIES
+from paceline.core.policies.base import Policy
 from paceline.core.rounds import Handover
 from paceline.core.routes.allreduce import AllreduceRoute
 from paceline.core.routes.base import Route
 from paceline.core.routes.server import ServerRoute
+from paceline.core.routes.shared import SharedRoute
 from paceline.core.status import Outcome, Status, WorkerStatus
 from paceline.core.team import Team
-from paceline.core.training import Books, Training
+from paceline.core.training import Training
 from paceline.core.watch import Watch
 from paceline.errors import RunFailed
 
@@ -44,6 +47,10 @@ class Coordinator:
         self._raised: dict[int, int] = {}  # batch: the worker on which it raised
         self._evaluation: dict[str, float] = {}
 
+    @property
+    def steps(self) -> int:
+        return self._books.log.steps if self._books else 0
+
     def receive(self, sender: int, message: m.Message, now: float) -> None:
         self.out.now = now
         if self.outcome is None and (sender < 0 or sender in self.team.live):
@@ -56,6 +63,15 @@ class Coordinator:
     def lose(self, address: int, reason: str, now: float) -> None:
         """The driver has seen a process exit, or its connection close."""
         self.receive(address, m.Gone(address, reason), now)
+
+    def admit(self, now: float) -> int:
+        """A worker joins in the middle of a pass. Its driver has given it the run's state."""
+        assert self._training
+        self.out.now = now
+        rank = self.team.admit()
+        self.out.record("joined", worker=rank)
+        self._training.admit(rank)
+        return rank
 
     def tick(self, now: float) -> None:
         self.out.now = now
@@ -70,8 +86,9 @@ class Coordinator:
     def end(self, failure: str | None) -> None:
         if self.outcome is None:
             self.outcome = Outcome(failure)
-            steps = self._books.log.steps if self._books else 0
-            self.out.record("end", finished=failure is None, reason=failure, steps=steps)
+            if self._books and self.steps and (summary := self._books.summary()):
+                self.out.remark(summary)
+            self.out.record("end", finished=failure is None, reason=failure, steps=self.steps)
             for address in [*self.team.live, *self._servers]:
                 self.out.send(address, m.Dismiss(failure))
 
@@ -98,6 +115,9 @@ class Coordinator:
             case m.Contribution() | Handover() if training and self._books:
                 if contribution := self._books.route.receive(sender, message):
                     training.contribute(contribution)
+                return
+            case m.Measure() | m.Peek() if self._books:
+                self._books.route.receive(sender, message)
                 return
             case m.Heartbeat():
                 return
@@ -140,13 +160,13 @@ class Coordinator:
         if self.outcome is not None:
             return
         if self._books is None:
-            if not self._absent():
+            if len(self._hellos) >= len(self.team.live) + len(self._servers) and not self._absent():
                 self._welcome()
         elif self._leaving is not None:
             self._see_off()
         elif self._meeting and (self._training is None or self._training.over):
             self._wake(self._meeting)
-            if not self._meeting.missing:
+            if self._meeting.complete:
                 self._conclude(self._meeting, self._books)
 
     def _absent(self) -> list[int]:
@@ -160,7 +180,7 @@ class Coordinator:
         self._strategy = str(strategy)
         policy = strategy._policy()
         scale = LossScale(settings.scaler) if settings.scaler else None
-        route = self._route(settings)
+        route = self._route(settings, policy)
         self._books = Books(self.team, policy, Log(policy.averaged), route, scale, self.out)
         self._meeting = Meeting(self.team, self._servers, True, self.out)
         self.out.record(
@@ -176,12 +196,14 @@ class Coordinator:
         for address in hellos:
             self.out.send(address, m.Welcome(endpoints))
 
-    def _route(self, settings: m.Settings) -> Route:
+    def _route(self, settings: m.Settings, policy: Policy) -> Route:
+        if self._servers:  # whatever the exchange, if it is simulated
+            return ServerRoute(self.team, self.out, len(self._servers), policy.measured)
         if settings.exchange == "local":
             return Route(self.team, self.out)
-        if settings.exchange == "server":
-            return ServerRoute(self.team, self.out, len(self._servers))
         sites = {worker: self._hellos[worker].site for worker in self.team.live}
+        if settings.exchange == "shared":
+            return SharedRoute(self.team, self.out, sites)
         return AllreduceRoute(self.team, self.out, sites, settings.options["overlap"])
 
     def _wake(self, meeting: Meeting) -> None:
@@ -224,6 +246,7 @@ class Coordinator:
         plan = (meeting.lead or arrivals[main]).plan
         assert plan is not None
         self._raised.clear()
+        self.out.record("pass", epoch=plan.epoch)
         self._training = Training(plan, books)
         books.route.open()
         self._training.advance()

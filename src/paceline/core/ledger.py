@@ -1,19 +1,22 @@
 """Where every sample of a pass is: queued, reserved, leased, or settled.
 
-A span moves only through the methods here, and is in one place at a time. That is the whole of the
-promise that each sample counts once or is reported dropped.
+A span moves only through the methods here, and is in one place at a time, or with two workers of
+whom the first to answer counts. That is the whole of the promise that each sample counts once or is
+reported dropped.
 """
 
 from collections import deque
 from typing import NamedTuple
 
-from paceline.core.messages import Span
+from paceline.core.messages import FLUSH, Span
 
 
 class Lease(NamedTuple):
     worker: int
     span: Span
     version: int  # of the weights that the worker computes on
+    granted: float = 0.0  # when
+    keep: bool = False  # its gradient stays with the worker for now
 
 
 class Ledger:
@@ -25,7 +28,9 @@ class Ledger:
         self.sizes = sizes
         self.largest = max(sizes, default=0)
         self.leases: dict[int, Lease] = {}
+        self.overtaken: dict[int, Lease] = {}  # leases that another worker has answered first
         self.next_batch = 0
+        self._twins: dict[int, int] = {}  # workers that hold the same span, both ways round
         self._returned: deque[tuple[Span, int | None]] = deque()
         self._reserved: dict[int, deque[Span]] = {}  # holds no empty queue
 
@@ -85,27 +90,52 @@ class Ledger:
                 return span
         return None
 
-    def lend(self, worker: int, span: Span, version: int) -> None:
-        self.leases[worker] = Lease(worker, span, version)
+    def duplicate(self, worker: int) -> Span | None:
+        """The span that has been out longest with one worker, for this one to race for."""
+        for holder, lease in self.leases.items():
+            if holder not in self._twins:
+                self._twins |= {holder: worker, worker: holder}
+                return lease.span
+        return None
+
+    def lend(self, lease: Lease) -> None:
+        self.leases[lease.worker] = lease
+
+    def collect(self, worker: int) -> Lease | None:
+        """Take back the lease that a worker has answered, unless it has been revoked."""
+        if (twin := self._part(worker)) is not None:
+            self.overtaken[twin] = self.leases.pop(twin)
+        return self.leases.pop(worker, None)
 
     def lose(self, worker: int) -> None:
         """Queue again all that a lost worker held."""
-        if lease := self.leases.pop(worker, None):
+        lease, twin = self.leases.pop(worker, None), self._part(worker)
+        if lease and twin is None and lease.span != FLUSH:
             self.give_back(lease.span)
         for span in self._reserved.pop(worker, ()):
             self.give_back(span)
 
     def abandon(self) -> list[Span]:
         """Empty the ledger, and return every span that was not settled."""
-        spans = [lease.span for lease in self.leases.values()]
+        spans = list(dict.fromkeys(lease.span for lease in self.leases.values()))
         spans += [span for span, _ in self._returned]
         spans += [span for queue in self._reserved.values() for span in queue]
         spans += [Span(b, 0, self.sizes[b]) for b in range(self.next_batch, len(self.sizes))]
         self.leases.clear()
+        self._twins.clear()
         self._returned.clear()
         self._reserved.clear()
         self.next_batch = len(self.sizes)
         return spans
+
+    def admit(self, worker: int) -> None:
+        """A worker has joined."""
+
+    def _part(self, worker: int) -> int | None:
+        twin = self._twins.pop(worker, None)
+        if twin is not None:
+            del self._twins[twin]
+        return twin
 
 
 class LocalLedger(Ledger):
@@ -131,8 +161,14 @@ class LocalLedger(Ledger):
     def steal(self) -> Span | None:
         return None
 
+    def duplicate(self, worker: int) -> Span | None:
+        return None
+
     def give_back(self, span: Span, avoid: int | None = None) -> None:
         pass
+
+    def admit(self, worker: int) -> None:
+        self.supplied.add(worker)
 
     def lose(self, worker: int) -> None:
         self.supplied.discard(worker)

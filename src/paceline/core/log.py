@@ -1,6 +1,7 @@
 """The commit log: the one order in which contributions become updates."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from paceline.core.ledger import Lease
 from paceline.core.messages import Contribution, Term, Update
@@ -13,6 +14,26 @@ class Staged:
     lease: Lease
     contribution: Contribution
     term: Term
+    arrived: float
+
+    def record(self, version: int) -> dict[str, Any]:
+        """For the event log, as it meets the weights of `version`."""
+        lease, contribution = self.lease, self.contribution
+        return {
+            "worker": lease.worker,
+            "span": lease.span,
+            "samples": contribution.samples,
+            "weight": contribution.weight,
+            "staleness": version - lease.version,
+            "granted": round(lease.granted, 6),
+            "arrived": round(self.arrived, 6),
+            "fetching": round(contribution.fetching, 6),
+            "busy": round(contribution.busy, 6),
+            "waited": round(contribution.waited, 6),
+            "sent": contribution.sent,
+            "received": contribution.received,
+            "sums": contribution.metrics,
+        }
 
 
 class Log:
@@ -25,14 +46,19 @@ class Log:
         self.unfolded: dict[int, Staged] = {}  # by worker
         self._averaged = averaged
 
-    def stage(self, lease: Lease, contribution: Contribution) -> None:
+    def enter(self, lease: Lease, contribution: Contribution, now: float) -> Staged:
+        """The entry for a contribution, which has yet to be staged."""
         weight = contribution.weight
         factor = contribution.unit
         if not self._averaged and weight:
             factor /= weight
-        staged = Staged(lease, contribution, Term(lease.worker, factor, weight))
+        return Staged(lease, contribution, Term(lease.worker, factor, weight), now)
+
+    def stage(self, staged: Staged, damping: float) -> None:
+        if damping != 1:
+            staged.term = staged.term._replace(factor=staged.term.factor * damping)
         self.buffer.append(staged)
-        self.unfolded[lease.worker] = staged
+        self.unfolded[staged.lease.worker] = staged
 
     def fold(self, worker: int) -> Term | None:
         """Note that the worker's staged contribution, if any, moves into the running sum."""

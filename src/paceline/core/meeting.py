@@ -38,6 +38,11 @@ class Meeting:
         self._sent_back: set[int] = set()
 
     @property
+    def complete(self) -> bool:
+        servers = len(self._servers) if self._joining else 0
+        return len(self.arrivals) == len(self._team.live) + servers
+
+    @property
     def missing(self) -> list[int]:
         expected = [*self._team.live, *(self._servers if self._joining else ())]
         return [address for address in expected if address not in self.arrivals]

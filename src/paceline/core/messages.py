@@ -17,6 +17,8 @@ Blob = list[bytes]
 
 Point = Literal["join", "pass", "exit"]
 
+ExchangeName = Literal["local", "server", "allreduce", "shared"]
+
 
 def server_address(index: int) -> int:
     """Workers are addressed by rank and servers by negative numbers. Its own inverse."""
@@ -39,6 +41,10 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
+FLUSH = Span(-1, 0, 0)
+"""A lease of no data, on which a worker pushes the gradients that it has kept."""
+
+
 class Term(NamedTuple):
     """One contribution's part in an update."""
 
@@ -59,7 +65,7 @@ class Settings(Struct, frozen=True):
 
     strategy: str
     options: dict[str, Any]
-    exchange: Literal["local", "server", "allreduce"]
+    exchange: ExchangeName
     clip_norm: float | None = None
     scaler: dict[str, float] | None = None
 
@@ -151,6 +157,8 @@ class Grant(Message):
     loss_scale: float | None = None
     append: bool = False  # add to the gradient that the worker still holds
     cut: bool = False  # the pass was ended early by some worker
+    keep: bool = False  # report on the lease, but keep its gradient for a later push
+    fetch: bool = True  # weights come with this grant
 
 
 class Contribution(Message):
@@ -168,6 +176,15 @@ class Contribution(Message):
     attends: bool = False  # the loop body asks for the main worker, so it must keep running
     busy: float = 0.0  # seconds
     waited: float = 0.0  # seconds, before this lease
+    fetching: float = 0.0  # seconds from the grant to the start of the work, if that is known
+    sent: int = 0  # bytes of tensors
+    received: int = 0
+
+
+class Peek(Message):
+    """The worker computes on other weights, and its script needs the committed ones."""
+
+    worker: int
 
 
 class Hold(Message):
@@ -220,11 +237,26 @@ class Norm(Message):
     squared: float
 
 
+class Measure(Message):
+    """What an update rule has found on one shard. The policy gets the sums over all shards."""
+
+    version: int
+    values: list[float]
+
+
+class Ruling(Message):
+    """The policy's answer to a measure, if the update waits for one."""
+
+    version: int
+    values: list[float]
+
+
 class Release(Message):
     """Send a worker the weights as they are now, with its grant."""
 
     worker: int
     grant: Grant
+    lag: float = 0.0  # updates that will probably pass before its gradient is applied
 
 
 # Leaving

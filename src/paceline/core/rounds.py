@@ -94,3 +94,7 @@ class Apply(Message):
     partial: dict[int, float]  # the weight behind each tensor that not all terms touched
     exact: dict[int, bytes]
     divisor: float | None  # of the Reduce whose scratch holds the sum, if there was one
+
+
+class Applied(Message):
+    """A worker that steps shared weights by itself has finished a step."""

@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
+import inspect
 import math
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -18,14 +20,13 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 def parse(text: str, family: Mapping[str, type[T]], noun: str) -> T:
     """Build the member of `family` (dataclasses by name) that `text` describes."""
     name, _, rest = (part.strip() for part in text.partition(":"))
-    if name not in family:
-        raise UsageError(f"there is no {noun} {name!r}. {suggest(name, family)}")
-    kind: Any = family[name]
+    kind: Any = find(name, family, noun)
     hints = typing.get_type_hints(kind)
     known = [field.name for field in dataclasses.fields(kind)]
     options: dict[str, Any] = {}
     for item in filter(str.strip, rest.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
+        key = key.replace("-", "_")
         if not equals:
             raise UsageError(f"{item.strip()!r} in {text!r} has no value. Write {key}=VALUE.")
         if key not in known:
@@ -34,6 +35,27 @@ def parse(text: str, family: Mapping[str, type[T]], noun: str) -> T:
             raise UsageError(f"{text!r} sets {key} twice. Keep one.")
         options[key] = _convert(value, hints[key], f"{name}:{key}")
     return typing.cast(T, kind(**options))
+
+
+def find(name: str, family: Mapping[str, type[T]], noun: str) -> type[T]:
+    if name not in family:
+        raise UsageError(f"there is no {noun} {name!r}. {suggest(name, family)}")
+    return family[name]
+
+
+def describe(kind: Any) -> list[tuple[str, str]]:
+    """Each option with its default, and what the `Args` of the docstrings say of it."""
+    documents = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in kind.__mro__)
+    meanings = dict(re.findall(r"^    (\w+): (.*(?:\n        .*)*)", documents, re.MULTILINE))
+    return [
+        (
+            f"{field.name}={'...' if field.default is None else str(field.default).lower()}",
+            " ".join(meanings.get(field.name, "").split()),
+        )
+        for field in sorted(
+            dataclasses.fields(kind), key=lambda f: f.name not in kind.__annotations__
+        )
+    ]
 
 
 def render(name: str, settings: Any) -> str:
@@ -55,10 +77,16 @@ def check_fields(name: str, settings: Any) -> None:
             raise UsageError(f"{name}:{key} is {value!r}, but must be {_expected(hint)}.")
 
 
+def require_at_least(name: str, settings: Any, **limits: float) -> None:
+    """Refuse a field that is set, and below its limit."""
+    for key, least in limits.items():
+        value = getattr(settings, key)
+        if value is not None and not least <= value < math.inf:
+            raise UsageError(f"{name}:{key} is {value}, but must be at least {least}.")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
-    if not choices:
-        return "It takes none."
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}The choices are {', '.join(choices)}."

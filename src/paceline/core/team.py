@@ -19,6 +19,12 @@ class Team:
         self.live = dict(self.members)
         self.main: int | None = 0
 
+    def admit(self) -> int:
+        """Add a worker, and return its rank."""
+        rank = len(self.members)
+        self.members[rank] = self.live[rank] = Member()
+        return rank
+
     def lose(self, rank: int, reason: str) -> None:
         self.live.pop(rank).lost = reason
         if self.main == rank:

@@ -1,16 +1,13 @@
 """One pass over the data: lend work, take contributions, commit updates."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 
+from paceline.core.books import Books
 from paceline.core.ledger import Lease, Ledger, LocalLedger
-from paceline.core.log import Log, Staged
-from paceline.core.loss_scale import LossScale
-from paceline.core.messages import Contribution, Grant, Plan, Span
-from paceline.core.outbox import Outbox
-from paceline.core.policies.base import Policy, Scene
-from paceline.core.routes.base import Route
+from paceline.core.log import Staged
+from paceline.core.messages import FLUSH, Contribution, Grant, Plan, Span
+from paceline.core.policies.base import Scene
 from paceline.core.tally import Tally
-from paceline.core.team import Team
 from paceline.errors import RunFailed
 
 STRIKES = 8
@@ -21,20 +18,8 @@ OVERFLOW = "loss scale overflow"
 SKIPPED = "left without run.step"
 ENDED = "epoch ended early"
 LOST = "worker lost with its local data"
-
-
-@dataclass
-class Books:
-    """What outlasts a pass."""
-
-    team: Team
-    policy: Policy
-    log: Log
-    route: Route
-    loss_scale: LossScale | None
-    out: Outbox
-    staleness: int = 0  # summed over all committed contributions
-    contributions: int = 0
+TOO_STALE = "too stale"
+DUPLICATE = "duplicate"
 
 
 class Training:
@@ -48,7 +33,7 @@ class Training:
         self._books = books
         workers = list(books.team.live)
         self.ledger = LocalLedger(workers) if plan.sizes is None else Ledger(plan.sizes)
-        self.scene = Scene(books.team, self.ledger, books.log, plan.prefetch)
+        self.scene = Scene(books.team, self.ledger, books.log, plan.prefetch, plan.epoch_ends)
         self._idle = dict.fromkeys(workers)  # longest waiting first
         self._told: set[int] = set()
         self.holders: set[int] = set()  # workers whose loop was left for a cause not yet known
@@ -56,6 +41,9 @@ class Training:
         self._suspect: set[Span] = set()  # spans that have been non-finite once
         self._spoiled: str | None = None  # why this round cannot be committed
         self._metrics: dict[str, float] = {}
+        self._kept: dict[int, list[Staged]] = {}  # answered, but the gradients are yet to be pushed
+        self._read: dict[int, int] = {}  # the version that each worker last fetched
+        books.policy.opened(self.scene)
 
     def contribute(self, contribution: Contribution) -> None:
         books, worker = self._books, contribution.worker
@@ -66,20 +54,33 @@ class Training:
         member.waited += contribution.waited
         member.attends |= contribution.attends
         self._idle[worker] = None
-        lease = self.ledger.leases.pop(worker, None)
-        if lease is None:  # the pass was ended while it worked
-            pass
+        lease = self.ledger.collect(worker)
+        routine = False  # nothing has changed for any other worker
+        if lease is None:  # another worker was first, or the pass was ended while it worked
+            if lost := self.ledger.overtaken.pop(worker, None):
+                self._record_waste(books.log.enter(lost, contribution, books.out.now), DUPLICATE)
         elif not contribution.finite:
             self._reject(lease, contribution)
         elif contribution.samples:
-            member.strikes = 0
-            books.log.stage(lease, contribution)
-            books.policy.contributed(lease, contribution)
+            member.strikes, routine = 0, True
+            staged = books.log.enter(lease, contribution, books.out.now)
+            self._kept.setdefault(worker, []).append(staged)
         elif contribution.exhausted and isinstance(self.ledger, LocalLedger):
             self.ledger.supplied.discard(worker)
+            books.policy.regrouped(self.scene)
         else:
             self.tally.drop(lease.span, contribution.skipped, SKIPPED)
-        self.advance(worker if lease and contribution.finite and contribution.samples else None)
+        if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
+            pushed[-1].contribution.sent = contribution.sent
+            routine &= self._stage(pushed)
+        self.advance(worker if routine else None)
+
+    def admit(self, worker: int) -> None:
+        self._idle[worker] = None
+        if not (self.over or self._ended):
+            self.ledger.admit(worker)
+            self._books.policy.regrouped(self.scene)
+        self.advance()
 
     def end(self, worker: int) -> None:
         """The worker's loop has ended, and with it the pass."""
@@ -100,6 +101,8 @@ class Training:
         self._idle.pop(worker, None)
         self.holders.discard(worker)
         self.ledger.lose(worker)
+        self._requeue(self._kept.pop(worker, ()), LOST)
+        books.policy.regrouped(self.scene)
         if not books.route.durable:
             self._withdraw(worker)
         elif term := books.log.fold(worker):
@@ -120,10 +123,11 @@ class Training:
             if (log.buffer or self._spoiled) and books.policy.due(self.scene):
                 if not self._settle():
                     return
-                newcomer = None
+                if books.policy.wakes():
+                    newcomer = None
             if self.holders:
                 return
-            if newcomer is None or ledger.queued or not ledger.leases:
+            if newcomer is None or not ledger.leases:
                 self._lend(list(self._idle))
             else:
                 self._lend([newcomer])
@@ -139,24 +143,35 @@ class Training:
                 return
 
     def _lend(self, workers: list[int]) -> None:
-        books, ledger = self._books, self.ledger
-        spans = {}
+        books, ledger, policy = self._books, self.ledger, self._books.policy
+        lent: list[tuple[Lease, bool]] = []
         for worker in workers:
-            if ledger.drained:
+            if ledger.drained and not (policy.duplicates or self._kept):
                 break
-            if span := books.policy.offer(worker, self.scene):
-                ledger.lend(worker, span, books.log.version)
-                spans[worker] = span
-        if spans:
-            whole = len(spans) == len(ledger.leases) and not (books.log.buffer or ledger.queued)
-            books.route.lending(list(spans), whole_round=whole and books.policy.lockstep)
-        for worker, span in spans.items():
-            self._grant(worker, span)
+            if span := policy.offer(worker, self.scene):
+                fetch, keep = policy.terms(worker)
+            elif worker in self._kept:
+                span, fetch, keep = FLUSH, False, False
+            else:
+                continue
+            if fetch:
+                self._read[worker] = books.log.version
+            lease = Lease(worker, span, self._read[worker], books.out.now, keep)
+            ledger.lend(lease)
+            lent.append((lease, fetch))
+        if lent:
+            whole = len(lent) == len(ledger.leases) and not (books.log.buffer or ledger.queued)
+            books.route.lending([lease.worker for lease, _ in lent], whole and policy.lockstep)
+        for lease, fetch in lent:
+            self._grant(lease.worker, lease.span, fetch, lease.keep)
 
-    def _grant(self, worker: int, span: Span | None) -> None:
+    def _grant(
+        self, worker: int, span: Span | None, fetch: bool = True, keep: bool = False
+    ) -> None:
         books = self._books
         del self._idle[worker]
         grant = Grant(span, books.log.version, books.log.steps, self._metrics, cut=self._ended)
+        grant.fetch, grant.keep = fetch, keep
         if span is not None:
             if self.plan.prefetch:
                 grant.ahead = books.policy.ahead(worker, self.scene)
@@ -167,7 +182,22 @@ class Training:
                 grant.append = worker in books.log.unfolded
         if books.loss_scale:
             grant.loss_scale = self._scales[worker] = books.loss_scale.scale
-        books.route.grant(worker, grant)
+        books.route.grant(worker, grant, books.lag)
+
+    def _stage(self, pushed: list[Staged]) -> bool:
+        """Add what a worker has pushed to the buffer. False if it is too stale for that."""
+        books, policy = self._books, self._books.policy
+        staleness = books.log.version - pushed[0].lease.version
+        if policy.max_staleness is not None and staleness > policy.max_staleness:
+            books.too_stale += len(pushed)
+            for staged in pushed:
+                self._record_waste(staged, TOO_STALE)
+            self._requeue(pushed, TOO_STALE, avoid=pushed[0].lease.worker)
+            return False
+        for staged in pushed:
+            books.log.stage(staged, policy.damping(staleness))
+            policy.contributed(staged.lease, staged.contribution)
+        return True
 
     def _settle(self) -> bool:
         """Commit the buffer, or drop it if it is spoiled. False if the route needs more time."""
@@ -191,32 +221,24 @@ class Training:
             self.tally.commit(span, contribution)
             self.tally.drop(span, contribution.skipped, SKIPPED)
             books.team.members[contribution.worker].samples += contribution.samples
-            books.staleness += update.version - 1 - staged.lease.version
-        books.contributions += len(buffer)
+            books.count(update.version - 1 - staged.lease.version)
         self._metrics = self.tally.metrics()
         if books.out.detailed:
-            self._record(buffer, threshold)
+            books.out.record(
+                "update",
+                version=update.version,
+                steps=books.log.steps,
+                k=threshold,
+                **books.policy.notes(),
+                contributions=[staged.record(update.version - 1) for staged in buffer],
+            )
         self.tally.record_epochs(books.log.steps)
         return True
 
-    def _record(self, buffer: list[Staged], threshold: int) -> None:
-        log = self._books.log
-        contributions = [
-            {
-                "worker": staged.lease.worker,
-                "span": staged.lease.span,
-                "samples": staged.contribution.samples,
-                "weight": staged.contribution.weight,
-                "staleness": log.version - 1 - staged.lease.version,
-                "busy": round(staged.contribution.busy, 6),
-                "waited": round(staged.contribution.waited, 6),
-                "sums": staged.contribution.metrics,
-            }
-            for staged in buffer
-        ]
-        self._books.out.record(
-            "update", version=log.version, steps=log.steps, k=threshold, contributions=contributions
-        )
+    def _record_waste(self, staged: Staged, reason: str) -> None:
+        books = self._books
+        if books.out.detailed:
+            books.out.record("discarded", reason=reason, **staged.record(books.log.version))
 
     def _reject(self, lease: Lease, contribution: Contribution) -> None:
         """Keep a non-finite gradient from the weights, and find out whose fault it is."""
@@ -257,12 +279,19 @@ class Training:
     def _abandon(self) -> None:
         for span in self.ledger.abandon():
             self.tally.drop(span, span.size, ENDED)
+        while self._kept:
+            for staged in self._kept.popitem()[1]:
+                self._drop(staged.lease, staged.contribution, ENDED)
 
     def _withdraw(self, worker: int) -> None:
-        for staged in self._books.log.withdraw(worker):
-            self.ledger.give_back(staged.lease.span)
+        self._requeue(self._books.log.withdraw(worker), LOST)
+
+    def _requeue(self, entries: Iterable[Staged], reason: str, avoid: int | None = None) -> None:
+        """Have their samples computed again. A worker's local ones cannot be, and are dropped."""
+        for staged in entries:
+            self.ledger.give_back(staged.lease.span, avoid)
             if self.ledger.local:
-                self._drop(staged.lease, staged.contribution, LOST)
+                self._drop(staged.lease, staged.contribution, reason)
 
     def _drop(self, lease: Lease, contribution: Contribution, reason: str) -> None:
         self.tally.drop(lease.span, contribution.samples + contribution.skipped, reason)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from paceline.core.messages import Contribution, Grant
+from paceline.core.policies.base import Strategy
 from paceline.state.gradients import Gradients
 from paceline.state.loan import StateLoan
 from paceline.state.optimizers import Optimizers, clip_factor, scale_, squared_norm
@@ -25,6 +26,7 @@ class Kit:
     loan: StateLoan
     clip_norm: float | None
     overlap: bool
+    strategy: Strategy
 
 
 class Exchange(ABC):
@@ -36,6 +38,7 @@ class Exchange(ABC):
     def __init__(self, kit: Kit) -> None:
         self._kit = kit
         self.updated_buffers: set[int] = set()  # whose committed value is newer than the model's
+        self.received = 0  # bytes of tensors that came with the last grant
 
     def open(self) -> None:  # noqa: B027
         """A pass begins."""
@@ -44,6 +47,19 @@ class Exchange(ABC):
         """Who should hear of each gradient, when a whole contribution is about to be one piece."""
         return None
 
+    def count_bytes(self, contribution: Contribution) -> None:
+        """Note what a lease will have cost in tensors, once it has been submitted."""
+        held, entries = self._kit.gradients.held, self._kit.replica.layout.entries
+        contribution.received = self.received
+        contribution.sent = sum(
+            [
+                value._values().nbytes + value._indices().nbytes
+                if (value := held.get(index)) is not None and value.is_sparse
+                else entries[index].size
+                for index in contribution.touched
+            ]
+        )
+
     @abstractmethod
     def submit(self, contribution: Contribution) -> None:
         """Hand over the held gradients, and the buffers that the contribution has touched."""
@@ -51,6 +67,10 @@ class Exchange(ABC):
     @abstractmethod
     def next_grant(self) -> Grant:
         """Wait for a grant, and bring the weights to its version."""
+
+    def fetch_committed(self) -> None:
+        """Overwrite the parameters with the committed ones, under a strategy that deviates."""
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
         """The pass is over."""

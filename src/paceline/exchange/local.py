@@ -12,6 +12,9 @@ class LocalExchange(Exchange):
         self._channel = channel
         self._touched: list[int] = []
 
+    def count_bytes(self, contribution: Contribution) -> None:
+        pass
+
     def submit(self, contribution: Contribution) -> None:
         self._touched = contribution.touched
         self._channel.send(contribution)

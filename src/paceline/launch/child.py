@@ -3,14 +3,13 @@
 import gc
 import io
 import os
-import runpy
 import signal
 import socket
 import sys
-import traceback
 
 from paceline.errors import RunFailed
-from paceline.launch.job import Birth, Job
+from paceline.launch.job import Birth
+from paceline.launch.script import run_script, script_traceback
 from paceline.runtime import placement
 from paceline.runtime.hosting import CoordinatorHost
 from paceline.transport.connection import keep_from_forks
@@ -46,6 +45,8 @@ def main(birth: Birth, fds: list[int]) -> None:
         logged=job.out is not None,
         launcher=Link(sockets[0]),
         listener=sockets[1] if len(sockets) > 1 else None,
+        cluster=job.cluster,
+        seed=job.seed,
     )
     pid = os.getpid()
     try:
@@ -53,30 +54,9 @@ def main(birth: Birth, fds: list[int]) -> None:
             CoordinatorHost(place).run()
             os._exit(0)
         placement.current = place
-        _run_script(job)
+        run_script(job)
     except Exception as error:
         if os.getpid() != pid:  # a process that the script has forked
             raise
-        place.launcher.send(Crashed(_traceback(error), isinstance(error, RunFailed)))
+        place.launcher.send(Crashed(script_traceback(error), isinstance(error, RunFailed)))
         raise SystemExit(1) from None
-
-
-def _run_script(job: Job) -> None:
-    from paceline.state.randomness import seed_all  # torch may be loaded only now: see the nursery
-
-    seed_all(job.seed)
-    sys.argv = [job.program, *job.arguments]
-    if job.is_module:
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(job.program, run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(job.program)))
-        runpy.run_path(os.path.abspath(job.program), run_name="__main__")
-
-
-def _traceback(error: Exception) -> str:
-    """As Python would print it for the script alone."""
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-        trace = trace.tb_next
-    return "".join(traceback.format_exception(type(error), error, trace))

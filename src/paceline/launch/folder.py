@@ -19,22 +19,32 @@ FORMAT = 1
 _OURS = ("settings.json", "events.jsonl", "model.safetensors")
 
 
+def settings_of(job: Job) -> dict[str, Any]:
+    """What `settings.json` says of a job."""
+    return {
+        "module" if job.is_module else "script": job.program,
+        "arguments": job.arguments,
+        "workers": job.workers,
+        "servers": job.servers,
+        "strategy": job.strategy,
+        "seed": job.seed,
+        "timeout": job.timeout,
+        "simulated": job.simulated,
+        "cluster": msgspec.json.decode(msgspec.json.encode(job.cluster)),
+        "duration": job.duration,
+        "evaluate_every": job.evaluate_every,
+        "batch_seconds": job.batch_seconds,
+    }
+
+
 class RunFolder:
     def __init__(self, path: Path, job: Job) -> None:
         self.path = path
         self._logs: list[BinaryIO] = []
         self._existed = path.exists()
         header = {"format": FORMAT, "paceline": __version__}
-        settings = header | {
-            "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "module" if job.is_module else "script": job.program,
-            "arguments": job.arguments,
-            "workers": job.workers,
-            "servers": job.servers,
-            "strategy": job.strategy,
-            "seed": job.seed,
-            "timeout": job.timeout,
-        }
+        started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        settings = header | {"started": started} | settings_of(job)
         try:
             if any(os.path.lexists(path / name) for name in _OURS) or any(self._log_files()):
                 raise FileExistsError

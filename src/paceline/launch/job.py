@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from paceline.cluster.description import Cluster
 from paceline.core.messages import name_of
 from paceline.transport.handshake import Endpoint
 
@@ -20,6 +21,11 @@ class Job(Struct, frozen=True, kw_only=True):
     stagger: bool = False
     out: str | None = None
     listen: str = "127.0.0.1"
+    cluster: Cluster | None = None
+    simulated: bool = False
+    duration: float | None = None  # virtual seconds after which a simulated run is stopped
+    evaluate_every: float | None = None  # virtual seconds
+    batch_seconds: float | None = None  # as measured, if the cluster needs that
 
     @property
     def model_file(self) -> Path | None:

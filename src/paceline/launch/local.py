@@ -64,6 +64,9 @@ class _Launcher:
         self._remark_at = time.monotonic() + _FIRST_REMARK
 
     def run(self) -> int:
+        if cluster := self._job.cluster:
+            shared = ", but do not share the server's link" if cluster.server.bandwidth else ""
+            self._view.note(f"this run is paced: workers sleep to match the cluster file{shared}")
         self._start_workers(1 if self._job.stagger else self._job.workers)
         try:
             while not (self._failure or self._signal or (self._outcome and not self._unfinished())):

@@ -38,7 +38,7 @@ class View:
     def update(self, status: Status) -> None:
         progress = self._progress
         if status.strategy and not (progress.latest and progress.latest.strategy):
-            self.note(f"{_count(len(status.workers), 'worker')}, strategy {status.strategy}")
+            self.note(f"{counted(len(status.workers), 'worker')}, strategy {status.strategy}")
         progress.add(status)
         self._show(status)
 
@@ -46,7 +46,7 @@ class View:
         progress, status = self._progress, self._progress.latest
         if status and (status.steps or failure is None):
             samples = sum(worker.samples for worker in status.workers)
-            facts = [_count(status.steps, "step"), _count(samples, "sample")]
+            facts = [counted(status.steps, "step"), counted(samples, "sample")]
             facts += [f"{k} {v:.4g}" for k, v in (status.metrics | status.evaluation).items()]
             verb = "stopped after" if failure else "finished in"
             self.note(f"{verb} {duration(progress.seconds)}: {', '.join(facts)}")
@@ -74,5 +74,5 @@ class View:
             self.note(", ".join(facts))
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -7,11 +7,14 @@ from typing import Literal
 from torch import nn
 from torch.optim import LBFGS, SparseAdam
 
-from paceline.core.policies.base import Strategy
+from paceline.core.messages import ExchangeName
+from paceline.core.policies import Sandblaster
 from paceline.errors import UsageError
 from paceline.exchange.base import Kit
+from paceline.optim import look_ahead
 
-Setting = Literal["allreduce", "one server", "several servers"]
+Setting = Literal["allreduce", "one server", "several servers", "shared"]
+_SERVERS: tuple[Setting, ...] = ("one server", "several servers")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,14 @@ def _uses(kit: Kit, kind: type) -> bool:
     return any(isinstance(member, kind) for member in kit.optimizers.members)
 
 
+def _lbfgs(kit: Kit) -> bool:
+    return isinstance(kit.strategy, Sandblaster)
+
+
+def _sets(kit: Kit, option: str) -> bool:
+    return any(group.get(option) for group in kit.optimizers.groups)
+
+
 LIMITS = (
     Limit(
         lambda kit: _uses(kit, SparseAdam) or any(layer.sparse for layer in _embeddings(kit)),
@@ -39,7 +50,7 @@ LIMITS = (
     ),
     Limit(
         lambda kit: any(layer.max_norm is not None for layer in _embeddings(kit)),
-        ("allreduce", "one server", "several servers"),
+        ("allreduce", "shared", *_SERVERS),
         "an embedding with max_norm= rewrites its weights in forward, on one worker only. "
         "Normalise them in optimizer.register_step_post_hook instead.",
     ),
@@ -56,18 +67,59 @@ LIMITS = (
         "optimizer or its hooks combine several tensors, as in a global norm, use --servers 1.",
         refused=False,
     ),
+    Limit(
+        lambda kit: any(device.type != "cpu" for device in kit.replica.devices),
+        ("shared",),
+        "hogwild shares the CPU's memory, and the model is on another device. Use async.",
+    ),
+    Limit(
+        lambda kit: not kit.optimizers.stock,
+        ("shared",),
+        "hogwild needs an optimizer that is known to step in place: one of torch's own, without "
+        "hooks. Use async.",
+    ),
+    Limit(
+        lambda kit: _lbfgs(kit) and (_sets(kit, "weight_decay") or _sets(kit, "maximize")),
+        _SERVERS,
+        "the strategy lbfgs minimises the loss that run.step is given, and would ignore the "
+        "optimizer's weight_decay and maximize. Set weight_decay=0, and put both in the loss.",
+    ),
+    Limit(
+        lambda kit: _lbfgs(kit) and kit.clip_norm is not None,
+        _SERVERS,
+        "the strategy lbfgs needs true gradients, and limits its steps itself. Remove clip_norm=.",
+    ),
+    Limit(
+        lambda kit: _lbfgs(kit) and any(p.is_complex() for p in kit.replica.parameters),
+        _SERVERS,
+        "the strategy lbfgs needs real parameters. Store complex ones with torch.view_as_real.",
+    ),
+    Limit(
+        _lbfgs,
+        _SERVERS,
+        "lbfgs makes one update an epoch. The optimizer only names the parameters: its rate, its "
+        "schedule and its hooks have no effect.",
+        refused=False,
+    ),
+    Limit(
+        lambda kit: (
+            getattr(kit.strategy, "look_ahead", False)
+            and not any(map(look_ahead.has_momentum, kit.optimizers.members))
+        ),
+        _SERVERS,
+        "look_ahead has no effect here: it follows the momentum of torch's SGD, Adam, AdamW and "
+        "RMSprop, and of LARS.",
+        refused=False,
+    ),
 )
 
 
-def choose_exchange(
-    strategy: Strategy, kit: Kit, servers: int, remarks: list[str]
-) -> Literal["allreduce", "server"]:
+def choose_exchange(kit: Kit, servers: int, remarks: list[str]) -> ExchangeName:
     """The first exchange that the strategy allows and the table does not refuse."""
     kit.replica.require_separable()
     refusal = ""
-    for exchange in strategy._exchanges():
-        setting = "one server" if servers <= 1 else "several servers"
-        setting = "allreduce" if exchange == "allreduce" else setting
+    for exchange in kit.strategy._exchanges():
+        setting = _SERVERS[servers > 1] if exchange == "server" else exchange
         limits = [limit for limit in LIMITS if setting in limit.settings and limit.applies(kit)]
         if refusal := next((limit.text for limit in limits if limit.refused), ""):
             continue

@@ -19,16 +19,20 @@ Evaluate = Callable[[Any], Mapping[str, Any]]
 
 
 class Evaluator:
-    def __init__(self, evaluate: Evaluate, model: nn.Module, channel: Channel) -> None:
+    """Unless it is `timed`, it is never due by itself."""
+
+    def __init__(
+        self, evaluate: Evaluate, model: nn.Module, channel: Channel, timed: bool = True
+    ) -> None:
+        self._timed = timed
         self._evaluate = evaluate
         self._model = model
         self._channel = channel
         self._steps: int | None = None
         self._due = 0.0
 
-    def if_due(self, steps: int) -> None:
-        if time.monotonic() >= self._due:
-            self.now(steps)
+    def due(self, steps: int) -> bool:
+        return self._timed and steps != self._steps and time.monotonic() >= self._due
 
     def now(self, steps: int) -> None:
         if steps == self._steps:

@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -22,27 +23,36 @@ class Feed(Protocol):
     def load(self, piece: Span) -> tuple[Any, int]:
         """A piece, or `EXHAUSTED`, and its number of samples."""
 
+    def batches_in(self, span: Span) -> float:
+        """Its size, in whole loader batches."""
+
     def describe(self, piece: Span) -> str: ...
 
     def close(self) -> None: ...
 
 
 class LocalFeed:
-    def __init__(self, batches: Iterable[Any]) -> None:
-        self._batches = iter(batches)
+    """`rank` says whose batches are wanted, which changes if the script stands for several."""
+
+    def __init__(self, batches: Callable[[int], Iterator[Any]], rank: Callable[[], int]) -> None:
+        self._batches = cache(batches)
+        self._rank = rank
 
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
         return [span]
 
     def load(self, piece: Span) -> tuple[Any, int]:
-        batch = next(self._batches, EXHAUSTED)
+        batch = next(self._batches(self._rank()), EXHAUSTED)
         return batch, _length(batch) or 1
+
+    def batches_in(self, span: Span) -> float:
+        return 1.0
 
     def describe(self, piece: Span) -> str:
         return "a batch of local data"
 
     def close(self) -> None:
-        self._batches = iter(())
+        self._batches.cache_clear()
 
 
 def _length(batch: Any) -> int | None:
@@ -60,6 +70,7 @@ class DatasetFeed:
         self, loader: DataLoader[Any], order: Order, seeds: torch.Generator, most: int | None
     ) -> None:
         self._order = order
+        self._largest = max(order.sizes, default=1)
         self._most = most
         self._whole = not splittable(loader)
         self._pipeline = _pipelines.get(loader) or _Pipeline(loader, seeds)
@@ -76,6 +87,9 @@ class DatasetFeed:
     def load(self, piece: Span) -> tuple[Any, int]:
         coming, self._coming = self._coming, self._coming[1:]
         return self._pipeline.take(coming), piece.size
+
+    def batches_in(self, span: Span) -> float:
+        return span.size / self._largest
 
     def describe(self, piece: Span) -> str:
         indices = self._order.indices(piece)

@@ -11,9 +11,13 @@ from paceline.state.fingerprint import Fingerprint
 
 
 class Guards:
-    """A worker that is `alone` holds the only weights and state, and so may edit them."""
+    """A worker that is `alone` holds the only weights and state, and so may edit them.
 
-    def __init__(self, kit: Kit, scaler: Any, alone: bool) -> None:
+    Weights that are `shared` change under the script's hands, so its edits cannot be told.
+    """
+
+    def __init__(self, kit: Kit, scaler: Any, alone: bool, shared: bool = False) -> None:
+        self.shared = shared
         self._kit = kit
         self._scaler = scaler
         self._alone = alone
@@ -100,7 +104,7 @@ class Guards:
             for parameter, data in zip(replica.parameters, replica.committed, strict=False):
                 if parameter.data_ptr() != data.data_ptr():
                     parameter.data = data.copy_(parameter.data)
-        if self._fingerprint.take() != self._weights:
+        if not self.shared and self._fingerprint.take() != self._weights:
             raise UsageError(
                 "the script changed the weights in the middle of an epoch, where other workers "
                 "would not see it. Edit them between epochs, or apply a constraint with "

@@ -17,16 +17,20 @@ from paceline.exchange.allreduce.worker import AllreduceExchange
 from paceline.exchange.base import Exchange, Kit
 from paceline.exchange.local import LocalExchange
 from paceline.exchange.server.client import ServerExchange
+from paceline.exchange.shared import SharedExchange
+from paceline.exchange.virtual.exchange import VirtualExchange
+from paceline.exchange.virtual.world import World
 from paceline.runtime import capabilities, placement
 from paceline.runtime.evaluation import Evaluate, Evaluator
 from paceline.runtime.guards import Guards
+from paceline.runtime.pacing import Pacer
 from paceline.runtime.parts import SharedParts, require_keepable
 from paceline.runtime.passes import Worker
-from paceline.runtime.placement import Placement
+from paceline.runtime.placement import Placement, Simulation
 from paceline.runtime.run import Run
 from paceline.runtime.serving import serve
 from paceline.runtime.session import Session
-from paceline.runtime.solo import SoloChannel
+from paceline.runtime.solo import SoloChannel, SoloWorld
 from paceline.state.gradients import Gradients
 from paceline.state.loan import StateLoan
 from paceline.state.optimizers import Optimizers
@@ -89,28 +93,72 @@ def join(
     chosen = chosen._resolved(_learning_rate(optimizers))
     options = chosen._options()
     clip_norm = None if clip_norm is None else float(clip_norm)
-    loan = StateLoan(optimizers.members)
-    kit = Kit(
-        replica, optimizers, Gradients(replica), loan, clip_norm, options.get("overlap", True)
-    )
+    loan, overlap = StateLoan(optimizers.members), options.get("overlap", True)
+    kit = Kit(replica, optimizers, Gradients(replica), loan, clip_norm, overlap, chosen)
+    exchange: m.ExchangeName = "local"
+    if place or chosen._needs_server:
+        servers = place.servers if isinstance(place, Placement) else 1
+        exchange = capabilities.choose_exchange(kit, servers, remarks)
     settings = m.Settings(
-        chosen.name,
-        options,
-        capabilities.choose_exchange(chosen, kit, place.servers, remarks) if place else "local",
-        clip_norm,
-        scaler.state_dict() if scaler else None,
+        chosen.name, options, exchange, clip_norm, scaler.state_dict() if scaler else None
     )
-    guards = Guards(kit, scaler, alone=place is None)
-    if place is None:
-        channel = SoloChannel()
-        channel.send(m.Hello(0, {}, settings, m.Site("")))
-        session = Session(channel, 0, None)
-        session.join()
-        exchange: Exchange = LocalExchange(kit, channel)
-        return Run(Worker(kit, session, exchange, guards, scaler, micro_batch, None), None)
+    if place:
+        place.joined = True
+    if isinstance(place, Placement):
+        worker = _launched(place, kit, settings, keep, scaler, evaluate)
+    elif place:
+        worker = _simulated(place.world, kit, settings, scaler, evaluate)
+        worker.session.part_streams()
+    elif chosen._needs_server:
+        worker = _simulated(SoloWorld(), kit, settings, scaler, None)
+    else:
+        worker = _alone(kit, settings, scaler)
+    worker.micro_batch = micro_batch
+    worker.attends = bool(keep)  # the main worker's loop may be what updates it
+    if worker.session.is_main:
+        for remark in remarks:
+            worker.session.channel.send(m.Remark(remark))
+    return Run(worker, place.model_file if place else None, isinstance(place, Simulation))
 
-    place.joined = True
-    hello = m.Hello(place.address, _traits(kit, settings, keep), settings, _site(replica))
+
+def _alone(kit: Kit, settings: m.Settings, scaler: Any) -> Worker:
+    channel = SoloChannel()
+    channel.send(m.Hello(0, {}, settings, m.Site("")))
+    session = Session(channel, 0, None)
+    session.join()
+    return Worker(kit, session, LocalExchange(kit, channel), Guards(kit, scaler, True), scaler)
+
+
+def _simulated(
+    world: World, kit: Kit, settings: m.Settings, scaler: Any, evaluate: Evaluate | None
+) -> Worker:
+    world.send(m.Hello(0, {}, settings, m.Site("")))
+    session = Session(world, 0, None)
+    session.join()
+    exchange = VirtualExchange(kit, world, settings.exchange, session.become)
+    worker = Worker(kit, session, exchange, Guards(kit, scaler, False), scaler, pace=world.pace)
+    if evaluate:
+        worker.evaluator = evaluator = Evaluator(evaluate, kit.replica.model, world, timed=False)
+
+        def evaluate_committed() -> None:
+            kit.replica.restore_buffers(kit.replica.buffers)
+            evaluator.now(kit.optimizers.steps)
+
+        world.evaluate = evaluate_committed
+    return worker
+
+
+def _launched(
+    place: Placement,
+    kit: Kit,
+    settings: m.Settings,
+    keep: Mapping[str, Any],
+    scaler: Any,
+    evaluate: Evaluate | None,
+) -> Worker:
+    shared = settings.exchange == "shared"
+    guards = Guards(kit, scaler, False, shared)
+    hello = m.Hello(place.address, _traits(kit, settings, keep), settings, _site(kit.replica))
     if place.address < 0:
         serve(place, kit, hello)
         raise SystemExit(0)
@@ -119,15 +167,16 @@ def join(
         link, place.address, SharedParts(kit, keep), lambda: place.launcher.send(Leading())
     )
     session.join()
-    loan.watch()
+    session.part_streams()
+    kit.loan.watch()
     guards.note_settings()
-    if session.is_main:
-        for remark in remarks:
-            link.send(m.Remark(remark))
-    evaluator = Evaluator(evaluate, model, link) if evaluate else None
-    worker = Worker(kit, session, exchange, guards, scaler, micro_batch, evaluator)
-    worker.attends = bool(keep)  # the main worker's loop may be what updates it
-    return Run(worker, place.model_file)
+    worker = Worker(kit, session, exchange, guards, scaler)
+    if evaluate:
+        worker.evaluator = Evaluator(evaluate, kit.replica.model, link)
+    if place.cluster:
+        worker.pace = pacer = Pacer(place.cluster, place.seed, place.address, linked=not shared)
+        worker.on_lease = pacer.begin
+    return worker
 
 
 def _connect(place: Placement, kit: Kit, hello: m.Hello) -> tuple[Link, Exchange]:
@@ -143,6 +192,8 @@ def _connect(place: Placement, kit: Kit, hello: m.Hello) -> tuple[Link, Exchange
         pass
     if settings.exchange == "server":
         return link, ServerExchange(kit, link, place.address, welcome.servers, place.secret)
+    if settings.exchange == "shared":
+        return link, SharedExchange(kit, link, place.address)
     algorithm = settings.options["algorithm"]
     return link, AllreduceExchange(kit, link, place.address, algorithm, place.timeout)
 

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from paceline.core.messages import Contribution, Grant, Hold, Span
+from torch import Tensor
+
+from paceline.core.messages import FLUSH, Contribution, Grant, Hold, Span
 from paceline.errors import UsageError
 from paceline.exchange.base import Exchange, Kit
 from paceline.runtime.evaluation import Evaluator
 from paceline.runtime.feed import EXHAUSTED, Feed
 from paceline.runtime.guards import Guards
+from paceline.runtime.local_steps import LocalSteps
 from paceline.runtime.session import Session
 
 
@@ -25,8 +28,10 @@ class Worker:
     exchange: Exchange
     guards: Guards
     scaler: Any
-    micro_batch: int | None
-    evaluator: Evaluator | None
+    micro_batch: int | None = None
+    evaluator: Evaluator | None = None
+    pace: Callable[[Contribution, float], None] | None = None  # sets the time that a lease took
+    on_lease: Callable[[], None] | None = None
     steps: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     attends: bool = False  # the loop body has asked which worker is main
@@ -51,6 +56,9 @@ class Pass:
         self._contribution = self._blank(0.0)
         self._model_when_left: str | None = None
         self._failure: BaseException | None = None  # which left a step half made
+        self._local = LocalSteps(worker.kit) if worker.kit.strategy._steps_locally else None
+        self._grant = Grant(None, 0, 0, {})
+        self._own: list[Tensor] = []  # the weights to compute on, while the committed are shown
 
     def pieces(self) -> Iterator[Any]:
         worker = self._worker
@@ -105,6 +113,23 @@ class Pass:
             self._failure = error
             raise
 
+    def show_committed(self) -> None:
+        """Load the committed weights, if the worker has others, until its next piece."""
+        worker = self._worker
+        if worker.kit.strategy._deviates and not (self._over or self._own):
+            worker.guards.check_weights()
+            self._own = [parameter.data.clone() for parameter in worker.kit.replica.parameters]
+            worker.exchange.fetch_committed()
+            worker.guards.note_weights()
+
+    def _hide_committed(self) -> None:
+        worker = self._worker
+        worker.guards.check_weights()
+        for parameter, value in zip(worker.kit.replica.parameters, self._own, strict=True):
+            parameter.data.copy_(value)
+        self._own = []
+        worker.guards.note_weights()
+
     def _require_sound(self) -> None:
         """A script that catches an error from `run.step` must not train on."""
         if self._failure:
@@ -137,6 +162,8 @@ class Pass:
 
     def _begin_piece(self, batch: Any) -> None:
         worker = self._worker
+        if self._own:
+            self._hide_committed()
         self._weight = float(self._weigh(batch)) if self._weigh else float(self._size)
         if not 0 <= self._weight < math.inf:
             raise UsageError(
@@ -154,6 +181,8 @@ class Pass:
         contribution.busy += perf_counter() - self._started
         if self._pieces:
             return
+        if self._own:
+            self._hide_committed()
         worker.guards.check_settings()
         worker.guards.check_weights()
         self._changed_buffers = worker.kit.replica.changed_buffers()
@@ -163,16 +192,32 @@ class Pass:
         if contribution.finite and contribution.samples:
             buffers = self._changed_buffers if gradients.unit else []
             contribution.touched = sorted(gradients.held) + buffers
-        worker.exchange.submit(contribution)
+        self._submit()
         self._await_lease()
-        if worker.evaluator and worker.session.is_main:
-            (worker.evaluator.now if self._over else worker.evaluator.if_due)(worker.steps)
+        evaluator = worker.evaluator
+        if evaluator and worker.session.is_main and (self._over or evaluator.due(worker.steps)):
+            self.show_committed()
+            evaluator.now(worker.steps)
+
+    def _submit(self) -> None:
+        worker, contribution, span = self._worker, self._contribution, self._grant.span
+        if self._local:
+            self._local.take(contribution, self._grant.keep)
+        worker.exchange.count_bytes(contribution)
+        if worker.pace and span:
+            worked = contribution.samples or contribution.skipped
+            worker.pace(contribution, self._feed.batches_in(span) if worked else 0.0)
+        worker.exchange.submit(contribution)
 
     def _await_lease(self) -> None:
         worker = self._worker
         kit, exchange = worker.kit, worker.exchange
         start = perf_counter()
-        grant = exchange.next_grant()
+        self._grant = grant = exchange.next_grant()
+        while grant.span == FLUSH:
+            self._contribution = self._blank(0.0)
+            self._submit()
+            self._grant = grant = exchange.next_grant()
         self._contribution = self._blank(perf_counter() - start)
         if not grant.append:
             kit.gradients.reset()
@@ -187,6 +232,8 @@ class Pass:
         if grant.span is None:
             self._close(grant)
             return
+        if worker.on_lease:
+            worker.on_lease()
         worker.guards.note_weights()
         self._pieces = deque(self._feed.cut(grant.span, grant.ahead))
         self._fresh = len(self._pieces) == 1 and not grant.append
@@ -198,6 +245,7 @@ class Pass:
         worker = self._worker
         self._over, self.cut = True, grant.cut
         self._pieces.clear()
+        self._own = []
         self._feed.close()
         worker.guards.forget_weights()
         worker.exchange.close()
@@ -208,7 +256,8 @@ class Pass:
         worker = self._worker
         if not (self._over or self._failure or self.left):
             worker.session.channel.send(Hold())
-            self._model_when_left = worker.kit.replica.digest()
+            if not worker.guards.shared:
+                self._model_when_left = worker.kit.replica.digest()
 
     def _set_edits_aside(self) -> Callable[[], None]:
         """What the script changed after its `break` is an edit between epochs, and must stand."""
@@ -222,7 +271,7 @@ class Pass:
             ]
         )
         model = states = None
-        if self._model_when_left not in (None, kit.replica.digest()):
+        if self._model_when_left and self._model_when_left != kit.replica.digest():
             model = {name: tensor.clone() for name, tensor in kit.replica.named().items()}
             for parameter, data in zip(kit.replica.parameters, kit.replica.committed, strict=False):
                 parameter.data = data

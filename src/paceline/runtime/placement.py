@@ -3,10 +3,14 @@
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from paceline.cluster.description import Cluster
 from paceline.transport.handshake import Endpoint
 from paceline.transport.link import Link
+
+if TYPE_CHECKING:
+    from paceline.exchange.virtual.world import World
 
 
 @dataclass
@@ -22,13 +26,25 @@ class Placement:
     logged: bool  # whether every update is recorded
     launcher: Link
     listener: socket.socket | None  # the coordinator's, in the process that is to hold it
+    cluster: Cluster | None = None  # whose delays the workers are to have
+    seed: int = 0
     joined: bool = False
 
 
-current: Placement | None = None
+@dataclass
+class Simulation:
+    """The script stands for all the workers of a virtual cluster."""
+
+    world: "World"
+    strategy: str | None  # from the command line
+    model_file: Path | None
+    joined: bool = False
+
+
+current: Placement | Simulation | None = None
 """Set by the launcher before the script starts. None in a script that was run by itself."""
 
 
 def role() -> Literal["worker", "server"]:
     """What this process will be once it calls `join`. A server need not load any data."""
-    return "server" if current and current.address < 0 else "worker"
+    return "server" if isinstance(current, Placement) and current.address < 0 else "worker"

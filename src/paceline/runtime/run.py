@@ -24,7 +24,8 @@ _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs
 class Run:
     """One worker's handle on a run. `paceline.join` makes it, and it is used in a `with` block."""
 
-    def __init__(self, worker: Worker, model_file: Path | None) -> None:
+    def __init__(self, worker: Worker, model_file: Path | None, several: bool = False) -> None:
+        self._several = several  # whether it stands for several simulated workers
         self._worker = worker
         self._session = worker.session
         self._model_file = model_file
@@ -95,16 +96,23 @@ class Run:
             raise UsageError("micro_batch= cannot cut local batches. Make them smaller instead.")
         factory = loader if callable(loader) and not isinstance(loader, Iterable) else None
         first = factory(self.rank) if factory else loader
+        if self._several and not factory:
+            raise UsageError(
+                "one script stands for all the simulated workers, so with local=True it must say "
+                "what each has. Pass a function from a rank to that worker's batches."
+            )
         if not isinstance(first, Iterable):
             raise UsageError(f"local=True needs an iterable, not a {type(first).__name__}.")
         if isinstance(first, Iterator) and epochs > 1 and not factory:
             raise UsageError("an iterator lasts one epoch. Pass a function from rank to a new one.")
 
-        def batches() -> Iterator[Any]:
-            for epoch in range(epochs):
-                yield from factory(self.rank) if epoch and factory else first
+        own = self.rank
 
-        return _Batches(lambda: self._local(batches(), epochs, weight), first, epochs)
+        def batches(rank: int) -> Iterator[Any]:
+            for epoch in range(epochs):
+                yield from factory(rank) if factory and (epoch or rank != own) else first
+
+        return _Batches(lambda: self._local(batches, epochs, weight), first, epochs)
 
     def step(self, loss: Tensor | float, **metrics: Tensor | float) -> None:
         """End a piece, in place of `optimizer.step()` and `optimizer.zero_grad()`.
@@ -126,14 +134,18 @@ class Run:
     def every(self, n: int) -> bool:
         """True on the main worker, once each time that `steps` has passed a multiple of `n`.
 
-        Each place in the script that calls it keeps its own count.
+        The model is then the committed one. Each place that calls it keeps its own count.
         """
         caller = sys._getframe(1)
         place = caller.f_code, caller.f_lasti, _whole(n, "run.every's argument", least=1)
         multiple = self.steps // n
         passed = multiple > self._multiples.get(place, 0)
-        self._multiples[place] = multiple
-        return self.is_main and passed
+        is_main = self.is_main
+        if is_main or not self._several:
+            self._multiples[place] = multiple
+        if is_main and passed and self._pass:
+            self._pass.show_committed()
+        return is_main and passed
 
     def stop(self) -> None:
         """End the run for all workers. Their loops end as if the data had."""
@@ -191,7 +203,7 @@ class Run:
             order = self._meet(plan, traits, own)
             if session.stopped or order is None:
                 return
-            if session.parts:  # each worker's loader processes get streams of their own
+            if session.has_streams:  # each worker's loader processes get streams of their own
                 seeds.manual_seed(int(torch.randint(2**62, (), device="cpu")))
             feed = DatasetFeed(loader, order, seeds, self._worker.micro_batch)
             done += len(order.epoch_ends)
@@ -200,12 +212,14 @@ class Run:
             if done < epochs:
                 self._rest()
 
-    def _local(self, batches: Iterable[Any], epochs: int, weight: Any) -> Iterator[Any]:
+    def _local(
+        self, batches: Callable[[int], Iterator[Any]], epochs: int, weight: Any
+    ) -> Iterator[Any]:
         self._rest()
         if not self._session.stopped:
             self._meet(Plan(None, self._epoch, [0], self._last_epoch), {"data": "local"}, None)
         if not self._session.stopped:
-            feed = LocalFeed(batches)
+            feed = LocalFeed(batches, lambda: self.rank)
             yield from self._train(feed, weight, self._epoch + epochs)
 
     def _meet(

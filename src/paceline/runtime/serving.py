@@ -48,7 +48,7 @@ class Server:
             case m.Parts():
                 self._shard.work()
                 self._parts.load(message.parts, on_server=True)
-                self._shard.reload()
+                self._shard.reload(edited="model" in message.parts)
             case m.Dismiss():
                 self.dismissed = True
             case _:

@@ -11,7 +11,7 @@ from paceline.transport.link import Channel
 
 
 class Session:
-    """Without `parts`, the worker is alone and has nothing to share."""
+    """Without `parts`, the process is alone and has nothing to share."""
 
     def __init__(
         self,
@@ -33,9 +33,20 @@ class Session:
         self._meet(m.Arrive("join", self.parts.initial_digests() if self.parts else {}))
         if self.parts:
             self.parts.settle()
-            self._streams = Streams(self.rank)
-            self._streams.lead(self.is_main)
         self._resting = True
+
+    def part_streams(self) -> None:
+        """Give the loop body a random stream of its own, apart from the one that orders data."""
+        self._streams = Streams(self.rank)
+        self._streams.lead(self.is_main)
+
+    @property
+    def has_streams(self) -> bool:
+        return self._streams is not None
+
+    def become(self, rank: int, is_main: bool) -> None:
+        """The script now stands for another virtual worker."""
+        self.rank, self.is_main = rank, is_main
 
     def rest(self) -> None:
         """Wait for leave to run the script's code between passes, and learn who is main."""
@@ -63,8 +74,9 @@ class Session:
 
     def pass_closed(self) -> None:
         """The model is the committed one, and the script may edit it."""
-        if self.parts and self._streams:
+        if self.parts:
             self.parts.settle()
+        if self._streams:
             self._streams.lead(self.is_main)
 
     def end_pass(self) -> None:

@@ -4,9 +4,12 @@ import math
 import sys
 from collections import deque
 
+from paceline.cluster.description import Cluster
 from paceline.core.coordinator import Coordinator
 from paceline.core.messages import Dismiss, Message
+from paceline.core.outbox import Outbox
 from paceline.errors import RunFailed
+from paceline.exchange.virtual.world import World
 
 
 class SoloChannel:
@@ -20,9 +23,7 @@ class SoloChannel:
         self._coordinator.receive(0, message, 0.0)
         self._inbox.extend([reply for _, reply in out.take_messages()])
         if out.events:
-            for event in out.take_events():
-                if event["event"] == "remark":
-                    print(f"paceline: {event['text']}", file=sys.stderr)
+            _print_remarks(out)
 
     def receive(self) -> Message:
         outcome = self._coordinator.outcome
@@ -35,3 +36,20 @@ class SoloChannel:
 
     def close(self) -> None:
         pass
+
+
+class SoloWorld(World):
+    """For a strategy whose rule lives on a server: that too is in the worker's thread."""
+
+    def __init__(self) -> None:
+        super().__init__(Cluster.equal(1))
+        self.coordinator.out.detailed = False
+
+    def happened(self) -> None:
+        _print_remarks(self.coordinator.out)
+
+
+def _print_remarks(out: Outbox) -> None:
+    for event in out.take_events():
+        if event["event"] == "remark":
+            print(f"paceline: {event['text']}", file=sys.stderr)

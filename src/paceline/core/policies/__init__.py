@@ -2,12 +2,30 @@
 
 from paceline.core import spec
 from paceline.core.policies.asynchronous import Async
+from paceline.core.policies.backup import Backup
 from paceline.core.policies.base import Strategy
+from paceline.core.policies.dc_asgd import DCASGD
+from paceline.core.policies.downpour import Downpour
+from paceline.core.policies.hogwild import Hogwild
+from paceline.core.policies.sandblaster import Sandblaster
 from paceline.core.policies.smooth_switch import SmoothSwitch
+from paceline.core.policies.softsync import Softsync
+from paceline.core.policies.ssp import SSP
 from paceline.core.policies.sync import Sync
 from paceline.errors import UsageError
 
-_KINDS: tuple[type[Strategy], ...] = (Sync, Async, SmoothSwitch)
+_KINDS: tuple[type[Strategy], ...] = (
+    Sync,
+    Async,
+    SmoothSwitch,
+    Backup,
+    SSP,
+    Softsync,
+    DCASGD,
+    Downpour,
+    Hogwild,
+    Sandblaster,
+)
 STRATEGIES = {kind.name: kind for kind in _KINDS}
 
 

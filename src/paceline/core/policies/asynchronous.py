@@ -3,20 +3,26 @@
 from dataclasses import dataclass
 
 from paceline.core.messages import Span
-from paceline.core.policies.base import Policy, Scene, Strategy, next_whole_batch
+from paceline.core.policies.base import Policy, Relaxed, Scene, next_whole_batch
 
 
-@dataclass(frozen=True)
-class Async(Strategy):
+@dataclass(frozen=True, kw_only=True)
+class Async(Relaxed):
     """Apply each worker's gradient as it arrives. With N equal workers it is N - 1 updates old."""
 
     name = "async"
+    use = "delays are large and random, and stale gradients are acceptable"
 
     def _policy(self) -> Policy:
-        return AsyncPolicy()
+        return AsyncPolicy(self)
 
 
 class AsyncPolicy(Policy):
+    averaged = False
+
+    def __init__(self, options: Relaxed) -> None:
+        self.max_staleness = options.max_staleness
+
     def offer(self, worker: int, scene: Scene) -> Span | None:
         return next_whole_batch(worker, scene)
 

@@ -1,14 +1,15 @@
 """What a strategy and its policy must provide."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from paceline.core import spec
 from paceline.core.ledger import Lease, Ledger
 from paceline.core.log import Log
-from paceline.core.messages import Contribution, Span
+from paceline.core.messages import Contribution, ExchangeName, Span
 from paceline.core.team import Team
 
 
@@ -20,6 +21,7 @@ class Scene:
     ledger: Ledger
     log: Log
     prefetch: int
+    epoch_ends: list[int]
 
 
 class Policy(ABC):
@@ -30,6 +32,12 @@ class Policy(ABC):
 
     lockstep = False
     """Whether a buffer is a round, which is committed whole or not at all."""
+
+    duplicates = False
+    """Whether it may lend a span that is out with another worker."""
+
+    max_staleness: int | None = None
+    """A staler contribution is thrown away, and its samples are queued again."""
 
     @abstractmethod
     def offer(self, worker: int, scene: Scene) -> Span | None:
@@ -55,11 +63,41 @@ class Policy(ABC):
         """Workers that are given nothing because they would slow the others."""
         return set()
 
+    def terms(self, worker: int) -> tuple[bool, bool]:
+        """For the span just offered: whether weights come with it, and its gradient is kept."""
+        return True, False
+
+    def damping(self, staleness: int) -> float:
+        """A factor on a contribution's gradient."""
+        return 1.0
+
+    def wakes(self) -> bool:
+        """Whether the last update may have freed a worker that was waiting."""
+        return True
+
+    def opened(self, scene: Scene) -> None:  # noqa: B027
+        """A pass begins."""
+
+    def regrouped(self, scene: Scene) -> None:  # noqa: B027
+        """A worker has joined, been lost, or come to the end of its local data."""
+
     def contributed(self, lease: Lease, contribution: Contribution) -> None:  # noqa: B027
         """A finite contribution has joined the buffer."""
 
     def updated(self) -> None:  # noqa: B027
         """The buffer has been committed."""
+
+    def measured(self, values: list[float]) -> list[float] | None:
+        """Take what the servers' update rule has measured. Return a ruling if it awaits one."""
+        return None
+
+    def notes(self) -> dict[str, float]:
+        """Further fields for the event of the update that has just been committed."""
+        return {}
+
+    def summary(self) -> str | None:
+        """What the user should read when the run ends."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -67,12 +105,29 @@ class Strategy(ABC):
     """The options of one strategy. `str()` gives its spec string."""
 
     name: ClassVar[str]
+    use: ClassVar[str]
+    """When to choose it."""
+
+    _needs_server: ClassVar[bool] = False
+    """Whether even a lone worker's update is more than a step of its own optimizer."""
+
+    _steps_locally: ClassVar[bool] = False
+    """Whether a worker steps its own copy of the weights between fetches."""
 
     def __post_init__(self) -> None:
         spec.check_fields(self.name, self)
 
     def __str__(self) -> str:
         return spec.render(self.name, self)
+
+    @property
+    def _looks_ahead(self) -> bool:
+        return False
+
+    @property
+    def _deviates(self) -> bool:
+        """Whether workers compute on other weights than the committed ones."""
+        return self._looks_ahead or self._steps_locally
 
     def _options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -81,7 +136,7 @@ class Strategy(ABC):
         """The same strategy as plain data, with defaults that depend on the script filled in."""
         return self
 
-    def _exchanges(self) -> tuple[Literal["allreduce", "server"], ...]:
+    def _exchanges(self) -> tuple[ExchangeName, ...]:
         """Those that it can run on, the best first."""
         return ("server",)
 
@@ -89,17 +144,39 @@ class Strategy(ABC):
     def _policy(self) -> Policy: ...
 
 
-def next_whole_batch(worker: int, scene: Scene) -> Span | None:
-    """Hand out batches in order, keeping `scene.prefetch` more reserved for the worker."""
+@dataclass(frozen=True, kw_only=True)
+class Relaxed(Strategy):
+    """A strategy that admits stale gradients.
+
+    Args:
+        max_staleness: a staler gradient is thrown away, and its batch is computed again.
+        look_ahead: workers compute on the weights that momentum will have reached by the time
+            their gradients are applied.
+    """
+
+    max_staleness: int | None = None
+    look_ahead: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        spec.require_at_least(self.name, self, max_staleness=0)
+
+    @property
+    def _looks_ahead(self) -> bool:
+        return self.look_ahead
+
+
+def next_whole_batch(worker: int, scene: Scene, stop: float = math.inf) -> Span | None:
+    """Hand out the batches before `stop` in order, keeping `scene.prefetch` more reserved."""
     ledger = scene.ledger
     span = (
         ledger.reclaim(worker, alone=len(scene.team.live) == 1)
         or ledger.claim(worker)
-        or ledger.draw(worker)
+        or (ledger.next_batch < stop and ledger.draw(worker))
         or ledger.steal()
     )
     if scene.prefetch:
         for _ in range(scene.prefetch - len(ledger.reservations(worker))):
-            if later := ledger.draw(worker):
+            if ledger.next_batch < stop and (later := ledger.draw(worker)):
                 ledger.reserve(worker, later)
     return span

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, Self
 
+from paceline.core import spec
 from paceline.core.ledger import Lease
 from paceline.core.messages import Contribution, Span
-from paceline.core.policies.base import Policy, Scene, Strategy, next_whole_batch
+from paceline.core.policies.base import Policy, Relaxed, Scene, next_whole_batch
 from paceline.errors import UsageError
 
 _LARGEST_K = 1024  # how far a user's function is tabulated
@@ -22,7 +23,7 @@ _HORIZON = 2**40  # a count that no run reaches
 
 
 @dataclass(frozen=True, kw_only=True)
-class SmoothSwitch(Strategy):
+class SmoothSwitch(Relaxed):
     """A buffer whose threshold K rises from asynchronous to synchronous.
 
     Args:
@@ -39,6 +40,7 @@ class SmoothSwitch(Strategy):
     """
 
     name = "smooth-switch"
+    use = "you want async early and sync late, and will tune the period"
 
     step: float | None = None
     schedule: Literal["step", "linear", "exponential"] | Callable[[int], float] | list[int] = "step"
@@ -53,10 +55,7 @@ class SmoothSwitch(Strategy):
         super().__post_init__()
         if self.step is not None and not self.step > 0:
             raise UsageError(f"smooth-switch:step is {self.step}, but must be above 0.")
-        for key, least in (("start", 1), ("increment", 0), ("cap", 1)):
-            value = getattr(self, key)
-            if value is not None and value < least:
-                raise UsageError(f"smooth-switch:{key} is {value}, but must be at least {least}.")
+        spec.require_at_least(self.name, self, start=1, increment=0, cap=1)
         if not isinstance(self.schedule, str) and (self.step or self.start != 1):
             raise UsageError(
                 "a function as schedule= gives K by itself. Leave out step= and start=."
@@ -83,6 +82,7 @@ class SmoothSwitch(Strategy):
 class SmoothSwitchPolicy(Policy):
     def __init__(self, options: SmoothSwitch) -> None:
         self.averaged = options.buffer == "mean"
+        self.max_staleness = options.max_staleness
         self._options = options
         self._t = 0
         self._k = self._wanted()  # fixed while a buffer fills

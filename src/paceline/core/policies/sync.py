@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from paceline.core.ledger import Lease
-from paceline.core.messages import Contribution, Span
+from paceline.core.messages import Contribution, ExchangeName, Span
 from paceline.core.policies.base import Policy, Scene, Strategy
 from paceline.core.shares import Shares
 from paceline.errors import UsageError
@@ -23,6 +23,7 @@ class Sync(Strategy):
     """
 
     name = "sync"
+    use = "you want the result of one process, as you get by default"
 
     via: Literal["allreduce", "server"] | None = None
     split: bool = True
@@ -35,7 +36,7 @@ class Sync(Strategy):
         if self.algorithm and self.via == "server":
             raise UsageError("algorithm= chooses an allreduce. Leave it out, or via=server.")
 
-    def _exchanges(self) -> tuple[Literal["allreduce", "server"], ...]:
+    def _exchanges(self) -> tuple[ExchangeName, ...]:
         if self.via:
             return (self.via,)
         return ("allreduce",) if self.algorithm else ("allreduce", "server")

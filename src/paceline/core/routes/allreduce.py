@@ -127,7 +127,7 @@ class AllreduceRoute(Route):
     def discard(self) -> None:
         self._reduce = None
 
-    def grant(self, worker: int, grant: Grant) -> None:
+    def grant(self, worker: int, grant: Grant, lag: float) -> None:
         if grant.span is None:
             self._in_pass = False
         self._out.send(worker, grant)

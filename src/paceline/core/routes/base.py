@@ -45,7 +45,8 @@ class Route:
     def fold(self, term: Term) -> None:
         """A worker with a staged contribution is about to make another."""
 
-    def grant(self, worker: int, grant: Grant) -> None:
+    def grant(self, worker: int, grant: Grant, lag: float) -> None:
+        """`lag` is how stale contributions have been of late."""
         self._out.send(worker, grant)
 
     def lose(self, worker: int) -> None:

@@ -41,6 +41,10 @@ class AllreduceExchange(Exchange):
         self._group.weigh(unit, weight)
         return self._group.produced
 
+    def count_bytes(self, contribution: Contribution) -> None:
+        super().count_bytes(contribution)
+        contribution.received = contribution.sent
+
     def submit(self, contribution: Contribution) -> None:
         kit, entries = self._kit, self._kit.replica.layout.entries
         for index, gradient in kit.gradients.held.items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from paceline.core.messages import Contribution, Grant, Message, Remark
+from paceline.core.messages import Contribution, Grant, Message, Peek, Remark
 from paceline.errors import ProtocolError, RunFailed
 from paceline.exchange.base import Exchange, Kit, Listener
 from paceline.exchange.server.ownership import BUCKET_BYTES, owners
@@ -34,6 +34,7 @@ class ServerExchange(Exchange):
     ) -> None:
         super().__init__(kit)
         self._link = link
+        self._rank = rank
         self._guard = _Guard(link, rank)
         self._entries = kit.replica.layout.entries
         self._owner = owners(kit.replica.layout, len(endpoints))
@@ -54,7 +55,7 @@ class ServerExchange(Exchange):
             self._by_fd = {server.connection.fd: server for server in self._servers}
             self._staging = Staging(kit.replica, self._share(rank))
         far = sum(e.size for e in self._entries if not self._servers[self._owner[e.index]].near)
-        self._overlap = kit.overlap and far > 2 * BUCKET_BYTES
+        self._overlap = kit.overlap and far > 2 * BUCKET_BYTES and not kit.strategy._steps_locally
 
     def open(self) -> None:
         replica = self._kit.replica
@@ -88,12 +89,14 @@ class ServerExchange(Exchange):
 
     def next_grant(self) -> Grant:
         grants: list[Grant] = []
+        self.received = 0
         with self._guard:
             self._finish_sending()
             while len(grants) < len(self._servers):
                 for server, pull in self._receive():
                     assert isinstance(pull, Pull)
                     self._staging.land(pull.indices, in_block=server.near)
+                    self.received += sum([self._entries[i].size for i in pull.indices])
                     if pull.grant:
                         grants.append(pull.grant)
                     first_buffer = self._kit.replica.buffers.start
@@ -103,6 +106,17 @@ class ServerExchange(Exchange):
             self._staging.settle()
         self._kit.loan.lend(self._fetch_state)
         return grants[0]
+
+    def fetch_committed(self) -> None:
+        self._link.send(Peek(self._rank))
+        answers = 0
+        with self._guard:
+            self._finish_sending()
+            while answers < len(self._servers):
+                for server, pull in self._receive():
+                    assert isinstance(pull, Pull)
+                    self._staging.land(pull.indices, in_block=server.near)
+                    answers += 1
 
     def close(self) -> None:
         self._kit.gradients.rehome(None)

@@ -7,7 +7,6 @@ to a folder. The lock dies with its holder, so a killed download blocks nobody.
 import fcntl
 import hashlib
 import http.client
-import os
 import sys
 import urllib.request
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from paceline.cache import cache_folder
 from paceline.recipes.errors import DataError
 
 TIMEOUT_SECONDS = 30.0
@@ -30,14 +30,6 @@ class RemoteFile:
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
-
-
-def cache_folder(name: str) -> Path:
-    """Return the folder in which the data set ``name`` is cached."""
-    root = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    if not root.is_absolute():  # XDG treats an empty or relative value as unset.
-        root = Path.home() / ".cache"
-    return root / "paceline" / name
 
 
 def download(name: str, files: Iterable[RemoteFile], *, timeout: float = TIMEOUT_SECONDS) -> Path:

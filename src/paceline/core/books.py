@@ -1,0 +1,44 @@
+"""What the coordinator keeps from one pass to the next."""
+
+from dataclasses import dataclass
+
+from paceline.core.log import Log
+from paceline.core.loss_scale import LossScale
+from paceline.core.outbox import Outbox
+from paceline.core.policies.base import Policy
+from paceline.core.routes.base import Route
+from paceline.core.team import Team
+
+
+@dataclass
+class Books:
+    team: Team
+    policy: Policy
+    log: Log
+    route: Route
+    loss_scale: LossScale | None
+    out: Outbox
+    contributions: int = 0  # committed
+    staleness: int = 0  # summed over those
+    largest_staleness: int = 0
+    lag: float = 0.0  # the mean staleness of about the last contribution of each worker
+    too_stale: int = 0  # contributions that were thrown away
+
+    def count(self, staleness: int) -> None:
+        """A contribution has been committed."""
+        self.contributions += 1
+        self.staleness += staleness
+        self.largest_staleness = max(self.largest_staleness, staleness)
+        self.lag += (staleness - self.lag) / len(self.team.live)
+
+    def summary(self) -> str:
+        """What became of the strategy's bounds."""
+        facts = [self.policy.summary()]
+        if self.largest_staleness:
+            mean = self.staleness / self.contributions
+            facts.append(
+                f"staleness was {mean:.1f} on average, and {self.largest_staleness} at most"
+            )
+        if self.too_stale:
+            facts.append(f"gradients that came too late to be used: {self.too_stale:,}")
+        return "; ".join(filter(None, facts))

@@ -1,0 +1,87 @@
+"""The route on which the workers of one machine step one set of weights themselves.
+
+    Regroup, Offer, Roster, Formed      when a pass opens
+    Contribution, Update, Applied       for each batch, with its own worker alone
+
+The log only keeps the accounts. No worker waits for another until the pass is over.
+"""
+
+from collections.abc import Mapping
+
+from paceline.core.log import Staged
+from paceline.core.messages import Contribution, Grant, Message, Site, Update
+from paceline.core.outbox import Outbox
+from paceline.core.rounds import Applied, Formed, Offer, Regroup, Roster
+from paceline.core.routes.base import Route
+from paceline.core.team import Team
+from paceline.errors import RunFailed
+
+_INSTEAD = "The strategy async needs no shared memory."
+
+
+class SharedRoute(Route):
+    def __init__(self, team: Team, out: Outbox, sites: Mapping[int, Site]) -> None:
+        super().__init__(team, out)
+        if len({site.host for site in sites.values()}) > 1:
+            raise RunFailed(f"hogwild needs all its workers on one machine. {_INSTEAD}")
+        self._generation = 0
+        self._unformed: set[int] = set()
+        self._failed = False
+        self._stepping: set[int] = set()
+        self._last_grants: dict[int, Grant] = {}  # held until nobody writes any more
+
+    @property
+    def blocked_by(self) -> list[int]:
+        return sorted(self._unformed)
+
+    def open(self) -> None:
+        self._failed = False
+        self._regroup()
+
+    def receive(self, sender: int, message: Message) -> Contribution | None:
+        match message:
+            case Contribution():
+                return message
+            case Applied():
+                self._rest(sender)
+            case Offer() | Formed() if message.generation != self._generation:
+                pass
+            case Offer(segment=None):
+                raise RunFailed(f"hogwild cannot run: {message.failure} {_INSTEAD}")
+            case Offer() if message.segment:
+                self._broadcast(Roster(self._generation, {sender: message.segment}, False))
+            case Formed(sharing_failure=None):
+                self._unformed.discard(sender)
+            case Formed() if self._failed:
+                raise RunFailed(f"hogwild cannot run: {message.sharing_failure}. {_INSTEAD}")
+            case Formed():  # it may be a death that is not known yet. The dead offer no more
+                self._failed = True
+                self._regroup()
+        return None
+
+    def commit(self, update: Update, buffer: list[Staged]) -> None:
+        (term,) = update.terms
+        self._stepping.add(term.worker)
+        self._out.send(term.worker, update)
+
+    def grant(self, worker: int, grant: Grant, lag: float) -> None:
+        if grant.span is None and self._stepping:
+            self._last_grants[worker] = grant
+        else:
+            self._out.send(worker, grant)
+
+    def lose(self, worker: int) -> None:
+        self._last_grants.pop(worker, None)
+        self._rest(worker)
+        if self._unformed:
+            self.open()
+
+    def _regroup(self) -> None:
+        self._generation += 1
+        self._unformed = set(self._team.live)
+        self._broadcast(Regroup(self._generation, [list(self._team.live)], False, False))
+
+    def _rest(self, worker: int) -> None:
+        self._stepping.discard(worker)
+        while self._last_grants and not self._stepping:
+            self._out.send(*self._last_grants.popitem())

@@ -1,0 +1,98 @@
+"""Hogwild's exchange: the parameters of all workers are one piece of shared memory.
+
+Nothing guards it. A worker may compute on weights that another is in the middle of stepping, and of
+two writes to one element at the same instant, one may be lost.
+"""
+
+from paceline.core.messages import Grant, Update
+from paceline.core.rounds import Applied, Formed, Offer, Regroup, Roster
+from paceline.errors import UsageError
+from paceline.exchange.base import Kit
+from paceline.exchange.local import LocalExchange
+from paceline.state.layout import Block
+from paceline.transport import shared
+from paceline.transport.link import Channel
+
+
+class SharedExchange(LocalExchange):
+    def __init__(self, kit: Kit, channel: Channel, rank: int) -> None:
+        super().__init__(kit, channel)
+        self._rank = rank
+        self._segment: shared.Segment | None = None  # if this worker has made it
+        self._block: Block | None = None
+
+    def open(self) -> None:
+        self._kit.loan.end()
+        self._kit.replica.conform()
+
+    def next_grant(self) -> Grant:
+        replica = self._kit.replica
+        while not isinstance(message := self._channel.receive(), Grant):
+            match message:
+                case Update():
+                    self._apply(message)
+                    self._publish_buffers()
+                    self._channel.send(Applied())
+                case Regroup() if message.hosts[0][0] == self._rank:
+                    self._offer(message.generation)
+                case Roster():
+                    self._move_in(message)
+        if self._block:
+            for index in replica.buffers:
+                replica.committed[index].copy_(self._block.tensors[index])
+            self.updated_buffers.update(replica.buffers)
+        return message
+
+    def close(self) -> None:
+        self.leave()
+        self._kit.loan.watch()
+
+    def leave(self) -> None:
+        self._kit.replica.unhouse()
+        self._block = None
+        self._drop_segment()
+
+    def _offer(self, generation: int) -> None:
+        self._drop_segment()
+        size = self._kit.replica.layout.size
+        try:
+            self._segment = shared.Segment(size)
+            self._segment.reserve(0, size)
+        except shared.SharingError as error:
+            self._channel.send(Offer(generation, None, False, str(error)))
+        else:
+            self._channel.send(Offer(generation, self._segment.handle, False))
+
+    def _move_in(self, roster: Roster) -> None:
+        """Every worker writes the same values, and none trains until all have."""
+        replica = self._kit.replica
+        (handle,) = roster.segments.values()
+        try:
+            block = Block.over(replica.layout, shared.attach(handle))
+        except shared.SharingError as error:
+            self._channel.send(Formed(roster.generation, sharing_failure=str(error)))
+            return
+        replica.unhouse()
+        replica.house(block)
+        if replica.mirrored:
+            name = replica.layout.entries[min(replica.mirrored)].name
+            raise UsageError(
+                f"the script holds a view of {name}, as in an earlier state_dict(), so hogwild "
+                "cannot move it to shared memory. Keep a copy instead: copy.deepcopy or clone()."
+            )
+        for index in replica.buffers:
+            block.tensors[index].copy_(replica.committed[index])
+        self._block = block
+        self._channel.send(Formed(roster.generation))
+
+    def _publish_buffers(self) -> None:
+        assert self._block
+        replica = self._kit.replica
+        for index in self._touched[len(self._kit.gradients.held) :]:
+            replica.require_fit(index)
+            self._block.tensors[index].copy_(replica.committed[index])
+
+    def _drop_segment(self) -> None:
+        if self._segment:
+            self._segment.close()
+            self._segment = None

@@ -1,0 +1,69 @@
+"""When tensors arrive. Each method takes the moment at which they are ready to leave."""
+
+import math
+from collections.abc import Collection
+
+from paceline.cluster.description import Cluster
+
+
+class Network:
+    """As it stands, shared memory, in which nothing takes time."""
+
+    def push(self, worker: int, size: float, now: float) -> float:
+        return now
+
+    def pull(self, worker: int, size: float, now: float) -> float:
+        return now
+
+    def updated(self, live: Collection[int], size: float, now: float) -> None:
+        """An update has been committed."""
+
+
+class ServerNetwork(Network):
+    """The server's link carries one message at a time in each direction, first come first served.
+
+    With several servers, the one that holds the largest `share` of the model sets the pace.
+    """
+
+    def __init__(self, cluster: Cluster, share: float) -> None:
+        self._cluster = cluster
+        self._share = share
+        self._free_at = {"in": 0.0, "out": 0.0}
+
+    def push(self, worker: int, size: float, now: float) -> float:
+        return self._carry("in", worker, size, now)
+
+    def pull(self, worker: int, size: float, now: float) -> float:
+        return self._carry("out", worker, size, now)
+
+    def _carry(self, direction: str, worker: int, size: float, now: float) -> float:
+        server, own = self._cluster.server, self._cluster.workers[worker].link
+        through = now
+        if size:
+            through = max(now, self._free_at[direction]) + server.seconds(size * self._share)
+            self._free_at[direction] = through
+        return max(through, now + own.seconds(size)) + own.latency + server.latency
+
+
+class RingNetwork(Network):
+    """An allreduce begins when the last worker is done, and goes at the slowest link's pace."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._reduced_at = 0.0
+
+    def push(self, worker: int, size: float, now: float) -> float:
+        return now + self._latency(worker)
+
+    def pull(self, worker: int, size: float, now: float) -> float:
+        return max(now, self._reduced_at) + self._latency(worker)
+
+    def updated(self, live: Collection[int], size: float, now: float) -> None:
+        links = [self._cluster.workers[worker].link for worker in live]
+        steps = 2 * math.ceil(math.log2(len(links)))
+        wire = max(link.seconds(2 * size * (len(links) - 1) / len(links)) for link in links)
+        self._reduced_at = now + wire + steps * 2 * max(link.latency for link in links)
+
+    def _latency(self, worker: int) -> float:
+        """To the coordinator, which is where a server would be."""
+        return self._cluster.workers[worker].link.latency + self._cluster.server.latency

@@ -1,0 +1,36 @@
+"""`paceline run --cluster`: a live worker sleeps until it is as slow as its machine in the file."""
+
+import os
+import signal
+import threading
+import time
+
+from paceline.cluster.description import Cluster
+from paceline.cluster.pace import Pace
+from paceline.core.messages import Contribution
+
+
+class Pacer:
+    def __init__(self, cluster: Cluster, seed: int, rank: int, linked: bool) -> None:
+        """A worker that is not `linked` exchanges nothing over its link."""
+        self._machine = cluster.workers[rank]
+        self._pace = Pace(self._machine, seed, rank)
+        self._links = (self._machine.link, cluster.server) if linked else ()
+        self._begun = False
+
+    def begin(self) -> None:
+        """Time in the cluster file counts from the first call."""
+        if not self._begun and self._machine.die is not None:
+            timer = threading.Timer(self._machine.die, os.kill, (os.getpid(), signal.SIGKILL))
+            timer.daemon = True
+            timer.start()
+        self._begun = True
+
+    def __call__(self, contribution: Contribution, batches: float) -> None:
+        """Both ways over the link are slept here, which to the others looks the same."""
+        took = contribution.busy
+        contribution.busy = max(took, self._pace.busy(batches, took))
+        size = contribution.sent + contribution.received
+        wire = max([link.seconds(size) for link in self._links], default=0.0)
+        latency = 2 * sum(link.latency for link in self._links)
+        time.sleep(contribution.busy - took + wire + latency)

@@ -1,0 +1,1 @@
+"""Runs a script against a described cluster: real gradients, virtual time."""

@@ -1,0 +1,73 @@
+"""Runs a simulated job in this process, and decides how it has ended."""
+
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+
+from paceline.errors import PacelineError, RunFailed
+from paceline.launch.folder import RunFolder
+from paceline.launch.job import Job
+from paceline.launch.script import run_script, script_traceback
+from paceline.report.view import View
+from paceline.runtime import placement
+from paceline.sim.observer import ObservedWorld
+
+
+class _Interrupted(KeyboardInterrupt):
+    pass
+
+
+def simulate(job: Job, view: View) -> int:
+    """Returns the exit status: 0 only if training finished and the script then ended well.
+
+    A job whose cluster is measured needs `batch_seconds`: see `sim.measure`.
+    """
+    folder = RunFolder(Path(job.out), job) if job.out else None
+    world = ObservedWorld(job, view, folder)
+    place = placement.Simulation(world, job.strategy, job.model_file)
+    with ExitStack() as stack:
+        if folder:
+            stack.callback(lambda: folder.close(trained=world.coordinator.steps > 0))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                stack.callback(signal.signal, number, signal.signal(number, _interrupt))
+        placement.current = place
+        stack.callback(setattr, placement, "current", None)
+        try:
+            failure = _run(job, view) or _unfinished(job, place)
+        except _Interrupted as interruption:
+            (number,) = interruption.args
+            world.finish(f"interrupted by {signal.Signals(number).name}")
+            return 128 + int(number)
+        world.finish(failure)
+        return int(failure is not None)
+
+
+def _run(job: Job, view: View) -> str | None:
+    try:
+        run_script(job)
+    except SystemExit as ending:
+        if ending.code:
+            return f"the script exited with {ending.code!r}"
+    except RunFailed as error:
+        return str(error)
+    except Exception as error:
+        view.output(script_traceback(error).rstrip(), is_error=True)
+        kind = "" if isinstance(error, PacelineError) else f"{type(error).__name__}: "
+        return f"the script raised {kind}{error}"
+    return None
+
+
+def _unfinished(job: Job, place: placement.Simulation) -> str | None:
+    outcome = place.world.coordinator.outcome
+    if not place.joined:
+        return "the script ended before it reached paceline.join"
+    if outcome is None:
+        return "the script ended without coming to the end of its with paceline.join block"
+    if outcome.failure is None and job.model_file and not job.model_file.exists():
+        return f"training finished, but {job.model_file} was not written"
+    return outcome.failure
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise _Interrupted(number)

@@ -1,0 +1,113 @@
+"""The time that the script takes for a loader batch, for machines that state none.
+
+It is taken in a process of its own, which ends after a few batches. It is remembered, because a
+time that changed from run to run would change what a seed gives.
+"""
+
+import hashlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from paceline.cache import cache_folder
+from paceline.cluster.description import Cluster
+from paceline.core.messages import Contribution
+from paceline.errors import UsageError
+from paceline.exchange.virtual.world import World
+from paceline.launch.job import Job
+from paceline.launch.script import run_script, script_traceback
+from paceline.report.view import View
+from paceline.runtime import placement
+
+_MOST_BATCHES = 30
+_LEAST_BATCHES = 3
+_ENOUGH_SECONDS = 3.0
+
+
+def with_batch_seconds(job: Job, view: View, again: bool = False) -> Job:
+    """The job, with the measured time if its cluster needs one."""
+    if not (job.cluster and job.cluster.measured):
+        return job
+    path, seconds = _memory_of(job), 0.0
+    if not again:
+        with suppress(OSError, ValueError):
+            seconds = float(path.read_text())
+    if not 0 < seconds < float("inf"):
+        seconds = _measure(job)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{seconds}\n")
+        except OSError as error:
+            view.note(f"the measured time cannot be kept in {path.parent}: {error.strerror}")
+    view.note(f"a batch takes {seconds * 1000:g} ms, as measured here (--measure does so again)")
+    return msgspec.structs.replace(job, batch_seconds=seconds)
+
+
+def _memory_of(job: Job) -> Path:
+    source = "" if job.is_module else hashlib.sha256(Path(job.program).read_bytes()).hexdigest()
+    settings = [os.environ.get(name) for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")]
+    where = [os.uname().nodename, sys.executable, os.getcwd(), *settings]
+    key = json.dumps([job.program, source, job.arguments, where])
+    return cache_folder("timings") / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _measure(job: Job) -> float:
+    with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as output:
+        subprocess.run(
+            [sys.executable, "-P", "-m", __name__, str(result.fileno())],
+            input=msgspec.json.encode(job),
+            stdout=output,
+            stderr=output,
+            pass_fds=[result.fileno()],
+        )
+        result.seek(0)
+        if text := result.read():
+            return float(text)
+        output.seek(0)
+        said = "\n".join(output.read().decode(errors="replace").splitlines()[-40:])
+    raise UsageError(
+        "the script ended before a loop over run.batches had a batch to time."
+        + (f" Its last output:\n{said}" if said else "")
+    )
+
+
+class _Stopwatch(World):
+    def __init__(self, result: int) -> None:
+        super().__init__(Cluster.equal(1))
+        self._result = result
+        self._times: list[float] = []
+
+    def pace(self, contribution: Contribution, batches: float) -> None:
+        times, sizes = self._times, self.plan.sizes if self.plan else None
+        if batches:
+            times.append(contribution.busy / batches)
+        enough = len(times) >= _LEAST_BATCHES and sum(times) >= _ENOUGH_SECONDS
+        if enough or len(times) == min(_MOST_BATCHES, len(sizes or ()) or _MOST_BATCHES):
+            self.stop()
+
+    def happened(self) -> None:
+        if any(event["event"] == "epoch" for event in self.coordinator.out.take_events()):
+            self.stop()
+
+    def stop(self) -> None:
+        """End the process here, before the script can save or report anything."""
+        if self._times:
+            warm = self._times[len(self._times) // 3 :]
+            os.write(self._result, f"{statistics.median(warm):.3g}".encode())
+            os._exit(0)
+
+
+if __name__ == "__main__":
+    _job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
+    placement.current = placement.Simulation(_Stopwatch(int(sys.argv[1])), "async", None)
+    try:
+        run_script(_job)
+    except Exception as _error:
+        sys.exit(script_traceback(_error))
