@@ -31,7 +31,7 @@ def test_help_does_not_import_torch():
         ("run -n 0 train.py", "'0' is not a whole number from 1"),
         ("run -n two train.py", "'two' is not a whole number"),
         ("run --seed -1 train.py", "'-1' is not a whole number"),
-        ("run --timeout nan train.py", "not a number of seconds"),
+        ("run --timeout nan train.py", "which is not a time"),
         ("run --worker 2 train.py", "unrecognized arguments: --worker"),
         ("run --strategy asinc train.py", "Did you mean 'async'?"),
         ("run --strategy smooth-switch:stp=5 train.py", "Did you mean 'step'?"),

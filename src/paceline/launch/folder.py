@@ -23,6 +23,7 @@ def settings_of(job: Job) -> dict[str, Any]:
     """What `settings.json` says of a job."""
     return {
         "module" if job.is_module else "script": job.program,
+        "digest": job.digest,
         "arguments": job.arguments,
         "workers": job.workers,
         "servers": job.servers,

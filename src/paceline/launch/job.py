@@ -1,5 +1,6 @@
 """What to launch."""
 
+import hashlib
 from pathlib import Path
 
 from msgspec import Struct
@@ -26,6 +27,16 @@ class Job(Struct, frozen=True, kw_only=True):
     duration: float | None = None  # virtual seconds after which a simulated run is stopped
     evaluate_every: float | None = None  # virtual seconds
     batch_seconds: float | None = None  # as measured, if the cluster needs that
+
+    @property
+    def digest(self) -> str | None:
+        """Of the script's own file."""
+        if self.is_module:
+            return None
+        try:
+            return hashlib.sha256(Path(self.program).read_bytes()).hexdigest()[:12]
+        except OSError:  # it will say so when it is run
+            return None
 
     @property
     def model_file(self) -> Path | None:

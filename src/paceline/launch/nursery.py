@@ -50,7 +50,7 @@ def _tend(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     os.close(alarm)
                     os.close(ring)
-                    _bind_to(nursery)
+                    bind_to(nursery)
                     return birth, fds
                 with contextlib.suppress(OSError):  # both do it, so that neither has to be first
                     os.setpgid(pid, pid)
@@ -77,10 +77,11 @@ def _reap(launcher: socket.socket, names: dict[int, str]) -> None:
             launcher.send(msgspec.msgpack.encode(Fate(name, pid, status)))
 
 
-def _bind_to(nursery: int) -> None:
+def bind_to(parent: int) -> None:
+    """In a new child: lead a process group, and die with the parent."""
     os.setpgid(0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != nursery:
+    if os.getppid() != parent:
         os._exit(1)
 
 

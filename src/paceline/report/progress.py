@@ -65,7 +65,8 @@ class Progress:
 
     def workers(self) -> list[WorkerRow]:
         old, new = self._recent[0], self._recent[-1]
-        pairs = list(zip(old.workers, new.workers, strict=True))
+        joiners = [WorkerStatus(w.rank, 0, 0, 0, False, False, None) for w in new.workers]
+        pairs = list(zip(old.workers + joiners[len(old.workers) :], new.workers, strict=True))
         total = sum(now.samples - then.samples for then, now in pairs)
         rows = []
         for then, now in pairs:

@@ -51,10 +51,9 @@ def with_batch_seconds(job: Job, view: View, again: bool = False) -> Job:
 
 
 def _memory_of(job: Job) -> Path:
-    source = "" if job.is_module else hashlib.sha256(Path(job.program).read_bytes()).hexdigest()
     settings = [os.environ.get(name) for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")]
     where = [os.uname().nodename, sys.executable, os.getcwd(), *settings]
-    key = json.dumps([job.program, source, job.arguments, where])
+    key = json.dumps([job.program, job.digest, job.arguments, where])
     return cache_folder("timings") / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 

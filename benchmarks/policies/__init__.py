@@ -1,0 +1,1 @@
+"""The server policies against each other, and the simulator against live runs."""
