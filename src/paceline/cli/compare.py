@@ -14,7 +14,7 @@ from paceline.launch import machine
 from paceline.launch.job import Job
 from paceline.report.view import View
 
-_USUAL = ["sync", "async", "smooth-switch"]
+_USUAL = ["sync", "async", "adaptive"]
 
 
 def register(commands: Any) -> None:
