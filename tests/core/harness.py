@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from core.models import COORDINATOR, Died, Shard
-from core.workers import WORKERS
+from core.models import COORDINATOR, Died, Shard, SharedWeights
+from core.workers import WORKERS, SteppingWorker
 
 from paceline.core import messages as m
 from paceline.core.coordinator import Coordinator
@@ -45,6 +45,8 @@ class Scenario:
     # worker: (position, n), to die on reaching it for the nth time. "any" counts all positions
     deaths: dict = field(default_factory=dict)
     quits: dict = field(default_factory=dict)  # worker: the pass before which it leaves the block
+    joins: tuple[int, ...] = ()  # a worker joins on the nth report of a contribution
+    peeks: bool = False  # workers ask the servers for the committed weights after each piece
 
 
 class Cluster:
@@ -58,11 +60,15 @@ class Cluster:
         self.fates = []
         self.memory = {}  # what members of an allreduce read from each other
         self.attempts = {}
+        self.shared = SharedWeights()
+        self.computed_on = {}  # sample: the version behind its newest gradient
+        self.decisions = []  # what the coordinator heard and said, in its own order
+        self._reports = 0
         self._agenda = []
         self._order = itertools.count()
         self._link_free = defaultdict(float)
 
-        strategy = as_strategy(scenario.strategy)._resolved(0.5)
+        self.strategy = strategy = as_strategy(scenario.strategy)._resolved(0.5)
         exchange = "local" if scenario.lone else strategy._exchanges()[0]
         clip_norm = 1.0 if scenario.clip else None
         self.settings = m.Settings(
@@ -70,7 +76,8 @@ class Cluster:
         )
         servers = scenario.servers if exchange == "server" else 0
         self.coordinator = Coordinator(scenario.workers, servers, timeout=10)
-        self.workers = [WORKERS[exchange](self, rank) for rank in range(scenario.workers)]
+        kind = SteppingWorker if strategy._steps_locally else WORKERS[exchange]
+        self.workers = [kind(self, rank) for rank in range(scenario.workers)]
         self.shards = [Shard(self, m.server_address(index)) for index in range(servers)]
         self._processes = {process.address: process for process in self.workers + self.shards}
 
@@ -85,6 +92,8 @@ class Cluster:
     @property
     def replicas(self):
         """The processes that apply the log to the end."""
+        if self.settings.exchange == "shared":
+            return [self.shared]
         return self.shards or self.survivors
 
     @property
@@ -122,9 +131,12 @@ class Cluster:
                 self.coordinator.lose(sender, message.reason, self.now)
             else:
                 self.coordinator.receive(sender, message, self.now)
-            self.events += self.coordinator.out.take_events()
-            for address, answer in self.coordinator.out.take_messages():
-                self.send(COORDINATOR, address, answer)
+            self.decisions.append((sender, COORDINATOR, message))
+            self._empty_outbox()
+            if isinstance(message, m.Contribution) and message.worker in self.coordinator.team.live:
+                self._reports += 1
+                for _ in range(self.scenario.joins.count(self._reports)):
+                    self._admit(like=self.workers[message.worker])
             return
         process = self._processes[receiver]
         if isinstance(message, m.Dismiss):
@@ -132,6 +144,21 @@ class Cluster:
         process.inbox.append((sender, message))
         if process.listening:
             self._resume(process)
+
+    def _empty_outbox(self):
+        self.events += self.coordinator.out.take_events()
+        for address, answer in self.coordinator.out.take_messages():
+            self.decisions.append((COORDINATOR, address, answer))
+            self._processes[address].posted(answer)
+            self.send(COORDINATOR, address, answer)
+
+    def _admit(self, like):
+        worker = type(like)(self, self.coordinator.admit(self.now))
+        worker.life = worker.live(like)
+        self.workers.append(worker)
+        self._processes[worker.address] = worker
+        self._empty_outbox()
+        self._resume(worker)
 
     def _resume(self, process):
         if not process.running:

@@ -3,7 +3,7 @@
 A gradient maps each sample to its coefficient, so an update shows exactly what went into it.
 """
 
-from collections import Counter
+from collections import defaultdict
 
 from paceline.core import messages as m
 from paceline.core.rounds import Reduced
@@ -18,7 +18,7 @@ class Died(Exception):
 
 def combine(scaled):
     """The sum of (factor, gradient) pairs, rounded so that the order of the sum does not show."""
-    total = Counter()
+    total = defaultdict(float)
     for factor, gradient in scaled:
         for sample, value in gradient.items():
             total[sample] += factor * value
@@ -40,6 +40,9 @@ class Process:
 
     def send(self, message, receiver=COORDINATOR):
         self.cluster.send(self.address, receiver, message)
+
+    def posted(self, message):
+        """The coordinator has just sent this, whether or not the process lives to read it."""
 
     def take(self, wanted):
         """Wait for the first message that is `wanted`, and leave the others in the inbox."""
@@ -63,7 +66,7 @@ class Process:
 
 class Shard(Process):
     def live(self):
-        self.staged, self.folded, self.norms = {}, [], []
+        self.staged, self.folded, self.norms, self.rulings = {}, [], [], []
         gone = set()
         self.hello("server")
         while True:
@@ -86,6 +89,8 @@ class Shard(Process):
                 case m.Release(worker, grant):
                     assert grant.version == len(self.log)
                     self.send(grant, worker)
+                case m.Peek(worker):
+                    self.send(len(self.log), worker)
                 case m.Gone(worker):
                     gone.add(worker)
                     self.staged.pop(worker, None)
@@ -99,7 +104,22 @@ class Shard(Process):
             self.send(m.Norm(update.version, -self.address * update.version))
             total = yield from self.take(lambda sender, message: isinstance(message, m.Norm))
             self.norms.append((total.version, total.squared))
+        if self.cluster.strategy.name == "lbfgs":
+            self.send(m.Measure(update.version, [-self.address * update.version]))
+            self.rulings.append((yield from self.take(lambda _, said: isinstance(said, m.Ruling))))
         self.apply(update.version, combine((update.scale * f, gradient) for f, gradient in terms))
+
+
+class SharedWeights:
+    """What the workers of the shared route step. An entry counts even if its worker then dies."""
+
+    def __init__(self):
+        self.entries = {}  # by version
+        self.writers = set()  # workers that have been sent an update, and are not through with it
+
+    @property
+    def log(self):
+        return [self.entries[version + 1] for version in range(len(self.entries))]
 
 
 class Attempt:

@@ -4,6 +4,7 @@ import math
 from statistics import mean
 
 import pytest
+from core.checks import buffers, one_pass, staleness
 from core.harness import run
 
 from paceline.core.policies.smooth_switch import SmoothSwitch, tabulate
@@ -12,18 +13,6 @@ from paceline.errors import UsageError
 
 def fixed(k, **options):
     return SmoothSwitch(start=k, increment=0, **options)
-
-
-def one_pass(strategy, batches, **scenario):
-    return run(strategy=strategy, sizes=(2,) * batches, passes=1, servers=1, **scenario)
-
-
-def buffers(cluster):
-    return [update["contributions"] for update in cluster.recorded("update")]
-
-
-def staleness(cluster):
-    return [contribution["staleness"] for buffer in buffers(cluster) for contribution in buffer]
 
 
 @pytest.mark.parametrize("options", [{}, {"wait": False}, {"buffer": "mean"}], ids=str)

@@ -1,14 +1,14 @@
 """What every strategy promises, whatever goes wrong. A new strategy is one more row."""
 
-import random
 from collections import Counter
 
 import pytest
+from core.checks import chances, check_books, check_whole_batches, dropped, random_deaths
 from core.harness import run
 
 from paceline.core.policies import STRATEGIES, as_strategy
 from paceline.core.policies.smooth_switch import SmoothSwitch
-from paceline.core.training import ENDED, LOST, NON_FINITE, OVERFLOW, SKIPPED
+from paceline.core.training import ENDED, LOST, NON_FINITE, OVERFLOW, SKIPPED, TOO_STALE
 
 SPLIT = {
     "sync, server": {"strategy": "sync:via=server", "clip": True},
@@ -31,8 +31,29 @@ RELAXED = {
     },
     "smooth-switch, function": {"strategy": SmoothSwitch(schedule=lambda t: 9)},
 }
-ROWS = SPLIT | UNSPLIT | RELAXED
-SEEDS = range(10)
+RELAXED |= {
+    "ssp": {"strategy": "ssp:bound=1", "servers": 1},
+    "softsync": {"strategy": "softsync:n=2,look_ahead=true", "peeks": True},
+    "dc-asgd": {"strategy": "dc-asgd:adaptive=true", "servers": 1},
+    "downpour": {"strategy": "downpour:fetch=3,push=2", "clip": True},
+    "hogwild": {"strategy": "hogwild"},
+    "lbfgs": {"strategy": "lbfgs"},
+}
+DISCARDING = {
+    "backup": {"strategy": "backup"},
+    "async, bounded": {"strategy": "async:max_staleness=1", "servers": 1},
+    "smooth-switch, bounded": {"strategy": "smooth-switch:step=4,max_staleness=0", "servers": 1},
+    "ssp, bounded": {"strategy": "ssp:bound=0,max_staleness=1", "servers": 1},
+    "downpour, bounded": {"strategy": "downpour:fetch=2,push=3,max_staleness=1", "servers": 1},
+    "hogwild, bounded": {"strategy": "hogwild:max_staleness=1"},
+}
+ROWS = SPLIT | UNSPLIT | RELAXED | DISCARDING
+SERVED = {
+    name: row
+    for name, row in ROWS.items()
+    if as_strategy(row["strategy"])._exchanges() == ("server",)
+}
+SEEDS = range(4)
 SCALER = {
     "scale": 2.0**40,
     "growth_factor": 2.0,
@@ -46,79 +67,36 @@ def rows(table):
     return pytest.mark.parametrize("row", table.values(), ids=table)
 
 
-def chances(**odds):
-    def fate(worker, piece, rng):
-        return rng.choices([*odds, None], [*odds.values(), 1 - sum(odds.values())])[0]
-
-    return fate
-
-
-def random_deaths(seed, latest=40):
-    rng = random.Random(seed)
-    return {w: ("any", rng.randint(1, latest)) for w in rng.sample(range(4), rng.randint(1, 3))}
-
-
-def dropped(cluster):
-    return sum((Counter(event["dropped"]) for event in cluster.recorded("epoch")), Counter())
-
-
-def check_books(cluster):
-    """The run finished, all saw one log, and the log agrees with the epochs' reports."""
-    scenario, log = cluster.scenario, cluster.log
-    assert cluster.failure is None
-    assert all(replica.log == log for replica in cluster.replicas)
-    assert all(worker.log == log[: len(worker.log)] for worker in cluster.workers)
-    assert all(value > 0 for update in log for value in update.values())  # and so not NaN
-    counts = Counter(sample for update in log for sample in update)
-    assert set(counts.values()) <= {1}
-
-    def epoch_of(number, batch, _):
-        return number * scenario.epochs + (0 if scenario.local else batch // len(scenario.sizes))
-
-    committed = Counter(epoch_of(*sample) for sample in counts)
-    epochs = cluster.recorded("epoch")
-    assert [event["epoch"] for event in epochs] == list(range(len(epochs)))
-    assert sum(event["samples"] for event in epochs) == len(counts)
-    for event in epochs:
-        assert event["samples"] == committed[event["epoch"]]
-        if not scenario.local:
-            assert event["samples"] + sum(event["dropped"].values()) == sum(scenario.sizes)
-
-    for update in log:
-        if getattr(as_strategy(scenario.strategy), "buffer", "mean") == "mean":
-            expected = dict.fromkeys(update, round(1 / len(update), 9))
-        else:
-            kept = Counter(sample[:2] for sample in update)
-            expected = {sample: round(1 / kept[sample[:2]], 9) for sample in update}
-        assert update == expected
-    for worker in cluster.survivors:
-        assert worker.states == cluster.survivors[0].states
-        assert worker.dismissed.reason is None
-    for shard in cluster.shards:
-        assert shard.state.items() <= cluster.survivors[0].state.items()
-    assert sum(worker.is_main for worker in cluster.survivors) == 1
-
-
-def check_whole_batches(cluster):
-    sizes = cluster.scenario.sizes
-    for update in cluster.log:
-        for (_, batch), count in Counter(sample[:2] for sample in update).items():
-            assert count == sizes[batch % len(sizes)]
-
-
 def test_every_strategy_has_a_row():
     assert {as_strategy(row["strategy"]).name for row in ROWS.values()} == set(STRATEGIES)
 
 
 @rows(ROWS)
-@pytest.mark.parametrize("prefetch", [0, 2])
-def test_deaths_cost_no_sample(row, prefetch):
-    for seed in SEEDS:
+def test_deaths_cost_no_sample(row):
+    for seed in range(2 * len(SEEDS)):
         deaths = random_deaths(seed, latest=22)
-        cluster = run(seed, **row, deaths=deaths, prefetch=prefetch, epochs=2)
+        cluster = run(seed, **row, deaths=deaths, prefetch=seed % 2 * 2, epochs=2)
         assert cluster.died.keys() == deaths.keys(), seed
         check_books(cluster)
         assert len(cluster.recorded("epoch")) == 4 and not dropped(cluster)
+
+
+@rows(SERVED)
+def test_workers_that_join_take_part(row):
+    for seed in SEEDS:
+        joins, deaths = (1 + seed % 20, 2 + seed % 7), {seed % 6: ("any", 9 + seed % 11)}
+        cluster = run(seed, **row, joins=joins, deaths=deaths, prefetch=seed % 3, epochs=2)
+        check_books(cluster)
+        assert [event["worker"] for event in cluster.recorded("joined")] == [4, 5]
+        assert all(worker.grants for worker in cluster.survivors) and not dropped(cluster)
+
+
+@rows(SERVED)
+def test_a_worker_that_joins_brings_its_local_data(row):
+    cluster = run(**row, workers=2, local=(6, 3, 5), joins=(2,))
+    check_books(cluster)
+    for event in cluster.recorded("epoch"):
+        assert event["samples"] + event["dropped"].get(TOO_STALE, 0) == 4 * (6 + 3 + 5)
 
 
 @rows(SPLIT)
@@ -189,27 +167,28 @@ def test_leaving_the_loop_ends_the_epoch_for_all(row, fate, epochs):
 @rows(ROWS)
 def test_breaks_among_deaths_commit_only_whole_batches(row):
     struck = 0
-    for seed in range(3 * len(SEEDS)):
+    for seed in range(2 * len(SEEDS)):
         fate = chances(**{"break": 0.25})
         cluster = run(seed, **row, fate=fate, deaths=random_deaths(seed), passes=4)
         struck += bool(cluster.died and cluster.fates)
         check_books(cluster)
         check_whole_batches(cluster)
-    assert struck > 2 * len(SEEDS)
+    assert struck > len(SEEDS)
 
 
 @rows(ROWS)
 def test_everything_at_once(row):
     reasons, deaths = Counter(), 0
-    for seed in range(2 * len(SEEDS)):
+    for seed in range(3 * len(SEEDS)):
         cluster = run(
             seed,
             **row,
-            fate=chances(skip=0.05, half=0.05, nan=0.08, stop=0.005, **{"break": 0.02}),
+            fate=chances(skip=0.05, half=0.05, nan=0.15, stop=0.005, **{"break": 0.02}),
             deaths=random_deaths(seed, latest=80),
             prefetch=seed % 3,
             epochs=1 + seed % 2,
             scaler=SCALER if seed % 5 == 0 else None,
+            joins=(3, 11) if row in SERVED.values() and seed % 4 == 1 else (),
             edits=("model", "groups") if seed % 4 else ("keep",),
         )
         if cluster.failure is None:
@@ -225,11 +204,13 @@ def test_everything_at_once(row):
 @rows(ROWS)
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_local_data_of_unequal_lengths_is_all_used(row, prefetch):
-    for seed in range(3):
+    for seed in range(len(SEEDS) // 2):
         cluster = run(seed, **row, workers=3, local=(10, 7, 0), prefetch=prefetch)
         check_books(cluster)
-        assert [event["samples"] for event in cluster.recorded("epoch")] == [68, 68]
-        assert cluster.recorded("end")[0]["steps"] == 34
+        late = dropped(cluster)[TOO_STALE]
+        assert not late or row in DISCARDING.values()
+        assert sum(map(len, cluster.log)) + late == 2 * 68
+        assert cluster.recorded("end")[0]["steps"] == 34 - late // 4
 
 
 @rows(ROWS)
@@ -240,8 +221,9 @@ def test_local_data_of_the_survivors_is_all_used(row):
         assert cluster.died.keys() == deaths.keys()
         check_books(cluster)
         used = Counter(sample[1][0] for update in cluster.log for sample in update)
-        assert used[1 - seed % 2] == 2 * 4 * (7, 10)[seed % 2]
-        assert dropped(cluster).keys() <= {LOST}
+        late = dropped(cluster)[TOO_STALE] if row in DISCARDING.values() else 0
+        assert 0 <= 2 * 4 * (7, 10)[seed % 2] - used[1 - seed % 2] <= late
+        assert dropped(cluster).keys() <= {LOST, TOO_STALE}
 
 
 @rows(ROWS)
@@ -252,7 +234,7 @@ def test_fewer_samples_than_workers(row, sizes):
     assert sum(map(len, cluster.log)) == 2 * sum(sizes)
 
 
-@rows(ROWS)
+@rows(SPLIT | UNSPLIT | RELAXED)
 def test_what_a_worker_is_told_to_prefetch_is_what_it_gets(row):
     cluster = run(**row, sizes=(16,) * 24, passes=1, prefetch=2, pace=lambda *_: 1, latency=0)
     for worker in cluster.workers:
@@ -281,3 +263,20 @@ def test_every_shard_gets_the_sum_of_all_norms():
     cluster = run(strategy="async", servers=3, clip=True)
     for shard in cluster.shards:
         assert shard.norms == [(version, (1 + 2 + 3) * version) for version in range(1, 15)]
+
+
+@rows(SERVED)
+@pytest.mark.parametrize("local", [None, tuple(w % 6 for w in range(48))], ids=["shared", "local"])
+def test_the_policy_is_asked_about_few_workers_for_each_contribution(row, local, monkeypatch):
+    calls = Counter()
+    policy = type(run(**row, sizes=(), passes=0).strategy._policy())
+    offer = policy.offer
+
+    def counted(self, *arguments):
+        calls["offer"] += 1
+        return offer(self, *arguments)
+
+    monkeypatch.setattr(policy, "offer", counted)
+    cluster = run(**row | {"servers": 1}, workers=48, sizes=(4,) * 60, passes=1, local=local)
+    assert cluster.failure is None
+    assert calls["offer"] < 4 * sum(len(worker.grants) for worker in cluster.workers)

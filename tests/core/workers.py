@@ -1,7 +1,6 @@
 """Model workers, one kind for each exchange. Each refuses a message that it does not expect."""
 
 import math
-from collections import Counter
 from typing import NamedTuple
 
 from core.models import COORDINATOR, UNIT, Attempt, Died, Process, combine
@@ -22,21 +21,28 @@ class Piece(NamedTuple):
 class Worker(Process):
     """As it stands, the lone worker that applies its own updates."""
 
-    def live(self):
+    def live(self, like=None):
+        """A worker that joins in the middle of a pass takes the state of one `like` it."""
         scenario = self.scenario
         self.state["keep"] = "initial"
         self.states = {}  # as each pass began, and at the exit
         self.led = []  # the meetings before which it ran the main worker's code
         self.grants = []
         self.staged, self.touched = {}, set()
-        self._positions = Counter()
+        self._reached = 0
         self._edited = set()
 
-        self.reach("start")
-        self.hello(scenario.hosts[self.address] if scenario.hosts else "a")
-        yield from self.expect(m.Welcome)
-        yield from self._meet("join")
-        number = 0
+        if like:
+            number = max(like.states)
+            self.states, self.state = dict(like.states), dict(like.states[number])
+            yield from self._train(number)
+            number += 1
+        else:
+            self.reach("start")
+            self.hello(scenario.hosts[self.address] if scenario.hosts else "a")
+            yield from self.expect(m.Welcome)
+            yield from self._meet("join")
+            number = 0
         while True:
             rest = yield from self.expect(m.Rest)
             yield from self._run_own_code(rest.main, number)
@@ -58,10 +64,11 @@ class Worker(Process):
         yield from self.expect(m.Dismiss)
 
     def reach(self, position):
-        self._positions.update((position, "any"))
         fatal, count = self.scenario.deaths.get(self.address, (None, 0))
-        if fatal in (position, "any") and self._positions[fatal] == count:
-            raise Died(position)
+        if fatal in (position, "any"):
+            self._reached += 1
+            if self._reached == count:
+                raise Died(position)
 
     def expect(self, *kinds):
         while True:
@@ -107,10 +114,19 @@ class Worker(Process):
     def _train(self, number):
         scenario, rng = self.scenario, self.cluster.rng
         own = iter(range(scenario.local[self.address] if scenario.local else 0))
+        self.kept, version = {}, None
         while span := (grant := (yield from self.next_grant())).span:
             self.grants.append(grant)
+            if grant.fetch:
+                version = grant.version
+            assert version is not None, "the first lease of a pass came without weights"
             if not grant.append:
                 self.staged, self.touched = {}, set()
+            if span == m.FLUSH:
+                assert self.kept and not grant.keep
+                self.reach("flushing")
+                self.hand_in(m.Contribution(self.address, 0, 0.0, 0.0, [], {}), grant)
+                continue
             samples = [(number, span.batch, i) for i in range(span.start, span.stop)]
             if scenario.local:
                 if (batch := next(own, None)) is None:
@@ -122,6 +138,9 @@ class Worker(Process):
             seconds = scenario.pace(self.address, piece, rng)
             yield seconds
             self.reach("computing")
+            self.cluster.computed_on |= dict.fromkeys(samples, version)
+            if scenario.peeks:
+                yield from self.peek(grant)
             if fate := scenario.fate(self.address, piece, rng):
                 self.cluster.fates.append(fate)
             if fate in ("break", "stop", "raise"):
@@ -154,7 +173,7 @@ class Worker(Process):
             float(len(kept)),
             UNIT,
             sorted(self.touched),
-            {"position": float(sum(sample[2] for sample in kept))},
+            {"loss": float(sum(map(loss_of, kept)))},
             finite=fate != "nan",
             skipped=len(samples) - len(kept),
             attends=self.scenario.attends,
@@ -177,6 +196,11 @@ class Worker(Process):
                     return grant
 
 
+def loss_of(sample):
+    number, batch, position = sample
+    return 100 * number + (batch if isinstance(batch, int) else sum(batch)) + position
+
+
 def tensors_of(sample):
     """Every sample touches tensor 0, and a few touch tensor 1."""
     return (0, 1) if sample[2] == 9 and sample[1] % 3 == 1 else (0,)
@@ -196,6 +220,66 @@ class ServerWorker(Worker):
             self.reach("got Grant")
         assert all(grant == grants[0] for grant in grants)
         return grants[0]
+
+    def peek(self, grant):
+        self.send(m.Peek(self.address))
+        self.reach("peeking")
+        for shard in self.cluster.shards:
+            version = yield from self.take(lambda s, _, shard=shard: s == shard.address)
+            assert version >= grant.version
+
+
+class SteppingWorker(ServerWorker):
+    """It adds up the mean gradients of its leases, and pushes the sum when told to."""
+
+    def hand_in(self, contribution, grant):
+        if contribution.finite and contribution.weight:
+            self.kept |= combine([(UNIT / contribution.weight, self.staged)])
+        contribution.unit = contribution.weight or 1.0
+        self.staged, self.kept = ({}, self.kept) if grant.keep else (self.kept, {})
+        super().hand_in(contribution, grant)
+
+
+class SharedWorker(Worker):
+    home = None  # the segment that it steps
+
+    def posted(self, message):
+        shared, died = self.cluster.shared, self.cluster.died
+        match message:
+            case m.Update(version, [term], scale):
+                shared.entries[version] = combine([(term.factor * scale, self.staged)])
+                shared.writers.add(self.address)
+            case m.Grant(span=None):
+                assert shared.writers <= died.keys(), "it would copy weights that are being stepped"
+            case m.Grant():
+                assert {w.home for w in self.cluster.survivors} <= {self.home}, "not one memory"
+
+    def next_grant(self):
+        rng, latency = self.cluster.rng, self.scenario.latency
+        while True:
+            match (yield from self.expect(m.Grant, m.Update, rounds.Regroup, rounds.Roster)):
+                case rounds.Regroup(generation, [[first, *_]]):
+                    if first == self.address:
+                        handle = rounds.Handle(first, generation, b"")
+                        self.send(rounds.Offer(generation, handle, False))
+                        self.reach("offered")
+                case rounds.Roster(generation, segments):
+                    yield rng.random() * latency
+                    (handle,) = segments.values()
+                    if handle.pid in self.cluster.died:
+                        self.send(rounds.Formed(generation, sharing_failure="no such process"))
+                    else:
+                        self.home = handle
+                        self.send(rounds.Formed(generation))
+                    self.reach("formed")
+                case m.Update():
+                    yield rng.random() * latency
+                    self.reach("stepping")
+                    self.cluster.shared.writers.remove(self.address)
+                    self.send(rounds.Applied())
+                case grant:
+                    assert not grant.append
+                    return grant
 
 
 class AllreduceWorker(Worker):
@@ -258,4 +342,9 @@ class AllreduceWorker(Worker):
         self.apply(entry.version, gradient)
 
 
-WORKERS = {"local": Worker, "server": ServerWorker, "allreduce": AllreduceWorker}
+WORKERS = {
+    "local": Worker,
+    "server": ServerWorker,
+    "allreduce": AllreduceWorker,
+    "shared": SharedWorker,
+}

@@ -116,7 +116,7 @@ class Coordinator:
                 if contribution := self._books.route.receive(sender, message):
                     training.contribute(contribution)
                 return
-            case m.Measure() | m.Peek() if self._books:
+            case m.Norm() | m.Measure() | m.Peek() if self._books:
                 self._books.route.receive(sender, message)
                 return
             case m.Heartbeat():
@@ -265,7 +265,8 @@ class Coordinator:
 
     def _judge(self, worker: int, raised: m.Raised) -> None:
         """Decide whether an exception is the script's fault or only this worker's."""
-        lease = self._training.ledger.leases.get(worker) if self._training else None
+        ledger = self._training.ledger if self._training else None
+        lease = (ledger.leases.get(worker) or ledger.overtaken.get(worker)) if ledger else None
         in_piece = lease is not None and raised.samples is not None
         if raised.refusal or worker < 0 or (worker == self.team.main and not in_piece):
             raise RunFailed(f"{m.name_of(worker)} raised {raised.error}")

@@ -5,7 +5,7 @@ whom the first to answer counts. That is the whole of the promise that each samp
 reported dropped.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from paceline.core.messages import FLUSH, Span
@@ -30,9 +30,13 @@ class Ledger:
         self.leases: dict[int, Lease] = {}
         self.overtaken: dict[int, Lease] = {}  # leases that another worker has answered first
         self.next_batch = 0
+        self.summoned: deque[int] = deque()  # workers with new reservations, for the lender to call
         self._twins: dict[int, int] = {}  # workers that hold the same span, both ways round
+        self._unraced: OrderedDict[int, None] = OrderedDict()  # holders that may get a twin
         self._returned: deque[tuple[Span, int | None]] = deque()
-        self._reserved: dict[int, deque[Span]] = {}  # holds no empty queue
+        self._avoiding: set[Span] = set()  # spans that have been kept from some worker
+        # It holds no empty queue. The queue that has gone longest without a taker is first.
+        self._reserved: OrderedDict[int, deque[Span]] = OrderedDict()
 
     @property
     def queued(self) -> bool:
@@ -44,6 +48,14 @@ class Ledger:
         """Whether there is nothing left to lend."""
         return self.next_batch == len(self.sizes) and not self.queued
 
+    def supplies(self, worker: int) -> bool:
+        """Whether the worker can be lent anything more in this pass."""
+        return True
+
+    def avoids(self, worker: int) -> bool:
+        """Whether spans have been given back, and all of them for others than this worker."""
+        return bool(self._returned) and all(avoid == worker for _, avoid in self._returned)
+
     def draw(self, worker: int) -> Span | None:
         """Take the next batch that nobody has touched."""
         batch = self.next_batch
@@ -53,33 +65,27 @@ class Ledger:
         return Span(batch, 0, self.sizes[batch])
 
     def reserve(self, worker: int, span: Span) -> None:
-        self._reserved.setdefault(worker, deque()).append(span)
+        if worker not in self._reserved:
+            self._reserved[worker] = deque()
+            self.summoned.append(worker)
+        self._reserved[worker].append(span)
 
     def reservations(self, worker: int) -> list[Span]:
         return list(self._reserved.get(worker, ()))
 
     def claim(self, worker: int) -> Span | None:
         """Take the worker's oldest reservation."""
-        queue = self._reserved.get(worker)
-        if not queue:
-            return None
-        if len(queue) == 1:
-            del self._reserved[worker]
-        return queue.popleft()
+        return self._visit(worker).popleft() if worker in self._reserved else None
 
     def steal(self) -> Span | None:
-        """Revoke the reservation that would wait longest."""
-        if not self._reserved:
-            return None
-        owner = max(self._reserved, key=lambda worker: len(self._reserved[worker]))
-        queue = self._reserved[owner]
-        if len(queue) == 1:
-            del self._reserved[owner]
-        return queue.pop()
+        """Revoke the last reservation of the worker that has gone longest without taking one."""
+        return self._visit(next(iter(self._reserved))).pop() if self._reserved else None
 
     def give_back(self, span: Span, avoid: int | None = None) -> None:
         """Queue a span for anyone but `avoid`."""
         self._returned.append((span, avoid))
+        if avoid is not None:
+            self._avoiding.add(span)
 
     def reclaim(self, worker: int, alone: bool) -> Span | None:
         """Take a span that was given back. A worker that is `alone` may take any."""
@@ -92,14 +98,18 @@ class Ledger:
 
     def duplicate(self, worker: int) -> Span | None:
         """The span that has been out longest with one worker, for this one to race for."""
-        for holder, lease in self.leases.items():
-            if holder not in self._twins:
+        while self._unraced:
+            holder, _ = self._unraced.popitem(last=False)
+            span = self.leases[holder].span
+            if span not in self._avoiding:  # or the worker that spoiled it might win the race
                 self._twins |= {holder: worker, worker: holder}
-                return lease.span
+                return span
         return None
 
     def lend(self, lease: Lease) -> None:
         self.leases[lease.worker] = lease
+        if lease.worker not in self._twins:
+            self._unraced[lease.worker] = None
 
     def collect(self, worker: int) -> Lease | None:
         """Take back the lease that a worker has answered, unless it has been revoked."""
@@ -110,7 +120,10 @@ class Ledger:
     def lose(self, worker: int) -> None:
         """Queue again all that a lost worker held."""
         lease, twin = self.leases.pop(worker, None), self._part(worker)
-        if lease and twin is None and lease.span != FLUSH:
+        self.overtaken.pop(worker, None)
+        if twin is not None:
+            self._unraced[twin] = None
+        elif lease and lease.span != FLUSH:
             self.give_back(lease.span)
         for span in self._reserved.pop(worker, ()):
             self.give_back(span)
@@ -123,6 +136,7 @@ class Ledger:
         spans += [Span(b, 0, self.sizes[b]) for b in range(self.next_batch, len(self.sizes))]
         self.leases.clear()
         self._twins.clear()
+        self._unraced.clear()
         self._returned.clear()
         self._reserved.clear()
         self.next_batch = len(self.sizes)
@@ -131,7 +145,15 @@ class Ledger:
     def admit(self, worker: int) -> None:
         """A worker has joined."""
 
+    def _visit(self, owner: int) -> deque[Span]:
+        """The owner's queue, from which the caller takes one span."""
+        self._reserved.move_to_end(owner)
+        queue = self._reserved[owner]
+        return self._reserved.pop(owner) if len(queue) == 1 else queue
+
     def _part(self, worker: int) -> int | None:
+        """Take the worker's lease out of any race. Returns its rival, if it had one."""
+        self._unraced.pop(worker, None)
         twin = self._twins.pop(worker, None)
         if twin is not None:
             del self._twins[twin]
@@ -151,6 +173,14 @@ class LocalLedger(Ledger):
     @property
     def drained(self) -> bool:
         return not self.supplied and not self.queued
+
+    def supplies(self, worker: int) -> bool:
+        return worker in self.supplied
+
+    def exhaust(self, worker: int) -> None:
+        """The worker's data has ended, so its reservations stand for nothing."""
+        self.supplied.discard(worker)
+        self._reserved.pop(worker, None)
 
     def draw(self, worker: int) -> Span | None:
         if worker not in self.supplied:

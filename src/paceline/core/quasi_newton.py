@@ -54,7 +54,7 @@ class Search:
 
         self.taken += 1
         self._loss, self._refusals = loss, 0
-        curved = gram[s][y] > _FLATTEST * math.sqrt(gram[s][s] * gram[y][y])
+        curved = gram[s][y] > _FLATTEST * math.sqrt(gram[s][s]) * math.sqrt(gram[y][y]) > 0
         pairs = list(range(0, s + curved, 2))[-self._history :]
         verdict = Verdict.TAKE_AND_REMEMBER if curved else Verdict.TAKE
         return [verdict.value, *_direction(gram, g, pairs)]

@@ -29,6 +29,7 @@ class Shares:
         self.benched: set[int] = set()
         self._adaptive = adaptive
         self._units: dict[int, int] = {}
+        self._working: list[int] = []  # those that hold any
         self._planned_for: tuple[object, ...] = ()
         self._needed: int | None = None
         self._timings: dict[int, deque[float]] = {}  # seconds a sample, under this plan
@@ -44,7 +45,7 @@ class Shares:
             self._timings.setdefault(worker, deque(maxlen=_WINDOW)).append(seconds / samples)
         elif worker in self._units:
             self._costs[worker] = (seconds / samples, 0.0)
-            self._schedule_probe(worker)
+            self._schedule_probes([worker])
 
     def next_round(self, size: int, largest: int, live: list[int], needed: int | None) -> Cuts:
         """Cut a batch of `size`. The worker that is `needed` gets a piece however slow it is."""
@@ -58,7 +59,7 @@ class Shares:
             self._cuts.clear()
             if needed is not None and not self._units[needed]:
                 self._adopt(_allot(total, self._known_costs(live), needed))
-        elif self._adaptive and len(live) > 1 and self._round % _REVIEW_EVERY == 0:
+        elif self._adaptive and len(live) > 1 and self._round % _review_period(total, live) == 0:
             self._review(total)
             for worker, due in self._probe_at.items():
                 if due <= self._round:
@@ -113,13 +114,19 @@ class Shares:
         self._probe_at.clear()
         idle = [worker for worker, held in units.items() if not held]
         self.benched = {worker for worker in idle if worker in self._costs}
-        for worker in idle:
-            self._schedule_probe(worker)
+        self._working = [worker for worker, held in units.items() if held]
+        self._schedule_probes(idle)
 
-    def _schedule_probe(self, worker: int) -> None:
-        usual = max(units * self._costs.get(w, (0.0,))[0] for w, units in self._units.items())
-        delay = self._costs[worker][0] / usual - 1 if usual and worker in self._costs else 0.0
-        self._probe_at[worker] = self._round + max(_PROBE_EVERY, math.ceil(delay / _PROBE_COST))
+    def _schedule_probes(self, workers: list[int]) -> None:
+        usual = max(self._units[w] * self._costs.get(w, (0.0,))[0] for w in self._working)
+        for worker in workers:
+            delay = self._costs[worker][0] / usual - 1 if usual and worker in self._costs else 0.0
+            self._probe_at[worker] = self._round + max(_PROBE_EVERY, math.ceil(delay / _PROBE_COST))
+
+
+def _review_period(units: int, live: list[int]) -> int:
+    """A review looks at every worker, so it is rarer where most of them can have no unit."""
+    return _REVIEW_EVERY * max(1, len(live) // (4 * units))
 
 
 def _units_in(size: int, workers: int) -> int:

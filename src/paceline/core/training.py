@@ -1,11 +1,12 @@
-"""One pass over the data: lend work, take contributions, commit updates."""
+"""One pass over the data: take contributions, and commit them or account for their samples."""
 
 from collections.abc import Iterable
 
 from paceline.core.books import Books
 from paceline.core.ledger import Lease, Ledger, LocalLedger
+from paceline.core.lending import Lender
 from paceline.core.log import Staged
-from paceline.core.messages import FLUSH, Contribution, Grant, Plan, Span
+from paceline.core.messages import Contribution, Plan, Span
 from paceline.core.policies.base import Scene
 from paceline.core.tally import Tally
 from paceline.errors import RunFailed
@@ -34,15 +35,11 @@ class Training:
         workers = list(books.team.live)
         self.ledger = LocalLedger(workers) if plan.sizes is None else Ledger(plan.sizes)
         self.scene = Scene(books.team, self.ledger, books.log, plan.prefetch, plan.epoch_ends)
-        self._idle = dict.fromkeys(workers)  # longest waiting first
-        self._told: set[int] = set()
         self.holders: set[int] = set()  # workers whose loop was left for a cause not yet known
-        self._scales: dict[int, float] = {}  # the loss scale that each lease was granted with
         self._suspect: set[Span] = set()  # spans that have been non-finite once
         self._spoiled: str | None = None  # why this round cannot be committed
-        self._metrics: dict[str, float] = {}
         self._kept: dict[int, list[Staged]] = {}  # answered, but the gradients are yet to be pushed
-        self._read: dict[int, int] = {}  # the version that each worker last fetched
+        self._lender = Lender(books, self.scene, self._kept)
         books.policy.opened(self.scene)
 
     def contribute(self, contribution: Contribution) -> None:
@@ -53,52 +50,56 @@ class Training:
         member.busy += contribution.busy
         member.waited += contribution.waited
         member.attends |= contribution.attends
-        self._idle[worker] = None
         lease = self.ledger.collect(worker)
-        routine = False  # nothing has changed for any other worker
         if lease is None:  # another worker was first, or the pass was ended while it worked
             if lost := self.ledger.overtaken.pop(worker, None):
                 self._record_waste(books.log.enter(lost, contribution, books.out.now), DUPLICATE)
         elif not contribution.finite:
             self._reject(lease, contribution)
+            self._lender.wake()
         elif contribution.samples:
-            member.strikes, routine = 0, True
+            member.strikes = 0
             staged = books.log.enter(lease, contribution, books.out.now)
             self._kept.setdefault(worker, []).append(staged)
         elif contribution.exhausted and isinstance(self.ledger, LocalLedger):
-            self.ledger.supplied.discard(worker)
+            self.ledger.exhaust(worker)
             books.policy.regrouped(self.scene)
+            if books.policy.wakes():
+                self._lender.wake()
         else:
             self.tally.drop(lease.span, contribution.skipped, SKIPPED)
         if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
             pushed[-1].contribution.sent = contribution.sent
-            routine &= self._stage(pushed)
-        self.advance(worker if routine else None)
+            self._stage(pushed)
+        self._lender.rest(worker)
+        self.advance()
 
     def admit(self, worker: int) -> None:
-        self._idle[worker] = None
         if not (self.over or self._ended):
             self.ledger.admit(worker)
             self._books.policy.regrouped(self.scene)
+        self._lender.rest(worker)
+        self._lender.wake()
         self.advance()
 
     def end(self, worker: int) -> None:
         """The worker's loop has ended, and with it the pass."""
         self.holders.discard(worker)
-        if worker in self._told:
+        if worker in self._lender.told:
             return
-        self._idle[worker] = None
         if not self.over:
             self._ended = True
             self._abandon()
             if self._books.policy.lockstep:
                 self._spoiled = ENDED
             self.holders.clear()
+        self._lender.rest(worker)
         self.advance()
 
     def lose(self, worker: int) -> None:
         books = self._books
-        self._idle.pop(worker, None)
+        self._lender.lose(worker)
+        self._lender.wake()
         self.holders.discard(worker)
         self.ledger.lose(worker)
         self._requeue(self._kept.pop(worker, ()), LOST)
@@ -110,94 +111,51 @@ class Training:
         if self._ended:
             self._abandon()
 
-    def advance(self, newcomer: int | None = None) -> None:
-        """Commit and lend all that can be. If only a `newcomer` is new, offer only to it."""
-        books, ledger = self._books, self.ledger
+    def advance(self) -> None:
+        """Commit and lend all that can be."""
+        books, ledger, lender = self._books, self.ledger, self._lender
         log = books.log
         while not books.route.blocked_by:
             if self.over:
-                for worker in list(self._idle):
-                    self._told.add(worker)
-                    self._grant(worker, None)
+                lender.dismiss(cut=self._ended)
                 return
             if (log.buffer or self._spoiled) and books.policy.due(self.scene):
                 if not self._settle():
                     return
                 if books.policy.wakes():
-                    newcomer = None
+                    lender.wake()
             if self.holders:
                 return
-            if newcomer is None or not ledger.leases:
-                self._lend(list(self._idle))
-            else:
-                self._lend([newcomer])
-            if ledger.leases:
+            lender.lend()
+            if not ledger.leases:  # ask for everyone before concluding that nothing more can come
+                lender.wake()
+                lender.lend()
+            if ledger.leases or (ledger.overtaken and ledger.queued):
                 return
-            newcomer = None
             if log.buffer:
                 if not self._settle():
                     return
-            elif ledger.drained:
+                lender.wake()
+            elif ledger.drained and not books.route.writing:
                 self._close()
             else:
                 return
 
-    def _lend(self, workers: list[int]) -> None:
-        books, ledger, policy = self._books, self.ledger, self._books.policy
-        lent: list[tuple[Lease, bool]] = []
-        for worker in workers:
-            if ledger.drained and not (policy.duplicates or self._kept):
-                break
-            if span := policy.offer(worker, self.scene):
-                fetch, keep = policy.terms(worker)
-            elif worker in self._kept:
-                span, fetch, keep = FLUSH, False, False
-            else:
-                continue
-            if fetch:
-                self._read[worker] = books.log.version
-            lease = Lease(worker, span, self._read[worker], books.out.now, keep)
-            ledger.lend(lease)
-            lent.append((lease, fetch))
-        if lent:
-            whole = len(lent) == len(ledger.leases) and not (books.log.buffer or ledger.queued)
-            books.route.lending([lease.worker for lease, _ in lent], whole and policy.lockstep)
-        for lease, fetch in lent:
-            self._grant(lease.worker, lease.span, fetch, lease.keep)
-
-    def _grant(
-        self, worker: int, span: Span | None, fetch: bool = True, keep: bool = False
-    ) -> None:
-        books = self._books
-        del self._idle[worker]
-        grant = Grant(span, books.log.version, books.log.steps, self._metrics, cut=self._ended)
-        grant.fetch, grant.keep = fetch, keep
-        if span is not None:
-            if self.plan.prefetch:
-                grant.ahead = books.policy.ahead(worker, self.scene)
-            if books.route.durable:
-                if term := books.log.fold(worker):
-                    books.route.fold(term)
-            else:
-                grant.append = worker in books.log.unfolded
-        if books.loss_scale:
-            grant.loss_scale = self._scales[worker] = books.loss_scale.scale
-        books.route.grant(worker, grant, books.lag)
-
-    def _stage(self, pushed: list[Staged]) -> bool:
-        """Add what a worker has pushed to the buffer. False if it is too stale for that."""
+    def _stage(self, pushed: list[Staged]) -> None:
+        """Add what a worker has pushed to the buffer, unless it is too stale."""
         books, policy = self._books, self._books.policy
         staleness = books.log.version - pushed[0].lease.version
         if policy.max_staleness is not None and staleness > policy.max_staleness:
             books.too_stale += len(pushed)
             for staged in pushed:
                 self._record_waste(staged, TOO_STALE)
-            self._requeue(pushed, TOO_STALE, avoid=pushed[0].lease.worker)
-            return False
+            worker = pushed[0].lease.worker
+            self._requeue(pushed, TOO_STALE, avoid=worker)
+            self._lender.refresh(worker)  # or its next gradients would be too stale as well
+            return
         for staged in pushed:
             books.log.stage(staged, policy.damping(staleness))
             policy.contributed(staged.lease, staged.contribution)
-        return True
 
     def _settle(self) -> bool:
         """Commit the buffer, or drop it if it is spoiled. False if the route needs more time."""
@@ -222,7 +180,7 @@ class Training:
             self.tally.drop(span, contribution.skipped, SKIPPED)
             books.team.members[contribution.worker].samples += contribution.samples
             books.count(update.version - 1 - staged.lease.version)
-        self._metrics = self.tally.metrics()
+        self._lender.metrics = self.tally.metrics()
         if books.out.detailed:
             books.out.record(
                 "update",
@@ -244,8 +202,8 @@ class Training:
         """Keep a non-finite gradient from the weights, and find out whose fault it is."""
         books, worker, span = self._books, lease.worker, lease.span
         scale = books.loss_scale
-        if scale and self._scales[worker] > 1:
-            scale.overflowed(self._scales[worker])
+        if scale and self._lender.scales[worker] > 1:
+            scale.overflowed(self._lender.scales[worker])
             self._drop(lease, contribution, OVERFLOW)
             if books.policy.lockstep:
                 self._spoiled = OVERFLOW
@@ -303,6 +261,11 @@ class Training:
             self._books.out.remark(
                 f"{skipped} samples were dropped, because their pieces were left without "
                 "run.step. To accumulate gradients, use micro_batch=."
+            )
+        if late := self.tally.dropped(TOO_STALE):
+            self._books.out.remark(
+                f"{late} samples were dropped, because their gradients came too late and no other "
+                "worker has that data. To use a slow worker's local data, let gradients be staler."
             )
         if self.tally.dropped(NON_FINITE) and not self.tally.samples:
             raise RunFailed(

@@ -31,3 +31,6 @@ class AsyncPolicy(Policy):
 
     def threshold(self, scene: Scene) -> int:
         return 1
+
+    def wakes(self) -> bool:
+        return False

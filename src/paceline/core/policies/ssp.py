@@ -47,21 +47,27 @@ class SSPPolicy(AsyncPolicy):
         self._risen = False
 
     def opened(self, scene: Scene) -> None:
-        self._clocks = {}
+        self._clocks, self._lowest, self._slowest = {}, 0, set()
         self.regrouped(scene)
 
     def regrouped(self, scene: Scene) -> None:
         ledger = scene.ledger
         workers = ledger.supplied if isinstance(ledger, LocalLedger) else scene.team.live
-        self._clocks = {worker: self._clocks.get(worker, self._lowest) for worker in workers}
-        self._find_slowest()
+        for worker in self._clocks.keys() - workers:
+            del self._clocks[worker]
+            self._slowest.discard(worker)
+        if len(self._clocks) < len(workers):  # a newcomer starts level with the slowest
+            newcomers = [worker for worker in workers if worker not in self._clocks]
+            self._clocks |= dict.fromkeys(newcomers, self._lowest)
+            self._slowest.update(newcomers)
+        self._review()
 
     def offer(self, worker: int, scene: Scene) -> Span | None:
         if worker not in self._clocks or self._held(worker):
             return None
-        span = next_whole_batch(worker, scene)
-        if span is None and scene.ledger.queued and self._holds_all_others(worker):
-            span = scene.ledger.reclaim(worker, alone=True)  # it was meant for one of them
+        ledger, span = scene.ledger, next_whole_batch(worker, scene)
+        if span is None and ledger.queued and not ledger.leases and self._holds_all_others(worker):
+            span = ledger.reclaim(worker, alone=True)  # it was meant for one of them
         if span:
             lead = self._leads[worker] = self._clocks[worker] - self._lowest
             self._largest_lead = max(self._largest_lead, lead)
@@ -71,9 +77,7 @@ class SSPPolicy(AsyncPolicy):
         self._lead = self._leads[lease.worker]
         self._clocks[lease.worker] += 1
         self._slowest.discard(lease.worker)
-        self._risen = not self._slowest
-        if self._risen:
-            self._find_slowest()
+        self._review()
 
     def wakes(self) -> bool:
         return self._risen
@@ -90,6 +94,8 @@ class SSPPolicy(AsyncPolicy):
     def _holds_all_others(self, worker: int) -> bool:
         return all(self._held(other) for other in self._clocks if other != worker)
 
-    def _find_slowest(self) -> None:
-        self._lowest = min(self._clocks.values(), default=0)
-        self._slowest = {worker for worker, clock in self._clocks.items() if clock == self._lowest}
+    def _review(self) -> None:
+        self._risen = not self._slowest
+        if self._risen:
+            self._lowest = lowest = min(self._clocks.values(), default=0)
+            self._slowest = {worker for worker, clock in self._clocks.items() if clock == lowest}

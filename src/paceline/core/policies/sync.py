@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from paceline.core.ledger import Lease
+from paceline.core.ledger import Lease, LocalLedger
 from paceline.core.messages import Contribution, ExchangeName, Span
 from paceline.core.policies.base import Policy, Scene, Strategy
 from paceline.core.shares import Shares
@@ -52,6 +52,8 @@ class SyncPolicy(Policy):
         self._split = options.split
         self._shares = Shares(adaptive=options.balance)
         self._width = 1
+        self._live: list[int] = []
+        self._turns: dict[int, int] = {}  # each worker's place among those
 
     def offer(self, worker: int, scene: Scene) -> Span | None:
         ledger = scene.ledger
@@ -73,7 +75,7 @@ class SyncPolicy(Policy):
         ledger, team = scene.ledger, scene.team
         first = ledger.next_batch
         if not self._split:
-            turn, stride = list(team.live).index(worker), len(team.members)
+            turn, stride = self._turns[worker], len(team.members)
             batches = range(first + turn, len(ledger.sizes), stride)[: scene.prefetch]
             return [Span(batch, 0, ledger.sizes[batch]) for batch in batches]
         spans = []
@@ -85,6 +87,17 @@ class SyncPolicy(Policy):
     def benched(self) -> set[int]:
         return self._shares.benched
 
+    def wakes(self) -> bool:
+        return False  # the next round's reservations call those who have a part in it
+
+    def opened(self, scene: Scene) -> None:
+        self._live = list(scene.team.live)
+        self._turns = {worker: turn for turn, worker in enumerate(self._live)}
+
+    def regrouped(self, scene: Scene) -> None:
+        if len(self._live) != len(scene.team.live):
+            self.opened(scene)
+
     def contributed(self, lease: Lease, contribution: Contribution) -> None:
         if not contribution.skipped:
             self._shares.observe(lease.worker, lease.span.size, contribution.busy)
@@ -95,11 +108,12 @@ class SyncPolicy(Policy):
 
     def _open_round(self, scene: Scene) -> None:
         ledger, team = scene.ledger, scene.team
-        live = list(team.live)
-        if ledger.local or not self._split:
+        live = self._live
+        if isinstance(ledger, LocalLedger):
+            drawn = [(w, span) for w in sorted(ledger.supplied) if (span := ledger.draw(w))]
+        elif not self._split:
             # As many batches after a death as before it, so that the result stays the same.
-            turns = range(len(live) if ledger.local else len(team.members))
-            workers = [live[turn % len(live)] for turn in turns]
+            workers = [live[turn % len(live)] for turn in range(len(team.members))]
             drawn = [(worker, span) for worker in workers if (span := ledger.draw(worker))]
         elif batch := ledger.draw(live[0]):
             main = team.main

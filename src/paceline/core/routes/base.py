@@ -21,6 +21,11 @@ class Route:
         """Workers that the route needs an answer from before anything may be lent or committed."""
         return []
 
+    @property
+    def writing(self) -> bool:
+        """Whether the pass must stay open, because a committed update is still being made."""
+        return False
+
     def open(self) -> None:
         """A pass begins."""
 

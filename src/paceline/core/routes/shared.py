@@ -9,7 +9,7 @@ The log only keeps the accounts. No worker waits for another until the pass is o
 from collections.abc import Mapping
 
 from paceline.core.log import Staged
-from paceline.core.messages import Contribution, Grant, Message, Site, Update
+from paceline.core.messages import Contribution, Message, Site, Update
 from paceline.core.outbox import Outbox
 from paceline.core.rounds import Applied, Formed, Offer, Regroup, Roster
 from paceline.core.routes.base import Route
@@ -28,11 +28,14 @@ class SharedRoute(Route):
         self._unformed: set[int] = set()
         self._failed = False
         self._stepping: set[int] = set()
-        self._last_grants: dict[int, Grant] = {}  # held until nobody writes any more
 
     @property
     def blocked_by(self) -> list[int]:
         return sorted(self._unformed)
+
+    @property
+    def writing(self) -> bool:
+        return bool(self._stepping)
 
     def open(self) -> None:
         self._failed = False
@@ -43,7 +46,7 @@ class SharedRoute(Route):
             case Contribution():
                 return message
             case Applied():
-                self._rest(sender)
+                self._stepping.discard(sender)
             case Offer() | Formed() if message.generation != self._generation:
                 pass
             case Offer(segment=None):
@@ -64,15 +67,8 @@ class SharedRoute(Route):
         self._stepping.add(term.worker)
         self._out.send(term.worker, update)
 
-    def grant(self, worker: int, grant: Grant, lag: float) -> None:
-        if grant.span is None and self._stepping:
-            self._last_grants[worker] = grant
-        else:
-            self._out.send(worker, grant)
-
     def lose(self, worker: int) -> None:
-        self._last_grants.pop(worker, None)
-        self._rest(worker)
+        self._stepping.discard(worker)
         if self._unformed:
             self.open()
 
@@ -80,8 +76,3 @@ class SharedRoute(Route):
         self._generation += 1
         self._unformed = set(self._team.live)
         self._broadcast(Regroup(self._generation, [list(self._team.live)], False, False))
-
-    def _rest(self, worker: int) -> None:
-        self._stepping.discard(worker)
-        while self._last_grants and not self._stepping:
-            self._out.send(*self._last_grants.popitem())
