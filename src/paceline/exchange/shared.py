@@ -38,10 +38,14 @@ class SharedExchange(LocalExchange):
                 case Roster():
                     self._move_in(message)
         if self._block:
-            for index in replica.buffers:
+            for index in replica.buffers if replica.housed else range(replica.buffers.stop):
                 replica.committed[index].copy_(self._block.tensors[index])
             self.updated_buffers.update(replica.buffers)
         return message
+
+    def fetch_committed(self) -> None:
+        """The loop has been left. What the script does next must not reach the other workers."""
+        self._kit.replica.unhouse()
 
     def close(self) -> None:
         self.leave()
@@ -77,8 +81,9 @@ class SharedExchange(LocalExchange):
         if replica.mirrored:
             name = replica.layout.entries[min(replica.mirrored)].name
             raise UsageError(
-                f"the script holds a view of {name}, as in an earlier state_dict(), so hogwild "
-                "cannot move it to shared memory. Keep a copy instead: copy.deepcopy or clone()."
+                f"the script holds a view of {name}, as in an earlier state_dict() or an output "
+                "made without torch.no_grad(), so hogwild cannot move it to shared memory. Keep a "
+                "copy instead: copy.deepcopy, or detach().clone()."
             )
         for index in replica.buffers:
             block.tensors[index].copy_(replica.committed[index])

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from paceline.core.messages import FLUSH, Contribution, Grant, Hold, Span
-from paceline.errors import UsageError
+from paceline.errors import RunFailed, UsageError
 from paceline.exchange.base import Exchange, Kit
+from paceline.exchange.local import LocalExchange
 from paceline.runtime.evaluation import Evaluator
 from paceline.runtime.feed import EXHAUSTED, Feed
 from paceline.runtime.guards import Guards
@@ -58,7 +60,11 @@ class Pass:
         self._failure: BaseException | None = None  # which left a step half made
         self._local = LocalSteps(worker.kit) if worker.kit.strategy._steps_locally else None
         self._grant = Grant(None, 0, 0, {})
-        self._own: list[Tensor] = []  # the weights to compute on, while the committed are shown
+        self._resuming = False  # the lease has yet to be given the worker's own buffers
+        alone = type(worker.exchange) is LocalExchange  # with nothing to look ahead of
+        self._deviates = worker.kit.strategy._deviates and not alone
+        self._own: list[Tensor] = []  # the tensors to compute on, while the committed are shown
+        self._gradients_when_shown: list[object] = []
 
     def pieces(self) -> Iterator[Any]:
         worker = self._worker
@@ -107,6 +113,12 @@ class Pass:
             )
         self._worker.guards.check_scaled()
         try:
+            if self._own and self._gradient_stamps() != self._gradients_when_shown:
+                raise UsageError(
+                    "run.every loaded the committed weights before backward(), and under "
+                    f"{self._worker.kit.strategy} a piece must be computed on others. Call "
+                    "run.every after run.step."
+                )
             self._count_piece(metrics)
             self._finish_piece()
         except BaseException as error:
@@ -114,19 +126,35 @@ class Pass:
             raise
 
     def show_committed(self) -> None:
-        """Load the committed weights, if the worker has others, until its next piece."""
+        """Load the committed model, if the worker has another, until its next piece."""
         worker = self._worker
-        if worker.kit.strategy._deviates and not (self._over or self._own):
+        if self._deviates and not (self._over or self._own):
             worker.guards.check_weights()
-            self._own = [parameter.data.clone() for parameter in worker.kit.replica.parameters]
-            worker.exchange.fetch_committed()
+            self._own = [tensor.clone() for tensor in self._overwritten()]
+            self._gradients_when_shown = self._gradient_stamps()
+            self._load_committed()
             worker.guards.note_weights()
+
+    def _load_committed(self) -> None:
+        replica = self._worker.kit.replica
+        self._worker.exchange.fetch_committed()
+        replica.restore_buffers(replica.buffers)
+
+    def _overwritten(self) -> list[Tensor]:
+        """All that `_load_committed` writes to."""
+        replica = self._worker.kit.replica
+        live = [replica.live(entry.index) for entry in replica.layout.entries]
+        return live + replica.committed[replica.buffers.start :]
+
+    def _gradient_stamps(self) -> list[object]:
+        gradients = [parameter.grad for parameter in self._worker.kit.replica.parameters]
+        return [None if each is None else (id(each), each._version) for each in gradients]
 
     def _hide_committed(self) -> None:
         worker = self._worker
         worker.guards.check_weights()
-        for parameter, value in zip(worker.kit.replica.parameters, self._own, strict=True):
-            parameter.data.copy_(value)
+        for tensor, value in zip(self._overwritten(), self._own, strict=True):
+            tensor.copy_(value)
         self._own = []
         worker.guards.note_weights()
 
@@ -152,18 +180,23 @@ class Pass:
         self._require_sound()
         self.left = True
         self._piece = None
+        if self._over:
+            worker.session.end_pass()
+            return
+        worker.kit.gradients.discard()
+        restore_edits = self._set_edits_aside()  # first: once told, a server may write the weights
+        self._changed_buffers = worker.kit.replica.changed_buffers()
         worker.session.end_pass()
-        if not self._over:
-            worker.kit.gradients.discard()
-            restore_edits = self._set_edits_aside()
-            self._changed_buffers = worker.kit.replica.changed_buffers()
-            self._await_lease()
-            restore_edits()
+        self._await_lease()
+        restore_edits()
 
     def _begin_piece(self, batch: Any) -> None:
         worker = self._worker
         if self._own:
             self._hide_committed()
+        if self._local and self._resuming:
+            self._local.resume(self._contribution.worker, self._grant.fetch)
+            self._resuming = False
         self._weight = float(self._weigh(batch)) if self._weigh else float(self._size)
         if not 0 <= self._weight < math.inf:
             raise UsageError(
@@ -203,6 +236,7 @@ class Pass:
         worker, contribution, span = self._worker, self._contribution, self._grant.span
         if self._local:
             self._local.take(contribution, self._grant.keep)
+            worker.exchange.updated_buffers.update(worker.kit.replica.buffers)  # or its own linger
         worker.exchange.count_bytes(contribution)
         if worker.pace and span:
             worked = contribution.samples or contribution.skipped
@@ -237,6 +271,7 @@ class Pass:
         worker.guards.note_weights()
         self._pieces = deque(self._feed.cut(grant.span, grant.ahead))
         self._fresh = len(self._pieces) == 1 and not grant.append
+        self._resuming = True
 
     def _blank(self, waited: float) -> Contribution:
         return Contribution(self._worker.session.rank, 0, 0.0, 0.0, [], {}, waited=waited)
@@ -256,8 +291,10 @@ class Pass:
         worker = self._worker
         if not (self._over or self._failure or self.left):
             worker.session.channel.send(Hold())
-            if not worker.guards.shared:
-                self._model_when_left = worker.kit.replica.digest()
+            if self._deviates or worker.guards.shared:  # the script may now read or edit the model
+                with suppress(RunFailed):  # which the next call on the run will meet too
+                    self._load_committed()
+            self._model_when_left = worker.kit.replica.digest()
 
     def _set_edits_aside(self) -> Callable[[], None]:
         """What the script changed after its `break` is an edit between epochs, and must stand."""

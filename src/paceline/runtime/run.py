@@ -172,6 +172,8 @@ class Run:
             else:
                 self._confess(error)
         finally:
+            if self._pass:  # its generator may be collected when there is nobody left to tell
+                self._pass.left = True
             self._open, self._closed, self._pass = False, True, None
             worker.guards.remove()
             worker.exchange.leave()

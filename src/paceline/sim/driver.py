@@ -1,7 +1,9 @@
 """Runs a simulated job in this process, and decides how it has ended."""
 
+import os
 import signal
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from paceline.errors import PacelineError, RunFailed
@@ -28,15 +30,17 @@ def simulate(job: Job, view: View) -> int:
     with ExitStack() as stack:
         if folder:
             stack.callback(lambda: folder.close(trained=world.coordinator.steps > 0))
+        handler = partial(_interrupt, os.getpid())
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                stack.callback(signal.signal, number, signal.signal(number, _interrupt))
+                stack.callback(signal.signal, number, signal.signal(number, handler))
         placement.current = place
         stack.callback(setattr, placement, "current", None)
         try:
             failure = _run(job, view) or _unfinished(job, place)
-        except _Interrupted as interruption:
-            (number,) = interruption.args
+        except KeyboardInterrupt as interruption:  # perhaps the script's own
+            ours = isinstance(interruption, _Interrupted)
+            number = interruption.args[0] if ours else signal.SIGINT
             world.finish(f"interrupted by {signal.Signals(number).name}")
             return 128 + int(number)
         world.finish(failure)
@@ -69,5 +73,8 @@ def _unfinished(job: Job, place: placement.Simulation) -> str | None:
     return outcome.failure
 
 
-def _interrupt(number: int, frame: object) -> None:
+def _interrupt(owner: int, number: int, frame: object) -> None:
+    if os.getpid() != owner and number != signal.SIGINT:  # a fork of the script's, as in a pool
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
     raise _Interrupted(number)

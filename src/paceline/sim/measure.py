@@ -18,7 +18,7 @@ import msgspec
 
 from paceline.cache import cache_folder
 from paceline.cluster.description import Cluster
-from paceline.core.messages import Contribution
+from paceline.core.messages import Contribution, Hold, Message
 from paceline.errors import UsageError
 from paceline.exchange.virtual.world import World
 from paceline.launch.job import Job
@@ -90,6 +90,11 @@ class _Stopwatch(World):
         enough = len(times) >= _LEAST_BATCHES and sum(times) >= _ENOUGH_SECONDS
         if enough or len(times) == min(_MOST_BATCHES, len(sizes or ()) or _MOST_BATCHES):
             self.stop()
+
+    def send(self, message: Message) -> None:
+        if isinstance(message, Hold):  # the script is on its way out of the loop
+            self.stop()
+        super().send(message)
 
     def happened(self) -> None:
         if any(event["event"] == "epoch" for event in self.coordinator.out.take_events()):

@@ -79,7 +79,7 @@ class ObservedWorld(World):
         if self._gap == math.inf and plan.sizes:
             epochs = max(len(plan.epoch_ends), (plan.last_epoch or 0) + 1)
             self._steps_gap = math.ceil(len(plan.sizes) / len(plan.epoch_ends) * epochs / _POINTS)
-            self._next_steps = self.coordinator.steps + self._steps_gap
+            self._next_steps = min(self._next_steps, self.coordinator.steps + self._steps_gap)
 
     def _look(self) -> None:
         self.evaluate()

@@ -96,7 +96,7 @@ class Shard:
                 case m.Discard():
                     store.discard()
                 case m.Peek():
-                    self._send(self._peers[message.worker], store.parameters, None)
+                    self._send(self._peers[message.worker], store.weights, None)
                 case m.Gone() if peer := self._peers.pop(message.address, None):
                     store.forget(peer.worker)
                     self._by_connection.pop(peer.connection, None)

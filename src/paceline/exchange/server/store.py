@@ -45,14 +45,17 @@ class Store:
         self._whole: dict[int, Tensor] | None = None  # the next update's gradient
         self._answer: m.Norm | m.Ruling | None = None
         self._offered: Tensors | None = None  # to compute on, at this version
+        self._trainable: list[bool] = []
         kit.optimizers.unwrap()
 
     def reload(self, edited: bool) -> None:
         """The tensors may have moved and, if the model was `edited`, have other values."""
         self._find_weights()
         self._offered = None
-        if edited:
+        trainable = [parameter.requires_grad for parameter in self._kit.replica.parameters]
+        if edited or trainable != self._trainable:  # or a rule's history moves a frozen parameter
             self._rule.reset(self.parameters)
+        self._trainable = trainable
 
     def hear(self, answer: m.Norm | m.Ruling) -> None:
         self._answer = answer
@@ -198,7 +201,7 @@ class Store:
                 values.append((self._running.pop(index), self._running_weights.pop(index)))
             first, weight = values[0]
             target.copy_(first)
-            if self._entries[index].averaged:
+            if self._entries[index].averaged and len(values) > 1:
                 total = sum(weight for _, weight in values)
                 scale_(target, weight / total)
                 for value, weight in values[1:]:

@@ -19,6 +19,7 @@ from paceline.exchange.server.store import Store
 from paceline.exchange.virtual.network import Network, RingNetwork, ServerNetwork
 from paceline.exchange.virtual.world import SERVER, World
 from paceline.optim.rule import Tensors
+from paceline.state import tree
 
 
 class VirtualExchange(Exchange):
@@ -45,6 +46,7 @@ class VirtualExchange(Exchange):
         self._swapped = False
         self._copies: dict[int, dict[int, Tensor]] = {}  # of workers that step their own
         self._states: dict[int, list[Any]] = {}  # of their optimizers, if each has its own
+        self._state_digest: str | None = None  # of the main worker's, when the last pass ended
         self._versions: defaultdict[int, int] = defaultdict(int)  # that each last fetched
         self._rested: defaultdict[int, float] = defaultdict(float)  # since when each has waited
         self._granted = self._started = 0.0  # of the lease in hand
@@ -52,7 +54,9 @@ class VirtualExchange(Exchange):
 
     def open(self) -> None:
         self._store.reload(edited=self._digest != self._kit.replica.digest())
-        if self._states:  # the script may have loaded others
+        if self._states and self._state_digest != self._digest_state():
+            self._states.clear()  # all take the script's edit
+        elif self._states:  # the script may have loaded the same again
             self._states[self._world.rank] = [each.state for each in self._kit.optimizers.members]
 
     def count_bytes(self, contribution: m.Contribution) -> None:
@@ -106,6 +110,8 @@ class VirtualExchange(Exchange):
     def close(self) -> None:
         self._copies.clear()
         self._digest = self._kit.replica.digest()
+        if self._states:
+            self._state_digest = self._digest_state()
 
     def leave(self) -> None:
         if self._swapped:
@@ -114,6 +120,9 @@ class VirtualExchange(Exchange):
     def _committed(self, index: int) -> Tensor:
         replica = self._kit.replica
         return replica.committed[index] if index in replica.buffers else replica.live(index)
+
+    def _digest_state(self) -> str:
+        return tree.digest([state["state"] for state in self._kit.optimizers.dump()])
 
     def _choose_network(self) -> Network:
         world, layout = self._world, self._kit.replica.layout
@@ -162,6 +171,8 @@ class VirtualExchange(Exchange):
         if world.cut:  # the lease has been revoked
             world.at(arrival, world.tell, SERVER, m.Contribution(worker, 0, 0.0, 0.0, [], {}))
             return False
+        if len(world.team.live) > 1:  # the script's next lease will be another worker's
+            grant.ahead = []
         self._granted, self._started = world.now, arrival
         self._enter(worker)
         self._swap_in(release)
