@@ -10,7 +10,7 @@ from paceline.core.messages import Contribution, Grant
 from paceline.core.policies.base import Strategy
 from paceline.state.gradients import Gradients
 from paceline.state.loan import StateLoan
-from paceline.state.optimizers import Optimizers, clip_factor, scale_, squared_norm
+from paceline.state.optimizers import Optimizers, clip_factor, scale_all_, total_squared_norm
 from paceline.state.replica import Replica
 
 Listener = Callable[[int, Tensor], None]
@@ -89,8 +89,7 @@ class Exchange(ABC):
 def step_whole(kit: Kit, gradients: Mapping[int, Tensor]) -> None:
     """Clip a mean gradient in place, and step this process's own optimizers with it."""
     if kit.clip_norm is not None:
-        factor = clip_factor(sum(map(squared_norm, gradients.values())), kit.clip_norm)
-        for gradient in gradients.values():
-            scale_(gradient, factor)
+        values = list(gradients.values())
+        scale_all_(values, clip_factor(total_squared_norm(values), kit.clip_norm))
     parameters = kit.replica.parameters
     kit.optimizers.step({parameters[index]: gradient for index, gradient in gradients.items()})

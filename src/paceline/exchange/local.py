@@ -2,7 +2,7 @@
 
 from paceline.core.messages import Contribution, Grant, Update
 from paceline.exchange.base import Exchange, Kit, step_whole
-from paceline.state.optimizers import scale_
+from paceline.state.optimizers import scale_all_
 from paceline.transport.link import Channel
 
 
@@ -28,7 +28,6 @@ class LocalExchange(Exchange):
     def _apply(self, update: Update) -> None:
         replica, held = self._kit.replica, self._kit.gradients.held
         (term,) = update.terms
-        factor = term.factor * update.scale
-        step_whole(self._kit, {index: scale_(held[index], factor) for index in held})
-        for index in self._touched[len(held) :]:
-            replica.committed[index] = replica.live(index).clone()
+        scale_all_(list(held.values()), term.factor * update.scale)
+        step_whole(self._kit, held)
+        replica.commit_buffers(self._touched[len(held) :])

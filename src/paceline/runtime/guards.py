@@ -27,7 +27,7 @@ class Guards:
         self._hooks = kit.optimizers.hooks
         self._addresses: list[int] = []
         self._fingerprint = Fingerprint([])
-        self._weights: list[bytes] = []
+        self._weights: list[object] = []
         self.note_settings()
 
     def install(self) -> None:

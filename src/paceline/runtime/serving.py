@@ -33,6 +33,7 @@ class Server:
         self._tell = tell
         self._parts = SharedParts(kit, keep={})
         self._digests = self._parts.initial_digests()
+        self._optimizers = kit.optimizers
         _move_to_cpu(kit)
         self._shard = Shard(kit, m.server_address(place.address), place.servers, hub, tell)
         self.work = self._shard.work
@@ -48,6 +49,7 @@ class Server:
             case m.Parts():
                 self._shard.work()
                 self._parts.load(message.parts, on_server=True)
+                self._optimizers.adapt_to_cpu()
                 self._shard.reload(edited="model" in message.parts)
             case m.Dismiss():
                 self.dismissed = True
@@ -59,9 +61,7 @@ def _move_to_cpu(kit: Kit) -> None:
     """A server only adds and steps, and all that it receives and sends is in host memory."""
     if any(device.type != "cpu" for device in kit.replica.devices):
         kit.replica.move_to_cpu()
-        for group in kit.optimizers.groups:
-            if group.get("capturable"):
-                group["capturable"] = False
+        kit.optimizers.adapt_to_cpu()
         kit.optimizers.load(kit.optimizers.dump())  # moves the state to its parameters
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.state.layout import bytes_of, flattened
+from paceline.state.layout import flattened
 
 _SAMPLES = 16  # of each tensor
 
@@ -35,8 +35,19 @@ class Fingerprint:
                 kind = tensor.device, tensor.dtype
                 self._on_devices.setdefault(kind, []).append(flattened(tensor)[::stride])
 
-    def take(self) -> list[bytes]:
-        samples = [array.tobytes() for array in self._arrays]
+    def take(self) -> list[object]:
+        """Only to be compared with another."""
+        samples: list[object] = [array.tobytes() for array in self._arrays]
         for tensors in self._on_devices.values():
-            samples.append(bytes(bytes_of(torch.cat(tensors).cpu())))
+            samples.append(_OnDevice(torch.cat(tensors)))
         return samples
+
+
+class _OnDevice:
+    """Samples that make nobody wait for the device until they are compared."""
+
+    def __init__(self, samples: Tensor) -> None:
+        self._bytes = samples.view(torch.uint8)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OnDevice) and torch.equal(self._bytes, other._bytes)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from paceline.state import devices
 from paceline.state.layout import Block, flattened
 from paceline.state.replica import Replica
 
@@ -32,7 +33,7 @@ class Gradients:
         self._hooks: list[RemovableHandle] = []
         self._armed = False
         self._listener: Callable[[int, Tensor], None] | None = None
-        self._announced: dict[int, tuple[Tensor, int, tuple[float, float]]] = {}
+        self._announced: dict[int, tuple[Tensor, int, list[Tensor]]] = {}
         self._finite: set[int] = set()
 
     def rehome(self, homes: Block | None, hook_all: bool = False) -> None:
@@ -66,10 +67,10 @@ class Gradients:
         first = not self.held
         if first:
             self.unit = unit
+        if self._announced:
+            self._verify()
         for index, parameter in enumerate(self._parameters):
             gradient = parameter.grad
-            if index in self._announced:
-                self._verify(index, gradient)
             if gradient is None:
                 continue
             parameter.grad = None
@@ -101,8 +102,7 @@ class Gradients:
         homes = self._homes.tensors
         values = {**self.held, **buffers}
         moving = [i for i, v in values.items() if v is not homes[i] and not v.is_sparse]
-        if moving:
-            torch._foreach_copy_([homes[i] for i in moving], [values[i] for i in moving])
+        devices.copy_all([homes[i] for i in moving], [values[i] for i in moving])
         if zero_the_rest:
             for index in self._dirty - values.keys():
                 homes[index].zero_()
@@ -125,35 +125,39 @@ class Gradients:
             self._listener(index, gradient)
             self._announced[index] = (gradient, gradient._version, _signature(gradient))
 
-    def _verify(self, index: int, gradient: Tensor | None) -> None:
-        announced, version, signature = self._announced[index]
-        if not math.isfinite(signature[0]):
-            self.amended |= gradient is None or _finite([gradient])
-        elif gradient is announced and (version, signature) == (
-            announced._version,
-            _signature(announced),
-        ):
-            self._finite.add(index)
-        else:
-            self.amended = True
+    def _verify(self) -> None:
+        scalars = []
+        for announced, _, signature in self._announced.values():
+            scalars += signature + _signature(announced)
+        values = devices.numbers(scalars)
+        for number, (index, (announced, version, _)) in enumerate(self._announced.items()):
+            then, now = values[4 * number : 4 * number + 2], values[4 * number + 2 : 4 * number + 4]
+            gradient = self._parameters[index].grad
+            if not math.isfinite(then[0]):
+                self.amended |= gradient is None or _finite([gradient])
+            elif gradient is announced and (version, then) == (announced._version, now):
+                self._finite.add(index)
+            else:
+                self.amended = True
 
 
-def _signature(gradient: Tensor) -> tuple[float, float]:
+def _signature(gradient: Tensor) -> list[Tensor]:
     """Changes with an edit through `.data`, which the version counter does not see."""
     flat = flattened(gradient)
     if flat.dtype in (torch.float32, torch.float64):
         size = flat.dot(flat)
     else:
         size = torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32))
-    return float(size), float(flat[:: len(flat) // 64 + 1].sum().real)
+    return [size, flat[:: len(flat) // 64 + 1].sum().real]
 
 
 def _finite(gradients: Iterable[Tensor]) -> bool:
     values = [g._values() if g.is_sparse else g for g in gradients]
-    # A sum is finite only if all its terms are, and is the cheapest way to read them.
-    sums = [tensor.sum() for tensor in values]
-    if sums and sums[0].is_cuda:
-        sums = [torch.stack([total.to(sums[0].device) for total in sums]).sum()]  # one wait
-    if math.isfinite(abs(sum([total.item() for total in sums]))):
+    # A sum or a norm is finite only if all its terms are, and is the cheapest way to read them.
+    if devices.dense_on_gpu(values):
+        totals = devices.norms(values)
+    else:
+        totals = [tensor.sum().item() for tensor in values]
+    if math.isfinite(abs(sum(totals))):
         return True
     return all(tensor.isfinite().all() for tensor in values)

@@ -12,7 +12,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from paceline.errors import UsageError
 from paceline.optim.lars import LARS
-from paceline.state import tree
+from paceline.state import devices, tree
 
 Options = list[dict[str, Any]]
 
@@ -119,7 +119,25 @@ class Optimizers:
             # A group may hold a function, which does not travel.
             own = [{k: v for k, v in g.items() if k != "params"} for g in member.param_groups]
             groups = [a | b for a, b in zip(own, state["param_groups"], strict=True)]
+            for group, mine in zip(groups, own, strict=True):
+                if "capturable" in mine:  # it says where the counts go, and a server's differs
+                    group["capturable"] = mine["capturable"]
             member.load_state_dict(state | {"param_groups": groups})
+
+    def adapt_to_cpu(self) -> None:
+        """Change the settings that a step on the CPU would refuse."""
+        for group in self.groups:
+            if group.get("capturable"):
+                group["capturable"] = False
+            for key, value in group.items():
+                if isinstance(value, Tensor):
+                    group[key] = value.cpu()
+                elif type(value) is tuple:
+                    group[key] = tuple(v.cpu() if isinstance(v, Tensor) else v for v in value)
+        for member in self.members:  # loading a state leaves its counts where they were
+            for state in member.state.values():
+                if isinstance(state, dict) and isinstance(state.get("step"), Tensor):
+                    state["step"] = state["step"].cpu()
 
     def dump(self) -> list[dict[str, Any]]:
         states = [member.state_dict() for member in self.members]
@@ -138,14 +156,34 @@ def squared_norm(gradient: Tensor) -> float:
     return float(torch.linalg.vector_norm(gradient, dtype=dtype)) ** 2
 
 
+def total_squared_norm(gradients: Sequence[Tensor]) -> float:
+    if devices.dense_on_gpu(gradients):
+        return sum([norm * norm for norm in devices.norms(gradients)])
+    return sum(map(squared_norm, gradients))
+
+
 def clip_factor(squared: float, limit: float) -> float:
     """The rule of `torch.nn.utils.clip_grad_norm_`."""
     return float(min(1.0, limit / (squared**0.5 + 1e-6)))
 
 
 def scale_(tensor: Tensor, factor: float) -> Tensor:
-    """Skips a factor that is 1 but for the rounding of w * (1 / w)."""
-    return tensor if abs(factor - 1) < 3e-16 else tensor.mul_(factor)
+    return tensor if _is_one(factor) else tensor.mul_(factor)
+
+
+def scale_all_(tensors: Sequence[Tensor], factor: float) -> None:
+    if _is_one(factor):
+        return
+    if devices.dense_on_gpu(tensors):
+        torch._foreach_mul_(list(tensors), factor)
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor)
+
+
+def _is_one(factor: float) -> bool:
+    """But for the rounding of w * (1 / w)."""
+    return abs(factor - 1) < 3e-16
 
 
 def _frozen(value: object) -> object:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline.errors import UsageError
 from paceline.state import tree
+from paceline.state.devices import copy_all, differing
 from paceline.state.layout import Block, Layout
 
 
@@ -136,15 +137,33 @@ class Replica:
         return vacated
 
     def changed_buffers(self) -> list[int]:
-        return [i for i in self.buffers if not torch.equal(self.live(i), self.committed[i])]
+        if not self.buffers:
+            return []
+        live = [self.live(index) for index in self.buffers]
+        changed = differing(live, self.committed[self.buffers.start :])
+        return list(compress(self.buffers, changed))
+
+    def commit_buffers(self, indices: Iterable[int]) -> None:
+        targets, sources = [], []
+        for index in indices:
+            live, committed = self.live(index), self.committed[index]
+            if live.shape == committed.shape and live.dtype == committed.dtype:
+                targets.append(committed)
+                sources.append(live)
+            else:
+                self.committed[index] = live.clone()
+        copy_all(targets, sources)
 
     def restore_buffers(self, indices: Iterable[int]) -> None:
+        targets, sources = [], []
         for index in indices:
             live, committed = self.live(index), self.committed[index]
             if live.shape == committed.shape:
-                live.copy_(committed)
+                targets.append(live)
+                sources.append(committed)
             else:
                 setattr(*self._places[index - len(self.parameters)], committed.clone())
+        copy_all(targets, sources)
 
     def digest(self) -> str:
         return tree.digest(self.named())

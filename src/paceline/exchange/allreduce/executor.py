@@ -85,14 +85,19 @@ class Executor:
             )
         nccl = group.supports_coalescing
         self._algorithm = NATIVE if nccl and algorithm is None else algorithm
+        self._group = group
         self._size = group.size()
         self._runner = _Batches(group) if nccl else _Stream(group)
         self._aborted = False
 
-    def allreduce(self, flat: torch.Tensor) -> None:
+    def allreduce(self, flat: torch.Tensor, wait: bool = True) -> None:
         """Replace the contiguous, one-dimensional ``flat`` with its sum over the group.
 
         Every rank gets the same bits. Partial sums are rounded to the tensor's dtype.
+
+        Args:
+            wait: if false, NCCL only queues the sum on the current stream, and a failure shows in
+                the next call that waits. Torch waits by sleeping a millisecond at a time.
 
         Raises:
             AllreduceFailed: if a peer is lost or ``abort`` is called. The group is aborted. The
@@ -107,7 +112,10 @@ class Executor:
             raise AllreduceFailed("this group has been aborted; form a new one")
         algorithm = self._algorithm or default_algorithm(flat.nbytes, self._size)
         try:
-            self._runner.run(flat.detach(), algorithm)
+            work = self._runner.run(flat.detach(), algorithm)
+            if work is not None and wait:
+                # A plain wait only orders streams. With a timeout it blocks and reports failure.
+                work.wait(self._group.options._timeout)
         except RuntimeError as error:
             self.abort()
             raise AllreduceFailed(f"{algorithm} allreduce failed: {error}") from error
@@ -310,12 +318,13 @@ class _Batches:
         self._scratch = torch.empty(0, dtype=torch.uint8)
         self._connected = False
 
-    def run(self, flat: torch.Tensor, algorithm: str) -> None:
+    def run(self, flat: torch.Tensor, algorithm: str) -> Work | None:
         # The current device belongs to the thread, and the caller's thread may never have set it.
         with torch.cuda.device(flat.device) if flat.is_cuda else nullcontext():
             work = None
             if algorithm == NATIVE:
                 work = self._group.allreduce([flat])
+                work.wait()
             else:
                 if not self._connected:
                     # The first call builds the communicator and needs all ranks; a step may not.
@@ -323,9 +332,7 @@ class _Batches:
                     self._connected = True
                 for step in _schedule(algorithm, self._group.rank(), self._group.size(), len(flat)):
                     work = self._run_step(flat, step.sends, step.receives)
-            if work is not None:
-                # A plain wait only orders streams. With a timeout it blocks and reports failure.
-                work.wait(self._group.options._timeout)
+            return work
 
     def abort(self) -> None:
         self._group.abort()

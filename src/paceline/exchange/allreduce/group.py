@@ -1,6 +1,7 @@
 """One worker's part in one generation of the group: until the pass ends or a peer is lost."""
 
 from collections.abc import Container
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,8 +14,9 @@ from paceline.exchange.allreduce.host import Flag, Host, Number, mark
 from paceline.exchange.allreduce.reducer import Reducer
 from paceline.exchange.allreduce.wire import Wire
 from paceline.exchange.base import Kit, step_whole
+from paceline.state.devices import PageLocks, copy_all, moved
 from paceline.state.layout import Block, from_bytes, return_freed_memory
-from paceline.state.optimizers import scale_
+from paceline.state.optimizers import scale_, scale_all_
 from paceline.transport.link import Link
 
 
@@ -30,7 +32,10 @@ class Group:
         members = next(host for host in regroup.hosts if rank in host)
         slots = slot_count(kit, self._rules) if self._rules else None
         self.host = Host(rank, members, self._layout, slots)
-        self.offer = Offer(regroup.generation, self.host.handle, self._rules is not None)
+        # A worker that is alone has nothing to sum. Like a flat host, it needs no attempt.
+        self._lone = regroup.hosts == [[rank]]
+        self.offer = Offer(regroup.generation, self.host.handle, bool(self._rules) or self._lone)
+        self._locks = PageLocks()
         self.reducer: Reducer | None = None
         self._flat: FlatOptimizer | None = None
         self._confirmed = False
@@ -51,20 +56,23 @@ class Group:
     def form(self, roster: Roster) -> None:
         kit, host, several = self._kit, self.host, len(self.regroup.hosts) > 1
         host.meet(roster.segments, roster.flat)
-        if self.regroup.nccl:
-            (device,) = kit.replica.devices
-            host.mine.gradients, host.mine.total = (
-                Block(
-                    self._layout, torch.zeros(self._layout.size, dtype=torch.uint8, device=device)
-                )
-                for _ in range(2)
-            )
+        devices = kit.replica.devices
+        gpu = next((device for device in devices if device.type == "cuda"), None)
+        stays_on_gpu = gpu and len(devices) == 1 and (self.regroup.nccl or self._lone)
+        if stays_on_gpu:
+            zeros = partial(torch.zeros, self._layout.size, dtype=torch.uint8, device=gpu)
+            host.mine.gradients = Block(self._layout, zeros())
+            if several:
+                host.mine.total = Block(self._layout, zeros())
         if roster.flat and self._rules:
             self._flat = FlatOptimizer(kit, host, self._rules)
             kit.loan.watch()  # until `confirm`: the leader may die before it has shared its own
             if host.leads:
                 self.confirm()
         host.reserve_gradients(with_total=several or not roster.flat)
+        if gpu and not stays_on_gpu:
+            self._locks.lock(host.mine.gradients.memory)
+            self._locks.lock(host.leader.total.memory)
         kit.gradients.rehome(host.mine.gradients, hook_all=several and kit.overlap)
 
     def confirm(self) -> None:
@@ -76,7 +84,7 @@ class Group:
 
     def start_reducer(self, wire: Wire | None) -> None:
         link, generation = self._link, self.regroup.generation
-        if len(self.regroup.hosts) > 1 or not self._flat:
+        if len(self.regroup.hosts) > 1 or not (self._flat or self._lone):
             self.reducer = Reducer(
                 self.host, wire, lambda attempt, why: link.send(Reduced(generation, attempt, why))
             )
@@ -93,6 +101,7 @@ class Group:
         if self.reducer:
             self.reducer.stop()
         self._kit.gradients.rehome(None)
+        self._locks.release()
         return_freed_memory()
         if unread:  # only a flat update ends with a barrier, after which nobody reads the total
             host.release("total" if self._flat or alone else "gradients", "weights")
@@ -124,11 +133,11 @@ class Group:
             ready += 1
         if ready > self._ready and self._early is not None:
             self._ready = ready
-            self.host.post(Flag.READY, mark(self._early, ready), wake_self=True)
+            self._post_ready(mark(self._early, ready))
 
     def all_produced(self) -> None:
         if self._early is not None:
-            self.host.post(Flag.READY, mark(self._early), wake_self=True)
+            self._post_ready(mark(self._early))
             self._early = None
 
     def apply(self, update: Apply) -> list[int]:
@@ -144,13 +153,19 @@ class Group:
             weights = [update.divisor]
 
         buffers = [index for index in update.touched if index >= kit.replica.buffers.start]
-        for index in buffers:
-            committed = kit.replica.committed[index]
+        targets = [kit.replica.committed[index] for index in buffers]
+        firsts = [
+            from_bytes(update.exact[index], target.dtype, target.shape)
+            if index in update.exact
+            else blocks[0].tensors[index]
+            for index, target in zip(buffers, targets, strict=True)
+        ]
+        copy_all(targets, firsts)
+        for index, committed in zip(buffers, targets, strict=True):
             if index in update.exact:
-                committed.copy_(from_bytes(update.exact[index], committed.dtype, committed.shape))
                 continue
             behind = update.partial.get(index, weight)
-            scale_(committed.copy_(blocks[0].tensors[index]), weights[0] / behind)
+            scale_(committed, weights[0] / behind)
             for block, own in zip(blocks[1:], weights[1:], strict=True):
                 committed.add_(block.tensors[index], alpha=own / behind)
 
@@ -159,18 +174,28 @@ class Group:
             kit.replica.mirror()
             kit.loan.lend(self._flat.export)  # a copy that the script has fetched is now old
         else:
-            self._step_whole(update.touched[: len(update.touched) - len(buffers)], factors[0])
+            self._step_whole(update.touched[: len(update.touched) - len(buffers)], sum(factors))
         return buffers
 
     def _step_whole(self, indices: list[int], factor: float) -> None:
-        kit, total = self._kit, self.host.leader.total.tensors
-        in_place = len(self.host.members) == 1 and kit.optimizers.stock
-        gradients = {}
-        for index in indices:
-            gradient = total[index].to(kit.replica.parameters[index].device)
-            mine = in_place or gradient is not total[index]
-            gradients[index] = scale_(gradient, factor) if mine else gradient * factor
+        kit, host = self._kit, self.host
+        total = (host.mine.gradients if self._lone else host.leader.total).tensors
+        in_place = len(host.members) == 1 and kit.optimizers.stock
+        devices = [kit.replica.parameters[index].device for index in indices]
+        gradients = dict(zip(indices, moved([total[i] for i in indices], devices), strict=True))
+        mine = []
+        for index, gradient in gradients.items():
+            if in_place or gradient is not total[index]:
+                mine.append(gradient)
+            else:
+                gradients[index] = gradient * factor
+        scale_all_(mine, factor)
         step_whole(kit, gradients)
+
+    def _post_ready(self, value: int) -> None:
+        assert self.reducer
+        self.reducer.follow()
+        self.host.post(Flag.READY, value, wake_self=True)
 
     def _barrier(self, flag: Flag, value: int) -> list[int]:
         self.host.post(flag, value)

@@ -2,12 +2,16 @@
 
 The workers of a host each sum a slice of the bucket. Their leader then sums it with the other
 leaders, in place, where all of the host can read it.
+
+With NCCL all of that is queued on a CUDA stream of its own. On the script's stream, a wait for a
+peer would hold up backward, and a wait for a dead one would keep the worker from hearing of it.
 """
 
 import queue
 import threading
 from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import torch
 
@@ -33,12 +37,23 @@ class Reducer:
         self._report = report
         self._attempts: queue.SimpleQueue[tuple[Reduce, list[Bucket]] | None] = queue.SimpleQueue()
         self._stopped = False
+        self._stream: torch.cuda.Stream | None = None
+        if host.mine.total.memory.is_cuda:
+            self._stream = torch.cuda.Stream(host.mine.total.memory.device)
+            for block in (host.mine.gradients, host.mine.total):  # it may outlast the group
+                block.memory.record_stream(self._stream)
         self._sender = ThreadPoolExecutor(1, "paceline-sender")
         self.thread = threading.Thread(target=self._serve, name="paceline-reducer", daemon=True)
         self.thread.start()
 
     def start(self, attempt: Reduce, buckets: list[Bucket]) -> None:
+        self.follow()  # the last step may still be reading the scratch
         self._attempts.put((attempt, buckets))
+
+    def follow(self) -> None:
+        """Sum nothing more until the GPU has done what the calling thread has asked of it."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
 
     def stop(self) -> None:
         self._stopped = True
@@ -72,15 +87,17 @@ class Reducer:
             host.post(Flag.SUMMED, mark(serial, number))
             if host.leads:
                 host.wait(Flag.SUMMED, mark(serial, number), members, self._check)
-                if self._wire and len(buckets) == 1:
-                    self._wire.allreduce(whole)
+                if self._wire and (self._stream or len(buckets) == 1):
+                    self._wire.allreduce(whole, wait=number == len(buckets))
                 elif self._wire:  # while the next bucket is summed here
                     travelling.append(self._sender.submit(self._wire.allreduce, whole))
         for future in travelling:
             future.result()
+        if self._stream:
+            self._stream.synchronize()
 
     def _serve(self) -> None:
-        with self._sender:
+        with self._sender, torch.cuda.stream(self._stream) if self._stream else nullcontext():
             self._take_attempts()
 
     def _take_attempts(self) -> None:

@@ -3,8 +3,10 @@
 It is not registered with `torch.distributed`, so a script's own use of that is left alone.
 """
 
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +17,16 @@ from paceline.exchange.allreduce.executor import AllreduceFailed, Executor
 
 # A peer may be in the script's own code for hours. The coordinator decides who is dead.
 _FOREVER = timedelta(days=30)
+
+# By default torch's watchdog ends a process whose peer has died, after a minute's wait for dumps.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
+_environment_lock = threading.Lock()
 
 
 class Rendezvous(dist.Store):
@@ -93,11 +105,11 @@ class Wire:
         self.thread = threading.Thread(target=connect, name="paceline-connect", daemon=True)
         self.thread.start()
 
-    def allreduce(self, flat: torch.Tensor) -> None:
+    def allreduce(self, flat: torch.Tensor, wait: bool = True) -> None:
         executor = self._executor
         if executor is None:
             raise AllreduceFailed("the group has been given up")
-        executor.allreduce(torch.view_as_real(flat).flatten() if flat.is_complex() else flat)
+        executor.allreduce(torch.view_as_real(flat).flatten() if flat.is_complex() else flat, wait)
 
     def abandon(self) -> None:
         """Fail whatever is pending, and free the group. It may block, so call it on a thread."""
@@ -110,13 +122,28 @@ class Wire:
             executor.abort()
 
 
+@contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    """Torch takes these only from there, as a group is made. A script's own groups keep theirs."""
+    with _environment_lock:
+        before = {name: os.environ[name] for name in settings if name in os.environ}
+        os.environ.update(settings)
+        try:
+            yield
+        finally:
+            for name in settings.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
+
+
 def _form(store: Rendezvous, position: int, size: int, interface: str | torch.device) -> Any:
     backends: Any = dist
     if isinstance(interface, torch.device):
         options = backends.ProcessGroupNCCL.Options()
         options._timeout = _FOREVER
-        with torch.cuda.device(interface):
-            group = backends.ProcessGroupNCCL(store, position, size, options)
+        with torch.cuda.device(interface), torch.cuda.stream(torch.cuda.Stream(interface)):
+            with _environment(_NCCL_SETTINGS):
+                group = backends.ProcessGroupNCCL(store, position, size, options)
             group.allreduce([torch.zeros(1, device=interface)]).wait()  # connects
         return group
     options = backends.ProcessGroupGloo._Options()

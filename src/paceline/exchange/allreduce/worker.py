@@ -2,17 +2,21 @@
 
 import threading
 
+import torch
+
 from paceline.core.messages import Contribution, Gone, Grant
 from paceline.core.rounds import Apply, Formed, Handover, Offer, Publish, Reduce, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.exchange.allreduce.group import Group
 from paceline.exchange.allreduce.wire import Rendezvous, Wire
 from paceline.exchange.base import Exchange, Kit, Listener
+from paceline.state.devices import moved
 from paceline.state.layout import bytes_of
 from paceline.transport.link import Link
 from paceline.transport.shared import SharingError
 
 _LAST_WAIT = 2.0  # seconds, for threads that are giving up connections
+_CPU = torch.device("cpu")
 
 
 class AllreduceExchange(Exchange):
@@ -54,11 +58,9 @@ class AllreduceExchange(Exchange):
                     "Use the strategy sync:via=server."
                 )
         buffers = self._touched_buffers(contribution)
-        exact = {
-            index: bytes(bytes_of(value.cpu().contiguous()))
-            for index, value in buffers.items()
-            if not entries[index].averaged
-        }
+        counts = [index for index in buffers if not entries[index].averaged]
+        values = moved([buffers[index] for index in counts], [_CPU] * len(counts))
+        exact = {i: bytes(bytes_of(v.contiguous())) for i, v in zip(counts, values, strict=True)}
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]

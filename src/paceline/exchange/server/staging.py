@@ -2,6 +2,7 @@
 
 import torch
 
+from paceline.state.devices import PageLocks, copy_all
 from paceline.state.layout import Block, bytes_of
 from paceline.state.replica import Replica
 from paceline.transport.shared import Segment
@@ -22,9 +23,9 @@ class Staging:
 
     def __init__(self, replica: Replica, segment: Segment | None) -> None:
         self._replica = replica
-        self._shared = segment is not None
+        self._segment = segment
         self._indirect = False
-        self._registered: list[int] = []
+        self._locks: PageLocks | None = None
         self.gradients: Block | None = None
         self._weights: Block | None = None
         if segment:
@@ -43,11 +44,9 @@ class Staging:
                 )
                 for _ in range(2)
             )
-        elif cuda and self._shared and self.gradients and not self._registered:
-            # Unregistered memory works too, more slowly.
-            address = self.gradients.memory.data_ptr()
-            if int(torch.cuda.cudart().cudaHostRegister(address, 2 * layout.size, 0)) == 0:
-                self._registered.append(address)
+        elif cuda and self._segment and not self._locks:
+            self._locks = PageLocks()
+            self._locks.lock(torch.frombuffer(self._segment.memory, dtype=torch.uint8))
 
     def target(self, index: int) -> memoryview:
         """Where to receive a tensor from a distant server."""
@@ -60,13 +59,13 @@ class Staging:
         replica = self._replica
         if self._weights and (in_block or self._indirect):
             first = replica.buffers.start if replica.housed else 0
-            for index in indices:
-                if index >= first or index in replica.mirrored:
-                    replica.committed[index].copy_(self._weights.tensors[index])
+            landed = [index for index in indices if index >= first or index in replica.mirrored]
+            weights = self._weights.tensors
+            copy_all([replica.committed[i] for i in landed], [weights[i] for i in landed])
 
     @property
     def unsettled(self) -> bool:
-        return self._shared and not (self._indirect or self._replica.housed)
+        return self._segment is not None and not (self._indirect or self._replica.housed)
 
     def settle(self) -> None:
         """Move the parameters into the segment. Only with a grant in hand: no server writes."""
@@ -74,5 +73,5 @@ class Staging:
         self._replica.house(self._weights)
 
     def release(self) -> None:
-        while self._registered:
-            torch.cuda.cudart().cudaHostUnregister(self._registered.pop())
+        if self._locks:
+            self._locks.release()
