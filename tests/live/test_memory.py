@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from live import cases
 from live.launching import address, launch
 from live.test_loop import problem, sgd_step
-from torch.utils.data import DataLoader
 
 import paceline
 from paceline.exchange.server import staging
@@ -60,31 +59,6 @@ def test_staging_buffers_with_the_cpu_standing_in_for_a_device(tmp_path, name):
     flags = ["--strategy", "sync:via=server", "--servers", 2]
     run = launch(tmp_path, staged, 2, *flags, hosts="ab", name=name).finished()
     cases.assert_matches_plain(run.results, name)
-
-
-def on_cuda():
-    model, _, loader = problem(width=600)
-    optimizer = torch.optim.SGD(model.cuda().parameters(), lr=0.1, momentum=0.9)
-    with paceline.join(model, optimizer, clip_norm=1e3) as run:
-        for _ in run.epochs(2):
-            for x, y in run.batches(DataLoader(loader.dataset, 16, pin_memory=True)):
-                run.step(run.backward(x.cuda(), y.cuda(), loss_fn=F.cross_entropy))
-    assert all(state["momentum_buffer"].is_cuda for state in optimizer.state.values())
-    return model.cpu().state_dict()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("strategy", "hosts"),
-    [("sync", "a"), ("sync", "aa"), ("sync:algorithm=ring", "ab"), ("sync:via=server", "ab")],
-)
-def test_models_on_cuda(tmp_path, strategy, hosts):
-    run = launch(tmp_path, on_cuda, len(hosts), "--strategy", strategy, hosts=hosts).finished()
-    model, optimizer, loader = problem(width=600)
-    for batch in [*DataLoader(loader.dataset, 16)] * 2:
-        sgd_step(model, optimizer, batch)
-    for weights in run.results.values():
-        torch.testing.assert_close(weights, model.state_dict(), rtol=1e-7, atol=1e-9)
 
 
 def many_epochs():

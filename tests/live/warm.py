@@ -15,13 +15,13 @@ import sys
 from pathlib import Path
 
 import psutil
-import torch
 
 _LIMIT = 120  # seconds
 
 
 def _environment():
-    return os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent.parent)}
+    paths = filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")])
+    return os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def _template():
 
 def run(arguments, folder, environment, cold):
     """Returns the exit status. The output is in the files `stdout` and `stderr` of the folder."""
-    if cold or torch.cuda.is_available():  # a process that has touched CUDA cannot fork
+    if cold:
         command = [sys.executable, "-m", "paceline", *arguments]
         with open(folder / "stdout", "w") as out, open(folder / "stderr", "w") as err:
             options = {"env": _environment() | environment, "timeout": _LIMIT}
@@ -86,7 +86,7 @@ def _launch(arguments, folder, environment):
 
 if __name__ == "__main__":
     import pytest  # noqa: F401
-    import torch._dynamo
+    import torch._dynamo  # noqa: F401
 
     import paceline.report.terminal
     import paceline.runtime.joining  # noqa: F401
