@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -77,11 +78,12 @@ def small_cnn() -> Workload:
 
 
 class _Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 128, layers: int = 4, length: int = 64, heads: int = 4) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(1000, 128), nn.Parameter(torch.zeros(64, 128))
-        layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
-        self.encoder, self.head = nn.TransformerEncoder(layer, 4), nn.Linear(128, 10)
+        self.tokens = nn.Embedding(1000, width)
+        self.positions = nn.Parameter(torch.zeros(length, width))
+        layer = nn.TransformerEncoderLayer(width, heads, 4 * width, dropout=0.0, batch_first=True)
+        self.encoder, self.head = nn.TransformerEncoder(layer, layers), nn.Linear(width, 10)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.encoder(self.tokens(tokens) + self.positions).mean(1))
@@ -100,6 +102,38 @@ def tiny_mlp() -> Workload:
 def large_mlp() -> Workload:
     """For memory: 200 MB, in layers of 16 MB."""
     return _with_sgd(_mlp(*[2048] * 13, 10), torch.randn(64, 2048), 16)
+
+
+class _Residual(nn.Module):
+    def __init__(self, a: int, b: int) -> None:
+        super().__init__()
+        stride = b // a
+        self.main = nn.Sequential(_normalised(a, b, 3, stride), nn.ReLU(), _normalised(b, b, 3, 1))
+        self.skip = _normalised(a, b, 1, stride) if a != b else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.main(x) + self.skip(x)).relu()
+
+
+def _normalised(a: int, b: int, size: int, stride: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(a, b, size, stride, size // 2, bias=False), nn.BatchNorm2d(b))
+
+
+def resnet() -> Workload:
+    """ResNet-18 for 32x32 images. It and its data are on the GPU."""
+    with torch.device("cuda"):
+        blocks = [_Residual(*pair) for pair in pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])]
+        head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)]
+        model = nn.Sequential(_normalised(3, 64, 3, 1), nn.ReLU(), *blocks, *head)
+        model.to(memory_format=torch.channels_last)
+        return _with_sgd(model, torch.randn(8192, 3, 32, 32), 1024)
+
+
+def gpu_transformer() -> Workload:
+    with torch.device("cuda"):
+        model = _Transformer(width=512, layers=6, length=256, heads=8)
+        rows = Rows(torch.randint(1000, (4096, 256)), torch.randint(10, (4096,)))
+    return Workload(model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), rows, 128)
 
 
 def build(name: str, seed: int = 0) -> Workload:
