@@ -162,6 +162,8 @@ def plain(name):
 
 def train(name, planned=(), side_stream=False):
     case, states = build(name), []
+    if planned:  # in the middle of backward, the script waits for sums that may never end
+        case.model[0].weight.register_hook(lambda gradient: torch.cuda.synchronize())
     mine = [faults.Fault(place, n, "kill") for rank, place, n in planned if rank == address()]
     torch.cuda.synchronize()
     with (
@@ -171,6 +173,8 @@ def train(name, planned=(), side_stream=False):
         for epoch in run.epochs(cases.EPOCHS):
             for batch in run.batches(case.loader, weight=case.weight):
                 loss = case.loss(case.model, on_gpu(batch))
+                for fault in mine:
+                    fault.reached("forward")
                 if side_stream:  # the GPU falls far behind, so that a missing wait shows
                     torch.cuda._sleep(20_000_000)
                 loss.backward()
@@ -247,7 +251,7 @@ def test_a_script_on_a_stream_of_its_own(tmp_path, setting):
         (IN_ONE_HOST, 2, [(0, "backward", 6)]),
         (OVER_GLOO, 3, [(2, "on the wire", 9)]),
         (TWO_SHARDS, 2, [(0, "backward", 6)]),
-        (OVER_NCCL, 2, [(1, "backward", 6)]),
+        (OVER_NCCL, 2, [(1, "forward", 6)]),
         (OVER_NCCL, 3, [(0, "on the wire", 9)]),
     ],
     ids=str,

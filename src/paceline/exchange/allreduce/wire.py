@@ -20,7 +20,7 @@ _FOREVER = timedelta(days=30)
 
 # By default torch's watchdog ends a process whose peer has died, after a minute's wait for dumps.
 _NCCL_SETTINGS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # abort the group, and no more
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
