@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.core.policies import (
     DCASGD,
     SSP,
+    Adaptive,
     Async,
     Backup,
     Downpour,
@@ -28,6 +29,7 @@ __all__ = [
     "DCASGD",
     "LARS",
     "SSP",
+    "Adaptive",
     "Async",
     "Backup",
     "Downpour",

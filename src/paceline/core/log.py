@@ -54,9 +54,9 @@ class Log:
             factor /= weight
         return Staged(lease, contribution, Term(lease.worker, factor, weight), now)
 
-    def stage(self, staged: Staged, damping: float) -> None:
-        if damping != 1:
-            staged.term = staged.term._replace(factor=staged.term.factor * damping)
+    def stage(self, staged: Staged, factor: float) -> None:
+        if factor != 1:
+            staged.term = staged.term._replace(factor=staged.term.factor * factor)
         self.buffer.append(staged)
         self.unfolded[staged.lease.worker] = staged
 

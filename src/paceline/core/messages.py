@@ -179,6 +179,10 @@ class Contribution(Message):
     fetching: float = 0.0  # seconds from the grant to the start of the work, if that is known
     sent: int = 0  # bytes of tensors
     received: int = 0
+    # Inner products of the staged gradient, for a strategy that probes:
+    squared: float = 0.0  # with itself
+    read: float = 0.0  # with the weights that it was computed on
+    present: float = 0.0  # with those that a worker would read as it arrives. The shards add it
 
 
 class Peek(Message):
@@ -228,6 +232,7 @@ class Update(Message):
     terms: list[Term]
     scale: float
     batches: int
+    measure: bool = False  # the policy wants the rule's measure afterwards
 
 
 class Norm(Message):

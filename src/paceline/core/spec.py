@@ -45,7 +45,7 @@ def find(name: str, family: Mapping[str, type[T]], noun: str) -> type[T]:
 
 def describe(kind: Any) -> list[tuple[str, str]]:
     """Each option with its default, and what the `Args` of the docstrings say of it."""
-    documents = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in kind.__mro__)
+    documents = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in kind.__mro__[::-1])
     meanings = dict(re.findall(r"^    (\w+): (.*(?:\n        .*)*)", documents, re.MULTILINE))
     return [
         (

@@ -154,7 +154,7 @@ class Training:
             self._lender.refresh(worker)  # or its next gradients would be too stale as well
             return
         for staged in pushed:
-            books.log.stage(staged, policy.damping(staleness))
+            books.log.stage(staged, policy.factor(staged.contribution, staleness))
             policy.contributed(staged.lease, staged.contribution)
 
     def _settle(self) -> bool:
@@ -170,6 +170,7 @@ class Training:
             return False
         threshold = books.policy.threshold(self.scene) if books.out.detailed else 0
         update, buffer = books.log.commit()
+        update.measure = books.policy.wants_measure()
         books.route.commit(update, buffer)
         books.policy.updated()
         if books.loss_scale:

@@ -7,9 +7,11 @@ With a momentum buffer v and factor m, the updates to come move the weights by
 whatever their own gradients add. Nesterov's form reads the buffer one decay later, which gives
 another factor m. In Adam, v is the bias-corrected first moment over the denominator and m is beta1;
 the denominator, which changes a hundred times more slowly, is taken to stay as it is.
+
+Plain SGD has no momentum. What is known of its future is the sum that waits in the server's buffer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +41,19 @@ def predict(optimizers: Sequence[Optimizer], updates: float) -> dict[Tensor, Ten
                     if ahead is not None:
                         predicted[parameter] = ahead
     return predicted
+
+
+def preview(optimizers: Sequence[Optimizer], sums: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    """New tensors, for the parameters that plain SGD is about to step with these `sums`."""
+    return {
+        parameter: parameter.data.add(sums[parameter], alpha=-float(group["lr"]))
+        for optimizer in optimizers
+        if type(optimizer) is SGD
+        for group in optimizer.param_groups
+        if not (group["momentum"] or group["maximize"])
+        for parameter in group["params"]
+        if parameter in sums
+    }
 
 
 def _momentum(group: dict[str, Any]) -> float:

@@ -22,9 +22,9 @@ class Rule:
     def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
         """See some of an update's gradient before it is clipped, and perhaps replace it."""
 
-    def measure(self) -> list[float] | None:
-        """After an update, the numbers for the policy, which are summed over the shards."""
-        return None
+    def measure(self) -> list[float]:
+        """The numbers that the policy has asked for, which are summed over the shards."""
+        raise NotImplementedError
 
     def question(self, gradients: Tensors, weights: Tensors) -> list[float]:
         """The measure that the policy must rule on."""

@@ -103,7 +103,8 @@ LIMITS = (
     ),
     Limit(
         lambda kit: (
-            getattr(kit.strategy, "look_ahead", False)
+            kit.strategy._looks_ahead
+            and not kit.strategy._probes
             and not any(map(look_ahead.has_momentum, kit.optimizers.members))
         ),
         _SERVERS,

@@ -14,6 +14,7 @@ from paceline.core.messages import FLUSH, Contribution, Grant, Hold, Span
 from paceline.errors import RunFailed, UsageError
 from paceline.exchange.base import Exchange, Kit
 from paceline.exchange.local import LocalExchange
+from paceline.optim.products import inner
 from paceline.runtime.evaluation import Evaluator
 from paceline.runtime.feed import EXHAUSTED, Feed
 from paceline.runtime.guards import Guards
@@ -237,6 +238,10 @@ class Pass:
         if self._local:
             self._local.take(contribution, self._grant.keep)
             worker.exchange.updated_buffers.update(worker.kit.replica.buffers)  # or its own linger
+        if worker.kit.strategy._probes and contribution.touched:
+            held, weights = worker.kit.gradients.held, worker.kit.replica.committed
+            contribution.squared = inner(held, held)
+            contribution.read = inner(held, dict(enumerate(weights)))
         worker.exchange.count_bytes(contribution)
         if worker.pace and span:
             worked = contribution.samples or contribution.skipped

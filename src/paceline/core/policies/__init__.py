@@ -1,6 +1,7 @@
 """Strategies by name. A new one is a file here, a row below, and a row in the policy tests."""
 
 from paceline.core import spec
+from paceline.core.policies.adaptive import Adaptive
 from paceline.core.policies.asynchronous import Async
 from paceline.core.policies.backup import Backup
 from paceline.core.policies.base import Strategy
@@ -18,6 +19,7 @@ _KINDS: tuple[type[Strategy], ...] = (
     Sync,
     Async,
     SmoothSwitch,
+    Adaptive,
     Backup,
     SSP,
     Softsync,

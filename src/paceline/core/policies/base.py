@@ -67,8 +67,8 @@ class Policy(ABC):
         """For the span just offered: whether weights come with it, and its gradient is kept."""
         return True, False
 
-    def damping(self, staleness: int) -> float:
-        """A factor on a contribution's gradient."""
+    def factor(self, contribution: Contribution, staleness: int) -> float:
+        """Multiplies the gradient of a contribution that is about to join the buffer."""
         return 1.0
 
     def wakes(self) -> bool:
@@ -86,6 +86,10 @@ class Policy(ABC):
 
     def updated(self) -> None:  # noqa: B027
         """The buffer has been committed."""
+
+    def wants_measure(self) -> bool:
+        """Whether the servers are to report after the update that is about to be committed."""
+        return False
 
     def measured(self, values: list[float]) -> list[float] | None:
         """Take what the servers' update rule has measured. Return a ruling if it awaits one."""
@@ -110,6 +114,9 @@ class Strategy(ABC):
 
     _needs_server: ClassVar[bool] = False
     """Whether even a lone worker's update is more than a step of its own optimizer."""
+
+    _probes: ClassVar[bool] = False
+    """Whether each contribution carries inner products, and is weighed on arrival for good."""
 
     _steps_locally: ClassVar[bool] = False
     """Whether a worker steps its own copy of the weights between fetches."""

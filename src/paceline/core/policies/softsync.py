@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from paceline.core import spec
-from paceline.core.messages import Span
+from paceline.core.messages import Contribution, Span
 from paceline.core.policies.base import Policy, Relaxed, Scene, next_whole_batch
 
 
@@ -44,5 +44,5 @@ class SoftsyncPolicy(Policy):
     def threshold(self, scene: Scene) -> int:
         return max(1, len(scene.team.live) // self._options.n)
 
-    def damping(self, staleness: int) -> float:
+    def factor(self, contribution: Contribution, staleness: int) -> float:
         return 1 / max(1, staleness) if self._options.damp else 1.0

@@ -1,6 +1,5 @@
 """The route through parameter servers. Every shard gets the same messages in the same order."""
 
-from collections import Counter
 from collections.abc import Callable
 
 from paceline.core.messages import (
@@ -37,14 +36,15 @@ class ServerRoute(Route):
         self._judge = judge
         self._measures: dict[int, dict[int, list[float]]] = {}  # by version, then by server
         self._servers = [server_address(index) for index in range(servers)]
-        self._staged_at: Counter[int] = Counter()  # how many shards hold a worker's contribution
+        self._staged_at: dict[int, list[float]] = {}  # by worker: `present`, from each shard so far
         self._norms: dict[int, float] = {}
 
     def receive(self, sender: int, message: Message) -> Contribution | None:
         if isinstance(message, Contribution):
-            self._staged_at[message.worker] += 1
-            if self._staged_at[message.worker] == len(self._servers):
-                del self._staged_at[message.worker]
+            parts = self._staged_at.setdefault(message.worker, [])
+            parts.append(message.present)
+            if len(parts) == len(self._servers):
+                message.present = sum(self._staged_at.pop(message.worker))
                 return message
         elif isinstance(message, Norm):
             self._norms[sender] = message.squared

@@ -129,6 +129,7 @@ class Shard:
             tensors, store = peer.slot.tensors, self._store
             staged = {i: tensors[i] for i in push.contribution.touched if i in store.owned}
             store.staged[peer.worker] = staged | tree.decode(push.sparse) if push.sparse else staged
+            store.probe(push.contribution)
             self._tell(push.contribution)
 
     def _update(self, update: m.Update) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from paceline.core import messages as m
 from paceline.exchange.base import Kit
 from paceline.optim import look_ahead
+from paceline.optim.products import inner
 from paceline.optim.rule import Tensors
 from paceline.optim.rules import rule_for
 from paceline.state import tree
@@ -46,6 +47,7 @@ class Store:
         self._answer: m.Norm | m.Ruling | None = None
         self._offered: Tensors | None = None  # to compute on, at this version
         self._trainable: list[bool] = []
+        self._lag = 0.0
         kit.optimizers.unwrap()
 
     def reload(self, edited: bool) -> None:
@@ -60,6 +62,11 @@ class Store:
     def hear(self, answer: m.Norm | m.Ruling) -> None:
         self._answer = answer
 
+    def probe(self, contribution: m.Contribution) -> None:
+        """A contribution has been staged. Add this shard's part of what the policy must know."""
+        if self._kit.strategy._probes:
+            contribution.present = inner(self.staged[contribution.worker], self._on_offer())
+
     def fold(self, term: m.Term) -> None:
         for index, value in self.staged[term.worker].items():
             entry, total = self._entries[index], self._running.get(index)
@@ -73,6 +80,8 @@ class Store:
                 self._running_weights[index] += term.weight
                 total.lerp_(value, term.weight / self._running_weights[index])
             self._running[index] = total
+        if self._previewed:
+            self._offered = None
 
     def discard(self) -> None:
         self._running, self._running_weights = {}, {}
@@ -128,24 +137,39 @@ class Store:
         self.version, self._offered = update.version, None
         self.updated_at |= dict.fromkeys(stepped + buffers, update.version)
         kit.optimizers.schedule(kit.optimizers.steps + update.batches)
-        if (values := self._rule.measure()) is not None:
-            self._tell(m.Measure(update.version, values))
+        if update.measure:
+            self._tell(m.Measure(update.version, self._rule.measure()))
 
     def offer(self, release: m.Release) -> Tensors:
-        """The parameters that the worker is to have. They hold until the next update."""
+        """The parameters that the worker is to have. They hold until the next update or fold."""
         if release.grant.span is None:
             return self.parameters
+        self._lag = release.lag
+        self._rule.released(release.worker, offered := self._on_offer())
+        return offered
+
+    @property
+    def _previewed(self) -> bool:
+        """Whether workers read plain SGD's weights as if the buffer had been applied."""
+        kit = self._kit
+        if not (kit.strategy._probes and kit.strategy._looks_ahead) or kit.clip_norm is not None:
+            return False  # the buffer is yet to be scaled
+        return not all(map(look_ahead.has_momentum, kit.optimizers.members))
+
+    def _on_offer(self) -> Tensors:
         if self._offered is None:
-            self._offered = self.parameters | self._others(release.lag)
-        self._rule.released(release.worker, self._offered)
+            self._offered = self.parameters | self._others()
         return self._offered
 
-    def _others(self, lag: float) -> dict[int, Tensor]:
+    def _others(self) -> dict[int, Tensor]:
         kit = self._kit
         if not kit.strategy._looks_ahead:
             return dict(self._rule.trial(self.parameters))
-        ahead = look_ahead.predict(kit.optimizers.members, lag)
+        ahead = look_ahead.predict(kit.optimizers.members, self._lag)
         parameters = kit.replica.parameters
+        if self._previewed:
+            sums = {parameters[i]: v for i, v in self._running.items() if i in self.parameters}
+            ahead |= look_ahead.preview(kit.optimizers.members, sums)
         return {i: ahead[parameters[i]] for i in self.parameters if parameters[i] in ahead}
 
     def _find_weights(self) -> None:

@@ -140,9 +140,14 @@ class VirtualExchange(Exchange):
         if contribution.worker in world.team.live:
             arrival = self._network.push(contribution.worker, contribution.sent, world.now)
             if arrival > world.now:
-                world.at(arrival, world.tell, SERVER, contribution)
+                world.at(arrival, self._arrive, contribution)
             else:
-                world.tell(SERVER, contribution)
+                self._arrive(contribution)
+
+    def _arrive(self, contribution: m.Contribution) -> None:
+        if contribution.worker in self._world.team.live:
+            self._store.probe(contribution)
+            self._world.tell(SERVER, contribution)
 
     def _update(self, update: m.Update) -> None:
         if self._modelled == "shared":
