@@ -5,6 +5,8 @@ from collections import Counter
 
 from core.harness import run
 
+from paceline.core.messages import Contribution
+
 
 def one_pass(strategy, batches, **scenario):
     return run(strategy=strategy, sizes=(2,) * batches, passes=1, servers=1, **scenario)
@@ -63,7 +65,9 @@ def check_books(cluster):
             staleness = version - cluster.computed_on[sample]
             assert policy.max_staleness is None or staleness <= policy.max_staleness
             share = len(update) if policy.averaged else kept[sample[:2]]
-            assert abs(coefficient - policy.damping(staleness) / share) < 1e-8
+            # With four workers, and no inner products to go by, adaptive's factor is 1.
+            factor = policy.factor(Contribution(0, 1, 1.0, 1.0, [], {}), staleness)
+            assert abs(coefficient - factor / share) < 1e-8
     for worker in cluster.survivors:
         assert worker.states == cluster.survivors[0].states
         assert worker.dismissed.reason is None

@@ -108,6 +108,8 @@ class Shard(Process):
             self.send(m.Measure(update.version, [-self.address * update.version]))
             self.rulings.append((yield from self.take(lambda _, said: isinstance(said, m.Ruling))))
         self.apply(update.version, combine((update.scale * f, gradient) for f, gradient in terms))
+        if update.measure:
+            self.send(m.Measure(update.version, [0.0, 1.0, 1.0]))
 
 
 class SharedWeights:

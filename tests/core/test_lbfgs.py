@@ -46,7 +46,9 @@ def test_a_round_is_an_epoch_and_is_judged_by_its_own_loss(monkeypatch):
         check_books(cluster)
         epochs = [{(number, batch // 7) for number, batch, _ in update} for update in cluster.log]
         assert epochs == [{(number, epoch)} for number in range(2) for epoch in range(3)]
-        for version, (update, (loss, products)) in enumerate(zip(cluster.log, judged, strict=True)):
+        for version, (update, (loss, products, _)) in enumerate(
+            zip(cluster.log, judged, strict=True)
+        ):
             assert loss == pytest.approx(mean(map(loss_of, update)))
             assert products == [(1 + 2) * (version + 1)]
             assert {cluster.computed_on[sample] for sample in update} == {version}
@@ -201,3 +203,12 @@ def test_a_pair_whose_length_underflows_is_not_remembered():
     search.rule(1.0, [1.0])
     basis = np.array([[-1.0], [-1e-170], [1e-170], [2e-170]])
     assert search.rule(0.0, (basis @ basis.T).flatten().tolist())[0] == Verdict.TAKE
+
+
+def test_a_trial_that_lost_samples_is_refused_however_low_its_loss():
+    basis = np.array([[-1.0], [-0.5], [0.5], [1.0]])
+    products = (basis @ basis.T).flatten().tolist()
+    for samples, verdict in ((100, Verdict.TAKE_AND_REMEMBER), (90, Verdict.REFUSE)):
+        search = Search(3)
+        search.rule(1.0, [1.0], 100)
+        assert search.rule(0.1, products, samples)[0] == verdict

@@ -32,6 +32,7 @@ RELAXED = {
     "smooth-switch, function": {"strategy": SmoothSwitch(schedule=lambda t: 9)},
 }
 RELAXED |= {
+    "adaptive": {"strategy": "adaptive", "peeks": True},
     "ssp": {"strategy": "ssp:bound=1", "servers": 1},
     "softsync": {"strategy": "softsync:n=2,look_ahead=true", "peeks": True},
     "dc-asgd": {"strategy": "dc-asgd:adaptive=true", "servers": 1},

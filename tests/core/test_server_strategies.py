@@ -8,6 +8,9 @@ from core.harness import run
 from core.models import COORDINATOR
 
 from paceline.core import messages as m
+from paceline.core.outbox import Outbox
+from paceline.core.routes.server import ServerRoute
+from paceline.core.team import Team
 from paceline.core.training import TOO_STALE
 
 
@@ -190,3 +193,10 @@ def test_servers_are_told_how_far_to_look_ahead():
     cluster = one_pass("async:look_ahead=true", 60, workers=5, pace=lambda *_: 1, latency=0)
     lags = [said.lag for _, _, said in cluster.decisions if isinstance(said, m.Release)]
     assert lags[0] == 0 and lags[-1] == pytest.approx(4, abs=0.01)
+
+
+def test_the_route_sums_what_each_shard_has_probed():
+    route = ServerRoute(Team(1), Outbox(), 3, lambda values: None)
+    said = [m.Contribution(0, 1, 1.0, 1.0, [], {}, read=7.0, present=p) for p in (1.0, 2.0, 4.0)]
+    *early, whole = [route.receive(-1 - shard, each) for shard, each in enumerate(said)]
+    assert early == [None, None] and (whole.read, whole.present) == (7.0, 7.0)

@@ -24,6 +24,13 @@ def sgd():
     return Case(model, [torch.optim.SGD(model.parameters(), lr=0.1)], _loader())
 
 
+def crowded():
+    """Batches enough for a dozen workers."""
+    model = cases.mlp(6)
+    loader = cases.shuffled(cases.points(600), batch_size=7)
+    return Case(model, [torch.optim.SGD(model.parameters(), lr=0.4)], loader)
+
+
 def scheduled():
     model = cases.mlp(6)
     optimizer = torch.optim.SGD(cases.decay_groups(model), lr=0.1, momentum=0.8)

@@ -86,7 +86,7 @@ def backward_waits_for_its_own_gradients():
     around(
         shard.Shard,
         "_stage",
-        lambda self, _, push: push.contribution or Path(f"arrived-{self._version}").touch(),
+        lambda self, _, push: push.contribution or Path(f"arrived-{self._store.version}").touch(),
     )
     model[0].weight.register_hook(lambda _: wait_for("arrived-1") if run.steps == 1 else None)
     with paceline.join(model, optimizer) as run:
@@ -114,7 +114,7 @@ def server_waits_for_its_own_layers():
             wait_for("receiving")
             Path("held").touch()
 
-    around(shard.Shard, "_step", hold)
+    around(shard.Store, "_step", hold)
     around(
         ServerExchange,
         "_destination",

@@ -5,7 +5,7 @@ import select
 
 import pytest
 import torch
-from live import full_batch, replaying
+from live import adaptive_rule, full_batch, replaying
 from live.faults import Fault, fired
 from live.launching import address, launch
 from live.test_loop import learn, problem
@@ -36,10 +36,7 @@ def train(name, victim):
         ("downpour:fetch=2,push=3", "normed", 2, "aab", None),
         ("downpour:fetch=3,push=2", "adagrad", 1, "aab", 1),
         ("downpour:fetch=2,push=2,look_ahead=true", "wide", 2, "ab", None),
-        pytest.param(
-            *("async:look_ahead=true", "frozen_later", 1, "aab", None),
-            marks=pytest.mark.xfail(strict=True, reason="servers do not hear of requires_grad"),
-        ),
+        ("async:look_ahead=true", "frozen_later", 1, "aab", None),
     ],
 )
 def test_the_log_explains_the_weights(tmp_path, strategy, name, servers, hosts, victim):
@@ -48,6 +45,25 @@ def test_the_log_explains_the_weights(tmp_path, strategy, name, servers, hosts, 
     assert fired(run.finished().folder) == ([] if victim is None else [victim])
     log = [*map(json.loads, (tmp_path / "run" / "events.jsonl").read_text().splitlines())]
     replaying.assert_explained(name, log, list(run.results.values()), exact=False)
+
+
+@pytest.mark.parametrize(("name", "hosts"), [("crowded", "ab" * 6), ("scheduled", "aab")])
+def test_adaptive_follows_its_rule(tmp_path, name, hosts):
+    flags = ["--strategy", "adaptive"]
+    run = launch(tmp_path, train, len(hosts), *flags, hosts=hosts, name=name, victim=None)
+    log = [*map(json.loads, (tmp_path / "run" / "events.jsonl").read_text().splitlines())]
+    expected, _ = adaptive_rule.replay(name, log)
+    assert len(run.finished().results) == len(hosts)
+    for result in run.results.values():
+        torch.testing.assert_close(result["model"], expected, **replaying.CLOSE)
+
+
+def test_adaptive_learns_on_two_servers_through_a_death(tmp_path):
+    flags = ["--strategy", "adaptive", "--servers", 2]
+    run = launch(tmp_path, train, 3, *flags, hosts="aab", name="crowded", victim=1).finished()
+    first, second = run.events("epoch")
+    assert fired(run.folder) == [1] and first["samples"] == second["samples"] == 600
+    assert second["metrics"]["loss"] < first["metrics"]["loss"]
 
 
 def lbfgs(stream, victim):

@@ -25,3 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except PacelineError as error:
         print(f"paceline: error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:  # before any run has begun
+        print("paceline: error: interrupted by SIGINT", file=sys.stderr)
+        return 130

@@ -32,17 +32,21 @@ class Search:
         self.refused = 0
         self._history = history
         self._loss = math.inf  # of the committed weights
+        self._samples = 0  # behind that loss
         self._refusals = 0
 
-    def rule(self, loss: float, products: list[float]) -> list[float]:
+    def rule(self, loss: float, products: list[float], samples: int = 0) -> list[float]:
+        """A loss over other `samples`, as when some were not finite, refuses its trial."""
         size = math.isqrt(len(products))
         gram = [products[row * size : (row + 1) * size] for row in range(size)]
         if size == 1:
-            self._loss, self._refusals = loss, 0
+            self._loss, self._samples, self._refusals = loss, samples, 0
             return [Verdict.TAKE.value, *_direction(gram, 0, [])]
 
         s, y, g, h = range(size - 4, size)
         slope = gram[s][h]
+        if samples != self._samples:
+            loss = math.inf
         if not loss <= self._loss + _SUFFICIENT * slope:
             self.refused += 1
             self._refusals += 1

@@ -175,7 +175,7 @@ def _launched(
         worker.evaluator = Evaluator(evaluate, kit.replica.model, link)
     if place.cluster:
         worker.pace = pacer = Pacer(place.cluster, place.seed, place.address, linked=not shared)
-        worker.on_lease = pacer.begin
+        worker.on_lease, worker.on_exit = pacer.begin, pacer.end
     return worker
 
 

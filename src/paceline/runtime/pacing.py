@@ -16,15 +16,19 @@ class Pacer:
         self._machine = cluster.workers[rank]
         self._pace = Pace(self._machine, seed, rank)
         self._links = (self._machine.link, cluster.server) if linked else ()
-        self._begun = False
+        self._timer: threading.Timer | None = None
 
     def begin(self) -> None:
         """Time in the cluster file counts from the first call."""
-        if not self._begun and self._machine.die is not None:
-            timer = threading.Timer(self._machine.die, os.kill, (os.getpid(), signal.SIGKILL))
-            timer.daemon = True
-            timer.start()
-        self._begun = True
+        if self._timer is None and self._machine.die is not None:
+            self._timer = threading.Timer(self._machine.die, os.kill, (os.getpid(), signal.SIGKILL))
+            self._timer.daemon = True
+            self._timer.start()
+
+    def end(self) -> None:
+        """The run is over, and the script may be saving its result."""
+        if self._timer:
+            self._timer.cancel()
 
     def __call__(self, contribution: Contribution, batches: float) -> None:
         """Both ways over the link are slept here, which to the others looks the same."""

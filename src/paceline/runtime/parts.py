@@ -22,12 +22,14 @@ class SharedParts:
         self._keep = keep
         self._model: str | None = None  # its digest at the end of the last pass
         self._options = kit.optimizers.options()
+        self._trained = self._trainable()
         self.known_edits: set[str] = set()
 
     def settle(self) -> None:
         """Whatever changes from now on is the script's edit."""
         self._model = self._kit.replica.digest()
         self.known_edits.clear()
+        self._trained = self._trainable()
         self._options = self._kit.optimizers.options()
 
     def initial_digests(self) -> dict[str, str]:
@@ -48,7 +50,8 @@ class SharedParts:
         edits = {
             "model": self._kit.replica.digest() != self._model,
             "optimizer": self._kit.loan.edited(),
-            "groups": any(self._kit.optimizers.changes(self._options)),
+            "groups": any(self._kit.optimizers.changes(self._options))
+            or self._trainable() != self._trained,
         }
         return [name for name, edited in edits.items() if edited or name in self.known_edits]
 

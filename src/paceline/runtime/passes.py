@@ -35,6 +35,7 @@ class Worker:
     evaluator: Evaluator | None = None
     pace: Callable[[Contribution, float], None] | None = None  # sets the time that a lease took
     on_lease: Callable[[], None] | None = None
+    on_exit: Callable[[], None] | None = None
     steps: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     attends: bool = False  # the loop body has asked which worker is main

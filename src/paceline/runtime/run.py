@@ -266,6 +266,8 @@ class Run:
         if worker.evaluator and session.is_main:
             worker.evaluator.now(worker.steps)
         session.reach_exit()
+        if worker.on_exit:
+            worker.on_exit()
         worker.kit.loan.end()
         if session.is_main and self._model_file:
             try:

@@ -51,7 +51,8 @@ class SandblasterPolicy(Policy):
         self._stop = math.inf  # the batch after this round's last
         self._width = 1
         self._loss = self._weight = 0.0  # of this round
-        self._losses: deque[float] = deque()  # of the updates that have yet to be measured
+        self._samples = 0
+        self._losses: deque[tuple[float, int]] = deque()  # of the updates yet to be measured
 
     def offer(self, worker: int, scene: Scene) -> Span | None:
         ledger = scene.ledger
@@ -68,17 +69,19 @@ class SandblasterPolicy(Policy):
         return len(scene.log.buffer) if scene.ledger.local else self._width
 
     def opened(self, scene: Scene) -> None:
-        self._stop, self._loss, self._weight = math.inf, 0.0, 0.0
+        self._stop, self._loss, self._weight, self._samples = math.inf, 0.0, 0.0, 0
 
     def contributed(self, lease: Lease, contribution: Contribution) -> None:
         self._loss += contribution.metrics.get("loss", 0.0)
         self._weight += contribution.weight
+        self._samples += contribution.samples
 
     def updated(self) -> None:
-        self._losses.append(self._loss / (self._weight or math.nan))
+        self._losses.append((self._loss / (self._weight or math.nan), self._samples))
 
     def measured(self, values: list[float]) -> list[float] | None:
-        return self._search.rule(self._losses.popleft(), values)
+        loss, samples = self._losses.popleft()
+        return self._search.rule(loss, values, samples)
 
     def summary(self) -> str | None:
         search = self._search
@@ -89,4 +92,4 @@ class SandblasterPolicy(Policy):
         if not ledger.local:
             self._stop = stop = ends[bisect_right(ends, ledger.next_batch)]
             self._width = stop - ledger.next_batch
-        self._loss = self._weight = 0.0
+        self._loss, self._weight, self._samples = 0.0, 0.0, 0
