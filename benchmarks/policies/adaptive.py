@@ -11,7 +11,7 @@ from benchmarks import common
 from benchmarks.policies import study
 from benchmarks.policies.study import Study, Trial, interval
 
-SECONDS = 50.0
+SECONDS = {"synthetic": 50.0, "mnist": 25.0, "cifar10": 50.0}
 SEARCH_SEED, FIRST_SEED = 100, 101  # the rule was developed on seeds below 10
 OPTIMIZERS = ("sgd", "momentum", "adamw")
 
@@ -47,7 +47,7 @@ class Climb:
     def trial(self, place: Place, seed: int) -> Trial:
         period = f":step={on_grid(place[1]):g}" if self.strategy == "smooth-switch" else ""
         strategy, rate = self.strategy + period, on_grid(place[0])
-        return Trial(self.task, strategy, rate, SECONDS, seed, self.optimizer)
+        return Trial(self.task, strategy, rate, SECONDS[self.task], seed, self.optimizer)
 
     def around(self) -> dict[Place, Trial]:
         rate, period = self.best
@@ -95,7 +95,7 @@ def main() -> None:
     options = parser.parse_args()
     runs, seeds = Study(options), range(FIRST_SEED, FIRST_SEED + options.seeds)
     common.table(
-        f"Simulated. Mean test accuracy over {SECONDS:g} s, with the rate and period chosen.",
+        "Simulated. Mean test accuracy over the run, with the rate and period chosen.",
         ["task", "optimizer", *STARTS, "lead over async", "over the best other"],
         [row for task in options.tasks for row in rows(runs, task, options.optimizers, seeds)],
     )
