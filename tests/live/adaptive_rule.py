@@ -17,7 +17,7 @@ def replay(name, log):
     epochs = [list(case.loader) for _ in range(replaying.EPOCHS)]
     n, buffer = start["workers"], torch.zeros_like(parameters_to_vector(parameters)).detach()
     k, lag, seen, length, spread = max(1, n / 8), 0.0, 0, 0.0, 0.0
-    block, last, in_block, ks = 0, None, 0, []
+    block, last, in_block, ks, row = 0, None, 0, [], 0
     foreseen, foreseen_lag = buffer, lag  # as of the last lease, so they stand still at the end
 
     def served():
@@ -52,6 +52,9 @@ def replay(name, log):
                 norm, drift = float(g.norm()), float(g @ (served() - read[worker]))
                 seen += 1
                 recent = max(1 / seen, 1 / (4 * n))
+                row = row + 1 if length and norm > 2 * length else 0
+                if row == max(8, n):
+                    length, row = 2 * length, 0
                 short = min(norm, 1.2 * length) if length else norm
                 length += recent * (short - length)
                 spread += recent * (drift**2 - spread)

@@ -38,12 +38,13 @@ def test_without_a_launcher_it_is_one_simulated_worker(tmp_path):
     torch.testing.assert_close(alone, run.finished().result, **CLOSE)
 
 
-def quadratic(rate, start, batches=1500, scale=1.0, silent=0):
-    """The loss is (w - x)^2 / 2 for x of mean 0. The first `silent` batches have no gradient."""
+def quadratic(rate, start, batches=1500, scale=1.0, silent=0, faint=0.0):
+    """The loss is (w - x)^2 / 2 for x of mean 0. The first `silent` batches count `faint`ly."""
     model = torch.nn.Linear(1, 20, bias=False).double()
     torch.nn.init.constant_(model.weight, start)
     x = torch.randn(batches, 20, 1, dtype=torch.float64)
-    loader = DataLoader(TensorDataset(x - x.mean(0), torch.arange(batches) >= silent))
+    weights = torch.where(torch.arange(batches) < silent, faint, 1.0)
+    loader = DataLoader(TensorDataset(x - x.mean(0), weights))
     with paceline.join(model, torch.optim.SGD(model.parameters(), rate / scale)) as run:
         for target, counts in run.batches(loader):
             loss = scale * counts * (model.weight - target).square().sum() / 2
@@ -79,8 +80,10 @@ def test_the_scale_of_the_loss_does_not_matter(tmp_path):
     assert ks == scaled_ks and far == pytest.approx(scaled_far, rel=1e-6)
 
 
-def test_gradients_of_zero_at_first_do_not_shorten_the_later_ones_for_good(tmp_path):
-    assert thresholds(tmp_path, machines(4), rate=0.1, start=5.0, batches=200, silent=50)[1] < 1
+@pytest.mark.parametrize("faint", [0.0, 1e-3])
+def test_small_gradients_at_first_do_not_shorten_the_later_ones_for_good(tmp_path, faint):
+    problem = {"rate": 0.1, "start": 5.0, "batches": 250, "silent": 50, "faint": faint}
+    assert thresholds(tmp_path, machines(4), **problem)[1] < 1
 
 
 def test_k_follows_deaths_and_joins(tmp_path):

@@ -117,7 +117,7 @@ def test_another_comparison_is_not_mixed_in(compare, tmp_path):
     assert compare()[0] == 0
     before = (tmp_path / "out" / "async" / "seed-1" / "settings.json").read_text()
     status, _, said = compare(f"{USUAL} --for 1s")
-    assert status == 2 and "another duration" in said
+    assert status == 2 and "other settings (duration)" in said
     with (tmp_path / "train.py").open("a") as script:
         script.write("# edited\n")
     status, _, said = compare()
@@ -141,3 +141,17 @@ def test_a_folder_of_other_things_is_left_alone(compare, tmp_path):
     notes.write_text("mine")
     status, _, said = compare()
     assert status == 2 and "is in the way" in said and notes.read_text() == "mine"
+
+
+def test_a_failure_after_training_is_tried_again_and_the_script_exits_properly(compare, tmp_path):
+    with (tmp_path / "train.py").open("a") as script:
+        script.write(
+            "import atexit\n"
+            "sys.kept = open('unclosed', 'a')\n"
+            "atexit.register(print, 'bye', file=sys.kept)\n"
+            "sys.exit(3)\n"
+        )
+    for attempt in (1, 2):
+        status, _, said = compare("--cluster lab.toml --strategy async --seeds 1 --out out")
+        assert status == 1 and "exited with 3" in said
+        assert (tmp_path / "unclosed").read_text() == "bye\n" * attempt

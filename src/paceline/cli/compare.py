@@ -51,7 +51,7 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--out",
         metavar="DIR",
-        help="the folder for the runs and their report (default: runs/compare-SCRIPT)",
+        help="the folder for the runs and their report (default: runs/compare-SCRIPT-CLUSTER)",
     )
     parser.add_argument(
         "--metric",
@@ -100,7 +100,8 @@ def _plan(options: argparse.Namespace, view: View) -> tuple[Path, dict[str, list
         raise UsageError(f"--strategy {max(names, key=names.count)} is given twice. Keep one.")
     base = flags.make_job(options, *flags.script_of(options, "compare"))
     script = base.program.rpartition(".")[2] if base.is_module else Path(base.program).stem
-    folder = Path(base.out or f"runs/compare-{script}").absolute()
+    setting = Path(options.cluster).stem if options.cluster else base.workers
+    folder = Path(base.out or f"runs/compare-{script}-{setting}").absolute()
 
     def jobs(base: Job) -> dict[str, list[Job]]:
         return {

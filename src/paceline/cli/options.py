@@ -3,6 +3,7 @@
 import argparse
 import os
 import secrets
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -109,6 +110,12 @@ def script_of(options: argparse.Namespace, verb: str) -> tuple[str, bool, list[s
     if not options.m and not Path(program).is_file():
         hint = " Leave out the interpreter." if program.startswith("python") else ""
         raise UsageError(f"there is no script {program}.{hint}")
+    for flag in ("--strategy", "--cluster"):
+        if any(word.partition("=")[0] == flag for word in arguments):
+            print(
+                f"paceline: {flag} follows the script's name, so it goes to the script",
+                file=sys.stderr,
+            )
     return program, options.m, arguments
 
 

@@ -47,6 +47,10 @@ def describe(kind: Any) -> list[tuple[str, str]]:
     """Each option with its default, and what the `Args` of the docstrings say of it."""
     documents = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in kind.__mro__[::-1])
     meanings = dict(re.findall(r"^    (\w+): (.*(?:\n        .*)*)", documents, re.MULTILINE))
+    for name, hint in typing.get_type_hints(kind).items():
+        for each in _alternatives(hint):
+            if name in meanings and typing.get_origin(each) is Literal:
+                meanings[name] += f" ({', '.join(typing.get_args(each))})"
     return [
         (
             f"{field.name}={'...' if field.default is None else str(field.default).lower()}",

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from paceline.core.spec import suggest
 from paceline.errors import UsageError
 from paceline.report import statistics
@@ -22,10 +24,13 @@ def comparison(runs: Mapping[str, Sequence[RunRecord]], metric: str | None) -> l
     horizon = max(run.limit or run.duration for run in records)
 
     def curve(run: RunRecord) -> Curve:
-        return run.evaluations.get(metric, run.training_loss)
+        nothing = Curve(*np.empty((3, 0)))
+        return (
+            run.training_loss if metric == TRAINING_LOSS else run.evaluations.get(metric, nothing)
+        )
 
     def final(run: RunRecord) -> float:
-        if metric in run.evaluations:
+        if metric != TRAINING_LOSS:
             return statistics.final_value(curve(run))
         values = run.training_loss.values  # one update's is too noisy
         return float(values[-max(1, len(values) // 20) :].mean()) if len(values) else math.nan
@@ -35,7 +40,7 @@ def comparison(runs: Mapping[str, Sequence[RunRecord]], metric: str | None) -> l
         for name, group in runs.items()
     }
     first = next(iter(runs))
-    rows = [["strategy", "runs", "seconds", "samples/s", "staleness", "final", "mean", "lead"]]
+    rows = [["strategy", "runs", "seconds", "samples/s", "staleness", "final", "mean", "gap"]]
     for name, group in runs.items():
         paired = [seed for seed in means[name] if seed in means[first]]
         lead = statistics.mean_interval(means[name][seed] - means[first][seed] for seed in paired)
@@ -56,12 +61,19 @@ def comparison(runs: Mapping[str, Sequence[RunRecord]], metric: str | None) -> l
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in rows
     ]
-    return [
-        *lines,
+    better = "lower" if statistics.lower_is_better(metric) else "higher"
+    lines += [
         "",
-        f"Simulated. final and mean are of {metric}; mean is over the first {horizon:.4g} s.",
-        f"lead is mean minus that of {first} on the same seeds. Intervals are 95%, over seeds.",
+        f"Simulated. final and mean are of {metric}, and {better} is better.",
+        f"mean is over the first {horizon:.4g} s, and a run that ends sooner holds its last value.",
+        f"gap is mean minus that of {first} on the same seeds. Intervals are 95%, over seeds.",
+        "All had the same learning rate, though each strategy has a best one of its own.",
     ]
+    if (longest := max(run.duration for run in records)) < horizon / 2:
+        lines.append(
+            f"The script ended within {longest:.3g} s. Give it more epochs, or less --for."
+        )
+    return lines
 
 
 def _mean(values: list[float], style: str) -> str:

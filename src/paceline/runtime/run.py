@@ -18,6 +18,7 @@ from paceline.runtime.feed import DatasetFeed, Feed, LocalFeed, prefetch_depth
 from paceline.runtime.passes import Pass, Worker
 from paceline.state.saving import save_model
 
+_MOST_IDLE_CALLS = 100_000  # more than any loop over a range of epochs would make
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
 
 
@@ -33,6 +34,7 @@ class Run:
         self._closed = False
         self._pass: Pass | None = None
         self._epoch = 0
+        self._idle_calls = 0  # of `batches`, since the run was stopped
         self._last_epoch: int | None = None  # known inside a loop over `epochs`
         self._multiples: dict[object, int] = {}  # for each call of `every`, the last one seen
 
@@ -62,6 +64,13 @@ class Run:
         self._settle()
         return dict(self._worker.metrics)
 
+    @property
+    def stopped(self) -> bool:
+        """Whether the run has been ended, so that `batches` has nothing more to yield."""
+        if not (self._pass and not self._pass.left) and self._open:
+            self._rest()
+        return self._session.stopped
+
     def epochs(self, epochs: int | range) -> Iterator[int]:
         """Yield the numbers of the run's epochs, until they end or some worker calls `stop`."""
         if not isinstance(epochs, range):
@@ -86,6 +95,12 @@ class Run:
                 to one. Its batches are not split, and are lost with the worker.
         """
         self._require_open()
+        self._idle_calls += self._session.stopped
+        if self._idle_calls > _MOST_IDLE_CALLS:
+            raise UsageError(
+                "the run has been stopped, and the script keeps asking for batches. Loop over "
+                "run.epochs, or end the loop when run.stopped is true."
+            )
         _whole(epochs, "epochs=", least=1)
         if weight is not None and not callable(weight):
             raise UsageError("weight= must be a function from a batch to a number.")

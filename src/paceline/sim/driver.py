@@ -68,6 +68,11 @@ def _unfinished(job: Job, place: placement.Simulation) -> str | None:
         return "the script ended before it reached paceline.join"
     if outcome is None:
         return "the script ended without coming to the end of its with paceline.join block"
+    if job.duration and place.world.now >= job.duration and not place.world.coordinator.steps:
+        return (
+            f"no update was made in {job.duration:g} s. Raise --for, or check the times of the "
+            "cluster: one without a unit is in seconds"
+        )
     if outcome.failure is None and job.model_file and not job.model_file.exists():
         return f"training finished, but {job.model_file} was not written"
     return outcome.failure

@@ -40,6 +40,10 @@ def with_batch_seconds(job: Job, view: View, again: bool = False) -> Job:
         with suppress(OSError, ValueError):
             seconds = float(path.read_text())
     if not 0 < seconds < float("inf"):
+        view.note(
+            "starting the script once beforehand, to time its batches. If it cannot be started "
+            "twice, state compute in a cluster file"
+        )
         seconds = _measure(job)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,13 +3,17 @@
 A trial writes to a hidden folder, which takes the job's own name only when the trial has ended.
 """
 
+import atexit
 import fcntl
+import gc
 import importlib
+import io
 import json
 import os
 import shutil
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +31,7 @@ from paceline.report.view import View
 from paceline.sim.driver import simulate
 
 _LAST_LINES = 12
+_FAILED = "failed"  # an empty file, since a script can fail after its model has been saved
 
 
 def run_trials(folder: Path, jobs: Sequence[Job], view: View, processes: int) -> list[Job]:
@@ -37,7 +42,10 @@ def run_trials(folder: Path, jobs: Sequence[Job], view: View, processes: int) ->
     with _locked(folder):
         waiting = [job for job in jobs if not _finished(job)]
         if len(waiting) < len(jobs):
-            view.note(f"{len(jobs) - len(waiting)} of {len(jobs)} runs were finished before")
+            view.note(
+                f"{len(jobs) - len(waiting)} of {len(jobs)} runs were finished before. If a file "
+                "that the script reads or imports has changed since, choose another --out"
+            )
         if waiting:
             _load_torch(min(processes, len(waiting)))
         running: dict[int, Job] = {}
@@ -51,7 +59,7 @@ def run_trials(folder: Path, jobs: Sequence[Job], view: View, processes: int) ->
                 if (job := running.pop(pid, None)) is None:
                     continue
                 kill_group(pid)
-                said = _keep(job)
+                said = _keep(job, failed=bool(status))
                 name = Path(job.out or "").relative_to(folder)
                 done = f"[{len(jobs) - len(waiting) - len(running)}/{len(jobs)}]"
                 view.note(f"{done} {name} {_ending(status)}")
@@ -72,7 +80,7 @@ def stored_settings(job: Job) -> dict[str, object] | None:
     """Those of the finished run in the job's folder, if there is one."""
     try:
         folder = Path(job.out or "")
-        if (folder / "model.safetensors").exists():
+        if (folder / "model.safetensors").exists() and not (folder / _FAILED).exists():
             return dict(json.loads((folder / "settings.json").read_text()))
     except (OSError, ValueError, TypeError):
         pass
@@ -86,10 +94,10 @@ def _finished(job: Job) -> bool:
         return False
     for key, value in settings_of(job).items():
         if stored.get(key) != value:
-            what = "another version of the script" if key == "digest" else f"another {key}"
+            what = "another version of the script" if key == "digest" else f"other settings ({key})"
             raise UsageError(
                 f"{job.out} holds a run with {what}, so this is not the same comparison. Choose "
-                "another --out, or remove that one."
+                "another --out, or remove the whole of the old one."
             )
     return True
 
@@ -150,6 +158,8 @@ def _be_trial(job: Job, parent: int) -> NoReturn:
     status = 1
     try:
         bind_to(parent)
+        atexit._clear()
+        gc.freeze()  # what the parent has made is not this process's to flush
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         with open(Path(job.out or "", "output.log"), "w", buffering=1, errors="replace") as output:
             os.dup2(output.fileno(), 1)
@@ -157,19 +167,32 @@ def _be_trial(job: Job, parent: int) -> NoReturn:
             sys.stdout = sys.stderr = output
             try:
                 status = simulate(job, View())
+                _tidy_up()
             except BaseException:
                 traceback.print_exc()
     finally:
         os._exit(status)
 
 
-def _keep(job: Job) -> list[str]:
+def _tidy_up() -> None:
+    """What the interpreter would do for the script at its exit."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            with suppress(OSError, ValueError):
+                each.flush()
+
+
+def _keep(job: Job, failed: bool) -> list[str]:
     """Give an ended trial's folder its name, if it trained at all. Returns what it printed."""
     hidden, said = _hidden(job), []
     with suppress(OSError):
         said = (hidden / "output.log").read_text(errors="replace").splitlines()
     if (hidden / "settings.json").exists():
         (hidden / "output.log").rename(hidden / "logs" / "worker-0.log")
+        if failed:
+            (hidden / _FAILED).touch()
         shutil.rmtree(job.out or "", ignore_errors=True)  # an earlier failure
         hidden.rename(job.out or "")
     else:

@@ -11,7 +11,8 @@ the gradient at w' is g (1 + lambda g.(w' - w)): delay compensation (Zheng et al
 whole outer product, which is one number for each gradient. Lambda is set by the spread of that
 number, so it suits any scale of the loss.
 
-Outliers. A gradient is shortened to little more than the running mean of their lengths.
+Outliers. A gradient is shortened to little more than the running mean of their lengths. That
+mean rises slowly, so it is doubled whenever a whole row of gradients is more than twice as long.
 """
 
 import math
@@ -26,6 +27,7 @@ _RATE = 0.001  # by which log K moves for each gradient of a block, at a cosine 
 _FULL_BLOCK = 25  # gradients, beyond which a larger block moves K no further
 _COMPENSATION = 0.7  # the change in a gradient's factor, for a drift of usual size
 _LONGEST = 1.2  # times the usual length
+_SHORTEST_ROW = 8  # gradients. With more workers it is one of each
 _MEMORY = 4  # gradients of each worker, behind the running means
 
 
@@ -58,6 +60,7 @@ class AdaptivePolicy(Policy):
         self._workers = 1
         self._seen = 0
         self._length = 0.0  # the running mean, after shortening
+        self._long_ones = 0  # in a row
         self._drift_squared = 0.0  # the running mean
         self._block = 0  # gradients in the one that is open
         self._unmeasured: deque[float] = deque()  # the rate for each block that has been closed
@@ -89,8 +92,7 @@ class AdaptivePolicy(Policy):
             return 1 / self._k
         self._seen += 1
         recent = 1 / min(self._seen, _MEMORY * self._workers)
-        shortened = min(length, _LONGEST * (self._length or length))
-        self._length += recent * (shortened - self._length)
+        shortened = self._shorten(length, recent)
         self._drift_squared += recent * (drift * drift - self._drift_squared)
         usual = math.sqrt(self._drift_squared)
         compensation = min(2.0, max(0.0, 1 + _COMPENSATION * drift / usual)) if usual else 1.0
@@ -108,6 +110,14 @@ class AdaptivePolicy(Policy):
         rate, lengths = self._unmeasured.popleft(), math.sqrt(this * last)
         if 0 < lengths < math.inf:
             self._set_k(self._k * math.exp(-rate * product / lengths))
+
+    def _shorten(self, length: float, recent: float) -> float:
+        self._long_ones = self._long_ones + 1 if length > 2 * self._length > 0 else 0
+        if self._long_ones >= max(_SHORTEST_ROW, self._workers):
+            self._length, self._long_ones = 2 * self._length, 0
+        shortened = min(length, _LONGEST * (self._length or length))
+        self._length += recent * (shortened - self._length)
+        return shortened
 
     def _set_k(self, k: float) -> None:
         self._k = max(1.0, _LEAST_K * self._workers, min(k, self._workers))

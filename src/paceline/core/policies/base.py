@@ -156,9 +156,10 @@ class Relaxed(Strategy):
     """A strategy that admits stale gradients.
 
     Args:
-        max_staleness: a staler gradient is thrown away, and its batch is computed again.
+        max_staleness: a staler gradient is thrown away, and its batch is computed again. By
+            default none is.
         look_ahead: workers compute on the weights that momentum will have reached by the time
-            their gradients are applied.
+            their gradients are applied. Not under hogwild.
     """
 
     max_staleness: int | None = None
