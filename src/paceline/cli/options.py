@@ -10,6 +10,7 @@ from pathlib import Path
 from paceline.cluster import units
 from paceline.cluster.description import Cluster
 from paceline.cluster.file import MOST_WORKERS, read_cluster
+from paceline.codecs import as_codec
 from paceline.core.policies import as_strategy
 from paceline.errors import UsageError
 from paceline.launch.job import Job
@@ -37,6 +38,12 @@ def add_cluster_flags(parser: argparse.ArgumentParser, workers: int, simulated: 
         default=1,
         metavar="N",
         help="how many parameter servers share the model, if the strategy uses any (default: 1)",
+    )
+    parser.add_argument(
+        "--compress",
+        metavar="SPEC",
+        help="a codec that `paceline strategies` lists, as in top-k:ratio=0.01, or none (default: "
+        "the script's, or none)",
     )
     parser.set_defaults(usual_workers=workers, simulated=simulated)
 
@@ -126,9 +133,10 @@ def make_job(
     given = vars(options)
     if given.get("strategy") is not None:
         as_strategy(options.strategy)  # to refuse it before anything starts
+    as_codec(options.compress)
     cluster = _cluster_of(options)
     out = given.get("out")
-    names = ("strategy", "timeout", "stagger", "duration", "evaluate_every")
+    names = ("strategy", "compress", "timeout", "stagger", "duration", "evaluate_every")
     return Job(
         program=program,
         is_module=is_module,

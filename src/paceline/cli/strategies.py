@@ -5,6 +5,8 @@ import shutil
 import textwrap
 from typing import Any
 
+from paceline.codecs import CODECS
+from paceline.codecs.base import Codec
 from paceline.core import spec
 from paceline.core.policies import STRATEGIES
 from paceline.core.policies.base import Relaxed, Strategy
@@ -13,8 +15,8 @@ from paceline.core.policies.base import Relaxed, Strategy
 def register(commands: Any) -> None:
     parser = commands.add_parser(
         "strategies",
-        help="list the strategies and their options",
-        description="List every strategy, when to use it, and its options with their defaults.",
+        help="list the strategies and codecs, with their options",
+        description="List every strategy and codec, when to use it, and its options with their defaults.",
         allow_abbrev=False,
     )
     parser.add_argument("name", nargs="?", metavar="NAME", help="show this one alone")
@@ -24,8 +26,9 @@ def register(commands: Any) -> None:
 def execute(options: argparse.Namespace) -> int:
     width = max(60, min(100, shutil.get_terminal_size().columns))
     if options.name:
-        kind = spec.find(options.name.partition(":")[0], STRATEGIES, "strategy")
-        print(_entry(kind, width, common=True))
+        every: dict[str, Any] = {**STRATEGIES, **CODECS}
+        found: Any = spec.find(options.name.partition(":")[0], every, "strategy or codec")
+        print(_entry(found, width, common=True))
         return 0
     print("Write one as NAME:option=value,... for --strategy, or for join's strategy=.\n")
     for kind in STRATEGIES.values():
@@ -33,10 +36,13 @@ def execute(options: argparse.Namespace) -> int:
     relaxed = [name for name, kind in STRATEGIES.items() if issubclass(kind, Relaxed)]
     print(textwrap.fill(f"Further options of {', '.join(relaxed)}:", width))
     print("\n".join(_option(*item, width) for item in spec.describe(Relaxed)))
+    print("\nCodecs, for --compress or for join's compress=:")
+    for codec in CODECS.values():
+        print("\n" + _entry(codec, width, common=True))
     return 0
 
 
-def _entry(kind: type[Strategy], width: int, common: bool) -> str:
+def _entry(kind: type[Strategy | Codec], width: int, common: bool) -> str:
     summary = (kind.__doc__ or "").partition("\n")[0]
     lines = [kind.name]
     for text in (summary, f"Use it when {kind.use}."):

@@ -188,6 +188,7 @@ class Coordinator:
             strategy=self._strategy,
             options=settings.options,
             exchange=settings.exchange,
+            codec=settings.codec,
             clip_norm=settings.clip_norm,
             workers=len(self.team.members),
             servers=len(self._servers),
@@ -204,7 +205,8 @@ class Coordinator:
         sites = {worker: self._hellos[worker].site for worker in self.team.live}
         if settings.exchange == "shared":
             return SharedRoute(self.team, self.out, sites)
-        return AllreduceRoute(self.team, self.out, sites, settings.options["overlap"])
+        overlap = settings.options["overlap"] and settings.codec is None
+        return AllreduceRoute(self.team, self.out, sites, overlap)
 
     def _wake(self, meeting: Meeting) -> None:
         """Let the main worker run its code between passes, and the others once it is through.

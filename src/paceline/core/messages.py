@@ -68,6 +68,7 @@ class Settings(Struct, frozen=True):
     exchange: ExchangeName
     clip_norm: float | None = None
     scaler: dict[str, float] | None = None
+    codec: str | None = None
 
 
 class Plan(Struct, frozen=True):
@@ -177,7 +178,8 @@ class Contribution(Message):
     busy: float = 0.0  # seconds
     waited: float = 0.0  # seconds, before this lease
     fetching: float = 0.0  # seconds from the grant to the start of the work, if that is known
-    sent: int = 0  # bytes of tensors
+    batches: float = 0.0  # the lease's size, in whole loader batches
+    sent: int = 0  # bytes
     received: int = 0
     # Inner products of the staged gradient, for a strategy that probes:
     squared: float = 0.0  # with itself

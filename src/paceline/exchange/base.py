@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from paceline.codecs.base import Codec
 from paceline.core.messages import Contribution, Grant
 from paceline.core.policies.base import Strategy
 from paceline.state.gradients import Gradients
@@ -27,6 +28,25 @@ class Kit:
     clip_norm: float | None
     overlap: bool
     strategy: Strategy
+    codec: Codec | None = None
+    coded_replies: bool = False  # servers answer through the codec
+
+    @property
+    def deviates(self) -> bool:
+        """Whether workers compute on other weights than the committed ones."""
+        return self.strategy._deviates or self.coded_replies
+
+    @property
+    def update_clip(self) -> float | None:
+        """The largest norm of an update, unless the workers clip before their own momentum."""
+        return None if self.codec and self.codec._takes_momentum else self.clip_norm
+
+    def step(self, gradients: Mapping[int, Tensor]) -> None:
+        by_parameter = {self.replica.parameters[i]: value for i, value in gradients.items()}
+        if self.codec and self.codec._takes_momentum:
+            self.optimizers.step_without_momentum(by_parameter)
+        else:
+            self.optimizers.step(by_parameter)
 
 
 class Exchange(ABC):
@@ -88,8 +108,7 @@ class Exchange(ABC):
 
 def step_whole(kit: Kit, gradients: Mapping[int, Tensor]) -> None:
     """Clip a mean gradient in place, and step this process's own optimizers with it."""
-    if kit.clip_norm is not None:
+    if kit.update_clip is not None:
         values = list(gradients.values())
-        scale_all_(values, clip_factor(total_squared_norm(values), kit.clip_norm))
-    parameters = kit.replica.parameters
-    kit.optimizers.step({parameters[index]: gradient for index, gradient in gradients.items()})
+        scale_all_(values, clip_factor(total_squared_norm(values), kit.update_clip))
+    kit.step(gradients)

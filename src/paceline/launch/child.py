@@ -47,6 +47,7 @@ def main(birth: Birth, fds: list[int]) -> None:
         listener=sockets[1] if len(sockets) > 1 else None,
         cluster=job.cluster,
         seed=job.seed,
+        compress=job.compress,
     )
     pid = os.getpid()
     try:

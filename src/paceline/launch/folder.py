@@ -28,6 +28,7 @@ def settings_of(job: Job) -> dict[str, Any]:
         "workers": job.workers,
         "servers": job.servers,
         "strategy": job.strategy,
+        "compress": job.compress,
         "seed": job.seed,
         "timeout": job.timeout,
         "simulated": job.simulated,

@@ -17,6 +17,7 @@ class Job(Struct, frozen=True, kw_only=True):
     workers: int
     servers: int = 1  # if the strategy uses any
     strategy: str | None = None
+    compress: str | None = None
     seed: int
     timeout: float = 30.0
     stagger: bool = False

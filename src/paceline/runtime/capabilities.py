@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torch import nn
-from torch.optim import LBFGS, SparseAdam
+from torch.optim import LBFGS, SGD, SparseAdam
 
+from paceline.codecs.pairings import why_not
 from paceline.core.messages import ExchangeName
 from paceline.core.policies import Sandblaster
 from paceline.errors import UsageError
@@ -115,14 +116,40 @@ LIMITS = (
 )
 
 
+def _plain_sgd(kit: Kit) -> bool:
+    members = kit.optimizers.members
+    usual = not (_sets(kit, "dampening") or _sets(kit, "maximize"))
+    return kit.optimizers.stock and usual and all(type(member) is SGD for member in members)
+
+
+def _codec_refusal(kit: Kit, exchange: ExchangeName) -> str | None:
+    if kit.codec is None:
+        return None
+    if reason := why_not(kit.codec, kit.strategy, exchange):
+        return f"{kit.codec.name} does not go with {kit.strategy}: {reason}"
+    if any(parameter.is_complex() for parameter in kit.replica.parameters):
+        return "codecs need real parameters. Store complex ones with torch.view_as_real."
+    sparse = any(layer.sparse for layer in _embeddings(kit))
+    if kit.codec._takes_momentum and (sparse or not _plain_sgd(kit)):
+        return (
+            f"{kit.codec.name} applies the momentum itself, so it needs torch.optim.SGD without "
+            "dampening, maximize or hooks, and dense gradients. Use top-k, which suits any."
+        )
+    return None
+
+
 def choose_exchange(kit: Kit, servers: int, remarks: list[str]) -> ExchangeName:
     """The first exchange that the strategy allows and the table does not refuse."""
     kit.replica.require_separable()
-    refusal = ""
+    refusals = []
     for exchange in kit.strategy._exchanges():
         setting = _SERVERS[servers > 1] if exchange == "server" else exchange
         limits = [limit for limit in LIMITS if setting in limit.settings and limit.applies(kit)]
         if refusal := next((limit.text for limit in limits if limit.refused), ""):
+            refusals.append(refusal)
+            continue
+        if unfit := _codec_refusal(kit, exchange):
+            refusals.append(unfit)
             continue
         remarks += [limit.text for limit in limits]
         if exchange == "allreduce" and servers > 1:
@@ -130,4 +157,4 @@ def choose_exchange(kit: Kit, servers: int, remarks: list[str]) -> ExchangeName:
                 "--servers has no effect on allreduce. For servers, use sync:via=server."
             )
         return exchange
-    raise UsageError(refusal)
+    raise UsageError(refusals[-1])

@@ -1,5 +1,6 @@
 """`join`: check what the script has built, and take this process's place in the run."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from paceline.codecs import as_codec
 from paceline.core import messages as m
 from paceline.core.policies import as_strategy
 from paceline.core.policies.base import Strategy
@@ -47,6 +49,7 @@ def join(
     optimizer: Optimizer | Sequence[Optimizer],
     *,
     strategy: str | Strategy | None = None,
+    compress: str | None = None,
     batch_scheduler: Any = None,
     keep: Mapping[str, Any] | None = None,
     clip_norm: float | None = None,
@@ -64,6 +67,8 @@ def join(
         optimizer: one, or a list that is stepped together.
         strategy: a spec such as "smooth-switch:step=500", or an object such as `Async()`. The
             default is "sync". The launcher's `--strategy` wins over it.
+        compress: a codec's spec, such as "top-k:ratio=0.01". The launcher's `--compress` wins over
+            it. It has no effect without a launcher.
         batch_scheduler: one, or a list, stepped for every committed loader batch.
         keep: dicts, or objects with `state_dict()`, that every worker takes from the main one
             between epochs, so that a successor can carry on.
@@ -90,18 +95,22 @@ def join(
     remarks = []
     if strategy is not None and chosen != own:
         remarks.append(f"--strategy {chosen} takes the place of the script's {own}")
+    own_codec = as_codec(compress)
+    codec = as_codec(place.compress or compress) if place else None
+    if place and own_codec and codec != own_codec:
+        remarks.append(f"--compress {place.compress} takes the place of the script's {own_codec}")
     chosen = chosen._resolved(_learning_rate(optimizers))
     options = chosen._options()
     clip_norm = None if clip_norm is None else float(clip_norm)
     loan, overlap = StateLoan(optimizers.members), options.get("overlap", True)
-    kit = Kit(replica, optimizers, Gradients(replica), loan, clip_norm, overlap, chosen)
+    kit = Kit(replica, optimizers, Gradients(replica), loan, clip_norm, overlap, chosen, codec)
     exchange: m.ExchangeName = "local"
     if place or chosen._needs_server:
         servers = place.servers if isinstance(place, Placement) else 1
         exchange = capabilities.choose_exchange(kit, servers, remarks)
-    settings = m.Settings(
-        chosen.name, options, exchange, clip_norm, scaler.state_dict() if scaler else None
-    )
+    kit = dataclasses.replace(kit, coded_replies=bool(codec) and exchange == "server")
+    scale = scaler.state_dict() if scaler else None
+    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, codec and str(codec))
     if place:
         place.joined = True
     if isinstance(place, Placement):
@@ -158,7 +167,8 @@ def _launched(
 ) -> Worker:
     shared = settings.exchange == "shared"
     guards = Guards(kit, scaler, False, shared)
-    hello = m.Hello(place.address, _traits(kit, settings, keep), settings, _site(kit.replica))
+    site = m.Site(str(place.address)) if kit.codec else _site(kit.replica)  # it shares no memory
+    hello = m.Hello(place.address, _traits(kit, settings, keep), settings, site)
     if place.address < 0:
         serve(place, kit, hello)
         raise SystemExit(0)
@@ -195,6 +205,10 @@ def _connect(place: Placement, kit: Kit, hello: m.Hello) -> tuple[Link, Exchange
     if settings.exchange == "shared":
         return link, SharedExchange(kit, link, place.address)
     algorithm = settings.options["algorithm"]
+    if kit.codec:
+        from paceline.exchange.coded.worker import CodedExchange
+
+        return link, CodedExchange(kit, link, place.address, algorithm, place.timeout)
     return link, AllreduceExchange(kit, link, place.address, algorithm, place.timeout)
 
 
@@ -232,6 +246,7 @@ def _traits(kit: Kit, settings: m.Settings, keep: Mapping[str, Any]) -> dict[str
     traits = {
         "paceline's version": __version__,
         "strategy": f"{settings.strategy} {settings.options} through {settings.exchange}",
+        "codec": str(settings.codec),
         "clip_norm": str(settings.clip_norm),
         "scaler": str(settings.scaler),
         "keep": str(sorted(map(str, keep))),

@@ -64,7 +64,7 @@ class Pass:
         self._grant = Grant(None, 0, 0, {})
         self._resuming = False  # the lease has yet to be given the worker's own buffers
         alone = type(worker.exchange) is LocalExchange  # with nothing to look ahead of
-        self._deviates = worker.kit.strategy._deviates and not alone
+        self._deviates = worker.kit.deviates and not alone
         self._own: list[Tensor] = []  # the tensors to compute on, while the committed are shown
         self._gradients_when_shown: list[object] = []
 
@@ -118,7 +118,7 @@ class Pass:
             if self._own and self._gradient_stamps() != self._gradients_when_shown:
                 raise UsageError(
                     "run.every loaded the committed weights before backward(), and under "
-                    f"{self._worker.kit.strategy} a piece must be computed on others. Call "
+                    "this strategy or codec a piece must be computed on others. Call "
                     "run.every after run.step."
                 )
             self._count_piece(metrics)
@@ -243,10 +243,11 @@ class Pass:
             held, weights = worker.kit.gradients.held, worker.kit.replica.committed
             contribution.squared = inner(held, held)
             contribution.read = inner(held, dict(enumerate(weights)))
+        if span and (contribution.samples or contribution.skipped):
+            contribution.batches = self._feed.batches_in(span)
         worker.exchange.count_bytes(contribution)
-        if worker.pace and span:
-            worked = contribution.samples or contribution.skipped
-            worker.pace(contribution, self._feed.batches_in(span) if worked else 0.0)
+        if worker.pace:
+            worker.pace(contribution, contribution.batches)
         worker.exchange.submit(contribution)
 
     def _await_lease(self) -> None:

@@ -28,6 +28,7 @@ class Placement:
     listener: socket.socket | None  # the coordinator's, in the process that is to hold it
     cluster: Cluster | None = None  # whose delays the workers are to have
     seed: int = 0
+    compress: str | None = None  # from the command line
     joined: bool = False
 
 
@@ -38,6 +39,7 @@ class Simulation:
     world: "World"
     strategy: str | None  # from the command line
     model_file: Path | None
+    compress: str | None = None
     joined: bool = False
 
 

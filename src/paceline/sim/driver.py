@@ -26,7 +26,7 @@ def simulate(job: Job, view: View) -> int:
     """
     folder = RunFolder(Path(job.out), job) if job.out else None
     world = ObservedWorld(job, view, folder)
-    place = placement.Simulation(world, job.strategy, job.model_file)
+    place = placement.Simulation(world, job.strategy, job.model_file, job.compress)
     with ExitStack() as stack:
         if folder:
             stack.callback(lambda: folder.close(trained=world.coordinator.steps > 0))

@@ -114,7 +114,7 @@ class _Stopwatch(World):
 
 if __name__ == "__main__":
     _job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
-    placement.current = placement.Simulation(_Stopwatch(int(sys.argv[1])), "async", None)
+    placement.current = placement.Simulation(_Stopwatch(int(sys.argv[1])), "async", None, "none")
     try:
         run_script(_job)
     except Exception as _error:

@@ -78,6 +78,20 @@ class Optimizers:
         for parameter in gradients:
             parameter.grad = None
 
+    def step_without_momentum(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        """For SGD and gradients that have had their momentum. Weight decay keeps its own."""
+        decaying = {}
+        for group in self.groups:
+            for parameter in group["params"]:
+                if parameter in gradients and group["weight_decay"]:
+                    decaying[parameter] = torch.zeros_like(parameter)
+        if decaying:
+            self.step(decaying)
+        for group in self.groups:
+            for parameter in group["params"]:
+                if parameter in gradients:
+                    parameter.data.add_(gradients[parameter], alpha=-float(group["lr"]))
+
     def schedule(self, steps: int) -> None:
         """Bring the batch schedulers to `steps` committed batches."""
         if self.schedulers:

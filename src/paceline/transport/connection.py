@@ -66,6 +66,7 @@ class Connection:
         self.fd = sock.fileno()
         self.destination: Destination = lambda message: ()
         self.received = 0  # bytes
+        self.queued = 0
         self._unsent: deque[memoryview] = deque()
         self._unparsed = bytearray()
         self._message: Message | None = None  # whose payload is arriving
@@ -76,6 +77,7 @@ class Connection:
         header = _encode(message)
         size = sum(map(len, payload))
         head = _PREFIX.pack(len(header), size) + header + bytes(_padding(len(header), size))
+        self.queued += len(head) + size
         self._unsent.append(memoryview(head))
         self._unsent.extend(filter(len, payload))
 

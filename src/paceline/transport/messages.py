@@ -27,6 +27,7 @@ class Push(Message):
     indices: list[int]
     contribution: Contribution | None = None
     sparse: Blob = field(default_factory=list)
+    coded: dict[int, bytes] = field(default_factory=dict)
 
 
 class Pull(Message):
@@ -34,6 +35,13 @@ class Pull(Message):
 
     indices: list[int]
     grant: Grant | None = None
+    deltas: list[dict[int, bytes]] = field(default_factory=list)  # to add to the last weights
+
+
+class Sounding(Message):
+    """Filler, to time the link. The answer is an empty one."""
+
+    filler: bytes = b""
 
 
 class FetchState(Message):

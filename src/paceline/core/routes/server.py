@@ -36,15 +36,18 @@ class ServerRoute(Route):
         self._judge = judge
         self._measures: dict[int, dict[int, list[float]]] = {}  # by version, then by server
         self._servers = [server_address(index) for index in range(servers)]
-        self._staged_at: dict[int, list[float]] = {}  # by worker: `present`, from each shard so far
+        self._staged_at: dict[int, list[Contribution]] = {}  # by worker, from each shard so far
         self._norms: dict[int, float] = {}
 
     def receive(self, sender: int, message: Message) -> Contribution | None:
         if isinstance(message, Contribution):
             parts = self._staged_at.setdefault(message.worker, [])
-            parts.append(message.present)
+            parts.append(message)
             if len(parts) == len(self._servers):
-                message.present = sum(self._staged_at.pop(message.worker))
+                for part in self._staged_at.pop(message.worker)[:-1]:
+                    message.present += part.present
+                    message.sent += part.sent
+                    message.received += part.received
                 return message
         elif isinstance(message, Norm):
             self._norms[sender] = message.squared

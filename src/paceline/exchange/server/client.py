@@ -4,12 +4,17 @@ import select
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from time import perf_counter
 
+import torch
+from msgspec.structs import replace
 from torch import Tensor
 
+from paceline.codecs import decoding
 from paceline.core.messages import Contribution, Grant, Message, Peek, Remark
 from paceline.errors import ProtocolError, RunFailed
 from paceline.exchange.base import Exchange, Kit, Listener
+from paceline.exchange.compression import Compressor
 from paceline.exchange.server.ownership import BUCKET_BYTES, owners
 from paceline.exchange.server.staging import Staging
 from paceline.state import tree
@@ -18,7 +23,9 @@ from paceline.transport import shared
 from paceline.transport.connection import Connection
 from paceline.transport.handshake import Endpoint, dial
 from paceline.transport.link import Link
-from paceline.transport.messages import Attach, Attached, FetchState, Pull, Push, State
+from paceline.transport.messages import Attach, Attached, FetchState, Pull, Push, Sounding, State
+
+_SOUNDING_BYTES = 1 << 20
 
 
 @dataclass
@@ -46,6 +53,11 @@ class ServerExchange(Exchange):
         self._targets: dict[int, memoryview] = {}
         self._servers: list[_Server] = []
         self._left = False
+        self._compressor = Compressor(kit, torch.initial_seed()) if kit.codec else None
+        self._coded: dict[int, bytes] = {}
+        self._fetched: dict[int, Tensor] = {}  # what deltas are added to, if not the parameters
+        self._shared_bytes = 0  # of the tensors that came with the last grant
+        self._wire_bytes = 0
         with self._guard:
             for endpoint in endpoints:
                 connection = Connection(dial(endpoint, secret))
@@ -54,8 +66,13 @@ class ServerExchange(Exchange):
                 self._servers.append(_Server(connection))
             self._by_fd = {server.connection.fd: server for server in self._servers}
             self._staging = Staging(kit.replica, self._share(rank))
+            self._bandwidth = self._sound() if kit.codec and rank == 0 else None
         far = sum(e.size for e in self._entries if not self._servers[self._owner[e.index]].near)
-        self._overlap = kit.overlap and far > 2 * BUCKET_BYTES and not kit.strategy._steps_locally
+        self._overlap = (
+            kit.overlap
+            and far > 2 * BUCKET_BYTES
+            and not (kit.strategy._steps_locally or kit.codec)
+        )
 
     def open(self) -> None:
         replica = self._kit.replica
@@ -63,44 +80,68 @@ class ServerExchange(Exchange):
         self._staging.open()
         self._kit.gradients.rehome(self._staging.gradients, hook_all=self._overlap)
         self._targets.clear()
+        if self._compressor and self._kit.strategy._steps_locally:
+            self._fetched = {i: p.data.clone() for i, p in enumerate(replica.parameters)}
 
     def listener(self, unit: float, weight: float) -> Listener | None:
         return self._produced if self._overlap else None
+
+    def count_bytes(self, contribution: Contribution) -> None:
+        self._coded = self._compressor.encode(contribution) if self._compressor else {}
+        super().count_bytes(contribution)
+        contribution.sent += sum([len(p) - self._entries[i].size for i, p in self._coded.items()])
 
     def submit(self, contribution: Contribution) -> None:
         gradients = self._kit.gradients
         buffers = self._touched_buffers(contribution)
         with self._guard:
             sent = self._finish_sending()
+            coded: list[dict[int, bytes]] = [{} for _ in self._servers]
+            for index, data in self._coded.items():
+                coded[self._owner[index]][index] = data
+                del gradients.held[index]
             if self._staging.gradients and contribution.touched:
                 gradients.stage(buffers, zero_the_rest=False)
             dense: list[dict[int, Tensor]] = [{} for _ in self._servers]
             sparse: list[dict[int, Tensor]] = [{} for _ in self._servers]
             for index in contribution.touched:
+                if index in self._coded:
+                    continue
                 value = buffers[index] if index in buffers else gradients.held[index]
                 if value.is_sparse:
                     sparse[self._owner[index]][index] = value.cpu()
                 elif gradients.amended or index not in sent:
                     dense[self._owner[index]][index] = value
-            for server, values, scattered in zip(self._servers, dense, sparse, strict=True):
-                push = Push(list(values), contribution, tree.encode(scattered) if scattered else [])
+            # Each shard adds the bytes of its socket, and the coordinator takes the sum.
+            shared_bytes = self._shared_bytes
+            for number, server in enumerate(self._servers):
+                values, scattered = dense[number], sparse[number]
+                size = sum([value.nbytes for value in values.values()]) if server.near else 0
+                own = replace(contribution, sent=size, received=shared_bytes)
+                blob, shared_bytes = tree.encode(scattered) if scattered else [], 0
                 payload = () if server.near else [self._source(*item) for item in values.items()]
-                server.connection.queue(push, payload)
+                server.connection.queue(Push(list(values), own, blob, coded[number]), payload)
 
     def next_grant(self) -> Grant:
         grants: list[Grant] = []
-        self.received = 0
+        self.received = self._shared_bytes = 0
         with self._guard:
             self._finish_sending()
             while len(grants) < len(self._servers):
                 for server, pull in self._receive():
                     assert isinstance(pull, Pull)
                     self._staging.land(pull.indices, in_block=server.near)
-                    self.received += sum([self._entries[i].size for i in pull.indices])
+                    size = sum([self._entries[i].size for i in pull.indices])
+                    self.received += size
+                    self._shared_bytes += size if server.near else 0
+                    if self._compressor:
+                        self._add_deltas(self._compressor, pull)
                     if pull.grant:
                         grants.append(pull.grant)
                     first_buffer = self._kit.replica.buffers.start
                     self.updated_buffers.update([i for i in pull.indices if i >= first_buffer])
+        if self._compressor:
+            self._finish_reply(self._compressor, grants[0])
         if self._staging.unsettled:
             self._targets.clear()
             self._staging.settle()
@@ -133,12 +174,41 @@ class ServerExchange(Exchange):
             server.connection.close()
         self._staging.release()
 
+    def _add_deltas(self, compressor: Compressor, pull: Pull) -> None:
+        start, committed = perf_counter(), self._kit.replica.committed
+        for index in self._fetched.keys() & pull.indices:
+            self._fetched[index].copy_(committed[index])
+        for delta in pull.deltas:
+            for index, payload in delta.items():
+                decoding.add(payload, self._fetched.get(index, committed[index]), 1.0)
+                self.received += len(payload)
+        compressor.spent(perf_counter() - start)
+
+    def _finish_reply(self, compressor: Compressor, grant: Grant) -> None:
+        if grant.fetch:
+            for index, value in self._fetched.items():
+                self._kit.replica.committed[index].copy_(value)
+        if self._bandwidth and grant.span and self._coded:
+            wire = sum([s.connection.received + s.connection.queued for s in self._servers])
+            moved, self._wire_bytes = wire - self._wire_bytes, wire
+            if remark := compressor.judge(moved, self._bandwidth):
+                self._link.send(Remark(remark))
+
+    def _sound(self) -> float:
+        """Bytes a second, to the first server. The first exchange is for the latency."""
+        times = []
+        for size in (0, 0, _SOUNDING_BYTES):
+            start = perf_counter()
+            self._ask(self._servers[:1], Sounding(bytes(size)))
+            times.append(perf_counter() - start)
+        return _SOUNDING_BYTES / max(times[2] - times[1], times[2] / 10)
+
     def _share(self, rank: int) -> shared.Segment | None:
         """Attach to every server, through shared memory where it is on this machine."""
         replies = self._ask(self._servers, Attach(rank, None))
         here = shared.host_identity()
         local = [s for s, r in replies if isinstance(r, Attached) and r.host == here]
-        if not local:
+        if not local or self._kit.codec:  # a codec works the same wherever its server is
             return None
         size = 2 * self._kit.replica.layout.size
         try:

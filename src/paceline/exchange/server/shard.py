@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
+from paceline.codecs import decoding
 from paceline.core import messages as m
 from paceline.errors import ProtocolError
 from paceline.exchange.base import Kit
 from paceline.exchange.server.ownership import buckets, owners
+from paceline.exchange.server.replies import Delta, Replies
 from paceline.exchange.server.store import Store
 from paceline.optim.rule import Tensors
 from paceline.state import tree
@@ -19,7 +22,7 @@ from paceline.state.optimizers import portable
 from paceline.transport import shared
 from paceline.transport.connection import Connection
 from paceline.transport.hub import Closed, Hub
-from paceline.transport.messages import Attach, Attached, FetchState, Pull, Push, State
+from paceline.transport.messages import Attach, Attached, FetchState, Pull, Push, Sounding, State
 
 
 @dataclass
@@ -29,6 +32,7 @@ class _Peer:
     slot: Block  # where its contribution is staged
     weights: Block | None = None  # its copy of the weights, if that is in shared memory
     version: int = 0  # of the weights that it has
+    counted: tuple[int, int] = (0, 0)  # bytes in and out, up to its last contribution
 
 
 class Shard:
@@ -41,7 +45,11 @@ class Shard:
         self._tell = tell  # the coordinator
         owned = [i for i, owner in enumerate(owners(self._layout, count)) if owner == index]
         self._store = Store(kit, owned, kit.replica.live, tell)
-        self._deviating = kit.strategy._deviates
+        self._deviating = kit.deviates
+        self._replies = None
+        if kit.codec:
+            seed = torch.initial_seed()
+            self._replies = Replies(kit.codec, kit.strategy._policy().lockstep, seed)
         self._overlap = kit.overlap and self._store.stock and not self._deviating
         self._peers: dict[int, _Peer] = {}
         self._by_connection: dict[Connection, _Peer] = {}
@@ -64,6 +72,9 @@ class Shard:
         match message:
             case Push():
                 self._stage(self._by_connection[connection], message)
+            case Sounding():
+                self._hub.send(connection, Sounding())
+                self._by_connection[connection].counted = connection.received, connection.queued
             case Attach():
                 self._attach(connection, message)
             case FetchState():
@@ -99,6 +110,8 @@ class Shard:
                     self._send(self._peers[message.worker], store.weights, None)
                 case m.Gone() if peer := self._peers.pop(message.address, None):
                     store.forget(peer.worker)
+                    if self._replies:
+                        self._replies.forget(peer.worker)
                     self._by_connection.pop(peer.connection, None)
                     self._hub.drop(peer.connection)
 
@@ -125,12 +138,22 @@ class Shard:
         self._hub.send(connection, Attached(shared.host_identity(), peer.weights is not None))
 
     def _stage(self, peer: _Peer, push: Push) -> None:
-        if push.contribution:
-            tensors, store = peer.slot.tensors, self._store
-            staged = {i: tensors[i] for i in push.contribution.touched if i in store.owned}
-            store.staged[peer.worker] = staged | tree.decode(push.sparse) if push.sparse else staged
-            store.probe(push.contribution)
-            self._tell(push.contribution)
+        if not (contribution := push.contribution):
+            return
+        tensors, store, connection = peer.slot.tensors, self._store, peer.connection
+        staged = {i: tensors[i] for i in contribution.touched if i in store.owned}
+        try:
+            for index, payload in push.coded.items():
+                decoding.add(payload, staged[index].zero_(), 1.0)
+        except (ProtocolError, KeyError) as error:
+            self._tell(m.Gone(peer.worker, f"its gradient could not be decoded: {error}"))
+            return
+        store.staged[peer.worker] = staged | tree.decode(push.sparse) if push.sparse else staged
+        store.probe(contribution)
+        contribution.sent += connection.received - peer.counted[0]
+        contribution.received += connection.queued - peer.counted[1]
+        peer.counted = connection.received, connection.queued
+        self._tell(contribution)
 
     def _update(self, update: m.Update) -> None:
         releases = []
@@ -155,21 +178,39 @@ class Shard:
     def _release(self, release: m.Release, sent: Iterable[int]) -> None:
         peer, store = self._peers[release.worker], self._store
         values: dict[int, Tensor] = {}
+        deltas: list[Delta] = []
+        if self._replies and release.grant.span is None:
+            self._replies.clear()
         if release.grant.fetch:
             offered = store.offer(release)
             newer = {index for index, at in store.updated_at.items() if at > peer.version}
             values = {index: store.weights[index] for index in sorted(newer.difference(sent))}
-            if self._deviating:
+            if self._replies and release.grant.span:
+                self._hub.detach()  # a mirror may still be on its way to another worker
+                reply = self._replies.reply(
+                    peer.worker,
+                    peer.version,
+                    store.parameters,
+                    store.version,
+                    offered,
+                    len(self._peers),
+                )
+                values = {i: value for i, value in values.items() if i not in store.parameters}
+                values |= reply.mirror if reply.deltas is None else {}
+                deltas = reply.deltas or []
+            elif self._deviating:
                 values |= offered
             peer.version = store.version
-        self._send(peer, values, release.grant)
+        self._send(peer, values, release.grant, deltas)
 
-    def _send(self, peer: _Peer, values: Tensors, grant: m.Grant | None) -> None:
+    def _send(
+        self, peer: _Peer, values: Tensors, grant: m.Grant | None, deltas: Iterable[Delta] = ()
+    ) -> None:
         if peer.weights:
             for index, value in values.items():
                 peer.weights.tensors[index].copy_(value)
         payload = () if peer.weights else self._payload(values)
-        self._hub.send(peer.connection, Pull(list(values), grant), payload)
+        self._hub.send(peer.connection, Pull(list(values), grant, [*deltas]), payload)
         self._hub.flush()
 
     def _payload(self, values: Tensors) -> list[memoryview]:

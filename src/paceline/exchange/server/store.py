@@ -92,7 +92,7 @@ class Store:
 
     def ready(self, update: m.Update) -> bool:
         """Whether the update can be applied, which may take an answer from the coordinator."""
-        if self._kit.clip_norm is None and not self._rule.consults:
+        if self._kit.update_clip is None and not self._rule.consults:
             return True
         if self._whole is None:
             touched = [index for index in self._touched(update) if index in self.parameters]
@@ -201,13 +201,12 @@ class Store:
         return gradients
 
     def _step(self, gradients: dict[int, Tensor]) -> None:
-        optimizers, parameters = self._kit.optimizers, self._kit.replica.parameters
-        by_parameter = {parameters[index]: gradient for index, gradient in gradients.items()}
+        optimizers = self._kit.optimizers
         if self.stock:
-            optimizers.step(by_parameter)
+            self._kit.step(gradients)
             return
         before = optimizers.options()
-        optimizers.step(by_parameter)
+        self._kit.step(gradients)
         self.own_keys.update(*optimizers.changes(before))
         self._find_weights()  # it may have rebound `.data`
         if not self.version:  # rather than find out at the end of the run

@@ -10,11 +10,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from paceline.codecs import decoding
 from paceline.core import messages as m
 from paceline.exchange.base import Exchange, Kit
+from paceline.exchange.compression import Compressor
 from paceline.exchange.server.ownership import owners
+from paceline.exchange.server.replies import Replies
 from paceline.exchange.server.store import Store
 from paceline.exchange.virtual.network import Network, RingNetwork, ServerNetwork
 from paceline.exchange.virtual.world import SERVER, World
@@ -51,6 +55,14 @@ class VirtualExchange(Exchange):
         self._rested: defaultdict[int, float] = defaultdict(float)  # since when each has waited
         self._granted = self._started = 0.0  # of the lease in hand
         self._last_grant: m.Grant | None = None
+        self._compressor = self._replies = None
+        if kit.codec and not kit.codec._collective:
+            self._compressor = Compressor(kit, torch.initial_seed())
+        if kit.codec and kit.coded_replies:
+            self._replies = Replies(
+                kit.codec, kit.strategy._policy().lockstep, torch.initial_seed()
+            )
+        self._pushed: list[int] = []  # the bytes of each contribution to this round's allreduce
 
     def open(self) -> None:
         self._store.reload(edited=self._digest != self._kit.replica.digest())
@@ -62,7 +74,16 @@ class VirtualExchange(Exchange):
     def count_bytes(self, contribution: m.Contribution) -> None:
         if self._modelled != "shared":
             super().count_bytes(contribution)
+        if self._compressor:
+            held = self._kit.gradients.held
+            for index, payload in self._compressor.encode(contribution).items():
+                contribution.sent += len(payload) - held[index].nbytes
+                held[index] = torch.zeros_like(held[index])
+                decoding.add(payload, held[index], 1.0)
         if self._modelled == "allreduce":
+            self._pushed.append(contribution.sent)
+            if self._compressor:  # each sends its payload to all the others
+                contribution.sent *= len(self._world.team.live) - 1
             contribution.received = contribution.sent
 
     def submit(self, contribution: m.Contribution) -> None:
@@ -96,6 +117,8 @@ class VirtualExchange(Exchange):
                 case m.Gone():
                     store.forget(message.address)
                     self._copies.pop(message.address, None)
+                    for part in filter(None, (self._compressor, self._replies)):
+                        part.forget(message.address)
         assert self._last_grant
         self._enter(world.team.elect())
         self._use_state_of(world.rank)
@@ -157,13 +180,17 @@ class VirtualExchange(Exchange):
         for _ in self._store.apply(update):
             pass
         self._kit.optimizers.own_keys |= self._store.own_keys
-        self._network.updated(self._world.team.live, self._size, self._world.now)
+        # Gathering payloads is as long as an allreduce of half of them all.
+        size = sum(self._pushed) / 2 if self._compressor else max(self._pushed, default=0)
+        self._pushed.clear()
+        self._network.updated(self._world.team.live, size, self._world.now)
 
     def _release(self, release: m.Release) -> bool:
         """Start a worker's download. Returns whether the script has a lease to work on."""
         world, worker, grant = self._world, release.worker, release.grant
-        stale = self._versions[worker] != grant.version or self._kit.strategy._deviates
+        stale = self._versions[worker] != grant.version or self._kit.deviates
         self.received = self._size if grant.fetch and stale else 0
+        offered = self._fetch(release) if grant.fetch else None
         if grant.fetch:
             self._versions[worker] = grant.version
         arrival = self._network.pull(worker, self.received, world.now)
@@ -180,7 +207,7 @@ class VirtualExchange(Exchange):
             grant.ahead = []
         self._granted, self._started = world.now, arrival
         self._enter(worker)
-        self._swap_in(release)
+        self._swap_in(worker, offered)
         return True
 
     def _enter(self, worker: int) -> None:
@@ -188,20 +215,33 @@ class VirtualExchange(Exchange):
         self._become(worker, worker == self._world.team.main)
         self.updated_buffers.update(self._kit.replica.buffers)
 
-    def _swap_in(self, release: m.Release) -> None:
-        strategy = self._kit.strategy
-        if release.grant.fetch:
-            offered = self._store.offer(release)
-            if not strategy._deviates:
-                return
-            # Always the same memory, which the script may overwrite, unless the worker keeps it.
-            holder = release.worker if strategy._steps_locally else SERVER
-            if holder not in self._copies:
-                self._copies[holder] = {index: value.clone() for index, value in offered.items()}
-            else:
-                for index, value in self._copies[holder].items():
-                    value.copy_(offered[index])
-        self._point_at(self._copies[release.worker if strategy._steps_locally else SERVER])
+    def _fetch(self, release: m.Release) -> Tensors:
+        """The parameters that a worker gets. Through a codec, they take fewer bytes."""
+        store, worker = self._store, release.worker
+        offered = store.offer(release)
+        if self._replies and release.grant.span is None:
+            self._replies.clear()
+        elif self._replies:
+            senders, held = len(self._world.team.live), self._versions[worker]
+            offered, deltas = self._replies.reply(
+                worker, held, store.parameters, store.version, offered, senders
+            )
+            if deltas is not None:
+                self.received -= sum([value.nbytes for value in offered.values()])
+                self.received += sum([len(data) for delta in deltas for data in delta.values()])
+        return offered
+
+    def _swap_in(self, worker: int, offered: Tensors | None) -> None:
+        if not self._kit.deviates:
+            return
+        # Always the same memory, which the script may overwrite, unless the worker keeps it.
+        holder = worker if self._kit.strategy._steps_locally else SERVER
+        if offered is not None and holder not in self._copies:
+            self._copies[holder] = {index: value.clone() for index, value in offered.items()}
+        elif offered is not None:
+            for index, value in self._copies[holder].items():
+                value.copy_(offered[index])
+        self._point_at(self._copies[holder])
         self._swapped = True
 
     def _point_at(self, values: Tensors) -> None:

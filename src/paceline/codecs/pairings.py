@@ -1,0 +1,26 @@
+"""Which codec goes with which strategy. `join` refuses by it, and the manual's table comes from it."""
+
+from paceline.codecs.base import Codec
+from paceline.core.messages import ExchangeName
+from paceline.core.policies import DCASGD, Sandblaster
+from paceline.core.policies.base import Strategy
+
+
+def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | None:
+    """The reason, with the fix, or None if they go together."""
+    if exchange == "shared":
+        return "nothing travels. Leave out the codec."
+    if isinstance(strategy, Sandblaster):
+        return "its line search needs true gradients. Leave out the codec."
+    if isinstance(strategy, DCASGD) or strategy._probes:
+        return "it corrects each gradient by its exact values. Use softsync or async."
+    if codec._collective and exchange != "allreduce":
+        return "that codec is an allreduce of its own. Use sync, with dense gradients."
+    if codec._remembers and strategy._policy().max_staleness is not None:
+        return (
+            "a gradient that is thrown away would take with it what the codec has saved up. Use "
+            "fp16, bf16 or fixed, or a strategy that throws nothing away."
+        )
+    if codec._takes_momentum and strategy._deviates:
+        return "it needs the momentum, which that codec keeps on the workers. Use top-k."
+    return None

@@ -1,0 +1,82 @@
+"""A worker's gradients on their way through a codec, and whether that has been worth it."""
+
+import math
+from time import perf_counter
+
+from paceline.codecs.base import Context, Encoder
+from paceline.core.messages import Contribution
+from paceline.exchange.base import Kit
+from paceline.state.optimizers import clip_factor, total_squared_norm
+
+_UNJUDGED = 5  # leases, whose times are those of cold memory
+_JUDGED = 20
+
+
+class Compressor:
+    def __init__(self, kit: Kit, seed: int) -> None:
+        assert kit.codec
+        self._kit = kit
+        self._codec = kit.codec
+        self._seed = seed
+        self._encoders: dict[tuple[int, int], Encoder] = {}  # by worker and tensor
+        self._rounds = 0
+        self._seconds = 0.0
+        self._saved = 0  # bytes
+
+    def encode(self, contribution: Contribution) -> dict[int, bytes]:
+        """Encode the mean gradient of a lease. Any that stay as they are become means too."""
+        kit, held, start = self._kit, self._kit.gradients.held, perf_counter()
+        indices = [index for index in contribution.touched if index in held]
+        if not (indices and contribution.weight):
+            return {}
+        factor = contribution.unit / contribution.weight
+        contribution.unit = contribution.weight
+        if kit.clip_norm is not None and self._codec._takes_momentum:
+            # A share of a batch is noisier than the whole, by the root of their ratio.
+            limit = kit.clip_norm / math.sqrt(contribution.batches or 1.0)
+            squared = total_squared_norm([held[index] for index in indices])
+            factor *= clip_factor(squared * factor**2, limit)
+        contexts = [
+            Context(kit.optimizers.steps, group.get("momentum", 0.0), group.get("nesterov", False))
+            for group in kit.optimizers.groups
+        ]
+        payloads = {}
+        for index in indices:
+            if held[index].is_sparse or held[index].is_complex():
+                held[index] = held[index] * factor
+            else:
+                context = contexts[kit.replica.layout.entries[index].group or 0]
+                encoder = self._encoder(contribution.worker, index)
+                payloads[index] = encoder.encode(held[index], factor, context)
+        self.spent(perf_counter() - start)
+        return payloads
+
+    def forget(self, worker: int) -> None:
+        self._encoders = {key: each for key, each in self._encoders.items() if key[0] != worker}
+
+    def spent(self, seconds: float) -> None:
+        self._seconds += seconds
+
+    def judge(self, wire_bytes: int, bytes_per_second: float) -> str | None:
+        """Take what a round has sent and received. Says, once, if the codec does not pay."""
+        self._rounds += 1
+        self._saved += 2 * self._kit.replica.layout.size - wire_bytes
+        if self._rounds == _UNJUDGED:
+            self._seconds, self._saved = 0.0, 0
+        if self._rounds != _UNJUDGED + _JUDGED:
+            return None
+        cost, gain = self._seconds / _JUDGED, self._saved / bytes_per_second / _JUDGED
+        if cost <= gain:
+            return None
+        return (
+            f"{self._codec} takes {cost * 1000:.3g} ms a step, and saves "
+            f"{max(gain, 0) * 1000:.3g} ms on this link of {bytes_per_second * 8e-6:,.0f} Mbit/s. "
+            "The run would be faster without it."
+        )
+
+    def _encoder(self, worker: int, index: int) -> Encoder:
+        if (worker, index) not in self._encoders:
+            seed = hash((self._seed, worker, index)) % 2**63
+            like = self._kit.replica.live(index)
+            self._encoders[worker, index] = self._codec._encoder(like, seed)
+        return self._encoders[worker, index]
