@@ -16,7 +16,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "strategies",
         help="list the strategies and codecs, with their options",
-        description="List every strategy and codec, when to use it, and its options with their defaults.",
+        description="List every strategy and codec, when to use it, and its options.",
         allow_abbrev=False,
     )
     parser.add_argument("name", nargs="?", metavar="NAME", help="show this one alone")

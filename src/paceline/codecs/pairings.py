@@ -1,4 +1,4 @@
-"""Which codec goes with which strategy. `join` refuses by it, and the manual's table comes from it."""
+"""Which codec goes with which strategy. `join` refuses by it, and the manual shows it."""
 
 from paceline.codecs.base import Codec
 from paceline.core.messages import ExchangeName

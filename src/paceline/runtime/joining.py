@@ -110,7 +110,8 @@ def join(
         exchange = capabilities.choose_exchange(kit, servers, remarks)
     kit = dataclasses.replace(kit, coded_replies=bool(codec) and exchange == "server")
     scale = scaler.state_dict() if scaler else None
-    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, codec and str(codec))
+    coding = str(codec) if codec else None
+    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding)
     if place:
         place.joined = True
     if isinstance(place, Placement):

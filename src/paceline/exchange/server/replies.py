@@ -7,6 +7,7 @@ the two are the same bit for bit, and whatever one reply leaves out is in the ne
 from collections import deque
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from paceline.codecs import decoding
@@ -94,6 +95,8 @@ class Replies:
     def _delta(self, mirror: dict[int, Tensor], wanted: Tensors, senders: int) -> Delta:
         delta = {}
         for index, value in mirror.items():
+            if torch.equal(wanted[index], value):  # as when it is frozen. It stops at a difference
+                continue
             if (index, senders) not in self._encoders:
                 seed = hash((self._seed, index)) % 2**63
                 self._encoders[index, senders] = self._codec._reply_encoder(value, seed, senders)

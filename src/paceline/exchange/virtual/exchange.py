@@ -117,8 +117,10 @@ class VirtualExchange(Exchange):
                 case m.Gone():
                     store.forget(message.address)
                     self._copies.pop(message.address, None)
-                    for part in filter(None, (self._compressor, self._replies)):
-                        part.forget(message.address)
+                    if self._compressor:
+                        self._compressor.forget(message.address)
+                    if self._replies:
+                        self._replies.forget(message.address)
         assert self._last_grant
         self._enter(world.team.elect())
         self._use_state_of(world.rank)
