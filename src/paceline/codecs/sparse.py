@@ -1,0 +1,105 @@
+"""Encoders that select some entries, and send the gaps between them and their values."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.codecs import decoding, dense, kernels, memory, plain
+from paceline.codecs.base import Context, Encoder
+from paceline.codecs.formats import LARGEST, Format, Header
+from paceline.codecs.memory import Memory
+from paceline.codecs.sparsifier import Values
+
+_VALUES: dict[Values, Encoder] = {  # none has any state
+    "fp32": dense.Rounding(dense.fp32),
+    "fp16": dense.Rounding(dense.fp16),
+    "bf16": dense.Rounding(dense.bf16),
+    "int8": dense.FixedPoint(8, None),
+    "sign": dense.Signs(256, None),
+}
+
+
+class _Selecting(Encoder):
+    """Has error feedback if it is told what its tensors are `like`."""
+
+    def __init__(self, values: Encoder, like: Tensor | None, momentum: bool = False) -> None:
+        self._values = values
+        self._takes_momentum = momentum
+        self.residual = None if like is None else memory.zeros_for(like)
+        self.velocity: Tensor | None = None
+
+    @abstractmethod
+    def _select(
+        self, gradient: Tensor, factor: float, saved: Memory, steps: int
+    ) -> tuple[Tensor, Tensor]:
+        """Add the gradient to the memory. Returns ascending indices, and the sums there."""
+
+    def encode(self, gradient: Tensor, factor: float, context: Context) -> bytes:
+        gradient = memory.flat(gradient, self.residual)
+        if self._takes_momentum and context.momentum and self.velocity is None:
+            self.velocity = memory.zeros_for(gradient)
+        saved = Memory(self.residual, self.velocity, context.momentum, context.nesterov)
+        indices, sums = self._select(gradient, factor, saved, context.steps)
+        values = self._values.encode(sums, 1.0, context)
+        loops = kernels.choose("entries", gradient)
+        if self.residual is not None:
+            decoding.add(values, sums, -1.0)
+            loops.settle(saved, indices, sums)
+        if len(indices) == len(gradient):
+            return Header(Format.SPARSE, len(gradient)).before(values)
+        width, gaps = loops.to_gaps(indices)
+        return Header(Format.SPARSE, len(gradient), width).before(values, gaps)
+
+
+class Largest(_Selecting):
+    """Sends `count(size, steps)` entries, but no zeros. Of equal ones it takes the first."""
+
+    def __init__(
+        self,
+        count: Callable[[int, int], int],
+        values: Values,
+        like: Tensor | None = None,
+        momentum: bool = False,
+    ) -> None:
+        super().__init__(_VALUES[values], like, momentum)
+        self._count = count
+
+    def _select(
+        self, gradient: Tensor, factor: float, saved: Memory, steps: int
+    ) -> tuple[Tensor, Tensor]:
+        count = self._count(len(gradient), steps)
+        return kernels.choose("selection", gradient).largest(gradient, factor, saved, count)
+
+
+class Above(_Selecting):
+    def __init__(self, theta: float, values: Values, like: Tensor) -> None:
+        super().__init__(_VALUES[values], like)
+        self._theta = min(theta, LARGEST)
+
+    def _select(
+        self, gradient: Tensor, factor: float, saved: Memory, steps: int
+    ) -> tuple[Tensor, Tensor]:
+        return kernels.choose("selection", gradient).above(gradient, factor, saved, self._theta)
+
+
+class Quanta(Above):
+    """Sends plus or minus the threshold."""
+
+    def __init__(self, theta: float, like: Tensor) -> None:
+        super().__init__(theta, "sign", like)
+        self._values = _Quantum(theta)
+
+
+class _Quantum(Encoder):
+    _BLOCK = 2**31
+
+    def __init__(self, theta: float) -> None:
+        self._levels = np.array([-theta, theta], np.float32)
+
+    def encode(self, gradient: Tensor, factor: float, context: Context) -> bytes:
+        header = Header(Format.SIGNS, len(gradient), block=self._BLOCK)
+        bits = plain.pack(torch.ge(gradient * factor, 0))
+        return header.before(np.tile(self._levels, header.blocks), bits)
