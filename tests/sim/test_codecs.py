@@ -1,0 +1,117 @@
+"""Codecs in the simulator: against plain PyTorch, their bytes and times, and what is refused."""
+
+from collections import defaultdict
+from functools import partial
+
+import pytest
+import torch
+from live import replaying
+from live.replaying import CLOSE, EPOCHS, floats
+from sim.simulating import CHANGING, UNEVEN, machines, simulate
+
+from paceline.cluster.description import Link
+
+EVEN = "sync:balance=false"
+
+
+def trained(tmp_path, name, cluster, strategy, compress):
+    function = partial(replaying.train, name)
+    return simulate(tmp_path, function, cluster, strategy, compress=compress)
+
+
+def test_top_k_is_error_feedback_on_each_worker(tmp_path):
+    run = trained(tmp_path, "sgd", machines(2), EVEN, "top-k:ratio=0.5").finished()
+    case, residuals = replaying.build("sgd"), defaultdict(float)
+    parameters = list(case.model.parameters())
+    batches = [batch for _ in range(EPOCHS) for batch in case.loader]
+    for (x, y), update in zip(batches, run.events("update"), strict=True):
+        step = [torch.zeros_like(p) for p in parameters]
+        for record in update["contributions"]:
+            _, start, stop = record["span"]
+            loss = case.loss(case.model, (x[start:stop], y[start:stop]))
+            for i, gradient in enumerate(torch.autograd.grad(loss, parameters)):
+                key = record["worker"], i
+                total = (gradient + residuals[key]).flatten()
+                kept = total.abs().topk(-(-len(total) // 2)).indices
+                sent = torch.zeros_like(total).index_put_((kept,), total[kept].float().double())
+                residuals[key] = (total - sent).view_as(gradient)
+                step[i] += sent.view_as(gradient) * (stop - start) / len(y)
+        for p, change in zip(parameters, step, strict=True):
+            p.data -= 0.1 * change
+    torch.testing.assert_close(run.result["model"], floats(case.model), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "name"),
+    [
+        (EVEN, "scheduled"),
+        ("sync:via=server", "normed"),
+        ("async:look_ahead=true", "scheduled"),
+        ("softsync", "sparse"),
+        ("downpour:fetch=2,push=3", "normed"),
+    ],
+)
+def test_a_codec_that_keeps_everything_changes_nothing(tmp_path, strategy, name):
+    """But for the float32 in which values travel."""
+    free = machines(1).workers + machines(2, compute=1.7).workers
+    cluster = type(UNEVEN)(free)
+    coded, plain = (
+        trained(tmp_path, name, cluster, strategy, codec).finished().result
+        for codec in ("top-k:ratio=1", None)
+    )
+    torch.testing.assert_close(coded, plain, rtol=1e-4, atol=1e-5)
+
+
+def test_dgc_that_sends_everything_is_plain_sgd(tmp_path):
+    """Masking clears the momentum of whatever is sent."""
+    coded = trained(tmp_path, "normed", machines(2), EVEN, "dgc:ratio=1,warmup=0")
+    plain = trained(tmp_path, "normed_without_momentum", machines(2), EVEN, None)
+    torch.testing.assert_close(coded.finished().result, plain.result, rtol=1e-4, atol=1e-5)
+
+
+def test_powersgd_does_not_depend_on_the_number_of_workers(tmp_path):
+    one, three, dense = (
+        trained(tmp_path, "scheduled", machines(n), EVEN, codec).finished().result["model"]
+        for n, codec in ((1, "powersgd:rank=1"), (3, "powersgd:rank=1"), (3, None))
+    )
+    torch.testing.assert_close(one, three, **CLOSE)
+    assert not torch.allclose(one["0.weight"], dense["0.weight"], atol=1e-4)
+
+
+@pytest.mark.parametrize("strategy", [EVEN, "sync:via=server,balance=false", "async"])
+def test_both_directions_are_compressed_and_a_slow_link_shows_it(tmp_path, strategy):
+    cluster = machines(2, compute=0.01, link=Link(1e6))
+    coded, plain = (
+        trained(tmp_path, "wide", cluster, strategy, codec).finished()
+        for codec in ("top-k:ratio=0.01", None)
+    )
+    for field in ("sent", "received"):
+        few, many = (sum(c[field] for c in run.contributions()) for run in (coded, plain))
+        assert 0 < few < many / 20
+    assert coded.seconds < plain.seconds / 3
+
+
+@pytest.mark.parametrize("strategy", ["sync", "sync:via=server", "ssp", "smooth-switch:step=5"])
+@pytest.mark.parametrize("codec", ["1bit", "dgc:ratio=0.2,warmup=4", "fixed:bits=8"])
+def test_deaths_and_joins_cost_no_sample(tmp_path, strategy, codec):
+    run = trained(tmp_path, "normed", CHANGING, strategy, codec).finished()
+    first, second = run.events("epoch")
+    assert run.events("lost") and first["samples"] == second["samples"] == 94
+    assert second["metrics"]["loss"] < first["metrics"]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "codec", "name", "complaint"),
+    [
+        ("backup", "top-k", "sgd", "thrown away"),
+        ("async:max_staleness=2", "1bit", "sgd", "thrown away"),
+        ("adaptive", "fp16", "sgd", "exact values"),
+        ("lbfgs", "fp16", "sgd", "true gradients"),
+        ("hogwild", "fp16", "sgd", "nothing travels"),
+        ("async", "powersgd", "sgd", "an allreduce of its own"),
+        ("async:look_ahead=true", "dgc", "scheduled", "keeps on the workers"),
+        ("sync", "dgc", "adagrad", "needs torch.optim.SGD"),
+    ],
+)
+def test_what_is_unsound_is_refused(tmp_path, strategy, codec, name, complaint):
+    trained(tmp_path, name, machines(2), strategy, codec).failed_with(complaint)
