@@ -9,10 +9,12 @@ Then each round is
     (Reduce early)?, Grant, Handover, (Reduce)?, (Reduced)?, Apply
 
 Workers that share one host and one flat optimizer read each other's gradients while they apply
-them, and need no Reduce.
+them, and need no Reduce. Under a codec each worker is a host of its own, and no Reduce is early.
 """
 
 from typing import NamedTuple
+
+from msgspec import field
 
 from paceline.core.messages import Contribution, Message, Term
 
@@ -65,6 +67,7 @@ class Handover(Message):
     contribution: Contribution
     exact: dict[int, bytes]  # the integer buffers that it changed
     amended: bool  # the script changed a gradient that had already left
+    sizes: list[int] = field(default_factory=list)  # of what a codec has made, for the others
 
 
 class Reduce(Message):
@@ -75,12 +78,14 @@ class Reduce(Message):
     indices: list[int]
     divisor: float
     early: bool  # the gradients are yet to be computed
+    sizes: list[list[int]] = field(default_factory=list)  # from each one's Handover, under a codec
 
 
 class Reduced(Message):
     generation: int
     attempt: int
     failure: str | None = None
+    traffic: tuple[int, int] | None = None  # bytes sent and received, if they were counted
 
 
 class Apply(Message):

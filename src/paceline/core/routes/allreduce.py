@@ -49,6 +49,7 @@ class AllreduceRoute(Route):
         self._attempts = 0
         self._reduce: Reduce | None = None  # the attempt that may serve this round
         self._unreduced: set[int] = set()  # leaders that have not finished the newest attempt
+        self._traffic: dict[int, tuple[int, int]] = {}  # of the newest attempt, by worker
         self._expected: set[int] = set()  # tensors that this pass has touched
         self._weight = 1.0  # of the last update
 
@@ -85,6 +86,8 @@ class AllreduceRoute(Route):
                 self._network_failed(sender, failure)
             case Reduced() if message.attempt == self._attempts:
                 self._unreduced.discard(sender)
+                if message.traffic:
+                    self._traffic[sender] = message.traffic
         return None
 
     def lending(self, workers: list[int], whole_round: bool) -> None:
@@ -109,6 +112,8 @@ class AllreduceRoute(Route):
         for staged in buffer:
             weights[staged.lease.worker] += staged.term.weight
             samples[staged.lease.worker] += staged.contribution.samples
+        if self._traffic:
+            self._book_traffic(buffer)
         handovers = [self._handovers[worker] for worker in weights]
         touched, partial = _coverage([h.contribution for h in handovers], weights)
         terms = [Term(t.worker, t.factor * update.scale, weights[t.worker]) for t in update.terms]
@@ -202,8 +207,19 @@ class AllreduceRoute(Route):
     def _start(self, workers: list[int], indices: set[int], divisor: float, early: bool) -> None:
         self._attempts += 1
         self._reduce = Reduce(self._attempts, sorted(workers), sorted(indices), divisor, early)
+        if not early:
+            self._reduce.sizes = [self._handovers[worker].sizes for worker in sorted(workers)]
+        self._traffic = {}
         self._unreduced = {host[0] for host in self._hosts}
         self._broadcast(self._reduce)
+
+    def _book_traffic(self, buffer: list[Staged]) -> None:
+        """Put the workers' counts in place of their estimates, once for each worker."""
+        for staged in buffer:
+            contribution = staged.contribution
+            contribution.sent, contribution.received = self._traffic.pop(
+                staged.lease.worker, (0, 0)
+            )
 
     def _stop_overlap(self, worker: int) -> None:
         self._reduce = None

@@ -16,33 +16,29 @@ a wait for one that is half-way across lasts until the group's timeout, even if 
 So the waiting is done on a thread that the caller can leave behind.
 """
 
-import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from datetime import timedelta
-from functools import lru_cache, partial
-from queue import SimpleQueue
-from threading import Thread
+from functools import partial
 from typing import Any
 
 import torch
 from torch.distributed import Work
 
 from paceline.errors import PacelineError, UsageError
-from paceline.exchange.allreduce.schedules import SCHEDULES, Message, Schedule
+from paceline.exchange.allreduce.plans import (
+    NATIVE,
+    Plan,
+    default_algorithm,
+    plan_for,
+    schedule_for,
+)
+from paceline.exchange.allreduce.schedules import SCHEDULES, Message
+from paceline.exchange.allreduce.waiter import Waiter
 
-NATIVE = "native"
-"""Names the backend's own allreduce collective, beside the keys of ``SCHEDULES``."""
-
-_SHORT_BYTES = 256 * 1024
-_MEDIUM_BYTES = 2 * 1024 * 1024
 _SEGMENT_BYTES = 256 * 1024
 _WINDOW = 16
-_LEAD = 4
-_CACHED_PLANS = 256
-_UNWIND_SECONDS = 0.1
 
 # Messages between two ranks match in the order posted, so one tag serves them all.
 _DATA_TAG = 0x5041
@@ -51,17 +47,6 @@ _NEVER_SENT_TAG = 0x5042
 
 class AllreduceFailed(PacelineError):
     """A peer died, timed out or gave up. The sum is lost, and the group cannot be used again."""
-
-
-def default_algorithm(nbytes: int, size: int) -> str:
-    """The algorithm for ``nbytes`` on ``size`` gloo ranks: a key of ``SCHEDULES``, or ``NATIVE``.
-
-    Each rank chooses for itself, so the answer must depend on the arguments alone. The
-    limits come from ``python -m benchmarks.ddp algorithms``.
-    """
-    if nbytes <= _SHORT_BYTES:
-        return "butterfly"
-    return "binary-blocks" if nbytes <= _MEDIUM_BYTES and size > 4 else NATIVE
 
 
 class Executor:
@@ -125,6 +110,23 @@ class Executor:
         if self._aborted:  # An aborted NCCL kernel ends as if it had finished.
             raise AllreduceFailed(f"{algorithm} allreduce failed: the group was aborted")
 
+    def trade(
+        self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+    ) -> None:
+        """Send and receive one tensor for each of some ranks, all at once. Only for gloo.
+
+        Raises:
+            AllreduceFailed: as for ``allreduce``, and none of the tensors may be used again.
+        """
+        assert isinstance(self._runner, _Stream)
+        if self._aborted:
+            raise AllreduceFailed("this group has been aborted; form a new one")
+        try:
+            self._runner.trade(sends, receives)
+        except RuntimeError as error:
+            self.abort()
+            raise AllreduceFailed(f"a transfer failed: {error}") from error
+
     def abort(self) -> None:
         """Close the group's connections, and fail the allreduce in progress and all later ones.
 
@@ -135,100 +137,14 @@ class Executor:
         self._runner.abort()
 
 
-@dataclass(frozen=True, slots=True)
-class _Plan:
-    """A schedule without its steps: what each message really has to wait for.
-
-    Attributes:
-        sends: each with the number of receives to finish before it is posted.
-        receives: each with the number of sends to finish before its elements may change.
-    """
-
-    sends: tuple[tuple[Message, int], ...]
-    receives: tuple[tuple[Message, int], ...]
-
-
-@lru_cache(_CACHED_PLANS)
-def _schedule(algorithm: str, rank: int, size: int, length: int) -> Schedule:
-    return SCHEDULES[algorithm](rank, size, length)
-
-
-@lru_cache(_CACHED_PLANS)
-def _plan(algorithm: str, rank: int, size: int, length: int, segment: int) -> _Plan:
-    schedule = SCHEDULES[algorithm](rank, size, length, segment)
-
-    # The ends of all messages cut the vector into cells. For each cell, remember how many sends had
-    # been listed when it was last read, and how many receives when it was last written.
-    messages = [message for step in schedule for message in step.sends + step.receives]
-    edges = sorted({edge for message in messages for edge in (message.start, message.stop)})
-    cell_at = {edge: cell for cell, edge in enumerate(edges)}
-    read, written = [0] * len(edges), [0] * len(edges)
-
-    sends: list[tuple[Message, int]] = []
-    receives: list[tuple[Message, int]] = []
-    for step in schedule:
-        for index, message in enumerate(step.sends):
-            cells = range(cell_at[message.start], cell_at[message.stop])
-            paced = len(receives) + min(index, len(step.receives)) - _LEAD + 1
-            sends.append((message, max(paced, *(written[cell] for cell in cells))))
-            for cell in cells:
-                read[cell] = len(sends)
-        for message in step.receives:
-            cells = range(cell_at[message.start], cell_at[message.stop])
-            receives.append((message, max(read[cell] for cell in cells)))
-            for cell in cells:
-                written[cell] = len(receives)
-    return _Plan(tuple(sends), tuple(receives))
-
-
-class _Waiter:
-    """Makes blocking calls on a daemon thread, so that the caller can stop waiting for them.
-
-    A call that is left behind keeps its group alive. That spares other threads the group's
-    destructor, which blocks for as long as a collective is pending.
-    """
-
-    def __init__(self) -> None:
-        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._outcomes: SimpleQueue[Exception | None] = SimpleQueue()
-        self._thread = Thread(
-            target=self._serve,
-            args=(self._calls, self._outcomes),
-            name="paceline-allreduce",
-            daemon=True,
-        )
-        self._thread.start()
-        weakref.finalize(self, self._calls.put, None)
-
-    def call(self, function: Callable[[], None]) -> None:
-        self._calls.put(function)
-        if (error := self._outcomes.get()) is not None:
-            try:
-                raise error
-            finally:
-                del error  # A cycle through this frame would hold the group until a collection.
-
-    def abandon(self) -> None:
-        """Fail the call in progress, or else the next one, and end the thread when it is free."""
-        self._calls.put(None)
-        # A thread that returns from torch while the interpreter exits takes the process down with
-        # SIGABRT. So give it time to come out, unless it is stuck.
-        self._thread.join(_UNWIND_SECONDS)
-        self._outcomes.put(RuntimeError("the group was aborted"))
-
-    @staticmethod
-    def _serve(
-        calls: SimpleQueue[Callable[[], None] | None], outcomes: SimpleQueue[Exception | None]
-    ) -> None:
-        while (function := calls.get()) is not None:
-            try:
-                function()
-            except Exception as error:
-                del function
-                outcomes.put(error)
-            else:
-                del function  # Before the caller goes on: it decides when the group is destroyed.
-                outcomes.put(None)
+def message_sizes(
+    algorithm: str, rank: int, size: int, flat: torch.Tensor
+) -> tuple[list[int], list[int]]:
+    """The bytes in each message that a rank sends, and receives, to sum ``flat`` over gloo."""
+    width = flat.element_size()
+    plan = plan_for(algorithm, rank, size, len(flat), _SEGMENT_BYTES // width)
+    sent = [message.length * width for message, _ in plan.sends]
+    return sent, [message.length * width for message, _ in plan.receives]
 
 
 class _Stream:
@@ -237,7 +153,7 @@ class _Stream:
     def __init__(self, group: Any) -> None:
         self._group = group
         self._rank, self._size = group.rank(), group.size()
-        self._waiter = _Waiter()
+        self._waiter = Waiter()
         self._scratch = torch.empty(_WINDOW, _SEGMENT_BYTES, dtype=torch.uint8, device="cpu")
         # Kept here so that after a failure they, and their buffers, outlive the connections.
         self._sending: deque[Work] = deque()
@@ -254,11 +170,28 @@ class _Stream:
             self._waiter.call(lambda: self._group.allreduce([flat]).wait())
         else:
             segment = _SEGMENT_BYTES // flat.element_size()
-            plan = _plan(algorithm, self._rank, self._size, len(flat), segment)
+            plan = plan_for(algorithm, self._rank, self._size, len(flat), segment)
             self._waiter.call(partial(self._follow, plan, flat))
 
+    def trade(
+        self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+    ) -> None:
+        def run() -> None:
+            for peer, buffer in receives.items():  # first, so that no announcement is behind data
+                self._receiving.append((self._group.recv([buffer], peer, _DATA_TAG), buffer))
+            for peer, buffer in sends.items():
+                self._sending.append(self._group.send([buffer], peer, _DATA_TAG))
+            while self._receiving:
+                self._receiving[0][0].wait()
+                self._receiving.popleft()
+            while self._sending:
+                self._sending[0].wait()
+                self._sending.popleft()
+
+        self._waiter.call(run)
+
     @torch.inference_mode()  # The caller's mode does not reach this thread; this one takes any.
-    def _follow(self, plan: _Plan, flat: torch.Tensor) -> None:
+    def _follow(self, plan: Plan, flat: torch.Tensor) -> None:
         slots = self._scratch.view(flat.dtype)
         posted = 0
 
@@ -330,7 +263,9 @@ class _Batches:
                     # The first call builds the communicator and needs all ranks; a step may not.
                     self._group.allreduce([flat.new_zeros(1)]).wait()
                     self._connected = True
-                for step in _schedule(algorithm, self._group.rank(), self._group.size(), len(flat)):
+                for step in schedule_for(
+                    algorithm, self._group.rank(), self._group.size(), len(flat)
+                ):
                     work = self._run_step(flat, step.sends, step.receives)
             return work
 

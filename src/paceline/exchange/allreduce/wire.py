@@ -5,7 +5,7 @@ It is not registered with `torch.distributed`, so a script's own use of that is 
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -106,10 +106,13 @@ class Wire:
         self.thread.start()
 
     def allreduce(self, flat: torch.Tensor, wait: bool = True) -> None:
-        executor = self._executor
-        if executor is None:
-            raise AllreduceFailed("the group has been given up")
-        executor.allreduce(torch.view_as_real(flat).flatten() if flat.is_complex() else flat, wait)
+        real = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
+        self._connected().allreduce(real, wait)
+
+    def trade(
+        self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+    ) -> None:
+        self._connected().trade(sends, receives)
 
     def abandon(self) -> None:
         """Fail whatever is pending, and free the group. It may block, so call it on a thread."""
@@ -120,6 +123,11 @@ class Wire:
             executor, self._executor = self._executor, None
         if executor:
             executor.abort()
+
+    def _connected(self) -> Executor:
+        if (executor := self._executor) is None:
+            raise AllreduceFailed("the group has been given up")
+        return executor
 
 
 @contextmanager

@@ -1,0 +1,113 @@
+"""Codecs with an encoder: every worker gets every payload, and decodes them in rank order.
+
+Payloads cannot be summed on the way, so their bytes grow with the number of workers. Once they
+would exceed a plain allreduce's, each worker decodes its own and those are summed instead.
+"""
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+import torch
+from torch import Tensor
+
+from paceline.codecs import decoding
+from paceline.core.messages import Contribution
+from paceline.core.rounds import Reduce
+from paceline.exchange.base import Kit
+from paceline.exchange.coded.method import Method, Round
+from paceline.exchange.coded.peers import Peers, ring_bytes
+from paceline.exchange.coded.sums import Part
+from paceline.exchange.compression import Compressor
+
+Lease = tuple[float, dict[int, bytes]]
+"""A weight, and the payloads of the mean gradient over it."""
+
+
+class Payloads(Method):
+    def __init__(self, kit: Kit, rank: int, compressor: Compressor) -> None:
+        super().__init__(kit, rank)
+        self._compressor = compressor
+        self._leases: list[Lease] = []
+        self._packed = bytearray()
+
+    def forget(self) -> None:
+        self._leases, self._packed = [], bytearray()
+
+    def take(self, contribution: Contribution, workers: int) -> tuple[list[int], int]:
+        if payloads := self._compressor.encode(contribution):
+            self._leases.append((contribution.weight, payloads))
+            self._packed = bytearray()  # a wire may still have the last
+            msgspec.msgpack.Encoder().encode_into(self._leases, self._packed)
+        self._kit.gradients.reset()
+        size, dense = len(self._packed), self._dense_bytes(payloads)
+        return [size], min(size * (workers - 1), ring_bytes(dense, workers))
+
+    def begin(self, attempt: Reduce, indices: list[int], workers: int) -> Round:
+        sizes = {w: size for w, (size,) in zip(attempt.workers, attempt.sizes, strict=True)}
+        own = self._leases if self._rank in sizes else []
+        if workers > 1 and max(sizes.values()) * workers > 2 * self._dense_bytes(indices):
+            return _Summed(self._decoded(own, indices, attempt.divisor))
+        packed = torch.frombuffer(self._packed, dtype=torch.uint8) if own else None
+        return _Gathered(
+            own, packed, sizes, lambda leases: self._apply(leases, indices, attempt.divisor)
+        )
+
+    def _dense_bytes(self, indices: Iterable[int]) -> int:
+        entries = self._kit.replica.layout.entries
+        return sum([entries[index].size for index in indices])
+
+    def _decoded(self, leases: list[Lease], indices: list[int], total: float) -> dict[int, Tensor]:
+        means = {index: self.scratch(index) for index in indices}
+        for index, mean in means.items():
+            _add(leases, index, mean.zero_(), 1 / total)
+        return means
+
+    def _apply(self, leases: list[Lease], indices: list[int], total: float) -> dict[int, Tensor]:
+        kit, groups = self._kit, self._kit.optimizers.groups
+        assert kit.codec
+        if not kit.codec._takes_momentum or any(group["weight_decay"] for group in groups):
+            return self._decoded(leases, indices, total)
+        for index in indices:  # the step is a plain subtraction, and touches few weights
+            rate = float(groups[kit.replica.layout.entries[index].group or 0]["lr"])
+            _add(leases, index, kit.replica.live(index), -rate / total)
+        return {}
+
+
+def _add(leases: list[Lease], index: int, out: Tensor, factor: float) -> None:
+    for weight, payloads in leases:
+        if index in payloads:
+            decoding.add(payloads[index], out, weight * factor)
+
+
+class _Gathered(Round):
+    def __init__(
+        self,
+        own: list[Lease],
+        packed: Tensor | None,
+        sizes: dict[int, int],
+        apply: Callable[[list[Lease]], dict[int, Tensor]],
+    ) -> None:
+        super().__init__()
+        self._own, self._packed, self._sizes, self._apply = own, packed, sizes, apply
+        self._leases: list[Lease] = []
+
+    def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
+        theirs = peers.gather(self._packed, self._sizes)
+        for worker, size in self._sizes.items():
+            if worker == peers.rank:
+                self._leases += self._own
+            elif size:
+                data = theirs[worker].numpy().data
+                self._leases += msgspec.msgpack.decode(data, type=list[Lease])
+
+    def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
+        return self._apply(self._leases)
+
+
+class _Summed(Round):
+    def __init__(self, terms: dict[int, Tensor]) -> None:
+        super().__init__()
+        self.parts = {index: Part(term, term) for index, term in terms.items()}
+
+    def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
+        return {index: sums[index] for index in self.parts}

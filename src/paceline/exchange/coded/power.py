@@ -1,0 +1,62 @@
+"""PowerSGD in two allreduces: the P of every matrix with all that stays dense, then every Q.
+
+A worker that has no share in a round still takes part, with the error that it carries.
+"""
+
+from torch import Tensor
+
+from paceline.codecs.powersgd import PowerSGD
+from paceline.core.messages import Contribution
+from paceline.core.rounds import Reduce
+from paceline.exchange.base import Kit
+from paceline.exchange.coded.method import Method, Round
+from paceline.exchange.coded.peers import Peers, ring_bytes
+from paceline.exchange.coded.sums import Part, Sums
+from paceline.optim.low_rank import LowRank, Matrix, orthonormal, products_for, wire_bytes
+
+
+class Power(Method):
+    def __init__(self, kit: Kit, rank: int, options: PowerSGD) -> None:
+        super().__init__(kit, rank)
+        self._options = options
+        self._low_rank = LowRank(options)
+        for parameter in kit.replica.parameters:
+            products_for(parameter, options.rank)  # so that no step waits for the compiler
+
+    def take(self, contribution: Contribution, workers: int) -> tuple[list[int], int]:
+        held = self._kit.gradients.held.values()
+        size = sum([wire_bytes(self._options, [g.shape], g.element_size()) for g in held])
+        return [], ring_bytes(size, workers)
+
+    def begin(self, attempt: Reduce, indices: list[int], workers: int) -> Round:
+        round_ = _PowerRound()
+        for index in indices:
+            part = self._held(attempt, index)
+            if matrix := self._low_rank.matrix(index, part.like):
+                round_.matrices[index] = matrix
+                p = matrix.left(part.value, part.factor)
+                part = Part(p, p)
+            round_.parts[index] = part
+        return round_
+
+
+class _PowerRound(Round):
+    def __init__(self) -> None:
+        super().__init__()
+        self.matrices: dict[int, Matrix] = {}
+        self._p: dict[int, Tensor] = {}
+        self._own_q: dict[int, Tensor] = {}
+        self._q = Sums()
+
+    def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
+        for index, matrix in self.matrices.items():
+            self._p[index] = orthonormal(sums[index])
+            self._own_q[index] = matrix.right(self._p[index])
+        self._q.load({index: Part(q, q) for index, q in self._own_q.items()})
+        self._q.travel(peers)
+
+    def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
+        means = {index: sums[index] for index in self.parts}
+        for index, matrix in self.matrices.items():
+            means[index] = matrix.commit(self._p[index], self._own_q[index], self._q.tensors[index])
+        return means

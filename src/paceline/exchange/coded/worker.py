@@ -1,0 +1,252 @@
+"""A worker's side of the allreduce under a codec. It follows the coordinator from group to group.
+
+What a worker has taken from its leases stays with it until `Apply`. An attempt only reads that, so
+after a loss the next group starts over from the same gradients, and none is applied twice.
+"""
+
+import threading
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from paceline.codecs.factors import Factors
+from paceline.codecs.powersgd import PowerSGD
+from paceline.core.messages import Contribution, Grant, Remark
+from paceline.core.rounds import Apply, Formed, Handover, Offer, Publish, Reduce, Regroup, Roster
+from paceline.errors import UsageError
+from paceline.exchange.allreduce.wire import Rendezvous, Wire
+from paceline.exchange.base import Exchange, Kit, step_whole
+from paceline.exchange.coded.courier import Courier
+from paceline.exchange.coded.factors import SufficientFactors
+from paceline.exchange.coded.method import Method, Round
+from paceline.exchange.coded.payloads import Payloads
+from paceline.exchange.coded.peers import Peers, leanest_algorithm, ring_bytes
+from paceline.exchange.coded.power import Power
+from paceline.exchange.coded.sums import Part
+from paceline.exchange.compression import Compressor
+from paceline.state.devices import copy_all, moved
+from paceline.state.layout import bytes_of, from_bytes
+from paceline.state.optimizers import scale_
+from paceline.transport.link import Link
+
+_LAST_WAIT = 2.0  # seconds, for threads that are giving up connections
+_CPU = torch.device("cpu")
+
+
+class CodedExchange(Exchange):
+    def __init__(
+        self, kit: Kit, link: Link, rank: int, algorithm: str | None, timeout: float
+    ) -> None:
+        super().__init__(kit)
+        self._link = link
+        self._rank = rank
+        self._algorithm = algorithm
+        self._timeout = timeout
+        self._compressor = Compressor(kit, torch.initial_seed())
+        self._method = self._choose_method()
+        self._members = [rank]
+        self._wire: Wire | None = None
+        self._courier: Courier | None = None
+        self._threads: list[threading.Thread] = []
+        self._round: Round | None = None
+        self._updated = False  # on which all workers agree
+        self._bandwidth: float | None = None
+        # Of the leases that have been taken for the next update:
+        self._weight = 0.0
+        self._touched: set[int] = set()
+        self._sizes: list[int] = []
+
+    def open(self) -> None:
+        self._kit.loan.end()
+        self._kit.replica.conform()
+        self._method.open()
+
+    def count_bytes(self, contribution: Contribution) -> None:
+        """Takes the lease. The bytes are a guess, which the count of the round replaces."""
+        if not (contribution.samples and contribution.finite):
+            return
+        kit, entries = self._kit, self._kit.replica.layout.entries
+        for index, gradient in kit.gradients.held.items():
+            if gradient.is_sparse:
+                raise UsageError(
+                    f"{entries[index].name} has a sparse gradient, which allreduce cannot carry. "
+                    "Use the strategy sync:via=server."
+                )
+        start, workers = perf_counter(), len(self._members)
+        self._sizes, size = self._method.take(contribution, workers)
+        if not isinstance(self._method, Payloads):  # whose compressor times itself
+            self._compressor.spent(perf_counter() - start)
+        self._weight += contribution.weight
+        self._touched.update(contribution.touched)
+        contribution.touched = sorted(self._touched)
+        buffers = sum(
+            [entries[index].size for index in self._touched if index in kit.replica.buffers]
+        )
+        contribution.sent = contribution.received = size + ring_bytes(buffers, workers)
+
+    def submit(self, contribution: Contribution) -> None:
+        entries, buffers = self._kit.replica.layout.entries, self._touched_buffers(contribution)
+        counts = [index for index in buffers if not entries[index].averaged]
+        values = moved([buffers[index] for index in counts], [_CPU] * len(counts))
+        exact = {i: bytes(bytes_of(v.contiguous())) for i, v in zip(counts, values, strict=True)}
+        self._link.send(Handover(contribution, exact, False, self._sizes))
+
+    def next_grant(self) -> Grant:
+        while not isinstance(message := self._link.receive(), Grant):
+            match message:
+                case Reduce():
+                    self._start(message)
+                case Apply():
+                    self._apply(message)
+                case Regroup():
+                    self._offer(message)
+                case Roster():
+                    self._form(message.generation)
+                case Publish() if self._wire:
+                    self._wire.store.deliver(message.key, message.value)
+        if not message.append:
+            self._forget()
+        return message
+
+    def close(self) -> None:
+        self._method.close()
+        self._kit.loan.watch()
+
+    def leave(self) -> None:
+        self._method.close()
+        self._dismiss_courier()
+        self._retire_wire()
+        for thread in self._threads:
+            thread.join(_LAST_WAIT)
+
+    def _choose_method(self) -> Method:
+        kit, rank = self._kit, self._rank
+        if isinstance(kit.codec, PowerSGD):
+            return Power(kit, rank, kit.codec)
+        if isinstance(kit.codec, Factors):
+            return SufficientFactors(kit, rank, self._remark)
+        return Payloads(kit, rank, self._compressor)
+
+    def _remark(self, text: str) -> None:
+        if self._rank == self._members[0]:
+            self._link.send(Remark(text))
+
+    def _forget(self) -> None:
+        self._kit.gradients.reset()
+        self._method.forget()
+        self._weight, self._touched, self._sizes, self._round = 0.0, set(), [], None
+
+    def _start(self, attempt: Reduce) -> None:
+        assert self._courier
+        start, replica = perf_counter(), self._kit.replica
+        parameters = [index for index in attempt.indices if index < replica.buffers.start]
+        self._round = self._method.begin(attempt, parameters, len(self._members))
+        parts = dict(self._round.parts)
+        for index in attempt.indices[len(parameters) :]:
+            if replica.layout.entries[index].averaged:
+                own = self._rank in attempt.workers and index in self._touched
+                value = replica.live(index) if own else None
+                parts[index] = Part(replica.committed[index], value, self._weight / attempt.divisor)
+        self._courier.sums.load(parts)
+        self._compressor.spent(perf_counter() - start)
+        self._courier.start(attempt, self._round, sound=not self._updated)
+
+    def _apply(self, update: Apply) -> None:
+        kit, courier = self._kit, self._courier
+        assert courier and self._round
+        start = perf_counter()
+        means = self._fit_for_step(self._round.finish(courier.sums.tensors))
+        self._compressor.spent(perf_counter() - start + courier.computed)
+        if means or not kit.optimizers.stock:
+            step_whole(kit, means)
+        self._commit_buffers(update, courier.sums.tensors)
+        kit.optimizers.schedule(kit.optimizers.steps + update.batches)
+        self._forget()
+        self._updated = True
+        self._judge(courier)
+
+    def _fit_for_step(self, means: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Like their parameters, and in memory of their own if the optimizer might keep them."""
+        replica, stock = self._kit.replica, self._kit.optimizers.stock
+        targets, sources = [], []
+        for index, mean in means.items():
+            like = replica.parameters[index]
+            alike = (mean.device, mean.dtype) == (like.device, like.dtype)
+            if not (stock and alike and mean.stride() == like.stride()):
+                means[index] = self._method.scratch(index) if stock else torch.empty_like(like)
+                targets.append(means[index])
+                sources.append(mean)
+        copy_all(targets, sources)
+        return means
+
+    def _commit_buffers(self, update: Apply, sums: dict[int, Tensor]) -> None:
+        replica = self._kit.replica
+        buffers = [index for index in update.touched if index >= replica.buffers.start]
+        targets = [replica.committed[index] for index in buffers]
+        values = [
+            from_bytes(update.exact[i], target.dtype, target.shape)
+            if i in update.exact
+            else sums[i]
+            for i, target in zip(buffers, targets, strict=True)
+        ]
+        copy_all(targets, values)
+        for index, behind in update.partial.items():
+            if index in replica.buffers and index not in update.exact and update.divisor:
+                scale_(replica.committed[index], update.divisor / behind)
+        self.updated_buffers.update(buffers)
+
+    def _judge(self, courier: Courier) -> None:
+        self._bandwidth = self._bandwidth or courier.bandwidth
+        peers, size = courier.peers, self._kit.replica.layout.size
+        if self._bandwidth and peers.wire:
+            # The two directions run side by side, so the time saved is that of one.
+            saved = ring_bytes(size, len(peers.members)) - max(peers.sent, peers.received)
+            if remark := self._compressor.judge(2 * size - saved, self._bandwidth):
+                self._remark(remark)
+
+    def _offer(self, regroup: Regroup) -> None:
+        if self._courier and self._courier.error:
+            raise self._courier.error
+        self._dismiss_courier()
+        if regroup.reconnect:
+            self._retire_wire()
+        self._members = [worker for (worker,) in regroup.hosts]
+        self._link.send(Offer(regroup.generation, None, flat=False))
+
+    def _form(self, generation: int) -> None:
+        link, members = self._link, self._members
+        algorithm = self._algorithm or leanest_algorithm(len(members))
+        if self._wire is None and len(members) > 1:
+            self._wire = Wire(
+                Rendezvous(lambda key, value: link.send(Publish(generation, key, value))),
+                members.index(self._rank),
+                len(members),
+                link.local_host,
+                algorithm,
+                self._timeout,
+                lambda why: link.send(Formed(generation, network_failure=why)),
+            )
+            self._keep(self._wire.thread)
+        else:
+            link.send(Formed(generation))
+        self._courier = Courier(
+            Peers(self._wire, members, self._rank, algorithm), generation, link.send
+        )
+
+    def _dismiss_courier(self) -> None:
+        courier, self._courier, self._round = self._courier, None, None
+        if courier:
+            courier.stop()
+            self._keep(courier.thread)
+
+    def _retire_wire(self) -> None:
+        wire, self._wire = self._wire, None
+        if wire:
+            thread = threading.Thread(target=wire.abandon, name="paceline-retire", daemon=True)
+            thread.start()
+            self._keep(thread)
+
+    def _keep(self, thread: threading.Thread) -> None:
+        """Gloo aborts the process if a thread frees a group while the interpreter exits."""
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
