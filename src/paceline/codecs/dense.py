@@ -54,16 +54,20 @@ class FixedPoint(Encoder):
 
 
 class Signs(Encoder):
-    """Has error feedback if it is told what its tensors are `like`."""
+    """Has error feedback if it is told what its tensors are `like`.
 
-    def __init__(self, block: int, like: Tensor | None) -> None:
+    With `best`, a block is split at half its peak, and not at zero, if that leaves less error.
+    """
+
+    def __init__(self, block: int, like: Tensor | None, best: bool = False) -> None:
         self._block = block
+        self._best = best
         self.residual = None if like is None else memory.zeros_for(like)
 
     def encode(self, gradient: Tensor, factor: float, context: Context) -> bytes:
         values = memory.flat(gradient, self.residual)
         loops = kernels.choose("signs", values)
-        means, bits = loops.to_signs(values, factor, self.residual, self._block)
+        means, bits = loops.to_signs(values, factor, self.residual, self._block, self._best)
         return Header(Format.SIGNS, len(values), block=self._block).before(means, bits)
 
 

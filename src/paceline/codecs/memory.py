@@ -7,6 +7,10 @@ from torch import Tensor
 
 from paceline.codecs.formats import LARGEST
 
+FAINTEST = 2.0**-120
+"""A velocity this small is dropped. Without gradients it would decay into a denormal and stay one,
+and some processors multiply those a hundred times more slowly."""
+
 
 class Memory(NamedTuple):
     """What a sparsifier adds a gradient to. Without a residual it selects from the gradient."""

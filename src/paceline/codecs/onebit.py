@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from paceline.codecs.base import Codec, Encoder
 from paceline.errors import UsageError
@@ -18,8 +18,13 @@ class OneBit(Codec):
 
     The paper's blocks are columns. Blocks of one length save as much whatever a tensor's shape.
 
+    An entry far larger than its block's mean takes hundreds of steps to get through. The best split
+    parts a block at half its peak, and not at zero, if that leaves less error. Replies always use
+    it, or workers would lag just where the weights move most.
+
     Args:
         block: how many consecutive entries share two means. A multiple of 8.
+        split: zero, as in the paper, or best, which gets outliers through sooner.
     """
 
     name = "1bit"
@@ -27,6 +32,7 @@ class OneBit(Codec):
     _remembers = True
 
     block: int = 2048
+    split: Literal["zero", "best"] = "zero"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,9 +44,9 @@ class OneBit(Codec):
     def _encoder(self, like: Tensor, seed: int) -> Encoder:
         from paceline.codecs import dense
 
-        return dense.Signs(self.block, like)
+        return dense.Signs(self.block, like, best=self.split == "best")
 
     def _reply_encoder(self, like: Tensor, seed: int, senders: int) -> Encoder:
         from paceline.codecs import dense
 
-        return dense.Signs(self.block, None)
+        return dense.Signs(self.block, None, best=True)

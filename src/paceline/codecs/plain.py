@@ -6,10 +6,10 @@ Tensors are flat. What goes into a payload comes back as an array on the host.
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import hardshrink, pad
 
 from paceline.codecs.formats import LARGEST, LARGEST_BF16, Bytes, gap_width
-from paceline.codecs.memory import Memory
+from paceline.codecs.memory import FAINTEST, Memory
 from paceline.errors import ProtocolError
 
 
@@ -73,16 +73,21 @@ def add_levels(body: Bytes, unit: float, bits: int, out: Tensor, alpha: float) -
 
 
 def to_signs(
-    gradient: Tensor, factor: float, residual: Tensor | None, block: int
+    gradient: Tensor, factor: float, residual: Tensor | None, block: int, best: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     sums = _accumulate(gradient, factor, Memory(residual))
-    signs = sums >= 0
-    rows = _rows(sums, block)
-    totals = [part.sum(1, dtype=torch.float64) for part in (rows.clamp(max=0), rows.clamp(min=0))]
-    counts = [_rows(part, block).sum(1) for part in (~signs, signs)]
-    means = (torch.stack(totals, 1) / torch.stack(counts, 1).clamp_(min=1)).float()
+    rows, real = _rows(sums, block), _rows(torch.ones_like(sums, dtype=torch.bool), block)
+    upper = rows >= 0
+    means, energy = _means(rows, real, upper)
+    if best:
+        least, most = rows.aminmax(dim=1, keepdim=True)
+        other = rows >= torch.where(most >= -least, most, least) / 2
+        other_means, other_energy = _means(rows, real, other)
+        better = other_energy > energy
+        upper, means = torch.where(better, other, upper), torch.where(better, other_means, means)
+    signs = upper.view(-1)[: len(sums)]
     if residual is not None:
-        residual -= _expand(means, signs, block)
+        _saturate(residual.sub_(_expand(means, signs, block)))
     return means.view(-1).cpu().numpy(), pack(signs)
 
 
@@ -159,10 +164,14 @@ def _unpack(body: Bytes, count: int, device: torch.device) -> Tensor:
 def _accumulate(gradient: Tensor, factor: float, saved: Memory) -> Tensor:
     step = gradient * factor
     if (velocity := saved.velocity) is not None and saved.nesterov:
-        step += _saturate(velocity.add_(step)).mul_(saved.momentum)
+        step += velocity.copy_(_decay(_saturate(velocity + step), saved.momentum))
     elif velocity is not None:
-        step = _saturate(velocity.mul_(saved.momentum).add_(step))
+        step = _saturate(torch.add(_decay(velocity, saved.momentum), step, out=velocity))
     return _saturate(step if saved.residual is None else saved.residual.add_(step))
+
+
+def _decay(velocity: Tensor, momentum: float) -> Tensor:
+    return hardshrink(velocity, FAINTEST).mul_(momentum)
 
 
 def _saturate(values: Tensor) -> Tensor:
@@ -172,6 +181,14 @@ def _saturate(values: Tensor) -> Tensor:
 def _rows(values: Tensor, block: int) -> Tensor:
     block = min(block, max(1, len(values)))
     return pad(values, (0, -len(values) % block)).view(-(-len(values) // block), block)
+
+
+def _means(rows: Tensor, real: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's two means, and the sum of squares that they account for."""
+    classes = (real & ~upper, real & upper)
+    totals = torch.stack([rows.where(each, 0).sum(1, dtype=torch.float64) for each in classes], 1)
+    means = totals / torch.stack([each.sum(1) for each in classes], 1).clamp_(min=1)
+    return means.float(), (means * totals).sum(1, keepdim=True)
 
 
 def _expand(means: Tensor, signs: Tensor, block: int) -> Tensor:
