@@ -50,7 +50,7 @@ def only_loopback() -> Iterator[dict[str, str]]:
 def two_hosts(rate: str) -> Iterator[list[str]]:
     """Two namespaces joined by one link, shaped to `rate` in each direction. Gives their names."""
     require_root()
-    names = [f"paceline-{os.getpid()}-{side}" for side in "ab"]
+    names = [f"paceline-{os.getpid()}-{rate}-{side}" for side in "ab"]
     with ExitStack() as stack:
         for name in names:
             _run(f"ip netns add {name}")

@@ -106,6 +106,7 @@ def _launch(order: dict[str, Any]) -> int:
         arguments=["work", json.dumps(order)],
         workers=order["workers"],
         seed=0,
+        out=order.get("out"),
         listen=network.ADDRESSES[0] if namespaces else "127.0.0.1",
     )
     return launch(job, View())

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from paceline.codecs import CODECS, as_codec, decoding
+from paceline.core.messages import Grant
 from paceline.exchange.server.replies import Replies
 
 SPECS = [name for name, kind in CODECS.items() if not kind._collective]
@@ -31,7 +32,9 @@ def test_no_worker_drifts(spec, lockstep):
     for version in range(60):
         for worker, odds in enumerate((1.0, 0.5, 0.1)):
             if chance.random() < odds:
-                reply = replies.reply(worker, 0, weights, version, weights, senders=3)
+                reply = replies.reply(
+                    worker, 0, weights, Grant(None, version, version, {}), weights, senders=3
+                )
                 copies[worker] = receive(copies[worker], reply)
                 dense += reply.deltas is None and worker == 0
                 assert all(torch.equal(copies[worker][i], reply.mirror[i]) for i in weights)
@@ -42,5 +45,8 @@ def test_no_worker_drifts(spec, lockstep):
 
     before = (copies[0][0] - weights[0]).norm()
     for version in range(60, 400):
-        receive(copies[0], replies.reply(0, 0, weights, version, weights, senders=3))
+        receive(
+            copies[0],
+            replies.reply(0, 0, weights, Grant(None, version, version, {}), weights, senders=3),
+        )
     assert (copies[0][0] - weights[0]).norm() <= 0.2 * before

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline.codecs import as_codec
+from paceline.codecs.kernels import compile_for
 from paceline.core import messages as m
 from paceline.core.policies import as_strategy
 from paceline.core.policies.base import Strategy
@@ -17,6 +18,7 @@ from paceline.core.watch import heartbeat_period
 from paceline.errors import RunFailed, UsageError
 from paceline.exchange.allreduce.worker import AllreduceExchange
 from paceline.exchange.base import Exchange, Kit
+from paceline.exchange.coded.worker import CodedExchange
 from paceline.exchange.local import LocalExchange
 from paceline.exchange.server.client import ServerExchange
 from paceline.exchange.shared import SharedExchange
@@ -109,6 +111,8 @@ def join(
         servers = place.servers if isinstance(place, Placement) else 1
         exchange = capabilities.choose_exchange(kit, servers, remarks)
     kit = dataclasses.replace(kit, coded_replies=bool(codec) and exchange == "server")
+    if codec:
+        compile_for(codec)
     scale = scaler.state_dict() if scaler else None
     coding = str(codec) if codec else None
     settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding)
@@ -207,8 +211,6 @@ def _connect(place: Placement, kit: Kit, hello: m.Hello) -> tuple[Link, Exchange
         return link, SharedExchange(kit, link, place.address)
     algorithm = settings.options["algorithm"]
     if kit.codec:
-        from paceline.exchange.coded.worker import CodedExchange
-
         return link, CodedExchange(kit, link, place.address, algorithm, place.timeout)
     return link, AllreduceExchange(kit, link, place.address, algorithm, place.timeout)
 

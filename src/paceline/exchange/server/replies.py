@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.codecs import decoding
 from paceline.codecs.base import Codec, Context, Encoder
+from paceline.core.messages import Grant
 from paceline.optim.rule import Tensors
 
 Delta = dict[int, bytes]
@@ -62,14 +63,15 @@ class Replies:
         self._encoders: dict[tuple[int, int], Encoder] = {}  # by tensor and number of senders
 
     def reply(
-        self, worker: int, held: int, weights: Tensors, version: int, wanted: Tensors, senders: int
+        self, worker: int, held: int, weights: Tensors, grant: Grant, wanted: Tensors, senders: int
     ) -> Reply:
         """Bring a worker nearer to the weights that it is `wanted` to have.
 
         Args:
             held: the version whose committed weights it had when the pass began.
-            weights, version: the committed ones.
+            weights: the committed ones, as of the `grant`.
         """
+        version = grant.version
         key = None if self._lockstep else worker
         if new := key not in self._streams:
             self._streams[key] = _Stream(weights, version)
@@ -78,7 +80,7 @@ class Replies:
         unchanged = new and all(wanted[index] is weights[index] for index in weights)
         if not unchanged and (new or stream.version != version or not self._lockstep):
             stream.version = version
-            stream.append(self._delta(stream.mirror, wanted, senders))
+            stream.append(self._delta(stream.mirror, wanted, senders, grant.steps))
         stream.positions[worker] = stream.count
         deltas = stream.since(position)
         if not self._lockstep:
@@ -92,7 +94,7 @@ class Replies:
         """The pass is over, and all are sent the committed weights."""
         self._streams.clear()
 
-    def _delta(self, mirror: dict[int, Tensor], wanted: Tensors, senders: int) -> Delta:
+    def _delta(self, mirror: dict[int, Tensor], wanted: Tensors, senders: int, steps: int) -> Delta:
         delta = {}
         for index, value in mirror.items():
             if torch.equal(wanted[index], value):  # as when it is frozen. It stops at a difference
@@ -101,6 +103,6 @@ class Replies:
                 seed = hash((self._seed, index)) % 2**63
                 self._encoders[index, senders] = self._codec._reply_encoder(value, seed, senders)
             encoder = self._encoders[index, senders]
-            delta[index] = encoder.encode(wanted[index] - value, 1.0, Context())
+            delta[index] = encoder.encode(wanted[index] - value, 1.0, Context(steps))
             decoding.add(delta[index], value, 1.0)
         return delta

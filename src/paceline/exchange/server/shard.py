@@ -191,7 +191,7 @@ class Shard:
                     peer.worker,
                     peer.version,
                     store.parameters,
-                    store.version,
+                    release.grant,
                     offered,
                     len(self._peers),
                 )

@@ -40,7 +40,7 @@ class Store:
         self._entries = kit.replica.layout.entries
         self._find = find
         self._tell = tell
-        self._rule = rule_for(kit.strategy)
+        self.rule = rule_for(kit.strategy)
         self._running: dict[int, Tensor] = {}  # the sum of folded contributions
         self._running_weights: dict[int, float] = {}  # behind each buffer in that sum
         self._whole: dict[int, Tensor] | None = None  # the next update's gradient
@@ -56,7 +56,7 @@ class Store:
         self._offered = None
         trainable = [parameter.requires_grad for parameter in self._kit.replica.parameters]
         if edited or trainable != self._trainable:  # or a rule's history moves a frozen parameter
-            self._rule.reset(self.parameters)
+            self.rule.reset(self.parameters)
         self._trainable = trainable
 
     def hear(self, answer: m.Norm | m.Ruling) -> None:
@@ -88,17 +88,17 @@ class Store:
 
     def forget(self, worker: int) -> None:
         self.staged.pop(worker, None)
-        self._rule.forget(worker)
+        self.rule.forget(worker)
 
     def ready(self, update: m.Update) -> bool:
         """Whether the update can be applied, which may take an answer from the coordinator."""
-        if self._kit.update_clip is None and not self._rule.consults:
+        if self._kit.update_clip is None and not self.rule.consults:
             return True
         if self._whole is None:
             touched = [index for index in self._touched(update) if index in self.parameters]
             self._whole = whole = self._gradients(update, touched)
-            if self._rule.consults:
-                self._tell(m.Measure(update.version, self._rule.question(whole, self.parameters)))
+            if self.rule.consults:
+                self._tell(m.Measure(update.version, self.rule.question(whole, self.parameters)))
             else:
                 self._tell(m.Norm(update.version, sum(map(squared_norm, whole.values()), 0.0)))
         return self._answer is not None
@@ -117,7 +117,7 @@ class Store:
         buffers = [index for index in touched if index not in self.parameters]
         stepped = list(whole) if whole else touched[: len(touched) - len(buffers)]
         if isinstance(answer, m.Ruling):
-            self._rule.obey(answer.values, self.parameters)
+            self.rule.obey(answer.values, self.parameters)
         else:
             if answer and whole and kit.clip_norm:
                 factor = clip_factor(answer.squared, kit.clip_norm)
@@ -138,14 +138,14 @@ class Store:
         self.updated_at |= dict.fromkeys(stepped + buffers, update.version)
         kit.optimizers.schedule(kit.optimizers.steps + update.batches)
         if update.measure:
-            self._tell(m.Measure(update.version, self._rule.measure()))
+            self._tell(m.Measure(update.version, self.rule.measure()))
 
     def offer(self, release: m.Release) -> Tensors:
         """The parameters that the worker is to have. They hold until the next update or fold."""
         if release.grant.span is None:
             return self.parameters
         self._lag = release.lag
-        self._rule.released(release.worker, offered := self._on_offer())
+        self.rule.released(release.worker, offered := self._on_offer())
         return offered
 
     @property
@@ -164,7 +164,7 @@ class Store:
     def _others(self) -> dict[int, Tensor]:
         kit = self._kit
         if not kit.strategy._looks_ahead:
-            return dict(self._rule.trial(self.parameters))
+            return dict(self.rule.trial(self.parameters))
         ahead = look_ahead.predict(kit.optimizers.members, self._lag)
         parameters = kit.replica.parameters
         if self._previewed:
@@ -197,7 +197,7 @@ class Store:
                     total = scale_(value, factor) if self.stock else value * factor
             assert total is not None
             gradients[index] = total
-        self._rule.correct(update, gradients, self.parameters)
+        self.rule.correct(update, gradients, self.parameters)
         return gradients
 
     def _step(self, gradients: dict[int, Tensor]) -> None:

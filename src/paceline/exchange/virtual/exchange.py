@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from paceline.codecs import decoding
+from paceline.codecs.powersgd import PowerSGD
 from paceline.core import messages as m
 from paceline.exchange.base import Exchange, Kit
 from paceline.exchange.compression import Compressor
@@ -22,7 +23,8 @@ from paceline.exchange.server.replies import Replies
 from paceline.exchange.server.store import Store
 from paceline.exchange.virtual.network import Network, RingNetwork, ServerNetwork
 from paceline.exchange.virtual.world import SERVER, World
-from paceline.optim.rule import Tensors
+from paceline.optim.low_rank import LowRank, wire_bytes
+from paceline.optim.rule import Rule, Tensors
 from paceline.state import tree
 
 
@@ -43,6 +45,8 @@ class VirtualExchange(Exchange):
         self._store = Store(
             kit, range(len(layout.entries)), self._committed, lambda said: world.tell(SERVER, said)
         )
+        if isinstance(kit.codec, PowerSGD):
+            self._store.rule = _LowRankRule(LowRank(kit.codec, torch.initial_seed()))
         world.on_answer = self._store.hear
         self._size = sum(entry.size for entry in layout.entries)
         self._network = self._choose_network()
@@ -80,6 +84,10 @@ class VirtualExchange(Exchange):
                 contribution.sent += len(payload) - held[index].nbytes
                 held[index] = torch.zeros_like(held[index])
                 decoding.add(payload, held[index], 1.0)
+        if isinstance(codec := self._kit.codec, PowerSGD):
+            for value in self._kit.gradients.held.values() if contribution.touched else ():
+                size = wire_bytes(codec, [value.shape], value.element_size())
+                contribution.sent += size - value.nbytes
         if self._modelled == "allreduce":
             self._pushed.append(contribution.sent)
             if self._compressor:  # each sends its payload to all the others
@@ -226,7 +234,7 @@ class VirtualExchange(Exchange):
         elif self._replies:
             senders, held = len(self._world.team.live), self._versions[worker]
             offered, deltas = self._replies.reply(
-                worker, held, store.parameters, store.version, offered, senders
+                worker, held, store.parameters, release.grant, offered, senders
             )
             if deltas is not None:
                 self.received -= sum([value.nbytes for value in offered.values()])
@@ -261,3 +269,13 @@ class VirtualExchange(Exchange):
                 self._states[rank] = [copy.deepcopy(each.state, same.copy()) for each in members]
         for member, state in zip(members, self._states[worker], strict=True):
             member.state = state
+
+
+class _LowRankRule(Rule):
+    """PowerSGD is linear, so one worker with the mean gradient gives what all would together."""
+
+    def __init__(self, low_rank: LowRank) -> None:
+        self._low_rank = low_rank
+
+    def correct(self, update: m.Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
+        self._low_rank.compress(gradients)

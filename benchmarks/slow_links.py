@@ -1,0 +1,192 @@
+"""Time to 97.5% on MNIST with the wide MLP, for two workers on a slow link.
+
+Every contestant has the same weights, batches and schedule. Each trains once to the end, live: on
+the slowest link if it sends little, else on loopback. On the other links some steps are timed, and
+its time is that step times the steps that it needed. Evaluation is off the clock.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import common, network
+from benchmarks.ddp.contestants import contest
+
+TARGET, STEPS, RATE = 0.975, 700, 0.1
+FIRST_LOOK, LOOK_EVERY = 300, 50
+LINKS = ("100mbit", "1gbit")
+DDP, HOOK = "DDP", "DDP, PowerSGD hook rank"
+
+LIGHT = {
+    **{f"{HOOK} {rank}": {"by": "ddp", "hook": rank} for rank in (1, 2, 4)},
+    **{
+        codec: {"compress": codec}
+        for codec in ("top-k:ratio=0.001", "dgc:warmup=0", "dgc", "powersgd:rank=2", "powersgd")
+    },
+    "top-k:ratio=0.001 via=server": {
+        "compress": "top-k:ratio=0.001",
+        "strategy": "sync:via=server",
+    },
+    **{codec: {"compress": codec} for codec in ("threshold", "strom", "1bit", "factors")},
+}
+HEAVY = {
+    DDP: {"by": "ddp"},
+    **{codec: {"compress": codec} for codec in ("fp16", "bf16", "fixed")},
+}
+
+
+class Referee:
+    """On worker 0: keeps the clock, and stops it to evaluate."""
+
+    def __init__(self, model: Any, test_set: Any, looks: bool) -> None:
+        self._model, self._test_set, self._looks = model, test_set, looks
+        self.stamps = [0.0]  # at each step
+        self.reached: int | None = None
+        self.accuracy = math.nan
+        self._start = time.perf_counter()
+
+    def begin(self) -> None:
+        self._start = time.perf_counter()
+
+    def due(self, steps: int) -> bool:
+        self.stamps += [time.perf_counter() - self._start] * (steps + 1 - len(self.stamps))
+        wanted = steps == STEPS or (not self.reached and steps >= FIRST_LOOK)
+        return self._looks and wanted
+
+    def look(self, steps: int) -> None:
+        import torch
+
+        start = time.perf_counter()
+        x, y = self._test_set[:]
+        with torch.no_grad():
+            self.accuracy = float((self._model(x.flatten(1)).argmax(1) == y).float().mean())
+        if self.accuracy >= TARGET and not self.reached:
+            self.reached = steps
+        self._start += time.perf_counter() - start
+
+
+def learn(order: dict[str, Any]) -> None:
+    import torch
+
+    from benchmarks import workloads
+    from paceline.recipes import mnist, training
+
+    train_set, test_set = mnist.load_data(order["mnist"] and Path(order["mnist"]))
+    workload = workloads.build("wide_mlp", order["seed"])
+    x, y = train_set[:]
+    workload.rows = workloads.Rows(x.flatten(1), y)
+    workload.optimizer = torch.optim.SGD(workload.model.parameters(), RATE, 0.9, fused=True)
+    scheduler = training.warmup_then_decay(workload.optimizer, STEPS)
+    referee = Referee(workload.model, test_set, order["steps"] == STEPS and order["rank"] == 0)
+    (_with_ddp if order["by"] == "ddp" else _with_paceline)(order, workload, scheduler, referee)
+    if order["rank"] == 0:
+        common.report([referee.stamps, referee.reached, referee.accuracy])
+
+
+def _with_paceline(order: dict[str, Any], workload: Any, scheduler: Any, referee: Referee) -> None:
+    from torch.nn.functional import cross_entropy
+
+    import paceline
+
+    options = {key: order.get(key) for key in ("strategy", "compress")}
+    model, begun = workload.model, False
+    with paceline.join(model, workload.optimizer, batch_scheduler=scheduler, **options) as run:
+        for x, y in run.batches(workload.loader(order["steps"])):
+            if not begun:
+                referee.begin()
+                begun = True
+            run.step(run.backward(x, y, loss_fn=cross_entropy))
+            if referee.due(run.steps) and run.every(LOOK_EVERY):
+                referee.look(run.steps)
+
+
+def _with_ddp(order: dict[str, Any], workload: Any, scheduler: Any, referee: Referee) -> None:
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+    from torch.nn.functional import cross_entropy
+
+    store = dist.FileStore(order["store"], 2)
+    dist.init_process_group("gloo", store=store, rank=order["rank"], world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(
+        workload.model, bucket_cap_mb=100 if order.get("hook") else 8, gradient_as_bucket_view=True
+    )
+    if rank := order.get("hook"):  # it allows no earlier start with error feedback
+        state = power.PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
+        model.register_comm_hook(state, power.powerSGD_hook)
+    dist.barrier()
+    referee.begin()
+    for steps, (x, y) in enumerate(workload.loader(order["steps"], order["rank"], 2), 1):
+        cross_entropy(model(x), y).backward()
+        workload.optimizer.step()
+        workload.optimizer.zero_grad()
+        scheduler.step()
+        if referee.due(steps) and steps % LOOK_EVERY == 0:
+            referee.look(steps)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def race(name: str, links: dict[str, list[str]], options: argparse.Namespace) -> list[Any]:
+    """Pushed bytes a step, final accuracy, steps to the target, and seconds on each link."""
+    order = {"by": "paceline", "workers": 2, "mnist": options.mnist, "seed": options.seed}
+    order |= (LIGHT | HEAVY)[name]
+    light = name in LIGHT
+    with tempfile.TemporaryDirectory() as folder:
+        where = {"namespaces": links[LINKS[0]]} if light else {"tcp": True}
+        stamps, reached, accuracy = contest(learn, steps=STEPS, out=folder, **order, **where)
+        pushed = _pushed(Path(folder, "events.jsonl"))
+    seconds = []
+    for link in LINKS:
+        if not reached:
+            seconds.append(math.inf)
+        elif light and link == LINKS[0]:
+            seconds.append(stamps[reached])
+        else:
+            steps = 120 if light else 8
+            timed = contest(learn, steps=steps + 1, namespaces=links[link], **order)[0]
+            last = steps // 6 + 1 if "dgc" in name else steps // 2  # those after any warm-up
+            step = (timed[steps] - timed[steps - last]) / last
+            seconds.append(timed[steps] + (reached - steps) * step)
+    return [pushed, accuracy, reached, *seconds]
+
+
+def _pushed(log: Path) -> float | None:
+    """By one worker in a step, over the second half of the run."""
+    if not log.exists():
+        return None
+    updates = [e for e in map(json.loads, log.read_text().splitlines()) if e["event"] == "update"]
+    later = [c for update in updates[len(updates) // 2 :] for c in update["contributions"]]
+    return sum(c["sent"] for c in later) / len(later)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="CONTESTANT", help="default: all")
+    parser.add_argument("--mnist", metavar="DIR", help="default: download it")
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    common.describe_machine()
+    with network.two_hosts(LINKS[0]) as slow, network.two_hosts(LINKS[1]) as fast:
+        links = dict(zip(LINKS, (slow, fast), strict=True))
+
+        def row(name: str) -> list[object]:
+            pushed, accuracy, reached, *seconds = race(name, links, options)
+            times = [f"{value:.1f}" if reached else "never" for value in seconds]
+            return [name, f"{pushed:,.0f}" if pushed else "", f"{accuracy:.2%}", reached, *times]
+
+        common.table(
+            f"Wide MLP on MNIST, 2 workers, {STEPS} steps. Live, seconds to {TARGET:.1%}.",
+            ["contestant", "bytes pushed a step", "final accuracy", "steps", *LINKS],
+            map(row, options.names or [*HEAVY, *LIGHT]),
+        )
+
+
+if __name__ == "__main__":
+    from benchmarks import slow_links  # so that contestants can find `learn` by its module
+
+    slow_links.main()
