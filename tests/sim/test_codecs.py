@@ -115,3 +115,9 @@ def test_deaths_and_joins_cost_no_sample(tmp_path, strategy, codec):
 )
 def test_what_is_unsound_is_refused(tmp_path, strategy, codec, name, complaint):
     trained(tmp_path, name, machines(2), strategy, codec).failed_with(complaint)
+
+
+def test_factors_change_the_bytes_and_nothing_else(tmp_path):
+    coded, plain = (trained(tmp_path, "wide", machines(2), EVEN, c) for c in ("factors", None))
+    torch.testing.assert_close(coded.finished().result, plain.result, rtol=0, atol=0)
+    assert 0 < coded.contributions()[0]["sent"] < plain.contributions()[0]["sent"] / 10

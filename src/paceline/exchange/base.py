@@ -30,6 +30,7 @@ class Kit:
     strategy: Strategy
     codec: Codec | None = None
     coded_replies: bool = False  # servers answer through the codec
+    paced: bool = False  # the real link is not the one that matters
 
     @property
     def deviates(self) -> bool:

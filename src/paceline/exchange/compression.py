@@ -63,7 +63,7 @@ class Compressor:
         self._saved += 2 * self._kit.replica.layout.size - wire_bytes
         if self._rounds == _UNJUDGED:
             self._seconds, self._saved = 0.0, 0
-        if self._rounds != _UNJUDGED + _JUDGED:
+        if self._rounds != _UNJUDGED + _JUDGED or self._kit.paced:
             return None
         cost, gain = self._seconds / _JUDGED, self._saved / bytes_per_second / _JUDGED
         if cost <= gain:

@@ -34,10 +34,12 @@ class Evaluator:
     def due(self, steps: int) -> bool:
         return self._timed and steps != self._steps and time.monotonic() >= self._due
 
-    def now(self, steps: int) -> None:
+    def now(self, steps: int, fetch: Callable[[], None] = lambda: None) -> None:
+        """`fetch` loads the committed model, and its time counts as the evaluation's."""
         if steps == self._steps:
             return
         start = time.monotonic()
+        fetch()
         modes = [(module, module.training) for module in self._model.modules()]
         self._model.eval()
         try:

@@ -110,7 +110,8 @@ def join(
     if place or chosen._needs_server:
         servers = place.servers if isinstance(place, Placement) else 1
         exchange = capabilities.choose_exchange(kit, servers, remarks)
-    kit = dataclasses.replace(kit, coded_replies=bool(codec) and exchange == "server")
+    paced = isinstance(place, Placement) and place.cluster is not None
+    kit = dataclasses.replace(kit, coded_replies=bool(codec) and exchange == "server", paced=paced)
     if codec:
         compile_for(codec)
     scale = scaler.state_dict() if scaler else None

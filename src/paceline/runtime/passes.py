@@ -231,8 +231,7 @@ class Pass:
         self._await_lease()
         evaluator = worker.evaluator
         if evaluator and worker.session.is_main and (self._over or evaluator.due(worker.steps)):
-            self.show_committed()
-            evaluator.now(worker.steps)
+            evaluator.now(worker.steps, self.show_committed)
 
     def _submit(self) -> None:
         worker, contribution, span = self._worker, self._contribution, self._grant.span

@@ -13,18 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.codecs import decoding
-from paceline.codecs.powersgd import PowerSGD
 from paceline.core import messages as m
 from paceline.exchange.base import Exchange, Kit
-from paceline.exchange.compression import Compressor
 from paceline.exchange.server.ownership import owners
 from paceline.exchange.server.replies import Replies
 from paceline.exchange.server.store import Store
+from paceline.exchange.virtual.coding import Coding
 from paceline.exchange.virtual.network import Network, RingNetwork, ServerNetwork
 from paceline.exchange.virtual.world import SERVER, World
-from paceline.optim.low_rank import LowRank, wire_bytes
-from paceline.optim.rule import Rule, Tensors
+from paceline.optim.rule import Tensors
 from paceline.state import tree
 
 
@@ -45,8 +42,8 @@ class VirtualExchange(Exchange):
         self._store = Store(
             kit, range(len(layout.entries)), self._committed, lambda said: world.tell(SERVER, said)
         )
-        if isinstance(kit.codec, PowerSGD):
-            self._store.rule = _LowRankRule(LowRank(kit.codec, torch.initial_seed()))
+        self._coding = Coding(kit)
+        self._store.rule = self._coding.rule or self._store.rule
         world.on_answer = self._store.hear
         self._size = sum(entry.size for entry in layout.entries)
         self._network = self._choose_network()
@@ -59,16 +56,15 @@ class VirtualExchange(Exchange):
         self._rested: defaultdict[int, float] = defaultdict(float)  # since when each has waited
         self._granted = self._started = 0.0  # of the lease in hand
         self._last_grant: m.Grant | None = None
-        self._compressor = self._replies = None
-        if kit.codec and not kit.codec._collective:
-            self._compressor = Compressor(kit, torch.initial_seed())
+        self._replies = None
         if kit.codec and kit.coded_replies:
             self._replies = Replies(
                 kit.codec, kit.strategy._policy().lockstep, torch.initial_seed()
             )
-        self._pushed: list[int] = []  # the bytes of each contribution to this round's allreduce
+        self._wire_bytes = 0  # the most that a worker sends in this round's allreduce
 
     def open(self) -> None:
+        self._coding.open()
         self._store.reload(edited=self._digest != self._kit.replica.digest())
         if self._states and self._state_digest != self._digest_state():
             self._states.clear()  # all take the script's edit
@@ -78,21 +74,12 @@ class VirtualExchange(Exchange):
     def count_bytes(self, contribution: m.Contribution) -> None:
         if self._modelled != "shared":
             super().count_bytes(contribution)
-        if self._compressor:
-            held = self._kit.gradients.held
-            for index, payload in self._compressor.encode(contribution).items():
-                contribution.sent += len(payload) - held[index].nbytes
-                held[index] = torch.zeros_like(held[index])
-                decoding.add(payload, held[index], 1.0)
-        if isinstance(codec := self._kit.codec, PowerSGD):
-            for value in self._kit.gradients.held.values() if contribution.touched else ():
-                size = wire_bytes(codec, [value.shape], value.element_size())
-                contribution.sent += size - value.nbytes
-        if self._modelled == "allreduce":
-            self._pushed.append(contribution.sent)
-            if self._compressor:  # each sends its payload to all the others
-                contribution.sent *= len(self._world.team.live) - 1
-            contribution.received = contribution.sent
+        if self._modelled != "allreduce":
+            contribution.sent -= self._coding.push(contribution)
+            return
+        wire = self._coding.allreduce(contribution, len(self._world.team.live))
+        self._wire_bytes = max(self._wire_bytes, wire)
+        contribution.sent = contribution.received = wire if self._kit.codec else contribution.sent
 
     def submit(self, contribution: m.Contribution) -> None:
         world, held = self._world, self._kit.gradients.held
@@ -125,8 +112,7 @@ class VirtualExchange(Exchange):
                 case m.Gone():
                     store.forget(message.address)
                     self._copies.pop(message.address, None)
-                    if self._compressor:
-                        self._compressor.forget(message.address)
+                    self._coding.forget(message.address)
                     if self._replies:
                         self._replies.forget(message.address)
         assert self._last_grant
@@ -141,12 +127,14 @@ class VirtualExchange(Exchange):
             self._kit.replica.live(index).copy_(value)
 
     def close(self) -> None:
+        self._coding.close()
         self._copies.clear()
         self._digest = self._kit.replica.digest()
         if self._states:
             self._state_digest = self._digest_state()
 
     def leave(self) -> None:
+        self._coding.close()
         if self._swapped:
             self._point_at(self._store.parameters)
 
@@ -190,9 +178,7 @@ class VirtualExchange(Exchange):
         for _ in self._store.apply(update):
             pass
         self._kit.optimizers.own_keys |= self._store.own_keys
-        # Gathering payloads is as long as an allreduce of half of them all.
-        size = sum(self._pushed) / 2 if self._compressor else max(self._pushed, default=0)
-        self._pushed.clear()
+        size, self._wire_bytes = self._wire_bytes, 0
         self._network.updated(self._world.team.live, size, self._world.now)
 
     def _release(self, release: m.Release) -> bool:
@@ -269,13 +255,3 @@ class VirtualExchange(Exchange):
                 self._states[rank] = [copy.deepcopy(each.state, same.copy()) for each in members]
         for member, state in zip(members, self._states[worker], strict=True):
             member.state = state
-
-
-class _LowRankRule(Rule):
-    """PowerSGD is linear, so one worker with the mean gradient gives what all would together."""
-
-    def __init__(self, low_rank: LowRank) -> None:
-        self._low_rank = low_rank
-
-    def correct(self, update: m.Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
-        self._low_rank.compress(gradients)

@@ -16,7 +16,7 @@ class Network:
         return now
 
     def updated(self, live: Collection[int], size: float, now: float) -> None:
-        """An update has been committed."""
+        """An update has been committed. If it takes an allreduce, each worker sends `size`."""
 
 
 class ServerNetwork(Network):
@@ -61,7 +61,7 @@ class RingNetwork(Network):
     def updated(self, live: Collection[int], size: float, now: float) -> None:
         links = [self._cluster.workers[worker].link for worker in live]
         steps = 2 * math.ceil(math.log2(len(links)))
-        wire = max(link.seconds(2 * size * (len(links) - 1) / len(links)) for link in links)
+        wire = max(link.seconds(size) for link in links)
         self._reduced_at = now + wire + steps * 2 * max(link.latency for link in links)
 
     def _latency(self, worker: int) -> float:

@@ -1,0 +1,73 @@
+"""What a codec does to the gradients of virtual workers, and the bytes that they then send."""
+
+import torch
+from torch import Tensor
+
+from paceline.codecs import decoding
+from paceline.codecs.factors import Factors
+from paceline.codecs.powersgd import PowerSGD
+from paceline.core.messages import Contribution, Update
+from paceline.exchange.base import Kit
+from paceline.exchange.coded.factors import FactorFinder
+from paceline.exchange.coded.peers import ring_bytes
+from paceline.exchange.compression import Compressor
+from paceline.optim.low_rank import LowRank, wire_bytes
+from paceline.optim.rule import Rule, Tensors
+
+
+class Coding:
+    """It serves a run without a codec too."""
+
+    def __init__(self, kit: Kit) -> None:
+        codec = kit.codec
+        self.rule = _LowRankRule(codec) if isinstance(codec, PowerSGD) else None
+        self._kit = kit
+        self._finder = FactorFinder(kit) if isinstance(codec, Factors) else None
+        encodes = codec and not codec._collective
+        self._compressor = Compressor(kit, torch.initial_seed()) if encodes else None
+
+    def open(self) -> None:
+        if self._finder:
+            self._finder.taps.install()
+
+    def close(self) -> None:
+        if self._finder:
+            self._finder.taps.remove()
+
+    def forget(self, worker: int) -> None:
+        if self._compressor:
+            self._compressor.forget(worker)
+
+    def push(self, contribution: Contribution) -> int:
+        """Leave held what the receiver would decode. Returns the bytes that that saves."""
+        held, saved = self._kit.gradients.held, 0
+        payloads = self._compressor.encode(contribution) if self._compressor else {}
+        for index, payload in payloads.items():
+            saved += held[index].nbytes - len(payload)
+            held[index] = torch.zeros_like(held[index])
+            decoding.add(payload, held[index], 1.0)
+        return saved
+
+    def allreduce(self, contribution: Contribution, workers: int) -> int:
+        """The same, but returns the bytes that this worker sends to all the others."""
+        codec, dense = self._kit.codec, contribution.sent
+        held = self._kit.gradients.held if contribution.touched else {}
+        buffers = dense - sum([value.nbytes for value in held.values()])
+        if self._finder:
+            size = self._finder.find(workers) if held else 0
+            self._finder.clear()
+            return size + ring_bytes(buffers, workers)
+        if isinstance(codec, PowerSGD):
+            thin = sum([wire_bytes(codec, [v.shape], v.element_size()) for v in held.values()])
+            return ring_bytes(thin + buffers, workers)
+        return min((dense - self.push(contribution)) * (workers - 1), ring_bytes(dense, workers))
+
+
+class _LowRankRule(Rule):
+    """PowerSGD is linear, so one worker with the mean gradient gives what all would together."""
+
+    def __init__(self, options: PowerSGD) -> None:
+        self._low_rank = LowRank(options)
+
+    def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
+        self._low_rank.compress(gradients)
