@@ -32,10 +32,12 @@ LIGHT = {
         "strategy": "sync:via=server",
     },
     **{codec: {"compress": codec} for codec in ("threshold", "strom", "1bit", "factors")},
+    "local-sgd, top-k": {"strategy": "local-sgd", "compress": "top-k"},
 }
 HEAVY = {
     DDP: {"by": "ddp"},
     **{codec: {"compress": codec} for codec in ("fp16", "bf16", "fixed")},
+    **{name: {"strategy": name} for name in ("local-sgd", "diloco:steps=25", "easgd", "gossip")},
 }
 
 
@@ -147,9 +149,9 @@ def race(name: str, links: dict[str, list[str]], options: argparse.Namespace) ->
         elif light and link == LINKS[0]:
             seconds.append(stamps[reached])
         else:
-            steps = 120 if light else 8
+            steps = 128 if light or "strategy" in order else 8
             timed = contest(learn, steps=steps + 1, namespaces=links[link], **order)[0]
-            last = steps // 6 + 1 if "dgc" in name else steps // 2  # those after any warm-up
+            last = steps - 100 if "dgc" in name else steps // 2  # those after any warm-up
             step = (timed[steps] - timed[steps - last]) / last
             seconds.append(timed[steps] + (reached - steps) * step)
     return [pushed, accuracy, reached, *seconds]

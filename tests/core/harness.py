@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from core.models import COORDINATOR, Died, Shard, SharedWeights
-from core.workers import WORKERS, SteppingWorker
+from core.stepping import AVERAGING, STEPPING
+from core.workers import WORKERS
 
 from paceline.core import messages as m
 from paceline.core.coordinator import Coordinator
@@ -76,7 +77,9 @@ class Cluster:
         )
         servers = scenario.servers if exchange == "server" else 0
         self.coordinator = Coordinator(scenario.workers, servers, timeout=10)
-        kind = SteppingWorker if strategy._steps_locally else WORKERS[exchange]
+        kind = WORKERS.get(exchange)
+        if strategy._steps_locally:
+            kind = (AVERAGING if strategy._policy().averaged else STEPPING)[exchange]
         self.workers = [kind(self, rank) for rank in range(scenario.workers)]
         self.shards = [Shard(self, m.server_address(index)) for index in range(servers)]
         self._processes = {process.address: process for process in self.workers + self.shards}
@@ -92,7 +95,7 @@ class Cluster:
     @property
     def replicas(self):
         """The processes that apply the log to the end."""
-        if self.settings.exchange == "shared":
+        if self.settings.exchange in ("shared", "gossip"):
             return [self.shared]
         return self.shards or self.survivors
 

@@ -6,6 +6,7 @@ import pytest
 from core.checks import chances, check_books, check_whole_batches, dropped, random_deaths
 from core.harness import run
 
+from paceline.core.messages import FLUSH
 from paceline.core.policies import STRATEGIES, as_strategy
 from paceline.core.policies.smooth_switch import SmoothSwitch
 from paceline.core.training import ENDED, LOST, NON_FINITE, OVERFLOW, SKIPPED, TOO_STALE
@@ -37,6 +38,13 @@ RELAXED |= {
     "softsync": {"strategy": "softsync:n=2,look_ahead=true", "peeks": True},
     "dc-asgd": {"strategy": "dc-asgd:adaptive=true", "servers": 1},
     "downpour": {"strategy": "downpour:fetch=3,push=2", "clip": True},
+    "local-sgd": {"strategy": "local-sgd:steps=2"},
+    "diloco, equal steps": {"strategy": "diloco:steps=2,balance=false", "servers": 1},
+    "easgd": {"strategy": "easgd:steps=2", "peeks": True},
+    "easgd, sync": {"strategy": "easgd:mode=sync,steps=2", "servers": 1},
+    "easgd, lock-free": {"strategy": "easgd:mode=lock-free,steps=3"},
+    "gossip": {"strategy": "gossip"},
+    "gossip, pull": {"strategy": "gossip:mode=pull,steps=2"},
     "hogwild": {"strategy": "hogwild"},
     "lbfgs": {"strategy": "lbfgs"},
 }
@@ -239,8 +247,9 @@ def test_fewer_samples_than_workers(row, sizes):
 def test_what_a_worker_is_told_to_prefetch_is_what_it_gets(row):
     cluster = run(**row, sizes=(16,) * 24, passes=1, prefetch=2, pace=lambda *_: 1, latency=0)
     for worker in cluster.workers:
-        spans = [grant.span for grant in worker.grants]
-        assert [grant.ahead for grant in worker.grants[:3]] == [spans[1:3], spans[2:4], spans[3:5]]
+        grants = [grant for grant in worker.grants if grant.span != FLUSH]
+        spans = [grant.span for grant in grants]
+        assert [grant.ahead for grant in grants[:3]] == [spans[1:3], spans[2:4], spans[3:5]]
 
 
 @rows(ROWS)

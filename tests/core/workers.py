@@ -229,17 +229,6 @@ class ServerWorker(Worker):
             assert version >= grant.version
 
 
-class SteppingWorker(ServerWorker):
-    """It adds up the mean gradients of its leases, and pushes the sum when told to."""
-
-    def hand_in(self, contribution, grant):
-        if contribution.finite and contribution.weight:
-            self.kept |= combine([(UNIT / contribution.weight, self.staged)])
-        contribution.unit = contribution.weight or 1.0
-        self.staged, self.kept = ({}, self.kept) if grant.keep else (self.kept, {})
-        super().hand_in(contribution, grant)
-
-
 class SharedWorker(Worker):
     home = None  # the segment that it steps
 

@@ -8,6 +8,7 @@ from live import cases
 from live.launching import address
 
 from paceline.exchange.allreduce import flat, group, reducer, wire, worker
+from paceline.exchange.gossip import service
 from paceline.exchange.server import client
 from paceline.runtime import run as runtime
 
@@ -26,6 +27,7 @@ POSITIONS = {
     "off the wire": (wire.Wire, "allreduce", True),
     "offering": (group.Group, "__init__", True),
     "forming": (group.Group, "form", True),
+    "answering": (service.Service, "_answer", True),  # it has moved, and its peer has not
     "saving": (runtime, "save_model", False),
 }
 

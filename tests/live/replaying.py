@@ -61,6 +61,13 @@ def adagrad():
     return Case(model, [optimizer], _loader(), options={"micro_batch": 3, "clip_norm": 0.9})
 
 
+def adamw():
+    model = cases.mlp(6)
+    optimizer = torch.optim.AdamW(cases.decay_groups(model), lr=0.02)
+    options = {"batch_scheduler": lr_scheduler.ExponentialLR(optimizer, 0.97), "clip_norm": 0.7}
+    return Case(model, [optimizer], _loader(), options=options)
+
+
 def restarted():
     """The optimizer forgets its momentum between epochs."""
     model = cases.mlp(6)
@@ -240,9 +247,9 @@ class Replay:
         self.offered.append(self.predict())
 
 
-def assert_explained(name, log, results, exact):
+def assert_explained(name, log, results, exact, kind=Replay):
     """A live worker that asks for the committed model may get a later one than its `steps` says."""
-    replay = Replay(name, log)
+    replay = kind(name, log)
     seen = [(e["steps"], e["metrics"]["sum"]) for e in log if e["event"] == "evaluation"]
     assert seen and results
     for result in results:

@@ -96,7 +96,11 @@ def breaking(ranks):
     return before, left, model[0].bias.data
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("lbfgs", [0, 1]), ("hogwild", [1])])
+@pytest.mark.parametrize(
+    ("strategy", "ranks"),
+    [("hogwild", [1])]
+    + [(name, [0, 1]) for name in ("lbfgs", "diloco", "easgd:mode=lock-free", "gossip")],
+)
 def test_an_edit_after_break_is_made_once_and_to_the_committed_model(tmp_path, strategy, ranks):
     results = launch(tmp_path, breaking, 2, "--strategy", strategy, ranks=ranks).finished().results
     for before, left, final in results.values():

@@ -49,6 +49,8 @@ def test_top_k_is_error_feedback_on_each_worker(tmp_path):
         ("async:look_ahead=true", "scheduled"),
         ("softsync", "sparse"),
         ("downpour:fetch=2,push=3", "normed"),
+        ("local-sgd:steps=3", "scheduled"),
+        ("diloco:steps=2", "normed"),
     ],
 )
 def test_a_codec_that_keeps_everything_changes_nothing(tmp_path, strategy, name):
@@ -107,6 +109,8 @@ def test_deaths_and_joins_cost_no_sample(tmp_path, strategy, codec):
         ("async:max_staleness=2", "1bit", "sgd", "thrown away"),
         ("adaptive", "fp16", "sgd", "exact values"),
         ("lbfgs", "fp16", "sgd", "true gradients"),
+        ("gossip", "fp16", "sgd", "weights whole"),
+        ("easgd", "fp16", "sgd", "gain exactly"),
         ("hogwild", "fp16", "sgd", "nothing travels"),
         ("async", "powersgd", "sgd", "an allreduce of its own"),
         ("async:look_ahead=true", "dgc", "scheduled", "keeps on the workers"),

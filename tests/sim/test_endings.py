@@ -97,6 +97,10 @@ def joining(layer=lambda: nn.Linear(2, 2), optimizer=SGD, **options):
     [
         ("hogwild", {"optimizer": hooked}, "known to step in place"),
         ("hogwild", {"layer": partial(nn.Embedding, 3, 2, max_norm=1)}, "max_norm="),
+        ("diloco", {"optimizer": hooked}, "an optimizer of its own"),
+        ("easgd:mode=lock-free", {"optimizer": hooked}, "an optimizer of its own"),
+        ("gossip", {"optimizer": hooked}, "an optimizer of its own"),
+        ("easgd:momentum=0.9", {"optimizer": partial(SGD, momentum=0.9)}, "one of the two"),
         ("lbfgs", {"optimizer": partial(SGD, weight_decay=0.1)}, "Set weight_decay=0"),
         ("lbfgs", {"optimizer": partial(SGD, maximize=True)}, "put both in the loss"),
         ("lbfgs", {"clip_norm": 1.0}, "Remove clip_norm="),

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 
 import paceline
 
-DEVIATING = ["async:look_ahead=true", "downpour:fetch=3,push=2", "lbfgs"]
+DEVIATING = ["async:look_ahead=true", "downpour:fetch=3,push=2", "lbfgs", "diloco:steps=4"]
+DEVIATING += ["easgd:steps=2", "gossip"]
 FAMILIES = ["sync", "softsync", "backup", "ssp:bound=1", "hogwild", *DEVIATING]
 
 
@@ -92,7 +93,10 @@ def test_sync_averages_batch_statistics_by_weight(tmp_path):
     torch.testing.assert_close(run.result["model"], floats(case.model), **CLOSE)
 
 
-@pytest.mark.parametrize("strategy", ["sync", "softsync", "dc-asgd", "downpour:push=2", "lbfgs"])
+@pytest.mark.parametrize(
+    "strategy",
+    ["sync", "softsync", "dc-asgd", "downpour:push=2", "lbfgs", "diloco:steps=2", "easgd"],
+)
 def test_a_scaler_changes_nothing_until_it_overflows(tmp_path, strategy):
     def train(scaled, overflow_at=None):
         model, optimizer, loader = problem()

@@ -21,7 +21,7 @@ class Context(NamedTuple):
 
 
 class Encoder(ABC):
-    """Encodes one tensor for one sender, step after step. `codecs.decoding.add` reads the result."""
+    """Encodes one tensor for one sender, step after step, for `codecs.decoding.add`."""
 
     @abstractmethod
     def encode(self, gradient: Tensor, factor: float, context: Context) -> bytes:

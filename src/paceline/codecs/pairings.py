@@ -2,7 +2,7 @@
 
 from paceline.codecs.base import Codec
 from paceline.core.messages import ExchangeName
-from paceline.core.policies import DCASGD, Sandblaster
+from paceline.core.policies import DCASGD, EASGD, Sandblaster
 from paceline.core.policies.base import Strategy
 
 
@@ -10,6 +10,10 @@ def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | N
     """The reason, with the fix, or None if they go together."""
     if exchange == "shared":
         return "nothing travels. Leave out the codec."
+    if exchange == "gossip":
+        return "peers average their weights whole. Use local-sgd, or leave out the codec."
+    if isinstance(strategy, EASGD):
+        return "the centre must gain exactly what the worker gives up. Use local-sgd."
     if isinstance(strategy, Sandblaster):
         return "its line search needs true gradients. Leave out the codec."
     if isinstance(strategy, DCASGD) or strategy._probes:

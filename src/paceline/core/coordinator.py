@@ -14,6 +14,7 @@ from paceline.core.policies.base import Policy
 from paceline.core.rounds import Handover
 from paceline.core.routes.allreduce import AllreduceRoute
 from paceline.core.routes.base import Route
+from paceline.core.routes.gossip import GossipRoute
 from paceline.core.routes.server import ServerRoute
 from paceline.core.routes.shared import SharedRoute
 from paceline.core.status import Outcome, Status, WorkerStatus
@@ -202,9 +203,11 @@ class Coordinator:
             return ServerRoute(self.team, self.out, len(self._servers), policy.measured)
         if settings.exchange == "local":
             return Route(self.team, self.out)
+        if settings.exchange == "gossip":
+            return GossipRoute(self.team, self.out)
         sites = {worker: self._hellos[worker].site for worker in self.team.live}
         if settings.exchange == "shared":
-            return SharedRoute(self.team, self.out, sites)
+            return SharedRoute(self.team, self.out, sites, self._strategy)
         overlap = settings.options["overlap"] and settings.codec is None
         return AllreduceRoute(self.team, self.out, sites, overlap)
 

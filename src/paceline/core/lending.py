@@ -5,7 +5,6 @@ contribution costs the same however many workers wait.
 """
 
 from collections import deque
-from collections.abc import Container
 
 from paceline.core.books import Books
 from paceline.core.ledger import Lease
@@ -14,17 +13,13 @@ from paceline.core.policies.base import Scene
 
 
 class Lender:
-    """Args:
-    keeping: the workers that have gradients which they are yet to push.
-    """
-
-    def __init__(self, books: Books, scene: Scene, keeping: Container[int]) -> None:
+    def __init__(self, books: Books, scene: Scene) -> None:
         self.metrics: dict[str, float] = {}  # to pass on with each grant
         self.scales: dict[int, float] = {}  # the loss scale that each lease was granted with
         self.told: set[int] = set()  # that the pass is over
         self._books = books
         self._scene = scene
-        self._keeping = keeping
+        self._keeping = scene.kept
         self._read: dict[int, int] = {}  # the version that each worker last fetched
         # An idle worker is in one of the other three, unless its local data has ended.
         self._idle = dict.fromkeys(books.team.live)
@@ -104,8 +99,8 @@ class Lender:
 
     def _lease(self, worker: int, span: Span) -> tuple[Lease, bool]:
         """Enter a lease in the ledger. Returns it, and whether weights come with it."""
-        books = self._books
-        fetch, keep = (False, False) if span is FLUSH else books.policy.terms(worker)
+        books, policy = self._books, self._books.policy
+        fetch, keep = (policy.flush_fetches, False) if span is FLUSH else policy.terms(worker)
         if fetch := fetch or worker not in self._read:
             self._read[worker] = books.log.version
         lease = Lease(worker, span, self._read[worker], books.out.now, keep)
@@ -129,4 +124,5 @@ class Lender:
         del self._idle[worker]
         if books.loss_scale:
             grant.loss_scale = self.scales[worker] = books.loss_scale.scale
+        books.policy.brief(grant, self._scene)
         books.route.grant(worker, grant, books.lag)

@@ -33,6 +33,7 @@ class Staged:
             "sent": contribution.sent,
             "received": contribution.received,
             "sums": contribution.metrics,
+            **contribution.notes,
         }
 
 
@@ -82,7 +83,7 @@ class Log:
         # In rank order, so that the sum does not depend on who was first.
         terms = sorted([staged.term for staged in self.unfolded.values()])
         buffer = self.clear()
-        weight = sum([staged.term.weight for staged in buffer])
+        weight = sum([staged.contribution.weight for staged in buffer])
         batches = len({staged.lease.span.batch for staged in buffer})
         self.version += 1
         self.steps += batches

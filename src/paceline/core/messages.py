@@ -17,7 +17,7 @@ Blob = list[bytes]
 
 Point = Literal["join", "pass", "exit"]
 
-ExchangeName = Literal["local", "server", "allreduce", "shared"]
+ExchangeName = Literal["local", "server", "allreduce", "shared", "gossip"]
 
 
 def server_address(index: int) -> int:
@@ -160,6 +160,8 @@ class Grant(Message):
     cut: bool = False  # the pass was ended early by some worker
     keep: bool = False  # report on the lease, but keep its gradient for a later push
     fetch: bool = True  # weights come with this grant
+    scheduled: int | None = None  # where the batch schedulers stand, if not at `steps`
+    workers: int = 1  # that are live, if the update rule depends on it
 
 
 class Contribution(Message):
@@ -185,6 +187,7 @@ class Contribution(Message):
     squared: float = 0.0  # with itself
     read: float = 0.0  # with the weights that it was computed on
     present: float = 0.0  # with those that a worker would read as it arrives. The shards add it
+    notes: dict[str, int | float] = field(default_factory=dict)  # further fields for the event log
 
 
 class Peek(Message):
@@ -235,6 +238,7 @@ class Update(Message):
     scale: float
     batches: int
     measure: bool = False  # the policy wants the rule's measure afterwards
+    peer: int | None = None  # whom its worker is to average with, if workers gossip
 
 
 class Norm(Message):

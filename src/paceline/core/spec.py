@@ -89,6 +89,12 @@ def require_at_least(name: str, settings: Any, **limits: float) -> None:
             raise UsageError(f"{name}:{key} is {value}, but must be at least {least}.")
 
 
+def require_fraction(name: str, settings: Any, *keys: str) -> None:
+    for key in keys:
+        if not 0 <= (value := getattr(settings, key)) < 1:
+            raise UsageError(f"{name}:{key} is {value}, but must be at least 0 and below 1.")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(word.lower(), choices, n=1)

@@ -34,12 +34,15 @@ class Training:
         self._books = books
         workers = list(books.team.live)
         self.ledger = LocalLedger(workers) if plan.sizes is None else Ledger(plan.sizes)
-        self.scene = Scene(books.team, self.ledger, books.log, plan.prefetch, plan.epoch_ends)
         self.holders: set[int] = set()  # workers whose loop was left for a cause not yet known
         self._suspect: set[Span] = set()  # spans that have been non-finite once
         self._spoiled: str | None = None  # why this round cannot be committed
         self._kept: dict[int, list[Staged]] = {}  # answered, but the gradients are yet to be pushed
-        self._lender = Lender(books, self.scene, self._kept)
+        self._unpushed = 0  # samples that were kept when the pass was ended
+        self.scene = Scene(
+            books.team, self.ledger, books.log, plan.prefetch, plan.epoch_ends, self._kept
+        )
+        self._lender = Lender(books, self.scene)
         books.policy.opened(self.scene)
 
     def contribute(self, contribution: Contribution) -> None:
@@ -61,6 +64,8 @@ class Training:
             member.strikes = 0
             staged = books.log.enter(lease, contribution, books.out.now)
             self._kept.setdefault(worker, []).append(staged)
+            if books.loss_scale and books.policy.own_steps:
+                books.loss_scale.updated()
         elif contribution.exhausted and isinstance(self.ledger, LocalLedger):
             self.ledger.exhaust(worker)
             books.policy.regrouped(self.scene)
@@ -70,6 +75,7 @@ class Training:
             self.tally.drop(lease.span, contribution.skipped, SKIPPED)
         if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
             pushed[-1].contribution.sent = contribution.sent
+            pushed[-1].contribution.notes |= contribution.notes
             self._stage(pushed)
         self._lender.rest(worker)
         self.advance()
@@ -136,7 +142,7 @@ class Training:
                 if not self._settle():
                     return
                 lender.wake()
-            elif ledger.drained and not books.route.writing:
+            elif ledger.drained and books.route.finish():
                 self._close()
             else:
                 return
@@ -153,6 +159,9 @@ class Training:
             self._requeue(pushed, TOO_STALE, avoid=worker)
             self._lender.refresh(worker)  # or its next gradients would be too stale as well
             return
+        if len(pushed) > 1:  # the last one's term stands for the whole push
+            weight = sum([staged.contribution.weight for staged in pushed])
+            pushed[-1].term = pushed[-1].term._replace(weight=weight)
         for staged in pushed:
             books.log.stage(staged, policy.factor(staged.contribution, staleness))
             policy.contributed(staged.lease, staged.contribution)
@@ -171,9 +180,10 @@ class Training:
         threshold = books.policy.threshold(self.scene) if books.out.detailed else 0
         update, buffer = books.log.commit()
         update.measure = books.policy.wants_measure()
+        update.peer = books.policy.peer(buffer[0].lease.worker, self.scene)
         books.route.commit(update, buffer)
         books.policy.updated()
-        if books.loss_scale:
+        if books.loss_scale and not books.policy.own_steps:
             books.loss_scale.updated()
         for staged in buffer:
             span, contribution = staged.lease.span, staged.contribution
@@ -240,6 +250,7 @@ class Training:
             self.tally.drop(span, span.size, ENDED)
         while self._kept:
             for staged in self._kept.popitem()[1]:
+                self._unpushed += staged.contribution.samples
                 self._drop(staged.lease, staged.contribution, ENDED)
 
     def _withdraw(self, worker: int) -> None:
@@ -262,6 +273,11 @@ class Training:
             self._books.out.remark(
                 f"{skipped} samples were dropped, because their pieces were left without "
                 "run.step. To accumulate gradients, use micro_batch=."
+            )
+        if self._unpushed > self.tally.samples:
+            self._books.out.remark(
+                f"the loop was left before workers had pushed their work on {self._unpushed} "
+                "samples, which is most of it. Let it run to its end, or have them push more often."
             )
         if late := self.tally.dropped(TOO_STALE):
             self._books.out.remark(

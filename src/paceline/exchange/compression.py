@@ -27,10 +27,11 @@ class Compressor:
         """Encode the mean gradient of a lease. Any that stay as they are become means too."""
         kit, held, start = self._kit, self._kit.gradients.held, perf_counter()
         indices = [index for index in contribution.touched if index in held]
-        if not (indices and contribution.weight):
+        if not indices:
             return {}
-        factor = contribution.unit / contribution.weight
-        contribution.unit = contribution.weight
+        factor = 1.0  # what a worker pushes after steps of its own is in the right units already
+        if not kit.strategy._steps_locally:
+            factor, contribution.unit = contribution.unit / contribution.weight, contribution.weight
         if kit.clip_norm is not None and self._codec._takes_momentum:
             # A share of a batch is noisier than the whole, by the root of their ratio.
             limit = kit.clip_norm / math.sqrt(contribution.batches or 1.0)

@@ -26,7 +26,6 @@ class SharedExchange(LocalExchange):
         self._kit.replica.conform()
 
     def next_grant(self) -> Grant:
-        replica = self._kit.replica
         while not isinstance(message := self._channel.receive(), Grant):
             match message:
                 case Update():
@@ -38,9 +37,7 @@ class SharedExchange(LocalExchange):
                 case Roster():
                     self._move_in(message)
         if self._block:
-            for index in replica.buffers if replica.housed else range(replica.buffers.stop):
-                replica.committed[index].copy_(self._block.tensors[index])
-            self.updated_buffers.update(replica.buffers)
+            self._read(self._block, message)
         return message
 
     def fetch_committed(self) -> None:
@@ -55,6 +52,12 @@ class SharedExchange(LocalExchange):
         self._kit.replica.unhouse()
         self._block = None
         self._drop_segment()
+
+    def _read(self, block: Block, grant: Grant) -> None:
+        replica = self._kit.replica
+        for index in replica.buffers if replica.housed else range(replica.buffers.stop):
+            replica.committed[index].copy_(block.tensors[index])
+        self.updated_buffers.update(replica.buffers)
 
     def _offer(self, generation: int) -> None:
         self._drop_segment()
@@ -76,6 +79,12 @@ class SharedExchange(LocalExchange):
         except shared.SharingError as error:
             self._channel.send(Formed(roster.generation, sharing_failure=str(error)))
             return
+        self._occupy(block)
+        self._block = block
+        self._channel.send(Formed(roster.generation))
+
+    def _occupy(self, block: Block) -> None:
+        replica = self._kit.replica
         replica.unhouse()
         replica.house(block)
         if replica.mirrored:
@@ -87,8 +96,6 @@ class SharedExchange(LocalExchange):
             )
         for index in replica.buffers:
             block.tensors[index].copy_(replica.committed[index])
-        self._block = block
-        self._channel.send(Formed(roster.generation))
 
     def _publish_buffers(self) -> None:
         assert self._block

@@ -16,11 +16,17 @@ class Rule:
     consults = False
     """Whether an update is `question` and `obey`, in place of a step of the optimizer."""
 
+    steps = False
+    """Whether an update is its `step`. Workers then clip, step the optimizer and schedule it."""
+
     def reset(self, weights: Tensors) -> None:
         """The script may have given the parameters other values."""
 
     def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
         """See some of an update's gradient before it is clipped, and perhaps replace it."""
+
+    def step(self, changes: Tensors, weights: Tensors) -> None:
+        raise NotImplementedError
 
     def measure(self) -> list[float]:
         """The numbers that the policy has asked for, which are summed over the shards."""

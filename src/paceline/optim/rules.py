@@ -1,10 +1,11 @@
 """Which update rule each strategy has on its servers."""
 
-from paceline.core.policies import DCASGD, Adaptive, Sandblaster
+from paceline.core.policies import DCASGD, EASGD, Adaptive, DiLoCo, LocalSGD, Sandblaster
 from paceline.core.policies.base import Strategy
 from paceline.optim.blocks import Blocks
 from paceline.optim.compensation import Compensation
 from paceline.optim.lbfgs import ShardedLBFGS
+from paceline.optim.outer import Outer
 from paceline.optim.rule import Rule
 
 
@@ -14,6 +15,10 @@ def rule_for(strategy: Strategy) -> Rule:
             return Blocks()
         case DCASGD():
             return Compensation(strategy)
+        case DiLoCo():
+            return Outer(strategy.outer_lr, strategy.outer_momentum)
+        case LocalSGD() | EASGD():
+            return Outer()
         case Sandblaster():
             return ShardedLBFGS(strategy.history)
     return Rule()

@@ -9,12 +9,12 @@ from torch.optim import LBFGS, SGD, SparseAdam
 
 from paceline.codecs.pairings import why_not
 from paceline.core.messages import ExchangeName
-from paceline.core.policies import Sandblaster
+from paceline.core.policies import EASGD, Sandblaster
 from paceline.errors import UsageError
 from paceline.exchange.base import Kit
 from paceline.optim import look_ahead
 
-Setting = Literal["allreduce", "one server", "several servers", "shared"]
+Setting = Literal["allreduce", "one server", "several servers", "shared", "gossip"]
 _SERVERS: tuple[Setting, ...] = ("one server", "several servers")
 
 
@@ -51,9 +51,16 @@ LIMITS = (
     ),
     Limit(
         lambda kit: any(layer.max_norm is not None for layer in _embeddings(kit)),
-        ("allreduce", "shared", *_SERVERS),
+        ("allreduce", "shared", "gossip", *_SERVERS),
         "an embedding with max_norm= rewrites its weights in forward, on one worker only. "
         "Normalise them in optimizer.register_step_post_hook instead.",
+    ),
+    Limit(
+        lambda kit: kit.strategy._own_optimizer and not kit.optimizers.stock,
+        ("shared", "gossip", *_SERVERS),
+        "under this strategy each worker steps an optimizer of its own, which must be known to "
+        "step in place and keep all its state by parameter: one of torch's own but LBFGS, or LARS, "
+        "without hooks. Use downpour, whose servers step any optimizer.",
     ),
     Limit(
         lambda kit: _uses(kit, LBFGS),
@@ -71,7 +78,17 @@ LIMITS = (
     Limit(
         lambda kit: any(device.type != "cpu" for device in kit.replica.devices),
         ("shared",),
-        "hogwild shares the CPU's memory, and the model is on another device. Use async.",
+        "this strategy shares the CPU's memory, and the model is on another device. Use async, or "
+        "easgd:mode=async.",
+    ),
+    Limit(
+        lambda kit: (
+            isinstance(kit.strategy, EASGD)
+            and kit.strategy.momentum > 0
+            and any(map(look_ahead.has_momentum, kit.optimizers.members))
+        ),
+        ("shared", *_SERVERS),
+        "easgd:momentum= would multiply the optimizer's own momentum. Use one of the two.",
     ),
     Limit(
         lambda kit: not kit.optimizers.stock,

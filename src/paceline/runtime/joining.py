@@ -18,11 +18,14 @@ from paceline.core.watch import heartbeat_period
 from paceline.errors import RunFailed, UsageError
 from paceline.exchange.allreduce.worker import AllreduceExchange
 from paceline.exchange.base import Exchange, Kit
+from paceline.exchange.centre import CentreExchange
 from paceline.exchange.coded.worker import CodedExchange
+from paceline.exchange.gossip.worker import GossipExchange
 from paceline.exchange.local import LocalExchange
 from paceline.exchange.server.client import ServerExchange
 from paceline.exchange.shared import SharedExchange
 from paceline.exchange.virtual.exchange import VirtualExchange
+from paceline.exchange.virtual.gossip import VirtualGossip
 from paceline.exchange.virtual.world import World
 from paceline.runtime import capabilities, placement
 from paceline.runtime.evaluation import Evaluate, Evaluator
@@ -150,14 +153,16 @@ def _simulated(
     world.send(m.Hello(0, {}, settings, m.Site("")))
     session = Session(world, 0, None)
     session.join()
-    exchange = VirtualExchange(kit, world, settings.exchange, session.become)
+    kind = VirtualGossip if settings.exchange == "gossip" else VirtualExchange
+    exchange = kind(kit, world, settings.exchange, session.become)
     worker = Worker(kit, session, exchange, Guards(kit, scaler, False), scaler, pace=world.pace)
     if evaluate:
         worker.evaluator = evaluator = Evaluator(evaluate, kit.replica.model, world, timed=False)
 
         def evaluate_committed() -> None:
+            exchange.settle()
             kit.replica.restore_buffers(kit.replica.buffers)
-            evaluator.now(kit.optimizers.steps)
+            evaluator.now(world.coordinator.steps)
 
         world.evaluate = evaluate_committed
     return worker
@@ -172,7 +177,7 @@ def _launched(
     evaluate: Evaluate | None,
 ) -> Worker:
     shared = settings.exchange == "shared"
-    guards = Guards(kit, scaler, False, shared)
+    guards = Guards(kit, scaler, False, shared and not kit.strategy._steps_locally)
     site = m.Site(str(place.address)) if kit.codec else _site(kit.replica)  # it shares no memory
     hello = m.Hello(place.address, _traits(kit, settings, keep), settings, site)
     if place.address < 0:
@@ -209,7 +214,10 @@ def _connect(place: Placement, kit: Kit, hello: m.Hello) -> tuple[Link, Exchange
     if settings.exchange == "server":
         return link, ServerExchange(kit, link, place.address, welcome.servers, place.secret)
     if settings.exchange == "shared":
-        return link, SharedExchange(kit, link, place.address)
+        kind = CentreExchange if kit.strategy._steps_locally else SharedExchange
+        return link, kind(kit, link, place.address)
+    if settings.exchange == "gossip":
+        return link, GossipExchange(kit, link, place.address, place.secret, place.timeout)
     algorithm = settings.options["algorithm"]
     if kit.codec:
         return link, CodedExchange(kit, link, place.address, algorithm, place.timeout)

@@ -18,6 +18,7 @@ from paceline.optim.products import inner
 from paceline.runtime.evaluation import Evaluator
 from paceline.runtime.feed import EXHAUSTED, Feed
 from paceline.runtime.guards import Guards
+from paceline.runtime.halves import local_steps_for
 from paceline.runtime.local_steps import LocalSteps
 from paceline.runtime.session import Session
 
@@ -39,6 +40,10 @@ class Worker:
     steps: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     attends: bool = False  # the loop body has asked which worker is main
+    local: LocalSteps | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.local = local_steps_for(self.kit)
 
 
 class Pass:
@@ -60,7 +65,7 @@ class Pass:
         self._contribution = self._blank(0.0)
         self._model_when_left: str | None = None
         self._failure: BaseException | None = None  # which left a step half made
-        self._local = LocalSteps(worker.kit) if worker.kit.strategy._steps_locally else None
+        self._local = worker.local
         self._grant = Grant(None, 0, 0, {})
         self._resuming = False  # the lease has yet to be given the worker's own buffers
         alone = type(worker.exchange) is LocalExchange  # with nothing to look ahead of
@@ -72,6 +77,8 @@ class Pass:
         worker = self._worker
         worker.kit.replica.open()
         worker.exchange.open()
+        if self._local:
+            self._local.open()
         try:
             self._await_lease()
             while self._pieces and not worker.session.stopped:
@@ -253,18 +260,16 @@ class Pass:
         worker = self._worker
         kit, exchange = worker.kit, worker.exchange
         start = perf_counter()
-        self._grant = grant = exchange.next_grant()
-        while grant.span == FLUSH:
+        while (grant := self._next_grant()).span == FLUSH:
             self._contribution = self._blank(0.0)
             self._submit()
-            self._grant = grant = exchange.next_grant()
         self._contribution = self._blank(perf_counter() - start)
         if not grant.append:
             kit.gradients.reset()
             kit.replica.restore_buffers(exchange.updated_buffers.union(self._changed_buffers))
             exchange.updated_buffers.clear()
         worker.steps, worker.metrics = grant.steps, grant.metrics
-        kit.optimizers.schedule(grant.steps)
+        kit.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
         worker.guards.note_settings()
         if grant.loss_scale is not None:
             self._loss_scale = grant.loss_scale
@@ -279,6 +284,12 @@ class Pass:
         self._fresh = len(self._pieces) == 1 and not grant.append
         self._resuming = True
 
+    def _next_grant(self) -> Grant:
+        self._grant = grant = self._worker.exchange.next_grant()
+        if self._local and grant.span:
+            self._local.granted(self._worker.session.rank, grant)
+        return grant
+
     def _blank(self, waited: float) -> Contribution:
         return Contribution(self._worker.session.rank, 0, 0.0, 0.0, [], {}, waited=waited)
 
@@ -290,6 +301,8 @@ class Pass:
         self._feed.close()
         worker.guards.forget_weights()
         worker.exchange.close()
+        if self._local:
+            self._local.close()
         worker.session.pass_closed()
 
     def _hold(self) -> None:

@@ -1,6 +1,6 @@
 """Messages that never reach the coordinator's core."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import field
 
@@ -52,6 +52,21 @@ class State(Message):
     """A shard's part of the optimizers' state."""
 
     blob: Blob
+
+
+# Between two workers that gossip, after Attach and Attached
+
+
+class Ask(Message):
+    """For a peer's model, for the mean that it has made, or to pair with the payload's model."""
+
+    what: Literal["pair", "model", "mean"]
+    worker: int
+    passes: int  # that the worker has opened
+
+
+class Model(Message):
+    """The answer, as the payload. After a pairing, it is what the worker takes into its own."""
 
 
 # Between a process and its launcher

@@ -7,7 +7,10 @@ from paceline.core.policies.backup import Backup
 from paceline.core.policies.base import Strategy
 from paceline.core.policies.dc_asgd import DCASGD
 from paceline.core.policies.downpour import Downpour
+from paceline.core.policies.easgd import EASGD
+from paceline.core.policies.gossip import Gossip
 from paceline.core.policies.hogwild import Hogwild
+from paceline.core.policies.local_sgd import DiLoCo, LocalSGD
 from paceline.core.policies.sandblaster import Sandblaster
 from paceline.core.policies.smooth_switch import SmoothSwitch
 from paceline.core.policies.softsync import Softsync
@@ -25,6 +28,10 @@ _KINDS: tuple[type[Strategy], ...] = (
     Softsync,
     DCASGD,
     Downpour,
+    LocalSGD,
+    DiLoCo,
+    EASGD,
+    Gossip,
     Hogwild,
     Sandblaster,
 )

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from paceline.core import spec
 from paceline.core.ledger import Lease, Ledger
 from paceline.core.log import Log
-from paceline.core.messages import Contribution, ExchangeName, Span
+from paceline.core.messages import Contribution, ExchangeName, Grant, Span
 from paceline.core.team import Team
 
 
@@ -22,6 +23,7 @@ class Scene:
     log: Log
     prefetch: int
     epoch_ends: list[int]
+    kept: Mapping[int, Sized]  # by worker, the batches that it has answered and is yet to push
 
 
 class Policy(ABC):
@@ -35,6 +37,12 @@ class Policy(ABC):
 
     duplicates = False
     """Whether it may lend a span that is out with another worker."""
+
+    flush_fetches = False
+    """Whether weights come with a lease of no data."""
+
+    own_steps = False
+    """Whether the optimizer steps for each batch, on its worker, and not for each update."""
 
     max_staleness: int | None = None
     """A staler contribution is thrown away, and its samples are queued again."""
@@ -67,6 +75,9 @@ class Policy(ABC):
         """For the span just offered: whether weights come with it, and its gradient is kept."""
         return True, False
 
+    def brief(self, grant: Grant, scene: Scene) -> None:  # noqa: B027
+        """Add to a grant what the worker's half of the update rule must know."""
+
     def factor(self, contribution: Contribution, staleness: int) -> float:
         """Multiplies the gradient of a contribution that is about to join the buffer."""
         return 1.0
@@ -86,6 +97,10 @@ class Policy(ABC):
 
     def updated(self) -> None:  # noqa: B027
         """The buffer has been committed."""
+
+    def peer(self, worker: int, scene: Scene) -> int | None:
+        """Whom the worker behind the update that is being committed is to average with."""
+        return None
 
     def wants_measure(self) -> bool:
         """Whether the servers are to report after the update that is about to be committed."""
@@ -120,6 +135,9 @@ class Strategy(ABC):
 
     _steps_locally: ClassVar[bool] = False
     """Whether a worker steps its own copy of the weights between fetches."""
+
+    _own_optimizer: ClassVar[bool] = False
+    """Whether it does so with the script's optimizer, whose state then never leaves it."""
 
     def __post_init__(self) -> None:
         spec.check_fields(self.name, self)

@@ -21,11 +21,6 @@ class Route:
         """Workers that the route needs an answer from before anything may be lent or committed."""
         return []
 
-    @property
-    def writing(self) -> bool:
-        """Whether the pass must stay open, because a committed update is still being made."""
-        return False
-
     def open(self) -> None:
         """A pass begins."""
 
@@ -42,6 +37,10 @@ class Route:
 
     def commit(self, update: Update, buffer: list[Staged]) -> None:
         self._broadcast(update)
+
+    def finish(self) -> bool:
+        """Whether a pass with nothing left to commit can close. If not, set going what it needs."""
+        return True
 
     def discard(self) -> None:
         """The buffer will never be committed."""

@@ -16,14 +16,15 @@ from paceline.core.routes.base import Route
 from paceline.core.team import Team
 from paceline.errors import RunFailed
 
-_INSTEAD = "The strategy async needs no shared memory."
+_INSTEAD = "The strategies async and easgd:mode=async need no shared memory."
 
 
 class SharedRoute(Route):
-    def __init__(self, team: Team, out: Outbox, sites: Mapping[int, Site]) -> None:
+    def __init__(self, team: Team, out: Outbox, sites: Mapping[int, Site], strategy: str) -> None:
         super().__init__(team, out)
         if len({site.host for site in sites.values()}) > 1:
-            raise RunFailed(f"hogwild needs all its workers on one machine. {_INSTEAD}")
+            raise RunFailed(f"{strategy} needs all its workers on one machine. {_INSTEAD}")
+        self._refusal = f"{strategy} cannot run"
         self._generation = 0
         self._unformed: set[int] = set()
         self._failed = False
@@ -32,10 +33,6 @@ class SharedRoute(Route):
     @property
     def blocked_by(self) -> list[int]:
         return sorted(self._unformed)
-
-    @property
-    def writing(self) -> bool:
-        return bool(self._stepping)
 
     def open(self) -> None:
         self._failed = False
@@ -50,13 +47,13 @@ class SharedRoute(Route):
             case Offer() | Formed() if message.generation != self._generation:
                 pass
             case Offer(segment=None):
-                raise RunFailed(f"hogwild cannot run: {message.failure} {_INSTEAD}")
+                raise RunFailed(f"{self._refusal}: {message.failure} {_INSTEAD}")
             case Offer() if message.segment:
                 self._broadcast(Roster(self._generation, {sender: message.segment}, False))
             case Formed(sharing_failure=None):
                 self._unformed.discard(sender)
             case Formed() if self._failed:
-                raise RunFailed(f"hogwild cannot run: {message.sharing_failure}. {_INSTEAD}")
+                raise RunFailed(f"{self._refusal}: {message.sharing_failure}. {_INSTEAD}")
             case Formed():  # it may be a death that is not known yet. The dead offer no more
                 self._failed = True
                 self._regroup()
@@ -66,6 +63,9 @@ class SharedRoute(Route):
         (term,) = update.terms
         self._stepping.add(term.worker)
         self._out.send(term.worker, update)
+
+    def finish(self) -> bool:
+        return not self._stepping
 
     def lose(self, worker: int) -> None:
         self._stepping.discard(worker)

@@ -77,6 +77,8 @@ class ServerExchange(Exchange):
     def open(self) -> None:
         replica = self._kit.replica
         replica.conform()
+        if self._kit.strategy._own_optimizer:
+            self._kit.loan.end()
         self._staging.open()
         self._kit.gradients.rehome(self._staging.gradients, hook_all=self._overlap)
         self._targets.clear()
@@ -145,7 +147,8 @@ class ServerExchange(Exchange):
         if self._staging.unsettled:
             self._targets.clear()
             self._staging.settle()
-        self._kit.loan.lend(self._fetch_state)
+        if not self._kit.strategy._own_optimizer:
+            self._kit.loan.lend(self._fetch_state)
         return grants[0]
 
     def fetch_committed(self) -> None:
@@ -163,6 +166,9 @@ class ServerExchange(Exchange):
         self._kit.gradients.rehome(None)
         self._targets.clear()
         self._kit.replica.unhouse()
+        if self._kit.strategy._own_optimizer:
+            self._kit.loan.end()  # it may be watched already
+            self._kit.loan.watch()
 
     def leave(self) -> None:
         self.close()

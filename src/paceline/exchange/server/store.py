@@ -92,7 +92,7 @@ class Store:
 
     def ready(self, update: m.Update) -> bool:
         """Whether the update can be applied, which may take an answer from the coordinator."""
-        if self._kit.update_clip is None and not self.rule.consults:
+        if self.rule.steps or (self._kit.update_clip is None and not self.rule.consults):
             return True
         if self._whole is None:
             touched = [index for index in self._touched(update) if index in self.parameters]
@@ -118,6 +118,8 @@ class Store:
         stepped = list(whole) if whole else touched[: len(touched) - len(buffers)]
         if isinstance(answer, m.Ruling):
             self.rule.obey(answer.values, self.parameters)
+        elif self.rule.steps:
+            self.rule.step(self._gradients(update, stepped), self.parameters)
         else:
             if answer and whole and kit.clip_norm:
                 factor = clip_factor(answer.squared, kit.clip_norm)
@@ -136,7 +138,8 @@ class Store:
             stepped += [i for i in self.parameters if kit.replica.parameters[i].requires_grad]
         self.version, self._offered = update.version, None
         self.updated_at |= dict.fromkeys(stepped + buffers, update.version)
-        kit.optimizers.schedule(kit.optimizers.steps + update.batches)
+        if not self.rule.steps:
+            kit.optimizers.schedule(kit.optimizers.steps + update.batches)
         if update.measure:
             self._tell(m.Measure(update.version, self.rule.measure()))
 

@@ -126,6 +126,9 @@ class VirtualExchange(Exchange):
         for index, value in self._store.parameters.items():
             self._kit.replica.live(index).copy_(value)
 
+    def settle(self) -> None:
+        """Bring the store up to date, for `evaluate=`. With a server it always is."""
+
     def close(self) -> None:
         self._coding.close()
         self._copies.clear()
@@ -237,6 +240,8 @@ class VirtualExchange(Exchange):
         elif offered is not None:
             for index, value in self._copies[holder].items():
                 value.copy_(offered[index])
+        if self._kit.strategy._own_optimizer:
+            self._use_state_of(worker)
         self._point_at(self._copies[holder])
         self._swapped = True
 
@@ -246,7 +251,7 @@ class VirtualExchange(Exchange):
             replica.parameters[index].data = replica.committed[index] = value
 
     def _use_state_of(self, worker: int) -> None:
-        if self._modelled != "shared":
+        if self._modelled != "shared" and not self._kit.strategy._own_optimizer:
             return
         members = self._kit.optimizers.members
         if not self._states:  # all begin with the state that the script has built

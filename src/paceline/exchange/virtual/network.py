@@ -1,7 +1,8 @@
 """When tensors arrive. Each method takes the moment at which they are ready to leave."""
 
 import math
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from paceline.cluster.description import Cluster
 
@@ -66,4 +67,41 @@ class RingNetwork(Network):
 
     def _latency(self, worker: int) -> float:
         """To the coordinator, which is where a server would be."""
+        return self._cluster.workers[worker].link.latency + self._cluster.server.latency
+
+
+class PeerNetwork(Network):
+    """A worker's link carries one meeting at a time. Only the one that asked for it waits."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._free_at: defaultdict[int, float] = defaultdict(float)
+        self._done_at: defaultdict[int, float] = defaultdict(float)
+
+    def push(self, worker: int, size: float, now: float) -> float:
+        return now + self._latency(worker)
+
+    def pull(self, worker: int, size: float, now: float) -> float:
+        return max(now + self._latency(worker), self._done_at[worker])
+
+    def meet(self, worker: int, peer: int, size: float, both_ways: bool, now: float) -> None:
+        links = [self._cluster.workers[rank].link for rank in (worker, peer)]
+        asked = max(now + self._latency(worker), self._done_at[worker])
+        start = max(asked, self._free_at[worker], self._free_at[peer])
+        end = start + (1 + both_ways) * max(link.seconds(size) for link in links)
+        self._free_at[worker] = self._free_at[peer] = end
+        self._done_at[worker] = end + 2 * sum(link.latency for link in links)
+
+    def gather(self, live: Sequence[int], size: float, now: float) -> None:
+        """The first worker reads every model, and then all read the mean from it."""
+        root, *others = live
+        now = max(now, *[self._done_at[worker] for worker in live])
+        for other in others:
+            self.meet(root, other, size, False, now)
+        for other in others:
+            self.meet(other, root, size, False, self._done_at[root])
+        self._done_at.update(dict.fromkeys(live, max(self._done_at[worker] for worker in live)))
+
+    def _latency(self, worker: int) -> float:
+        """To the coordinator."""
         return self._cluster.workers[worker].link.latency + self._cluster.server.latency

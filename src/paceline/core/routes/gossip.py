@@ -1,0 +1,76 @@
+"""The route on which workers average among themselves. The log only keeps the accounts.
+
+A pass closes once every worker holds the same mean. None takes it up before its last grant, so
+after a loss the survivors still have their own models, and begin the mean again.
+"""
+
+from paceline.core.log import Staged
+from paceline.core.messages import Contribution, Gone, Message, Update
+from paceline.core.outbox import Outbox
+from paceline.core.peers import Gather, Gathered, Listening, Peers
+from paceline.core.rounds import Applied
+from paceline.core.routes.base import Route
+from paceline.core.team import Team
+
+
+class GossipRoute(Route):
+    def __init__(self, team: Team, out: Outbox) -> None:
+        super().__init__(team, out)
+        self._endpoints: dict[int, tuple[str, int]] = {}
+        self._silent: set[int] = set()  # yet to listen in this pass
+        self._mixing: set[int] = set()
+        self._attempt = 0
+        self._root: int | None = None  # once the mean has been asked for
+        self._gathering: set[int] = set()
+
+    @property
+    def blocked_by(self) -> list[int]:
+        return sorted(self._silent | self._gathering)
+
+    def open(self) -> None:
+        self._silent, self._root = set(self._team.live), None
+
+    def receive(self, sender: int, message: Message) -> Contribution | None:
+        match message:
+            case Contribution():
+                return message
+            case Listening():
+                self._endpoints[sender] = message.endpoint
+                self._heard(sender)
+            case Applied():
+                self._mixing.discard(sender)
+            case Gathered() if message.attempt == self._attempt and sender in self._gathering:
+                self._gathering.remove(sender)
+                if sender == self._root:
+                    self._ask(self._team.live.keys() - {sender}, sender)
+        return None
+
+    def commit(self, update: Update, buffer: list[Staged]) -> None:
+        (term,) = update.terms
+        self._mixing.add(term.worker)
+        self._out.send(term.worker, update)
+
+    def finish(self) -> bool:
+        if self._root is None and not self._mixing:
+            self._attempt += 1
+            self._root = min(self._team.live)
+            self._ask({self._root}, self._root)
+        return self._root is not None and not self._gathering
+
+    def lose(self, worker: int) -> None:
+        self._broadcast(Gone(worker, ""))
+        self._mixing.discard(worker)
+        self._heard(worker)
+        if self._gathering:
+            self._root, self._gathering = None, set()
+
+    def _heard(self, worker: int) -> None:
+        if worker in self._silent:
+            self._silent.remove(worker)
+            if not self._silent:
+                self._broadcast(Peers({rank: self._endpoints[rank] for rank in self._team.live}))
+
+    def _ask(self, workers: set[int], root: int) -> None:
+        self._gathering = workers
+        for worker in sorted(workers):
+            self._out.send(worker, Gather(self._attempt, root))

@@ -1,0 +1,1 @@
+"""The exchange without servers, on which workers average their models in pairs."""

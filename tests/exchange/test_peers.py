@@ -1,0 +1,58 @@
+"""One worker's calls on another's service, when either is not as it should be."""
+
+import socket
+from contextlib import closing
+
+import pytest
+import torch
+
+from paceline.core.messages import Gone
+from paceline.exchange.gossip.caller import Caller
+from paceline.exchange.gossip.service import Service, blank
+from paceline.optim.mixing import Mixing
+from paceline.state.layout import Layout
+from paceline.transport.handshake import listen, new_secret
+from paceline.transport.link import Link
+from paceline.transport.messages import Ask
+
+LAYOUT = Layout([("w", torch.zeros(3), 0)])
+SECRET = new_secret()
+
+
+@pytest.fixture
+def links():
+    """The caller's end, and the coordinator's."""
+    ends = [*map(Link, socket.socketpair())]
+    yield ends
+    for end in ends:
+        end.close()
+
+
+def pair(link, endpoint, secret=SECRET, timeout=60.0, passes=0):
+    sent = blank(LAYOUT)
+    sent.tensors[0].fill_(2.0)
+    with closing(Caller(LAYOUT, link, secret, timeout)) as caller:
+        caller.endpoints = {1: endpoint}
+        return caller.call(1, Ask("pair", 0, passes), sent)
+
+
+@pytest.mark.parametrize("fault", [None, "dropped", "an earlier pass", "another secret"])
+def test_only_a_live_worker_of_this_pass_can_move_a_model(links, fault):
+    with closing(Service(LAYOUT, Mixing(1), "127.0.0.1", SECRET)) as service:
+        service.model.tensors[0].fill_(4.0)
+        service.lost = {0} if fault == "dropped" else set()
+        service.passes = int(fault == "an earlier pass")
+        secret = new_secret() if fault == "another secret" else SECRET
+        answer = pair(links[0], service.endpoint, secret)
+    assert (answer is None) == bool(fault)
+    assert service.model.tensors[0].tolist() == [4.0 if fault else 3.0] * 3
+
+
+@pytest.mark.parametrize("dropped", [True, False])
+def test_a_silent_peer_is_waited_for_until_it_is_dropped_or_is_reported(links, dropped):
+    if dropped:
+        links[1].send(Gone(1, ""))
+    with listen() as frozen:
+        assert pair(links[0], frozen.getsockname(), timeout=60.0 if dropped else 0.01) is None
+    report = links[1].receive()
+    assert report.address == 1 and ("no answer" in report.reason) != dropped
