@@ -9,7 +9,7 @@ import pytest
 import torch
 from live import adaptive_rule, replaying
 from live.launching import launch
-from sim.simulating import UNEVEN, simulate
+from sim.simulating import UNEVEN, machines, simulate
 from torch.utils._pytree import tree_map_only
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +20,7 @@ ROWS = [
     ("downpour:fetch=2,push=3", "normed"),
     ("backup", "scheduled"),
 ]
+LOCAL = [("diloco:steps=3", "normed"), ("easgd:steps=2", "sgd"), ("gossip", "normed")]
 ADAPTIVE = [("adaptive", "crowded"), ("adaptive", "scheduled"), ("adaptive", "sparse")]
 
 
@@ -35,7 +36,7 @@ def on_gpu(name):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "name"), [*ROWS, *ADAPTIVE, ("sync", "normed"), ("lbfgs", "sgd")]
+    ("strategy", "name"), [*ROWS, *ADAPTIVE, ("sync", "normed"), ("lbfgs", "sgd"), *LOCAL]
 )
 def test_a_simulation_is_the_same_as_on_the_cpu(tmp_path, strategy, name):
     gpu, cpu = (
@@ -58,3 +59,24 @@ def test_the_log_of_a_live_run_explains_the_weights(tmp_path, strategy, name):
 
 def test_hogwild_is_refused(tmp_path):
     simulate(tmp_path, partial(on_gpu, "sgd"), UNEVEN, "hogwild").failed_with("another device")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "workers", "codec"),
+    [
+        ("sync:balance=false", 2, "dgc:ratio=0.2,warmup=3"),
+        ("sync:balance=false", 2, "powersgd:rank=1"),
+        ("sync:balance=false", 2, "factors"),
+        ("sync:balance=false,via=server", 2, "top-k:ratio=0.3"),
+        ("sync:balance=false,via=server", 2, "1bit"),
+        ("diloco:steps=3", 1, "top-k:ratio=0.3"),
+        ("easgd:steps=2", 1, "none"),
+        ("gossip", 1, "none"),
+    ],
+)
+def test_a_live_run_is_the_one_simulated_on_the_cpu(tmp_path, strategy, workers, codec):
+    flags = ["--strategy", strategy, "--compress", codec]
+    live = launch(tmp_path, on_gpu, workers, *flags, name="scheduled").finished()
+    function = partial(replaying.train, "scheduled")
+    expected = simulate(tmp_path, function, machines(workers), strategy, compress=codec).result
+    torch.testing.assert_close(live.results[0]["model"], expected["model"], rtol=1e-4, atol=1e-6)

@@ -94,7 +94,8 @@ def test_the_run_stops_at_its_duration(tmp_path, strategy, steps):
 def test_the_duration_may_end_while_grants_are_on_their_way(tmp_path, duration):
     described = machines(4, link=FAR)  # the epoch's last update is at 3.6 s
     run = simulate(tmp_path, partial(train, epochs=2), described, "async", duration=duration)
-    assert run.finished().result == (12 if duration > 1 else 0)
+    assert run.result == (12 if duration > 1 else 0)
+    assert run.finished() if duration > 1 else run.failed_with("no update was made")
 
 
 def test_evaluations_follow_the_virtual_clock(tmp_path):

@@ -10,6 +10,7 @@ from paceline.exchange.virtual.exchange import VirtualExchange
 from paceline.exchange.virtual.network import PeerNetwork
 from paceline.exchange.virtual.world import World
 from paceline.optim.mixing import Mixing, Model
+from paceline.optim.rule import Tensors
 from paceline.state.devices import copy_all
 
 
@@ -77,9 +78,9 @@ class VirtualGossip(VirtualExchange):
             self._models, self._snapshots = {}, {}
         return super()._release(release)
 
-    def _swap_in(self, release: m.Release) -> None:
-        replica, worker = self._kit.replica, release.worker
-        if release.grant.fetch:
+    def _swap_in(self, worker: int, offered: Tensors | None) -> None:
+        replica = self._kit.replica
+        if offered is not None:  # it fetches, but its own model and not the store's
             self._snapshots[worker] = _cloned(self._model(worker))
         snapshot, first = self._snapshots[worker], replica.buffers.start
         copy_all(replica.committed[first:], snapshot[first:])
