@@ -10,6 +10,8 @@ from sim.simulating import CHANGING, ERRATIC, machines, simulate
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
+from paceline.optim.products import inner
+from paceline.runtime import passes
 
 
 @pytest.mark.parametrize("workers", [1, 3, 13])
@@ -30,6 +32,14 @@ def test_the_log_explains_the_weights(tmp_path, strategy, name, workers):
     torch.testing.assert_close(run.result["model"], expected, **CLOSE)
     if name == "crowded" and workers > 1:
         assert len(set(ks)) > 2
+
+
+@pytest.mark.parametrize("name", ["crowded", "scheduled"])
+def test_a_worker_may_round_otherwise_than_its_server(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(passes, "inner", lambda *vectors: inner(*vectors) * (1 + 1e-15))
+    run = simulate(tmp_path, partial(replaying.train, name), machines(2, **ERRATIC), "adaptive")
+    expected, _ = adaptive_rule.replay(name, run.finished().log)
+    torch.testing.assert_close(run.result["model"], expected, **CLOSE)
 
 
 def test_without_a_launcher_it_is_one_simulated_worker(tmp_path):

@@ -28,6 +28,7 @@ _FULL_BLOCK = 25  # gradients, beyond which a larger block moves K no further
 _COMPENSATION = 0.7  # the change in a gradient's factor, for a drift of usual size
 _LONGEST = 1.2  # times the usual length
 _SHORTEST_ROW = 8  # gradients. With more workers it is one of each
+_ROUNDING = 1e-4
 _MEMORY = 4  # gradients of each worker, behind the running means
 
 
@@ -85,7 +86,7 @@ class AdaptivePolicy(Policy):
         self._block += 1
         unit = contribution.unit / contribution.weight if contribution.weight else 0.0
         length = unit * math.sqrt(contribution.squared)
-        drift = unit * (contribution.present - contribution.read) if self._workers > 1 else 0.0
+        drift = unit * self._drift(contribution)
         if not math.isfinite(length + drift * drift):  # finite, but beyond all reason
             return 0.0
         if not length:
@@ -110,6 +111,12 @@ class AdaptivePolicy(Policy):
         rate, lengths = self._unmeasured.popleft(), math.sqrt(this * last)
         if 0 < lengths < math.inf:
             self._set_k(self._k * math.exp(-rate * product / lengths))
+
+    def _drift(self, contribution: Contribution) -> float:
+        """Until a true drift sets the scale, one made of rounding would count in full."""
+        present, read = contribution.present, contribution.read
+        rounding = not self._drift_squared and math.isclose(present, read, rel_tol=_ROUNDING)
+        return 0.0 if rounding or self._workers == 1 else present - read
 
     def _shorten(self, length: float, recent: float) -> float:
         self._long_ones = self._long_ones + 1 if length > 2 * self._length > 0 else 0
