@@ -16,7 +16,7 @@ def receive(copy, reply):
     if reply.deltas is None:
         return {index: value.clone() for index, value in reply.mirror.items()}
     for delta in reply.deltas:
-        for index, payload in delta.items():
+        for index, payload in delta:
             decoding.add(payload, copy[index], 1.0)
     return copy
 
@@ -33,20 +33,22 @@ def test_no_worker_drifts(spec, lockstep):
         for worker, odds in enumerate((1.0, 0.5, 0.1)):
             if chance.random() < odds:
                 reply = replies.reply(
-                    worker, 0, weights, Grant(None, version, version, {}), weights, senders=3
+                    worker, 0, weights, Grant(None, version, 1000, {}), weights, senders=3
                 )
                 copies[worker] = receive(copies[worker], reply)
+                lag = (copies[worker][0] - weights[0]).norm() / 2000**0.5
+                assert worker or lag <= 0.011  # one update, though every weight moves
                 dense += reply.deltas is None and worker == 0
                 assert all(torch.equal(copies[worker][i], reply.mirror[i]) for i in weights)
-                assert all(4 not in delta for delta in reply.deltas or ())  # it never moves
+                assert all(4 not in dict(delta) for delta in reply.deltas or ())  # it never moves
         for index in (0, 3):
             weights[index] += 0.01 * torch.randn_like(weights[index])
     assert not dense
 
     before = (copies[0][0] - weights[0]).norm()
-    for version in range(60, 400):
+    for version in range(60, 63):
         receive(
             copies[0],
-            replies.reply(0, 0, weights, Grant(None, version, version, {}), weights, senders=3),
+            replies.reply(0, 0, weights, Grant(None, version, 1000, {}), weights, senders=3),
         )
     assert (copies[0][0] - weights[0]).norm() <= 0.2 * before

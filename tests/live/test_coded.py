@@ -74,7 +74,7 @@ class Dense:
         self.errors = defaultdict(dict)  # by worker, then by tensor
 
     def mean(self, index, leases):
-        return sum(share * self.sent(worker, index, g) for worker, share, g in leases)
+        return sum(self.sent(worker, index, share * g) for worker, share, g in leases)
 
     def sent(self, worker, index, gradient):
         return gradient

@@ -31,11 +31,11 @@ def test_top_k_is_error_feedback_on_each_worker(tmp_path):
             loss = case.loss(case.model, (x[start:stop], y[start:stop]))
             for i, gradient in enumerate(torch.autograd.grad(loss, parameters)):
                 key = record["worker"], i
-                total = (gradient + residuals[key]).flatten()
+                total = (gradient * (stop - start) / len(y) + residuals[key]).flatten()
                 kept = total.abs().topk(-(-len(total) // 2)).indices
                 sent = torch.zeros_like(total).index_put_((kept,), total[kept].float().double())
                 residuals[key] = (total - sent).view_as(gradient)
-                step[i] += sent.view_as(gradient) * (stop - start) / len(y)
+                step[i] += sent.view_as(gradient)
         for p, change in zip(parameters, step, strict=True):
             p.data -= 0.1 * change
     torch.testing.assert_close(run.result["model"], floats(case.model), rtol=1e-5, atol=1e-7)
@@ -49,8 +49,6 @@ def test_top_k_is_error_feedback_on_each_worker(tmp_path):
         ("async:look_ahead=true", "scheduled"),
         ("softsync", "sparse"),
         ("downpour:fetch=2,push=3", "normed"),
-        ("local-sgd:steps=3", "scheduled"),
-        ("diloco:steps=2", "normed"),
     ],
 )
 def test_a_codec_that_keeps_everything_changes_nothing(tmp_path, strategy, name):
@@ -125,3 +123,13 @@ def test_factors_change_the_bytes_and_nothing_else(tmp_path):
     coded, plain = (trained(tmp_path, "wide", machines(2), EVEN, c) for c in ("factors", None))
     torch.testing.assert_close(coded.finished().result, plain.result, rtol=0, atol=0)
     assert 0 < coded.contributions()[0]["sent"] < plain.contributions()[0]["sent"] / 10
+
+
+@pytest.mark.parametrize("strategy", ["local-sgd:steps=3", "diloco:steps=2"])
+@pytest.mark.parametrize("codec", ["top-k:ratio=1", "threshold:theta=0"])
+def test_a_round_is_answered_in_full_however_sparse_the_codec(tmp_path, strategy, codec):
+    coded, plain = (
+        trained(tmp_path, "scheduled", machines(2), strategy, each).finished().result["model"]
+        for each in (codec, None)
+    )
+    torch.testing.assert_close(coded, plain, rtol=0, atol=2e-3)

@@ -155,3 +155,11 @@ def test_a_failure_after_training_is_tried_again_and_the_script_exits_properly(c
         status, _, said = compare("--cluster lab.toml --strategy async --seeds 1 --out out")
         assert status == 1 and "exited with 3" in said
         assert (tmp_path / "unclosed").read_text() == "bye\n" * attempt
+
+
+def test_codecs_are_held_against_none(compare, tmp_path):
+    status, table, said = compare("--cluster lab.toml --compress none --compress bf16 --out out")
+    assert status == 0, said
+    assert [line.split()[0] for line in table.splitlines()[1:3]] == ["sync+none", "sync+bf16"]
+    plain, coded = (read_run(tmp_path / "out" / f"sync+{c}" / "seed-1") for c in ("none", "bf16"))
+    assert plain.evaluations["error"].values[-1] != coded.evaluations["error"].values[-1]

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from paceline.cli import options as flags
+from paceline.codecs import as_codec
 from paceline.core.policies import as_strategy
 from paceline.errors import UsageError
 from paceline.launch import machine
@@ -33,6 +34,13 @@ def register(commands: Any) -> None:
         action="append",
         metavar="SPEC",
         help=f"once for each; the others are held against the first (default: {', '.join(_USUAL)})",
+    )
+    parser.add_argument(
+        "--compress",
+        dest="codecs",
+        action="append",
+        metavar="SPEC",
+        help="once for each codec, or none, to try with every strategy (then sync by default)",
     )
     parser.add_argument(
         "--seeds",
@@ -95,9 +103,14 @@ def _plan(options: argparse.Namespace, view: View) -> tuple[Path, dict[str, list
     from paceline.sim.measure import with_batch_seconds
     from paceline.sim.trials import stored_settings
 
-    names = [str(as_strategy(text)) for text in options.strategies or _USUAL]
+    pairs = [
+        (str(as_strategy(strategy)), codec and str(as_codec(codec) or "none"))
+        for strategy in options.strategies or (["sync"] if options.codecs else _USUAL)
+        for codec in options.codecs or [None]
+    ]
+    names = ["+".join(filter(None, pair)) for pair in pairs]
     if len(set(names)) < len(names):
-        raise UsageError(f"--strategy {max(names, key=names.count)} is given twice. Keep one.")
+        raise UsageError(f"{max(names, key=names.count)} is given twice. Keep one.")
     base = flags.make_job(options, *flags.script_of(options, "compare"))
     script = base.program.rpartition(".")[2] if base.is_module else Path(base.program).stem
     setting = Path(options.cluster).stem if options.cluster else base.workers
@@ -106,11 +119,11 @@ def _plan(options: argparse.Namespace, view: View) -> tuple[Path, dict[str, list
     def jobs(base: Job) -> dict[str, list[Job]]:
         return {
             name: [
-                replace(base, strategy=name, seed=seed, out=str(folder / place / f"seed-{seed}"))
+                replace(like, seed=seed, out=str(folder / name.replace(":", ",") / f"seed-{seed}"))
                 for seed in range(base.seed, base.seed + options.seeds)
             ]
-            for name in names
-            for place in [name.replace(":", ",")]
+            for name, (strategy, codec) in zip(names, pairs, strict=True)
+            for like in [replace(base, strategy=strategy, compress=codec)]
         }
 
     # Runs that are continued keep the time that was measured when they began.

@@ -39,12 +39,6 @@ def add_cluster_flags(parser: argparse.ArgumentParser, workers: int, simulated: 
         metavar="N",
         help="how many parameter servers share the model, if the strategy uses any (default: 1)",
     )
-    parser.add_argument(
-        "--compress",
-        metavar="SPEC",
-        help="a codec that `paceline strategies` lists, as in top-k:ratio=0.01, or none (default: "
-        "the script's, or none)",
-    )
     parser.set_defaults(usual_workers=workers, simulated=simulated)
 
 
@@ -55,6 +49,12 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SPEC",
         help="one that `paceline strategies` lists, with any options as in "
         "smooth-switch:step=500,wait=false (default: the script's, or sync)",
+    )
+    parser.add_argument(
+        "--compress",
+        metavar="SPEC",
+        help="a codec that `paceline strategies` lists, as in top-k:ratio=0.01, or none (default: "
+        "the script's, or none)",
     )
     parser.add_argument(
         "--out",
@@ -133,7 +133,7 @@ def make_job(
     given = vars(options)
     if given.get("strategy") is not None:
         as_strategy(options.strategy)  # to refuse it before anything starts
-    as_codec(options.compress)
+    as_codec(given.get("compress"))
     cluster = _cluster_of(options)
     out = given.get("out")
     names = ("strategy", "compress", "timeout", "stagger", "duration", "evaluate_every")

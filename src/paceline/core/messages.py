@@ -181,6 +181,7 @@ class Contribution(Message):
     waited: float = 0.0  # seconds, before this lease
     fetching: float = 0.0  # seconds from the grant to the start of the work, if that is known
     batches: float = 0.0  # the lease's size, in whole loader batches
+    share: float = 1.0  # and as a part of its own batch
     sent: int = 0  # bytes
     received: int = 0
     # Inner products of the staged gradient, for a strategy that probes:

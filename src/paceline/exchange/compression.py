@@ -19,24 +19,29 @@ class Compressor:
         self._codec = kit.codec
         self._seed = seed
         self._encoders: dict[tuple[int, int], Encoder] = {}  # by worker and tensor
+        self._lockstep = kit.strategy._policy().lockstep
+        self._totals: dict[int, tuple[float, int]] = {}  # each worker's weight and samples
         self._rounds = 0
         self._seconds = 0.0
         self._saved = 0  # bytes
 
     def encode(self, contribution: Contribution) -> dict[int, bytes]:
-        """Encode the mean gradient of a lease. Any that stay as they are become means too."""
+        """Encode a lease's gradient, and set the contribution's unit to that of the payloads."""
         kit, held, start = self._kit, self._kit.gradients.held, perf_counter()
         indices = [index for index in contribution.touched if index in held]
         if not indices:
             return {}
-        factor = 1.0  # what a worker pushes after steps of its own is in the right units already
+        factor = mean = (
+            1.0  # what a worker pushes after steps of its own is in the right units already
+        )
         if not kit.strategy._steps_locally:
-            factor, contribution.unit = contribution.unit / contribution.weight, contribution.weight
+            mean, share = contribution.unit / contribution.weight, self._share(contribution)
+            factor, contribution.unit = mean * share, contribution.weight / share
         if kit.clip_norm is not None and self._codec._takes_momentum:
             # A share of a batch is noisier than the whole, by the root of their ratio.
             limit = kit.clip_norm / math.sqrt(contribution.batches or 1.0)
             squared = total_squared_norm([held[index] for index in indices])
-            factor *= clip_factor(squared * factor**2, limit)
+            factor *= clip_factor(squared * mean**2, limit)
         contexts = [
             Context(kit.optimizers.steps, group.get("momentum", 0.0), group.get("nesterov", False))
             for group in kit.optimizers.groups
@@ -74,6 +79,19 @@ class Compressor:
             f"{max(gain, 0) * 1000:.3g} ms on this link of {bytes_per_second * 8e-6:,.0f} Mbit/s. "
             "The run would be faster without it."
         )
+
+    def _share(self, contribution: Contribution) -> float:
+        """About the weight that its mean will have in the update.
+
+        What is left out must be saved at that weight, or it would later be delivered at another.
+        The other workers' weights are not known yet, so their samples count as its own do.
+        """
+        if not self._lockstep:
+            return 1.0
+        weight, samples = self._totals.get(contribution.worker, (0.0, 0))
+        weight, samples = weight + contribution.weight, samples + contribution.samples
+        self._totals[contribution.worker] = weight, samples
+        return contribution.share * contribution.weight / contribution.samples / (weight / samples)
 
     def _encoder(self, worker: int, index: int) -> Encoder:
         if (worker, index) not in self._encoders:

@@ -26,6 +26,9 @@ class Feed(Protocol):
     def batches_in(self, span: Span) -> float:
         """Its size, in whole loader batches."""
 
+    def share_of(self, span: Span) -> float:
+        """Its size, as a part of its own batch."""
+
     def describe(self, piece: Span) -> str: ...
 
     def close(self) -> None: ...
@@ -46,6 +49,9 @@ class LocalFeed:
         return batch, _length(batch) or 1
 
     def batches_in(self, span: Span) -> float:
+        return 1.0
+
+    def share_of(self, span: Span) -> float:
         return 1.0
 
     def describe(self, piece: Span) -> str:
@@ -90,6 +96,9 @@ class DatasetFeed:
 
     def batches_in(self, span: Span) -> float:
         return span.size / self._largest
+
+    def share_of(self, span: Span) -> float:
+        return span.size / self._order.sizes[span.batch]
 
     def describe(self, piece: Span) -> str:
         indices = self._order.indices(piece)

@@ -251,6 +251,7 @@ class Pass:
             contribution.read = inner(held, dict(enumerate(weights)))
         if span and (contribution.samples or contribution.skipped):
             contribution.batches = self._feed.batches_in(span)
+            contribution.share = self._feed.share_of(span)
         worker.exchange.count_bytes(contribution)
         if worker.pace:
             worker.pace(contribution, contribution.batches)

@@ -35,7 +35,7 @@ class Pull(Message):
 
     indices: list[int]
     grant: Grant | None = None
-    deltas: list[dict[int, bytes]] = field(default_factory=list)  # to add to the last weights
+    deltas: list[list[tuple[int, bytes]]] = field(default_factory=list)  # to add to the weights
 
 
 class Sounding(Message):

@@ -20,7 +20,7 @@ from paceline.exchange.coded.sums import Part
 from paceline.exchange.compression import Compressor
 
 Lease = tuple[float, dict[int, bytes]]
-"""A weight, and the payloads of the mean gradient over it."""
+"""A unit, and payloads that times it are the gradient of a lease's summed loss."""
 
 
 class Payloads(Method):
@@ -35,7 +35,7 @@ class Payloads(Method):
 
     def take(self, contribution: Contribution, workers: int) -> tuple[list[int], int]:
         if payloads := self._compressor.encode(contribution):
-            self._leases.append((contribution.weight, payloads))
+            self._leases.append((contribution.unit, payloads))
             self._packed = bytearray()  # a wire may still have the last
             msgspec.msgpack.Encoder().encode_into(self._leases, self._packed)
         self._kit.gradients.reset()

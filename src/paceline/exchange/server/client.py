@@ -185,7 +185,7 @@ class ServerExchange(Exchange):
         for index in self._fetched.keys() & pull.indices:
             self._fetched[index].copy_(committed[index])
         for delta in pull.deltas:
-            for index, payload in delta.items():
+            for index, payload in delta:
                 decoding.add(payload, self._fetched.get(index, committed[index]), 1.0)
                 self.received += len(payload)
         compressor.spent(perf_counter() - start)

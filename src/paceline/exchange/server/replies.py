@@ -2,8 +2,13 @@
 
 The shard keeps a *mirror* of that copy, and adds to it the very payloads that the worker adds. So
 the two are the same bit for bit, and whatever one reply leaves out is in the next difference.
+
+That alone lets the mirror fall far behind, since momentum moves many more weights than the workers
+have pushed. So a reply takes further payloads, each fuller than the last, until it has made up half
+the distance. The mirror is then never further behind than about one update.
 """
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -12,10 +17,18 @@ from torch import Tensor
 
 from paceline.codecs import decoding
 from paceline.codecs.base import Codec, Context, Encoder
+from paceline.codecs.fixed import Fixed
+from paceline.codecs.kernels import compile_for
 from paceline.core.messages import Grant
+from paceline.exchange.base import Kit
 from paceline.optim.rule import Tensors
+from paceline.state.optimizers import squared_norm
 
-Delta = dict[int, bytes]
+_LEFT = 0.5  # of the distance, after a reply
+_FULLER = 4  # times as many entries in each further payload of a sparse codec
+_MOST_PAYLOADS = 8
+
+Delta = list[tuple[int, bytes]]
 
 
 class Reply(NamedTuple):
@@ -36,7 +49,7 @@ class _Stream:
 
     def append(self, delta: Delta) -> None:
         """Keeps no more bytes of them than the mirror has, which could be sent instead."""
-        size = sum(map(len, delta.values()))
+        size = sum([len(payload) for _, payload in delta])
         self.count += 1
         self.deltas.append((delta, size))
         self._kept += size
@@ -50,6 +63,15 @@ class _Stream:
         if position is None or self.count - position > len(self.deltas):
             return None
         return [self.deltas[-back][0] for back in range(self.count - position, 0, -1)]
+
+
+def replies_for(kit: Kit) -> "Replies | None":
+    """A round of a worker's own steps moves every weight, and being one behind would ruin it."""
+    if not (kit.codec and kit.coded_replies):
+        return None
+    codec = Fixed(bits=8, rounding="nearest") if kit.strategy._own_optimizer else kit.codec
+    compile_for(codec)
+    return Replies(codec, kit.strategy._policy().lockstep, torch.initial_seed())
 
 
 class Replies:
@@ -95,14 +117,21 @@ class Replies:
         self._streams.clear()
 
     def _delta(self, mirror: dict[int, Tensor], wanted: Tensors, senders: int, steps: int) -> Delta:
-        delta = {}
+        delta = []
         for index, value in mirror.items():
-            if torch.equal(wanted[index], value):  # as when it is frozen. It stops at a difference
-                continue
-            if (index, senders) not in self._encoders:
-                seed = hash((self._seed, index)) % 2**63
-                self._encoders[index, senders] = self._codec._reply_encoder(value, seed, senders)
-            encoder = self._encoders[index, senders]
-            delta[index] = encoder.encode(wanted[index] - value, 1.0, Context(steps))
-            decoding.add(delta[index], value, 1.0)
+            difference = wanted[index] - value
+            left = whole = squared_norm(difference)
+            for attempt in range(_MOST_PAYLOADS if 0 < whole < math.inf else 0):
+                encoder = self._encoder(index, value, senders * _FULLER**attempt)
+                delta.append((index, encoder.encode(difference, 1.0, Context(steps))))
+                decoding.add(delta[-1][1], value, 1.0)
+                before, left = left, squared_norm(torch.sub(wanted[index], value, out=difference))
+                if left <= whole * _LEFT**2 or left >= before:
+                    break
         return delta
+
+    def _encoder(self, index: int, like: Tensor, senders: int) -> Encoder:
+        if (index, senders) not in self._encoders:
+            seed = hash((self._seed, index, senders)) % 2**63
+            self._encoders[index, senders] = self._codec._reply_encoder(like, seed, senders)
+        return self._encoders[index, senders]

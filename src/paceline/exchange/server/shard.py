@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from paceline.codecs import decoding
@@ -13,7 +12,7 @@ from paceline.core import messages as m
 from paceline.errors import ProtocolError
 from paceline.exchange.base import Kit
 from paceline.exchange.server.ownership import buckets, owners
-from paceline.exchange.server.replies import Delta, Replies
+from paceline.exchange.server.replies import Delta, replies_for
 from paceline.exchange.server.store import Store
 from paceline.optim.rule import Tensors
 from paceline.state import tree
@@ -46,10 +45,7 @@ class Shard:
         owned = [i for i, owner in enumerate(owners(self._layout, count)) if owner == index]
         self._store = Store(kit, owned, kit.replica.live, tell)
         self._deviating = kit.deviates
-        self._replies = None
-        if kit.codec:
-            seed = torch.initial_seed()
-            self._replies = Replies(kit.codec, kit.strategy._policy().lockstep, seed)
+        self._replies = replies_for(kit)
         self._overlap = kit.overlap and self._store.stock and not self._deviating
         self._peers: dict[int, _Peer] = {}
         self._by_connection: dict[Connection, _Peer] = {}

@@ -10,13 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from paceline.core import messages as m
 from paceline.exchange.base import Exchange, Kit
 from paceline.exchange.server.ownership import owners
-from paceline.exchange.server.replies import Replies
+from paceline.exchange.server.replies import replies_for
 from paceline.exchange.server.store import Store
 from paceline.exchange.virtual.coding import Coding
 from paceline.exchange.virtual.network import Network, RingNetwork, ServerNetwork
@@ -56,11 +55,7 @@ class VirtualExchange(Exchange):
         self._rested: defaultdict[int, float] = defaultdict(float)  # since when each has waited
         self._granted = self._started = 0.0  # of the lease in hand
         self._last_grant: m.Grant | None = None
-        self._replies = None
-        if kit.codec and kit.coded_replies:
-            self._replies = Replies(
-                kit.codec, kit.strategy._policy().lockstep, torch.initial_seed()
-            )
+        self._replies = replies_for(kit)
         self._wire_bytes = 0  # the most that a worker sends in this round's allreduce
 
     def open(self) -> None:
@@ -227,7 +222,7 @@ class VirtualExchange(Exchange):
             )
             if deltas is not None:
                 self.received -= sum([value.nbytes for value in offered.values()])
-                self.received += sum([len(data) for delta in deltas for data in delta.values()])
+                self.received += sum([len(data) for delta in deltas for _, data in delta])
         return offered
 
     def _swap_in(self, worker: int, offered: Tensors | None) -> None:
