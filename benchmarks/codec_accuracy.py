@@ -97,12 +97,14 @@ def main() -> None:
     study.add_flags(parser, "runs/codec-accuracy")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--codecs", nargs="+", help="only these under sync, beside none")
     parser.set_defaults(tasks=list(ROWS))
     options = parser.parse_args()
     study.Study(options)  # loads the data, once for all trials
     for task in options.tasks:
         seeds = range(1, 1 + options.seeds)
-        jobs = [[job(task, *row, seed, options) for seed in seeds] for row in ROWS[task]]
+        rows = [("sync", c) for c in ["none", *options.codecs]] if options.codecs else ROWS[task]
+        jobs = [[job(task, *row, seed, options) for seed in seeds] for row in rows]
         every = [each for group in jobs for each in group]
         table(task, jobs, run_trials(options.out.absolute(), every, View(), options.processes))
 
