@@ -31,9 +31,8 @@ class Compressor:
         indices = [index for index in contribution.touched if index in held]
         if not indices:
             return {}
-        factor = mean = (
-            1.0  # what a worker pushes after steps of its own is in the right units already
-        )
+        # What a worker pushes after steps of its own is in the right units already.
+        factor = mean = 1.0
         if not kit.strategy._steps_locally:
             mean, share = contribution.unit / contribution.weight, self._share(contribution)
             factor, contribution.unit = mean * share, contribution.weight / share

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paceline.core.messages import Contribution, Grant
 from paceline.exchange.base import Kit, step_whole
-from paceline.state.optimizers import clip_factor, scale_all_, squared_norm
+from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
 
 
 class LocalSteps(ABC):
@@ -95,7 +95,7 @@ class SummedSteps(LocalSteps):
         kit, total = self._kit, self._sums[contribution.worker]
         factor = 1.0
         if kit.clip_norm is not None:
-            factor = clip_factor(sum(map(squared_norm, means.values())), kit.clip_norm)
+            factor = clip_factor(total_squared_norm([*means.values()]), kit.clip_norm)
         groups, entries = kit.optimizers.groups, kit.replica.layout.entries
         for index, mean in means.items():
             group = groups[entries[index].group or 0]

@@ -1,13 +1,12 @@
 """A worker's side of the allreduce: it follows the coordinator from group to group."""
 
-import threading
-
 import torch
 
 from paceline.core.messages import Contribution, Gone, Grant
 from paceline.core.rounds import Apply, Formed, Handover, Offer, Publish, Reduce, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.exchange.allreduce.group import Group
+from paceline.exchange.allreduce.leftovers import Leftovers
 from paceline.exchange.allreduce.wire import Rendezvous, Wire
 from paceline.exchange.base import Exchange, Kit, Listener
 from paceline.state.devices import moved
@@ -15,7 +14,6 @@ from paceline.state.layout import bytes_of
 from paceline.transport.link import Link
 from paceline.transport.shared import SharingError
 
-_LAST_WAIT = 2.0  # seconds, for threads that are giving up connections
 _CPU = torch.device("cpu")
 
 
@@ -31,7 +29,7 @@ class AllreduceExchange(Exchange):
         self._group: Group | None = None
         self._formed = False
         self._wire: Wire | None = None
-        self._threads: list[threading.Thread] = []
+        self._leftovers = Leftovers()
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
 
@@ -102,8 +100,7 @@ class AllreduceExchange(Exchange):
     def leave(self) -> None:
         self._dissolve(in_step=False)
         self._retire_wire()
-        for thread in self._threads:
-            thread.join(_LAST_WAIT)
+        self._leftovers.join()
 
     def _forget(self) -> None:
         self._kit.gradients.reset()
@@ -122,7 +119,7 @@ class AllreduceExchange(Exchange):
         if group:
             group.dissolve(in_step)
             if group.reducer:
-                self._keep(group.reducer.thread)
+                self._leftovers.keep(group.reducer.thread)
 
     def _offer(self, regroup: Regroup) -> None:
         self._dissolve()
@@ -163,16 +160,9 @@ class AllreduceExchange(Exchange):
             self._timeout,
             lambda why: link.send(Formed(generation, network_failure=why)),
         )
-        self._keep(wire.thread)
+        self._leftovers.keep(wire.thread)
         return wire
 
     def _retire_wire(self) -> None:
         wire, self._wire = self._wire, None
-        if wire:
-            thread = threading.Thread(target=wire.abandon, name="paceline-retire", daemon=True)
-            thread.start()
-            self._keep(thread)
-
-    def _keep(self, thread: threading.Thread) -> None:
-        """Gloo aborts the process if a thread frees a group while the interpreter exits."""
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._leftovers.retire(wire)

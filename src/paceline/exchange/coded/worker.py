@@ -4,7 +4,6 @@ What a worker has taken from its leases stays with it until `Apply`. An attempt 
 after a loss the next group starts over from the same gradients, and none is applied twice.
 """
 
-import threading
 from time import perf_counter
 
 import torch
@@ -15,6 +14,7 @@ from paceline.codecs.powersgd import PowerSGD
 from paceline.core.messages import Contribution, Grant, Remark
 from paceline.core.rounds import Apply, Formed, Handover, Offer, Publish, Reduce, Regroup, Roster
 from paceline.errors import UsageError
+from paceline.exchange.allreduce.leftovers import Leftovers
 from paceline.exchange.allreduce.wire import Rendezvous, Wire
 from paceline.exchange.base import Exchange, Kit, step_whole
 from paceline.exchange.coded.courier import Courier
@@ -30,7 +30,6 @@ from paceline.state.layout import bytes_of, from_bytes
 from paceline.state.optimizers import scale_
 from paceline.transport.link import Link
 
-_LAST_WAIT = 2.0  # seconds, for threads that are giving up connections
 _CPU = torch.device("cpu")
 
 
@@ -48,7 +47,7 @@ class CodedExchange(Exchange):
         self._members = [rank]
         self._wire: Wire | None = None
         self._courier: Courier | None = None
-        self._threads: list[threading.Thread] = []
+        self._leftovers = Leftovers()
         self._round: Round | None = None
         self._updated = False  # on which all workers agree
         self._bandwidth: float | None = None
@@ -117,8 +116,7 @@ class CodedExchange(Exchange):
         self._method.close()
         self._dismiss_courier()
         self._retire_wire()
-        for thread in self._threads:
-            thread.join(_LAST_WAIT)
+        self._leftovers.join()
 
     def _choose_method(self) -> Method:
         kit, rank = self._kit, self._rank
@@ -227,7 +225,7 @@ class CodedExchange(Exchange):
                 self._timeout,
                 lambda why: link.send(Formed(generation, network_failure=why)),
             )
-            self._keep(self._wire.thread)
+            self._leftovers.keep(self._wire.thread)
         else:
             link.send(Formed(generation))
         self._courier = Courier(
@@ -238,15 +236,8 @@ class CodedExchange(Exchange):
         courier, self._courier, self._round = self._courier, None, None
         if courier:
             courier.stop()
-            self._keep(courier.thread)
+            self._leftovers.keep(courier.thread)
 
     def _retire_wire(self) -> None:
         wire, self._wire = self._wire, None
-        if wire:
-            thread = threading.Thread(target=wire.abandon, name="paceline-retire", daemon=True)
-            thread.start()
-            self._keep(thread)
-
-    def _keep(self, thread: threading.Thread) -> None:
-        """Gloo aborts the process if a thread frees a group while the interpreter exits."""
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._leftovers.retire(wire)
