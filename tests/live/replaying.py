@@ -31,6 +31,14 @@ def crowded():
     return Case(model, [torch.optim.SGD(model.parameters(), lr=0.4)], loader)
 
 
+def learnable():
+    """Its labels follow from its inputs, so the loss falls in whatever order batches arrive."""
+    case = crowded()
+    x, y = case.loader.dataset.tensors
+    y.copy_(x[:, :3].argmax(1))
+    return case
+
+
 def scheduled():
     model = cases.mlp(6)
     optimizer = torch.optim.SGD(cases.decay_groups(model), lr=0.1, momentum=0.8)

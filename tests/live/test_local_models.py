@@ -32,13 +32,13 @@ def test_the_log_explains_the_weights(tmp_path, strategy, name, servers, hosts, 
 
 def test_a_lock_free_centre_is_shared_and_outlives_a_worker(tmp_path):
     flags = ["--strategy", "easgd:mode=lock-free,steps=2"]
-    run = launch(tmp_path, train, 3, *flags, name="crowded", victim=0).finished()
+    run = launch(tmp_path, train, 3, *flags, name="learnable", victim=0).finished()
     first, second = run.events("epoch")
     assert fired(tmp_path) == [0] and first["samples"] == second["samples"] == 600
     assert second["metrics"]["loss"] < first["metrics"]["loss"]
     one, other = (result["model"] for result in run.results.values())
     torch.testing.assert_close(one, other, rtol=0, atol=0)
-    assert not torch.allclose(one["0.weight"], replaying.build("crowded").model[0].weight)
+    assert not torch.allclose(one["0.weight"], replaying.build("learnable").model[0].weight)
 
 
 def edited():

@@ -60,7 +60,7 @@ def test_adaptive_follows_its_rule(tmp_path, name, hosts):
 
 def test_adaptive_learns_on_two_servers_through_a_death(tmp_path):
     flags = ["--strategy", "adaptive", "--servers", 2]
-    run = launch(tmp_path, train, 3, *flags, hosts="aab", name="crowded", victim=1).finished()
+    run = launch(tmp_path, train, 3, *flags, hosts="aab", name="learnable", victim=1).finished()
     first, second = run.events("epoch")
     assert fired(run.folder) == [1] and first["samples"] == second["samples"] == 600
     assert second["metrics"]["loss"] < first["metrics"]["loss"]
