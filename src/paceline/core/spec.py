@@ -70,7 +70,8 @@ def render(name: str, settings: Any) -> str:
         value = getattr(settings, field.name)
         if value != field.default:
             plain = isinstance(value, str | int | float)
-            options.append(f"{field.name}={str(value).lower() if plain else 'custom'}")
+            text = value if isinstance(value, str) else str(value).lower()
+            options.append(f"{field.name}={text if plain else 'custom'}")
     return f"{name}:{','.join(options)}" if options else name
 
 
@@ -112,6 +113,8 @@ def _convert(text: str, hint: Any, where: str) -> Any:
     for kind in _alternatives(hint):
         if typing.get_origin(kind) is Literal and text in typing.get_args(kind):
             return text
+        if kind is str and text:
+            return text
         if kind is bool and text.lower() in _BOOLEANS:
             return _BOOLEANS[text.lower()]
         if kind in (int, float):
@@ -142,7 +145,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 
 def _expected(hint: Any) -> str:
-    words = {bool: "true or false", int: "a whole number", float: "a number"}
+    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
     return " or ".join(
         words.get(kind) or f"one of {', '.join(typing.get_args(kind))}"
         for kind in _alternatives(hint)

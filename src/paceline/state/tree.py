@@ -19,12 +19,12 @@ from torch import Tensor
 
 from paceline.core.messages import Blob
 from paceline.errors import ProtocolError, UsageError
-from paceline.state.layout import bytes_of, from_bytes
+from paceline.state.layout import bytes_of, flattened, from_bytes
 
 Leaf = Tensor | np.ndarray
 Place = tuple[object, ...]  # the tree's name, then the keys that lead to a node
 Put = Callable[[Leaf, Place], int | str]  # takes a leaf, and gives the skeleton a name for it
-Take = Callable[[Any], bytes | memoryview]  # the memory of the leaf of that name
+Take = Callable[[Any], Any]  # the memory of the leaf of that name: bytes, or a tensor of them
 
 DAMAGE = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -109,14 +109,17 @@ def flesh(bones: Any, take: Take, gpu: bool) -> Any:
         case ["str", str(text)]:
             return bytes.fromhex(text).decode(errors="surrogatepass")
         case ["bytes", leaf]:
-            return bytes(take(leaf))
+            return bytes(_buffer(take(leaf)))
         case ["complex", real, imaginary]:
             return complex(child(real, float), child(imaginary, float))
         case ["range", start, stop, step]:
             return range(child(start, int), child(stop, int), child(step, int))
         case ["tensor", leaf, str(name), list(shape), bool(cuda)] if not name.startswith("q"):
             data = _sized(take(leaf), shape, _DTYPES[name].itemsize)
-            tensor = from_bytes(data, _DTYPES[name], shape)
+            if isinstance(data, Tensor) and len(data):  # it is the tree's to keep
+                tensor = data.view(_DTYPES[name]).view(shape).data
+            else:
+                tensor = from_bytes(_buffer(data), _DTYPES[name], shape)
             return tensor.cuda() if cuda and gpu else tensor
         case ["sparse", indices, values, list(shape)]:
             indices, values = child(indices, Tensor), child(values, Tensor)
@@ -133,7 +136,7 @@ def flesh(bones: Any, take: Take, gpu: bool) -> Any:
                 check_invariants=True,
             )
         case ["array", leaf, str(name), list(shape), bool(scalar)] if _ARRAY_DTYPE.fullmatch(name):
-            data = _sized(take(leaf), shape, np.dtype(name).itemsize)
+            data = _sized(_buffer(take(leaf)), shape, np.dtype(name).itemsize)
             array = np.frombuffer(data, name).reshape(shape).copy()
             if array.dtype.kind == "U" and (np.frombuffer(data, f"{name[0]}u4") > 0x10FFFF).any():
                 raise ValueError("an array of text is not Unicode")
@@ -235,8 +238,20 @@ def _numbering(leaves: list[Leaf]) -> Put:
 
 def _memory(leaf: Leaf) -> memoryview:
     if isinstance(leaf, Tensor):
-        return bytes_of(leaf.detach().cpu().resolve_conj().resolve_neg().contiguous())
+        return flat_bytes(leaf).numpy().data
     return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data
+
+
+def flat_bytes(leaf: Leaf) -> Tensor:
+    """On the CPU, and without a copy if it can be."""
+    if isinstance(leaf, Tensor):
+        dense = leaf.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        return flattened(dense).view(torch.uint8)
+    return torch.from_numpy(np.frombuffer(_memory(leaf), np.uint8).copy())
+
+
+def _buffer(data: Any) -> Any:
+    return bytes_of(data) if isinstance(data, Tensor) else data
 
 
 def _sized(data: Any, shape: list[Any], itemsize: int) -> Any:

@@ -1,0 +1,1 @@
+"""A worker that is a group of processes, each with a share of the model."""

@@ -1,0 +1,134 @@
+"""What a way of splitting must provide, and what it is given.
+
+Only the first process of a group, its *lead*, runs the script's loop. So only that has the data and
+`loss_fn`. The others wait inside `join`, and make the same calls on their runners as it does.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from paceline.cluster.description import Machine
+from paceline.parallel.mail import Mail
+
+LEAD = 0
+
+
+class Holding(Struct, frozen=True, array_like=True):
+    """Where one parameter lives."""
+
+    members: tuple[int, ...]  # positions in the group, rising
+    dim: int | None = None  # along which it is split among them. Otherwise each has all of it
+    sizes: tuple[int, ...] = ()  # of their shards, along that
+    mirrored: bool = False  # each computes its whole gradient. Otherwise the group sums theirs
+
+
+class Arrangement(Struct, frozen=True):
+    """How a model is split. The first that any group proposes holds for all."""
+
+    holdings: dict[str, Holding]  # by `named_parameters()`. The lead holds those that it leaves out
+    detail: Any  # the runner's own, as plain data
+    summary: str  # one line, for the user
+
+
+class Task(Protocol):
+    """One call of `run.backward`."""
+
+    size: int  # samples
+
+    def inputs(self, start: int, stop: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The model's arguments, for those samples."""
+
+    def share(self, start: int, stop: int) -> float:
+        """Their part of the loss's denominator. If it is 0 their loss is NaN, so leave them out."""
+
+    def backward(self, output: Any, start: int, stop: int, whole: bool = False) -> None:
+        """Compute their loss from the model's output, note it, and call backward on it.
+
+        It is weighted by their share, unless they make a `whole` update. The output's tensors
+        must be leaves, detached from the model's graph: they get their gradient in `.grad`.
+        """
+
+
+class Shares(Protocol):
+    """The parameters that this process holds."""
+
+    tensors: Mapping[str, nn.Parameter]
+    """By name: the model's own parameter if it is held whole, and otherwise a shard of it."""
+
+    def settings(self) -> Any:
+        """A snapshot of the optimizers' present settings."""
+
+    def step(self, gradients: Mapping[str, Tensor], settings: Any) -> None:
+        """Step these in place. Only for a runner that `steps` by itself."""
+
+
+class Action(NamedTuple):
+    """A bar of the report's timeline. Times are those of `time.perf_counter`."""
+
+    kind: str  # forward, backward or loss
+    stage: int
+    micro_batch: int
+    start: float
+    stop: float
+
+
+@dataclass
+class Seat:
+    """One process's place in its group."""
+
+    model: nn.Module
+    device: torch.device
+    mail: Mail
+    state_factor: float = 2.0  # bytes of the optimizers' state, for each byte of a parameter
+    machines: Sequence[Machine] = ()  # the group's, if a cluster file describes them
+    pace: Callable[[float], None] | None = None  # call it after computing for so many seconds
+    actions: list[Action] = field(default_factory=list)  # of the latest `run`, which appends them
+
+
+class Runner(ABC):
+    """All processes of a group make each call together. Only the lead is given the task.
+
+    Around `arrange` and `run`, the group sees to it that the modules' modes and plain attributes,
+    the buffers, `requires_grad` and autocast are the lead's everywhere, and seeds the random streams.
+    """
+
+    same_stream = False
+    """Whether all processes must draw the same random numbers."""
+
+    steps = False
+    """Whether it steps the optimizer itself, and leaves no gradient."""
+
+    def __init__(self, seat: Seat) -> None:
+        """Raises `UsageError` for a model that it cannot split, if that shows already."""
+        self._seat = seat
+
+    @abstractmethod
+    def arrange(self, task: Task | None) -> Arrangement | None:
+        """Propose a split, on the lead. At most once, while every process has the whole model.
+
+        It must leave the weights, `.grad` and the buffers as they were, and not call the loss.
+        """
+
+    @abstractmethod
+    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
+        """Once, before any `run`. It may be another group's proposal. Nothing may travel.
+
+        From now on a parameter that is not held whole has a shape, but no memory.
+        """
+
+    @abstractmethod
+    def run(self, task: Task | None) -> None:
+        """Leave this process's gradients in `.grad` of `shares.tensors`, which were None.
+
+        The group then sums those of a parameter with several holders. Afterwards the model must be
+        a plain one again: no hook, no replaced module or `forward`.
+        """
+
+    def flush(self) -> None:  # noqa: B027
+        """Finish whatever `run` has left in flight. The weights are about to be read."""
