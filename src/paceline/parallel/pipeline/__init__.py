@@ -1,0 +1,1 @@
+"""Pipelines: each process holds some layers, and micro-batches pass through them."""

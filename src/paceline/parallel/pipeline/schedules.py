@@ -1,0 +1,87 @@
+"""In which order each process of a pipeline works. It does not import torch.
+
+Every step gets a time in an ideal pipeline, later than all that it waits for, and each process
+takes its own by time. Sending never waits, so no such order can deadlock.
+
+    1f1b, 3 stages   F0 F1 F2 .. .. B0 F3 B1 .. B2 .. B3
+                        F0 F1 .. B0 F2 B1 F3 B2 .. B3
+                           F0 B0 F1 B1 F2 B2 F3 B3
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
+
+Holders = Sequence[tuple[int, ...]]
+
+_LOSS = (0,)  # only the lead has `loss_fn`
+
+
+class Step(NamedTuple):
+    kind: Literal["forward", "backward", "loss"]
+    stage: int  # the loss counts as part of the last
+    micro_batch: int
+
+
+def holder(replicas: tuple[int, ...], micro_batch: int) -> int:
+    """Replicas take micro-batches in turn."""
+    return replicas[micro_batch % len(replicas)]
+
+
+def schedule(
+    kind: str,
+    holders: Holders,
+    needs: Sequence[Collection[int]],
+    micro_batches: int,
+    processes: int | None = None,
+) -> list[list[Step]]:
+    """Each process's steps. Within one batch, pipedream has the order of 1f1b.
+
+    Args:
+        kind: gpipe, 1f1b or pipedream.
+        holders: for each stage, in topological order, the processes that hold it.
+        needs: for each stage, the earlier ones whose values it reads.
+        micro_batches: how many.
+        processes: how many, if the last hold nothing.
+    """
+    ahead, behind = _distances(holders, needs)
+    phase = int(kind == "gpipe")  # whose backward passes wait for all forward ones
+    period = 2 - phase
+    last = len(holders) - 1
+    timed = []
+    for m in range(micro_batches):
+        now = period * m
+        timed.append(((phase, now, 1, 0), _LOSS[0], Step("loss", last, m)))
+        for s, replicas in enumerate(holders):
+            process = holder(replicas, m)
+            timed.append(((0, now - ahead[s], 0, s), process, Step("forward", s, m)))
+            back = now + period - 1 + behind[s]
+            timed.append(((phase, back, 2, -s), process, Step("backward", s, m)))
+    steps: list[list[Step]] = [[] for _ in range(processes or 1 + max(map(max, holders)))]
+    for _, process, step in sorted(timed):
+        steps[process].append(step)
+    return steps
+
+
+def in_flight(steps: Sequence[Step], stage: int) -> int:
+    """The most micro-batches whose activations one process keeps for that stage."""
+    held = most = 0
+    for step in steps:
+        if step.stage == stage:
+            held += (step.kind == "forward") - (step.kind == "backward")
+            most = max(most, held)
+    return most
+
+
+def _distances(holders: Holders, needs: Sequence[Collection[int]]) -> tuple[list[int], list[int]]:
+    """How long before a loss each stage starts forward, and how long after it backward.
+
+    A stage with r replicas takes r times as long. Neighbours on one process count as one stage.
+    """
+    behind = [int(replicas != _LOSS) for replicas in holders]
+    ahead = [away * len(replicas) for away, replicas in zip(behind, holders, strict=True)]
+    for reader in reversed(range(len(holders))):
+        for s in needs[reader]:
+            hop = holders[s] != holders[reader]
+            ahead[s] = max(ahead[s], ahead[reader] + hop * len(holders[s]))
+            behind[s] = max(behind[s], behind[reader] + hop * len(holders[reader]))
+    return ahead, behind
