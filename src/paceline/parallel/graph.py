@@ -1,0 +1,153 @@
+"""A model as a list of layers, between any two of which a pipeline may cut.
+
+Layers hand *values* on, which are known by number. A value is a tensor, or anything else that the
+mail carries: a size, or the tuple or dict that one module of an `nn.Sequential` gives the next.
+Each comes from one layer, or from the batch, and any later layers may read it.
+
+A layer may overwrite its inputs, as `ReLU(inplace=True)` does. So a stage must run on copies of
+what it is given, which `admit` makes. Within a stage, values pass as they are.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from paceline.errors import UsageError
+
+if TYPE_CHECKING:
+    from paceline.parallel.traced import Tracer
+
+Values = tuple[Any, ...]
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """It looks the model's parameters and buffers up at each call."""
+
+    name: str  # a module's path. Its later calls are path@2 and so on
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    parameters: tuple[str, ...]  # by `named_parameters()`, so a tied one is in several layers
+    buffers: tuple[str, ...]  # those that it may write, by `named_buffers()`
+    function: Callable[..., Values]
+
+    def __call__(self, *values: Any) -> Values:
+        return self.function(*values)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """The graphs of one model have the same layers, but may number their values differently.
+
+    A layer may have no input or no output, and an input of the graph may be unread or an output.
+    """
+
+    model: nn.Module
+    layers: tuple[Layer, ...]  # in the order in which the model runs them
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]  # each once
+    flatten: Callable[[Sequence[Any], Mapping[str, Any]], Values]  # args, kwargs -> `inputs`
+    unflatten: Callable[[Sequence[Any]], Any]  # `outputs` -> what the model returns
+    recipe: str = ""  # from which `Splitter.follow` makes this graph in another process
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run all layers here."""
+        values = dict(zip(self.inputs, self.flatten(args, kwargs), strict=True))
+        for layer in self.layers:
+            results = layer(*(values[number] for number in layer.inputs))
+            values.update(zip(layer.outputs, results, strict=True))
+        return self.unflatten([values[number] for number in self.outputs])
+
+
+class Splitter:
+    """`device` is where this process computes. The default is that of the model's parameters.
+
+    A `mode` stands for all that a trace takes as fixed: the modules' modes and plain attributes,
+    `requires_grad` and autocast. These must be in force during the call.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device | None = None) -> None:
+        self._chain: Graph | None = None
+        self._tracer: Tracer | None = None
+        if len(modules := list(_chained("", model))) > 1:
+            self._chain = _chain(model, modules)
+        else:
+            from paceline.parallel import traced  # torch.export takes seconds to import
+
+            self._tracer = traced.Tracer(model, device)
+
+    def graph(self, args: Sequence[Any], kwargs: Mapping[str, Any], mode: Hashable = None) -> Graph:
+        """One that is right for these arguments. Ask for each micro-batch: they are cached."""
+        if self._tracer:
+            return self._tracer.graph(args, kwargs, mode)
+        return self.follow("")
+
+    def follow(self, recipe: str, mode: Hashable = None) -> Graph:
+        """The graph with that recipe, whichever others either process has made."""
+        if self._tracer:
+            return self._tracer.follow(recipe, mode)
+        assert self._chain
+        return self._chain
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def admit(value: Any, gradients: bool = True) -> tuple[Any, list[Tensor]]:
+    """A copy that layers may overwrite, and a leaf for each of `tensors_in(value)`.
+
+    With `gradients`, the leaves of floating-point tensors get theirs in `.grad`.
+    """
+    leaves: list[Tensor] = []
+
+    def copy(tensor: Tensor) -> Tensor:
+        smooth = tensor.is_floating_point() or tensor.is_complex()
+        leaves.append(tensor.detach().requires_grad_(gradients and smooth))
+        return leaves[-1].clone()
+
+    return pytree.tree_map_only(Tensor, copy, value), leaves
+
+
+def _chained(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that it merely calls in turn, or else itself."""
+    plain = (
+        isinstance(module, nn.Sequential)
+        and all(
+            getattr(type(module), name) is getattr(nn.Sequential, name) and name not in vars(module)
+            for name in ("forward", "__call__", "__iter__")
+        )
+        and not any(getattr(module, hooks) for hooks in _HOOKS)
+    )
+    if not plain:
+        yield path, module
+        return
+    for name, child in module._modules.items():  # `named_children` would skip a repeated one
+        assert child is not None
+        yield from _chained(f"{path}.{name}" if path else name, child)
+
+
+def _chain(model: nn.Module, modules: list[tuple[str, nn.Module]]) -> Graph:
+    names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+    def layer(number: int, path: str, module: nn.Module) -> Layer:
+        parameters = tuple(names[id(tensor)] for tensor in module.parameters())
+        buffers = tuple(names[id(tensor)] for tensor in module.buffers())
+        return Layer(path, (number,), (number + 1,), parameters, buffers, lambda x: (module(x),))
+
+    def flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Values:
+        if len(values := (*args, *kwargs.values())) != 1:
+            raise UsageError(
+                f"the model is an nn.Sequential, which takes one input, but run.backward has "
+                f"{len(values)} for it. Pass one, which may be a tuple or a dict."
+            )
+        return values
+
+    layers = tuple(layer(number, *named) for number, named in enumerate(modules))
+    return Graph(model, layers, (0,), (len(layers),), flatten, lambda values: values[0])
