@@ -104,6 +104,7 @@ class Machine(msgspec.Struct, frozen=True):
     link: Link = Link()
     join: float = 0.0
     die: float | None = None
+    memory: int | None = None  # bytes. Only the placement of a split model reads it
 
 
 class Cluster(msgspec.Struct, frozen=True):

@@ -7,7 +7,7 @@ from paceline.cluster.table import Table
 from paceline.errors import UsageError
 
 LINK_KEYS = ("bandwidth", "latency")
-GROUP_KEYS = ("name", "count", "compute", "speed", "delay", *LINK_KEYS, "join", "die")
+GROUP_KEYS = ("name", "count", "compute", "speed", "delay", *LINK_KEYS, "memory", "join", "die")
 _LONGEST_NAME = 200
 
 
@@ -24,6 +24,7 @@ def read_group(group: Table) -> list[Machine]:
     count = group.whole("count")
     compute, speed = _compute(group), group.number("speed", positive=True)
     delay, link = read_delay(group), read_link(group)
+    memory = units.size(group.values.get("memory", "unlimited"), group.where("memory"))
     joins, deaths = _moments(group, "join", count), _moments(group, "die", count)
     workers = []
     for index, name in enumerate(_names(group, count)):
@@ -33,7 +34,7 @@ def read_group(group: Table) -> list[Machine]:
                 f"a worker in {group.title} would die at {die:g} s, but joins at {join:g} s. "
                 "Both count from the start of the run, so make die later than join."
             )
-        workers.append(Machine(name, compute, speed, delay, link, join, die))
+        workers.append(Machine(name, compute, speed, delay, link, join, die, memory))
     return workers
 
 

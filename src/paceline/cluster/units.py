@@ -1,4 +1,4 @@
-"""Times and bandwidths as people write them. What could be read in two ways is refused."""
+"""Times, bandwidths and sizes as people write them. What could be read in two ways is refused."""
 
 import math
 import re
@@ -35,6 +35,13 @@ _RATE = re.compile(
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _BANDWIDTH = 'Write a bandwidth such as "100 Mbit/s", "12.5 MB/s" or "unlimited".'
 
+_BYTES = re.compile(
+    r"(?:(?P<prefix>kilo|mega|giga|tera|[kmgt])|(?P<binary>[kmgt]i|kibi|mebi|gibi|tebi))?"
+    r" ?(?P<base>bytes?|b|)",
+    re.IGNORECASE | re.ASCII,
+)
+_SIZE = 'Write a size such as "16 GiB", "500 MB" or "unlimited".'
+
 
 def seconds(value: object, where: str) -> float:
     """A time of zero or more, from a file's value or a flag's text. A bare number is seconds."""
@@ -63,6 +70,35 @@ def bytes_per_second(value: object, where: str) -> float | None:
         return rate
     except ValueError as problem:
         raise UsageError(f"{where} is {show(value)}, {problem}. {_BANDWIDTH}") from None
+
+
+def size(value: object, where: str) -> int | None:
+    """Bytes of memory, or None for "unlimited". A lone G is a GiB, as for Slurm and Docker."""
+    if isinstance(value, str) and value.strip().lower() == "unlimited":
+        return None
+    try:
+        number, unit = _split(value, "a size")
+        if not unit:
+            raise ValueError("which has no unit")
+        if not (found := _BYTES.fullmatch(unit)):
+            raise ValueError(f"but {unit!r} is not a unit of memory")
+        power = _POWERS[(found["prefix"] or found["binary"] or "")[:1].lower()]
+        count = int(
+            _finite(number * (1000 if found["prefix"] and found["base"] else 1024) ** power)
+        )
+        if count == 0:
+            raise ValueError("so nothing would fit")
+        return count
+    except ValueError as problem:
+        raise UsageError(f"{where} is {show(value)}, {problem}. {_SIZE}") from None
+
+
+def show_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:,.2f} TiB"
 
 
 def show(value: object) -> str:
