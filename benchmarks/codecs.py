@@ -3,19 +3,28 @@
     python -m benchmarks.codecs [CODEC ...]
 
 Times are the thread's own, and the least of several rounds. Gradients are Gaussian, each of them
-new to the encoder, and `dgc` is past its warm-up.
+new to the encoder, and `dgc` is past its warm-up. `powersgd` and `factors` depend on shapes, so
+they are timed on real gradients of the wide MLP, beside a copy of those, as one of two workers.
 """
 
 import argparse
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
+from torch.nn.functional import cross_entropy
 
+from benchmarks import workloads
 from benchmarks.common import describe_machine, pin, table
 from paceline.codecs import as_codec, decoding, kernels
 from paceline.codecs.base import Codec, Context
+from paceline.codecs.powersgd import PowerSGD
+from paceline.exchange.coded.factors import product
+from paceline.exchange.coded.taps import Taps, pays
+from paceline.optim.low_rank import LowRank, orthonormal
+from paceline.state.replica import Replica
 
 FLOATS = 11_689_512  # as many as ResNet-18 has
 WIDE_MLP = [(2048, 784), (2048,), (2048, 2048), (2048,), (10, 2048), (10,)]
@@ -41,10 +50,15 @@ CODECS = [
     "dgc",
     "dgc:values=sign",
     "dgc:ratio=0.25",
+    "powersgd",
+    "powersgd:rank=2",
+    "factors",
 ]
 ENCODING_TARGETS = {"1bit": 3, "top-k:ratio=0.001": 2.5, "dgc": 4}
 DECODING_TARGET = 2
 BYTES_TARGETS = {"1bit": 30, "dgc": 600}
+
+Cost = tuple[float, float, int]  # seconds to encode, seconds to decode, and bytes
 
 
 class Gradients:
@@ -91,8 +105,59 @@ def times_fewer_bytes(codec: Codec, gradients: Gradients) -> float:
     return 4 * sum(map(math.prod, WIDE_MLP)) / sent
 
 
+class Layers:
+    """The wide MLP, and what the collective codecs compute for each of its parameters."""
+
+    def __init__(self) -> None:
+        self._workload = workload = workloads.build("wide_mlp")
+        replica = Replica(workload.model, workload.optimizer.param_groups)
+        self.parameters, self.taps = replica.parameters, Taps(replica)
+        self.outs = [torch.zeros_like(parameter) for parameter in self.parameters]
+
+    def backward(self, rounds: int) -> Iterator[list[torch.Tensor]]:
+        model = self._workload.model
+        for x, y in self._workload.loader(rounds, 0, 2):
+            model.zero_grad()
+            self.taps.install()
+            cross_entropy(model(x), y).backward()
+            yield [parameter.grad for parameter in self.parameters]
+            self.taps.remove()
+
+    def power(self, low_rank: LowRank, index: int, gradient: torch.Tensor) -> Cost | None:
+        if not (matrix := low_rank.matrix(index, gradient)):
+            return None
+        left, p = timed(lambda: orthonormal(matrix.left(gradient, 0.5)))
+        right, q = timed(matrix.right, p)
+        return left + right, timed(matrix.commit, p, q, q)[0], p.nbytes + q.nbytes
+
+    def factors(self, index: int, gradient: torch.Tensor) -> Cost | None:
+        check, block = timed(self.taps.factors, index, gradient)
+        if block is None or not pays(2 * len(block), *gradient.shape):
+            return None
+        return check, timed(product, torch.cat([block, block]), self.outs[index])[0], block.nbytes
+
+
+def collective_row(text: str, codec: Codec, rounds: int) -> list[str]:
+    layers, results = Layers(), []
+    cost = partial(layers.power, LowRank(codec)) if isinstance(codec, PowerSGD) else layers.factors
+    for gradients in layers.backward(rounds + 1):
+        costs = [cost(i, g) or (0.0, 0.0, g.nbytes) for i, g in enumerate(gradients)]
+        copy = sum(timed(out.copy_, g)[0] for out, g in zip(layers.outs, gradients, strict=True))
+        results.append((copy, *map(sum, zip(*costs, strict=True))))
+    copy, *times, sent = map(min, zip(*results, strict=True))
+    encode, decode = (in_copies(each, copy) for each in times)
+    fewer = sum(out.nbytes for out in layers.outs) / (sent + FRAMING)
+    return [f"`{text}`, wide MLP", f"{copy * 1000:.1f}", encode, "", decode, f"{fewer:.1f}x", ""]
+
+
+def in_copies(seconds: float, copy: float) -> str:
+    return f"{seconds * 1000:.1f} ({seconds / copy:.2f}x)"
+
+
 def row(text: str, gradients: Gradients, rounds: int) -> list[str]:
     codec = as_codec(text)
+    if codec._collective:
+        return collective_row(text, codec, rounds)
     kernels.compile_for(codec)
     copy, *times = seconds(codec, gradients, rounds)
     fewer = times_fewer_bytes(codec, gradients)
@@ -105,7 +170,7 @@ def row(text: str, gradients: Gradients, rounds: int) -> list[str]:
     return [
         f"`{text}`",
         f"{copy * 1000:.1f}",
-        *(f"{each * 1000:.1f} ({each / copy:.2f}x)" for each in times),
+        *(in_copies(each, copy) for each in times),
         f"{fewer:.1f}x",
         ", ".join(f"{target} {'met' if met else 'MISSED'}" for target, met in verdicts),
     ]

@@ -89,6 +89,11 @@ def wide(clip_norm=None):
     return Case(model, [optimizer], shuffled(points(64)), options={"clip_norm": clip_norm})
 
 
+def wide_sgd():
+    model = mlp(600)
+    return Case(model, [torch.optim.SGD(model.parameters(), 0.05)], shuffled(points(128)))
+
+
 def wide_clipped():
     return wide(clip_norm=0.5)
 

@@ -100,7 +100,7 @@ class BF16(Dense):
     """Three workers or more round their sum again."""
 
     def mean(self, index, leases):
-        mean = super().mean(index, leases)
+        mean = sum(share * self.sent(worker, index, g) for worker, share, g in leases)
         return self.sent(None, index, mean) if self.workers > 2 else mean
 
     def sent(self, worker, index, gradient):

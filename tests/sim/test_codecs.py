@@ -113,7 +113,8 @@ def test_deaths_and_joins_cost_no_sample(tmp_path, strategy, codec):
         ("hogwild", "fp16", "sgd", "nothing travels"),
         ("async", "powersgd", "sgd", "an allreduce of its own"),
         ("async:look_ahead=true", "dgc", "scheduled", "keeps on the workers"),
-        ("sync:overlap=true", "top-k", "sgd", "codecs run at run.step"),
+        ("sync:overlap=true", "top-k", "sgd", "only a final, finite gradient"),
+        ("sync:overlap=true", "factors", "sgd", "against the final gradient"),
         ("sync", "dgc", "adagrad", "needs torch.optim.SGD"),
     ],
 )

@@ -25,7 +25,10 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode(self, gradient: Tensor, factor: float, context: Context) -> bytes:
-        """Encode `gradient * factor`, which is finite. The gradient is left as it is."""
+        """Encode `gradient * factor`, and leave the gradient as it is.
+
+        It must be finite, unless the codec is dense, whose payload is then valid but means nothing.
+        """
 
     def state(self) -> dict[str, Any]:
         """All that its later payloads depend on. It may share the encoder's memory."""
@@ -51,6 +54,11 @@ class Codec(ABC):
 
     _collective: ClassVar[bool] = False
     """Whether it is a protocol among all workers of an allreduce, and has no encoder."""
+
+    @property
+    def _dense(self) -> bool:
+        """Whether it rounds each entry and no more, so that a payload may be cut or thrown away."""
+        return not (self._remembers or self._collective)
 
     def __post_init__(self) -> None:
         spec.check_fields(self.name, self)

@@ -1,6 +1,7 @@
 """Which codec goes with which strategy. `join` refuses by it, and the manual shows it."""
 
 from paceline.codecs.base import Codec
+from paceline.codecs.factors import Factors
 from paceline.core.messages import ExchangeName
 from paceline.core.policies import DCASGD, EASGD, Sandblaster
 from paceline.core.policies.base import Strategy
@@ -27,9 +28,11 @@ def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | N
         )
     if codec._takes_momentum and strategy._deviates:
         return "it needs the momentum, which that codec keeps on the workers. Use top-k."
-    if strategy._options().get("overlap"):
-        return (
-            "codecs run at run.step, because error feedback and factors need the final, finite "
-            "gradient, and the others share their path. Leave out overlap=, or the codec."
+    if strategy._options().get("overlap") and not codec._dense:
+        reason = (
+            "its factors are checked against the final gradient, and chosen by all workers' rows"
+            if isinstance(codec, Factors)
+            else "only a final, finite gradient may change what the codec has saved up"
         )
+        return f"{reason}. Leave out overlap=, or use fp16, bf16 or fixed."
     return None

@@ -40,6 +40,7 @@ class Offer(Message):
     flat: bool  # its optimizer can be stepped in parts
     failure: str | None = None
     lasting: bool = False  # it stays in the group during an interlude
+    advances: bool = False  # it can send a codec's payloads ahead of the attempt that sums them
 
 
 class Roster(Message):

@@ -4,6 +4,8 @@ import math
 from time import perf_counter
 from typing import Any
 
+from torch import Tensor
+
 from paceline.codecs.base import Context, Encoder
 from paceline.core.messages import Contribution
 from paceline.exchange.base import Kit
@@ -21,9 +23,27 @@ class Compressor:
         self._seed = seed
         self._encoders: dict[tuple[int, int], Encoder] = {}  # by worker and tensor
         self._totals: dict[int, tuple[float, int]] = {}  # each worker's weight and samples
+        self._drafts: dict[int, tuple[bytes, dict[str, Any]]] = {}  # and the state after each
         self._rounds = 0
         self._seconds = 0.0
         self._saved = 0  # bytes
+
+    def draft(self, worker: int, mean: float, index: int, gradient: Tensor) -> bytes:
+        """During backward, what a dense codec will make of `gradient * mean` if that stands.
+
+        A random stream moves on only once `encode` has taken the draft.
+        """
+        start, encoder = perf_counter(), self._encoder(worker, index)
+        before = encoder.state()
+        payload = encoder.encode(gradient, mean, Context())
+        self._drafts[index] = payload, encoder.state()
+        encoder.restore(before)
+        self.spent(perf_counter() - start)
+        return payload
+
+    def drop_drafts(self) -> None:
+        """The lease is over."""
+        self._drafts = {}
 
     def encode(self, contribution: Contribution) -> dict[int, bytes]:
         """Encode a lease's gradient, and set the contribution's unit to that of the payloads."""
@@ -49,6 +69,9 @@ class Compressor:
         for index in indices:
             if held[index].is_sparse:
                 held[index] = held[index] * factor
+            elif index in self._drafts and not kit.gradients.amended:
+                payloads[index], after = self._drafts[index]
+                self._encoder(contribution.worker, index).restore(after)
             else:
                 context = contexts[kit.replica.layout.entries[index].group or 0]
                 encoder = self._encoder(contribution.worker, index)
@@ -99,7 +122,7 @@ class Compressor:
         What is left out must be saved at that weight, or it would later be delivered at another.
         The other workers' weights are not known yet, so their samples count as its own do.
         """
-        if not self._kit.strategy._lockstep:
+        if self._codec._dense or not self._kit.strategy._lockstep:
             return 1.0
         weight, samples = self._totals.get(contribution.worker, (0.0, 0))
         weight, samples = weight + contribution.weight, samples + contribution.samples

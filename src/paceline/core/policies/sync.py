@@ -20,7 +20,7 @@ class Sync(Strategy):
         balance: whether shares follow each worker's measured speed, or stay equal.
         algorithm: the allreduce between hosts. The default is chosen by size.
         overlap: whether gradients leave for other hosts while backward is still running. By
-            default they do, unless there is a codec.
+            default they do, unless there is a codec other than fp16, bf16 and fixed.
     """
 
     name = "sync"

@@ -30,12 +30,15 @@ _TRIES = 3  # failures in a row, with no worker lost to explain them, that end t
 
 
 class AllreduceRoute(Route):
-    def __init__(self, team: Team, out: Outbox, sites: Mapping[int, Site], overlap: bool) -> None:
+    def __init__(
+        self, team: Team, out: Outbox, sites: Mapping[int, Site], overlap: bool, coded: bool
+    ) -> None:
         super().__init__(team, out)
         self._sites = dict(sites)
         self._unshared: set[str] = set()  # hosts on which memory could not be shared
         self._nccl = self._own_gpus()
         self._overlap = overlap
+        self._coded = coded
         self._in_pass = False
         self._generation = 0
         self._hosts: list[list[int]] = []
@@ -101,8 +104,12 @@ class AllreduceRoute(Route):
 
     def lending(self, workers: list[int], whole_round: bool) -> None:
         self._reduce = None
-        if whole_round and self._overlap and self._expected and len(self._hosts) > 1:
+        if not (whole_round and self._overlap and self._expected and len(self._hosts) > 1):
+            return
+        if not self._coded or all(offer.advances for offer in self._offers.values()):
             self._start(workers, self._expected, self._weight, early=True)
+        if self._coded:  # that attempt only moves payloads
+            self._reduce = None
 
     def prepare(self, buffer: list[Staged]) -> bool:
         if self._direct:

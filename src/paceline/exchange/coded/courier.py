@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
 
@@ -9,6 +10,7 @@ import torch
 
 from paceline.core.rounds import Reduce, Reduced
 from paceline.errors import PacelineError
+from paceline.exchange.coded.advance import Advance
 from paceline.exchange.coded.method import Round
 from paceline.exchange.coded.peers import Peers
 from paceline.exchange.coded.sums import Sums
@@ -25,13 +27,18 @@ class Courier:
         self.error: Exception | None = None  # that was not the network's
         self._generation = generation
         self._report = report
-        self._jobs: SimpleQueue[tuple[Reduce, Round, bool] | None] = SimpleQueue()
+        self._counted = False  # the peers' counts are those of a whole round
+        self._jobs: SimpleQueue[tuple[int, Callable[[], None]] | None] = SimpleQueue()
         self.thread = threading.Thread(target=self._serve, name="paceline-courier", daemon=True)
         self.thread.start()
 
     def start(self, attempt: Reduce, round_: Round, sound: bool) -> None:
         """`sums` must have been loaded. All workers must agree on whether to `sound` the link."""
-        self._jobs.put((attempt, round_, sound))
+        self._jobs.put((attempt.attempt, partial(self._carry, round_, sound)))
+
+    def start_early(self, attempt: Reduce, advance: Advance) -> None:
+        """Its bytes count with the next round that is summed, even if its own is dropped."""
+        self._jobs.put((attempt.attempt, partial(self._carry_ahead, advance)))
 
     def stop(self) -> None:
         self._jobs.put(None)
@@ -39,9 +46,9 @@ class Courier:
     @torch.no_grad()
     def _serve(self) -> None:
         while job := self._jobs.get():
-            answer = Reduced(self._generation, job[0].attempt)
+            answer = Reduced(self._generation, job[0])
             try:
-                self._carry(*job[1:])
+                job[1]()
                 answer.traffic = self.peers.sent, self.peers.received
             except PacelineError as error:
                 answer.failure = str(error)
@@ -50,12 +57,20 @@ class Courier:
             del job
             self._report(answer)
 
+    def _carry_ahead(self, advance: Advance) -> None:
+        if self._counted:
+            self.peers.restart_counts()
+        self._counted = False
+        advance.travel(self.peers)
+
     def _carry(self, round_: Round, sound: bool) -> None:
         peers = self.peers
         if sound:
             self.bandwidth = peers.sound()
-        peers.restart_counts()
-        start = perf_counter()
+        if self._counted or sound:
+            peers.restart_counts()
+        self._counted = True
+        start = perf_counter() - peers.waited
         self.sums.travel(peers)
         round_.travel(peers, self.sums.tensors)
         self.computed = perf_counter() - start - peers.waited

@@ -101,7 +101,7 @@ class SufficientFactors(Method):
         return round_
 
     def replay(self, delivery: Delivery) -> dict[int, Tensor]:
-        products = {i: _product(block, self.scratch(i)) for i, block in delivery["blocks"].items()}
+        products = {i: product(block, self.scratch(i)) for i, block in delivery["blocks"].items()}
         return dict(delivery["sums"]) | products
 
     def _explain(self, indices: list[int]) -> None:
@@ -117,7 +117,7 @@ class SufficientFactors(Method):
             self._remark = None
 
 
-def _product(block: Tensor, out: Tensor) -> Tensor:
+def product(block: Tensor, out: Tensor) -> Tensor:
     errors, inputs = block.to(out.device).split(list(out.shape), dim=1)
     return torch.mm(errors.T, inputs, out=out)
 
@@ -148,7 +148,7 @@ class _FactorRound(Round):
     def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
         means = {index: sums[index] for index in self.parts}
         for index, (out, _) in self.layers.items():
-            means[index] = _product(self._blocks[index], out)
+            means[index] = product(self._blocks[index], out)
         return means
 
     def delivery(self, sums: dict[int, Tensor]) -> Delivery:

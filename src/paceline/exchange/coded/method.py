@@ -52,6 +52,9 @@ class Method(ABC):
     def forget(self) -> None:  # noqa: B027
         """What was taken has been applied, or never will be."""
 
+    def regrouped(self) -> None:  # noqa: B027
+        """What has been sent so far is lost."""
+
     def own_state(self) -> dict[str, Any]:
         """This and the next three are those of `Exchange`."""
         return {}

@@ -16,9 +16,10 @@ from paceline.codecs import decoding
 from paceline.core.messages import Contribution
 from paceline.core.rounds import Reduce
 from paceline.exchange.base import Kit
+from paceline.exchange.coded.advance import Advance, Lease
 from paceline.exchange.coded.method import Delivery, Method, Round
 from paceline.exchange.coded.peers import Peers, ring_bytes
-from paceline.exchange.coded.slices import Lease, Piece, Sliced, decode, is_sliced
+from paceline.exchange.coded.slices import Piece, Sliced, cut, decode, is_sliced
 from paceline.exchange.coded.sums import Part
 from paceline.exchange.compression import Compressor
 
@@ -31,6 +32,17 @@ class Payloads(Method):
         self._compressor = compressor
         self._leases: list[Lease] = []
         self._packed = bytearray()
+        self._entries = [parameter.numel() for parameter in kit.replica.parameters]
+        self._advance: Advance | None = None
+
+    def advance(self, indices: Iterable[int]) -> Advance:
+        """For a dense codec to send these gradients ahead of the next `begin` in this group."""
+        entries = self._kit.replica.layout.entries
+        self._advance = Advance(self._share, {index: entries[index].size for index in indices})
+        return self._advance
+
+    def regrouped(self) -> None:
+        self._advance = None
 
     def forget(self) -> None:
         self._leases, self._packed = [], bytearray()
@@ -53,16 +65,19 @@ class Payloads(Method):
         return [size], min(size * (workers - 1), ring_bytes(dense, workers))
 
     def begin(self, attempt: Reduce, indices: list[int], workers: int) -> Round:
+        advance, self._advance = self._advance, None
         sizes = {w: size for w, (size,) in zip(attempt.workers, attempt.sizes, strict=True)}
         own = self._leases if self._rank in sizes else []
         if is_sliced(self._codec, workers):
             shares = [(unit / attempt.divisor, payloads) for unit, payloads in own]
             means = {index: self.scratch(index).contiguous() for index in indices}
-            return Sliced(self._codec, shares, means, self._kit.optimizers.steps)
-        if workers > 1 and max(sizes.values()) * workers > 2 * self._dense_bytes(indices):
+            advance = advance or Advance(self._share, {})
+            return Sliced(self._codec, shares, means, self._kit.optimizers.steps, advance)
+        outgrown = workers > 1 and max(sizes.values()) * workers > 2 * self._dense_bytes(indices)
+        if outgrown and not self._codec._dense:
             return _Summed(self._decoded(own, indices, attempt.divisor))
         packed = torch.frombuffer(self._packed, dtype=torch.uint8) if own else None
-        return _Gathered(own, packed, sizes, indices, attempt.divisor, self._apply)
+        return _Gathered(own, packed, sizes, indices, attempt.divisor, self._apply, advance)
 
     def replay(self, delivery: Delivery) -> dict[int, Tensor]:
         if "sums" in delivery:
@@ -72,6 +87,11 @@ class Payloads(Method):
             return decode(results, {i: self.scratch(i).contiguous() for i in delivery["indices"]})
         leases = msgspec.msgpack.decode(delivery["leases"], type=list[Lease])
         return self._apply(leases, delivery["indices"], delivery["total"])
+
+    def _share(self, payloads: dict[int, bytes], worker: int, peers: Peers) -> dict[int, bytes]:
+        if is_sliced(self._codec, len(peers.members)):
+            return cut(payloads, self._entries, peers.members.index(worker), len(peers.members))
+        return {} if worker == peers.rank else payloads
 
     def _dense_bytes(self, indices: Iterable[int]) -> int:
         entries = self._kit.replica.layout.entries
@@ -108,13 +128,18 @@ class _Gathered(Round):
         indices: list[int],
         total: float,
         apply: Callable[[list[Lease], list[int], float], dict[int, Tensor]],
+        advance: Advance | None,
     ) -> None:
         super().__init__()
         self._own, self._packed, self._sizes, self._apply = own, packed, sizes, apply
-        self._indices, self._total = indices, total
+        self._indices, self._total, self._advance = indices, total, advance
         self._leases: list[Lease] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
+        if self._advance:
+            terms = self._advance.complete(peers, self._own) | {peers.rank: self._own}
+            self._leases = [lease for worker in self._sizes for lease in terms[worker]]
+            return
         theirs = peers.gather(self._packed, self._sizes)
         for worker, size in self._sizes.items():
             if worker == peers.rank:

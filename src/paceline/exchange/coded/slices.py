@@ -5,7 +5,7 @@ to all. So a worker sends less than two payloads however many there are, and the
 twice. Everyone decodes the second payloads, their owner too, and so all have the same bits.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from paceline.codecs import decoding, formats, memory
 from paceline.codecs.base import Codec, Context
+from paceline.exchange.coded.advance import Advance, Lease, pack
 from paceline.exchange.coded.method import Delivery, Round
 from paceline.exchange.coded.peers import Peers
 
-Lease = tuple[float, dict[int, bytes]]
-"""A unit, and payloads that times it are the gradient of a lease's summed loss."""
+_SHORTEST = 1024  # entries that are worth a piece
 
 
 class Piece(NamedTuple):
@@ -34,24 +34,32 @@ class Piece(NamedTuple):
 
 def is_sliced(codec: Codec, workers: int) -> bool:
     """With error feedback an owner would need a residual for its slice, which moves at a loss."""
-    return workers > 2 and not (codec._remembers or codec._collective)
+    return workers > 2 and codec._dense
 
 
 def slices(tensors: Mapping[int, Tensor], workers: int) -> list[list[Piece]]:
-    """Equal parts of the tensors laid end to end, cut only where any payload is at a whole byte."""
-    eights = {index: -(-tensors[index].numel() // 8) for index in sorted(tensors)}
-    length = -(-sum(eights.values()) // workers)
-    pieces: list[list[Piece]] = [[] for _ in range(workers)]
-    before = 0
-    for index, count in eights.items():
-        start = 0
-        while start < count:
-            owner, offset = divmod(before + start, length)
-            stop = min(count, start + length - offset)
-            pieces[owner].append(Piece(index, 8 * start, min(8 * stop, tensors[index].numel())))
-            start = stop
-        before += count
-    return pieces
+    return [
+        [p for i in sorted(tensors) if (p := _piece(i, tensors[i].numel(), owner, workers))]
+        for owner in range(workers)
+    ]
+
+
+def cut(
+    payloads: dict[int, bytes], sizes: Sequence[int], owner: int, workers: int
+) -> dict[int, bytes]:
+    """An owner's part of payloads for tensors of `sizes` entries."""
+    return {
+        index: payload and formats.cut(payload, sizes[index], piece.start, piece.stop)
+        for index, payload in payloads.items()
+        if (piece := _piece(index, sizes[index], owner, workers))
+    }
+
+
+def _piece(index: int, size: int, owner: int, workers: int) -> Piece | None:
+    """Each tensor is cut by itself, so it can leave before it is known which others will."""
+    length = max(_SHORTEST, 8 * -(-size // (8 * workers)))  # any payload is then at a whole byte
+    start = (owner - index) % workers * length
+    return Piece(index, start, min(start + length, size)) if start < size else None
 
 
 def encode_again(codec: Codec, total: Tensor, piece: Piece, steps: int) -> bytes:
@@ -72,17 +80,18 @@ class Sliced(Round):
     """
 
     def __init__(
-        self, codec: Codec, own: list[Lease], means: dict[int, Tensor], steps: int
+        self, codec: Codec, own: list[Lease], means: dict[int, Tensor], steps: int, advance: Advance
     ) -> None:
         super().__init__()
         self._codec, self._own, self._means, self._steps = codec, own, means, steps
+        self._advance = advance
         self._results: list[tuple[Piece, bytes]] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
         owned = dict(zip(peers.members, slices(self._means, len(peers.members)), strict=True))
-        terms = peers.swap({worker: _pack(self._cut(each)) for worker, each in owned.items()})
-        leases = [lease for worker in owned for lease in _unpack_leases(terms[worker])]
-        summed = _pack([self._sum(piece, leases) for piece in owned[peers.rank]])
+        terms = self._advance.complete(peers, self._own)
+        leases = [lease for worker in owned for lease in terms[worker]]
+        summed = pack([self._sum(piece, leases) for piece in owned[peers.rank]])
         for worker, data in peers.swap(dict.fromkeys(owned, summed)).items():
             self._results += zip(owned[worker], _unpack_sums(data), strict=True)
 
@@ -91,16 +100,6 @@ class Sliced(Round):
 
     def delivery(self, sums: dict[int, Tensor]) -> Delivery:
         return {"slices": msgspec.msgpack.encode(self._results), "indices": list(self._means)}
-
-    def _cut(self, pieces: list[Piece]) -> list[Lease]:
-        def cut(payloads: dict[int, bytes]) -> dict[int, bytes]:
-            return {
-                index: formats.cut(payloads[index], self._means[index].numel(), start, stop)
-                for index, start, stop in pieces
-                if index in payloads
-            }
-
-        return [(unit, cut(payloads)) for unit, payloads in self._own]
 
     def _sum(self, piece: Piece, leases: list[Lease]) -> bytes:
         wide = memory.wide(self._means[piece.tensor])
@@ -111,10 +110,4 @@ class Sliced(Round):
         return encode_again(self._codec, total, piece, self._steps)
 
 
-def _pack(value: object) -> bytearray:
-    msgspec.msgpack.Encoder().encode_into(value, packed := bytearray())
-    return packed
-
-
-_unpack_leases: Callable[[memoryview], list[Lease]] = msgspec.msgpack.Decoder(list[Lease]).decode
 _unpack_sums: Callable[[memoryview], list[bytes]] = msgspec.msgpack.Decoder(list[bytes]).decode

@@ -4,6 +4,7 @@ What a worker has taken from its leases stays with it until `Apply`. An attempt 
 after a loss the next group starts over from the same gradients, and none is applied twice.
 """
 
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -28,7 +29,8 @@ from paceline.core.tutoring import Teach
 from paceline.errors import UsageError
 from paceline.exchange.allreduce.leftovers import Leftovers
 from paceline.exchange.allreduce.wire import Rendezvous, Wire
-from paceline.exchange.base import Exchange, Kit
+from paceline.exchange.base import Exchange, Kit, Listener
+from paceline.exchange.coded.advance import BUCKET_BYTES, Advance
 from paceline.exchange.coded.courier import Courier
 from paceline.exchange.coded.factors import SufficientFactors
 from paceline.exchange.coded.method import Method, Round
@@ -67,6 +69,8 @@ class CodedExchange(Exchange):
         self._courier: Courier | None = None
         self._leftovers = Leftovers()
         self._round: Round | None = None
+        self._advances = False
+        self._advance: Advance | None = None  # that waits for this worker's gradients
         self._bandwidth: float | None = None
         # Of the leases that have been taken for the next update:
         self._weight = 0.0
@@ -81,9 +85,21 @@ class CodedExchange(Exchange):
         self._kit.loan.end()
         self._kit.replica.conform()
         self._method.open()
+        kit = self._kit
+        size = sum([p.nbytes for p in kit.replica.parameters if p.requires_grad])
+        self._advances = bool(kit.overlap and kit.codec and kit.codec._dense)
+        self._advances &= size > 2 * BUCKET_BYTES
+        kit.gradients.rehome(None, hook_all=self._advances)
+
+    def listener(self, unit: float, weight: float) -> Listener | None:
+        if not (advance := self._advance):
+            return None
+        draft = partial(self._compressor.draft, self._rank, unit / weight)
+        return lambda index, gradient: advance.add(index, draft(index, gradient))
 
     def count_bytes(self, contribution: Contribution) -> None:
         """Takes the lease. The bytes are a guess, which the count of the round replaces."""
+        self._end_advance()
         if not (contribution.samples and contribution.finite):
             return
         kit, entries = self._kit, self._kit.replica.layout.entries
@@ -110,11 +126,15 @@ class CodedExchange(Exchange):
         counts = [index for index in buffers if not entries[index].averaged]
         values = moved([buffers[index] for index in counts], [_CPU] * len(counts))
         exact = {i: bytes(bytes_of(v.contiguous())) for i, v in zip(counts, values, strict=True)}
-        self._link.send(Handover(contribution, exact, False, self._sizes))
+        self._link.send(Handover(contribution, exact, self._kit.gradients.amended, self._sizes))
 
     def next_grant(self) -> Grant:
+        self._end_advance()  # the script may have left its loop
+        self._compressor.drop_drafts()
         while not isinstance(message := self._link.receive(), Grant):
             match message:
+                case Reduce(early=True):
+                    self._start_early(message)
                 case Reduce():
                     self._start(message)
                 case Apply():
@@ -133,6 +153,7 @@ class CodedExchange(Exchange):
 
     def close(self) -> None:
         self._method.close()
+        self._kit.gradients.rehome(None)
         self._kit.loan.watch()
 
     def own_state(self) -> dict[str, Any]:
@@ -149,6 +170,7 @@ class CodedExchange(Exchange):
 
     def leave(self) -> None:
         self._method.close()
+        self._kit.gradients.rehome(None)
         self._dismiss_courier()
         self._retire_wire()
         self._tutor.leave()
@@ -170,6 +192,18 @@ class CodedExchange(Exchange):
         self._kit.gradients.reset()
         self._method.forget()
         self._weight, self._touched, self._sizes, self._round = 0.0, set(), [], None
+
+    def _start_early(self, attempt: Reduce) -> None:
+        assert self._courier and isinstance(self._method, Payloads)
+        self._advance = self._method.advance(attempt.indices)
+        self._courier.start_early(attempt, self._advance)
+        if self._rank not in attempt.workers:
+            self._end_advance()
+
+    def _end_advance(self) -> None:
+        advance, self._advance = self._advance, None
+        if advance:
+            advance.end()
 
     def _start(self, attempt: Reduce) -> None:
         assert self._courier
@@ -233,7 +267,7 @@ class CodedExchange(Exchange):
         if regroup.reconnect:
             self._retire_wire()
         self._members = [worker for (worker,) in regroup.hosts]
-        self._link.send(Offer(regroup.generation, None, flat=False))
+        self._link.send(Offer(regroup.generation, None, flat=False, advances=self._advances))
 
     def _form(self, generation: int) -> None:
         link, members = self._link, self._members
@@ -260,6 +294,8 @@ class CodedExchange(Exchange):
 
     def _dismiss_courier(self) -> None:
         courier, self._courier, self._round = self._courier, None, None
+        self._end_advance()
+        self._method.regrouped()
         if courier:
             courier.stop()
             self._leftovers.keep(courier.thread)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -61,7 +62,7 @@ class ServerExchange(Exchange):
         self._overlap = False
         self._sender = ThreadPoolExecutor(1, "paceline-sender")
         self._sending: list[tuple[Line, Future[None]]] = []
-        self._buckets: defaultdict[int, dict[int, memoryview]] = defaultdict(dict)  # by shard
+        self._buckets: defaultdict[int, dict[int, Any]] = defaultdict(dict)  # by shard
         self._sent: set[int] = set()  # gradients that have left during backward
         self._targets: dict[int, memoryview] = {}
         self._left = False
@@ -87,7 +88,8 @@ class ServerExchange(Exchange):
         self._overlap = (
             kit.overlap
             and far > 2 * BUCKET_BYTES
-            and not (kit.strategy._steps_locally or kit.codec)
+            and not kit.strategy._steps_locally
+            and (kit.codec is None or kit.codec._dense)
         )
 
     def open(self) -> None:
@@ -103,7 +105,7 @@ class ServerExchange(Exchange):
             self._fetched = {i: p.data.clone() for i, p in enumerate(replica.parameters)}
 
     def listener(self, unit: float, weight: float) -> Listener | None:
-        return self._produced if self._overlap else None
+        return partial(self._produced, unit / weight) if self._overlap else None
 
     def count_bytes(self, contribution: Contribution) -> None:
         self._coded = self._compressor.encode(contribution) if self._compressor else {}
@@ -116,7 +118,8 @@ class ServerExchange(Exchange):
         sent = self._finish_sending()
         coded: list[dict[int, bytes]] = [{} for _ in self._shards]
         for index, data in self._coded.items():
-            coded[self._owner[index]][index] = data
+            if gradients.amended or index not in sent:
+                coded[self._owner[index]][index] = data
             del gradients.held[index]
         if self._staging.gradients and contribution.touched:
             gradients.stage(buffers, zero_the_rest=False)
@@ -143,6 +146,8 @@ class ServerExchange(Exchange):
 
     def next_grant(self) -> Grant:
         grant = None
+        if self._compressor:
+            self._compressor.drop_drafts()
         self.received = self._shared_bytes = 0
         first_buffer = self._kit.replica.buffers.start
         for pull, near in self._pulls(granted=True):
@@ -298,15 +303,21 @@ class ServerExchange(Exchange):
                 self._targets[index] = self._staging.target(index)
         return [self._targets[index] for index in message.indices]
 
-    def _produced(self, index: int, gradient: Tensor) -> None:
+    def _produced(self, mean: float, index: int, gradient: Tensor) -> None:
         if (shard := self._owner[index]) in self._near:
             return
         bucket = self._buckets[shard]
-        bucket[index] = self._source(index, gradient)
-        if sum(map(len, bucket.values())) >= BUCKET_BYTES:
+        if self._compressor:
+            bucket[index] = self._compressor.draft(self._rank, mean, index, gradient)
+        else:
+            bucket[index] = self._source(index, gradient)
+        if sum([self._entries[i].size for i in bucket]) >= BUCKET_BYTES:
             self._sent.update(self._buckets.pop(shard))
+            push = Push([], coded=bucket) if self._compressor else Push(list(bucket))
+            payload = [bucket[i] for i in push.indices]
             for line in self._lines.of[shard]:
-                self._sending.append((line, self._sender.submit(_send, line.connection, bucket)))
+                future = self._sender.submit(_send, line.connection, push, payload)
+                self._sending.append((line, future))
 
     def _finish_sending(self) -> set[int]:
         """Take the connections back from the sending thread. Return what it has sent."""
@@ -333,7 +344,7 @@ class ServerExchange(Exchange):
         merge_parts(self._kit.optimizers, parts)
 
 
-def _send(connection: Connection, bucket: dict[int, memoryview]) -> None:
-    connection.queue(Push(list(bucket)), list(bucket.values()))
+def _send(connection: Connection, push: Push, payload: list[memoryview]) -> None:
+    connection.queue(push, payload)
     with suppress(OSError):  # the next wait for that server meets it again
         connection.drain()

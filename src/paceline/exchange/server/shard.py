@@ -227,18 +227,20 @@ class Shard:
             self._hub.send(connection, Attached(shared.host_identity(), peer.weights is not None))
 
     def _stage(self, peer: _Peer, push: Push) -> None:
-        if not (contribution := push.contribution):
-            return
-        peer.withheld = None
         tensors, store, connection = peer.slot.tensors, self._store, peer.connection
-        staged = {i: tensors[i] for i in contribution.touched if i in store.owned}
         try:
+            if not store.owned.issuperset(push.coded):
+                raise ProtocolError("this server does not hold its tensor")
             for index, payload in push.coded.items():
-                decoding.add(payload, staged[index].zero_(), 1.0)
-        except (ProtocolError, KeyError) as error:
+                decoding.add(payload, tensors[index].zero_(), 1.0)
+        except ProtocolError as error:
             reason = f"its gradient could not be decoded: {error}"
             self._tell(m.Gone(peer.worker, reason, peer.life))
             return
+        if not (contribution := push.contribution):
+            return
+        peer.withheld = None
+        staged = {i: tensors[i] for i in contribution.touched if i in store.owned}
         store.staged[peer.worker] = staged | tree.decode(push.sparse) if push.sparse else staged
         store.probe(contribution)
         contribution.life = peer.life

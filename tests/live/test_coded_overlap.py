@@ -1,0 +1,148 @@
+"""Dense codecs send during backward, and that changes no bit of the result."""
+
+import math
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from live import cases, faults
+from live.launching import address, launch
+from live.test_coded import BF16, assert_explained, coded
+from live.test_coded_faults import faulty
+from live.test_tutoring import lines, rejoined
+from torch import nn
+
+import paceline
+from paceline.exchange.allreduce.wire import Wire
+from paceline.exchange.coded import peers
+from paceline.exchange.server import client
+
+WIDTH = 560  # 1.2 MiB a layer, which is a bucket
+LAYER = WIDTH * WIDTH
+# Pieces, of which six are a pass:
+WATCHED, OVERFLOWS, SKIPPED, BREAKS, EDITED = (1, 3, 7, 10), 2, 4, 8, 11
+
+
+class Net(nn.Module):
+    """Buffers, a parameter that is never used, and a layer that one worker uses now and then."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(8, WIDTH), nn.BatchNorm1d(WIDTH))
+        self.middle, self.last, self.rare = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.head, self.never = nn.Linear(WIDTH, 3), nn.Linear(4, 4)
+
+    def forward(self, x, rare, in_backward):
+        h = self.first(x)
+        h.register_hook(in_backward)
+        h = self.last(self.middle(h.tanh()).tanh())
+        return self.head(self.rare(h.tanh()) if rare else h)
+
+
+def watch_the_wire():
+    """An event for a large transfer having ended, and a list of the sizes of all."""
+    through, sizes, trade, send = threading.Event(), [], Wire.trade, client._send
+
+    def note(size):
+        sizes.append(size)
+        if size > LAYER // 4:
+            through.set()
+
+    def traded(self, sends, receives):
+        trade(self, sends, receives)
+        note(sum(tensor.nbytes for tensor in sends.values()))
+
+    def sent(connection, push, payload):
+        send(connection, push, payload)
+        note(sum(map(len, push.coded.values())))
+
+    Wire.trade, client._send = traded, sent
+    return through, sizes
+
+
+def eventful(overlap, edit):
+    through, sizes = watch_the_wire()
+    torch.manual_seed(0)
+    model, scaler = Net(), torch.amp.GradScaler("cpu", 1024.0, growth_interval=3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    loader, piece, early = cases.shuffled(cases.points(69), batch_size=12), -1, []
+
+    def in_backward(gradient):
+        if overlap and piece in WATCHED:
+            early.append(through.wait(20))
+
+    totals = []
+    with paceline.join(model, optimizer, scaler=scaler) as run:
+        for _ in run.epochs(3):
+            for x, y in run.batches(loader):
+                piece += 1
+                through.clear()
+                odd = piece if address() == 1 else None
+                loss = F.cross_entropy(model(x.float(), odd in (3, 5, 10), in_backward), y)
+                scaled = scaler.scale(loss * (math.inf if odd == OVERFLOWS else 1))
+                scaled.backward(retain_graph=True)
+                if odd == SKIPPED:
+                    continue
+                if odd == BREAKS:
+                    break
+                if odd == EDITED and edit == "data":
+                    model.last.weight.grad.data.mul_(0.5)
+                if odd == EDITED and edit == "backward":
+                    scaled.backward()
+                run.step(loss)
+            totals.append(sum(sizes))
+    return {"model": model.state_dict(), "early": early, "bytes": totals[0]}
+
+
+@pytest.mark.parametrize(
+    ("codec", "workers", "via", "edit"),
+    [
+        ("fp16", 2, "allreduce", "backward"),
+        ("fixed", 3, "allreduce", "data"),
+        ("fixed", 2, "server", "data"),
+    ],
+)
+def test_payloads_leave_during_backward_and_no_bit_changes(tmp_path, codec, workers, via, edit):
+    runs = []
+    for overlap in (True, False):
+        (folder := tmp_path / str(overlap)).mkdir()
+        strategy = f"sync:balance=false,via={via}" + ("" if overlap else ",overlap=false")
+        flags = ["--compress", codec, "--strategy", strategy]
+        runs.append(
+            launch(folder, eventful, workers, *flags, overlap=overlap, edit=edit).finished()
+        )
+    ahead, behind = runs
+    assert [event["dropped"] for event in ahead.events("epoch")] == [
+        {"loss scale overflow": 12, "left without run.step": 12 // workers},
+        {"epoch ended early": 45},
+        {},
+    ]
+    assert len(ahead.results) == workers
+    for result in ahead.results.values():
+        assert result["early"] == [True] * len(WATCHED)
+        torch.testing.assert_close(result["model"], behind.results[0]["model"], rtol=0, atol=0)
+    assert ahead.stderr.count("worker 1 changed a gradient") == (via == "allreduce")
+    for step in (1, 4, 7):  # ordinary ones, in which nothing is sent twice
+        assert sent_by(ahead, 0)[step] == pytest.approx(sent_by(behind, 0)[step], rel=0.01)
+    if via == "allreduce":  # the first pass, with what left in vain, but without the sounding
+        traded = ahead.results[0]["bytes"] - peers._SOUNDING_BYTES
+        assert sum(sent_by(ahead, 0)[:5]) == pytest.approx(traded, rel=0.01)
+
+
+def sent_by(run, worker):
+    leases = [lease for update in run.events("update") for lease in update["contributions"]]
+    return [lease["sent"] for lease in leases if lease["worker"] == worker]
+
+
+@pytest.mark.parametrize("workers", [3, 4])
+def test_a_worker_dies_with_its_payloads_on_the_way(tmp_path, workers):
+    planned = [(1, "backward", 2), (workers - 1, "swapped", 22)][: workers - 2]
+    run = coded(tmp_path, "bf16", workers, "wide", function=faulty, planned=planned, how="kill")
+    assert faults.fired(tmp_path) == [rank for rank, _, _ in planned]
+    assert_explained(run, "wide", BF16(), 1e-7)
+
+
+def test_a_joiner_replays_rounds_that_overlapped(tmp_path):
+    run = rejoined(tmp_path, "fixed", 3, "wide_sgd")
+    assert len(run.results) == 3 and lines(tmp_path, "briefings") == ["digest"]
