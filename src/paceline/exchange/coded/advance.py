@@ -73,7 +73,8 @@ class Advance:
 
     def _fill(self) -> tuple[dict[int, bytes], bool]:
         """By size and not by time: buckets that are swapped must be alike, or one link idles."""
-        bucket, size = {}, 0
+        bucket: dict[int, bytes] = {}
+        size = 0
         while size < self._limit:
             if (made := self._made.get()) is None:
                 return bucket, True
