@@ -5,7 +5,8 @@ Only the first process of a group, its *lead*, runs the script's loop. So only t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -89,13 +90,24 @@ class Seat:
     machines: Sequence[Machine] = ()  # the group's, if a cluster file describes them
     pace: Callable[[float], None] | None = None  # call it after computing for so many seconds
     actions: list[Action] = field(default_factory=list)  # of the latest `run`, which appends them
+    store: Any = None  # a torch Store that the group shares
+    interface: str = "127.0.0.1"  # the address to bind to
+    mode: Hashable = None  # differs if modules' modes or attributes, or autocast, do
+    autocast_type: torch.dtype | None = None  # around the script's call
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """For forward passes. It caches nothing, since weights may change within the script's."""
+        if self.autocast_type is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.autocast_type, cache_enabled=False)
 
 
 class Runner(ABC):
     """All processes of a group make each call together. Only the lead is given the task.
 
     Around `arrange` and `run`, the group sees to it that the modules' modes and plain attributes,
-    the buffers, `requires_grad` and autocast are the lead's everywhere, and seeds the random streams.
+    the buffers and `requires_grad` are the lead's everywhere, and seeds the random streams. Calls
+    are made outside of autocast.
     """
 
     same_stream = False

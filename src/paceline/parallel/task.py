@@ -1,0 +1,125 @@
+"""One call of `run.backward`, as a runner sees it."""
+
+import inspect
+import math
+from collections.abc import Callable, Container, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline.errors import UsageError
+
+
+def arguments(model: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A dict is spread over keywords if it has the name of forward's first argument."""
+    if isinstance(x, Mapping) and next(iter(inspect.signature(model.forward).parameters), "") in x:
+        return (), dict(x)
+    return (x,), {}
+
+
+def length(batch: Any) -> int | None:
+    """The first dimension of the first tensor or array in a batch."""
+    if shape := getattr(batch, "shape", None):
+        return int(shape[0])
+    if isinstance(batch, Mapping | list | tuple):
+        values = batch.values() if isinstance(batch, Mapping) else batch
+        return next(filter(None, map(length, values)), None)
+    return None
+
+
+def part(batch: Any, start: int, stop: int, size: int) -> Any:
+    """Those rows of every tensor or array that has `size` of them."""
+    if stop - start == size and not isinstance(batch, Mapping):
+        return batch
+    if isinstance(batch, Tensor | np.ndarray):
+        return batch[start:stop] if batch.shape[:1] == (size,) else batch
+    if isinstance(batch, Mapping):
+        return {key: part(value, start, stop, size) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        values = [part(value, start, stop, size) for value in batch]
+        return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
+    return batch
+
+
+@dataclass
+class Call:
+    """The `Task` of a piece. Afterwards `loss` is its mean loss."""
+
+    model: nn.Module
+    x: Any
+    y: Any
+    loss_fn: Callable[[Any, Any], Tensor]
+    batch: Any = None  # as the loop got it
+    weigh: Callable[[Any], Any] | None = None
+    scale: Callable[[Tensor], Tensor] | None = None
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    mirrored: Container[Tensor] = ()  # parameters whose holders must get the same gradient
+
+    def __post_init__(self) -> None:
+        if not (size := length(self.x)):
+            raise UsageError("under parallel=, run.backward's x must hold a tensor of samples.")
+        self.size = size
+        self._total = float(self.weigh(self.batch)) if self.weigh else float(size)
+        self._losses: list[Tensor] = []
+        self._shares: dict[tuple[int, int], float] = {}
+
+    @property
+    def loss(self) -> Tensor:
+        """Raises `UsageError` if the parts that were computed do not make up the piece."""
+        if not self._total:
+            return torch.tensor(math.nan)
+        if not math.isclose(total := sum(self._shares.values()), 1.0, rel_tol=1e-4):
+            raise UsageError(
+                f"weight= gives the micro-batches {total:.3g} times what it gives their piece. "
+                "Under parallel= it must count something in each sample, such as tokens."
+            )
+        return torch.stack(self._losses).sum()
+
+    def inputs(self, start: int, stop: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return arguments(self.model, part(self.x, start, stop, self.size))
+
+    def share(self, start: int, stop: int) -> float:
+        if not self._total:
+            return 0.0
+        if not self.weigh or stop - start == self.size:
+            return (stop - start) / self.size
+        self._require_rows(self.batch, "the batch that weight= is given")
+        return float(self.weigh(part(self.batch, start, stop, self.size))) / self._total
+
+    def backward(self, output: Any, start: int, stop: int, whole: bool = False) -> None:
+        if stop - start < self.size and self.y is not None:
+            self._require_rows(self.y, "run.backward's y")
+        with self.autocast():
+            loss = self.loss_fn(output, part(self.y, start, stop, self.size))
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise UsageError("loss_fn= must return one number, a mean, as a tensor.")
+        if self.mirrored:
+            self._refuse_mirrored(loss)
+        self._shares[start, stop] = share = self.share(start, stop)
+        self._losses.append(loss.detach().reshape(()) * share)
+        loss = loss if whole or share == 1 else loss * share
+        (self.scale(loss) if self.scale else loss).backward()
+
+    def _require_rows(self, value: Any, name: str) -> None:
+        if length(value) != self.size:
+            raise UsageError(
+                f"x has {self.size} samples, and {name} has {length(value) or 'no'} rows, so they "
+                "cannot be cut into micro-batches. Put the samples along the first dimension of "
+                "both, and reshape inside loss_fn."
+            )
+
+    def _refuse_mirrored(self, loss: Tensor) -> None:
+        nodes, seen = [loss.grad_fn], set()
+        while nodes:
+            if (node := nodes.pop()) is not None and node not in seen:
+                seen.add(node)
+                nodes += [earlier for earlier, _ in node.next_functions]
+                if getattr(node, "variable", None) in self.mirrored:
+                    raise UsageError(
+                        "loss_fn= uses the model's weights, and only one of their holders computes "
+                        "it. Use the optimizer's weight_decay, or return the term from forward."
+                    )
