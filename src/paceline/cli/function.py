@@ -19,6 +19,7 @@ def launch(
     cluster: str | os.PathLike[str] | None = None,
     strategy: str | Strategy | None = None,
     compress: str | None = None,
+    parallel: str | None = None,
     servers: int | None = None,
     replicas: int | None = None,
     out: str | os.PathLike[str] | None = None,

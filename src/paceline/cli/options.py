@@ -19,7 +19,8 @@ from paceline.core.policies import as_strategy
 from paceline.engines import find_task
 from paceline.errors import UsageError
 from paceline.journal.etcd import parse_endpoints
-from paceline.launcher.job import Job
+from paceline.launcher.job import Job, misfit
+from paceline.parallel.splits import as_split
 from paceline.report.board import require_tensorboard
 
 _MOST_PROCESSES = 1024
@@ -97,6 +98,12 @@ def add_launch_flags(parser: argparse.ArgumentParser, workers: int, fewest: int 
         help="how many servers hold each shard. With 2, the run outlives any one (default: 1)",
     )
     add_run_flags(parser)
+    parser.add_argument(
+        "--parallel",
+        metavar="SPEC",
+        help="split the model, as in pipeline:stages=2, tensor:size=2 or hybrid, or none. A worker "
+        "is then a group, and -n counts processes (default: the script's, or none)",
+    )
     parser.add_argument(
         "--timeout",
         type=_time(least=1),
@@ -195,7 +202,7 @@ def make_job(
         if out is None:
             raise UsageError("--tensorboard needs the run's folder. Name it with --out.")
         require_tensorboard()
-    names = ("strategy", "compress", "timeout", "stagger", "duration", "evaluate_every")
+    names = ("strategy", "compress", "parallel", "timeout", "stagger", "duration", "evaluate_every")
     job = Job(
         program=program,
         is_module=is_module,
@@ -210,7 +217,10 @@ def make_job(
         simulated=options.simulated,
         **{name: given[name] for name in names if name in given},
     )
-    return _with_recovery(job, options) if "resume" in given else job
+    job = _with_recovery(job, options) if "resume" in given else job
+    if (split := as_split(job.parallel)) and (reason := misfit(job, split.processes)):
+        raise UsageError(reason)
+    return job
 
 
 def _with_recovery(job: Job, options: argparse.Namespace) -> Job:

@@ -25,7 +25,7 @@ from paceline.core.pauses import (
     Resume,
     Saved,
 )
-from paceline.core.rounds import Cut, Handover
+from paceline.core.rounds import Cut, Handover, Stages
 from paceline.core.side_door import SideDoor
 from paceline.core.status import Outcome, Status
 from paceline.core.team import Team
@@ -225,6 +225,8 @@ class Coordinator:
             case m.Evaluated():
                 self._evaluation = message.metrics
                 self.out.record("evaluation", steps=message.steps, metrics=message.metrics)
+            case Stages(steps, seconds, done):
+                self.out.record("stages", worker=sender, steps=steps, seconds=seconds, actions=done)
             case m.Remark():
                 self.out.remark(message.text, message.once)
             case m.Raised():

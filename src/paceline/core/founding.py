@@ -32,6 +32,7 @@ def found(
         options=settings.options,
         exchange=settings.exchange,
         codec=settings.codec,
+        parallel=settings.parallel,
         clip_norm=settings.clip_norm,
         workers=len(team.members),
         servers=fleet.shards,

@@ -85,6 +85,7 @@ class Settings(Struct, frozen=True):
     clip_norm: float | None = None
     scaler: dict[str, float] | None = None
     codec: str | None = None
+    parallel: str | None = None
 
 
 class Plan(Struct):

@@ -112,3 +112,12 @@ class Apply(Message):
 
 class Applied(Message):
     """A worker that steps shared weights by itself has finished a step."""
+
+
+class Stages(Message):
+    """What the processes of a split worker did in one `run.backward`, for the report."""
+
+    steps: int
+    seconds: float
+    # For each process: kind, stage, micro-batch, start and stop, in seconds from the call's start.
+    actions: list[list[tuple[str, int, int, float, float]]]

@@ -10,6 +10,7 @@ _SWITCHES = ("--resume", "--tensorboard")
 FLAGS = (
     "--strategy",
     "--compress",
+    "--parallel",
     "--servers",
     "--replicas",
     "--out",

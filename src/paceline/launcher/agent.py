@@ -21,7 +21,7 @@ from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.report.view import View
 from paceline.transport.addresses import Endpoint
 from paceline.transport.desk_messages import Ended, Farewell, Kill, Leaving, Printed, Said, Start
-from paceline.transport.messages import Crashed
+from paceline.transport.messages import Announce, Crashed, decode_order
 from paceline.transport.secret import Secret
 
 _TURN = 0.1  # seconds
@@ -107,7 +107,9 @@ class _Agent:
     def heard(self, process: Process, message: Message) -> None:
         if process in self._numbers:
             self._head.send(Said(self._numbers[process], msgspec.msgpack.encode(message)))
-        if isinstance(message, Crashed):
+        if isinstance(message, Announce):
+            process.birth = replace(process.birth, size=message.size)
+        elif isinstance(message, Crashed):
             process.crashed = True
             if not message.consequence:
                 self._view.note(f"{process.name} raised:")
@@ -127,6 +129,10 @@ class _Agent:
     def _obey(self, message: Message) -> None:
         if isinstance(message, Start):
             self._orders[message.number] = self._head.birth_of(message)
+        elif isinstance(message, Said):
+            for process, number in self._numbers.items():
+                if number == message.number:
+                    process.send(decode_order(message.message))
         elif isinstance(message, Kill):
             if self._orders.pop(message.number, None):
                 self._head.send(Ended(message.number, -message.signal))
@@ -136,7 +142,7 @@ class _Agent:
 
     def _carry_out(self, processes: Processes) -> None:
         for number, birth in list(self._orders.items()):
-            if all(process.name != birth.name for process in self._numbers):  # or it waits for that
+            if all(each.birth.name != birth.name for each in self._numbers):  # or it waits for that
                 del self._orders[number]
                 self._numbers[self._start(processes, birth)] = number
 

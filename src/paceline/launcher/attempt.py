@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.core.messages import Gone, Message, server_address
+from paceline.core.messages import Message, server_address
 from paceline.core.pauses import PREEMPTED, Halt, Notice
 from paceline.core.status import Outcome
 from paceline.errors import RunFailed
@@ -22,6 +22,7 @@ from paceline.launcher.coordinators import Coordinators, succession_of
 from paceline.launcher.crew import Crew
 from paceline.launcher.desk import Desk
 from paceline.launcher.folder import RunFolder
+from paceline.launcher.groups import Groups
 from paceline.launcher.job import Birth, Job
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.remotes import Remotes
@@ -78,6 +79,7 @@ class Attempt:
         self._crew = Crew(
             job, self._processes, launch.restarts, lambda rank: self._start(rank, job.servers)
         )
+        self._groups = Groups(job, self._crew, self._processes, self._view, self._tell_host)
         self._spares = Spares(
             self._processes, launch.restarts, lambda address: self._start(address, job.servers)
         )
@@ -108,6 +110,7 @@ class Attempt:
                 self._watch_the_clock()
                 if not (self._outcome or self._failure or self._halt):
                     self._spares.tend()
+                    self._groups.tend()
                     if self._remotes:
                         self._remotes.tend(crew)
                 if launch.desk:
@@ -136,7 +139,9 @@ class Attempt:
         match message:
             case Announce():
                 process.announced = True
-                if self._host is None and not self._winding_up:
+                if reason := self._groups.hear(process, message):
+                    self._fail(reason)
+                elif self._host is None and not (self._winding_up or self._failure):
                     self._start_service(message.exchange)
                     self._crew.found(self._job.founders)
             case Leading():
@@ -172,9 +177,9 @@ class Attempt:
             early = process.remote and status > 0 and not process.announced
             if early or (status < 0 and not process.vanished):
                 self._view.note(f"{process.name} {process.ending}")
-            self._tell_host_of(process)
-            if status and process in self._crew.all and self._host and not self._halt:
-                self._crew.replace(process)
+            alone = self._host and self._groups.ended(process)
+            if alone and status and process in self._crew.all and not self._halt:
+                self._crew.replace([process], process.name)
 
     def _spare(self, process: Process) -> bool:
         """Whether a script that fails there may only be a fault of that machine's."""
@@ -217,6 +222,7 @@ class Attempt:
             succession=self._succession,
             seat=seat or 0,
             wildcard=self._wildcard,
+            size=self._crew.size,
         )
         self._lives[address] += 1
         log = self._launch.folder.log_for(birth.name) if self._launch.folder else None
@@ -242,12 +248,7 @@ class Attempt:
             self._spares.found(count)
         for process in self._crew.all:
             if process.status is not None:
-                self._tell_host_of(process)
-
-    def _tell_host_of(self, process: Process) -> None:
-        birth = process.birth
-        if birth.address is not None:
-            self._tell_host(Gone(birth.address, f"it {process.ending}", birth.life))
+                self._groups.ended(process)
 
     def _tell_host(self, message: Message) -> None:
         if self._host:
@@ -271,6 +272,7 @@ class Attempt:
         self._record(events)
         for event in events:
             self._crew.follow(event)
+            self._groups.follow(event)
             self._spares.follow(event)
             if event["event"] == "remark":
                 self._view.note(event["text"])

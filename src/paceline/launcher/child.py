@@ -74,6 +74,7 @@ def take_place(birth: Birth, launcher: Link, listener: socket.socket | None) -> 
         cluster=job.cluster,
         seed=job.seed,
         compress=job.compress,
+        parallel=job.parallel,
         replicas=job.replicas,
         succession=birth.succession,
         life=birth.life,
@@ -83,7 +84,8 @@ def take_place(birth: Birth, launcher: Link, listener: socket.socket | None) -> 
         depot=birth.depot,
     )
     if place.listener:
-        place.recovery = _recovery(job, place.checkpoint)
+        place.workers //= birth.size
+        place.recovery = _recovery(job, birth.size, place.checkpoint)
     vital = birth.address is None or (birth.address < 0 and job.replicas == 1)
     # A cluster may signal every process at once, and the last checkpoint needs these.
     if birth.address is None and place.succession:
@@ -96,11 +98,11 @@ def take_place(birth: Birth, launcher: Link, listener: socket.socket | None) -> 
     return place
 
 
-def _recovery(job: Job, checkpoint: Path | None) -> Recovery:
+def _recovery(job: Job, size: int, checkpoint: Path | None) -> Recovery:
     return Recovery(
         seconds=job.checkpoint_seconds if job.saves else None,
         steps=job.checkpoint_steps if job.saves else None,
         thrifty=job.thrifty,
-        min_workers=job.min_workers,
+        min_workers=max(1, job.min_workers // size),
         bookmark=bookmark_of(checkpoint) if checkpoint else None,
     )

@@ -1,6 +1,8 @@
-"""The launcher's workers: which are members of the run, and which are to be started when."""
+"""The launcher's workers: which are members of the run, and which are to be started when.
 
-import itertools
+It deals in processes, by their addresses. A worker, as the coordinator names it, is `size` of them.
+"""
+
 import math
 import signal
 import time
@@ -17,6 +19,8 @@ class Crew:
         self, job: Job, processes: Processes, restarts: Restarts, start: Callable[[int], Process]
     ) -> None:
         self.members: dict[int, Process] = {}  # as far as the coordinator has reported
+        self.size = 1
+        self.breaking: set[int] = set()  # groups that are lost, and have yet to be cleared away
         self._job = job
         self._processes = processes
         self._restarts = restarts
@@ -40,13 +44,24 @@ class Crew:
     def founded(self) -> bool:
         return len(self._latest) >= self._job.founders
 
+    @property
+    def settled(self) -> bool:
+        """Whether it is known which places in the groups are open."""
+        return self.size == 1 or not (self.breaking or len(self.unfinished) < len(self.members))
+
+    def group(self, worker: int) -> list[Process | None]:
+        return [self._latest.get(rank) for rank in self._ranks(worker)]
+
     def vacant(self, rank: int) -> bool:
         """Whether its last holder has ended, and the coordinator knows that."""
         holder = self._latest.get(rank)
         return holder is None or (holder.status is not None and rank not in self.members)
 
     def vacancy(self) -> int:
-        return next(filter(self.vacant, itertools.count()))
+        """In the group that lacks fewest."""
+        workers = range(max(self._latest, default=0) // self.size + 2)
+        gaps = ([*filter(self.vacant, self._ranks(worker))] for worker in workers)
+        return min(filter(None, gaps), key=len)[0]
 
     def hire(self, rank: int) -> None:
         """Start a joiner."""
@@ -61,23 +76,24 @@ class Crew:
             case "pass":
                 self._origin = min(self._origin, time.monotonic())
             case "joined":
-                self.members[event["worker"]] = self._latest[event["worker"]]
-            case "lost" if process := self.members.pop(event["worker"], None):
-                self._dropped.add(process)
+                self.members |= {rank: self._latest[rank] for rank in self._ranks(event["worker"])}
+            case "lost":
+                for rank in self._ranks(event["worker"]):
+                    if process := self.members.pop(rank, None):
+                        self._dropped.add(process)
 
-    def replace(self, process: Process) -> None:
-        """A worker has ended in the middle of the run."""
-        rank = process.birth.address
-        assert rank is not None
-        meant = process.leaving or process.status == -signal.SIGTERM or rank in self._doomed
-        served = process in self._dropped or (
-            process.announced and self.members.get(rank) is process
-        )
-        if not process.renewable or (process.remote and (process.status or 0) > 0 and not served):
-            return  # a machine that cannot run the script is not to use up the restarts
-        # With no member left, nobody could give it the state.
-        if self.unfinished and not meant and self._restarts.take(process.name):
-            self._latest[rank] = self._start(rank)
+    def replace(self, ended: list[Process], name: str) -> None:
+        """A process or a whole group has ended in the middle of the run. It costs one restart."""
+        ranks = {process.birth.address or 0: process for process in ended}
+        if any(self._meant(rank, process) for rank, process in ranks.items()):
+            return
+        fit = [rank for rank, process in ranks.items() if self._fit(rank, process)]
+        own = self._ranks(min(ranks) // self.size)
+        # With no other member left, nobody could give it the state.
+        others = any(process.birth.address not in own for process in self.unfinished)
+        if fit and others and self._restarts.take(name):
+            for rank in fit:
+                self.hire(rank)
 
     def tend(self, others_may_come: bool) -> str | None:
         """Start those whose time has come. Says why, if there can never be enough workers."""
@@ -88,9 +104,26 @@ class Crew:
         least = self._job.min_workers
         if not self._dropped or not 0 < len(self.members) < least:
             return None
+        if self.breaking:
+            return None
         running = [process for process in self.all if process.status is None]
-        if lingering := [process for process in running if process in self._dropped]:
+        if lingering := [p for p in running if p in self._dropped and self.size == 1]:
             self._processes.signal(lingering, signal.SIGKILL)  # to make room for a successor
         elif len(running) + len(self._coming) < least and not others_may_come:
-            return f"only {len(running)} of the workers are left, and --min-workers is {least}"
+            kind = "workers" if self.size == 1 else "processes"
+            return f"only {len(running)} of the {kind} are left, and --min-workers is {least}"
         return None
+
+    def _ranks(self, worker: int) -> range:
+        return range(worker * self.size, (worker + 1) * self.size)
+
+    def _meant(self, rank: int, process: Process) -> bool:
+        return process.leaving or process.status == -signal.SIGTERM or rank in self._doomed
+
+    def _fit(self, rank: int, process: Process) -> bool:
+        """A machine that cannot run the script is not to use up the restarts."""
+        served = process in self._dropped or (
+            process.announced and self.members.get(rank) is process
+        )
+        failed = process.remote and (process.status or 0) > 0
+        return process.renewable and (served or not failed)

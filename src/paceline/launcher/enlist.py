@@ -22,7 +22,7 @@ from paceline.transport.addresses import Endpoint
 from paceline.transport.connection import Connection, keep_from_forks
 from paceline.transport.desk_messages import Ended, Farewell, Kill, Said, Script, Start
 from paceline.transport.link import Link
-from paceline.transport.messages import Crashed
+from paceline.transport.messages import Crashed, decode_order
 from paceline.transport.secret import Secret
 
 _TURN = 0.1  # seconds
@@ -113,6 +113,9 @@ class _Relay:
             for message in head.tend():
                 if isinstance(message, Kill):
                     os.kill(self._pid, message.signal)
+                elif isinstance(message, Said):
+                    self._script.queue(decode_order(message.message))
+                    self._script.drain()
                 elif isinstance(message, Farewell):
                     head.close()
                     self._end(message)

@@ -37,6 +37,7 @@ def settings_of(job: Job) -> dict[str, Any]:
         "replicas": job.replicas,
         "strategy": job.strategy,
         "compress": job.compress,
+        "parallel": job.parallel,
         "seed": job.seed,
         "timeout": job.timeout,
         "simulated": job.simulated,

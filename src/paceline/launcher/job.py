@@ -19,12 +19,13 @@ class Job(Struct, frozen=True, kw_only=True):
     program: str  # a script's path, or a module's name
     is_module: bool = False
     arguments: list[str]
-    workers: int  # on the launcher's machine
+    workers: int  # on the launcher's machine. Under a split, every count here is of processes
     servers: int = 1  # if the strategy uses any
     servers_elsewhere: bool = False  # they wait for room on other machines, even a lone one
     replicas: int = 1  # servers that hold each shard
     strategy: str | None = None
     compress: str | None = None
+    parallel: str | None = None
     seed: int
     timeout: float = 30.0
     stagger: bool = False
@@ -76,6 +77,25 @@ class Job(Struct, frozen=True, kw_only=True):
         return Path(self.out, "model.safetensors") if self.out else None
 
 
+def misfit(job: Job, size: int) -> str | None:
+    """Why the job's processes cannot make groups of that size, if they cannot."""
+    counts = {"the run has {} processes": job.founders}
+    if job.cluster:
+        counts = {
+            "the cluster file has {} workers": len(job.cluster.workers),
+            "the cluster file has {} workers at the start": job.founders,
+        }
+    if job.min_workers > 1:
+        counts = {"--min-workers is {}": job.min_workers} | counts
+    for text, count in counts.items():
+        if rest := count % size:
+            near = " or ".join(str(n) for n in (count - rest, count - rest + size) if n)
+            flag = "-n " * (text.startswith("the run") and not job.engine)
+            text = text.format(count).replace("has 1 processes", "has 1 process")
+            return f"the split makes each worker of {size} processes, but {text}. Use {flag}{near}."
+    return None
+
+
 def describe_script(program: str, is_module: bool, arguments: list[str]) -> Script:
     digest = None
     if not is_module:
@@ -100,6 +120,14 @@ class Birth(Struct, frozen=True):
     seat: int = 0  # tells apart coordinators that run at once
     wildcard: str | None = None  # on which the head listens, for its own processes
     depot: Depot | None = None  # for those on other machines
+    size: int = 1  # the processes of a worker, once a script has said
+
+    @property
+    def title(self) -> str:
+        """For the user. It may change while the process runs, as `name` does not."""
+        if self.size == 1 or self.address is None or self.address < 0:
+            return self.name
+        return f"{name_of(self.address // self.size)}, process {self.address % self.size}"
 
     @property
     def name(self) -> str:

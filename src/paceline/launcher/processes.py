@@ -44,7 +44,7 @@ class Process:
 
     @property
     def name(self) -> str:
-        return self.birth.name
+        return self.birth.title
 
     @property
     def started(self) -> bool:
@@ -127,7 +127,7 @@ class Processes:
 
     def adopt(self, process: Process) -> None:
         """It runs elsewhere, and its owner tells the observer of it."""
-        self.all[process.name] = process
+        self.all[process.birth.name] = process
 
     def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
         """It is called after all that local processes have to say in that turn."""

@@ -52,6 +52,11 @@ class Remote(Process):
             return f"vanished with {self.machine.name}"
         return f"{super().ending} on {self.machine.name}"
 
+    def send(self, *messages: Message) -> None:
+        assert self.machine
+        for message in messages:
+            self._desk.send(self.machine, Said(self.number, msgspec.msgpack.encode(message)))
+
     def kill(self, number: int) -> None:
         if self.machine and self._signal not in (number, signal.SIGKILL):
             self._signal = number
@@ -103,7 +108,7 @@ class Remotes:
             if machine := self._room_for(process.address):
                 self._waiting.remove(process)
                 self._place(process, machine)
-        for machine in desk.machines if crew.founded else ():
+        for machine in desk.machines if crew.founded and crew.settled else ():
             if machine.available:
                 self._hire(machine, crew)
                 self._release(machine)

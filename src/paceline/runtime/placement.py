@@ -35,6 +35,7 @@ class Placement:
     cluster: Cluster | None = None  # whose delays the workers are to have
     seed: int = 0
     compress: str | None = None  # from the command line
+    parallel: str | None = None  # likewise. Under a split, `address` and `workers` count processes
     succession: Succession | None = None  # if there is a folder for the coordinator's journal
     replicas: int = 1  # of each of the servers' shards
     life: int = 0  # how many processes have had this address before

@@ -45,7 +45,7 @@ class Kill(Message):
 
 
 class Said(Message):
-    """A process's message to its launcher."""
+    """A process's message to its launcher, or the other way."""
 
     number: int
     message: bytes

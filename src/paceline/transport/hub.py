@@ -99,11 +99,16 @@ class Hub:
 
     def drop(self, connection: Connection) -> None:
         if self._connections.get(connection.fd) is connection:
-            del self._connections[connection.fd]
-            self._poller.unregister(connection.fd)
-            self._unflushed.pop(connection, None)
-            self._stalled.discard(connection)
+            self.release(connection)
             connection.close()
+
+    def release(self, connection: Connection) -> socket.socket:
+        """Serve it no longer, and leave it open."""
+        del self._connections[connection.fd]
+        self._poller.unregister(connection.fd)
+        self._unflushed.pop(connection, None)
+        self._stalled.discard(connection)
+        return connection.socket
 
     def close(self) -> None:
         for connection in list(self._connections.values()):

@@ -28,7 +28,8 @@ class Link:
     servers: Sequence[Seat] = ()
     """The coordinator's latest word on them, whoever was listening when it came."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, to: str = "the coordinator") -> None:
+        self._to = to
         self._closed = threading.Event()
         connection = Connection(sock)
         self._attach(connection, connection.fd)
@@ -115,4 +116,4 @@ class Link:
         try:
             return self._connection.pump()
         except OSError:
-            raise RunFailed("the connection to the coordinator was lost") from None
+            raise RunFailed(f"the connection to {self._to} was lost") from None

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from msgspec import field
+from msgspec import field, msgpack
 
 import paceline.journal.line  # noqa: F401
-from paceline.core.messages import Blob, Contribution, Grant, Message
+from paceline.core.messages import Blob, Contribution, Dismiss, Grant, Message
 from paceline.core.rounds import Handle
 from paceline.core.status import Outcome, Status
 
@@ -120,6 +120,23 @@ class Announce(Message):
     """A worker has reached `join`, and so knows what else must be started."""
 
     exchange: str
+    size: int = 1  # the processes of a worker. With more, it awaits an Introduction
+    traits: dict[str, str] = field(default_factory=dict)  # what must be the same in all of those
+    endpoint: tuple[str, int] | None = None  # where their lead listens
+
+
+class Introduction(Message):
+    """The receiver's group is whole."""
+
+    lead: tuple[str, int]
+    life: int  # how many groups have been this worker before
+
+
+class Enter(Message):
+    """The first word between a follower and its lead, each way."""
+
+    address: int
+    life: int
 
 
 class Leading(Message):
@@ -135,3 +152,7 @@ class Report(Message):
     status: Status
     events: list[dict[str, Any]]
     outcome: Outcome | None
+
+
+decode_order = msgpack.Decoder(Introduction | Dismiss).decode
+"""What a head says to a process on another machine."""

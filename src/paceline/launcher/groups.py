@@ -1,0 +1,171 @@
+"""Workers that are groups of processes. The launcher forms them, and clears away a broken one.
+
+Worker `g` is the processes with the addresses `g * size` and up. Until they have been introduced to
+each other, one that ends is replaced alone. From then on they stand and fall together.
+"""
+
+import math
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from paceline.core.meeting import require_same
+from paceline.core.messages import Dismiss, Gone, name_of
+from paceline.errors import RunFailed
+from paceline.launcher.crew import Crew
+from paceline.launcher.job import Job, misfit
+from paceline.launcher.processes import Process, Processes
+from paceline.report.view import View
+from paceline.transport.messages import Announce, Introduction
+
+_GRACE = 2.0  # seconds for a broken group to say why, and to end by itself
+_FIRST_REMARK, _LATER_REMARKS = 10.0, 60.0
+
+
+@dataclass
+class _Group:
+    processes: list[Process]
+    culprit: Process | None = None  # the first to end, unless that was a follower's good end
+    dropped: bool = False  # by the coordinator
+    kill_at: float = math.inf
+
+
+class Groups:
+    """Args:
+    tell: passes an order on to the coordinator.
+    """
+
+    def __init__(
+        self, job: Job, crew: Crew, processes: Processes, view: View, tell: Callable[[Gone], None]
+    ) -> None:
+        self._job = job
+        self._crew = crew
+        self._processes = processes
+        self._view = view
+        self._tell = tell
+        self._settled = False  # whether a script has said what the size is
+        self._waiting: dict[Process, Announce] = {}
+        self._remark_at: dict[int, float] = {}  # by worker, as are the next
+        self._formed: dict[int, _Group] = {}
+        self._lives: Counter[int] = Counter()
+
+    def hear(self, process: Process, announce: Announce) -> str | None:
+        """Says why, if the run cannot go on."""
+        crew, size = self._crew, announce.size
+        if not self._settled:
+            self._settled, crew.size = True, size
+            for each in crew.all:
+                each.birth = replace(each.birth, size=size)
+            if reason := misfit(self._job, size):
+                return reason
+        if size != crew.size:
+            sizes = f"{size} processes, and the run's have {crew.size}"
+            return self._refuse(process, f"the parallel= of {process.name} makes groups of {sizes}")
+        if size == 1:
+            return None
+        self._waiting[process] = announce
+        worker = self._worker_of(process)
+        self._remark_at.setdefault(worker, time.monotonic() + _FIRST_REMARK)
+        return None if self._absent(worker) else self._introduce(worker)
+
+    def ended(self, process: Process) -> bool:
+        """Tell the coordinator. Returns whether the process may be replaced by itself."""
+        address, size = process.birth.address, self._crew.size
+        if address is None:
+            return False
+        if address < 0 or size == 1:
+            self._tell(Gone(address, f"it {process.ending}", process.birth.life))
+            return True
+        worker, position = divmod(address, size)
+        gone = Gone(worker, f"its process {position} {process.ending}", self._lives[worker])
+        group = self._formed.get(worker)
+        if not (group and process in group.processes):
+            self._waiting.pop(process, None)
+            if self._crew.members.get(address) is process:  # the others are not to wait for it
+                self._tell(gone)
+                self._lives[worker] += 1
+            return True
+        if (process.status or not position) and not group.culprit:
+            group.culprit = process
+            self._tell(gone)
+            # A member may have left with the result, and is then never reported lost.
+            if address not in self._crew.members:
+                self._break(worker, group)
+        return False
+
+    def follow(self, event: dict[str, Any]) -> None:
+        if event["event"] in ("lost", "refused") and (group := self._formed.get(event["worker"])):
+            group.dropped = True
+            self._break(event["worker"], group)
+
+    def tend(self) -> None:
+        now, crew = time.monotonic(), self._crew
+        for worker in list(crew.breaking):
+            group = self._formed[worker]
+            over = now > group.kill_at
+            if any(process.status is None for process in group.processes):
+                if over and not self._job.engine:  # whose rank 0 may have to stay, for the head
+                    self._processes.signal(group.processes, signal.SIGKILL)
+            elif group.dropped or over:  # by now a "joined" that was under way has come
+                del self._formed[worker]
+                crew.breaking.remove(worker)
+                self._lives[worker] += 1
+                if group.culprit and group.culprit.status:
+                    crew.replace(group.processes, name_of(worker))
+        for worker, due in list(self._remark_at.items()):
+            if now > due:
+                self._remark_at[worker] = now + _LATER_REMARKS
+                self._remark(worker)
+
+    def _worker_of(self, process: Process) -> int:
+        return (process.birth.address or 0) // self._crew.size
+
+    def _absent(self, worker: int) -> list[int]:
+        return [at for at, p in enumerate(self._crew.group(worker)) if p not in self._waiting]
+
+    def _introduce(self, worker: int) -> str | None:
+        lead, *followers = processes = [process for process in self._crew.group(worker) if process]
+        said = self._waiting[lead]
+        for follower in followers:
+            try:
+                traits = self._waiting[follower].traits
+                require_same({lead.name: said.traits, follower.name: traits})
+            except RunFailed as error:
+                return self._refuse(follower, str(error))
+        assert said.endpoint
+        self._formed[worker] = _Group(processes)
+        del self._remark_at[worker]
+        for process in processes:
+            del self._waiting[process]
+            process.send(Introduction(said.endpoint, self._lives[worker]))
+        return None
+
+    def _refuse(self, process: Process, reason: str) -> str | None:
+        if process in self._crew.members.values():
+            return reason
+        process.leaving = True  # another life would be no different
+        self._view.note(f"{process.name} could not join: {reason}")
+        if self._waiting.pop(process, None):
+            process.send(Dismiss(reason))
+        else:
+            self._processes.signal([process], signal.SIGKILL)
+        return None
+
+    def _break(self, worker: int, group: _Group) -> None:
+        group.kill_at = min(group.kill_at, time.monotonic() + _GRACE)
+        self._crew.breaking.add(worker)
+
+    def _remark(self, worker: int) -> None:
+        absent, group = self._absent(worker), self._crew.group(worker)
+        if len(absent) == len(group):
+            del self._remark_at[worker]
+            return
+        who = f"its process{'es' * (len(absent) > 1)} {', '.join(map(str, absent))}"
+        coming = all(p and p.started and p.status is None for p in group)
+        what = f"{who} to reach paceline.join" if coming else f"a machine to bring {who}"
+        self._view.note(f"{name_of(worker)} is waiting for {what}")
