@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from paceline.cli import main
 from paceline.errors import UsageError
@@ -79,3 +80,18 @@ def test_cores_are_shared_unless_the_user_has_chosen(monkeypatch):
 def test_only_visible_gpus_are_handed_out(monkeypatch, visible, gpus):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert machine.gpus() == gpus
+
+
+def test_a_resume_drops_a_torn_last_line_and_goes_on_from_the_one_before(tmp_path):
+    folder = RunFolder(tmp_path, JOB)
+    folder.record([{"event": "pass", "time": 7.0}])
+    folder.close(trained=True)
+    log = tmp_path / "events.jsonl"
+    whole = log.read_text()
+    log.write_text(whole + '{"event":"resumed","time":9')
+
+    folder = RunFolder(tmp_path, replace(JOB, resume=True))
+    assert log.read_text() == whole and folder.same_script and not folder.finished
+    folder.resume(3)
+    folder.close(trained=True)
+    assert log.read_text().removeprefix(whole).startswith('{"event":"resumed","time":7.0,"steps":3')

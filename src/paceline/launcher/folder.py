@@ -172,7 +172,7 @@ class RunFolder:
             raise UsageError(f"{path} holds a simulation, which cannot be resumed.")
         (path / "logs").mkdir(exist_ok=True)
         events = os.fdopen(os.open(path / EVENTS, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
-        _last_event(events)
+        _drop_torn_line(events)
         return events
 
     def _model_stamp(self) -> tuple[int, int] | None:
@@ -183,15 +183,22 @@ class RunFolder:
         return status.st_ino, status.st_mtime_ns
 
 
+def _drop_torn_line(events: BinaryIO) -> None:
+    """From here on the log ends with a whole line, and its position is at that end."""
+    if size := events.seek(0, os.SEEK_END):
+        with mmap.mmap(events.fileno(), size, access=mmap.ACCESS_READ) as text:
+            end = text.rfind(b"\n") + 1
+        if end < size:
+            events.truncate(events.seek(end))
+
+
 def _last_event(events: BinaryIO, start: bytes = b"") -> dict[str, Any]:
-    """The last whose line has that start. One that was cut short is removed from the file."""
-    if not (size := events.seek(0, os.SEEK_END)):
+    """The last whose line has that start."""
+    if not (size := events.tell()):
         return {}
     with mmap.mmap(events.fileno(), size, access=mmap.ACCESS_READ) as text:
-        end = text.rfind(b"\n") + 1
-        begin = text.rfind(b"\n" + start, 0, max(0, end - 1)) + 1
+        begin = text.rfind(b"\n" + start, 0, size - 1) + 1
         line = text[begin : text.find(b"\n", begin) + 1]
-    events.truncate(events.seek(end))
     try:
         event = json.loads(line) if line.startswith(start) else {}
     except ValueError:
