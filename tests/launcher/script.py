@@ -20,7 +20,8 @@ Path(f"{pid}.started").touch()
 Path(f"{os.getsid(0)}.session").touch()
 
 parser = argparse.ArgumentParser()
-parser.add_argument("mode", choices=["train", "endless", "leave", "early", "during", "late"])
+modes = ["train", "endless", "leave", "early", "refused", "during", "late"]
+parser.add_argument("mode", choices=modes)
 mode = parser.parse_known_args()[0].mode
 facts = {
     "role": paceline.role(),
@@ -40,7 +41,7 @@ loader = DataLoader(torch.randn(32, 4), batch_size=8, num_workers=int(mode != "t
 subprocess.Popen(["sleep", "600"])  # a child that would not end by itself
 Path(f"{pid}.ready").write_text(json.dumps(facts))
 
-with paceline.join(model, optimizer) as run:
+with paceline.join(model, optimizer, clip_norm=-1 if mode == "refused" else None) as run:
     print(f"out of {run.rank}")
     print(f"err of {run.rank}", file=sys.stderr)
     for epoch in run.epochs(10**9 if mode == "endless" else 2):

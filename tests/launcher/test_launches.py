@@ -51,7 +51,7 @@ def test_a_launch_that_raised_before_join_can_be_retried_with_stagger(launch, tm
     assert failed.finish() == 1
     assert failed.err.count("Traceback") == failed.err.count("ValueError: early trouble") == 1
     assert "runpy" not in failed.err
-    assert "before it reached paceline.join" in failed.err
+    assert "before it had joined the run" in failed.err
 
     run = launch("run -n 3 --stagger --out ../a SCRIPT train")
     assert run.finish() == 0, run.err
@@ -65,6 +65,7 @@ def test_a_launch_that_raised_before_join_can_be_retried_with_stagger(launch, tm
     ("arguments", "once"),
     [
         ("SCRIPT leave", "exited with status 0 before it reached paceline.join"),
+        ("SCRIPT refused", "exited with status 1 before it had joined the run"),
         ("SCRIPT nonsense", "invalid choice: 'nonsense'"),
         ("-m no_such_module", "No module named no_such_module"),
         ("SCRIPT during", "Traceback"),

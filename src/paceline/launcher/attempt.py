@@ -169,7 +169,8 @@ class Attempt:
             if reason := self._host.ended(process):
                 self._fail(reason, process, recoverable=status <= 0)
         elif member and not process.announced and status >= 0 and not self._spare(process):
-            self._fail(f"{process.name} {process.ending} before it reached paceline.join", process)
+            goal = "had joined the run" if status else "reached paceline.join"  # which may refuse
+            self._fail(f"{process.name} {process.ending} before it {goal}", process)
         elif self._host is None and not self._processes.running:
             reason = f"{process.name} {process.ending} before the run had begun"
             self._fail(reason, process, recoverable=process.remote and status < 0)
