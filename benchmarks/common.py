@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -21,6 +22,19 @@ def describe_machine() -> None:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = model[1] if model else platform.machine()
     print(f"{len(os.sched_getaffinity(0))} cores of {processor}, torch {version('torch')}\n")
+
+
+def unwind_on_signals() -> None:
+    """Leave by an exception, so that contestants, namespaces and folders are cleared away."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def leave(number: int, frame: object) -> None:
+        for each in numbers:  # a second would cut that short
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    for number in numbers:
+        signal.signal(number, leave)
 
 
 def report(value: object) -> None:

@@ -1,6 +1,8 @@
 """What a step costs under each engine, against the local launcher over the same transport.
 
 python -m benchmarks.engines [--rounds N] [--transport NAME] [--engine NAME]
+
+It needs root, for a network with only loopback: torchrun's store listens on every interface.
 """
 
 import argparse
@@ -16,7 +18,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks import common, ray_nodes
+from benchmarks import common, network, ray_nodes
 
 MODULE = "benchmarks.engines"
 WORKERS, WARM_UP = 2, 10
@@ -89,6 +91,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.order:
         return train(options.order)
+    common.unwind_on_signals()
     common.describe_machine()
     engines = {"local": local} | {name: ENGINES[name] for name in options.engine or ENGINES}
     rows = []
@@ -96,7 +99,8 @@ def main() -> None:
         strategy, apart = TRANSPORTS[transport]
         order = {"workload": options.workload, "strategy": strategy, "apart": apart}
         contestants = {name: partial(engine, order) for name, engine in engines.items()}
-        times = common.in_turn(contestants, options.rounds)
+        with network.only_loopback():
+            times = common.in_turn(contestants, options.rounds)
         for name, own in times.items():
             ratio = "" if name == "local" else common.ratios(own, times["local"])
             rows.append([transport, name, common.spread(own), ratio])

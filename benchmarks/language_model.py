@@ -2,15 +2,16 @@
 
 Every contestant starts from the pretrained weights, and has the same batches, fused AdamW and
 clipping, without dropout. The text is Python's language reference. A step is one batch on each
-worker. Loading, warming up and validating are off the clock.
+worker. Loading, warming up and validating are off the clock. Each setting begins with no
+exchange. local-sgd takes whole rounds of 8 steps, and so more steps than the others.
 """
 
 import argparse
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,23 +25,23 @@ HELD_OUT = 8  # windows
 RATE, CLIP = 5e-5, 1.0
 ALONE = "no exchange"
 
-HOST = {
-    ALONE: {"by": "alone"},
-    "DDP, 25 MB buckets": {"by": "ddp", "bucket": 25},
-    "DDP, one bucket": {"by": "ddp", "bucket": ONE_BUCKET},
+DDP = {"by": "ddp", "bucket": 25}
+CONTESTANTS: dict[str, dict[str, Any]] = {
+    "ddp": DDP,
+    "ddp-100mb": DDP | {"bucket": 100},
+    "ddp-one-bucket": DDP | {"bucket": ONE_BUCKET},
+    "ddp-fp16": DDP | {"hook": "fp16"},
+    # With more buckets, the hook's allreduces can start in another order on each rank.
+    "ddp-powersgd": DDP | {"bucket": ONE_BUCKET, "hook": "powersgd"},
     "sync": {},
-}
-LINK = {
-    "DDP": {"by": "ddp", "bucket": 25},
-    "DDP, PowerSGD hook": {"by": "ddp", "bucket": ONE_BUCKET, "hook": "powersgd"},
     "powersgd": {"compress": "powersgd"},
     "top-k": {"compress": "top-k"},
-}
-ON_REQUEST = {  # on the link. A strategy's rounds need more --steps
-    "DDP, fp16 hook": {"by": "ddp", "bucket": 25, "hook": "fp16"},
-    "sync, no codec": {},
     "1bit": {"compress": "1bit"},
     "local-sgd": {"strategy": "local-sgd:steps=8", "compress": "fixed", "round": 8},
+}
+SETTINGS = {  # the title, and the usual contestants
+    "host": ("One host", ["ddp", "ddp-one-bucket", "sync"]),
+    "1gbit": ("1 Gbit/s between two namespaces", ["ddp", "ddp-fp16", "ddp-powersgd", "powersgd"]),
 }
 
 Watcher = Callable[[float], None]
@@ -160,57 +161,59 @@ def _with_torch(
     dist.destroy_process_group()
 
 
-def show(title: str, names: list[str], results: dict[str, list[Any]]) -> None:
-    """Each is held against no exchange, and against the fastest DDP in its own table."""
-    seconds = {name: [result[0] for result in each] for name, each in results.items()}
-    rivals = [seconds[name] for name in names if name.startswith("DDP")]
-    ddp = min(rivals, key=median, default=None)
-    rows = [
-        [
-            name,
-            common.median(seconds[name]),
-            common.ratios(seconds[name], seconds[ALONE]),
-            common.ratios(ddp, seconds[name]) if ddp else "",
-            f"{median(result[1] for result in results[name]):.4f}",
-            results[name][0][2],
-        ]
-        for name in names
+def compare(title: str, orders: dict[str, dict[str, Any]], rounds: int) -> None:
+    """A row as each contestant ends, and then how each stands over all rounds."""
+    seconds: dict[str, list[float]] = {name: [] for name in orders}
+
+    def rows() -> Iterator[list[object]]:
+        for number, name in product(range(1, rounds + 1), orders):
+            began = time.monotonic()
+            step, loss, steps = contest(learn, **orders[name])
+            seconds[name].append(step)
+            ratio, took = step / seconds[ALONE][-1], time.monotonic() - began
+            yield [number, name, f"{step:.3g}", f"{ratio:.2f}", f"{loss:.4f}", steps, f"{took:.0f}"]
+
+    header = ["round", "contestant", "s a step", "step / no exchange", "loss", "steps", "s in all"]
+    common.table(f"{title}. Live.", header, rows())
+    rivals = [name for name, order in orders.items() if order["by"] == "ddp"]
+    best = min(rivals, key=lambda name: median(seconds[name]), default=None)
+    header = ["contestant", "s a step", "step / no exchange", *[f"speed / {best}"] * bool(best)]
+    summary = [
+        [name, common.spread(own), common.ratios(own, seconds[ALONE])]
+        + ([common.ratios(seconds[best], own)] if best else [])
+        for name, own in seconds.items()
     ]
-    header = ["contestant", "s a step", "step / no exchange", "speed / best DDP", "loss", "steps"]
-    common.table(title, header, rows)
+    common.table(f"{title}, over all rounds.", header, summary)
 
 
 def main() -> None:
-    known = HOST | LINK | ON_REQUEST
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CONTESTANT", help="; ".join(known))
+    parser.add_argument("names", nargs="*", metavar="CONTESTANT", help=", ".join(CONTESTANTS))
+    parser.add_argument("--setting", choices=SETTINGS, action="append", help="(default: both)")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="or a folder")
     parser.add_argument("--batch", type=int, default=4, help="windows on each worker")
     parser.add_argument("--length", type=int, default=64, help="tokens in a window")
     parser.add_argument("--steps", type=int, default=5, help="that are timed")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(known):
+    if unknown := set(options.names) - set(CONTESTANTS):
         parser.error(f"there is no contestant {min(unknown)!r}")
-    names = list(dict.fromkeys([ALONE, *(options.names or [*HOST, *LINK])]))
-    near, far = [name for name in names if name in HOST], [n for n in names if n not in HOST]
+    common.unwind_on_signals()
     common.describe_machine()
+    settings = options.setting or SETTINGS
     with ExitStack() as stack:
-        link = {"namespaces": stack.enter_context(network.two_hosts("1gbit"))} if far else {}
+        link = stack.enter_context(network.two_hosts("1gbit")) if "1gbit" in settings else None
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         loss = prepare(options.model, options.length, Path(folder))
         print(f"{options.model}, {options.batch} x {options.length} tokens on each of 2 workers.")
         print(f"The loss is on held-out text, and starts at {loss:.4f}.\n", flush=True)
         order = {"by": "paceline", "workers": 2, "folder": folder}
         order |= {"batch": options.batch, "steps": options.steps}
-        contestants = {
-            name: partial(contest, learn, **order | known[name] | (link if name in far else {}))
-            for name in names
-        }
-        results = common.in_turn(contestants, options.rounds)
-    show("One host. Live.", near, results)
-    if far:
-        show("1 Gbit/s between two namespaces. Live.", far, results)
+        for setting in settings:
+            title, usual = SETTINGS[setting]
+            here = order | {"namespaces": link if setting == "1gbit" else None}
+            orders = {name: here | CONTESTANTS[name] for name in options.names or usual}
+            compare(title, {ALONE: here | {"by": "alone"}} | orders, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Network namespaces that a benchmark makes for itself. These need root and iproute2."""
 
 import ctypes
+import itertools
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 _CLONE_NEWNET = 0x40000000
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 INTERFACE = "wire"
+_numbers = itertools.count()
 
 
 def require_root() -> None:
@@ -55,35 +57,35 @@ def only_loopback() -> Iterator[dict[str, str]]:
 @contextmanager
 def two_hosts(rate: str) -> Iterator[list[str]]:
     """Two namespaces joined by one link, shaped to `rate` in each direction. Gives their names."""
-    require_root()
-    names = [f"paceline-{os.getpid()}-{rate}-{side}" for side in "ab"]
-    with ExitStack() as stack:
-        for name in names:
-            _run(f"ip netns add {name}")
-            stack.callback(_run, f"ip netns delete {name}")
+    with namespaces(2) as names:
         _run(
             f"ip link add {INTERFACE} netns {names[0]} type veth "
             f"peer name {INTERFACE} netns {names[1]}"
         )
         for name, address in zip(names, ADDRESSES, strict=True):
             _run(f"ip -n {name} address add {address}/24 dev {INTERFACE}")
-            for interface in ("lo", INTERFACE):
-                _run(f"ip -n {name} link set {interface} up")
+            _run(f"ip -n {name} link set {INTERFACE} up")
             shaping = f"tbf rate {rate} burst 256kb latency 50ms"
             _run(f"tc -n {name} qdisc add dev {INTERFACE} root {shaping}")
         yield names
 
 
 @contextmanager
-def _namespaces(count: int) -> Iterator[list[str]]:
+def namespaces(count: int) -> Iterator[list[str]]:
+    """Each has only loopback. Gives their names."""
     require_root()
-    names = [f"paceline-{os.getpid()}-{number}" for number in range(count)]
+    names = [f"paceline-{os.getpid()}-{next(_numbers)}" for _ in range(count)]
     with ExitStack() as stack:
         for name in names:
+            stack.callback(_delete, name)  # first, as a signal may come at any point
             _run(f"ip netns add {name}")
-            stack.callback(_run, f"ip netns delete {name}")
             _run(f"ip -n {name} link set lo up")
         yield names
+
+
+def _delete(name: str) -> None:
+    if Path("/run/netns", name).exists():
+        _run(f"ip netns delete {name}")
 
 
 def _wire(centre: str, port: str, name: str, address: str) -> None:
@@ -95,7 +97,7 @@ def _wire(centre: str, port: str, name: str, address: str) -> None:
 @contextmanager
 def switched(count: int) -> Iterator[dict[str, str]]:
     """Namespaces on one bridge. Gives each one's address, by name."""
-    with _namespaces(count + 1) as (switch, *names):
+    with namespaces(count + 1) as (switch, *names):
         hosts = {name: f"10.77.0.{number}" for number, name in enumerate(names, 1)}
         _run(f"ip -n {switch} link add hub up type bridge")
         for number, (name, address) in enumerate(hosts.items()):
@@ -107,7 +109,7 @@ def switched(count: int) -> Iterator[dict[str, str]]:
 @contextmanager
 def spokes(count: int) -> Iterator[tuple[str, dict[str, str]]]:
     """A centre, and namespaces that reach only it. Gives its name, and its address from each."""
-    with _namespaces(count + 1) as (centre, *names):
+    with namespaces(count + 1) as (centre, *names):
         for number, name in enumerate(names):
             _wire(centre, f"to{number}", name, f"10.77.{number}.2")
             _run(f"ip -n {centre} address add 10.77.{number}.1/24 dev to{number}")

@@ -73,16 +73,19 @@ def across(hosts: dict[str, str], workers: int, strategy: str, steps: int, pace:
     flags = ["--listen", where, "-n", own, "--min-workers", workers, "--servers", SERVERS]
     head = start_in(first, secret, [*flags, "--timeout", 120, "--max-restarts", 0, *job])
     assert head.stdout
-    said = ""
-    while "--join" not in said:
-        if not (line := head.stdout.readline()):
-            raise SystemExit(f"the head failed:\n{said}")
-        said += line
-    agents = [
-        start_in(name, secret, ["--join", where, "-n", each, *job])
-        for name, _ in others[: (workers - own) // each]
-    ]
-    return float(common.result_of(head, *agents)["rate"])
+    try:
+        said = ""
+        while "--join" not in said:
+            if not (line := head.stdout.readline()):
+                raise SystemExit(f"the head failed:\n{said}")
+            said += line
+        agents = [
+            start_in(name, secret, ["--join", where, "-n", each, *job])
+            for name, _ in others[: (workers - own) // each]
+        ]
+        return float(common.result_of(head, *agents)["rate"])
+    finally:
+        head.kill()  # and the agents end with it
 
 
 def namespaces(options: argparse.Namespace) -> None:
@@ -125,6 +128,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"there is no section {min(unknown)}")
+    common.unwind_on_signals()
     common.describe_machine()
     for name in options.sections or sections:
         sections[name](options)
