@@ -78,6 +78,12 @@ def test_a_requeued_job_resumes_by_itself(job, srun):
     assert statuses(tasks) == [0, 0], job.output
     job.assert_trained_as_plain(0, 1)
     assert job.events("resumed")[0]["steps"] >= 8
+    assert "warning" not in job.output
+
+
+def test_a_requeued_job_that_finds_no_checkpoint_says_so(job, srun):
+    assert statuses(srun(environment={"SLURM_RESTART_COUNT": "1"})) == [0, 0], job.output
+    assert job.output.count("TRAINING STARTS AGAIN FROM STEP 0: rank 0 has found no check") == 1
 
 
 def test_the_head_ends_when_all_tasks_are_killed(job, srun):

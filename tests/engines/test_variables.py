@@ -11,8 +11,8 @@ from engines.test_srun import variables as srun
 
 import paceline
 from paceline import engines
-from paceline.cli import run
-from paceline.engines import head, slurm, variables
+from paceline.cli import main, run
+from paceline.engines import head, slurm, torchrun, variables
 from paceline.engines.plan import plan_for
 from paceline.errors import RunFailed, UsageError
 
@@ -190,6 +190,50 @@ def test_the_head_gives_up_on_a_rank_that_never_comes(monkeypatch):
     monkeypatch.setattr(head, "time", SimpleNamespace(monotonic=lambda: later))
     with pytest.raises(RunFailed, match=r"^worker 2 did not reach paceline.join in 600 s"):
         watch.turn(desk)
+
+
+def test_the_head_waits_only_so_long_with_too_few_workers(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(head, "time", clock)
+    watch = head._Watch(plan(TORCHRUN | {"PACELINE_MIN_WORKERS": "3"}), os.getppid())
+
+    def turn(now, workers):
+        clock.monotonic = lambda: now
+        machines = [SimpleNamespace(offer=SimpleNamespace(address=r)) for r in range(workers)]
+        watch.turn(SimpleNamespace(machines=machines, wanted_workers=0))
+
+    for now, workers in [(0, 4), (1000, 3), (1599, 2), (1600, 3), (2199, 2)]:
+        turn(now, workers)
+    with pytest.raises(RunFailed, match="fewer than 3 workers for 600 s"):
+        turn(2201, 2)
+
+
+@pytest.mark.parametrize(
+    ("environment", "remark"),
+    [
+        (TORCHRUN, "one of 4 tasks of torchrun, and each launches a run of its own"),
+        (srun(1, 2), "one of 2 tasks of srun"),
+        (srun(0, 1), ""),
+        (SBATCH, ""),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, ""),
+    ],
+)
+def test_a_launcher_in_each_task_is_remarked_on(monkeypatch, capsys, environment, remark):
+    monkeypatch.setattr("paceline.launcher.local.launch", lambda job, view: 0)
+    monkeypatch.setattr("paceline.launcher.forked.run", lambda job, function: None)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    for start in (lambda: main(["run", script.__file__]), lambda: paceline.launch(train)):
+        assert not start()
+        said = capsys.readouterr().err
+        assert remark in said and bool(remark) == bool(said)
+
+
+def test_a_torchrun_knows_that_it_has_been_in_a_run_without_counting_a_restart(tmp_path):
+    environment = {"TORCHELASTIC_ERROR_FILE": f"{tmp_path}/attempt_0/0/error.json"}
+    assert [torchrun.returns(environment) for _ in range(2)] == [False, True]
+    assert not torchrun.returns({"TORCHELASTIC_ERROR_FILE": ""})
+    assert torchrun.returns({"TORCHELASTIC_RESTART_COUNT": "1"})
 
 
 def test_the_local_rank_chooses_the_gpu_once_cuda_starts(monkeypatch):

@@ -11,6 +11,7 @@ from types import TracebackType
 import msgspec
 import torch
 
+from paceline.engines import slurm, torchrun
 from paceline.engines.origin import Origin
 from paceline.engines.plan import Plan, plan_for
 from paceline.engines.task import Task
@@ -25,10 +26,36 @@ from paceline.transport.secret import read_secret
 _RETRY = 0.1  # seconds
 _FIRST_REMARK, _LATER_REMARKS = 10.0, 60.0
 _LAST_WORDS = 5.0  # for a head whose run has failed. If it stays longer, others train on
+_STALE = (
+    ". If rank 0 has moved, torchrun may have kept its old address. "
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 prevents that"
+)
 
 
 def take_place(task: Task, origin: Origin) -> Placement:
     plan = plan_for(task, origin, os.environ)
+    place = _enlist(task, plan, origin)
+    if not task.local_rank:
+        _warn_of_lost_work(task, plan, place)
+    return place
+
+
+def _warn_of_lost_work(task: Task, plan: Plan, place: Placement) -> None:
+    """On every node, since rank 0 may now be on one that knows nothing of the earlier attempt."""
+    again = (torchrun.returns if task.engine == "torchrun" else slurm.requeued)(os.environ)
+    if not again or place.life or place.checkpoint:
+        return
+    cause = "there is no PACELINE_OUT to keep checkpoints in"
+    if plan.job.out:
+        cause = (
+            f"rank 0 has found no checkpoint in {plan.job.out}. If it has moved to another node, "
+            "the earlier ones are still on the old one. Put PACELINE_OUT on a file system that all "
+            "nodes share, and set PACELINE_RESUME=1"
+        )
+    _say(f"warning: the job has been restarted, and TRAINING STARTS AGAIN FROM STEP 0: {cause}")
+
+
+def _enlist(task: Task, plan: Plan, origin: Origin) -> Placement:
     secret = read_secret(plan.widest)
     if task.cores and machine.thread_environment(1):
         torch.set_num_threads(min(task.cores, torch.get_num_threads()))
@@ -54,7 +81,9 @@ def take_place(task: Task, origin: Origin) -> Placement:
         if waited > remark_at:
             remark_at += _LATER_REMARKS
             awaited = "its head" if head else "rank 0 to reach paceline.join"
-            _say(f"worker {task.rank} is waiting for {awaited} ({trouble.partition('. ')[0]})")
+            cause = trouble.partition(". ")[0]
+            stale = task.engine == "torchrun" and task.host and not head
+            _say(f"worker {task.rank} is waiting for {awaited} ({cause}){_STALE if stale else ''}")
         time.sleep(_RETRY)
 
 

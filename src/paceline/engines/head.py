@@ -56,7 +56,10 @@ class _Watch:
         if self._absent or len(present) >= (least := self._plan.job.min_workers):
             self._enough = now
         elif now - self._enough > self._plan.patience:  # srun starts no task again
-            raise RunFailed(f"there have been fewer than {least} workers for too long")
+            raise RunFailed(
+                f"there have been fewer than {least} workers for {self._plan.patience:g} s, and "
+                "--min-workers asks for that many"
+            )
 
 
 def _turn_away(plan: Plan, secret: Secret, starter: int, farewell: Farewell) -> None:

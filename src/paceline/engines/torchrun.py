@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from paceline.engines.task import Task, number_in, port_for, text_in
@@ -36,6 +37,19 @@ def agent() -> str | None:
         return f"torchrun {boot}-{parent}-{_facts(int(parent))[19]}"
     except OSError:
         return None
+
+
+def returns(environment: Mapping[str, str]) -> bool:
+    """Whether this node's torchrun has had a process in a run before. From now on it has.
+
+    The mark lies in that torchrun's own folder for logs, above the folders of its attempts.
+    """
+    with suppress(OSError, IndexError):  # it keeps no logs
+        mark = Path(environment.get("TORCHELASTIC_ERROR_FILE", "")).parents[2] / "paceline-joined"
+        if mark.exists():
+            return True
+        mark.touch()
+    return environment.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
 def _facts(pid: int) -> list[str]:
