@@ -50,7 +50,9 @@ class Cluster:
     def add(self, name: str, cpus: int, gpus: int = 0) -> None:
         """It passes for a machine of its own. Ray counts GPUs that are not there, if told to."""
         self.nodes.add(name)
-        self._ask(name, {"num_cpus": cpus, "num_gpus": gpus, "env_vars": {"PACELINE_HOST": name}})
+        node = {"num_cpus": cpus, "num_gpus": gpus, "env_vars": {"PACELINE_HOST": name}}
+        # Or it would replace the shipped folder in which another node's processes run.
+        self._ask(name, node | {"runtime_env_dir_name": f"shipped-{name}"})
 
     def remove(self, name: str) -> None:
         """Without warning."""

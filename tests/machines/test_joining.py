@@ -35,6 +35,7 @@ def test_machines_join_and_die_in_the_middle_of_a_run(world, host, flags):
         status = world.start("viewer", f"status {run}")
         assert status.finish() == 0, status.err
         assert "samples/s" in status.out and "b: worker 1, worker 2" in status.out
+        assert "the head: worker 0" in status.out
 
     first.signal(signal.SIGKILL)
     assert first.finish() == -signal.SIGKILL

@@ -61,6 +61,7 @@ def test_a_joiner_is_told_what_is_wrong(world, refused, monkeypatch):
         ("run --join localhost:1 --strategy async train.py", "--strategy is for the head"),
         ("run --join localhost:1 --listen localhost:0 train.py", "--listen is for the head"),
         ("run --join localhost:1 -n 0 train.py", "no worker"),
+        ("status .", "holds no run"),
         ("status runs/a", "neither a run's folder nor HOST:PORT"),
     ],
 )

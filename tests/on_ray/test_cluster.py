@@ -112,12 +112,19 @@ def run(head, tmp_path):
 def test_a_node_is_lost_and_another_comes(run):
     run.cluster.add("a", cpus=2)
     run.cluster.add("b", cpus=2)
-    (run.project / "secret").write_text("of some other run of this user's")
+    (run.project / "secret").write_text("that the user has set")
     flags = f"--ray {run.cluster.address} -n 1:3 --strategy sync:via=server --replicas 2"
     run.start(flags, PACELINE_SECRET_FILE="secret")
     run.says("worker 1 has joined")
     run.goes_on()
     assert run.hosts("server") == run.hosts("worker") == ["a", "b"]
+    status = [sys.executable, "-m", "paceline", "status", run.out]
+    shown = subprocess.check_output(
+        run.cluster.on_the_head(status, run.project),
+        env=run.cluster.environment | {"PACELINE_SECRET_FILE": "secret"},
+        text=True,
+    )
+    assert "samples/s" in shown and "worker 1" in shown
 
     run.cluster.remove("b")
     run.until(lambda: run.events("lost") and run.events("server-lost"))
@@ -138,6 +145,28 @@ def test_a_node_is_lost_and_another_comes(run):
     assert (run.folder / "out").read_text().endswith("that was enough\n")
     assert "samples/s" in run.err
     until(lambda: not run.leftovers(), run.leftovers)
+
+
+def test_a_worker_gives_up_its_room_for_a_lost_server(run):
+    run.cluster.add("a", cpus=1)
+    run.cluster.add("b", cpus=1)
+    flags = "-n 1:2 --strategy sync:via=server --servers 2 --checkpoint-every 4steps"
+    run.start(f"--ray {run.cluster.address} {flags}")
+    run.says("waiting for Ray to start 1 worker")
+    run.cluster.add("c", cpus=2)
+    run.until(lambda: run.events("checkpoint") and len(run.facts("worker")) == 2)
+    run.goes_on()
+
+    run.cluster.remove("b")
+    run.says("no room for a server, so the actor of a worker on c gives up its own")
+    run.until(lambda: run.hosts("server").count("c"))
+    run.goes_on()
+    (run.folder / "enough").touch()
+    assert run.process.wait(PATIENCE) == 0, run.err
+    assert run.err.count("gives up its own") == 1 and run.events("resumed")
+    expected = train.plain(SEED, run.events("end")[-1]["steps"])
+    weights = load_file(run.out / "model.safetensors")
+    torch.testing.assert_close(weights, expected, rtol=1e-8, atol=1e-10)
 
 
 def test_it_waits_for_room_and_nothing_outlives_it(run):

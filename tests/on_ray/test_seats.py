@@ -68,3 +68,21 @@ def test_a_server_that_waits_holds_back_only_the_room_that_it_could_use():
     free["c"] = 1
     schedule(seats, free, chance)
     assert sorted(seat.node for seat in seats.servers) == ["a", "c"]
+
+
+@pytest.mark.parametrize(
+    ("shards", "replicas", "workers", "least", "victim"),
+    [
+        (2, 1, "aca", 2, 2),  # the newest
+        (2, 1, "aca", 3, None),  # the run would wait for a worker instead
+        (1, 2, "acca", 1, 2),  # not beside the other replica
+        (1, 2, "aaa", 1, None),
+        (1, 2, "caa", 1, None),  # the run goes on, and may have no other worker yet
+    ],
+)
+def test_whose_room_a_lost_server_gets(shards, replicas, workers, least, victim):
+    seats = Seats(len(workers), shards, replicas)
+    for seat, node in zip(seats.servers + seats.workers, "ab" + workers, strict=True):
+        seats.fill(seat, node)
+    seats.empty(lost := seats.servers[1])
+    assert seats.victim(lost, least) is (None if victim is None else seats.workers[victim])

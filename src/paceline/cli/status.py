@@ -2,9 +2,12 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from paceline.errors import RunFailed, UsageError
+from paceline.errors import ProtocolError, RunFailed, UsageError
+
+if TYPE_CHECKING:
+    from paceline.transport.call import Call
 
 
 def register(commands: Any) -> None:
@@ -12,7 +15,7 @@ def register(commands: Any) -> None:
         "status",
         help="show a running job",
         description="Show the progress, workers and machines of a run that was started with "
-        "--listen.",
+        "--listen, by torchrun or srun, or with --ray and a secret.",
         allow_abbrev=False,
     )
     parser.add_argument("run", metavar="RUN", help="its HOST:PORT, or its folder")
@@ -24,15 +27,10 @@ def execute(options: argparse.Namespace) -> int:
 
     from paceline.report.progress import Progress
     from paceline.report.terminal import panel
-    from paceline.transport.addresses import parse_endpoint
-    from paceline.transport.call import Call
     from paceline.transport.desk_messages import Glance, Look
-    from paceline.transport.handshake import FIRST_CONTACT
-    from paceline.transport.secret import read_secret
 
     where = _address_of(options.run)
-    endpoint = parse_endpoint(where)
-    with Call(endpoint, read_secret(endpoint[0]), FIRST_CONTACT) as call:
+    with _call(where) as call:
         try:
             glance = call.ask(Look())
         except OSError:
@@ -55,8 +53,24 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
+def _call(where: str) -> "Call":
+    from paceline.transport.addresses import parse_endpoint
+    from paceline.transport.call import Call
+    from paceline.transport.handshake import FIRST_CONTACT
+    from paceline.transport.secret import read_secret, secret_for_ray
+
+    endpoint = parse_endpoint(where)
+    try:
+        return Call(endpoint, read_secret(endpoint[0]), FIRST_CONTACT)
+    except ProtocolError:
+        if not (secret := secret_for_ray()):
+            raise
+    return Call(endpoint, secret, FIRST_CONTACT)
+
+
 def _address_of(run: str) -> str:
     from paceline.launcher.folder import ADDRESS
+    from paceline.report.events import SETTINGS
 
     if not (folder := Path(run).expanduser()).is_dir():
         if ":" not in run:
@@ -65,6 +79,8 @@ def _address_of(run: str) -> str:
     try:
         return (folder / ADDRESS).read_text(errors="replace").strip()
     except OSError:
+        if not (folder / SETTINGS).exists():
+            raise UsageError(f"{folder} holds no run. Name the folder of --out.") from None
         raise UsageError(
             f"no run in {folder} is listening: it has ended, or was started without --listen. "
             f"`paceline report {run}` shows what it has logged."

@@ -114,7 +114,8 @@ class Remotes:
                 self._release(machine)
         desk.wanted_workers = sum(process.address >= 0 for process in self._waiting)
         desk.wanted_servers = len(self._waiting) - desk.wanted_workers
-        desk.roll = {m.name: [p.name for p in self._running_on(m)] for m in desk.machines}
+        roll = {"the head": [p.name for p in self._processes.running if not p.remote]}
+        desk.roll = roll | {m.name: [p.name for p in self._running_on(m)] for m in desk.machines}
 
     def close(self) -> None:
         self._desk.transfers.entitled.clear()

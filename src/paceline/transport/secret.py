@@ -59,6 +59,13 @@ def read_secret(host: str) -> Secret:
     return Secret(key, _tls_file())
 
 
+def secret_for_ray() -> Secret | None:
+    """It passes through Ray in the clear, so it is not the user's own, but follows from that."""
+    if os.environ.get("PACELINE_SECRET") or os.environ.get("PACELINE_SECRET_FILE"):
+        return read_secret("localhost").derive(b"ray")
+    return None
+
+
 def _read(file: str) -> bytes:
     try:
         with open(os.path.expanduser(file), "rb") as stream:

@@ -1,5 +1,6 @@
 """Ray's driver. It keeps an actor requested for every seat, and they all end with it."""
 
+import math
 import select
 import signal
 import socket
@@ -29,6 +30,7 @@ from paceline.report.view import counted
 
 _TURN = 0.25  # seconds
 _FIRST_REMARK, _LATER_REMARKS = 8.0, 30.0
+_CROWDED = 5.0  # a server that Ray has not placed by then is given a worker's room
 _MOST_FAILURES = 3  # in a row, of a seat's actors
 _SETTLED = 60.0  # an actor that has lasted so long is not one of a row of failures
 
@@ -40,6 +42,7 @@ class _Tenant:
     actor: Any
     call: Any
     selector: str | None
+    crowded_at: float  # once only, since another of Ray's jobs may take the room
     host: str = ""
     arrived: float = 0.0
 
@@ -65,12 +68,13 @@ class _Driver:
                 for call in ray.wait(list(seats), num_returns=len(seats), timeout=0)[0]:
                     self._answered(seats[call])
                 self._remark_at = time.monotonic() + _FIRST_REMARK
+            self._make_room()
             if time.monotonic() >= self._remark_at:
                 self._remark_at = time.monotonic() + _LATER_REMARKS
                 self._say_what_is_missing()
 
     def _ask(self) -> None:
-        wanted = self._seats.wanted()
+        wanted, crowded_at = self._seats.wanted(), time.monotonic() + _CROWDED
         for seat, tenant in list(self._tenants.items()):
             if not seat.node and (seat not in wanted or wanted[seat] != tenant.selector):
                 self._evict(seat)
@@ -82,7 +86,18 @@ class _Driver:
                     label_selector={"ray.io/node-id": selector} if selector else None,
                     scheduling_strategy="SPREAD" if seat.server else "DEFAULT",
                 ).remote()
-                self._tenants[seat] = _Tenant(actor, actor.node.remote(), selector)
+                self._tenants[seat] = _Tenant(actor, actor.node.remote(), selector, crowded_at)
+
+    def _make_room(self) -> None:
+        for seat in self._seats.servers:
+            tenant = self._tenants.get(seat)
+            if seat.node or not tenant or time.monotonic() < tenant.crowded_at:
+                continue
+            if victim := self._seats.victim(seat, self._demand.least):
+                name = _name(victim, self._tenants[victim])
+                self._remark(f"Ray has found no room for a server, so {name} gives up its own")
+                self._evict(victim)
+                tenant.crowded_at = math.inf
 
     def _evict(self, seat: Seat) -> None:
         ray.kill(self._tenants.pop(seat).actor)

@@ -28,8 +28,8 @@ from paceline.launcher.ray.messages import (
     Remark,
 )
 from paceline.report.view import View
-from paceline.transport.addresses import own_host, parse_endpoint
-from paceline.transport.secret import new_secret
+from paceline.transport.addresses import format_endpoint, own_host, parse_endpoint
+from paceline.transport.secret import new_secret, secret_for_ray
 
 _REMARK_AFTER = 10.0  # seconds
 _LONGEST_START = 300.0  # with the upload of the working directory
@@ -45,7 +45,8 @@ def launch_on_ray(job: Job, demand: Demand, view: View) -> int:
         replicas=job.replicas,
         excludes=shipping.excludes(job),
     )
-    program, secret = shipping.shipped_program(job), new_secret()
+    program, known = shipping.shipped_program(job), secret_for_ray()
+    secret = known or new_secret()
     if importlib.util.find_spec("ray") is None:
         raise UsageError("--ray needs Ray. Install it with: pip install 'paceline[ray]'")
     with ExitStack() as stack:
@@ -61,6 +62,8 @@ def launch_on_ray(job: Job, demand: Demand, view: View) -> int:
 
         def invite(desk: Desk) -> None:
             driver.tell(Invitation(desk.endpoint, secret.key, secret.tls))
+            if known:
+                view.note(f"`paceline status {format_endpoint(desk.endpoint)}` shows this run")
 
         return launch(job, view, Hosting(secret, port=0, listening=invite, turn=driver.turn))
 

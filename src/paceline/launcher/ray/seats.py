@@ -51,6 +51,19 @@ class Seats:
             wanted |= dict.fromkeys(workers, f"in({barred})")
         return wanted
 
+    def victim(self, server: Seat, least: int) -> Seat | None:
+        """The newest worker whose room that server could use, if the run can do without one.
+
+        While a shard is sure to have a replica left, the oldest stays: no other may have joined.
+        """
+        placed = sorted((seat for seat in self.workers if seat.node), key=lambda seat: seat.since)
+        if len(placed) <= least:
+            return None
+        if sum(not seat.node for seat in self.servers) < self._replicas:
+            del placed[0]
+        barred = self._barred(server) if self._replicas > 1 else set()
+        return next((seat for seat in reversed(placed) if seat.node not in barred), None)
+
     def _barred(self, seat: Seat) -> set[str]:
         """The coordinator gives a node no shard twice if it has no more servers than shards.
 
