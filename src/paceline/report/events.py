@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -22,6 +22,7 @@ LARGEST_TEXT = 64 << 20
 
 Number = float | None  # one that is not finite is written as null
 Count = Annotated[int, Meta(ge=0, le=2**53)]
+Seconds = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 
 class Piece(Struct, gc=False, kw_only=True):
@@ -51,6 +52,7 @@ class Header(Event, tag="header"):
 class Start(Event, tag="start"):
     strategy: str | None = None
     exchange: str | None = None
+    parallel: str | None = None
     workers: int = 0
 
 
@@ -74,6 +76,21 @@ class Evaluation(Event, tag="evaluation"):
     metrics: dict[str, Number]
 
 
+class Action(NamedTuple):
+    kind: str
+    stage: Count
+    micro_batch: Count
+    start: Seconds
+    stop: Seconds
+
+
+class Stages(Event, tag="stages"):
+    worker: Count
+    steps: Count
+    seconds: Seconds
+    actions: tuple[tuple[Action, ...], ...]  # by process
+
+
 class Joined(Event, tag="joined"):
     worker: Count
 
@@ -92,7 +109,9 @@ class End(Event, tag="end"):
     reason: str | None = None
 
 
-Known = Header | Start | Pass | Update | Discarded | Evaluation | Joined | Lost | Resumed | End
+Known = (
+    Header | Start | Pass | Update | Discarded | Evaluation | Stages | Joined | Lost | Resumed | End
+)
 
 
 class _Kind(Struct):

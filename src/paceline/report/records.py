@@ -72,6 +72,7 @@ class RunRecord:
     settings: dict[str, Any]
     strategy: str | None  # as the run resolved it, even if the script chose it
     exchange: str | None
+    parallel: str | None
     finished: bool
     failure: str | None
     evaluations: dict[str, Curve]  # what `evaluate=` returned
@@ -80,6 +81,7 @@ class RunRecord:
     committed: Work
     discarded: Work
     changes: list[Change]
+    stages: list[e.Stages]  # a few steps of a split model
 
     @property
     def label(self) -> Label:
@@ -179,6 +181,7 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         settings=settings,
         strategy=start.strategy or settings.get("strategy"),
         exchange=start.exchange,
+        parallel=start.parallel,
         finished=bool(end and end.finished),
         failure=(end.reason or "no reason is given") if end and not end.finished else None,
         evaluations=_evaluations(kinds[e.Evaluation], updates, origin),
@@ -187,6 +190,7 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         committed=committed,
         discarded=_work(waste, np.full(len(waste), -1), _column(waste, "time") - origin, origin),
         changes=sorted(changes),
+        stages=kinds[e.Stages],
     )
 
 

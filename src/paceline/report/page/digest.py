@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.report.events import Stages
 from paceline.report.page.series import Series, bin_means, thin
 from paceline.report.records import Array, Curve, Label, RunRecord
 
@@ -35,6 +36,7 @@ class Digest:
     progress: Series  # samples committed so far
     sent: Series
     received: Series
+    stages: Stages | None  # the median step of those on record
 
     @property
     def status(self) -> str:
@@ -51,6 +53,8 @@ def digest(run: RunRecord) -> Digest:
     work, waste = run.committed, run.discarded
     staleness, counts = np.unique(work.staleness[np.isfinite(work.staleness)], return_counts=True)
     times = np.concatenate([work.time, waste.time])
+    steps = [step for step in run.stages if any(step.actions) and step.seconds > 1e-9]
+    steps.sort(key=lambda step: step.seconds)
     return Digest(
         path=run.path,
         settings=run.settings,
@@ -72,6 +76,7 @@ def digest(run: RunRecord) -> Digest:
         progress=_running_total(work.time, work.samples),
         sent=_running_total(times, np.concatenate([work.sent, waste.sent])),
         received=_running_total(times, np.concatenate([work.received, waste.received])),
+        stages=steps[(len(steps) - 1) // 2] if steps else None,
     )
 
 

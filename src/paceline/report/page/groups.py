@@ -84,6 +84,8 @@ def _read(folder: Path) -> _Reading:
 
 def _settings(run: RunRecord) -> dict[str, Any]:
     settings = {k: v for k, v in run.settings.items() if k not in _NOT_SETTINGS and v is not None}
+    if run.parallel:  # also if the script has chosen it
+        settings["parallel"] = run.parallel
     flags = _flags(settings.get("arguments", []))
     return settings | {
         "strategy": str(settings.get("strategy") or run.strategy or "the script's strategy"),
@@ -125,7 +127,7 @@ def _phrases(key: str, values: list[Any]) -> list[str]:
         kinds = list(dict.fromkeys(_canonical(value) for value in values if value))
         numbers = [value and kinds.index(_canonical(value)) + 1 for value in values]
         return [f"cluster {number}" if number and kinds[1:] else "" for number in numbers]
-    bare = key in ("label", "script", "module")
+    bare = key in ("label", "script", "module", "parallel")
     return ["" if value is None else str(value) if bare else f"{key}={value}" for value in values]
 
 

@@ -11,6 +11,7 @@ from paceline.report.page.groups import Group
 from paceline.report.page.lines import Line, legend, line_chart, named
 from paceline.report.page.markup import Content, Markup, figure, note, tag
 from paceline.report.page.series import BINS, Band, Series, band, thin
+from paceline.report.page.stages import stages_figure
 from paceline.report.page.tables import time_taken
 from paceline.report.page.targets import DEFAULT, Target, metric_names
 from paceline.report.page.timelines import timeline_figure
@@ -50,7 +51,12 @@ def race(groups: Sequence[Group], targets: Sequence[Target]) -> Content:
 
 
 def workers(groups: Sequence[Group]) -> Content:
-    figures = [timeline_figure(group, group.timeline) for group in groups if group.timeline]
+    figures = []
+    for group in groups:
+        if group.timeline:
+            figures.append(timeline_figure(group, group.timeline))
+        if step := next((run.stages for run in group.runs if run.stages), None):
+            figures.append(stages_figure(group, step))
     missing = "; ".join(group.name for group in groups if not group.timeline)
     return (
         note(
