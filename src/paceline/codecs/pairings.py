@@ -19,6 +19,13 @@ def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | N
         return "its line search needs true gradients. Leave out the codec."
     if isinstance(strategy, DCASGD) or strategy._probes:
         return "it corrects each gradient by its exact values. Use softsync or async."
+    if strategy._options().get("overlap") and not codec._dense:
+        reason = (
+            "its factors are checked against the final gradient, and chosen by all workers' rows"
+            if isinstance(codec, Factors)
+            else "only a final, finite gradient may change what the codec has saved up"
+        )
+        return f"{reason}. Leave out overlap=, or use fp16, bf16 or fixed."
     if codec._collective and exchange != "allreduce":
         return "that codec is an allreduce of its own. Use sync, with dense gradients."
     if codec._remembers and strategy._policy().max_staleness is not None:
@@ -28,11 +35,4 @@ def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | N
         )
     if codec._takes_momentum and strategy._deviates:
         return "it needs the momentum, which that codec keeps on the workers. Use top-k."
-    if strategy._options().get("overlap") and not codec._dense:
-        reason = (
-            "its factors are checked against the final gradient, and chosen by all workers' rows"
-            if isinstance(codec, Factors)
-            else "only a final, finite gradient may change what the codec has saved up"
-        )
-        return f"{reason}. Leave out overlap=, or use fp16, bf16 or fixed."
     return None
