@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from paceline.core.messages import Span
+from paceline.parallel.task import length
 from paceline.runtime.order import Order, splittable
 
 EXHAUSTED = object()
@@ -51,7 +52,7 @@ class LocalFeed:
 
     def load(self, piece: Span) -> tuple[Any, int]:
         batch = next(self._batches(self._rank()), EXHAUSTED)
-        return batch, _length(batch) or 1
+        return batch, length(batch) or 1
 
     def batches_in(self, span: Span) -> float:
         return 1.0
@@ -64,16 +65,6 @@ class LocalFeed:
 
     def close(self) -> None:
         self._batches.cache_clear()
-
-
-def _length(batch: Any) -> int | None:
-    """The first dimension of the first tensor or array in a batch."""
-    if shape := getattr(batch, "shape", None):
-        return int(shape[0])
-    if isinstance(batch, Mapping | list | tuple):
-        values = batch.values() if isinstance(batch, Mapping) else batch
-        return next(filter(None, map(_length, values)), None)
-    return None
 
 
 class DatasetFeed:

@@ -84,12 +84,12 @@ class Guards:
         if self._alone:
             return
         replica = self._kit.replica
-        if (addresses := [p.data_ptr() for p in replica.parameters]) != self._addresses:
-            for index, parameter in enumerate(replica.parameters):
-                if replica.committed[index].data_ptr() != addresses[index]:
-                    replica.committed[index] = parameter.data  # the optimizer has rebound it
+        if (addresses := self._present_addresses()) != self._addresses:
+            for index, address in zip(replica.present, addresses, strict=True):
+                if replica.committed[index].data_ptr() != address:  # the optimizer has rebound it
+                    replica.committed[index] = replica.parameters[index].data
             self._addresses = addresses
-            self._fingerprint = Fingerprint(replica.committed[: len(addresses)])
+            self._fingerprint = Fingerprint([replica.committed[i] for i in replica.present])
         self._weights = self._fingerprint.take()
 
     def forget_weights(self) -> None:
@@ -99,9 +99,10 @@ class Guards:
         if self._alone:
             return
         replica = self._kit.replica
-        if [parameter.data_ptr() for parameter in replica.parameters] != self._addresses:
+        if self._present_addresses() != self._addresses:
             # Other weights may have been swapped in and out, say to validate an average.
-            for parameter, data in zip(replica.parameters, replica.committed, strict=False):
+            for index in replica.present:
+                parameter, data = replica.parameters[index], replica.committed[index]
                 if parameter.data_ptr() != data.data_ptr():
                     parameter.data = data.copy_(parameter.data)
         if not self.shared and self._fingerprint.take() != self._weights:
@@ -115,6 +116,10 @@ class Guards:
                 "the script changed the optimizer's state in the middle of an epoch. Do that "
                 "between epochs."
             )
+
+    def _present_addresses(self) -> list[int]:
+        replica = self._kit.replica
+        return [replica.parameters[index].data_ptr() for index in replica.present]
 
     def _count_parameters(self) -> list[int]:
         return [len(group["params"]) for group in self._kit.optimizers.groups]

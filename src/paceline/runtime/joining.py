@@ -27,7 +27,9 @@ from paceline.exchange.shared import SharedExchange
 from paceline.exchange.virtual.exchange import VirtualExchange
 from paceline.exchange.virtual.gossip import VirtualGossip
 from paceline.exchange.virtual.world import World
-from paceline.runtime import capabilities, placement
+from paceline.runtime import capabilities, placement, splitting
+from paceline.exchange.split.gradients import GroupGradients
+from paceline.parallel.splits import Split, as_split
 from paceline.runtime.connecting import connect
 from paceline.runtime.continuity import Continuity
 from paceline.runtime.evaluation import Evaluate, Evaluator
@@ -57,6 +59,7 @@ def join(
     *,
     strategy: str | Strategy | None = None,
     compress: str | None = None,
+    parallel: str | None = None,
     batch_scheduler: Any = None,
     keep: Mapping[str, Any] | None = None,
     clip_norm: float | None = None,
@@ -67,7 +70,8 @@ def join(
     """Join the run of the launcher, torchrun or srun. Without any, be a run of one worker.
 
     All workers take the main worker's weights and optimizer state, and then get random streams of
-    their own. In a server process this call serves, and then raises `SystemExit(0)`.
+    their own. In a server, and in all but the first process of a split model, this call serves and
+    then raises `SystemExit(0)`.
 
     Args:
         model: the plain model, on its device.
@@ -76,6 +80,9 @@ def join(
             default is "sync". The launcher's `--strategy` wins over it.
         compress: a codec's spec, such as "top-k:ratio=0.01". The launcher's `--compress` wins over
             it. It has no effect without a launcher.
+        parallel: how to split the model among a group of processes, such as "pipeline:stages=2".
+            The loop must then use `run.backward`. The launcher's `--parallel` wins over it. It has
+            no effect without a launcher.
         batch_scheduler: one, or a list, stepped for every committed loader batch.
         keep: dicts, or objects with `state_dict()`, that every worker takes from the main one
             between epochs, so that a successor can carry on.
@@ -107,12 +114,17 @@ def join(
     codec = as_codec(place.compress or compress) if place else None
     if place and own_codec and codec != own_codec:
         remarks.append(f"--compress {place.compress} takes the place of the script's {own_codec}")
+    split = _split_of(parallel, place, remarks)
     chosen = chosen._resolved(_learning_rate(optimizers))
     options = chosen._options()
     clip_norm = None if clip_norm is None else float(clip_norm)
     loan, overlap = StateLoan(optimizers.members), options.get("overlap") is not False
-    kit = Kit(replica, optimizers, Gradients(replica), loan, clip_norm, overlap, chosen, codec)
+    gradients = GroupGradients(replica) if split else Gradients(replica)
+    kit = Kit(replica, optimizers, gradients, loan, clip_norm, overlap, chosen, codec)
     exchange: m.ExchangeName = "local"
+    if split and isinstance(place, Placement):
+        groups = place.workers // split.processes
+        remarks += splitting.require_splittable(kit, split, scaler is not None, groups)
     if place or chosen._needs_server:
         servers = place.servers if isinstance(place, Placement) else 1
         exchange = capabilities.choose_exchange(kit, servers, remarks)
@@ -126,8 +138,8 @@ def join(
     if codec:
         compile_for(codec)
     scale = scaler.state_dict() if scaler else None
-    coding = str(codec) if codec else None
-    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding)
+    coding, parallel = (str(each) if each else None for each in (codec, split))
+    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding, parallel)
     if place:
         place.joined = True
     if isinstance(place, Placement):
@@ -145,6 +157,19 @@ def join(
         for remark in remarks:
             worker.session.channel.send(m.Remark(remark))
     return Run(worker, place.model_file if place else None, isinstance(place, Simulation))
+
+
+def _split_of(
+    parallel: str | None, place: Placement | Simulation | None, remarks: list[str]
+) -> Split | None:
+    own = as_split(parallel)
+    if not isinstance(place, Placement):
+        remarks += [f"parallel={own} is not simulated: the model is whole"] if own and place else []
+        return None
+    split = as_split(place.parallel or parallel)
+    if own and split != own:
+        remarks.append(f"--parallel {place.parallel} takes the place of the script's {own}")
+    return split
 
 
 def _alone(kit: Kit, settings: m.Settings, scaler: Any) -> Worker:
@@ -186,17 +211,24 @@ def _launched(
 ) -> Worker:
     shared = settings.exchange == "shared"
     guards = Guards(kit, scaler, False, shared and not kit.strategy._steps_locally)
-    apart = kit.codec and place.address >= 0  # it shares no memory
+    process, traits, split = place, _traits(kit, settings, keep), as_split(settings.parallel)
+    if split:
+        group = splitting.Group(process, kit, split, traits)
+        place = group.place
+    elif place.address >= 0:
+        place.launcher.send(Announce(settings.exchange))
+    apart = (kit.codec or split) and place.address >= 0  # it shares no memory
     site = m.Site(str(place.address)) if apart else _site(kit.replica)
-    hello = m.Hello(place.address, _traits(kit, settings, keep), settings, site, life=place.life)
+    hello = m.Hello(place.address, traits, settings, site, life=place.life)
     if place.address < 0:
         serve(place, kit, hello)
         raise SystemExit(0)
     link, welcome = _connect(place, hello)
-    exchange, parts = _exchange(place, kit, settings, link), SharedParts(kit, keep)
+    exchange = group.exchange(link) if split else _exchange(place, kit, settings, link)
+    parts = SharedParts(kit, keep)
     session = Session(link, place.address, parts, lambda: place.launcher.send(Leading()))
-    place.is_main = lambda: session.is_main
-    place.finished = lambda: session.finished
+    process.is_main = lambda: session.is_main
+    process.finished = lambda: session.finished
     if not welcome.late:
         exchange.connect(welcome, fresh=False)
         session.join()
@@ -209,13 +241,13 @@ def _launched(
     if evaluate:
         worker.evaluator = Evaluator(evaluate, kit.replica.model, link)
     if place.cluster:
-        worker.pace = pacer = Pacer(place.cluster, place.seed, place.address, linked=not shared)
+        pacer = Pacer(place.cluster, place.seed, process.address, linked=not shared)
+        worker.pace = None if split else pacer  # each process of a group sleeps for itself
         worker.on_lease, worker.on_exit = pacer.begin, pacer.end
     return worker
 
 
 def _connect(place: Placement, hello: m.Hello) -> tuple[Link, m.Welcome]:
-    place.launcher.send(Announce(hello.settings.exchange))
     link = connect(place, hello)
     link.send(hello)
     link.keep_alive(heartbeat_period(place.timeout))
@@ -273,6 +305,7 @@ def _traits(kit: Kit, settings: m.Settings, keep: Mapping[str, Any]) -> dict[str
         "paceline's version": __version__,
         "strategy": f"{settings.strategy} {settings.options} through {settings.exchange}",
         "codec": str(settings.codec),
+        "parallel": str(settings.parallel),
         "clip_norm": str(settings.clip_norm),
         "scaler": str(settings.scaler),
         "keep": str(sorted(map(str, keep))),

@@ -7,6 +7,8 @@ import torch
 
 from paceline.core.messages import Plan
 from paceline.errors import UsageError
+from paceline.exchange.split.worker import SplitExchange
+from paceline.runtime.split_passes import SplitPass
 from paceline.runtime import order as orders
 from paceline.runtime.feed import DatasetFeed, Feed, LocalFeed, prefetch_depth
 from paceline.runtime.passes import Pass, Worker
@@ -189,7 +191,8 @@ class Loops:
             self.first_steps = self._worker.steps
         if self._last_epoch is None:
             self._epoch = next_epoch
-        self.current = this = Pass(self._worker, feed, weight)
+        kind = SplitPass if isinstance(self._worker.exchange, SplitExchange) else Pass
+        self.current = this = kind(self._worker, feed, weight)
         yield from this.pieces()
         self.settle()
         return this.cut

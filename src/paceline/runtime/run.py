@@ -17,6 +17,8 @@ from paceline.runtime.loops import Loops
 from paceline.runtime.notice import heed
 from paceline.runtime.passes import Worker
 from paceline.runtime.places import site_of
+from paceline.parallel.task import arguments
+from paceline.runtime.split_passes import SplitPass
 from paceline.state.saving import save_model
 
 _MOST_IDLE_CALLS = 100_000  # more than any loop over a range of epochs would make
@@ -142,8 +144,16 @@ class Run:
         )
 
     def backward(self, x: Any, y: Any, *, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
-        """Compute `loss_fn(model(x), y)` and its gradient, scaled if there is a scaler."""
-        loss = loss_fn(self._worker.kit.replica.model(x), y)
+        """Compute `loss_fn(model(x), y)` and its gradient, scaled if there is a scaler.
+
+        A dict that has the name of forward's first argument is passed as keywords. Under
+        `parallel=`, x and y must have the piece's samples along their first dimension.
+        """
+        if isinstance(self._loops.current, SplitPass):
+            return self._loops.current.backward(x, y, loss_fn)
+        model = self._worker.kit.replica.model
+        args, kwargs = arguments(model, x)
+        loss = loss_fn(model(*args, **kwargs), y)
         scaler = self._worker.scaler
         (scaler.scale(loss) if scaler else loss).backward()
         return loss.detach()

@@ -94,7 +94,7 @@ class Gradients:
             parameter.grad = None
 
     def finite(self) -> bool:
-        return _finite([g for index, g in self.held.items() if index not in self._finite])
+        return all_finite([g for index, g in self.held.items() if index not in self._finite])
 
     def stage(self, buffers: Mapping[int, Tensor], zero_the_rest: bool) -> None:
         """Put everything dense that is held, and these buffers, in its home."""
@@ -134,7 +134,7 @@ class Gradients:
             then, now = values[4 * number : 4 * number + 2], values[4 * number + 2 : 4 * number + 4]
             gradient = self._parameters[index].grad
             if not math.isfinite(then[0]):
-                self.amended |= gradient is None or _finite([gradient])
+                self.amended |= gradient is None or all_finite([gradient])
             elif gradient is announced and (version, then) == (announced._version, now):
                 self._finite.add(index)
             else:
@@ -151,7 +151,7 @@ def _signature(gradient: Tensor) -> list[Tensor]:
     return [size, flat[:: len(flat) // 64 + 1].sum().real]
 
 
-def _finite(gradients: Iterable[Tensor]) -> bool:
+def all_finite(gradients: Iterable[Tensor]) -> bool:
     values = [g._values() if g.is_sparse else g for g in gradients]
     # A sum or a norm is finite only if all its terms are, and is the cheapest way to read them.
     if devices.dense_on_gpu(values):

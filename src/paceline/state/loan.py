@@ -28,6 +28,10 @@ class StateLoan:
         for optimizer, stand_in in zip(self._optimizers, self._stand_ins, strict=True):
             optimizer.state = stand_in  # type: ignore[assignment]
 
+    def lent_to(self, fetch: Callable[[], None]) -> bool:
+        """Whether the state is still only where that would fetch it from."""
+        return self._fetch == fetch and self._untouched()
+
     def watch(self) -> None:
         """The state is here. Notice if the script changes it."""
         states = [optimizer.state for optimizer in self._optimizers]

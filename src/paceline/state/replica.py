@@ -54,6 +54,7 @@ class Replica:
         )
         self.buffers = range(len(self.parameters), len(self.layout.entries))
         self.committed: list[Tensor] = []
+        self.present = dict.fromkeys(range(len(self.parameters)))  # whose memory is here
         self.mirrored: set[int] = set()
         self._home: Block | None = None
 
@@ -81,6 +82,16 @@ class Replica:
         """A pass begins, from the tensors as they are."""
         self.committed = [parameter.data for parameter in self.parameters]
         self.committed += [self.live(index).clone() for index in self.buffers]
+
+    def forget(self, index: int) -> None:
+        """Another process holds that parameter."""
+        self.present.pop(index, None)
+        if self.committed:
+            self.committed[index] = torch.empty(0, device="cpu")
+
+    def recall(self, index: int) -> None:
+        self.present[index] = None
+        self.committed[index] = self.parameters[index].data
 
     def conform(self) -> None:
         """Make sure that every tensor still fits the layout."""

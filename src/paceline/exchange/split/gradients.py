@@ -1,0 +1,60 @@
+"""What a pass takes for its gradients when they are spread over a group."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.state.gradients import Gradients
+from paceline.state.replica import Replica
+
+_ELSEWHERE = torch.empty(0, device="cpu")
+
+
+class GroupGradients(Gradients):
+    """It knows only which there are, and has the group do the rest through `note`."""
+
+    note: Callable[..., Any]
+
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica)
+        self._replica = replica
+        self._piece: set[int] | None = None
+        self._piece_finite = self._held_finite = True
+
+    def produced(self, touched: set[int], finite: bool) -> None:
+        self._piece = touched | (self._piece or set())
+        self._piece_finite &= finite
+
+    def reset(self) -> None:
+        if self.unit:
+            self.note("reset")
+        super().reset()
+        self._held_finite = True
+
+    def absorb(self, unit: float) -> None:
+        if self._piece is None or any(p.grad is not None for p in self._present()):
+            raise UsageError(
+                "under parallel= the gradient must come from run.backward alone. Write "
+                "run.step(run.backward(x, y, loss_fn=...)), in place of loss.backward()."
+            )
+        self.note("absorb", unit)
+        self.unit = self.unit or unit
+        self.held.update(dict.fromkeys(self._piece, _ELSEWHERE))
+        self._held_finite &= self._piece_finite
+        self._piece, self._piece_finite = None, True
+
+    def discard(self) -> None:
+        if self._piece is not None:
+            self.note("discard")
+        self._piece, self._piece_finite = None, True
+        for parameter in self._present():
+            parameter.grad = None
+
+    def finite(self) -> bool:
+        return self._held_finite
+
+    def _present(self) -> list[Tensor]:
+        return [self._parameters[index] for index in self._replica.present]

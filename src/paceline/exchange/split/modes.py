@@ -1,0 +1,158 @@
+"""Keeps every process's modules as the script has set the lead's: all but the parameters' values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.parallel.base import Seat
+from paceline.state import tree
+from paceline.state.devices import differing
+from paceline.state.optimizers import Optimizers, Options
+from paceline.state.replica import Replica
+
+_PLAIN = frozenset([type(None), bool, int, float, str, tuple])
+
+News = dict[str, Any]
+
+
+class Modes:
+    """The lead's `news` is what has changed. Every process must `learn` it, the lead too."""
+
+    def __init__(self, seat: Seat, replica: Replica, optimizers: Optimizers) -> None:
+        self._seat = seat
+        self._replica = replica
+        self._optimizers = optimizers
+        self._modules = list(replica.model.modules())
+        self._parameters = [*replica.parameters, *replica.fixed.values()]
+        self._structure = self._outline()
+        self._attributes: list[dict[str, Any]] = [{} for _ in self._modules]
+        self._trainable: list[bool] = []
+        self._options: Options = []
+        self._caches: dict[tuple[int, str], tuple[Tensor, int]] = {}
+        self._known: list[Tensor] = []  # the buffers, as all processes had them before the last run
+        self._unsettled = set(range(len(replica.buffers)))  # that some have changed since
+
+    def settings(self) -> News:
+        options = self._optimizers.options()
+        if options == self._options:
+            return {}
+        self._options = options
+        return {"settings": self._optimizers.settings()}
+
+    def news(self) -> News:
+        if self._outline() != self._structure:
+            raise UsageError(
+                "a module or a hook was added to the model after join, or replaced, where the other "
+                "processes of parallel= would not see it. Give the model its final form before."
+            )
+        device = self._seat.device.type
+        news = self.settings()
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        if autocast != self._seat.autocast_type:
+            news["autocast"] = autocast
+        if (trainable := [p.requires_grad for p in self._parameters]) != self._trainable:
+            news["trainable"] = trainable
+        found = {"attributes": self._new_attributes(), "caches": self._new_caches()}
+        live = self._buffers()
+        self._unsettled.update(self._changed(live))
+        found["buffers"] = {number: live[number].clone() for number in sorted(self._unsettled)}
+        self._unsettled.clear()
+        return news | {key: value for key, value in found.items() if value}
+
+    def learn(self, news: News, leads: bool) -> None:
+        seat = self._seat
+        seat.autocast_type = news.get("autocast", seat.autocast_type)
+        self._trainable = news.get("trainable", self._trainable)
+        for number, changes in news.get("attributes", {}).items():
+            self._attributes[number].update(changes)
+        if news.keys() & {"autocast", "trainable", "attributes"}:
+            seat.mode = tree.digest([seat.autocast_type, self._trainable, self._attributes])
+        buffers = {n: value.to(self._device(n)) for n, value in news.get("buffers", {}).items()}
+        if not leads:
+            self._imitate(news, buffers)
+        self._known = [buffers[n] if n in buffers else self._known[n] for n in self._numbers()]
+
+    def changed_buffers(self) -> dict[int, Tensor]:
+        """By this process, in the last run."""
+        live = self._buffers()
+        return {number: live[number].clone() for number in self._changed(live)}
+
+    def merge_buffers(self, changes: list[dict[int, Tensor]]) -> None:
+        """Give the lead each buffer's mean over the processes that have changed it."""
+        for number in {number for each in changes for number in each}:
+            values = [each[number].to(self._device(number)) for each in changes if number in each]
+            averaged = values[1:] and (values[0].is_floating_point() or values[0].is_complex())
+            self._set_buffer(number, torch.stack(values).mean(0) if averaged else values[0])
+            self._unsettled.add(number)
+
+    def _imitate(self, news: News, buffers: dict[int, Tensor]) -> None:
+        if "settings" in news:
+            self._optimizers.set_options(news["settings"])
+        for parameter, trainable in zip(self._parameters, news.get("trainable", ()), strict=False):
+            parameter.requires_grad_(trainable)
+        for number, changes in news.get("attributes", {}).items():
+            vars(self._modules[number]).update(changes)
+        for (number, key), value in news.get("caches", {}).items():
+            self._modules[number].register_buffer(key, value.to(self._seat.device), False)
+        for number, value in buffers.items():
+            self._set_buffer(number, value)
+
+    def _new_attributes(self) -> dict[int, dict[str, Any]]:
+        found = {}
+        for number, (module, known) in enumerate(zip(self._modules, self._attributes, strict=True)):
+            changes = {
+                key: value
+                for key, value in vars(module).items()
+                if type(value) in _PLAIN and known.get(key, ...) is not value
+            }
+            for key, value in list(changes.items()):
+                if type(value) is tuple and not _flat(value):
+                    del changes[key]
+                elif known.get(key, ...) == value:
+                    known[key] = changes.pop(key)
+            if changes:
+                found[number] = changes
+        return found
+
+    def _new_caches(self) -> dict[tuple[int, str], Tensor]:
+        """The buffers that are not persistent, if they have been rebound or written to."""
+        found = {}
+        for number, module in enumerate(self._modules):
+            for key in module._non_persistent_buffers_set:
+                if (value := module._buffers.get(key)) is not None:
+                    version = 0 if value.is_inference() else value._version
+                    old, old_version = self._caches.get((number, key), (None, 0))
+                    if old is not value or old_version != version:
+                        self._caches[number, key] = value, version
+                        found[number, key] = value.clone()
+        return found
+
+    def _outline(self) -> list[object]:
+        return [
+            (*m._modules.values(), *m._forward_pre_hooks, *m._forward_hooks, *m._backward_hooks)
+            for m in self._modules
+        ]
+
+    def _numbers(self) -> range:
+        return range(len(self._replica.buffers))
+
+    def _buffers(self) -> list[Tensor]:
+        return [self._replica.live(index) for index in self._replica.buffers]
+
+    def _device(self, number: int) -> torch.device:
+        return self._replica.live(self._replica.buffers[number]).device
+
+    def _changed(self, live: list[Tensor]) -> list[int]:
+        changed = differing(live, self._known) if self._known else []
+        return [number for number, differs in enumerate(changed) if differs]
+
+    def _set_buffer(self, number: int, value: Tensor) -> None:
+        index = self._replica.buffers[number]
+        self._replica.require_fit(index)
+        self._replica.live(index).copy_(value)
+
+
+def _flat(values: tuple[Any, ...]) -> bool:
+    return all(type(v) in _PLAIN and (type(v) is not tuple or _flat(v)) for v in values)

@@ -1,0 +1,212 @@
+"""The exchange of a worker that is a group. To the coordinator it is a host in an allreduce."""
+
+import select
+from time import perf_counter
+
+import msgspec
+import torch
+
+from paceline.core.messages import Contribution, Grant
+from paceline.core.rounds import (
+    Apply,
+    Handover,
+    Offer,
+    Proposal,
+    Publish,
+    Reduce,
+    Regroup,
+    Roster,
+    Stages,
+)
+from paceline.exchange.base import Exchange, Kit
+from paceline.exchange.split.gradients import GroupGradients
+from paceline.exchange.split.lead import Lead
+from paceline.parallel.base import LEAD, Arrangement
+from paceline.parallel.task import Call
+from paceline.state.layout import bytes_of, from_bytes
+from paceline.transport.link import Link
+
+_TIMELINE_GAP = 30.0  # seconds
+_FIRST_TIMELINE = 3  # the first runs are cold
+
+
+class SplitExchange(Exchange):
+    """The model stays whole until there is a batch to arrange it by."""
+
+    def __init__(self, kit: Kit, link: Link, rank: int, lead: Lead) -> None:
+        super().__init__(kit)
+        assert isinstance(kit.gradients, GroupGradients)
+        self.lead = lead
+        self._gradients = kit.gradients
+        self._gradients.note = lead.note
+        self._member = lead.member
+        self._link = link
+        self._rank = rank
+        self._arranged = False
+        self._whole = True  # the script's model has all its weights
+        self._mirrored: set[torch.Tensor] = set()
+        self._regroup: Regroup | None = None
+        self._weight = 0.0  # behind the held gradient
+        self._buffers: list[int] = []  # that go with it
+        self._runs = 0
+        self._timeline_at = 0.0
+
+    def open(self) -> None:
+        """The script, or a meeting, may have changed anything."""
+        if self._arranged:
+            self._hand_out()
+        else:
+            self._kit.loan.end()
+
+    def backward(self, call: Call, steps: int) -> None:
+        member, lead = self._member, self.lead
+        member.task, call.autocast = call, member.seat.autocast
+        try:
+            if not self._arranged:
+                self._propose(lead.order("arrange", member.modes.news(), _seed()))
+            self._shed()
+            call.mirrored = self._mirrored
+            self._runs, start = self._runs + 1, perf_counter()
+            timed = self._runs >= _FIRST_TIMELINE and start >= self._timeline_at
+            lead.order("run", member.modes.news(), _seed(), timed)
+        finally:
+            member.task = None
+        reports = lead.reports()
+        member.modes.merge_buffers([report["buffers"] for report in reports])
+        touched = {index for report in reports for index in report["touched"]}
+        self._gradients.produced(touched, all(report["finite"] for report in reports))
+        if member.runner.steps:
+            self._kit.loan.lend(self._fetch_state)
+        if timed:
+            self._timeline_at = start + _TIMELINE_GAP
+            actions = [report["actions"] for report in reports]
+            self._link.send(Stages(steps, perf_counter() - start, actions))
+
+    def count_bytes(self, contribution: Contribution) -> None:
+        if self._regroup and len(self._regroup.hosts) > 1:
+            super().count_bytes(contribution)
+            contribution.received = contribution.sent
+
+    def submit(self, contribution: Contribution) -> None:
+        entries, buffers = self._kit.replica.layout.entries, self._touched_buffers(contribution)
+        exact = {
+            index: bytes(bytes_of(value.cpu().contiguous()))
+            for index, value in buffers.items()
+            if not entries[index].averaged
+        }
+        if contribution.samples:
+            self._weight += contribution.weight
+            self._buffers = [index for index in buffers if index not in exact]
+        self._link.send(Handover(contribution, exact, False))
+
+    def next_grant(self) -> Grant:
+        order = self.lead.order
+        while not isinstance(message := self._link.receive(), Grant):
+            match message:
+                case Apply():
+                    self._apply(message)
+                case Reduce(attempt, workers, indices, divisor):
+                    weight = self._weight if self._rank in workers else 0.0
+                    order("reduce", attempt, indices, divisor, weight, self._buffers)
+                case Proposal() if not self._arranged:
+                    self._adopt(message.arrangement)
+                case Regroup():
+                    self._regroup = message
+                    self._link.send(Offer(message.generation, None, flat=True, lasting=True))
+                case Roster() if regroup := self._regroup:
+                    workers = [host[0] for host in regroup.hosts]
+                    order("regroup", regroup.generation, workers, regroup.reconnect)
+                case Publish():
+                    order("deliver", message.key, message.value)
+        if not message.append:
+            self._forget()
+        if message.pause:
+            self.fetch_committed()
+        return message
+
+    def fetch_committed(self) -> None:
+        """The model then stays whole until the group next computes."""
+        if not self._whole:
+            self.lead.order("gather_weights")
+            self._whole = True
+
+    @property
+    def stays_open(self) -> bool:
+        return True
+
+    def carry_on(self) -> None:
+        if self._arranged:
+            self._kit.loan.lend(self._fetch_state)
+        else:
+            self._kit.loan.end()
+
+    def close(self) -> None:
+        self.fetch_committed()
+        if not self._arranged:
+            self._kit.loan.watch()
+
+    def leave(self) -> None:
+        self.lead.close()
+
+    def _propose(self, arrangement: Arrangement) -> None:
+        link = self._link
+        link.send(Proposal(msgspec.msgpack.encode(arrangement), arrangement.summary))
+        while not (chosen := [each for each in link.inbox if isinstance(each, Proposal)]):
+            select.select([link.fd], [], [])
+            link.pump()
+        self._adopt(chosen[0].arrangement)
+
+    def _adopt(self, arrangement: bytes) -> None:
+        self.lead.order("adopt", arrangement)
+        self._arranged, share = True, self._member.share
+        self._mirrored = {
+            share.tensors[name]
+            for name, holding in share.holdings.items()
+            if holding.mirrored and holding.members[0] == LEAD and holding.members[1:]
+        }
+        self._hand_out()
+
+    def _hand_out(self) -> None:
+        loan = self._kit.loan
+        self.lead.order("scatter_weights")
+        if not loan.lent_to(self._fetch_state):
+            loan.end()
+            self.lead.order("scatter_state")
+            loan.lend(self._fetch_state)
+
+    def _fetch_state(self) -> None:
+        self.lead.order("gather_state")
+
+    def _shed(self) -> None:
+        if self._whole:
+            self._whole = False
+            self._member.share.shed()
+
+    def _apply(self, update: Apply) -> None:
+        kit, reduced = self._kit, update.divisor is not None
+        weight = sum([term.weight for term in update.terms]) or 1.0
+        for index in filter(kit.replica.buffers.__contains__, update.touched):
+            committed = kit.replica.committed[index]
+            if index in update.exact:
+                committed.copy_(from_bytes(update.exact[index], committed.dtype, committed.shape))
+            elif update.divisor is None:
+                committed.copy_(kit.replica.live(index))
+            else:
+                total = self._member.lane.totals[kit.replica.layout.entries[index].name]
+                committed.copy_(total).mul_(update.divisor / update.partial.get(index, weight))
+            self.updated_buffers.add(index)
+        if self._arranged and not self._member.runner.steps:
+            factor = update.terms[0].factor if update.divisor is None else update.divisor / weight
+            self._shed()
+            self.lead.order("step", self._member.modes.settings(), update.touched, factor, reduced)
+            kit.loan.lend(self._fetch_state)  # a copy that the script has fetched is now old
+        self._forget()
+        kit.optimizers.schedule(kit.optimizers.steps + update.batches)
+
+    def _forget(self) -> None:
+        self._gradients.reset()
+        self._weight, self._buffers = 0.0, []
+
+
+def _seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
