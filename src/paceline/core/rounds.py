@@ -114,6 +114,13 @@ class Applied(Message):
     """A worker that steps shared weights by itself has finished a step."""
 
 
+class Proposal(Message):
+    """How to split the model. The coordinator sends the first that it gets to all workers."""
+
+    arrangement: bytes
+    summary: str
+
+
 class Stages(Message):
     """What the processes of a split worker did in one `run.backward`, for the report."""
 

@@ -24,12 +24,12 @@ from paceline.exchange.gossip.worker import GossipExchange
 from paceline.exchange.local import LocalExchange
 from paceline.exchange.server.client import ServerExchange
 from paceline.exchange.shared import SharedExchange
+from paceline.exchange.split.gradients import GroupGradients
 from paceline.exchange.virtual.exchange import VirtualExchange
 from paceline.exchange.virtual.gossip import VirtualGossip
 from paceline.exchange.virtual.world import World
-from paceline.runtime import capabilities, placement, splitting
-from paceline.exchange.split.gradients import GroupGradients
 from paceline.parallel.splits import Split, as_split
+from paceline.runtime import capabilities, placement, splitting
 from paceline.runtime.connecting import connect
 from paceline.runtime.continuity import Continuity
 from paceline.runtime.evaluation import Evaluate, Evaluator

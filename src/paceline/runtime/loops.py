@@ -8,11 +8,11 @@ import torch
 from paceline.core.messages import Plan
 from paceline.errors import UsageError
 from paceline.exchange.split.worker import SplitExchange
-from paceline.runtime.split_passes import SplitPass
 from paceline.runtime import order as orders
 from paceline.runtime.feed import DatasetFeed, Feed, LocalFeed, prefetch_depth
 from paceline.runtime.passes import Pass, Worker
 from paceline.runtime.places import Place, Places, Site
+from paceline.runtime.split_passes import SplitPass
 
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
 

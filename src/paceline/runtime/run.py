@@ -12,12 +12,12 @@ from torch import Tensor
 
 from paceline.core.messages import Left, Raised, Remark
 from paceline.errors import RunFailed, UsageError
+from paceline.parallel.task import arguments
 from paceline.runtime import order as orders
 from paceline.runtime.loops import Loops
 from paceline.runtime.notice import heed
 from paceline.runtime.passes import Worker
 from paceline.runtime.places import site_of
-from paceline.parallel.task import arguments
 from paceline.runtime.split_passes import SplitPass
 from paceline.state.saving import save_model
 

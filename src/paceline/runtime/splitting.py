@@ -11,7 +11,6 @@ from paceline.core.messages import Message
 from paceline.core.policies import Sync
 from paceline.errors import UsageError
 from paceline.exchange.base import Exchange, Kit
-from paceline.runtime.grouping import gather
 from paceline.exchange.split.follower import follow
 from paceline.exchange.split.lane import Lane
 from paceline.exchange.split.lead import Lead
@@ -21,6 +20,7 @@ from paceline.exchange.split.worker import SplitExchange
 from paceline.parallel.base import LEAD, Seat
 from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import Pipeline, Split
+from paceline.runtime.grouping import gather
 from paceline.runtime.pacing import Pacer
 from paceline.runtime.placement import Placement
 from paceline.transport.link import Link
@@ -107,7 +107,9 @@ class Group:
 
     def _member(self, tell: Callable[[Message], None], interface: str) -> Member:
         place, algorithm = self.place, self._kit.strategy._options().get("algorithm")
-        lane = Lane(place.address, self._seat.mail.position, interface, algorithm, place.timeout, tell)
+        lane = Lane(
+            place.address, self._seat.mail.position, interface, algorithm, place.timeout, tell
+        )
         return Member(self._kit, self._seat, self._runner, lane)
 
 

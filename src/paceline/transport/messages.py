@@ -139,6 +139,13 @@ class Enter(Message):
     life: int
 
 
+class Entry(Message):
+    """Of the store through which the processes of a group connect. Their lead passes it on."""
+
+    key: str
+    value: bytes
+
+
 class Leading(Message):
     """This worker is now the main one."""
 

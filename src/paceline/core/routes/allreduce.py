@@ -16,6 +16,7 @@ from paceline.core.rounds import (
     Formed,
     Handover,
     Offer,
+    Proposal,
     Publish,
     Reduce,
     Reduced,
@@ -56,6 +57,7 @@ class AllreduceRoute(Route):
         self._traffic: dict[int, tuple[int, int]] = {}  # of the newest attempt, by worker
         self._expected: set[int] = set()  # tensors that this pass has touched
         self._weight = 1.0  # of the last update
+        self._proposal: Proposal | None = None
 
     @property
     def blocked_by(self) -> list[int]:
@@ -83,6 +85,10 @@ class AllreduceRoute(Route):
                 if message.amended:
                     self._stop_overlap(sender)
                 return message.contribution
+            case Proposal() if not self._proposal:
+                self._proposal = message
+                self._out.remark(message.summary)
+                self._broadcast(message)
             case Offer() | Publish() | Formed() | Reduced() if (
                 message.generation != self._generation or not self._in_pass
             ):
@@ -192,6 +198,8 @@ class AllreduceRoute(Route):
         self._unformed = set(self._team.live)
         self._reduce = None
         self._unreduced.clear()
+        if self._proposal:  # for a joiner
+            self._broadcast(self._proposal)
         self._broadcast(Regroup(self._generation, hosts, self._nccl, reconnect))
 
     def _offered(self, worker: int, offer: Offer) -> None:

@@ -32,5 +32,5 @@ def route_for(
     sites = {worker: hellos[worker].site for worker in team.live}
     if settings.exchange == "shared":
         return SharedRoute(team, out, sites, strategy)
-    overlap = settings.options["overlap"] is not False
+    overlap = settings.options["overlap"] is not False and not settings.parallel
     return AllreduceRoute(team, out, sites, overlap, coded=settings.codec is not None)

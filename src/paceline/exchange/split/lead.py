@@ -105,5 +105,3 @@ class Lead:
             self._ties.ended.wait(_CAUSE_WAIT)
             return self.mail.failure or error
         return error
-
-

@@ -118,7 +118,9 @@ class Member:
         self.sums.reset()
         waited = 0.0
         if (limit := self._kit.clip_norm) is not None:
-            mine = total_squared_norm([g for name, g in gradients.items() if share.speaks_for(name)])
+            mine = total_squared_norm(
+                [g for name, g in gradients.items() if share.speaks_for(name)]
+            )
             asked = perf_counter()
             factor *= clip_factor(self._total(mine) * factor**2, limit)
             waited = perf_counter() - asked

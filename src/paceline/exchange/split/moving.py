@@ -18,7 +18,10 @@ def scatter_weights(share: Share, mail: Mail) -> None:
     for name, holding in share.holdings.items():
         for member in holding.members if mail.position == LEAD else ():
             mail.post(member, "weights", share.part(name, share.wholes[name], member))
-        if name in share.tensors and (value := mail.take(LEAD, "weights")) is not share.tensors[name]:
+        if (
+            name in share.tensors
+            and (value := mail.take(LEAD, "weights")) is not share.tensors[name]
+        ):
             share.tensors[name].copy_(value)
     mail.drain()
 

@@ -42,7 +42,9 @@ class Share:
                 self.tensors[name] = whole
         self._replica = replica
         self._optimizers = optimizers
-        self._elsewhere = [n for n, whole in self.wholes.items() if self.tensors.get(n) is not whole]
+        self._elsewhere = [
+            n for n, whole in self.wholes.items() if self.tensors.get(n) is not whole
+        ]
         self._strides = {
             name: torch.empty_like(self.wholes[name], device="meta").stride()
             for name in self._elsewhere

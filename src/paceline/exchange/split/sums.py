@@ -56,7 +56,9 @@ def collect(share: Share, mail: Mail) -> Named:
     return gradients
 
 
-def _sum(gradients: Named, summers: Mapping[str, tuple[int, ...]], share: Share, mail: Mail) -> None:
+def _sum(
+    gradients: Named, summers: Mapping[str, tuple[int, ...]], share: Share, mail: Mail
+) -> None:
     me, holders = mail.position, {name: share.holdings[name].members for name in summers}
     group = sorted({member for members in holders.values() for member in members})
     for member in group:
