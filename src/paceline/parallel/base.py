@@ -59,8 +59,9 @@ class Task(Protocol):
 class Shares(Protocol):
     """The parameters that this process holds."""
 
-    tensors: Mapping[str, nn.Parameter]
-    """By name: the model's own parameter if it is held whole, and otherwise a shard of it."""
+    @property
+    def tensors(self) -> Mapping[str, nn.Parameter]:
+        """By name: the model's own parameter if it is held whole, and otherwise a shard of it."""
 
     def settings(self) -> Any:
         """A snapshot of the optimizers' present settings."""

@@ -27,7 +27,7 @@ class SplitPass(Pass):
         worker = self._worker
         if self._piece is None or self.left:
             raise UsageError(
-                "under parallel=, run.backward belongs in the loop over run.batches, before run.step."
+                "under parallel=, run.backward belongs in a loop over run.batches, before run.step."
             )
         scale = worker.scaler.scale if worker.scaler else None
         call = Call(worker.kit.replica.model, x, y, loss_fn, self._batch, self._weigh, scale)

@@ -61,7 +61,7 @@ class Lead:
 
     def tell(self, message: Message) -> None:
         """From any process's lane. The group has done a thing once all of its processes have."""
-        key = None
+        key: tuple[int, int | None] | None = None
         match message:
             case Formed(network_failure=None):
                 key = message.generation, None

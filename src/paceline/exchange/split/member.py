@@ -88,7 +88,7 @@ class Member:
     def reduce(
         self, attempt: int, indices: list[int], divisor: float, weight: float, buffers: list[int]
     ) -> None:
-        """`weight` is 0 if this group has no part in the sum. `buffers` are those that it changed."""
+        """`weight` is 0 if this group has no part in the sum. It has changed the `buffers`."""
         replica, wanted = self._kit.replica, set(indices)
         shapes: dict[str, tuple[Any, Tensor]] = {}
         if hasattr(self, "share"):

@@ -1,4 +1,4 @@
-"""Keeps every process's modules as the script has set the lead's: all but the parameters' values."""
+"""Keeps every process's modules as the script has set the lead's, but for the parameters."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ class Modes:
     def news(self) -> News:
         if self._outline() != self._structure:
             raise UsageError(
-                "a module or a hook was added to the model after join, or replaced, where the other "
+                "a module or a hook was added to the model after join, or replaced, where other "
                 "processes of parallel= would not see it. Give the model its final form before."
             )
         device = self._seat.device.type

@@ -33,7 +33,7 @@ class Share:
         self.wholes: dict[str, Any] = {n: replica.parameters[i] for n, i in self.indices.items()}
         self.wholes |= replica.fixed
         self.holdings = {name: holdings.get(name, Holding((LEAD,))) for name in self.wholes}
-        self.tensors: dict[str, nn.Parameter] = {}
+        self.tensors: dict[str, Any] = {}
         for name, whole in self.wholes.items():
             if position in (holding := self.holdings[name]).members:
                 if holding.dim is not None:
