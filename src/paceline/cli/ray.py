@@ -7,6 +7,8 @@ from typing import Any
 
 from paceline.cli.options import make_job, script_of, workers_of
 from paceline.errors import UsageError
+from paceline.launcher.job import indivisible
+from paceline.parallel.splits import as_split
 
 
 def add_flags(parser: Any) -> None:
@@ -55,6 +57,10 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError("-n must give at least 1 worker.")
     if options.min_workers not in (1, least):
         raise UsageError("with --ray, write -n MIN:MAX in place of --min-workers.")
+    if split := as_split(options.parallel):
+        for count in (least, most):
+            if reason := indivisible("-n", count, split.processes):
+                raise UsageError(reason)
     options.workers = options.min_workers = least
     job = make_job(options, *script_of(options, "run"))
     demand = Demand(

@@ -12,6 +12,7 @@ from typing import Any
 from paceline.launcher.job import Job
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.restarts import Restarts
+from paceline.parallel.splits import as_split
 
 
 class Crew:
@@ -19,7 +20,7 @@ class Crew:
         self, job: Job, processes: Processes, restarts: Restarts, start: Callable[[int], Process]
     ) -> None:
         self.members: dict[int, Process] = {}  # as far as the coordinator has reported
-        self.size = 1
+        self.size = split.processes if (split := as_split(job.parallel)) else 1  # or the script's
         self.breaking: set[int] = set()  # groups that are lost, and have yet to be cleared away
         self._job = job
         self._processes = processes
@@ -85,15 +86,19 @@ class Crew:
     def replace(self, ended: list[Process], name: str) -> None:
         """A process or a whole group has ended in the middle of the run. It costs one restart."""
         ranks = {process.birth.address or 0: process for process in ended}
-        if any(self._meant(rank, process) for rank, process in ranks.items()):
-            return
-        fit = [rank for rank, process in ranks.items() if self._fit(rank, process)]
         own = self._ranks(min(ranks) // self.size)
-        # With no other member left, nobody could give it the state.
-        others = any(process.birth.address not in own for process in self.unfinished)
-        if fit and others and self._restarts.take(name):
-            for rank in fit:
-                self.hire(rank)
+        if all(process.birth.address in own for process in self.unfinished):
+            return  # nobody could give it the state
+        fit = [rank for rank, process in ranks.items() if process.renewable]
+        if len(fit) == len(ranks):  # or a machine has gone, and the rest wait for the next for free
+            if any(self._meant(rank, process) for rank, process in ranks.items()):
+                return
+            if not any((process.status or 0) < 0 for process in ended):
+                fit = [rank for rank in fit if not self._unable(rank, ranks[rank])]
+            if not (fit and self._restarts.take(name)):
+                return
+        for rank in fit:
+            self.hire(rank)
 
     def tend(self, others_may_come: bool) -> str | None:
         """Start those whose time has come. Says why, if there can never be enough workers."""
@@ -120,10 +125,9 @@ class Crew:
     def _meant(self, rank: int, process: Process) -> bool:
         return process.leaving or process.status == -signal.SIGTERM or rank in self._doomed
 
-    def _fit(self, rank: int, process: Process) -> bool:
+    def _unable(self, rank: int, process: Process) -> bool:
         """A machine that cannot run the script is not to use up the restarts."""
         served = process in self._dropped or (
             process.announced and self.members.get(rank) is process
         )
-        failed = process.remote and (process.status or 0) > 0
-        return process.renewable and (served or not failed)
+        return process.remote and not served

@@ -24,6 +24,7 @@ from paceline.report.view import View
 from paceline.transport.messages import Announce, Introduction
 
 _GRACE = 2.0  # seconds for a broken group to say why, and to end by itself
+_ENGINES_GRACE = 10.0  # Slurm may end the head with a rank 0 that is killed
 _FIRST_REMARK, _LATER_REMARKS = 10.0, 60.0
 
 
@@ -109,7 +110,7 @@ class Groups:
             group = self._formed[worker]
             over = now > group.kill_at
             if any(process.status is None for process in group.processes):
-                if over and not self._job.engine:  # whose rank 0 may have to stay, for the head
+                if over:
                     self._processes.signal(group.processes, signal.SIGKILL)
             elif group.dropped or over:  # by now a "joined" that was under way has come
                 del self._formed[worker]
@@ -157,7 +158,8 @@ class Groups:
         return None
 
     def _break(self, worker: int, group: _Group) -> None:
-        group.kill_at = min(group.kill_at, time.monotonic() + _GRACE)
+        grace = _ENGINES_GRACE if self._job.engine else _GRACE
+        group.kill_at = min(group.kill_at, time.monotonic() + grace)
         self._crew.breaking.add(worker)
 
     def _remark(self, worker: int) -> None:

@@ -79,21 +79,26 @@ class Job(Struct, frozen=True, kw_only=True):
 
 def misfit(job: Job, size: int) -> str | None:
     """Why the job's processes cannot make groups of that size, if they cannot."""
-    counts = {"the run has {} processes": job.founders}
-    if job.cluster:
-        counts = {
-            "the cluster file has {} workers": len(job.cluster.workers),
-            "the cluster file has {} workers at the start": job.founders,
-        }
-    if job.min_workers > 1:
-        counts = {"--min-workers is {}": job.min_workers} | counts
-    for text, count in counts.items():
-        if rest := count % size:
-            near = " or ".join(str(n) for n in (count - rest, count - rest + size) if n)
-            flag = "-n " * (text.startswith("the run") and not job.engine)
-            text = text.format(count).replace("has 1 processes", "has 1 process")
-            return f"the split makes each worker of {size} processes, but {text}. Use {flag}{near}."
-    return None
+    counts = {"--min-workers": job.min_workers} if job.min_workers > 1 or not job.workers else {}
+    if job.engine:
+        counts = {"the number of tasks": job.founders} | (counts if job.min_workers > 1 else {})
+    elif job.cluster:
+        counts["the number of workers in the cluster file"] = len(job.cluster.workers)
+        counts["the number of the cluster file's workers without join"] = job.founders
+    else:
+        counts["-n"] = job.founders
+    reasons = (indivisible(what, count, size) for what, count in counts.items())
+    return next(filter(None, reasons), None)
+
+
+def indivisible(what: str, count: int, size: int) -> str | None:
+    if not (rest := count % size):
+        return None
+    near = " or ".join(str(n) for n in (count - rest, count - rest + size) if n)
+    return (
+        f"under this split a worker is a group of {size} processes, and {what}, which counts "
+        f"processes, is {count}. Make it {near}."
+    )
 
 
 def describe_script(program: str, is_module: bool, arguments: list[str]) -> Script:
