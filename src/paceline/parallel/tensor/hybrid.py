@@ -1,0 +1,131 @@
+"""Krizhevsky's hybrid ("One weird trick", 2014), with all activations gathered at once.
+
+Each process calls the model on its share of the samples. The first layer of the head swaps its
+input for everyone's, so the rest of that same call computes on the whole piece.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.parallel.base import LEAD, Arrangement, Shares, Task
+from paceline.parallel.tensor.boundary import generators, misshapen
+from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
+from paceline.parallel.tensor.runner import TensorRunner, copied
+from paceline.parallel.tensor.sharded import plain
+
+
+def share_sizes(samples: int, size: int) -> list[int]:
+    """No share is of one sample if it can be helped, since that upsets squeeze and batch norm."""
+    busy = max(1, min(size, samples // 2))
+    return [(samples + position) // busy for position in range(busy)] + [0] * (size - busy)
+
+
+@dataclass
+class _Crossing:
+    """Of the boundary, in one step."""
+
+    sizes: list[int]
+    streams: list[tuple[torch.Generator, Tensor]]  # the group's, set aside during the trunk
+    ends: list[Tensor] = field(default_factory=list)  # the trunk's output, and the head's input
+
+
+class HybridRunner(TensorRunner):
+    _crossing: _Crossing
+
+    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
+        super().adopt(arrangement, shares)
+        assert self._plan.boundary is not None
+        self._boundary = self._plan.boundary
+        self._forwards[self._dense[self._boundary].module] = torch.compiler.disable(self._cross)
+
+    def run(self, task: Task | None) -> None:
+        sizes, (args, kwargs) = self._deal(task)
+        seed = int(torch.randint(2**62, (), device="cpu")) + self._team.position
+        streams = [(stream, stream.get_state()) for stream in generators(self._seat.device)]
+        self._crossing = crossing = _Crossing(sizes, streams)
+        for stream, _ in streams:
+            stream.manual_seed(seed)
+        try:
+            with self._computing("forward"), self._seat.autocast():
+                output = mapped(plain, self._seat.model(*args, **kwargs))
+                self._check(output)
+            ends, gradients = self._loss(task, output)
+            with self._computing("backward"):
+                torch.autograd.backward(ends, gradients)
+                self._finish()
+                self._back_through_trunk()
+        finally:
+            crossing.ends.clear()
+
+    def _deal(self, task: Task | None) -> tuple[list[int], Inputs]:
+        """A process without samples needs some to reach the head. It borrows the lead's."""
+        if task is None:
+            sizes, inputs = self._team.take(LEAD, "the inputs")
+            return sizes, self._placed(inputs)
+        sizes = share_sizes(task.size, self._team.size)
+        own, *others = pairwise([0, *accumulate(sizes)])
+        inputs = task.inputs(*own)
+        if any(tensor.requires_grad for tensor in tensors_in(inputs)):
+            raise UsageError(
+                "hybrid gives no gradient to the model's inputs. Detach them, or use "
+                "parallel='tensor'."
+            )
+        for peer, (start, stop) in enumerate(others, 1):
+            theirs = task.inputs(start, stop) if stop > start else inputs
+            self._team.post(peer, "the inputs", (sizes, copied(theirs)))
+        return sizes, self._placed(inputs)
+
+    def _cross(self, x: Tensor) -> Tensor:
+        crossing, team = self._crossing, self._team
+        size = crossing.sizes[team.position]
+        if crossing.ends:
+            raise misshapen(f"{self._boundary} is now called twice")
+        if x.dim() < 2 or len(x) != (size or crossing.sizes[LEAD]):
+            raise misshapen(f"{self._boundary} now gets the shape {list(x.shape)}")
+        for stream, state in crossing.streams:
+            stream.set_state(state)
+        own = x[:size]
+        whole = torch.cat(team.trade("the boundary", [own.detach()] * team.size)).contiguous()
+        crossing.ends += own, whole.requires_grad_(x.requires_grad)
+        if layer := self._layers.get(self._boundary):
+            return layer.unsummed(whole)
+        module = self._dense[self._boundary].module
+        return type(module).forward(module, whole)  # type: ignore[no-any-return]
+
+    def _check(self, output: Any) -> None:
+        """The model may take another path than it did for the first batch."""
+        if not self._crossing.ends:
+            raise misshapen(f"this batch did not reach {self._boundary}")
+        in_trunk, in_head = _leaves(self._crossing.ends[:1]), _leaves(tensors_in(output))
+        trunk = set(self._plan.trunk)
+        for name, parameter in self._shares.tensors.items():
+            if id(parameter) in (in_head if name in trunk else in_trunk):
+                raise misshapen(f"for this batch a path from {name} goes around {self._boundary}")
+
+    def _back_through_trunk(self) -> None:
+        (own, whole), team = self._crossing.ends, self._team
+        if whole.grad is None:
+            return
+        pieces = whole.grad.split(self._crossing.sizes)
+        if self._boundary in self._layers:
+            with_others = team.scatter_sum("the boundary's gradient", pieces)
+            own.backward(with_others)  # type: ignore[no-untyped-call]
+        else:
+            own.backward(pieces[team.position])  # type: ignore[no-untyped-call]
+
+
+def _leaves(ends: Iterable[Tensor]) -> set[int]:
+    """The ids of the tensors to which backward from these would give a gradient."""
+    waiting: list[Any] = [end.grad_fn for end in ends]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
