@@ -4,10 +4,11 @@ import argparse
 import signal
 
 from benchmarks import common
-from benchmarks.recovery import churn, costs, pauses
+from benchmarks.recovery import churn, costs, joins, pauses
 
 parts = {
     "pauses": pauses.after_faults,
+    "joins": joins.over_a_slow_link,
     "checkpoints": costs.checkpoints,
     "journal": costs.journal,
     "replicas": costs.replicas,

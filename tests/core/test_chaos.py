@@ -23,6 +23,7 @@ from paceline.core.ledger import Ledger
 from paceline.core.policies import STRATEGIES, as_strategy
 from paceline.core.policies.ssp import SSPPolicy
 from paceline.core.policies.sync import SyncPolicy
+from paceline.core.routes.gossip import GossipRoute
 from paceline.core.routes.server import ServerRoute
 from paceline.core.saving import Saving
 from paceline.core.team import Team
@@ -47,6 +48,7 @@ FAULTS = {
         "missed pass",
         "tutor",
     ),
+    *("side door, server", "side door, shared", "side door, gossip"),
     *("killed coordinator", "frozen coordinator", "deposed coordinator", "succession"),
     *("torn journal", "full journal"),
     *("checkpoint", "failed write", "notice", "halt", "too few workers", "resume", "fresh start"),
@@ -90,6 +92,12 @@ BUGS = {
     ),
     "a pause waits for the dead": (Interludes.lose, "self.missing.discard(address)", "pass", ""),
     "a join unseats the main worker": (Team.admit, "self._joined += 1", "self.main = rank", ""),
+    "nobody hears of a peer that has stepped in": (
+        GossipRoute.step_in,
+        ".add(worker)",
+        "",
+        "gossip",
+    ),
     "a late Gone hits the next life": (Coordinator._from_anyone, "if life < ", "if 0 > ", ""),
     "one replica's word is enough": (
         ServerRoute._enter,

@@ -29,19 +29,19 @@ def links():
         end.close()
 
 
-def pair(link, endpoint, secret=SECRET, timeout=60.0, passes=0):
+def pair(link, endpoint, secret=SECRET, timeout=60.0, passes=0, life=0):
     sent = blank(LAYOUT)
     sent.tensors[0].fill_(2.0)
     with closing(Caller(LAYOUT, link, secret, timeout)) as caller:
         caller.meet({1: endpoint})
-        return caller.call(1, Ask("pair", 0, passes), sent)
+        return caller.call(1, Ask("pair", 0, passes, life), sent)
 
 
 @pytest.mark.parametrize("fault", [None, "dropped", "an earlier pass", "another secret"])
 def test_only_a_live_worker_of_this_pass_can_move_a_model(links, fault):
     with closing(Service(LAYOUT, Mixing(1), "127.0.0.1", SECRET)) as service:
         service.model.tensors[0].fill_(4.0)
-        service.lost = {0} if fault == "dropped" else set()
+        service.lost = {(0, 0)} if fault == "dropped" else set()
         service.passes = int(fault == "an earlier pass")
         secret = new_secret() if fault == "another secret" else SECRET
         answer = pair(links[0], service.endpoint, secret)
@@ -62,6 +62,12 @@ def test_a_silent_peer_is_waited_for_until_it_is_dropped_or_is_reported(links, d
 def test_a_peer_may_be_the_first_to_hear_which_pass_it_is(links):
     with closing(Service(LAYOUT, Mixing(1), "127.0.0.1", SECRET)) as joiner:
         assert pair(links[0], joiner.endpoint, passes=5)
+
+
+def test_a_rank_may_pair_again_before_its_peer_has_heard_that_it_is_back(links):
+    with closing(Service(LAYOUT, Mixing(1), "127.0.0.1", SECRET)) as service:
+        service.lost = {(0, 0)}
+        assert pair(links[0], service.endpoint, life=1)
 
 
 def test_a_rank_that_comes_back_is_called_anew(links):

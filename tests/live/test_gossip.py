@@ -101,7 +101,7 @@ def returning():
     opening = GossipExchange.open
 
     def open_(self):
-        self._service.lost.add(1 - address())
+        self._service.lost.add((1 - address(), 0))
         self._service.passes *= address() == 0
         opening(self)
 

@@ -13,6 +13,7 @@ from live.launching import address, launch
 import paceline
 from paceline.core.pauses import Knock
 from paceline.core.policies import STRATEGIES
+from paceline.core.tutoring import Enrol
 from paceline.report.records import read_run
 from paceline.runtime import placement
 from paceline.runtime.continuity import Continuity
@@ -89,7 +90,7 @@ def test_a_worker_comes_back_under_every_strategy(tmp_path, flags):
     torch.testing.assert_close(others, [first, first], rtol=0, atol=0)
 
 
-def freezes():
+def freezes(tutored):
     def at(place, run):
         if place != "forward":
             return
@@ -98,18 +99,22 @@ def freezes():
         die(run, 1, 2, signal.SIGSTOP)
         if address() == 0 and run.steps == 4:
             os.kill(int(Path("frozen").read_text()), signal.SIGCONT)
-            wait_for(Path("knocked").exists)
+            wait_for(Path("called").exists)
         if address() == 0 and run.steps == 6:  # or it may miss this short epoch
-            wait_for(lambda: said("has joined"))
+            wait_for(Path("knocked").exists if tutored else lambda: said("has joined"))
 
     announce_knock()
     return cases.train("momentum", at)
 
 
 def announce_knock():
+    """Under allreduce a joiner has `called` first, and can knock only after a further update."""
+
     def telling(send):
         def send_and_tell(link, message):
             send(link, message)
+            if isinstance(message, Enrol | Knock):
+                Path("called").touch()
             if isinstance(message, Knock):
                 Path("knocked").touch()
 
@@ -121,7 +126,7 @@ def announce_knock():
 @pytest.mark.parametrize("strategy", ["sync", "sync:via=server"])
 def test_a_frozen_worker_is_dropped_and_rejoins_when_it_wakes(tmp_path, strategy):
     flags = ("--strategy", strategy, "--timeout", 2, "--max-restarts", 1)
-    launched = launch(tmp_path, freezes, 2, *flags).finished()
+    launched = launch(tmp_path, freezes, 2, *flags, tutored=strategy == "sync").finished()
     assert changes(launched) == [("lost", 1), ("joined", 1)]
     assert "silent for 2 s" in launched.stderr
     assert_ends_as_plain(launched.results, "momentum")

@@ -115,6 +115,8 @@ def partitioned(centre, name, victim, kind, heals_after):
         if run.steps >= int(Path("cut").read_text()) + 2:
             if kind == "everything" and once("healed"):
                 partition.heal()
+            wait_for(Path("called").exists)
+        if run.steps >= int(Path("cut").read_text()) + 4:
             wait_for(Path("knocked").exists)
 
     announce_knock()

@@ -1,4 +1,4 @@
-"""Under a codec a joiner catches up while the others train, or else takes the whole state.
+"""Under allreduce a joiner catches up while the others train, or else takes the whole state.
 
 Worker 1 dies, and its next life is held with the tutor's copy in hand until step `RELEASE`, which
 is in the next epoch. The others go on from there once it has knocked.
@@ -6,12 +6,13 @@ is in the next epoch. The others go on from there once it has knocked.
 
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from live import cases
-from live.interrupting import die, said, wait_for
+from live.interrupting import assert_ends_as_plain, die, said, wait_for
 from live.launching import address, launch
 from live.test_coded import EVEN, Dense, log_of, replay
 from torch import nn
@@ -19,13 +20,14 @@ from torch import nn
 from paceline.core.messages import Parts
 from paceline.core.pauses import Knock
 from paceline.core.tutoring import Enrol
-from paceline.exchange.coded import tutor
-from paceline.exchange.coded.pupil import Pupil
-from paceline.exchange.coded.replay import Replay
+from paceline.exchange.tutoring import tutor
+from paceline.exchange.tutoring.pupil import Pupil
+from paceline.exchange.tutoring.replay import Replay
 from paceline.runtime import placement
 from paceline.runtime.continuity import Continuity
 from paceline.transport.lasting import LastingLink
 from paceline.transport.link import Link
+from paceline.transport.messages import Study
 
 ENROL, COPIED, RELEASE = 3, 6, 10  # an epoch has 8 steps
 
@@ -52,7 +54,15 @@ def edited():
     return case
 
 
+def longer(name):
+    case = cases.build(name)
+    case.loader = cases.shuffled(cases.points(128))
+    return case
+
+
 CASES = {
+    **{f"longer_{name}": partial(longer, name) for name in ("adamw", "branches", "lars")},
+    "longer_own": partial(longer, "own_optimizer"),
     "normed_sgd": lambda: normed(lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9)),
     "normed_adamw": lambda: normed(torch.optim.AdamW),
     "normed_double": lambda: normed(torch.optim.AdamW, torch.float64),
@@ -94,8 +104,8 @@ def rejoins(name, fault):
             wait_for(Path("Enrol").exists)
         if run.steps == COPIED:
             wait_for(Path("copied").exists)
-            if fault == "backlog":
-                tutor._LEAST_ROOM = 0
+            if fault == "stalled pupil":
+                tutor.LITTLE = 0
         if run.steps == RELEASE and fault != "frozen pupil":
             note("released")
             wait_for(Path("Knock").exists)
@@ -104,26 +114,30 @@ def rejoins(name, fault):
             wait_for(lambda: said("worker 1 could not join"))
 
     vars(cases).update(CASES)
+    tutor.LITTLE = 1 << 30  # or the run would wait for a pupil that waits for it
     if fault == "mute tutor":
-        answer = tutor.Course._answer
-        tutor.Course._answer = lambda course, pupil: course._state and answer(course, pupil)
+        received = tutor.Course._received
+        tutor.Course._received = lambda course, pupil, message: (
+            (course._sent and isinstance(message, Study)) or received(course, pupil, message)
+        )
         study = Pupil._study
         Pupil._study = lambda pupil, link: vars(pupil).update(_timeout=0.2) or study(pupil, link)
     if fault == "tutor dies when asked" and address() == 0:
-        Continuity._briefing = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        Continuity._briefing = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
     after(Link, "send", sent)
     after(LastingLink, "send", sent)
     after(Replay, "load", hold)
     after(Replay, "apply", lambda *_: note("replayed"))
     result = cases.train(name, at)
-    return {key: result[key] for key in ("model", "state", "lr")}
+    return result
 
 
-def rejoined(folder, codec, workers, name, fault=None):
-    flags = ("--compress", codec, *EVEN, "--max-restarts", 1)
-    run = launch(folder, rejoins, workers, *flags, name=name, fault=fault).finished()
+def rejoined(folder, codec, workers, name, fault=None, hosts=None):
+    flags = ("--compress", codec) * bool(codec) + (*EVEN, "--max-restarts", 1)
+    flags += ("--timeout", 3) * (fault == "stalled pupil")
+    run = launch(folder, rejoins, workers, *flags, hosts=hosts, name=name, fault=fault).finished()
     assert [(e["samples"], e["dropped"]) for e in run.events("epoch")] == [(128, {})] * 3
-    first, *others = run.results.values()
+    first, *others = [[r[key] for key in ("model", "state", "lr")] for r in run.results.values()]
     torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
     return run
 
@@ -159,17 +173,38 @@ def test_a_joiner_replays_what_is_committed_meanwhile(tmp_path, monkeypatch, cod
 
 
 @pytest.mark.parametrize(
+    ("name", "hosts"),
+    [
+        ("longer_branches", "aaa"),  # each steps a part, in many chunks, and not every tensor
+        ("normed_sgd", "aab"),
+        ("longer_adamw", "ab"),  # the tutor is alone meanwhile
+        ("longer_lars", "aaa"),  # each steps the whole
+        ("longer_own", "ab"),
+        ("normed_double", "abc"),
+    ],
+)
+def test_so_does_one_without_a_codec(tmp_path, monkeypatch, name, hosts):
+    run = rejoined(tmp_path, None, len(hosts), name, hosts=hosts)
+    assert len(run.results) == len(hosts)
+    assert lines(tmp_path, "briefings") == ["digest"] and "whole state" not in run.stderr
+    assert len(lines(tmp_path, "replayed")) > RELEASE - COPIED
+    if name.startswith("longer"):  # batch norm sees other pieces than in one process
+        monkeypatch.setattr(cases, name, CASES[name], raising=False)
+        assert_ends_as_plain(run.results, name)
+
+
+@pytest.mark.parametrize(
     ("name", "fault", "briefings", "cause"),
     [
         ("normed_edited", None, ["digest", "whole"], "did not lead to the run's weights"),
         ("normed_adamw", "dead tutor", ["whole"], "its tutor was lost"),
         ("normed_sgd", "tutor dies when asked", ["digest", "whole"], "its tutor was lost"),
         ("normed_sgd", "mute tutor", ["whole"], "its tutor was silent"),
-        ("normed_adamw", "backlog", ["whole"], "worker 1 cannot keep up with its tutor"),
+        ("normed_adamw", "stalled pupil", ["whole"], "taken nothing from its tutor for 3 s"),
     ],
 )
 def test_in_any_trouble_it_takes_the_whole_state(tmp_path, name, fault, briefings, cause):
-    codec = "top-k:ratio=1" if fault == "backlog" else "top-k:ratio=0.1"
+    codec = None if name == "normed_adamw" else "top-k:ratio=0.1"
     run = rejoined(tmp_path, codec, 3, name, fault)
     assert sorted(run.results) == ([1, 2] if cause == "its tutor was lost" else [0, 1, 2])
     assert lines(tmp_path, "briefings") == briefings

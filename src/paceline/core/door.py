@@ -1,4 +1,4 @@
-"""Workers that join a running job. Each waits for an interlude, and gets its state there."""
+"""Workers that join a running job. Each comes in by an interlude, or else by `side_door`."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,6 @@
 """What the coordinator and workers say to each other when workers gossip.
 
-    Listening, Peers                    when a pass opens
+    Listening, Peers                    when a pass opens, and when a joiner steps in
     Contribution, Update, Applied       for each push, with its own worker alone
     Gather, Gathered                    when it closes: with the root, and then with the rest
 
@@ -19,6 +19,7 @@ class Listening(Message):
 class Peers(Message):
     endpoints: dict[int, tuple[str, int]]
     passes: int  # that have been opened, this one included
+    lives: dict[int, int]
 
 
 class Gather(Message):

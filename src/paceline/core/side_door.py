@@ -1,8 +1,9 @@
-"""With servers, a joiner needs little from the other workers, and can come in while they train.
+"""A joiner that gets its weights from servers, a peer or shared memory comes in while all train.
 
     Knock(early), Enquiry, Answer, Invite, Arrive(pass), Resume
 
-If the pass is over before it arrives, it is told `Missed`, and knocks again for an interlude.
+If the pass is over before it arrives, or the route's `doorway` has changed, it is told `Missed` and
+knocks again, in the end for an interlude.
 """
 
 from paceline.core import messages as m
@@ -20,16 +21,19 @@ class SideDoor:
         self._out = out
         self._waiting: dict[int, Knock] = {}
         self._asked: dict[int, tuple[int, int]] = {}  # by joiner: whom, and the enquiry's number
-        self._invited: dict[int, Training] = {}
+        self._invited: dict[int, tuple[Training, int | None]] = {}  # with the doorway
         self._enquiries = 0
 
     def hear(self, joiner: int, message: m.Message, training: Training | None) -> bool:
         """True if the message was for this door alone."""
-        if isinstance(message, Knock) and message.early:
-            self._waiting[joiner] = message
-            return True
+        if isinstance(message, Knock):
+            self.forget(joiner)  # an invitation may have been of no use
+            if message.early:
+                self._waiting[joiner] = message
+            return message.early
         if isinstance(message, m.Arrive) and (invited := self._invited.pop(joiner, None)):
-            if invited is not training or training.ledger.spent:
+            present = training and not training.ledger.spent and (training, training.doorway)
+            if invited != present or invited[1] is None:
                 self._out.send(joiner, Missed())
                 return True
             self._door.invited.add(joiner)  # which checks it
@@ -39,7 +43,7 @@ class SideDoor:
         for joiner, asked in list(self._asked.items()):
             if asked == (sender, answer.number) and not training.over:
                 del self._asked[joiner], self._waiting[joiner]
-                self._invited[joiner] = training
+                self._invited[joiner] = training, training.doorway
                 self._out.send(joiner, Invite(training.bookmark(), answer.parts))
 
     def advance(self, training: Training | None) -> None:

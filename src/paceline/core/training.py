@@ -51,6 +51,10 @@ class Training:
         self._open()
         self._halt_if_wanted()
 
+    @property
+    def doorway(self) -> int | None:
+        return self._books.route.doorway
+
     def resume(self) -> None:
         """The interlude is over."""
         self.paused = self.ledger.halted = False
@@ -105,6 +109,7 @@ class Training:
         if self.paused:
             self.ledger.admit(worker)
             return
+        self._books.route.step_in(worker)
         if not (self.over or self._ended):
             self.ledger.admit(worker)
             self._books.policy.regrouped(self.scene)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline.codecs.base import Codec
 from paceline.core.messages import Contribution, Grant, Welcome
+from paceline.core.pauses import Enquiry
 from paceline.core.policies.base import Strategy
 from paceline.state.gradients import Gradients
 from paceline.state.loan import StateLoan
@@ -61,9 +62,18 @@ class Exchange(ABC):
         self._kit = kit
         self.updated_buffers: set[int] = set()  # whose committed value is newer than the model's
         self.received = 0  # bytes of tensors that came with the last grant
+        self.enquiries: list[Enquiry] = []  # that came before it, and are yet to be answered
 
     def connect(self, welcome: Welcome, fresh: bool) -> None:  # noqa: B027
         """Once, before any pass. A `fresh` worker has joined late, and lacks every tensor."""
+
+    def directions(self) -> Any:
+        """Within a pass: where a joiner finds the weights, as plain data. Servers need none."""
+        return None
+
+    def follow(self, directions: Any) -> None:
+        """In that joiner, just before it comes in. Raises `OSError` or `ProtocolError`."""
+        raise NotImplementedError
 
     def open(self) -> None:  # noqa: B027
         """A pass begins."""

@@ -14,8 +14,9 @@ class CentreExchange(SharedExchange):
         assert self._block
         copy_all(self._kit.replica.committed, self._block.tensors)
 
-    def _occupy(self, block: Block) -> None:
-        copy_all(block.tensors, self._kit.replica.committed)
+    def _occupy(self, block: Block, furnished: bool) -> None:
+        if not furnished:
+            copy_all(block.tensors, self._kit.replica.committed)
 
     def _read(self, block: Block, grant: Grant) -> None:
         if grant.fetch:

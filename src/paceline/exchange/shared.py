@@ -4,8 +4,11 @@ Nothing guards it. A worker may compute on weights that another is in the middle
 two writes to one element at the same instant, one may be lost.
 """
 
+from typing import Any
+
 from paceline.core.messages import Grant, Update
-from paceline.core.rounds import Applied, Formed, Offer, Regroup, Roster
+from paceline.core.pauses import Enquiry
+from paceline.core.rounds import Applied, Formed, Handle, Offer, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.exchange.base import Kit
 from paceline.exchange.local import LocalExchange
@@ -19,7 +22,15 @@ class SharedExchange(LocalExchange):
         super().__init__(kit, channel)
         self._rank = rank
         self._segment: shared.Segment | None = None  # if this worker has made it
+        self._attachment: shared.Attachment | None = None  # a joiner finds it after its maker died
         self._block: Block | None = None
+
+    def directions(self) -> Any:
+        assert self._attachment
+        return self._attachment.handle
+
+    def follow(self, directions: Any) -> None:
+        self._attach(Handle(*directions))
 
     def open(self) -> None:
         self._kit.loan.end()
@@ -34,8 +45,12 @@ class SharedExchange(LocalExchange):
                     self._channel.send(Applied())
                 case Regroup() if message.hosts[0][0] == self._rank:
                     self._offer(message.generation)
-                case Roster():
+                case Roster() if message.segments:
                     self._move_in(message)
+                case Roster():  # it joins the others at their work
+                    self._settle(furnished=True)
+                case Enquiry():
+                    self.enquiries.append(message)
         if self._block:
             self._read(self._block, message)
         return message
@@ -51,6 +66,7 @@ class SharedExchange(LocalExchange):
     def leave(self) -> None:
         self._kit.replica.unhouse()
         self._block = None
+        self._detach()
         self._drop_segment()
 
     def _read(self, block: Block, grant: Grant) -> None:
@@ -72,21 +88,34 @@ class SharedExchange(LocalExchange):
 
     def _move_in(self, roster: Roster) -> None:
         """Every worker writes the same values, and none trains until all have."""
-        replica = self._kit.replica
         (handle,) = roster.segments.values()
         try:
-            block = Block.over(replica.layout, shared.attach(handle))
+            self._attach(handle)
         except shared.SharingError as error:
             self._channel.send(Formed(roster.generation, sharing_failure=str(error)))
             return
-        self._occupy(block)
-        self._block = block
+        self._settle(furnished=False)
         self._channel.send(Formed(roster.generation))
 
-    def _occupy(self, block: Block) -> None:
+    def _attach(self, handle: Handle) -> None:
+        self._detach()
+        self._attachment = shared.Attachment(handle)
+
+    def _detach(self) -> None:
+        if self._attachment:
+            self._attachment.close()
+            self._attachment = None
+
+    def _settle(self, furnished: bool) -> None:
+        assert self._attachment
+        block = Block.over(self._kit.replica.layout, self._attachment.memory)
+        self._occupy(block, furnished)
+        self._block = block
+
+    def _occupy(self, block: Block, furnished: bool) -> None:
         replica = self._kit.replica
         replica.unhouse()
-        replica.house(block)
+        replica.house(block, furnished)
         if replica.mirrored:
             name = replica.layout.entries[min(replica.mirrored)].name
             raise UsageError(
@@ -94,7 +123,7 @@ class SharedExchange(LocalExchange):
                 "made without torch.no_grad(), so hogwild cannot move it to shared memory. Keep a "
                 "copy instead: copy.deepcopy, or detach().clone()."
             )
-        for index in replica.buffers:
+        for index in () if furnished else replica.buffers:
             block.tensors[index].copy_(replica.committed[index])
 
     def _publish_buffers(self) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline.checkpoint.bookmarks import bookmark_of
 from paceline.core import messages as m
@@ -21,9 +21,10 @@ from paceline.core.pauses import (
     Save,
 )
 from paceline.core.tally import metrics_in
-from paceline.errors import RunFailed
-from paceline.exchange.coded import replay
+from paceline.errors import ProtocolError, RunFailed
+from paceline.exchange.allreduce.worker import AllreduceExchange
 from paceline.exchange.coded.worker import CodedExchange
+from paceline.exchange.tutoring import replay
 from paceline.runtime import kept, schedulers, snapshots
 from paceline.runtime.order import Order, Shufflers, generators_of
 from paceline.runtime.parts import SharedParts
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from paceline.runtime.passes import Worker
 
 _DATASET = ("data", "the dataset's length", "Subset indices")
+# By exchange. Without servers an interlude carries the whole state, so a miss is worth another try.
+_SIDE_DOOR_TRIES = {"server": 1, "gossip": 2, "shared": 2}
 
 
 class Continuity:
@@ -66,7 +69,9 @@ class Continuity:
         self._own_optimizer = kit.strategy._own_optimizer or exchange == "shared"
         self._snapshot: Snapshot | None = None
         self._hollow = False  # its weights have yet to come from the servers
-        self._early = self._served  # it will try to join without an interlude
+        self._tries = _SIDE_DOOR_TRIES.get(exchange, 0)  # to join without an interlude
+        self._directions: Any = None  # to the weights, if they are with a peer or in shared memory
+        self._trouble: str | None = None  # with those
         self._pass: Tree = {}
         self._opening: Tree | None = None  # how the latest epoch of `run.epochs` began
         self._remarked = self._leaving = False
@@ -134,6 +139,12 @@ class Continuity:
 
     def enter(self, traits: dict[str, str]) -> None:
         """A joiner's way in, in place of the meeting before a pass. It may have `missed` it."""
+        if self._directions:
+            try:  # as late as can be, since a peer's weights grow stale
+                self._worker.exchange.follow(self._directions)
+            except (OSError, ProtocolError) as error:
+                self._miss(f"it could not get the weights from a worker that trains: {error}")
+                return
         self._session.channel.send(m.Arrive("pass", {}, traits=traits))
         self._serve()
 
@@ -170,12 +181,17 @@ class Continuity:
         return self._serve()
 
     def answer(self) -> None:
-        """Between two leases, tell any joiner what the servers cannot."""
-        channel = self._session.channel
+        """Between two leases, tell any joiner all that it needs but the weights."""
+        channel, exchange = self._session.channel, self._worker.exchange
         if self._served and isinstance(channel, Link) and channel.inbox:
             for enquiry in [each for each in channel.inbox if isinstance(each, Enquiry)]:
                 channel.inbox.remove(enquiry)
-                channel.send(Answer(enquiry.number, self._briefing(Brief(enquiry.fixed))))
+                exchange.enquiries.append(enquiry)
+        while exchange.enquiries:
+            enquiry = exchange.enquiries.pop(0)
+            parts = self._briefing(Brief(enquiry.fixed), light=True)
+            parts["directions"] = tree.encode(exchange.directions())
+            channel.send(Answer(enquiry.number, parts))
 
     def give_notice(self) -> None:
         self._leaving = True
@@ -184,8 +200,8 @@ class Continuity:
 
     def _knock(self) -> tuple[Bookmark, Snapshot]:
         channel, exchange = self._session.channel, self._worker.exchange
-        knock = Knock(tree.digest(self._kit.replica.fixed), early=self._early)
-        if isinstance(exchange, CodedExchange):
+        knock = Knock(tree.digest(self._kit.replica.fixed), self._tries > 0, trouble=self._trouble)
+        if isinstance(exchange, AllreduceExchange | CodedExchange):
             outcome = exchange.pupil().catch_up(knock.fixed)
             if not isinstance(outcome, Knock):
                 invitation, (model, optimizers) = outcome
@@ -196,6 +212,7 @@ class Continuity:
         while not isinstance(invite := channel.receive(), Invite):
             pass
         parts = {name: tree.decode(blob) for name, blob in invite.parts.items()}
+        self._directions = parts.get("directions")
         return invite.bookmark, Snapshot(parts["run"], parts.get("model"))
 
     def _serve(self) -> bool:
@@ -207,21 +224,25 @@ class Continuity:
             elif isinstance(message, Bequest):
                 self._parts.load({"keep": message.keep})
             elif isinstance(message, Missed):
-                self.bookmark, self._early = None, False
+                self._miss("its epoch ended, or paused, before it was ready")
                 return False
             elif isinstance(message, Brief):
-                channel.send(m.Parts(self._briefing(message)))
+                channel.send(m.Parts(self._briefing(message, light=self._served)))
         return not message.over
 
-    def _briefing(self, brief: Brief) -> dict[str, m.Blob]:
-        """With servers it is small, and the joiner's first lease brings the weights."""
+    def _miss(self, trouble: str) -> None:
+        self.bookmark, self._tries = None, self._tries - 1
+        self._trouble = None if self._served else trouble
+
+    def _briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
+        """A `light` one is small: the joiner gets the weights elsewhere, and no optimizer state."""
         replica = self._kit.replica
         if brief.tutored:
             digest = replay.digest(replica.named(), snapshots.dump_optimizers(self._kit))
             run = self._common(with_optimizers=False)
             return {"run": tree.encode(run), "digest": tree.encode(digest)}
-        parts = {"run": tree.encode(self._common(with_optimizers=not self._served))}
-        if not self._served or brief.fixed != tree.digest(replica.fixed):
+        parts = {"run": tree.encode(self._common(with_optimizers=not light))}
+        if not light or brief.fixed != tree.digest(replica.fixed):
             parts["model"] = tree.encode(replica.named())
         return parts
 

@@ -267,7 +267,7 @@ def _exchange(place: Placement, kit: Kit, settings: m.Settings, link: Link) -> E
     algorithm = settings.options["algorithm"]
     if kit.codec:
         return CodedExchange(kit, link, place.address, algorithm, place.secret, place.timeout)
-    return AllreduceExchange(kit, link, place.address, algorithm, place.timeout)
+    return AllreduceExchange(kit, link, place.address, algorithm, place.secret, place.timeout)
 
 
 def _check_arguments(

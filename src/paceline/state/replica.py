@@ -108,16 +108,18 @@ class Replica:
                 "register a cache with persistent=False."
             )
 
-    def house(self, block: Block) -> None:
+    def house(self, block: Block, furnished: bool = False) -> None:
         """Move the parameters' memory into a block, where other processes can write it.
 
         A parameter of which the script holds a view stays where it is, or the view would go stale.
-        It is *mirrored*: copied from the block after each update.
+        It is *mirrored*: copied from the block after each update. A `furnished` block keeps its
+        own values.
         """
         self._home, self.mirrored = block, set()
         for index, home in enumerate(block.tensors[: len(self.parameters)]):
             if home.data_ptr() != self.committed[index].data_ptr():
-                home.copy_(self.committed[index])
+                if not furnished:
+                    home.copy_(self.committed[index])
                 if _viewed(self.committed[index]):
                     self.mirrored.add(index)
                     continue

@@ -73,6 +73,7 @@ class Ask(Message):
     what: Literal["pair", "model", "mean"]
     worker: int
     passes: int  # as the coordinator has told the worker
+    life: int = 0
 
 
 class Model(Message):
@@ -87,9 +88,15 @@ class Study(Message):
 
 
 class Lesson(Message):
-    """A leaf of the copy, or a whole record."""
+    """A slice of the copy or of a record."""
 
-    state: Blob
+    data: bytes
+    ends_leaf: bool
+    ends_blob: bool
+
+
+class Learnt(Message):
+    count: int  # bytes of all lessons so far
 
 
 class Recess(Message):

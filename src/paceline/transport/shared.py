@@ -82,6 +82,18 @@ def reopen(handle: Handle, flags: int) -> int:
     raise SharingError(f"{path} is not the memory that was offered")
 
 
+class Attachment:
+    """Another process's segment, under a handle that holds for as long as this is open."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._file = open(reopen(handle, os.O_RDWR), "r+b", buffering=0)  # noqa: SIM115
+        self.memory = mmap.mmap(self._file.fileno(), 0)
+        self.handle = handle_of(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
 def attach(handle: Handle) -> mmap.mmap:
     fd = reopen(handle, os.O_RDWR)
     try:

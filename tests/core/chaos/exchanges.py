@@ -14,6 +14,8 @@ from paceline.core.tutoring import Enrol, Teach, Tutoring
 class ServerWorker(Worker):
     """It pushes to every replica, and waits for all that it still has a line to."""
 
+    tries = 1
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.lines = {}  # by seat
@@ -103,8 +105,6 @@ class AllreduceWorker(Worker, workers.AllreduceWorker):
                     return message
 
     def catch_up(self):
-        if not self.scenario.tutors:
-            return None
         rng = self.cluster.rng
         self.send(Enrol(""))
         if not (yield from self.expect(Tutoring)).endpoint:
@@ -124,6 +124,8 @@ class AllreduceWorker(Worker, workers.AllreduceWorker):
 
 class SelfStepping(Worker):
     """It applies its own updates, so the oracle's log stands for the weights."""
+
+    tries = 2
 
     def hand_in(self, contribution, grant):
         if self.cluster.members[self.address] is self:
@@ -150,6 +152,15 @@ class SelfStepping(Worker):
 class SharedWorker(SelfStepping):
     home = None  # the segment that it steps
 
+    def directions(self):
+        return self, self.home
+
+    def follow(self, directions):
+        guide, self.home = directions
+        found = guide.running and guide.home == self.home
+        yield self.cluster.rng.random() * self.scenario.latency
+        return found
+
     def next_grant(self):
         cluster = self.cluster
         while True:
@@ -158,6 +169,9 @@ class SharedWorker(SelfStepping):
                     handle = rounds.Handle(first, self.nth, str(generation).encode())
                     self.send(rounds.Offer(generation, handle, False))
                     self.reach("offered")
+                case rounds.Roster(generation, segments) if not segments:
+                    token = str(generation).encode()
+                    assert self.home and self.home.token == token, f"{self.name} has old memory"
                 case rounds.Roster(generation, segments):
                     yield cluster.rng.random() * self.scenario.latency
                     (handle,) = segments.values()
@@ -182,8 +196,15 @@ class SharedWorker(SelfStepping):
 class GossipWorker(SelfStepping):
     mean = None  # the attempt that it holds the result of
 
+    def directions(self):
+        return self
+
+    def follow(self, directions):
+        yield self.cluster.rng.random() * self.scenario.latency
+        return directions.running
+
     def open_exchange(self):
-        self.mean, self._peers = None, {}
+        self.mean, self._peers, self._opening = None, {}, None
         self.reach("opening")
         self.send(peers.Listening(("", self.nth)))
         yield from ()
@@ -192,7 +213,8 @@ class GossipWorker(SelfStepping):
         processes, kinds = self.cluster.processes, (m.Grant, m.Update, peers.Peers, peers.Gather)
         while True:
             match (yield from self.expect(*kinds)):
-                case peers.Peers(endpoints):
+                case peers.Peers(endpoints, passes):
+                    self._opening = passes
                     self._peers = {
                         rank: processes[rank, nth] for rank, (_, nth) in endpoints.items()
                     }
@@ -201,9 +223,12 @@ class GossipWorker(SelfStepping):
                     assert peer in (None, *self._peers.keys() - {self.address}), "no such peer"
                     yield from self.step(update)
                 case peers.Gather(attempt, root):
+                    assert root in self._peers, f"{self.name} does not know its peers"
                     self.require_quiet()
                     yield self.cluster.rng.random() * self.scenario.latency
                     self.reach("gathering")
+                    if root == self.address:
+                        self.cluster.memory["averaged", attempt] = set(self._peers)
                     if self._peers[root].running:
                         self.mean = attempt
                         self.send(peers.Gathered(attempt))
@@ -212,8 +237,9 @@ class GossipWorker(SelfStepping):
 
     def close_exchange(self, grant):
         super().close_exchange(grant)
-        first = self.cluster.memory.setdefault(self.stretch, self.mean)
+        first = self.cluster.memory.setdefault(self._opening, self.mean)
         assert self.mean and self.mean == first, f"{self.name} has another mean than the others"
+        assert self.address in self.cluster.memory["averaged", first], f"{self.name} is left out"
 
 
 def kind_for(strategy, exchange):

@@ -53,7 +53,6 @@ class Scenario(harness.Scenario):
     slowness: tuple[float, ...] = ()  # the mean seconds for a piece, by rank
     save_steps: int | None = None
     save_seconds: float | None = None
-    tutors: bool = False  # as under a codec
     thrifty: bool = False
     write_time: float = 0.5
     min_workers: int = 1
@@ -119,7 +118,6 @@ def _shape(scenario, rng):
         replicas=rng.choice([1, 2, 2]) if served else 1,
         hosts="a" if exchange == "shared" else rng.choice(["a", "ab", "aab", "abcde"]),
         flat=rng.random() < 0.7,
-        tutors=exchange == "allreduce" and rng.random() < 0.4,
         clip=served and rng.random() < 0.3,
         peeks=served and rng.random() < 0.15,
         min_workers=rng.randint(1, scenario.workers) if rng.random() < 0.3 else 1,

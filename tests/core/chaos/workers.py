@@ -23,6 +23,7 @@ class Worker(Linked, workers.Worker):
     unsaved = False  # it has given notice, and written no checkpoint since
     inside = False  # the run's block
     hollow = False  # its weights have yet to come from the servers
+    tries = 0  # of the side door
     servers = ()
 
     def live(self):
@@ -30,6 +31,7 @@ class Worker(Linked, workers.Worker):
         self.state["keep"] = "initial"
         self.led, self.staged, self.touched, self._edited = [], {}, set(), set()
         self.number = self.taken = self.stretch = 0
+        self.enquiries = []
         self.reach("start")
         self.hello(scenario.hosts[self.address % len(scenario.hosts)])
         welcome = yield from self.expect(m.Welcome)
@@ -74,13 +76,23 @@ class Worker(Linked, workers.Worker):
         while True:
             message = yield from self.take(lambda sender, message: sender == COORDINATOR)
             self.reach(f"got {type(message).__name__}")
-            if not isinstance(message, m.Gone | m.Seating | pauses.Enquiry):
+            if isinstance(message, pauses.Enquiry):
+                self.enquiries += [message] if m.Grant in kinds else []
+            elif not isinstance(message, m.Gone | m.Seating):
                 assert isinstance(message, kinds), f"{self.name} did not expect {message}"
                 return message
 
     def catch_up(self):
         """Returns an invitation, if it gets one by way of a tutor."""
         yield from ()
+
+    def directions(self):
+        return None
+
+    def follow(self, directions):
+        """Returns whether it has found the weights."""
+        yield from ()
+        return True
 
     def connect_exchange(self, fresh):
         yield from ()
@@ -104,8 +116,9 @@ class Worker(Linked, workers.Worker):
     def _come_late(self):
         """Returns whether the pass that it has joined goes on."""
         cluster = self.cluster
-        self.inside, early, going_on = True, cluster.settings.exchange == "server", None
+        self.inside, going_on = True, None
         while going_on is None:
+            early, self.tries = self.tries > 0, self.tries - 1
             yield cluster.rng.random()
             if not (invite := (yield from self.catch_up())):
                 self.send(pauses.Knock("", early))
@@ -119,10 +132,16 @@ class Worker(Linked, workers.Worker):
                 yield from self.connect_exchange(fresh=True)
             self.stretch, self.hollow = common["stretch"], self.log is None
             yield cluster.rng.choice([0.05, 1.0]) * cluster.rng.random()
+            if "directions" in common:
+                self.stretch -= 1  # it has begun
+                if not (yield from self.follow(common["directions"])):
+                    continue
             self.send(m.Arrive("pass", {}))
             cluster.enrol(self)
             self.reach("entering")
-            going_on, early = (yield from self._serve()), False
+            going_on = yield from self._serve()
+        if "directions" in common:
+            cluster.faults.note(f"side door, {cluster.settings.exchange}", f"{self.name} steps in")
         cluster.faults.note("rejoin" if self.nth else "new rank", f"{self.name} is in")
         return going_on
 
@@ -157,14 +176,17 @@ class Worker(Linked, workers.Worker):
     def _answer_enquiries(self):
         for entry in [entry for entry in self.inbox if isinstance(entry[1], pauses.Enquiry)]:
             self.inbox.remove(entry)
+            self.enquiries.append(entry[1])
+        while self.enquiries:
             self.reach("answering")
-            self.send(pauses.Answer(entry[1].number, self._briefing()))
+            briefing = self._briefing(log=None, directions=self.directions())
+            self.send(pauses.Answer(self.enquiries.pop(0).number, briefing))
 
-    def _briefing(self):
-        return {"run": [self.cluster.store(self._common()).encode()]}
+    def _briefing(self, **changes):
+        return {"run": [self.cluster.store(self._common() | changes).encode()]}
 
     def _common(self):
-        log = None if self.cluster.settings.exchange == "server" else list(self.log)
+        log = None if self.hollow or self.cluster.settings.exchange == "server" else list(self.log)
         return {"state": dict(self.state), "log": log, "stretch": self.stretch}
 
     def _train(self, going_on):

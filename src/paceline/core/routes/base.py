@@ -22,6 +22,11 @@ class Route:
         """Workers that the route needs an answer from before anything may be lent or committed."""
         return []
 
+    @property
+    def doorway(self) -> int | None:
+        """None while nobody can come in by the side door. It must not change under a joiner."""
+        return 0
+
     def open(self) -> None:
         """A pass begins."""
 
@@ -59,7 +64,10 @@ class Route:
         self._out.send(worker, grant)
 
     def admit(self, worker: int, site: Site) -> None:
-        """A worker is about to join, in an interlude. Raises `RunFailed` if it cannot."""
+        """A worker is about to join. Raises `RunFailed` if it cannot."""
+
+    def step_in(self, worker: int) -> None:
+        """It has joined while the others train, and is about to get a grant."""
 
     def lose(self, worker: int) -> None:
         """A worker has been lost."""

@@ -18,6 +18,7 @@ class GossipRoute(Route):
         super().__init__(team, out)
         self._endpoints: dict[int, tuple[str, int]] = {}
         self._silent: set[int] = set()  # yet to listen in this pass
+        self._entering: set[int] = set()  # the same, but joiners, for whom only the mean waits
         self._mixing: set[int] = set()
         self._passes = 0
         self._attempt = 0
@@ -27,6 +28,10 @@ class GossipRoute(Route):
     @property
     def blocked_by(self) -> list[int]:
         return sorted(self._silent | self._gathering)
+
+    @property
+    def doorway(self) -> int | None:
+        return 0 if self._root is None else None
 
     def open(self) -> None:
         self._silent, self._root = set(self._team.live), None
@@ -49,29 +54,38 @@ class GossipRoute(Route):
 
     def commit(self, update: Update, buffer: list[Staged]) -> None:
         (term,) = update.terms
+        if update.peer in self._entering:
+            update.peer = None
         self._mixing.add(term.worker)
         self._out.send(term.worker, update)
 
     def finish(self) -> bool:
-        if self._root is None and not self._mixing:
+        if self._root is None and not (self._mixing or self._entering):
             self._attempt += 1
             self._root = min(self._team.live)
             self._ask({self._root}, self._root)
         return self._root is not None and not self._gathering
 
+    def step_in(self, worker: int) -> None:
+        (self._silent or self._entering).add(worker)
+
     def lose(self, worker: int) -> None:
-        self._broadcast(Gone(worker, ""))
+        self._broadcast(Gone(worker, "", self._team.members[worker].life))
+        self._entering.discard(worker)
         self._mixing.discard(worker)
         self._heard(worker)
         if self._gathering:
             self._root, self._gathering = None, set()
 
     def _heard(self, worker: int) -> None:
-        if worker in self._silent:
-            self._silent.remove(worker)
+        if worker in self._silent | self._entering:
+            self._silent.discard(worker)
+            self._entering.discard(worker)
             if not self._silent:
-                endpoints = {rank: self._endpoints[rank] for rank in self._team.live}
-                self._broadcast(Peers(endpoints, self._passes))
+                known = {w: each for w, each in self._team.live.items() if w not in self._entering}
+                endpoints = {rank: self._endpoints[rank] for rank in known}
+                lives = {rank: member.life for rank, member in known.items()}
+                self._broadcast(Peers(endpoints, self._passes, lives))
 
     def _ask(self, workers: set[int], root: int) -> None:
         self._gathering = workers

@@ -1,6 +1,7 @@
 """The route on which the workers of one machine step one set of weights themselves.
 
     Regroup, Offer, Roster, Formed      when a pass opens
+    Roster(empty)                       to a joiner, which has mapped the weights by itself
     Contribution, Update, Applied       for each batch, with its own worker alone
 
 The log only keeps the accounts. No worker waits for another until the pass is over.
@@ -29,15 +30,20 @@ class SharedRoute(Route):
         self._refusal = f"{strategy} cannot run"
         self._generation = 0
         self._unformed: set[int] = set()
-        self._failed = False
+        self._failed = self._finished = False
         self._stepping: set[int] = set()
 
     @property
     def blocked_by(self) -> list[int]:
         return sorted(self._unformed)
 
+    @property
+    def doorway(self) -> int | None:
+        """Each generation has other memory."""
+        return None if self._finished else self._generation
+
     def open(self) -> None:
-        self._failed = False
+        self._failed = self._finished = False
         self._regroup()
 
     def receive(self, sender: int, message: Message) -> Contribution | None:
@@ -67,11 +73,15 @@ class SharedRoute(Route):
         self._out.send(term.worker, update)
 
     def finish(self) -> bool:
-        return not self._stepping
+        self._finished = not self._stepping
+        return self._finished
 
     def admit(self, worker: int, site: Site) -> None:
         if site.host != self._host:
             raise RunFailed(f"{self._strategy} needs all its workers on one machine. {_INSTEAD}")
+
+    def step_in(self, worker: int) -> None:
+        self._out.send(worker, Roster(self._generation, {}, False))
 
     def lose(self, worker: int) -> None:
         self._stepping.discard(worker)

@@ -15,6 +15,7 @@ from torch import Tensor
 from paceline.core.rounds import Apply
 from paceline.exchange.allreduce.host import CHUNK_BYTES, Flag, Host, Number, mark
 from paceline.exchange.base import Kit
+from paceline.exchange.tutoring.replay import Delivery
 from paceline.optim.elementwise import Rule, rule_for
 from paceline.state.layout import Block, Entry, aligned
 from paceline.state.optimizers import clip_factor
@@ -23,6 +24,7 @@ _SMALLEST_CHUNK = 64 * 1024  # bytes; below this, sharing costs more than it sav
 
 Sources = Sequence[tuple[Block, float]]
 Barrier = Callable[[Flag, int], list[int]]
+Recorder = Callable[[Delivery], None]
 
 
 def flat_rules(kit: Kit) -> list[Rule] | None:
@@ -109,7 +111,9 @@ class FlatOptimizer:
                 parameter = replica.parameters[entry.index]
                 self._owners[entry.group].state[parameter] = rule.scalars(count) | state
 
-    def apply(self, update: Apply, sources: Sources, barrier: Barrier) -> None:
+    def apply(
+        self, update: Apply, sources: Sources, barrier: Barrier, record: Recorder | None = None
+    ) -> None:
         """The gradient is the sum of `sources`, each times its factor."""
         host = self._host
         self._groups = self._kit.optimizers.groups
@@ -119,6 +123,10 @@ class FlatOptimizer:
         if self._kit.clip_norm is not None:
             factor = clip_factor(self._norm(update, parts, sources, barrier), self._kit.clip_norm)
             sources = [(block, factor * own) for block, own in sources]
+        if record:  # now, since the others' gradients last only until the barrier
+            sums = [(c.first.index, c.start, self._sum(c, sources).clone()) for c in self._chunks]
+            record({"touched": [entry.index for entry in self._stepped], "chunks": sums})
+            del sums
 
         mine = host.mine
         for number, chunk in enumerate(parts[host.rank]):
@@ -137,7 +145,21 @@ class FlatOptimizer:
 
         if absent := barrier(Flag.APPLIED, mark(update.version)):
             self._salvage(update, {worker: parts[worker] for worker in absent}, sources)
-        for entry in self._stepped:
+        self._count(self._stepped)
+
+    def repeat(self, touched: list[int], sums: list[tuple[int, int, Tensor]]) -> None:
+        """Alone, step with what `apply` recorded. Other chunks than its might round otherwise."""
+        entries, weights = self._kit.replica.layout.entries, self._host.mine.weights
+        self._groups = self._kit.optimizers.groups
+        for first, start, gradient in sums:
+            entry = entries[first]
+            chunk = _Chunk(start, start + gradient.nbytes, entry, entry.group or 0)
+            blocks = self._stepped_in(chunk, weights, self._state)
+            self._step(chunk, gradient, [chunk.of(block) for block in blocks])
+        self._count([entries[index] for index in touched])
+
+    def _count(self, stepped: list[Entry]) -> None:
+        for entry in stepped:
             assert entry.group is not None
             rule, group = self._rules[entry.group], self._groups[entry.group]
             self._counts[entry.index] = rule.counted(group, self._counts[entry.index])

@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.core.messages import Gone
 from paceline.core.rounds import Apply, Offer, Reduce, Reduced, Regroup, Roster
 from paceline.exchange.allreduce.buckets import Bucket, make_buckets
-from paceline.exchange.allreduce.flat import FlatOptimizer, flat_rules, slot_count
+from paceline.exchange.allreduce.flat import FlatOptimizer, Recorder, flat_rules, slot_count
 from paceline.exchange.allreduce.host import Flag, Host, Number, mark
 from paceline.exchange.allreduce.reducer import Reducer
 from paceline.exchange.allreduce.wire import Wire
@@ -84,7 +84,7 @@ class Group:
             return_freed_memory()
 
     def reclaim_state(self) -> None:
-        """After an interlude, in which a copy of the optimizer's state may have been fetched."""
+        """After a copy of the optimizer's state may have been fetched, as in an interlude."""
         if self._flat:
             self._kit.loan.lend(self._flat.export)
         else:
@@ -148,8 +148,8 @@ class Group:
             self._post_ready(mark(self._early))
             self._early = None
 
-    def apply(self, update: Apply) -> list[int]:
-        """Returns the buffers that have changed."""
+    def apply(self, update: Apply, record: Recorder | None = None) -> list[int]:
+        """Returns the buffers that have changed. `record` is called after them, before the step."""
         kit, host = self._kit, self.host
         weight = sum([term.weight for term in update.terms]) or 1.0
         if update.divisor is None:
@@ -178,14 +178,15 @@ class Group:
                 committed.add_(block.tensors[index], alpha=own / behind)
 
         if self._flat:
-            self._flat.apply(update, list(zip(blocks, factors, strict=True)), self._barrier)
+            self._flat.apply(update, list(zip(blocks, factors, strict=True)), self._barrier, record)
             kit.replica.mirror()
             kit.loan.lend(self._flat.export)  # a copy that the script has fetched is now old
         else:
-            self._step_whole(update.touched[: len(update.touched) - len(buffers)], sum(factors))
+            parameters = update.touched[: len(update.touched) - len(buffers)]
+            self._step_whole(parameters, sum(factors), record)
         return buffers
 
-    def _step_whole(self, indices: list[int], factor: float) -> None:
+    def _step_whole(self, indices: list[int], factor: float, record: Recorder | None) -> None:
         kit, host = self._kit, self.host
         total = (host.mine.gradients if self._lone else host.leader.total).tensors
         in_place = len(host.members) == 1 and kit.optimizers.stock
@@ -198,6 +199,8 @@ class Group:
             else:
                 gradients[index] = gradient * factor
         scale_all_(mine, factor)
+        if record:
+            record({"means": gradients})
         step_whole(kit, gradients)
 
     def _post_ready(self, value: int) -> None:

@@ -1,5 +1,7 @@
 """A worker's side of the allreduce: it follows the coordinator from group to group."""
 
+from functools import partial
+
 import torch
 
 from paceline.core.messages import Contribution, Gone, Grant
@@ -14,14 +16,20 @@ from paceline.core.rounds import (
     Regroup,
     Roster,
 )
+from paceline.core.tutoring import Teach
 from paceline.errors import UsageError
 from paceline.exchange.allreduce.group import Group
 from paceline.exchange.allreduce.leftovers import Leftovers
+from paceline.exchange.allreduce.replay import DenseSteps
 from paceline.exchange.allreduce.wire import Rendezvous, Wire
 from paceline.exchange.base import Exchange, Kit, Listener
+from paceline.exchange.tutoring.pupil import Pupil
+from paceline.exchange.tutoring.replay import Replay
+from paceline.exchange.tutoring.tutor import Tutor
 from paceline.state.devices import moved
 from paceline.state.layout import bytes_of
 from paceline.transport.link import Link
+from paceline.transport.secret import Secret
 from paceline.transport.shared import SharingError
 
 _CPU = torch.device("cpu")
@@ -29,19 +37,25 @@ _CPU = torch.device("cpu")
 
 class AllreduceExchange(Exchange):
     def __init__(
-        self, kit: Kit, link: Link, rank: int, algorithm: str | None, timeout: float
+        self, kit: Kit, link: Link, rank: int, algorithm: str | None, secret: Secret, timeout: float
     ) -> None:
         super().__init__(kit)
         self._link = link
         self._rank = rank
         self._algorithm = algorithm
+        self._secret = secret
         self._timeout = timeout
+        self._tutor = Tutor(kit, link, secret, timeout)
         self._group: Group | None = None
         self._formed = False
         self._wire: Wire | None = None
         self._leftovers = Leftovers()
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
+
+    def pupil(self) -> Pupil:
+        replay = Replay(self._kit, DenseSteps(self._kit))
+        return Pupil(replay, self._link, self._secret, self._timeout)
 
     def open(self) -> None:
         self._kit.loan.end()
@@ -81,12 +95,7 @@ class AllreduceExchange(Exchange):
             match message:
                 case Apply():
                     assert group
-                    self.updated_buffers.update(group.apply(message))
-                    self._forget()
-                    optimizers = self._kit.optimizers
-                    optimizers.schedule(optimizers.steps + message.batches)
-                    if group.broken:  # others may still be reading this worker's gradients
-                        self._dissolve()
+                    self._apply(group, message)
                 case Reduce() if group:
                     group.reduce(message)
                 case Gone():
@@ -97,8 +106,12 @@ class AllreduceExchange(Exchange):
                     self._form(group, message)
                 case Publish() if self._wire:
                     self._wire.store.deliver(message.key, message.value)
+                case Teach():
+                    self._teach(message)
         if self._group:
             self._group.confirm()
+        if message.span and self._tutor.courses:
+            self._tutor.keep_pace()
         if not message.append:
             self._forget()
         return message
@@ -118,7 +131,23 @@ class AllreduceExchange(Exchange):
     def leave(self) -> None:
         self._dissolve(in_step=False)
         self._retire_wire()
+        self._tutor.leave()
         self._leftovers.join()
+
+    def _apply(self, group: Group, update: Apply) -> None:
+        tutor, optimizers = self._tutor, self._kit.optimizers
+        record = partial(tutor.note, touched=update.touched) if tutor.courses else None
+        self.updated_buffers.update(group.apply(update, record))
+        self._forget()
+        optimizers.schedule(optimizers.steps + update.batches)
+        if group.broken:  # others may still be reading this worker's gradients
+            self._dissolve()
+
+    def _teach(self, teach: Teach) -> None:
+        self._kit.loan.end()
+        self._tutor.teach(teach)
+        if self._group:
+            self._group.reclaim_state()
 
     def _forget(self) -> None:
         self._kit.gradients.reset()

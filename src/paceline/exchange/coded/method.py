@@ -11,10 +11,8 @@ from paceline.core.rounds import Reduce
 from paceline.exchange.base import Kit, step_whole
 from paceline.exchange.coded.peers import Peers
 from paceline.exchange.coded.sums import Part
+from paceline.exchange.tutoring.replay import Delivery as Delivery
 from paceline.state.devices import copy_all
-
-Delivery = dict[str, Any]
-"""What a round has brought to every worker, as compact as it came. `state.tree` can encode it."""
 
 
 class Round(ABC):
@@ -79,6 +77,10 @@ class Method(ABC):
     @abstractmethod
     def replay(self, delivery: Delivery) -> dict[int, Tensor]:
         """What `finish` did and returned, in the same order, on which a clipped step depends."""
+
+    def repeat(self, delivery: Delivery) -> None:
+        """In a joiner. It spoils the method."""
+        self.step(self.fit_for_step(self.replay(delivery)))
 
     def fit_for_step(self, means: dict[int, Tensor]) -> dict[int, Tensor]:
         """Like their parameters, and in memory of their own if the optimizer might keep them."""

@@ -37,11 +37,11 @@ from paceline.exchange.coded.method import Method, Round
 from paceline.exchange.coded.payloads import Payloads
 from paceline.exchange.coded.peers import Peers, leanest_algorithm, ring_bytes
 from paceline.exchange.coded.power import Power
-from paceline.exchange.coded.pupil import Pupil
-from paceline.exchange.coded.replay import Replay
 from paceline.exchange.coded.sums import Part
-from paceline.exchange.coded.tutor import Tutor
 from paceline.exchange.compression import Compressor
+from paceline.exchange.tutoring.pupil import Pupil
+from paceline.exchange.tutoring.replay import Replay
+from paceline.exchange.tutoring.tutor import Tutor
 from paceline.state.devices import copy_all, moved
 from paceline.state.layout import bytes_of, from_bytes
 from paceline.state.optimizers import scale_
@@ -147,6 +147,8 @@ class CodedExchange(Exchange):
                     self._wire.store.deliver(message.key, message.value)
                 case Teach():
                     self._tutor.teach(message)
+        if message.span and self._tutor.courses:
+            self._tutor.keep_pace()
         if not message.append:
             self._forget()
         return message

@@ -21,6 +21,7 @@ from paceline.transport.secret import Secret
 class Caller:
     def __init__(self, layout: Layout, link: Link, secret: Secret, timeout: float) -> None:
         self.endpoints: dict[int, Endpoint] = {}  # of the peers that are not known to be lost
+        self.lives: dict[int, int] = {}
         self._layout = layout
         self._link = link
         self._secret = secret
@@ -28,7 +29,7 @@ class Caller:
         self._connections: dict[int, Connection] = {}
 
     def meet(self, endpoints: dict[int, Endpoint]) -> None:
-        """A pass begins. A rank may now be another process, even at the same endpoint."""
+        """A rank may now be another process, even at the same endpoint."""
         self.close()
         self.endpoints = endpoints
 
@@ -37,18 +38,22 @@ class Caller:
         if peer not in self.endpoints:
             return None
         try:
-            if peer not in self._connections:
-                self._connections[peer] = self._dial(peer)
-                self._converse(peer, Attach(ask.worker, None), ())
-            answer = blank(self._layout)
-            views = payload(answer)
-            connection = self._connections[peer]
-            connection.destination = lambda said: views if isinstance(said, Model) else ()
-            self._converse(peer, ask, payload(sent) if sent else ())
+            return self.ask(peer, ask, sent)
         except (OSError, ProtocolError) as error:
-            self._link.send(Gone(peer, f"worker {ask.worker} could not reach it: {error}"))
+            reason = f"worker {ask.worker} could not reach it: {error}"
+            self._link.send(Gone(peer, reason, self.lives.get(peer)))
             self.forget(peer)
             return None
+
+    def ask(self, peer: int, ask: Ask, sent: Block | None = None) -> Block:
+        if peer not in self._connections:
+            self._connections[peer] = self._dial(peer)
+            self._converse(peer, Attach(ask.worker, None), ())
+        answer = blank(self._layout)
+        views = payload(answer)
+        connection = self._connections[peer]
+        connection.destination = lambda said: views if isinstance(said, Model) else ()
+        self._converse(peer, ask, payload(sent) if sent else ())
         connection.destination = lambda said: ()
         return answer
 

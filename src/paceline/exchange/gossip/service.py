@@ -34,7 +34,7 @@ class Service:
         self.model = blank(layout)
         self.mean: Block | None = None  # of all models, as the pass closes
         self.passes = 0  # a peer may hear the coordinator's count first, and so name more
-        self.lost: set[int] = set()  # in this pass
+        self.lost: set[tuple[int, int]] = set()  # ranks and their lives, in this pass
         self._layout = layout
         self._mixing = mixing
         self._arriving: dict[Connection, Block] = {}
@@ -89,7 +89,7 @@ class Service:
         if ask.what != "pair":
             return self.mean if ask.what == "mean" else self.snapshot()
         with self.lock:
-            if theirs is None or ask.worker in self.lost or ask.passes < self.passes:
+            if theirs is None or (ask.worker, ask.life) in self.lost or ask.passes < self.passes:
                 return None  # a worker that was dropped, and has woken
             self._mixing.give(self.model.tensors, theirs.tensors)
         return theirs

@@ -4,11 +4,13 @@ Its true weights are in its `Service`, where peers may move them at any time. Th
 a snapshot, and what its steps have changed is then added to the true ones.
 """
 
-from typing import Literal
+from contextlib import closing
+from typing import Any, Literal
 
 from torch import Tensor
 
 from paceline.core.messages import Contribution, Gone, Grant, Update
+from paceline.core.pauses import Enquiry
 from paceline.core.peers import Gather, Gathered, Listening, Peers
 from paceline.core.rounds import Applied
 from paceline.exchange.base import Exchange, Kit
@@ -35,6 +37,17 @@ class GossipExchange(Exchange):
         self._size = sum(entry.size for entry in layout.entries)
         self._pushed: dict[int, Tensor] = {}
 
+    def directions(self) -> Any:
+        return self._rank, self._service.endpoint
+
+    def follow(self, directions: Any) -> None:
+        """The peer's service answers while that trains."""
+        (peer, endpoint), replica = directions, self._kit.replica
+        with closing(self._caller) as caller:
+            caller.meet({peer: endpoint})
+            model = caller.ask(peer, Ask("model", self._rank, 0)).tensors
+        copy_all([replica.live(index) for index in range(len(model))], model)
+
     def open(self) -> None:
         replica, service = self._kit.replica, self._service
         self._kit.loan.end()
@@ -42,7 +55,7 @@ class GossipExchange(Exchange):
         with service.lock:
             copy_all(service.model.tensors, replica.committed)
             service.passes += 1
-            service.lost.clear()  # their ranks may be back, and their calls name an earlier pass
+            service.lost.clear()  # their calls name an earlier pass
         self._link.send(Listening(service.endpoint))
 
     def count_bytes(self, contribution: Contribution) -> None:
@@ -64,11 +77,14 @@ class GossipExchange(Exchange):
                 case Peers():
                     service.passes = message.passes
                     self._caller.meet(message.endpoints)
+                    self._caller.lives = message.lives
                 case Gather():
                     self._gather(message)
                 case Gone():
-                    service.lost.add(message.address)
+                    service.lost.add((message.address, message.life or 0))
                     self._caller.forget(message.address)
+                case Enquiry():
+                    self.enquiries.append(message)
         self._pushed = {}
         if message.span is None:
             assert service.mean
@@ -137,4 +153,5 @@ class GossipExchange(Exchange):
     def _call(
         self, peer: int, what: Literal["pair", "model", "mean"], sent: Block | None = None
     ) -> Block | None:
-        return self._caller.call(peer, Ask(what, self._rank, self._service.passes), sent)
+        ask = Ask(what, self._rank, self._service.passes, self._caller.lives[self._rank])
+        return self._caller.call(peer, ask, sent)

@@ -5,18 +5,28 @@ Nothing here is trusted to have worked: a joiner keeps the result only if its `d
 
 import copy
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from paceline.core.messages import Blob
 from paceline.exchange.base import Kit
-from paceline.exchange.coded.method import Delivery, Method
 from paceline.exchange.server.states import merge_parts, optimizer_part
 from paceline.state import tree
 
 Held = tuple[dict[str, Tensor], list[dict[str, Any]]]
 """The model by name, and the optimizers' states."""
+
+Delivery = dict[str, Any]
+"""What a round has brought to every worker, as compact as it came. `state.tree` can encode it."""
+
+
+class Steps(Protocol):
+    def repeat(self, delivery: Delivery) -> None:
+        """Step the parameters and the optimizers as the run did."""
+
+    def close(self) -> None:
+        """Leave them as the script has them between passes."""
 
 
 def digest(model: dict[str, Tensor], optimizers: list[dict[str, Any]]) -> str:
@@ -27,7 +37,9 @@ def digest(model: dict[str, Tensor], optimizers: list[dict[str, Any]]) -> str:
 def copy_state(kit: Kit, fixed: str) -> Blob:
     """Within a pass. `fixed` is the digest of the unstepped parameters that the reader has."""
     replica = kit.replica
-    model = {entry.name: replica.committed[entry.index] for entry in replica.layout.entries}
+    # A step may have rebound a parameter, and forward may have changed a buffer.
+    values = [p.data for p in replica.parameters] + replica.committed[replica.buffers.start :]
+    model = {entry.name: values[entry.index] for entry in replica.layout.entries}
     if fixed != tree.digest(replica.fixed):
         model = replica.named() | model
     return tree.encode({"model": model, "optimizers": optimizer_part(kit.optimizers, set())})
@@ -41,11 +53,11 @@ def record(kit: Kit, delivery: Delivery, touched: Iterable[int]) -> Blob:
 
 
 class Replay:
-    """Works on the script's own model and optimizers. It spoils the `method`."""
+    """Works on the script's own model and optimizers."""
 
-    def __init__(self, kit: Kit, method: Method) -> None:
+    def __init__(self, kit: Kit, steps: Steps) -> None:
         self._kit = kit
-        self._method = method
+        self._steps = steps
 
     def load(self, blob: Blob) -> None:
         kit, state = self._kit, tree.decode(blob)
@@ -57,16 +69,19 @@ class Replay:
         kit.replica.conform()
 
     def apply(self, blob: Blob) -> None:
-        kit, method = self._kit, self._method
+        kit = self._kit
         delivery, buffers, settings = tree.decode(blob)
         kit.optimizers.set_options(settings)
         try:
-            method.step(method.fit_for_step(method.replay(delivery)))
+            self._steps.repeat(delivery)
         finally:
             kit.gradients.discard()
         for index, value in buffers.items():
             kit.replica.live(index).copy_(value)
 
+    def close(self) -> None:
+        self._steps.close()
+
     def result(self) -> Held:
-        """In memory of its own, since the script has yet to run up to the pass."""
+        """After `close`. In memory of its own, since the script has yet to run up to the pass."""
         return copy.deepcopy((self._kit.replica.named(), self._kit.optimizers.dump()))

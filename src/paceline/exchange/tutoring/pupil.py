@@ -11,15 +11,16 @@ from paceline.core.pauses import Invite, Knock
 from paceline.core.tutoring import Enrol, Tutoring
 from paceline.core.watch import heartbeat_period
 from paceline.errors import PacelineError, ProtocolError
-from paceline.exchange.coded.replay import Held, Replay, digest
+from paceline.exchange.tutoring.replay import Held, Replay, digest
+from paceline.exchange.tutoring.tutor import LITTLE, SLICE
 from paceline.state import tree
 from paceline.transport.handshake import Endpoint, dial
 from paceline.transport.link import Link
-from paceline.transport.messages import Lesson, Study
+from paceline.transport.messages import Learnt, Lesson, Study
 from paceline.transport.secret import Secret
 
 _CLOSE = 2  # updates
-_PATIENCE = 3  # answers that bring it no closer
+_PATIENCE = 4  # answers that bring it no closer
 _IDLE = 0.02  # seconds before it asks again, if there was nothing new
 
 
@@ -35,6 +36,7 @@ class Pupil:
         self._link = link
         self._secret = secret
         self._timeout = timeout
+        self._learnt = 0  # bytes
         self._knocked = False
         self._invite: Invite | None = None
 
@@ -46,7 +48,7 @@ class Pupil:
         if offer.endpoint is None:
             return Knock(fixed, trouble=offer.trouble)
         try:
-            with closing(self._dial(offer.endpoint)) as tutor:
+            with closing(self._replay), closing(self._dial(offer.endpoint)) as tutor:
                 invite = self._follow(tutor, fixed)
             held = self._replay.result()
             if digest(*held) != tree.decode(invite.parts["digest"]):
@@ -70,11 +72,14 @@ class Pupil:
         return tutor
 
     def _follow(self, tutor: Link, fixed: str) -> Invite:
-        _attempt(self._replay.load, [leaf for blob in self._lessons(tutor) for leaf in blob])
+        for state in self._lessons(tutor):
+            _attempt(self._replay.load, state)
         # It knocks when it is close, or as close as it will get. The others wait for the rest.
         closest, tries = math.inf, 0
-        while closest > _CLOSE and tries < _PATIENCE:
-            behind = self._study(tutor)
+        while tries < _PATIENCE:
+            before, behind = self._learnt, self._study(tutor)
+            if behind <= _CLOSE and self._learnt - before <= LITTLE:
+                break
             closest, tries = (behind, 0) if behind < closest else (closest, tries + 1)
         self._link.send(Knock(fixed, tutored=True))
         self._knocked = True
@@ -94,8 +99,18 @@ class Pupil:
 
     def _lessons(self, tutor: Link) -> Iterator[Blob]:
         tutor.send(Study())
-        while isinstance(message := self._receive(tutor), Lesson):
-            yield message.state
+        told, blob, slices = self._learnt, [], []
+        while isinstance(lesson := self._receive(tutor), Lesson):
+            if self._learnt - told >= SLICE:  # the last of an answer is told by the next Study
+                tutor.send(Learnt(told := self._learnt))
+            self._learnt += len(lesson.data)
+            slices.append(lesson.data)
+            if lesson.ends_leaf:
+                blob.append(b"".join(slices))
+                slices = []
+            if lesson.ends_blob:
+                yield blob
+                blob = []
 
     def _receive(self, tutor: Link) -> Message:
         heard = monotonic()

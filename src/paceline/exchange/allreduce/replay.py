@@ -1,0 +1,43 @@
+"""A joiner's steps with the updates of a plain allreduce, by the arithmetic that the group used."""
+
+from paceline.exchange.allreduce.flat import FlatOptimizer, flat_rules, slot_count
+from paceline.exchange.allreduce.host import Host
+from paceline.exchange.base import Kit, step_whole
+from paceline.exchange.tutoring.replay import Delivery
+
+
+class DenseSteps:
+    """A group's way of stepping may change whenever it forms, so each delivery names its own."""
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit = kit
+        self._flat: FlatOptimizer | None = None
+
+    def repeat(self, delivery: Delivery) -> None:
+        kit, replica = self._kit, self._kit.replica
+        if "chunks" in delivery:
+            self._flat = self._flat or self._flatten()
+            self._flat.repeat(delivery["touched"], delivery["chunks"])
+            replica.mirror()
+            return
+        self.close()
+        means = {
+            index: replica.layout.entries[index].conform(mean.to(replica.parameters[index].device))
+            for index, mean in delivery["means"].items()
+        }
+        step_whole(kit, means)
+
+    def close(self) -> None:
+        flat, self._flat = self._flat, None
+        if flat:
+            flat.export()
+            self._kit.replica.unhouse()
+
+    def _flatten(self) -> FlatOptimizer:
+        kit = self._kit
+        if not (rules := flat_rules(kit)):
+            raise ValueError("its device or optimizer cannot step as the others' do")
+        flat = FlatOptimizer(kit, Host(0, [0], kit.replica.layout, slot_count(kit, rules)), rules)
+        for member in kit.optimizers.members:
+            member.state.clear()
+        return flat
