@@ -38,8 +38,8 @@ class SplitLayer:
     def _column(self, x: Tensor) -> Tensor:
         width, rows = self.dense.outputs, x.reshape(-1, x.shape[-1])
         whole = DTensor.from_local(rows, self.team.mesh, [Replicate()], run_check=False)
-        part = self._finished(linear(whole, self._weight()).to_local(), x)
-        return joined(part, self.team, width, self.paired)
+        columns: DTensor = linear(whole, self._weight())  # type: ignore[assignment]
+        return joined(self._finished(columns.to_local(), x), self.team, width, self.paired)
 
     def _row(self, x: Tensor) -> Tensor:
         part = part_of(x, self.team)

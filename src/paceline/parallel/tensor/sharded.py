@@ -26,11 +26,11 @@ _UNTAGGED = {
 }
 
 
-def elementwise(func: Any, kwargs: dict[str, Any]) -> bool:
+def elementwise(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether it gives a column of its result from that column of its operands."""
     if any(argument.is_out for argument in func._schema.arguments):
         return False
-    if func.overloadpacket is aten._to_copy and kwargs.get("device") is not None:
+    if func.overloadpacket is aten._to_copy and kwargs.get("device") not in (None, args[0].device):
         return False
     if func.namespace == "aten" and func.overloadpacket.__name__ in _UNTAGGED:
         return True
@@ -86,7 +86,7 @@ class Sharded(Tensor):
             )
         shards = [leaf.memory for leaf in tree_leaves((args, kwargs)) if _apart(leaf)]
         writes = func._schema.is_mutable
-        if shards and elementwise(func, kwargs) and (_apart(first) or not writes):
+        if shards and elementwise(func, args, kwargs) and (_apart(first) or not writes):
             team, width = shards[0].team, shards[0].width
             if operator is aten.native_dropout:  # CUDA's
                 scales, mask = func(_blank(first).fill_(1), *args[1:], **kwargs)

@@ -124,4 +124,4 @@ class _Group(dist.ProcessGroup):
             tensor.copy_(self._team.allreduce(tensor))
         done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         done.set_result(tensors)
-        return c10d._create_work_from_future(done)
+        return c10d._create_work_from_future(done)  # type: ignore[attr-defined]

@@ -108,7 +108,7 @@ class Trial(TorchDispatchMode):
         lives = [self._use(tensor) for tensor in tensors_in((args, kwargs))]
         shard_of = frozenset[str]().union(*(life.shard_of for life in lives))
         stays = operator in ALIASES or (
-            elementwise(func, kwargs) and (not func._schema.is_mutable or lives[0].shard_of)
+            elementwise(func, args, kwargs) and (not func._schema.is_mutable or lives[0].shard_of)
         )
         if not stays and operator not in SHAPE_ONLY:
             self._gathered |= shard_of
