@@ -1,0 +1,185 @@
+"""PipeDream (Narayanan et al., 2019): 1F1B without a flush, and an update after every backward.
+
+In the *tick* of micro-batch n, stage s of S runs forward on n and backward on n - (S-1-s). Ticks go
+on across batches, so the delays are constant until `flush`.
+
+A weight that several stages use has the delay of the first, its *owner*. The others send that their
+gradients. It steps by the sum and sends it back, and they take the same step before their next
+forward. The sum arrives ahead of that pass's inputs, so nobody waits for it.
+"""
+
+from collections import defaultdict, deque
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.parallel.base import Arrangement, Seat, Shares, Task
+from paceline.parallel.graph import Graph, tensors_in
+from paceline.parallel.pipeline.executor import MicroBatch
+from paceline.parallel.pipeline.runner import PipelineRunner
+from paceline.parallel.pipeline.stash import Stash
+from paceline.parallel.placement import spelling
+from paceline.parallel.splits import Pipeline
+
+Gradients = dict[str, Tensor]
+
+
+class _Update(NamedTuple):
+    micro: MicroBatch
+    settings: Any  # the optimizers', when its batch came
+    users: dict[str, list[int]]  # the stages of each parameter
+
+
+class DreamRunner(PipelineRunner):
+    steps = True
+
+    def __init__(self, split: Pipeline, seat: Seat) -> None:
+        if split.recompute:
+            raise UsageError(
+                "pipeline:schedule=pipedream changes the weights between forward and backward, so "
+                "it cannot recompute. Leave recompute out, or use schedule=1f1b."
+            )
+        if any(len(held) > 1 for held in spelling.read_holders(split)):
+            raise UsageError(
+                f"pipeline:on is {split.on!r}, but under schedule=pipedream a stage has one "
+                "process. Leave the + out, or use schedule=1f1b."
+            )
+        super().__init__(split, seat)
+        self._stash = Stash()
+        self._put_off: list[int] = []
+
+    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
+        super().adopt(arrangement, shares)
+        self._holders = [held for (held,) in self._placement.holders]
+        self._last = len(self._holders) - 1
+        self._own = [s for s, held in enumerate(self._holders) if held == self._seat.mail.position]
+        # For every stage, held here or not, the updates that it has yet to make.
+        self._due = [deque[_Update]() for _ in self._holders]
+
+    def run(self, task: Task | None) -> None:
+        micros, spans = self._begin(task)
+        settings = self._shares.settings()
+        for micro in micros:
+            self._catch_up()
+            update = _Update(micro, settings, self._users(micro.graph))
+            for stage, due in enumerate(self._due):
+                due.append(update)
+                if stage in self._own:
+                    with self._stash.watching() if stage < self._last else nullcontext():
+                        self._executor.forward(stage, micro)
+            ripe = [s for s, due in enumerate(self._due) if len(due) > self._last - s][::-1]
+            if task and self._last in self._own:
+                self._loss(task, micro, spans)
+                self._put_off = ripe  # until the earlier stages have their next inputs
+                continue
+            for stage in ripe:
+                if stage in self._own:
+                    self._update(stage)
+            if task:
+                self._loss(task, micro, spans)
+            self._put_off = [stage for stage in ripe if stage not in self._own]
+        if task:
+            self._executor.unfeed(micros)
+
+    def flush(self) -> None:
+        self._catch_up()
+        while self._due[0]:  # the oldest micro-batch first, and in it the last stage
+            depth = len(self._due[0])
+            self._put_off = [s for s, due in enumerate(self._due) if len(due) == depth][::-1]
+            self._catch_up()
+
+    def _asked(self) -> int:
+        return self._split.micro_batches or 1
+
+    def _check(self, inputs: Any) -> None:
+        if any(tensor.requires_grad for tensor in tensors_in(inputs)):
+            raise UsageError(
+                "an input of the model requires a gradient, which under schedule=pipedream comes "
+                "only some batches later. Detach it, or use schedule=1f1b."
+            )
+
+    def _loss(self, task: Task, micro: MicroBatch, spans: list[tuple[int, int]]) -> None:
+        start, stop = spans[micro.index]
+        self._executor.loss(micro, partial(task.backward, start=start, stop=stop, whole=True))
+        if used := [name for name, p in self._shares.tensors.items() if p.grad is not None]:
+            raise UsageError(
+                f"loss_fn= uses {used[0]}, but under schedule=pipedream only stages make updates. "
+                "Use it in the model's forward, or use the optimizer's weight_decay."
+            )
+
+    def _users(self, graph: Graph) -> dict[str, list[int]]:
+        users = defaultdict(list)
+        for stage, (start, stop, _) in enumerate(self._placement.stages):
+            for name in dict.fromkeys(n for x in graph.layers[start:stop] for n in x.parameters):
+                users[name].append(stage)
+        return dict(users)
+
+    def _catch_up(self) -> None:
+        stages, self._put_off = self._put_off, []
+        for stage in stages:
+            if stage in self._own:
+                self._update(stage)
+            else:
+                update = self._due[stage].popleft()
+                if self._seat.mail.position in self._borrowers(stage, update):
+                    self._step(self._take(stage, ("sum", stage)), update)
+
+    def _update(self, stage: int) -> None:
+        update, mail = self._due[stage].popleft(), self._seat.mail
+        self._executor.backward(stage, update.micro)
+        used = {name: users for name, users in update.users.items() if stage in users}
+        by_owner: dict[int, Gradients] = {users[0]: {} for users in used.values()}
+        for name, users in used.items():
+            weight = self._shares.tensors[name]
+            if weight.grad is not None:
+                by_owner[users[0]][name], weight.grad = weight.grad, None
+        gradients = by_owner.pop(stage, {})
+        for owner, part in by_owner.items():
+            mail.post(self._holders[owner], ("part", stage, owner), part)
+        for user in sorted({s for users in used.values() if users[0] == stage for s in users[1:]}):
+            for name, more in self._take(user, ("part", user, stage)).items():
+                gradients[name] = _sum(gradients[name], more) if name in gradients else more
+        if not _finite(list(gradients.values())):
+            gradients = {}
+        for process, names in self._borrowers(stage, update).items():
+            # Copies, since an optimizer may write its gradients.
+            sums = {name: gradients[name].clone() for name in names if name in gradients}
+            mail.post(process, ("sum", stage), sums)
+        self._step(gradients, update)
+
+    def _borrowers(self, owner: int, update: _Update) -> dict[int, set[str]]:
+        """The other processes that hold weights of that stage, with their names."""
+        borrowers = defaultdict(set)
+        for name, (first, *later) in update.users.items():
+            for stage in later if first == owner else ():
+                if self._holders[stage] != self._holders[owner]:
+                    borrowers[self._holders[stage]].add(name)
+        return borrowers
+
+    def _take(self, stage: int, label: tuple[Any, ...]) -> Gradients:
+        gradients = self._seat.mail.take(self._holders[stage], label)
+        return {name: g.to(self._shares.tensors[name].device) for name, g in gradients.items()}
+
+    def _step(self, gradients: Gradients, update: _Update) -> None:
+        if gradients:
+            self._stash.protect(self._shares.tensors[name] for name in gradients)
+            self._shares.step(gradients, update.settings)
+
+
+def _sum(one: Tensor, other: Tensor) -> Tensor:
+    return other + one if one.is_sparse else one + other
+
+
+def _finite(gradients: list[Tensor]) -> bool:
+    """A sum is cheaper than a test of each element, but may overflow."""
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    if (
+        len({g.device for g in dense}) == 1
+        and torch.stack([g.sum() for g in dense]).isfinite().all()
+    ):
+        return True
+    return all(g.isfinite().all() for g in dense)

@@ -1,0 +1,182 @@
+"""Carries out the steps of any schedule."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from paceline.parallel.base import LEAD, Action, Seat
+from paceline.parallel.graph import Graph, Values
+from paceline.parallel.pipeline.parcels import Parcel, Slot, entered, unwrap, wrap
+from paceline.parallel.pipeline.replay import Replay
+from paceline.parallel.pipeline.schedules import Holders, holder
+from paceline.parallel.pipeline.wiring import DATA, LOSS, Part
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    index: int  # within its batch
+    graph: Graph
+    parts: dict[int, Part]
+
+
+@dataclass
+class _Flight:
+    """What a stage keeps of a micro-batch between forward and backward."""
+
+    slots: dict[int, list[Slot]] = field(default_factory=dict)  # by the stage that awaits them
+    edges: dict[int, list[GradientEdge]] = field(default_factory=dict)  # by that which owes them
+    replay: tuple[Replay, dict[int, Parcel]] | None = None
+
+
+class Executor:
+    """Letters of one label arrive in order, so the batches need no numbers."""
+
+    def __init__(self, seat: Seat, holders: Holders) -> None:
+        self._seat, self._holders = seat, holders
+        self._flights: dict[tuple[int, MicroBatch], _Flight] = {}
+
+    def feed(self, micro: MicroBatch, inputs: Values) -> None:
+        """On the lead: send the model's inputs to the stages that read them."""
+        flight = self._flights[DATA, micro] = _Flight()
+        values = dict(zip(micro.graph.inputs, inputs, strict=True))
+        self._post("values", DATA, micro, self._wrap(DATA, micro, values, flight))
+
+    def unfeed(self, micros: Iterable[MicroBatch]) -> None:
+        """On the lead: if inputs require a gradient, pass it on into the script's own graph."""
+        pairs = [p for m in micros for p in self._owed(DATA, m, self._flights.pop((DATA, m)))]
+        _backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
+
+    def forward(self, stage: int, micro: MicroBatch, recompute: bool = False) -> None:
+        part, flight = micro.parts[stage], _Flight()
+        parcels = {source: self._take("values", source, stage, micro) for source in part.reads}
+        with self._timed("forward", stage, micro):
+            if recompute:
+                replay = Replay(self._seat.model, (b for x, _ in part.layers for b in x.buffers))
+                flight.replay = replay, dict(parcels)
+                with replay.first():
+                    results = self._compute(stage, micro, parcels, flight, keep=True)
+            else:
+                results = self._compute(stage, micro, parcels, flight)
+        self._flights[stage, micro] = flight
+        self._post("values", stage, micro, results)
+
+    def loss(self, micro: MicroBatch, backward: Callable[[Any], None]) -> None:
+        """On the lead. `backward` is given the model's output."""
+        reads = micro.parts[LOSS].reads
+        parcels = {source: self._take("values", source, LOSS, micro) for source in reads}
+        values: dict[int, Any] = {}
+        leaves: dict[int, list[Tensor]] = {source: [] for source in reads}
+        with self._timed("loss", len(self._holders) - 1, micro):
+            for source, numbers in reads.items():
+                attach = partial(_leaf, leaves=leaves[source])
+                given = unwrap(parcels[source], self._seat.device, attach)
+                values.update(zip(numbers, given, strict=True))
+            backward(micro.graph.unflatten([values[number] for number in micro.graph.outputs]))
+        self._answer(LOSS, micro, {s: [[leaf.grad] for leaf in own] for s, own in leaves.items()})
+
+    def backward(self, stage: int, micro: MicroBatch) -> None:
+        flight = self._flights.pop((stage, micro))
+        if flight.replay and any(flight.edges.values()):
+            replay, parcels = flight.replay
+            with replay.again():
+                with self._timed("backward", stage, micro):  # while the gradients are on their way
+                    self._compute(stage, micro, parcels, flight)
+                self._differentiate(stage, micro, flight)
+        else:
+            self._differentiate(stage, micro, flight)
+        self._answer(stage, micro, flight.slots)
+
+    def _compute(
+        self,
+        stage: int,
+        micro: MicroBatch,
+        parcels: dict[int, Parcel],
+        flight: _Flight,
+        keep: bool = False,
+    ) -> dict[int, Parcel]:
+        """It empties `parcels`, so that each input is freed after its last use."""
+        part, values = micro.parts[stage], dict[int, Any]()
+        for source, numbers in part.reads.items():
+            flight.slots[source] = []
+            attach = partial(entered, slots=flight.slots[source])
+            # Layers may overwrite their inputs, and a parcel from this process is not a copy.
+            copy = keep or self._process(source, micro) == self._seat.mail.position
+            given = unwrap(parcels.pop(source), self._seat.device, attach, copy)
+            values.update(zip(numbers, given, strict=True))
+            del given
+        with self._seat.autocast():
+            part.compute(values)
+        return self._wrap(stage, micro, values, flight)
+
+    def _differentiate(self, stage: int, micro: MicroBatch, flight: _Flight) -> None:
+        pairs = self._owed(stage, micro, flight)
+        with self._timed("backward", stage, micro):
+            _backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
+
+    def _wrap(
+        self, stage: int, micro: MicroBatch, values: dict[int, Any], flight: _Flight
+    ) -> dict[int, Parcel]:
+        parcels = {}
+        for reader, numbers in micro.parts[stage].gives.items():
+            given = [values[number] for number in numbers]
+            parcels[reader], flight.edges[reader] = wrap(given, self._seat.device)
+        return parcels
+
+    def _owed(
+        self, stage: int, micro: MicroBatch, flight: _Flight
+    ) -> list[tuple[GradientEdge, Tensor]]:
+        """An output that the loss does not depend on gets no gradient, as in the plain model."""
+        pairs: list[tuple[GradientEdge, Tensor]] = []
+        for reader, edges in flight.edges.items():
+            if edges:
+                parcel = self._take("gradients", reader, stage, micro)
+                gradients = unwrap(parcel, self._seat.device, Tensor.detach)
+                pairs += (
+                    pair for pair in zip(edges, gradients, strict=True) if pair[1] is not None
+                )
+        return pairs
+
+    def _answer(self, stage: int, micro: MicroBatch, slots: dict[int, list[Slot]]) -> None:
+        gradients = {source: [slot[0] for slot in own] for source, own in slots.items() if own}
+        parcels = {source: wrap(own, self._seat.device)[0] for source, own in gradients.items()}
+        self._post("gradients", stage, micro, parcels)
+
+    def _post(self, kind: str, stage: int, micro: MicroBatch, parcels: dict[int, Parcel]) -> None:
+        name = "the model's input" if stage == DATA else f"what stage {stage} hands on"
+        for to, parcel in parcels.items():
+            label = kind, stage, to, micro.index
+            self._seat.mail.post(self._process(to, micro), label, parcel, name)
+
+    def _take(self, kind: str, source: int, stage: int, micro: MicroBatch) -> Any:
+        label = kind, source, stage, micro.index
+        return self._seat.mail.take(self._process(source, micro), label)
+
+    def _process(self, stage: int, micro: MicroBatch) -> int:
+        return LEAD if stage < 0 else holder(self._holders[stage], micro.index)
+
+    @contextmanager
+    def _timed(self, kind: str, stage: int, micro: MicroBatch) -> Iterator[None]:
+        seat, start = self._seat, time.perf_counter()
+        yield
+        if seat.device.type == "cuda":  # which posting the results would wait for anyway
+            torch.cuda.synchronize(seat.device)
+        if seat.pace:
+            seat.pace(time.perf_counter() - start)
+        seat.actions.append(Action(kind, stage, micro.index, start, time.perf_counter()))
+
+
+def _leaf(tensor: Tensor, leaves: list[Tensor]) -> Tensor:
+    leaves.append(tensor.requires_grad_())
+    return tensor
+
+
+def _backward(edges: list[GradientEdge], gradients: list[Tensor]) -> None:
+    if edges:
+        torch.autograd.backward(edges, gradients)

@@ -1,0 +1,82 @@
+"""Values on their way between stages: out of one autograd graph, and into another."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils import _pytree as pytree
+
+Parcel = list[Any]  # the value, and for each of its tensors a note
+Slot = list[Tensor | None]  # where backward leaves one gradient
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+def wrap(value: Any, device: torch.device) -> tuple[Parcel, list[GradientEdge]]:
+    """Also gives the places where gradients come back in, which keep no output alive."""
+    notes, edges = [], []
+
+    def cut(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            edges.append(get_gradient_edge(tensor))
+        order = None  # of its dims in memory, on which a later `view` or a kernel's speed depends
+        if tensor.layout == torch.strided and not tensor.is_contiguous():
+            order = sorted(range(tensor.dim()), key=lambda dim: -(tensor.stride(dim) or 2**62))
+        notes.append([tensor.requires_grad, order, tensor.is_cpu and device.type != "cpu"])
+        return tensor.detach().permute(order) if order else tensor.detach()
+
+    return [_mapped(cut, value), notes], edges
+
+
+def unwrap(
+    parcel: Parcel, device: torch.device, attach: Callable[[Tensor], Tensor], copy: bool = False
+) -> Any:
+    """`attach` gets each tensor whose gradient is awaited, in the order of `wrap`'s edges."""
+    notes = iter(parcel[1])
+
+    def restore(tensor: Tensor) -> Tensor:
+        awaited, order, stays = next(notes)
+        tensor = tensor.to(tensor.device if stays else device, copy=copy)
+        if order:
+            tensor = tensor.permute([order.index(dim) for dim in range(len(order))])
+        return attach(tensor.detach()) if awaited else tensor.detach()
+
+    return _mapped(restore, parcel[0])
+
+
+def entered(tensor: Tensor, slots: list[Slot]) -> Tensor:
+    """Unlike a leaf it may be overwritten, and it is freed unless a layer saves it."""
+    slots.append([None])
+    return _Entry.apply(_ANCHOR, [tensor], slots[-1])  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Entry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, box: list[Tensor], slot: Slot) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.slot = slot
+        return box.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        # Its memory may be some `.grad`'s too, which will be added to while it travels.
+        ctx.slot[0] = None if gradient is None else gradient.clone()
+        return None, None, None
+
+
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """It finds every tensor that the mail would."""
+
+    def leaf(node: Any) -> Any:
+        if isinstance(node, Tensor):
+            return function(node)
+        if isinstance(node, Mapping):
+            return {key: _mapped(function, item) for key, item in node.items()}
+        if isinstance(node, list | tuple | deque) and not isinstance(node, torch.Size):
+            return [_mapped(function, item) for item in node]
+        return node
+
+    return pytree.tree_map(leaf, value, is_leaf=lambda node: isinstance(node, torch.Size))

@@ -1,0 +1,128 @@
+"""Pipelines that drain after each batch, and so give the unsplit model's gradient."""
+
+from collections.abc import Hashable
+from functools import partial
+from itertools import pairwise
+from weakref import WeakKeyDictionary
+
+import msgspec
+from torch import Tensor
+
+from paceline.parallel.base import LEAD, Arrangement, Runner, Seat, Shares, Task
+from paceline.parallel.graph import Graph, Splitter, Values
+from paceline.parallel.pipeline import arranging, survey, wiring
+from paceline.parallel.pipeline.executor import Executor, MicroBatch
+from paceline.parallel.pipeline.parcels import unwrap, wrap
+from paceline.parallel.pipeline.schedules import Step, schedule
+from paceline.parallel.placement.choose import choose, regime_of
+from paceline.parallel.placement.costs import Device, Placement
+from paceline.parallel.splits import Pipeline
+
+Span = tuple[int, int]
+
+
+class PipelineRunner(Runner):
+    def __init__(self, split: Pipeline, seat: Seat) -> None:
+        super().__init__(seat)
+        self._split = split
+        self._splitter = Splitter(seat.model, seat.device)
+        self._wired: WeakKeyDictionary[Graph, dict[int, wiring.Part]] = WeakKeyDictionary()
+
+    def arrange(self, task: Task | None) -> Arrangement | None:
+        seat, split = self._seat, self._split
+        timed = split.cut == "auto" and seat.mail.size > 1
+        if task is None:
+            if timed:
+                recipe, sample = seat.mail.take(LEAD, "sample")
+                with seat.autocast():
+                    graph = self._splitter.follow(recipe, self._mode())
+                survey.follow(seat, graph, unwrap(sample, seat.device, Tensor.detach))
+            return None
+        spans = micro_batches(task.size, self._asked())
+        graph, inputs = self._trace(task, spans[0], self._mode())
+        if timed:
+            sample, _ = wrap(inputs, seat.device)
+            for peer in seat.mail.peers:
+                seat.mail.post(peer, "sample", [graph.recipe, sample], "the model's input")
+            profile, devices = survey.lead(seat, graph, unwrap(sample, seat.device, Tensor.detach))
+        else:
+            profile, devices = arranging.untimed(graph), [Device()] * seat.mail.size
+        regime = regime_of(split, seat.state_factor, len(spans))
+        return arranging.arrangement(split, graph, choose(profile, devices, split, regime))
+
+    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
+        self._placement = msgspec.convert(arrangement.detail, Placement)
+        self._executor = Executor(self._seat, self._placement.holders)
+        self._shares = shares
+
+    def run(self, task: Task | None) -> None:
+        micros, spans = self._begin(task)
+        if not micros:
+            return
+        mail, executor = self._seat.mail, self._executor
+        # Graphs differ with the inputs, and the order must suit all of them.
+        each = [wiring.needs(parts) for parts in {m.graph: m.parts for m in micros}.values()]
+        needs = [set().union(*sources) for sources in zip(*each, strict=True)]
+        holders = self._placement.holders
+        steps = schedule(self._split.schedule, holders, needs, len(micros), mail.size)[
+            mail.position
+        ]
+        for n, (kind, stage, m) in enumerate(steps):
+            if kind == "forward":
+                # Nothing is saved by forgetting what is needed again at once.
+                following = next(step for step in steps[n + 1 :] if step.kind != "loss")
+                recompute = self._split.recompute and following != Step("backward", stage, m)
+                executor.forward(stage, micros[m], recompute)
+            elif kind == "backward":
+                executor.backward(stage, micros[m])
+            else:
+                assert task
+                start, stop = spans[m]
+                executor.loss(micros[m], partial(task.backward, start=start, stop=stop))
+        if task:
+            executor.unfeed(micros)
+
+    def _begin(self, task: Task | None) -> tuple[list[MicroBatch], list[Span]]:
+        """The lead cuts the batch up, and sends it off. Only it learns the spans."""
+        mail, mode = self._seat.mail, self._mode()
+        if task is None:
+            with self._seat.autocast():
+                graphs = [self._splitter.follow(recipe, mode) for recipe in mail.take(LEAD, "plan")]
+            return [self._micro_batch(*numbered) for numbered in enumerate(graphs)], []
+        spans = [span for span in micro_batches(task.size, self._asked()) if task.share(*span)]
+        traced = [self._trace(task, span, mode) for span in spans]
+        for peer in mail.peers:
+            mail.post(peer, "plan", [graph.recipe for graph, _ in traced])
+        micros = [self._micro_batch(index, graph) for index, (graph, _) in enumerate(traced)]
+        for micro, (_, inputs) in zip(micros, traced, strict=True):
+            self._executor.feed(micro, inputs)
+        return micros, spans
+
+    def _asked(self) -> int:
+        return self._split.micro_batches or (4 * self._split.stages)
+
+    def _trace(self, task: Task, span: Span, mode: Hashable) -> tuple[Graph, Values]:
+        args, kwargs = task.inputs(*span)
+        with self._seat.autocast():
+            graph = self._splitter.graph(args, kwargs, mode)
+        inputs = graph.flatten(args, kwargs)
+        self._check(inputs)
+        return graph, inputs
+
+    def _check(self, inputs: Values) -> None:
+        """Raise if they do not suit the schedule."""
+
+    def _micro_batch(self, index: int, graph: Graph) -> MicroBatch:
+        if graph not in self._wired:
+            self._wired[graph] = wiring.wire(graph, self._placement)
+        return MicroBatch(index, graph, self._wired[graph])
+
+    def _mode(self) -> Hashable:
+        """All that a trace takes as fixed."""
+        return self._seat.mode, *(p.requires_grad for p in self._seat.model.parameters())
+
+
+def micro_batches(size: int, asked: int) -> list[Span]:
+    """None has one sample if that can be avoided, since BatchNorm refuses it."""
+    count = max(1, min(asked, size // 2))
+    return list(pairwise(-(-size * n // count) for n in range(count + 1)))

@@ -1,0 +1,141 @@
+"""What the processes of a group are like, measured so that noise does not move the cut."""
+
+import math
+import re
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from paceline.cluster.description import Link
+from paceline.parallel.base import LEAD, Seat
+from paceline.parallel.graph import Graph, Values
+from paceline.parallel.mail import Mail
+from paceline.parallel.placement.costs import Device, Profile, devices_of
+
+Times = list[list[float]]  # each layer's forward and backward
+
+_ALIKE = 1.25  # speeds within this factor are taken for equal
+_ROUNDS = 3  # of profiling, as long as the speeds are not those expected
+_PROBE = 1 << 20  # bytes
+
+
+def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device]]:
+    """The profile is of the fastest device, whose speed is 1. The others call `follow`."""
+    mail = seat.mail
+    stated = devices_of(seat.machines) or [Device()] * mail.size
+    expected = [device.speed / max(each.speed for each in stated) for device in stated]
+    rounds: list[list[Times]] = []
+    while True:
+        own = profile(graph, inputs, seat.pace)
+        rounds.append([_times(own), *(mail.take(peer, "times") for peer in mail.peers)])
+        times = [_least(each) for each in zip(*rounds, strict=True)]
+        speeds = settled_speeds([sum(map(sum, each)) for each in times], expected)
+        again = speeds != expected and len(rounds) < _ROUNDS
+        for peer in mail.peers:
+            mail.post(peer, "again", again)
+        if not again:
+            break
+    free = [_free_memory(seat), *(mail.take(peer, "memory") for peer in mail.peers)]
+    links = [device.link for device in stated] if seat.machines else _links(mail)
+    for peer in mail.peers:
+        mail.post(peer, "probe", None)
+    devices = [
+        Device(speed, device.memory or (None if math.isinf(room) else int(room)), link)
+        for speed, device, room, link in zip(speeds, stated, _pooled(free, 1.1), links, strict=True)
+    ]
+    fastest = _least([each for each, speed in zip(times, speeds, strict=True) if speed == 1])
+    return smoothed(own, fastest), devices
+
+
+def follow(seat: Seat, graph: Graph, inputs: Values) -> None:
+    mail, again = seat.mail, True
+    while again:
+        mail.post(LEAD, "times", _times(profile(graph, inputs, seat.pace)))
+        again = mail.take(LEAD, "again")
+    mail.post(LEAD, "memory", _free_memory(seat))
+    while mail.take(LEAD, "probe") is not None:
+        mail.post(LEAD, "echo", None)
+
+
+def settled_speeds(seconds: Sequence[float], expected: list[float]) -> list[float]:
+    """Those expected if the measurements nearly agree, and otherwise in a few classes."""
+    surprise = [max(took, 1e-9) * speed for took, speed in zip(seconds, expected, strict=True)]
+    if max(surprise) <= _ALIKE * min(surprise):
+        return expected
+    pooled = _pooled([max(took, 1e-9) for took in seconds], _ALIKE)
+    return [2 ** (round(8 * math.log2(min(pooled) / took)) / 8) for took in pooled]
+
+
+def smoothed(measured: Profile, times: Times) -> Profile:
+    """Layers that look alike and took about as long get the same time."""
+    kinds = defaultdict(list)
+    for n, layer in enumerate(measured.layers):
+        sizes = [measured.value_bytes.get(value) for value in (*layer.inputs, *layer.outputs)]
+        name = re.sub(r"\d+", "", layer.name)
+        kinds[name, layer.activations, *layer.parameters.values(), None, *sizes].append(n)
+    layers = list(measured.layers)
+    for alike in kinds.values():
+        usual = [statistics.median(times[n][way] for n in alike) for way in (0, 1)]
+        for n in alike:
+            near = sum(usual) / 1.5 <= sum(times[n]) <= sum(usual) * 1.5
+            forward, backward = usual if near else times[n]
+            layers[n] = replace(layers[n], forward=forward, backward=backward)
+    return replace(measured, layers=tuple(layers))
+
+
+def profile(*arguments):
+    from paceline.parallel import profile
+
+    return profile.profile(*arguments)
+
+
+def _times(measured: Profile) -> Times:
+    return [[layer.forward, layer.backward] for layer in measured.layers]
+
+
+def _least(samples: Sequence[Times]) -> Times:
+    """Disturbances only ever add time."""
+    return [list(map(min, zip(*layer, strict=True))) for layer in zip(*samples, strict=True)]
+
+
+def _pooled(values: Sequence[float], factor: float) -> list[float]:
+    """Each becomes the least of its class, which spans that factor."""
+    classes, least = {}, min(values)
+    for value in sorted(values):
+        least = classes[value] = least if value <= least * factor else value
+    return [classes[value] for value in values]
+
+
+def _links(mail: Mail) -> list[Link]:
+    """The lead's own is at least as good as the best that it sees."""
+
+    def trip(peer: int, size: int) -> float:
+        probe, start = torch.zeros(size, dtype=torch.uint8, device="cpu"), time.perf_counter()
+        mail.post(peer, "probe", probe)
+        mail.take(peer, "echo")
+        return time.perf_counter() - start
+
+    short = _pooled([min(trip(peer, 0) for _ in range(5)) for peer in mail.peers], 2)
+    long = _pooled([min(trip(peer, _PROBE) for _ in range(3)) for peer in mail.peers], 2)
+    return [
+        Link(2.0 ** round(math.log2(_PROBE / max(full - empty, full / 4))), round(empty / 2, 3))
+        for empty, full in zip([min(short), *short], [min(long), *long], strict=True)
+    ]
+
+
+def _free_memory(seat: Seat) -> float:
+    """With what the whole model takes now."""
+    model = sum(p.nbytes for p in seat.model.parameters() if p.device.type == seat.device.type)
+    if seat.device.type == "cuda":
+        cached = torch.cuda.memory_reserved(seat.device) - torch.cuda.memory_allocated(seat.device)
+        return torch.cuda.mem_get_info(seat.device)[0] + cached + model
+    try:
+        found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    except OSError:
+        return math.inf
+    return 1024 * int(found[1]) + model if found else math.inf
