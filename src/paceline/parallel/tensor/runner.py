@@ -41,7 +41,6 @@ class TensorRunner(Runner):
     def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
         self._plan = plan = msgspec.convert(arrangement.detail, Plan)
         self._shares = shares
-        self._mirrored = [name for name, held in arrangement.holdings.items() if held.mirrored]
         self._layers = {
             name: SplitLayer(self._dense[name], style, name in plan.paired, self._team, shares)
             for name, style in plan.styles.items()
@@ -85,14 +84,9 @@ class TensorRunner(Runner):
                     "loss_fn uses an activation that is not among the model's outputs, which the "
                     "other processes cannot follow. Return it from the model."
                 )
-            direct = {name: held[name].grad for name in self._mirrored}  # a penalty, say
-            direct = {name: gradient for name, gradient in direct.items() if gradient is not None}
-            letter = copied(([leaf.grad for leaf in tensors_in(leaves)], direct))
+            letter = copied([leaf.grad for leaf in tensors_in(leaves)])
             self._seat.actions.append(Action("loss", LEAD, 0, start, time.perf_counter()))
-        gradients, direct = self._team.from_lead("the loss", letter)
-        if task is None:
-            for name, gradient in direct.items():
-                held[name].grad = gradient.to(held[name].device)
+        gradients = self._team.from_lead("the loss", letter)
         used = [(end, g) for end, g in zip(ends, gradients, strict=True) if g is not None]
         return [end for end, _ in used], [g.to(end.device, copy=True) for end, g in used]
 
