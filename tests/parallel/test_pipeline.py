@@ -112,7 +112,7 @@ def group(mails):
 
         def run(self, x, y, loss_fn=mse_loss, **more):
             task = Call(self.seats[0].model, x, y, loss_fn, **more)
-            self.each(lambda runner, task: runner.run(task), task)
+            self.each(lambda runner, task: runner.run(task) or task or runner.linger(), task)
             assert not any(seat.mail._boxes for seat in self.seats) or self.runners[0].steps
             return task.loss
 

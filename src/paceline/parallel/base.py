@@ -143,5 +143,8 @@ class Runner(ABC):
         a plain one again: no hook, no replaced module or `forward`.
         """
 
+    def linger(self) -> None:  # noqa: B027
+        """On a follower, after each `run`: do the work that the lead need not wait for."""
+
     def flush(self) -> None:  # noqa: B027
         """Finish whatever `run` has left in flight. The weights are about to be read."""

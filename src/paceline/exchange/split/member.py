@@ -66,6 +66,8 @@ class Member:
         self.seat.actions.clear()
         with self._computing(seed):
             self.runner.run(self.task)
+        if timed and not self._leads:  # so that the timeline shows it
+            self.runner.linger()
         gradients = {} if self.runner.steps else collect(share, self._mail)
         self.sums.add(gradients)
         actions = self.seat.actions if timed else []
@@ -76,6 +78,8 @@ class Member:
             "actions": [[*each[:3], each.start - start, each.stop - start] for each in actions],
         }
         self._mail.post(LEAD, "report", report)
+        if not self._leads:
+            self.runner.linger()
 
     def regroup(self, generation: int, workers: list[int], reconnect: bool) -> None:
         self.lane.regroup(generation, workers, reconnect)
@@ -140,6 +144,7 @@ class Member:
         moving.scatter_state(self.share, self._mail, self._kit.optimizers)
 
     def gather_state(self) -> None:
+        self.runner.flush()
         moving.gather_state(self.share, self._mail, self._kit.optimizers)
 
     def _total(self, mine: float) -> float:

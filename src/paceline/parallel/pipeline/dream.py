@@ -50,7 +50,7 @@ class DreamRunner(PipelineRunner):
             )
         super().__init__(split, seat)
         self._stash = Stash()
-        self._put_off: list[int] = []
+        self._put_off: list[int] = []  # stages whose update of the latest tick is still to come
 
     def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
         super().adopt(arrangement, shares)
@@ -71,19 +71,17 @@ class DreamRunner(PipelineRunner):
                 if stage in self._own:
                     with self._stash.watching() if stage < self._last else nullcontext():
                         self._executor.forward(stage, micro)
-            ripe = [s for s, due in enumerate(self._due) if len(due) > self._last - s][::-1]
-            if task and self._last in self._own:
-                self._loss(task, micro, spans)
-                self._put_off = ripe  # until the earlier stages have their next inputs
-                continue
-            for stage in ripe:
-                if stage in self._own:
-                    self._update(stage)
+            self._put_off = [s for s, due in enumerate(self._due) if len(due) > self._last - s][::-1]
+            # The lead's last stage waits with its update until the others have their next inputs.
             if task:
+                if self._last not in self._own:
+                    self._update_own()
                 self._loss(task, micro, spans)
-            self._put_off = [stage for stage in ripe if stage not in self._own]
         if task:
             self._executor.unfeed(micros)
+
+    def linger(self) -> None:
+        self._update_own()
 
     def flush(self) -> None:
         self._catch_up()
@@ -118,15 +116,19 @@ class DreamRunner(PipelineRunner):
                 users[name].append(stage)
         return dict(users)
 
+    def _update_own(self) -> None:
+        """Within a tick, these wait only for earlier ticks."""
+        for stage in [stage for stage in self._put_off if stage in self._own]:
+            self._put_off.remove(stage)
+            self._update(stage)
+
     def _catch_up(self) -> None:
-        stages, self._put_off = self._put_off, []
-        for stage in stages:
-            if stage in self._own:
-                self._update(stage)
-            else:
-                update = self._due[stage].popleft()
-                if self._seat.mail.position in self._borrowers(stage, update):
-                    self._step(self._take(stage, ("sum", stage)), update)
+        """End the tick."""
+        self._update_own()
+        while self._put_off:
+            update = self._due[stage := self._put_off.pop()].popleft()
+            if self._seat.mail.position in self._borrowers(stage, update):
+                self._step(self._take(stage, ("sum", stage)), update)
 
     def _update(self, stage: int) -> None:
         update, mail = self._due[stage].popleft(), self._seat.mail

@@ -1,6 +1,5 @@
 """Pipelines that drain after each batch, and so give the unsplit model's gradient."""
 
-from collections.abc import Hashable
 from functools import partial
 from itertools import pairwise
 from weakref import WeakKeyDictionary
@@ -35,11 +34,11 @@ class PipelineRunner(Runner):
             if timed:
                 recipe, sample = seat.mail.take(LEAD, "sample")
                 with seat.autocast():
-                    graph = self._splitter.follow(recipe, self._mode())
+                    graph = self._splitter.follow(recipe, seat.mode)
                 survey.follow(seat, graph, unwrap(sample, seat.device, Tensor.detach))
             return None
         spans = micro_batches(task.size, self._asked())
-        graph, inputs = self._trace(task, spans[0], self._mode())
+        graph, inputs = self._trace(task, spans[0])
         if timed:
             sample, _ = wrap(inputs, seat.device)
             for peer in seat.mail.peers:
@@ -84,13 +83,13 @@ class PipelineRunner(Runner):
 
     def _begin(self, task: Task | None) -> tuple[list[MicroBatch], list[Span]]:
         """The lead cuts the batch up, and sends it off. Only it learns the spans."""
-        mail, mode = self._seat.mail, self._mode()
+        mail, mode = self._seat.mail, self._seat.mode
         if task is None:
             with self._seat.autocast():
                 graphs = [self._splitter.follow(recipe, mode) for recipe in mail.take(LEAD, "plan")]
             return [self._micro_batch(*numbered) for numbered in enumerate(graphs)], []
         spans = [span for span in micro_batches(task.size, self._asked()) if task.share(*span)]
-        traced = [self._trace(task, span, mode) for span in spans]
+        traced = [self._trace(task, span) for span in spans]
         for peer in mail.peers:
             mail.post(peer, "plan", [graph.recipe for graph, _ in traced])
         micros = [self._micro_batch(index, graph) for index, (graph, _) in enumerate(traced)]
@@ -101,10 +100,10 @@ class PipelineRunner(Runner):
     def _asked(self) -> int:
         return self._split.micro_batches or (4 * self._split.stages)
 
-    def _trace(self, task: Task, span: Span, mode: Hashable) -> tuple[Graph, Values]:
+    def _trace(self, task: Task, span: Span) -> tuple[Graph, Values]:
         args, kwargs = task.inputs(*span)
         with self._seat.autocast():
-            graph = self._splitter.graph(args, kwargs, mode)
+            graph = self._splitter.graph(args, kwargs, self._seat.mode)
         inputs = graph.flatten(args, kwargs)
         self._check(inputs)
         return graph, inputs
@@ -116,10 +115,6 @@ class PipelineRunner(Runner):
         if graph not in self._wired:
             self._wired[graph] = wiring.wire(graph, self._placement)
         return MicroBatch(index, graph, self._wired[graph])
-
-    def _mode(self) -> Hashable:
-        """All that a trace takes as fixed."""
-        return self._seat.mode, *(p.requires_grad for p in self._seat.model.parameters())
 
 
 def micro_batches(size: int, asked: int) -> list[Span]:
