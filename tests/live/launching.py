@@ -48,7 +48,8 @@ def launch(
     """`hosts` has a letter for each worker. Servers are on host "a"."""
     module = Path(function.__code__.co_filename).relative_to(TESTS).with_suffix("")
     order = [".".join(module.parts), function.__name__, str(folder), hosts, arguments]
-    command = ["run", "-n", str(workers), "--max-restarts", "0", *map(str, flags)]
+    command = ["run", *(["-n", str(workers)] if workers is not None else [])]
+    command += ["--max-restarts", "0", *map(str, flags)]
     command += ["--out", str(folder / "run")]
     status = warm.run([*command, __file__, json.dumps(order)], folder, environment or {}, cold)
     stdout, stderr = ((folder / name).read_text() for name in ("stdout", "stderr"))

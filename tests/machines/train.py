@@ -56,9 +56,7 @@ if __name__ == "__main__":
         for _ in run.epochs(10**6):
             for x, y in run.batches(loader):
                 time.sleep(0.01)
-                loss = F.cross_entropy(model(x), y)
-                loss.backward()
-                run.step(loss)
+                run.step(run.backward(x, y, loss_fn=F.cross_entropy))
             if run.is_main and (world / "enough").exists():
                 run.stop()
     if run.is_main:

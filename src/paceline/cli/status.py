@@ -47,7 +47,8 @@ def execute(options: argparse.Namespace) -> int:
     else:
         console.print("starting")
     for name, processes in glance.machines.items():
-        console.print(f"{name}: {', '.join(processes) or 'idle'}")
+        comma = "; " if "," in "".join(processes) else ", "  # as in "worker 0, process 1"
+        console.print(f"{name}: {comma.join(processes) or 'idle'}")
     if glance.waiting:
         console.print(f"waiting for {glance.waiting}")
     return 0

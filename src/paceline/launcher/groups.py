@@ -65,8 +65,11 @@ class Groups:
             if reason := misfit(self._job, size):
                 return reason
         if size != crew.size:
-            sizes = f"{size} processes, and the run's have {crew.size}"
-            return self._refuse(process, f"the parallel= of {process.name} makes groups of {sizes}")
+            reason = (
+                f"the parallel= of {process.name} makes groups of {size}, and that of another "
+                f"process groups of {crew.size}. Every process must pass the same."
+            )
+            return self._refuse(process, reason)
         if size == 1:
             return None
         self._waiting[process] = announce

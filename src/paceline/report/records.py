@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.errors import UsageError
+from paceline.parallel.splits import as_split
 from paceline.report import events as e
 
 Array = NDArray[np.float64]
@@ -122,10 +123,18 @@ class RunRecord:
         """Of tensors, sent and received by all workers, discarded work included."""
         return float(sum((w.sent + w.received).sum() for w in (self.committed, self.discarded)))
 
-    def machine(self, rank: int) -> dict[str, Any]:
-        """What the cluster description, if there is one, says of a worker."""
+    @property
+    def group_size(self) -> int:
+        """The processes of a worker. The settings count processes, and the events workers."""
         try:
-            return dict(self.settings["cluster"]["workers"][rank])
+            return split.processes if (split := as_split(self.parallel)) else 1
+        except UsageError:  # a later version's
+            return 1
+
+    def machine(self, rank: int) -> dict[str, Any]:
+        """What the cluster description, if there is one, says of a worker, or of its lead."""
+        try:
+            return dict(self.settings["cluster"]["workers"][rank * self.group_size])
         except (LookupError, TypeError, ValueError):
             return {}
 

@@ -238,6 +238,8 @@ def _launched(
     worker = Worker(kit, session, exchange, guards, scaler)
     late = welcome if welcome.late else None
     worker.continuity = Continuity(worker, parts, place, settings.exchange, late)
+    if split:
+        group.heed_followers(worker.continuity.give_notice)
     if evaluate:
         worker.evaluator = Evaluator(evaluate, kit.replica.model, link)
     if place.cluster:

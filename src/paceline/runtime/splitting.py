@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import optim
 
 from paceline.core.messages import Message
+from paceline.core.pauses import Notice
 from paceline.core.policies import Sync
 from paceline.errors import UsageError
 from paceline.exchange.base import Exchange, Kit
@@ -21,6 +24,7 @@ from paceline.parallel.base import LEAD, Seat
 from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import Pipeline, Split
 from paceline.runtime.grouping import gather
+from paceline.runtime.notice import heed
 from paceline.runtime.pacing import Pacer
 from paceline.runtime.placement import Placement
 from paceline.transport.link import Link
@@ -95,15 +99,35 @@ class Group:
                 seat.pace = lambda seconds: time.sleep(seconds * slower)
         self._runner = runner_for(split, seat)
         if position != LEAD:
-            pacer = Pacer(cluster, process.seed, process.address, False) if cluster else None
-            member = self._member(ties.links[LEAD].send, ties.interface)
-            follow(member, ties, pacer.begin if pacer else lambda: None)
+            self._follow(process)
             raise SystemExit(0)
 
     def exchange(self, link: Link) -> Exchange:
-        lead = Lead(self._ties, link, self.place.address)
+        self._lead = lead = Lead(self._ties, link, self.place.address)
         lead.member = self._member(lead.tell, link.local_host)
         return SplitExchange(self._kit, link, self.place.address, lead)
+
+    def heed_followers(self, give_notice: Callable[[], None]) -> None:
+        """One that is told to leave takes its group with it."""
+        self._lead.give_notice = give_notice
+
+    def _follow(self, process: Placement) -> None:
+        ties, lead = self._ties, self._ties.links[LEAD]
+
+        def give_notice() -> None:
+            process.launcher.send(Notice())
+            lead.send(Notice())
+
+        def begin() -> None:
+            if process.shelf:  # the checkpoint needs what this process holds
+                exits.callback(heed(give_notice))
+            if process.cluster:
+                pacer = Pacer(process.cluster, process.seed, process.address, False)
+                pacer.begin()
+                exits.callback(pacer.end)
+
+        with ExitStack() as exits:
+            follow(self._member(lead.send, ties.interface), ties, cache(begin))
 
     def _member(self, tell: Callable[[Message], None], interface: str) -> Member:
         place, algorithm = self.place, self._kit.strategy._options().get("algorithm")

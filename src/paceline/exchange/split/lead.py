@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.core.messages import Gone, Message, Raised
+from paceline.core.pauses import Notice
 from paceline.core.rounds import Formed, Reduced
 from paceline.errors import RunFailed
 from paceline.exchange.split.member import Member
@@ -21,6 +22,7 @@ class Lead:
     def __init__(self, ties: Ties, link: Link, rank: int) -> None:
         self.mail = ties.mail
         self.samples: Callable[[], str | None] = lambda: None  # that are being computed
+        self.give_notice: Callable[[], None] = lambda: link.send(Notice())
         self._ties = ties
         self._link = link
         self._rank = rank
@@ -89,6 +91,9 @@ class Lead:
         self._ties.close()
 
     def _hear(self, position: int, message: Message) -> None:
+        if isinstance(message, Notice):
+            self.give_notice()
+            return
         if not isinstance(message, Raised):
             self.tell(message)
             return

@@ -119,6 +119,7 @@ def _ranks(run: RunRecord, worked: Spans) -> list[int]:
     ranks = {*np.unique(worked.worker).tolist(), *(change.worker for change in run.changes)}
     team = run.settings.get("workers")
     if isinstance(team, int) and team <= _LARGEST_TEAM:
+        team //= run.group_size
         ranks.update(rank for rank in range(team) if not run.machine(rank).get("join"))
     return sorted(ranks)
 

@@ -1,0 +1,36 @@
+"""A group whose processes are on several machines."""
+
+import signal
+
+SPLIT = "--parallel pipeline:cut=even,micro_batches=2"
+
+
+def test_a_group_across_machines_loses_one_and_takes_the_next(world):
+    head = world.head(f"-n 2 --max-restarts 0 {SPLIT}")
+    world.goes_on(head)
+    lead = world.join("b", head)
+    lead.says("worker 1, process 0 runs here")
+    follower = world.join("c", head)
+    head.says("worker 1 has joined")
+    world.goes_on(head)
+
+    follower.signal(signal.SIGKILL)
+    assert follower.finish() == -signal.SIGKILL
+    head.says("worker 1 is lost")
+    successor = world.join("d", head, 2)  # its second process never gets a partner
+    head.says("worker 1 has joined", times=2)
+    world.ends_as_plain(head, lead, successor)
+    assert lead.err.count("worker 1, process 0 runs here") == 2
+    assert "worker 1, process 1 runs here" in successor.err
+    assert "worker 2, process 0 runs here" in successor.err
+
+
+def test_a_lone_group_across_machines_goes_back_when_one_is_told_to_leave(world):
+    head = world.head(f"-n 1 --min-workers 2 {SPLIT}")
+    first = world.join("b", head)
+    world.goes_on(head)
+    first.signal(signal.SIGTERM)
+    assert first.finish() == 128 + signal.SIGTERM
+    head.says("resuming at step")
+    world.ends_as_plain(head, world.join("c", head))
+    assert world.events("resumed")[0]["steps"] == world.events("checkpoint")[0]["steps"] > 0
