@@ -70,9 +70,7 @@ def main(kill=(), raises=(), endless=False, split=False, patience=None):
                     first_time("returned")
                 elif endless:
                     time.sleep(0.02)
-                loss = F.cross_entropy(model(x), y)
-                loss.backward()
-                run.step(loss)
+                run.step(run.backward(x, y, loss_fn=F.cross_entropy))
             if run.is_main and Path("returned").exists():
                 run.stop()
     torch.save({"model": model.state_dict(), "steps": run.steps}, f"result-{run.rank}.pt")

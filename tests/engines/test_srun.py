@@ -65,6 +65,19 @@ def test_the_others_outlive_rank_0_which_joins_again(job, srun):
     assert [event["worker"] for event in job.events("joined")] == [0]
 
 
+def test_tasks_make_groups_that_fall_and_come_back_whole(job, srun):
+    job.environment["PACELINE_PARALLEL"] = "tensor"
+    tasks = srun(4, kill=[1], endless=True)
+    assert statuses(tasks[2:]) == [-signal.SIGKILL, 1], job.output
+    (job.folder / "stop").touch()
+    again = srun(4, ranks=[2, 3], endless=True)
+
+    assert statuses([*tasks[:2], *again]) == [0] * 4, job.output
+    job.until(lambda: not job.alive())
+    job.assert_trained_as_plain(0, 1)
+    assert [event["worker"] for event in job.events("lost") + job.events("joined")] == [1, 1]
+
+
 def test_a_requeued_job_resumes_by_itself(job, srun):
     tasks = srun(endless=True)
     job.until(lambda: len(job.events("epoch")) >= 2)

@@ -64,6 +64,19 @@ def train(epochs=2, each_piece=lambda run: None, built=None):
     return {"model": model, "rank": run.rank}
 
 
+def test_a_split_model_comes_back_whole():
+    def split():
+        model, optimizer = build()
+        with paceline.join(model, optimizer) as run:
+            for _ in run.epochs(2):
+                for x in run.batches(DataLoader(DATA, 8)):
+                    run.step(run.backward(x, x, loss_fn=lambda out, _: (out - 1).square().mean()))
+        return model
+
+    result = paceline.launch(split, workers=2, parallel="tensor")
+    torch.testing.assert_close(dict(result), dict(plain()))
+
+
 def test_the_name_is_the_function_whatever_has_been_imported():
     paceline.launch(train)  # which imports the launcher's modules
     assert inspect.isfunction(paceline.launch)

@@ -25,9 +25,7 @@ with paceline.join(model, optimizer) as run:
     for _ in run.epochs(10**6):
         for x, y in run.batches(loader):
             time.sleep(0.02)
-            loss = F.cross_entropy(model(x), y)
-            loss.backward()
-            run.step(loss)
+            run.step(run.backward(x, y, loss_fn=F.cross_entropy))
         if run.is_main and Path(sys.argv[1]).exists():
             run.stop()
 if run.is_main:

@@ -189,3 +189,22 @@ def test_a_wrong_address_is_refused(run):
     assert run.process.wait(PATIENCE) == 2
     assert "nothing answers at 127.0.0.1:1: Connection refused" in run.err
     assert not run.out.exists()
+
+
+def test_a_group_on_two_nodes_loses_one(run):
+    run.cluster.add("a", cpus=1)
+    run.cluster.add("b", cpus=1)
+    run.start(f"--ray {run.cluster.address} -n 2 --parallel pipeline --checkpoint-every 8steps")
+    run.until(lambda: run.events("checkpoint"))
+    assert run.hosts("worker") == ["a", "b"]
+
+    run.cluster.remove("b")
+    run.cluster.add("c", cpus=1)
+    run.until(lambda: len(run.events("start")) == 2)
+    run.goes_on()
+    (run.folder / "enough").touch()
+    assert run.process.wait(PATIENCE) == 0, run.err
+
+    expected = train.plain(SEED, run.events("end")[-1]["steps"])
+    weights = load_file(run.out / "model.safetensors")
+    torch.testing.assert_close(weights, expected, rtol=1e-8, atol=1e-10)

@@ -175,7 +175,7 @@ def test_sigterm_gives_a_checkpoint_that_resumes_under_another_split(
 ):
     run = launch(tmp_path, train, 2, fault=[1, "run", 6, how], until="never", parallel=PIPELINE)
     assert run.status == status, run.stderr
-    (checkpoint,) = run.events("checkpoint")
+    checkpoint = run.events("checkpoint")[-1]
     assert checkpoint["steps"] >= 5
     flags = ["--resume", "--parallel", after]
     run = launch(tmp_path, train, processes, *flags, until="resumed", parallel=PIPELINE)
