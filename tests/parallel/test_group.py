@@ -164,4 +164,5 @@ def test_what_would_train_wrongly_is_refused(tmp_path, how, phrase):
     ],
 )
 def test_what_cannot_be_split_is_refused(tmp_path, parallel, processes, flags, phrase):
-    splitting.launched(tmp_path, mlp, parallel, processes, *flags).failed_with(phrase)
+    run = splitting.launched(tmp_path, mlp, parallel, processes, *flags).failed_with("before")
+    assert phrase in run.stderr
