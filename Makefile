@@ -14,6 +14,7 @@ lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench-env: .venv/.ready
 	$(BIN)/pip install -q -e ".[bench]"
