@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from paceline.errors import UsageError
 
 if TYPE_CHECKING:
-    from paceline.parallel.traced import Tracer
+    from paceline.parallel.traced.tracer import Tracer
 
 Values = tuple[Any, ...]
 
@@ -78,9 +78,9 @@ class Splitter:
         if len(modules := list(_chained("", model))) > 1:
             self._chain = _chain(model, modules)
         else:
-            from paceline.parallel import traced  # torch.export takes seconds to import
+            from paceline.parallel.traced import tracer  # torch.export takes seconds to import
 
-            self._tracer = traced.Tracer(model, device)
+            self._tracer = tracer.Tracer(model, device)
 
     def graph(self, args: Sequence[Any], kwargs: Mapping[str, Any], mode: Hashable = None) -> Graph:
         """One that is right for these arguments. Ask for each micro-batch: they are cached."""

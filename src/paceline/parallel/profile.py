@@ -1,0 +1,145 @@
+"""Measures a graph's layers one at a time, so it holds one layer's gradients and activations."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from paceline.parallel.graph import Graph, Layer, Values, tensors_in
+from paceline.parallel.placement.costs import LayerCost, Profile
+from paceline.parallel.traced.effects import undone
+from paceline.state import randomness
+
+_FEWEST, _MOST = 2, 5  # timed passes, after a cold one
+_ENOUGH = 0.05  # seconds of them, for one layer
+
+Pace = Callable[[float], None] | None
+
+
+def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> Profile:
+    """`values` are the graph's inputs for one micro-batch. `pace` is called as the runner calls it.
+
+    The weights, `.grad`, the buffers, the inputs and the random streams stay as they are.
+    """
+    model = graph.model
+    parameters = dict(model.named_parameters())
+    state = {_memory(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    device = next(model.parameters(), torch.empty(0)).device
+    last_use = {number: layer for layer in graph.layers for number in layer.inputs}
+    live: dict[int, Any] = {}
+    sizes: dict[int, int] = {}
+    constants: set[int] = set()
+    counted: set[int] = set()  # values that an earlier layer has saved
+    costs = []
+
+    def note(numbers: Sequence[int], results: Sequence[Any]) -> None:
+        for number, value in zip(numbers, results, strict=True):
+            tensors = tensors_in(value)
+            sizes[number] = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+            if not any(tensor.requires_grad for tensor in tensors):
+                constants.add(number)
+            if number in last_use:
+                live[number] = pytree.tree_map_only(Tensor, _leaf, value)
+
+    def cold(layer: Layer, inputs: Values) -> int:
+        """One pass, for the outputs. Returns the bytes that it saves for backward."""
+        saved: dict[int, int] = {}
+
+        def pack(tensor: Tensor) -> Tensor:
+            if memory := _memory(tensor):
+                saved[memory] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        copies = _copies(inputs)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            results = layer(*copies)
+        known = set(state)
+        for number, value in zip(layer.inputs + layer.outputs, copies + results, strict=True):
+            memories = set(map(_memory, tensors_in(value)))
+            if number in counted:
+                known |= memories
+            if memories and memories <= known | saved.keys():
+                counted.add(number)
+        note(layer.outputs, results)
+        _backward(results)()
+        return sum(size for memory, size in saved.items() if memory not in known)
+
+    note(graph.inputs, values)
+    with randomness.preserved(), undone(model), torch.enable_grad():
+        for layer in graph.layers:
+            inputs = tuple(live[number] for number in layer.inputs)
+            with _untouched(model, layer):
+                activations = cold(layer, inputs)
+                forward, backward = _times(layer, inputs, device, pace)
+            weights = {name: parameters[name].nbytes for name in layer.parameters}
+            wiring = layer.inputs, layer.outputs
+            costs.append(LayerCost(layer.name, forward, backward, weights, activations, *wiring))
+            for number in layer.inputs:
+                if last_use[number] is layer:
+                    del live[number]
+    frozen = frozenset(name for name, tensor in parameters.items() if not tensor.requires_grad)
+    return Profile(tuple(costs), sizes, graph.inputs, graph.outputs, frozenset(constants), frozen)
+
+
+def _times(layer: Layer, inputs: Values, device: torch.device, pace: Pace) -> tuple[float, float]:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    def timed(job: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+        start = now()
+        result = job(*args)
+        if pace:
+            pace(now() - start)
+        return result, now() - start
+
+    def both() -> tuple[float, float]:
+        results, forward = timed(layer, *_copies(inputs))
+        return forward, timed(_backward(results))[1]
+
+    passes = [both() for _ in range(_FEWEST)]
+    while len(passes) < _MOST and sum(map(sum, passes)) < _ENOUGH:
+        passes.append(both())
+    return min(forward for forward, _ in passes), min(backward for _, backward in passes)
+
+
+def _backward(results: Values) -> Callable[[], None]:
+    """Made ready, so that only the pass itself is timed."""
+    ends = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
+    gradients = [torch.ones_like(tensor) for tensor in ends]
+    return lambda: torch.autograd.backward(ends, gradients) if ends else None
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _copies(inputs: Values) -> Values:
+    return tuple(pytree.tree_map_only(Tensor, lambda t: _leaf(t).clone(), each) for each in inputs)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+@contextmanager
+def _untouched(model: nn.Module, layer: Layer) -> Iterator[None]:
+    gradients = [(p, p.grad) for p in map(model.get_parameter, layer.parameters)]
+    buffers = [(b, b.detach().clone()) for b in map(model.get_buffer, layer.buffers)]
+    for parameter, _ in gradients:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for buffer, value in buffers:
+            if buffer.shape == value.shape:
+                buffer.data.copy_(value)
+            else:  # an observer for quantization sizes its buffers at the first call
+                buffer.data = value

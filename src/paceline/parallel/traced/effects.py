@@ -1,0 +1,157 @@
+"""Notices what a forward pass does that its trace would leave out, in silence."""
+
+import random
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+
+_CONTAINERS = (dict, list, set, deque)
+_TORCHS = set(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
+_STANDARD = ("builtins", "collections")
+_DEEPEST = 3
+
+
+class Untraceable(Exception):
+    """Its text is a cause and a fix."""
+
+
+class Effects(TorchFunctionMode):
+    """Watches the model from now on, and the operations on tensors while it is entered."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._modules = dict(model.named_modules())
+        self._marks = self._attributes()
+        self._buffers = self._buffers_now()
+        self._streams = _streams()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.register_hook:
+            raise Untraceable("it puts a hook on a tensor, which a trace drops. Remove that.")
+        if getattr(func, "__self__", None) is Tensor.data:
+            if func.__name__ == "__get__":
+                return args[0].detach()
+            raise Untraceable("it assigns to a tensor's .data. Use copy_ under torch.no_grad().")
+        return func(*args, **kwargs or {})
+
+    def check(self, outputs: list[Any]) -> None:
+        for name, state in _streams().items():
+            if state != self._streams[name]:
+                raise Untraceable(
+                    f"it draws from {name}, and a trace would repeat one draw for ever. Draw "
+                    "tensors with torch.rand and its kin."
+                )
+        for name, buffer in self._buffers_now().items():
+            if buffer is not self._buffers.get(name):
+                raise Untraceable(
+                    f"its forward replaces the buffer {name}. Update that in place, with copy_."
+                )
+        for name, mark in self._attributes().items():
+            if mark != self._marks.get(name):
+                raise Untraceable(
+                    f"its forward changes the attribute {name}, which a trace would not. Return "
+                    "the value, or keep it in a buffer that is updated in place."
+                )
+        if name := _custom_backward(outputs):
+            raise Untraceable(
+                f"a trace would drop {name}, the backward of an autograd.Function or a backward "
+                "hook. Use plain operations and detach(), or a torch.library.custom_op."
+            )
+
+    def _buffers_now(self) -> dict[str, Tensor | None]:
+        return {
+            f"{path}.{name}".lstrip("."): buffer
+            for path, module in self._modules.items()
+            for name, buffer in module._buffers.items()
+        }
+
+    def _attributes(self) -> dict[str, object]:
+        return {
+            f"{path}.{name}".lstrip("."): _mark(value)
+            for path, module in self._modules.items()
+            for name, value in vars(module).items()
+            if name not in _TORCHS and not _derived(module, name)
+        }
+
+
+@contextmanager
+def undone(model: nn.Module) -> Iterator[None]:
+    """Put the modules' attributes back, and what their lists and dicts held."""
+    saved = [pair for module in model.modules() for pair in _contents(vars(module))]
+    try:
+        yield
+    finally:
+        for container, contents in saved:
+            if isinstance(container, dict):
+                for key in container.keys() - contents.keys():
+                    del container[key]
+                for key, value in contents.items():
+                    container[key] = value
+            else:
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _derived(module: nn.Module, name: str) -> bool:
+    """Whether it is a weight that weight_norm, spectral_norm or prune makes before each call."""
+    return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters
+
+
+def _streams() -> dict[str, object]:
+    return {"Python's random": random.getstate(), "numpy.random": _mark(np.random.get_state())}
+
+
+def _mark(value: Any, depth: int = _DEEPEST) -> object:
+    if isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate()
+    if isinstance(value, np.random.RandomState):
+        return _mark(value.get_state())
+    if isinstance(value, np.random.Generator):
+        return _mark(value.bit_generator.state)
+    if depth and isinstance(value, (*_CONTAINERS, tuple)):
+        items = value.values() if isinstance(value, dict) else value
+        return [_mark(item, depth - 1) for item in items]
+    return _Same(value)
+
+
+class _Same:
+    """Equal for one and the same object, which it keeps alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def _contents(value: Any, depth: int = _DEEPEST + 1) -> Iterator[tuple[Any, Any]]:
+    """Each container within, with a shallow copy."""
+    if depth and isinstance(value, _CONTAINERS) and type(value).__module__ in _STANDARD:
+        yield value, dict(value) if isinstance(value, dict) else list(value)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _contents(item, depth - 1)
+
+
+def _custom_backward(outputs: list[Any]) -> str | None:
+    pending = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
+    seen = set()
+    while pending:
+        if (step := pending.pop()) is None or step in seen:
+            continue
+        seen.add(step)
+        if isinstance(step, BackwardCFunction):
+            name = type(step).__name__
+            if not name.startswith(("CheckpointFunction", "GeneratedBackwardFor")):
+                return name
+        pending += [following for following, _ in step.next_functions]
+    return None
