@@ -212,9 +212,9 @@ def test_skips_and_branches_keep_their_own_edges():
     batch = namedtuple("Batch", "x")(floats(3, 4))
     graph = pair.check(batch, scale=2)
     assert names(graph) == ["down", "left", "right", "left@2", "up"]
-    down, left, right, *_, up = graph.layers
+    down, left, right, again, _ = graph.layers
     assert not set(left.outputs) & set(right.inputs)
-    assert set(down.outputs) & set(up.inputs)
+    assert set(down.outputs) & set(again.inputs)
     assert pair.check(batch, scale=3) is not graph
 
 

@@ -1,8 +1,8 @@
 """Cuts a marked trace into layers, each a generated function.
 
 The operations keep their order. Those between two marked modules join the earlier layer as far as
-they need its results and no other branch's, and the later one from there on. Layers are merged where
-a cut would lose a write: when one writes to memory that another knows by a different name.
+they need its results and no other branch's, and the later one from there on. Layers are merged
+where a cut would lose a write: when one writes to memory that another knows by a different name.
 """
 
 import operator

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, device, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
@@ -108,7 +108,7 @@ def _streams() -> dict[str, object]:
 
 
 def _mark(value: Any, depth: int = _DEEPEST) -> object:
-    if isinstance(value, int | float | str):
+    if isinstance(value, int | float | str | device):
         return repr(value)
     if isinstance(value, np.ndarray):
         return hash(value.tobytes())
