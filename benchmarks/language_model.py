@@ -179,7 +179,7 @@ def compare(title: str, orders: dict[str, dict[str, Any]], rounds: int) -> None:
     best = min(rivals, key=lambda name: median(seconds[name]), default=None)
     header = ["contestant", "s a step", "step / no exchange", *[f"speed / {best}"] * bool(best)]
     summary = [
-        [name, common.spread(own), common.ratios(own, seconds[ALONE])]
+        [name, common.spread(own, ".3g"), common.ratios(own, seconds[ALONE])]
         + ([common.ratios(seconds[best], own)] if best else [])
         for name, own in seconds.items()
     ]
