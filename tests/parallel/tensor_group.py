@@ -69,6 +69,7 @@ EQUAL = {
     "a piece of 4": (AlexNet, HYBRID, (4, *IMAGES[1:])),
     "a piece of 1": (AlexNet, HYBRID, (1, *IMAGES[1:])),
     "frozen trunk": (lambda: frozen(AlexNet(), "features"), HYBRID, IMAGES),
+    "channels last": (lambda: AlexNet().to(memory_format=torch.channels_last), HYBRID, IMAGES),
     "sequential": (partial(plain_sequence, 9, 7), HYBRID, IMAGES),
     "narrow boundary": (partial(plain_sequence, 2, 7), HYBRID, IMAGES),
     "dense in the trunk": (
@@ -130,13 +131,11 @@ class Case:
             output = self.unsplit(self.x.clone())
         loss_fn(output, self.y).backward()
         for name, parameter in self.unsplit.named_parameters():
-            holding, gradient = self.arrangement.holdings[name], self.held[name].grad
+            gradient = self.held[name].grad
             if parameter.grad is None:
                 assert gradient is None, name
                 continue
             assert type(gradient) is torch.Tensor, name
-            if holding.dim is None and not holding.mirrored:
-                self.mail.backend.allreduce([gradient]).wait()
             tolerance = tolerance or {"rtol": 1e-9, "atol": 1e-12}
             torch.testing.assert_close(gradient, self.part(name, parameter.grad), **tolerance)
         return trades

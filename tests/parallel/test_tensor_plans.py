@@ -76,6 +76,8 @@ def test_hybrid_splits_from_the_first_dense_layer_that_all_paths_cross():
     chosen = plan(AlexNet(0.5), "hybrid", IMAGES)
     assert chosen.boundary == "classifier.1"
     assert chosen.trunk == [f"features.{n}.{kind}" for n in (0, 3) for kind in ("weight", "bias")]
+    wide = nn.Sequential(nn.Flatten(), *mlp(108, 200, 200, 2))
+    assert plan(wide, "hybrid", IMAGES).styles == {"1": "column", "3": "row"}
     excited = plan(Pooled(lambda m, h: m.head(h * m.excite(h))), "hybrid", IMAGES)
     assert excited.boundary == "head.0"
     assert "excite.weight" in excited.trunk
@@ -93,7 +95,6 @@ def test_hybrid_splits_from_the_first_dense_layer_that_all_paths_cross():
         (lambda m, h: m.head(h) / len(h), "depends on how many samples"),
         (lambda m, h: m.head(h - h.mean(0)), "depends on the other samples"),
         (lambda m, h: m.head(h.mean(0)), r"gets the shape \[8\]"),
-        (lambda m, h: vars(m).update(kept=h) or m.head(h), "keeps an activation"),
     ],
 )
 def test_hybrid_refuses_another_shape(rest, message):

@@ -37,8 +37,6 @@ def find_boundary(model: nn.Module, inputs: Inputs, layers: Mapping[str, Dense])
         raise misshapen("the model's inputs have no tensor of samples")
     few, share = (_first(inputs, size, count) for count in (_SAMPLES, _SHARE))
     trial = Trial(model, few, layers, {})
-    if trial.keeps_activations:
-        raise misshapen("the model keeps an activation after forward, which may be of a share only")
     counts = Counter(call.layer for call in trial.calls)
     reasons = []
     for entry in trial.calls:

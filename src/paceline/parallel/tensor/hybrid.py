@@ -18,6 +18,7 @@ from paceline.parallel.tensor.boundary import generators, misshapen
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.runner import TensorRunner, copied
 from paceline.parallel.tensor.sharded import plain
+from paceline.parallel.tensor.trunk import summing
 
 
 def share_sizes(samples: int, size: int) -> list[int]:
@@ -59,6 +60,8 @@ class HybridRunner(TensorRunner):
             with self._computing("backward"):
                 torch.autograd.backward(ends, gradients)
                 self._finish()
+                if any(self._shares.tensors[name].grad is not None for name in self._plan.trunk):
+                    raise misshapen(f"for this batch a path goes around {self._boundary}")
                 self._back_through_trunk()
         finally:
             crossing.ends.clear()
@@ -113,11 +116,12 @@ class HybridRunner(TensorRunner):
         if whole.grad is None:
             return
         pieces = whole.grad.split(self._crossing.sizes)
-        if self._boundary in self._layers:
-            with_others = team.scatter_sum("the boundary's gradient", pieces)
-            own.backward(with_others)  # type: ignore[no-untyped-call]
-        else:
-            own.backward(pieces[team.position])  # type: ignore[no-untyped-call]
+        split = self._boundary in self._layers
+        mine = (
+            team.scatter_sum("the boundary's gradient", pieces) if split else pieces[team.position]
+        )
+        with summing({name: self._shares.tensors[name] for name in self._plan.trunk}, team):
+            own.backward(mine)  # type: ignore[no-untyped-call]
 
 
 def _leaves(ends: Iterable[Tensor]) -> set[int]:

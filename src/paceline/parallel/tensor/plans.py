@@ -17,6 +17,7 @@ from paceline.parallel.tensor.trial import Trial
 _READ = "its parameters are used without calling it"
 _NARROW = "it is too narrow to give each process a part"
 _LISTED = 6
+_SMALL = 0.01  # of the weights of hybrid's head
 
 
 class Plan(Struct, frozen=True):
@@ -28,11 +29,9 @@ class Plan(Struct, frozen=True):
     trunk: list[str] = []  # and the parameters that are data-parallel
 
     def holdings(self, model: nn.Module) -> dict[str, Holding]:
-        everyone, trunk = tuple(range(self.size)), set(self.trunk)
-        holdings = {
-            name: Holding(everyone, mirrored=name not in trunk)
-            for name, _ in model.named_parameters()
-        }
+        """The trunk counts as mirrored, since the runner sums its gradients during backward."""
+        everyone = tuple(range(self.size))
+        holdings = {name: Holding(everyone, mirrored=True) for name, _ in model.named_parameters()}
         layers = dense_layers(model)
         for name, style in self.styles.items():
             dense = layers[name]
@@ -129,6 +128,11 @@ def _default(
     for name in styles.keys() - trial.paired - fixed.keys():
         if layers[name].inputs > layers[name].outputs:
             styles[name] = "row"
+    if boundary is not None:  # for a slow link, on which a few classes are not worth a gather
+        weights = {name: layers[name].inputs * layers[name].outputs for name in styles}
+        for name in styles.keys() - trial.paired - trial.rows_of_pairs - {boundary}:
+            if weights[name] < _SMALL * sum(weights.values()):
+                del styles[name]
     if not styles:
         reasons = "".join(f" {name}: {why}." for name, why in list(whole.items())[:_LISTED])
         raise UsageError(

@@ -23,7 +23,6 @@ class Life:
     name: str
     first: int
     last: int
-    of_samples: bool = False  # it depends on the model's inputs
     shard_of: frozenset[str] = frozenset()  # the column layers that would leave it in shards
 
 
@@ -72,6 +71,7 @@ class Trial(TorchDispatchMode):
         self.lives: list[Life] = []
         self.read: set[str] = set()  # parameters that were used outside these layers' forward
         self.last_convolution = 0
+        self.rows_of_pairs: set[str] = set()
         self._fed: set[str] = set()  # column layers whose shards reached a row layer
         self._gathered: set[str] = set()  # and those whose shards something else needed whole
         self._time, self._inside = 0, False
@@ -83,14 +83,13 @@ class Trial(TorchDispatchMode):
         forwards = {d.module: partial(self._layer, name, d) for name, d in layers.items()}
         with undone(model), overridden(forwards):
             self._watch(model, mapped(torch.clone, inputs))
-            kept = [(life, tensor.requires_grad) for tensor, life in self._known.items()]
-        self._gathered.update(*(life.shard_of for life, _ in kept))
-        self.keeps_activations = any(life.of_samples and attached for life, attached in kept)
+            for life in self._known.values():  # what the model keeps may be used at any time
+                self._gathered |= life.shard_of
         self.paired = self._fed - self._gathered
 
     def _watch(self, model: nn.Module, inputs: Inputs) -> None:
         for tensor in tensors_in(inputs):
-            self._note(tensor, "an input of the model", True)
+            self._note(tensor, "an input of the model")
         with self:
             output = model(*inputs[0], **inputs[1])
         self._time += 1
@@ -112,10 +111,9 @@ class Trial(TorchDispatchMode):
         )
         if not stays and operator not in SHAPE_ONLY:
             self._gathered |= shard_of
-        of_samples = any(life.of_samples for life in lives)
         for tensor in tensors_in(result):
             if id(tensor) not in self._names:
-                life = self._note(tensor, f"the result of {operator.__name__}", of_samples)
+                life = self._note(tensor, f"the result of {operator.__name__}")
                 life.shard_of = shard_of if stays else frozenset()
             shard_of = frozenset()  # a second result is dropout's mask
         return result
@@ -126,18 +124,20 @@ class Trial(TorchDispatchMode):
         source = self._use(x)
         style = self.styles.setdefault(name, "row" if source.shard_of else "column")
         (self._fed if style == "row" else self._gathered).update(source.shard_of)
+        if style == "row" and source.shard_of:
+            self.rows_of_pairs.add(name)
         self._time += 1
         for parameter in dense.parameters:
             self._use_parameter(parameter)
         self._inside = True
         output: Tensor = type(dense.module).forward(dense.module, x)
         self._inside = False
-        life = self._note(output, f"the output of {name}", source.of_samples)
+        life = self._note(output, f"the output of {name}")
         life.shard_of = frozenset([name] if style == "column" else [])
         return output
 
-    def _note(self, tensor: Tensor, name: str, of_samples: bool) -> Life:
-        life = self._known[tensor] = Life(name, self._time, self._time, of_samples)
+    def _note(self, tensor: Tensor, name: str) -> Life:
+        life = self._known[tensor] = Life(name, self._time, self._time)
         self.lives.append(life)
         return life
 
