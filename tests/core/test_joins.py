@@ -3,7 +3,8 @@
 from core.script import Script
 
 from paceline.core import messages as m
-from paceline.core.pauses import Brief, Invite, Knock, Paused, Resume
+from paceline.core import peers, rounds
+from paceline.core.pauses import Answer, Brief, Enquiry, Invite, Knock, Missed, Paused, Resume
 
 
 def come_back(script, rank, life=1):
@@ -46,3 +47,44 @@ def test_servers_are_told_which_life_a_grant_is_for():
     script.say(1, m.Arrive("pass", {}))
     script.say(-1, m.Contribution(0, 16, 16.0, 1.0, [0], {}))
     assert [said.life for said in script.got(-1, m.Release) if said.worker == 1] == [0, 1]
+
+
+def invite(script, rank):
+    come_back(script, rank, life=0)
+    script.say(rank, Knock("", early=True))
+    script.say(0, Answer(script.got(0, Enquiry)[-1].number, {}))
+    assert script.got(rank, Invite)
+
+
+def push(script, worker):
+    script.say(worker, m.Contribution(worker, 16, 16.0, 1.0, [0], {}))
+    script.say(worker, rounds.Applied())
+
+
+def test_nobody_waits_for_a_peer_that_has_yet_to_listen():
+    script = Script("gossip", workers=1).join().begin([16] * 5)
+    script.say(0, peers.Listening(("", 0)))
+    for rank in (1, 2):
+        invite(script, rank)
+        script.say(rank, m.Arrive("pass", {}))
+    script.say(1, peers.Listening(("", 1)))
+    assert script.got(0, peers.Peers)[-1].endpoints.keys() == {0, 1}
+    assert not script.got(2, peers.Peers)
+    for worker in (0, 0, 0, 1):
+        push(script, worker)
+    assert [update.peer for update in script.got(0, m.Update)] == [1, 1, 1]
+    script.kill(2)
+    push(script, 0)
+    assert script.got(0, peers.Gather)
+
+
+def test_a_joiner_is_turned_back_from_shared_memory_that_is_being_left():
+    script = Script("hogwild", workers=1).join().begin([16] * 5)
+    script.say(0, rounds.Formed(script.group.generation))
+    invite(script, 1)
+    come_back(script, 2, life=0)
+    script.say(2, Knock(""))
+    push(script, 0)
+    assert script.got(0, m.Grant)[-1].pause
+    script.say(1, m.Arrive("pass", {}))
+    assert script.got(1, Missed) and script.live == [0]

@@ -85,7 +85,8 @@ class GossipRoute(Route):
                 known = {w: each for w, each in self._team.live.items() if w not in self._entering}
                 endpoints = {rank: self._endpoints[rank] for rank in known}
                 lives = {rank: member.life for rank, member in known.items()}
-                self._broadcast(Peers(endpoints, self._passes, lives))
+                for rank in known:
+                    self._out.send(rank, Peers(endpoints, self._passes, lives))
 
     def _ask(self, workers: set[int], root: int) -> None:
         self._gathering = workers

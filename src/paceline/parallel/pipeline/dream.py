@@ -71,7 +71,9 @@ class DreamRunner(PipelineRunner):
                 if stage in self._own:
                     with self._stash.watching() if stage < self._last else nullcontext():
                         self._executor.forward(stage, micro)
-            self._put_off = [s for s, due in enumerate(self._due) if len(due) > self._last - s][::-1]
+            self._put_off = [s for s, due in enumerate(self._due) if len(due) > self._last - s][
+                ::-1
+            ]
             # The lead's last stage waits with its update until the others have their next inputs.
             if task:
                 if self._last not in self._own:
