@@ -1,0 +1,1 @@
+"""Split models against unsplit ones and their peers: python -m benchmarks.parallel [SECTION ...]."""
