@@ -11,12 +11,14 @@ from typing import Any
 from benchmarks import common
 
 _MODULE = "benchmarks.parallel.transformer"
-_SMALL = {"width": 128, "blocks": 8, "length": 64, "batch": 32, "steps": 8}  # 1.7M parameters
-_LARGE = {"width": 512, "blocks": 8, "length": 32, "batch": 16, "steps": 1}  # 25M
+_SMALL = {"width": 128, "blocks": 8, "length": 128, "batch": 32, "steps": 6, "timed": 1}
+_LARGE = {"width": 512, "blocks": 8, "length": 32, "batch": 16, "steps": 1}
 _PIPELINE = "pipeline:stages=2,micro_batches=8"
 # Layer 0 is the embedding, so 5 is the middle of the blocks.
 _TWO_STAGES = [("GPipe", [5]), ("1F1B", [5]), ("1F1B", [4]), ("1F1B", [6])]
-_FOUR_STAGES = [(n, [3, 5, 7]) for n in ("Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")]
+_FOUR_STAGES = [
+    (n, [3, 5, 7]) for n in ("Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
+]
 _UNEQUAL = f"[[workers]]\n\n[[workers]]\nspeed = {1 / 3}\n"
 
 

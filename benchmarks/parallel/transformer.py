@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import common
+from paceline.state.layout import keep_freed_memory
 
 Order = dict[str, Any]
 
@@ -142,6 +143,8 @@ def main(order: Order) -> None:
     rank = order.setdefault("rank", common.launched_address())
     common.pin(rank)
     plain(order | {"width": 32, "blocks": 1, "steps": 1}, 1)  # what torch loads lazily is its own
+    if order.get("timed"):
+        keep_freed_memory()  # as a pipeline does, so that the others are at their best too
     own, results = _resident("VmRSS"), []
     try:
         loop = {"plain": plain, "paceline": split, "pipelining": pipelining}[order["by"]]

@@ -1,13 +1,14 @@
 """Nested tensors of any shape between the processes of a group, over gloo.
 
-Gloo sends nothing until a receive of the right size is posted. So a thread for each peer takes
-whatever comes, a header first, and the computing thread never waits for a peer to be ready.
+Gloo sends nothing until a receive is posted, and its handshake needs a thread of the sender, which
+on a busy core takes milliseconds. So a thread for each peer keeps a few *envelopes* posted. What
+fits one leaves at once, from the caller's thread. What does not follows when it is asked for.
 """
 
+import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,12 +20,12 @@ from paceline.errors import RunFailed
 from paceline.state import tree
 from paceline.state.layout import bytes_of
 
-_TAG = 0x5043
-_HEADER = 1024  # bytes. A longer one follows as a message of its own
+_TAG, _REST_TAG = 0x5043, 0x5044
+_EXACT = sys.platform != "linux"  # gloo's TCP transport lets a message be shorter than its receive
+_ENVELOPE = 1024 if _EXACT else 1 << 20  # bytes
+_ENVELOPES = 4
 _LENGTH = 8
 _LAST_WAIT = 2.0  # seconds
-
-_Letter = tuple[bytes, list[Tensor]]
 
 
 class Mail:
@@ -39,10 +40,12 @@ class Mail:
         self._boxes: dict[tuple[int, Hashable], deque[Any]] = defaultdict(deque)
         self._changed = threading.Condition()
         self._unsent = 0
-        self._outboxes: dict[int, SimpleQueue[_Letter]] = {p: SimpleQueue() for p in self.peers}
+        self._closed = False
+        self._sending = threading.Lock()
+        self._outboxes: dict[int, SimpleQueue[list[Any]]] = {p: SimpleQueue() for p in self.peers}
         self._threads = [
             threading.Thread(target=self._guarded, args=(job, p), name="paceline-mail", daemon=True)
-            for job in (self._send_one, self._receive_one)
+            for job in (self._see_off, self._receive_all)
             for p in self.peers
         ]
         for thread in self._threads:
@@ -64,9 +67,7 @@ class Mail:
 
         bones = tree.skeleton(value, name, put)
         header = msgspec.msgpack.encode([label, [len(leaf) for leaf in leaves], bones])
-        with self._changed:
-            self._unsent += 1
-        self._outboxes[peer].put((header, leaves))
+        self._send(peer, header, leaves)
 
     def take(self, peer: int, label: Hashable) -> Any:
         """Wait for that peer's oldest letter with the label. Its tensors are on the CPU."""
@@ -93,8 +94,11 @@ class Mail:
 
     def close(self) -> None:
         """A thread that returns from gloo while the interpreter exits would abort the process."""
-        for outbox in self._outboxes.values():
-            outbox.put((b"", []))
+        for peer, outbox in self._outboxes.items():
+            for _ in range(0 if self._closed else _ENVELOPES):
+                self._send(peer, b"", [])
+            outbox.put([])
+        self._closed = True
         for thread in self._threads:
             thread.join(_LAST_WAIT / 10 if self.failure else _LAST_WAIT)
         self.fail(RunFailed("the worker's group has been given up"))
@@ -109,43 +113,73 @@ class Mail:
             self._boxes[peer, label].append(value)
             self._changed.notify_all()
 
-    def _guarded(self, job: Any, peer: int) -> None:
+    def _guarded(self, job: Any, peer: int, *arguments: Any) -> None:
         try:
-            with suppress(EOFError):
-                while True:
-                    job(peer)
+            job(peer, *arguments)
         except Exception as error:
             self.fail(RunFailed(f"process {peer} of the worker's group is lost: {error}"))
 
-    def _send_one(self, peer: int) -> None:
-        header, leaves = self._outboxes[peer].get()
+    def _send(self, peer: int, header: bytes, leaves: list[Tensor]) -> None:
         data = bytearray(len(header).to_bytes(_LENGTH, "little") + header)
-        first = torch.frombuffer(data[:_HEADER].ljust(_HEADER, b"\0"), dtype=torch.uint8)
-        if len(data) > _HEADER:
-            leaves = [torch.frombuffer(data[_HEADER:], dtype=torch.uint8), *leaves]
-        for work in [self.backend.send([t], peer, _TAG) for t in [first, *leaves] if len(t)]:
-            work.wait()
-        if not header:
-            raise EOFError
+        head = torch.frombuffer(data, dtype=torch.uint8)
+        if len(data) + sum(map(len, leaves)) <= _ENVELOPE:
+            first, rest = torch.cat([head, *leaves]), []
+        else:
+            first, rest = head[:_ENVELOPE], [head[_ENVELOPE:], *leaves]
+        if _EXACT:
+            first = torch.cat([first, first.new_zeros(_ENVELOPE - len(first))])
         with self._changed:
-            self._unsent -= 1
-            if not self._unsent:
-                self._changed.notify_all()
+            self._unsent += 1
+        self._guarded(self._start, peer, first, rest)
 
-    def _receive_one(self, peer: int) -> None:
-        (first,) = self._receive(peer, [_HEADER])
-        data = bytes(bytes_of(first))
-        length = int.from_bytes(data[:_LENGTH], "little")
-        if not length:
-            raise EOFError
-        if (more := _LENGTH + length - _HEADER) > 0:
-            data += bytes_of(self._receive(peer, [more])[0])
-        label, sizes, bones = msgspec.msgpack.decode(data[_LENGTH : _LENGTH + length])
-        value = tree.flesh(bones, self._receive(peer, sizes).__getitem__, gpu=False)
+    def _start(self, peer: int, first: Tensor, rest: list[Tensor]) -> None:
+        with self._sending:
+            works = [self.backend.send([first], peer, _TAG)]
+            works += [self.backend.send([t], peer, _REST_TAG) for t in rest if len(t)]
+            self._outboxes[peer].put(works)
+
+    def _see_off(self, peer: int) -> None:
+        while works := self._outboxes[peer].get():
+            while works:
+                works.pop().wait()
+            with self._changed:
+                self._unsent -= 1
+                if not self._unsent:
+                    self._changed.notify_all()
+
+    def _receive_all(self, peer: int) -> None:
+        envelopes = [_empty(_ENVELOPE) for _ in range(_ENVELOPES)]
+        posted = deque((each, self.backend.recv([each], peer, _TAG)) for each in envelopes)
+        while posted:  # closing fills them all
+            envelope, work = posted.popleft()
+            work.wait()
+            if self._open(peer, envelope):
+                posted.append((envelope, self.backend.recv([envelope], peer, _TAG)))
+
+    def _open(self, peer: int, envelope: Tensor) -> bool:
+        """Whether it held a letter."""
+        data = bytes_of(envelope)
+        end = _LENGTH + int.from_bytes(data[:_LENGTH], "little")
+        if end == _LENGTH:
+            return False
+        header = bytes(data[_LENGTH:end])
+        if end > _ENVELOPE:
+            header += bytes_of(self._receive(peer, [end - _ENVELOPE])[0])
+        label, sizes, bones = msgspec.msgpack.decode(header)
+        if (stop := end + sum(sizes)) <= _ENVELOPE:
+            leaves = [leaf.clone() for leaf in envelope[end:stop].split(sizes)]
+        else:
+            leaves = self._receive(peer, sizes)
+        value = tree.flesh(bones, leaves.__getitem__, gpu=False)
         self._deliver(peer, tuple(label) if isinstance(label, list) else label, value)
+        return True
 
     def _receive(self, peer: int, sizes: list[int]) -> list[Tensor]:
-        buffers = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
-        for work in [self.backend.recv([t], peer, _TAG) for t in buffers if len(t)]:
+        buffers = [_empty(size) for size in sizes]
+        for work in [self.backend.recv([t], peer, _REST_TAG) for t in buffers if len(t)]:
             work.wait()
         return buffers
+
+
+def _empty(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")

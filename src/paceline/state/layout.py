@@ -126,6 +126,14 @@ def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     return tensor
 
 
+def keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it keeps twice as much at the top of its heap.
+
+    Otherwise it returns each micro-batch's activations, and the next faults them in again.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
+
+
 def return_freed_memory() -> None:
     """After a model's worth of tensors has moved out of the heap, which glibc would keep."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
