@@ -16,6 +16,7 @@ from paceline.parallel.base import LEAD, Seat
 from paceline.parallel.graph import Graph, Values
 from paceline.parallel.mail import Mail
 from paceline.parallel.placement.costs import Device, Profile, devices_of
+from paceline.parallel.profile import profile
 
 Times = list[list[float]]  # each layer's forward and backward
 
@@ -86,12 +87,6 @@ def smoothed(measured: Profile, times: Times) -> Profile:
             forward, backward = usual if near else times[n]
             layers[n] = replace(layers[n], forward=forward, backward=backward)
     return replace(measured, layers=tuple(layers))
-
-
-def profile(*arguments):
-    from paceline.parallel import profile
-
-    return profile.profile(*arguments)
 
 
 def _times(measured: Profile) -> Times:
