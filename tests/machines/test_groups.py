@@ -2,6 +2,10 @@
 
 import signal
 
+import pytest
+
+from benchmarks import network
+
 SPLIT = "--parallel pipeline:cut=even,micro_batches=2"
 
 
@@ -34,3 +38,15 @@ def test_a_lone_group_across_machines_goes_back_when_one_is_told_to_leave(world)
     head.says("resuming at step")
     world.ends_as_plain(head, world.join("c", head))
     assert world.events("resumed")[0]["steps"] == world.events("checkpoint")[0]["steps"] > 0
+
+
+def test_groups_span_real_addresses_beside_a_head_on_a_wildcard(world):
+    """The head holds the first lead, and the other machine its follower and a whole group."""
+    if not network.possible():
+        pytest.skip("needs root, network namespaces and iproute2")
+    with network.spokes(1) as (centre, spokes):
+        head = world.head(f"-n 1 --min-workers 4 {SPLIT}", "0.0.0.0", NAMESPACE=centre)
+        (name,) = spokes
+        agent = world.join("b", head, 3, NAMESPACE=name)
+        world.ends_as_plain(head, agent)
+    assert not world.events("lost")

@@ -154,6 +154,13 @@ def test_a_lone_group_goes_back_to_its_checkpoint(tmp_path, process, how):
     assert run.events("stages")
 
 
+def test_with_too_few_groups_the_run_waits_for_the_restart(tmp_path):
+    flags = ["--parallel", PIPELINE, "--max-restarts", 1, "--min-workers", 4]
+    run = launch(tmp_path, train, 4, *flags, fault=[3, "run", 2, "kill"])
+    assert_plain(run, 0, 2)
+    assert workers(run, "lost") == workers(run, "joined") == [1]
+
+
 def test_a_follower_of_a_lone_group_raises(tmp_path):
     fault = [1, "run", 2, "raise"]
     run = launch(tmp_path, train, 2, "--max-restarts", 1, fault=fault, parallel=PIPELINE)

@@ -176,7 +176,7 @@ class Attempt:
             self._fail(reason, process, recoverable=process.remote and status < 0)
         else:
             early = process.remote and status > 0 and not process.announced
-            if early or (status < 0 and not process.vanished):
+            if early or (status < 0 and not (process.vanished or process.cleared)):
                 self._view.note(f"{process.name} {process.ending}")
             alone = self._host and self._groups.ended(process)
             if alone and status and process in self._crew.all and not self._halt:

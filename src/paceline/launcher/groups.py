@@ -50,10 +50,12 @@ class Groups:
         self._view = view
         self._tell = tell
         self._settled = False  # whether a script has said what the size is
+        self._misfit: str | None = None
         self._waiting: dict[Process, Announce] = {}
         self._remark_at: dict[int, float] = {}  # by worker, as are the next
         self._formed: dict[int, _Group] = {}
         self._lives: Counter[int] = Counter()
+        self._given_up: set[int] = set()  # before they were whole, and not yet reported lost
 
     def hear(self, process: Process, announce: Announce) -> str | None:
         """Says why, if the run cannot go on."""
@@ -62,8 +64,10 @@ class Groups:
             self._settled, crew.size = True, size
             for each in crew.all:
                 each.birth = replace(each.birth, size=size)
-            if reason := misfit(self._job, size):
-                return reason
+            self._misfit = misfit(self._job, size)
+        if self._misfit:
+            process.send(Dismiss(self._misfit))
+            return self._misfit
         if size != crew.size:
             reason = (
                 f"the parallel= of {process.name} makes groups of {size}, and that of another "
@@ -75,7 +79,7 @@ class Groups:
         self._waiting[process] = announce
         worker = self._worker_of(process)
         self._remark_at.setdefault(worker, time.monotonic() + _FIRST_REMARK)
-        return None if self._absent(worker) else self._introduce(worker)
+        return self._introduce(worker)
 
     def ended(self, process: Process) -> bool:
         """Tell the coordinator. Returns whether the process may be replaced by itself."""
@@ -93,6 +97,7 @@ class Groups:
             if self._crew.members.get(address) is process:  # the others are not to wait for it
                 self._tell(gone)
                 self._lives[worker] += 1
+                self._given_up.add(worker)
             return True
         if (process.status or not position) and not group.culprit:
             group.culprit = process
@@ -103,18 +108,24 @@ class Groups:
         return False
 
     def follow(self, event: dict[str, Any]) -> None:
-        if event["event"] in ("lost", "refused") and (group := self._formed.get(event["worker"])):
+        if event["event"] not in ("lost", "refused"):
+            return
+        if (worker := event["worker"]) in self._given_up:
+            self._given_up.remove(worker)
+            self._introduce(worker)
+        elif group := self._formed.get(worker):
             group.dropped = True
-            self._break(event["worker"], group)
+            self._break(worker, group)
 
     def tend(self) -> None:
         now, crew = time.monotonic(), self._crew
         for worker in list(crew.breaking):
             group = self._formed[worker]
             over = now > group.kill_at
-            if any(process.status is None for process in group.processes):
-                if over:
-                    self._processes.signal(group.processes, signal.SIGKILL)
+            if running := [process for process in group.processes if process.status is None]:
+                for process in running if over else ():
+                    process.cleared = True
+                    process.kill(signal.SIGKILL)
             elif group.dropped or over:  # by now a "joined" that was under way has come
                 del self._formed[worker]
                 crew.breaking.remove(worker)
@@ -133,6 +144,8 @@ class Groups:
         return [at for at, p in enumerate(self._crew.group(worker)) if p not in self._waiting]
 
     def _introduce(self, worker: int) -> str | None:
+        if self._absent(worker) or worker in self._given_up:
+            return None
         lead, *followers = processes = [process for process in self._crew.group(worker) if process]
         said = self._waiting[lead]
         for follower in followers:
@@ -143,7 +156,7 @@ class Groups:
                 return self._refuse(follower, str(error))
         assert said.endpoint
         self._formed[worker] = _Group(processes)
-        del self._remark_at[worker]
+        self._remark_at.pop(worker, None)
         for process in processes:
             del self._waiting[process]
             process.send(Introduction(said.endpoint, self._lives[worker]))
@@ -151,6 +164,8 @@ class Groups:
 
     def _refuse(self, process: Process, reason: str) -> str | None:
         if process in self._crew.members.values():
+            for waiting in self._waiting:
+                waiting.send(Dismiss(reason))
             return reason
         process.leaving = True  # another life would be no different
         self._view.note(f"{process.name} could not join: {reason}")
@@ -167,7 +182,7 @@ class Groups:
 
     def _remark(self, worker: int) -> None:
         absent, group = self._absent(worker), self._crew.group(worker)
-        if len(absent) == len(group):
+        if len(absent) in (0, len(group)):
             del self._remark_at[worker]
             return
         who = f"its process{'es' * (len(absent) > 1)} {', '.join(map(str, absent))}"

@@ -38,6 +38,7 @@ class Process:
     announced: bool = False
     crashed: bool = False
     vanished: bool = False  # with its machine
+    cleared: bool = False  # the launcher has killed it, as the rest of a lost group
     leaving: bool = False  # it has had notice of preemption
     errors: deque[str] = field(default_factory=lambda: deque(maxlen=20))  # the last lines
     unended: dict[bool, bytes] = field(default_factory=dict)  # a line so far, by `is_error`
