@@ -182,6 +182,13 @@ def a_new_path(mail):
     return refusal(case)
 
 
+def a_private_stream(mail):
+    case = Case(mail, *EQUAL["relu"])
+    own = torch.Generator().manual_seed(mail.position)
+    case.model.register_forward_pre_hook(lambda _, args: args[0] + torch.randn(5, generator=own))
+    return refusal(case)
+
+
 def a_hook_in_one_process(mail):
     """The last case, since it leaves letters behind."""
     case = Case(mail, *EQUAL["relu"])
@@ -193,8 +200,8 @@ def a_hook_in_one_process(mail):
 def work(position, path):
     mail = Mail(_form(dist.FileStore(path, SIZE), position, SIZE, "127.0.0.1"))
     jobs = {name: partial(equal, case=case) for name, case in EQUAL.items()}
-    jobs |= {f.__name__: f for f in (under_autocast, a_later_fast_path, masks, a_new_path)}
-    jobs["a_hook_in_one_process"] = a_hook_in_one_process
+    jobs |= {f.__name__: f for f in (under_autocast, a_later_fast_path, masks)}
+    jobs |= {f.__name__: f for f in (a_new_path, a_private_stream, a_hook_in_one_process)}
     for name, job in jobs.items():
         try:
             line = json.dumps([name, position, job(mail)])

@@ -45,4 +45,5 @@ def test_a_later_path_around_the_boundary_is_refused(results):
 
 
 def test_processes_that_part_ways_say_so(results):
+    assert all("disagree on the input of up" in t for t in results["a_private_stream"].values())
     assert all("took different paths" in text for text in results["a_hook_in_one_process"].values())

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -97,7 +98,7 @@ def _unequal(
         outputs = run(share, True, seen[0].requires_grad_())
     except (RuntimeError, ValueError, IndexError) as error:
         return f"it fails when the trunk has fewer samples than {name}: {error}"
-    if len(outputs) != len(expected) or not all(map(_close, outputs, expected)):
+    if len(outputs) != len(expected) or not all(map(partial(_close, by=1e-4), outputs, expected)):
         return f"what follows {name} depends on how many samples the trunk had"
     if drew or not _close(seen[1], seen[0].detach()[:_SHARE]):  # dropout or batch norm, perhaps
         seen.clear()
@@ -115,8 +116,8 @@ def generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
-def _close(a: Tensor, b: Tensor) -> bool:
+def _close(a: Tensor, b: Tensor, by: float = _TOLERANCE) -> bool:
     if a.shape != b.shape:
         return False
     a, b = (t.detach().float().nan_to_num(0, 0, 0) for t in (a, b))
-    return bool((a - b).norm() <= _TOLERANCE * b.norm())
+    return bool((a - b).norm() <= by * b.norm())

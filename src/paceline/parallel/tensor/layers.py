@@ -13,12 +13,13 @@ from torch.nn.functional import linear
 
 from paceline.parallel.base import Shares
 from paceline.parallel.tensor.dense import Dense, Style
-from paceline.parallel.tensor.sharded import joined, part_of, plain
+from paceline.parallel.tensor.sharded import Sharded, joined, part_of, plain
 from paceline.parallel.tensor.team import Team
 
 
 @dataclass
 class SplitLayer:
+    name: str
     dense: Dense
     style: Style
     paired: bool  # a column layer whose output stays in shards, for a row layer
@@ -27,6 +28,8 @@ class SplitLayer:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Sharded):
+            self.team.expect_alike(f"the input of {self.name}", x)
         return self._column(plain(x)) if self.style == "column" else self._row(x)
 
     def unsummed(self, x: Tensor) -> Tensor:

@@ -42,7 +42,9 @@ class TensorRunner(Runner):
         self._plan = plan = msgspec.convert(arrangement.detail, Plan)
         self._shares = shares
         self._layers = {
-            name: SplitLayer(self._dense[name], style, name in plan.paired, self._team, shares)
+            name: SplitLayer(
+                name, self._dense[name], style, name in plan.paired, self._team, shares
+            )
             for name, style in plan.styles.items()
         }
         self._forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {
@@ -75,6 +77,8 @@ class TensorRunner(Runner):
     def _loss(self, task: Task | None, output: Any) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs that the loss depends on, and their gradients, in every process."""
         ends, held, letter = tensors_in(output), self._shares.tensors, None
+        for end in ends:
+            self._team.expect_alike("the model's output", end)
         if task is not None:
             start = time.perf_counter()
             leaves = mapped(lambda t: t.detach().requires_grad_(t.requires_grad), output)
@@ -94,7 +98,7 @@ class TensorRunner(Runner):
         for parameter in self._shares.tensors.values():
             if isinstance(parameter.grad, Sharded):
                 parameter.grad = plain(parameter.grad)
-        self._team.trade("the end of backward", [torch.empty(0)] * self._team.size)
+        self._team.confirm_alike()
 
     @contextmanager
     def _computing(self, kind: str) -> Iterator[None]:

@@ -21,6 +21,8 @@ from paceline.parallel.tensor.dense import shard_sizes
 
 _LABEL = "tensor"  # one for all letters, so that processes which part ways notice, and do not hang
 _GROUP: Any = "paceline-tensor"  # always the same, since DTensor's caches keep an earlier mesh
+_PROBES = 64
+_TOLERANCE = 0.1  # unlike processors round differently, in bfloat16 too
 
 
 class Team:
@@ -29,6 +31,7 @@ class Team:
         self.position, self.size = seat.mail.position, seat.mail.size
         self.waited = 0.0  # seconds, in all
         self._together = False
+        self._probes: list[tuple[str, Tensor]] = []
         self._group = _Group(self)
         self.mesh = DeviceMesh(
             seat.device.type,
@@ -89,6 +92,25 @@ class Team:
             for peer, piece in enumerate(pieces)
         ]
 
+    def expect_alike(self, name: str, tensor: Tensor) -> None:
+        """Note a few values of what every process should have computed alike."""
+        if tensor.is_floating_point() and tensor.layout == torch.strided:
+            values = tensor.detach().flatten()[:: tensor.numel() // _PROBES | 1]
+            self._probes.append((name, values.float().nan_to_num(0, 0, 0)))
+
+    def confirm_alike(self) -> None:
+        probes, self._probes = self._probes, []
+        mine = torch.cat([torch.empty(0, device=self._device), *(values for _, values in probes)])
+        for theirs in self.trade("the end of backward", [mine] * self.size):
+            if torch.equal(theirs, mine):
+                continue
+            if theirs.shape != mine.shape:
+                raise _unlike("the shapes of activations")
+            others = theirs.split([len(values) for _, values in probes])
+            for (name, values), other in zip(probes, others, strict=True):
+                if (values - other).norm() > _TOLERANCE * torch.max(values.norm(), other.norm()):
+                    raise _unlike(name)
+
     def part(self, whole: Tensor) -> Tensor:
         """This process's columns, as a view."""
         sizes = shard_sizes(whole.shape[-1], self.size)
@@ -110,6 +132,14 @@ class Team:
             return self.scatter_sum(what, [tensor] * self.size)
         mine = self.scatter_sum(what, tensor.flatten().tensor_split(self.size))
         return torch.cat(self.trade(what, [mine] * self.size)).view(tensor.shape)
+
+
+def _unlike(name: str) -> UsageError:
+    return UsageError(
+        f"the processes of a group disagree on {name}, which all must compute alike. Draw random "
+        "numbers in forward from the global generators, and let it read nothing that the script "
+        "changes after paceline.join but modules' attributes and buffers."
+    )
 
 
 class _Group(dist.ProcessGroup):
