@@ -1,1 +1,1 @@
-"""Split models against unsplit ones and their peers: python -m benchmarks.parallel [SECTION ...]."""
+"""Split models against their peers: python -m benchmarks.parallel [SECTION ...]."""

@@ -5,7 +5,7 @@ import re
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -32,7 +32,7 @@ def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device
     expected = [device.speed / max(each.speed for each in stated) for device in stated]
     rounds: list[list[Times]] = []
     while True:
-        own = profile(graph, inputs, seat.pace)
+        own = _profile(seat, graph, inputs)
         rounds.append([_times(own), *(mail.take(peer, "times") for peer in mail.peers)])
         times = [_least(each) for each in zip(*rounds, strict=True)]
         speeds = settled_speeds([sum(map(sum, each)) for each in times], expected)
@@ -50,13 +50,15 @@ def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device
         for speed, device, room, link in zip(speeds, stated, _pooled(free, 1.1), links, strict=True)
     ]
     fastest = _least([each for each, speed in zip(times, speeds, strict=True) if speed == 1])
-    return smoothed(own, fastest), devices
+    loss, update = (seconds * speeds[LEAD] for seconds in _chores(seat))
+    loss *= sum(own.value_bytes[value] for value in own.outputs if value not in own.constants)
+    return replace(smoothed(own, fastest), loss=loss, update=update), devices
 
 
 def follow(seat: Seat, graph: Graph, inputs: Values) -> None:
     mail, again = seat.mail, True
     while again:
-        mail.post(LEAD, "times", _times(profile(graph, inputs, seat.pace)))
+        mail.post(LEAD, "times", _times(_profile(seat, graph, inputs)))
         again = mail.take(LEAD, "again")
     mail.post(LEAD, "memory", _free_memory(seat))
     while mail.take(LEAD, "probe") is not None:
@@ -87,6 +89,35 @@ def smoothed(measured: Profile, times: Times) -> Profile:
             forward, backward = usual if near else times[n]
             layers[n] = replace(layers[n], forward=forward, backward=backward)
     return replace(measured, layers=tuple(layers))
+
+
+def _profile(seat: Seat, graph: Graph, inputs: Values) -> Profile:
+    with seat.autocast():
+        return profile(graph, inputs, seat.pace)
+
+
+def _chores(seat: Seat) -> tuple[float, float]:
+    """Seconds a byte for the loss and for the step, which may not be tried. So stand-ins are."""
+    rows = 512 if seat.device.type == "cpu" else 8192
+    weight, mean, square = torch.ones(3, rows, 1024, dtype=torch.float32, device=seat.device)
+
+    def cross_entropy() -> None:
+        torch.ones_like(weight).sub_(weight.log_softmax(1).exp())
+
+    def adam() -> None:
+        square.mul_(0.5).addcmul_(weight, weight, value=0.5)
+        weight.mul_(0.99).addcdiv_(mean.lerp_(weight, 0.1), (square.sqrt() / 0.9).add_(1e-8))
+
+    def timed(job: Callable[[], None]) -> float:
+        start = time.perf_counter()
+        job()
+        weight[0, 0].item()  # waits for a GPU
+        if seat.pace:
+            seat.pace(time.perf_counter() - start)
+        return (time.perf_counter() - start) / weight.nbytes
+
+    loss, update = (min(timed(job) for _ in range(3)) for job in (cross_entropy, adam))
+    return loss, update * (1 + seat.state_factor) / 3
 
 
 def _times(measured: Profile) -> Times:
