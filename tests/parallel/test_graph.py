@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 from paceline.errors import UsageError
 from paceline.parallel import absent
@@ -283,11 +284,14 @@ def masked(self, x):
         (other_strides, "abc"),
         (regions, "abc"),
         (masked, "abc"),
+        (lambda self, x: self.c(self.a(x)) @ self.listed[0], "ac"),
+        (lambda self, x: self.c(checkpoint(self.b, self.a(x), use_reentrant=False)), "abc"),
     ],
 )
 def test_no_cut_changes_the_result(forward, layers):
     model = three(forward, table=torch.arange(4.0))
     model.register_buffer("mean", torch.zeros(4))
+    model.listed = [model.b.weight]
     pair = Pair(model)
     pair.check(floats(3, 4))
     pair.model.table = pair.plain.table = torch.ones(4)
@@ -323,6 +327,7 @@ class Reversed(torch.autograd.Function):
         (lambda self, x: self.table.add_(1), "table, a tensor that is not a buffer"),
         (lambda self, x: setattr(self.b.bias, "data", x[0]), "assigns to a tensor's .data"),
         (lambda self, x: Reversed.apply(x), "ReversedBackward"),
+        (lambda self, x: checkpoint(self.c, x, use_reentrant=True), "use_reentrant=False"),
         (lambda self, x: x.register_hook(torch.neg) and x, "a hook on a tensor"),
     ],
 )

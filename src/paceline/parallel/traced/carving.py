@@ -298,9 +298,6 @@ def _state(
             return _State(kind, path, read)
     except AttributeError:
         pass
-    if isinstance(constant, Tensor) and id(constant) in names:  # by way of a list, say
-        kind = InputKind.PARAMETER if isinstance(constant, nn.Parameter) else InputKind.BUFFER
-        path = names[id(constant)]
     return _State(kind, path, lambda: constant)
 
 

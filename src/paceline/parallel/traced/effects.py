@@ -10,10 +10,12 @@ import numpy as np
 from torch import Tensor, device, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 _CONTAINERS = (dict, list, set, deque)
 _TORCHS = set(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
 _STANDARD = ("builtins", "collections")
+_KEPT = ("GeneratedBackwardFor", "CondAutogradOp")  # of operations that a trace holds whole
 _DEEPEST = 3
 
 
@@ -22,23 +24,31 @@ class Untraceable(Exception):
 
 
 class Effects(TorchFunctionMode):
-    """Watches the model from now on, and the operations on tensors while it is entered."""
+    """Watches the model from now on, and the operations on tensors while it is entered.
 
-    def __init__(self, model: nn.Module) -> None:
+    `real` has the parameters and buffers by name, from before export put stand-ins in their place.
+    """
+
+    def __init__(self, model: nn.Module, real: dict[str, Tensor]) -> None:
         super().__init__()
+        self._stand_ins = {id(real[name]): tensor for name, tensor in state_of(model).items()}
         self._modules = dict(model.named_modules())
         self._marks = self._attributes()
         self._buffers = self._buffers_now()
         self._streams = _streams()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A weight that is reached by way of a list, say, would become a constant.
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda tensor: self._stand_ins.get(id(tensor), tensor), (args, kwargs or {})
+        )
         if func is Tensor.register_hook:
             raise Untraceable("it puts a hook on a tensor, which a trace drops. Remove that.")
         if getattr(func, "__self__", None) is Tensor.data:
             if func.__name__ == "__get__":
                 return args[0].detach()
             raise Untraceable("it assigns to a tensor's .data. Use copy_ under torch.no_grad().")
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
     def check(self, outputs: list[Any]) -> None:
         for name, state in _streams().items():
@@ -58,7 +68,11 @@ class Effects(TorchFunctionMode):
                     f"its forward changes the attribute {name}, which a trace would not. Return "
                     "the value, or keep it in a buffer that is updated in place."
                 )
-        if name := _custom_backward(outputs):
+        if (name := _custom_backward(outputs) or "") == "CheckpointFunctionBackward":
+            raise Untraceable(
+                "a trace would drop a checkpoint's gradient. Use use_reentrant=False."
+            )
+        if name:
             raise Untraceable(
                 f"a trace would drop {name}, the backward of an autograd.Function or a backward "
                 "hook. Use plain operations and detach(), or a torch.library.custom_op."
@@ -78,6 +92,11 @@ class Effects(TorchFunctionMode):
             for name, value in vars(module).items()
             if name not in _TORCHS and not _derived(module, name)
         }
+
+
+def state_of(model: nn.Module) -> dict[str, Tensor]:
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
 
 @contextmanager
@@ -151,7 +170,7 @@ def _custom_backward(outputs: list[Any]) -> str | None:
         seen.add(step)
         if isinstance(step, BackwardCFunction):
             name = type(step).__name__
-            if not name.startswith(("CheckpointFunction", "GeneratedBackwardFor")):
+            if not name.startswith(_KEPT):
                 return name
         pending += [following for following, _ in step.next_functions]
     return None

@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 
 from paceline.errors import UsageError
 from paceline.parallel.absent import unveiled
-from paceline.parallel.traced.effects import Effects, Untraceable, undone
+from paceline.parallel.traced.effects import Effects, Untraceable, state_of, undone
 from paceline.state import randomness
 
 FIX = "Or make the model an nn.Sequential of its blocks, which is split without a trace."
@@ -54,6 +54,7 @@ def export(
     """`free` has each tensor's dims that may vary, and `arguments` makes (args, kwargs) of them."""
     calls: list[str] = []
     rebuilds: list[Rebuild] = []
+    real = state_of(model)
 
     class Flat(nn.Module):
         def __init__(self) -> None:
@@ -63,7 +64,7 @@ def export(
         def forward(self, given: tuple[Tensor, ...]) -> tuple[Any, ...]:
             args, kwargs = arguments(iter(given))
             leaves: list[Any] = []
-            with Effects(model) as effects:
+            with Effects(model, real) as effects:
                 rebuilds.append(_taken_apart(self.model(*args, **kwargs), leaves))
             effects.check(leaves)
             return tuple(leaves)
@@ -96,6 +97,8 @@ def _why(error: Exception) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(libraries)]
     place = f" at {own[-1].filename}:{own[-1].lineno} (`{own[-1].line}`)" if own else ""
     if isinstance(error, GuardOnDataDependentSymNode):
+        if any(frame.filename.endswith("batchnorm.py") for frame in frames):
+            return f"the BatchNorm{place} has momentum=None. Give it a number."
         return f"what it does{place} depends on the values in a tensor. Use torch.where or a mask."
     first = str(error).strip().partition("\n")[0].rstrip(".")
     return f"it raises {type(error).__name__}{place}: {first}. Rewrite that line."

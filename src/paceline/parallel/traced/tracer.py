@@ -6,6 +6,7 @@ size of 1, which broadcasts.
 """
 
 import json
+import warnings
 import zlib
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from paceline.parallel.traced.export import FIX, export
 from paceline.state import tree
 
 _KEPT = 256  # traces
+_MANY = 20
 
 Shapes = list[list[int]]
 
@@ -110,6 +112,13 @@ class Tracer:
         recipe = json.dumps([outline, shapes, free, zlib.crc32(repr(wiring).encode())])
         graph = replace(graph, recipe=recipe)
         self._traces[recipe, mode] = _Trace(graph, outline, shapes, exported.fits)
+        if len(self._traces) == _MANY:
+            warnings.warn(
+                f"the pipeline has traced the model {_MANY} times, which is slow. Either its "
+                "forward fixes a size that varies, or an attribute or a plain argument keeps "
+                "changing. Pad to a few lengths, and keep what changes in a buffer.",
+                stacklevel=1,
+            )
         if len(self._traces) > _KEPT:
             self._traces.popitem(last=False)
         return graph
