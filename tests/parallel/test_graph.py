@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paceline.errors import UsageError
 from paceline.parallel import absent
-from paceline.parallel.graph import Splitter, admit, tensors_in
+from paceline.parallel.graph import Splitter, tensors_in
 from paceline.state import randomness, tree
 
 
@@ -105,13 +105,6 @@ def test_a_sequential_is_flattened_and_never_traced():
     assert pair.check(floats(5, 4)) is graph is pair.splitter.follow(graph.recipe)
     with pytest.raises(UsageError, match="takes one input"):
         graph.flatten((1, 2), {})
-
-
-def test_a_stage_may_overwrite_what_it_admits():
-    given = {"x": torch.tensor([-1.0, 2.0]), "count": torch.tensor(3)}
-    value, (x, count) = admit(given)
-    value["x"].relu_().sum().backward()
-    assert (given["x"].tolist(), x.grad.tolist(), count.grad) == ([-1, 2], [0, 1], None)
 
 
 def test_a_resnet_updates_its_live_statistics_once_in_each_mode():

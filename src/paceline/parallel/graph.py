@@ -4,8 +4,8 @@ Layers hand *values* on, which are known by number. A value is a tensor, or anyt
 mail carries: a size, or the tuple or dict that one module of an `nn.Sequential` gives the next.
 Each comes from one layer, or from the batch, and any later layers may read it.
 
-A layer may overwrite its inputs, as `ReLU(inplace=True)` does. So a stage must run on copies of
-what it is given, which `admit` makes. Within a stage, values pass as they are.
+A layer may overwrite its inputs, as `ReLU(inplace=True)` does. So a stage must be given tensors
+of its own, which are not leaves. Within a stage, values pass as they are.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -98,21 +98,6 @@ class Splitter:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def admit(value: Any, gradients: bool = True) -> tuple[Any, list[Tensor]]:
-    """A copy that layers may overwrite, and a leaf for each of `tensors_in(value)`.
-
-    With `gradients`, the leaves of floating-point tensors get theirs in `.grad`.
-    """
-    leaves: list[Tensor] = []
-
-    def copy(tensor: Tensor) -> Tensor:
-        smooth = tensor.is_floating_point() or tensor.is_complex()
-        leaves.append(tensor.detach().requires_grad_(gradients and smooth))
-        return leaves[-1].clone()
-
-    return pytree.tree_map_only(Tensor, copy, value), leaves
 
 
 def _chained(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -37,7 +37,7 @@ class Carved(NamedTuple):
     inputs: tuple[int, ...]  # the tensors, and then the sizes
     sizes: list[tuple[int, int]]  # of which tensor, along which dim
     outputs: tuple[int, ...]
-    places: list[Callable[[Sequence[Any]], Any]]  # each takes one result from the outputs
+    places: Sequence[Callable[[Sequence[Any]], Any]]  # each takes one result from the outputs
 
 
 class _State(NamedTuple):
@@ -339,6 +339,6 @@ def _viewed(node: Node) -> Node | None:
     schema = getattr(node.target, "_schema", None)
     if node.target is operator.getitem or (schema and any(r.alias_info for r in schema.returns)):
         return source
-    pair = node.meta["val"], source.meta.get("val")  # dropout may return its input, unannounced
+    pair: Any = node.meta["val"], source.meta.get("val")  # dropout may return its input
     dense = all(isinstance(each, Tensor) and each.layout == torch.strided for each in pair)
     return source if dense and pair[0].untyped_storage() is pair[1].untyped_storage() else None

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 _CONTAINERS = (dict, list, set, deque)
 _TORCHS = set(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
 _STANDARD = ("builtins", "collections")
-_KEPT = ("GeneratedBackwardFor", "CondAutogradOp")  # of operations that a trace holds whole
+_CUSTOM_OP = "GeneratedBackwardFor"  # a custom_op, which a trace holds whole
 _DEEPEST = 3
 
 
@@ -170,7 +170,7 @@ def _custom_backward(outputs: list[Any]) -> str | None:
         seen.add(step)
         if isinstance(step, BackwardCFunction):
             name = type(step).__name__
-            if not name.startswith(_KEPT):
+            if not name.startswith(_CUSTOM_OP):
                 return name
         pending += [following for following, _ in step.next_functions]
     return None

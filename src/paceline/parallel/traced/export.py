@@ -240,7 +240,7 @@ class _Missing:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        self[name]
+        self.__getitem__(name)
 
     def __getitem__(self, key: object) -> NoReturn:
         raise UsageError(
