@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from paceline.cluster.units import bytes_per_second, seconds
+from paceline.cluster.units import bytes_per_second, seconds, size
 from paceline.errors import UsageError
 
 TIMES = {
@@ -84,3 +84,20 @@ def test_a_refusal_gives_the_place_the_value_the_reason_and_an_example(
         read(value, "the place")
     for part in ("the place is", str(value), reason, example):
         assert part in str(caught.value)
+
+
+def test_sizes_as_people_write_them():
+    sizes = {
+        None: ["unlimited"],
+        16 * 2**30: ["16 GiB", "16G", "16g", "16Gi", "16384 MiB", "16 gibibytes"],
+        16 * 10**9: ["16 GB", "16gb", "16Gb", "16,000 MB", "16 gigabytes"],
+        1536: ["1.5k", "1536 B", "1536 bytes"],
+    }
+    for expected, texts in sizes.items():
+        assert [size(text, "it") for text in texts] == [expected] * len(texts)
+
+
+@pytest.mark.parametrize("value", [16, "16", "0 GB", "-1G", "16 Gbit", "1 GB/s", "1e308 TB", True])
+def test_a_wrong_size_is_refused(value):
+    with pytest.raises(UsageError, match="16 GiB"):
+        size(value, "it")

@@ -30,7 +30,7 @@ _Used = tuple[int, ...]
 _Moves = Callable[[_Used], Iterable[tuple[_Used, tuple[int, ...]]]]
 
 _MOST_MOVES = 7000  # all for 8 different devices with replicas, or for 10 without
-_MOST_WORK = 1.5e8  # entries of tables, beyond which not every edge is tried
+_MOST_WORK = 6e7  # entries of tables, beyond which not every edge is tried
 _MOST_EDGES = 500
 
 
@@ -103,10 +103,13 @@ class Chain:
         self._exact = holders is None and moves <= _MOST_MOVES
         work = moves if self._exact else 8 * len(devices) * self._widest
         most = min(_MOST_EDGES, int((_MOST_WORK / max(work, 1)) ** 0.5))
-        self._spans = Spans(profile, _edges(profile, max(most, 4 * len(devices))))
+        self._spans = Spans(profile, some_edges(profile, max(most, 4 * len(devices))))
 
-    def fastest(self, lead_last: bool = False, room: float = 1.0) -> tuple[float, Placement] | None:
-        """The least load and its placement, within that fraction of each device's memory."""
+    def fastest(self, lead_last: bool, room: float = 1.0) -> tuple[float, Placement] | None:
+        """The least load and its placement, within that fraction of each device's memory.
+
+        `lead_last` is whether the lead, and only it, holds the last stage.
+        """
         load, usage = cache(self._load), cache(self._usage)
 
         @cache
@@ -124,11 +127,10 @@ class Chain:
 
         return self._best(cost, lead_last)
 
-    def leanest(self) -> Placement | None:
-        """That which fills the fullest device least."""
+    def leanest(self, lead_last: bool) -> tuple[float, Placement] | None:
+        """The least fraction to which the fullest device can be filled, and its placement."""
         usage = cache(self._usage)
-        found = self._best(lambda held, n: np.maximum.reduce([usage(d, n) for d in held]), False)
-        return found and found[1]
+        return self._best(lambda held, n: np.maximum.reduce([usage(d, n) for d in held]), lead_last)
 
     def _load(self, index: int, replicas: int) -> Table:
         spans, regime, device = self._spans, self._regime, self._devices[index]
@@ -161,11 +163,11 @@ class Chain:
     def _best(
         self, cost: Callable[[tuple[int, ...], int], Table], lead_last: bool
     ) -> tuple[float, Placement] | None:
-        found = [self._fill(moves, cost) for moves in self._ways(lead_last)]
+        found = [self._fill(moves, cost, lead_last) for moves in self._ways(lead_last)]
         return min(filter(None, found), key=lambda each: each[0], default=None)
 
     def _fill(
-        self, moves: _Moves, cost: Callable[[tuple[int, ...], int], Table]
+        self, moves: _Moves, cost: Callable[[tuple[int, ...], int], Table], lead_last: bool
     ) -> tuple[float, Placement] | None:
         """best[used][i] is the least bottleneck of the layers from edge i on, on those devices."""
         edges, start = self._spans.edges, (0,) * len(self._kinds)
@@ -174,7 +176,8 @@ class Chain:
         total = sum(map(len, self._holders)) if self._holders else len(self._devices)
 
         def bottlenecks(used: _Used, held: tuple[int, ...], rows: int | slice) -> Table:
-            table = cost(held, self._flying(len(held), sum(used) + len(held)))
+            depth = sum(used) + len(held) + (not lead_last)  # the loss is then one hop further
+            table = cost(held, self._flying(len(held), depth))
             return np.asarray(np.maximum(table[rows], best[used]))
 
         for count in range(total):
@@ -196,7 +199,8 @@ class Chain:
 
     def _ways(self, lead_last: bool) -> Iterator[_Moves]:
         if self._holders:
-            yield self._in_order(self._holders[::-1], 1)
+            if lead_last == (self._holders[-1] == (LEAD,)):
+                yield self._in_order(self._holders[::-1], 1)
         elif self._exact:
             yield lambda used: self._any_order(used, lead_last)
         else:  # a few orders, from the last stage to the first
@@ -205,8 +209,8 @@ class Chain:
             memory = sorted(rest, key=lambda n: self._devices[n].memory or np.inf)
             link = sorted(rest, key=lambda n: self._devices[n].link.seconds(1))
             for order in dict.fromkeys(map(tuple, (speed, speed[::-1], memory, link))):
-                for each in [(LEAD, *order), (*order, LEAD)][: 2 - lead_last]:
-                    yield self._in_order([(n,) for n in each], self._widest)
+                each = (LEAD, *order) if lead_last else (*order, LEAD)
+                yield self._in_order([(n,) for n in each], self._widest)
 
     def _any_order(self, used: _Used, lead_last: bool) -> Iterator[tuple[_Used, tuple[int, ...]]]:
         # Later stages take the higher numbers, so that like devices hold stages in their order.
@@ -215,7 +219,8 @@ class Chain:
         if self._widest == 1:
             takes = [[int(k == n) for k in range(len(free))] for n in range(len(free)) if free[n]]
         for take in takes:
-            if 0 < sum(take) <= self._widest and (used[0] or take[0] or not lead_last):
+            suits = any(used) or lead_last == (take[0] == sum(take))
+            if 0 < sum(take) <= self._widest and suits:
                 held = (d for kind, n in zip(free, take, strict=True) for d in kind[::-1][:n])
                 yield tuple(a + b for a, b in zip(used, take, strict=True)), tuple(sorted(held))
 
@@ -224,14 +229,15 @@ class Chain:
 
         def moves(used: _Used) -> Iterator[tuple[_Used, tuple[int, ...]]]:
             first = starts[used[0]]
-            for stop in range(first + 1, min(first + widest, len(order)) + 1):
+            alone = first == 0 and order[0] == (LEAD,)
+            for stop in range(first + 1, min(first + (1 if alone else widest), len(order)) + 1):
                 held = tuple(sorted(device for each in order[first:stop] for device in each))
                 yield (used[0] + len(held), *used[1:]), held
 
         return moves
 
 
-def _edges(profile: Profile, most: int) -> list[int]:
+def some_edges(profile: Profile, most: int) -> list[int]:
     """All, or so many: the narrowest in each stretch of about equal time and size."""
     count = len(profile.layers)
     if count <= most:

@@ -58,6 +58,7 @@ class Regime(Struct, frozen=True, kw_only=True):
     recompute: bool = False
     state_factor: float = 2.0  # bytes of the optimizer's state, for each byte of a parameter
     copying: float = 0.5e-9  # a processor's time for each byte that it sends or receives
+    posting: float = 100e-6  # and for each message
 
 
 class Stage(NamedTuple):

@@ -1,0 +1,241 @@
+"""The cost model: one step of a placement, played through in virtual time.
+
+Each device takes its steps in the order of the real schedule. What one stage gives another is a
+letter, which queues at the sender's link and at the receiver's, and links carry both ways at once.
+After the flush the holders of a parameter sum its gradients, and all step the optimizer. PipeDream
+has no flush, so its time is that between two batches in the steady state.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from heapq import heappop, heappush
+from itertools import pairwise
+from typing import NamedTuple
+
+from paceline.parallel.pipeline.schedules import Step, holder, in_flight, schedule
+from paceline.parallel.placement.costs import LEAD, Device, Placement, Profile, Regime
+
+_DATA, _LOSS = -1, -2  # two ends on the lead, which are wired like stages
+_Letters = dict[tuple[str, int], list[tuple[str, int, int]]]  # by kind and stage, to which, bytes
+
+
+class Prediction(NamedTuple):
+    placement: Placement
+    seconds: float  # for a step
+    stages: list[float]  # how long each keeps its busiest holder computing, in a step
+    busy: list[float]  # and each device
+    memory: list[int]  # each device's peak
+    excess: float  # the bytes that do not fit, as a fraction of their device's
+
+    @property
+    def bubble(self) -> float:
+        """The fraction of the devices' time in which they wait."""
+        return max(0.0, 1 - sum(self.busy) / len(self.busy) / self.seconds) if self.seconds else 0.0
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.excess, self.seconds
+
+
+def predict(
+    profile: Profile, devices: Sequence[Device], placement: Placement, regime: Regime
+) -> Prediction:
+    play = _Play(profile, devices, placement, regime)
+    if regime.schedule == "pipedream":
+        batches = 4 * -(-len(placement.stages) // regime.micro_batches) + 4
+        steps = play.steps(batches * regime.micro_batches)
+        ends = play.run(steps)
+        seconds = (ends[batches * 3 // 4] - ends[batches // 4]) / (batches // 2)
+    else:
+        batches, steps = 1, play.steps(regime.micro_batches)
+        play.run(steps)
+        seconds = play.finish()
+    memory = [play.peak(device, own) for device, own in enumerate(steps)]
+    excess = sum(max(0, n / d.memory - 1) for n, d in zip(memory, devices, strict=True) if d.memory)
+    stages = [
+        max(play.spent[s, device] for device in held) / batches
+        for s, held in enumerate(placement.holders)
+    ]
+    busy = [time / batches for time in play.busy]
+    return Prediction(placement, max(seconds, *busy), stages, busy, memory, excess)
+
+
+class _Play:
+    def __init__(
+        self, profile: Profile, devices: Sequence[Device], placement: Placement, regime: Regime
+    ) -> None:
+        self._profile, self._devices, self._regime = profile, devices, regime
+        self._dreams = regime.schedule == "pipedream"
+        self._holders = {_DATA: (LEAD,), _LOSS: (LEAD,)} | dict(enumerate(placement.holders))
+        self._layers = layers = [profile.layers[start:stop] for start, stop, _ in placement.stages]
+        self._forward = [sum(layer.forward for layer in own) for own in layers]
+        self._backward = [sum(layer.backward for layer in own) for own in layers]
+        self._trained = [profile.weights(own)[1] for own in layers] if self._dreams else []
+        self._letters: _Letters = defaultdict(list)
+        self._edges: dict[int, int] = defaultdict(int)  # the bytes that each reads and gives
+        self._needs: list[list[int]] = [[] for _ in layers]
+        self._wire()
+        self._free = [0.0] * len(devices)
+        self.busy = [0.0] * len(devices)
+        self.spent: dict[tuple[int, int], float] = defaultdict(float)  # by stage and device
+
+    def _wire(self) -> None:
+        profile, stages = self._profile, list(enumerate(self._layers))
+        maker = {v: s for s, own in stages for layer in own for v in layer.outputs}
+        reads = {(s, v) for s, own in stages for layer in own for v in layer.inputs}
+        flows: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for reader, value in (*reads, *((_LOSS, value) for value in profile.outputs)):
+            if (source := maker.get(value, _DATA)) != reader:
+                flows[source, reader].append(value)
+        given = set()
+        for (source, reader), values in sorted(flows.items()):
+            sizes = [profile.value_bytes.get(value, 0) for value in values]
+            kind = "loss" if reader == _LOSS else "forward"
+            self._letters["forward", source].append((kind, reader, sum(sizes)))
+            self._edges[reader] += sum(sizes)
+            given.update((source, value) for value in values)
+            if source != _DATA:
+                back = sum(profile.value_bytes.get(v, 0) for v in {*values} - profile.constants)
+                kind = "loss" if reader == _LOSS else "backward"
+                self._letters[kind, reader].append(("backward", source, back))
+                if reader != _LOSS:
+                    self._needs[reader].append(source)
+        for source, value in given:
+            self._edges[source] += profile.value_bytes.get(value, 0)
+
+    def steps(self, micro_batches: int) -> list[list[Step]]:
+        holders = [self._holders[s] for s in range(len(self._layers))]
+        kind, count = self._regime.schedule, len(self._devices)
+        steps = schedule(kind, holders, self._needs, micro_batches, count)
+        return [[s._replace(stage=_LOSS) if s.kind == "loss" else s for s in own] for own in steps]
+
+    def run(self, steps: list[list[Step]]) -> list[float]:
+        """Returns the time of each batch's last loss."""
+        devices, regime, holders, free = self._devices, self._regime, self._holders, self._free
+        expected: dict[tuple[str, int], int] = defaultdict(int, {("loss", _LOSS): 0})
+        for letters in self._letters.values():
+            for kind, stage, _ in letters:
+                expected[kind, stage] += 1
+        # For each step, when each of its letters arrives and how long it takes to unpack.
+        inbox: dict[tuple[str, int, int], list[tuple[float, float]]] = defaultdict(list)
+        leaving, arriving = [0.0] * len(devices), [0.0] * len(devices)
+        done, running = [0] * len(devices), [False] * len(devices)
+        repeated = {step for own in steps for step in self._repeated(own)}
+        agenda: list[tuple[float, int]] = []
+
+        def work(device: int, seconds: float) -> None:
+            free[device] += seconds / devices[device].speed
+            self.busy[device] += seconds / devices[device].speed
+
+        def post(device: int, kind: str, stage: int, m: int) -> None:
+            for later, other, size in self._letters.get((kind, stage), ()):
+                if (peer := holder(holders[other], m)) == device:
+                    inbox[later, other, m].append((0.0, 0.0))
+                    continue
+                handling = regime.posting + regime.copying * size
+                work(device, handling)
+                near, far = devices[device].link, devices[peer].link
+                leaving[device] = max(leaving[device], free[device]) + near.seconds(size)
+                arriving[peer] = max(arriving[peer], free[device]) + far.seconds(size)
+                arrival = max(leaving[device], arriving[peer]) + near.latency + far.latency
+                inbox[later, other, m].append((arrival, handling))
+
+        def begin(device: int) -> None:
+            kind, stage, _ = step = steps[device][done[device]]
+            if len(letters := inbox[step]) < expected[kind, stage]:
+                return
+            for arrival, handling in sorted(letters):
+                free[device] = max(free[device], arrival)
+                work(device, handling)
+            seconds = self._seconds(kind, stage, step in repeated)
+            work(device, seconds)
+            self.spent[stage, device] += seconds / devices[device].speed
+            running[device] = True
+            heappush(agenda, (free[device], device))
+
+        ends: list[float] = []
+        count, total = regime.micro_batches, sum(step.kind == "loss" for step in steps[LEAD])
+        for m in range(count):
+            post(LEAD, "forward", _DATA, m)
+        while True:
+            for device, own in enumerate(steps):
+                if not running[device] and done[device] < len(own):
+                    begin(device)
+            if not agenda:
+                assert done == [len(own) for own in steps]
+                return ends
+            _, device = heappop(agenda)
+            kind, stage, m = steps[device][done[device]]
+            done[device] += 1
+            running[device] = False
+            post(device, kind, stage, m)
+            if kind == "loss" and (m + 1) % count == 0:
+                ends.append(free[LEAD])
+                for later in range(m + 1, min(m + 1 + count, total)):
+                    post(LEAD, "forward", _DATA, later)
+
+    def _seconds(self, kind: str, stage: int, repeated: bool) -> float:
+        if kind != "backward":
+            return self._profile.loss if kind == "loss" else self._forward[stage]
+        update = self._profile.update * self._trained[stage] if self._dreams else 0.0
+        return self._backward[stage] + repeated * self._forward[stage] + update
+
+    def _repeated(self, steps: list[Step]) -> set[Step]:
+        """The backward passes that recompute: all but those straight after their forward."""
+        if not self._regime.recompute:
+            return set()
+        passes = [step for step in steps if step.kind != "loss"]
+        pairs = pairwise(passes)
+        return {b for a, b in pairs if b.kind == "backward" and a != b._replace(kind="forward")}
+
+    def finish(self) -> float:
+        """After the flush. Each set of holders sums its gradients round a ring."""
+        devices, profile = self._devices, self._profile
+        members: dict[str, set[int]] = defaultdict(set)
+        sizes: dict[str, int] = {}
+        for stage, own in enumerate(self._layers):
+            for layer in own:
+                sizes |= layer.parameters
+                for name in layer.parameters:
+                    members[name].update(self._holders[stage])
+        shared: dict[tuple[int, ...], int] = defaultdict(int)
+        for name in members.keys() - profile.frozen:
+            shared[tuple(sorted(members[name]))] += sizes[name]
+        free, updating = self._free, [0.0] * len(devices)
+        for held, size in sorted(shared.items()):
+            summing = ring_seconds(size, [devices[d] for d in held], self._regime)
+            summed = max(free[device] for device in held) + summing
+            for device in held:
+                free[device] = summed
+                updating[device] += size * profile.update / devices[device].speed
+        self.busy = [a + b for a, b in zip(self.busy, updating, strict=True)]
+        return max(free) + max(updating)  # no device steps before the update is committed
+
+    def peak(self, device: int, steps: list[Step]) -> int:
+        own = [s for s in range(len(self._layers)) if device in self._holders[s]]
+        weights, trained = self._profile.weights(x for s in own for x in self._layers[s])
+        state = weights + trained * (1 + self._regime.state_factor)
+        if self._dreams:
+            state += sum(self._trained[s] * (in_flight(steps, s) - 1) for s in own)
+        saved = {s: sum(layer.activations for layer in self._layers[s]) for s in own}
+        repeated, held, most = self._repeated(steps), 0, 0
+        for kind, stage, m in steps:
+            if kind != "loss":
+                brief = saved[stage] * (("backward", stage, m) in repeated)
+                kept = self._edges[stage] + saved[stage] - brief
+                held += kept * (kind == "forward")
+                most = max(most, held + brief)
+                held -= kept * (kind == "backward")
+        return int(state + most)
+
+
+def ring_seconds(size: float, devices: Sequence[Device], regime: Regime) -> float:
+    """For so many to sum a tensor."""
+    hops = 2 * (len(devices) - 1)
+    return hops * hop_seconds(size / len(devices), devices, regime)
+
+
+def hop_seconds(size: float, devices: Sequence[Device], regime: Regime) -> float:
+    """For each to send so many bytes to another, and receive as many."""
+    handling = 2 * (regime.posting + regime.copying * size)
+    return max(d.link.seconds(size) + 2 * d.link.latency + handling / d.speed for d in devices)
