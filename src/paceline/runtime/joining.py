@@ -138,8 +138,8 @@ def join(
     if codec:
         compile_for(codec)
     scale = scaler.state_dict() if scaler else None
-    coding, parallel = (str(each) if each else None for each in (codec, split))
-    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding, parallel)
+    coding, parting = (str(each) if each else None for each in (codec, split))
+    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding, parting)
     if place:
         place.joined = True
     if isinstance(place, Placement):
@@ -156,6 +156,8 @@ def join(
     if worker.session.is_main:
         for remark in remarks:
             worker.session.channel.send(m.Remark(remark))
+    if placement.rehearsal:
+        return placement.rehearsal(worker, parallel)
     return Run(worker, place.model_file if place else None, isinstance(place, Simulation))
 
 

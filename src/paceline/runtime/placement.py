@@ -17,6 +17,8 @@ from paceline.transport.secret import Secret
 
 if TYPE_CHECKING:
     from paceline.exchange.virtual.world import World
+    from paceline.runtime.passes import Worker
+    from paceline.runtime.run import Run
 
 
 @dataclass
@@ -72,6 +74,9 @@ current: Placement | Simulation | None = None
 
 seek: Callable[[], Placement | None] = lambda: None  # noqa: E731
 """Finds the run of a process that another engine has started, if one has, and sets `current`."""
+
+rehearsal: "Callable[[Worker, str | None], Run] | None" = None
+"""Under `paceline plan`, makes what `join` returns. It is given the script's `parallel=`."""
 
 
 def role() -> Literal["worker", "server"]:

@@ -16,12 +16,14 @@ _DRAWS = 8  # for each update
 _RATE = 0.3
 _MEMORY = 0.7  # of the moving average
 _TRUST = 4.0  # the first logit of the device that the start gives a run
+_STAY = 2.0  # and that of the previous run's device, since every cut costs a transfer
 
 
 def reinforce(landscape: Landscape, trials: int, seed: int = 0) -> Prediction | None:
     random = np.random.default_rng(seed)
     runs, devices = landscape.runs, landscape.devices
     logits = np.zeros((runs + devices + 1, devices))  # the last row is for before the first run
+    logits[runs:-1] = _STAY * np.eye(devices)
     if landscape.start:
         logits[np.arange(runs), landscape.start] = _TRUST
     mean, square = np.zeros((2, *logits.shape))

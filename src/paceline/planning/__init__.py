@@ -1,0 +1,1 @@
+"""What `paceline plan` says of a script, from its first batch."""
