@@ -83,6 +83,18 @@ def test_replicas_sum_their_gradients_and_then_step():
     assert predict(frozen, devices, both, regime).seconds == 6
 
 
+def test_any_placement_plays_to_its_end_and_is_no_faster_than_its_work():
+    for seed in range(150):
+        (profile, devices, regime), random = drawn(seed), Random(seed)
+        count, widest = len(profile.layers), 1 + (regime.schedule != "pipedream")
+        edges = [0, *sorted(random.sample(range(1, count), random.randrange(count))), count]
+        holders = [random.sample(range(len(devices)), random.randint(1, widest)) for _ in edges[1:]]
+        placement = Placement.of(edges, [tuple(sorted(held)) for held in holders])
+        work = regime.micro_batches * sum(x.forward + x.backward for x in profile.layers)
+        seconds = predict(profile, devices, placement, regime).seconds
+        assert seconds >= work / sum(device.speed for device in devices)
+
+
 def branches():
     reads = [(0,), (1,), (1,), (1,), (2, 3, 4), (5,)]
     work = [1, 6, 3, 2, 1, 2]
@@ -139,8 +151,9 @@ def bottleneck(profile, devices, regime, edges, holders):
         tied = sum(n for name, n in learned.items() if any(name in x.parameters for x in others))
         here, there = ({v for x in part for v in x.inputs + x.outputs} for part in (own, others))
         ends = {*profile.inputs, *profile.outputs}
-        depth = sum(map(len, holders[s:])) + (holders[-1] != (0,))
-        flying = {"gpipe": m, "1f1b": min(m, depth), "pipedream": depth}[regime.schedule]
+        depth = sum(map(len, holders[s:]))
+        hop = holders[-1] != (0,)
+        flying = {"gpipe": m, "1f1b": min(m, depth + hop), "pipedream": depth}[regime.schedule]
         flying, turns = math.ceil(flying / r), math.ceil(m / r)
         need = sum(weights.values()) + 3 * trained
         need += flying * sum(profile.value_bytes[v] for v in here & (there | ends))

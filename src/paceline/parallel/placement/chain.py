@@ -154,11 +154,12 @@ class Chain:
             need += (flying - 1) * spans.trained
         return np.where(spans.empty, np.inf, need / (self._devices[index].memory or np.inf))
 
-    def _flying(self, replicas: int, devices: int) -> int:
+    def _flying(self, replicas: int, devices: int, lead_last: bool) -> int:
         """A replica's micro-batches in flight, with so many devices in its and the later stages."""
         regime = self._regime
         most = {"gpipe": regime.micro_batches, "pipedream": devices}
-        return ceil(most.get(regime.schedule, min(devices, regime.micro_batches)) / replicas)
+        depth = devices + (not lead_last)  # the loss is then one hop further
+        return ceil(most.get(regime.schedule, min(depth, regime.micro_batches)) / replicas)
 
     def _best(
         self, cost: Callable[[tuple[int, ...], int], Table], lead_last: bool
@@ -176,8 +177,7 @@ class Chain:
         total = sum(map(len, self._holders)) if self._holders else len(self._devices)
 
         def bottlenecks(used: _Used, held: tuple[int, ...], rows: int | slice) -> Table:
-            depth = sum(used) + len(held) + (not lead_last)  # the loss is then one hop further
-            table = cost(held, self._flying(len(held), depth))
+            table = cost(held, self._flying(len(held), sum(used) + len(held), lead_last))
             return np.asarray(np.maximum(table[rows], best[used]))
 
         for count in range(total):

@@ -106,6 +106,8 @@ class _Play:
     def steps(self, micro_batches: int) -> list[list[Step]]:
         holders = [self._holders[s] for s in range(len(self._layers))]
         kind, count = self._regime.schedule, len(self._devices)
+        if self._dreams:
+            return _ticks([held[0] for held in holders], micro_batches, count)
         steps = schedule(kind, holders, self._needs, micro_batches, count)
         return [[s._replace(stage=_LOSS) if s.kind == "loss" else s for s in own] for own in steps]
 
@@ -227,6 +229,20 @@ class _Play:
                 most = max(most, held + brief)
                 held -= kept * (kind == "backward")
         return int(state + most)
+
+
+def _ticks(holders: list[int], micro_batches: int, devices: int) -> list[list[Step]]:
+    """The order of `pipeline.dream`, which goes on across batches."""
+    last = len(holders) - 1
+    steps: list[list[Step]] = [[] for _ in range(devices)]
+    for n in range(micro_batches + last):
+        forward = [(held, Step("forward", s, n)) for s, held in enumerate(holders)]
+        back = [(held, Step("backward", s, n - last + s)) for s, held in enumerate(holders)][::-1]
+        loss = [(LEAD, Step("loss", _LOSS, n))]
+        for device, step in forward + (loss + back if holders[last] == LEAD else back + loss):
+            if 0 <= step.micro_batch < micro_batches:
+                steps[device].append(step)
+    return steps
 
 
 def ring_seconds(size: float, devices: Sequence[Device], regime: Regime) -> float:

@@ -13,10 +13,10 @@ from paceline.parallel.placement.prediction import Prediction
 from paceline.parallel.placement.search import Landscape
 
 _DRAWS = 8  # for each update
-_RATE = 0.3
+_RATE = 0.1
 _MEMORY = 0.7  # of the moving average
-_TRUST = 4.0  # the first logit of the device that the start gives a run
-_STAY = 2.0  # and that of the previous run's device, since every cut costs a transfer
+_TRUST = 2.0  # the first logit of the device that the start gives a run
+_STAY = 1.0  # and that of the previous run's device, since every cut costs a transfer
 
 
 def reinforce(landscape: Landscape, trials: int, seed: int = 0) -> Prediction | None:
