@@ -45,7 +45,8 @@ class Spans:
         sizes: dict[str, int] = {}
         for n, layer in enumerate(profile.layers):
             sizes |= layer.parameters
-            for key in (*layer.inputs, *layer.outputs, *layer.parameters):
+            keys: list[int | str] = [*layer.inputs, *layer.outputs, *layer.parameters]
+            for key in keys:
                 users[key].append(n)
         self.forward = self._sums([layer.forward for layer in profile.layers])
         self.backward = self._sums([layer.backward for layer in profile.layers])

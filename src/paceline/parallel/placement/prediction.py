@@ -87,7 +87,7 @@ class _Play:
         for reader, value in (*reads, *((_LOSS, value) for value in profile.outputs)):
             if (source := maker.get(value, _DATA)) != reader:
                 flows[source, reader].append(value)
-        given = set()
+        given: set[tuple[int, int]] = set()
         for (source, reader), values in sorted(flows.items()):
             sizes = [profile.value_bytes.get(value, 0) for value in values]
             kind = "loss" if reader == _LOSS else "forward"
