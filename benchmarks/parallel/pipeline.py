@@ -30,6 +30,7 @@ def contest(by: str, ways: list[Any], size: dict[str, int], cluster: str = "") -
             Path(folder, "cluster.toml").write_text(cluster)
             flags = ["--cluster", f"{folder}/cluster.toml"] if cluster else ["-n", 2]
             flags += ["--parallel", ways[0], "--out", f"{folder}/run"]
+            flags += [] if size.get("checkpoint") else ["--checkpoint-every", "never"]
             processes = [common.launch(flags, _MODULE, json.dumps(order))]
         else:
             processes = [
@@ -88,27 +89,26 @@ def unequal(rounds: int) -> None:
 
 
 def memory(rounds: int) -> None:
-    def peaks(by: str, way: Any) -> tuple[list[float], float]:
-        """Each process's over its whole life, and the first's until the last step."""
-        found = contest(by, [way], _LARGE)
-        steps = found[0]["results"][0]["steps_peak"] - found[0]["own"]
-        return [(each["peak"] - each["own"]) / 1e6 for each in found], steps / 1e6
+    def peaks(by: str, way: Any, **more: int) -> list[float]:
+        """Each process's, over its whole life."""
+        return [(each["peak"] - each["own"]) / 1e6 for each in contest(by, [way], _LARGE | more)]
 
     def rows() -> Iterator[list[str]]:
-        (whole,), (parted,) = peaks("plain", 1)[0], peaks("plain", 8)[0]
+        (whole,), (parted,) = peaks("plain", 1), peaks("plain", 8)
 
-        def row(name: str, sizes: list[float], steps: float) -> list[str]:
+        def row(name: str, sizes: list[float]) -> list[str]:
             shares = (f"{max(sizes) / unsplit:.0%}" for unsplit in (whole, parted))
-            return [name, ", ".join(f"{size:.0f}" for size in sizes), f"{steps:.0f}", *shares]
+            return [name, ", ".join(f"{size:.0f}" for size in sizes), *shares]
 
-        yield row("one process", [whole], whole)
-        yield row("one process, the batch in 8", [parted], parted)
+        yield row("one process", [whole])
+        yield row("one process, the batch in 8", [parted])
         for way in ("schedule=1f1b", "schedule=gpipe", "schedule=gpipe,recompute=true"):
-            yield row(way, *peaks("paceline", f"{_PIPELINE},{way}"))
+            yield row(way, peaks("paceline", f"{_PIPELINE},{way}"))
+        yield row("schedule=1f1b, and a checkpoint", peaks("paceline", _PIPELINE, checkpoint=1))
 
     common.table(
         "Peak resident memory above the interpreter's own, in MB, for a transformer of 102 MB "
         "under AdamW. It includes profiling, and gathering the model on the lead. Live.",
-        ["run", "each process", "first, before gathering", "of one process", "of one, batch in 8"],
+        ["run", "each process", "of one process", "of one, batch in 8"],
         rows(),
     )

@@ -68,9 +68,8 @@ def _timed(batches: Any, step: Callable[[Tensor, Tensor], float]) -> Order:
     for x, y in batches:
         loss = step(x, y)
         ends.append(time.perf_counter())
-        peak = _resident("VmHWM")
     seconds = statistics.median(b - a for a, b in pairwise(ends[_WARM - 1 :]))
-    return {"seconds": seconds, "loss": loss, "steps_peak": peak}
+    return {"seconds": seconds, "loss": loss}
 
 
 def plain(order: Order, parts: int) -> Order:

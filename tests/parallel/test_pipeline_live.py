@@ -68,7 +68,7 @@ def gpt2():
     [
         (mlp, "schedule=gpipe", 2),
         (mlp, "stages=3,cut=4,on=1+2/0", 3),
-        (resnet, "stages=3,cut=blocks.0.two/blocks.1.two", 3),
+        (resnet, "stages=3,cut=blocks.1/head", 3),
         (resnet, "schedule=gpipe,recompute=true,cut=blocks.1,on=0/1", 2),
         (gpt2, "schedule=1f1b", 2),
         (gpt2, "schedule=gpipe,recompute=true,cut=transformer.h.1", 2),

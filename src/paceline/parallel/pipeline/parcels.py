@@ -24,7 +24,7 @@ def wrap(value: Any, device: torch.device) -> tuple[Parcel, list[GradientEdge]]:
             edges.append(get_gradient_edge(tensor))
         order = None  # of its dims in memory, on which a later `view` or a kernel's speed depends
         if tensor.layout == torch.strided and not tensor.is_contiguous():
-            order = sorted(range(tensor.dim()), key=lambda dim: -(tensor.stride(dim) or 2**62))
+            order = sorted(range(tensor.dim()), key=lambda dim: -(tensor.stride()[dim] or 2**62))
         notes.append([tensor.requires_grad, order, tensor.is_cpu and device.type != "cpu"])
         return tensor.detach().permute(order) if order else tensor.detach()
 

@@ -1,7 +1,9 @@
 """What the processes of a group are like, measured so that noise does not move the cut."""
 
 import math
+import os
 import re
+import socket
 import statistics
 import time
 from collections import defaultdict
@@ -30,12 +32,16 @@ def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device
     mail = seat.mail
     stated = devices_of(seat.machines) or [Device()] * mail.size
     expected = [device.speed / max(each.speed for each in stated) for device in stated]
+    theirs, cores = [mail.take(peer, "cores") for peer in mail.peers], _cores(seat)
+    # Processes that take turns on the same cores differ only by the luck of the moment.
+    same = cores is not None and all(each == cores for each in theirs)
     rounds: list[list[Times]] = []
     while True:
         own = _profile(seat, graph, inputs)
         rounds.append([_times(own), *(mail.take(peer, "times") for peer in mail.peers)])
         times = [_least(each) for each in zip(*rounds, strict=True)]
-        speeds = settled_speeds([sum(map(sum, each)) for each in times], expected)
+        totals = [sum(map(sum, each)) for each in times]
+        speeds = expected if same else settled_speeds(totals, expected)
         again = speeds != expected and len(rounds) < _ROUNDS
         for peer in mail.peers:
             mail.post(peer, "again", again)
@@ -57,6 +63,7 @@ def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device
 
 def follow(seat: Seat, graph: Graph, inputs: Values) -> None:
     mail, again = seat.mail, True
+    mail.post(LEAD, "cores", _cores(seat))
     while again:
         mail.post(LEAD, "times", _times(_profile(seat, graph, inputs)))
         again = mail.take(LEAD, "again")
@@ -89,6 +96,13 @@ def smoothed(measured: Profile, times: Times) -> Profile:
             forward, backward = usual if near else times[n]
             layers[n] = replace(layers[n], forward=forward, backward=backward)
     return replace(measured, layers=tuple(layers))
+
+
+def _cores(seat: Seat) -> list[object] | None:
+    if seat.device.type != "cpu" or seat.pace:
+        return None
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return [socket.gethostname(), allowed, torch.get_num_threads()]
 
 
 def _profile(seat: Seat, graph: Graph, inputs: Values) -> Profile:

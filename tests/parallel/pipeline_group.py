@@ -1,0 +1,113 @@
+"""A pipeline with a thread for each process."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import mse_loss
+from torch.testing import assert_close
+
+from paceline.exchange.allreduce.wire import _form
+from paceline.parallel.base import Seat
+from paceline.parallel.mail import Mail
+from paceline.parallel.runners import runner_for
+from paceline.parallel.splits import as_split
+from paceline.parallel.task import Call
+
+
+class Shares:
+    def __init__(self, model, holdings, position):
+        named = model.named_parameters()
+        self.tensors = {n: p for n, p in named if n in holdings and position in holdings[n].members}
+        self.optimizer = sgd(model)
+
+    def settings(self):
+        return self.optimizer.param_groups[0]["lr"]
+
+    def step(self, gradients, lr):
+        step(self.optimizer, {self.tensors[name]: g for name, g in gradients.items()}, lr)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.1)
+
+
+def step(optimizer, gradients, lr):
+    group = optimizer.param_groups[0]
+    present, group["lr"] = group["lr"], lr
+    for weight, gradient in gradients.items():
+        weight.grad = gradient
+    optimizer.step()
+    optimizer.zero_grad()
+    group["lr"] = present
+
+
+def together(job, size, *columns):
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(job, range(size), *columns))
+
+
+@pytest.fixture(scope="module")
+def mails():
+    made = []
+
+    @cache
+    def of(size):
+        store = dist.HashStore()
+        made.append(together(lambda n: Mail(_form(store, n, size, "127.0.0.1")), size))
+        return made[-1]
+
+    yield of
+    for each in made:
+        together(lambda _, mail: mail.close(), len(each), each)
+
+
+@pytest.fixture
+def group(mails):
+    class Group:
+        def __init__(self, spec, model, x, **settings):
+            split = as_split(f"pipeline:{spec}")
+            self.seats = [
+                Seat(copy.deepcopy(model), torch.device("cpu"), mail, **settings)
+                for mail in mails(split.stages)
+            ]
+            self.runners = [runner_for(split, seat) for seat in self.seats]
+            self.first = Call(model, x, None, None)
+
+        def start(self):
+            self.arrangement = self.each(lambda runner, task: runner.arrange(task), self.first)[0]
+            holdings = self.arrangement.holdings
+            self.shares = [Shares(s.model, holdings, n) for n, s in enumerate(self.seats)]
+            for runner, shares in zip(self.runners, self.shares, strict=True):
+                runner.adopt(self.arrangement, shares)
+            return self
+
+        def each(self, call, task=None):
+            def job(n, runner):
+                try:
+                    return call(runner, None if n else task)
+                except Exception as error:
+                    if len(self.seats) > 1:
+                        mails.cache_clear()
+                        for seat in self.seats:
+                            seat.mail.fail(error)
+                    raise
+
+            return together(job, len(self.runners), self.runners)
+
+        def run(self, x, y, loss_fn=mse_loss, **more):
+            task = Call(self.seats[0].model, x, y, loss_fn, **more)
+            self.each(lambda runner, task: runner.run(task) or task or runner.linger(), task)
+            assert not any(seat.mail._boxes for seat in self.seats) or self.runners[0].steps
+            return task.loss
+
+        def assert_gradients(self, model, **tolerance):
+            for name, parameter in model.named_parameters():
+                found = [own.tensors[name].grad for own in self.shares if name in own.tensors]
+                found = [gradient for gradient in found if gradient is not None]
+                assert_close(sum(found) if found else None, parameter.grad, **tolerance)
+
+    return Group
