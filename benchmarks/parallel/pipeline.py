@@ -12,7 +12,7 @@ from benchmarks import common
 
 _MODULE = "benchmarks.parallel.transformer"
 _SMALL = {"width": 128, "blocks": 8, "length": 128, "batch": 32, "steps": 6, "timed": 1}
-_LARGE = {"width": 512, "blocks": 8, "length": 32, "batch": 16, "steps": 1}
+_LARGE = {"width": 512, "blocks": 8, "length": 32, "batch": 16, "steps": 2}
 _PIPELINE = "pipeline:stages=2,micro_batches=8"
 # Layer 0 is the embedding, so 5 is the middle of the blocks.
 _TWO_STAGES = [("GPipe", [5]), ("1F1B", [5]), ("1F1B", [4]), ("1F1B", [6])]
@@ -90,25 +90,37 @@ def unequal(rounds: int) -> None:
 
 def memory(rounds: int) -> None:
     def peaks(by: str, way: Any, **more: int) -> list[float]:
-        """Each process's, over its whole life."""
-        return [(each["peak"] - each["own"]) / 1e6 for each in contest(by, [way], _LARGE | more)]
+        """Each process's while it trains, and last the first's over its whole life."""
+        first, *others = contest(by, [way], _LARGE | more)
+        sizes = [
+            (first["results"][0]["training"], first),
+            *((x["peak"], x) for x in [*others, first]),
+        ]
+        return [(size - each["own"]) / 1e6 for size, each in sizes]
 
     def rows() -> Iterator[list[str]]:
-        (whole,), (parted,) = peaks("plain", 1), peaks("plain", 8)
+        whole, parted = peaks("plain", 1), peaks("plain", 8)
 
         def row(name: str, sizes: list[float]) -> list[str]:
-            shares = (f"{max(sizes) / unsplit:.0%}" for unsplit in (whole, parted))
-            return [name, ", ".join(f"{size:.0f}" for size in sizes), *shares]
+            *training, life = sizes
+            shares = (f"{max(training) / unsplit[0]:.0%}" for unsplit in (whole, parted))
+            return [name, ", ".join(f"{size:.0f}" for size in training), *shares, f"{life:.0f}"]
 
-        yield row("one process", [whole])
-        yield row("one process, the batch in 8", [parted])
+        yield row("one process", whole)
+        yield row("one process, the batch in 8", parted)
         for way in ("schedule=1f1b", "schedule=gpipe", "schedule=gpipe,recompute=true"):
             yield row(way, peaks("paceline", f"{_PIPELINE},{way}"))
         yield row("schedule=1f1b, and a checkpoint", peaks("paceline", _PIPELINE, checkpoint=1))
 
     common.table(
         "Peak resident memory above the interpreter's own, in MB, for a transformer of 102 MB "
-        "under AdamW. It includes profiling, and gathering the model on the lead. Live.",
-        ["run", "each process", "of one process", "of one, batch in 8"],
+        "under AdamW. Training includes profiling. At the end the lead gathers all state. Live.",
+        [
+            "run",
+            "each process, training",
+            "of one process",
+            "of one, batch in 8",
+            "first, at the end",
+        ],
         rows(),
     )

@@ -64,12 +64,13 @@ def loss_fn(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def _timed(batches: Any, step: Callable[[Tensor, Tensor], float]) -> Order:
-    ends, loss = [], 0.0
+    ends, peaks, loss = [], [], 0.0
     for x, y in batches:
         loss = step(x, y)
         ends.append(time.perf_counter())
+        peaks.append(_resident("VmHWM"))
     seconds = statistics.median(b - a for a, b in pairwise(ends[_WARM - 1 :]))
-    return {"seconds": seconds, "loss": loss}
+    return {"seconds": seconds, "loss": loss, "training": peaks[-2]}  # the last step gathers
 
 
 def plain(order: Order, parts: int) -> Order:

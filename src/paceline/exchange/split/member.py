@@ -20,6 +20,7 @@ from paceline.exchange.split.sums import Sums, collect
 from paceline.parallel.base import LEAD, Arrangement, Runner, Seat, Task
 from paceline.state import randomness
 from paceline.state.gradients import all_finite
+from paceline.state.layout import return_freed_memory
 from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
 
 
@@ -138,6 +139,7 @@ class Member:
 
     def gather_weights(self) -> None:
         self.runner.flush()
+        return_freed_memory()
         moving.gather_weights(self.share, self._mail)
 
     def scatter_state(self) -> None:
