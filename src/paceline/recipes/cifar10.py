@@ -1,6 +1,5 @@
 """Train a small convolutional network on CIFAR-10's colour photographs."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from torch import nn
@@ -8,9 +7,8 @@ from torch import nn
 from paceline.recipes.data.cifar import read_cifar10
 from paceline.recipes.data.download import RemoteFile, download
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.errors import exit_on_error
-from paceline.recipes.options import Options, parse_options
-from paceline.recipes.training import train
+from paceline.recipes.options import Options
+from paceline.recipes.training import main
 
 DEFAULTS = Options(epochs=10, batch_size=64, lr=0.03, momentum=0.5)
 
@@ -46,12 +44,5 @@ def build_model() -> nn.Module:
     )
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_options(argv, DEFAULTS, description=__doc__, reads_files=True)
-    with exit_on_error():
-        train_set, test_set = load_data(options.data)
-        train(build_model, train_set, test_set, options)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, DEFAULTS, load_data, build_model)

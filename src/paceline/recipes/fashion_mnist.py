@@ -1,15 +1,13 @@
 """Train the MNIST recipe's network on Fashion-MNIST's pictures of clothes."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.recipes.data.download import RemoteFile, download
 from paceline.recipes.data.idx import read_idx_folder
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.errors import exit_on_error
 from paceline.recipes.mnist import build_model
-from paceline.recipes.options import Options, parse_options
-from paceline.recipes.training import train
+from paceline.recipes.options import Options
+from paceline.recipes.training import main
 
 DEFAULTS = Options(epochs=8, batch_size=64, lr=0.025, momentum=0.5)
 
@@ -46,12 +44,5 @@ def load_data(folder: Path | None = None) -> tuple[Samples, Samples]:
     return train_set, test_set
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_options(argv, DEFAULTS, description=__doc__, reads_files=True)
-    with exit_on_error():
-        train_set, test_set = load_data(options.data)
-        train(build_model, train_set, test_set, options)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, DEFAULTS, load_data, build_model)

@@ -1,6 +1,5 @@
 """Train a small convolutional network on MNIST's handwritten digits."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from torch import nn
@@ -8,9 +7,8 @@ from torch import nn
 from paceline.recipes.data.download import RemoteFile, download
 from paceline.recipes.data.idx import read_idx_folder
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.errors import exit_on_error
-from paceline.recipes.options import Options, parse_options
-from paceline.recipes.training import train
+from paceline.recipes.options import Options
+from paceline.recipes.training import main
 
 # Momentum is low because stale gradients act as momentum of their own.
 DEFAULTS = Options(epochs=6, batch_size=64, lr=0.025, momentum=0.5)
@@ -62,12 +60,5 @@ def build_model() -> nn.Module:
     )
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_options(argv, DEFAULTS, description=__doc__, reads_files=True)
-    with exit_on_error():
-        train_set, test_set = load_data(options.data)
-        train(build_model, train_set, test_set, options)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, DEFAULTS, load_data, build_model)

@@ -1,14 +1,11 @@
 """Train a small perceptron on generated clusters. Needs no files and no extra packages."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from torch import nn
 
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.errors import exit_on_error
-from paceline.recipes.options import Options, parse_options
-from paceline.recipes.training import train
+from paceline.recipes.options import Options
+from paceline.recipes.training import main
 
 DEFAULTS = Options(epochs=10, batch_size=64, lr=0.1, momentum=0.5)
 
@@ -46,12 +43,5 @@ def build_model() -> nn.Module:
     )
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_options(argv, DEFAULTS, description=__doc__, reads_files=False)
-    with exit_on_error():
-        train_set, test_set = load_data()
-        train(build_model, train_set, test_set, options)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, DEFAULTS, load_data, build_model)

@@ -1,6 +1,7 @@
-"""The training loop that the recipes share."""
+"""The ``main`` and the training loop that the recipes share."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,26 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import paceline
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.options import Options
+from paceline.recipes.errors import exit_on_error
+from paceline.recipes.options import Options, parse_options
 
 WARMUP_FRACTION = 0.1
 EVALUATION_BATCH = 256
+
+
+def main(
+    description: str | None,
+    defaults: Options,
+    load_data: Callable[..., tuple[Samples, Samples]],
+    build_model: Callable[[], nn.Module],
+    argv: Sequence[str] | None = None,
+) -> None:
+    """A recipe as a script. It has ``--data`` if ``load_data`` takes a path."""
+    reads_files = bool(inspect.signature(load_data).parameters)
+    options = parse_options(argv, defaults, description=description, reads_files=reads_files)
+    with exit_on_error():
+        train_set, test_set = load_data(options.data) if reads_files else load_data()
+        train(build_model, train_set, test_set, options)
 
 
 def train(
