@@ -19,7 +19,7 @@ class Saving:
         self._recovery = recovery
         self._out = out
         self._seconds = recovery.seconds
-        self.drained_at: float | None = None  # when the last piece before an interlude ended
+        self._drained_at: float | None = None  # when the last piece before an interlude ended
         self._asked = False
         self._since: float | None = None  # the first pass, or the end of the last attempt
         self._steps = recovery.bookmark.steps if recovery.bookmark else 0
@@ -37,23 +37,32 @@ class Saving:
         """Have one made as soon as can be."""
         self._asked = self.enabled
 
-    def due(self, steps: int) -> bool:
-        seconds, every = self._seconds, self._recovery.steps
+    def opened(self) -> None:
+        """A pass begins, or goes on after an interlude."""
+        self._drained_at = None
         if self._since is None:
             self._since = self._out.now
+
+    def drained(self) -> None:
+        """No piece is out. The run stands still from the first such call until `opened`."""
+        if self._drained_at is None:
+            self._drained_at = self._out.now
+
+    def due(self, steps: int) -> bool:
+        seconds, every = self._seconds, self._recovery.steps
         if self._asked or (every and steps // every > self._steps // every):
             return True
-        waited = self._out.now - self._since
+        waited = 0.0 if self._since is None else self._out.now - self._since
         return bool(seconds and waited >= seconds and steps != self._steps and not self.writers)
 
     def begin(
         self, bookmark: Bookmark, scribe: int, workers: list[int], servers: list[int]
     ) -> None:
         recovery = self._recovery
-        if recovery.thrifty and recovery.seconds and self.drained_at is not None:
-            stood = self._out.now - self.drained_at
+        if recovery.thrifty and recovery.seconds and self._drained_at is not None:
+            stood = self._out.now - self._drained_at
             self._seconds = max(recovery.seconds, min(_THRIFT * stood, _LONGEST))
-        self.drained_at = None
+        self._drained_at = None
         self._attempts += 1
         self._asked, self._steps, self._bookmark = False, bookmark.steps, bookmark
         self._files, self._failure = {}, None

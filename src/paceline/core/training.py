@@ -183,7 +183,7 @@ class Training:
                 return
 
     def _open(self) -> None:
-        self._books.interludes.saving.drained_at = None
+        self._books.interludes.saving.opened()
         self._lender = Lender(self._books, self.scene)
         self._lender.metrics = self.tally.metrics()
         self._books.policy.opened(self.scene)
@@ -197,8 +197,7 @@ class Training:
     def _pause_or_close(self) -> bool:
         """False if the route must first finish, or a worker come back that has lost a race."""
         interludes, ledger = self._books.interludes, self.ledger
-        if interludes.saving.drained_at is None:
-            interludes.saving.drained_at = self._books.out.now
+        interludes.saving.drained()
         if not self._books.route.finish():
             return False
         saves = interludes.saving.enabled and self.plan.last
