@@ -11,13 +11,12 @@ import signal
 import sys
 import tempfile
 import time
-from datetime import timedelta
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks import common, network
+from benchmarks import common, network, torchft_setup
 
 STEPS, FATAL_STEP, WORKERS = 100, 50, 3
 
@@ -90,37 +89,22 @@ def with_torchrun(folder: str) -> None:
 def with_torchft(folder: str, rank: str, lighthouse: str) -> None:
     import torch.distributed as dist
     import torchft
-    from torchft.checkpointing.pg_transport import PGTransport
 
     script = Script(folder, int(rank))
     dist.FileStore(f"{folder}/start", WORKERS).set(rank, "")
     dist.FileStore(f"{folder}/start", WORKERS).wait([str(r) for r in range(WORKERS)])
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    group = torchft.ProcessGroupGloo(timedelta(seconds=10))
-    manager = torchft.Manager(
-        pg=group,
-        load_state_dict=script.model.load_state_dict,
-        state_dict=script.model.state_dict,
-        min_replica_size=2,
-        rank=0,
-        world_size=1,
-        store_addr="127.0.0.1",
-        store_port=store.port,
-        lighthouse_addr=lighthouse,
-        replica_id=f"worker_{rank}",
-        hostname="127.0.0.1",
-        checkpoint_transport=PGTransport(group, timedelta(seconds=10), "cpu"),
-    )
-    optimizer = torchft.Optimizer(manager, script.optimizer)
-    while manager.current_step() < STEPS:
-        optimizer.zero_grad()
-        script.loss(script.model, manager.current_step()).backward()
-        # Not through its DDP wrapper, whose hook raises if a peer dies at the wrong moment.
-        for work in [manager.allreduce(p.grad) for p in script.model.parameters()]:
-            work.wait()
-        optimizer.step()
-        script.stamp(manager.current_step())
-    os._exit(0)
+    state, load = script.model.state_dict, script.model.load_state_dict
+    with torchft_setup.manager(int(rank), lighthouse, state, load, timeout=10) as manager:
+        optimizer = torchft.Optimizer(manager, script.optimizer)
+        while manager.current_step() < STEPS:
+            optimizer.zero_grad()
+            script.loss(script.model, manager.current_step()).backward()
+            # Not through its DDP wrapper, whose hook raises if a peer dies at the wrong moment.
+            for work in [manager.allreduce(p.grad) for p in script.model.parameters()]:
+                work.wait()
+            optimizer.step()
+            script.stamp(manager.current_step())
+        os._exit(0)
 
 
 def _paceline(strategy: str, workload: str, hosts: str, folder: str) -> None:
@@ -136,20 +120,16 @@ def _torchrun(folder: str) -> None:
 
 
 def _torchft(heartbeat_ms: int | None, folder: str) -> None:
-    from torchft.coordination import LighthouseServer
-
-    lighthouse = LighthouseServer("127.0.0.1:0", 2, 1000, heartbeat_timeout_ms=heartbeat_ms)
-    address = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
-    command = ["-m", __spec__.name, "with_torchft", folder]
-    workers = [
-        common.start([*command, rank, address], {"GLOO_SOCKET_IFNAME": "lo"})
-        for rank in range(WORKERS)
-    ]
-    try:
-        common.results_of(workers[0], workers[2], timeout=120)
-    finally:
-        workers[1].kill()
-        lighthouse.shutdown()
+    with torchft_setup.lighthouse(1000, heartbeat_timeout_ms=heartbeat_ms) as address:
+        command = ["-m", __spec__.name, "with_torchft", folder]
+        workers = [
+            common.start([*command, rank, address], {"GLOO_SOCKET_IFNAME": "lo"})
+            for rank in range(WORKERS)
+        ]
+        try:
+            common.results_of(workers[0], workers[2], timeout=120)
+        finally:
+            workers[1].kill()
 
 
 def _pause(train: Any) -> float:
@@ -174,7 +154,6 @@ def after_a_kill(rounds: int) -> None:
         "DDP, restarted by torchrun": _torchrun,
     }
     if importlib.util.find_spec("torchft"):
-        os.environ["RUST_LOG"] = "error"
         contestants["torchft"] = partial(_torchft, None)
         contestants["torchft, heartbeat timeout 0.5 s"] = partial(_torchft, 500)
     with network.only_loopback():

@@ -15,13 +15,12 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from benchmarks import common, network
+from benchmarks import common, network, torchft_setup
 from benchmarks.board import Board, wait_until
 from benchmarks.recovery import endless
 
@@ -99,41 +98,30 @@ def with_torchrun(folder: str) -> None:
 
 
 def with_torchft(folder: str, rank: int, lighthouse: str) -> None:
-    import torch.distributed as dist
     import torchft
     from torch.nn.utils import parameters_to_vector
-    from torchft.checkpointing.pg_transport import PGTransport
 
     script = Script(folder, rank)
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    group = torchft.ProcessGroupGloo(timedelta(seconds=2))
-    manager = torchft.Manager(
-        pg=group,
-        load_state_dict=script.load,
-        state_dict=script.state,
-        min_replica_size=2,
-        rank=0,
-        world_size=1,
-        store_addr="127.0.0.1",
-        store_port=store.port,
-        lighthouse_addr=lighthouse,
-        replica_id=f"worker_{rank}",
-        hostname="127.0.0.1",
+    with torchft_setup.manager(
+        rank,
+        lighthouse,
+        script.state,
+        script.load,
+        timeout=2,
         heartbeat_interval=timedelta(milliseconds=50),
-        checkpoint_transport=PGTransport(group, timedelta(seconds=2), "cpu"),
-    )
-    optimizer = torchft.Optimizer(manager, script.optimizer)
-    while True:
-        optimizer.zero_grad()
-        script.loss(script.model).backward()
-        # Not through its DDP wrapper, whose hook raises if a peer dies at the wrong moment.
-        gradients = [parameter.grad for parameter in script.model.parameters()]
-        manager.allreduce(flat := parameters_to_vector(gradients)).wait()
-        parts = flat.split([gradient.numel() for gradient in gradients])
-        for gradient, part in zip(gradients, parts, strict=True):
-            gradient.copy_(part.view_as(gradient))
-        optimizer.step()
-        script.board.reach(manager.batches_committed())
+    ) as manager:
+        optimizer = torchft.Optimizer(manager, script.optimizer)
+        while True:
+            optimizer.zero_grad()
+            script.loss(script.model).backward()
+            # Not through its DDP wrapper, whose hook raises if a peer dies at the wrong moment.
+            gradients = [parameter.grad for parameter in script.model.parameters()]
+            manager.allreduce(flat := parameters_to_vector(gradients)).wait()
+            parts = flat.split([gradient.numel() for gradient in gradients])
+            for gradient, part in zip(gradients, parts, strict=True):
+                gradient.copy_(part.view_as(gradient))
+            optimizer.step()
+            script.board.reach(manager.batches_committed())
 
 
 def start_torchrun(folder: str) -> None:
@@ -160,17 +148,6 @@ def start_torchft(folder: str, lighthouse: str) -> None:
                 with_torchft(folder, rank, lighthouse)
             ranks[pid] = rank
         lacking = [ranks.pop(os.wait()[0])]
-
-
-@contextmanager
-def _lighthouse() -> Iterator[str]:
-    from torchft.coordination import LighthouseServer
-
-    server = LighthouseServer("127.0.0.1:0", 2, 100, quorum_tick_ms=10, heartbeat_timeout_ms=250)
-    try:
-        yield f"http://127.0.0.1:{server.address().rpartition(':')[2]}"
-    finally:
-        server.shutdown()
 
 
 def _rate(board: Board, first: float) -> float:
@@ -211,8 +188,8 @@ def compare(kills: int, away: float) -> None:
     }
     with network.only_loopback(), ExitStack() as stack:
         if importlib.util.find_spec("torchft"):
-            os.environ["RUST_LOG"] = "error"
-            address = stack.enter_context(_lighthouse())
+            lighthouse = torchft_setup.lighthouse(100, quorum_tick_ms=10, heartbeat_timeout_ms=250)
+            address = stack.enter_context(lighthouse)
             title = "torchft, join timeout 0.1 s"
             commands[title] = ["-m", __name__, "start_torchft", "{}", address]
         common.table(
