@@ -232,8 +232,8 @@ def test_the_client_ignores_proxy_variables(members, monkeypatch):
 
 
 def test_a_missing_client_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "etcd3gw.client", None)
-    with pytest.raises(UsageError, match=r"pip install .paceline\[etcd\]"):
+    monkeypatch.setitem(sys.modules, "etcd3gw", None)
+    with pytest.raises(UsageError, match="pip install 'etcd3gw>="):
         Etcd(["http://127.0.0.1:1"], "key")
 
 

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.timeout(400)  # every actor imports torch, which a busy
 @pytest.fixture(scope="session")
 def head():
     if not importlib.util.find_spec("ray"):
-        pytest.skip("needs Ray: pip install 'paceline[ray]'")
+        pytest.skip("needs the ray extra")
     if not ray_nodes.possible():
         pytest.skip("Ray is started only without a network, which needs root and iproute2")
     with ray_nodes.cluster(cpus=0) as cluster:

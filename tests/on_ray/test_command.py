@@ -33,7 +33,7 @@ def refusal(capsys, command):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--ray auto", "pip install 'paceline[ray]'"),
+        ("--ray auto", "pip install 'ray>="),
         ("--ray local", "paceline starts no cluster itself"),
         ("--ray=", "paceline starts no cluster itself"),
         ("--ray localhost", "Give HOST:PORT"),

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from paceline.errors import UsageError
 from paceline.recipes import cifar10
 from paceline.recipes.data.cifar import read_cifar10
-from paceline.recipes.errors import DataError, MissingExtra
+from paceline.recipes.errors import DataError
 
 ARCHIVE = "cifar-10-binary.tar.gz"
 NAMES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
@@ -173,5 +174,5 @@ def test_there_must_be_ten_classes(tmp_path):
 def test_images_without_pillow_give_the_install_line(tmp_path, monkeypatch):
     write_images(tmp_path)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(MissingExtra, match=r'pillow.*pip install "\.\[recipes\]"'):
+    with pytest.raises(UsageError, match="pip install 'pillow>="):
         read_cifar10(tmp_path)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 
 from paceline.recipes import cifar10, digits, fashion_mnist, mnist, synthetic
-from paceline.recipes.training import evaluate, warmup_then_decay
+from paceline.recipes.training import evaluate, main, warmup_then_decay
 
 
 @pytest.mark.parametrize(
@@ -67,10 +67,10 @@ def test_a_linear_model_does_badly_on_the_synthetic_data():
 
 
 def test_digits_without_scikit_learn_gives_the_install_line(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    monkeypatch.setitem(sys.modules, "sklearn", None)
     with pytest.raises(SystemExit, match="1"):
-        digits.main([])
-    assert 'pip install ".[recipes]"' in capsys.readouterr().err
+        main(None, digits.DEFAULTS, digits.load_data, digits.build_model, [])
+    assert "pip install 'scikit-learn>=" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["mnist", "fashion_mnist", "cifar10"])

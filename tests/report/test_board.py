@@ -97,7 +97,7 @@ def test_the_launcher_needs_no_torch_for_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [([], "with --out"), (["--out", "a"], 'pip install ".[tensorboard]"')]
+    ("flags", "message"), [([], "with --out"), (["--out", "a"], "pip install 'tensorboard>=")]
 )
 def test_refusals(flags, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

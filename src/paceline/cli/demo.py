@@ -1,19 +1,19 @@
 """`paceline demo`."""
 
 import argparse
-import importlib.util
+import sys
 from typing import Any
 
 from paceline.cli.options import add_launch_flags, make_job, run_job
-from paceline.recipes.errors import MissingExtra
+from paceline.extras import lacking
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser(
         "demo",
         help="train a small network on bundled data",
-        description="Train a small network on scikit-learn's handwritten digits. Nothing is "
-        "downloaded.",
+        description="Train a small network on scikit-learn's handwritten digits or, if that is "
+        "not installed, on generated data. Nothing is downloaded.",
         allow_abbrev=False,
     )
     add_launch_flags(parser, workers=2)
@@ -21,6 +21,8 @@ def register(commands: Any) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if importlib.util.find_spec("sklearn") is None:
-        raise MissingExtra("scikit-learn")
-    return run_job(make_job(options, "paceline.recipes.digits", True, []))
+    advice = lacking("sklearn", "the demo on real digits")
+    job = make_job(options, f"paceline.recipes.{'synthetic' if advice else 'digits'}", True, [])
+    if advice:
+        print(f"paceline: this run is on generated data, since {advice}", file=sys.stderr)
+    return run_job(job)

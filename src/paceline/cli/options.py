@@ -18,10 +18,10 @@ from paceline.codecs import as_codec
 from paceline.core.policies import as_strategy
 from paceline.engines import find_task
 from paceline.errors import UsageError
+from paceline.extras import require
 from paceline.journal.etcd import parse_endpoints
 from paceline.launcher.job import Job, misfit
 from paceline.parallel.splits import as_split
-from paceline.report.board import require_tensorboard
 
 _MOST_PROCESSES = 1024
 _MOST_REPLICAS = 8
@@ -201,7 +201,7 @@ def make_job(
     if given.get("tensorboard"):
         if out is None:
             raise UsageError("--tensorboard needs the run's folder. Name it with --out.")
-        require_tensorboard()
+        require("tensorboard", "--tensorboard")
     names = ("strategy", "compress", "parallel", "timeout", "stagger", "duration", "evaluate_every")
     job = Job(
         program=program,

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from paceline.errors import UsageError
+from paceline.extras import require
 
 LEASE = 3  # seconds
 _RENEW_EVERY = 0.75
@@ -51,10 +52,9 @@ class Etcd:
     """One key, through whichever member answers. Raises `ConnectionError` if none does."""
 
     def __init__(self, endpoints: Sequence[str], key: str) -> None:
-        try:
-            from etcd3gw.client import Etcd3Client
-        except ImportError:
-            raise UsageError("--etcd needs a client: pip install 'paceline[etcd]'") from None
+        require("etcd3gw", "--etcd")
+        from etcd3gw.client import Etcd3Client
+
         self._key = key
         self._members = []
         for endpoint in endpoints:

@@ -1,14 +1,12 @@
 """Train a tiny convolutional network on the 8x8 handwritten digits that scikit-learn bundles."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from torch import nn
 
+from paceline.extras import require
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.errors import MissingExtra, exit_on_error
-from paceline.recipes.options import Options, parse_options
-from paceline.recipes.training import train
+from paceline.recipes.options import Options
+from paceline.recipes.training import main
 
 DEFAULTS = Options(epochs=20, batch_size=48, lr=0.05, momentum=0.5)
 
@@ -19,10 +17,9 @@ TEST_SAMPLES = 360
 
 def load_data() -> tuple[Samples, Samples]:
     """Return 1,437 training and 360 test images: the same split whatever the run's seed."""
-    try:
-        from sklearn.datasets import load_digits
-    except ImportError as error:
-        raise MissingExtra("scikit-learn") from error
+    require("sklearn", "the digits recipe")
+    from sklearn.datasets import load_digits
+
     pixels, labels = load_digits(return_X_y=True)
     images = pixels.astype(np.uint8).reshape(-1, 1, 8, 8)
     # RandomState, unlike Generator, gives the same stream in every version of NumPy.
@@ -47,12 +44,5 @@ def build_model() -> nn.Module:
     )
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_options(argv, DEFAULTS, description=__doc__, reads_files=False)
-    with exit_on_error():
-        train_set, test_set = load_data()
-        train(build_model, train_set, test_set, options)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, DEFAULTS, load_data, build_model)

@@ -11,15 +11,6 @@ class DataError(PacelineError):
     """A data set is missing, damaged or cannot be fetched."""
 
 
-class MissingExtra(PacelineError):
-    """A package of the ``recipes`` extra is not installed."""
-
-    def __init__(self, package: str) -> None:
-        super().__init__(
-            f'this recipe needs {package}; in a checkout of paceline, run: pip install ".[recipes]"'
-        )
-
-
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turn an error that paceline raised on purpose into one line and exit status 1."""

@@ -1,6 +1,5 @@
 """A run's events as scalars in TensorBoard's files."""
 
-import importlib.util
 import math
 import sys
 import time
@@ -10,17 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from paceline.errors import UsageError
-
 _GAP = 0.05  # seconds. Updates that come faster share a point, or the launcher would fall behind
-
-
-def require_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise UsageError(
-            "--tensorboard needs TensorBoard. In a checkout of paceline, run: "
-            'pip install ".[tensorboard]"'
-        )
 
 
 class Board:

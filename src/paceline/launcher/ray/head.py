@@ -1,6 +1,5 @@
 """Runs a job whose workers are Ray's actors. This process is the head."""
 
-import importlib.util
 import os
 import select
 import socket
@@ -14,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from paceline.errors import RunFailed, UsageError
+from paceline.extras import require
 from paceline.launcher.desk import Desk, Hosting
 from paceline.launcher.job import Job
 from paceline.launcher.local import launch
@@ -47,8 +47,7 @@ def launch_on_ray(job: Job, demand: Demand, view: View) -> int:
     )
     program, known = shipping.shipped_program(job), secret_for_ray()
     secret = known or new_secret()
-    if importlib.util.find_spec("ray") is None:
-        raise UsageError("--ray needs Ray. Install it with: pip install 'paceline[ray]'")
+    require("ray", "--ray")
     with ExitStack() as stack:
         driver = _Driver(demand, view, stack)
         job = replace(

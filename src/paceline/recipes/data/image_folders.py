@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from paceline.extras import require
 from paceline.recipes.data.files import damaged, missing
 from paceline.recipes.data.samples import Arrays
-from paceline.recipes.errors import DataError, MissingExtra
+from paceline.recipes.errors import DataError
 
 SUFFIXES = (".jpg", ".jpeg", ".png")
 
@@ -64,10 +65,9 @@ def _read_split(split: Path, names: list[str], side: int) -> Arrays:
 
 
 def _read_image(path: Path, side: int) -> np.ndarray:
-    try:
-        from PIL import Image
-    except ImportError as error:
-        raise MissingExtra("pillow") from error
+    require("PIL", "a folder of images")
+    from PIL import Image
+
     try:
         with Image.open(path, formats=("JPEG", "PNG")) as image:
             if image.size != (side, side):
