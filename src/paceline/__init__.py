@@ -4,6 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from paceline import engines
+from paceline.codecs import (
+    BF16,
+    DGC,
+    FP16,
+    Factors,
+    Fixed,
+    OneBit,
+    PowerSGD,
+    Strom,
+    Threshold,
+    TopK,
+)
 from paceline.core.policies import (
     DCASGD,
     EASGD,
@@ -22,6 +34,7 @@ from paceline.core.policies import (
     Sync,
 )
 from paceline.errors import PacelineError, RunFailed, UsageError
+from paceline.parallel.splits import Hybrid, Pipeline, TensorSplit
 from paceline.runtime.placement import role
 from paceline.version import __version__
 
@@ -32,8 +45,11 @@ if TYPE_CHECKING:
     from paceline.runtime.run import Run
 
 __all__ = [
+    "BF16",
     "DCASGD",
+    "DGC",
     "EASGD",
+    "FP16",
     "LARS",
     "SSP",
     "Adaptive",
@@ -41,16 +57,26 @@ __all__ = [
     "Backup",
     "DiLoCo",
     "Downpour",
+    "Factors",
+    "Fixed",
     "Gossip",
     "Hogwild",
+    "Hybrid",
     "LocalSGD",
+    "OneBit",
     "PacelineError",
+    "Pipeline",
+    "PowerSGD",
     "Run",
     "RunFailed",
     "Sandblaster",
     "SmoothSwitch",
     "Softsync",
+    "Strom",
     "Sync",
+    "TensorSplit",
+    "Threshold",
+    "TopK",
     "UsageError",
     "__version__",
     "join",

@@ -55,7 +55,7 @@ def test_a_function_is_shown_as_custom():
         ("smooth-switch:start=0", "start is 0, but must be at least 1."),
         ("smooth-switch:schedule=cubic", "must be one of step, linear, exponential."),
         ("smooth-switch:schedule=exponential,increment=2", "increment= belongs to"),
-        (Sync, "Pass a string such as 'async'"),
+        (Sync, "Pass a string or an object, such as 'async'"),
     ],
 )
 def test_a_wrong_spec_is_refused_with_the_fix(value, complaint):

@@ -9,7 +9,7 @@ from paceline.errors import PacelineError
 from paceline.version import __version__
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="paceline",
         description="Train one PyTorch model on uneven, unreliable or slowly connected machines.",
@@ -19,7 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (run, status, simulate, compare, plan, strategies, report, demo):
         command.register(commands)
-    options = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(argv)
     try:
         return int(options.execute(options))
     except PacelineError as error:

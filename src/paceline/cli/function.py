@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from paceline.cli import options, ray, run
+from paceline.codecs.base import Codec
 from paceline.core.policies import as_strategy
 from paceline.core.policies.base import Strategy
 from paceline.errors import UsageError
+from paceline.parallel.splits import Split
 from paceline.runtime import placement
 
 
@@ -18,8 +20,8 @@ def launch(
     workers: int | None = None,
     cluster: str | os.PathLike[str] | None = None,
     strategy: str | Strategy | None = None,
-    compress: str | None = None,
-    parallel: str | None = None,
+    compress: str | Codec | None = None,
+    parallel: str | Split | None = None,
     servers: int | None = None,
     replicas: int | None = None,
     out: str | os.PathLike[str] | None = None,

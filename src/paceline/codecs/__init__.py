@@ -12,7 +12,6 @@ from paceline.codecs.strom import Strom
 from paceline.codecs.threshold import Threshold
 from paceline.codecs.topk import TopK
 from paceline.core import spec
-from paceline.errors import UsageError
 
 _KINDS: tuple[type[Codec], ...] = (
     FP16,
@@ -29,9 +28,7 @@ _KINDS: tuple[type[Codec], ...] = (
 CODECS = {kind.name: kind for kind in _KINDS}
 
 
-def as_codec(value: str | None) -> Codec | None:
+def as_codec(value: str | Codec | None) -> Codec | None:
     if value is None or value == "none":
         return None
-    if not isinstance(value, str):
-        raise UsageError(f"compress= is {value!r}. Pass a string such as 'top-k:ratio=0.01'.")
-    return spec.parse(value, CODECS, "codec")
+    return spec.resolve(value, CODECS, "codec", "'fp16' or paceline.TopK(ratio=0.01)")

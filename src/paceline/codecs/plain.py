@@ -75,7 +75,7 @@ def add_levels(body: Bytes, unit: float, bits: int, out: Tensor, alpha: float) -
 def to_signs(
     gradient: Tensor, factor: float, residual: Tensor | None, block: int, best: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    sums = _accumulate(gradient, factor, Memory(residual))
+    sums = accumulate(gradient, factor, Memory(residual))
     rows, real = _rows(sums, block), _rows(torch.ones_like(sums, dtype=torch.bool), block)
     upper = rows >= 0
     means, energy = _means(rows, real, upper)
@@ -97,13 +97,13 @@ def add_signs(means: Bytes, bits: Bytes, block: int, out: Tensor, alpha: float) 
 
 
 def above(gradient: Tensor, factor: float, saved: Memory, theta: float) -> tuple[Tensor, Tensor]:
-    sums = _accumulate(gradient, factor, saved)
+    sums = accumulate(gradient, factor, saved)
     indices = (sums.abs() > theta).nonzero().view(-1)
     return indices, sums[indices]
 
 
 def largest(gradient: Tensor, factor: float, saved: Memory, count: int) -> tuple[Tensor, Tensor]:
-    sums = _accumulate(gradient, factor, saved)
+    sums = accumulate(gradient, factor, saved)
     sizes = sums.abs()
     least = sizes.topk(count, sorted=False).values.min() if count else 0.0
     indices = ((sizes >= least) & (sizes > 0)).nonzero().view(-1)
@@ -161,7 +161,7 @@ def _unpack(body: Bytes, count: int, device: torch.device) -> Tensor:
     return (_upload(body, device)[:, None] >> places & 1).view(-1)[:count]
 
 
-def _accumulate(gradient: Tensor, factor: float, saved: Memory) -> Tensor:
+def accumulate(gradient: Tensor, factor: float, saved: Memory) -> Tensor:
     step = gradient * factor
     if (velocity := saved.velocity) is not None and saved.nesterov:
         step += velocity.copy_(_decay(_saturate(velocity + step), saved.momentum))

@@ -13,6 +13,7 @@ from paceline.codecs.base import Context, Encoder
 from paceline.codecs.formats import LARGEST, Format, Header
 from paceline.codecs.memory import Memory
 from paceline.codecs.sparsifier import Values
+from paceline.errors import UsageError
 
 _VALUES: dict[Values, Encoder] = {  # none has any state
     "fp32": dense.Rounding(dense.fp32),
@@ -95,6 +96,22 @@ class Above(_Selecting):
         self, gradient: Tensor, factor: float, saved: Memory, steps: int
     ) -> tuple[Tensor, Tensor]:
         return kernels.choose("selection", gradient).above(gradient, factor, saved, self._theta)
+
+
+class Marked(_Selecting):
+    def __init__(self, mark: Callable[[Tensor, int], Tensor], values: Values, like: Tensor) -> None:
+        super().__init__(_VALUES[values], like)
+        self._mark = mark
+
+    def _select(
+        self, gradient: Tensor, factor: float, saved: Memory, steps: int
+    ) -> tuple[Tensor, Tensor]:
+        sums = plain.accumulate(gradient, factor, saved)
+        mask = self._mark(sums, steps)
+        if not (isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, sums.shape)):
+            raise UsageError("a codec's select must return a boolean mask as long as its input.")
+        indices = mask.nonzero().view(-1).to(sums.device)
+        return indices, sums[indices]
 
 
 class Quanta(Above):

@@ -38,6 +38,15 @@ def parse(text: str, family: Mapping[str, type[T]], noun: str) -> T:
     return typing.cast(T, kind(**options))
 
 
+def resolve(value: object, family: Mapping[str, type[T]], noun: str, example: str) -> T:
+    """From a spec string or an object. Not from a subclass's, which its name would pass off."""
+    if isinstance(value, str):
+        return parse(value, family, noun)
+    if type(value) in family.values():
+        return typing.cast(T, value)
+    raise UsageError(f"{value!r} is not a {noun}. Pass a string or an object, such as {example}.")
+
+
 def find(name: str, family: Mapping[str, type[T]], noun: str) -> type[T]:
     if name not in family:
         raise UsageError(f"there is no {noun} {name!r}. {suggest(name, family)}")
@@ -78,8 +87,9 @@ def render(name: str, settings: Any) -> str:
 def check_fields(name: str, settings: Any) -> None:
     """Refuse a settings object whose fields are not of their declared types."""
     for key, hint in typing.get_type_hints(type(settings)).items():
-        value = getattr(settings, key)
-        if typing.get_origin(hint) is not typing.ClassVar and not _fits(value, hint):
+        if typing.get_origin(hint) is typing.ClassVar:
+            continue
+        if not _fits(value := getattr(settings, key), hint):
             raise UsageError(f"{name}:{key} is {value!r}, but must be {_expected(hint)}.")
 
 

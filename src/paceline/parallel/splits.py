@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from paceline.core import spec
-from paceline.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,9 +109,8 @@ class Hybrid(Split):
 SPLITS: dict[str, type[Split]] = {kind.name: kind for kind in (Pipeline, TensorSplit, Hybrid)}
 
 
-def as_split(value: str | None) -> Split | None:
+def as_split(value: str | Split | None) -> Split | None:
     if value is None or value == "none":
         return None
-    if not isinstance(value, str):
-        raise UsageError(f"parallel= is {value!r}. Pass a string such as 'pipeline:stages=2'.")
-    return spec.parse(value, SPLITS, "way to split a model")
+    example = "'hybrid' or paceline.Pipeline(stages=2)"
+    return spec.resolve(value, SPLITS, "way to split a model", example)

@@ -9,10 +9,12 @@ from torch.optim import LBFGS, SGD, SparseAdam
 
 from paceline.codecs.pairings import why_not
 from paceline.core.messages import ExchangeName
-from paceline.core.policies import EASGD, Sandblaster
+from paceline.core.policies import BUILT_IN, EASGD, Sandblaster
+from paceline.core.policies.base import Strategy
 from paceline.errors import UsageError
 from paceline.exchange.base import Kit
 from paceline.optim import look_ahead
+from paceline.runtime.placement import Placement
 
 Setting = Literal["allreduce", "one server", "several servers", "shared", "gossip"]
 _SERVERS: tuple[Setting, ...] = ("one server", "several servers")
@@ -161,6 +163,16 @@ def require_own_links(exchange: ExchangeName) -> None:
         raise UsageError(
             "PACELINE_TLS is set, but allreduce goes through gloo or NCCL, whose ports are neither "
             "authenticated nor encrypted. Use --strategy sync:via=server."
+        )
+
+
+def require_known_policy(strategy: Strategy, exchange: ExchangeName, place: Placement) -> None:
+    """Only a coordinator in a lone server's process has run the script, and knows its classes."""
+    apart = place.servers * place.replicas > 1 or (place.succession and place.succession.etcd)
+    if strategy.name not in BUILT_IN and (apart or exchange != "server"):
+        raise UsageError(
+            f"{strategy.name} is the script's own strategy, so it must go through one server, "
+            "which holds the coordinator too. Leave out --servers, --replicas and --etcd."
         )
 
 

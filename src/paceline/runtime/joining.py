@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline.codecs import as_codec
+from paceline.codecs.base import Codec
 from paceline.codecs.kernels import compile_for
 from paceline.core import messages as m
 from paceline.core.policies import as_strategy
@@ -58,8 +59,8 @@ def join(
     optimizer: Optimizer | Sequence[Optimizer],
     *,
     strategy: str | Strategy | None = None,
-    compress: str | None = None,
-    parallel: str | None = None,
+    compress: str | Codec | None = None,
+    parallel: str | Split | None = None,
     batch_scheduler: Any = None,
     keep: Mapping[str, Any] | None = None,
     clip_norm: float | None = None,
@@ -78,11 +79,11 @@ def join(
         optimizer: one, or a list that is stepped together.
         strategy: a spec such as "smooth-switch:step=500", or an object such as `Async()`. The
             default is "sync". The launcher's `--strategy` wins over it.
-        compress: a codec's spec, such as "top-k:ratio=0.01". The launcher's `--compress` wins over
-            it. It has no effect without a launcher.
-        parallel: how to split the model among a group of processes, such as "pipeline:stages=2".
-            The loop must then use `run.backward`. The launcher's `--parallel` wins over it. It has
-            no effect without a launcher.
+        compress: a spec such as "top-k:ratio=0.01", or an object such as `PowerSGD()`. The
+            launcher's `--compress` wins over it. It has no effect without a launcher.
+        parallel: how to split the model among a group of processes: "pipeline:stages=2", say, or
+            `Pipeline(stages=2)`. The loop must then use `run.backward`. The launcher's `--parallel`
+            wins over it. It has no effect without a launcher.
         batch_scheduler: one, or a list, stepped for every committed loader batch.
         keep: dicts, or objects with `state_dict()`, that every worker takes from the main one
             between epochs, so that a successor can carry on.
@@ -128,6 +129,8 @@ def join(
     if place or chosen._needs_server:
         servers = place.servers if isinstance(place, Placement) else 1
         exchange = capabilities.choose_exchange(kit, servers, remarks)
+    if isinstance(place, Placement):
+        capabilities.require_known_policy(chosen, exchange, place)
     if isinstance(place, Placement) and place.secret.tls:
         capabilities.require_own_links(exchange)
     if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
@@ -162,7 +165,7 @@ def join(
 
 
 def _split_of(
-    parallel: str | None, place: Placement | Simulation | None, remarks: list[str]
+    parallel: str | Split | None, place: Placement | Simulation | None, remarks: list[str]
 ) -> Split | None:
     own = as_split(parallel)
     if not isinstance(place, Placement):

@@ -16,7 +16,6 @@ from paceline.core.policies.smooth_switch import SmoothSwitch
 from paceline.core.policies.softsync import Softsync
 from paceline.core.policies.ssp import SSP
 from paceline.core.policies.sync import Sync
-from paceline.errors import UsageError
 
 _KINDS: tuple[type[Strategy], ...] = (
     Sync,
@@ -36,14 +35,8 @@ _KINDS: tuple[type[Strategy], ...] = (
     Sandblaster,
 )
 STRATEGIES = {kind.name: kind for kind in _KINDS}
+BUILT_IN = frozenset(STRATEGIES)  # `paceline.experimental` adds a script's own to that table
 
 
 def as_strategy(value: str | Strategy) -> Strategy:
-    if isinstance(value, str):
-        return spec.parse(value, STRATEGIES, "strategy")
-    if not isinstance(value, _KINDS):
-        raise UsageError(
-            f"strategy= is {value!r}. Pass a string such as 'async', or an object such as "
-            "paceline.SmoothSwitch(step=500)."
-        )
-    return value
+    return spec.resolve(value, STRATEGIES, "strategy", "'async' or paceline.SmoothSwitch(step=500)")
