@@ -89,6 +89,7 @@ def _launch(arguments, folder, environment):
             os._exit(0 if sys.exception() is None else 1)
 
     os.environ.update(environment)
+    os.chdir(environment.get("TEST_FOLDER", "."))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     if "TEST_NAMESPACE" in environment:
         _move_to(*environment["TEST_NAMESPACE"].split())

@@ -1,0 +1,157 @@
+"""The manual names all that is public, and nothing that does not exist."""
+
+import argparse
+import dataclasses
+import importlib.util
+import inspect
+import re
+import shlex
+
+import pytest
+from manual.pages import PAGES, ROOT
+
+import paceline
+from paceline import experimental
+from paceline.cli import build_parser
+from paceline.codecs import CODECS, as_codec
+from paceline.core import spec
+from paceline.core.policies import STRATEGIES, as_strategy
+from paceline.engines import variables
+from paceline.parallel.splits import SPLITS, as_split
+
+PARSER = build_parser()
+(COMMANDS,) = [a.choices for a in PARSER._actions if isinstance(a, argparse._SubParsersAction)]
+KINDS = {**STRATEGIES, **CODECS, **SPLITS}
+CODE = " ".join(text for page in PAGES.values() for text in [*page.spans, *page.blocks("python")])
+SPECS = {
+    "strategy": as_strategy,
+    "strategies": as_strategy,
+    "compress": as_codec,
+    "codecs": as_codec,
+    "parallel": as_split,
+}
+each_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])(--[a-z][a-z-]*|-[a-z](?![\w-]))", text))
+
+
+def flags_of(command):
+    return [a.option_strings for a in COMMANDS[command]._actions if a.option_strings][1:]  # not -h
+
+
+def first_cells(section):
+    return " ".join(re.findall(r"^\| (`.*?) \|", section, re.M))
+
+
+@each_page
+def test_links_resolve(page):
+    for link in page.links:
+        file, _, anchor = link.partition("#")
+        path = (page.path.parent / file).resolve() if file else page.path
+        assert path.exists(), link
+        assert not anchor or anchor in PAGES[str(path.relative_to(ROOT.resolve()))].anchors, link
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {link.partition("#")[0] for link in PAGES["README.md"].links}
+    assert set(PAGES) - linked == {"README.md"}
+
+
+@each_page
+def test_commands_are_accepted(page):
+    """They are only parsed."""
+    for words in page.commands + [shlex.split(s) for s in page.spans if s.startswith("paceline ")]:
+        if words[0] == "python":
+            if words[1] == "-m":
+                assert importlib.util.find_spec(words[2]), words
+        elif words[1].startswith("-"):
+            assert words[1] in ("--help", "--version")
+        elif words in page.commands or any(word.endswith(".py") for word in words):
+            assert words[1] in COMMANDS, words
+            options = vars(PARSER.parse_args(words[1:]))
+            for name, parse in SPECS.items():
+                given = options.get(name) or []
+                for text in [given] if isinstance(given, str) else given:
+                    parse(text)
+        else:  # a part of a command line, or one with placeholders
+            assert words[1] in COMMANDS, words
+            own = " ".join(words).partition(" -m ")[0]
+            assert flags_in(own) <= {"--help"}.union(*flags_of(words[1])), words
+
+
+@each_page
+def test_specs_parse(page):
+    for span in page.spans:
+        for name, options in re.findall(r"(?<![\w.-])([\w-]+):(\w+=[^\s\"')]*)", span):
+            if name in KINDS and re.search(r"=([A-Z]+|\.\.\.)?(,|$)", options):  # a placeholder
+                fields = {field.name for field in dataclasses.fields(KINDS[name])}
+                assert set(re.findall(r"(\w+)=", options)) <= fields, span
+            elif name != "name":
+                spec.parse(f"{name}:{options}", KINDS, "spec")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_flags_are_documented(command):
+    def text_of(command):
+        """A section may take another's flags, or leave its own to the page that it links."""
+        text = PAGES["docs/commands.md"].section(f"`paceline {command}")
+        other = re.search(r"flags\s+of\s+`(\w+)`", text)
+        pages = [] if other or "\n|" in text else re.findall(r"\(([\w-]+\.md)\)", text)
+        linked = "".join(PAGES[f"docs/{name}"].text for name in pages)
+        return text + linked + (text_of(other[1]) if other and other[1] != command else "")
+
+    mentioned = flags_in(text_of(command))
+    assert [names for names in flags_of(command) if not mentioned & set(names)] == []
+    section = PAGES["docs/commands.md"].section(f"`paceline {command}")
+    assert flags_in(first_cells(section)) <= set().union(*flags_of(command))
+
+
+def test_no_other_command_is_documented():
+    headings = re.findall(r"^## `paceline (\w+)", PAGES["docs/commands.md"].text, re.M)
+    assert set(headings) == set(COMMANDS)
+
+
+def test_variables_are_documented():
+    def named(*texts):
+        return set(re.findall(r"\bPACELINE_[A-Z_]*[A-Z]", " ".join(texts)))
+
+    read = named(*(path.read_text() for path in ROOT.glob("src/**/*.py")))
+    read |= set(map(variables.variable_for, variables.FLAGS))
+    assert named(first_cells(PAGES["docs/commands.md"].section("Environment"))) == read
+    for_tests = named(*(path.read_text() for path in ROOT.glob("tests/fuzz/*.py")))
+    assert named(*(page.text for page in PAGES.values())) <= read | for_tests
+
+
+@pytest.mark.parametrize("module", [paceline, experimental], ids=lambda module: module.__name__)
+def test_names_are_documented(module):
+    assert set(module.__all__) - set(re.findall(r"\w+", CODE)) == set()
+    prefix = module.__name__.rpartition(".")[2]
+    used = set(re.findall(rf"(?<![\w./~-]){prefix}\.(\w+)", CODE))
+    assert used - {"__all__", "experimental", "recipes"} <= set(module.__all__)
+    assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_every_settings_object_is_public_and_its_options_are_documented():
+    words = set(re.findall(r"[\w-]+", CODE))
+    for name, kind in KINDS.items():
+        assert getattr(paceline, kind.__name__) is kind
+        assert {name, *(field.name for field in dataclasses.fields(kind))} - words == set()
+
+
+def test_arguments_and_members_are_documented():
+    page = PAGES["docs/scripts.md"]
+    arguments = re.findall(r"`(\w+)", first_cells(page.section("`paceline.join")))
+    assert {"model", *arguments} == set(inspect.signature(paceline.join).parameters)
+
+    cells = first_cells(page.section("`Run`"))
+    members = {name for name in dir(paceline.Run) if not name.startswith("_")}
+    assert set(re.findall(r"(?:^| )`(\w+)", cells)) - {"break"} == members
+    for method in (paceline.Run.batches, paceline.Run.backward):
+        keywords = set(inspect.getfullargspec(method).kwonlyargs)
+        calls = " ".join(re.findall(rf"`{method.__name__}\(.*?\)`", cells))
+        assert set(re.findall(r"(\w+)=", calls)) == keywords
+
+    keywords = re.findall(r"`(\w+)`", re.search(r"^\| Keywords .*", page.text, re.M)[0])
+    assert {"function", *keywords} == set(inspect.signature(paceline.launch).parameters)
