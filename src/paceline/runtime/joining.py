@@ -160,7 +160,7 @@ def join(
         for remark in remarks:
             worker.session.channel.send(m.Remark(remark))
     if placement.rehearsal:
-        return placement.rehearsal(worker, parallel)
+        return placement.rehearsal(worker, str(parallel) if parallel else None)
     return Run(worker, place.model_file if place else None, isinstance(place, Simulation))
 
 
