@@ -100,7 +100,7 @@ def test_a_micro_batch_without_weight_is_left_out(group):
     cross_entropy(model(x), y).backward()
     split.assert_gradients(model)
     assert [action.kind[0] for action in split.seats[1].actions] == list("ffbfbb")
-    assert [action.kind[0] for action in split.seats[0].actions] == list("flb" * 3)
+    assert [action.kind[0] for action in split.seats[0].actions] == list("flb" * 3 + "b")
 
 
 @pytest.mark.parametrize("more", ["", ",recompute=true,schedule=gpipe", ",on=0/1/2"])

@@ -13,7 +13,15 @@ from torch.autograd.graph import GradientEdge
 
 from paceline.parallel.base import LEAD, Action, Seat
 from paceline.parallel.graph import Graph, Values
-from paceline.parallel.pipeline.parcels import Parcel, Slot, entered, unwrap, wrap
+from paceline.parallel.pipeline.parcels import (
+    Parcel,
+    Slot,
+    entered,
+    fill_slots,
+    repeatable,
+    unwrap,
+    wrap,
+)
 from paceline.parallel.pipeline.replay import Replay
 from paceline.parallel.pipeline.schedules import Holders, holder
 from paceline.parallel.pipeline.wiring import DATA, LOSS, Part
@@ -81,8 +89,12 @@ class Executor:
             backward(micro.graph.unflatten([values[number] for number in micro.graph.outputs]))
         self._answer(LOSS, micro, {s: [[leaf.grad] for leaf in own] for s, own in leaves.items()})
 
-    def backward(self, stage: int, micro: MicroBatch) -> None:
+    def backward(self, stage: int, micro: MicroBatch, last: bool = False) -> None:
+        """After its `last` step a process would idle, while an earlier stage waits for this one."""
         flight = self._flights.pop((stage, micro))
+        if last and not flight.replay and self._hurries(micro, flight):
+            self._answer_first(stage, micro, flight)
+            return
         if flight.replay and any(flight.edges.values()):
             replay, parcels = flight.replay
             with replay.again():
@@ -92,6 +104,21 @@ class Executor:
         else:
             self._differentiate(stage, micro, flight)
         self._answer(stage, micro, flight.slots)
+
+    def _hurries(self, micro: MicroBatch, flight: _Flight) -> bool:
+        waiting = {self._process(source, micro) for source, own in flight.slots.items() if own}
+        edges = [edge for own in flight.edges.values() for edge in own]
+        return bool(waiting - {self._seat.mail.position}) and repeatable(edges)
+
+    def _answer_first(self, stage: int, micro: MicroBatch, flight: _Flight) -> None:
+        """The inputs' gradients alone take about half as long. The whole pass follows them."""
+        pairs = self._owed(stage, micro, flight)
+        edges, gradients = [edge for edge, _ in pairs], [gradient for _, gradient in pairs]
+        with self._timed("backward", stage, micro):
+            fill_slots(edges, gradients)
+        self._answer(stage, micro, flight.slots)
+        with self._timed("backward", stage, micro):
+            _backward(edges, gradients)
 
     def _compute(
         self,

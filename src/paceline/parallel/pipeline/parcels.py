@@ -53,6 +53,24 @@ def entered(tensor: Tensor, slots: list[Slot]) -> Tensor:
     return _Entry.apply(_ANCHOR, [tensor], slots[-1])  # type: ignore[no-any-return, no-untyped-call]
 
 
+def repeatable(edges: list[GradientEdge]) -> bool:
+    """Whether backward may run twice. A function in Python, or a compiled one, may mind that."""
+    nodes, seen = [edge.node for edge in edges], set()
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            if getattr(node, "_forward_cls", _Entry) is not _Entry:
+                return False
+            nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return True
+
+
+def fill_slots(edges: list[GradientEdge], gradients: list[Tensor]) -> None:
+    """A backward pass that leaves out the parameters, and keeps the graph."""
+    if edges:
+        torch.autograd.backward(edges, gradients, retain_graph=True, inputs=[_ANCHOR])
+
+
 class _Entry(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, box: list[Tensor], slot: Slot) -> Tensor:

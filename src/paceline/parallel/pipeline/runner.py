@@ -75,7 +75,7 @@ class PipelineRunner(Runner):
                 recompute = self._split.recompute and following != Step("backward", stage, m)
                 executor.forward(stage, micros[m], recompute)
             elif kind == "backward":
-                executor.backward(stage, micros[m])
+                executor.backward(stage, micros[m], last=n == len(steps) - 1)
             else:
                 assert task
                 start, stop = spans[m]

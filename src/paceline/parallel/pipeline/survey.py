@@ -23,6 +23,7 @@ from paceline.parallel.profile import profile
 Times = list[list[float]]  # each layer's forward and backward
 
 _ALIKE = 1.25  # speeds within this factor are taken for equal
+_ALIKE_CORES = 1.6  # the same, on other cores of one machine, which neighbours slow in turn
 _ROUNDS = 3  # of profiling, as long as the speeds are not those expected
 _PROBE = 1 << 20  # bytes
 
@@ -35,13 +36,15 @@ def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device
     theirs, cores = [mail.take(peer, "cores") for peer in mail.peers], _cores(seat)
     # Processes that take turns on the same cores differ only by the luck of the moment.
     same = cores is not None and all(each == cores for each in theirs)
+    beside = cores is not None and all(each and each[::2] == cores[::2] for each in theirs)
+    alike = _ALIKE_CORES if beside else _ALIKE
     rounds: list[list[Times]] = []
     while True:
         own = _profile(seat, graph, inputs)
         rounds.append([_times(own), *(mail.take(peer, "times") for peer in mail.peers)])
         times = [_least(each) for each in zip(*rounds, strict=True)]
         totals = [sum(map(sum, each)) for each in times]
-        speeds = expected if same else settled_speeds(totals, expected)
+        speeds = expected if same else settled_speeds(totals, expected, alike)
         again = speeds != expected and len(rounds) < _ROUNDS
         for peer in mail.peers:
             mail.post(peer, "again", again)
@@ -72,12 +75,14 @@ def follow(seat: Seat, graph: Graph, inputs: Values) -> None:
         mail.post(LEAD, "echo", None)
 
 
-def settled_speeds(seconds: Sequence[float], expected: list[float]) -> list[float]:
+def settled_speeds(
+    seconds: Sequence[float], expected: list[float], alike: float = _ALIKE
+) -> list[float]:
     """Those expected if the measurements nearly agree, and otherwise in a few classes."""
     surprise = [max(took, 1e-9) * speed for took, speed in zip(seconds, expected, strict=True)]
-    if max(surprise) <= _ALIKE * min(surprise):
+    if max(surprise) <= alike * min(surprise):
         return expected
-    pooled = _pooled([max(took, 1e-9) for took in seconds], _ALIKE)
+    pooled = _pooled([max(took, 1e-9) for took in seconds], alike)
     return [2 ** (round(8 * math.log2(min(pooled) / took)) / 8) for took in pooled]
 
 
