@@ -2,12 +2,9 @@
 
 from functools import partial
 
-import torch
-
 from paceline.core.messages import Contribution, Gone, Grant
 from paceline.core.rounds import (
     Apply,
-    Cut,
     Formed,
     Handover,
     Offer,
@@ -17,39 +14,24 @@ from paceline.core.rounds import (
     Roster,
 )
 from paceline.core.tutoring import Teach
-from paceline.errors import UsageError
 from paceline.exchange.allreduce.group import Group
-from paceline.exchange.allreduce.leftovers import Leftovers
+from paceline.exchange.allreduce.reducing import ReducingExchange
 from paceline.exchange.allreduce.replay import DenseSteps
-from paceline.exchange.allreduce.wire import Rendezvous, Wire
-from paceline.exchange.base import Exchange, Kit, Listener
+from paceline.exchange.base import Kit, Listener
 from paceline.exchange.tutoring.pupil import Pupil
 from paceline.exchange.tutoring.replay import Replay
-from paceline.exchange.tutoring.tutor import Tutor
-from paceline.state.devices import moved
-from paceline.state.layout import bytes_of
 from paceline.transport.link import Link
 from paceline.transport.secret import Secret
 from paceline.transport.shared import SharingError
 
-_CPU = torch.device("cpu")
 
-
-class AllreduceExchange(Exchange):
+class AllreduceExchange(ReducingExchange):
     def __init__(
         self, kit: Kit, link: Link, rank: int, algorithm: str | None, secret: Secret, timeout: float
     ) -> None:
-        super().__init__(kit)
-        self._link = link
-        self._rank = rank
-        self._algorithm = algorithm
-        self._secret = secret
-        self._timeout = timeout
-        self._tutor = Tutor(kit, link, secret, timeout)
+        super().__init__(kit, link, rank, algorithm, secret, timeout)
         self._group: Group | None = None
         self._formed = False
-        self._wire: Wire | None = None
-        self._leftovers = Leftovers()
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
 
@@ -72,22 +54,14 @@ class AllreduceExchange(Exchange):
         contribution.received = contribution.sent
 
     def submit(self, contribution: Contribution) -> None:
-        kit, entries = self._kit, self._kit.replica.layout.entries
-        for index, gradient in kit.gradients.held.items():
-            if gradient.is_sparse:
-                raise UsageError(
-                    f"{entries[index].name} has a sparse gradient, which allreduce cannot carry. "
-                    "Use the strategy sync:via=server."
-                )
+        self._require_dense()
         buffers = self._touched_buffers(contribution)
-        counts = [index for index in buffers if not entries[index].averaged]
-        values = moved([buffers[index] for index in counts], [_CPU] * len(counts))
-        exact = {i: bytes(bytes_of(v.contiguous())) for i, v in zip(counts, values, strict=True)}
+        exact = self._exact(buffers)
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]
         self._stage()
-        self._link.send(Handover(contribution, exact, kit.gradients.amended))
+        self._link.send(Handover(contribution, exact, self._kit.gradients.amended))
 
     def next_grant(self) -> Grant:
         while not isinstance(message := self._link.receive(), Grant):
@@ -190,29 +164,9 @@ class AllreduceExchange(Exchange):
         self._formed = True
         self._stage()  # a contribution that was made in the last group counts in this one
         if connecting:
-            self._wire = self._connect(regroup)
+            leaders, devices = [host[0] for host in regroup.hosts], self._kit.replica.devices
+            where = next(iter(devices)) if regroup.nccl else self._link.local_host
+            self._lay_wire(regroup.generation, leaders, where, self._algorithm)
         group.start_reducer(self._wire)
         if not connecting:
             self._link.send(Formed(roster.generation))
-
-    def _connect(self, regroup: Regroup) -> Wire:
-        link, generation = self._link, regroup.generation
-        leaders = [host[0] for host in regroup.hosts]
-        wire = Wire(
-            Rendezvous(lambda key, value: link.send(Publish(generation, key, value))),
-            leaders.index(self._rank),
-            len(leaders),
-            next(iter(self._kit.replica.devices)) if regroup.nccl else link.local_host,
-            self._algorithm,
-            self._timeout,
-            lambda why: link.send(Formed(generation, network_failure=why)),
-        )
-        wire.watch(
-            link.local_host, self._rank, leaders, lambda far: link.send(Cut(generation, far))
-        )
-        self._leftovers.keep(wire.thread)
-        return wire
-
-    def _retire_wire(self) -> None:
-        wire, self._wire = self._wire, None
-        self._leftovers.retire(wire)

@@ -16,7 +16,6 @@ from paceline.codecs.powersgd import PowerSGD
 from paceline.core.messages import Contribution, Grant, Remark
 from paceline.core.rounds import (
     Apply,
-    Cut,
     Formed,
     Handover,
     Offer,
@@ -26,10 +25,8 @@ from paceline.core.rounds import (
     Roster,
 )
 from paceline.core.tutoring import Teach
-from paceline.errors import UsageError
-from paceline.exchange.allreduce.leftovers import Leftovers
-from paceline.exchange.allreduce.wire import Rendezvous, Wire
-from paceline.exchange.base import Exchange, Kit, Listener
+from paceline.exchange.allreduce.reducing import ReducingExchange
+from paceline.exchange.base import Kit, Listener
 from paceline.exchange.coded.advance import BUCKET_BYTES, Advance
 from paceline.exchange.coded.courier import Courier
 from paceline.exchange.coded.factors import SufficientFactors
@@ -41,33 +38,22 @@ from paceline.exchange.coded.sums import Part
 from paceline.exchange.compression import Compressor
 from paceline.exchange.tutoring.pupil import Pupil
 from paceline.exchange.tutoring.replay import Replay
-from paceline.exchange.tutoring.tutor import Tutor
-from paceline.state.devices import copy_all, moved
-from paceline.state.layout import bytes_of, from_bytes
+from paceline.state.devices import copy_all
+from paceline.state.layout import from_bytes
 from paceline.state.optimizers import scale_
 from paceline.transport.link import Link
 from paceline.transport.secret import Secret
 
-_CPU = torch.device("cpu")
 
-
-class CodedExchange(Exchange):
+class CodedExchange(ReducingExchange):
     def __init__(
         self, kit: Kit, link: Link, rank: int, algorithm: str | None, secret: Secret, timeout: float
     ) -> None:
-        super().__init__(kit)
-        self._link = link
-        self._rank = rank
-        self._algorithm = algorithm
-        self._secret = secret
-        self._timeout = timeout
-        self._tutor = Tutor(kit, link, secret, timeout)
+        super().__init__(kit, link, rank, algorithm, secret, timeout)
         self._compressor = Compressor(kit, torch.initial_seed())
         self._method = self._choose_method()
         self._members = [rank]
-        self._wire: Wire | None = None
         self._courier: Courier | None = None
-        self._leftovers = Leftovers()
         self._round: Round | None = None
         self._advances = False
         self._advance: Advance | None = None  # that waits for this worker's gradients
@@ -103,12 +89,7 @@ class CodedExchange(Exchange):
         if not (contribution.samples and contribution.finite):
             return
         kit, entries = self._kit, self._kit.replica.layout.entries
-        for index, gradient in kit.gradients.held.items():
-            if gradient.is_sparse:
-                raise UsageError(
-                    f"{entries[index].name} has a sparse gradient, which allreduce cannot carry. "
-                    "Use the strategy sync:via=server."
-                )
+        self._require_dense()
         start, workers = perf_counter(), len(self._members)
         self._sizes, size = self._method.take(contribution, workers)
         if not isinstance(self._method, Payloads):  # whose compressor times itself
@@ -122,10 +103,7 @@ class CodedExchange(Exchange):
         contribution.sent = contribution.received = size + ring_bytes(buffers, workers)
 
     def submit(self, contribution: Contribution) -> None:
-        entries, buffers = self._kit.replica.layout.entries, self._touched_buffers(contribution)
-        counts = [index for index in buffers if not entries[index].averaged]
-        values = moved([buffers[index] for index in counts], [_CPU] * len(counts))
-        exact = {i: bytes(bytes_of(v.contiguous())) for i, v in zip(counts, values, strict=True)}
+        exact = self._exact(self._touched_buffers(contribution))
         self._link.send(Handover(contribution, exact, self._kit.gradients.amended, self._sizes))
 
     def next_grant(self) -> Grant:
@@ -275,19 +253,7 @@ class CodedExchange(Exchange):
         link, members = self._link, self._members
         algorithm = self._algorithm or leanest_algorithm(len(members))
         if self._wire is None and len(members) > 1:
-            self._wire = Wire(
-                Rendezvous(lambda key, value: link.send(Publish(generation, key, value))),
-                members.index(self._rank),
-                len(members),
-                link.local_host,
-                algorithm,
-                self._timeout,
-                lambda why: link.send(Formed(generation, network_failure=why)),
-            )
-            self._wire.watch(
-                link.local_host, self._rank, members, lambda far: link.send(Cut(generation, far))
-            )
-            self._leftovers.keep(self._wire.thread)
+            self._lay_wire(generation, members, link.local_host, algorithm)
         else:
             link.send(Formed(generation))
         self._courier = Courier(
@@ -301,7 +267,3 @@ class CodedExchange(Exchange):
         if courier:
             courier.stop()
             self._leftovers.keep(courier.thread)
-
-    def _retire_wire(self) -> None:
-        wire, self._wire = self._wire, None
-        self._leftovers.retire(wire)

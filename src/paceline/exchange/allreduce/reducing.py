@@ -1,0 +1,68 @@
+"""What a worker of an allreduce does alike, whether or not it has a codec."""
+
+import torch
+from torch import Tensor
+
+from paceline.core.rounds import Cut, Formed, Publish
+from paceline.errors import UsageError
+from paceline.exchange.allreduce.leftovers import Leftovers
+from paceline.exchange.allreduce.wire import Rendezvous, Wire
+from paceline.exchange.base import Exchange, Kit
+from paceline.exchange.tutoring.tutor import Tutor
+from paceline.state.devices import moved
+from paceline.state.layout import bytes_of
+from paceline.transport.link import Link
+from paceline.transport.secret import Secret
+
+_CPU = torch.device("cpu")
+
+
+class ReducingExchange(Exchange):
+    def __init__(
+        self, kit: Kit, link: Link, rank: int, algorithm: str | None, secret: Secret, timeout: float
+    ) -> None:
+        super().__init__(kit)
+        self._link = link
+        self._rank = rank
+        self._algorithm = algorithm
+        self._secret = secret
+        self._timeout = timeout
+        self._tutor = Tutor(kit, link, secret, timeout)
+        self._wire: Wire | None = None
+        self._leftovers = Leftovers()
+
+    def _require_dense(self) -> None:
+        for index, gradient in self._kit.gradients.held.items():
+            if gradient.is_sparse:
+                raise UsageError(
+                    f"{self._kit.replica.layout.entries[index].name} has a sparse gradient, which "
+                    "allreduce cannot carry. Use the strategy sync:via=server."
+                )
+
+    def _exact(self, buffers: dict[int, Tensor]) -> dict[int, bytes]:
+        """Those that are not averaged, and so go through the coordinator."""
+        entries = self._kit.replica.layout.entries
+        counts = [index for index in buffers if not entries[index].averaged]
+        values = moved([buffers[index] for index in counts], [_CPU] * len(counts))
+        return {i: bytes(bytes_of(v.contiguous())) for i, v in zip(counts, values, strict=True)}
+
+    def _lay_wire(
+        self, generation: int, ranks: list[int], where: torch.device | str, algorithm: str | None
+    ) -> None:
+        """The coordinator is told when it has formed, or has failed to."""
+        link = self._link
+        self._wire = wire = Wire(
+            Rendezvous(lambda key, value: link.send(Publish(generation, key, value))),
+            ranks.index(self._rank),
+            len(ranks),
+            where,
+            algorithm,
+            self._timeout,
+            lambda why: link.send(Formed(generation, network_failure=why)),
+        )
+        wire.watch(link.local_host, self._rank, ranks, lambda far: link.send(Cut(generation, far)))
+        self._leftovers.keep(wire.thread)
+
+    def _retire_wire(self) -> None:
+        wire, self._wire = self._wire, None
+        self._leftovers.retire(wire)
