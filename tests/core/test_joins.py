@@ -1,5 +1,6 @@
 """Orders of events around a join that are too rare to leave to the seeds."""
 
+import pytest
 from core.script import Script
 
 from paceline.core import messages as m
@@ -88,3 +89,41 @@ def test_a_joiner_is_turned_back_from_shared_memory_that_is_being_left():
     assert script.got(0, m.Grant)[-1].pause
     script.say(1, m.Arrive("pass", {}))
     assert script.got(1, Missed) and script.live == [0]
+
+
+def invited_in_an_interlude(between=0, parts=None):
+    """The timeout is 10 s, and the script takes `between` before its first loop."""
+    script = Script(workers=1).join()
+    script.wait(between, (0, -1))
+    script.begin()
+    come_back(script, 1, life=0)
+    script.say(1, Knock(""))
+    script.say(-1, m.Contribution(0, 16, 16.0, 1.0, [0], {}))
+    for address in (0, -1):
+        script.say(address, Paused())
+    script.say(0, m.Parts(parts or {}))
+    assert script.got(1, Invite)
+    return script
+
+
+@pytest.mark.parametrize(
+    ("between", "size", "seconds"), [(0, 0, 40), (100, 0, 240), (0, 2_500_000, 60)]
+)
+def test_the_others_do_not_wait_for_ever_for_a_joiner_that_only_beats(between, size, seconds):
+    script = invited_in_an_interlude(between, {"model": [bytes(size)]})
+    script.wait(seconds, (0, 1, -1))
+    assert not script.got(0, Resume)
+    script.wait(1, (0, 1, -1))
+    assert script.got(0, Resume) and script.got(1, m.Dismiss)
+    assert f"did not reach their loop in {seconds} s" in script.remarks[-1]
+    script.say(1, m.Arrive("pass", {}))
+    assert script.live == [0]
+
+
+def test_neither_a_coordinators_absence_nor_time_as_a_member_counts_against_a_joiner():
+    script = invited_in_an_interlude()
+    script.now += 1000
+    script.wait(1, (0, 1, -1))
+    script.say(1, m.Arrive("pass", {}))
+    script.wait(100, (0, 1, -1))
+    assert script.live == [0, 1]

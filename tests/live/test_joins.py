@@ -231,3 +231,17 @@ def test_a_main_worker_with_notice_hands_on_what_it_keeps(tmp_path):
     launched = launch(tmp_path, counts_on_main, 2).finished()
     assert launched.results == {1: 5}
     assert "no worker is main until this loop" in launched.stderr
+
+
+def comes_back_stuck():
+    if placement.current.life == 1:
+        Continuity.begin_epoch = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+    return one_dies("momentum", 1)
+
+
+def test_a_stuck_joiner_makes_room_for_one_that_the_run_needs(tmp_path):
+    flags = ("--max-restarts", 2, "--min-workers", 2, "--timeout", 3)
+    launched = launch(tmp_path, comes_back_stuck, 2, *flags).finished()
+    assert [event["reason"] for event in launched.events("refused")] == ["silent for 3 s"]
+    assert (tmp_path / "pieces-1-2").exists()
+    assert_ends_as_plain(launched.results, "momentum")

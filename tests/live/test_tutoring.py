@@ -4,17 +4,21 @@ Worker 1 dies, and its next life is held with the tutor's copy in hand until ste
 is in the next epoch. The others go on from there once it has knocked.
 """
 
+import itertools
+import math
 import os
 import signal
+import threading
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from live import cases
-from live.interrupting import assert_ends_as_plain, die, said, wait_for
+from live.interrupting import assert_ends_as_plain, die, once, said, wait_for
 from live.launching import address, launch
 from live.test_coded import EVEN, Dense, log_of, replay
+from live.test_coordinator import leader
 from torch import nn
 
 from paceline.core.messages import Parts
@@ -60,7 +64,21 @@ def longer(name):
     return case
 
 
+def overflowing():
+    """Large enough to overlap. Its loss scale grows, and worker 0 overflows while it is a tutor."""
+    case, scaler = cases.build("wide_sgd"), torch.amp.GradScaler("cpu", 64.0, growth_interval=2)
+    pieces = itertools.count()
+
+    def loss(model, batch):
+        spoilt = next(pieces) == RELEASE and address() == 0
+        return scaler.scale(cases.classification_loss(model, batch)) * (math.inf if spoilt else 1)
+
+    case.loss, case.options = loss, {"scaler": scaler}
+    return case
+
+
 CASES = {
+    "overflowing": overflowing,
     **{f"longer_{name}": partial(longer, name) for name in ("adamw", "branches", "lars")},
     "longer_own": partial(longer, "own_optimizer"),
     "normed_sgd": lambda: normed(lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9)),
@@ -88,6 +106,11 @@ def sent(link, message):
 
 
 def rejoins(name, fault):
+    pupils = 2 if fault == "crowded" else 1
+
+    def all_have(mark):
+        return Path(mark).exists() and len(lines(Path(), mark)) >= pupils
+
     def hold(*_):
         note("copied", os.getpid())
         if fault == "frozen pupil":
@@ -98,17 +121,21 @@ def rejoins(name, fault):
         if place != "forward" or placement.current.life:
             return
         die(run, 1, 1)
+        if pupils == 2:
+            die(run, 2, 1)
+        if fault == "crowded" and run.steps == COPIED + 1 and address() == 0 and once("head"):
+            os.kill(leader()[1], signal.SIGKILL)
         if fault == "dead tutor":
             die(run, 0, RELEASE - 1)
         if run.steps == ENROL:
-            wait_for(Path("Enrol").exists)
+            wait_for(partial(all_have, "Enrol"))
         if run.steps == COPIED:
-            wait_for(Path("copied").exists)
+            wait_for(partial(all_have, "copied"))
             if fault == "stalled pupil":
                 tutor.LITTLE = 0
         if run.steps == RELEASE and fault != "frozen pupil":
             note("released")
-            wait_for(Path("Knock").exists)
+            wait_for(partial(all_have, "Knock"))
         if run.steps == RELEASE + 2 and fault == "frozen pupil" and address() == 0:
             os.kill(int(Path("copied").read_text()), signal.SIGKILL)
             wait_for(lambda: said("worker 1 could not join"))
@@ -124,6 +151,8 @@ def rejoins(name, fault):
         Pupil._study = lambda pupil, link: vars(pupil).update(_timeout=0.2) or study(pupil, link)
     if fault == "tutor dies when asked" and address() == 0:
         Continuity._briefing = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "hung pupil" and placement.current.life:
+        Continuity.begin_epoch = lambda _: threading.Event().wait()
     after(Link, "send", sent)
     after(LastingLink, "send", sent)
     after(Replay, "load", hold)
@@ -134,7 +163,7 @@ def rejoins(name, fault):
 
 def rejoined(folder, codec, workers, name, fault=None, hosts=None):
     flags = ("--compress", codec) * bool(codec) + (*EVEN, "--max-restarts", 1)
-    flags += ("--timeout", 3) * (fault == "stalled pupil")
+    flags += ("--timeout", 3) * (fault in ("stalled pupil", "hung pupil"))
     run = launch(folder, rejoins, workers, *flags, hosts=hosts, name=name, fault=fault).finished()
     assert [(e["samples"], e["dropped"]) for e in run.events("epoch")] == [(128, {})] * 3
     first, *others = [[r[key] for key in ("model", "state", "lr")] for r in run.results.values()]
@@ -216,3 +245,27 @@ def test_the_tutor_trains_on_while_its_pupil_freezes_and_dies(tmp_path):
     run = rejoined(tmp_path, "top-k:ratio=0.1", 3, "normed_sgd", "frozen pupil")
     assert sorted(run.results) == [0, 2] and not (tmp_path / "briefings").exists()
     assert "silent" not in run.stderr
+
+
+def test_a_pupil_that_hangs_in_the_interlude_is_turned_away(tmp_path, monkeypatch):
+    run = rejoined(tmp_path, None, 3, "longer_adamw", "hung pupil")
+    assert sorted(run.results) == [0, 2] and lines(tmp_path, "briefings") == ["digest"]
+    assert "worker 1 could not join: the others waited" in run.stderr
+    monkeypatch.setattr(cases, "longer_adamw", CASES["longer_adamw"], raising=False)
+    assert_ends_as_plain(run.results, "longer_adamw")
+
+
+@pytest.mark.parametrize(("codec", "name"), [("none", "longer_adamw"), ("fixed", "overflowing")])
+def test_two_pupils_outlast_checkpoints_and_a_coordinator(tmp_path, monkeypatch, codec, name):
+    flags = ("--compress", codec, *EVEN, "--max-restarts", 3, "--checkpoint-every", "2steps")
+    run = launch(tmp_path, rejoins, 4, *flags, name=name, fault="crowded").finished()
+    assert len(run.results) == 4 and len(run.events("succession")) == 1
+    assert lines(tmp_path, "briefings") == ["digest"] * 2 and "whole state" not in run.stderr
+    if name == "overflowing":
+        dropped = [event["dropped"] for event in run.events("epoch")]
+        assert dropped == [{}, {"loss scale overflow": 16}, {}]
+        first, *others = [result["model"] for result in run.results.values()]
+        torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+    else:
+        monkeypatch.setattr(cases, name, CASES[name], raising=False)
+        assert_ends_as_plain(run.results, name)

@@ -106,11 +106,12 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         self.out.now = now
-        for address in self._watch.silent(now):
-            self.lose(address, f"silent for {self._watch.timeout:g} s", now)
+        between = bool(self._meeting) and (self._training is None or self._training.over)
+        overdue = self._door.patience.tick(now, between)
+        for address, reason in (overdue | self._watch.silent(now)).items():
+            self.lose(address, reason, now)
         if self.outcome is None:
-            books = self._books
-            progress = (books and books.log.version, self._meeting, self._finished)
+            progress = (self._books and self._books.log.version, self._meeting, self._finished)
             if (stalled := self._watch.stalled(progress, now)) and (why := self._waiting_for()):
                 self.out.remark(f"waiting for {why} ({stalled:.0f} s so far)")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from paceline.core import messages as m
 from paceline.core.meeting import require_same
 from paceline.core.outbox import Outbox
+from paceline.core.patience import Patience
 from paceline.core.pauses import PREEMPTED, Bookmark, Brief, Invite, Knock, Notice
 from paceline.core.routes.base import Route
 from paceline.core.tutoring import Enrol, Tutors
@@ -21,6 +22,7 @@ class Door:
         self.invited: set[int] = set()
         self.traits: dict[str, str] = {}  # of the present pass
         self.tutors = Tutors(out)
+        self.patience = Patience(watch.timeout)
         self._watch = watch
         self._out = out
         self._asked: tuple[int, int, int] | None = None  # who has been, for which joiner and life
@@ -37,6 +39,7 @@ class Door:
         except RunFailed as error:
             self.turn_away(joiner, str(error))
         else:
+            self.patience.greet(joiner)
             self._out.send(joiner, welcome)
 
     def hear(self, joiner: int, message: m.Message, route: Route | None) -> bool:
@@ -45,6 +48,7 @@ class Door:
             case Knock():
                 self.knocks[joiner] = message
                 self.invited.discard(joiner)  # if it was, what it had from its tutor was no use
+                self.patience.excuse(joiner)
             case Enrol():
                 self.tutors.enrol(joiner, self.hellos[joiner].life, message)
             case m.Raised():
@@ -67,7 +71,8 @@ class Door:
         for joiner, knock in self.knocks.items():
             if joiner in self._parts:
                 self.invited.add(joiner)
-                self._out.send(joiner, Invite(bookmark(), self._parts.pop(joiner)))
+                self._out.send(joiner, invite := Invite(bookmark(), self._parts.pop(joiner)))
+                self.patience.invite(joiner, invite)
             elif joiner not in self.invited and self._asked is None:
                 self._asked = scribe, joiner, self.hellos[joiner].life
                 self._out.send(scribe, Brief(knock.fixed, knock.tutored))
@@ -97,5 +102,6 @@ class Door:
     def _forget(self, joiner: int) -> None:
         self.invited.discard(joiner)
         self.tutors.forget(joiner)
+        self.patience.excuse(joiner)
         for table in (self.hellos, self.knocks, self._parts):
             table.pop(joiner, None)

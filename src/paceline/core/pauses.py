@@ -14,6 +14,7 @@ from msgspec import Struct, field
 from paceline.core.messages import Blob, Message
 
 PREEMPTED = "it was told to leave, by SIGTERM"
+OVERDUE = "the others waited, and its script did not reach their loop"
 
 
 class Bookmark(Struct, frozen=True, kw_only=True):

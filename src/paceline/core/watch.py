@@ -1,5 +1,7 @@
 """Notices silence from a process, and a run that is not moving."""
 
+SILENT = "silent for"
+
 _FIRST_REMARK = 5.0  # seconds
 _LATER_REMARKS = 30.0
 _QUIET = 4.0
@@ -25,8 +27,8 @@ class Watch:
     def forget(self, address: int) -> None:
         self._heard.pop(address, None)
 
-    def silent(self, now: float) -> list[int]:
-        """The processes that have not been heard for the timeout. Each is named once."""
+    def silent(self, now: float) -> dict[int, str]:
+        """The processes that have not been heard for the timeout, and a reason. Each comes once."""
         if self._last_tick is not None and now - self._last_tick > self.timeout / 2:
             # It was the coordinator that was not listening.
             self._heard = dict.fromkeys(self._heard, now)
@@ -34,7 +36,7 @@ class Watch:
         silent = [address for address, heard in self._heard.items() if now - heard > self.timeout]
         for address in silent:
             self.forget(address)
-        return silent
+        return dict.fromkeys(silent, f"{SILENT} {self.timeout:g} s")
 
     def quiet(self, now: float) -> list[int]:
         """The processes that have missed several heartbeats."""

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from paceline.core.pauses import OVERDUE
+from paceline.core.watch import SILENT
 from paceline.launcher.job import Job
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.restarts import Restarts
@@ -82,6 +84,8 @@ class Crew:
                 for rank in self._ranks(event["worker"]):
                     if process := self.members.pop(rank, None):
                         self._dropped.add(process)
+            case "refused" if event["reason"].startswith((SILENT, OVERDUE)):  # it may never exit
+                self._dropped.update(filter(None, self.group(event["worker"])))
 
     def replace(self, ended: list[Process], name: str) -> None:
         """A process or a whole group has ended in the middle of the run. It costs one restart."""
