@@ -7,9 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from live import cases, faults
+from live.interrupting import cut_power
 from live.launching import address, launch
 from live.test_coded import BF16, assert_explained, coded
 from live.test_coded_faults import faulty
+from live.test_resume import interrupt, resume
 from live.test_tutoring import lines, rejoined
 from torch import nn
 
@@ -146,3 +148,41 @@ def test_a_worker_dies_with_its_payloads_on_the_way(tmp_path, workers):
 def test_a_joiner_replays_rounds_that_overlapped(tmp_path):
     run = rejoined(tmp_path, "fixed", 3, "wide_sgd")
     assert len(run.results) == 3 and lines(tmp_path, "briefings") == ["digest"]
+
+
+def resumable(after=0):
+    """The last piece waits in backward until a payload has left."""
+    through, _ = watch_the_wire()
+    torch.manual_seed(0)
+    model, scaler = Net(), torch.amp.GradScaler("cpu", 1024.0, growth_interval=2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    loader, early = cases.shuffled(cases.points(72), batch_size=12), []
+
+    def in_backward(gradient):
+        if run.steps == 5:
+            early.append(through.wait(20))
+
+    with paceline.join(model, optimizer, scaler=scaler) as run:
+        for x, y in run.batches(loader):
+            if after:
+                cut_power(run, after)
+            through.clear()
+            loss = F.cross_entropy(model(x.float(), run.steps % 2, in_backward), y)
+            scaler.scale(loss).backward()
+            run.step(loss)
+    assert early == [True]
+    return model.state_dict(), scaler.get_scale()
+
+
+@pytest.mark.parametrize(("workers", "via"), [(2, "allreduce"), (3, "allreduce"), (2, "server")])
+def test_a_resumed_run_overlaps_and_rounds_as_it_would_have(tmp_path, workers, via):
+    flags = (workers, "--seed", 1, "--compress", "fixed")
+    flags += ("--strategy", f"sync:balance=false,via={via}")
+    (calm := tmp_path / "calm").mkdir()
+    # Servers' mirrors start again at a checkpoint. An allreduce must not notice one.
+    every = ("--checkpoint-every", "3steps" if via == "server" else "never")
+    expected = launch(calm, resumable, *flags, *every).finished()
+    interrupt(tmp_path, resumable, *flags, after=3)
+    resumed = resume(tmp_path, resumable, *flags).finished()
+    assert "resuming at step 3" in resumed.stderr and len(resumed.results) == workers
+    torch.testing.assert_close(resumed.results, expected.results, rtol=0, atol=0)

@@ -24,6 +24,9 @@ class Round(ABC):
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:  # noqa: B027
         """Runs on a thread, which may be left behind, and so writes only to this round."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """On the worker's own thread during `travel`: what it can do ahead of `finish`."""
+
     @abstractmethod
     def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
         """The update is committed. Returns the mean gradients that have yet to be stepped with."""

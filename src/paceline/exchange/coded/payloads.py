@@ -16,7 +16,7 @@ from paceline.codecs import decoding
 from paceline.core.messages import Contribution
 from paceline.core.rounds import Reduce
 from paceline.exchange.base import Kit
-from paceline.exchange.coded.advance import Advance, Lease
+from paceline.exchange.coded.advance import Advance, Lease, pack
 from paceline.exchange.coded.method import Delivery, Method, Round
 from paceline.exchange.coded.peers import Peers, ring_bytes
 from paceline.exchange.coded.slices import Piece, Sliced, cut, decode, is_sliced
@@ -56,28 +56,31 @@ class Payloads(Method):
     def take(self, contribution: Contribution, workers: int) -> tuple[list[int], int]:
         if payloads := self._compressor.encode(contribution):
             self._leases.append((contribution.unit, payloads))
-            self._packed = bytearray()  # a wire may still have the last
-            msgspec.msgpack.Encoder().encode_into(self._leases, self._packed)
         self._kit.gradients.reset()
-        size, dense = len(self._packed), self._dense_bytes(payloads)
-        if is_sliced(self._codec, workers):
+        if self._codec._dense:  # its parcels announce their own sizes
+            size = sum([len(data) for _, each in self._leases for data in each.values()])
             return [size], ring_bytes(size, workers)
+        if payloads:
+            self._packed = pack(self._leases)  # anew, since a wire may still have the last
+        size, dense = len(self._packed), self._dense_bytes(payloads)
         return [size], min(size * (workers - 1), ring_bytes(dense, workers))
 
     def begin(self, attempt: Reduce, indices: list[int], workers: int) -> Round:
         advance, self._advance = self._advance, None
         sizes = {w: size for w, (size,) in zip(attempt.workers, attempt.sizes, strict=True)}
         own = self._leases if self._rank in sizes else []
-        if is_sliced(self._codec, workers):
+        if self._codec._dense:
+            advance = advance or Advance(self._share, {})
+            if not is_sliced(self._codec, workers):
+                scratch = {index: self.scratch(index) for index in indices}
+                return _Swapped(own, list(sizes), scratch, attempt.divisor, advance)
             shares = [(unit / attempt.divisor, payloads) for unit, payloads in own]
             means = {index: self.scratch(index).contiguous() for index in indices}
-            advance = advance or Advance(self._share, {})
             return Sliced(self._codec, shares, means, self._kit.optimizers.steps, advance)
-        outgrown = workers > 1 and max(sizes.values()) * workers > 2 * self._dense_bytes(indices)
-        if outgrown and not self._codec._dense:
+        if workers > 1 and max(sizes.values()) * workers > 2 * self._dense_bytes(indices):
             return _Summed(self._decoded(own, indices, attempt.divisor))
         packed = torch.frombuffer(self._packed, dtype=torch.uint8) if own else None
-        return _Gathered(own, packed, sizes, indices, attempt.divisor, self._apply, advance)
+        return _Gathered(own, packed, sizes, indices, attempt.divisor, self._apply)
 
     def replay(self, delivery: Delivery) -> dict[int, Tensor]:
         if "sums" in delivery:
@@ -119,6 +122,10 @@ def _add(leases: list[Lease], index: int, out: Tensor, factor: float) -> None:
             decoding.add(payloads[index], out, weight * factor)
 
 
+def _delivery(leases: list[Lease], indices: list[int], total: float) -> Delivery:
+    return {"leases": msgspec.msgpack.encode(leases), "indices": indices, "total": total}
+
+
 class _Gathered(Round):
     def __init__(
         self,
@@ -128,18 +135,13 @@ class _Gathered(Round):
         indices: list[int],
         total: float,
         apply: Callable[[list[Lease], list[int], float], dict[int, Tensor]],
-        advance: Advance | None,
     ) -> None:
         super().__init__()
         self._own, self._packed, self._sizes, self._apply = own, packed, sizes, apply
-        self._indices, self._total, self._advance = indices, total, advance
+        self._indices, self._total = indices, total
         self._leases: list[Lease] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
-        if self._advance:
-            terms = self._advance.complete(peers, self._own) | {peers.rank: self._own}
-            self._leases = [lease for worker in self._sizes for lease in terms[worker]]
-            return
         theirs = peers.gather(self._packed, self._sizes)
         for worker, size in self._sizes.items():
             if worker == peers.rank:
@@ -152,8 +154,48 @@ class _Gathered(Round):
         return self._apply(self._leases, self._indices, self._total)
 
     def delivery(self, sums: dict[int, Tensor]) -> Delivery:
-        leases = msgspec.msgpack.encode(self._leases)
-        return {"leases": leases, "indices": self._indices, "total": self._total}
+        return _delivery(self._leases, self._indices, self._total)
+
+
+class _Swapped(Round):
+    """A dense codec between two workers. Each decodes its own while the other's is on the way."""
+
+    def __init__(
+        self,
+        own: list[Lease],
+        workers: list[int],
+        means: dict[int, Tensor],
+        total: float,
+        advance: Advance,
+    ) -> None:
+        super().__init__()
+        self._own, self._workers, self._means, self._total = own, workers, means, total
+        self._advance = advance
+        self._leases: list[Lease] = []
+        self._theirs: list[Lease] = []
+
+    def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
+        terms = self._advance.complete(peers, self._own) | {peers.rank: self._own}
+        self._leases = [lease for worker in self._workers for lease in terms[worker]]
+        self._theirs = [lease for w in self._workers if w != peers.rank for lease in terms[w]]
+
+    def prepare(self) -> None:
+        self._start_with(self._own)
+
+    def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
+        if len(self._leases) > 2:  # only two terms have the same sum in either order
+            self._start_with(self._leases)
+        else:
+            for index, mean in self._means.items():
+                _add(self._theirs, index, mean, 1 / self._total)
+        return self._means
+
+    def delivery(self, sums: dict[int, Tensor]) -> Delivery:
+        return _delivery(self._leases, list(self._means), self._total)
+
+    def _start_with(self, leases: list[Lease]) -> None:
+        for index, mean in self._means.items():
+            _add(leases, index, mean.zero_(), 1 / self._total)
 
 
 class _Summed(Round):

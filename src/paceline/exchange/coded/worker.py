@@ -197,8 +197,9 @@ class CodedExchange(ReducingExchange):
                 value = replica.live(index) if own else None
                 parts[index] = Part(replica.committed[index], value, self._weight / attempt.divisor)
         self._courier.sums.load(parts)
-        self._compressor.spent(perf_counter() - start)
         self._courier.start(attempt, self._round, sound=attempt.attempt == 1)
+        self._round.prepare()
+        self._compressor.spent(perf_counter() - start)
 
     def _apply(self, update: Apply) -> None:
         kit, courier = self._kit, self._courier
