@@ -1,6 +1,10 @@
 """Whatever happens to its tutor, a joiner that has enrolled gets an answer."""
 
+from core.script import Script
+
+from paceline.core import messages as m
 from paceline.core.outbox import Outbox
+from paceline.core.rounds import Apply, Handover
 from paceline.core.tutoring import Enrol, Teach, Tutoring, Tutors
 from paceline.journal import graph
 
@@ -33,3 +37,19 @@ def test_an_answer_for_an_earlier_life_is_not_passed_on():
     tutors.assign(0)
     tutors.hear(0, Tutoring(2, 1, PLACE))
     assert out.take_messages() == [(0, Teach(2, 2, "f"))]
+
+
+def test_no_update_is_made_while_a_tutor_without_a_lease_copies():
+    """Its host's other workers would step the memory that it reads."""
+    script = Script("sync").join()
+    for worker in (0, 1):
+        script.say(worker, m.Arrive("pass", {}, plan=m.Plan(None, 0, [0])))
+    script.form()
+    script.say(2, m.Hello(2, {}, script.settings, script.sites[2]))
+    script.say(2, Enrol("f"))
+    script.say(0, Handover(m.Contribution(0, 0, 0.0, 1.0, [], {}, exhausted=True), {}, False))
+    for _ in range(2):
+        script.say(1, Handover(m.Contribution(1, 4, 4.0, 1.0, [0], {}), {}, False))
+    assert script.got(0, Teach) and len(script.got(1, Apply)) == 1
+    script.say(0, Tutoring(2, 0, PLACE))
+    assert len(script.got(1, Apply)) == 2

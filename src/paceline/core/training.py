@@ -243,7 +243,7 @@ class Training:
             books.route.discard()
             self._halt_if_wanted()
             return True
-        if not books.route.prepare(books.log.buffer):
+        if not books.route.prepare(books.log.buffer) or books.interludes.door.tutors.copying:
             return False
         threshold = books.policy.threshold(self.scene) if books.out.detailed else 0
         update, buffer = books.log.commit()

@@ -37,6 +37,11 @@ class Tutors:
         self._tutors: dict[int, int] = {}
         self._out = out
 
+    @property
+    def copying(self) -> bool:
+        """No update may be made: a tutor without a lease would have its memory stepped under it."""
+        return bool(self._asked)
+
     def enrol(self, joiner: int, life: int, enrol: Enrol) -> None:
         self.waiting[joiner] = Teach(joiner, life, enrol.fixed)
 
