@@ -78,7 +78,7 @@ def test_the_scripts_own_split_is_planned_with_its_bytes(paceline):
         ("--parallel pipeline train.py plain", "without run.backward"),
         ("--parallel pipeline -n 3 train.py x", "-n"),
         ("-n 3 train.py own", "-n"),
-        ("train.py x", "needs a way to split"),
+        ("--parallel hybrid --trial train.py x", "for a model that is whole"),
     ],
 )
 def test_what_cannot_be_planned_is_explained(paceline, line, words):

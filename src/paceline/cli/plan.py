@@ -5,6 +5,8 @@ import shlex
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from paceline.cli import options as flags
 from paceline.cluster.file import MOST_WORKERS
 from paceline.errors import UsageError
@@ -12,57 +14,87 @@ from paceline.launcher.job import Job, misfit
 from paceline.parallel.splits import as_split
 
 if TYPE_CHECKING:
-    from paceline.planning.rehearsal import Scene
+    from paceline.planner.splits.rehearsal import Scene
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser(
         "plan",
-        help="show how a model would be split, and predict its step time and memory",
-        description="Run a training script as far as its first run.backward, and time the model's "
-        "layers on that batch. Nothing is trained.",
+        help="rank strategies and codecs for a cluster, or show how a model would be split",
+        description="Measure a training script for a few seconds, and predict its step time under "
+        "each strategy and codec. For a split model, predict its placement instead.",
         usage="paceline plan [options] [-m] SCRIPT [ARGUMENT ...]",
         allow_abbrev=False,
-    )
-    parser.add_argument(
-        "--parallel",
-        metavar="SPEC",
-        help="as in pipeline:stages=2, tensor:size=2 or hybrid (default: the script's)",
     )
     parser.add_argument(
         "-n",
         "--workers",
         type=flags.whole(1, MOST_WORKERS),
         metavar="N",
-        help="how many equal processes there are, on free links (default: one group)",
+        help="how many processes there are on this machine (default: 2, or one group of a split)",
     )
     parser.add_argument(
         "--cluster",
         metavar="FILE",
-        help="a TOML file with their speeds, memory and links, in place of -n",
+        help="a TOML file with their speeds, delays, memory and links, in place of -n",
+    )
+    parser.add_argument(
+        "--from",
+        dest="run",
+        metavar="RUN_DIR",
+        help="take speeds, delays and links from a run of the same script, in place of -n",
+    )
+    parser.add_argument(
+        "--servers",
+        type=flags.whole(1, 1024),
+        default=1,
+        metavar="N",
+        help="how many parameter servers the strategies that use any would have (default: 1)",
+    )
+    parser.add_argument(
+        "--trial",
+        action="store_true",
+        help="also simulate the leading choices for a short while, to see what they learn",
+    )
+    parser.add_argument(
+        "--parallel",
+        metavar="SPEC",
+        help="plan a split, as in pipeline:stages=2, tensor:size=2 or hybrid, or none (default: "
+        "the script's, or none)",
     )
     flags.add_script(parser)
-    parser.set_defaults(execute=execute, simulated=False, servers=1)
+    parser.set_defaults(execute=execute, simulated=False)
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.run is not None and (options.workers or options.cluster is not None):
+        raise UsageError("the run says what workers there are. Leave out -n and --cluster.")
     split = as_split(options.parallel)
-    options.usual_workers = split.processes if split else 1
+    options.usual_workers, options.simulated = split.processes if split else 2, not split
     job = flags.make_job(options, *flags.script_of(options, "plan"))
+    if not split:
+        from paceline.planner.choosing import plan  # not needed for --help
 
-    from paceline.planning.rehearsal import rehearse  # not needed for --help
+        here = options.cluster is None and options.run is None
+        if (status := plan(job, here, options.run, options.trial)) is not None:
+            return status
+        job = replace(job, simulated=False, cluster=job.cluster if options.cluster else None)
+    if options.run is not None or options.trial:
+        raise UsageError(
+            "--from and --trial are for a model that is whole. Leave them out, or pass --parallel "
+            "none."
+        )
+
+    from paceline.planner.splits.rehearsal import rehearse
 
     return rehearse(job, partial(_study, options, job))
 
 
 def _study(options: argparse.Namespace, job: Job, scene: "Scene") -> list[str]:
-    from paceline.planning.splitting import plan_split
+    from paceline.planner.splits.splitting import plan_split
 
-    if not (split := as_split(job.parallel or scene.parallel)):
-        raise UsageError(
-            "paceline plan needs a way to split the model. Pass one, as in --parallel "
-            "pipeline:stages=2. To weigh strategies and codecs, use paceline compare."
-        )
+    split = as_split(job.parallel or scene.parallel)
+    assert split
     stated = job.cluster is not None or options.workers is not None
     if stated and (reason := misfit(job, split.processes)):
         raise UsageError(reason)

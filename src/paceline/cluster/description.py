@@ -105,6 +105,7 @@ class Machine(msgspec.Struct, frozen=True):
     join: float = 0.0
     die: float | None = None
     memory: int | None = None  # bytes. Only the placement of a split model reads it
+    host: str | None = None  # shared by workers that name the same. Only the planner reads it
 
 
 class Cluster(msgspec.Struct, frozen=True):
@@ -115,6 +116,7 @@ class Cluster(msgspec.Struct, frozen=True):
 
     workers: tuple[Machine, ...]
     server: Link = Link()
+    server_host: str | None = None  # if it is a worker's. Only the planner reads it
 
     @classmethod
     def equal(cls, n: int) -> Self:
@@ -125,6 +127,11 @@ class Cluster(msgspec.Struct, frozen=True):
     def founders(self) -> int:
         """How many workers are there from the start."""
         return sum(worker.join == 0 for worker in self.workers)
+
+    @property
+    def linked(self) -> bool:
+        """Whether any link takes time."""
+        return not (self.server.free and all(worker.link.free for worker in self.workers))
 
     @property
     def measured(self) -> bool:

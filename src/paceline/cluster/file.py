@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline.cluster.description import Cluster, Link, Machine
-from paceline.cluster.groups import GROUP_KEYS, LINK_KEYS, read_group, read_link
+from paceline.cluster.description import Cluster, Machine
+from paceline.cluster.groups import GROUP_KEYS, LINK_KEYS, read_group, read_host, read_link
 from paceline.cluster.table import Table
 from paceline.errors import UsageError
 
@@ -104,16 +104,19 @@ def _cluster(top: Table) -> Cluster:
             f"there are {total:,} workers, but the limit is {MOST_WORKERS:,}. Lower a count."
         )
     workers = _ranked([worker for group in groups for worker in read_group(group)])
-    return Cluster(workers, _server(top))
+    server = _server(top)
+    if (host := read_host(server)) and all(worker.host != host for worker in workers):
+        raise server.wrong("host", "the host of some workers, or left out")
+    return Cluster(workers, read_link(server), host)
 
 
-def _server(top: Table) -> Link:
+def _server(top: Table) -> Table:
     values = top.values.get("server", {})
     if not isinstance(values, dict):
         raise top.wrong("server", "one table, written [server]")
     server = Table(values, "[server]")
-    server.allow(LINK_KEYS)
-    return read_link(server)
+    server.allow([*LINK_KEYS, "host"])
+    return server
 
 
 def _groups(top: Table) -> list[Table]:

@@ -7,7 +7,18 @@ from paceline.cluster.table import Table
 from paceline.errors import UsageError
 
 LINK_KEYS = ("bandwidth", "latency")
-GROUP_KEYS = ("name", "count", "compute", "speed", "delay", *LINK_KEYS, "memory", "join", "die")
+GROUP_KEYS = (
+    "name",
+    "count",
+    "compute",
+    "speed",
+    "delay",
+    *LINK_KEYS,
+    "memory",
+    "host",
+    "join",
+    "die",
+)
 _LONGEST_NAME = 200
 
 
@@ -18,6 +29,13 @@ def read_link(table: Table) -> Link:
     )
 
 
+def read_host(table: Table) -> str | None:
+    host = table.values.get("host")
+    if not (host is None or (isinstance(host, str) and 0 < len(host) <= _LONGEST_NAME)):
+        raise table.wrong("host", 'a short name, such as "box", or left out')
+    return host
+
+
 def read_group(group: Table) -> list[Machine]:
     """The group's workers. Their names are empty if it has none, since ranks are not yet known."""
     group.allow(GROUP_KEYS)
@@ -26,7 +44,7 @@ def read_group(group: Table) -> list[Machine]:
     delay, link = read_delay(group), read_link(group)
     memory = units.size(group.values.get("memory", "unlimited"), group.where("memory"))
     joins, deaths = _moments(group, "join", count), _moments(group, "die", count)
-    workers = []
+    host, workers = read_host(group), []
     for index, name in enumerate(_names(group, count)):
         join, die = joins[index] or 0.0, deaths[index]
         if die is not None and die <= join:
@@ -34,7 +52,7 @@ def read_group(group: Table) -> list[Machine]:
                 f"a worker in {group.title} would die at {die:g} s, but joins at {join:g} s. "
                 "Both count from the start of the run, so make die later than join."
             )
-        workers.append(Machine(name, compute, speed, delay, link, join, die, memory))
+        workers.append(Machine(name, compute, speed, delay, link, join, die, memory, host))
     return workers
 
 

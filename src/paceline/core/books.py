@@ -1,6 +1,6 @@
 """What the coordinator keeps from one pass to the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.core.interludes import Interludes
 from paceline.core.ledger import Ledger
@@ -13,6 +13,7 @@ from paceline.core.policies.base import Policy
 from paceline.core.routes.base import Route
 from paceline.core.tally import Tally
 from paceline.core.team import Team
+from paceline.core.timesheet import Timesheet
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Books:
     largest_staleness: int = 0
     lag: float = 0.0  # the mean staleness of about the last contribution of each worker
     too_stale: int = 0  # contributions that were thrown away
+    timesheet: Timesheet = field(default_factory=Timesheet)
 
     def count(self, staleness: int) -> None:
         """A contribution has been committed."""

@@ -152,7 +152,7 @@ class Coordinator:
                 if message.life:
                     self._lose(sender, "it has been started again")
                     self.out.retract(sender)  # that dismissal would reach the new life
-                self._lives[sender] = message.life
+                self._lives[sender], self.team.hosts[sender] = message.life, message.site.machine
                 self._watch.hear(sender, self.out.now)
                 if sender < 0:
                     self.fleet.expect(sender, message, self._founding)

@@ -8,7 +8,7 @@ from paceline.core.interludes import Interludes
 from paceline.core.log import Log
 from paceline.core.loss_scale import LossScale
 from paceline.core.meeting import require_alike
-from paceline.core.messages import Hello
+from paceline.core.messages import Hello, server_address
 from paceline.core.outbox import Outbox
 from paceline.core.policies import STRATEGIES
 from paceline.core.routes.choice import route_for
@@ -26,6 +26,9 @@ def found(
     scale = LossScale(settings.scaler) if settings.scaler else None
     fleet.seat()
     route = route_for(team, fleet, out, hellos, policy, str(strategy))
+    machines = dict.fromkeys(hello.site.machine for hello in hellos.values())
+    numbers = {machine: number for number, machine in enumerate(machines)}
+    server = hellos.get(server_address(0))
     out.record(
         "start",
         strategy=str(strategy),
@@ -37,6 +40,8 @@ def found(
         workers=len(team.members),
         servers=fleet.shards,
         replicas=fleet.replicas,
+        hosts=[numbers[hellos[w].site.machine] if w in hellos else None for w in team.members],
+        server_host=numbers[server.site.machine] if server else None,
     )
     log = Log(policy.averaged)
     return Books(team, policy, log, route, scale, out, interludes, first, str(strategy))

@@ -65,6 +65,7 @@ class Site(NamedTuple):
 
     host: str  # the same for processes that can share memory
     gpu: str | None = None  # the one device that holds its model
+    machine: str = ""  # the same as far as no link lies between, even if no memory is shared
 
 
 class Seat(NamedTuple):
@@ -213,6 +214,11 @@ class Contribution(Message):
     present: float = 0.0  # with those that a worker would read as it arrives. The shards add it
     notes: dict[str, int | float] = field(default_factory=dict)  # further fields for the event log
     life: int | None = None  # its worker's, if a server passes it on
+    # Seconds that a live worker has spent since its last contribution, for `core.timesheet`:
+    computing: float = 0.0  # beyond `busy`, as in the optimizer
+    coding: float = 0.0
+    aside: float = 0.0  # in the script, between two pieces
+    stalled: float = 0.0  # within `busy`, while the processes of its group waited for each other
 
 
 class Peek(Message):

@@ -1,5 +1,7 @@
 """What the coordinator tells people of a run: how it stands, and whom it is waiting for."""
 
+from copy import copy
+
 from paceline.core.books import Books
 from paceline.core.meeting import Meeting
 from paceline.core.messages import names_of
@@ -17,6 +19,9 @@ def status_of(team: Team, books: Books | None, training: Training | None, now: f
     status = Status(now, "", workers)
     if books:
         status.strategy, status.codec = books.spec, books.founder.settings.codec or ""
+        status.parallel = books.founder.settings.parallel or ""
+        status.exchange, status.times = books.founder.settings.exchange, copy(books.timesheet.times)
+        status.linked = len(set(team.hosts.values())) > 1
     if books and training:
         status.epoch, status.last_epoch = training.tally.epoch, training.plan.last_epoch
         status.fraction, status.metrics = training.tally.fraction(), training.tally.metrics()

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from paceline.core.messages import Message
+from paceline.core.messages import ExchangeName, Message
 
 
 class WorkerStatus(Message):
@@ -13,6 +13,18 @@ class WorkerStatus(Message):
     main: bool
     benched: bool
     lost: str | None
+
+
+class Times(Message):
+    """Seconds of all workers together."""
+
+    compute: float = 0.0  # the script's pieces, and the optimizer where workers step it
+    stalled: float = 0.0  # the processes of a split model, on one another
+    exchange: float = 0.0  # links, copies, servers and the coordinator
+    codec: float = 0.0
+    waiting: float = 0.0  # for workers that hold a lease
+    aside: float = 0.0  # the script's code between two pieces
+    outside: float = 0.0  # between passes, and in interludes
 
 
 class Status(Message):
@@ -30,6 +42,10 @@ class Status(Message):
     evaluation: dict[str, float] = field(default_factory=dict)
     waiting: str | None = None
     codec: str = ""
+    parallel: str = ""
+    exchange: ExchangeName = "local"
+    linked: bool = False  # there are several hosts, or links that stand for that
+    times: Times = field(default_factory=Times)
 
 
 class Outcome(Message):

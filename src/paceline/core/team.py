@@ -21,6 +21,7 @@ class Team:
         self.live = dict(self.members)
         self.founders = workers
         self.main: int | None = 0
+        self.hosts: dict[int, str] = {}  # of every process that has said, by address
         self._joined = 0
 
     def admit(self, rank: int, life: int = 0) -> None:

@@ -77,6 +77,7 @@ class Training:
             return
         member.busy += contribution.busy
         member.waited += contribution.waited
+        books.timesheet.report(contribution, books.out.now)
         member.attends |= contribution.attends
         lease = self.ledger.collect(worker)
         if lease is None:  # another worker was first, or the pass was ended while it worked
@@ -154,6 +155,14 @@ class Training:
 
     def advance(self) -> None:
         """Commit and lend all that can be."""
+        self._advance()
+        books, ledger = self._books, self.ledger
+        if books.contributions:
+            leases = len(ledger.leases) + len(ledger.overtaken)
+            stepping = not (self.over or self.paused)
+            books.timesheet.enter(books.out.now, len(books.team.live), leases if stepping else None)
+
+    def _advance(self) -> None:
         books, ledger, lender = self._books, self.ledger, self._lender
         log = books.log
         if not books.policy.lockstep and books.interludes.urgent:

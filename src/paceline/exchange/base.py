@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,21 @@ from paceline.state.replica import Replica
 Listener = Callable[[int, Tensor], None]
 
 
+@dataclass
+class Clocks:
+    """Seconds that a worker has yet to report, in the fields of a contribution."""
+
+    computing: float = 0.0
+    coding: float = 0.0
+    aside: float = 0.0
+    stalled: float = 0.0
+
+    def empty_into(self, made: Contribution) -> None:
+        made.computing, made.coding = self.computing, self.coding
+        made.aside, made.stalled = self.aside, self.stalled
+        self.computing = self.coding = self.aside = self.stalled = 0.0
+
+
 @dataclass(frozen=True)
 class Kit:
     """What a process trains with."""
@@ -33,6 +49,7 @@ class Kit:
     codec: Codec | None = None
     coded_replies: bool = False  # servers answer through the codec
     paced: bool = False  # the real link is not the one that matters
+    clocks: Clocks = field(default_factory=Clocks)
 
     @property
     def deviates(self) -> bool:
@@ -45,11 +62,13 @@ class Kit:
         return None if self.codec and self.codec._takes_momentum else self.clip_norm
 
     def step(self, gradients: Mapping[int, Tensor]) -> None:
+        start = perf_counter()
         by_parameter = {self.replica.parameters[i]: value for i, value in gradients.items()}
         if self.codec and self.codec._takes_momentum:
             self.optimizers.step_without_momentum(by_parameter)
         else:
             self.optimizers.step(by_parameter)
+        self.clocks.computing += perf_counter() - start
 
 
 class Exchange(ABC):

@@ -38,7 +38,8 @@ class Compressor:
         payload = encoder.encode(gradient, mean, Context())
         self._drafts[index] = payload, encoder.state()
         encoder.restore(before)
-        self.spent(perf_counter() - start)
+        self.spent(seconds := perf_counter() - start)
+        self._kit.clocks.computing -= seconds  # the piece's time has them too
         return payload
 
     def drop_drafts(self) -> None:
@@ -98,6 +99,7 @@ class Compressor:
 
     def spent(self, seconds: float) -> None:
         self._seconds += seconds
+        self._kit.clocks.coding += seconds
 
     def judge(self, wire_bytes: int, bytes_per_second: float) -> str | None:
         """Take what a round has sent and received. Says, once, if the codec does not pay."""

@@ -35,6 +35,7 @@ class Job(Struct, frozen=True, kw_only=True):
     cluster: Cluster | None = None
     simulated: bool = False
     duration: float | None = None  # virtual seconds after which a simulated run is stopped
+    most_steps: int | None = None  # likewise
     evaluate_every: float | None = None  # virtual seconds
     batch_seconds: float | None = None  # as measured, if the cluster needs that
     checkpoint_seconds: float | None = None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paceline.errors import UsageError
 from paceline.journal.etcd import Etcd
-from paceline.launcher import script
+from paceline.launcher import machine, script
 from paceline.launcher.attempt import Attempt, Launch
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.desk import Desk, Hosting
@@ -44,6 +44,8 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
         if cluster := job.cluster:
             shared = ", but do not share the server's link" if cluster.server.bandwidth else ""
             view.note(f"this run is paced: workers sleep to match the cluster file{shared}")
+        elif not (hosting or machine.gpus()):
+            view.cores = machine.cores()
         failure = _train(this)
         if failure and job.saves and this.checkpoints and this.checkpoints.newest:
             view.note(f"--resume goes on from the checkpoint of step {this.checkpoints.steps:,}")

@@ -17,26 +17,10 @@ TRAINING_LOSS = "training loss"
 def comparison(runs: Mapping[str, Sequence[RunRecord]], metric: str | None) -> list[str]:
     """`runs` has each strategy's finished runs. The first strategy is the one to beat."""
     records = [run for group in runs.values() for run in group]
-    names = [*dict.fromkeys(name for run in records for name in run.evaluations), TRAINING_LOSS]
-    metric = metric or names[0]
-    if metric not in names:
-        raise UsageError(f"the runs have no metric {metric!r}. {suggest(metric, names)}")
+    metric = metric_of(records, metric)
     horizon = max(run.limit or run.duration for run in records)
-
-    def curve(run: RunRecord) -> Curve:
-        nothing = Curve(*np.empty((3, 0)))
-        return (
-            run.training_loss if metric == TRAINING_LOSS else run.evaluations.get(metric, nothing)
-        )
-
-    def final(run: RunRecord) -> float:
-        if metric != TRAINING_LOSS:
-            return statistics.final_value(curve(run))
-        values = run.training_loss.values  # one update's is too noisy
-        return float(values[-max(1, len(values) // 20) :].mean()) if len(values) else math.nan
-
     means = {
-        name: {run.seed: statistics.mean_over_run(curve(run), horizon) for run in group}
+        name: {run.seed: statistics.mean_over_run(_curve(run, metric), horizon) for run in group}
         for name, group in runs.items()
     }
     first = next(iter(runs))
@@ -51,16 +35,12 @@ def comparison(runs: Mapping[str, Sequence[RunRecord]], metric: str | None) -> l
                 _mean([run.duration for run in group], ".4g"),
                 _mean([run.samples_per_second for run in group], ",.0f"),
                 _mean([run.mean_staleness for run in group], ".1f"),
-                _interval(statistics.mean_interval(map(final, group)), ".4g"),
+                _interval(statistics.mean_interval(final(run, metric) for run in group), ".4g"),
                 _interval(statistics.mean_interval(means[name].values()), ".4g"),
                 "" if name == first else _interval(lead, "+.3g"),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in rows
-    ]
+    lines = aligned(rows)
     better = "lower" if statistics.lower_is_better(metric) else "higher"
     lines += [
         "",
@@ -74,6 +54,36 @@ def comparison(runs: Mapping[str, Sequence[RunRecord]], metric: str | None) -> l
             f"The script ended within {longest:.3g} s. Give it more epochs, or less --for."
         )
     return lines
+
+
+def metric_of(runs: Sequence[RunRecord], wanted: str | None) -> str:
+    """By default the first that `evaluate=` has returned."""
+    names = [*dict.fromkeys(name for run in runs for name in run.evaluations), TRAINING_LOSS]
+    if wanted and wanted not in names:
+        raise UsageError(f"the runs have no metric {wanted!r}. {suggest(wanted, names)}")
+    return wanted or names[0]
+
+
+def final(run: RunRecord, metric: str) -> float:
+    if metric != TRAINING_LOSS:
+        return statistics.final_value(_curve(run, metric))
+    values = run.training_loss.values  # one update's is too noisy
+    return float(values[-max(1, len(values) // 20) :].mean()) if len(values) else math.nan
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+
+
+def _curve(run: RunRecord, metric: str) -> Curve:
+    if metric == TRAINING_LOSS:
+        return run.training_loss
+    return run.evaluations.get(metric, Curve(*np.empty((3, 0))))
 
 
 def _mean(values: list[float], style: str) -> str:

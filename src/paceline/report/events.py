@@ -53,7 +53,10 @@ class Start(Event, tag="start"):
     strategy: str | None = None
     exchange: str | None = None
     parallel: str | None = None
+    codec: str | None = None
     workers: int = 0
+    hosts: tuple[Count | None, ...] = ()
+    server_host: Count | None = None
 
 
 class Pass(Event, tag="pass"):

@@ -74,6 +74,9 @@ class RunRecord:
     strategy: str | None  # as the run resolved it, even if the script chose it
     exchange: str | None
     parallel: str | None
+    codec: str | None
+    hosts: tuple[int | None, ...]  # of the founders, as numbers
+    server_host: int | None
     finished: bool
     failure: str | None
     evaluations: dict[str, Curve]  # what `evaluate=` returned
@@ -191,6 +194,9 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         strategy=start.strategy or settings.get("strategy"),
         exchange=start.exchange,
         parallel=start.parallel,
+        codec=start.codec,
+        hosts=start.hosts,
+        server_host=start.server_host,
         finished=bool(end and end.finished),
         failure=(end.reason or "no reason is given") if end and not end.finished else None,
         evaluations=_evaluations(kinds[e.Evaluation], updates, origin),

@@ -6,6 +6,7 @@ from typing import Self, TextIO
 
 from paceline.core.status import Status
 from paceline.report.progress import Progress, duration
+from paceline.report.spending import spending
 
 _PERIOD = 10.0  # seconds between lines
 _MOST_LISTED = 8
@@ -18,6 +19,7 @@ class View:
         self._benched: set[int] = set()
         self.finished = False
         self.failure: str | None = None
+        self.cores: int | None = None  # that the workers share, if nothing else sets their pace
 
     def __enter__(self) -> Self:
         return self
@@ -54,6 +56,8 @@ class View:
             facts += [f"{k} {v:.4g}" for k, v in (status.metrics | status.evaluation).items()]
             verb = "stopped after" if failure else "finished in"
             self.note(f"{verb} {duration(progress.seconds)}: {', '.join(facts)}")
+            for line in spending(status, self.cores):
+                self.note(line)
         if folder:
             self.note(f"the run is in {folder}")
         if failure:

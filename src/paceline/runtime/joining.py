@@ -150,6 +150,9 @@ def join(
     elif place:
         worker = _simulated(place.world, kit, settings, scaler, evaluate)
         worker.session.part_streams()
+        if place.on_join:
+            splits = as_split(parallel) is not None
+            place.on_join(worker, ["compress"] * bool(own_codec) + ["parallel"] * splits)
     elif chosen._needs_server:
         worker = _simulated(SoloWorld(), kit, settings, scaler, None)
     else:
@@ -224,6 +227,7 @@ def _launched(
         place.launcher.send(Announce(settings.exchange))
     apart = (kit.codec or split) and place.address >= 0  # it shares no memory
     site = m.Site(str(place.address)) if apart else _site(kit.replica)
+    site = site._replace(machine=_machine(process))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
     if place.address < 0:
         serve(place, kit, hello)
@@ -329,6 +333,11 @@ def _traits(kit: Kit, settings: m.Settings, keep: Mapping[str, Any]) -> dict[str
     for name, parameter in kit.replica.fixed.items():
         traits[f"the model's {name}"] = f"{parameter.dtype} {list(parameter.shape)} (not stepped)"
     return traits
+
+
+def _machine(place: Placement) -> str:
+    """In a paced run, each process is behind the link that it has in the cluster file."""
+    return str(place.address) if place.cluster and place.cluster.linked else host_identity()
 
 
 def _site(replica: Replica) -> m.Site:

@@ -64,7 +64,7 @@ class Pass:
         self._size = 0
         self._weight = 0.0
         self._loss_scale = 1.0
-        self._started = 0.0
+        self._started = self._rested = 0.0  # when the piece began, and the script last had a turn
         self._fresh = True  # the lease is one piece, and the start of a contribution
         self._changed_buffers: list[int] = []
         self._contribution = self._blank(0.0)
@@ -86,6 +86,7 @@ class Pass:
             self._await_lease()
             while self._pieces and not worker.session.stopped:
                 self._started = perf_counter()
+                worker.kit.clocks.aside += self._started - self._rested
                 self._piece = self._pieces.popleft()
                 batch, self._size = self._feed.load(self._piece)
                 if batch is EXHAUSTED:
@@ -223,7 +224,8 @@ class Pass:
         worker, contribution = self._worker, self._contribution
         gradients = worker.kit.gradients
         self._piece = None
-        contribution.busy += perf_counter() - self._started
+        self._rested = perf_counter()
+        contribution.busy += self._rested - self._started
         if self._pieces:
             return
         if self._own:
@@ -237,6 +239,7 @@ class Pass:
         if contribution.finite and contribution.samples:
             buffers = self._changed_buffers if gradients.unit else []
             contribution.touched = sorted(gradients.held) + buffers
+        worker.kit.clocks.computing += perf_counter() - self._rested
         self._submit()
         self._await_lease()
         evaluator = worker.evaluator
@@ -256,6 +259,8 @@ class Pass:
             contribution.batches = self._feed.batches_in(span)
             contribution.share = self._feed.share_of(span)
         worker.exchange.count_bytes(contribution)
+        if worker.continuity:  # it is live
+            worker.kit.clocks.empty_into(contribution)
         if worker.pace:
             worker.pace(contribution)
         worker.exchange.submit(contribution)
@@ -273,7 +278,7 @@ class Pass:
         worker.guards.note_weights()
         self._pieces = deque(self._feed.cut(grant.span, grant.ahead))
         self._fresh = len(self._pieces) == 1 and not grant.append
-        self._resuming = True
+        self._resuming, self._rested = True, perf_counter()
 
     def _outlasts(self, grant: Grant) -> bool:
         """Whether the pass goes on, after an interlude. If not, the exchange is closed."""

@@ -67,6 +67,8 @@ class Simulation:
     model_file: Path | None
     compress: str | None = None
     joined: bool = False
+    on_join: Callable[["Worker", list[str]], None] | None = None
+    """Is given the worker, and those of `compress` and `parallel` that the script sets."""
 
 
 current: Placement | Simulation | None = None

@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,9 +63,15 @@ def _memory_of(job: Job) -> Path:
 
 
 def _measure(job: Job) -> float:
+    return float(run_apart(job, __name__))
+
+
+def run_apart(job: Job, module: str, *arguments: str, environment: Mapping[str, str] = {}) -> bytes:
+    """What a module that calls `be_apart` writes to the descriptor in its first argument."""
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as output:
         subprocess.run(
-            [sys.executable, "-P", "-m", __name__, str(result.fileno())],
+            [sys.executable, "-P", "-m", module, str(result.fileno()), *arguments],
+            env={**os.environ, **environment},
             input=msgspec.json.encode(job),
             stdout=output,
             stderr=output,
@@ -72,13 +79,22 @@ def _measure(job: Job) -> float:
         )
         result.seek(0)
         if text := result.read():
-            return float(text)
+            return text
         output.seek(0)
         said = "\n".join(output.read().decode(errors="replace").splitlines()[-40:])
     raise UsageError(
         "the script ended before a loop over run.batches had a batch to time."
         + (f" Its last output:\n{said}" if said else "")
     )
+
+
+def be_apart(place: placement.Simulation) -> None:
+    job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
+    placement.current = place
+    try:
+        run_script(job)
+    except Exception as error:
+        sys.exit(script_traceback(error))
 
 
 class _Stopwatch(World):
@@ -114,9 +130,4 @@ class _Stopwatch(World):
 
 
 if __name__ == "__main__":
-    _job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
-    placement.current = placement.Simulation(_Stopwatch(int(sys.argv[1])), "async", None, "none")
-    try:
-        run_script(_job)
-    except Exception as _error:
-        sys.exit(script_traceback(_error))
+    be_apart(placement.Simulation(_Stopwatch(int(sys.argv[1])), "async", None, "none"))

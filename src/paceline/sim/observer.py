@@ -11,6 +11,7 @@ from paceline.exchange.virtual.world import World
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.job import Job
 from paceline.report.progress import Progress
+from paceline.report.spending import spending
 from paceline.report.view import View, counted, opening
 
 _POINTS = 20  # evaluations in a run, unless the job says how often
@@ -35,6 +36,8 @@ class ObservedWorld(World):
         self._lines = 0
 
     def passing(self, time: float) -> None:
+        if self.coordinator.steps >= (self._job.most_steps or math.inf):
+            self.stop_soon()
         if time >= self._next_time:
             self.now = self._next_time
             self._next_time = (math.floor(time / self._gap + 1e-9) + 1) * self._gap
@@ -66,6 +69,9 @@ class ObservedWorld(World):
         status = self.coordinator.status()
         if status.steps:
             self._view.note(f"simulated {status.time:.4g} s: {', '.join(_totals(status))}")
+            status.linked = self.cluster.linked
+            for line in spending(status):
+                self._view.note(line)
         if status.steps and self._job.out:
             self._view.note(f"the run is in {self._job.out}")
         if failure:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from functools import partial
+from time import perf_counter
 
 import torch
 from torch import Tensor
@@ -178,7 +179,9 @@ class Group:
                 committed.add_(block.tensors[index], alpha=own / behind)
 
         if self._flat:
+            start = perf_counter()
             self._flat.apply(update, list(zip(blocks, factors, strict=True)), self._barrier, record)
+            kit.clocks.computing += perf_counter() - start
             kit.replica.mirror()
             kit.loan.lend(self._flat.export)  # a copy that the script has fetched is now old
         else:

@@ -28,3 +28,11 @@ def buckets(layout: Layout, indices: Iterable[int]) -> Iterator[list[int]]:
             bucket, size = [], 0
     if bucket:
         yield bucket
+
+
+def largest_share(layout: Layout, servers: int) -> float:
+    """The part of the model's bytes that the fullest server holds."""
+    loads = [0] * servers
+    for entry, owner in zip(layout.entries, owners(layout, servers), strict=True):
+        loads[owner] += entry.size
+    return max(loads) / (sum(loads) or 1)

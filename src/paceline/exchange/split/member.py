@@ -65,6 +65,7 @@ class Member:
         if "trainable" in news or "attributes" in news:
             share.follow_trainable()
         self.seat.actions.clear()
+        self.seat.stalled = 0.0
         with self._computing(seed):
             self.runner.run(self.task)
         if timed and not self._leads:  # so that the timeline shows it
@@ -76,6 +77,7 @@ class Member:
             "touched": [share.indices[name] for name in gradients],
             "finite": all_finite(gradients.values()),
             "buffers": self.modes.changed_buffers(),
+            "computed": sum([a.stop - a.start for a in self.seat.actions]) - self.seat.stalled,
             "actions": [[*each[:3], each.start - start, each.stop - start] for each in actions],
         }
         self._mail.post(LEAD, "report", report)
@@ -131,6 +133,7 @@ class Member:
             waited = perf_counter() - asked
         scale_all_(list(gradients.values()), factor)
         share.step(gradients)
+        self._kit.clocks.computing += perf_counter() - start - waited
         if self.seat.pace:
             self.seat.pace(perf_counter() - start - waited)
 

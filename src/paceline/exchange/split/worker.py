@@ -72,6 +72,8 @@ class SplitExchange(Exchange):
         finally:
             member.task = None
         reports = lead.reports()
+        computed = sum([report["computed"] for report in reports]) / len(reports)
+        self._kit.clocks.stalled += perf_counter() - start - computed
         member.modes.merge_buffers([report["buffers"] for report in reports])
         touched = {index for report in reports for index in report["touched"]}
         self._gradients.produced(touched, all(report["finite"] for report in reports))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from paceline.codecs import decoding
+from paceline.codecs.base import Codec
 from paceline.codecs.factors import Factors
 from paceline.codecs.powersgd import PowerSGD
 from paceline.core.messages import Contribution, Update
@@ -66,9 +67,14 @@ class Coding:
         if isinstance(codec, PowerSGD):
             thin = sum([wire_bytes(codec, [v.shape], v.element_size()) for v in held.values()])
             return ring_bytes(thin + buffers, workers)
-        if codec and is_sliced(codec, workers):
-            return ring_bytes(dense - self.push(contribution), workers)
-        return min((dense - self.push(contribution)) * (workers - 1), ring_bytes(dense, workers))
+        return bytes_to_all(codec, dense - self.push(contribution), dense, workers)
+
+
+def bytes_to_all(codec: Codec | None, size: int, dense: int, workers: int) -> int:
+    """What a worker sends in an allreduce, for `dense` bytes that it has encoded into `size`."""
+    if codec and is_sliced(codec, workers):
+        return ring_bytes(size, workers)
+    return min(size * (workers - 1), ring_bytes(dense, workers))
 
 
 class _LowRankRule(Rule):

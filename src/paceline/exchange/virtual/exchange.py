@@ -14,7 +14,7 @@ from torch import Tensor
 
 from paceline.core import messages as m
 from paceline.exchange.base import Exchange, Kit
-from paceline.exchange.server.ownership import owners
+from paceline.exchange.server.ownership import largest_share
 from paceline.exchange.server.replies import replies_for
 from paceline.exchange.server.store import Store
 from paceline.exchange.virtual.coding import Coding
@@ -149,10 +149,7 @@ class VirtualExchange(Exchange):
             return Network()
         if self._modelled == "allreduce":
             return RingNetwork(world.cluster)
-        loads: defaultdict[int, int] = defaultdict(int)
-        for entry, owner in zip(layout.entries, owners(layout, world.servers), strict=True):
-            loads[owner] += entry.size
-        return ServerNetwork(world.cluster, max(loads.values(), default=0) / (self._size or 1))
+        return ServerNetwork(world.cluster, largest_share(layout, world.servers))
 
     def _push(self, contribution: m.Contribution) -> None:
         world = self._world

@@ -60,10 +60,12 @@ class RingNetwork(Network):
         return max(now, self._reduced_at) + self._latency(worker)
 
     def updated(self, live: Collection[int], size: float, now: float) -> None:
-        links = [self._cluster.workers[worker].link for worker in live]
-        steps = 2 * math.ceil(math.log2(len(links)))
+        self.reduce(live, size, 2 * math.ceil(math.log2(len(live))), now)
+
+    def reduce(self, members: Collection[int], size: float, hops: int, now: float) -> None:
+        links = [self._cluster.workers[worker].link for worker in members]
         wire = max(link.seconds(size) for link in links)
-        self._reduced_at = now + wire + steps * 2 * max(link.latency for link in links)
+        self._reduced_at = now + wire + hops * 2 * max(link.latency for link in links)
 
     def _latency(self, worker: int) -> float:
         """To the coordinator, which is where a server would be."""

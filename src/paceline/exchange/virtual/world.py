@@ -85,6 +85,10 @@ class World:
         self._advance(min(time, self._duration))
         action(*arguments)
 
+    def stop_soon(self) -> None:
+        """Stop the run before any more time passes."""
+        self._duration = min(self._duration, self.now)
+
     def tell(self, sender: int, message: m.Message) -> None:
         self.coordinator.receive(sender, message, self.now)
         self._collect()

@@ -107,6 +107,7 @@ class TensorRunner(Runner):
         start, waited = time.perf_counter(), team.waited
         with team.together(), overridden(self._forwards):
             yield
+        seat.stalled += team.waited - waited
         if seat.pace:
             seat.pace(time.perf_counter() - start - (team.waited - waited))
         seat.actions.append(Action(kind, team.position, 0, start, time.perf_counter()))

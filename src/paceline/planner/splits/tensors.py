@@ -19,8 +19,8 @@ from paceline.parallel.tensor.hybrid import share_sizes
 from paceline.parallel.tensor.nests import tensors_in
 from paceline.parallel.tensor.plans import Plan, plan_for
 from paceline.parallel.tensor.trial import Trial, call
-from paceline.planning.setting import Setting, against, table
-from paceline.planning.timing import least_seconds, loss_seconds
+from paceline.planner.splits.setting import Setting, against, table
+from paceline.planner.splits.timing import least_seconds, loss_seconds
 
 
 def plan_tensors(split: TensorSplit | Hybrid, setting: Setting) -> list[str]:

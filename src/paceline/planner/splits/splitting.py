@@ -10,11 +10,11 @@ from paceline.launcher.machine import thread_environment
 from paceline.parallel.placement.costs import Device, devices_of
 from paceline.parallel.splits import Hybrid, Pipeline, Split, TensorSplit
 from paceline.parallel.task import part
-from paceline.planning.pipelines import plan_pipeline
-from paceline.planning.rehearsal import Scene
-from paceline.planning.setting import Setting
-from paceline.planning.tensors import plan_tensors
-from paceline.planning.timing import update_seconds
+from paceline.planner.splits.pipelines import plan_pipeline
+from paceline.planner.splits.rehearsal import Scene
+from paceline.planner.splits.setting import Setting
+from paceline.planner.splits.tensors import plan_tensors
+from paceline.planner.splits.timing import update_seconds
 from paceline.report.view import counted
 from paceline.runtime.splitting import require_splittable, state_factor
 

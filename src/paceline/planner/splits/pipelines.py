@@ -14,8 +14,8 @@ from paceline.parallel.placement.costs import Device, Placement, Profile, Regime
 from paceline.parallel.placement.prediction import Prediction, predict
 from paceline.parallel.profile import profile
 from paceline.parallel.splits import Pipeline
-from paceline.planning.setting import Setting, against, show_time, table
-from paceline.planning.timing import loss_seconds
+from paceline.planner.splits.setting import Setting, against, show_time, table
+from paceline.planner.splits.timing import loss_seconds
 from paceline.report.view import counted
 
 

@@ -1,0 +1,112 @@
+"""Predictions against closed forms."""
+
+import pytest
+from msgspec.structs import replace
+from planner.profiles import COMPUTE, SIZE, machines, predict, profile, ring, served
+
+from paceline.cluster.description import Cluster, Delay, Link, Machine
+from paceline.planner import exchanges
+from paceline.planner.forecast import Setting, rank
+from paceline.planner.profile import Choice, Option, Travel
+
+pytestmark = pytest.mark.usefixtures("free_messages")
+
+
+def near(value, rel=0.01):
+    return pytest.approx(value, rel=rel, abs=1e-5)
+
+
+def test_an_allreduce_follows_an_equal_share_of_the_batch():
+    found = predict(ring(4), machines(4, seconds=0.2), step=0.01)
+    assert found.step == near(COMPUTE / 4 + 0.2 * 1.5 + 0.01)
+    assert (found.compute, found.wire, found.waiting) == (near(0.04), near(0.3), near(0))
+
+
+def test_small_pieces_cost_what_they_were_measured_to():
+    curve = [(0.25, 0.06), (1.0, COMPUTE)]
+    assert predict(ring(4), machines(4), curve=curve).step == near(0.06)
+    assert predict(ring(2), machines(2), curve=curve).step == near(0.08)
+    assert predict(ring(4), machines(4, compute=1.2), curve=curve).step == near(0.6)
+    assert predict(served("async"), machines(4), curve=curve).step == near(COMPUTE / 4)
+
+
+@pytest.mark.parametrize(("wire", "exposed"), [(0.02, 0.005), (0.2, 0.17)])
+def test_backward_hides_the_gradients_that_it_makes_early(wire, exposed):
+    """Three quarters of the bytes exist half-way through a piece of 60 ms."""
+    cluster, leaving = machines(2, seconds=wire), [(0.5, 3 * SIZE // 4), (0.0, SIZE // 4)]
+    assert predict(ring(2), cluster, leaving=leaving).step == near(0.06 + exposed)
+    assert predict(ring(2), cluster, leaving=leaving, micro_batch=8).step == near(0.06 + wire)
+    assert predict(ring(2, "sync:overlap=false"), cluster, leaving=leaving).step == near(
+        0.06 + wire
+    )
+
+
+def test_shares_follow_speed_unless_told_not_to():
+    cluster = Cluster((Machine("fast"), Machine("slow", speed=1 / 3)))
+    assert predict(ring(2), cluster).step == near(COMPUTE * 3 / 4)
+    equal = predict(ring(2, "sync:balance=false"), cluster)
+    assert (equal.step, equal.waiting) == (near(COMPUTE * 1.5), near(COMPUTE / 2))
+    assert predict(served("ssp"), cluster).step == near(COMPUTE * 1.5, 0.02)
+    assert predict(served("async"), cluster).step == near(COMPUTE * 3 / 4, 0.02)
+
+
+def test_sync_waits_for_the_longest_delay_and_async_for_none():
+    cluster = machines(2, delay=Delay.uniform(0.0, 0.3))
+    assert predict(ring(2, "sync:balance=false"), cluster).step == near(COMPUTE / 2 + 0.2, 0.05)
+    assert predict(served("async"), cluster).step == near((COMPUTE + 0.15) / 2, 0.05)
+
+
+def test_a_codec_trades_bytes_for_time():
+    travel = Travel(SIZE // 10, SIZE // 10, 0, to_all=True, encode=0.02, combine=0.01)
+    found = predict(Option(Choice("sync", "top-k"), "allreduce", travel), machines(2, seconds=1.0))
+    assert (found.step, found.wire, found.codec) == (near(0.06 + 0.1 + 0.03), near(0.1), near(0.03))
+
+
+def test_workers_of_a_host_share_the_step_and_a_link():
+    apart = machines(4, seconds=0.2)
+    pairs = Cluster(tuple(replace(w, host="ab"[r // 2]) for r, w in enumerate(apart.workers)))
+    assert predict(ring(2), pairs, step=0.02).step == near(COMPUTE / 4 + 0.2 + 0.01)
+    # Each of a host's two workers sends its payload to the two of the other.
+    travel = Travel(SIZE // 10, 3 * SIZE // 10, 0, to_all=True)
+    coded = Option(Choice("sync", "top-k"), "allreduce", travel)
+    assert predict(coded, pairs).step == near(COMPUTE / 4 + 4 * 0.02)
+    assert predict(ring(1), machines(4, seconds=0.2, host="a")).step == near(COMPUTE / 4)
+
+
+def test_latency_is_paid_at_every_hop():
+    cluster = Cluster((Machine("", link=Link(latency=0.01)),) * 4)
+    option = replace(ring(4, "sync:overlap=false"), travel=Travel(SIZE, 0, hops=6))
+    assert predict(option, cluster).step == near(COMPUTE / 4 + 6 * 0.02 + 4 * 0.01)  # and two trips
+
+
+def test_whatever_all_workers_share_is_a_limit(monkeypatch):
+    link = predict(served("async"), machines(16, server=0.05))
+    assert link.step == near(0.05) == link.shared["server's link"]
+    server = predict(served("async", update=0.03), machines(16))
+    assert server.step == near(0.03) == server.shared["server"]
+    monkeypatch.setattr(exchanges, "MESSAGE", 0.001)
+    coordinator = predict(served("async"), machines(64), servers=4)
+    assert coordinator.step == near(3 * 4 * 0.001, 0.02)  # a report, an update and a release each
+
+
+def test_a_worker_beside_the_server_needs_no_link():
+    near_, far = machines(2, seconds=0.12).workers
+    cluster = Cluster((replace(near_, host="a"), far), server_host="a")
+    assert predict(served("async"), cluster).step == near(1 / (1 / 0.12 + 1 / 0.36))
+
+
+def test_local_sgd_exchanges_once_a_round_and_once_more_at_the_end_of_a_pass():
+    cluster, option = machines(2, seconds=1.0), served("local-sgd:steps=10")
+    assert predict(option, cluster).step == near((10 * COMPUTE + 2) / 20)
+    assert predict(option, cluster, batches=8).step == near((4 * COMPUTE + 3) / 8)
+
+
+def test_with_data_of_their_own_workers_take_whole_batches():
+    found = predict(ring(2), machines(2, seconds=0.2), batch=None, batches=None)
+    assert found.step == near((COMPUTE + 0.2) / 2)
+
+
+def test_shared_weights_are_offered_on_one_host_only():
+    both = profile([ring(2), Option(Choice("hogwild"), "shared", Travel(0, 0, 0))])
+    assert len(rank(Setting(both, machines(2, host="a")))) == 2
+    assert [str(each.choice) for each in rank(Setting(both, machines(2)))] == ["sync"]

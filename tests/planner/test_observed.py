@@ -1,0 +1,67 @@
+"""A cluster is read back from a log whose times are worked out here."""
+
+import json
+import random
+
+import pytest
+from planner.profiles import BATCH, COMPUTE, PAYLOAD, SIZE, profile, ring
+
+from paceline.errors import UsageError
+from paceline.planner.observed import Observed
+from paceline.report.records import read_run
+
+pytestmark = pytest.mark.usefixtures("free_messages")
+EVEN = "sync:balance=false"
+
+
+def logged(folder, busy, wire=0.0, hosts=(0, 1), updates=400, **start):
+    events = [{"event": "start", "time": 0, "strategy": EVEN, "hosts": hosts} | start]
+    now = 0.0
+    for step in range(1, updates + 1):
+        pieces = [{"worker": w, "samples": BATCH // 2, "busy": busy(w)} for w in range(2)]
+        now += max(piece["busy"] for piece in pieces) + wire
+        events.append({"event": "update", "time": now, "steps": step, "contributions": pieces})
+    (folder / "settings.json").write_text('{"format": 1}')
+    (folder / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+    return Observed(read_run(folder))
+
+
+def test_speeds_and_the_link(tmp_path):
+    observed = logged(tmp_path, lambda worker: COMPUTE / 2 * (1 + 3 * worker), wire=0.5)
+    workers = observed.fitted(profile([ring(2, EVEN)])).workers
+    assert [worker.speed for worker in workers] == pytest.approx([1, 0.25])
+    assert [worker.delay for worker in workers] == [None, None]
+    assert workers[0].link.bandwidth == pytest.approx(SIZE / 0.5 / PAYLOAD, rel=0.02)
+    assert not observed.remarks
+
+
+def test_a_link_that_hardly_mattered_is_said_to_be_unknown(tmp_path):
+    observed = logged(tmp_path, lambda worker: COMPUTE / 2)
+    observed.fitted(profile([ring(2, EVEN)]))
+    assert "may be much faster" in observed.remarks[0]
+
+
+def test_delays(tmp_path):
+    draws = random.Random(0)
+
+    def busy(worker):
+        return COMPUTE / 2 + (draws.uniform(0.2, 0.4) if worker and draws.random() < 0.25 else 0)
+
+    steady, late = logged(tmp_path, busy, hosts=(0, 0)).fitted(profile()).workers
+    assert (steady.delay, steady.host, late.link.free) == (None, late.host, True)
+    assert late.speed == pytest.approx(1)
+    mean = sum(late.delay.draw(draws) for _ in range(5000)) / 5000
+    assert mean == pytest.approx(0.25 * 0.3, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"updates": 2}, "too few timed updates"),
+        ({"parallel": "pipeline"}, "ran with pipeline"),
+        ({"codec": "dgc"}, "this script does not allow"),
+    ],
+)
+def test_runs_that_cannot_serve(tmp_path, changes, words):
+    with pytest.raises(UsageError, match=words):
+        logged(tmp_path, lambda worker: 0.1, **changes).fitted(profile([ring(2, EVEN)]))

@@ -1,0 +1,67 @@
+"""Where a run's time went: against closed forms in virtual time, and the advice for each case."""
+
+import pytest
+from sim.simulating import cluster, machines, simulate
+from sim.test_time import link, train
+
+from paceline.core.status import Status, Times, WorkerStatus
+from paceline.report.spending import spending
+
+EVEN = "sync:balance=false"
+
+
+@pytest.mark.parametrize(
+    ("workers", "strategy", "shares", "advice"),
+    [
+        (machines(2), "sync", "100% compute", None),
+        (cluster({}, {"speed": 0.2}), EVEN, "60% compute, 40% waiting for", "--strategy sync,"),
+        (cluster({}, {"speed": 0.2}), "ssp:bound=0", "60% compute, 40% waiting", "adaptive"),
+        (machines(2, link=link(1.5)), EVEN, "25% compute, 75% exchange", "--compress powersgd"),
+        (machines(2, link=link(0.5)), "async", "50% compute, 50% exchange", "--compress fixed"),
+    ],
+)
+def test_simulated_runs(tmp_path, workers, strategy, shares, advice):
+    lines = simulate(tmp_path, lambda: train(240), workers, strategy).finished().lines
+    at = next(n for n, line in enumerate(lines) if "the workers' time" in line)
+    assert lines[at].startswith(f"paceline: the workers' time: {shares}")
+    assert (advice or "the run is in") in lines[at + 1]
+
+
+def said(strategy="sync", steps=100, cores=None, facts=(), **times):
+    workers = [WorkerStatus(rank, 0, 0, 0, False, False, None) for rank in range(4)]
+    facts = {"exchange": "allreduce", "linked": True} | dict(facts)
+    status = Status(1, strategy, workers, steps=steps, times=Times(compute=50, **times), **facts)
+    return spending(status, cores)[1:]
+
+
+ONE_HOST, SERVED = {"linked": False}, {"exchange": "server"}
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ({"exchange": 50, "facts": ONE_HOST}, "a larger batch, or --strategy local-sgd"),
+        ({"exchange": 50, "facts": ONE_HOST | {"codec": "fp16"}}, "--compress none"),
+        ({"codec": 50, "facts": ONE_HOST | {"codec": "fp16"}}, "--compress none"),
+        ({"codec": 50, "facts": {"codec": "factors"}}, "went to the codec"),
+        ({"exchange": 50, "facts": {"codec": "fp16"}}, "--compress powersgd"),
+        ({"exchange": 50, "facts": {"codec": "powersgd"}}, "local-sgd --compress none"),
+        ({"exchange": 30, "waiting": 60, "facts": SERVED}, "--compress fixed"),
+        ({"strategy": "adaptive", "exchange": 50, "facts": SERVED}, "Try --strategy local-sgd"),
+        ({"strategy": "diloco", "exchange": 50, "facts": SERVED}, "diloco:steps="),
+        ({"exchange": 50, "facts": {"parallel": "pipeline"}}, "Try a larger batch"),
+        ({"stalled": 50, "facts": {"parallel": "pipeline"}}, "micro_batches="),
+        ({"waiting": 50, "facts": {"codec": "top-k"}}, "adaptive --compress none"),
+        ({"waiting": 50, "cores": 2, "facts": ONE_HOST}, "Try -n 2"),
+        ({"waiting": 45, "aside": 15}, "evaluates or saves"),
+    ],
+)
+def test_advice(case, words):
+    [line] = said(**case)
+    assert words in line
+
+
+def test_no_advice_when_all_is_well_or_the_run_is_short():
+    assert not said(exchange=10, waiting=10, codec=5, outside=5)
+    assert not said(steps=5, exchange=500)
+    assert not spending(Status(0, "sync", []))
