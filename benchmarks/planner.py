@@ -2,7 +2,7 @@
 
 A setting is MODEL/WORKERS/LINK. Between hosts, workers are in namespaces and the server is beside
 the first. Computing and links are real. The slow worker and the delays are paced: a worker sleeps
-before its piece. Each setting is planned afresh, and then its three leading choices, its best
+before its piece. Each setting is planned afresh, and then its two leading choices, its best
 exact one and a fixed panel are timed, for a few seconds each after a warm-up.
 """
 
@@ -35,7 +35,7 @@ EVERY = ["/".join(parts) for parts in itertools.product(MODELS, WORKERS, LINKS)]
 # Each model meets each kind of workers and each link twice, and no pair of the two is left out.
 USUAL = [name for number, name in enumerate(EVERY) if (number + number // 3 + number // 9) % 3]
 PANEL = [Choice("sync"), Choice("sync", "powersgd"), Choice("async"), Choice("local-sgd")]
-PATIENCE = 60.0
+LONGEST_WARM_UP, PATIENCE = 3.0, 60.0  # seconds
 
 
 def cluster_of(workers: str, link: str) -> Cluster:
@@ -92,7 +92,7 @@ class Stopwatch:
         now, self._steps = time.perf_counter(), steps
         self._first = self._first or now
         if not self._start:
-            if steps >= self._warm or now > self._first + self._seconds:
+            if steps >= self._warm or now > self._first + LONGEST_WARM_UP:
                 self._start = now, steps
         elif now >= self._start[0] + self._seconds and steps >= self._start[1] + self._least:
             self._result.send((now - self._start[0]) / (steps - self._start[1]))
@@ -167,7 +167,7 @@ class Contest:
         cluster, start = cluster_of(workers, link), time.perf_counter()
         ranked = rank(Setting(choosing.measure(job_for(model), cluster, []), cluster))
         took = time.perf_counter() - start
-        chosen = {*PANEL, *[each.choice for each in ranked[:3]], table.best_exact(ranked).choice}
+        chosen = {*PANEL, *[each.choice for each in ranked[:2]], table.best_exact(ranked).choice}
         measured = {}
         for each in ranked:
             wanted = self._options.choices
@@ -188,7 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="SETTING", help=f"of {', '.join(EVERY)}")
     parser.add_argument("--choices", nargs="+", help="time these, as in sync+fp16, or all")
-    parser.add_argument("--seconds", type=float, default=3.0, help="for each (default: 3)")
+    parser.add_argument("--seconds", type=float, default=2.5, help="for each (default: 2.5)")
     parser.add_argument("--train", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
