@@ -39,7 +39,7 @@ class _Absent(nn.Parameter):
             "or under run.every."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a parameter of shape {list(self.shape)} that another process holds>"
 
 
