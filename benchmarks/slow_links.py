@@ -3,6 +3,7 @@
 Every contestant has the same weights, batches and schedule. Each trains once to the end, live: on
 the slowest link if it sends little, else on loopback. On the other links some steps are timed, and
 its time is that step times the steps that it needed. Evaluation is off the clock.
+With --live nothing is extrapolated.
 
 With --overlap it times only steps of fp16, on the faster link and on random data.
 """
@@ -162,16 +163,16 @@ def race(name: str, links: dict[str, list[str]], options: argparse.Namespace) ->
     """Pushed bytes a step, final accuracy, steps to the target, and seconds on each link."""
     order = {"by": "paceline", "workers": 2, "mnist": options.mnist, "seed": options.seed}
     order |= (LIGHT | HEAVY)[name]
-    light = name in LIGHT
+    live = options.live or (LINKS[0] if name in LIGHT else None)
     with tempfile.TemporaryDirectory() as folder:
-        where = {"namespaces": links[LINKS[0]]} if light else {"tcp": True}
+        where = {"namespaces": links[live]} if live else {"tcp": True}
         stamps, reached, accuracy = contest(learn, steps=STEPS, out=folder, **order, **where)
         pushed = _pushed(Path(folder, "events.jsonl"))
     seconds = []
-    for link in LINKS:
+    for link in links:
         if not reached:
             seconds.append(math.inf)
-        elif light and link == LINKS[0]:
+        elif link == live:
             seconds.append(stamps[reached])
         else:
             steps = 128 if light or "strategy" in order else 8
@@ -215,6 +216,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="CONTESTANT", help="default: all")
     parser.add_argument("--mnist", metavar="DIR", help="default: download it")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--live", choices=LINKS, help="train everyone on this link, and no other")
     parser.add_argument("--overlap", type=int, metavar="STEPS", help="time steps of fp16 instead")
     options = parser.parse_args()
     common.describe_machine()
@@ -223,6 +225,7 @@ def main() -> None:
         return
     with network.two_hosts(LINKS[0]) as slow, network.two_hosts(LINKS[1]) as fast:
         links = dict(zip(LINKS, (slow, fast), strict=True))
+        links = {options.live: links[options.live]} if options.live else links
 
         def row(name: str) -> list[object]:
             pushed, accuracy, reached, *seconds = race(name, links, options)
@@ -231,7 +234,7 @@ def main() -> None:
 
         common.table(
             f"Wide MLP on MNIST, 2 workers, {STEPS} steps. Live, seconds to {TARGET:.1%}.",
-            ["contestant", "bytes pushed a step", "final accuracy", "steps", *LINKS],
+            ["contestant", "bytes pushed a step", "final accuracy", "steps", *links],
             map(row, options.names or [*HEAVY, *LIGHT]),
         )
 
