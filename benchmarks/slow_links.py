@@ -175,7 +175,7 @@ def race(name: str, links: dict[str, list[str]], options: argparse.Namespace) ->
         elif link == live:
             seconds.append(stamps[reached])
         else:
-            steps = 128 if light or "strategy" in order else 8
+            steps = 128 if name in LIGHT or "strategy" in order else 8
             timed = contest(learn, steps=steps + 1, namespaces=links[link], **order)[0]
             last = steps - 100 if "dgc" in name else steps // 2  # those after any warm-up
             step = (timed[steps] - timed[steps - last]) / last
