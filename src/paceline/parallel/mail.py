@@ -3,6 +3,9 @@
 Gloo sends nothing until a receive is posted, and its handshake needs a thread of the sender, which
 on a busy core takes milliseconds. So a thread for each peer keeps a few *envelopes* posted. What
 fits one leaves at once, from the caller's thread. What does not follows when it is asked for.
+
+That request must not wait behind the asker's own data, or two large letters would take turns. So
+each direction has a socket of its own, which gloo chooses by the tag.
 """
 
 import sys
@@ -20,7 +23,8 @@ from paceline.errors import RunFailed
 from paceline.state import tree
 from paceline.state.layout import bytes_of
 
-_TAG, _REST_TAG = 0x5043, 0x5044
+SOCKETS = 2  # for each pair of processes
+_TAG, _REST_TAG = 0x5044, 0x5046  # one more if the letter goes to a lower position
 _EXACT = sys.platform != "linux"  # gloo's TCP transport lets a message be shorter than its receive
 _ENVELOPE = 1024 if _EXACT else 1 << 20  # bytes
 _ENVELOPES = 4
@@ -133,9 +137,10 @@ class Mail:
         self._guarded(self._start, peer, first, rest)
 
     def _start(self, peer: int, first: Tensor, rest: list[Tensor]) -> None:
+        down = peer < self.position
         with self._sending:
-            works = [self.backend.send([first], peer, _TAG)]
-            works += [self.backend.send([t], peer, _REST_TAG) for t in rest if len(t)]
+            works = [self.backend.send([first], peer, _TAG + down)]
+            works += [self.backend.send([t], peer, _REST_TAG + down) for t in rest if len(t)]
             self._outboxes[peer].put(works)
 
     def _see_off(self, peer: int) -> None:
@@ -149,12 +154,13 @@ class Mail:
 
     def _receive_all(self, peer: int) -> None:
         envelopes = [_empty(_ENVELOPE) for _ in range(_ENVELOPES)]
-        posted = deque((each, self.backend.recv([each], peer, _TAG)) for each in envelopes)
+        tag = _TAG + (self.position < peer)
+        posted = deque((each, self.backend.recv([each], peer, tag)) for each in envelopes)
         while posted:  # closing fills them all
             envelope, work = posted.popleft()
             work.wait()
             if self._open(peer, envelope):
-                posted.append((envelope, self.backend.recv([envelope], peer, _TAG)))
+                posted.append((envelope, self.backend.recv([envelope], peer, tag)))
 
     def _open(self, peer: int, envelope: Tensor) -> bool:
         """Whether it held a letter."""
@@ -175,8 +181,8 @@ class Mail:
         return True
 
     def _receive(self, peer: int, sizes: list[int]) -> list[Tensor]:
-        buffers = [_empty(size) for size in sizes]
-        for work in [self.backend.recv([t], peer, _REST_TAG) for t in buffers if len(t)]:
+        buffers, tag = [_empty(size) for size in sizes], _REST_TAG + (self.position < peer)
+        for work in [self.backend.recv([t], peer, tag) for t in buffers if len(t)]:
             work.wait()
         return buffers
 

@@ -157,7 +157,9 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
             os.environ.update(before)
 
 
-def _form(store: Rendezvous, position: int, size: int, interface: str | torch.device) -> Any:
+def _form(
+    store: Rendezvous, position: int, size: int, interface: str | torch.device, sockets: int = 1
+) -> Any:
     backends: Any = dist
     if isinstance(interface, torch.device):
         options = backends.ProcessGroupNCCL.Options()
@@ -168,6 +170,7 @@ def _form(store: Rendezvous, position: int, size: int, interface: str | torch.de
             group.allreduce([torch.zeros(1, device=interface)]).wait()  # connects
         return group
     options = backends.ProcessGroupGloo._Options()
-    options._devices = [backends.ProcessGroupGloo.create_device(hostname=interface)]
+    create = backends.ProcessGroupGloo.create_device
+    options._devices = [create(hostname=interface) for _ in range(sockets)]
     options._timeout = _FOREVER
     return backends.ProcessGroupGloo(store, position, size, options)

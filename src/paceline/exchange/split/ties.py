@@ -10,7 +10,7 @@ from paceline.core.watch import heartbeat_period
 from paceline.errors import RunFailed
 from paceline.exchange.allreduce.wire import Rendezvous, _form
 from paceline.parallel.base import LEAD
-from paceline.parallel.mail import Mail
+from paceline.parallel.mail import SOCKETS, Mail
 from paceline.transport.link import Link
 from paceline.transport.messages import Entry
 
@@ -49,7 +49,8 @@ class Ties:
 
     def _connect(self, size: int) -> None:
         try:
-            self._mail.set_result(Mail(_form(self.store, self._position, size, self.interface)))
+            backend = _form(self.store, self._position, size, self.interface, SOCKETS)
+            self._mail.set_result(Mail(backend))
         except RuntimeError as error:
             self._mail.set_exception(error)
 
