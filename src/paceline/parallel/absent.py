@@ -18,6 +18,10 @@ _TENSOR: Any = Tensor
 _HARMLESS = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _HARMLESS |= {getattr(Tensor, name) for name in _METHODS} | {_TENSOR.requires_grad.__set__}
 _GRADIENT = _TENSOR.grad.__get__, _TENSOR.grad.__set__
+_SPREAD = (
+    "the script used a gradient, or added to one, and under parallel= those are spread over "
+    "processes. Clip with clip_norm=, and let run.backward compute the whole loss."
+)
 
 
 class _Absent(nn.Parameter):
@@ -29,10 +33,7 @@ class _Absent(nn.Parameter):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if func in _GRADIENT:
-            raise UsageError(
-                "the script used a gradient, and under parallel= those are spread over processes. "
-                "Clip with clip_norm=."
-            )
+            raise UsageError(_SPREAD)
         raise UsageError(
             "a weight was used that another process holds, since parallel= splits the model while "
             "it trains. Call the model through run.backward, and use it otherwise between epochs "
@@ -41,6 +42,22 @@ class _Absent(nn.Parameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a parameter of shape {list(self.shape)} that another process holds>"
+
+
+class AbsentGradient(Tensor):
+    """It has no memory, and refuses every operator."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor) -> "AbsentGradient":
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise UsageError(_SPREAD)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a gradient that parallel= has taken>"
 
 
 def is_absent(parameter: Tensor) -> bool:

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from paceline.errors import UsageError
 
 
 def arguments(model: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A dict is spread over keywords if it has the name of forward's first argument."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile hides the names
     if isinstance(x, Mapping) and next(iter(inspect.signature(model.forward).parameters), "") in x:
         return (), dict(x)
     return (x,), {}
@@ -98,11 +100,24 @@ class Call:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UsageError("loss_fn= must return one number, a mean, as a tensor.")
         if self.mirrored:
-            self._refuse_mirrored(loss)
+            self._refuse_mirrored(
+                loss,
+                "loss_fn= uses the model's weights, and only one of their holders computes it. Use "
+                "the optimizer's weight_decay, or return the term from forward.",
+            )
         self._shares[start, stop] = share = self.share(start, stop)
         self._losses.append(loss.detach().reshape(()) * share)
         loss = loss if whole or share == 1 else loss * share
         (self.scale(loss) if self.scale else loss).backward()
+
+    def refuse_mirrored_inputs(self) -> None:
+        for value in tree_leaves(self.inputs(0, self.size)) if self.mirrored else ():
+            if isinstance(value, Tensor) and value.requires_grad:
+                self._refuse_mirrored(
+                    value.view_as(value),
+                    "run.backward's x was computed from the model's weights, which only one of "
+                    "their holders would learn from. Compute it inside forward.",
+                )
 
     def _require_rows(self, value: Any, name: str) -> None:
         if length(value) != self.size:
@@ -112,14 +127,11 @@ class Call:
                 "both, and reshape inside loss_fn."
             )
 
-    def _refuse_mirrored(self, loss: Tensor) -> None:
-        nodes, seen = [loss.grad_fn], set()
+    def _refuse_mirrored(self, end: Tensor, complaint: str) -> None:
+        nodes, seen = [end.grad_fn], set()
         while nodes:
             if (node := nodes.pop()) is not None and node not in seen:
                 seen.add(node)
                 nodes += [earlier for earlier, _ in node.next_functions]
                 if getattr(node, "variable", None) in self.mirrored:
-                    raise UsageError(
-                        "loss_fn= uses the model's weights, and only one of their holders computes "
-                        "it. Use the optimizer's weight_decay, or return the term from forward."
-                    )
+                    raise UsageError(complaint)

@@ -7,14 +7,23 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
+from paceline.parallel.absent import AbsentGradient
 from paceline.state.gradients import Gradients
 from paceline.state.replica import Replica
 
 _ELSEWHERE = torch.empty(0, device="cpu")
+_ALONE = (
+    "under parallel= the gradient must come from run.backward alone. Write "
+    "run.step(run.backward(x, y, loss_fn=...)), in place of loss.backward()."
+)
 
 
 class GroupGradients(Gradients):
-    """It knows only which there are, and has the group do the rest through `note`."""
+    """It knows only which there are, and has the group do the rest through `note`.
+
+    Until the piece ends, the `.grad` of the lead's own parameters refuses to be used. Were it None,
+    a script that clips or masks only those would do nothing, without a word.
+    """
 
     note: Callable[..., Any]
 
@@ -22,11 +31,23 @@ class GroupGradients(Gradients):
         super().__init__(replica)
         self._replica = replica
         self._piece: set[int] | None = None
+        self._stand_ins: dict[int, Tensor] = {}
         self._piece_finite = self._held_finite = True
 
     def produced(self, touched: set[int], finite: bool) -> None:
         self._piece = touched | (self._piece or set())
         self._piece_finite &= finite
+        for index in self._piece & self._replica.present.keys():
+            if index not in self._stand_ins:
+                self._stand_ins[index] = AbsentGradient(self._parameters[index])
+            self._parameters[index].grad = self._stand_ins[index]
+
+    def require_none(self) -> None:
+        """Of the script's own making."""
+        for parameter in self._present():
+            if not isinstance(parameter.grad, AbsentGradient | None):
+                raise UsageError(_ALONE)
+            parameter.grad = None
 
     def reset(self) -> None:
         if self.unit:
@@ -35,11 +56,9 @@ class GroupGradients(Gradients):
         self._held_finite = True
 
     def absorb(self, unit: float) -> None:
-        if self._piece is None or any(p.grad is not None for p in self._present()):
-            raise UsageError(
-                "under parallel= the gradient must come from run.backward alone. Write "
-                "run.step(run.backward(x, y, loss_fn=...)), in place of loss.backward()."
-            )
+        if self._piece is None:
+            raise UsageError(_ALONE)
+        self.require_none()
         self.note("absorb", unit)
         self.unit = self.unit or unit
         self.held.update(dict.fromkeys(self._piece, _ELSEWHERE))

@@ -137,8 +137,8 @@ class Member:
         if self.seat.pace:
             self.seat.pace(perf_counter() - start - waited)
 
-    def scatter_weights(self) -> None:
-        moving.scatter_weights(self.share, self._mail)
+    def scatter_weights(self, names: list[str] | None = None) -> None:
+        moving.scatter_weights(self.share, self._mail, names or self.share.holdings)
 
     def gather_weights(self) -> None:
         self.runner.flush()

@@ -1,7 +1,9 @@
 """Keeps every process's modules as the script has set the lead's, but for the parameters."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +14,8 @@ from paceline.state.devices import differing
 from paceline.state.optimizers import Optimizers, Options
 from paceline.state.replica import Replica
 
-_PLAIN = frozenset([type(None), bool, int, float, str, tuple])
+_PLAIN = {type(None), bool, int, float, str, tuple}
+_PLAIN |= {np.bool_, np.int32, np.int64, np.float32, np.float64}
 
 News = dict[str, Any]
 
@@ -31,7 +34,8 @@ class Modes:
         self._trainable: list[bool] = []
         self._options: Options = []
         self._caches: dict[tuple[int, str], tuple[Tensor, int]] = {}
-        self._known: list[Tensor] = []  # the buffers, as all processes had them before the last run
+        self._mutables: dict[tuple[int, str], tuple[Any, object]] = {}  # as the last run left them
+        self._known: dict[int, Tensor] = {}  # the buffers, as all had them before the last run
         self._unsettled = set(range(len(replica.buffers)))  # that some have changed since
 
     def settings(self) -> News:
@@ -44,8 +48,9 @@ class Modes:
     def news(self) -> News:
         if self._outline() != self._structure:
             raise UsageError(
-                "a module or a hook was added to the model after join, or replaced, where other "
-                "processes of parallel= would not see it. Give the model its final form before."
+                "a module, a parameter or a hook was added to the model after join, or replaced, "
+                "where other processes of parallel= would not see it. Give the model its final "
+                "form before."
             )
         device = self._seat.device.type
         news = self.settings()
@@ -54,7 +59,14 @@ class Modes:
             news["autocast"] = autocast
         if (trainable := [p.requires_grad for p in self._parameters]) != self._trainable:
             news["trainable"] = trainable
-        found = {"attributes": self._new_attributes(), "caches": self._new_caches()}
+        found: News = {"attributes": self._new_attributes(), "caches": self._new_caches()}
+        for (number, key), (value, stamp) in self._present_mutables().items():
+            old, old_stamp = self._mutables.get((number, key), (None, None))
+            if old is not value or old_stamp != stamp:
+                copy = [*value] if type(value) is list else value.clone()
+                found["attributes"].setdefault(number, {})[key] = copy
+                on_device = news.setdefault("on device", [])
+                on_device += [] if getattr(value, "is_cpu", True) else [(number, key)]
         live = self._buffers()
         self._unsettled.update(self._changed(live))
         found["buffers"] = {number: live[number].clone() for number in sorted(self._unsettled)}
@@ -72,12 +84,19 @@ class Modes:
         buffers = {n: value.to(self._device(n)) for n, value in news.get("buffers", {}).items()}
         if not leads:
             self._imitate(news, buffers)
-        self._known = [buffers[n] if n in buffers else self._known[n] for n in self._numbers()]
+        self._known |= buffers
 
     def changed_buffers(self) -> dict[int, Tensor]:
         """By this process, in the last run."""
         live = self._buffers()
-        return {number: live[number].clone() for number in self._changed(live)}
+        changed = self._changed(live)
+        for number in changed:
+            self._replica.require_fit(self._replica.buffers[number])
+        return {number: live[number].clone() for number in changed}
+
+    def note_mutables(self) -> None:
+        """On the lead, after a run. What `forward` has recorded is not for the others."""
+        self._mutables = self._present_mutables()
 
     def merge_buffers(self, changes: list[dict[int, Tensor]]) -> None:
         """Give the lead each buffer's mean over the processes that have changed it."""
@@ -93,7 +112,11 @@ class Modes:
         for parameter, trainable in zip(self._parameters, news.get("trainable", ()), strict=False):
             parameter.requires_grad_(trainable)
         for number, changes in news.get("attributes", {}).items():
-            vars(self._modules[number]).update(changes)
+            for key, value in changes.items():
+                if isinstance(value, Tensor):
+                    on_device = (number, key) in news["on device"]
+                    value = value.to(self._seat.device if on_device else "cpu", copy=True)
+                vars(self._modules[number])[key] = [*value] if type(value) is list else value
         for (number, key), value in news.get("caches", {}).items():
             self._modules[number].register_buffer(key, value.to(self._seat.device), False)
         for number, value in buffers.items():
@@ -110,10 +133,21 @@ class Modes:
             for key, value in list(changes.items()):
                 if type(value) is tuple and not _flat(value):
                     del changes[key]
-                elif known.get(key, ...) == value:
+                elif type(known.get(key, ...)) is type(value) and known[key] == value:
                     known[key] = changes.pop(key)
             if changes:
                 found[number] = changes
+        return found
+
+    def _present_mutables(self) -> dict[tuple[int, str], tuple[Any, object]]:
+        """The attributes that are tensors or lists of numbers, each with what shows an edit."""
+        found: dict[tuple[int, str], tuple[Any, object]] = {}
+        for number, module in enumerate(self._modules):
+            for key, value in vars(module).items():
+                if type(value) is list and _flat(value):
+                    found[number, key] = value, [*value]
+                elif type(value) is Tensor and not value.requires_grad and tree.encodable(value):
+                    found[number, key] = value, _version(value)
         return found
 
     def _new_caches(self) -> dict[tuple[int, str], Tensor]:
@@ -122,7 +156,7 @@ class Modes:
         for number, module in enumerate(self._modules):
             for key in module._non_persistent_buffers_set:
                 if (value := module._buffers.get(key)) is not None:
-                    version = 0 if value.is_inference() else value._version
+                    version = _version(value)
                     old, old_version = self._caches.get((number, key), (None, 0))
                     if old is not value or old_version != version:
                         self._caches[number, key] = value, version
@@ -130,13 +164,15 @@ class Modes:
         return found
 
     def _outline(self) -> list[object]:
-        return [
-            (*m._modules.values(), *m._forward_pre_hooks, *m._forward_hooks, *m._backward_hooks)
-            for m in self._modules
-        ]
-
-    def _numbers(self) -> range:
-        return range(len(self._replica.buffers))
+        outline: list[object] = []
+        for m in self._modules:
+            outline += *m._modules.values(), *map(id, m._parameters.values())
+            outline += *m._forward_pre_hooks, *m._forward_hooks
+            outline += *m._backward_pre_hooks, *m._backward_hooks
+        with torch._C.DisableTorchFunctionSubclass():
+            for p in self._parameters:
+                outline += *(p._backward_hooks or ()), *(p._post_accumulate_grad_hooks or ())
+        return outline
 
     def _buffers(self) -> list[Tensor]:
         return [self._replica.live(index) for index in self._replica.buffers]
@@ -145,7 +181,7 @@ class Modes:
         return self._replica.live(self._replica.buffers[number]).device
 
     def _changed(self, live: list[Tensor]) -> list[int]:
-        changed = differing(live, self._known) if self._known else []
+        changed = differing(live, list(self._known.values())) if self._known else []
         return [number for number, differs in enumerate(changed) if differs]
 
     def _set_buffer(self, number: int, value: Tensor) -> None:
@@ -154,5 +190,9 @@ class Modes:
         self._replica.live(index).copy_(value)
 
 
-def _flat(values: tuple[Any, ...]) -> bool:
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _flat(values: Iterable[Any]) -> bool:
     return all(type(v) in _PLAIN and (type(v) is not tuple or _flat(v)) for v in values)

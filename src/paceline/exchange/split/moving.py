@@ -3,6 +3,7 @@
 All processes of a group call each function together.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from paceline.state.optimizers import Optimizers
 
 
 @torch.no_grad()
-def scatter_weights(share: Share, mail: Mail) -> None:
-    for name, holding in share.holdings.items():
-        for member in holding.members if mail.position == LEAD else ():
+def scatter_weights(share: Share, mail: Mail, names: Iterable[str]) -> None:
+    for name in names:
+        for member in share.holdings[name].members if mail.position == LEAD else ():
             mail.post(member, "weights", share.part(name, share.wholes[name], member))
         if (
             name in share.tensors

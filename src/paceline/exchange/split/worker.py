@@ -21,8 +21,10 @@ from paceline.core.rounds import (
 from paceline.exchange.base import Exchange, Kit
 from paceline.exchange.split.gradients import GroupGradients
 from paceline.exchange.split.lead import Lead
+from paceline.parallel.absent import is_absent
 from paceline.parallel.base import LEAD, Arrangement
 from paceline.parallel.task import Call
+from paceline.state.fingerprint import Fingerprint
 from paceline.state.layout import bytes_of, from_bytes
 from paceline.transport.link import Link
 
@@ -45,6 +47,7 @@ class SplitExchange(Exchange):
         self._arranged = False
         self._whole = True  # the script's model has all its weights
         self._mirrored: set[torch.Tensor] = set()
+        self._fixed: dict[str, list[object]] = {}  # samples of the weights that are not stepped
         self._regroup: Regroup | None = None
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
@@ -53,6 +56,7 @@ class SplitExchange(Exchange):
 
     def open(self) -> None:
         """The script, or a meeting, may have changed anything."""
+        self._kit.replica.conform()
         if self._arranged:
             self._hand_out()
         else:
@@ -60,17 +64,21 @@ class SplitExchange(Exchange):
 
     def backward(self, call: Call, steps: int) -> None:
         member, lead = self._member, self.lead
+        self._gradients.require_none()
         member.task, call.autocast = call, member.seat.autocast
         try:
             if not self._arranged:
                 self._propose(lead.order("arrange", member.modes.news(), _seed()))
             self._shed()
             call.mirrored = self._mirrored
+            call.refuse_mirrored_inputs()
             self._runs, start = self._runs + 1, perf_counter()
             timed = self._runs >= _FIRST_TIMELINE and start >= self._timeline_at
             lead.order("run", member.modes.news(), _seed(), timed)
         finally:
             member.task = None
+        member.modes.note_mutables()
+        self._fixed = self._sample_fixed()
         reports = lead.reports()
         computed = sum([report["computed"] for report in reports]) / len(reports)
         self._kit.clocks.stalled += perf_counter() - start - computed
@@ -129,8 +137,9 @@ class SplitExchange(Exchange):
     def fetch_committed(self) -> None:
         """The model then stays whole until the group next computes."""
         if not self._whole:
+            self._pass_on_edits()
             self.lead.order("gather_weights")
-            self._whole = True
+            self._whole, self._fixed = True, self._sample_fixed()
 
     @property
     def stays_open(self) -> bool:
@@ -171,6 +180,7 @@ class SplitExchange(Exchange):
     def _hand_out(self) -> None:
         loan = self._kit.loan
         self.lead.order("scatter_weights")
+        self._fixed = self._sample_fixed()
         if not loan.lent_to(self._fetch_state):
             loan.end()
             self.lead.order("scatter_state")
@@ -180,9 +190,27 @@ class SplitExchange(Exchange):
         self.lead.order("gather_state")
 
     def _shed(self) -> None:
+        self._pass_on_edits()
         if self._whole:
             self._whole = False
             self._member.share.shed()
+            self._fixed = self._sample_fixed()
+
+    def _pass_on_edits(self) -> None:
+        """Weights that no optimizer steps are the script's to change at any time."""
+        before, self._fixed = self._fixed, self._sample_fixed()
+        if self._fixed != before:
+            self.lead.order("scatter_weights", list(self._fixed))
+
+    def _sample_fixed(self) -> dict[str, list[object]]:
+        """Of those that are here, and that some other tensor stands for."""
+        share = self._member.share
+        return {
+            name: _sample(parameter.data)
+            for name, parameter in self._kit.replica.fixed.items()
+            if not is_absent(parameter)
+            and (share.holdings[name].members != (LEAD,) or share.tensors[name] is not parameter)
+        }
 
     def _apply(self, update: Apply) -> None:
         kit, reduced = self._kit, update.divisor is not None
@@ -208,6 +236,11 @@ class SplitExchange(Exchange):
     def _forget(self) -> None:
         self._gradients.reset()
         self._weight, self._buffers = 0.0, []
+
+
+def _sample(tensor: torch.Tensor) -> list[object]:
+    dense = tensor.contiguous() if 0 in tensor.stride() else tensor
+    return Fingerprint([dense]).take()
 
 
 def _seed() -> int:

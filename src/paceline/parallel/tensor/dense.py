@@ -59,7 +59,7 @@ def dense_layers(model: nn.Module) -> dict[str, Dense]:
         obstacle = None
         if any(owners[id(p)] > 1 for p in own):
             obstacle = "its parameters are tied to another module's"
-        elif any(p._backward_hooks for p in own):
+        elif any(p._backward_hooks or p._post_accumulate_grad_hooks for p in own):
             obstacle = "its parameters have hooks, which expect the whole gradient"
         outputs, inputs = reversed(weight.shape) if transposed else weight.shape
         bias_name = None if bias is None else names[id(bias)]
