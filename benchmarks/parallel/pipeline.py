@@ -10,10 +10,10 @@ from typing import Any
 
 from benchmarks import common
 
-_MODULE = "benchmarks.parallel.transformer"
-_SMALL = {"width": 128, "blocks": 8, "length": 128, "batch": 32, "steps": 6, "timed": 1}
-_LARGE = {"width": 512, "blocks": 8, "length": 32, "batch": 16, "steps": 2}
-_PIPELINE = "pipeline:stages=2,micro_batches=8"
+MODULE = "benchmarks.parallel.transformer"
+SMALL = {"width": 128, "blocks": 8, "length": 128, "batch": 32, "steps": 6, "timed": 1}
+LARGE = {"width": 512, "blocks": 8, "length": 32, "batch": 16, "steps": 2}
+PIPELINE = "pipeline:stages=2,micro_batches=8"
 # Layer 0 is the embedding, so 5 is the middle of the blocks.
 _TWO_STAGES = [("GPipe", [5]), ("1F1B", [5]), ("1F1B", [4]), ("1F1B", [6])]
 _FOUR_STAGES = [
@@ -31,11 +31,11 @@ def contest(by: str, ways: list[Any], size: dict[str, int], cluster: str = "") -
             flags = ["--cluster", f"{folder}/cluster.toml"] if cluster else ["-n", 2]
             flags += ["--parallel", ways[0], "--out", f"{folder}/run"]
             flags += [] if size.get("checkpoint") else ["--checkpoint-every", "never"]
-            processes = [common.launch(flags, _MODULE, json.dumps(order))]
+            processes = [common.launch(flags, MODULE, json.dumps(order))]
         else:
             processes = [
                 common.start(
-                    ["-m", _MODULE, json.dumps(order | {"rank": rank})],
+                    ["-m", MODULE, json.dumps(order | {"rank": rank})],
                     {"GLOO_SOCKET_IFNAME": "lo"},
                 )
                 for rank in range(1 + (by == "pipelining"))
@@ -44,12 +44,12 @@ def contest(by: str, ways: list[Any], size: dict[str, int], cluster: str = "") -
         return [json.loads(file.read_text()) for file in sorted(Path(folder).glob("?.json"))]
 
 
-def _timing(by: str, way: Any, cluster: str = "", size: dict[str, int] = _SMALL) -> Any:
+def _timing(by: str, way: Any, cluster: str = "", size: dict[str, int] = SMALL) -> Any:
     return contest(by, [way], size, cluster)[0]["results"][0]
 
 
 def _best(by: str, ways: list[Any]) -> Any:
-    trials = contest(by, ways, _SMALL | {"steps": 3})[0]["results"]
+    trials = contest(by, ways, SMALL | {"steps": 3})[0]["results"]
     seconds = [trial["seconds"] for trial in trials]
     tried = (f"{way} {1e3 * took:.0f} ms" for way, took in zip(ways, seconds, strict=True))
     print(f"Trials of {by}: {', '.join(tried)}\n", flush=True)
@@ -71,10 +71,10 @@ def _compare(title: str, contestants: dict[str, Any], rounds: int) -> None:
 def speed(rounds: int) -> None:
     parts = _best("plain", [1, 2, 4, 8, 16])
     two, four = _best("pipelining", _TWO_STAGES), _best("pipelining", _FOUR_STAGES)
-    interleaved = f"{_PIPELINE},cut=3/5/7,on=1/0/1/0"
+    interleaved = f"{PIPELINE},cut=3/5/7,on=1/0/1/0"
     contestants = {
         f"one process, the batch in {parts}": partial(_timing, "plain", parts),
-        "paceline, 1f1b, automatic cut": partial(_timing, "paceline", _PIPELINE),
+        "paceline, 1f1b, automatic cut": partial(_timing, "paceline", PIPELINE),
         f"pipelining, {two[0]}, cut at {two[1]}": partial(_timing, "pipelining", two),
         "paceline, two stages a process": partial(_timing, "paceline", interleaved),
         f"pipelining, two stages a process, {four[0]}": partial(_timing, "pipelining", four),
@@ -83,15 +83,15 @@ def speed(rounds: int) -> None:
 
 
 def unequal(rounds: int) -> None:
-    timing = partial(_timing, "paceline", cluster=_UNEQUAL, size=_SMALL | {"steps": 5})
-    contestants = {f"cut={c}": partial(timing, f"{_PIPELINE},cut={c}") for c in ("even", "auto")}
+    timing = partial(_timing, "paceline", cluster=_UNEQUAL, size=SMALL | {"steps": 5})
+    contestants = {f"cut={c}": partial(timing, f"{PIPELINE},cut={c}") for c in ("even", "auto")}
     _compare("The same, with one process paced to a third of its speed.", contestants, rounds)
 
 
 def memory(rounds: int) -> None:
     def peaks(by: str, way: Any, **more: int) -> list[float]:
         """Each process's while it trains, and last the first's over its whole life."""
-        first, *others = contest(by, [way], _LARGE | more)
+        first, *others = contest(by, [way], LARGE | more)
         sizes = [
             (first["results"][0]["training"], first),
             *((x["peak"], x) for x in [*others, first]),
@@ -109,8 +109,8 @@ def memory(rounds: int) -> None:
         yield row("one process", whole)
         yield row("one process, the batch in 8", parted)
         for way in ("schedule=1f1b", "schedule=gpipe", "schedule=gpipe,recompute=true"):
-            yield row(way, peaks("paceline", f"{_PIPELINE},{way}"))
-        yield row("schedule=1f1b, and a checkpoint", peaks("paceline", _PIPELINE, checkpoint=1))
+            yield row(way, peaks("paceline", f"{PIPELINE},{way}"))
+        yield row("schedule=1f1b, and a checkpoint", peaks("paceline", PIPELINE, checkpoint=1))
 
     common.table(
         "Peak resident memory above the interpreter's own, in MB, for a transformer of 102 MB "

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from paceline.errors import UsageError
 from paceline.parallel import absent
-from paceline.parallel.graph import Splitter, tensors_in
+from paceline.parallel.graph import Splitter
+from paceline.parallel.values import tensors_in
 from paceline.state import randomness, tree
 
 
@@ -105,6 +106,26 @@ def test_a_sequential_is_flattened_and_never_traced():
     assert pair.check(floats(5, 4)) is graph is pair.splitter.follow(graph.recipe)
     with pytest.raises(UsageError, match="takes one input"):
         graph.flatten((1, 2), {})
+
+
+def test_a_sequential_keeps_the_calls_of_one_norm_together():
+    norm, scale = nn.BatchNorm1d(4), Net(lambda self, x: x * self.factor)
+    scale.register_buffer("factor", torch.tensor(2.0))
+    pair = Pair(nn.Sequential(scale, norm, nn.Linear(4, 4), norm, nn.Tanh(), scale))
+    assert names(pair.check(floats(3, 4))) == ["0", "1", "4", "5"]
+
+
+def test_a_sequential_may_not_write_to_a_buffer_of_two_layers():
+    counter = Net(lambda self, x: x * self.calls.data.add_(1))
+    counter.register_buffer("calls", torch.zeros(()))
+    with pytest.raises(UsageError, match=r"layer 0 writes to the buffer 0\.calls"):
+        Pair(nn.Sequential(counter, nn.Linear(4, 4), counter)).check(floats(3, 4))
+
+
+def test_a_result_that_a_sequentials_module_keeps_is_warned_of():
+    keeper = Net(lambda self, x: setattr(self, "penalty", x.square().mean()) or x, penalty=0)
+    with pytest.warns(UserWarning, match=r"keeps a result in 1\.penalty"):
+        Pair(nn.Sequential(nn.Linear(4, 4), keeper)).check(floats(3, 4))
 
 
 def test_a_resnet_updates_its_live_statistics_once_in_each_mode():
@@ -264,6 +285,11 @@ def regions(self, x):
         return self.c(x) * y * torch.tensor([1.0, 2, 3, 4]) * self.table
 
 
+def branching(self, x):
+    either = lambda x: self.b(x), lambda x: self.b(x.cos())
+    return self.c(torch.cond(x.shape[0] - 4 + 0 * x.sum() > 0, *either, (self.a(x),)))
+
+
 def masked(self, x):
     return self.c(self.b(self.a(x)[x[:, 0] > x[:, 0].min()]))
 
@@ -277,6 +303,7 @@ def masked(self, x):
         (other_strides, "abc"),
         (regions, "abc"),
         (masked, "abc"),
+        (branching, "ac"),
         (lambda self, x: self.c(self.a(x)) @ self.listed[0], "ac"),
         (lambda self, x: self.c(checkpoint(self.b, self.a(x), use_reentrant=False)), "abc"),
     ],
@@ -321,6 +348,7 @@ class Reversed(torch.autograd.Function):
         (lambda self, x: setattr(self.b.bias, "data", x[0]), "assigns to a tensor's .data"),
         (lambda self, x: Reversed.apply(x), "ReversedBackward"),
         (lambda self, x: checkpoint(self.c, x, use_reentrant=True), "use_reentrant=False"),
+        (lambda self, x: torch.inference_mode()(self.c)(x).clone(), "inference_mode"),
         (lambda self, x: x.register_hook(torch.neg) and x, "a hook on a tensor"),
     ],
 )

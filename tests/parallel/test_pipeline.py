@@ -351,6 +351,20 @@ def test_the_cut_follows_the_measured_speeds(group, monkeypatch, slowness, layer
     assert sum(holding.members == (1,) for holding in holdings.values()) == 2 * layers
 
 
+@pytest.mark.parametrize(("chores", "layers"), [((0, 0), 4), ((12 / 64, 0), 6)])
+def test_the_lead_holds_less_for_a_costly_loss(group, monkeypatch, chores, layers):
+    def profile(graph, values, pace, real=survey.profile):
+        measured = real(graph, values)
+        timed = (replace(x, forward=1, backward=2) for x in measured.layers)
+        return replace(measured, layers=tuple(timed))
+
+    monkeypatch.setattr(survey, "profile", profile)
+    monkeypatch.setattr(survey, "_chores", lambda seat: chores)  # four layers' time for 64 bytes
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
+    holdings = group("micro_batches=16", model, data(32)[0]).start().arrangement.holdings
+    assert sum(holding.members == (1,) for holding in holdings.values()) == 2 * layers
+
+
 def test_pace_is_part_of_each_action(group):
     split = group("cut=2,micro_batches=2", mlp(), data()[0], pace=lambda _: time.sleep(0.005))
     split.start().run(*data())

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,29 @@ def resnet():
     return Problem(ResNet().double(), DataLoader(data, batch_size=16, shuffle=True))
 
 
+class Tuned(nn.Module):
+    """Its first stage reads attributes that a trace takes for constants."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 3)
+        self.heat, self.scales, self.shift = torch.tensor(1.0), [1.0, torch.ones(8)], None
+
+    def forward(self, x):
+        x = x / float(self.heat) * self.scales[0] * self.scales[1]
+        return self.second(self.first(x if self.shift is None else x + self.shift).tanh())
+
+
+def tuned():
+    def between(epoch):
+        model.shift = [torch.arange(8.0), None, np.float64(2), None][epoch]
+        model.heat.data.mul_(1 + (epoch == 0))
+        model.scales[epoch % 2] = model.scales[epoch % 2] * 0.5
+
+    model = Tuned().double()
+    return Problem(model, splitting.points(32), epochs=4, between=between)
+
+
 def padded(rows):
     ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
     x = {"input_ids": ids, "attention_mask": (ids > 0).long()}
@@ -70,6 +94,7 @@ def gpt2():
         (mlp, "stages=3,cut=4,on=1+2/0", 3),
         (resnet, "stages=3,cut=blocks.1/head", 3),
         (resnet, "schedule=gpipe,recompute=true,cut=blocks.1,on=0/1", 2),
+        (tuned, "cut=second", 2),
         (gpt2, "schedule=1f1b", 2),
         (gpt2, "schedule=gpipe,recompute=true,cut=transformer.h.1", 2),
     ],

@@ -1,29 +1,27 @@
 """A model as a list of layers, between any two of which a pipeline may cut.
 
 Layers hand *values* on, which are known by number. A value is a tensor, or anything else that the
-mail carries: a size, or the tuple or dict that one module of an `nn.Sequential` gives the next.
+mail carries: a size, or the container that one module of an `nn.Sequential` gives the next.
 Each comes from one layer, or from the batch, and any later layers may read it.
 
 A layer may overwrite its inputs, as `ReLU(inplace=True)` does. So a stage must be given tensors
 of its own, which are not leaves. Within a stage, values pass as they are.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
 from paceline.errors import UsageError
+from paceline.parallel.sequential import Run, runs_of
 
 if TYPE_CHECKING:
     from paceline.parallel.traced.tracer import Tracer
 
 Values = tuple[Any, ...]
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +73,8 @@ class Splitter:
     def __init__(self, model: nn.Module, device: torch.device | None = None) -> None:
         self._chain: Graph | None = None
         self._tracer: Tracer | None = None
-        if len(modules := list(_chained("", model))) > 1:
-            self._chain = _chain(model, modules)
+        if runs := runs_of(model):
+            self._chain = _chain(model, runs)
         else:
             from paceline.parallel.traced import tracer  # torch.export takes seconds to import
 
@@ -96,35 +94,14 @@ class Splitter:
         return self._chain
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def _chained(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The modules that it merely calls in turn, or else itself."""
-    plain = (
-        isinstance(module, nn.Sequential)
-        and all(
-            getattr(type(module), name) is getattr(nn.Sequential, name) and name not in vars(module)
-            for name in ("forward", "__call__", "__iter__")
-        )
-        and not any(getattr(module, hooks) for hooks in _HOOKS)
-    )
-    if not plain:
-        yield path, module
-        return
-    for name, child in module._modules.items():  # `named_children` would skip a repeated one
-        assert child is not None
-        yield from _chained(f"{path}.{name}" if path else name, child)
-
-
-def _chain(model: nn.Module, modules: list[tuple[str, nn.Module]]) -> Graph:
+def _chain(model: nn.Module, runs: list[Run]) -> Graph:
     names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
 
-    def layer(number: int, path: str, module: nn.Module) -> Layer:
-        parameters = tuple(names[id(tensor)] for tensor in module.parameters())
-        buffers = tuple(names[id(tensor)] for tensor in module.buffers())
-        return Layer(path, (number,), (number + 1,), parameters, buffers, lambda x: (module(x),))
+    def layer(number: int, run: Run) -> Layer:
+        held = nn.ModuleList(run.modules.values())
+        parameters = tuple(names[id(tensor)] for tensor in held.parameters())
+        buffers = tuple(names[id(tensor)] for tensor in held.buffers())
+        return Layer(run.name, (number,), (number + 1,), parameters, buffers, lambda x: (run(x),))
 
     def flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Values:
         if len(values := (*args, *kwargs.values())) != 1:
@@ -134,5 +111,5 @@ def _chain(model: nn.Module, modules: list[tuple[str, nn.Module]]) -> Graph:
             )
         return values
 
-    layers = tuple(layer(number, *named) for number, named in enumerate(modules))
+    layers = tuple(layer(*numbered) for numbered in enumerate(runs))
     return Graph(model, layers, (0,), (len(layers),), flatten, lambda values: values[0])

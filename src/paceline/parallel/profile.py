@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from paceline.parallel.graph import Graph, Layer, Values, tensors_in
+from paceline.parallel.graph import Graph, Layer, Values
 from paceline.parallel.placement.costs import LayerCost, Profile
 from paceline.parallel.traced.effects import undone
+from paceline.parallel.values import mapped, tensors_in
 from paceline.state import randomness
 
 _FEWEST, _MOST = 2, 5  # timed passes, after a cold one
@@ -43,7 +43,7 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> Profile:
             if not any(tensor.requires_grad for tensor in tensors):
                 constants.add(number)
             if number in last_use:
-                live[number] = pytree.tree_map_only(Tensor, _leaf, value)
+                live[number] = mapped(_leaf, value)
 
     def cold(layer: Layer, inputs: Values) -> int:
         """One pass, for the outputs. Returns the bytes that it saves for backward."""
@@ -120,7 +120,7 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 
 def _copies(inputs: Values) -> Values:
-    return tuple(pytree.tree_map_only(Tensor, lambda t: _leaf(t).clone(), each) for each in inputs)
+    return tuple(mapped(lambda t: _leaf(t).clone(), each) for each in inputs)
 
 
 def _memory(tensor: Tensor) -> int:

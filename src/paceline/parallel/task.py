@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from paceline.errors import UsageError
+from paceline.parallel.values import mapped
 
 
 def arguments(model: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -96,7 +97,7 @@ class Call:
         if stop - start < self.size and self.y is not None:
             self._require_rows(self.y, "run.backward's y")
         with self.autocast():
-            loss = self.loss_fn(output, part(self.y, start, stop, self.size))
+            loss = self.loss_fn(mapped(_writable, output), part(self.y, start, stop, self.size))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UsageError("loss_fn= must return one number, a mean, as a tensor.")
         if self.mirrored:
@@ -135,3 +136,19 @@ class Call:
                 nodes += [earlier for earlier, _ in node.next_functions]
                 if getattr(node, "variable", None) in self.mirrored:
                     raise UsageError(complaint)
+
+
+def _writable(leaf: Tensor) -> Tensor:
+    """The same memory, but a `loss_fn` may overwrite it, as in `logits /= 2`."""
+    return _Alias.apply(leaf) if leaf.requires_grad else leaf  # type: ignore[no-untyped-call]
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient

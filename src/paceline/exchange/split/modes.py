@@ -1,21 +1,19 @@
 """Keeps every process's modules as the script has set the lead's, but for the parameters."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
+from paceline.exchange.split.attributes import SCALARS, Attributes, flat
 from paceline.parallel.base import Seat
 from paceline.state import tree
 from paceline.state.devices import differing
 from paceline.state.optimizers import Optimizers, Options
 from paceline.state.replica import Replica
 
-_PLAIN = {type(None), bool, int, float, str, tuple}
-_PLAIN |= {np.bool_, np.int32, np.int64, np.float32, np.float64}
+_PLAIN = SCALARS | {tuple}
 
 News = dict[str, Any]
 
@@ -31,10 +29,12 @@ class Modes:
         self._parameters = [*replica.parameters, *replica.fixed.values()]
         self._structure = self._outline()
         self._attributes: list[dict[str, Any]] = [{} for _ in self._modules]
+        self._mutable = Attributes(self._modules)
+        self._edits = 0  # of those, or of a cache's shape. A trace may have fixed either
+        self._shapes: dict[tuple[int, str], torch.Size] = {}  # of the caches
         self._trainable: list[bool] = []
         self._options: Options = []
         self._caches: dict[tuple[int, str], tuple[Tensor, int]] = {}
-        self._mutables: dict[tuple[int, str], tuple[Any, object]] = {}  # as the last run left them
         self._known: dict[int, Tensor] = {}  # the buffers, as all had them before the last run
         self._unsettled = set(range(len(replica.buffers)))  # that some have changed since
 
@@ -60,13 +60,7 @@ class Modes:
         if (trainable := [p.requires_grad for p in self._parameters]) != self._trainable:
             news["trainable"] = trainable
         found: News = {"attributes": self._new_attributes(), "caches": self._new_caches()}
-        for (number, key), (value, stamp) in self._present_mutables().items():
-            old, old_stamp = self._mutables.get((number, key), (None, None))
-            if old is not value or old_stamp != stamp:
-                copy = [*value] if type(value) is list else value.clone()
-                found["attributes"].setdefault(number, {})[key] = copy
-                on_device = news.setdefault("on device", [])
-                on_device += [] if getattr(value, "is_cpu", True) else [(number, key)]
+        found["mutable"] = self._mutable.changes()
         live = self._buffers()
         self._unsettled.update(self._changed(live))
         found["buffers"] = {number: live[number].clone() for number in sorted(self._unsettled)}
@@ -79,8 +73,15 @@ class Modes:
         self._trainable = news.get("trainable", self._trainable)
         for number, changes in news.get("attributes", {}).items():
             self._attributes[number].update(changes)
-        if news.keys() & {"autocast", "trainable", "attributes"}:
-            seat.mode = tree.digest([seat.autocast_type, self._trainable, self._attributes])
+        for number, key in news.get("mutable", {}):
+            self._attributes[number].pop(key, None)
+        shapes = {place: value.shape for place, value in news.get("caches", {}).items()}
+        edited = "mutable" in news or not shapes.items() <= self._shapes.items()
+        self._shapes |= shapes
+        self._edits += edited
+        if edited or news.keys() & {"autocast", "trainable", "attributes"}:
+            fixed = [seat.autocast_type, self._trainable, self._attributes, self._edits]
+            seat.mode = tree.digest(fixed)
         buffers = {n: value.to(self._device(n)) for n, value in news.get("buffers", {}).items()}
         if not leads:
             self._imitate(news, buffers)
@@ -96,7 +97,7 @@ class Modes:
 
     def note_mutables(self) -> None:
         """On the lead, after a run. What `forward` has recorded is not for the others."""
-        self._mutables = self._present_mutables()
+        self._mutable.overlook()
 
     def merge_buffers(self, changes: list[dict[int, Tensor]]) -> None:
         """Give the lead each buffer's mean over the processes that have changed it."""
@@ -112,11 +113,8 @@ class Modes:
         for parameter, trainable in zip(self._parameters, news.get("trainable", ()), strict=False):
             parameter.requires_grad_(trainable)
         for number, changes in news.get("attributes", {}).items():
-            for key, value in changes.items():
-                if isinstance(value, Tensor):
-                    on_device = (number, key) in news["on device"]
-                    value = value.to(self._seat.device if on_device else "cpu", copy=True)
-                vars(self._modules[number])[key] = [*value] if type(value) is list else value
+            vars(self._modules[number]).update(changes)
+        self._mutable.imitate(news.get("mutable", {}))
         for (number, key), value in news.get("caches", {}).items():
             self._modules[number].register_buffer(key, value.to(self._seat.device), False)
         for number, value in buffers.items():
@@ -131,23 +129,12 @@ class Modes:
                 if type(value) in _PLAIN and known.get(key, ...) is not value
             }
             for key, value in list(changes.items()):
-                if type(value) is tuple and not _flat(value):
+                if type(value) is tuple and not flat(value):
                     del changes[key]
                 elif type(known.get(key, ...)) is type(value) and known[key] == value:
                     known[key] = changes.pop(key)
             if changes:
                 found[number] = changes
-        return found
-
-    def _present_mutables(self) -> dict[tuple[int, str], tuple[Any, object]]:
-        """The attributes that are tensors or lists of numbers, each with what shows an edit."""
-        found: dict[tuple[int, str], tuple[Any, object]] = {}
-        for number, module in enumerate(self._modules):
-            for key, value in vars(module).items():
-                if type(value) is list and _flat(value):
-                    found[number, key] = value, [*value]
-                elif type(value) is Tensor and not value.requires_grad and tree.encodable(value):
-                    found[number, key] = value, _version(value)
         return found
 
     def _new_caches(self) -> dict[tuple[int, str], Tensor]:
@@ -192,7 +179,3 @@ class Modes:
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-def _flat(values: Iterable[Any]) -> bool:
-    return all(type(v) in _PLAIN and (type(v) is not tuple or _flat(v)) for v in values)

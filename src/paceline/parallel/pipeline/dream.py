@@ -18,12 +18,13 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.parallel.base import Arrangement, Seat, Shares, Task
-from paceline.parallel.graph import Graph, tensors_in
+from paceline.parallel.graph import Graph
 from paceline.parallel.pipeline.executor import MicroBatch
 from paceline.parallel.pipeline.runner import PipelineRunner
 from paceline.parallel.pipeline.stash import Stash
 from paceline.parallel.placement import spelling
 from paceline.parallel.splits import Pipeline
+from paceline.parallel.values import tensors_in
 
 Gradients = dict[str, Tensor]
 

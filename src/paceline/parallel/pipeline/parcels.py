@@ -1,15 +1,15 @@
 """Values on their way between stages: out of one autograd graph, and into another."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.utils import _pytree as pytree
 
-Parcel = list[Any]  # the value, and for each of its tensors a note
+from paceline.parallel.values import put_together, taken_apart
+
+Parcel = list[Any]  # the value's form, its tensors, and a note for each
 Slot = list[Tensor | None]  # where backward leaves one gradient
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -28,23 +28,24 @@ def wrap(value: Any, device: torch.device) -> tuple[Parcel, list[GradientEdge]]:
         notes.append([tensor.requires_grad, order, tensor.is_cpu and device.type != "cpu"])
         return tensor.detach().permute(order) if order else tensor.detach()
 
-    return [_mapped(cut, value), notes], edges
+    form, tensors = taken_apart(value)
+    return [form, [cut(tensor) for tensor in tensors], notes], edges
 
 
 def unwrap(
     parcel: Parcel, device: torch.device, attach: Callable[[Tensor], Tensor], copy: bool = False
 ) -> Any:
     """`attach` gets each tensor whose gradient is awaited, in the order of `wrap`'s edges."""
-    notes = iter(parcel[1])
+    form, tensors, notes = parcel
 
-    def restore(tensor: Tensor) -> Tensor:
-        awaited, order, stays = next(notes)
+    def restore(tensor: Tensor, note: list[Any]) -> Tensor:
+        awaited, order, stays = note
         tensor = tensor.to(tensor.device if stays else device, copy=copy)
         if order:
             tensor = tensor.permute([order.index(dim) for dim in range(len(order))])
         return attach(tensor.detach()) if awaited else tensor.detach()
 
-    return _mapped(restore, parcel[0])
+    return put_together(form, list(map(restore, tensors, notes)))
 
 
 def entered(tensor: Tensor, slots: list[Slot]) -> Tensor:
@@ -81,20 +82,6 @@ class _Entry(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
         # Its memory may be some `.grad`'s too, which will be added to while it travels.
-        ctx.slot[0] = None if gradient is None else gradient.clone()
+        if gradient is not None:  # twice, if the loss reaches it through an object in the output
+            ctx.slot[0] = gradient.clone() if ctx.slot[0] is None else ctx.slot[0] + gradient
         return None, None, None
-
-
-def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """It finds every tensor that the mail would."""
-
-    def leaf(node: Any) -> Any:
-        if isinstance(node, Tensor):
-            return function(node)
-        if isinstance(node, Mapping):
-            return {key: _mapped(function, item) for key, item in node.items()}
-        if isinstance(node, list | tuple | deque) and not isinstance(node, torch.Size):
-            return [_mapped(function, item) for item in node]
-        return node
-
-    return pytree.tree_map(leaf, value, is_leaf=lambda node: isinstance(node, torch.Size))

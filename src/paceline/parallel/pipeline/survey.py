@@ -26,6 +26,7 @@ _ALIKE = 1.25  # speeds within this factor are taken for equal
 _ALIKE_CORES = 1.6  # the same, on other cores of one machine, which neighbours slow in turn
 _ROUNDS = 3  # of profiling, as long as the speeds are not those expected
 _PROBE = 1 << 20  # bytes
+_NUMBER = 8  # bytes, at most
 
 
 def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device]]:
@@ -60,7 +61,8 @@ def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device
     ]
     fastest = _least([each for each, speed in zip(times, speeds, strict=True) if speed == 1])
     loss, update = (seconds * speeds[LEAD] for seconds in _chores(seat))
-    loss *= sum(own.value_bytes[value] for value in own.outputs if value not in own.constants)
+    scores = [own.value_bytes[value] for value in own.outputs if value not in own.constants]
+    loss *= sum(scores) * all(size > _NUMBER for size in scores)  # or the model computes its loss
     return replace(smoothed(own, fastest), loss=loss, update=update), devices
 
 

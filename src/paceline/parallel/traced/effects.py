@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from torch import Tensor, device, nn
+from torch import Tensor, device, is_inference_mode_enabled, nn
 from torch.autograd.function import BackwardCFunction
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 _CONTAINERS = (dict, list, set, deque)
 _TORCHS = set(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
 _STANDARD = ("builtins", "collections")
-_CUSTOM_OP = "GeneratedBackwardFor"  # a custom_op, which a trace holds whole
+_WHOLE = ("GeneratedBackwardFor", "CondAutogradOp")  # a trace holds a custom_op or a cond whole
 _DEEPEST = 3
 
 
@@ -42,6 +43,8 @@ class Effects(TorchFunctionMode):
         args, kwargs = pytree.tree_map_only(
             Tensor, lambda tensor: self._stand_ins.get(id(tensor), tensor), (args, kwargs or {})
         )
+        if not is_dynamo_compiling() and is_inference_mode_enabled():  # dynamo traces a cond
+            raise Untraceable("it enters inference_mode, which a trace drops. Use torch.no_grad().")
         if func is Tensor.register_hook:
             raise Untraceable("it puts a hook on a tensor, which a trace drops. Remove that.")
         if getattr(func, "__self__", None) is Tensor.data:
@@ -90,7 +93,7 @@ class Effects(TorchFunctionMode):
             f"{path}.{name}".lstrip("."): _mark(value)
             for path, module in self._modules.items()
             for name, value in vars(module).items()
-            if name not in _TORCHS and not _derived(module, name)
+            if name not in _TORCHS and not derived(module, name)
         }
 
 
@@ -117,7 +120,7 @@ def undone(model: nn.Module) -> Iterator[None]:
                 (container.update if isinstance(container, set) else container.extend)(contents)
 
 
-def _derived(module: nn.Module, name: str) -> bool:
+def derived(module: nn.Module, name: str) -> bool:
     """Whether it is a weight that weight_norm, spectral_norm or prune makes before each call."""
     return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters
 
@@ -140,17 +143,17 @@ def _mark(value: Any, depth: int = _DEEPEST) -> object:
     if depth and isinstance(value, (*_CONTAINERS, tuple)):
         items = value.values() if isinstance(value, dict) else value
         return [_mark(item, depth - 1) for item in items]
-    return _Same(value)
+    return Same(value)
 
 
-class _Same:
+class Same:
     """Equal for one and the same object, which it keeps alive."""
 
     def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return isinstance(other, Same) and other.value is self.value
 
 
 def _contents(value: Any, depth: int = _DEEPEST + 1) -> Iterator[tuple[Any, Any]]:
@@ -170,7 +173,7 @@ def _custom_backward(outputs: list[Any]) -> str | None:
         seen.add(step)
         if isinstance(step, BackwardCFunction):
             name = type(step).__name__
-            if not name.startswith(_CUSTOM_OP):
+            if not name.startswith(_WHOLE):
                 return name
         pending += [following for following, _ in step.next_functions]
     return None

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.pipelining import pipe_split
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDependentSymNode
@@ -167,6 +168,8 @@ def _marked(model: nn.Module, calls: list[str]) -> Iterator[None]:
 
     def before(path: str, *_: object) -> None:
         nonlocal depth
+        if is_dynamo_compiling():  # in a branch of torch.cond, which cannot be cut
+            return
         depth += 1
         if depth == 1:
             counts[path] += 1
@@ -175,6 +178,8 @@ def _marked(model: nn.Module, calls: list[str]) -> Iterator[None]:
 
     def after(*_: object) -> None:
         nonlocal depth
+        if is_dynamo_compiling():
+            return
         depth -= 1
         if not depth:
             pipe_split()

@@ -1,0 +1,108 @@
+"""What one layer hands the next, taken apart into its tensors and a form that is plain data.
+
+A class travels as its name. The reader looks for that among the classes that it has already, and
+imports nothing.
+"""
+
+import dataclasses
+from collections import OrderedDict, deque, namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.errors import UsageError
+
+_CLASSES: dict[tuple[str, ...], type] = {}
+
+
+def taken_apart(value: Any) -> tuple[Any, list[Tensor]]:
+    """Each tensor is listed once. An object of another kind stays in the form as it is."""
+    found: dict[int, tuple[int, Tensor]] = {}
+    return _form(value, found), [tensor for _, tensor in found.values()]
+
+
+def put_together(form: Any, tensors: Sequence[Tensor]) -> Any:
+    """No `__init__` of the script's is called."""
+    if isinstance(form, int):
+        return tensors[form]
+    if isinstance(form, list):
+        return [put_together(item, tensors) for item in form]
+    if len(form) == 1:
+        return form[0]
+    name, items, fields = form
+    kind: Any = _CLASSES.get(name) or _CLASSES.setdefault(name, _find(name))
+    if issubclass(kind, tuple):
+        builtin = kind is torch.Size or hasattr(kind, "n_sequence_fields")  # such as max's result
+        parts = put_together(items, tensors)
+        value = kind(parts) if builtin else tuple.__new__(kind, parts)
+    else:
+        value = kind.__new__(kind)
+        for item in items if issubclass(kind, dict) else ():
+            base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+            base.__setitem__(value, item[0], put_together(item[1], tensors))
+        if issubclass(kind, list | deque):
+            value.extend(put_together(items, tensors))
+    for key, item in fields.items():
+        object.__setattr__(value, key, put_together(item, tensors))
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return taken_apart(value)[1]
+
+
+def mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    form, tensors = taken_apart(value)
+    return put_together(form, [change(tensor) for tensor in tensors])
+
+
+def _form(node: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
+    if isinstance(node, Tensor):
+        return found.setdefault(id(node), (len(found), node))[0]
+    if type(node) is list:
+        return [_form(item, found) for item in node]
+    if isinstance(node, Mapping):
+        items = [[key, _form(item, found)] for key, item in node.items()]
+    elif isinstance(node, list | tuple | deque):
+        items = [_form(item, found) for item in node]
+    elif isinstance(node, SimpleNamespace) or dataclasses.is_dataclass(type(node)):
+        items = []
+    else:
+        return (node,)
+    kind = dict if isinstance(node, Mapping) and not isinstance(node, dict) else type(node)
+    _CLASSES[name := _name(kind)] = kind
+    fields = {} if kind is dict else _fields(node)
+    return name, items, {key: _form(item, found) for key, item in fields.items()}
+
+
+def _fields(node: Any) -> dict[str, Any]:
+    if hasattr(type(node), "__slots__") and dataclasses.is_dataclass(node):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return getattr(node, "__dict__", {})
+
+
+def _name(kind: type) -> tuple[str, ...]:
+    fields = getattr(kind, "_fields", ()) if issubclass(kind, tuple) else ()
+    depth = str(len(kind.__mro__))  # for `class Pair(namedtuple("Pair", ...))`
+    return str(getattr(kind, "__module__", "")), kind.__qualname__, depth, *fields
+
+
+def _find(name: tuple[str, ...]) -> type:
+    pending: list[type] = [object]
+    seen: set[int] = set()
+    while pending:
+        kind = pending.pop()
+        if kind.__qualname__ == name[1] and _name(kind) == name:
+            return kind
+        derived: list[type] = type.__subclasses__(kind)
+        pending += (each for each in derived if id(each) not in seen)
+        seen.update(map(id, derived))
+    if name[3:]:  # a forward may make its namedtuple's class
+        return namedtuple(name[1].rpartition(".")[2], name[3:], rename=True)
+    raise UsageError(
+        f"a layer hands on a {name[0]}.{name[1]}, and the next stage's process has no such class. "
+        "Define or import it before join, or use a tuple or a dict."
+    )
