@@ -106,7 +106,7 @@ def main() -> None:
         rows = [("sync", c) for c in ["none", *options.codecs]] if options.codecs else ROWS[task]
         jobs = [[job(task, *row, seed, options) for seed in seeds] for row in rows]
         every = [each for group in jobs for each in group]
-        table(task, jobs, run_trials(options.out.absolute(), every, View(), options.processes))
+        table(task, jobs, run_trials(options.out.absolute(), every, View(), options.jobs))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser, out: str) -> None:
     parser.add_argument("--cifar10", metavar="PATH", help="default: download it")
     parser.add_argument("--tasks", nargs="+", default=["synthetic", "mnist", "cifar10"])
     parser.add_argument("--out", type=Path, default=Path(out), help="default: %(default)s")
-    parser.add_argument("--processes", type=int, default=machine.cores())
+    parser.add_argument("--jobs", type=int, default=machine.cores())
 
 
 class Study:
@@ -61,7 +61,7 @@ class Study:
                 os.environ[data.variable(task)] = folder
             data.load(task)
         self._folder = options.out.absolute()
-        self._processes = options.processes
+        self._processes = options.jobs
         self.score = cache(self._score)
 
     def run(self, trials: Iterable[Trial]) -> None:

@@ -56,13 +56,13 @@ def pretend_to_have_a_gpu_alone():
 
 
 def entry(target, nccl, arguments):
-    groups, form = [], wire._form
+    groups, form = [], wire.form_backend
 
     def noting_form(*args):
         groups.append(type(group := form(*args)).__name__)
         return group
 
-    wire._form = noting_form
+    wire.form_backend = noting_form
     if nccl:
         pretend_to_have_a_gpu_alone()
     result = globals()[target](**arguments)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
-from paceline.exchange.allreduce.wire import _form
+from paceline.exchange.allreduce.wire import form_backend
 from paceline.parallel.base import Seat
 from paceline.parallel.mail import Mail
 from paceline.parallel.runners import runner_for
@@ -57,7 +57,7 @@ def mails():
     @cache
     def of(size):
         store = dist.HashStore()
-        made.append(together(lambda n: Mail(_form(store, n, size, "127.0.0.1")), size))
+        made.append(together(lambda n: Mail(form_backend(store, n, size, "127.0.0.1")), size))
         return made[-1]
 
     yield of

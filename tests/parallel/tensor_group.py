@@ -31,7 +31,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from paceline.errors import UsageError
-from paceline.exchange.allreduce.wire import _form
+from paceline.exchange.allreduce.wire import form_backend
 from paceline.parallel.absent import release
 from paceline.parallel.base import Seat
 from paceline.parallel.mail import Mail
@@ -198,7 +198,7 @@ def a_hook_in_one_process(mail):
 
 
 def work(position, path):
-    mail = Mail(_form(dist.FileStore(path, SIZE), position, SIZE, "127.0.0.1"))
+    mail = Mail(form_backend(dist.FileStore(path, SIZE), position, SIZE, "127.0.0.1"))
     jobs = {name: partial(equal, case=case) for name, case in EQUAL.items()}
     jobs |= {f.__name__: f for f in (under_autocast, a_later_fast_path, masks)}
     jobs |= {f.__name__: f for f in (a_new_path, a_private_stream, a_hook_in_one_process)}

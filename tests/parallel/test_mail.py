@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from paceline.exchange.allreduce.wire import _form
+from paceline.exchange.allreduce.wire import form_backend
 from paceline.parallel import mail
 
 
@@ -14,7 +14,9 @@ def test_letters_of_any_size_arrive_whole_and_in_order(monkeypatch, exact):
     monkeypatch.setattr(mail, "_ENVELOPE", 256)
     store = dist.HashStore()
     with ThreadPoolExecutor(2) as pool:
-        backends = pool.map(lambda n: _form(store, n, 2, "127.0.0.1", mail.SOCKETS), range(2))
+        backends = pool.map(
+            lambda n: form_backend(store, n, 2, "127.0.0.1", mail.SOCKETS), range(2)
+        )
         one, other = map(mail.Mail, backends)
         # Across the envelope's size, first by their tensors and then by their headers.
         letters = [("", [torch.arange(n, dtype=torch.uint8), torch.rand(2)]) for n in range(256)]

@@ -95,7 +95,7 @@ def test_seeds_are_paired_and_the_table_is_their_mean(compare, tmp_path):
 
 def test_an_interrupted_comparison_continues_to_the_same_table(compare, tmp_path):
     os.mkfifo(tmp_path / "halt")
-    command = [sys.executable, "-m", "paceline", *compare.arguments(f"{USUAL} --processes 1")]
+    command = [sys.executable, "-m", "paceline", *compare.arguments(f"{USUAL} --jobs 1")]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
         assert (tmp_path / "halt").open().readline() == "halted\n"
         status, _, said = compare()

@@ -67,7 +67,7 @@ def register(commands: Any) -> None:
         help="for the table (default: the first that evaluate= returns, or the training loss)",
     )
     parser.add_argument(
-        "--processes",
+        "--jobs",
         type=flags.whole(1, 4096),
         metavar="N",
         help="how many runs at a time (default: one for each core, or one if there is a GPU)",
@@ -83,7 +83,7 @@ def execute(options: argparse.Namespace) -> int:
     view = View()
     folder, jobs = _plan(options, view)
     by_seed = [job for same_seed in zip(*jobs.values(), strict=True) for job in same_seed]
-    processes = options.processes or (1 if machine.gpus() else machine.cores())
+    processes = options.jobs or (1 if machine.gpus() else machine.cores())
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         failed = run_trials(folder, by_seed, view, processes)

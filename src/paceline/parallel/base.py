@@ -92,8 +92,6 @@ class Seat:
     pace: Callable[[float], None] | None = None  # call it after computing for so many seconds
     actions: list[Action] = field(default_factory=list)  # of the latest `run`, which appends them
     stalled: float = 0.0  # seconds within those, in which it waited for another process
-    store: Any = None  # a torch Store that the group shares
-    interface: str = "127.0.0.1"  # the address to bind to
     mode: Hashable = None  # differs if modules' modes or attributes, or autocast, do
     autocast_type: torch.dtype | None = None  # around the script's call
 

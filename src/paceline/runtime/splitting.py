@@ -90,8 +90,6 @@ class Group:
             next(iter(kit.replica.devices), torch.device("cpu")),
             ties.mail,
             state_factor(kit.optimizers.members),
-            store=ties.store,
-            interface=ties.interface,
         )
         if cluster:
             seat.machines = cluster.workers[rank * size :][:size]

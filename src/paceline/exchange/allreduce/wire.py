@@ -90,7 +90,7 @@ class Wire:
 
         def connect() -> None:
             try:
-                executor = Executor(_form(store, position, size, interface), algorithm)
+                executor = Executor(form_backend(store, position, size, interface), algorithm)
             except RuntimeError as error:
                 done(str(error))
                 return
@@ -157,7 +157,7 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
             os.environ.update(before)
 
 
-def _form(
+def form_backend(
     store: Rendezvous, position: int, size: int, interface: str | torch.device, sockets: int = 1
 ) -> Any:
     backends: Any = dist

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from paceline.core.messages import Heartbeat, Message
 from paceline.core.watch import heartbeat_period
 from paceline.errors import RunFailed
-from paceline.exchange.allreduce.wire import Rendezvous, _form
+from paceline.exchange.allreduce.wire import Rendezvous, form_backend
 from paceline.parallel.base import LEAD
 from paceline.parallel.mail import SOCKETS, Mail
 from paceline.transport.link import Link
@@ -49,7 +49,7 @@ class Ties:
 
     def _connect(self, size: int) -> None:
         try:
-            backend = _form(self.store, self._position, size, self.interface, SOCKETS)
+            backend = form_backend(self.store, self._position, size, self.interface, SOCKETS)
             self._mail.set_result(Mail(backend))
         except RuntimeError as error:
             self._mail.set_exception(error)
