@@ -54,6 +54,13 @@ def test_links_resolve(page):
         assert not anchor or anchor in PAGES[str(path.relative_to(ROOT.resolve()))].anchors, link
 
 
+@each_page
+def test_files_of_the_project_exist(page):
+    for span in page.spans:
+        for path in re.findall(r"(?<![\w/.-])(?:tests/[\w/.-]+|\w+/[\w/]+\.py)", span):
+            assert (ROOT / path).exists() or (ROOT / "src/paceline" / path).exists(), path
+
+
 def test_the_readme_leads_to_every_page():
     linked = {link.partition("#")[0] for link in PAGES["README.md"].links}
     assert set(PAGES) - linked == {"README.md"}
