@@ -3,15 +3,10 @@
 from unittest.mock import Mock
 
 import torch
+from exchange.kits import kit_for
 
 from paceline.core import messages as m
-from paceline.core.policies import as_strategy
-from paceline.exchange.base import Kit
 from paceline.exchange.server.shard import Shard
-from paceline.state.gradients import Gradients
-from paceline.state.loan import StateLoan
-from paceline.state.optimizers import Optimizers
-from paceline.state.replica import Replica
 from paceline.transport.messages import Again, Attach, Pull, Push
 
 
@@ -21,11 +16,8 @@ class Bench:
     def __init__(self):
         model = torch.nn.Linear(1, 1, bias=False)
         model.weight.data.zero_()
-        optimizers = Optimizers(torch.optim.SGD(model.parameters(), lr=1.0), None)
-        replica, loan = Replica(model, optimizers.groups), StateLoan(optimizers.members)
-        kit = Kit(replica, optimizers, Gradients(replica), loan, None, True, as_strategy("async"))
         self.hub, self.sent = Mock(send=self._send), []
-        self.shard = Shard(kit, self.hub, lambda message: None)
+        self.shard = Shard(kit_for(model, "async"), self.hub, lambda message: None)
         self.shard.hold(0, 1)
 
     def attach(self, worker, **options):

@@ -122,6 +122,11 @@ def _add(leases: list[Lease], index: int, out: Tensor, factor: float) -> None:
             decoding.add(payloads[index], out, weight * factor)
 
 
+def _commutes(out: Tensor) -> bool:
+    """Whether `_add` gives two terms one sum in either order. 16 bits round only the first."""
+    return out.itemsize >= 4
+
+
 def _delivery(leases: list[Lease], indices: list[int], total: float) -> Delivery:
     return {"leases": msgspec.msgpack.encode(leases), "indices": indices, "total": total}
 
@@ -180,22 +185,20 @@ class _Swapped(Round):
         self._theirs = [lease for w in self._workers if w != peers.rank for lease in terms[w]]
 
     def prepare(self) -> None:
-        self._start_with(self._own)
+        for index, mean in self._means.items():
+            if _commutes(mean):
+                _add(self._own, index, mean.zero_(), 1 / self._total)
 
     def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
-        if len(self._leases) > 2:  # only two terms have the same sum in either order
-            self._start_with(self._leases)
-        else:
-            for index, mean in self._means.items():
+        for index, mean in self._means.items():
+            if len(self._leases) <= 2 and _commutes(mean):
                 _add(self._theirs, index, mean, 1 / self._total)
+            else:
+                _add(self._leases, index, mean.zero_(), 1 / self._total)
         return self._means
 
     def delivery(self, sums: dict[int, Tensor]) -> Delivery:
         return _delivery(self._leases, list(self._means), self._total)
-
-    def _start_with(self, leases: list[Lease]) -> None:
-        for index, mean in self._means.items():
-            _add(leases, index, mean.zero_(), 1 / self._total)
 
 
 class _Summed(Round):
