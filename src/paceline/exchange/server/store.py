@@ -79,7 +79,8 @@ class Store:
                 self._running_weights[index] = term.weight
             else:
                 self._running_weights[index] += term.weight
-                total.lerp_(value, term.weight / self._running_weights[index])
+                share = term.weight / self._running_weights[index]
+                total.mul_(1 - share).add_(value, alpha=share)  # `lerp_` makes infinities NaN
             self._running[index] = total
         if self._previewed:
             self._offered = None
