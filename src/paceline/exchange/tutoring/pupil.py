@@ -126,7 +126,7 @@ class Pupil:
         link, poller = self._link, select.poll()
         poller.register(link.fd, select.POLLIN)
         poller.register(tutor.fd, select.POLLIN)
-        ready = dict(poller.poll(0 if link.inbox else seconds * 1000))
+        ready = dict(poller.poll(0 if link.inbox else min(seconds * 1000, 2**31 - 1)))
         if link.fd in ready:
             link.pump()
         while link.inbox:

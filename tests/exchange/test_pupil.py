@@ -1,0 +1,24 @@
+"""A joiner's dealings with its tutor, without a run around them."""
+
+import socket
+from contextlib import closing
+from unittest.mock import Mock
+
+from paceline.core.tutoring import Tutoring
+from paceline.exchange.tutoring.pupil import Pupil
+from paceline.exchange.tutoring.tutor import Course
+from paceline.transport.handshake import new_secret
+from paceline.transport.link import Link
+
+
+def test_the_state_arrives_under_a_timeout_that_is_too_long_for_one_poll():
+    secret, timeout = new_secret(), 1000 * 3600.0
+    course = Course(1, [b"state"], 0.0, "127.0.0.1", secret, timeout)
+    replay = Mock(load=Mock(side_effect=ValueError("enough")))
+    own, other = map(Link, socket.socketpair())
+    with closing(own), closing(other):
+        other.send(Tutoring(1, 0, course.endpoint))
+        knock = Pupil(replay, own, secret, timeout).catch_up("")
+    course.thread.join()
+    replay.load.assert_called_once_with([b"state"])
+    assert "enough" in knock.trouble
