@@ -10,9 +10,9 @@ from paceline import LARS
 from paceline.optim import look_ahead
 
 
-def warmed(make):
+def warmed(make, dtype=torch.float64):
     torch.manual_seed(0)
-    parameters = [torch.randn(shape, dtype=torch.float64).requires_grad_() for shape in [(3, 4), 4]]
+    parameters = [torch.randn(shape, dtype=dtype).requires_grad_() for shape in [(3, 4), 4]]
     optimizer = make([{"params": parameters[:1]}, {"params": parameters[1:], "lr": 0.03}], lr=0.1)
     for _ in range(4):
         step(optimizer, parameters, torch.randn_like)
@@ -48,8 +48,9 @@ def test_it_equals_steps_with_zero_gradients(make, updates):
 
 
 @pytest.mark.parametrize("make", [Adam, AdamW, partial(Adam, amsgrad=True, betas=(0.8, 0.5))])
-def test_adam_repeats_its_last_step_ever_more_faintly(make):
-    optimizer, parameters = warmed(partial(make, weight_decay=0.0))
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_adam_repeats_its_last_step_ever_more_faintly(make, dtype):
+    optimizer, parameters = warmed(partial(make, weight_decay=0.0), dtype)
     before = [parameter.data.clone() for parameter in parameters]
     step(optimizer, parameters, torch.randn_like)
     predicted = look_ahead.predict([optimizer], 3)

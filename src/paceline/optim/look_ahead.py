@@ -67,8 +67,12 @@ def _carried(
     if "exp_avg" in state:
         first, second = (1 - float(beta) ** float(state["step"]) for beta in group["betas"])
         squares = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
+        start, moment = weights, state["exp_avg"]
+        if weights.is_complex():  # Adam takes each number for two real ones
+            start, moment, squares = map(torch.view_as_real, (start, moment, squares))
         denominator = squares.div(second).sqrt_().add_(group["eps"])
-        return torch.addcdiv(weights, state["exp_avg"], denominator, value=-rate * reach / first)
+        ahead = torch.addcdiv(start, moment, denominator, value=-rate * reach / first)
+        return torch.view_as_complex(ahead) if weights.is_complex() else ahead
     if "velocity" in state:  # LARS, whose buffer includes the rate
         return weights.add(state["velocity"], alpha=-reach)
     if (buffer := state.get("momentum_buffer")) is not None:
