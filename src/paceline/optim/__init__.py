@@ -1,1 +1,1 @@
-"""Update rules."""
+"""The arithmetic of updates: rules, look-ahead, gossip, PowerSGD, flat steps and LARS."""

@@ -15,7 +15,7 @@ from torch.optim.sgd import sgd
 Group = Mapping[str, Any]
 
 
-class Rule(Protocol):
+class Stepper(Protocol):
     """A parameter's state is a count, and a tensor of its shape for each slot. All start at 0."""
 
     def slots(self, group: Group) -> tuple[str, ...]: ...
@@ -33,7 +33,7 @@ class Rule(Protocol):
         """What the optimizer keeps in its state beside the slots."""
 
 
-class SgdRule:
+class SgdStepper:
     def __init__(self, with_momentum: bool) -> None:
         self._slots = ("momentum_buffer",) if with_momentum else ()
 
@@ -66,7 +66,7 @@ class SgdRule:
         return {}
 
 
-class AdamRule:
+class AdamStepper:
     def __init__(self) -> None:
         self._step = self.scalars(0)["step"]
 
@@ -106,30 +106,30 @@ class AdamRule:
         return {"step": torch.tensor(count, dtype=dtype, device="cpu")}
 
 
-def rule_for(optimizer: Optimizer, scheduled: bool) -> Rule | None:
-    """None unless the rule is sure to do what the optimizer would.
+def stepper_for(optimizer: Optimizer, scheduled: bool) -> Stepper | None:
+    """None unless the stepper is sure to do what the optimizer would.
 
     Args:
         scheduled: whether the groups' settings may change from step to step.
     """
     groups = optimizer.param_groups
-    rule: Rule
+    stepper: Stepper
     if type(optimizer) is SGD:
         moving = scheduled or any(optimizer.state.values()) or any(g["momentum"] for g in groups)
-        rule = SgdRule(with_momentum=moving)
+        stepper = SgdStepper(with_momentum=moving)
     elif type(optimizer) in (Adam, AdamW):
-        rule = AdamRule()
+        stepper = AdamStepper()
     else:
         return None
     for group in groups:
-        keys = {*rule.slots(group), *rule.scalars(0)}
+        keys = {*stepper.slots(group), *stepper.scalars(0)}
         for parameter in group["params"]:
             state = optimizer.state.get(parameter)
             if (
                 group["differentiable"]
                 or not parameter.is_cpu
                 or parameter.dtype not in (torch.float32, torch.float64)
-                or (state and (state.keys() != keys or not rule.count(state)))
+                or (state and (state.keys() != keys or not stepper.count(state)))
             ):
                 return None
-    return rule
+    return stepper

@@ -27,7 +27,7 @@ from paceline.core import messages as m
 from paceline.core.policies import as_strategy
 from paceline.errors import UsageError
 from paceline.exchange.allreduce.buckets import make_buckets
-from paceline.exchange.allreduce.flat import flat_rules
+from paceline.exchange.allreduce.flat import flat_steppers
 from paceline.exchange.allreduce.plans import default_algorithm
 from paceline.exchange.base import Kit, step_whole
 from paceline.exchange.coded.factors import FactorFinder, product
@@ -92,7 +92,7 @@ class Costs:
             add=each(lambda index, value: near[index].add_(value, alpha=0.5)),
             step=self._time(partial(step_whole, kit)),
             socket=_loopback(),
-            flat=flat_rules(kit) is not None,
+            flat=flat_steppers(kit) is not None,
             share=largest_share(layout, self._order.servers),
             gpu=any(device.type != "cpu" for device in kit.replica.devices),
         )

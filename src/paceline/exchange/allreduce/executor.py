@@ -6,7 +6,7 @@ socket with the receiver's own bulk data. Run step by step, the two directions o
 taking turns. So on gloo the steps dissolve into a stream of segments:
 
     receives   ... summed | awaited | posted, up to _WINDOW ahead ............ |
-    sends      ... posted, up to _LEAD ahead ...... | held back
+    sends      ... posted, up to plans._LEAD ahead  | held back
 
 Holding sends back keeps the queue in front of an announcement short, and the wider window has the
 announcement arrive well before the peer wants to send.

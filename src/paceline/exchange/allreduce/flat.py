@@ -16,7 +16,7 @@ from paceline.core.rounds import Apply
 from paceline.exchange.allreduce.host import CHUNK_BYTES, Flag, Host, Number, mark
 from paceline.exchange.base import Kit
 from paceline.exchange.tutoring.replay import Delivery
-from paceline.optim.elementwise import Rule, rule_for
+from paceline.optim.elementwise import Stepper, stepper_for
 from paceline.state.layout import Block, Entry, aligned
 from paceline.state.optimizers import clip_factor
 
@@ -27,21 +27,23 @@ Barrier = Callable[[Flag, int], list[int]]
 Recorder = Callable[[Delivery], None]
 
 
-def flat_rules(kit: Kit) -> list[Rule] | None:
-    """The rule of each group, if all have one."""
+def flat_steppers(kit: Kit) -> list[Stepper] | None:
+    """The stepper of each group, if all have one."""
     optimizers = kit.optimizers
-    rules: list[Rule] = []
+    steppers: list[Stepper] = []
     for member in optimizers.members:
-        rule = rule_for(member, scheduled=bool(optimizers.schedulers)) if optimizers.stock else None
-        if rule is None:
+        stepper = (
+            stepper_for(member, scheduled=bool(optimizers.schedulers)) if optimizers.stock else None
+        )
+        if stepper is None:
             return None
-        rules += [rule] * len(member.param_groups)
-    return rules
+        steppers += [stepper] * len(member.param_groups)
+    return steppers
 
 
-def slot_count(kit: Kit, rules: Sequence[Rule]) -> int:
+def slot_count(kit: Kit, steppers: Sequence[Stepper]) -> int:
     groups = kit.optimizers.groups
-    return max(len(rule.slots(group)) for rule, group in zip(rules, groups, strict=True))
+    return max(len(stepper.slots(group)) for stepper, group in zip(steppers, groups, strict=True))
 
 
 @dataclass
@@ -72,10 +74,10 @@ class _Chunk:
 class FlatOptimizer:
     """Takes over from the script's optimizers. It reads their state now, and can give it back."""
 
-    def __init__(self, kit: Kit, host: Host, rules: Sequence[Rule]) -> None:
+    def __init__(self, kit: Kit, host: Host, steppers: Sequence[Stepper]) -> None:
         self._kit = kit
         self._host = host
-        self._rules = rules
+        self._steppers = steppers
         self._groups = kit.optimizers.groups
         self._state = host.leader.state
         self.salvaged: Block | None = None  # the weights, if they had to be finished in private
@@ -83,7 +85,7 @@ class FlatOptimizer:
         self._touched: list[int] | None = None
         self._stepped: list[Entry] = []
         self._chunks: list[_Chunk] = []
-        self._others = [seat.weights for w, seat in host.seats.items() if w != host.rank]
+        self._others = [each.weights for w, each in host.workspaces.items() if w != host.rank]
         members = kit.optimizers.members
         self._owners = [member for member in members for _ in member.param_groups]
 
@@ -92,10 +94,13 @@ class FlatOptimizer:
             kit.replica.layout.entries, kit.replica.parameters, strict=False
         ):
             assert entry.group is not None
-            rule, state = rules[entry.group], self._owners[entry.group].state.get(parameter) or {}
-            self._counts.append(rule.count(state))
+            stepper, state = (
+                steppers[entry.group],
+                self._owners[entry.group].state.get(parameter) or {},
+            )
+            self._counts.append(stepper.count(state))
             if state and host.leads:
-                names = rule.slots(self._groups[entry.group])
+                names = stepper.slots(self._groups[entry.group])
                 for name, block in zip(names, self._state, strict=False):
                     block.tensors[entry.index].copy_(state[name])
         kit.replica.house(host.mine.weights)
@@ -105,11 +110,11 @@ class FlatOptimizer:
         replica = self._kit.replica
         for entry, count in zip(replica.layout.entries, self._counts, strict=False):
             if count and entry.group is not None:
-                rule = self._rules[entry.group]
-                slots = zip(rule.slots(self._groups[entry.group]), self._state, strict=False)
+                stepper = self._steppers[entry.group]
+                slots = zip(stepper.slots(self._groups[entry.group]), self._state, strict=False)
                 state = {name: block.tensors[entry.index].clone() for name, block in slots}
                 parameter = replica.parameters[entry.index]
-                self._owners[entry.group].state[parameter] = rule.scalars(count) | state
+                self._owners[entry.group].state[parameter] = stepper.scalars(count) | state
 
     def apply(
         self, update: Apply, sources: Sources, barrier: Barrier, record: Recorder | None = None
@@ -161,8 +166,8 @@ class FlatOptimizer:
     def _count(self, stepped: list[Entry]) -> None:
         for entry in stepped:
             assert entry.group is not None
-            rule, group = self._rules[entry.group], self._groups[entry.group]
-            self._counts[entry.index] = rule.counted(group, self._counts[entry.index])
+            stepper, group = self._steppers[entry.group], self._groups[entry.group]
+            self._counts[entry.index] = stepper.counted(group, self._counts[entry.index])
 
     def _plan(self, touched: list[int]) -> None:
         layout = self._kit.replica.layout
@@ -218,7 +223,7 @@ class FlatOptimizer:
         host.mine.numbers[Number.SQUARED_NORM] = squared(host.rank)
         absent = barrier(Flag.NORMED, mark(update.version))
         return sum(
-            squared(w) if w in absent else host.seats[w].numbers[Number.SQUARED_NORM]
+            squared(w) if w in absent else host.workspaces[w].numbers[Number.SQUARED_NORM]
             for w in host.members
         )
 
@@ -234,30 +239,39 @@ class FlatOptimizer:
         return total
 
     def _stepped_in(self, chunk: _Chunk, weights: Block, state: list[Block]) -> list[Block]:
-        return [weights, *state[: len(self._rules[chunk.group].slots(self._groups[chunk.group]))]]
+        return [
+            weights,
+            *state[: len(self._steppers[chunk.group].slots(self._groups[chunk.group]))],
+        ]
 
     def _step(self, chunk: _Chunk, gradient: Tensor, values: list[Tensor]) -> None:
         group, count = self._groups[chunk.group], self._counts[chunk.first.index]
-        self._rules[chunk.group].step(group, count, values[0], gradient, values[1:])
+        self._steppers[chunk.group].step(group, count, values[0], gradient, values[1:])
 
     def _salvage(self, update: Apply, parts: dict[int, list[_Chunk]], sources: Sources) -> None:
         """Finish absent workers' parts in a private copy, which they cannot spoil by waking."""
-        seats, layout = self._host.seats, self._kit.replica.layout
+        workspaces, layout = self._host.workspaces, self._kit.replica.layout
         originals = [self._host.mine.weights, *self._state]
         weights, *state = copies = [Block.private(layout) for _ in originals]
         seen = None
         # If a flag moves meanwhile, its worker was only slow, and the copy may be torn.
-        while seen != (seen := {worker: seats[worker].flags[Flag.APPLIED] for worker in parts}):
+        while seen != (
+            seen := {worker: workspaces[worker].flags[Flag.APPLIED] for worker in parts}
+        ):
             for copy, original in zip(copies, originals, strict=True):
                 copy.memory.copy_(original.memory)
             for worker, chunks in parts.items():
                 done, torn = divmod(max(0, seen[worker] - mark(update.version, 0)), 2)
                 if not torn and 0 < done <= len(chunks):  # it may not have shared its last
-                    chunks[done - 1].of(weights).copy_(chunks[done - 1].of(seats[worker].weights))
+                    chunks[done - 1].of(weights).copy_(
+                        chunks[done - 1].of(workspaces[worker].weights)
+                    )
                 for number, chunk in enumerate(chunks[done:]):
                     values = [chunk.of(block) for block in self._stepped_in(chunk, weights, state)]
                     if torn and number == 0:
-                        for value, scratch in zip(values[1:], seats[worker].undo, strict=False):
+                        for value, scratch in zip(
+                            values[1:], workspaces[worker].undo, strict=False
+                        ):
                             value.copy_(chunk.within(scratch))
                     self._step(chunk, self._sum(chunk, sources), values)
         self.salvaged, self._state = weights, state

@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.core.messages import Gone
 from paceline.core.rounds import Apply, Offer, Reduce, Reduced, Regroup, Roster
 from paceline.exchange.allreduce.buckets import Bucket, make_buckets
-from paceline.exchange.allreduce.flat import FlatOptimizer, Recorder, flat_rules, slot_count
+from paceline.exchange.allreduce.flat import FlatOptimizer, Recorder, flat_steppers, slot_count
 from paceline.exchange.allreduce.host import Flag, Host, Number, mark
 from paceline.exchange.allreduce.reducer import Reducer
 from paceline.exchange.allreduce.wire import Wire
@@ -29,13 +29,13 @@ class Group:
         self._kit = kit
         self._link = link
         self._layout = kit.replica.layout
-        self._rules = flat_rules(kit)
+        self._steppers = flat_steppers(kit)
         members = next(host for host in regroup.hosts if rank in host)
-        slots = slot_count(kit, self._rules) if self._rules else None
+        slots = slot_count(kit, self._steppers) if self._steppers else None
         self.host = Host(rank, members, self._layout, slots)
         # A worker that is alone has nothing to sum. Like a flat host, it needs no attempt.
         self._lone = regroup.hosts == [[rank]]
-        flat = bool(self._rules) or self._lone
+        flat = bool(self._steppers) or self._lone
         self.offer = Offer(regroup.generation, self.host.handle, flat, lasting=True)
         self._locks = PageLocks()
         self.reducer: Reducer | None = None
@@ -66,8 +66,8 @@ class Group:
             host.mine.gradients = Block(self._layout, zeros())
             if several:
                 host.mine.total = Block(self._layout, zeros())
-        if roster.flat and self._rules:
-            self._flat = FlatOptimizer(kit, host, self._rules)
+        if roster.flat and self._steppers:
+            self._flat = FlatOptimizer(kit, host, self._steppers)
             kit.loan.watch()  # until `confirm`: the leader may die before it has shared its own
             if host.leads:
                 self.confirm()
@@ -154,7 +154,7 @@ class Group:
         kit, host = self._kit, self.host
         weight = sum([term.weight for term in update.terms]) or 1.0
         if update.divisor is None:
-            blocks = [host.seats[term.worker].gradients for term in update.terms]
+            blocks = [host.workspaces[term.worker].gradients for term in update.terms]
             factors = [term.factor for term in update.terms]
             weights = [term.weight for term in update.terms]
         else:

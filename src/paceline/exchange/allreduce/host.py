@@ -1,6 +1,6 @@
 """The workers of one machine, who see each other's memory and wait on each other's flags.
 
-Each has a *seat*: a segment with flags that only it writes, and its gradients. The leader's seat
+Each has a *workspace*: a segment with flags that only it writes, and its gradients. The leader's
 also has what the host holds once. Flags only rise, so a late reader can never miss one.
 """
 
@@ -47,7 +47,7 @@ def mark(serial: int, progress: int = 2**24 - 1) -> int:
     return serial << 24 | progress
 
 
-class Seat:
+class Workspace:
     """Views of one worker's segment. `slots` is None unless the optimizer is flat."""
 
     def __init__(self, memory: mmap.mmap, layout: Layout, slots: int | None, leads: bool) -> None:
@@ -103,8 +103,8 @@ class Host:
         else:
             memory = mmap.mmap(-1, starts["end"], mmap.MAP_PRIVATE)
         self._memory = memory
-        self.mine = Seat(memory, layout, slots, self.leads)
-        self.seats = {rank: self.mine}
+        self.mine = Workspace(memory, layout, slots, self.leads)
+        self.workspaces = {rank: self.mine}
 
         self._bell, self._own_bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._bells: list[int] = []
@@ -117,8 +117,8 @@ class Host:
         return self._segment.handle if self._segment else None
 
     @property
-    def leader(self) -> Seat:
-        return self.seats[self.members[0]]
+    def leader(self) -> Workspace:
+        return self.workspaces[self.members[0]]
 
     def reserve_gradients(self, with_total: bool) -> None:
         """Not at first, so that private copies of the rest can be given up before."""
@@ -127,7 +127,7 @@ class Host:
             self._segment.reserve(self._regions[first], self._regions["weights"])
 
     def release(self, first: str, after_last: str) -> None:
-        """Give regions of this worker's seat back now, whoever still has them mapped."""
+        """Give regions of this worker's workspace back now, whoever still has them mapped."""
         start, stop = self._regions[first], self._regions[after_last]
         if stop > start:
             with suppress(OSError):
@@ -135,15 +135,17 @@ class Host:
                 self._memory.madvise(advice, start, stop - start)
 
     def meet(self, handles: Mapping[int, Handle], flat: bool) -> None:
-        """Map the others' seats."""
+        """Map the others' workspaces."""
         for worker, handle in handles.items():
             if worker != self.rank:
                 memory, slots = shared.attach(handle), self._slots if flat else None
-                seat = Seat(memory, self._layout, slots, worker == self.members[0])
-                bell = Handle(handle.pid, seat.flags[Flag.BELL], bytes(seat.header[_TOKEN]))
+                workspace = Workspace(memory, self._layout, slots, worker == self.members[0])
+                bell = Handle(
+                    handle.pid, workspace.flags[Flag.BELL], bytes(workspace.header[_TOKEN])
+                )
                 # Opened for reading too, so that ringing a dead worker is no error.
                 self._bells.append(shared.reopen(bell, os.O_RDWR | os.O_NONBLOCK))
-                self.seats[worker] = seat
+                self.workspaces[worker] = workspace
 
     def post(self, flag: Flag, value: int, wake_self: bool = False) -> None:
         self.mine.flags[flag] = value
@@ -169,11 +171,11 @@ class Host:
         `excused` is called again whenever the descriptor `also` is readable. Returns the workers
         that were excused and have not got there.
         """
-        behind = [worker for worker in workers if self.seats[worker].flags[flag] < value]
+        behind = [worker for worker in workers if self.workspaces[worker].flags[flag] < value]
         if behind and behind != [self.rank]:
             deadline = time.perf_counter() + _SPIN
             while behind and time.perf_counter() < deadline:
-                if self.seats[behind[-1]].flags[flag] >= value:
+                if self.workspaces[behind[-1]].flags[flag] >= value:
                     behind.pop()
         if not behind:
             return behind
@@ -184,7 +186,7 @@ class Host:
         while True:
             with suppress(BlockingIOError):
                 os.read(self._bell, 65536)
-            behind = [worker for worker in behind if self.seats[worker].flags[flag] < value]
+            behind = [worker for worker in behind if self.workspaces[worker].flags[flag] < value]
             if not behind:
                 return behind
             gone = excused()

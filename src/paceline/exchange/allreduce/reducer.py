@@ -77,9 +77,9 @@ class Reducer:
             if not contributors:
                 out.zero_()
             for worker in contributors:
-                seat = host.seats[worker]
-                factor = seat.numbers[Number.WEIGHT if bucket.of_buffers else Number.UNIT]
-                values = seat.gradients.flat(bucket.start, bucket.stop, bucket.dtype)[part]
+                workspace = host.workspaces[worker]
+                factor = workspace.numbers[Number.WEIGHT if bucket.of_buffers else Number.UNIT]
+                values = workspace.gradients.flat(bucket.start, bucket.stop, bucket.dtype)[part]
                 if worker == contributors[0]:
                     torch.mul(values, factor / attempt.divisor, out=out)
                 else:

@@ -1,6 +1,6 @@
 """A joiner's steps with the updates of a plain allreduce, by the arithmetic that the group used."""
 
-from paceline.exchange.allreduce.flat import FlatOptimizer, flat_rules, slot_count
+from paceline.exchange.allreduce.flat import FlatOptimizer, flat_steppers, slot_count
 from paceline.exchange.allreduce.host import Host
 from paceline.exchange.base import Kit, step_whole
 from paceline.exchange.tutoring.replay import Delivery
@@ -35,9 +35,11 @@ class DenseSteps:
 
     def _flatten(self) -> FlatOptimizer:
         kit = self._kit
-        if not (rules := flat_rules(kit)):
+        if not (steppers := flat_steppers(kit)):
             raise ValueError("its device or optimizer cannot step as the others' do")
-        flat = FlatOptimizer(kit, Host(0, [0], kit.replica.layout, slot_count(kit, rules)), rules)
+        flat = FlatOptimizer(
+            kit, Host(0, [0], kit.replica.layout, slot_count(kit, steppers)), steppers
+        )
         for member in kit.optimizers.members:
             member.state.clear()
         return flat

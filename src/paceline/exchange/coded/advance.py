@@ -13,8 +13,8 @@ import msgspec
 
 from paceline.exchange.coded.peers import Peers
 
-Lease = tuple[float, dict[int, bytes]]
-"""A unit, and payloads that times it are the gradient of a lease's summed loss."""
+Coded = tuple[float, dict[int, bytes]]
+"""What a lease has made: a unit, and payloads that times it are its summed loss's gradient."""
 
 Share = Callable[[dict[int, bytes], int, Peers], dict[int, bytes]]
 """What a worker is to get of some payloads. It leaves `SENT` as it is."""
@@ -55,7 +55,7 @@ class Advance:
                 if done:
                     going.discard(worker)
 
-    def complete(self, peers: Peers, own: list[Lease]) -> dict[int, list[Lease]]:
+    def complete(self, peers: Peers, own: list[Coded]) -> dict[int, list[Coded]]:
         """Give each member the rest of its share of `own`. Returns this one's of each member's."""
         rest = [
             (unit, {i: SENT if self._sent.get(i) == data else data for i, data in payloads.items()})
@@ -91,4 +91,4 @@ def pack(value: object) -> bytearray:
 _unpack_bucket: Callable[[memoryview], tuple[dict[int, bytes], bool]] = msgspec.msgpack.Decoder(
     tuple[dict[int, bytes], bool]
 ).decode
-_unpack_leases: Callable[[memoryview], list[Lease]] = msgspec.msgpack.Decoder(list[Lease]).decode
+_unpack_leases: Callable[[memoryview], list[Coded]] = msgspec.msgpack.Decoder(list[Coded]).decode

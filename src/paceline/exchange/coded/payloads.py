@@ -16,7 +16,7 @@ from paceline.codecs import decoding
 from paceline.core.messages import Contribution
 from paceline.core.rounds import Reduce
 from paceline.exchange.base import Kit
-from paceline.exchange.coded.advance import Advance, Lease, pack
+from paceline.exchange.coded.advance import Advance, Coded, pack
 from paceline.exchange.coded.method import Delivery, Method, Round
 from paceline.exchange.coded.peers import Peers, ring_bytes
 from paceline.exchange.coded.slices import Piece, Sliced, cut, decode, is_sliced
@@ -30,7 +30,7 @@ class Payloads(Method):
         assert kit.codec
         self._codec = kit.codec
         self._compressor = compressor
-        self._leases: list[Lease] = []
+        self._leases: list[Coded] = []
         self._packed = bytearray()
         self._entries = [parameter.numel() for parameter in kit.replica.parameters]
         self._advance: Advance | None = None
@@ -88,7 +88,7 @@ class Payloads(Method):
         if "slices" in delivery:
             results = msgspec.msgpack.decode(delivery["slices"], type=list[tuple[Piece, bytes]])
             return decode(results, {i: self.scratch(i).contiguous() for i in delivery["indices"]})
-        leases = msgspec.msgpack.decode(delivery["leases"], type=list[Lease])
+        leases = msgspec.msgpack.decode(delivery["leases"], type=list[Coded])
         return self._apply(leases, delivery["indices"], delivery["total"])
 
     def _share(self, payloads: dict[int, bytes], worker: int, peers: Peers) -> dict[int, bytes]:
@@ -100,13 +100,13 @@ class Payloads(Method):
         entries = self._kit.replica.layout.entries
         return sum([entries[index].size for index in indices])
 
-    def _decoded(self, leases: list[Lease], indices: list[int], total: float) -> dict[int, Tensor]:
+    def _decoded(self, leases: list[Coded], indices: list[int], total: float) -> dict[int, Tensor]:
         means = {index: self.scratch(index) for index in indices}
         for index, mean in means.items():
             _add(leases, index, mean.zero_(), 1 / total)
         return means
 
-    def _apply(self, leases: list[Lease], indices: list[int], total: float) -> dict[int, Tensor]:
+    def _apply(self, leases: list[Coded], indices: list[int], total: float) -> dict[int, Tensor]:
         kit, groups = self._kit, self._kit.optimizers.groups
         if not self._codec._takes_momentum or any(group["weight_decay"] for group in groups):
             return self._decoded(leases, indices, total)
@@ -116,7 +116,7 @@ class Payloads(Method):
         return {}
 
 
-def _add(leases: list[Lease], index: int, out: Tensor, factor: float) -> None:
+def _add(leases: list[Coded], index: int, out: Tensor, factor: float) -> None:
     for weight, payloads in leases:
         if index in payloads:
             decoding.add(payloads[index], out, weight * factor)
@@ -127,24 +127,24 @@ def _commutes(out: Tensor) -> bool:
     return out.itemsize >= 4
 
 
-def _delivery(leases: list[Lease], indices: list[int], total: float) -> Delivery:
+def _delivery(leases: list[Coded], indices: list[int], total: float) -> Delivery:
     return {"leases": msgspec.msgpack.encode(leases), "indices": indices, "total": total}
 
 
 class _Gathered(Round):
     def __init__(
         self,
-        own: list[Lease],
+        own: list[Coded],
         packed: Tensor | None,
         sizes: dict[int, int],
         indices: list[int],
         total: float,
-        apply: Callable[[list[Lease], list[int], float], dict[int, Tensor]],
+        apply: Callable[[list[Coded], list[int], float], dict[int, Tensor]],
     ) -> None:
         super().__init__()
         self._own, self._packed, self._sizes, self._apply = own, packed, sizes, apply
         self._indices, self._total = indices, total
-        self._leases: list[Lease] = []
+        self._leases: list[Coded] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
         theirs = peers.gather(self._packed, self._sizes)
@@ -153,7 +153,7 @@ class _Gathered(Round):
                 self._leases += self._own
             elif size:
                 data = theirs[worker].numpy().data
-                self._leases += msgspec.msgpack.decode(data, type=list[Lease])
+                self._leases += msgspec.msgpack.decode(data, type=list[Coded])
 
     def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
         return self._apply(self._leases, self._indices, self._total)
@@ -167,7 +167,7 @@ class _Swapped(Round):
 
     def __init__(
         self,
-        own: list[Lease],
+        own: list[Coded],
         workers: list[int],
         means: dict[int, Tensor],
         total: float,
@@ -176,8 +176,8 @@ class _Swapped(Round):
         super().__init__()
         self._own, self._workers, self._means, self._total = own, workers, means, total
         self._advance = advance
-        self._leases: list[Lease] = []
-        self._theirs: list[Lease] = []
+        self._leases: list[Coded] = []
+        self._theirs: list[Coded] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
         terms = self._advance.complete(peers, self._own) | {peers.rank: self._own}

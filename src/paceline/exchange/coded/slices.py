@@ -14,7 +14,7 @@ from torch import Tensor
 
 from paceline.codecs import decoding, formats, memory
 from paceline.codecs.base import Codec, Context
-from paceline.exchange.coded.advance import Advance, Lease, pack
+from paceline.exchange.coded.advance import Advance, Coded, pack
 from paceline.exchange.coded.method import Delivery, Round
 from paceline.exchange.coded.peers import Peers
 
@@ -80,7 +80,7 @@ class Sliced(Round):
     """
 
     def __init__(
-        self, codec: Codec, own: list[Lease], means: dict[int, Tensor], steps: int, advance: Advance
+        self, codec: Codec, own: list[Coded], means: dict[int, Tensor], steps: int, advance: Advance
     ) -> None:
         super().__init__()
         self._codec, self._own, self._means, self._steps = codec, own, means, steps
@@ -101,7 +101,7 @@ class Sliced(Round):
     def delivery(self, sums: dict[int, Tensor]) -> Delivery:
         return {"slices": msgspec.msgpack.encode(self._results), "indices": list(self._means)}
 
-    def _sum(self, piece: Piece, leases: list[Lease]) -> bytes:
+    def _sum(self, piece: Piece, leases: list[Coded]) -> bytes:
         wide = memory.wide(self._means[piece.tensor])
         total = torch.zeros(piece.stop - piece.start, dtype=wide, device="cpu")
         for unit, payloads in leases:
