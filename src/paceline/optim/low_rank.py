@@ -117,17 +117,16 @@ def orthonormal(p: Tensor) -> Tensor:
 
 
 class LowRank:
-    """The matrices of one worker. All workers need the same seed."""
+    """The matrices of one worker. A tensor's index seeds its first Q, so all workers agree."""
 
-    def __init__(self, options: PowerSGD, seed: int = 0) -> None:
+    def __init__(self, options: PowerSGD) -> None:
         self._options = options
-        self._seed = seed
         self.matrices: dict[int, Matrix] = {}
 
     def matrix(self, index: int, like: Tensor) -> Matrix | None:
         """None for a tensor that travels as it is."""
         if index not in self.matrices and gains(self._options, like.shape):
-            self.matrices[index] = Matrix(like, self._options.rank, (self._seed + index) % 2**63)
+            self.matrices[index] = Matrix(like, self._options.rank, seed=index)
         return self.matrices.get(index)
 
     def compress(self, gradients: Mapping[int, Tensor]) -> None:

@@ -10,13 +10,14 @@ from torch import Tensor
 from paceline.core.messages import Gone
 from paceline.core.rounds import Apply, Offer, Reduce, Reduced, Regroup, Roster
 from paceline.exchange.allreduce.buckets import Bucket, make_buckets
+from paceline.exchange.allreduce.buffers import load_buffers
 from paceline.exchange.allreduce.flat import FlatOptimizer, Recorder, flat_steppers, slot_count
 from paceline.exchange.allreduce.host import Flag, Host, Number, mark
 from paceline.exchange.allreduce.reducer import Reducer
 from paceline.exchange.allreduce.wire import Wire
 from paceline.exchange.base import Kit, step_whole
-from paceline.state.devices import PageLocks, copy_all, moved
-from paceline.state.layout import Block, from_bytes, return_freed_memory
+from paceline.state.devices import PageLocks, moved
+from paceline.state.layout import Block, return_freed_memory
 from paceline.state.optimizers import scale_, scale_all_
 from paceline.transport.link import Link
 
@@ -161,19 +162,11 @@ class Group:
             blocks, factors = [host.leader.total], [update.divisor / weight]
             weights = [update.divisor]
 
-        buffers = [index for index in update.touched if index >= kit.replica.buffers.start]
-        targets = [kit.replica.committed[index] for index in buffers]
-        firsts = [
-            from_bytes(update.exact[index], target.dtype, target.shape)
-            if index in update.exact
-            else blocks[0].tensors[index]
-            for index, target in zip(buffers, targets, strict=True)
-        ]
-        copy_all(targets, firsts)
-        for index, committed in zip(buffers, targets, strict=True):
+        buffers = load_buffers(kit.replica, update, blocks[0].tensors)
+        for index in buffers:
             if index in update.exact:
                 continue
-            behind = update.partial.get(index, weight)
+            committed, behind = kit.replica.committed[index], update.partial.get(index, weight)
             scale_(committed, weights[0] / behind)
             for block, own in zip(blocks[1:], weights[1:], strict=True):
                 committed.add_(block.tensors[index], alpha=own / behind)

@@ -1,7 +1,6 @@
 """What a worker of an allreduce does alike, whether or not it has a codec."""
 
 import torch
-from torch import Tensor
 
 from paceline.core.rounds import Cut, Formed, Publish
 from paceline.errors import UsageError
@@ -9,12 +8,8 @@ from paceline.exchange.allreduce.leftovers import Leftovers
 from paceline.exchange.allreduce.wire import Rendezvous, Wire
 from paceline.exchange.base import Exchange, Kit
 from paceline.exchange.tutoring.tutor import Tutor
-from paceline.state.devices import moved
-from paceline.state.layout import bytes_of
 from paceline.transport.link import Link
 from paceline.transport.secret import Secret
-
-_CPU = torch.device("cpu")
 
 
 class ReducingExchange(Exchange):
@@ -38,13 +33,6 @@ class ReducingExchange(Exchange):
                     f"{self._kit.replica.layout.entries[index].name} has a sparse gradient, which "
                     "allreduce cannot carry. Use the strategy sync:via=server."
                 )
-
-    def _exact(self, buffers: dict[int, Tensor]) -> dict[int, bytes]:
-        """Those that are not averaged, and so go through the coordinator."""
-        entries = self._kit.replica.layout.entries
-        counts = [index for index in buffers if not entries[index].averaged]
-        values = moved([buffers[index] for index in counts], [_CPU] * len(counts))
-        return {i: bytes(bytes_of(v.contiguous())) for i, v in zip(counts, values, strict=True)}
 
     def _lay_wire(
         self, generation: int, ranks: list[int], where: torch.device | str, algorithm: str | None

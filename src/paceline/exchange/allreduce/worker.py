@@ -14,6 +14,7 @@ from paceline.core.rounds import (
     Roster,
 )
 from paceline.core.tutoring import Teach
+from paceline.exchange.allreduce.buffers import exact_bytes
 from paceline.exchange.allreduce.group import Group
 from paceline.exchange.allreduce.reducing import ReducingExchange
 from paceline.exchange.allreduce.replay import DenseSteps
@@ -56,7 +57,7 @@ class AllreduceExchange(ReducingExchange):
     def submit(self, contribution: Contribution) -> None:
         self._require_dense()
         buffers = self._touched_buffers(contribution)
-        exact = self._exact(buffers)
+        exact = exact_bytes(self._kit.replica, buffers)
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]

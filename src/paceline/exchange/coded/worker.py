@@ -25,6 +25,7 @@ from paceline.core.rounds import (
     Roster,
 )
 from paceline.core.tutoring import Teach
+from paceline.exchange.allreduce.buffers import exact_bytes, load_buffers
 from paceline.exchange.allreduce.reducing import ReducingExchange
 from paceline.exchange.base import Kit, Listener
 from paceline.exchange.coded.advance import BUCKET_BYTES, Advance
@@ -38,8 +39,6 @@ from paceline.exchange.coded.sums import Part
 from paceline.exchange.compression import Compressor
 from paceline.exchange.tutoring.pupil import Pupil
 from paceline.exchange.tutoring.replay import Replay
-from paceline.state.devices import copy_all
-from paceline.state.layout import from_bytes
 from paceline.state.optimizers import scale_
 from paceline.transport.link import Link
 from paceline.transport.secret import Secret
@@ -103,7 +102,7 @@ class CodedExchange(ReducingExchange):
         contribution.sent = contribution.received = size + ring_bytes(buffers, workers)
 
     def submit(self, contribution: Contribution) -> None:
-        exact = self._exact(self._touched_buffers(contribution))
+        exact = exact_bytes(self._kit.replica, self._touched_buffers(contribution))
         self._link.send(Handover(contribution, exact, self._kit.gradients.amended, self._sizes))
 
     def next_grant(self) -> Grant:
@@ -218,15 +217,7 @@ class CodedExchange(ReducingExchange):
 
     def _commit_buffers(self, update: Apply, sums: dict[int, Tensor]) -> None:
         replica = self._kit.replica
-        buffers = [index for index in update.touched if index >= replica.buffers.start]
-        targets = [replica.committed[index] for index in buffers]
-        values = [
-            from_bytes(update.exact[i], target.dtype, target.shape)
-            if i in update.exact
-            else sums[i]
-            for i, target in zip(buffers, targets, strict=True)
-        ]
-        copy_all(targets, values)
+        buffers = load_buffers(replica, update, sums)
         for index, behind in update.partial.items():
             if index in replica.buffers and index not in update.exact and update.divisor:
                 scale_(replica.committed[index], update.divisor / behind)
