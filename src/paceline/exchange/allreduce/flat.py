@@ -30,12 +30,11 @@ Recorder = Callable[[Delivery], None]
 def flat_steppers(kit: Kit) -> list[Stepper] | None:
     """The stepper of each group, if all have one."""
     optimizers = kit.optimizers
+    if not optimizers.stock:
+        return None
     steppers: list[Stepper] = []
     for member in optimizers.members:
-        stepper = (
-            stepper_for(member, scheduled=bool(optimizers.schedulers)) if optimizers.stock else None
-        )
-        if stepper is None:
+        if (stepper := stepper_for(member, scheduled=bool(optimizers.schedulers))) is None:
             return None
         steppers += [stepper] * len(member.param_groups)
     return steppers
@@ -94,10 +93,8 @@ class FlatOptimizer:
             kit.replica.layout.entries, kit.replica.parameters, strict=False
         ):
             assert entry.group is not None
-            stepper, state = (
-                steppers[entry.group],
-                self._owners[entry.group].state.get(parameter) or {},
-            )
+            stepper = steppers[entry.group]
+            state = self._owners[entry.group].state.get(parameter) or {}
             self._counts.append(stepper.count(state))
             if state and host.leads:
                 names = stepper.slots(self._groups[entry.group])
@@ -239,10 +236,8 @@ class FlatOptimizer:
         return total
 
     def _stepped_in(self, chunk: _Chunk, weights: Block, state: list[Block]) -> list[Block]:
-        return [
-            weights,
-            *state[: len(self._steppers[chunk.group].slots(self._groups[chunk.group]))],
-        ]
+        slots = self._steppers[chunk.group].slots(self._groups[chunk.group])
+        return [weights, *state[: len(slots)]]
 
     def _step(self, chunk: _Chunk, gradient: Tensor, values: list[Tensor]) -> None:
         group, count = self._groups[chunk.group], self._counts[chunk.first.index]
@@ -255,23 +250,18 @@ class FlatOptimizer:
         weights, *state = copies = [Block.private(layout) for _ in originals]
         seen = None
         # If a flag moves meanwhile, its worker was only slow, and the copy may be torn.
-        while seen != (
-            seen := {worker: workspaces[worker].flags[Flag.APPLIED] for worker in parts}
-        ):
+        while seen != (seen := {w: workspaces[w].flags[Flag.APPLIED] for w in parts}):
             for copy, original in zip(copies, originals, strict=True):
                 copy.memory.copy_(original.memory)
             for worker, chunks in parts.items():
+                theirs = workspaces[worker]
                 done, torn = divmod(max(0, seen[worker] - mark(update.version, 0)), 2)
                 if not torn and 0 < done <= len(chunks):  # it may not have shared its last
-                    chunks[done - 1].of(weights).copy_(
-                        chunks[done - 1].of(workspaces[worker].weights)
-                    )
+                    chunks[done - 1].of(weights).copy_(chunks[done - 1].of(theirs.weights))
                 for number, chunk in enumerate(chunks[done:]):
                     values = [chunk.of(block) for block in self._stepped_in(chunk, weights, state)]
                     if torn and number == 0:
-                        for value, scratch in zip(
-                            values[1:], workspaces[worker].undo, strict=False
-                        ):
+                        for value, scratch in zip(values[1:], theirs.undo, strict=False):
                             value.copy_(chunk.within(scratch))
                     self._step(chunk, self._sum(chunk, sources), values)
         self.salvaged, self._state = weights, state

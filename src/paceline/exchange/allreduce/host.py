@@ -139,13 +139,11 @@ class Host:
         for worker, handle in handles.items():
             if worker != self.rank:
                 memory, slots = shared.attach(handle), self._slots if flat else None
-                workspace = Workspace(memory, self._layout, slots, worker == self.members[0])
-                bell = Handle(
-                    handle.pid, workspace.flags[Flag.BELL], bytes(workspace.header[_TOKEN])
-                )
+                theirs = Workspace(memory, self._layout, slots, worker == self.members[0])
+                bell = Handle(handle.pid, theirs.flags[Flag.BELL], bytes(theirs.header[_TOKEN]))
                 # Opened for reading too, so that ringing a dead worker is no error.
                 self._bells.append(shared.reopen(bell, os.O_RDWR | os.O_NONBLOCK))
-                self.workspaces[worker] = workspace
+                self.workspaces[worker] = theirs
 
     def post(self, flag: Flag, value: int, wake_self: bool = False) -> None:
         self.mine.flags[flag] = value

@@ -37,9 +37,8 @@ class DenseSteps:
         kit = self._kit
         if not (steppers := flat_steppers(kit)):
             raise ValueError("its device or optimizer cannot step as the others' do")
-        flat = FlatOptimizer(
-            kit, Host(0, [0], kit.replica.layout, slot_count(kit, steppers)), steppers
-        )
+        host = Host(0, [0], kit.replica.layout, slot_count(kit, steppers))
+        flat = FlatOptimizer(kit, host, steppers)
         for member in kit.optimizers.members:
             member.state.clear()
         return flat
