@@ -12,19 +12,35 @@ import select
 import signal
 import socket
 import sys
+from collections import deque
 
 import msgspec
 
 from paceline.launcher import child
 from paceline.launcher.job import Birth, Fate
 
-_LARGEST_MESSAGE = 1 << 20
 _PR_SET_PDEATHSIG = 1
 
 
 def kill_group(pid: int, number: int = signal.SIGKILL) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, number)
+
+
+def send_birth(nursery: socket.socket, birth: Birth, fds: list[int]) -> None:
+    """It goes in a file, since a script's arguments may not fit in a message."""
+    with open(os.memfd_create("paceline-birth"), "wb") as file:
+        file.write(msgspec.msgpack.encode(birth))
+        file.seek(0)
+        socket.send_fds(nursery, [b"+"], [file.fileno(), *fds])
+
+
+def _receive_birth(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
+    data, fds, _, _ = socket.recv_fds(launcher, 1, 8)
+    if not data:
+        return None
+    with open(fds[0], "rb") as file:
+        return msgspec.msgpack.decode(file.read(), type=Birth), fds[1:]
 
 
 def _tend(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
@@ -35,17 +51,21 @@ def _tend(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a cluster may send it to every process at once
     nursery = os.getpid()
     names: dict[int, str] = {}
+    untold: deque[Fate] = deque()
+    poller = select.poll()
+    poller.register(alarm, select.POLLIN)
     try:
         while True:
-            ready, _, _ = select.select([launcher.fileno(), alarm], [], [])
+            _tell(launcher, untold)
+            poller.register(launcher, select.POLLIN | select.POLLOUT * bool(untold))
+            ready = [fd for fd, events in poller.poll() if events != select.POLLOUT]
             if alarm in ready:
                 os.read(alarm, 4096)
-                _reap(launcher, names)
+                _reap(names, untold)
             if launcher.fileno() in ready:
-                data, fds, _, _ = socket.recv_fds(launcher, _LARGEST_MESSAGE, 8)
-                if not data:
+                if not (orders := _receive_birth(launcher)):
                     break
-                birth = msgspec.msgpack.decode(data, type=Birth)
+                birth, fds = orders
                 if (pid := os.fork()) == 0:
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -59,7 +79,7 @@ def _tend(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
                 names[pid] = birth.name
                 for fd in fds:
                     os.close(fd)
-                launcher.send(msgspec.msgpack.encode(Fate(birth.name, pid, None)))
+                untold.append(Fate(birth.name, pid, None))
     except ConnectionError:
         pass
     for pid in names:
@@ -69,14 +89,22 @@ def _tend(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
     return None
 
 
-def _reap(launcher: socket.socket, names: dict[int, str]) -> None:
+def _tell(launcher: socket.socket, untold: deque[Fate]) -> None:
+    """Without waiting: a launcher that starts many processes reads nothing until it has done."""
+    with contextlib.suppress(BlockingIOError):
+        while untold:
+            launcher.send(msgspec.msgpack.encode(untold[0]), socket.MSG_DONTWAIT)
+            untold.popleft()
+
+
+def _reap(names: dict[int, str], untold: deque[Fate]) -> None:
     while names and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
         pid = ended.si_pid
         if pid in names:
             kill_group(pid)  # what it has started, while its number cannot yet be reused
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if name := names.pop(pid, None):
-            launcher.send(msgspec.msgpack.encode(Fate(name, pid, status)))
+            untold.append(Fate(name, pid, status))
 
 
 def bind_to(parent: int) -> None:

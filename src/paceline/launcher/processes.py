@@ -19,7 +19,7 @@ from paceline.core.messages import Message
 from paceline.errors import RunFailed
 from paceline.launcher import script
 from paceline.launcher.job import Birth, Fate
-from paceline.launcher.nursery import kill_group
+from paceline.launcher.nursery import kill_group, send_birth
 from paceline.transport.connection import Connection
 
 _LONGEST_LINE = 1 << 16
@@ -121,7 +121,7 @@ class Processes:
             self._watch(inlet, _OUTPUT, partial(self._read_output, process, inlet, is_error))
         fds = [*outlets, theirs.fileno(), *([listener.fileno()] if listener else [])]
         with theirs, suppress(ConnectionError):  # the next turn finds the nursery gone
-            socket.send_fds(self._socket, [msgspec.msgpack.encode(birth)], fds)
+            send_birth(self._socket, birth, fds)
         for outlet in outlets:
             os.close(outlet)
         return process

@@ -1,0 +1,78 @@
+"""The launcher's line to its nursery, whose children here only print their last argument."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from paceline.launcher import processes
+from paceline.launcher.job import Birth, Job
+from paceline.transport.secret import Secret
+
+PATIENCE = 30  # seconds, after which a wait counts as a hang
+JOB = Job(program="train.py", arguments=["a"], workers=1, seed=0)
+BIRTH = Birth(0, JOB, 0, ("127.0.0.1", 0), Secret(b""), {})
+NURSERY = """
+import os, sys
+from paceline.launcher import nursery
+
+def main(birth, fds):
+    os.write(fds[0], f"{birth.job.arguments[-1]}\\n".encode())
+    os._exit(0)
+
+nursery.child.main = main
+nursery.serve(int(sys.argv[1]), preload=False)
+"""
+
+
+class Launcher:
+    def __init__(self):
+        self.lines = []
+        self.processes = processes.Processes(self, {}, preload=False)
+
+    def printed(self, process, line, is_error):
+        self.lines.append(line)
+
+    def ended(self, process):
+        assert process.status == 0
+
+    def run(self, births):
+        for birth in births:
+            self.processes.start(birth, None, None)
+        while self.processes.running or len(self.lines) < len(births):
+            assert self.processes.turn(PATIENCE)
+        return self.lines
+
+
+@pytest.fixture
+def launcher(monkeypatch):
+    """Its line has the least room that the kernel allows, and so fills as in a large run."""
+    pair = socket.socketpair
+
+    def narrow_pair(**kind):
+        ends = pair(**kind)
+        if kind:
+            ends[0].settimeout(PATIENCE)
+            for end in ends:
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        return ends
+
+    def start_nursery(fd, environment, preload):
+        return subprocess.Popen([sys.executable, "-c", NURSERY, str(fd)], pass_fds=[fd])
+
+    monkeypatch.setattr(socket, "socketpair", narrow_pair)
+    monkeypatch.setattr(processes, "start_nursery", start_nursery)
+    launcher = Launcher()
+    yield launcher
+    launcher.processes.close()
+
+
+def test_more_processes_start_at_once_than_the_line_holds_messages(launcher):
+    assert launcher.run([replace(BIRTH, address=rank) for rank in range(30)]) == ["a"] * 30
+
+
+def test_a_script_may_have_as_many_arguments_as_a_shell_passes(launcher):
+    files = [f"data/train/images/{number:08}.jpg" for number in range(50_000)]
+    assert launcher.run([replace(BIRTH, job=replace(JOB, arguments=files))]) == files[-1:]
