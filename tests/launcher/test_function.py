@@ -130,6 +130,8 @@ def test_a_failure_is_raised_and_its_traceback_shown(capsys):
         (train, {"resume": True}, "needs the run's folder"),
         (train, {"strategy": "sink"}, "sink"),
         (train, {"strategy": paceline.SmoothSwitch(schedule=abs)}, "Pass it to paceline.join"),
+        (train, {"compress": type("Mine", (paceline.TopK,), {})()}, "Pass it to paceline.join"),
+        (train, {"parallel": type("Mine", (paceline.Pipeline,), {})()}, "Pass it to paceline.join"),
         (train, {"out": Path(__file__)}, "is a file"),
         (lambda: [train(), object()], {}, r"the result\[1\] is a object"),
     ],

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from paceline.cli import options, ray, run
+from paceline.codecs import as_codec
 from paceline.codecs.base import Codec
 from paceline.core.policies import as_strategy
 from paceline.core.policies.base import Strategy
 from paceline.errors import UsageError
-from paceline.parallel.splits import Split
+from paceline.parallel.splits import Split, as_split
 from paceline.runtime import placement
 
 
@@ -62,8 +63,9 @@ def launch(
             "paceline.launch was called in a process that has been launched already. Start this "
             "script with python, or have it call the function itself."
         )
-    if isinstance(strategy, Strategy):
-        _require_spec(strategy)
+    for choice, read in ((strategy, as_strategy), (compress, as_codec), (parallel, as_split)):
+        if isinstance(choice, Strategy | Codec | Split):
+            _require_spec(choice, read)
     job = options.make_job(_parse(keywords), _name_of(function), True, [])
     options.remark_on_copies()
 
@@ -91,14 +93,15 @@ def _parse(keywords: dict[str, Any]) -> argparse.Namespace:
     return parsed
 
 
-def _require_spec(strategy: Strategy) -> None:
+def _require_spec(choice: object, read: Callable[[str], object]) -> None:
+    """Only its spec string reaches the run, and a subclass has that of its base."""
     try:
-        same = as_strategy(str(strategy)) == strategy
+        same = read(str(choice)) == choice
     except UsageError:
         same = False
     if not same:
         raise UsageError(
-            f"{strategy} cannot be written as a flag. Pass it to paceline.join, in the function."
+            f"{choice!r} cannot be written as a flag. Pass it to paceline.join, in the function."
         )
 
 
