@@ -113,6 +113,20 @@ def test_an_interrupted_comparison_continues_to_the_same_table(compare, tmp_path
     assert compare()[1] == continued
 
 
+def test_the_metric_can_be_chosen_and_corrected_without_running_again(compare, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(script.read_text().replace(".mean()}", '.mean(), "accuracy": 0.625}'))
+    flags = "--cluster lab.toml --strategy async --seeds 1 --out out"
+    status, table, said = compare(f"{flags} --metric acuracy")
+    assert (status, table) == (2, "") and "Did you mean 'accuracy'?" in said
+
+    status, table, said = compare(f"{flags} --metric accuracy")
+    assert status == 0 and "of accuracy, and higher is better" in table, said
+    assert table.splitlines()[1].split()[-2:] == ["0.625", "0.625"]
+    assert "of error, and lower is better" in compare(flags)[1]
+    assert len(compare.starts()) == 1
+
+
 def test_another_comparison_is_not_mixed_in(compare, tmp_path):
     assert compare()[0] == 0
     before = (tmp_path / "out" / "async" / "seed-1" / "settings.json").read_text()
