@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from paceline.core.messages import Message, server_address
 from paceline.errors import RunFailed
 from paceline.launcher import machine
+from paceline.launcher.edits import Edits
 from paceline.launcher.enrolment import Enrolment
 from paceline.launcher.job import Birth, describe_script
 from paceline.launcher.processes import Process, Processes
@@ -59,7 +60,7 @@ def lend(
     with ExitStack() as stack:
         head = Enrolment(endpoint, secret, workers=workers, servers=servers, script=described)
         stack.callback(head.close)
-        agent = _Agent(head, script[0] if script else None, gpus, view or View())
+        agent = _Agent(head, script, gpus, view or View())
         threads = machine.thread_environment(workers)
         processes = Processes(agent, threads, preload=not gpus)
         stack.callback(processes.close)
@@ -70,9 +71,16 @@ def lend(
 
 
 class _Agent:
-    def __init__(self, head: Enrolment, program: str | None, gpus: list[str], view: View) -> None:
+    def __init__(
+        self,
+        head: Enrolment,
+        script: tuple[str, bool, list[str]] | None,
+        gpus: list[str],
+        view: View,
+    ) -> None:
         self._head = head
-        self._program = program
+        self._program = script[0] if script else None
+        self._edits = Edits(script[0], script[1], view) if script else None
         self._gpus = gpus
         self._view = view
         self._orders: dict[int, Birth] = {}  # that have yet to be carried out, by number
@@ -156,6 +164,8 @@ class _Agent:
             birth = replace(birth, environment={"CUDA_VISIBLE_DEVICES": gpu})
         if self._program:
             birth = replace(birth, job=replace(birth.job, program=self._program))
+        if self._edits:
+            self._edits.remark(birth.title)
         process = processes.start(birth, None, None)
         if is_worker:
             self._slots[process] = slot

@@ -21,6 +21,7 @@ from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.coordinators import Coordinators, succession_of
 from paceline.launcher.crew import Crew
 from paceline.launcher.desk import Desk
+from paceline.launcher.edits import Edits
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.groups import Groups
 from paceline.launcher.job import Birth, Job
@@ -47,6 +48,7 @@ class Launch:
     view: View
     signals: Signals
     restarts: Restarts
+    edits: Edits
     folder: RunFolder | None = None
     checkpoints: Checkpoints | None = None
     desk: Desk | None = None
@@ -229,6 +231,8 @@ class Attempt:
         log = self._launch.folder.log_for(birth.name) if self._launch.folder else None
         if self._remotes and seat is None and address is not None and self._remotes.takes(address):
             return self._remotes.start(birth, log)
+        if address is not None:
+            self._launch.edits.remark(birth.title)
         return self._processes.start(birth, log, None if seat is None else self._listener)
 
     def _start_service(self, exchange: str) -> None:

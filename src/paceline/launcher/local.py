@@ -9,6 +9,7 @@ from paceline.launcher import machine, script
 from paceline.launcher.attempt import Attempt, Launch
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.desk import Desk, Hosting
+from paceline.launcher.edits import Edits
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.job import Job
 from paceline.launcher.restarts import Restarts
@@ -26,7 +27,8 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
     if job.etcd:
         Etcd(job.etcd, "/paceline").require()
     with ExitStack() as stack:
-        this = Launch(job, view, Signals(stack), Restarts(job.max_restarts, view))
+        edits = Edits(job.program, job.is_module, view)
+        this = Launch(job, view, Signals(stack), Restarts(job.max_restarts, view), edits)
         if job.out:
             this.folder = folder = RunFolder(Path(job.out), job)
             stack.callback(lambda: folder.close(this.trained))
