@@ -23,7 +23,7 @@ from paceline.journal.etcd import parse_endpoints
 from paceline.launcher.job import Job, misfit
 from paceline.parallel.splits import as_split
 
-_MOST_PROCESSES = 1024
+MOST_PROCESSES = 1024
 _MOST_REPLICAS = 8
 _CHECKPOINT_SECONDS = 300.0
 
@@ -31,7 +31,7 @@ _CHECKPOINT_SECONDS = 300.0
 def add_cluster_flags(
     parser: argparse.ArgumentParser, workers: int, simulated: bool, fewest: int = 1
 ) -> None:
-    count = whole(fewest, MOST_WORKERS if simulated else _MOST_PROCESSES)
+    count = whole(fewest, MOST_WORKERS if simulated else MOST_PROCESSES)
     parser.add_argument(
         "-n",
         "--workers",
@@ -47,7 +47,7 @@ def add_cluster_flags(
     )
     parser.add_argument(
         "--servers",
-        type=whole(1, _MOST_PROCESSES),
+        type=whole(1, MOST_PROCESSES),
         default=1,
         metavar="N",
         help="how many parameter servers share the model, if the strategy uses any (default: 1)",
@@ -124,7 +124,7 @@ def add_launch_flags(parser: argparse.ArgumentParser, workers: int, fewest: int 
     )
     parser.add_argument(
         "--min-workers",
-        type=whole(1, _MOST_PROCESSES),
+        type=whole(1, MOST_PROCESSES),
         default=1,
         metavar="N",
         help="with fewer, the run waits for others to join (default: 1)",
@@ -308,10 +308,10 @@ def _cluster_of(options: argparse.Namespace) -> Cluster | None:
     cluster = read_cluster(Path(options.cluster).expanduser())
     if options.simulated:
         return cluster
-    if len(cluster.workers) > _MOST_PROCESSES:
+    if len(cluster.workers) > MOST_PROCESSES:
         raise UsageError(
             f"{options.cluster} has {len(cluster.workers):,} workers, and a live run starts at "
-            f"most {_MOST_PROCESSES:,}. Use paceline simulate."
+            f"most {MOST_PROCESSES:,}. Use paceline simulate."
         )
     return cluster
 

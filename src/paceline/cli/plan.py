@@ -46,7 +46,7 @@ def register(commands: Any) -> None:
     )
     parser.add_argument(
         "--servers",
-        type=flags.whole(1, 1024),
+        type=flags.whole(1, flags.MOST_PROCESSES),
         default=1,
         metavar="N",
         help="how many parameter servers the strategies that use any would have (default: 1)",

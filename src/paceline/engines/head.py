@@ -19,7 +19,7 @@ from paceline.launcher.local import launch
 from paceline.report.view import View
 from paceline.transport.addresses import listen
 from paceline.transport.connection import Connection
-from paceline.transport.desk_messages import Enrol, Enrolled, Farewell
+from paceline.transport.desk_messages import Enrolled, Farewell, Volunteer
 from paceline.transport.hub import Closed, Hub
 from paceline.transport.secret import Secret, read_secret
 
@@ -68,7 +68,7 @@ def _turn_away(plan: Plan, secret: Secret, starter: int, farewell: Farewell) -> 
     callers: set[Connection] = set()
 
     def answer(connection: Connection, message: Message | Closed) -> None:
-        if isinstance(message, Enrol):
+        if isinstance(message, Volunteer):
             hub.send(connection, Enrolled(plan.job.timeout))
             hub.send(connection, farewell)
             untold.discard(message.address or 0)

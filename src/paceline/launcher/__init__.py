@@ -1,1 +1,1 @@
-"""Starting a run's processes on this machine, and making sure that none outlives the launcher."""
+"""Starting a run's processes, here or through agents, so that none outlives the launcher."""

@@ -28,12 +28,12 @@ from paceline.launcher.job import Birth, Job
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.remotes import Remotes
 from paceline.launcher.restarts import Restarts
+from paceline.launcher.servers import Servers
 from paceline.launcher.signals import LAST_CHECKPOINT, Signals
-from paceline.launcher.spares import Spares
 from paceline.report.view import View
-from paceline.transport.addresses import endpoint_of
-from paceline.transport.handshake import listen, new_secret
+from paceline.transport.addresses import endpoint_of, listen
 from paceline.transport.messages import Announce, Crashed, Leading, Report
+from paceline.transport.secret import new_secret
 
 _TURN = 0.1  # seconds
 _GRACE = 2.0  # for processes to end by themselves, and again after SIGTERM
@@ -81,12 +81,12 @@ class Attempt:
         self._crew = Crew(
             job, self._processes, launch.restarts, lambda rank: self._start(rank, job.servers)
         )
-        self._groups = Groups(job, self._crew, self._processes, self._view, self._tell_host)
-        self._spares = Spares(
+        self._groups = Groups(job, self._crew, self._processes, self._view, self._tell_coordinator)
+        self._servers = Servers(
             self._processes, launch.restarts, lambda address: self._start(address, job.servers)
         )
         self._lives: Counter[int | None] = Counter()
-        self._host: Coordinators | None = None
+        self._coordinators: Coordinators | None = None
         self._main: Process | None = None
         self._outcome: Outcome | None = None  # the coordinator's
         self._failure: str | None = None
@@ -111,7 +111,7 @@ class Attempt:
                 self._processes.turn(_TURN)
                 self._watch_the_clock()
                 if not (self._outcome or self._failure or self._halt):
-                    self._spares.tend()
+                    self._servers.tend()
                     self._groups.tend()
                     if self._remotes:
                         self._remotes.tend(crew)
@@ -136,14 +136,18 @@ class Attempt:
         return Outcome(failure, again and not launch.signals.number)
 
     def heard(self, process: Process, message: Message) -> None:
-        if self._host and process in self._host and (report := self._host.heard(process, message)):
+        if (
+            self._coordinators
+            and process in self._coordinators
+            and (report := self._coordinators.heard(process, message))
+        ):
             self._take_report(report)
         match message:
             case Announce():
                 process.announced = True
                 if reason := self._groups.hear(process, message):
                     self._fail(reason)
-                elif self._host is None and not (self._winding_up or self._failure):
+                elif self._coordinators is None and not (self._winding_up or self._failure):
                     self._start_service(message.exchange)
                     self._crew.found(self._job.founders)
             case Leading():
@@ -167,24 +171,24 @@ class Attempt:
         if self._outcome:
             if member and (status > 0 or (status < 0 and process is self._main)):
                 self._fail(f"training finished, but then {process.name} {process.ending}", process)
-        elif self._host and process in self._host:
-            if reason := self._host.ended(process):
+        elif self._coordinators and process in self._coordinators:
+            if reason := self._coordinators.ended(process):
                 self._fail(reason, process, recoverable=status <= 0)
-        elif member and not process.announced and status >= 0 and not self._spare(process):
+        elif member and not process.announced and status >= 0 and not self._excused(process):
             goal = "had joined the run" if status else "reached paceline.join"  # which may refuse
             self._fail(f"{process.name} {process.ending} before it {goal}", process)
-        elif self._host is None and not self._processes.running:
+        elif self._coordinators is None and not self._processes.running:
             reason = f"{process.name} {process.ending} before the run had begun"
             self._fail(reason, process, recoverable=process.remote and status < 0)
         else:
             early = process.remote and status > 0 and not process.announced
             if early or (status < 0 and not (process.vanished or process.cleared)):
                 self._view.note(f"{process.name} {process.ending}")
-            alone = self._host and self._groups.ended(process)
+            alone = self._coordinators and self._groups.ended(process)
             if alone and status and process in self._crew.all and not self._halt:
                 self._crew.replace([process], process.name)
 
-    def _spare(self, process: Process) -> bool:
+    def _excused(self, process: Process) -> bool:
         """Whether a script that fails there may only be a fault of that machine's."""
         return process.remote and any(other.started for other in self._processes.running)
 
@@ -197,7 +201,7 @@ class Attempt:
         elif not self._halt:
             self._halt = Halt(reason)
             self._give_up_at = now + max(self._job.timeout, LAST_CHECKPOINT)
-            self._tell_host(self._halt)
+            self._tell_coordinator(self._halt)
             self._view.note(f"{reason}: writing a checkpoint. Ctrl-C leaves without one")
 
     def _fail(self, reason: str, culprit: Process | None = None, recoverable: bool = False) -> None:
@@ -205,9 +209,9 @@ class Attempt:
             self._failure, self._culprit, self._recoverable = reason, culprit, recoverable
 
     def _start(
-        self, address: int | None, servers: int, seat: int | None = None, life: int | None = None
+        self, address: int | None, servers: int, post: int | None = None, life: int | None = None
     ) -> Process:
-        """With a `seat`, it is a coordinator."""
+        """With a `post`, it is a coordinator."""
         environment = {}
         if self._gpus and address is not None:
             number = address if address >= 0 else server_address(address)
@@ -223,41 +227,41 @@ class Attempt:
             checkpoint=str(self._checkpoint) if self._checkpoint else None,
             launcher=os.getpid(),
             succession=self._succession,
-            seat=seat or 0,
+            post=post or 0,
             wildcard=self._wildcard,
             size=self._crew.size,
         )
         self._lives[address] += 1
         log = self._launch.folder.log_for(birth.name) if self._launch.folder else None
-        if self._remotes and seat is None and address is not None and self._remotes.takes(address):
+        if self._remotes and post is None and address is not None and self._remotes.takes(address):
             return self._remotes.start(birth, log)
         if address is not None:
             self._launch.edits.remark(birth.title)
-        return self._processes.start(birth, log, None if seat is None else self._listener)
+        return self._processes.start(birth, log, None if post is None else self._listener)
 
     def _start_service(self, exchange: str) -> None:
         servers = self._job.servers if exchange == "server" else 0
         count = servers * self._job.replicas
-        self._host = Coordinators(
+        self._coordinators = Coordinators(
             self._job,
             self._succession,
             count,
             self._processes,
             self._launch.restarts,
             self._view,
-            lambda address, seat, life: self._start(address, servers, seat, life),
+            lambda address, post, life: self._start(address, servers, post, life),
         )
-        if not self._host.journaled:  # otherwise it is where a successor is called
+        if not self._coordinators.journaled:  # otherwise it is where a successor is called
             self._listener.close()
-        if not self._host.resident:
-            self._spares.found(count)
+        if not self._coordinators.resident:
+            self._servers.found(count)
         for process in self._crew.all:
             if process.status is not None:
                 self._groups.ended(process)
 
-    def _tell_host(self, message: Message) -> None:
-        if self._host:
-            self._host.tell(message)
+    def _tell_coordinator(self, message: Message) -> None:
+        if self._coordinators:
+            self._coordinators.tell(message)
 
     def _take_report(self, report: Report) -> None:
         launch = self._launch
@@ -278,7 +282,7 @@ class Attempt:
         for event in events:
             self._crew.follow(event)
             self._groups.follow(event)
-            self._spares.follow(event)
+            self._servers.follow(event)
             if event["event"] == "remark":
                 self._view.note(event["text"])
         self._view.update(report.status)
@@ -318,7 +322,7 @@ class Attempt:
 
     def _watch_the_clock(self) -> None:
         now = time.monotonic()
-        if self._host and (reason := self._host.tend()):
+        if self._coordinators and (reason := self._coordinators.tend()):
             self._fail(reason, recoverable=True)
         if now >= self._remark_at and (self._outcome or not self._reported):
             self._remark_at = now + _LATER_REMARKS
@@ -326,7 +330,7 @@ class Attempt:
                 names = ", ".join(process.name for process in self._crew.unfinished)
                 self._view.note(f"training has finished; waiting for the script to end on {names}")
             else:
-                who = self._host.name if self._host else "the first worker"
+                who = self._coordinators.name if self._coordinators else "the first worker"
                 absent = self._launch.desk and self._launch.desk.waiting
                 self._view.note(f"waiting for {absent or f'{who} to reach paceline.join'}")
 

@@ -34,7 +34,7 @@ def succession_of(job: Job) -> Succession | None:
 
 class Coordinators:
     """Args:
-    start: makes a process that gets the listener, from its address, its seat and its life.
+    start: makes a process that gets the listener, from its address, its post and its life.
     """
 
     def __init__(
@@ -64,8 +64,8 @@ class Coordinators:
         self._tended = time.monotonic()
         self._appoint_at = self._tended + _ELECTION
         self._leader: Process | None = None
-        for seat in range(2 if job.etcd else 1):
-            first = self._seat(seat)
+        for post in range(2 if job.etcd else 1):
+            first = self._fill(post)
         if not self.journaled:
             self._leader = first
 
@@ -118,7 +118,7 @@ class Coordinators:
         if process is self._leader:
             self._leader, self._appoint_at = None, time.monotonic() + _ELECTION
         if self._restarts.take(process.name):
-            self._seat(process.birth.seat)
+            self._fill(process.birth.post)
         return None if self._due else reason
 
     def tend(self) -> str | None:
@@ -143,9 +143,9 @@ class Coordinators:
             standby.send(Appoint())
         return None
 
-    def _seat(self, seat: int) -> Process:
+    def _fill(self, post: int) -> Process:
         """Once one has served there is a journal, and the checkpoint behind it may be gone."""
-        process = self._start(server_address(0) if self.resident else None, seat, self._term)
+        process = self._start(server_address(0) if self.resident else None, post, self._term)
         wait = math.inf if self.resident else self._job.timeout + _START  # it runs the script first
         self._due[process] = time.monotonic() + wait
         return process

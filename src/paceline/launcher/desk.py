@@ -26,13 +26,13 @@ from paceline.transport.addresses import Endpoint, endpoint_of, format_endpoint,
 from paceline.transport.connection import Connection, keep_from_forks
 from paceline.transport.desk_messages import (
     Deposit,
-    Enrol,
     Enrolled,
     Farewell,
     Glance,
     Leaving,
     Look,
     Script,
+    Volunteer,
     Withdraw,
 )
 from paceline.transport.hub import Closed, Hub
@@ -65,7 +65,7 @@ class Hosting:
 class Machine:
     """An agent, as the head knows it."""
 
-    offer: Enrol
+    offer: Volunteer
     connection: Connection
     name: str = ""
     present: bool = True
@@ -144,7 +144,7 @@ class Desk:
             os.eventfd_read(self.fd)
         for _ in range(len(self._inbox)):
             machine, message = self._inbox.popleft()
-            if isinstance(message, Enrol):
+            if isinstance(message, Volunteer):
                 self._welcome(machine)
             elif isinstance(message, Farewell):
                 self._view.note(f"{machine.offer.name} is turned away: {message.reason}")
@@ -229,9 +229,9 @@ class Desk:
         if machine := self._enrolled.get(connection):
             if isinstance(message, Closed):
                 del self._enrolled[connection]
-            if not isinstance(message, Heartbeat | Enrol | Farewell):
+            if not isinstance(message, Heartbeat | Volunteer | Farewell):
                 self._pass_on(machine, message)
-        elif isinstance(message, Enrol):
+        elif isinstance(message, Volunteer):
             self._enrol(Machine(message, connection))
         elif isinstance(message, Deposit | Withdraw):
             self.transfers.serve(message, partial(self._send, connection))

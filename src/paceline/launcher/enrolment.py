@@ -1,7 +1,5 @@
 """An agent's line to the head's desk."""
 
-import os
-import socket
 import time
 from contextlib import suppress
 from typing import Any
@@ -11,11 +9,12 @@ import msgspec
 from paceline.core.messages import Heartbeat, Message
 from paceline.core.watch import heartbeat_period
 from paceline.errors import ProtocolError, RunFailed, UsageError
+from paceline.launcher import machine
 from paceline.launcher.job import Birth
 from paceline.runtime.depot import Depot
 from paceline.transport.addresses import Endpoint, format_endpoint, is_loopback, own_host
 from paceline.transport.call import Call
-from paceline.transport.desk_messages import Enrol, Enrolled, Farewell, Start
+from paceline.transport.desk_messages import Enrolled, Farewell, Start, Volunteer
 from paceline.transport.handshake import FIRST_CONTACT
 from paceline.transport.secret import Secret
 from paceline.transport.shared import host_identity
@@ -28,16 +27,15 @@ class Enrolment:
     """Raises `PacelineError` if the desk cannot be reached, or refuses. One thread uses it.
 
     Args:
-        offer: the fields of `Enrol`, after the machine's names.
+        offer: the fields of `Volunteer`, after the machine's names.
     """
 
     def __init__(self, endpoint: Endpoint, secret: Secret, **offer: Any) -> None:
         self.where = format_endpoint(endpoint)
-        name = os.environ.get("PACELINE_HOST") or socket.gethostname()
         own_host("127.0.0.1")  # so that a wrong PACELINE_INTERFACE is refused now
         self._call = call = Call(endpoint, secret, FIRST_CONTACT)
         try:
-            answer = call.ask(Enrol(name, host_identity(), **offer))
+            answer = call.ask(Volunteer(machine.name(), host_identity(), **offer))
         except OSError:
             answer = None
         if not isinstance(answer, Enrolled):

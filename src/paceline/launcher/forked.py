@@ -6,7 +6,6 @@ The launcher holds the caller's memory as it was at the call, for every process 
 later. It also has a main thread of its own, and so takes signals as the command does.
 """
 
-import ctypes
 import gc
 import mmap
 import os
@@ -29,13 +28,12 @@ import torch
 from paceline.errors import PacelineError, RunFailed, UsageError
 from paceline.launcher import local, machine, nursery, script
 from paceline.launcher.job import Job
+from paceline.launcher.signals import ENDINGS
 from paceline.report.terminal import best_view
 from paceline.runtime import placement
 from paceline.state import tree
 
 _TURN = 0.05  # seconds
-_PR_SET_PDEATHSIG = 1
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _replaced: list[object] = []  # the caller's streams, which would close once nothing held them
 
@@ -143,7 +141,7 @@ class _Launcher:
         for ever for the pool's threads. Nor has this one an event loop, or torch's modes.
         """
         caller = os.getpid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)  # until the caller's handlers are gone
+        signal.pthread_sigmask(signal.SIG_BLOCK, ENDINGS)  # until the caller's handlers are gone
         try:
             pid = os.fork()
         except Exception as error:
@@ -155,8 +153,8 @@ class _Launcher:
         self._over.wait()
 
     def _leave(self, caller: int) -> int:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        return self._life() if os.getppid() == caller else 1
+        nursery.die_with(caller)
+        return self._life()
 
     def _relay(self, seconds: float) -> bool:
         ready = self._poll.poll(1000 * seconds)
@@ -183,7 +181,7 @@ class _Launcher:
         """Those that would end the caller at once, and leave no time for a checkpoint."""
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
-                for number in _ENDINGS:
+                for number in ENDINGS:
                     if signal.getsignal(number) == signal.SIG_DFL:
                         stack.callback(signal.signal, number, signal.signal(number, self._pass_on))
             yield

@@ -10,8 +10,8 @@ from paceline.cluster.description import Cluster
 from paceline.core.messages import name_of
 from paceline.journal.succession import Succession
 from paceline.runtime.depot import Depot
+from paceline.transport.addresses import Endpoint
 from paceline.transport.desk_messages import Script
-from paceline.transport.handshake import Endpoint
 from paceline.transport.secret import Secret
 
 
@@ -123,7 +123,7 @@ class Birth(Struct, frozen=True):
     checkpoint: str | None = None  # that the run goes on from
     launcher: int = 0  # its process
     succession: Succession | None = None
-    seat: int = 0  # tells apart coordinators that run at once
+    post: int = 0  # tells apart coordinators that run at once
     wildcard: str | None = None  # on which the head listens, for its own processes
     depot: Depot | None = None  # for those on other machines
     size: int = 1  # the processes of a worker, once a script has said
@@ -139,7 +139,7 @@ class Birth(Struct, frozen=True):
     def name(self) -> str:
         if self.address is not None:
             return name_of(self.address)
-        return f"coordinator {self.seat}" if self.job.etcd else "coordinator"
+        return f"coordinator {self.post}" if self.job.etcd else "coordinator"
 
 
 class Fate(Struct, frozen=True):

@@ -3,10 +3,16 @@
 import math
 import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def name() -> str:
+    """For people."""
+    return os.environ.get("PACELINE_HOST") or socket.gethostname()
 
 
 def cores() -> int:
@@ -21,7 +27,7 @@ def cores() -> int:
 
 def thread_environment(workers: int) -> dict[str, str]:
     """Nothing if the user has chosen a number of threads."""
-    if any(name in os.environ for name in _THREAD_VARIABLES):
+    if any(variable in os.environ for variable in _THREAD_VARIABLES):
         return {}
     return dict.fromkeys(_THREAD_VARIABLES, str(max(1, cores() // max(1, workers))))
 
@@ -29,7 +35,7 @@ def thread_environment(workers: int) -> dict[str, str]:
 def gpus() -> list[str]:
     """Values for `CUDA_VISIBLE_DEVICES`, one a device, found without starting CUDA."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for part in visible.split(",") if (name := part.strip()) not in ("", "-1")]
+        return [gpu for part in visible.split(",") if (gpu := part.strip()) not in ("", "-1")]
     if not shutil.which("nvidia-smi"):
         return []
     try:

@@ -110,6 +110,11 @@ def _reap(names: dict[int, str], untold: deque[Fate]) -> None:
 def bind_to(parent: int) -> None:
     """In a new child: lead a process group, and die with the parent."""
     os.setpgid(0, 0)
+    die_with(parent)
+
+
+def die_with(parent: int) -> None:
+    """In a new child: be killed when the thread that has forked it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)

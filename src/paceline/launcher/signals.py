@@ -3,15 +3,16 @@
 import signal
 from contextlib import ExitStack
 
+ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LAST_CHECKPOINT = 60.0
-"""The least seconds that are then waited for one."""
+"""After one of those, the least seconds for which a checkpoint is waited."""
 
 
 class Signals:
     def __init__(self, stack: ExitStack) -> None:
         self.number: int | None = None  # the first
         self.insistent = False  # Ctrl-C has come on top of it
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in ENDINGS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 stack.callback(signal.signal, number, signal.signal(number, self._note))
 

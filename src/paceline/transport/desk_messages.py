@@ -1,8 +1,8 @@
 """What is said at a head's desk. The first message of a connection shows what it is for.
 
-an agent:     Enrol, Enrolled, (Start, Kill, Said, Printed, Ended, Leaving, Heartbeat)*, Farewell
-files:        (Deposit or Withdraw, Chunk)*
-a viewer:     Look, Glance
+an agent:  Volunteer, Enrolled, (Start, Kill, Said, Printed, Ended, Leaving, Heartbeat)*, Farewell
+files:     (Deposit or Withdraw, Chunk)*
+a viewer:  Look, Glance
 """
 
 from msgspec import Struct
@@ -20,7 +20,7 @@ class Script(Struct, frozen=True):
     engine: str | None = None  # torchrun's or Slurm's name for the job
 
 
-class Enrol(Message, tag="EnrolMachine"):  # a joiner has an `Enrol` too
+class Volunteer(Message):
     name: str  # for people
     host: str  # the same for agents that would die together
     workers: int  # that it has room for

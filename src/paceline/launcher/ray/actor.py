@@ -1,17 +1,17 @@
-"""The actor that holds a seat's resources and, as a program, the agent that it runs.
+"""The actor that holds a booking's resources and, as a program, the agent that it runs.
 
 The agent is a process of its own because Ray kills an actor's children. Were the nursery one of
 them, nothing would be left to end what the script has started.
 """
 
 import os
-import socket
 import subprocess
 import sys
 
 import msgspec
 
 from paceline.errors import PacelineError
+from paceline.launcher import machine
 from paceline.launcher.agent import lend
 from paceline.launcher.nursery import bind_to
 from paceline.launcher.ray.messages import Invitation
@@ -24,8 +24,7 @@ class Room:
         """Its id, and its name."""
         import ray  # the agent has no need of it
 
-        name = os.environ.get("PACELINE_HOST") or socket.gethostname()
-        return ray.get_runtime_context().get_node_id(), name
+        return ray.get_runtime_context().get_node_id(), machine.name()
 
     def lend(self, invitation: bytes, server: bool) -> Farewell:
         """Ray stores the arguments of an actor's constructor, but not those of its methods."""

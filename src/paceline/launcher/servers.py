@@ -1,4 +1,4 @@
-"""The launcher's replicated servers. One that the run has gone on without is started again."""
+"""Servers with processes of their own. One that the run has gone on without is started again."""
 
 import signal
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from paceline.launcher.processes import Process, Processes
 from paceline.launcher.restarts import Restarts
 
 
-class Spares:
+class Servers:
     def __init__(
         self, processes: Processes, restarts: Restarts, start: Callable[[int], Process]
     ) -> None:
