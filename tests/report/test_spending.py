@@ -53,6 +53,9 @@ ONE_HOST, SERVED = {"linked": False}, {"exchange": "server"}
         ({"stalled": 50, "facts": {"parallel": "pipeline"}}, "micro_batches="),
         ({"waiting": 50, "facts": {"codec": "top-k"}}, "adaptive --compress none"),
         ({"waiting": 50, "cores": 2, "facts": ONE_HOST}, "Try -n 2"),
+        # A script's own, which the launcher does not know:
+        ({"strategy": "own:k=3", "exchange": 50, "facts": SERVED}, "Try --strategy local-sgd"),
+        ({"exchange": 50, "facts": {"codec": "own:times=3"}}, "--compress powersgd"),
         ({"waiting": 45, "aside": 15}, "evaluates or saves"),
     ],
 )

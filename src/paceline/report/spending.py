@@ -1,8 +1,8 @@
 """The lines with which a run says where its time went, and what to try."""
 
-from paceline.codecs import as_codec
+from paceline.codecs.fixed import Fixed
 from paceline.codecs.pairings import why_not
-from paceline.core.policies import EASGD, STRATEGIES, Gossip, LocalSGD, Sandblaster, Sync
+from paceline.core.policies import BUILT_IN, STRATEGIES
 from paceline.core.status import Status, Times
 
 _MUCH = 0.3  # of the time
@@ -71,19 +71,18 @@ def _plan(status: Status) -> str:
 
 
 def _for_exchange(status: Status) -> str:
-    kind = STRATEGIES[status.strategy.partition(":")[0]]
-    codec, larger = as_codec(status.codec or None), "a larger batch"
-    if status.parallel or kind is Sandblaster:
+    """It goes by names, since the launcher does not have a script's own classes."""
+    name, codec = (spec.partition(":")[0] for spec in (status.strategy, status.codec or ""))
+    larger = "a larger batch"
+    if status.parallel or name == "lbfgs":
         return larger
-    if issubclass(kind, LocalSGD | EASGD | Gossip):
-        return f"more steps between exchanges: --strategy {kind.name}:steps=N"
+    if name in ("local-sgd", "diloco", "easgd", "gossip"):
+        return f"more steps between exchanges: --strategy {name}:steps=N"
     if not status.linked:  # a codec would only add work
         return "--compress none" if codec else f"{larger}, or --strategy local-sgd"
-    if kind is Sync and status.exchange == "allreduce" and not (codec and codec.name == "powersgd"):
+    if name == "sync" and status.exchange == "allreduce" and codec != "powersgd":
         return "--compress powersgd"
-    fixed = as_codec("fixed")
-    assert fixed
-    if not codec and not why_not(fixed, kind(), status.exchange):
+    if not codec and name in BUILT_IN and not why_not(Fixed(), STRATEGIES[name](), status.exchange):
         return "--compress fixed, or --strategy local-sgd"
     return "--strategy local-sgd" + " --compress none" * bool(codec)
 
