@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from planner.profiles import BATCH, COMPUTE, PAYLOAD, SIZE, profile, ring
+from planner.profiles import BATCH, COMPUTE, PAYLOAD, SIZE, profile, ring, served
 
 from paceline.errors import UsageError
 from paceline.planner.observed import Observed
@@ -41,6 +41,12 @@ def test_a_link_that_hardly_mattered_is_said_to_be_unknown(tmp_path):
     assert "may be much faster" in observed.remarks[0]
 
 
+def test_servers_that_were_asked_for_are_those_that_sync_falls_back_on(tmp_path):
+    observed = logged(tmp_path, lambda worker: COMPUTE / 2, wire=0.5, strategy="sync:via=server")
+    workers = observed.fitted(profile([served("sync")])).workers
+    assert workers[0].link.bandwidth == pytest.approx(2 * SIZE / 0.5 / PAYLOAD, rel=0.25)
+
+
 def test_delays(tmp_path):
     draws = random.Random(0)
 
@@ -59,6 +65,9 @@ def test_delays(tmp_path):
     [
         ({"updates": 2}, "too few timed updates"),
         ({"parallel": "pipeline"}, "ran with pipeline"),
+        ({"strategy": "lbfgs:history=5"}, "ran with lbfgs:history=5, whose"),
+        ({"strategy": "own:k=3"}, "ran with own:k=3, whose"),
+        ({"codec": "own"}, r"ran with sync:balance=false\+own, whose"),
         ({"codec": "dgc"}, "this script does not allow"),
     ],
 )

@@ -29,7 +29,7 @@ def plan(job: Job, here: bool, run: str | None, trial: bool) -> int | None:
     observed = Observed(read_run(run)) if run is not None else None
     cluster = observed.cluster if observed else on_one_host(job.cluster) if here else job.cluster
     view.note("starting the script, to measure it for a few seconds")
-    profile = measure(job, cluster, [observed.choice] if observed else [])
+    profile = measure(job, cluster, [observed.choice] if observed and observed.predictable else [])
     if profile is None:
         return None
     if not profile.options:

@@ -40,7 +40,7 @@ from paceline.exchange.server.replies import replies_for
 from paceline.exchange.server.store import Store
 from paceline.exchange.virtual.coding import bytes_to_all
 from paceline.optim.low_rank import LowRank, orthonormal, wire_bytes
-from paceline.planner.profile import Basics, Choice, Option, Order, Serving, Travel
+from paceline.planner.profile import Basics, Option, Order, Serving, Travel
 from paceline.runtime.capabilities import choose_exchange
 from paceline.state.gradients import all_finite
 
@@ -109,10 +109,7 @@ class Costs:
             except UsageError as error:
                 refused[str(choice)] = str(error)
                 continue
-            plain = Choice("sync", choice.codec), "server"  # if that has fallen back on servers
-            if choice.strategy == "sync:via=server" and plain in [
-                (option.choice, option.exchange) for option in options
-            ]:
+            if any(option.stands_for(choice) for option in options):
                 continue
             if codec not in self._travels:
                 self._travels[codec] = self._travel(codec)

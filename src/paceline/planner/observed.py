@@ -8,6 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from paceline.cluster.description import Cluster, Delay, Link, Machine
+from paceline.codecs import as_codec
+from paceline.core.policies import Sandblaster, as_strategy
 from paceline.errors import UsageError
 from paceline.planner.forecast import Setting, forecast
 from paceline.planner.profile import Choice, Profile
@@ -25,6 +27,7 @@ class Observed:
 
     def __init__(self, run: RunRecord) -> None:
         self.choice = Choice(run.strategy or "sync", run.codec)
+        self.predictable = _predictable(self.choice)
         self.remarks: list[str] = []
         self._run = run
         self.described = run.settings.get("cluster") is not None
@@ -50,9 +53,9 @@ class Observed:
 
     def _hosts(self) -> Cluster:
         run, path = self._run, self._run.path
-        if run.parallel or run.strategy == "lbfgs":
+        if run.parallel or not self.predictable:
             raise UsageError(
-                f"{path} ran with {run.parallel or run.strategy}, whose times say little about "
+                f"{path} ran with {run.parallel or self.choice}, whose times say little about "
                 "other choices. Name another run, or describe the machines with --cluster."
             )
         work = run.committed
@@ -87,7 +90,7 @@ class Observed:
 
     def _linked(self, profile: Profile, cluster: Cluster) -> Cluster:
         """With the one bandwidth at which the run's own choice is predicted as it was."""
-        option = next((o for o in profile.options if o.choice == self.choice), None)
+        option = next((o for o in profile.options if o.stands_for(self.choice)), None)
         if option is None:
             raise UsageError(
                 f"{self._run.path} ran with {self.choice}, which this script does not allow. Name "
@@ -125,6 +128,15 @@ class Observed:
         edges = np.linspace(first, last, max(2, min(16, (last - first) // each))).astype(int)
         seconds, steps = np.diff(updates.time[edges]), np.diff(updates.steps[edges])
         return float(np.median(seconds / np.maximum(steps, 1)))
+
+
+def _predictable(choice: Choice) -> bool:
+    """A script's own strategy or codec is unknown here, and a line search needs real losses."""
+    try:
+        as_codec(choice.codec)
+        return not isinstance(as_strategy(choice.strategy), Sandblaster)
+    except UsageError:
+        return False
 
 
 def _delay(delays: Array, leases: int) -> Delay | None:

@@ -79,6 +79,12 @@ class Option(Struct, frozen=True):
     travel: Travel
     serving: Serving | None = None
 
+    def stands_for(self, choice: Choice) -> bool:
+        """A plain `sync` that has fallen back on servers is `sync:via=server` too."""
+        fallen_back = (self.choice.strategy, self.exchange) == ("sync", "server")
+        served = Choice("sync:via=server", self.choice.codec)
+        return choice == self.choice or (fallen_back and choice == served)
+
 
 class Basics(Struct, frozen=True):
     """Passes over all the model's tensors."""
