@@ -62,6 +62,16 @@ def test_a_codec_trades_bytes_for_time():
     assert (found.step, found.wire, found.codec) == (near(0.06 + 0.1 + 0.03), near(0.1), near(0.03))
 
 
+@pytest.mark.parametrize(("sliced", "exposed"), [(False, 0.0), (True, 0.01)])
+def test_backward_hides_a_dense_codecs_payloads_but_not_the_sums_of_slices(sliced, exposed):
+    travel = Travel(SIZE, SIZE, hops=2, to_all=True, sliced=sliced)
+    option = Option(Choice("sync", "fp16"), "allreduce", travel)
+    early = profile([option], leaving=[(0.5, SIZE)])
+    large = replace(early, basics=replace(early.basics, size=4 * SIZE, check=0.005))
+    [found] = rank(Setting(large, machines(2, seconds=0.02)))
+    assert found.step == near(0.06 + 2 * 0.005 + exposed)
+
+
 def test_workers_of_a_host_share_the_step_and_a_link():
     apart = machines(4, seconds=0.2)
     pairs = Cluster(tuple(replace(w, host="ab"[r // 2]) for r, w in enumerate(apart.workers)))

@@ -181,13 +181,17 @@ class Costs:
         decode += unpacking
         encode, size = _typical(encoding), sum(map(len, payloads.values())) + rest
         sent = bytes_to_all(codec, size, dense + rest, workers)
-        if is_sliced(codec, workers):  # a slice of each payload, and then all the sums
-            hops, to_all, combine = 4, True, 2 * (clear + decode) + encode / workers
+        swap = 2 if codec._dense else 1  # hops, since a dense codec's parcel follows its size
+        ring = _hops(leanest_algorithm(workers), workers)
+        if sliced := is_sliced(codec, workers):  # a slice of each payload, and then all the sums
+            hops, to_all, combine = 2 * swap, True, 2 * (clear + decode) + encode / workers
         elif to_all := sent == size * (workers - 1):
-            hops, combine = 1, clear + workers * decode
+            hops, combine = swap, clear + workers * decode
         else:
-            hops, combine = _hops("ring", workers), clear + decode
-        return Travel(size, sent, hops, to_all, encode, clear + decode, combine)
+            hops, combine = ring, clear + decode
+        if to_all and rest:  # buffers are summed first, in an allreduce of their own
+            hops += ring
+        return Travel(size, sent, hops, to_all, encode, clear + decode, combine, sliced)
 
     def _serving(self, kit: Kit) -> Serving:
         kit = dataclasses.replace(kit, coded_replies=bool(kit.codec))

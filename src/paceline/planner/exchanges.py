@@ -64,7 +64,8 @@ class Exchange:
     def work(self, grant: m.Grant, busy: float, now: float) -> float:
         """From the start of a lease, until it can be handed over."""
         basics, strategy = self._basics, self._strategy
-        own = LEASE + basics.check * bool(busy) * (1 + 3 * strategy._probes)
+        drafts = bool(self._codec and self._overlaps)  # whose gradients are read again for edits
+        own = LEASE + basics.check * bool(busy) * (1 + 3 * strategy._probes + drafts)
         if strategy._steps_locally:  # its mean and a step; at a push, a copy and a difference
             own += (basics.copy + basics.step) * bool(busy)
             own += (basics.copy + basics.add) * (not grant.keep)
@@ -131,7 +132,7 @@ class Allreduce(Exchange):
 
     def lead(self, worker: int, grant: m.Grant, compute: float) -> float:
         hidden = self._hidden(self._wire, grant, compute)
-        return hidden / 2 if self._travel.hops > 1 and self._codec else hidden  # only the slices
+        return hidden / 2 if self._travel.sliced else hidden
 
     def push(self, worker: int, grant: m.Grant, done: float, now: float) -> float:
         self._began = max(self._began, now)

@@ -57,6 +57,7 @@ class Travel(Struct, frozen=True):
     encode: float = 0.0
     decode: float = 0.0  # one payload
     combine: float = 0.0  # all that a worker decodes in an allreduce
+    sliced: bool = False  # half of the bytes are sums, which cannot leave during backward
 
 
 class Serving(Struct, frozen=True):
