@@ -53,12 +53,5 @@ def test_critical_values():
 def test_intervals():
     interval = s.mean_interval([1, 2, 3, 4, 5])
     assert interval == pytest.approx((3, 2.776445 * math.sqrt(0.5), 5))
-    assert (interval.low + interval.high) / 2 == pytest.approx(3)
     np.testing.assert_equal(tuple(s.mean_interval([4])), (4, math.nan, 1))
     assert math.isnan(s.mean_interval([]).mean) and math.isnan(s.mean_interval([1, math.nan]).mean)
-
-
-def test_pairing_removes_what_the_seeds_share():
-    assert s.paired_difference([11, 21, 31], [10, 20, 30]) == (1, 0, 3)
-    with pytest.raises(ValueError):
-        s.paired_difference([1, 2], [1])

@@ -42,13 +42,13 @@ def register(commands: Any) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from paceline.report.page.document import write_report  # NumPy is not needed for --help
-    from paceline.report.page.units import plural
     from paceline.report.records import find_runs
+    from paceline.report.view import counted
 
     folders, path = find_runs(options.runs), Path(os.path.expanduser(options.out))
     groups = write_report(folders, path, options.target)
     print(
-        f"paceline: wrote {path}: {plural(len(folders), 'run')} in {plural(len(groups), 'group')}"
+        f"paceline: wrote {path}: {counted(len(folders), 'run')} in {counted(len(groups), 'group')}"
     )
     return 0
 

@@ -8,10 +8,8 @@ import numpy as np
 from paceline.core.spec import suggest
 from paceline.errors import UsageError
 from paceline.report import statistics
-from paceline.report.records import Curve, RunRecord
+from paceline.report.records import TRAINING_LOSS, Curve, RunRecord
 from paceline.report.statistics import Interval
-
-TRAINING_LOSS = "training loss"
 
 
 def comparison(runs: Mapping[str, Sequence[RunRecord]], metric: str | None) -> list[str]:

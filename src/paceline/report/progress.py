@@ -97,13 +97,15 @@ class Progress:
             return ["starting"]
         total = "" if status.last_epoch is None else f"/{status.last_epoch + 1}"
         facts = [f"epoch {status.epoch + 1}{total}", f"step {status.steps:,}"]
-        facts += [
-            f"{name} {value:.4g}" for name, value in (status.metrics | status.evaluation).items()
-        ]
+        facts += metrics(status)
         facts.append(f"{sum(row.rate for row in self.workers()):,.0f} samples/s")
         if status.k is not None:
             facts.append(f"K {status.k}")
         return [*facts, f"staleness {self.staleness:.1f}"]
+
+
+def metrics(status: Status) -> list[str]:
+    return [f"{name} {value:.4g}" for name, value in (status.metrics | status.evaluation).items()]
 
 
 def duration(seconds: float) -> str:

@@ -22,6 +22,8 @@ from paceline.report import events as e
 Array = NDArray[np.float64]
 Label = Literal["live", "paced", "simulated"]
 
+TRAINING_LOSS = "training loss"  # its name among the metrics
+
 
 class Curve(NamedTuple):
     """A metric's values in order, with the time and the samples committed at each."""

@@ -4,7 +4,7 @@ A curve is a step function: each evaluation holds until the next, and the last o
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -21,14 +21,6 @@ class Interval(NamedTuple):
     mean: float
     margin: float
     n: int
-
-    @property
-    def low(self) -> float:
-        return self.mean - self.margin
-
-    @property
-    def high(self) -> float:
-        return self.mean + self.margin
 
 
 def lower_is_better(metric: str) -> bool:
@@ -74,11 +66,6 @@ def mean_interval(values: Iterable[float] | Array) -> Interval:
     with np.errstate(invalid="ignore", over="ignore"):
         margin = t_critical(n - 1) * float(data.std(ddof=1)) / math.sqrt(n)
         return Interval(float(data.mean()), margin, n)
-
-
-def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> Interval:
-    """The mean of `values` minus `baseline`, which are in the same order of seeds."""
-    return mean_interval(a - b for a, b in zip(values, baseline, strict=True))
 
 
 @cache

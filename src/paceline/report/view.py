@@ -5,7 +5,7 @@ import sys
 from typing import Self, TextIO
 
 from paceline.core.status import Status
-from paceline.report.progress import Progress, duration
+from paceline.report.progress import Progress, duration, metrics
 from paceline.report.spending import spending
 
 _PERIOD = 10.0  # seconds between lines
@@ -52,8 +52,7 @@ class View:
         progress, status = self._progress, self._progress.latest
         if status and (status.steps or failure is None):
             samples = sum(worker.samples for worker in status.workers)
-            facts = [counted(status.steps, "step"), counted(samples, "sample")]
-            facts += [f"{k} {v:.4g}" for k, v in (status.metrics | status.evaluation).items()]
+            facts = [counted(status.steps, "step"), counted(samples, "sample"), *metrics(status)]
             verb = "stopped after" if failure else "finished in"
             self.note(f"{verb} {duration(progress.seconds)}: {', '.join(facts)}")
             for line in spending(status, self.cores):

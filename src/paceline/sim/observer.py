@@ -10,7 +10,7 @@ from paceline.core.status import Status
 from paceline.exchange.virtual.world import World
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.job import Job
-from paceline.report.progress import Progress
+from paceline.report.progress import Progress, metrics
 from paceline.report.spending import spending
 from paceline.report.view import View, counted, opening
 
@@ -112,4 +112,4 @@ def _totals(status: Status) -> list[str]:
     facts = [counted(status.steps, "step"), counted(samples, "sample")]
     if status.time:
         facts.append(f"{samples / status.time:,.0f} samples/s")
-    return facts + [f"{k} {v:.4g}" for k, v in (status.metrics | status.evaluation).items()]
+    return facts + metrics(status)

@@ -38,9 +38,9 @@ class Samples(Dataset[Batch]):
         """Return a finished batch: a loader needs ``collate_fn=already_batched``."""
         return self[torch.as_tensor(indices, dtype=torch.int64)]
 
-    def loader(self, batch_size: int, *, shuffle: bool = True) -> DataLoader[Batch]:
-        """Return a loader that fetches each batch with one indexing operation."""
-        return DataLoader(self, batch_size, shuffle=shuffle, collate_fn=already_batched)
+    def loader(self, batch_size: int) -> DataLoader[Batch]:
+        """Return a shuffling loader that fetches each batch with one indexing operation."""
+        return DataLoader(self, batch_size, shuffle=True, collate_fn=already_batched)
 
 
 def already_batched(batch: Any) -> Batch:

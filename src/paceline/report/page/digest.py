@@ -9,9 +9,7 @@ import numpy as np
 
 from paceline.report.events import Stages
 from paceline.report.page.series import Series, bin_means, thin
-from paceline.report.records import Array, Curve, Label, RunRecord
-
-TRAINING_LOSS = "training loss"
+from paceline.report.records import TRAINING_LOSS, Array, Curve, Label, RunRecord
 
 
 @dataclass(frozen=True, eq=False)

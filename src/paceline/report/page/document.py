@@ -7,10 +7,11 @@ from importlib import resources
 from pathlib import Path
 
 from paceline.errors import UsageError
-from paceline.report.page import sections, tables, units
+from paceline.report.page import sections, tables
 from paceline.report.page.groups import DRAWN, Group, read_groups
 from paceline.report.page.markup import Content, Markup, badges, join, note, tag
 from paceline.report.page.targets import Target, choose_targets
+from paceline.report.view import counted
 from paceline.version import __version__
 
 _OPENING = "<!doctype html>\n<!-- paceline report -->\n"
@@ -56,7 +57,7 @@ def render(groups: Sequence[Group], targets: Sequence[Target]) -> str:
         "Staleness and K": sections.updates(drawn),
         "Bytes": sections.traffic(drawn),
         "Runs": (
-            _folded(units.plural(runs, "run"), tables.each_run(groups, targets), runs <= 8),
+            _folded(counted(runs, "run"), tables.each_run(groups, targets), runs <= 8),
             _folded("Settings", tables.settings(groups), False),
         ),
     }
@@ -90,7 +91,7 @@ def _header(groups: Sequence[Group], runs: int) -> Markup:
         tag("p", "brand", "paceline report"),
         tag("h1", "", _subject(groups)),
         note(
-            f"{units.plural(runs, 'run')} in {units.plural(len(groups), 'group')}.",
+            f"{counted(runs, 'run')} in {counted(len(groups), 'group')}.",
             "The runs of a group differ only in their seed." if runs > len(groups) else None,
             "Time counts from the start of training.",
             subset if groups[DRAWN:] else None,
@@ -102,7 +103,7 @@ def _header(groups: Sequence[Group], runs: int) -> Markup:
 def _subject(groups: Sequence[Group]) -> str:
     programs = {str(g.settings.get("script") or g.settings.get("module") or "") for g in groups}
     if len(programs) > 1:
-        return units.plural(len(programs), "script")
+        return counted(len(programs), "script")
     return os.path.basename(programs.pop()) or "Training runs"
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from paceline.report.page import units
 from paceline.report.page.axes import Axis
-from paceline.report.page.digest import TRAINING_LOSS, Digest
+from paceline.report.page.digest import Digest
 from paceline.report.page.groups import Group
 from paceline.report.page.lines import Line, legend, line_chart, named
 from paceline.report.page.markup import Content, Markup, figure, note, tag
@@ -15,6 +15,7 @@ from paceline.report.page.stages import stages_figure
 from paceline.report.page.tables import time_taken
 from paceline.report.page.targets import DEFAULT, Target, metric_names
 from paceline.report.page.timelines import timeline_figure
+from paceline.report.records import TRAINING_LOSS
 from paceline.report.statistics import lower_is_better
 
 _TIME = Axis("seconds")

@@ -9,6 +9,7 @@ from paceline.report.page.activity import ROWS
 from paceline.report.page.axes import Axis, frame
 from paceline.report.page.groups import Group
 from paceline.report.page.markup import Markup, figure, note, tag
+from paceline.report.view import counted
 
 _KINDS = ("forward", "backward", "loss")
 _PITCH, _BAR = 28, 22  # pixels
@@ -82,7 +83,7 @@ def _label(position: int, actions: Sequence[Action]) -> str:
     stages = sorted({action.stage for action in actions if action.kind != "loss"})
     if len(stages) == 1:
         return f"process {position}, stage {stages[0]}"
-    return f"process {position}, {units.plural(len(stages), 'stage')}"
+    return f"process {position}, {counted(len(stages), 'stage')}"
 
 
 def _row(position: int, actions: Sequence[Action], x: Axis, scale: int) -> Iterator[Markup]:

@@ -8,12 +8,14 @@ from itertools import groupby
 from typing import Any
 
 from paceline.report.page import units
-from paceline.report.page.digest import TRAINING_LOSS, Digest
+from paceline.report.page.digest import Digest
 from paceline.report.page.groups import Group
 from paceline.report.page.lines import named
 from paceline.report.page.markup import Content, Markup, badges, join, note, tag
 from paceline.report.page.targets import Target, metric_names
+from paceline.report.records import TRAINING_LOSS
 from paceline.report.statistics import final_value, mean_interval, mean_over_run
+from paceline.report.view import counted
 
 _METRICS = 3  # in the summary, besides the training loss
 _LONGEST_SETTING = 2000  # characters
@@ -169,7 +171,7 @@ def _describe(key: str, value: Any) -> str:
         text = " ".join(value)
     elif key == "cluster" and isinstance(value, dict) and isinstance(value.get("workers"), list):
         lines = [
-            f"{units.plural(len(list(same)), 'worker')}: {_inline(worker)}"
+            f"{counted(len(list(same)), 'worker')}: {_inline(worker)}"
             for worker, same in groupby(value["workers"])
         ]
         lines += [f"{k}: {_inline(v)}" for k, v in value.items() if k != "workers"]

@@ -9,8 +9,9 @@ import numpy as np
 
 from paceline.errors import UsageError
 from paceline.report import statistics
-from paceline.report.page.digest import TRAINING_LOSS, Digest
+from paceline.report.page.digest import Digest
 from paceline.report.page.groups import Group
+from paceline.report.records import TRAINING_LOSS
 
 _LEAST_GAIN = 0.25  # of the best run's. One that learnt less would make the target trivial
 

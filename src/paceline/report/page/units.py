@@ -60,10 +60,6 @@ def compact(value: float) -> str:
     return f"{scaled:.6g}{prefix}"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _scaled(value: float) -> tuple[float, str]:
     power = min(4, int(math.log10(max(abs(value), 1)) // 3))
     return value / 1000**power, ("", "k", "M", "G", "T")[power]
