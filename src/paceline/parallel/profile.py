@@ -1,7 +1,7 @@
 """Measures a graph's layers one at a time, so it holds one layer's gradients and activations."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from paceline.parallel.graph import Graph, Layer, Values
+from paceline.parallel.history import leaves_behind
 from paceline.parallel.placement.costs import LayerCost, Profile
-from paceline.parallel.traced.effects import undone
+from paceline.parallel.undoing import undone, unwritten
 from paceline.parallel.values import mapped, tensors_in
 from paceline.state import randomness
 
@@ -18,6 +19,7 @@ _FEWEST, _MOST = 2, 5  # timed passes, after a cold one
 _ENOUGH = 0.05  # seconds of them, for one layer
 
 Pace = Callable[[float], None] | None
+SetAside = Callable[[Iterable[Tensor]], None]
 
 
 def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> Profile:
@@ -45,7 +47,7 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> Profile:
             if number in last_use:
                 live[number] = mapped(_leaf, value)
 
-    def cold(layer: Layer, inputs: Values) -> int:
+    def cold(layer: Layer, inputs: Values, set_aside: SetAside) -> int:
         """One pass, for the outputs. Returns the bytes that it saves for backward."""
         saved: dict[int, int] = {}
 
@@ -65,6 +67,7 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> Profile:
             if memories and memories <= known | saved.keys():
                 counted.add(number)
         note(layer.outputs, results)
+        set_aside(leaves_behind(tensors_in(results)))  # it may reach other weights than its own
         _backward(results)()
         return sum(size for memory, size in saved.items() if memory not in known)
 
@@ -72,8 +75,8 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> Profile:
     with randomness.preserved(), undone(model), torch.enable_grad():
         for layer in graph.layers:
             inputs = tuple(live[number] for number in layer.inputs)
-            with _untouched(model, layer):
-                activations = cold(layer, inputs)
+            with _untouched(model, layer) as set_aside:
+                activations = cold(layer, inputs, set_aside)
                 forward, backward = _times(layer, inputs, device, pace)
             weights = {name: parameters[name].nbytes for name in layer.parameters}
             wiring = layer.inputs, layer.outputs
@@ -128,18 +131,19 @@ def _memory(tensor: Tensor) -> int:
 
 
 @contextmanager
-def _untouched(model: nn.Module, layer: Layer) -> Iterator[None]:
-    gradients = [(p, p.grad) for p in map(model.get_parameter, layer.parameters)]
-    buffers = [(b, b.detach().clone()) for b in map(model.get_buffer, layer.buffers)]
-    for parameter, _ in gradients:
-        parameter.grad = None
+def _untouched(model: nn.Module, layer: Layer) -> Iterator[SetAside]:
+    """Puts back its buffers and `.grad`, and that of any further tensors that are set aside."""
+    gradients: dict[Tensor, Tensor | None] = {}
+
+    def set_aside(tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            gradients.setdefault(tensor, tensor.grad)
+            tensor.grad = None
+
+    set_aside(map(model.get_parameter, layer.parameters))
     try:
-        yield
+        with unwritten(map(model.get_buffer, layer.buffers)):
+            yield set_aside
     finally:
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        for buffer, value in buffers:
-            if buffer.shape == value.shape:
-                buffer.data.copy_(value)
-            else:  # an observer for quantization sizes its buffers at the first call
-                buffer.data = value
+        for tensor, gradient in gradients.items():
+            tensor.grad = gradient

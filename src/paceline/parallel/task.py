@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from paceline.errors import UsageError
+from paceline.parallel.history import leaves_behind
 from paceline.parallel.values import mapped
 
 
@@ -129,13 +130,8 @@ class Call:
             )
 
     def _refuse_mirrored(self, end: Tensor, complaint: str) -> None:
-        nodes, seen = [end.grad_fn], set()
-        while nodes:
-            if (node := nodes.pop()) is not None and node not in seen:
-                seen.add(node)
-                nodes += [earlier for earlier, _ in node.next_functions]
-                if getattr(node, "variable", None) in self.mirrored:
-                    raise UsageError(complaint)
+        if any(leaf in self.mirrored for leaf in leaves_behind([end])):
+            raise UsageError(complaint)
 
 
 def _writable(leaf: Tensor) -> Tensor:

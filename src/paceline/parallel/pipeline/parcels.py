@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from paceline.parallel.history import nodes_behind
 from paceline.parallel.values import put_together, taken_apart
 
 Parcel = list[Any]  # the value's form, its tensors, and a note for each
@@ -56,14 +57,8 @@ def entered(tensor: Tensor, slots: list[Slot]) -> Tensor:
 
 def repeatable(edges: list[GradientEdge]) -> bool:
     """Whether backward may run twice. A function in Python, or a compiled one, may mind that."""
-    nodes, seen = [edge.node for edge in edges], set()
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            if getattr(node, "_forward_cls", _Entry) is not _Entry:
-                return False
-            nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
-    return True
+    nodes = nodes_behind(edge.node for edge in edges)
+    return all(getattr(node, "_forward_cls", _Entry) is _Entry for node in nodes)
 
 
 def fill_slots(edges: list[GradientEdge], gradients: list[Tensor]) -> None:

@@ -4,7 +4,6 @@ Each process calls the model on its share of the samples. The first layer of the
 input for everyone's, so the rest of that same call computes on the whole piece.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.parallel.base import LEAD, Arrangement, Shares, Task
+from paceline.parallel.history import leaves_behind
 from paceline.parallel.tensor.boundary import generators, misshapen
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.runner import TensorRunner, copied
@@ -105,10 +105,11 @@ class HybridRunner(TensorRunner):
         """The model may take another path than it did for the first batch."""
         if not self._crossing.ends:
             raise misshapen(f"this batch did not reach {self._boundary}")
-        in_trunk, in_head = _leaves(self._crossing.ends[:1]), _leaves(tensors_in(output))
+        in_trunk = leaves_behind(self._crossing.ends[:1])
+        in_head = leaves_behind(tensors_in(output))
         trunk = set(self._plan.trunk)
         for name, parameter in self._shares.tensors.items():
-            if id(parameter) in (in_head if name in trunk else in_trunk):
+            if parameter in (in_head if name in trunk else in_trunk):
                 raise misshapen(f"for this batch a path from {name} goes around {self._boundary}")
 
     def _back_through_trunk(self) -> None:
@@ -122,14 +123,3 @@ class HybridRunner(TensorRunner):
         )
         with summing({name: self._shares.tensors[name] for name in self._plan.trunk}, team):
             own.backward(mine)  # type: ignore[no-untyped-call]
-
-
-def _leaves(ends: Iterable[Tensor]) -> set[int]:
-    """The ids of the tensors to which backward from these would give a gradient."""
-    waiting: list[Any] = [end.grad_fn for end in ends]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}

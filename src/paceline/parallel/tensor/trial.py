@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paceline.parallel.tensor.dense import Dense, Style, overridden
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.sharded import ALIASES, SHAPE_ONLY, aten, elementwise
+from paceline.parallel.undoing import undone, unwritten
 
 
 @dataclass
@@ -33,20 +34,11 @@ class Call(NamedTuple):
 
 
 @contextmanager
-def undone(model: nn.Module) -> Iterator[None]:
-    """Puts back the buffers, the modules' attributes and modes, and the random streams."""
-    attributes = [(m, dict(vars(m)), dict(m._buffers)) for m in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    try:
-        with torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda}):
-            yield
-    finally:
-        for module, before, own in attributes:
-            vars(module).clear()
-            vars(module).update(before)
-            module._buffers.update(own)
-        for buffer, values in buffers:
-            buffer.data.copy_(values)
+def traceless(model: nn.Module) -> Iterator[None]:
+    """Puts back the buffers, the modules' attributes and modes, and torch's random streams."""
+    streams = torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda})
+    with streams, unwritten(model.buffers()), undone(model):
+        yield
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
@@ -81,7 +73,7 @@ class Trial(TorchDispatchMode):
         self._addresses = {p.data_ptr(): name for name, p in self._parameters.items() if p.numel()}
         self.parameters: dict[str, Life] = {}  # those that were used
         forwards = {d.module: partial(self._layer, name, d) for name, d in layers.items()}
-        with undone(model), overridden(forwards):
+        with traceless(model), overridden(forwards):
             self._watch(model, mapped(torch.clone, inputs))
             for life in self._known.values():  # what the model keeps may be used at any time
                 self._gathered |= life.shard_of

@@ -1,9 +1,6 @@
 """Notices what a forward pass does that its trace would leave out, in silence."""
 
 import random
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,9 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-_CONTAINERS = (dict, list, set, deque)
+from paceline.parallel.history import nodes_behind
+from paceline.parallel.undoing import CONTAINERS
+
 _TORCHS = set(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
-_STANDARD = ("builtins", "collections")
 _WHOLE = ("GeneratedBackwardFor", "CondAutogradOp")  # a trace holds a custom_op or a cond whole
 _DEEPEST = 3
 
@@ -102,24 +100,6 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
     return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
 
-@contextmanager
-def undone(model: nn.Module) -> Iterator[None]:
-    """Put the modules' attributes back, and what their lists and dicts held."""
-    saved = [pair for module in model.modules() for pair in _contents(vars(module))]
-    try:
-        yield
-    finally:
-        for container, contents in saved:
-            if isinstance(container, dict):
-                for key in container.keys() - contents.keys():
-                    del container[key]
-                for key, value in contents.items():
-                    container[key] = value
-            else:
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(contents)
-
-
 def derived(module: nn.Module, name: str) -> bool:
     """Whether it is a weight that weight_norm, spectral_norm or prune makes before each call."""
     return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters
@@ -140,7 +120,7 @@ def _mark(value: Any, depth: int = _DEEPEST) -> object:
         return _mark(value.get_state())
     if isinstance(value, np.random.Generator):
         return _mark(value.bit_generator.state)
-    if depth and isinstance(value, (*_CONTAINERS, tuple)):
+    if depth and isinstance(value, (*CONTAINERS, tuple)):
         items = value.values() if isinstance(value, dict) else value
         return [_mark(item, depth - 1) for item in items]
     return Same(value)
@@ -156,24 +136,7 @@ class Same:
         return isinstance(other, Same) and other.value is self.value
 
 
-def _contents(value: Any, depth: int = _DEEPEST + 1) -> Iterator[tuple[Any, Any]]:
-    """Each container within, with a shallow copy."""
-    if depth and isinstance(value, _CONTAINERS) and type(value).__module__ in _STANDARD:
-        yield value, dict(value) if isinstance(value, dict) else list(value)
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _contents(item, depth - 1)
-
-
 def _custom_backward(outputs: list[Any]) -> str | None:
-    pending = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
-    seen = set()
-    while pending:
-        if (step := pending.pop()) is None or step in seen:
-            continue
-        seen.add(step)
-        if isinstance(step, BackwardCFunction):
-            name = type(step).__name__
-            if not name.startswith(_WHOLE):
-                return name
-        pending += [following for following, _ in step.next_functions]
-    return None
+    nodes = nodes_behind(output.grad_fn for output in outputs if isinstance(output, Tensor))
+    names = (type(node).__name__ for node in nodes if isinstance(node, BackwardCFunction))
+    return next((name for name in names if not name.startswith(_WHOLE)), None)

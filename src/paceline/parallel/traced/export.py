@@ -25,7 +25,8 @@ from torch.utils import _pytree as pytree
 
 from paceline.errors import UsageError
 from paceline.parallel.absent import unveiled
-from paceline.parallel.traced.effects import Effects, Untraceable, state_of, undone
+from paceline.parallel.traced.effects import Effects, Untraceable, state_of
+from paceline.parallel.undoing import undone
 from paceline.state import randomness
 
 FIX = "Or make the model an nn.Sequential of its blocks, which is split without a trace."
