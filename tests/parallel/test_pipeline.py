@@ -375,3 +375,18 @@ def test_a_model_that_outgrows_the_stated_memory_is_refused(group):
     machines = [Machine("a", memory=100), Machine("b", memory=100)]
     with pytest.raises(UsageError, match="does not fit"):
         group("stages=2", mlp(), data()[0], machines=machines).start()
+
+
+def test_strings_and_lists_of_numbers_are_cut_with_their_samples(group):
+    def loss_fn(output, y):
+        target, kinds, gains, shape = y
+        assert shape == (1,) * 8
+        scales = torch.tensor([len(kinds[n]) * gains[n] for n in range(len(output))])
+        return mse_loss(output * scales[:, None], target)
+
+    model, (x, y) = mlp(), data(8)
+    y = y, tuple("a" * n for n in range(8)), list(range(8)), (1,) * 8
+    split = group("cut=2,micro_batches=4", model, x).start()
+    split.run(x, y, loss_fn)
+    loss_fn(model(x), y).backward()
+    split.assert_gradients(model)

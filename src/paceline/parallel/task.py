@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +36,7 @@ def length(batch: Any) -> int | None:
 
 
 def part(batch: Any, start: int, stop: int, size: int) -> Any:
-    """Those rows of every tensor or array that has `size` of them."""
+    """Those rows of every tensor, array or column of plain values that has `size` of them."""
     if stop - start == size and not isinstance(batch, Mapping):
         return batch
     if isinstance(batch, Tensor | np.ndarray):
@@ -44,9 +44,17 @@ def part(batch: Any, start: int, stop: int, size: int) -> Any:
     if isinstance(batch, Mapping):
         return {key: part(value, start, stop, size) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
+        if len(batch) == size and _is_column(batch):
+            return batch[start:stop]
         values = [part(value, start, stop, size) for value in batch]
         return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
     return batch
+
+
+def _is_column(values: Sequence[Any]) -> bool:
+    """Collating leaves strings in a list or a tuple. A tuple of numbers is more likely a shape."""
+    kinds = (str, bytes, int, float, np.generic) if isinstance(values, list) else (str, bytes)
+    return not hasattr(values, "_fields") and all(isinstance(value, kinds) for value in values)
 
 
 @dataclass
