@@ -13,8 +13,11 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import paceline
+from paceline.exchange.split.share import Share
 from paceline.parallel.absent import is_absent
 from paceline.parallel.task import arguments
+from paceline.state.optimizers import Optimizers
+from paceline.state.replica import Replica
 
 PIPELINE, TENSOR = "pipeline:cut=even,micro_batches=3", "tensor"
 
@@ -112,7 +115,7 @@ def normalised():
 
 
 def test_buffers_come_from_the_stage_that_writes_them(tmp_path):
-    check(tmp_path, normalised, "pipeline:cut=even,micro_batches=1", 2)
+    check(tmp_path, normalised, "pipeline:cut=even,micro_batches=1", 2, "--timeout", "1000h")
 
 
 class Mean(nn.Module):
@@ -252,3 +255,15 @@ def test_what_would_train_wrongly_is_refused(tmp_path, how, phrase):
 def test_what_cannot_be_split_is_refused(tmp_path, parallel, processes, flags, phrase):
     run = splitting.launched(tmp_path, mlp, parallel, processes, *flags).failed_with("before")
     assert phrase in run.stderr
+
+
+def test_a_put_off_update_has_the_rate_of_its_own_batch_if_that_is_a_tensor():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(1.0))
+    optimizers = Optimizers(optimizer, None)
+    share = Share(Replica(model, optimizers.groups), optimizers, {}, 0)
+    settings = share.settings()
+    optimizer.param_groups[0]["lr"].fill_(0.5)  # as a scheduler does
+    share.step({"weight": torch.ones(1, 1)}, settings)
+    assert (model.weight.item(), optimizer.param_groups[0]["lr"].item()) == (-1, 0.5)

@@ -115,7 +115,11 @@ class Share:
         self._states[self.owners[name]][tensor] = {k: placed(k, v) for k, v in state.items()}
 
     def settings(self) -> Options:
-        return [{k: v for k, v in g.items() if k != "params"} for g in self._optimizers.groups]
+        """A scheduler overwrites a rate that is a tensor, so that is copied."""
+        return [
+            {k: v.clone() if isinstance(v, Tensor) else v for k, v in g.items() if k != "params"}
+            for g in self._optimizers.groups
+        ]
 
     def step(self, gradients: Mapping[str, Tensor], settings: Options | None = None) -> None:
         stepped = {self.tensors[n]: value for n, value in gradients.items() if n in self.indices}

@@ -38,8 +38,9 @@ class Ties:
             self.mail = self._mail.result(timeout + _PATIENCE)
         except (RuntimeError, TimeoutError) as error:
             self.close()
+            why = str(error) or "no answer"
             raise RunFailed(
-                f"the processes of a group cannot connect to each other: {error or 'no answer'}"
+                f"the processes of a group cannot connect to each other: {why}"
             ) from None
 
     def close(self) -> None:
@@ -64,7 +65,7 @@ class Ties:
         readable.register(link.fd, select.POLLIN)
         reason = f"was silent for {self._timeout:g} s"
         try:
-            while link.inbox or readable.poll(1000 * self._timeout):
+            while link.inbox or readable.poll(min(1000 * self._timeout, 2**31 - 1)):
                 if not link.inbox:
                     link.pump()
                 while link.inbox:
