@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from paceline.cluster.description import Machine
 from paceline.parallel.mail import Mail
-
-LEAD = 0
+from paceline.parallel.placement.costs import LEAD as LEAD
 
 
 class Holding(Struct, frozen=True, array_like=True):

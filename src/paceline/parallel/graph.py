@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from paceline.errors import UsageError
-from paceline.parallel.sequential import Run, runs_of
+from paceline.parallel.sequential import Segment, segments_of
 
 if TYPE_CHECKING:
     from paceline.parallel.traced.tracer import Tracer
@@ -73,8 +73,8 @@ class Splitter:
     def __init__(self, model: nn.Module, device: torch.device | None = None) -> None:
         self._chain: Graph | None = None
         self._tracer: Tracer | None = None
-        if runs := runs_of(model):
-            self._chain = _chain(model, runs)
+        if segments := segments_of(model):
+            self._chain = _chain(model, segments)
         else:
             from paceline.parallel.traced import tracer  # torch.export takes seconds to import
 
@@ -94,14 +94,15 @@ class Splitter:
         return self._chain
 
 
-def _chain(model: nn.Module, runs: list[Run]) -> Graph:
+def _chain(model: nn.Module, segments: list[Segment]) -> Graph:
     names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
 
-    def layer(number: int, run: Run) -> Layer:
-        held = nn.ModuleList(run.modules.values())
+    def layer(number: int, segment: Segment) -> Layer:
+        held = nn.ModuleList(segment.modules.values())
         parameters = tuple(names[id(tensor)] for tensor in held.parameters())
         buffers = tuple(names[id(tensor)] for tensor in held.buffers())
-        return Layer(run.name, (number,), (number + 1,), parameters, buffers, lambda x: (run(x),))
+        wiring = (number,), (number + 1,)
+        return Layer(segment.name, *wiring, parameters, buffers, lambda x: (segment(x),))
 
     def flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Values:
         if len(values := (*args, *kwargs.values())) != 1:
@@ -111,5 +112,5 @@ def _chain(model: nn.Module, runs: list[Run]) -> Graph:
             )
         return values
 
-    layers = tuple(layer(*numbered) for numbered in enumerate(runs))
+    layers = tuple(layer(*numbered) for numbered in enumerate(segments))
     return Graph(model, layers, (0,), (len(layers),), flatten, lambda values: values[0])

@@ -19,8 +19,8 @@ _SMALL = 1 << 16  # elements. A larger buffer is watched by its version alone
 Place = tuple[nn.Module, str]  # of a buffer
 
 
-class Run:
-    """Modules by path, which are called in turn. Other runs have the `shared` buffers too."""
+class Segment:
+    """Modules by path, which are called in turn. Other segments have the `shared` buffers too."""
 
     def __init__(self, modules: dict[str, nn.Module], shared: dict[str, Place]) -> None:
         self.name = next(iter(modules))
@@ -57,7 +57,7 @@ class Run:
                         )
 
 
-def runs_of(model: nn.Module) -> list[Run]:
+def segments_of(model: nn.Module) -> list[Segment]:
     """None, unless it merely calls several modules in turn. A repeated norm's calls share one."""
     modules = list(_chained("", model))
     users: dict[int, list[int]] = defaultdict(list)
@@ -67,7 +67,7 @@ def runs_of(model: nn.Module) -> list[Run]:
             (calls := users[id(owner._buffers[key])]).append(number)
             if isinstance(owner, _NormBase):
                 reach[calls[0]] = max(reach[calls[0]], number)
-    runs, start = [], 0
+    segments, start = [], 0
     for stop in range(1, len(modules) + 1):
         if max(reach[start:stop]) < stop:
             shared = {
@@ -76,9 +76,9 @@ def runs_of(model: nn.Module) -> list[Run]:
                 for name, (owner, key) in _buffers(*named).items()
                 if not all(start <= user < stop for user in users[id(owner._buffers[key])])
             }
-            runs.append(Run(dict(modules[start:stop]), shared))
+            segments.append(Segment(dict(modules[start:stop]), shared))
             start = stop
-    return runs if len(modules) > 1 else []
+    return segments if len(modules) > 1 else []
 
 
 def _chained(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -13,7 +13,6 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
@@ -25,6 +24,7 @@ from paceline.parallel.pipeline.stash import Stash
 from paceline.parallel.placement import spelling
 from paceline.parallel.splits import Pipeline
 from paceline.parallel.values import tensors_in
+from paceline.state.gradients import all_finite
 
 Gradients = dict[str, Tensor]
 
@@ -72,9 +72,8 @@ class DreamRunner(PipelineRunner):
                 if stage in self._own:
                     with self._stash.watching() if stage < self._last else nullcontext():
                         self._executor.forward(stage, micro)
-            self._put_off = [s for s, due in enumerate(self._due) if len(due) > self._last - s][
-                ::-1
-            ]
+            ripe = [s for s, due in enumerate(self._due) if len(due) > self._last - s]
+            self._put_off = ripe[::-1]
             # The lead's last stage waits with its update until the others have their next inputs.
             if task:
                 if self._last not in self._own:
@@ -148,7 +147,7 @@ class DreamRunner(PipelineRunner):
         for user in sorted({s for users in used.values() if users[0] == stage for s in users[1:]}):
             for name, more in self._take(user, ("part", user, stage)).items():
                 gradients[name] = _sum(gradients[name], more) if name in gradients else more
-        if not _finite(list(gradients.values())):
+        if not all_finite(gradients.values()):
             gradients = {}
         for process, names in self._borrowers(stage, update).items():
             # Copies, since an optimizer may write its gradients.
@@ -177,14 +176,3 @@ class DreamRunner(PipelineRunner):
 
 def _sum(one: Tensor, other: Tensor) -> Tensor:
     return other + one if one.is_sparse else one + other
-
-
-def _finite(gradients: list[Tensor]) -> bool:
-    """A sum is cheaper than a test of each element, but may overflow."""
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    if (
-        len({g.device for g in dense}) == 1
-        and torch.stack([g.sum() for g in dense]).isfinite().all()
-    ):
-        return True
-    return all(g.isfinite().all() for g in dense)

@@ -24,7 +24,8 @@ from paceline.parallel.pipeline.parcels import (
 )
 from paceline.parallel.pipeline.replay import Replay
 from paceline.parallel.pipeline.schedules import Holders, holder
-from paceline.parallel.pipeline.wiring import DATA, LOSS, Part
+from paceline.parallel.pipeline.wiring import Part
+from paceline.parallel.placement.costs import DATA, LOSS
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ takes its own by time. Sending never waits, so no such order can deadlock.
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
-Holders = Sequence[tuple[int, ...]]
+from paceline.parallel.placement.costs import LEAD
 
-_LOSS = (0,)  # only the lead has `loss_fn`
+Holders = Sequence[tuple[int, ...]]
 
 
 class Step(NamedTuple):
@@ -50,7 +50,7 @@ def schedule(
     timed = []
     for m in range(micro_batches):
         now = period * m
-        timed.append(((phase, now, 1, 0), _LOSS[0], Step("loss", last, m)))
+        timed.append(((phase, now, 1, 0), LEAD, Step("loss", last, m)))
         for s, replicas in enumerate(holders):
             process = holder(replicas, m)
             timed.append(((0, now - ahead[s], 0, s), process, Step("forward", s, m)))
@@ -77,7 +77,7 @@ def _distances(holders: Holders, needs: Sequence[Collection[int]]) -> tuple[list
 
     A stage with r replicas takes r times as long. Neighbours on one process count as one stage.
     """
-    behind = [int(replicas != _LOSS) for replicas in holders]
+    behind = [int(replicas != (LEAD,)) for replicas in holders]
     ahead = [away * len(replicas) for away, replicas in zip(behind, holders, strict=True)]
     for reader in reversed(range(len(holders))):
         for s in needs[reader]:

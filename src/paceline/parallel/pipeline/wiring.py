@@ -5,11 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.parallel.graph import Graph, Layer
-from paceline.parallel.placement.costs import Placement
-
-# Two ends on the lead, which are wired like stages.
-DATA = -1
-LOSS = -2
+from paceline.parallel.placement.costs import DATA, LOSS, Placement
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from paceline.cluster.description import Link, Machine
 
-LEAD = 0  # the device where the data starts, and where the loss is computed
+LEAD = 0  # a group's first process, where the data starts and the loss is computed
+DATA, LOSS = -1, -2  # two ends on it, which are wired like stages
 
 
 class LayerCost(Struct, frozen=True):

@@ -13,9 +13,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from paceline.parallel.pipeline.schedules import Step, holder, in_flight, schedule
-from paceline.parallel.placement.costs import LEAD, Device, Placement, Profile, Regime
+from paceline.parallel.placement.costs import DATA, LEAD, LOSS, Device, Placement, Profile, Regime
 
-_DATA, _LOSS = -1, -2  # two ends on the lead, which are wired like stages
 _Letters = dict[tuple[str, int], list[tuple[str, int, int]]]  # by kind and stage, to which, bytes
 
 
@@ -66,7 +65,7 @@ class _Play:
     ) -> None:
         self._profile, self._devices, self._regime = profile, devices, regime
         self._dreams = regime.schedule == "pipedream"
-        self._holders = {_DATA: (LEAD,), _LOSS: (LEAD,)} | dict(enumerate(placement.holders))
+        self._holders = {DATA: (LEAD,), LOSS: (LEAD,)} | dict(enumerate(placement.holders))
         self._layers = layers = [profile.layers[start:stop] for start, stop, _ in placement.stages]
         self._forward = [sum(layer.forward for layer in own) for own in layers]
         self._backward = [sum(layer.backward for layer in own) for own in layers]
@@ -84,21 +83,21 @@ class _Play:
         maker = {v: s for s, own in stages for layer in own for v in layer.outputs}
         reads = {(s, v) for s, own in stages for layer in own for v in layer.inputs}
         flows: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for reader, value in (*reads, *((_LOSS, value) for value in profile.outputs)):
-            if (source := maker.get(value, _DATA)) != reader:
+        for reader, value in (*reads, *((LOSS, value) for value in profile.outputs)):
+            if (source := maker.get(value, DATA)) != reader:
                 flows[source, reader].append(value)
         given: set[tuple[int, int]] = set()
         for (source, reader), values in sorted(flows.items()):
             sizes = [profile.value_bytes.get(value, 0) for value in values]
-            kind = "loss" if reader == _LOSS else "forward"
+            kind = "loss" if reader == LOSS else "forward"
             self._letters["forward", source].append((kind, reader, sum(sizes)))
             self._edges[reader] += sum(sizes)
             given.update((source, value) for value in values)
-            if source != _DATA:
+            if source != DATA:
                 back = sum(profile.value_bytes.get(v, 0) for v in {*values} - profile.constants)
-                kind = "loss" if reader == _LOSS else "backward"
+                kind = "loss" if reader == LOSS else "backward"
                 self._letters[kind, reader].append(("backward", source, back))
-                if reader != _LOSS:
+                if reader != LOSS:
                     self._needs[reader].append(source)
         for source, value in given:
             self._edges[source] += profile.value_bytes.get(value, 0)
@@ -109,12 +108,12 @@ class _Play:
         if self._dreams:
             return _ticks([held[0] for held in holders], micro_batches, count)
         steps = schedule(kind, holders, self._needs, micro_batches, count)
-        return [[s._replace(stage=_LOSS) if s.kind == "loss" else s for s in own] for own in steps]
+        return [[s._replace(stage=LOSS) if s.kind == "loss" else s for s in own] for own in steps]
 
     def run(self, steps: list[list[Step]]) -> list[float]:
         """Returns the time of each batch's last loss."""
         devices, regime, holders, free = self._devices, self._regime, self._holders, self._free
-        expected: dict[tuple[str, int], int] = defaultdict(int, {("loss", _LOSS): 0})
+        expected: dict[tuple[str, int], int] = defaultdict(int, {("loss", LOSS): 0})
         for letters in self._letters.values():
             for kind, stage, _ in letters:
                 expected[kind, stage] += 1
@@ -158,7 +157,7 @@ class _Play:
         ends: list[float] = []
         count, total = regime.micro_batches, sum(step.kind == "loss" for step in steps[LEAD])
         for m in range(count):
-            post(LEAD, "forward", _DATA, m)
+            post(LEAD, "forward", DATA, m)
         while True:
             for device, own in enumerate(steps):
                 if not running[device] and done[device] < len(own):
@@ -174,7 +173,7 @@ class _Play:
             if kind == "loss" and (m + 1) % count == 0:
                 ends.append(free[LEAD])
                 for later in range(m + 1, min(m + 1 + count, total)):
-                    post(LEAD, "forward", _DATA, later)
+                    post(LEAD, "forward", DATA, later)
 
     def _seconds(self, kind: str, stage: int, repeated: bool) -> float:
         if kind != "backward":
@@ -205,7 +204,7 @@ class _Play:
             shared[tuple(sorted(members[name]))] += sizes[name]
         free, updating = self._free, [0.0] * len(devices)
         for held, size in sorted(shared.items()):
-            summing = ring_seconds(size, [devices[d] for d in held], self._regime)
+            summing = _ring_seconds(size, [devices[d] for d in held], self._regime)
             summed = max(free[device] for device in held) + summing
             for device in held:
                 free[device] = summed
@@ -238,14 +237,14 @@ def _ticks(holders: list[int], micro_batches: int, devices: int) -> list[list[St
     for n in range(micro_batches + last):
         forward = [(held, Step("forward", s, n)) for s, held in enumerate(holders)]
         back = [(held, Step("backward", s, n - last + s)) for s, held in enumerate(holders)][::-1]
-        loss = [(LEAD, Step("loss", _LOSS, n))]
+        loss = [(LEAD, Step("loss", LOSS, n))]
         for device, step in forward + (loss + back if holders[last] == LEAD else back + loss):
             if 0 <= step.micro_batch < micro_batches:
                 steps[device].append(step)
     return steps
 
 
-def ring_seconds(size: float, devices: Sequence[Device], regime: Regime) -> float:
+def _ring_seconds(size: float, devices: Sequence[Device], regime: Regime) -> float:
     """For so many to sum a tensor."""
     hops = 2 * (len(devices) - 1)
     return hops * hop_seconds(size / len(devices), devices, regime)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paceline.errors import UsageError
 from paceline.parallel.tensor.dense import Dense, overridden
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
-from paceline.parallel.tensor.trial import Call, Trial, call, traceless
+from paceline.parallel.tensor.trial import LayerCall, Trial, call, traceless
 
 _SAMPLES, _SHARE = 5, 2  # of the trials
 _TOLERANCE = 0.03  # kernels round differently for another batch size, in bfloat16 too
@@ -61,7 +61,7 @@ def _first(inputs: Inputs, size: int, count: int) -> Inputs:
     return mapped(lambda t: t[chosen] if t.shape[:1] == (size,) else t, inputs)  # type: ignore[no-any-return]
 
 
-def _crossing(trial: Trial, entry: Call, times: int) -> str | None:
+def _crossing(trial: Trial, entry: LayerCall, times: int) -> str | None:
     if times > 1:
         return f"{entry.layer} is called {times} times"
     if len(entry.shape) < 2 or entry.shape[0] != _SAMPLES:

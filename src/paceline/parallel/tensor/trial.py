@@ -27,7 +27,7 @@ class Life:
     shard_of: frozenset[str] = frozenset()  # the column layers that would leave it in shards
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     layer: str
     time: int  # at which it read its input. All else that it touches is later
     shape: torch.Size  # of that
@@ -59,7 +59,7 @@ class Trial(TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.styles = dict(styles)
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
         self.lives: list[Life] = []
         self.read: set[str] = set()  # parameters that were used outside these layers' forward
         self.last_convolution = 0
@@ -112,7 +112,7 @@ class Trial(TorchDispatchMode):
 
     def _layer(self, name: str, dense: Dense, x: Tensor) -> Tensor:
         self._time += 1
-        self.calls.append(Call(name, self._time, x.shape))
+        self.calls.append(LayerCall(name, self._time, x.shape))
         source = self._use(x)
         style = self.styles.setdefault(name, "row" if source.shard_of else "column")
         (self._fed if style == "row" else self._gathered).update(source.shard_of)
