@@ -218,7 +218,7 @@ def make_job(
         **{name: given[name] for name in names if name in given},
     )
     job = _with_recovery(job, options) if "resume" in given else job
-    if (split := as_split(job.parallel)) and (reason := misfit(job, split.processes)):
+    if (split := as_split(job.parallel)) and (reason := misfit(job, split._processes)):
         raise UsageError(reason)
     return job
 

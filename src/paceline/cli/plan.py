@@ -70,7 +70,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.run is not None and (options.workers or options.cluster is not None):
         raise UsageError("the run says what workers there are. Leave out -n and --cluster.")
     split = as_split(options.parallel)
-    options.usual_workers, options.simulated = split.processes if split else 2, not split
+    options.usual_workers, options.simulated = split._processes if split else 2, not split
     job = flags.make_job(options, *flags.script_of(options, "plan"))
     if not split:
         from paceline.planner.choosing import plan  # not needed for --help
@@ -96,9 +96,9 @@ def _study(options: argparse.Namespace, job: Job, scene: "Scene") -> list[str]:
     split = as_split(job.parallel or scene.parallel)
     assert split
     stated = job.cluster is not None or options.workers is not None
-    if stated and (reason := misfit(job, split.processes)):
+    if stated and (reason := misfit(job, split._processes)):
         raise UsageError(reason)
-    processes = job.workers if stated else split.processes
+    processes = job.workers if stated else split._processes
     fixed, lines = plan_split(scene, split, processes, job.cluster)
     where = ["--cluster", options.cluster] if job.cluster else ["-n", str(processes)]
     script = ["-m"] * job.is_module + [job.program, *job.arguments]

@@ -59,7 +59,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError("with --ray, write -n MIN:MAX in place of --min-workers.")
     if split := as_split(options.parallel):
         for count in (least, most):
-            if reason := indivisible("-n", count, split.processes):
+            if reason := indivisible("-n", count, split._processes):
                 raise UsageError(reason)
     options.workers = options.min_workers = least
     job = make_job(options, *script_of(options, "run"))

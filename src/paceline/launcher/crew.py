@@ -22,7 +22,7 @@ class Crew:
         self, job: Job, processes: Processes, restarts: Restarts, start: Callable[[int], Process]
     ) -> None:
         self.members: dict[int, Process] = {}  # as far as the coordinator has reported
-        self.size = split.processes if (split := as_split(job.parallel)) else 1  # or the script's
+        self.size = split._processes if (split := as_split(job.parallel)) else 1  # or the script's
         self.breaking: set[int] = set()  # groups that are lost, and have yet to be cleared away
         self._job = job
         self._processes = processes

@@ -9,7 +9,6 @@ from paceline.core import spec
 @dataclass(frozen=True, kw_only=True)
 class Split:
     name: ClassVar[str]
-    use: ClassVar[str]
 
     def __post_init__(self) -> None:
         spec.check_fields(self.name, self)
@@ -18,7 +17,7 @@ class Split:
         return spec.render(self.name, self)
 
     @property
-    def processes(self) -> int:
+    def _processes(self) -> int:
         """In one group."""
         raise NotImplementedError
 
@@ -39,7 +38,6 @@ class Pipeline(Split):
     """
 
     name = "pipeline"
-    use = "the training state outgrows one device"
 
     stages: int = 2
     schedule: Literal["gpipe", "1f1b", "pipedream"] = "1f1b"
@@ -53,7 +51,7 @@ class Pipeline(Split):
         spec.require_at_least(self.name, self, stages=1, micro_batches=1)
 
     @property
-    def processes(self) -> int:
+    def _processes(self) -> int:
         return self.stages
 
 
@@ -69,7 +67,6 @@ class TensorSplit(Split):
     """
 
     name = "tensor"
-    use = "single layers are too large, and the processes have a fast link"
 
     size: int = 2
     columns: str | None = None
@@ -80,7 +77,7 @@ class TensorSplit(Split):
         spec.require_at_least(self.name, self, size=1)
 
     @property
-    def processes(self) -> int:
+    def _processes(self) -> int:
         return self.size
 
 
@@ -93,7 +90,6 @@ class Hybrid(Split):
     """
 
     name = "hybrid"
-    use = "the gradients of a convolutional network's dense layers swamp the link"
 
     size: int = 2
 
@@ -102,7 +98,7 @@ class Hybrid(Split):
         spec.require_at_least(self.name, self, size=1)
 
     @property
-    def processes(self) -> int:
+    def _processes(self) -> int:
         return self.size
 
 

@@ -82,9 +82,7 @@ def _comparable(tensor: Tensor) -> bool:
 
 
 def _rewrite(tensor: Tensor, old: Tensor) -> None:
-    if (
-        tensor.shape != old.shape
-    ):  # an observer for quantization sizes its buffers when first called
+    if tensor.shape != old.shape:  # an observer for quantization sizes its buffers at first use
         tensor.data = old
     elif not torch.equal(tensor, old):  # an expanded one cannot be written
         tensor.data.copy_(old)

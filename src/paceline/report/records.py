@@ -132,7 +132,7 @@ class RunRecord:
     def group_size(self) -> int:
         """The processes of a worker. The settings count processes, and the events workers."""
         try:
-            return split.processes if (split := as_split(self.parallel)) else 1
+            return split._processes if (split := as_split(self.parallel)) else 1
         except UsageError:  # a later version's
             return 1
 

@@ -124,7 +124,7 @@ def join(
     kit = Kit(replica, optimizers, gradients, loan, clip_norm, overlap, chosen, codec)
     exchange: m.ExchangeName = "local"
     if split and isinstance(place, Placement):
-        groups = place.workers // split.processes
+        groups = place.workers // split._processes
         remarks += splitting.require_splittable(kit, split, scaler is not None, groups)
     if place or chosen._needs_server:
         servers = place.servers if isinstance(place, Placement) else 1

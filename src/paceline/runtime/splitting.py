@@ -79,7 +79,7 @@ class Group:
     """Only in a lead does the constructor return. A follower serves, and then exits."""
 
     def __init__(self, process: Placement, kit: Kit, split: Split, traits: dict[str, str]) -> None:
-        size, cluster = split.processes, process.cluster
+        size, cluster = split._processes, process.cluster
         rank, position = divmod(process.address, size)
         self._kit = kit
         self._ties = ties = Ties(gather(process, size, traits), position, size, process.timeout)

@@ -23,7 +23,7 @@ def plan_split(
     scene: Scene, split: Split, processes: int, cluster: Cluster | None
 ) -> tuple[Split, list[str]]:
     """The spec to run with, and the lines that describe it. It is made for the first group."""
-    worker, call, size = scene.worker, scene.call, split.processes
+    worker, call, size = scene.worker, scene.call, split._processes
     groups = processes // size
     remarks = require_splittable(worker.kit, split, worker.scaler is not None, groups)
     if isinstance(split, Pipeline) and split.schedule == "pipedream" and split.recompute:
