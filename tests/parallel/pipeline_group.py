@@ -11,7 +11,7 @@ from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
 from paceline.exchange.allreduce.wire import form_backend
-from paceline.parallel.base import Seat
+from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
 from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import as_split
@@ -70,17 +70,17 @@ def group(mails):
     class Group:
         def __init__(self, spec, model, x, **settings):
             split = as_split(f"pipeline:{spec}")
-            self.seats = [
-                Seat(copy.deepcopy(model), torch.device("cpu"), mail, **settings)
+            self.stations = [
+                Station(copy.deepcopy(model), torch.device("cpu"), mail, **settings)
                 for mail in mails(split.stages)
             ]
-            self.runners = [runner_for(split, seat) for seat in self.seats]
+            self.runners = [runner_for(split, station) for station in self.stations]
             self.first = Call(model, x, None, None)
 
         def start(self):
             self.arrangement = self.each(lambda runner, task: runner.arrange(task), self.first)[0]
             holdings = self.arrangement.holdings
-            self.shares = [Shares(s.model, holdings, n) for n, s in enumerate(self.seats)]
+            self.shares = [Shares(s.model, holdings, n) for n, s in enumerate(self.stations)]
             for runner, shares in zip(self.runners, self.shares, strict=True):
                 runner.adopt(self.arrangement, shares)
             return self
@@ -90,18 +90,20 @@ def group(mails):
                 try:
                     return call(runner, None if n else task)
                 except Exception as error:
-                    if len(self.seats) > 1:
+                    if len(self.stations) > 1:
                         mails.cache_clear()
-                        for seat in self.seats:
-                            seat.mail.fail(error)
+                        for station in self.stations:
+                            station.mail.fail(error)
                     raise
 
             return together(job, len(self.runners), self.runners)
 
         def run(self, x, y, loss_fn=mse_loss, **more):
-            task = Call(self.seats[0].model, x, y, loss_fn, **more)
+            task = Call(self.stations[0].model, x, y, loss_fn, **more)
             self.each(lambda runner, task: runner.run(task) or task or runner.linger(), task)
-            assert not any(seat.mail._boxes for seat in self.seats) or self.runners[0].steps
+            assert (
+                not any(station.mail._boxes for station in self.stations) or self.runners[0].steps
+            )
             return task.loss
 
         def assert_gradients(self, model, **tolerance):

@@ -33,7 +33,7 @@ from torch.nn.functional import cross_entropy
 from paceline.errors import UsageError
 from paceline.exchange.allreduce.wire import form_backend
 from paceline.parallel.absent import release
-from paceline.parallel.base import Seat
+from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
 from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import as_split
@@ -94,10 +94,10 @@ class Case:
         if autocast:
             self.model, self.x = self.model.float(), self.x.float()
         self.unsplit = copy.deepcopy(self.model)
-        self.seat = Seat(self.model, torch.device("cpu"), mail, autocast_type=autocast)
-        self.runner = runner_for(as_split(spec), self.seat)
+        self.station = Station(self.model, torch.device("cpu"), mail, autocast_type=autocast)
+        self.runner = runner_for(as_split(spec), self.station)
         self.runner.arrange(self.task())
-        self.arrangement = runner_for(as_split(spec), self.seat).arrange(self.task(lead=True))
+        self.arrangement = runner_for(as_split(spec), self.station).arrange(self.task(lead=True))
         self.held = dict(self.model.named_parameters())
         for name, parameter in self.held.items():
             if self.arrangement.holdings[name].dim is not None:
@@ -127,7 +127,7 @@ class Case:
         self.runner._team.trade = lambda what, pieces: trades.append(what) or trade(what, pieces)
         self.run()
         torch.manual_seed(1)
-        with self.seat.autocast():
+        with self.station.autocast():
             output = self.unsplit(self.x.clone())
         loss_fn(output, self.y).backward()
         for name, parameter in self.unsplit.named_parameters():

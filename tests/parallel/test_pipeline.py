@@ -99,8 +99,8 @@ def test_a_micro_batch_without_weight_is_left_out(group):
     split.run(x, y, cross_entropy, batch=y, **weigh)
     cross_entropy(model(x), y).backward()
     split.assert_gradients(model)
-    assert [action.kind[0] for action in split.seats[1].actions] == list("ffbfbb")
-    assert [action.kind[0] for action in split.seats[0].actions] == list("flb" * 3 + "b")
+    assert [action.kind[0] for action in split.stations[1].actions] == list("ffbfbb")
+    assert [action.kind[0] for action in split.stations[0].actions] == list("flb" * 3 + "b")
 
 
 @pytest.mark.parametrize("more", ["", ",recompute=true,schedule=gpipe", ",on=0/1/2"])
@@ -184,7 +184,7 @@ def test_recomputation_replays_dropout_and_buffers(group):
         (mse_loss(model(x[rows]), y[rows]) / 3).backward()
     assert following == torch.rand(1)
     split.assert_gradients(model)
-    assert_close(split.seats[0].model.state_dict(), model.state_dict())
+    assert_close(split.stations[0].model.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,7 @@ def test_pipedream_is_a_serial_loop_with_delays(group, place, by_layer, m, tied)
             losses.append(split.run(x, y))
             passes[-1] += [(x, y, lr) for x, y in zip(x.chunk(m), y.chunk(m), strict=True)]
         split.each(lambda runner, _: runner.flush())
-        assert not any(seat.mail._boxes for seat in split.seats)
+        assert not any(station.mail._boxes for station in split.stations)
     delays = {name: by_layer[int(name[0])] for name, _ in model.named_parameters()}
     expected = delayed(model, delays, passes).view(-1, m).mean(1)
     assert_close(torch.stack(losses), expected, equal_nan=True)
@@ -285,7 +285,7 @@ def test_a_pipedream_stage_keeps_one_version_for_each_later_stage_and_its_own(gr
         split.run(*data())
     for stage, process in enumerate([1, 2, 0]):
         saved = [each.tensor for each in split.runners[process]._stash._saved]
-        weights = [split.seats[process].model[stage].own[0].weight]
+        weights = [split.stations[process].model[stage].own[0].weight]
         weights += [tensor for tensor in saved if tensor.shape == (4, 4)]
         assert len({weight.data_ptr() for weight in weights}) == 3 - stage
     split.each(lambda runner, _: runner.flush())
@@ -320,7 +320,7 @@ def test_pipedream_refuses_gradients_that_no_stage_would_use(group):
     with pytest.raises(UsageError, match="Detach it"):
         split.run(x.clone().requires_grad_(), y)
     with pytest.raises(UsageError, match=r"uses 0\.bias"):
-        split.run(x, y, lambda out, y: mse_loss(out, y) + split.seats[0].model[0].bias.sum())
+        split.run(x, y, lambda out, y: mse_loss(out, y) + split.stations[0].model[0].bias.sum())
 
 
 def test_noise_does_not_tell_equal_devices_apart():
@@ -345,8 +345,8 @@ def test_the_cut_follows_the_measured_speeds(group, monkeypatch, slowness, layer
     monkeypatch.setattr(survey, "profile", profile)
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
     split = group("micro_batches=16", model, data(32)[0])
-    for seat, factor in zip(split.seats, slowness, strict=True):
-        seat.pace = lambda _, factor=factor: factor
+    for station, factor in zip(split.stations, slowness, strict=True):
+        station.pace = lambda _, factor=factor: factor
     holdings = split.start().arrangement.holdings
     assert sum(holding.members == (1,) for holding in holdings.values()) == 2 * layers
 
@@ -359,7 +359,7 @@ def test_the_lead_holds_less_for_a_costly_loss(group, monkeypatch, chores, layer
         return replace(measured, layers=tuple(timed))
 
     monkeypatch.setattr(survey, "profile", profile)
-    monkeypatch.setattr(survey, "_chores", lambda seat: chores)  # four layers' time for 64 bytes
+    monkeypatch.setattr(survey, "_chores", lambda station: chores)  # four layers' time for 64 bytes
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
     holdings = group("micro_batches=16", model, data(32)[0]).start().arrangement.holdings
     assert sum(holding.members == (1,) for holding in holdings.values()) == 2 * layers
@@ -368,7 +368,7 @@ def test_the_lead_holds_less_for_a_costly_loss(group, monkeypatch, chores, layer
 def test_pace_is_part_of_each_action(group):
     split = group("cut=2,micro_batches=2", mlp(), data()[0], pace=lambda _: time.sleep(0.005))
     split.start().run(*data())
-    assert all(a.stop - a.start >= 0.005 for seat in split.seats for a in seat.actions)
+    assert all(a.stop - a.start >= 0.005 for station in split.stations for a in station.actions)
 
 
 def test_a_model_that_outgrows_the_stated_memory_is_refused(group):

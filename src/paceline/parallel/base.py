@@ -80,7 +80,7 @@ class Action(NamedTuple):
 
 
 @dataclass
-class Seat:
+class Station:
     """One process's place in its group."""
 
     model: nn.Module
@@ -115,9 +115,9 @@ class Runner(ABC):
     steps = False
     """Whether it steps the optimizer itself, and leaves no gradient."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, station: Station) -> None:
         """Raises `UsageError` for a model that it cannot split, if that shows already."""
-        self._seat = seat
+        self._station = station
 
     @abstractmethod
     def arrange(self, task: Task | None) -> Arrangement | None:

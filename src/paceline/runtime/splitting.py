@@ -1,4 +1,4 @@
-"""`join` under `parallel=`: what can be split, and how a process takes its seat in a group."""
+"""`join` under `parallel=`: what can be split, and how a process takes its station in a group."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from paceline.exchange.split.lead import Lead
 from paceline.exchange.split.member import Member
 from paceline.exchange.split.ties import Ties
 from paceline.exchange.split.worker import SplitExchange
-from paceline.parallel.base import LEAD, Seat
+from paceline.parallel.base import LEAD, Station
 from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import Pipeline, Split
 from paceline.runtime.grouping import gather
@@ -85,17 +85,17 @@ class Group:
         self._ties = ties = Ties(gather(process, size, traits), position, size, process.timeout)
         self.place = replace(process, address=rank, workers=process.workers // size)
         """As the coordinator sees it, to which the group is one worker."""
-        self._seat = seat = Seat(
+        self._station = station = Station(
             kit.replica.model,
             next(iter(kit.replica.devices), torch.device("cpu")),
             ties.mail,
             state_factor(kit.optimizers.members),
         )
         if cluster:
-            seat.machines = cluster.workers[rank * size :][:size]
-            if (slower := 1 / seat.machines[position].speed - 1) > 0:
-                seat.pace = lambda seconds: time.sleep(seconds * slower)
-        self._runner = runner_for(split, seat)
+            station.machines = cluster.workers[rank * size :][:size]
+            if (slower := 1 / station.machines[position].speed - 1) > 0:
+                station.pace = lambda seconds: time.sleep(seconds * slower)
+        self._runner = runner_for(split, station)
         if position != LEAD:
             self._follow(process)
             raise SystemExit(0)
@@ -130,9 +130,9 @@ class Group:
     def _member(self, tell: Callable[[Message], None], interface: str) -> Member:
         place, algorithm = self.place, self._kit.strategy._options().get("algorithm")
         lane = Lane(
-            place.address, self._seat.mail.position, interface, algorithm, place.timeout, tell
+            place.address, self._station.mail.position, interface, algorithm, place.timeout, tell
         )
-        return Member(self._kit, self._seat, self._runner, lane)
+        return Member(self._kit, self._station, self._runner, lane)
 
 
 def state_factor(optimizers: list[optim.Optimizer]) -> float:

@@ -17,7 +17,7 @@ from paceline.exchange.split.lane import Lane
 from paceline.exchange.split.modes import Modes, News
 from paceline.exchange.split.share import Share
 from paceline.exchange.split.sums import Sums, collect
-from paceline.parallel.base import LEAD, Arrangement, Runner, Seat, Task
+from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
 from paceline.state import randomness
 from paceline.state.gradients import all_finite
 from paceline.state.layout import return_freed_memory
@@ -29,16 +29,16 @@ class Member:
 
     share: Share  # once an arrangement has been adopted
 
-    def __init__(self, kit: Kit, seat: Seat, runner: Runner, lane: Lane) -> None:
-        self.seat = seat
+    def __init__(self, kit: Kit, station: Station, runner: Runner, lane: Lane) -> None:
+        self.station = station
         self.runner = runner
         self.lane = lane
         self.sums = Sums()
-        self.modes = Modes(seat, kit.replica, kit.optimizers)
+        self.modes = Modes(station, kit.replica, kit.optimizers)
         self.task: Task | None = None  # on the lead
         self._kit = kit
-        self._mail = seat.mail
-        self._leads = seat.mail.position == LEAD
+        self._mail = station.mail
+        self._leads = station.mail.position == LEAD
 
     def obey(self, name: str, *arguments: Any) -> Any:
         owner = self.sums if name in ("absorb", "discard", "reset") else self
@@ -64,20 +64,21 @@ class Member:
         self.modes.learn(news, self._leads)
         if "trainable" in news or "attributes" in news:
             share.follow_trainable()
-        self.seat.actions.clear()
-        self.seat.stalled = 0.0
+        self.station.actions.clear()
+        self.station.stalled = 0.0
         with self._computing(seed):
             self.runner.run(self.task)
         if timed and not self._leads:  # so that the timeline shows it
             self.runner.linger()
         gradients = {} if self.runner.steps else collect(share, self._mail)
         self.sums.add(gradients)
-        actions = self.seat.actions if timed else []
+        actions = self.station.actions if timed else []
         report = {
             "touched": [share.indices[name] for name in gradients],
             "finite": all_finite(gradients.values()),
             "buffers": self.modes.changed_buffers(),
-            "computed": sum([a.stop - a.start for a in self.seat.actions]) - self.seat.stalled,
+            "computed": sum([a.stop - a.start for a in self.station.actions])
+            - self.station.stalled,
             "actions": [[*each[:3], each.start - start, each.stop - start] for each in actions],
         }
         self._mail.post(LEAD, "report", report)
@@ -134,8 +135,8 @@ class Member:
         scale_all_(list(gradients.values()), factor)
         share.step(gradients)
         self._kit.clocks.computing += perf_counter() - start - waited
-        if self.seat.pace:
-            self.seat.pace(perf_counter() - start - waited)
+        if self.station.pace:
+            self.station.pace(perf_counter() - start - waited)
 
     def scatter_weights(self, names: list[str] | None = None) -> None:
         moving.scatter_weights(self.share, self._mail, names or self.share.holdings)
@@ -162,8 +163,8 @@ class Member:
     def _computing(self, seed: int) -> Iterator[None]:
         """The lead draws the seed, so that its own stream is all that a checkpoint needs."""
         seed += 0 if self.runner.same_stream else self._mail.position
-        device = self.seat.device
-        plain = torch.autocast(device.type, enabled=False) if self.seat.autocast_type else None
+        device = self.station.device
+        plain = torch.autocast(device.type, enabled=False) if self.station.autocast_type else None
         with randomness.preserved() if self._leads else nullcontext(), plain or nullcontext():
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.exchange.split.attributes import SCALARS, Attributes, flat
-from paceline.parallel.base import Seat
+from paceline.parallel.base import Station
 from paceline.state import tree
 from paceline.state.devices import differing
 from paceline.state.optimizers import Optimizers, Options
@@ -21,8 +21,8 @@ News = dict[str, Any]
 class Modes:
     """The lead's `news` is what has changed. Every process must `learn` it, the lead too."""
 
-    def __init__(self, seat: Seat, replica: Replica, optimizers: Optimizers) -> None:
-        self._seat = seat
+    def __init__(self, station: Station, replica: Replica, optimizers: Optimizers) -> None:
+        self._station = station
         self._replica = replica
         self._optimizers = optimizers
         self._modules = list(replica.model.modules())
@@ -52,10 +52,10 @@ class Modes:
                 "where other processes of parallel= would not see it. Give the model its final "
                 "form before."
             )
-        device = self._seat.device.type
+        device = self._station.device.type
         news = self.settings()
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        if autocast != self._seat.autocast_type:
+        if autocast != self._station.autocast_type:
             news["autocast"] = autocast
         if (trainable := [p.requires_grad for p in self._parameters]) != self._trainable:
             news["trainable"] = trainable
@@ -68,8 +68,8 @@ class Modes:
         return news | {key: value for key, value in found.items() if value}
 
     def learn(self, news: News, leads: bool) -> None:
-        seat = self._seat
-        seat.autocast_type = news.get("autocast", seat.autocast_type)
+        station = self._station
+        station.autocast_type = news.get("autocast", station.autocast_type)
         self._trainable = news.get("trainable", self._trainable)
         for number, changes in news.get("attributes", {}).items():
             self._attributes[number].update(changes)
@@ -80,8 +80,8 @@ class Modes:
         self._shapes |= shapes
         self._edits += edited
         if edited or news.keys() & {"autocast", "trainable", "attributes"}:
-            fixed = [seat.autocast_type, self._trainable, self._attributes, self._edits]
-            seat.mode = tree.digest(fixed)
+            fixed = [station.autocast_type, self._trainable, self._attributes, self._edits]
+            station.mode = tree.digest(fixed)
         buffers = {n: value.to(self._device(n)) for n, value in news.get("buffers", {}).items()}
         if not leads:
             self._imitate(news, buffers)
@@ -116,7 +116,7 @@ class Modes:
             vars(self._modules[number]).update(changes)
         self._mutable.imitate(news.get("mutable", {}))
         for (number, key), value in news.get("caches", {}).items():
-            self._modules[number].register_buffer(key, value.to(self._seat.device), False)
+            self._modules[number].register_buffer(key, value.to(self._station.device), False)
         for number, value in buffers.items():
             self._set_buffer(number, value)
 

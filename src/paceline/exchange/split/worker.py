@@ -65,7 +65,7 @@ class SplitExchange(Exchange):
     def backward(self, call: Call, steps: int) -> None:
         member, lead = self._member, self.lead
         self._gradients.require_none()
-        member.task, call.autocast = call, member.seat.autocast
+        member.task, call.autocast = call, member.station.autocast
         try:
             if not self._arranged:
                 self._propose(lead.order("arrange", member.modes.news(), _seed()))

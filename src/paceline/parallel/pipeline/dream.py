@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.parallel.base import Arrangement, Seat, Shares, Task
+from paceline.parallel.base import Arrangement, Shares, Station, Task
 from paceline.parallel.graph import Graph
 from paceline.parallel.pipeline.executor import MicroBatch
 from paceline.parallel.pipeline.runner import PipelineRunner
@@ -38,7 +38,7 @@ class _Update(NamedTuple):
 class DreamRunner(PipelineRunner):
     steps = True
 
-    def __init__(self, split: Pipeline, seat: Seat) -> None:
+    def __init__(self, split: Pipeline, station: Station) -> None:
         if split.recompute:
             raise UsageError(
                 "pipeline:schedule=pipedream changes the weights between forward and backward, so "
@@ -49,7 +49,7 @@ class DreamRunner(PipelineRunner):
                 f"pipeline:on is {split.on!r}, but under schedule=pipedream a stage has one "
                 "process. Leave the + out, or use schedule=1f1b."
             )
-        super().__init__(split, seat)
+        super().__init__(split, station)
         self._stash = Stash()
         self._put_off: list[int] = []  # stages whose update of the latest tick is still to come
 
@@ -57,7 +57,8 @@ class DreamRunner(PipelineRunner):
         super().adopt(arrangement, shares)
         self._holders = [held for (held,) in self._placement.holders]
         self._last = len(self._holders) - 1
-        self._own = [s for s, held in enumerate(self._holders) if held == self._seat.mail.position]
+        position = self._station.mail.position
+        self._own = [s for s, held in enumerate(self._holders) if held == position]
         # For every stage, held here or not, the updates that it has yet to make.
         self._due = [deque[_Update]() for _ in self._holders]
 
@@ -129,11 +130,11 @@ class DreamRunner(PipelineRunner):
         self._update_own()
         while self._put_off:
             update = self._due[stage := self._put_off.pop()].popleft()
-            if self._seat.mail.position in self._borrowers(stage, update):
+            if self._station.mail.position in self._borrowers(stage, update):
                 self._step(self._take(stage, ("sum", stage)), update)
 
     def _update(self, stage: int) -> None:
-        update, mail = self._due[stage].popleft(), self._seat.mail
+        update, mail = self._due[stage].popleft(), self._station.mail
         self._executor.backward(stage, update.micro)
         used = {name: users for name, users in update.users.items() if stage in users}
         by_owner: dict[int, Gradients] = {users[0]: {} for users in used.values()}
@@ -165,7 +166,7 @@ class DreamRunner(PipelineRunner):
         return borrowers
 
     def _take(self, stage: int, label: tuple[Any, ...]) -> Gradients:
-        gradients = self._seat.mail.take(self._holders[stage], label)
+        gradients = self._station.mail.take(self._holders[stage], label)
         return {name: g.to(self._shares.tensors[name].device) for name, g in gradients.items()}
 
     def _step(self, gradients: Gradients, update: _Update) -> None:

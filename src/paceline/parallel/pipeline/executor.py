@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from paceline.parallel.base import LEAD, Action, Seat
+from paceline.parallel.base import LEAD, Action, Station
 from paceline.parallel.graph import Graph, Values
 from paceline.parallel.pipeline.parcels import (
     Parcel,
@@ -47,8 +47,8 @@ class _Flight:
 class Executor:
     """Letters of one label arrive in order, so the batches need no numbers."""
 
-    def __init__(self, seat: Seat, holders: Holders) -> None:
-        self._seat, self._holders = seat, holders
+    def __init__(self, station: Station, holders: Holders) -> None:
+        self._station, self._holders = station, holders
         self._flights: dict[tuple[int, MicroBatch], _Flight] = {}
 
     def feed(self, micro: MicroBatch, inputs: Values) -> None:
@@ -67,7 +67,7 @@ class Executor:
         parcels = {source: self._take("values", source, stage, micro) for source in part.reads}
         with self._timed("forward", stage, micro):
             if recompute:
-                replay = Replay(self._seat.model, (b for x, _ in part.layers for b in x.buffers))
+                replay = Replay(self._station.model, (b for x, _ in part.layers for b in x.buffers))
                 flight.replay = replay, dict(parcels)
                 with replay.first():
                     results = self._compute(stage, micro, parcels, flight, keep=True)
@@ -85,7 +85,7 @@ class Executor:
         with self._timed("loss", len(self._holders) - 1, micro):
             for source, numbers in reads.items():
                 attach = partial(_leaf, leaves=leaves[source])
-                given = unwrap(parcels[source], self._seat.device, attach)
+                given = unwrap(parcels[source], self._station.device, attach)
                 values.update(zip(numbers, given, strict=True))
             backward(micro.graph.unflatten([values[number] for number in micro.graph.outputs]))
         self._answer(LOSS, micro, {s: [[leaf.grad] for leaf in own] for s, own in leaves.items()})
@@ -109,7 +109,7 @@ class Executor:
     def _hurries(self, micro: MicroBatch, flight: _Flight) -> bool:
         waiting = {self._process(source, micro) for source, own in flight.slots.items() if own}
         edges = [edge for own in flight.edges.values() for edge in own]
-        return bool(waiting - {self._seat.mail.position}) and repeatable(edges)
+        return bool(waiting - {self._station.mail.position}) and repeatable(edges)
 
     def _answer_first(self, stage: int, micro: MicroBatch, flight: _Flight) -> None:
         """The inputs' gradients alone take about half as long. The whole pass follows them."""
@@ -135,11 +135,11 @@ class Executor:
             flight.slots[source] = []
             attach = partial(entered, slots=flight.slots[source])
             # Layers may overwrite their inputs, and a parcel from this process is not a copy.
-            copy = keep or self._process(source, micro) == self._seat.mail.position
-            given = unwrap(parcels.pop(source), self._seat.device, attach, copy)
+            copy = keep or self._process(source, micro) == self._station.mail.position
+            given = unwrap(parcels.pop(source), self._station.device, attach, copy)
             values.update(zip(numbers, given, strict=True))
             del given
-        with self._seat.autocast():
+        with self._station.autocast():
             part.compute(values)
         return self._wrap(stage, micro, values, flight)
 
@@ -154,7 +154,7 @@ class Executor:
         parcels = {}
         for reader, numbers in micro.parts[stage].gives.items():
             given = [values[number] for number in numbers]
-            parcels[reader], flight.edges[reader] = wrap(given, self._seat.device)
+            parcels[reader], flight.edges[reader] = wrap(given, self._station.device)
         return parcels
 
     def _owed(
@@ -165,7 +165,7 @@ class Executor:
         for reader, edges in flight.edges.items():
             if edges:
                 parcel = self._take("gradients", reader, stage, micro)
-                gradients = unwrap(parcel, self._seat.device, Tensor.detach)
+                gradients = unwrap(parcel, self._station.device, Tensor.detach)
                 pairs += (
                     pair for pair in zip(edges, gradients, strict=True) if pair[1] is not None
                 )
@@ -173,31 +173,31 @@ class Executor:
 
     def _answer(self, stage: int, micro: MicroBatch, slots: dict[int, list[Slot]]) -> None:
         gradients = {source: [slot[0] for slot in own] for source, own in slots.items() if own}
-        parcels = {source: wrap(own, self._seat.device)[0] for source, own in gradients.items()}
+        parcels = {source: wrap(own, self._station.device)[0] for source, own in gradients.items()}
         self._post("gradients", stage, micro, parcels)
 
     def _post(self, kind: str, stage: int, micro: MicroBatch, parcels: dict[int, Parcel]) -> None:
         name = "the model's input" if stage == DATA else f"what stage {stage} hands on"
         for to, parcel in parcels.items():
             label = kind, stage, to, micro.index
-            self._seat.mail.post(self._process(to, micro), label, parcel, name)
+            self._station.mail.post(self._process(to, micro), label, parcel, name)
 
     def _take(self, kind: str, source: int, stage: int, micro: MicroBatch) -> Any:
         label = kind, source, stage, micro.index
-        return self._seat.mail.take(self._process(source, micro), label)
+        return self._station.mail.take(self._process(source, micro), label)
 
     def _process(self, stage: int, micro: MicroBatch) -> int:
         return LEAD if stage < 0 else holder(self._holders[stage], micro.index)
 
     @contextmanager
     def _timed(self, kind: str, stage: int, micro: MicroBatch) -> Iterator[None]:
-        seat, start = self._seat, time.perf_counter()
+        station, start = self._station, time.perf_counter()
         yield
-        if seat.device.type == "cuda":  # which posting the results would wait for anyway
-            torch.cuda.synchronize(seat.device)
-        if seat.pace:
-            seat.pace(time.perf_counter() - start)
-        seat.actions.append(Action(kind, stage, micro.index, start, time.perf_counter()))
+        if station.device.type == "cuda":  # which posting the results would wait for anyway
+            torch.cuda.synchronize(station.device)
+        if station.pace:
+            station.pace(time.perf_counter() - start)
+        station.actions.append(Action(kind, stage, micro.index, start, time.perf_counter()))
 
 
 def _leaf(tensor: Tensor, leaves: list[Tensor]) -> Tensor:

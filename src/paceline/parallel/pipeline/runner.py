@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from torch import Tensor
 
-from paceline.parallel.base import LEAD, Arrangement, Runner, Seat, Shares, Task
+from paceline.parallel.base import LEAD, Arrangement, Runner, Shares, Station, Task
 from paceline.parallel.graph import Graph, Splitter, Values
 from paceline.parallel.pipeline import arranging, survey, wiring
 from paceline.parallel.pipeline.executor import Executor, MicroBatch
@@ -22,37 +22,38 @@ Span = tuple[int, int]
 
 
 class PipelineRunner(Runner):
-    def __init__(self, split: Pipeline, seat: Seat) -> None:
-        super().__init__(seat)
+    def __init__(self, split: Pipeline, station: Station) -> None:
+        super().__init__(station)
         self._split = split
-        self._splitter = Splitter(seat.model, seat.device)
+        self._splitter = Splitter(station.model, station.device)
         self._wired: WeakKeyDictionary[Graph, dict[int, wiring.Part]] = WeakKeyDictionary()
 
     def arrange(self, task: Task | None) -> Arrangement | None:
-        seat, split = self._seat, self._split
-        timed = split.cut == "auto" and seat.mail.size > 1
+        station, split = self._station, self._split
+        timed = split.cut == "auto" and station.mail.size > 1
         if task is None:
             if timed:
-                recipe, sample = seat.mail.take(LEAD, "sample")
-                with seat.autocast():
-                    graph = self._splitter.follow(recipe, seat.mode)
-                survey.follow(seat, graph, unwrap(sample, seat.device, Tensor.detach))
+                recipe, sample = station.mail.take(LEAD, "sample")
+                with station.autocast():
+                    graph = self._splitter.follow(recipe, station.mode)
+                survey.follow(station, graph, unwrap(sample, station.device, Tensor.detach))
             return None
         spans = micro_batches(task.size, self._asked())
         graph, inputs = self._trace(task, spans[0])
         if timed:
-            sample, _ = wrap(inputs, seat.device)
-            for peer in seat.mail.peers:
-                seat.mail.post(peer, "sample", [graph.recipe, sample], "the model's input")
-            profile, devices = survey.lead(seat, graph, unwrap(sample, seat.device, Tensor.detach))
+            sample, _ = wrap(inputs, station.device)
+            for peer in station.mail.peers:
+                station.mail.post(peer, "sample", [graph.recipe, sample], "the model's input")
+            detached = unwrap(sample, station.device, Tensor.detach)
+            profile, devices = survey.lead(station, graph, detached)
         else:
-            profile, devices = arranging.untimed(graph), [Device()] * seat.mail.size
-        regime = regime_of(split, seat.state_factor, len(spans))
+            profile, devices = arranging.untimed(graph), [Device()] * station.mail.size
+        regime = regime_of(split, station.state_factor, len(spans))
         return arranging.arrangement(split, graph, choose(profile, devices, split, regime))
 
     def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
         self._placement = msgspec.convert(arrangement.detail, Placement)
-        self._executor = Executor(self._seat, self._placement.holders)
+        self._executor = Executor(self._station, self._placement.holders)
         self._shares = shares
         keep_freed_memory()
 
@@ -60,7 +61,7 @@ class PipelineRunner(Runner):
         micros, spans = self._begin(task)
         if not micros:
             return
-        mail, executor = self._seat.mail, self._executor
+        mail, executor = self._station.mail, self._executor
         # Graphs differ with the inputs, and the order must suit all of them.
         each = [wiring.needs(parts) for parts in {m.graph: m.parts for m in micros}.values()]
         needs = [set().union(*sources) for sources in zip(*each, strict=True)]
@@ -85,9 +86,9 @@ class PipelineRunner(Runner):
 
     def _begin(self, task: Task | None) -> tuple[list[MicroBatch], list[Span]]:
         """The lead cuts the batch up, and sends it off. Only it learns the spans."""
-        mail, mode = self._seat.mail, self._seat.mode
+        mail, mode = self._station.mail, self._station.mode
         if task is None:
-            with self._seat.autocast():
+            with self._station.autocast():
                 graphs = [self._splitter.follow(recipe, mode) for recipe in mail.take(LEAD, "plan")]
             return [self._micro_batch(*numbered) for numbered in enumerate(graphs)], []
         spans = [span for span in micro_batches(task.size, self._asked()) if task.share(*span)]
@@ -104,8 +105,8 @@ class PipelineRunner(Runner):
 
     def _trace(self, task: Task, span: Span) -> tuple[Graph, Values]:
         args, kwargs = task.inputs(*span)
-        with self._seat.autocast():
-            graph = self._splitter.graph(args, kwargs, self._seat.mode)
+        with self._station.autocast():
+            graph = self._splitter.graph(args, kwargs, self._station.mode)
         inputs = graph.flatten(args, kwargs)
         self._check(inputs)
         return graph, inputs

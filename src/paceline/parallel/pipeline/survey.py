@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from paceline.cluster.description import Link
-from paceline.parallel.base import LEAD, Seat
+from paceline.parallel.base import LEAD, Station
 from paceline.parallel.graph import Graph, Values
 from paceline.parallel.mail import Mail
 from paceline.parallel.placement.costs import Device, Profile, devices_of
@@ -29,19 +29,19 @@ _PROBE = 1 << 20  # bytes
 _NUMBER = 8  # bytes, at most
 
 
-def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device]]:
+def lead(station: Station, graph: Graph, inputs: Values) -> tuple[Profile, list[Device]]:
     """The profile is of the fastest device, whose speed is 1. The others call `follow`."""
-    mail = seat.mail
-    stated = devices_of(seat.machines) or [Device()] * mail.size
+    mail = station.mail
+    stated = devices_of(station.machines) or [Device()] * mail.size
     expected = [device.speed / max(each.speed for each in stated) for device in stated]
-    theirs, cores = [mail.take(peer, "cores") for peer in mail.peers], _cores(seat)
+    theirs, cores = [mail.take(peer, "cores") for peer in mail.peers], _cores(station)
     # Processes that take turns on the same cores differ only by the luck of the moment.
     same = cores is not None and all(each == cores for each in theirs)
     beside = cores is not None and all(each and each[::2] == cores[::2] for each in theirs)
     alike = _ALIKE_CORES if beside else _ALIKE
     rounds: list[list[Times]] = []
     while True:
-        own = _profile(seat, graph, inputs)
+        own = _profile(station, graph, inputs)
         rounds.append([_times(own), *(mail.take(peer, "times") for peer in mail.peers)])
         times = [_least(each) for each in zip(*rounds, strict=True)]
         totals = [sum(map(sum, each)) for each in times]
@@ -51,8 +51,8 @@ def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device
             mail.post(peer, "again", again)
         if not again:
             break
-    free = [_free_memory(seat), *(mail.take(peer, "memory") for peer in mail.peers)]
-    links = [device.link for device in stated] if seat.machines else _links(mail)
+    free = [_free_memory(station), *(mail.take(peer, "memory") for peer in mail.peers)]
+    links = [device.link for device in stated] if station.machines else _links(mail)
     for peer in mail.peers:
         mail.post(peer, "probe", None)
     devices = [
@@ -60,19 +60,19 @@ def lead(seat: Seat, graph: Graph, inputs: Values) -> tuple[Profile, list[Device
         for speed, device, room, link in zip(speeds, stated, _pooled(free, 1.1), links, strict=True)
     ]
     fastest = _least([each for each, speed in zip(times, speeds, strict=True) if speed == 1])
-    loss, update = (seconds * speeds[LEAD] for seconds in _chores(seat))
+    loss, update = (seconds * speeds[LEAD] for seconds in _chores(station))
     scores = [own.value_bytes[value] for value in own.outputs if value not in own.constants]
     loss *= sum(scores) * all(size > _NUMBER for size in scores)  # or the model computes its loss
     return replace(smoothed(own, fastest), loss=loss, update=update), devices
 
 
-def follow(seat: Seat, graph: Graph, inputs: Values) -> None:
-    mail, again = seat.mail, True
-    mail.post(LEAD, "cores", _cores(seat))
+def follow(station: Station, graph: Graph, inputs: Values) -> None:
+    mail, again = station.mail, True
+    mail.post(LEAD, "cores", _cores(station))
     while again:
-        mail.post(LEAD, "times", _times(_profile(seat, graph, inputs)))
+        mail.post(LEAD, "times", _times(_profile(station, graph, inputs)))
         again = mail.take(LEAD, "again")
-    mail.post(LEAD, "memory", _free_memory(seat))
+    mail.post(LEAD, "memory", _free_memory(station))
     while mail.take(LEAD, "probe") is not None:
         mail.post(LEAD, "echo", None)
 
@@ -105,22 +105,22 @@ def smoothed(measured: Profile, times: Times) -> Profile:
     return replace(measured, layers=tuple(layers))
 
 
-def _cores(seat: Seat) -> list[object] | None:
-    if seat.device.type != "cpu" or seat.pace:
+def _cores(station: Station) -> list[object] | None:
+    if station.device.type != "cpu" or station.pace:
         return None
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     return [socket.gethostname(), allowed, torch.get_num_threads()]
 
 
-def _profile(seat: Seat, graph: Graph, inputs: Values) -> Profile:
-    with seat.autocast():
-        return profile(graph, inputs, seat.pace)
+def _profile(station: Station, graph: Graph, inputs: Values) -> Profile:
+    with station.autocast():
+        return profile(graph, inputs, station.pace)
 
 
-def _chores(seat: Seat) -> tuple[float, float]:
+def _chores(station: Station) -> tuple[float, float]:
     """Seconds a byte for the loss and for the step, which may not be tried. So stand-ins are."""
-    rows = 512 if seat.device.type == "cpu" else 8192
-    weight, mean, square = torch.ones(3, rows, 1024, dtype=torch.float32, device=seat.device)
+    rows = 512 if station.device.type == "cpu" else 8192
+    weight, mean, square = torch.ones(3, rows, 1024, dtype=torch.float32, device=station.device)
 
     def cross_entropy() -> None:
         torch.ones_like(weight).sub_(weight.log_softmax(1).exp())
@@ -133,12 +133,12 @@ def _chores(seat: Seat) -> tuple[float, float]:
         start = time.perf_counter()
         job()
         weight[0, 0].item()  # waits for a GPU
-        if seat.pace:
-            seat.pace(time.perf_counter() - start)
+        if station.pace:
+            station.pace(time.perf_counter() - start)
         return (time.perf_counter() - start) / weight.nbytes
 
     loss, update = (min(timed(job) for _ in range(3)) for job in (cross_entropy, adam))
-    return loss, update * (1 + seat.state_factor) / 3
+    return loss, update * (1 + station.state_factor) / 3
 
 
 def _times(measured: Profile) -> Times:
@@ -175,12 +175,13 @@ def _links(mail: Mail) -> list[Link]:
     ]
 
 
-def _free_memory(seat: Seat) -> float:
+def _free_memory(station: Station) -> float:
     """With what the whole model takes now."""
-    model = sum(p.nbytes for p in seat.model.parameters() if p.device.type == seat.device.type)
-    if seat.device.type == "cuda":
-        cached = torch.cuda.memory_reserved(seat.device) - torch.cuda.memory_allocated(seat.device)
-        return torch.cuda.mem_get_info(seat.device)[0] + cached + model
+    device = station.device
+    model = sum(p.nbytes for p in station.model.parameters() if p.device.type == device.type)
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached + model
     try:
         found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
     except OSError:

@@ -48,13 +48,13 @@ class HybridRunner(TensorRunner):
     def run(self, task: Task | None) -> None:
         sizes, (args, kwargs) = self._deal(task)
         seed = int(torch.randint(2**62, (), device="cpu")) + self._team.position
-        streams = [(stream, stream.get_state()) for stream in generators(self._seat.device)]
+        streams = [(stream, stream.get_state()) for stream in generators(self._station.device)]
         self._crossing = crossing = _Crossing(sizes, streams)
         for stream, _ in streams:
             stream.manual_seed(seed)
         try:
-            with self._computing("forward"), self._seat.autocast():
-                output = mapped(plain, self._seat.model(*args, **kwargs))
+            with self._computing("forward"), self._station.autocast():
+                output = mapped(plain, self._station.model(*args, **kwargs))
                 self._check(output)
             ends, gradients = self._loss(task, output)
             with self._computing("backward"):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.errors import UsageError
-from paceline.parallel.base import LEAD, Action, Arrangement, Runner, Seat, Shares, Task
+from paceline.parallel.base import LEAD, Action, Arrangement, Runner, Shares, Station, Task
 from paceline.parallel.splits import Hybrid, TensorSplit
 from paceline.parallel.tensor.dense import dense_layers, overridden
 from paceline.parallel.tensor.layers import SplitLayer
@@ -23,18 +23,18 @@ from paceline.parallel.tensor.team import Team
 class TensorRunner(Runner):
     same_stream = True
 
-    def __init__(self, split: TensorSplit | Hybrid, seat: Seat) -> None:
-        super().__init__(seat)
-        self._split, self._team = split, Team(seat)
-        self._dense = dense_layers(seat.model)
+    def __init__(self, split: TensorSplit | Hybrid, station: Station) -> None:
+        super().__init__(station)
+        self._split, self._team = split, Team(station)
+        self._dense = dense_layers(station.model)
         if isinstance(split, TensorSplit):
-            named_styles(seat.model, split)
+            named_styles(station.model, split)
 
     def arrange(self, task: Task | None) -> Arrangement | None:
         if task is None:
             return None
-        model = self._seat.model
-        with self._seat.autocast():
+        model = self._station.model
+        with self._station.autocast():
             plan = plan_for(model, self._split, self._placed(task.inputs(0, task.size)))
         return plan.arrangement(model)
 
@@ -53,8 +53,8 @@ class TensorRunner(Runner):
 
     def run(self, task: Task | None) -> None:
         args, kwargs = self._inputs(task)
-        with self._computing("forward"), self._seat.autocast():
-            output = mapped(plain, self._seat.model(*args, **kwargs))
+        with self._computing("forward"), self._station.autocast():
+            output = mapped(plain, self._station.model(*args, **kwargs))
         ends, gradients = self._loss(task, output)
         with self._computing("backward"):
             torch.autograd.backward(ends, gradients)
@@ -72,7 +72,7 @@ class TensorRunner(Runner):
         return self._placed(inputs)
 
     def _placed(self, inputs: Inputs) -> Inputs:
-        return mapped(lambda tensor: tensor.to(self._seat.device), inputs)  # type: ignore[no-any-return]
+        return mapped(lambda tensor: tensor.to(self._station.device), inputs)  # type: ignore[no-any-return]
 
     def _loss(self, task: Task | None, output: Any) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs that the loss depends on, and their gradients, in every process."""
@@ -89,7 +89,7 @@ class TensorRunner(Runner):
                     "other processes cannot follow. Return it from the model."
                 )
             letter = copied([leaf.grad for leaf in tensors_in(leaves)])
-            self._seat.actions.append(Action("loss", LEAD, 0, start, time.perf_counter()))
+            self._station.actions.append(Action("loss", LEAD, 0, start, time.perf_counter()))
         gradients = self._team.from_lead("the loss", letter)
         used = [(end, g) for end, g in zip(ends, gradients, strict=True) if g is not None]
         return [end for end, _ in used], [g.to(end.device, copy=True) for end, g in used]
@@ -103,14 +103,14 @@ class TensorRunner(Runner):
     @contextmanager
     def _computing(self, kind: str) -> Iterator[None]:
         """Backward needs the split layers too, since a model may repeat its forward there."""
-        seat, team = self._seat, self._team
+        station, team = self._station, self._team
         start, waited = time.perf_counter(), team.waited
         with team.together(), overridden(self._forwards):
             yield
-        seat.stalled += team.waited - waited
-        if seat.pace:
-            seat.pace(time.perf_counter() - start - (team.waited - waited))
-        seat.actions.append(Action(kind, team.position, 0, start, time.perf_counter()))
+        station.stalled += team.waited - waited
+        if station.pace:
+            station.pace(time.perf_counter() - start - (team.waited - waited))
+        station.actions.append(Action(kind, team.position, 0, start, time.perf_counter()))
 
 
 def copied(nest: Any) -> Any:

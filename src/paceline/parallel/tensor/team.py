@@ -16,7 +16,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from paceline.errors import UsageError
-from paceline.parallel.base import LEAD, Seat
+from paceline.parallel.base import LEAD, Station
 from paceline.parallel.tensor.dense import shard_sizes
 
 _LABEL = "tensor"  # one for all letters, so that processes which part ways notice, and do not hang
@@ -26,15 +26,15 @@ _TOLERANCE = 0.1  # unlike processors round differently, in bfloat16 too
 
 
 class Team:
-    def __init__(self, seat: Seat) -> None:
-        self._mail, self._device = seat.mail, seat.device
-        self.position, self.size = seat.mail.position, seat.mail.size
+    def __init__(self, station: Station) -> None:
+        self._mail, self._device = station.mail, station.device
+        self.position, self.size = station.mail.position, station.mail.size
         self.waited = 0.0  # seconds, in all
         self._together = False
         self._probes: list[tuple[str, Tensor]] = []
         self._group = _Group(self)
         self.mesh = DeviceMesh(
-            seat.device.type,
+            station.device.type,
             list(range(self.size)),
             mesh_dim_names=("paceline",),
             _init_backend=False,
