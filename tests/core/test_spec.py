@@ -1,5 +1,7 @@
 """Spec strings and settings objects, and what is said about wrong ones."""
 
+import msgspec
+import numpy as np
 import pytest
 
 from paceline.core.policies import as_strategy
@@ -30,6 +32,13 @@ def test_spelling_is_forgiven_where_it_is_not_ambiguous():
     assert as_strategy(" smooth-switch: step = 1e3, wait=No,") == SmoothSwitch(
         step=1000, wait=False
     )
+
+
+def test_numbers_from_numpy_become_ones_that_can_travel():
+    strategy = SmoothSwitch(step=np.float64(2.5), cap=np.int64(4))
+    assert str(strategy) == "smooth-switch:step=2.5,cap=4"
+    plain = SmoothSwitch(step=2.5, cap=4)
+    assert msgspec.msgpack.encode(strategy._options()) == msgspec.msgpack.encode(plain._options())
 
 
 def test_a_function_is_shown_as_custom():

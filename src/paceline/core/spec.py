@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import inspect
 import math
+import numbers
 import re
 import types
 import typing
@@ -85,11 +86,18 @@ def render(name: str, settings: Any) -> str:
 
 
 def check_fields(name: str, settings: Any) -> None:
-    """Refuse a settings object whose fields are not of their declared types."""
+    """Refuse a settings object whose fields are not of their declared types.
+
+    A number of another class, such as numpy's, becomes Python's own: no message can hold it.
+    """
     for key, hint in typing.get_type_hints(type(settings)).items():
         if typing.get_origin(hint) is typing.ClassVar:
             continue
-        if not _fits(value := getattr(settings, key), hint):
+        value = getattr(settings, key)
+        if isinstance(value, numbers.Real) and type(value) not in (bool, int, float):
+            value = int(value) if isinstance(value, numbers.Integral) else float(value)
+            object.__setattr__(settings, key, value)
+        if not _fits(value, hint):
             raise UsageError(f"{name}:{key} is {value!r}, but must be {_expected(hint)}.")
 
 
