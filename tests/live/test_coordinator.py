@@ -243,7 +243,7 @@ def test_endpoints():
         "https://b:1",
         "http://[::1]:2",
     )
-    for text in ("", "a,", "a:port", "a:0", "ftp://a", "a/path", "me:secret@a", "[::1"):
+    for text in ("", "a,", "a:", "a:port", "a:0", "ftp://a", "a/path", "me:secret@a", "[::1"):
         with pytest.raises(UsageError, match="not an endpoint"):
             parse_endpoints(text)
 
