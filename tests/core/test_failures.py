@@ -6,6 +6,7 @@ from core.script import Script
 
 from paceline.core import messages as m
 from paceline.core.loss_scale import LossScale
+from paceline.core.pauses import Halt, Paused
 from paceline.core.training import OVERFLOW, STRIKES
 
 ROUTES = pytest.mark.parametrize("strategy", ["sync", "sync:via=server", "async"])
@@ -138,6 +139,35 @@ def test_a_pause_of_the_coordinator_drops_nobody():
     script.now += 60
     script.wait(3, beating=[])
     assert script.live == [0, 1] and script.coordinator.outcome is None
+
+
+def answer(script, worker):
+    script.say(-1, m.Contribution(worker, 16, 16.0, 1.0, [0], {}))
+
+
+@pytest.mark.parametrize("strategy", ["diloco", "lbfgs", "downpour:push=50"])
+def test_batches_between_two_updates_are_no_wait(strategy):
+    script = Script(strategy).join().begin([16] * 100)
+    for _ in range(12):
+        answer(script, 0)
+        answer(script, 1)
+        script.wait(1, beating=[0, 1, -1])
+    assert not script.got(-1, m.Update)
+    assert not script.remarks and not script.coordinator.status().waiting
+    script.wait(5, beating=[0, 1, -1])
+    assert script.remarks == ["waiting for worker 0, worker 1 to finish a piece (5 s so far)"]
+
+
+def test_a_round_that_a_signal_cuts_short_is_not_blamed_on_the_loop():
+    script = Script("diloco").join().begin([16] * 2000)
+    script.say(0, Halt("interrupted"))
+    for worker in (0, 1):
+        answer(script, worker)
+        script.say(-1, m.Contribution(worker, 0, 0.0, 1.0, [], {}))  # its push
+    for address in (0, 1, -1):
+        script.say(address, Paused())
+    assert script.failure == "interrupted" and script.got(-1, m.Update)
+    assert not script.remarks
 
 
 def test_every_long_wait_says_for_whom():

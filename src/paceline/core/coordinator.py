@@ -12,7 +12,7 @@ from paceline.core.founding import found
 from paceline.core.interludes import Interludes
 from paceline.core.meeting import Meeting, require_alike
 from paceline.core.outbox import Outbox
-from paceline.core.overview import status_of, waiting_for
+from paceline.core.overview import progress_of, status_of, waiting_for
 from paceline.core.pauses import (
     PREEMPTED,
     Answer,
@@ -111,7 +111,7 @@ class Coordinator:
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
         if self.outcome is None:
-            progress = (self._books and self._books.log.version, self._meeting, self._finished)
+            progress = (progress_of(self._books, self._training), self._meeting, self._finished)
             if (stalled := self._watch.stalled(progress, now)) and (why := self._waiting_for()):
                 self.out.remark(f"waiting for {why} ({stalled:.0f} s so far)")
 

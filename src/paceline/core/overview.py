@@ -30,6 +30,13 @@ def status_of(team: Team, books: Books | None, training: Training | None, now: f
     return status
 
 
+def progress_of(books: Books | None, training: Training | None) -> tuple[int, int] | None:
+    """It changes while a pass moves. The version alone stands still for a long round."""
+    if books is None:
+        return None
+    return books.log.version, training.ledger.next_batch if training else 0
+
+
 def waiting_for(books: Books, training: Training | None, meeting: Meeting | None) -> str:
     team = books.team
     if training and training.paused:

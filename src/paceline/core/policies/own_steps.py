@@ -70,12 +70,14 @@ class RoundsPolicy(OwnStepsPolicy):
         self._width = 1
         self._lent = 0  # in this round
         self._fullest = 0.0  # the most batches for each worker that any round has had
+        self._hurried = False  # an interlude, and not the loop, is ending this round
 
     def offer(self, worker: int, scene: Scene) -> Span | None:
         if not (scene.ledger.leases or scene.kept or scene.log.buffer):
             self._leases.clear()
             self._lent = 0
             self._width = sum(map(scene.ledger.supplies, scene.team.live)) or 1
+        self._hurried = scene.ledger.halted
         if self._balance:
             full = self._lent >= self._steps * self._width
         else:
@@ -95,10 +97,11 @@ class RoundsPolicy(OwnStepsPolicy):
         return self._width
 
     def updated(self) -> None:
-        self._fullest = max(self._fullest, self._lent / self._width)
+        if not self._hurried:
+            self._fullest = max(self._fullest, self._lent / self._width)
 
     def summary(self) -> str | None:
-        if 2 * self._fullest > self._steps:
+        if not 0 < 2 * self._fullest <= self._steps:
             return None
         return (
             f"no round had more than {self._fullest:.3g} of its {self._steps} steps a worker, "
