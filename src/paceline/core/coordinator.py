@@ -293,7 +293,7 @@ class Coordinator:
         """
         if self._resting:
             main = self.team.elect()
-            waking = self._resting.copy() if meeting.lead else self._resting & {main}
+            waking = self._resting.copy() if meeting.main_arrival else self._resting & {main}
             self._resting -= waking
             for worker in sorted(waking):
                 self.out.send(worker, m.Rest(main, self._stopped))
@@ -323,7 +323,7 @@ class Coordinator:
             self._resting = set(self.team.live)
             self._wake(self._meeting)
             return
-        plan = (meeting.lead or arrivals[main]).plan
+        plan = (meeting.main_arrival or arrivals[main]).plan
         assert plan is not None
         self.out.record("pass", epoch=plan.epoch)
         self._door.traits = arrivals[main].traits

@@ -31,7 +31,7 @@ def require_same(traits: Mapping[str, Mapping[str, str]]) -> None:
 class Meeting:
     def __init__(self, team: Team, servers: list[int], joining: bool, out: Outbox) -> None:
         self.arrivals: dict[int, Arrive] = {}
-        self.lead: Arrive | None = None  # the main worker's arrival, which holds even if it dies
+        self.main_arrival: Arrive | None = None  # it holds even if that worker dies
         self._team = team
         self._servers = servers
         self._joining = joining
@@ -54,14 +54,14 @@ class Meeting:
     @property
     def edited(self) -> set[str]:
         edited = {name for arrival in self.arrivals.values() for name in arrival.edited}
-        if self.lead:  # what it sent before it died still applies, on servers too
-            edited |= self._parts.keys() & self.lead.edited
+        if self.main_arrival:  # what it sent before it died still applies, on servers too
+            edited |= self._parts.keys() & self.main_arrival.edited
         return edited
 
     def arrive(self, address: int, arrival: Arrive) -> None:
         self.arrivals[address] = arrival
-        if address == self._team.main and (self.lead is None or address in self._sent_back):
-            self.lead = arrival
+        if address == self._team.main and (self.main_arrival is None or address in self._sent_back):
+            self.main_arrival = arrival
             self._parts = dict(arrival.parts)
             self._digests = {name: arrival.digests[name] for name in arrival.parts}
 
@@ -98,7 +98,7 @@ class Meeting:
         if not self._joining:
             changed = [name for name in SERVER_PARTS if name in edited and name in digests]
             needs |= dict.fromkeys(self._servers, changed)
-        if self.arrivals[main] is self.lead:
+        if self.arrivals[main] is self.main_arrival:
             del needs[main]
 
         lacking = {name for names in needs.values() for name in names} - self._parts.keys()

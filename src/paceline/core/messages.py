@@ -135,12 +135,8 @@ class Arrive(Message):
 
     point: Point
     digests: dict[str, str]
-    edited: list[str] = field(
-        default_factory=list
-    )  # parts that the script has changed since the last pass
-    parts: dict[str, Blob] = field(
-        default_factory=dict
-    )  # small parts that the main worker sends unasked
+    edited: list[str] = field(default_factory=list)  # by the script, since the last pass
+    parts: dict[str, Blob] = field(default_factory=dict)  # small ones, sent by the main worker
     plan: Plan | None = None
     traits: dict[str, str] = field(default_factory=dict)
 

@@ -49,7 +49,7 @@ def waiting_for(books: Books, training: Training | None, meeting: Meeting | None
     if meeting is None:
         leaving = [rank for rank in team.live if rank == team.main] or list(team.live)
         return f"{names_of(leaving or sorted(books.interludes.saving.writers))} to finish"
-    if meeting.lead is None and team.main is not None:
+    if meeting.main_arrival is None and team.main is not None:
         return f"the main worker, {team.main}, which is running the script's own code"
     if meeting.missing:
         return f"{names_of(meeting.missing)} to reach the next epoch"

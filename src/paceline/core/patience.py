@@ -19,8 +19,8 @@ class Patience:
         self._timeout = timeout
         self._ticked = self._clock = 0.0
         self._gap = self._longest = self._gaps = 0.0  # seconds between passes
-        self._came: dict[int, float] = {}  # by joiner, as the next
-        self._terms: dict[int, tuple[float, float]] = {}  # since when, and for how long
+        self._came: dict[int, float] = {}  # by joiner: when it was greeted
+        self._limits: dict[int, tuple[float, float]] = {}  # by joiner: since when, and how long
 
     def greet(self, joiner: int) -> None:
         self._came[joiner] = self._clock
@@ -32,10 +32,10 @@ class Patience:
         so_far = self._clock - self._came.get(joiner, self._clock)
         transfer = sum(map(_size, invite.parts.values())) / _LEAST_RATE
         seconds = _TIMEOUTS * self._timeout + _SLOWER * (script + so_far) + transfer
-        self._terms[joiner] = self._clock, seconds
+        self._limits[joiner] = self._clock, seconds
 
     def excuse(self, joiner: int) -> None:
-        self._terms.pop(joiner, None)
+        self._limits.pop(joiner, None)
 
     def tick(self, now: float, between_passes: bool) -> dict[int, str]:
         """The joiners that must go, and why."""
@@ -46,7 +46,7 @@ class Patience:
         self._longest = max(self._longest, self._gap)
         return {
             joiner: f"{OVERDUE} in {seconds:.0f} s. If it is only slow, raise --timeout"
-            for joiner, (since, seconds) in self._terms.items()
+            for joiner, (since, seconds) in self._limits.items()
             if self._clock - since > seconds
         }
 

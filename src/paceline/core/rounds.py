@@ -9,7 +9,11 @@ Then each round is
     (Reduce early)?, Grant, Handover, (Reduce)?, (Reduced)?, Apply
 
 Workers that share one host and one flat optimizer read each other's gradients while they apply
-them, and need no Reduce. Under a codec each worker is a host of its own, and no Reduce is early.
+them, and need no Reduce. Under a codec each worker is a host of its own, and an early Reduce
+only moves payloads.
+
+The routes of shared weights and of gossip borrow some of these. `Proposal` and `Stages` are for
+split models, which always run by allreduce.
 """
 
 from typing import NamedTuple

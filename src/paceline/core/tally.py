@@ -1,4 +1,4 @@
-"""The books of a pass: for each epoch, what was committed, what was dropped, and the metrics."""
+"""For each epoch of a pass: what was committed, what was dropped, and the metrics."""
 
 from bisect import bisect_right
 from collections import Counter

@@ -32,7 +32,8 @@ class Tutors:
     """Every Enrol is answered, unless the run ends first."""
 
     def __init__(self, out: Outbox) -> None:
-        self.waiting: dict[int, Teach] = {}  # by joiner, as the next two
+        # All three are by joiner.
+        self.waiting: dict[int, Teach] = {}
         self._asked: dict[int, Teach] = {}
         self._tutors: dict[int, int] = {}
         self._out = out
