@@ -1,6 +1,7 @@
 """The final model as a safetensors file."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -20,11 +21,17 @@ def save_model(model: nn.Module, path: Path) -> None:
             storages.add(storage)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
+        partial.touch()
+        usual = partial.stat().st_mode
         save_file(tensors, partial, metadata={"format": "pt"})
+        with suppress(OSError):  # not every file system has modes
+            partial.chmod(usual)  # safetensors makes a file that only its owner can read
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     except SafetensorError as error:
         raise OSError(str(error)) from None
+    except KeyError as error:
+        raise OSError(f"safetensors has no type for {error}") from None
     finally:
         partial.unlink(missing_ok=True)
