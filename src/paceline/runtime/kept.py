@@ -1,17 +1,22 @@
 """What a script passes as `keep=`: its state, and how that is put back."""
 
 import copy
+from collections import deque
 from collections.abc import Mapping
+from itertools import chain, repeat
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.state.replica import shares_memory
 
 _SMALL = 1024  # elements
-_LARGE = "<a large tensor>"
+_LARGE = "<a large tensor>"  # checkpoints store it
 
 
 def require_keepable(keep: object) -> None:
@@ -73,21 +78,46 @@ def complete(earlier: Any, later: Any) -> Any:
     return earlier
 
 
+def _filled(own: Any, saved: Any, filled: set[int]) -> Any:
+    """The script may hold `own` by a name of its own, so it takes the value in place if it can."""
+    if id(own) in filled or not _can_take(own, saved):
+        tensors = isinstance(own, Tensor) and isinstance(saved, Tensor)
+        return saved.to(own.device) if tensors else saved  # a checkpoint's are on the CPU
+    _fill(own, saved, filled)
+    return own
+
+
+def _can_take(own: Any, saved: Any) -> bool:
+    """Not if that would write to other memory too, such as the model's."""
+    if isinstance(own, Tensor) and isinstance(saved, Tensor):
+        dense = own.layout == saved.layout == torch.strided
+        free = not (isinstance(own, Parameter) or own.requires_grad or own.is_inference())
+        alike = (own.shape, own.dtype) == (saved.shape, saved.dtype)
+        return dense and free and alike and not shares_memory(own)
+    if isinstance(own, np.ndarray) and isinstance(saved, np.ndarray):
+        alike = (own.shape, own.dtype) == (saved.shape, saved.dtype)
+        return alike and own.flags.owndata and own.flags.writeable
+    if isinstance(own, deque) and isinstance(saved, deque):
+        return own.maxlen == saved.maxlen
+    return any(isinstance(own, kind) and isinstance(saved, kind) for kind in (list, dict, set))
+
+
 def _fill(target: Any, state: Any, filled: set[int]) -> None:
-    """The script may hold the inner lists and dicts by names of their own, so those are kept."""
     filled.add(id(target))
-    if isinstance(target, list):
-        target[:] = state
-        return
-    old = dict(target)
-    target.clear()
-    for key, value in state.items():
-        own = old.get(key)
-        alike = any(isinstance(own, kind) and isinstance(value, kind) for kind in (list, dict))
-        if alike and id(own) not in filled:
-            _fill(own, value, filled)
-            value = own
-        target[key] = value
+    if isinstance(target, Tensor | np.ndarray):
+        target[...] = state
+    elif isinstance(target, set):
+        target.clear()
+        target.update(state)
+    elif isinstance(target, list | deque):
+        olds = chain(list(target), repeat(None))
+        target.clear()
+        target.extend([_filled(old, new, filled) for old, new in zip(olds, state, strict=False)])
+    else:
+        old = dict(target)
+        target.clear()
+        for key, value in state.items():
+            target[key] = _filled(old.get(key), value, filled)
 
 
 def _state_of(kept: Any) -> Any:

@@ -1,9 +1,12 @@
 """The state of a script's schedulers, those included that it has not told paceline of."""
 
 import gc
+import weakref
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.errors import UsageError
@@ -59,11 +62,13 @@ def require_takers(
 
 def _loose(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, list[LRScheduler]]:
     """An optimizer has no list of its schedulers. Left behind, one would start over unnoticed."""
+    seen = {id(each): each for each in _among(gc.get_objects())}
+    if any(id(member) not in seen for member in optimizers.members):
+        seen |= {id(each): each for each in (reference() for reference in _frozen())}
     found = [
         each
-        for each in gc.get_objects()
-        if issubclass(type(each), LRScheduler)  # isinstance would wake lazy proxies
-        and getattr(each, "optimizer", None) in optimizers.members
+        for each in seen.values()
+        if isinstance(each, LRScheduler) and getattr(each, "optimizer", None) in optimizers.members
     ]
     inner = [part for each in found for part in getattr(each, "_schedulers", ())]
     known = set(map(id, [*optimizers.schedulers, *kept, *inner]))
@@ -73,3 +78,17 @@ def _loose(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, list[LRS
             name = f"{type(each).__name__} of optimizer {optimizers.members.index(each.optimizer)}"
             loose.setdefault(name, []).append(each)
     return loose
+
+
+def _among(objects: list[Any]) -> list[object]:
+    """The schedulers and optimizers. `isinstance` would wake lazy proxies."""
+    return [each for each in objects if issubclass(type(each), (LRScheduler, Optimizer))]
+
+
+@cache
+def _frozen() -> list[weakref.ref[object]]:
+    """`gc.freeze` hides objects from `get_objects`, and `launch` freezes all its caller's."""
+    gc.unfreeze()
+    objects = gc.get_objects()
+    gc.freeze()
+    return [weakref.ref(each) for each in _among(objects)]
