@@ -21,11 +21,13 @@ from live.interrupting import (
     wait_for,
 )
 from live.launching import address, launch
+from live.stored import keys_in
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim import lr_scheduler
 
 import paceline
+from paceline.checkpoint import pieces
 from paceline.report.records import read_run
 
 SERVER = ("--strategy", "sync:via=server")
@@ -120,12 +122,26 @@ def shaped(shape, after=0, epochs=4, width=16, samples=50, dropout=0.2):
     return {"model": model.state_dict(), "state": optimizer.state_dict()["state"], "kept": state}
 
 
-def assert_as_undisturbed(tmp_path, *flags, after, **arguments):
+def own_keys(folder):
+    """Of what the strategy, the codec and local data have put in the pieces of a checkpoint."""
+    checkpoint = max((folder / "run" / "checkpoints").glob("[0-9]*"))
+    keys = set()
+    for path in checkpoint.glob("*.safetensors"):
+        piece = pieces.read(checkpoint, path.stem)
+        for key in piece.keys() & {"exchange", "local_steps", "rule"}:
+            keys |= keys_in(piece[key], f"{path.stem}/{key}")
+        keys |= {f"{path.stem}/local_start/{key}" for key in piece.get("local_start") or ()}
+    return keys
+
+
+def assert_as_undisturbed(tmp_path, *flags, after, stores=(), **arguments):
+    """`stores` are keys of format 1: see `live.stored`."""
     (calm := tmp_path / "calm").mkdir()
     flags = (1, "--seed", 1, *flags)
     every = ("--checkpoint-every", f"{after}steps")
     expected = launch(calm, shaped, *flags, *every, **arguments).finished()
     interrupt(tmp_path, shaped, *flags, after=after, **arguments)
+    assert own_keys(tmp_path) == set(stores)
     resumed = resume(tmp_path, shaped, *flags, *every, **arguments).finished()
     torch.testing.assert_close(resumed.results, expected.results, rtol=1e-12, atol=1e-14)
     if (calm / "epochs").exists():  # the main worker's code ran once for each
@@ -137,7 +153,8 @@ def assert_as_undisturbed(tmp_path, *flags, after, **arguments):
     [("epochs", 7), ("streamed", 12), ("counted", 12), ("phases", 21), ("local", 5)],
 )
 def test_every_shape_of_script_finds_its_place(tmp_path, shape, after):
-    assert_as_undisturbed(tmp_path, after=after, shape=shape)
+    local = ["worker-0/local_start/stream", "worker-0/local_start/generators"]
+    assert_as_undisturbed(tmp_path, after=after, stores=local * (shape == "local"), shape=shape)
 
 
 def habit(kind, after=0):
@@ -210,22 +227,28 @@ def test_a_pass_is_taken_over_by_its_own_loop_or_not_at_all(tmp_path):
     torch.testing.assert_close(resumed.results[0], by_steps(), rtol=1e-9, atol=1e-11)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ("--strategy", "diloco:steps=2"),
-        ("--strategy", "easgd:steps=2"),
-        ("--strategy", "adaptive"),
-        ("--strategy", "gossip"),
-        ("--strategy", "hogwild"),
-        ("--compress", "top-k:ratio=0.1"),
-        ("--compress", "powersgd:rank=1"),
-        ("--compress", "1bit", *SERVERS),
+ELASTIC = ["worker-0/local_steps/elastic_weights", "worker-0/local_steps/elastic_velocity"]
+RESIDUALS = [
+    f"worker-0/exchange/{key}" for key in ("seed", "weight", "samples", "encoders/residual")
+]
+STORES = {
+    ("--strategy", "diloco:steps=2"): ["server-0/rule/outer_momentum"],
+    ("--strategy", "easgd:steps=2"): [*ELASTIC, "server-0/rule/outer_momentum"],
+    ("--strategy", "adaptive"): ["server-0/rule/open_block", "server-0/rule/last_block"],
+    ("--strategy", "gossip"): [],
+    ("--strategy", "hogwild"): [],
+    ("--compress", "top-k:ratio=0.1"): RESIDUALS,
+    ("--compress", "powersgd:rank=1"): [
+        "run/exchange/low_rank_q",
+        "worker-0/exchange/low_rank_errors",
     ],
-    ids=lambda flags: flags[1],
-)
+    ("--compress", "1bit", *SERVERS): RESIDUALS,
+}
+
+
+@pytest.mark.parametrize("flags", STORES, ids=lambda flags: flags[1])
 def test_strategies_and_codecs_keep_their_state(tmp_path, flags):
-    assert_as_undisturbed(tmp_path, *flags, after=7, shape="epochs")
+    assert_as_undisturbed(tmp_path, *flags, after=7, stores=STORES[flags], shape="epochs")
 
 
 def test_the_threshold_of_smooth_switch_goes_on(tmp_path):
@@ -301,8 +324,6 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
 
 
 def fill_the_disk():
-    from paceline.checkpoint import pieces
-
     write = pieces.write
 
     def write_until_full(frozen, folder, name):

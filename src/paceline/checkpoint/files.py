@@ -9,12 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from paceline.core.messages import server_address
 from paceline.errors import Damaged
 
 MANIFEST = "checkpoint.json"
 LARGEST_JSON = 1 << 28
 
 _PIECE_FILE = re.compile(r"[\w-][\w .-]{0,200}\.(json|safetensors)", re.ASCII)
+
+
+def piece_of(address: int) -> str:
+    """The piece that holds what only that process has."""
+    return f"worker-{address}" if address >= 0 else f"server-{server_address(address)}"
 
 
 def is_piece_file(name: str) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.checkpoint.bookmarks import bookmark_of
+from paceline.checkpoint.files import piece_of
 from paceline.core import messages as m
 from paceline.core.pauses import (
     Answer,
@@ -267,7 +268,7 @@ class Continuity:
         }
         if self._own_optimizer and not scribe:
             own["optimizers"] = snapshots.dump_optimizers(self._kit)
-        return {snapshots.piece_of(rank): own}
+        return {piece_of(rank): own}
 
     def _common(self, with_optimizers: bool) -> Tree:
         kit, keep = self._kit, self._parts.keep

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from paceline.checkpoint import files
 from paceline.checkpoint.manifest import open_checkpoint
-from paceline.core.messages import Message, name_of
+from paceline.core.messages import Message
 from paceline.errors import PacelineError, RunFailed
 from paceline.transport.addresses import Endpoint
 from paceline.transport.call import Call
@@ -47,7 +47,7 @@ class Depot(Struct, frozen=True):
     @contextmanager
     def borrowing(self, checkpoint: Path, address: int) -> Iterator[Path]:
         """Yields a copy of a checkpoint, without the pieces of workers other than `address`."""
-        own = name_of(address).replace(" ", "-")
+        own = files.piece_of(address)
         with tempfile.TemporaryDirectory(prefix="paceline-") as parent:
             folder = Path(parent, checkpoint.name)
             try:

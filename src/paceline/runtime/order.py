@@ -60,7 +60,7 @@ class Shufflers:
     def meet(self, loader: DataLoader[Any]) -> None:
         """Before its order is drawn."""
         size = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
-        key = f"{len(loader)} batches of {size}"
+        key = f"{len(loader)} batches of {size}"  # checkpoints store it
         self._generators[key] = own = generators_of(loader)
         if key in self._saved:
             _started.add(loader)
@@ -144,7 +144,10 @@ def require_shareable(loader: object) -> DataLoader[Any]:
 
 
 def dataset_traits(dataset: object) -> dict[str, str]:
-    """What must be the same on every worker for an index to mean the same sample."""
+    """What must be the same on every worker for an index to mean the same sample.
+
+    Checkpoints store these very words, and the digest.
+    """
     length = str(len(dataset)) if isinstance(dataset, Sized) else "unknown"
     return {"the dataset's length": length, "Subset indices": tree.digest(_selection(dataset))}
 

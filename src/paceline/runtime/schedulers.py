@@ -35,7 +35,7 @@ def load_batch_states(optimizers: Optimizers, saved: Mapping[str, Any]) -> None:
 
 
 def loose_states(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, Any]:
-    """By name. None stands for several of one name, which cannot be told apart."""
+    """By a name that checkpoints store. None stands for several of one name."""
     return {
         name: portable([alike[0].state_dict()])[0] if len(alike) == 1 else None
         for name, alike in _loose(optimizers, kept).items()

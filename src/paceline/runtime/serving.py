@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from paceline.checkpoint.bookmarks import bookmark_of
+from paceline.checkpoint.files import piece_of
 from paceline.core import messages as m
 from paceline.core.pauses import Notice, Pause, Paused, Restore, Save, Saved
 from paceline.core.watch import heartbeat_period
@@ -50,7 +51,7 @@ class Server:
         self._address, self._shards = place.address, place.servers
         self._replicated = place.replicas > 1
         self._kit = kit
-        self._piece = snapshots.piece_of(place.address)
+        self._piece = piece_of(place.address)
         self._written: deque[Saved] = deque()  # from the writer's thread
         shelf = place.shelf
         self._writer = Writer(shelf, self._written.append, place.depot) if shelf else None

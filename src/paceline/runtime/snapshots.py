@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from paceline.checkpoint import pieces
+from paceline.checkpoint.files import piece_of
 from paceline.checkpoint.manifest import open_checkpoint
-from paceline.core.messages import name_of
 from paceline.core.pauses import Bookmark
 from paceline.errors import UsageError
 from paceline.exchange.base import Kit
@@ -20,10 +20,6 @@ from paceline.exchange.server.states import merge_parts
 from paceline.runtime import schedulers
 
 Tree = dict[str, Any]
-
-
-def piece_of(address: int) -> str:
-    return name_of(address).replace(" ", "-")
 
 
 @dataclass
@@ -53,7 +49,7 @@ class Snapshot:
 
 
 def describe(kit: Kit, keep: Mapping[str, Any]) -> dict[str, str]:
-    """What must be the same for a snapshot to fit."""
+    """What must be the same for a snapshot to fit. Checkpoints store these very words."""
     replica, optimizers = kit.replica, kit.optimizers
     entries = replica.layout.entries
     names = {parameter: entries[index].name for index, parameter in enumerate(replica.parameters)}

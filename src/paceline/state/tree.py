@@ -1,7 +1,7 @@
 """Nested state without pickle: a skeleton of plain data, and the memory of its leaves.
 
 A skeleton is valid as MessagePack and as strict JSON. Checkpoints hold skeletons, so a kind of
-node may be added, but none may change.
+node may be added, but none may change. They also hold the `digest` of a dataset's indices.
 """
 
 import hashlib
