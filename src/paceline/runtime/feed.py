@@ -75,10 +75,10 @@ class DatasetFeed:
         self._largest = max(order.sizes, default=1)
         self._most = most
         self._whole = not splittable(loader)
-        self._pipeline = _pipelines.get(loader) or _Pipeline(loader, seeds)
+        self._prefetcher = _prefetchers.get(loader) or _Prefetcher(loader, seeds)
         if loader.persistent_workers:
-            _pipelines[loader] = self._pipeline
-        self._pipeline.restart(self._request)
+            _prefetchers[loader] = self._prefetcher
+        self._prefetcher.restart(self._request)
         self._coming: list[Span] = []
 
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
@@ -88,7 +88,7 @@ class DatasetFeed:
 
     def load(self, piece: Span) -> tuple[Any, int]:
         coming, self._coming = self._coming, self._coming[1:]
-        return self._pipeline.take(coming), piece.size
+        return self._prefetcher.take(coming), piece.size
 
     def batches_in(self, span: Span) -> float:
         return span.size / self._largest
@@ -102,7 +102,7 @@ class DatasetFeed:
         return f"samples {indices[:64]}{more}"
 
     def close(self) -> None:
-        self._pipeline.pause()
+        self._prefetcher.pause()
 
     def _request(self, piece: Span) -> Any:
         indices = self._order.indices(piece)
@@ -143,7 +143,7 @@ class _CollateUnlessEmpty:
         return None if isinstance(samples, list) and not samples else self._collate(samples)
 
 
-class _Pipeline:
+class _Prefetcher:
     """A `DataLoader` with the user's settings, which loads the pieces that it is asked for."""
 
     def __init__(self, loader: DataLoader[Any], seeds: torch.Generator) -> None:
@@ -209,4 +209,4 @@ class _Pipeline:
         return batch
 
 
-_pipelines: weakref.WeakKeyDictionary[DataLoader[Any], _Pipeline] = weakref.WeakKeyDictionary()
+_prefetchers: weakref.WeakKeyDictionary[DataLoader[Any], _Prefetcher] = weakref.WeakKeyDictionary()

@@ -11,7 +11,7 @@ from paceline.exchange.split.worker import SplitExchange
 from paceline.runtime import order as orders
 from paceline.runtime.feed import DatasetFeed, Feed, LocalFeed, prefetch_depth
 from paceline.runtime.passes import Pass, Worker
-from paceline.runtime.places import Place, Places, Site
+from paceline.runtime.places import CallSite, Place, Places
 from paceline.runtime.split_passes import SplitPass
 
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
@@ -22,7 +22,7 @@ class Loops:
         self.open = False  # whether the script is inside the run's block
         self.current: Pass | None = None
         self.places = worker.continuity.places if worker.continuity else Places()
-        self.site: Site = ("", 0, 0)  # of the latest call of `epochs` or `batches`
+        self.site: CallSite = ("", 0, 0)  # of the latest call of `epochs` or `batches`
         self.first_steps = 0  # those that were committed before this process took part
         self._worker = worker
         self._session = worker.session

@@ -12,11 +12,11 @@ from types import FrameType
 from paceline.errors import UsageError
 
 Place = list[int]
-Site = tuple[str, int, int]
+CallSite = tuple[str, int, int]
 """A call in the script: its function, the checksum of that one's code, and where in it."""
 
 
-def site_of(frame: FrameType) -> Site:
+def site_of(frame: FrameType) -> CallSite:
     code = frame.f_code
     return code.co_name, zlib.crc32(code.co_code), frame.f_lasti
 
@@ -24,7 +24,7 @@ def site_of(frame: FrameType) -> Site:
 class Places:
     def __init__(self) -> None:
         self.starts: list[int] = []  # the run's steps when each outermost loop began
-        self.site: Site | None = None  # of the latest of those, or of the one around the target
+        self.site: CallSite | None = None  # of the latest of those, or of the one around the target
         self.target: Place | None = None  # while there is one, the loops before it are skipped
         self.skipping = False  # the script's code belongs to work that has been done
         self._around: Place = []
@@ -34,7 +34,7 @@ class Places:
         self._loops += 1
         return [*self._around, self._loops - 1]
 
-    def enter(self, loop: Place, site: Site, steps: int) -> int:
+    def enter(self, loop: Place, site: CallSite, steps: int) -> int:
         """Returns the run's steps, as the script is to see them after a loop that it skips."""
         if len(loop) > 1:
             return steps

@@ -203,9 +203,7 @@ class Run:
             else:
                 self._confess(error)
         finally:
-            if (
-                self._loops.current
-            ):  # its generator may be collected when there is nobody left to tell
+            if self._loops.current:  # its generator may be collected with nobody left to tell
                 self._loops.current.left = True
             self._loops.open, self._closed, self._loops.current = False, True, None
             self._exits.close()

@@ -33,9 +33,7 @@ class Optimizers:
             for member in self.members
         )
         self.steps = 0  # committed batches that the schedulers have been told of
-        self.own_keys: set[str] = (
-            set()
-        )  # entries of the groups in which a server's step keeps state
+        self.own_keys: set[str] = set()  # entries of the groups where a server's step keeps state
         for member in self.members:  # or a scheduler warns that it was stepped first
             member._opt_called = True  # type: ignore[attr-defined]
 
