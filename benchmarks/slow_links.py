@@ -54,11 +54,13 @@ HALVES = {
 class Referee:
     """On worker 0: keeps the clock, and stops it to evaluate."""
 
-    def __init__(self, model: Any, test_set: Any, looks: bool) -> None:
-        self._model, self._test_set, self._looks = model, test_set, looks
+    def __init__(self, model: Any, test_set: Any, looks: bool, curve: int | None = None) -> None:
+        """With `curve` it evaluates once in so many steps, from the first to the last."""
+        self._model, self._test_set, self._looks, self._curve = model, test_set, looks, curve
+        self.every = curve or LOOK_EVERY
         self.stamps = [0.0]  # at each step
         self.reached: int | None = None
-        self.accuracy = math.nan
+        self.accuracies: list[tuple[int, float]] = []  # after so many steps
         self._start = time.perf_counter()
 
     def begin(self) -> None:
@@ -66,7 +68,7 @@ class Referee:
 
     def due(self, steps: int) -> bool:
         self.stamps += [time.perf_counter() - self._start] * (steps + 1 - len(self.stamps))
-        wanted = steps == STEPS or (not self.reached and steps >= FIRST_LOOK)
+        wanted = bool(self._curve) or steps == STEPS or (not self.reached and steps >= FIRST_LOOK)
         return self._looks and wanted
 
     def look(self, steps: int) -> None:
@@ -75,8 +77,9 @@ class Referee:
         start = time.perf_counter()
         x, y = self._test_set[:]
         with torch.no_grad():
-            self.accuracy = float((self._model(x.flatten(1)).argmax(1) == y).float().mean())
-        if self.accuracy >= TARGET and not self.reached:
+            accuracy = float((self._model(x.flatten(1)).argmax(1) == y).float().mean())
+        self.accuracies.append((steps, accuracy))
+        if accuracy >= TARGET and not self.reached:
             self.reached = steps
         self._start += time.perf_counter() - start
 
@@ -93,10 +96,11 @@ def learn(order: dict[str, Any]) -> None:
     workload.rows = workloads.Rows(x.flatten(1), y)
     workload.optimizer = torch.optim.SGD(workload.model.parameters(), RATE, 0.9, fused=True)
     scheduler = training.warmup_then_decay(workload.optimizer, STEPS)
-    referee = Referee(workload.model, test_set, order["steps"] == STEPS and order["rank"] == 0)
+    looks = order["rank"] == 0 and (order["steps"] == STEPS or "curve" in order)
+    referee = Referee(workload.model, test_set, looks, order.get("curve"))
     (_with_ddp if order["by"] == "ddp" else _with_paceline)(order, workload, scheduler, referee)
     if order["rank"] == 0:
-        common.report([referee.stamps, referee.reached, referee.accuracy])
+        common.report([referee.stamps, referee.reached, referee.accuracies])
 
 
 def take_steps(order: dict[str, Any]) -> None:
@@ -125,7 +129,7 @@ def _with_paceline(order: dict[str, Any], workload: Any, scheduler: Any, referee
                 referee.begin()
                 begun = True
             run.step(run.backward(x, y, loss_fn=cross_entropy))
-            if referee.due(run.steps) and run.every(LOOK_EVERY):
+            if referee.due(run.steps) and run.every(referee.every):
                 referee.look(run.steps)
 
 
@@ -153,7 +157,7 @@ def _with_ddp(order: dict[str, Any], workload: Any, scheduler: Any, referee: Ref
         workload.optimizer.step()
         workload.optimizer.zero_grad()
         scheduler.step()
-        if referee.due(steps) and steps % LOOK_EVERY == 0:
+        if referee.due(steps) and steps % referee.every == 0:
             referee.look(steps)
     dist.barrier()
     dist.destroy_process_group()
@@ -166,7 +170,7 @@ def race(name: str, links: dict[str, list[str]], options: argparse.Namespace) ->
     live = options.live or (LINKS[0] if name in LIGHT else None)
     with tempfile.TemporaryDirectory() as folder:
         where = {"namespaces": links[live]} if live else {"tcp": True}
-        stamps, reached, accuracy = contest(learn, steps=STEPS, out=folder, **order, **where)
+        stamps, reached, accuracies = contest(learn, steps=STEPS, out=folder, **order, **where)
         pushed = _pushed(Path(folder, "events.jsonl"))
     seconds = []
     for link in links:
@@ -180,7 +184,7 @@ def race(name: str, links: dict[str, list[str]], options: argparse.Namespace) ->
             last = steps - 100 if "dgc" in name else steps // 2  # those after any warm-up
             step = (timed[steps] - timed[steps - last]) / last
             seconds.append(timed[steps] + (reached - steps) * step)
-    return [pushed, accuracy, reached, *seconds]
+    return [pushed, accuracies[-1][1], reached, *seconds]
 
 
 def _pushed(log: Path) -> float | None:
