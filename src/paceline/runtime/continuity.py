@@ -128,7 +128,7 @@ class Continuity:
         self._load(self._snapshot)
         self._session.streams.inherit(run["stream"])
         self._worker.steps = self.bookmark.steps
-        self.shufflers.restore(run["shufflers"])
+        self.shufflers.restore(run["shufflers"], shared=bool(run["order"]))
         if run["codec"] == self._codec:
             exchange.restore_common(run["exchange"])
         own = self._own_state()

@@ -62,6 +62,8 @@ class Loops:
         self, loader: Any, epochs: int, weight: Any, loop: Place | None = None
     ) -> Iterator[Any]:
         loop, session = self._begin(loop), self._session
+        if self._continuity:
+            self._continuity.shufflers.meet(loader)
         if self._skips(loop, epochs):
             return
         done = self._done_before(loop, epochs)
@@ -163,8 +165,6 @@ class Loops:
     ) -> tuple[orders.Order, torch.Generator]:
         continuity = self._continuity
         order = continuity.take_over(traits) if continuity and self.behind else None
-        if continuity:
-            continuity.shufflers.meet(loader)
         return (order, torch.Generator()) if order else orders.draw(loader, epochs)
 
     def _meet(

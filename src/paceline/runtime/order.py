@@ -1,6 +1,7 @@
 """The order of samples in a pass, drawn from the user's own loader."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sized
 from itertools import accumulate, chain, islice
 from typing import Any
@@ -21,6 +22,9 @@ from paceline.errors import UsageError
 from paceline.state import tree
 
 _MOST_SAMPLES = 4_000_000  # in one pass of several epochs, whose order is all in memory
+_MOST_GONE = 8  # loaders that the script has let go of, whose generators it may still hold
+
+_States = list[torch.Tensor]
 
 _started: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
@@ -50,29 +54,88 @@ def generators_of(loader: object) -> list[torch.Generator]:
     return [each for each in found if isinstance(each, torch.Generator)]
 
 
+class _Met:
+    """A loader that the script has passed to `run.batches`. Its generators may outlive it."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        size = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
+        self.sizes = f"{len(loader)} batches of {size}"  # checkpoints store it
+        self.loader = weakref.ref(loader)
+        self.generators = generators_of(loader)
+        self.again = False  # whether it has come more than once
+
+    def continues(self, earlier: "_Met") -> bool:
+        same = self.generators == earlier.generators and self.sizes == earlier.sizes
+        return same and bool(self.generators or self.loader() is earlier.loader())
+
+    def states(self) -> _States:
+        return [generator.get_state() for generator in self.generators]
+
+
 class Shufflers:
-    """The generators that loaders have of their own, each loader known by its sizes."""
+    """The generators that loaders have of their own.
+
+    Another process knows a loader by its sizes and seeds, and those that are alike in both by the
+    order in which they last came.
+    """
 
     def __init__(self) -> None:
-        self._generators: dict[str, list[torch.Generator]] = {}
-        self._saved: dict[str, list[torch.Tensor]] = {}  # for loaders that have yet to come
+        self._met: list[_Met] = []  # the latest is last, as in `_saved` and in `state`
+        self._saved: list[tuple[str, _States]] = []  # for loaders that have yet to come
 
     def meet(self, loader: DataLoader[Any]) -> None:
-        """Before its order is drawn."""
-        size = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
-        key = f"{len(loader)} batches of {size}"  # checkpoints store it
-        self._generators[key] = own = generators_of(loader)
-        if key in self._saved:
+        """Before its order is drawn or taken over, or its loop is skipped."""
+        this = _Met(loader)
+        others = [met for met in self._met if not this.continues(met)]
+        this.again = len(others) < len(self._met)
+        if not this.again and (alike := self._alike(this)):
+            self._give(this, alike[0], others)  # loaders take turns, so the longest unused
+        gone = [met for met in others if met.loader() is None][:-_MOST_GONE]
+        self._met = [*(met for met in others if met not in gone), this]
+
+    def state(self) -> dict[str, _States]:
+        entries, seen = [], set()
+        for met in reversed(self._met):
+            states = met.states()
+            kind = met.sizes, _seeds(states)
+            if kind not in seen or met.again or met.loader() is not None:  # or it was made anew
+                entries.append((met.sizes, states))
+            seen.add(kind)
+        counts: Counter[str] = Counter()
+        keyed = []
+        for sizes, states in [*entries, *reversed(self._saved)]:
+            counts[sizes] += 1
+            keyed.append((sizes if counts[sizes] == 1 else f"{sizes} #{counts[sizes]}", states))
+        return dict(reversed(keyed))
+
+    def restore(self, state: dict[str, _States], shared: bool) -> None:
+        """If the pass is `shared`, its loader is the last that was met, whatever its seeds."""
+        self._saved = [(key.partition(" #")[0], states) for key, states in state.items()]
+        later: list[_Met] = []
+        for met in reversed(self._met):
+            if alike := self._alike(met, any_seeds=shared and not later):
+                self._give(met, alike[-1], later)
+            later.append(met)
+
+    def _alike(self, met: _Met, any_seeds: bool = False) -> list[int]:
+        return [
+            index
+            for index, (sizes, states) in enumerate(self._saved)
+            if sizes == met.sizes and (any_seeds or _seeds(states) == _seeds(met.states()))
+        ]
+
+    def _give(self, met: _Met, index: int, settled: list[_Met]) -> None:
+        """A generator that it shares with a `settled` loader may have moved on since."""
+        if (loader := met.loader()) is not None:
             _started.add(loader)
-            for generator, state in zip(own, self._saved.pop(key), strict=False):
+        for generator, state in zip(met.generators, self._saved.pop(index)[1], strict=False):
+            if not any(generator in other.generators for other in settled):
                 generator.set_state(state)
 
-    def state(self) -> dict[str, list[torch.Tensor]]:
-        present = {key: [g.get_state() for g in own] for key, own in self._generators.items()}
-        return present | self._saved
 
-    def restore(self, state: dict[str, list[torch.Tensor]]) -> None:
-        self._saved = dict(state)
+def _seeds(states: _States) -> tuple[bytes, ...]:
+    """A generator's state begins with its seed."""
+    return tuple(bytes(state[:8].tolist()) for state in states)
 
 
 def draw(loader: DataLoader[Any], epochs: int) -> tuple[Order, torch.Generator]:
