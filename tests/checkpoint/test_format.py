@@ -1,5 +1,7 @@
 """What format 1 stores that its fixture, a run under `sync`, does not. See `live.stored`."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from live.stored import keys_in
@@ -8,11 +10,14 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from paceline.checkpoint.files import piece_of
 from paceline.codecs import as_codec
+from paceline.core import training
 from paceline.core.loss_scale import LossScale
 from paceline.core.policies import BUILT_IN, as_strategy
+from paceline.exchange.coded.factors import SufficientFactors
 from paceline.runtime import kept, schedulers
 from paceline.runtime.order import Shufflers, dataset_traits
 from paceline.state.optimizers import Optimizers
+from paceline.state.replica import Replica
 
 POLICIES = {
     "smooth-switch": {"t": 7, "carry": 0.5},
@@ -60,6 +65,25 @@ def test_the_state_of_an_encoder_and_the_spec_by_which_it_is_known(spec):
     assert (str(codec), keys_in(encoder.state())) == (spec, ENCODERS[spec])
 
 
+def test_the_state_of_the_factors_codec():
+    model = torch.nn.Linear(2, 2)
+    replica = Replica(model, torch.optim.SGD(model.parameters(), 0.1).param_groups)
+    kit = SimpleNamespace(replica=replica, gradients=None)
+    method = SufficientFactors(kit, 0, print)
+    state = torch.Generator().manual_seed(7).get_state()
+    method.restore_own({"probe_generator": state})
+    torch.testing.assert_close(method.own_state(), {"probe_generator": state})
+
+
+def test_the_reasons_for_which_a_tally_counts_dropped_samples():
+    assert training.NON_FINITE == "non-finite gradient"
+    assert training.OVERFLOW == "loss scale overflow"
+    assert training.SKIPPED == "left without run.step"
+    assert training.ENDED == "epoch ended early"
+    assert training.LOST == "worker lost with its local data"
+    assert training.TOO_STALE == "too stale"
+
+
 def test_the_loss_scale():
     scale = LossScale(torch.amp.GradScaler("cpu", growth_interval=8).state_dict())
     scale.restore([512.0, 7])
@@ -84,6 +108,8 @@ def test_how_a_dataset_and_its_loader_are_known():
     }
     (shufflers := Shufflers()).meet(DataLoader(dataset, 2))
     assert list(shufflers.state()) == ["3 batches of 5"]
+    shufflers.meet(DataLoader(dataset, 2, generator=torch.Generator()))
+    assert list(shufflers.state()) == ["3 batches of 5 #2", "3 batches of 5"]
 
 
 def test_how_a_loose_scheduler_is_known():
