@@ -57,7 +57,7 @@ def lend(
     """
     gpus = machine.gpus()
     described = describe_script(*script) if script else None
-    with ExitStack() as stack:
+    with machine.many_open_files(), ExitStack() as stack:
         head = Enrolment(endpoint, secret, workers=workers, servers=servers, script=described)
         stack.callback(head.close)
         agent = _Agent(head, script, gpus, view or View())

@@ -26,7 +26,7 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
     """
     if job.etcd:
         Etcd(job.etcd, "/paceline").require()
-    with ExitStack() as stack:
+    with machine.many_open_files(), ExitStack() as stack:
         edits = Edits(job.program, job.is_module, view)
         this = Launch(job, view, Signals(stack), Restarts(job.max_restarts, view), edits)
         if job.out:

@@ -1,13 +1,20 @@
 """What this machine has, and each process's share of it."""
 
+import errno
 import math
 import os
+import resource
 import shutil
 import socket
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from paceline.errors import UsageError
+
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_ENOUGH_FILES = 65_536  # not the hard limit, since some programs close every possible descriptor
 
 
 def name() -> str:
@@ -44,3 +51,21 @@ def gpus() -> list[str]:
     except (OSError, subprocess.SubprocessError):
         return []
     return [str(number) for number, _ in enumerate(listing.stdout.split())]
+
+
+@contextmanager
+def many_open_files() -> Iterator[None]:
+    """Raise the soft limit for good, and explain if even that does not do for the block."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_FILES)), hard))
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ETOOMANYREFS):  # the latter count in a socket
+            raise
+        raise UsageError(
+            f"the limit of {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} open files is too low: "
+            "the launcher needs about four for each process. Have the hard limit raised "
+            "(ulimit -Hn), or start fewer workers on this machine."
+        ) from None
