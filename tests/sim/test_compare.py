@@ -102,7 +102,7 @@ def test_an_interrupted_comparison_continues_to_the_same_table(compare, tmp_path
         assert status == 2 and "another comparison is running" in said
         first.send_signal(signal.SIGTERM)
         assert "the same command continues" in first.communicate()[1]
-    assert first.returncode == 130 and not psutil.pid_exists(compare.starts()[-1])
+    assert first.returncode == 128 + signal.SIGTERM and not psutil.pid_exists(compare.starts()[-1])
     assert len(find_runs([tmp_path / "out"])) == 2
 
     (tmp_path / "halt").unlink()

@@ -84,12 +84,12 @@ def execute(options: argparse.Namespace) -> int:
     folder, jobs = _plan(options, view)
     by_seed = [job for same_seed in zip(*jobs.values(), strict=True) for job in same_seed]
     processes = options.jobs or (1 if machine.gpus() else machine.cores())
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         failed = run_trials(folder, by_seed, view, processes)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         view.note(f"interrupted. The finished runs are in {folder}; the same command continues")
-        return 128 + signal.SIGINT
+        return 128 + int(interruption.args[0] if interruption.args else signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, previous)
     if len(failed) < len(by_seed):
@@ -97,6 +97,10 @@ def execute(options: argparse.Namespace) -> int:
     if failed:
         view.note(f"error: {len(failed)} of {len(by_seed)} runs failed, and are not in the table")
     return int(bool(failed))
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise KeyboardInterrupt(number)
 
 
 def _plan(options: argparse.Namespace, view: View) -> tuple[Path, dict[str, list[Job]]]:
