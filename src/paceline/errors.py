@@ -1,5 +1,7 @@
 """The errors that paceline raises. Each message names the cause and, if it can, the fix."""
 
+import traceback
+
 
 class PacelineError(Exception):
     """Base class of every error that paceline raises on purpose."""
@@ -27,3 +29,11 @@ class Damaged(PacelineError):
 
 class Unreachable(PacelineError, ConnectionError):
     """Nothing has answered at an address, though something may later."""
+
+
+def headline(error: BaseException) -> str:
+    """Any error's type and message, without its notes, as text that UTF-8 can encode."""
+    described = traceback.TracebackException(type(error), error, None, compact=True)
+    described.__notes__ = None
+    *_, last = described.format_exception_only()
+    return last.strip().encode(errors="backslashreplace").decode()

@@ -1,7 +1,6 @@
 """`Run`: what a script holds while it trains."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from paceline.core.messages import Left, Raised, Remark
-from paceline.errors import RunFailed, UsageError
+from paceline.errors import RunFailed, UsageError, headline
 from paceline.parallel.task import arguments
 from paceline.runtime import order as orders
 from paceline.runtime.loops import Loops
@@ -240,7 +239,7 @@ class Run:
             return
         self._session.is_main = False  # there may be a successor
         if not isinstance(error, RunFailed):
-            text = traceback.format_exception_only(error)[-1].strip()
+            text = headline(error)
             samples = self._loops.current.samples if self._loops.current else None
             with suppress(RunFailed):
                 self._session.say_goodbye(Raised(text, isinstance(error, UsageError), samples))

@@ -1,7 +1,6 @@
 """What `join` does in a server process."""
 
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 
@@ -10,7 +9,7 @@ from paceline.checkpoint.files import piece_of
 from paceline.core import messages as m
 from paceline.core.pauses import Notice, Pause, Paused, Restore, Save, Saved
 from paceline.core.watch import heartbeat_period
-from paceline.errors import RunFailed
+from paceline.errors import RunFailed, headline
 from paceline.exchange.base import Kit
 from paceline.exchange.server.shard import Shard
 from paceline.runtime import snapshots
@@ -22,9 +21,8 @@ from paceline.runtime.placement import Placement
 from paceline.runtime.snapshots import Snapshot
 from paceline.runtime.writer import Writer
 from paceline.state import randomness, tree
-from paceline.transport.addresses import own_host
+from paceline.transport.addresses import listen, own_host
 from paceline.transport.connection import Connection
-from paceline.transport.handshake import listen
 from paceline.transport.hub import Closed, Hub
 from paceline.transport.messages import Attach
 
@@ -206,4 +204,4 @@ def _serve_apart(place: Placement, kit: Kit, hello: m.Hello) -> None:
 
 
 def _raised(error: Exception) -> m.Raised:
-    return m.Raised(traceback.format_exception_only(error)[-1].strip(), False, None)
+    return m.Raised(headline(error), False, None)

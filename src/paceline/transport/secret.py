@@ -86,8 +86,8 @@ def _checked(key: bytes, source: str) -> bytes:
 
 def _own() -> bytes:
     """One for each user, which keeps a machine's other users out."""
+    file = cache_folder("loopback-secret")
     try:
-        file = cache_folder("loopback-secret")
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=file.parent, buffering=0) as draft:
@@ -95,7 +95,7 @@ def _own() -> bytes:
                 with suppress(FileExistsError):  # another process was first
                     os.link(draft.name, file)
         return _checked(file.read_bytes(), str(file))
-    except (OSError, RuntimeError) as error:
+    except OSError as error:
         raise UsageError(f"no secret can be kept for loopback: {error}. {_MAKE_ONE}") from None
 
 

@@ -2,11 +2,10 @@
 
 import os
 import threading
-import traceback
 from collections.abc import Callable
 
 from paceline.core.messages import Raised
-from paceline.errors import RunFailed, UsageError
+from paceline.errors import RunFailed, UsageError, headline
 from paceline.exchange.split.member import Member
 from paceline.exchange.split.ties import Ties
 from paceline.parallel.base import LEAD
@@ -29,7 +28,7 @@ def follow(member: Member, ties: Ties, on_work: Callable[[], None]) -> None:
             raise
         if mail.failure or ties.ended.is_set():  # gloo's own error, in a collective
             raise RunFailed(f"the worker's group has broken up: {error}") from None
-        text = traceback.format_exception_only(error)[-1].strip()
+        text = headline(error)
         ties.links[LEAD].send(Raised(text, isinstance(error, UsageError), None))
         ties.lose = lambda reason: None
         ties.ended.wait(_LAST_WAIT)  # the coordinator should hear the cause before the consequence
