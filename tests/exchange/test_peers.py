@@ -12,9 +12,10 @@ from paceline.exchange.gossip.caller import Caller
 from paceline.exchange.gossip.service import Service, blank
 from paceline.optim.mixing import Mixing
 from paceline.state.layout import Layout
-from paceline.transport.handshake import listen, new_secret
+from paceline.transport.addresses import listen
 from paceline.transport.link import Link
 from paceline.transport.messages import Ask
+from paceline.transport.secret import new_secret
 
 LAYOUT = Layout([("w", torch.zeros(3), 0)])
 SECRET = new_secret()

@@ -7,8 +7,8 @@ from unittest.mock import Mock
 from paceline.core.tutoring import Tutoring
 from paceline.exchange.tutoring.pupil import Pupil
 from paceline.exchange.tutoring.tutor import Course
-from paceline.transport.handshake import new_secret
 from paceline.transport.link import Link
+from paceline.transport.secret import new_secret
 
 
 def test_the_state_arrives_under_a_timeout_that_is_too_long_for_one_poll():

@@ -11,9 +11,10 @@ from paceline.errors import RunFailed
 from paceline.journal.etcd import Leader
 from paceline.journal.line import Line, Numbered, Reconnect
 from paceline.transport import lasting
-from paceline.transport.handshake import listen, new_secret
+from paceline.transport.addresses import listen
 from paceline.transport.hub import Hub
 from paceline.transport.messages import Inquiry, Serving
+from paceline.transport.secret import new_secret
 
 SECRET = new_secret()
 

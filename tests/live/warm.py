@@ -61,7 +61,7 @@ def _move_to(namespace, host):
     """The command has no flag for where the coordinator listens."""
     from benchmarks import network
     from paceline.launcher import attempt
-    from paceline.transport.handshake import listen
+    from paceline.transport.addresses import listen
 
     if namespace:
         network.enter(namespace)

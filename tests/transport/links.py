@@ -11,8 +11,9 @@ import trustme
 from paceline.core.messages import Remark
 from paceline.transport.addresses import listen
 from paceline.transport.connection import Connection
-from paceline.transport.handshake import dial, new_secret
+from paceline.transport.handshake import dial
 from paceline.transport.hub import Hub
+from paceline.transport.secret import new_secret
 
 
 def _has_ipv6():

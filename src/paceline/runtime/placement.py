@@ -11,7 +11,7 @@ from paceline.cluster.description import Cluster
 from paceline.core.pauses import Recovery
 from paceline.journal.succession import Succession
 from paceline.runtime.depot import Depot
-from paceline.transport.handshake import Endpoint
+from paceline.transport.addresses import Endpoint
 from paceline.transport.link import Link
 from paceline.transport.secret import Secret
 

@@ -22,12 +22,10 @@ from contextlib import suppress
 from typing import Any
 
 from paceline.errors import ProtocolError, Unreachable
-from paceline.transport.addresses import Endpoint, format_endpoint, listen
-from paceline.transport.secret import Secret, new_secret
+from paceline.transport.addresses import Endpoint, format_endpoint
+from paceline.transport.secret import Secret
 from paceline.transport.tls import Sealed
 from paceline.version import __version__
-
-__all__ = ["FIRST_CONTACT", "Challenge", "Endpoint", "dial", "listen", "new_secret", "shake_hands"]
 
 FIRST_CONTACT = 5.0
 """Seconds to allow a listener that is never busy, at an address that may be wrong."""

@@ -14,8 +14,9 @@ from paceline.core.messages import Dismiss, Heartbeat, Message
 from paceline.errors import ProtocolError, RunFailed
 from paceline.journal.etcd import Leader
 from paceline.journal.line import Line, Numbered, Receipt
+from paceline.transport.addresses import Endpoint
 from paceline.transport.connection import Connection
-from paceline.transport.handshake import Endpoint, dial
+from paceline.transport.handshake import dial
 from paceline.transport.link import Link
 from paceline.transport.messages import Inquiry, Serving
 from paceline.transport.secret import Secret

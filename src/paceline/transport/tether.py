@@ -7,8 +7,9 @@ data, it does not break because its peer is slow, busy or frozen: the coordinato
 import ipaddress
 import socket
 
+from paceline.transport.addresses import Endpoint
 from paceline.transport.connection import keep_from_forks
-from paceline.transport.handshake import Endpoint, shake_hands
+from paceline.transport.handshake import shake_hands
 from paceline.transport.secret import Secret
 
 SLACK = 1.0

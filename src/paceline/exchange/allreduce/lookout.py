@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from paceline.transport import tether
+from paceline.transport.addresses import listen
 from paceline.transport.connection import keep_from_forks
-from paceline.transport.handshake import listen
 
 if TYPE_CHECKING:
     from paceline.exchange.allreduce.wire import Rendezvous

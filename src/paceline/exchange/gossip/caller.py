@@ -11,8 +11,9 @@ from paceline.core.messages import Gone, Message
 from paceline.errors import ProtocolError
 from paceline.exchange.gossip.service import blank, payload
 from paceline.state.layout import Block, Layout
+from paceline.transport.addresses import Endpoint
 from paceline.transport.connection import Connection
-from paceline.transport.handshake import Endpoint, dial
+from paceline.transport.handshake import dial
 from paceline.transport.link import Link
 from paceline.transport.messages import Ask, Attach, Model
 from paceline.transport.secret import Secret

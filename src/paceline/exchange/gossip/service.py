@@ -13,8 +13,8 @@ from paceline.core.messages import Message
 from paceline.optim.mixing import Mixing
 from paceline.state.devices import copy_all
 from paceline.state.layout import Block, Layout
+from paceline.transport.addresses import listen
 from paceline.transport.connection import Connection, keep_from_forks
-from paceline.transport.handshake import listen
 from paceline.transport.hub import Closed, Hub
 from paceline.transport.messages import Ask, Attach, Attached, Model
 from paceline.transport.secret import Secret

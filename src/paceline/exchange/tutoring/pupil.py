@@ -14,7 +14,8 @@ from paceline.errors import PacelineError, ProtocolError
 from paceline.exchange.tutoring.replay import Held, Replay, digest
 from paceline.exchange.tutoring.tutor import LITTLE, SLICE
 from paceline.state import tree
-from paceline.transport.handshake import Endpoint, dial
+from paceline.transport.addresses import Endpoint
+from paceline.transport.handshake import dial
 from paceline.transport.link import Link
 from paceline.transport.messages import Learnt, Lesson, Study
 from paceline.transport.secret import Secret

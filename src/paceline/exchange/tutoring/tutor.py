@@ -15,8 +15,8 @@ from paceline.core.tutoring import Teach, Tutoring
 from paceline.errors import PacelineError
 from paceline.exchange.base import Kit
 from paceline.exchange.tutoring import replay
+from paceline.transport.addresses import listen
 from paceline.transport.connection import Connection, keep_from_forks
-from paceline.transport.handshake import listen
 from paceline.transport.hub import Closed, Hub
 from paceline.transport.link import Link
 from paceline.transport.messages import Learnt, Lesson, Recess, Study
