@@ -57,3 +57,24 @@ def test_a_profile_gives_no_gradient_to_a_weight_that_a_layer_only_borrows():
     model[1].register_forward_hook(lambda *call: call[2] * heat + model[0].bias)
     profiled(model, torch.randn(4, 3))
     assert heat.grad is None and model[0].bias.grad is None
+
+
+class Shrinking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.ParameterList(torch.ones(3) for _ in range(3))
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.gains[0].mul_(0.5)
+        self.gains[1].data[1:].mul_(0.5)
+        self.gains[2].data = self.gains[2].data * 0.5
+        return x * self.gains[0] * self.gains[1] * self.gains[2]
+
+
+@pytest.mark.parametrize("choose", [profiled, planned])
+def test_weights_that_forward_overwrites_are_put_back(choose):
+    model = nn.Sequential(nn.Embedding(5, 3, max_norm=0.1), Shrinking(), nn.Linear(3, 4))
+    untouched = copy.deepcopy(model)
+    choose(model, torch.arange(4))
+    torch.testing.assert_close(model.state_dict(), untouched.state_dict(), rtol=0, atol=0)

@@ -132,7 +132,7 @@ def _memory(tensor: Tensor) -> int:
 
 @contextmanager
 def _untouched(model: nn.Module, layer: Layer) -> Iterator[SetAside]:
-    """Puts back its buffers and `.grad`, and that of any further tensors that are set aside."""
+    """Puts back its weights, buffers and `.grad`, and the `.grad` of any others set aside."""
     gradients: dict[Tensor, Tensor | None] = {}
 
     def set_aside(tensors: Iterable[Tensor]) -> None:
@@ -140,9 +140,10 @@ def _untouched(model: nn.Module, layer: Layer) -> Iterator[SetAside]:
             gradients.setdefault(tensor, tensor.grad)
             tensor.grad = None
 
-    set_aside(map(model.get_parameter, layer.parameters))
+    weights = [model.get_parameter(name) for name in layer.parameters]
+    set_aside(weights)
     try:
-        with unwritten(map(model.get_buffer, layer.buffers)):
+        with unwritten([*weights, *map(model.get_buffer, layer.buffers)]):
             yield set_aside
     finally:
         for tensor, gradient in gradients.items():

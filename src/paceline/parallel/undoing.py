@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 CONTAINERS = (dict, list, set, deque)
 
@@ -41,6 +42,42 @@ def unwritten(tensors: Iterable[Tensor]) -> Iterator[None]:
         for tensor in filter(_comparable, tensors):
             stack.callback(_rewrite, tensor, tensor.detach().clone())
         yield
+
+
+@contextmanager
+def weights_unwritten(model: nn.Module) -> Iterator[None]:
+    """Like `unwritten`, but it copies only those that are written to, and slows every operator."""
+    weights = [(weight, weight.data) for weight in filter(_comparable, model.parameters())]
+    with ExitStack() as stack:
+        for weight, data in weights:
+            stack.callback(setattr, weight, "data", data)
+        with _CopyOnWrite([data for _, data in weights], stack):
+            yield
+
+
+class _CopyOnWrite(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tensors: list[Tensor], stack: ExitStack) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._stack = stack
+        self._intact: dict[int, list[Tensor]] = {}
+        for tensor in tensors:
+            self._intact.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if hasattr(func, "_schema") and func._schema.is_mutable:
+            for place, argument in enumerate(func._schema.arguments):
+                if argument.alias_info and argument.alias_info.is_write:
+                    self._save(args[place] if place < len(args) else kwargs.get(argument.name))
+        return func(*args, **kwargs)
+
+    def _save(self, target: Any) -> None:
+        for tensor in target if isinstance(target, list | tuple) else [target]:
+            if type(tensor) in (Tensor, nn.Parameter) and _comparable(tensor):
+                intact = self._intact.pop(tensor.untyped_storage().data_ptr(), [])
+                self._stack.enter_context(unwritten(intact))
 
 
 def _undos(value: Any, skipped: set[int], depth: int) -> Iterator[Undo]:

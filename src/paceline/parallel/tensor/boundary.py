@@ -12,6 +12,7 @@ from paceline.errors import UsageError
 from paceline.parallel.tensor.dense import Dense, overridden
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.trial import LayerCall, Trial, call, traceless
+from paceline.parallel.undoing import weights_unwritten
 
 _SAMPLES, _SHARE = 5, 2  # of the trials
 _TOLERANCE = 0.03  # kernels round differently for another batch size, in bfloat16 too
@@ -88,7 +89,7 @@ def _unequal(
                 stream.manual_seed(0)
             return type(layer).forward(layer, x if given is None else given)  # type: ignore[no-any-return]
 
-        with traceless(model), overridden({layer: forward}):
+        with traceless(model), weights_unwritten(model), overridden({layer: forward}):
             streams = generators(next(layer.parameters()).device)
             states = [stream.get_state() for stream in streams]
             return tensors_in(call(model if training else model.eval(), inputs))

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paceline.parallel.tensor.dense import Dense, Style, overridden
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.sharded import ALIASES, SHAPE_ONLY, aten, elementwise
-from paceline.parallel.undoing import undone, unwritten
+from paceline.parallel.undoing import undone, unwritten, weights_unwritten
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Trial(TorchDispatchMode):
         self._addresses = {p.data_ptr(): name for name, p in self._parameters.items() if p.numel()}
         self.parameters: dict[str, Life] = {}  # those that were used
         forwards = {d.module: partial(self._layer, name, d) for name, d in layers.items()}
-        with traceless(model), overridden(forwards):
+        with traceless(model), weights_unwritten(model), overridden(forwards):
             self._watch(model, mapped(torch.clone, inputs))
             for life in self._known.values():  # what the model keeps may be used at any time
                 self._gathered |= life.shard_of
