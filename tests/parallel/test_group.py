@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 
 import paceline
 from paceline.exchange.split.share import Share
+from paceline.exchange.split.writes import Writes
 from paceline.parallel.absent import is_absent
 from paceline.parallel.task import arguments
 from paceline.state.optimizers import Optimizers
@@ -70,6 +71,68 @@ def edited():
 def test_edits_between_epochs_reach_every_process(tmp_path, parallel, processes):
     run = check(tmp_path, edited, parallel, processes, "--checkpoint-every", "3steps")
     assert sorted(run.results) == list(range(0, processes, 2))
+
+
+class Carrying(nn.Module):
+    """It carries state of several types from batch to batch, and shrinks a weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+        self.hidden, self.calls, self.means, self.total = None, 0, [], torch.zeros(())
+        self.register_buffer("last", None, persistent=False)
+
+    def forward(self, x):
+        self.gain.data.mul_(0.99)
+        x = self.gain * x + 0.1 * (self.calls + sum(self.means) + self.total)
+        x = x if self.hidden is None else x + self.hidden
+        x = x if self.last is None else x - self.last
+        self.hidden, self.last = x.detach().mean(0), x.detach()[0]
+        self.calls += 1
+        self.means.append(x.mean().item())
+        self.total += 0.5
+        return x
+
+
+def resetting(count):
+    model = nn.Sequential(Carrying(), *mlp().model, Carrying()).double()
+
+    def between(epoch):
+        for layer in (model[0], model[-1]):
+            layer.hidden, layer.last, layer.calls = None, None, 0
+            layer.means.clear()
+            layer.total.zero_()
+
+    return Problem(model, points(count), epochs=3, between=between)
+
+
+def resetting_each_epoch():
+    return resetting(48)
+
+
+def resetting_each_step():
+    return resetting(16)
+
+
+@pytest.mark.parametrize(
+    ("build", "parallel"),
+    [(resetting_each_epoch, "pipeline:cut=even,micro_batches=1"), (resetting_each_step, TENSOR)],
+)
+def test_the_script_resets_what_forward_has_written(tmp_path, build, parallel):
+    check(tmp_path, build, parallel, 2)
+
+
+def test_writes_too_large_for_the_lead_get_a_warning_unless_they_stop():
+    model = nn.Sequential(nn.Identity())
+    (writes := Writes(model)).overlook()
+
+    def written():
+        model[0].hidden, model[0].ready = torch.zeros(1 << 19), True
+        return writes.changes()
+
+    assert not written() and not written() and not writes.changes()
+    with pytest.warns(UserWarning, match=r"keeps writing to 0\.hidden"):
+        written()
 
 
 def looking(parallel):

@@ -73,10 +73,12 @@ class Member:
         gradients = {} if self.runner.steps else collect(share, self._mail)
         self.sums.add(gradients)
         actions = self.station.actions if timed else []
+        apart = not (self._leads or self.runner.same_stream)  # or the lead has run every module
         report = {
             "touched": [share.indices[name] for name in gradients],
             "finite": all_finite(gradients.values()),
             "buffers": self.modes.changed_buffers(),
+            "attributes": self.modes.changed_attributes() if apart else {},
             "computed": sum([a.stop - a.start for a in self.station.actions])
             - self.station.stalled,
             "actions": [[*each[:3], each.start - start, each.stop - start] for each in actions],

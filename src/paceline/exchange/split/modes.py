@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.exchange.split.attributes import SCALARS, Attributes, flat
+from paceline.exchange.split.attributes import SCALARS, Attributes, Changes, Place, flat
+from paceline.exchange.split.writes import Writes
 from paceline.parallel.base import Station
 from paceline.state import tree
 from paceline.state.devices import differing
@@ -30,11 +31,13 @@ class Modes:
         self._structure = self._outline()
         self._attributes: list[dict[str, Any]] = [{} for _ in self._modules]
         self._mutable = Attributes(self._modules)
+        self._writes = Writes(replica.model)
+        self._written: set[Place] = set()  # on the lead, by the last run
         self._edits = 0  # of those, or of a cache's shape. A trace may have fixed either
-        self._shapes: dict[tuple[int, str], torch.Size] = {}  # of the caches
+        self._shapes: dict[Place, torch.Size | None] = {}  # of the caches
         self._trainable: list[bool] = []
         self._options: Options = []
-        self._caches: dict[tuple[int, str], tuple[Tensor, int]] = {}
+        self._caches: dict[Place, tuple[Tensor, int]] = {}
         self._known: dict[int, Tensor] = {}  # the buffers, as all had them before the last run
         self._unsettled = set(range(len(replica.buffers)))  # that some have changed since
 
@@ -65,6 +68,7 @@ class Modes:
         self._unsettled.update(self._changed(live))
         found["buffers"] = {number: live[number].clone() for number in sorted(self._unsettled)}
         self._unsettled.clear()
+        self._written = set()
         return news | {key: value for key, value in found.items() if value}
 
     def learn(self, news: News, leads: bool) -> None:
@@ -75,7 +79,7 @@ class Modes:
             self._attributes[number].update(changes)
         for number, key in news.get("mutable", {}):
             self._attributes[number].pop(key, None)
-        shapes = {place: value.shape for place, value in news.get("caches", {}).items()}
+        shapes = {at: getattr(value, "shape", None) for at, value in news.get("caches", {}).items()}
         edited = "mutable" in news or not shapes.items() <= self._shapes.items()
         self._shapes |= shapes
         self._edits += edited
@@ -95,9 +99,30 @@ class Modes:
             self._replica.require_fit(self._replica.buffers[number])
         return {number: live[number].clone() for number in changed}
 
-    def note_mutables(self) -> None:
-        """On the lead, after a run. What `forward` has recorded is not for the others."""
-        self._mutable.overlook()
+    def changed_attributes(self) -> Changes:
+        """By this follower, in the last run."""
+        return self._writes.changes()
+
+    def note_attributes(self) -> None:
+        """On the lead, after a run. A reset of what `forward` has written must count as news."""
+        self._written = self._mutable.overlook()
+        for number, (module, known) in enumerate(zip(self._modules, self._attributes, strict=True)):
+            own = vars(module)
+            for key, value in known.items():
+                if own.get(key) is not value:
+                    self._written.add((number, key))
+            for key in module._non_persistent_buffers_set:
+                if module._buffers.get(key) is not self._caches.get((number, key), (None,))[0]:
+                    self._written.add((number, key))
+
+    def merge_attributes(self, changes: list[Changes]) -> None:
+        """Give the lead what the others have written, in modules where it has written nothing."""
+        own = {number for number, _ in self._written}
+        theirs = {at: new for each in changes for at, new in each.items() if at[0] not in own}
+        if theirs:
+            self._mutable.imitate(theirs, overwrite=True)
+            self._mutable.overlook()
+            self._written |= theirs.keys()
 
     def merge_buffers(self, changes: list[dict[int, Tensor]]) -> None:
         """Give the lead each buffer's mean over the processes that have changed it."""
@@ -116,12 +141,15 @@ class Modes:
             vars(self._modules[number]).update(changes)
         self._mutable.imitate(news.get("mutable", {}))
         for (number, key), value in news.get("caches", {}).items():
-            self._modules[number].register_buffer(key, value.to(self._station.device), False)
+            cache = None if value is None else value.to(self._station.device)
+            self._modules[number].register_buffer(key, cache, False)
         for number, value in buffers.items():
             self._set_buffer(number, value)
+        if news.keys() & {"attributes", "mutable", "caches"}:
+            self._writes.overlook()
 
     def _new_attributes(self) -> dict[int, dict[str, Any]]:
-        found = {}
+        found: dict[int, dict[str, Any]] = {}
         for number, (module, known) in enumerate(zip(self._modules, self._attributes, strict=True)):
             changes = {
                 key: value
@@ -135,11 +163,14 @@ class Modes:
                     known[key] = changes.pop(key)
             if changes:
                 found[number] = changes
+        for number, key in self._written:
+            if flat(value := vars(self._modules[number]).get(key, ...)):
+                found.setdefault(number, {})[key] = value
         return found
 
-    def _new_caches(self) -> dict[tuple[int, str], Tensor]:
+    def _new_caches(self) -> dict[Place, Tensor | None]:
         """The buffers that are not persistent, if they have been rebound or written to."""
-        found = {}
+        found: dict[Place, Tensor | None] = {}
         for number, module in enumerate(self._modules):
             for key in module._non_persistent_buffers_set:
                 if (value := module._buffers.get(key)) is not None:
@@ -148,6 +179,8 @@ class Modes:
                     if old is not value or old_version != version:
                         self._caches[number, key] = value, version
                         found[number, key] = value.clone()
+                elif self._caches.pop((number, key), None) or (number, key) in self._written:
+                    found[number, key] = None
         return found
 
     def _outline(self) -> list[object]:

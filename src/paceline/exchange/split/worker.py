@@ -18,6 +18,7 @@ from paceline.core.rounds import (
     Roster,
     Stages,
 )
+from paceline.exchange.allreduce.buffers import exact_bytes
 from paceline.exchange.base import Exchange, Kit
 from paceline.exchange.split.gradients import GroupGradients
 from paceline.exchange.split.lead import Lead
@@ -25,7 +26,7 @@ from paceline.parallel.absent import is_absent
 from paceline.parallel.base import LEAD, Arrangement
 from paceline.parallel.task import Call
 from paceline.state.fingerprint import Fingerprint
-from paceline.state.layout import bytes_of, from_bytes
+from paceline.state.layout import from_bytes
 from paceline.transport.link import Link
 
 _TIMELINE_GAP = 30.0  # seconds
@@ -77,12 +78,13 @@ class SplitExchange(Exchange):
             lead.order("run", member.modes.news(), _seed(), timed)
         finally:
             member.task = None
-        member.modes.note_mutables()
+        member.modes.note_attributes()
         self._fixed = self._sample_fixed()
         reports = lead.reports()
         computed = sum([report["computed"] for report in reports]) / len(reports)
         self._kit.clocks.stalled += perf_counter() - start - computed
         member.modes.merge_buffers([report["buffers"] for report in reports])
+        member.modes.merge_attributes([report["attributes"] for report in reports])
         touched = {index for report in reports for index in report["touched"]}
         self._gradients.produced(touched, all(report["finite"] for report in reports))
         if member.runner.steps:
@@ -98,12 +100,8 @@ class SplitExchange(Exchange):
             contribution.received = contribution.sent
 
     def submit(self, contribution: Contribution) -> None:
-        entries, buffers = self._kit.replica.layout.entries, self._touched_buffers(contribution)
-        exact = {
-            index: bytes(bytes_of(value.cpu().contiguous()))
-            for index, value in buffers.items()
-            if not entries[index].averaged
-        }
+        buffers = self._touched_buffers(contribution)
+        exact = exact_bytes(self._kit.replica, buffers)
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]
