@@ -120,6 +120,10 @@ def _work(order: dict[str, Any]) -> None:
         common.pin(rank)
     if order.get("tcp"):
         os.environ["PACELINE_HOST"] = str(rank)
+    if order["by"] != "paceline" and not order.get("thrifty"):
+        from paceline.state.layout import keep_freed_memory
+
+        keep_freed_memory()  # as join does, so that the peers are at their best too
     module, name = order["task"]
     getattr(importlib.import_module(module), name)(order)
 

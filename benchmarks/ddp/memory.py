@@ -48,6 +48,7 @@ def measured(order: dict[str, Any]) -> None:
 def _trace(ranks: list[int], **order: Any) -> list[float]:
     """Every 5 ms: these processes' private memory plus all shared memory, in models."""
     trace, shared_before = [], shutil.disk_usage("/dev/shm").used
+    order["thrifty"] = True
     with tempfile.TemporaryDirectory() as notes, started(measured, notes=notes, **order) as running:
         files = [Path(notes, f"{rank}.json") for rank in ranks]
         while all(process.poll() is None for process in running):

@@ -144,7 +144,7 @@ def main(order: Order) -> None:
     common.pin(rank)
     plain(order | {"width": 32, "blocks": 1, "steps": 1}, 1)  # what torch loads lazily is its own
     if order.get("timed"):
-        keep_freed_memory()  # as a pipeline does, so that the others are at their best too
+        keep_freed_memory()  # as join does, so that the others are at their best too
     own, results = _resident("VmRSS"), []
     try:
         loop = {"plain": plain, "paceline": split, "pipelining": pipelining}[order["by"]]

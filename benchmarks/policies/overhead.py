@@ -25,6 +25,7 @@ from paceline.core.policies import as_strategy
 from paceline.recipes import mnist, training
 from paceline.recipes.data.samples import Samples
 from paceline.recipes.options import Options
+from paceline.state.layout import keep_freed_memory
 
 SERVER = m.server_address(0)
 CLUSTER = """
@@ -130,6 +131,7 @@ def core_row(strategy: str, rounds: int) -> list[object]:
 
 
 def main() -> None:
+    keep_freed_memory()  # as join does, so that the plain loop has it from the start
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mnist", metavar="DIR", help="default: download it")
     parser.add_argument("--rounds", type=int, default=5)

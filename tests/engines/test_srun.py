@@ -83,7 +83,8 @@ def test_a_requeued_job_resumes_by_itself(job, srun):
     job.until(lambda: len(job.events("epoch")) >= 2)
     for task in tasks:
         os.kill(task.pid, signal.SIGTERM)
-    assert statuses(tasks) == [1, 1]
+    # Once the checkpoint is written, the head's own SIGTERM may overtake a task's exit.
+    assert set(statuses(tasks)) <= {1, -signal.SIGTERM}
     assert "Traceback" not in job.output and not job.alive()
 
     (job.folder / "stop").touch()

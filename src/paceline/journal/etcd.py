@@ -36,7 +36,7 @@ def parse_endpoints(text: str) -> tuple[str, ...]:
         try:
             url = urlsplit(item if "://" in item else f"http://{item}")
             plain = not (url.path.strip("/") or url.query or url.fragment or "@" in url.netloc)
-            valid = plain and url.scheme in ("http", "https") and url.hostname
+            valid = plain and url.scheme in ("http", "https") and bool(url.hostname)
             valid = valid and url.port != 0 and not url.netloc.endswith(":")
         except ValueError:
             valid = False

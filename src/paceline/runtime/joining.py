@@ -45,6 +45,7 @@ from paceline.runtime.serving import serve
 from paceline.runtime.session import Session
 from paceline.runtime.solo import SoloChannel, SoloWorld
 from paceline.state.gradients import Gradients
+from paceline.state.layout import keep_freed_memory
 from paceline.state.loan import StateLoan
 from paceline.state.optimizers import Optimizers
 from paceline.state.replica import Replica
@@ -140,6 +141,8 @@ def join(
     kit = dataclasses.replace(kit, coded_replies=bool(codec) and exchange == "server", paced=paced)
     if codec:
         compile_for(codec)
+    if placement.role() == "worker":
+        keep_freed_memory()
     scale = scaler.state_dict() if scaler else None
     coding, parting = (str(each) if each else None for each in (codec, split))
     settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding, parting)

@@ -129,7 +129,7 @@ def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
 def keep_freed_memory() -> None:
     """Once glibc has freed a block this large, it keeps twice as much at the top of its heap.
 
-    Otherwise it returns each micro-batch's activations, and the next faults them in again.
+    Otherwise it returns each piece's activations and gradients, and the next faults them in again.
     """
     torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
 

@@ -16,7 +16,6 @@ from paceline.parallel.pipeline.schedules import Step, schedule
 from paceline.parallel.placement.choose import choose, regime_of
 from paceline.parallel.placement.costs import Device, Placement
 from paceline.parallel.splits import Pipeline
-from paceline.state.layout import keep_freed_memory
 
 Span = tuple[int, int]
 
@@ -55,7 +54,6 @@ class PipelineRunner(Runner):
         self._placement = msgspec.convert(arrangement.detail, Placement)
         self._executor = Executor(self._station, self._placement.holders)
         self._shares = shares
-        keep_freed_memory()
 
     def run(self, task: Task | None) -> None:
         micros, spans = self._begin(task)
