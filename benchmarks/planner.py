@@ -3,7 +3,7 @@
 A setting is MODEL/WORKERS/LINK. Between hosts, workers are in namespaces and the server is beside
 the first. Computing and links are real. The slow worker and the delays are paced: a worker sleeps
 before its piece. Each setting is planned afresh, and then its two leading choices, its best
-exact one and a fixed panel are timed, for a few seconds each after a warm-up.
+exact one and a fixed panel are timed in turn, for a few seconds each after a warm-up.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -168,15 +168,17 @@ class Contest:
         ranked = rank(Setting(choosing.measure(job_for(model), cluster, []), cluster))
         took = time.perf_counter() - start
         chosen = {*PANEL, *[each.choice for each in ranked[:2]], table.best_exact(ranked).choice}
-        measured = {}
-        for each in ranked:
-            wanted = self._options.choices
-            if (str(each.choice) in wanted or "all" in wanted) if wanted else each.choice in chosen:
-                seconds = live(name, each.choice, self._links.get(link), self._options.seconds)
-                measured[each.choice] = seconds
-                self.errors.append(abs(error := each.step / seconds - 1))
-                times = [f"{1000 * value:.1f}" for value in (each.step, seconds)]
-                yield [name, each.choice, *times, f"{error:+.0%}"]
+        if wanted := self._options.choices:
+            chosen = {each.choice for each in ranked if {str(each.choice), "all"} & set(wanted)}
+        predicted = {each.choice: each.step for each in ranked if each.choice in chosen}
+        where = self._links.get(link), self._options.seconds
+        contestants = {str(choice): partial(live, name, choice, *where) for choice in predicted}
+        rounds = common.in_turn(contestants, self._options.rounds)
+        measured = {choice: statistics.median(rounds[str(choice)]) for choice in predicted}
+        for choice, step in predicted.items():
+            self.errors.append(abs(error := step / measured[choice] - 1))
+            times = common.spread([1000 * seconds for seconds in rounds[str(choice)]], ".1f")
+            yield [name, choice, f"{1000 * step:.1f}", times, f"{error:+.0%}"]
         first, best = next(iter(measured)), min(measured, key=measured.__getitem__)
         self.hits += measured[first] <= 1.1 * measured[best]
         error = statistics.median(self.errors[-len(measured) :])
@@ -189,6 +191,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="SETTING", help=f"of {', '.join(EVERY)}")
     parser.add_argument("--choices", nargs="+", help="time these, as in sync+fp16, or all")
     parser.add_argument("--seconds", type=float, default=2.5, help="for each (default: 2.5)")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--train", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
