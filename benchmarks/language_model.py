@@ -157,8 +157,6 @@ def _with_torch(
         optimizer.step()
         optimizer.zero_grad()
         watch(done)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def compare(title: str, orders: dict[str, dict[str, Any]], rounds: int) -> None:

@@ -159,8 +159,6 @@ def _with_ddp(order: dict[str, Any], workload: Any, scheduler: Any, referee: Ref
         scheduler.step()
         if referee.due(steps) and steps % referee.every == 0:
             referee.look(steps)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def race(name: str, links: dict[str, list[str]], options: argparse.Namespace) -> list[Any]:

@@ -1,5 +1,6 @@
 """The training loops of paceline, DDP and a lone process, and how each is started."""
 
+import gc
 import importlib
 import json
 import os
@@ -55,9 +56,6 @@ def train(order: dict[str, Any], workload: Any, steps: int, watch: Watcher) -> N
         optimizer.zero_grad()
         loss.item()
         watch(step)
-    if order["by"] == "ddp":
-        dist.barrier()
-        dist.destroy_process_group()
 
 
 def _sleep(pace: list[float] | None, rank: int, samples: int) -> None:
@@ -126,6 +124,17 @@ def _work(order: dict[str, Any]) -> None:
         keep_freed_memory()  # as join does, so that the peers are at their best too
     module, name = order["task"]
     getattr(importlib.import_module(module), name)(order)
+    _leave_group()
+
+
+def _leave_group() -> None:
+    """Only once DDP is gone: if it outlives the group, it joins gloo's threads under the GIL."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        gc.collect()
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -89,8 +89,6 @@ def with_ddp(order: dict[str, Any]) -> None:
         rates.append(_rate(stamps, workload.batch))
     if order["rank"] == 0:
         common.report(max(rates))
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def _rows(rounds: int, **order: Any) -> Iterator[list[str]]:
