@@ -21,6 +21,7 @@ from paceline.transport.handshake import dial
 from paceline.transport.hub import Closed, Hub
 from paceline.transport.link import Link
 from paceline.transport.messages import Announce, Enter, Introduction
+from paceline.transport.polling import poll_milliseconds
 
 _TURN = 0.1  # seconds
 _SLACK = 5.0  # beyond the timeout
@@ -72,7 +73,7 @@ def _call(place: Placement, position: int, lead: Endpoint) -> Link:
     poller = select.poll()
     poller.register(link.fd, select.POLLIN)
     while not link.inbox:  # the lead answers when all are there, and a hub reads no more
-        if not poller.poll(min(2000 * patience, 2**31 - 1)):
+        if not poller.poll(poll_milliseconds(2 * patience)):
             raise RunFailed(f"the lead of process {position} has been silent for {patience:g} s")
         link.pump()
     link.receive()

@@ -10,6 +10,7 @@ from paceline.errors import PacelineError, RunFailed
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
+from paceline.launcher.signals import ENDINGS
 from paceline.report.view import View
 from paceline.runtime import placement
 from paceline.sim.observer import ObservedWorld
@@ -31,7 +32,7 @@ def simulate(job: Job, view: View) -> int:
         if folder:
             stack.callback(lambda: folder.close(trained=world.coordinator.steps > 0))
         handler = partial(_interrupt, os.getpid())
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in ENDINGS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 stack.callback(signal.signal, number, signal.signal(number, handler))
         placement.current = place

@@ -8,6 +8,7 @@ from paceline.core.messages import Message
 from paceline.transport.addresses import Endpoint, format_endpoint
 from paceline.transport.connection import Connection
 from paceline.transport.handshake import dial
+from paceline.transport.polling import poll_milliseconds
 from paceline.transport.secret import Secret
 
 
@@ -31,7 +32,7 @@ class Call:
         connection.queue(question)
         while not self.inbox:
             poller.register(connection.fd, select.POLLIN if connection.flush() else select.POLLOUT)
-            if not poller.poll(min(self._patience * 1000, 2**31 - 1)):
+            if not poller.poll(poll_milliseconds(self._patience)):
                 where = format_endpoint(self.endpoint)
                 raise TimeoutError(f"{where} has not answered for {self._patience:g} s")
             self.inbox.extend(connection.pump())

@@ -16,6 +16,7 @@ from paceline.transport.connection import Connection
 from paceline.transport.handshake import dial
 from paceline.transport.link import Link
 from paceline.transport.messages import Ask, Attach, Model
+from paceline.transport.polling import poll_milliseconds
 from paceline.transport.secret import Secret
 
 
@@ -103,7 +104,7 @@ class Caller:
             if any(isinstance(said, Gone) and said.address == peer for said in self._link.inbox):
                 raise ConnectionAbortedError("it has been dropped")
             left = max(0.0, deadline - time.monotonic())
-            ready = dict(poller.poll(min(left * 1000, 2**31 - 1)))
+            ready = dict(poller.poll(poll_milliseconds(left)))
             if fd in ready:
                 return
             if ready:

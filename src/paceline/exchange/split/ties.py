@@ -13,6 +13,7 @@ from paceline.parallel.base import LEAD
 from paceline.parallel.mail import SOCKETS, Mail
 from paceline.transport.link import Link
 from paceline.transport.messages import Entry
+from paceline.transport.polling import poll_milliseconds
 
 _PATIENCE = 30.0  # seconds for gloo to connect, beyond the timeout
 
@@ -65,7 +66,7 @@ class Ties:
         readable.register(link.fd, select.POLLIN)
         reason = f"was silent for {self._timeout:g} s"
         try:
-            while link.inbox or readable.poll(min(1000 * self._timeout, 2**31 - 1)):
+            while link.inbox or readable.poll(poll_milliseconds(self._timeout)):
                 if not link.inbox:
                     link.pump()
                 while link.inbox:

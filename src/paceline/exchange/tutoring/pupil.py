@@ -18,6 +18,7 @@ from paceline.transport.addresses import Endpoint
 from paceline.transport.handshake import dial
 from paceline.transport.link import Link
 from paceline.transport.messages import Learnt, Lesson, Study
+from paceline.transport.polling import poll_milliseconds
 from paceline.transport.secret import Secret
 
 _CLOSE = 2  # updates
@@ -127,7 +128,7 @@ class Pupil:
         link, poller = self._link, select.poll()
         poller.register(link.fd, select.POLLIN)
         poller.register(tutor.fd, select.POLLIN)
-        ready = dict(poller.poll(0 if link.inbox else min(seconds * 1000, 2**31 - 1)))
+        ready = dict(poller.poll(0 if link.inbox else poll_milliseconds(seconds)))
         if link.fd in ready:
             link.pump()
         while link.inbox:
