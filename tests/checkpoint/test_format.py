@@ -8,7 +8,7 @@ from live.stored import keys_in
 from optim.test_rule_states import Shards
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from paceline.checkpoint.files import piece_of
+from paceline.checkpoint.files import section_of
 from paceline.codecs import as_codec
 from paceline.core import training
 from paceline.core.loss_scale import LossScale
@@ -91,8 +91,8 @@ def test_the_loss_scale():
     assert scale.state() == [1024.0, 0]
 
 
-def test_the_names_of_pieces():
-    assert [piece_of(address) for address in (0, 2, -1, -3)] == [
+def test_the_names_of_sections():
+    assert [section_of(address) for address in (0, 2, -1, -3)] == [
         "worker-0",
         "worker-2",
         "server-0",

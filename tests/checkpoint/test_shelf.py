@@ -46,7 +46,7 @@ def test_a_sealed_checkpoint_holds_what_was_listed(shelf):
     assert sorted(os.listdir(path)) == ["checkpoint.json", *sums]
     found = shelf.newest(pytest.fail)
     assert found == open_checkpoint(path)
-    assert (found.path, found.steps, found.pieces) == (path, 7, ["model"])
+    assert (found.path, found.steps, found.sections) == (path, 7, ["model"])
     assert found.record == record | {"loss": None}
     manifest = json.loads((path / "checkpoint.json").read_bytes(), parse_constant=pytest.fail)
     assert manifest["files"]["model.json"] == {"size": 3, "checksum": sums["model.json"]}
@@ -112,7 +112,7 @@ def test_any_damage_falls_back_with_a_warning(shelf, name):
     assert path.parent.exists()
 
 
-def test_opening_reads_no_piece(shelf):
+def test_opening_reads_no_section(shelf):
     path = add(shelf, 1)
     (path / "model.safetensors").unlink()
     assert open_checkpoint(path).steps == 1
@@ -129,7 +129,7 @@ def test_a_manifest_past_the_limit_is_not_read(shelf):
 def test_a_manifest_cannot_name_a_file_elsewhere(shelf, name):
     path = add(shelf, 1)
     rewrite(path, files={name: {"size": 0, "checksum": ""}})
-    with pytest.raises(Damaged, match="not the file of a piece"):
+    with pytest.raises(Damaged, match="not the file of a section"):
         open_checkpoint(path)
 
 

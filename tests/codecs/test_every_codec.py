@@ -160,13 +160,13 @@ def test_the_slices_of_dense_payloads_make_up_the_whole(text, workers):
     tensors = dict(enumerate(AWKWARD.values()))
     payloads = {i: encoder_for(text, g).encode(g, 1.0, LATE) for i, g in tensors.items()}
     sums = {index: torch.zeros_like(gradient) for index, gradient in tensors.items()}
-    for pieces in slices(tensors, workers):
-        assert len({index for index, _, _ in pieces}) == len(pieces)
-        for piece in pieces:
-            index, start, stop = piece
+    for stretches in slices(tensors, workers):
+        assert len({index for index, _, _ in stretches}) == len(stretches)
+        for stretch in stretches:
+            index, start, stop = stretch
             assert stop - start <= max(1024, tensors[index].numel() / workers + 8)
             part = formats.cut(payloads[index], tensors[index].numel(), start, stop)
-            decoding.add(part, piece.of(sums), 1.0)
+            decoding.add(part, stretch.of(sums), 1.0)
     for index, gradient in tensors.items():
         assert torch.equal(sums[index].double(), decoded(payloads[index], gradient))
 

@@ -9,7 +9,7 @@ from checkpoint.sealing import add, signed
 from report import folders
 from state.trees import random_tree
 
-from paceline.checkpoint import pieces
+from paceline.checkpoint import sections
 from paceline.checkpoint.shelf import Shelf, open_checkpoint
 from paceline.errors import Damaged, UsageError
 from paceline.report.page.document import write_report
@@ -56,7 +56,7 @@ def test_manifests(tmp_path):
     fuzz(2000, make, read, UsageError)
 
 
-def test_pieces(tmp_path):
+def test_sections(tmp_path):
     dtypes = [
         "BOOL",
         "U8",
@@ -71,7 +71,7 @@ def test_pieces(tmp_path):
     ]
 
     def make(rng):
-        frozen = pieces.freeze(random_tree(rng, rng.randrange(3)), "state")
+        frozen = sections.freeze(random_tree(rng, rng.randrange(3)), "state")
         text, image = frozen.json, bytes(frozen.safetensors)
         match rng.randrange(5):
             case 0:
@@ -85,9 +85,9 @@ def test_pieces(tmp_path):
         return text, image
 
     def read(given):
-        put(tmp_path / "piece.json", given[0])
-        put(tmp_path / "piece.safetensors", given[1])
-        pieces.read(tmp_path, "piece")
+        put(tmp_path / "section.json", given[0])
+        put(tmp_path / "section.safetensors", given[1])
+        sections.read(tmp_path, "section")
 
     fuzz(1500, make, read, Damaged)
 

@@ -27,7 +27,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import paceline
-from paceline.checkpoint import pieces
+from paceline.checkpoint import sections
 from paceline.report.records import read_run
 
 SERVER = ("--strategy", "sync:via=server")
@@ -123,14 +123,14 @@ def shaped(shape, after=0, epochs=4, width=16, samples=50, dropout=0.2):
 
 
 def own_keys(folder):
-    """Of what the strategy, the codec and local data have put in the pieces of a checkpoint."""
+    """Of what the strategy, the codec and local data have put in the sections of a checkpoint."""
     checkpoint = max((folder / "run" / "checkpoints").glob("[0-9]*"))
     keys = set()
     for path in checkpoint.glob("*.safetensors"):
-        piece = pieces.read(checkpoint, path.stem)
-        for key in piece.keys() & {"exchange", "local_steps", "rule"}:
-            keys |= keys_in(piece[key], f"{path.stem}/{key}")
-        keys |= {f"{path.stem}/local_start/{key}" for key in piece.get("local_start") or ()}
+        section = sections.read(checkpoint, path.stem)
+        for key in section.keys() & {"exchange", "local_steps", "rule"}:
+            keys |= keys_in(section[key], f"{path.stem}/{key}")
+        keys |= {f"{path.stem}/local_start/{key}" for key in section.get("local_start") or ()}
     return keys
 
 
@@ -324,14 +324,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
 
 
 def fill_the_disk():
-    write = pieces.write
+    write = sections.write
 
     def write_until_full(frozen, folder, name):
         if folder.name.endswith("2") and name == "run":
             return Path("/dev/full").write_bytes(bytes(1 << 16))
         return write(frozen, folder, name)
 
-    pieces.write = write_until_full
+    sections.write = write_until_full
     return cases.train("momentum")
 
 

@@ -15,17 +15,17 @@ from paceline.errors import Damaged
 MANIFEST = "checkpoint.json"
 LARGEST_JSON = 1 << 28
 
-_PIECE_FILE = re.compile(r"[\w-][\w .-]{0,200}\.(json|safetensors)", re.ASCII)
+_SECTION_FILE = re.compile(r"[\w-][\w .-]{0,200}\.(json|safetensors)", re.ASCII)
 
 
-def piece_of(address: int) -> str:
-    """The piece that holds what only that process has."""
+def section_of(address: int) -> str:
+    """The section that holds what only that process has."""
     return f"worker-{address}" if address >= 0 else f"server-{server_address(address)}"
 
 
-def is_piece_file(name: str) -> bool:
+def is_section_file(name: str) -> bool:
     """Such a name cannot lead out of its folder."""
-    return name != MANIFEST and _PIECE_FILE.fullmatch(name) is not None
+    return name != MANIFEST and _SECTION_FILE.fullmatch(name) is not None
 
 
 def checksum(data: bytes | memoryview) -> str:

@@ -37,7 +37,7 @@ class Checkpoint:
     files: dict[str, File]
 
     @property
-    def pieces(self) -> list[str]:
+    def sections(self) -> list[str]:
         return sorted({name.rpartition(".")[0] for name in self.files})
 
     def verify(self, checksums: bool = True) -> None:
@@ -85,8 +85,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     except (msgspec.ValidationError, RecursionError, ValueError) as error:
         raise Damaged(f"{source} is malformed: {error}") from None
     for name in manifest.files:
-        if not files.is_piece_file(name):
-            raise Damaged(f"{source} lists {name!r:.200}, which is not the file of a piece")
+        if not files.is_section_file(name):
+            raise Damaged(f"{source} lists {name!r:.200}, which is not the file of a section")
     return Checkpoint(path, manifest.steps, manifest.record, manifest.files)
 
 

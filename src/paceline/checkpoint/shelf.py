@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint.files import MANIFEST, is_piece_file, sync_folder
+from paceline.checkpoint.files import MANIFEST, is_section_file, sync_folder
 from paceline.checkpoint.manifest import Checkpoint, open_checkpoint, write_manifest
 from paceline.errors import Damaged, UsageError
 
@@ -32,7 +32,7 @@ class Shelf:
         self._damaged: set[Path] = set()
 
     def draft(self, token: str) -> Path:
-        """Where the pieces of a checkpoint are written."""
+        """Where the sections of a checkpoint are written."""
         if not _DRAFT.fullmatch(name := f".draft-{token}"):
             raise ValueError(f"a draft cannot be called {token!r}")
         return self.path / name
@@ -50,8 +50,8 @@ class Shelf:
 
     def seal(self, token: str, steps: int, files: dict[str, str], record: dict[str, Any]) -> Path:
         """After an `OSError` the draft is gone, and the earlier checkpoints are as they were."""
-        if strays := [name for name in files if not is_piece_file(name)]:
-            raise ValueError(f"{strays[0]!r} is not the file of a piece")
+        if strays := [name for name in files if not is_section_file(name)]:
+            raise ValueError(f"{strays[0]!r} is not the file of a section")
         draft = self.draft(token)
         try:
             draft.mkdir(exist_ok=True)
@@ -122,6 +122,6 @@ def _is_all_ours(path: Path) -> bool:
     try:
         return names <= set(open_checkpoint(path).files)
     except Damaged:
-        return all(map(is_piece_file, names))
+        return all(map(is_section_file, names))
     except UsageError:
         return False

@@ -1,4 +1,4 @@
-"""When a checkpoint is due, and whether all its pieces have been written.
+"""When a checkpoint is due, and whether all its sections have been written.
 
 The launcher makes it one of the run's, on the event `saved`.
 """
@@ -15,7 +15,7 @@ _LONGEST = 3600.0  # seconds, to which thrift may stretch the interval
 class Saving:
     def __init__(self, recovery: Recovery, out: Outbox) -> None:
         self.enabled = bool(recovery.seconds or recovery.steps)
-        self.writers: set[int] = set()  # that have yet to finish their pieces
+        self.writers: set[int] = set()  # that have yet to finish their sections
         self._recovery = recovery
         self._out = out
         self._seconds = recovery.seconds

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.checkpoint.files import MANIFEST, is_piece_file
+from paceline.checkpoint.files import MANIFEST, is_section_file
 from paceline.checkpoint.shelf import Shelf
 from paceline.launcher.job import Job
 from paceline.runtime.depot import CHUNK
@@ -46,7 +46,7 @@ class Transfers:
         return Chunk()
 
     def _read(self, request: Withdraw) -> bytes:
-        named = request.name == MANIFEST or is_piece_file(request.name)
+        named = request.name == MANIFEST or is_section_file(request.name)
         if not (named and re.fullmatch(r"[0-9]+-step-[0-9]+", request.checkpoint)):
             raise ValueError("that is not a file of a checkpoint")
         with (self._job.shelf / request.checkpoint / request.name).open("rb") as file:
@@ -60,7 +60,7 @@ class Transfers:
         if model:
             path = model.with_name(f".{model.name}.{request.number}")
             self._partial.add(path)
-        elif request.token and is_piece_file(request.name):
+        elif request.token and is_section_file(request.name):
             path = Shelf(self._job.shelf).draft(request.token) / request.name
             if not request.offset:
                 path.parent.mkdir(exist_ok=True)

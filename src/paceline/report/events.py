@@ -25,8 +25,8 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Seconds = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 
-class Piece(Struct, gc=False, kw_only=True):
-    """One contribution. Older logs lack the times and the bytes."""
+class Contribution(Struct, gc=False, kw_only=True):
+    """A field that a log lacks has its default."""
 
     worker: Count
     samples: Count = 0
@@ -66,10 +66,10 @@ class Pass(Event, tag="pass"):
 class Update(Event, tag="update"):
     steps: Count
     k: Number = None
-    contributions: tuple[Piece, ...] = ()  # unlike a list, the garbage collector soon skips it
+    contributions: tuple[Contribution, ...] = ()  # unlike a list, the collector soon skips it
 
 
-class Discarded(Piece, kw_only=True, tag_field="event", tag="discarded"):
+class Discarded(Contribution, kw_only=True, tag_field="event", tag="discarded"):
     time: float
     reason: str = ""
 

@@ -181,10 +181,10 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
     end = next(reversed(kinds[e.End]), None)
 
     commits: list[e.Update] = kinds[e.Update]
-    pieces = [piece for update in commits for piece in update.contributions]
+    contributions = [each for update in commits for each in update.contributions]
     index = np.repeat(np.arange(len(commits)), [len(update.contributions) for update in commits])
     time = _column(commits, "time") - origin
-    committed = _work(pieces, index, time[index], origin)
+    committed = _work(contributions, index, time[index], origin)
     samples = np.cumsum(np.bincount(index, committed.samples, len(commits)), dtype=float)
     updates = Updates(time, _column(commits, "steps"), samples, _column(commits, "k"))
     waste = kinds[e.Discarded]
@@ -202,7 +202,7 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         finished=bool(end and end.finished),
         failure=(end.reason or "no reason is given") if end and not end.finished else None,
         evaluations=_evaluations(kinds[e.Evaluation], updates, origin),
-        training_loss=_training_loss(pieces, index, updates),
+        training_loss=_training_loss(contributions, index, updates),
         updates=updates,
         committed=committed,
         discarded=_work(waste, np.full(len(waste), -1), _column(waste, "time") - origin, origin),
@@ -239,19 +239,21 @@ def _column(items: Sequence[object], name: str) -> Array:
     return np.fromiter(map(attrgetter(name), items), float, len(items))  # None becomes NaN
 
 
-def _work(pieces: Sequence[e.Piece], update: NDArray[np.int64], time: Array, origin: float) -> Work:
+def _work(
+    contributions: Sequence[e.Contribution], update: NDArray[np.int64], time: Array, origin: float
+) -> Work:
     return Work(
         update=update,
-        worker=_column(pieces, "worker").astype(np.int64),
+        worker=_column(contributions, "worker").astype(np.int64),
         time=time,
-        samples=_column(pieces, "samples"),
-        staleness=_column(pieces, "staleness"),
-        granted=_column(pieces, "granted") - origin,
-        fetching=_column(pieces, "fetching"),
-        busy=_column(pieces, "busy"),
-        arrived=_column(pieces, "arrived") - origin,
-        sent=_column(pieces, "sent"),
-        received=_column(pieces, "received"),
+        samples=_column(contributions, "samples"),
+        staleness=_column(contributions, "staleness"),
+        granted=_column(contributions, "granted") - origin,
+        fetching=_column(contributions, "fetching"),
+        busy=_column(contributions, "busy"),
+        arrived=_column(contributions, "arrived") - origin,
+        sent=_column(contributions, "sent"),
+        received=_column(contributions, "received"),
     )
 
 
@@ -268,10 +270,12 @@ def _evaluations(events: list[e.Evaluation], updates: Updates, origin: float) ->
     return curves
 
 
-def _training_loss(pieces: list[e.Piece], index: NDArray[np.int64], updates: Updates) -> Curve:
+def _training_loss(
+    contributions: list[e.Contribution], index: NDArray[np.int64], updates: Updates
+) -> Curve:
     """Leaves out the updates for which the script gave no loss."""
-    sums = np.array([piece.sums.get("loss", 0.0) for piece in pieces], dtype=float)
-    weights = np.array([piece.weight if "loss" in piece.sums else 0 for piece in pieces], float)
+    sums = np.array([each.sums.get("loss", 0.0) for each in contributions], dtype=float)
+    weights = np.array([each.weight if "loss" in each.sums else 0 for each in contributions], float)
     total = np.bincount(index, sums, updates.time.size)
     weight = np.bincount(index, weights, updates.time.size)
     known = weight > 0

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.checkpoint.bookmarks import bookmark_of
-from paceline.checkpoint.files import piece_of
+from paceline.checkpoint.files import section_of
 from paceline.core import messages as m
 from paceline.core.pauses import (
     Answer,
@@ -221,7 +221,9 @@ class Continuity:
         while not isinstance(message := channel.receive(), Resume):
             if isinstance(message, Save) and self.writer:
                 scribe = message.scribe == self._session.rank
-                self.writer.start(message.token, self._scribe_pieces if scribe else self._pieces)
+                self.writer.start(
+                    message.token, self._scribe_sections if scribe else self._sections
+                )
             elif isinstance(message, Bequest):
                 self._parts.load({"keep": message.keep})
             elif isinstance(message, Missed):
@@ -247,7 +249,7 @@ class Continuity:
             parts["model"] = tree.encode(replica.named())
         return parts
 
-    def _scribe_pieces(self) -> dict[str, object]:
+    def _scribe_sections(self) -> dict[str, object]:
         if self._hollow:
             raise RunFailed("no worker has the model at present")
         run = self._common(with_optimizers=self._own_optimizer or not self._served)
@@ -256,9 +258,9 @@ class Continuity:
             self._remarked = True
             text = f"checkpoints cannot tell the script's schedulers apart ({twins[0]})"
             self._session.channel.send(m.Remark(f"{text}. Pass them to join in keep=."))
-        return {"model": self._kit.replica.named(), "run": run} | self._pieces(scribe=True)
+        return {"model": self._kit.replica.named(), "run": run} | self._sections(scribe=True)
 
-    def _pieces(self, scribe: bool = False) -> dict[str, object]:
+    def _sections(self, scribe: bool = False) -> dict[str, object]:
         worker, rank = self._worker, self._session.rank
         own = {
             "stream": randomness.capture(),
@@ -268,7 +270,7 @@ class Continuity:
         }
         if self._own_optimizer and not scribe:
             own["optimizers"] = snapshots.dump_optimizers(self._kit)
-        return {piece_of(rank): own}
+        return {section_of(rank): own}
 
     def _common(self, with_optimizers: bool) -> Tree:
         kit, keep = self._kit, self._parts.keep

@@ -46,8 +46,8 @@ class Depot(Struct, frozen=True):
 
     @contextmanager
     def borrowing(self, checkpoint: Path, address: int) -> Iterator[Path]:
-        """Yields a copy of a checkpoint, without the pieces of workers other than `address`."""
-        own = files.piece_of(address)
+        """Yields a copy of a checkpoint, without the sections of workers other than `address`."""
+        own = files.section_of(address)
         with tempfile.TemporaryDirectory(prefix="paceline-") as parent:
             folder = Path(parent, checkpoint.name)
             try:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from paceline.checkpoint.bookmarks import bookmark_of
-from paceline.checkpoint.files import piece_of
+from paceline.checkpoint.files import section_of
 from paceline.core import messages as m
 from paceline.core.pauses import Notice, Pause, Paused, Restore, Save, Saved
 from paceline.core.watch import heartbeat_period
@@ -49,7 +49,7 @@ class Server:
         self._address, self._shards = place.address, place.servers
         self._replicated = place.replicas > 1
         self._kit = kit
-        self._piece = piece_of(place.address)
+        self._section = section_of(place.address)
         self._written: deque[Saved] = deque()  # from the writer's thread
         shelf = place.shelf
         self._writer = Writer(shelf, self._written.append, place.depot) if shelf else None
@@ -84,7 +84,7 @@ class Server:
                 self._tell(Paused(self._shard.digest() if self._replicated else None))
             case Save() if self._writer:
                 self._shard.work()
-                self._writer.start(message.token, lambda: {self._piece: self._shard.state()})
+                self._writer.start(message.token, lambda: {self._section: self._shard.state()})
             case Restore():
                 self._restore()
             case m.Copy():

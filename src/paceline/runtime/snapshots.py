@@ -1,4 +1,4 @@
-"""What a checkpoint holds of the training state, piece by piece. A joiner is given the same.
+"""What a checkpoint holds of the training state, section by section. A joiner is given the same.
 
 The keys are part of checkpoint format 1, which docs/run-folder.md describes.
 """
@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.checkpoint import pieces
-from paceline.checkpoint.files import piece_of
+from paceline.checkpoint import sections
+from paceline.checkpoint.files import section_of
 from paceline.checkpoint.manifest import open_checkpoint
 from paceline.core.pauses import Bookmark
 from paceline.errors import UsageError
@@ -38,13 +38,13 @@ class Snapshot:
 
     @classmethod
     def read(cls, folder: Path, address: int) -> "Snapshot":
-        names = open_checkpoint(folder).pieces
-        mine = address >= 0 and piece_of(address) in names
+        names = open_checkpoint(folder).sections
+        mine = address >= 0 and section_of(address) in names
         return cls(
-            pieces.read(folder, "run"),
-            pieces.read(folder, "model"),
-            pieces.read(folder, piece_of(address)) if mine else {},
-            [pieces.read(folder, name) for name in sorted(names) if name.startswith("server-")],
+            sections.read(folder, "run"),
+            sections.read(folder, "model"),
+            sections.read(folder, section_of(address)) if mine else {},
+            [sections.read(folder, name) for name in sorted(names) if name.startswith("server-")],
         )
 
 

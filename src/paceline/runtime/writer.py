@@ -1,10 +1,10 @@
-"""Writes a process's pieces of a checkpoint on a thread, while it trains on."""
+"""Writes a process's sections of a checkpoint on a thread, while it trains on."""
 
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from paceline.checkpoint import pieces
+from paceline.checkpoint import sections
 from paceline.checkpoint.shelf import Shelf
 from paceline.core.pauses import Saved
 from paceline.errors import PacelineError
@@ -19,9 +19,9 @@ class Writer:
         self._thread: threading.Thread | None = None
 
     def start(self, token: str, gather: Callable[[], Mapping[str, object]]) -> None:
-        """The pieces are copied before this returns. No failure is the training's."""
+        """The sections are copied before this returns. No failure is the training's."""
         try:
-            frozen = {name: pieces.freeze(tree, name) for name, tree in gather().items()}
+            frozen = {name: sections.freeze(tree, name) for name, tree in gather().items()}
         except (PacelineError, MemoryError) as error:
             self._tell(Saved(token, failure=str(error) or "there is no memory for a copy"))
             return
@@ -34,15 +34,15 @@ class Writer:
         if self._thread:
             self._thread.join()
 
-    def _write(self, token: str, frozen: dict[str, pieces.Frozen]) -> None:
+    def _write(self, token: str, frozen: dict[str, sections.Frozen]) -> None:
         saved = Saved(token, failure="its writer failed")
         try:
             while frozen:
-                name, piece = frozen.popitem()
+                name, section = frozen.popitem()
                 if self._depot:
-                    saved.files |= self._depot.deposit(token, piece.files(name))
+                    saved.files |= self._depot.deposit(token, section.files(name))
                 else:
-                    saved.files |= pieces.write(piece, self._shelf.draft(token), name)
+                    saved.files |= sections.write(section, self._shelf.draft(token), name)
             saved.failure = None
         except OSError as error:
             saved.failure = error.strerror or str(error)

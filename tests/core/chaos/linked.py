@@ -110,21 +110,23 @@ class Linked(Node, Process):
         super().apply(version, gradient)
         self.cluster.oracle.applied(self, version, gradient)
 
-    def write(self, token, pieces):
+    def write(self, token, sections):
         """Write copies in the background, while the process goes on."""
         assert not self.writing, f"{self.name} is asked for two checkpoints at once"
         self.writing = True
         seconds = self.cluster.rng.expovariate(1 / self.scenario.write_time)
-        self.net.after(seconds, self, self._written, token, pieces)
+        self.net.after(seconds, self, self._written, token, sections)
 
-    def _written(self, token, pieces):
+    def _written(self, token, sections):
         cluster, self.writing = self.cluster, False
         if self.write_fails:
             self.write_fails = False
-            cluster.faults.note("failed write", f"{self.name} cannot write its piece")
+            cluster.faults.note("failed write", f"{self.name} cannot write its section")
             self.send(Saved(token, failure="No space left on device"))
         else:
-            self.send(Saved(token, {name: cluster.store(piece) for name, piece in pieces.items()}))
+            self.send(
+                Saved(token, {name: cluster.store(section) for name, section in sections.items()})
+            )
 
     def _beat(self):
         self.net.after(BEAT, self, self._beat)

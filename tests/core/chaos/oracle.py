@@ -227,25 +227,25 @@ class Oracle:
 
     def _seal(self, event):
         cluster, scenario = self._cluster, self._scenario
-        pieces = {name: cluster.fetch(stored) for name, stored in event["files"].items()}
+        sections = {name: cluster.fetch(stored) for name, stored in event["files"].items()}
         needed = ["common", *(f"shard {shard}" for shard in range(scenario.servers))]
-        assert pieces.keys() >= set(needed), f"a checkpoint has only {sorted(pieces)}"
-        common = pieces["common"]
+        assert sections.keys() >= set(needed), f"a checkpoint has only {sorted(sections)}"
+        common = sections["common"]
         checkpoint = Checkpoint(msgspec.json.encode(event["bookmark"]), common, common["log"], [])
         bookmark = checkpoint.bookmark
         number, log = bookmark.place[0], self.log[: bookmark.version]
         for name in needed:
-            assert pieces[name]["log"] == log, f"{name} is not at version {bookmark.version}"
-            assert pieces[name]["state"].items() <= self._states[number].items(), f"{name} is old"
+            assert sections[name]["log"] == log, f"{name} is not at version {bookmark.version}"
+            assert sections[name]["state"].items() <= self._states[number].items(), f"{name} is old"
         steps = sum(len({sample[1] for sample in update}) for update in log)
         assert bookmark.steps == steps, f"{steps} batches are in the checkpoint of {bookmark}"
         applied = [sample[1] for update in log for sample in update if sample[0] == number]
         if scenario.local:
             assert all(batch < bookmark.taken[rank] for rank, batch in applied), bookmark
-            for name, piece in pieces.items():
+            for name, section in sections.items():
                 if name.startswith("worker"):
                     taken = bookmark.taken.get(int(name.split()[1]), 0)
-                    assert piece["taken"] == taken, f"{name} has read {piece}, not {bookmark}"
+                    assert section["taken"] == taken, f"{name} has read {section}, not {bookmark}"
         else:
             dropped = sum(sum(each["dropped"].values()) for each in bookmark.tally["epochs"])
             settled = sum((scenario.sizes * scenario.epochs)[: bookmark.batches])

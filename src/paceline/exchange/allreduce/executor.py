@@ -34,7 +34,7 @@ from paceline.exchange.allreduce.plans import (
     plan_for,
     schedule_for,
 )
-from paceline.exchange.allreduce.schedules import SCHEDULES, Message
+from paceline.exchange.allreduce.schedules import SCHEDULES, Transfer
 from paceline.exchange.allreduce.waiter import Waiter
 
 _SEGMENT_BYTES = 256 * 1024
@@ -143,8 +143,8 @@ def message_sizes(
     """The bytes in each message that a rank sends, and receives, to sum ``flat`` over gloo."""
     width = flat.element_size()
     plan = plan_for(algorithm, rank, size, len(flat), _SEGMENT_BYTES // width)
-    sent = [message.length * width for message, _ in plan.sends]
-    return sent, [message.length * width for message, _ in plan.receives]
+    sent = [transfer.length * width for transfer, _ in plan.sends]
+    return sent, [transfer.length * width for transfer, _ in plan.receives]
 
 
 class _Stream:
@@ -196,19 +196,19 @@ class _Stream:
         posted = 0
 
         def post_receive(index: int) -> None:
-            message, _ = plan.receives[index]
-            if message.add:
-                buffer = slots[index % _WINDOW, : message.length]
+            transfer, _ = plan.receives[index]
+            if transfer.add:
+                buffer = slots[index % _WINDOW, : transfer.length]
             else:
-                buffer = flat[message.start : message.stop]
-            self._receiving.append((self._group.recv([buffer], message.peer, _DATA_TAG), buffer))
+                buffer = flat[transfer.start : transfer.stop]
+            self._receiving.append((self._group.recv([buffer], transfer.peer, _DATA_TAG), buffer))
 
         def post_sends(received: int) -> None:
             nonlocal posted
             while posted < len(plan.sends) and plan.sends[posted][1] <= received:
-                message, _ = plan.sends[posted]
-                buffer = flat[message.start : message.stop]
-                self._sending.append(self._group.send([buffer], message.peer, _DATA_TAG))
+                transfer, _ = plan.sends[posted]
+                buffer = flat[transfer.start : transfer.stop]
+                self._sending.append(self._group.send([buffer], transfer.peer, _DATA_TAG))
                 posted += 1
 
         def finish_sends(count: int) -> None:
@@ -219,13 +219,13 @@ class _Stream:
         for index in range(min(_WINDOW, len(plan.receives))):
             post_receive(index)
         post_sends(received=0)
-        for index, (message, sends_before) in enumerate(plan.receives):
+        for index, (transfer, sends_before) in enumerate(plan.receives):
             work, buffer = self._receiving[0]
             work.wait()
             self._receiving.popleft()
-            if message.add:
+            if transfer.add:
                 finish_sends(sends_before)
-                flat[message.start : message.stop].add_(buffer)
+                flat[transfer.start : transfer.stop].add_(buffer)
             if index + _WINDOW < len(plan.receives):
                 post_receive(index + _WINDOW)
             post_sends(received=index + 1)
@@ -273,24 +273,24 @@ class _Batches:
         self._group.abort()
 
     def _run_step(
-        self, flat: torch.Tensor, sends: tuple[Message, ...], receives: tuple[Message, ...]
+        self, flat: torch.Tensor, sends: tuple[Transfer, ...], receives: tuple[Transfer, ...]
     ) -> Work:
-        lengths = [message.length if message.add else 0 for message in receives]
+        lengths = [transfer.length if transfer.add else 0 for transfer in receives]
         size = sum(lengths) * flat.element_size()
         if len(self._scratch) < size or self._scratch.device != flat.device:
             self._scratch = torch.empty(size, dtype=torch.uint8, device=flat.device)
         slots = self._scratch[:size].view(flat.dtype).split(lengths) if size else ()
 
         self._group._start_coalescing()
-        for message in sends:
-            self._group.send([flat[message.start : message.stop]], message.peer, _DATA_TAG)
-        for index, message in enumerate(receives):
-            buffer = slots[index] if message.add else flat[message.start : message.stop]
-            self._group.recv([buffer], message.peer, _DATA_TAG)
+        for transfer in sends:
+            self._group.send([flat[transfer.start : transfer.stop]], transfer.peer, _DATA_TAG)
+        for index, transfer in enumerate(receives):
+            buffer = slots[index] if transfer.add else flat[transfer.start : transfer.stop]
+            self._group.recv([buffer], transfer.peer, _DATA_TAG)
         work = self._group._end_coalescing()
         work.wait()
 
-        for index, message in enumerate(receives):
-            if message.add:
-                flat[message.start : message.stop].add_(slots[index])
+        for index, transfer in enumerate(receives):
+            if transfer.add:
+                flat[transfer.start : transfer.stop].add_(slots[index])
         return work

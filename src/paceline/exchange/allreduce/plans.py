@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from paceline.exchange.allreduce.schedules import SCHEDULES, Message, Schedule
+from paceline.exchange.allreduce.schedules import SCHEDULES, Schedule, Transfer
 
 NATIVE = "native"
 """Names the backend's own allreduce collective, beside the keys of ``SCHEDULES``."""
@@ -27,15 +27,15 @@ def default_algorithm(nbytes: int, size: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """A schedule without its steps: what each message really has to wait for.
+    """A schedule without its steps: what each transfer really has to wait for.
 
     Attributes:
         sends: each with the number of receives to finish before it is posted.
         receives: each with the number of sends to finish before its elements may change.
     """
 
-    sends: tuple[tuple[Message, int], ...]
-    receives: tuple[tuple[Message, int], ...]
+    sends: tuple[tuple[Transfer, int], ...]
+    receives: tuple[tuple[Transfer, int], ...]
 
 
 @lru_cache(_CACHED_PLANS)
@@ -47,25 +47,25 @@ def schedule_for(algorithm: str, rank: int, size: int, length: int) -> Schedule:
 def plan_for(algorithm: str, rank: int, size: int, length: int, segment: int) -> Plan:
     schedule = SCHEDULES[algorithm](rank, size, length, segment)
 
-    # The ends of all messages cut the vector into cells. For each cell, remember how many sends had
-    # been listed when it was last read, and how many receives when it was last written.
-    messages = [message for step in schedule for message in step.sends + step.receives]
-    edges = sorted({edge for message in messages for edge in (message.start, message.stop)})
+    # The ends of all transfers cut the vector into cells. For each cell, remember how many sends
+    # had been listed when it was last read, and how many receives when it was last written.
+    transfers = [transfer for step in schedule for transfer in step.sends + step.receives]
+    edges = sorted({edge for transfer in transfers for edge in (transfer.start, transfer.stop)})
     cell_at = {edge: cell for cell, edge in enumerate(edges)}
     read, written = [0] * len(edges), [0] * len(edges)
 
-    sends: list[tuple[Message, int]] = []
-    receives: list[tuple[Message, int]] = []
+    sends: list[tuple[Transfer, int]] = []
+    receives: list[tuple[Transfer, int]] = []
     for step in schedule:
-        for index, message in enumerate(step.sends):
-            cells = range(cell_at[message.start], cell_at[message.stop])
+        for index, transfer in enumerate(step.sends):
+            cells = range(cell_at[transfer.start], cell_at[transfer.stop])
             paced = len(receives) + min(index, len(step.receives)) - _LEAD + 1
-            sends.append((message, max(paced, *(written[cell] for cell in cells))))
+            sends.append((transfer, max(paced, *(written[cell] for cell in cells))))
             for cell in cells:
                 read[cell] = len(sends)
-        for message in step.receives:
-            cells = range(cell_at[message.start], cell_at[message.stop])
-            receives.append((message, max(read[cell] for cell in cells)))
+        for transfer in step.receives:
+            cells = range(cell_at[transfer.start], cell_at[transfer.stop])
+            receives.append((transfer, max(read[cell] for cell in cells)))
             for cell in cells:
                 written[cell] = len(receives)
     return Plan(tuple(sends), tuple(receives))

@@ -3,9 +3,9 @@
 A schedule is one rank's part in summing a vector. It reads as follows:
 
 - The sends of a step carry the vector as it was before that step. Its receives take effect after.
-- The n-th message that one rank sends to another is the n-th that the other receives from it.
-- No message and no step is empty, so a vector shorter than the group may take fewer steps.
-- A message that overwrites carries finished sums, which include the receiver's own part. So it
+- The n-th transfer that one rank sends to another is the n-th that the other receives from it.
+- No transfer and no step is empty, so a vector shorter than the group may take fewer steps.
+- A transfer that overwrites carries finished sums, which include the receiver's own part. So it
   cannot arrive while the receiver still needs the old values, and needs no scratch space.
 
 Every rank ends with the same bits. Each sum is either formed on one rank and copied to the rest or,
@@ -33,7 +33,7 @@ from paceline.errors import UsageError
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class Transfer:
     """Elements ``start:stop``, on their way to or from ``peer``.
 
     The receiver adds them to its own if ``add`` is set, and overwrites its own otherwise.
@@ -51,10 +51,10 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """Messages that do not depend on each other and may all travel at once."""
+    """Transfers that do not depend on each other and may all travel at once."""
 
-    sends: tuple[Message, ...] = ()
-    receives: tuple[Message, ...] = ()
+    sends: tuple[Transfer, ...] = ()
+    receives: tuple[Transfer, ...] = ()
 
 
 Schedule = tuple[Step, ...]
@@ -63,7 +63,7 @@ Schedule = tuple[Step, ...]
 class Algorithm(Protocol):
     """Gives the schedule of ``rank``, one of ``size``, for a vector of ``length`` elements.
 
-    ``segment`` is the most elements in one message. Longer ranges travel as several messages in the
+    ``segment`` is the most elements in one transfer. Longer ranges travel as several in the
     same step, so that the first can be summed and passed on while the others are still arriving.
     """
 
@@ -87,8 +87,8 @@ def ring(rank: int, size: int, length: int, segment: int | None = None) -> Sched
     steps = []
     for hop in range(2 * (size - 1)):
         add = hop < size - 1
-        send = Message((rank + 1) % size, *chunk(rank - hop), add=add)
-        receive = Message((rank - 1) % size, *chunk(rank - hop - 1), add=add)
+        send = Transfer((rank + 1) % size, *chunk(rank - hop), add=add)
+        receive = Transfer((rank - 1) % size, *chunk(rank - hop - 1), add=add)
         steps.append(Step((send,), (receive,)))
     return _segmented(steps, segment)
 
@@ -115,8 +115,8 @@ def butterfly(rank: int, size: int, length: int, segment: int | None = None) -> 
     _check(rank, size, length, segment)
 
     def trade(block: range) -> list[Step]:
-        whole = [Message(rank ^ bit, 0, length, add=True) for bit in _bits_below(len(block))]
-        return [Step((message,), (message,)) for message in whole]
+        whole = [Transfer(rank ^ bit, 0, length, add=True) for bit in _bits_below(len(block))]
+        return [Step((transfer,), (transfer,)) for transfer in whole]
 
     return _segmented(_folded(rank, size, length, trade), segment)
 
@@ -141,11 +141,11 @@ def binary_blocks(rank: int, size: int, length: int, segment: int | None = None)
         smaller = blocks[position + 1]
         source = smaller[member % len(smaller)]
         owned = _owned(member, len(block), length)
-        summing.append(Step(receives=(Message(source, *owned, add=True),)))
+        summing.append(Step(receives=(Transfer(source, *owned, add=True),)))
     if position > 0:
         larger = blocks[position - 1]
         parts = (
-            Message(larger[target], *_owned(target, len(larger), length), add=True)
+            Transfer(larger[target], *_owned(target, len(larger), length), add=True)
             for target in range(member, len(larger), len(block))
         )
         summing.append(Step(sends=tuple(parts)))
@@ -198,8 +198,8 @@ def _halving(rank: int, block: range, length: int) -> list[Step]:
     steps = []
     for bit in _bits_below(len(block)):
         partner = member ^ bit
-        given = Message(block[partner], *_owned(partner, 2 * bit, length), add=True)
-        kept = Message(block[partner], *_owned(member, 2 * bit, length), add=True)
+        given = Transfer(block[partner], *_owned(partner, 2 * bit, length), add=True)
+        kept = Transfer(block[partner], *_owned(member, 2 * bit, length), add=True)
         steps.append(Step((given,), (kept,)))
     return steps
 
@@ -208,8 +208,8 @@ def _retraced(summing: list[Step]) -> list[Step]:
     """The steps that carry finished sums back along the paths by which their terms came."""
     return [
         Step(
-            sends=tuple(replace(message, add=False) for message in step.receives),
-            receives=tuple(replace(message, add=False) for message in step.sends),
+            sends=tuple(replace(transfer, add=False) for transfer in step.receives),
+            receives=tuple(replace(transfer, add=False) for transfer in step.sends),
         )
         for step in reversed(summing)
     ]
@@ -219,23 +219,23 @@ def _folded(rank: int, size: int, length: int, trade: Callable[[range], list[Ste
     """Run ``trade`` in the largest block. Each other rank hands its vector to a partner there."""
     block = _blocks(size)[0]
     if rank not in block:
-        fold = [Step(sends=(Message(rank - len(block), 0, length, add=True),))]
+        fold = [Step(sends=(Transfer(rank - len(block), 0, length, add=True),))]
         return fold + _retraced(fold)
     surplus = rank + len(block)
-    fold = [Step(receives=(Message(surplus, 0, length, add=True),))] if surplus < size else []
+    fold = [Step(receives=(Transfer(surplus, 0, length, add=True),))] if surplus < size else []
     return fold + trade(block) + _retraced(fold)
 
 
 def _segmented(steps: Iterable[Step], segment: int | None) -> Schedule:
-    """Cut messages to at most ``segment`` elements, and leave out whatever is empty."""
+    """Cut transfers to at most ``segment`` elements, and leave out whatever is empty."""
 
-    def cut(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    def cut(transfers: tuple[Transfer, ...]) -> tuple[Transfer, ...]:
         return tuple(
-            replace(message, start=start, stop=stop)
-            for message in messages
-            if message.length
+            replace(transfer, start=start, stop=stop)
+            for transfer in transfers
+            if transfer.length
             for start, stop in pairwise(
-                [*range(message.start, message.stop, segment or message.length), message.stop]
+                [*range(transfer.start, transfer.stop, segment or transfer.length), transfer.stop]
             )
         )
 

@@ -19,7 +19,7 @@ from paceline.exchange.base import Kit
 from paceline.exchange.coded.advance import Advance, Coded, pack
 from paceline.exchange.coded.method import Delivery, Method, Round
 from paceline.exchange.coded.peers import Peers, ring_bytes
-from paceline.exchange.coded.slices import Piece, Sliced, cut, decode, is_sliced
+from paceline.exchange.coded.slices import Sliced, Stretch, cut, decode, is_sliced
 from paceline.exchange.coded.sums import Part
 from paceline.exchange.compression import Compressor
 
@@ -86,7 +86,7 @@ class Payloads(Method):
         if "sums" in delivery:
             return dict(delivery["sums"])
         if "slices" in delivery:
-            results = msgspec.msgpack.decode(delivery["slices"], type=list[tuple[Piece, bytes]])
+            results = msgspec.msgpack.decode(delivery["slices"], type=list[tuple[Stretch, bytes]])
             return decode(results, {i: self.scratch(i).contiguous() for i in delivery["indices"]})
         leases = msgspec.msgpack.decode(delivery["leases"], type=list[Coded])
         return self._apply(leases, delivery["indices"], delivery["total"])

@@ -18,10 +18,10 @@ from paceline.exchange.coded.advance import Advance, Coded, pack
 from paceline.exchange.coded.method import Delivery, Round
 from paceline.exchange.coded.peers import Peers
 
-_SHORTEST = 1024  # entries that are worth a piece
+_SHORTEST = 1024  # entries that are worth a stretch
 
 
-class Piece(NamedTuple):
+class Stretch(NamedTuple):
     """The entries of one tensor that are in a slice, in the order of `flatten()`."""
 
     tensor: int
@@ -37,9 +37,9 @@ def is_sliced(codec: Codec, workers: int) -> bool:
     return workers > 2 and codec._dense
 
 
-def slices(tensors: Mapping[int, Tensor], workers: int) -> list[list[Piece]]:
+def slices(tensors: Mapping[int, Tensor], workers: int) -> list[list[Stretch]]:
     return [
-        [p for i in sorted(tensors) if (p := _piece(i, tensors[i].numel(), owner, workers))]
+        [p for i in sorted(tensors) if (p := _stretch(i, tensors[i].numel(), owner, workers))]
         for owner in range(workers)
     ]
 
@@ -49,27 +49,27 @@ def cut(
 ) -> dict[int, bytes]:
     """An owner's part of payloads for tensors of `sizes` entries."""
     return {
-        index: payload and formats.cut(payload, sizes[index], piece.start, piece.stop)
+        index: payload and formats.cut(payload, sizes[index], stretch.start, stretch.stop)
         for index, payload in payloads.items()
-        if (piece := _piece(index, sizes[index], owner, workers))
+        if (stretch := _stretch(index, sizes[index], owner, workers))
     }
 
 
-def _piece(index: int, size: int, owner: int, workers: int) -> Piece | None:
+def _stretch(index: int, size: int, owner: int, workers: int) -> Stretch | None:
     """Each tensor is cut by itself, so it can leave before it is known which others will."""
     length = max(_SHORTEST, 8 * -(-size // (8 * workers)))  # any payload is then at a whole byte
     start = (owner - index) % workers * length
-    return Piece(index, start, min(start + length, size)) if start < size else None
+    return Stretch(index, start, min(start + length, size)) if start < size else None
 
 
-def encode_again(codec: Codec, total: Tensor, piece: Piece, steps: int) -> bytes:
+def encode_again(codec: Codec, total: Tensor, stretch: Stretch, steps: int) -> bytes:
     """The chances depend on the step alone, so there is nothing to save or to agree on."""
-    return codec._encoder(total, hash((steps, *piece)) % 2**63).encode(total, 1.0, Context(steps))
+    return codec._encoder(total, hash((steps, *stretch)) % 2**63).encode(total, 1.0, Context(steps))
 
 
-def decode(results: list[tuple[Piece, bytes]], means: dict[int, Tensor]) -> dict[int, Tensor]:
-    for piece, payload in results:
-        decoding.add(payload, piece.of(means).zero_(), 1.0)
+def decode(results: list[tuple[Stretch, bytes]], means: dict[int, Tensor]) -> dict[int, Tensor]:
+    for stretch, payload in results:
+        decoding.add(payload, stretch.of(means).zero_(), 1.0)
     return means
 
 
@@ -85,13 +85,13 @@ class Sliced(Round):
         super().__init__()
         self._codec, self._own, self._means, self._steps = codec, own, means, steps
         self._advance = advance
-        self._results: list[tuple[Piece, bytes]] = []
+        self._results: list[tuple[Stretch, bytes]] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
         owned = dict(zip(peers.members, slices(self._means, len(peers.members)), strict=True))
         terms = self._advance.complete(peers, self._own)
         leases = [lease for worker in owned for lease in terms[worker]]
-        summed = pack([self._sum(piece, leases) for piece in owned[peers.rank]])
+        summed = pack([self._sum(stretch, leases) for stretch in owned[peers.rank]])
         for worker, data in peers.swap(dict.fromkeys(owned, summed)).items():
             self._results += zip(owned[worker], _unpack_sums(data), strict=True)
 
@@ -101,13 +101,13 @@ class Sliced(Round):
     def delivery(self, sums: dict[int, Tensor]) -> Delivery:
         return {"slices": msgspec.msgpack.encode(self._results), "indices": list(self._means)}
 
-    def _sum(self, piece: Piece, leases: list[Coded]) -> bytes:
-        wide = memory.wide(self._means[piece.tensor])
-        total = torch.zeros(piece.stop - piece.start, dtype=wide, device="cpu")
+    def _sum(self, stretch: Stretch, leases: list[Coded]) -> bytes:
+        wide = memory.wide(self._means[stretch.tensor])
+        total = torch.zeros(stretch.stop - stretch.start, dtype=wide, device="cpu")
         for unit, payloads in leases:
-            if piece.tensor in payloads:
-                decoding.add(payloads[piece.tensor], total, unit)
-        return encode_again(self._codec, total, piece, self._steps)
+            if stretch.tensor in payloads:
+                decoding.add(payloads[stretch.tensor], total, unit)
+        return encode_again(self._codec, total, stretch, self._steps)
 
 
 _unpack_sums: Callable[[memoryview], list[bytes]] = msgspec.msgpack.Decoder(list[bytes]).decode

@@ -14,24 +14,24 @@ from safetensors.torch import load_file, save_file
 from state.trees import LEAVES, assert_same, random_tree
 
 from paceline.checkpoint import files
-from paceline.checkpoint.pieces import freeze, read, write
+from paceline.checkpoint.sections import freeze, read, write
 from paceline.errors import Damaged, UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
 
 def stored(tree, folder):
-    write(freeze(tree, "state"), folder, "piece")
-    return folder / "piece.safetensors"
+    write(freeze(tree, "state"), folder, "section")
+    return folder / "section.safetensors"
 
 
 def test_every_leaf_comes_back_from_strict_json_and_aligned_tensors(tmp_path):
     data = stored(LEAVES, tmp_path).read_bytes()
-    assert_same(LEAVES, read(tmp_path, "piece"))
-    json.loads((tmp_path / "piece.json").read_bytes(), parse_constant=pytest.fail)
+    assert_same(LEAVES, read(tmp_path, "section"))
+    json.loads((tmp_path / "section.json").read_bytes(), parse_constant=pytest.fail)
     (length,) = struct.unpack_from("<Q", data)
     header = json.loads(data[8 : 8 + length])
-    for key, tensor in load_file(tmp_path / "piece.safetensors").items():
+    for key, tensor in load_file(tmp_path / "section.safetensors").items():
         assert (8 + length + header[key]["data_offsets"][0]) % tensor.itemsize == 0
 
 
@@ -39,7 +39,7 @@ def test_seeded_trees_come_back(tmp_path):
     for seed in range(40):
         tree = random_tree(random.Random(seed), seed % 5)
         stored(tree, tmp_path)
-        assert_same(tree, read(tmp_path, "piece"))
+        assert_same(tree, read(tmp_path, "section"))
 
 
 def test_a_state_dict_loads_with_safetensors_alone(tmp_path):
@@ -60,7 +60,7 @@ def test_keys_are_paths_and_never_collide(tmp_path):
     tree = {"a/0/b": one, "a": [{"b": two}], "__metadata__": three, "\udcff": {7: four}}
     keys = {key: int(value) for key, value in load_file(stored(tree, tmp_path)).items()}
     assert keys == {"a/0/b": 0, "a/0/b#1": 1, "__metadata__#2": 2, "\\udcff/7": 3}
-    assert_same(tree, read(tmp_path, "piece"))
+    assert_same(tree, read(tmp_path, "section"))
 
 
 def test_neither_end_shares_memory(tmp_path):
@@ -68,8 +68,8 @@ def test_neither_end_shares_memory(tmp_path):
     frozen = freeze([tensor, tensor, array], "state")
     tensor += 1
     array += 1
-    write(frozen, tmp_path, "piece")
-    first, second, third = read(tmp_path, "piece")
+    write(frozen, tmp_path, "section")
+    first, second, third = read(tmp_path, "section")
     assert str(tmp_path) not in open("/proc/self/maps").read()  # noqa: SIM115
     first += 2
     third += 3
@@ -91,7 +91,7 @@ def test_there_is_one_copy_and_writing_makes_none(tmp_path):
 def test_tensors_of_a_gpu_come_back_on_the_cpu(tmp_path):
     grid = torch.randn(3, 4)
     stored([grid.cuda().T, grid.cuda().to_sparse()], tmp_path)
-    tree = read(tmp_path, "piece")
+    tree = read(tmp_path, "section")
     assert_same([grid.T, grid.to_sparse()], tree)
     assert not any(tensor.is_cuda for tensor in tree)
 
@@ -109,7 +109,7 @@ def test_whatever_is_shallow_enough_to_write_can_be_read(tmp_path):
     for _ in range(100):
         tree = {"a": tree}
     stored(tree, tmp_path)
-    assert read(tmp_path, "piece") == tree
+    assert read(tmp_path, "section") == tree
     with pytest.raises(UsageError, match="more than 100 deep"):
         freeze([tree], "keep")
 
@@ -130,7 +130,7 @@ def test_writing_gives_checksums_and_makes_only_the_last_folder(tmp_path):
 
 
 @pytest.mark.parametrize("room", [0, 1 << 16])
-def test_a_full_disk_leaves_no_part_of_a_piece(disk, room):
+def test_a_full_disk_leaves_no_part_of_a_section(disk, room):
     folder, full = disk
     frozen = freeze(torch.ones(1 << 16), "state")
     with pytest.raises(OSError) as caught, full(room):
@@ -142,22 +142,22 @@ def test_a_full_disk_leaves_no_part_of_a_piece(disk, room):
 @pytest.mark.parametrize("suffix", ["json", "safetensors"])
 def test_a_file_that_is_cut_short_or_replaced_is_damaged(tmp_path, suffix):
     stored({"w": torch.ones(2)}, tmp_path)
-    path = tmp_path / f"piece.{suffix}"
+    path = tmp_path / f"section.{suffix}"
     whole = path.read_bytes()
     for data in [*(whole[:cut] for cut in range(len(whole) - 1)), whole + b"x"]:
         path.write_bytes(data)
-        with pytest.raises(Damaged, match="piece"):
-            read(tmp_path, "piece")
+        with pytest.raises(Damaged, match="section"):
+            read(tmp_path, "section")
     (tmp_path / "elsewhere").write_bytes(whole)
     for make in (lambda _: None, os.mkfifo, lambda path: path.symlink_to("elsewhere"), os.mkdir):
         path.unlink(missing_ok=True)
         make(path)
         with pytest.raises(Damaged, match=path.name):
-            read(tmp_path, "piece")
+            read(tmp_path, "section")
 
 
 @pytest.mark.parametrize("keys", ["", "v", "vw"])
 def test_the_tensors_must_be_those_of_the_skeleton(tmp_path, keys):
     save_file({key: torch.ones(2) for key in keys}, stored({"w": torch.ones(2)}, tmp_path))
     with pytest.raises(Damaged):
-        read(tmp_path, "piece")
+        read(tmp_path, "section")

@@ -38,7 +38,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Frozen:
-    """The contents of a piece's two files."""
+    """The contents of a section's two files."""
 
     json: bytes
     safetensors: memoryview
@@ -72,7 +72,7 @@ def freeze(tree: object, name: str) -> Frozen:
 
 
 def write(frozen: Frozen, folder: Path, name: str) -> dict[str, str]:
-    """Returns each file's checksum. After an `OSError`, nothing of the piece is left."""
+    """Returns each file's checksum. After an `OSError`, nothing of the section is left."""
     contents = {folder / file: data for file, data in frozen.files(name).items()}
     folder.mkdir(exist_ok=True)
     try:
@@ -107,8 +107,8 @@ def read(folder: Path, name: str) -> Any:
 
 
 def _paths(folder: Path, name: str) -> tuple[Path, Path]:
-    if not files.is_piece_file(f"{name}.json"):
-        raise ValueError(f"a piece cannot be called {name!r}")
+    if not files.is_section_file(f"{name}.json"):
+        raise ValueError(f"a section cannot be called {name!r}")
     return folder / f"{name}.json", folder / f"{name}.safetensors"
 
 
