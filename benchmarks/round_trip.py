@@ -53,9 +53,12 @@ def with_ray(size: int, arrays: bool = False) -> None:
     import ray
     import torch
 
+    from paceline.state.layout import keep_freed_memory
+
     @ray.remote
     class Server:
         def __init__(self) -> None:
+            keep_freed_memory()  # as join does, so that Ray is at its best too
             self.weights = torch.zeros(size)
 
         def push(self, gradient: object) -> object:
@@ -63,6 +66,7 @@ def with_ray(size: int, arrays: bool = False) -> None:
             return self.weights.numpy() if arrays else self.weights
 
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1")
+    keep_freed_memory()
     server, gradient, model = Server.remote(), torch.randn(size), torch.zeros(size)
     if arrays:
         timed(size, iter, lambda: ray.get(server.push.remote(gradient.numpy())))
