@@ -85,7 +85,8 @@ def test_a_requeued_job_resumes_by_itself(job, srun):
         os.kill(task.pid, signal.SIGTERM)
     # Once the checkpoint is written, the head's own SIGTERM may overtake a task's exit.
     assert set(statuses(tasks)) <= {1, -signal.SIGTERM}
-    assert "Traceback" not in job.output and not job.alive()
+    job.until(lambda: not job.alive())  # and a rank 0 that is killed does not wait for its head
+    assert "Traceback" not in job.output
 
     (job.folder / "stop").touch()
     tasks = srun(environment={"SLURM_RESTART_COUNT": "1", "SLURM_STEP_ID": "1"}, endless=True)

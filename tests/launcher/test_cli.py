@@ -91,7 +91,7 @@ def test_a_resume_drops_a_torn_last_line_and_goes_on_from_the_one_before(tmp_pat
     log.write_text(whole + '{"event":"resumed","time":9')
 
     folder = RunFolder(tmp_path, replace(JOB, resume=True))
-    assert log.read_text() == whole and folder.same_script and not folder.finished
+    assert log.read_text() == whole and folder.same_script and not folder.ending
     folder.resume(3)
     folder.close(trained=True)
     assert log.read_text().removeprefix(whole).startswith('{"event":"resumed","time":7.0,"steps":3')

@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 import pytest
+from live.interrupting import wait_for
 from safetensors.numpy import load_file
 
 
@@ -84,7 +85,8 @@ def test_nothing_outlives_a_signalled_launcher(launch, name):
     run = launch("run -n 2 --out a SCRIPT endless").until_training()
     number = signal.Signals[name]
     workers = [process for process in run.alive() if process.pid in run.facts()]
-    assert any(str(run.shm) in m.path for worker in workers for m in worker.memory_maps())
+    # They share memory during an epoch, and not between two.
+    wait_for(lambda: any(str(run.shm) in m.path for each in workers for m in each.memory_maps()))
     run.process.send_signal(number)
     if name == "SIGKILL":
         assert run.finish() == -number

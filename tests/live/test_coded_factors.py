@@ -134,9 +134,10 @@ def bytes_received_by_tcp():
 def metered():
     """No peer can begin a round before this worker has ended its piece."""
     case, readings = cases.build("momentum"), []
+    loader = cases.shuffled(cases.points(36), batch_size=9)
     with paceline.join(case.model, case.optimizers) as run:
         coordinator = run._worker.session.channel._connection.fd
-        for batch in run.batches(cases.shuffled(cases.points(36), batch_size=9)):
+        for batch in run.batches(loader):
             counts = bytes_received_by_tcp()
             readings.append(sum(counts.values()) - counts[coordinator])
             run.step(run.backward(*batch, loss_fn=F.cross_entropy))

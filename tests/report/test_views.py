@@ -49,7 +49,7 @@ def test_a_steady_run():
     assert (progress.seconds, progress.fraction, progress.eta) == pytest.approx((25, 0.25, 75))
     rows = [(r.rank, r.state, r.share, r.rate, r.waiting) for r in progress.workers()]
     assert rows == [(0, "main", 0.75, 300, 0.25), (1, "", 0.25, 100, 0)]
-    facts = "epoch 3/10, step 250, loss 0.5, 400 samples/s, K 2, staleness 1.5"
+    facts = "epoch 2 of 0..9, step 250, loss 0.5, 400 samples/s, K 2, staleness 1.5"
     assert ", ".join(progress.facts()) == facts
 
 
@@ -101,8 +101,8 @@ def test_plain_lines(capsys):
     assert out == "[red]from the script\n"
     assert err.splitlines() == [
         "paceline: 2 workers, strategy async",
-        "paceline: 1%, epoch 1/10, step 10, " + rest.format("1:39"),
-        "paceline: 11%, epoch 2/10, step 110, " + rest.format("1:29"),
+        "paceline: 1%, epoch 0 of 0..9, step 10, " + rest.format("1:39"),
+        "paceline: 11%, epoch 1 of 0..9, step 110, " + rest.format("1:29"),
         "paceline: finished in 0:15: 150 steps, 6,000 samples, loss 0.5",
         "paceline: the run is in runs/a",
     ]
@@ -150,7 +150,13 @@ def panels(statuses, width=80, height=24):
 def test_the_panel_shows_the_run():
     lines, _ = panels(map(steady, range(26)))
     text = "\n".join(" ".join(line.split()) for line in lines)
-    for part in ["25% 0:25 ETA 1:15", "epoch 3/10", "K 2", "0 75% 300 25% main", "1 25% 100 0%"]:
+    for part in [
+        "25% 0:25 ETA 1:15",
+        "epoch 2 of 0..9",
+        "K 2",
+        "0 75% 300 25% main",
+        "1 25% 100 0%",
+    ]:
         assert part in text
 
 

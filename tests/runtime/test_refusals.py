@@ -7,7 +7,7 @@ import torch
 from live.test_loop import learn, problem
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 import paceline
 
@@ -20,6 +20,7 @@ def refused(phrase):
     ("misstep", "fix"),
     [
         (lambda s: s["optimizer"].step(), r"Call run\.step"),
+        (lambda s: problem()[1].step(), r"was not given \(SGD\).*as a list"),
         (lambda s: s["schedule"].step(), "Remove that call"),
         (lambda s: s["optimizer"].param_groups[0].update(lr=9), r"\(lr\).*batch_scheduler="),
         (lambda s: s["optimizer"].add_param_group({"params": torch.ones(1)}), "requires_grad"),
@@ -96,6 +97,21 @@ class Stream(IterableDataset):
         return iter(())
 
 
+def batched(data):
+    return BatchSampler(DistributedSampler(data, 2, 0), 4, drop_last=False)
+
+
+class Wrapping:
+    def __init__(self, samplers):
+        self.parts = {"all": samplers}
+
+    def __iter__(self):
+        return iter(self.parts["all"][0])
+
+    def __len__(self):
+        return len(self.parts["all"][0])
+
+
 class OwnIteration(DataLoader):
     def __iter__(self):
         return iter(())
@@ -105,6 +121,8 @@ class OwnIteration(DataLoader):
     ("loader", "fix"),
     [
         (lambda data: DataLoader(data, sampler=DistributedSampler(data, 2, 0)), "shuffle=True"),
+        (lambda data: DataLoader(data, None, sampler=batched(data)), "shuffle=True"),
+        (lambda data: DataLoader(data, batch_sampler=Wrapping([batched(data)])), "shuffle=True"),
         (lambda data: DataLoader(Stream()), "local=True"),
         (lambda data: DataLoader(data, batch_sampler=iter([[0]])), "no length"),
         (lambda data: OwnIteration(data), "own __iter__"),
@@ -140,6 +158,27 @@ def test_a_scaler_that_the_script_drives_or_ignores(misstep):
             if misstep != "forgetting to scale":
                 getattr(scaler, misstep)(optimizer)
             run.step(0.0)
+
+
+def test_another_optimizer_may_step_between_epochs_and_in_a_wrapped_step():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner = inner
+
+        def step(self):
+            self.inner.step()
+
+    model, optimizer, loader = problem()
+    probe = torch.optim.SGD([nn.Parameter(torch.zeros(1))])
+    with paceline.join(model, Wrapper(optimizer)) as run:
+        for _ in run.epochs(2):
+            for batch in run.batches(loader):
+                learn(run, batch)
+                if run.steps == 7:
+                    break
+            probe.step()
+    assert run.steps == 7
 
 
 def test_interleaved_loops():

@@ -5,7 +5,7 @@ import fcntl
 import os
 import socket
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -26,8 +26,11 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextmanager
-def hold(folder: Path) -> Iterator[None]:
-    """Makes the folder if there is none, and in that case removes it again if it ends empty."""
+def hold(folder: Path) -> Iterator[Callable[[Path], bool]]:
+    """Makes the folder if there is none, and in that case removes it again if it ends empty.
+
+    Yields a test of whether the folder at a path is the one that is held, and still has its lock.
+    """
     made, pid = not os.path.lexists(folder), os.getpid()
     try:
         fd = _acquire(folder)
@@ -39,17 +42,16 @@ def hold(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # a full disk costs only the name in a rival's message
             os.ftruncate(fd, 0)
             os.write(fd, f"process {pid} on {socket.gethostname()}\n".encode())
-        yield
+        yield lambda path: _is_at(fd, path / _NAME)
     finally:
         if os.getpid() == pid:
             with suppress(OSError):
                 if _is_at(fd, folder / _NAME):
                     (folder / _NAME).unlink()  # while it is held, or it might be a successor's
+                    if made:
+                        folder.rmdir()
             _held.remove(fd)
             os.close(fd)
-            if made:
-                with suppress(OSError):
-                    folder.rmdir()
 
 
 def _acquire(folder: Path) -> int:
@@ -83,5 +85,5 @@ def _lock(fd: int, folder: Path) -> None:
 def _is_at(fd: int, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(fd), path.lstat())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return False

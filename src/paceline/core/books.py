@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paceline.core.agreement import Draws
 from paceline.core.interludes import Interludes
 from paceline.core.ledger import Ledger
 from paceline.core.log import Log
@@ -33,6 +34,7 @@ class Books:
     lag: float = 0.0  # the mean staleness of about the last contribution of each worker
     too_stale: int = 0  # contributions that were thrown away
     timesheet: Timesheet = field(default_factory=Timesheet)
+    draws: Draws = field(default_factory=Draws)
 
     def count(self, staleness: int) -> None:
         """A contribution has been committed."""

@@ -11,10 +11,12 @@ from paceline.core.fleet import Fleet
 from paceline.core.founding import found
 from paceline.core.interludes import Interludes
 from paceline.core.meeting import Meeting, require_alike
-from paceline.core.outbox import Outbox
+from paceline.core.outbox import Outbox, locate
 from paceline.core.overview import progress_of, status_of, waiting_for
 from paceline.core.pauses import (
+    DEPARTED,
     PREEMPTED,
+    STUCK,
     Answer,
     Bequest,
     Halt,
@@ -24,6 +26,8 @@ from paceline.core.pauses import (
     Restore,
     Resume,
     Saved,
+    SaveSoon,
+    Weights,
 )
 from paceline.core.rounds import Cut, Handover, Stages
 from paceline.core.side_door import SideDoor
@@ -33,6 +37,9 @@ from paceline.core.training import Training
 from paceline.core.tutoring import Tutoring
 from paceline.core.watch import Watch
 from paceline.errors import RunFailed, StateLost
+
+LAST_WORKERS_GRACE = 5
+"""Times as long may the last worker be stuck, since no other could take its work."""
 
 
 class Coordinator:
@@ -66,7 +73,9 @@ class Coordinator:
         self._books: Books | None = None
         self._meeting: Meeting | None = None
         self._training: Training | None = None
-        self._stopped = False
+        self._trained: Training | None = None  # the last pass before that one that made updates
+        self._checking: m.Arrive | None = None  # the pass that begins once the data is compared
+        self._ending: m.Ending | None = None  # known once the run has been stopped
         self._resting: set[int] = set()  # workers that wait for a Rest
         self._leaving: set[int] | None = None  # workers that have been told to leave
         self._finished = False  # a main worker has left with the result
@@ -77,12 +86,16 @@ class Coordinator:
     def steps(self) -> int:
         return self._books.log.steps if self._books else 0
 
+    @property
+    def _stopped(self) -> bool:
+        return self._ending is not None
+
     def receive(self, sender: int, message: m.Message, now: float) -> None:
         self.out.now = now
         if self.outcome is not None:
             return
         try:
-            if isinstance(message, m.Hello | m.Gone | Halt):
+            if isinstance(message, m.Hello | m.Gone | Halt | SaveSoon):
                 self._from_anyone(sender, message)
                 self._move_on()
             elif sender in self._door.hellos:
@@ -117,27 +130,38 @@ class Coordinator:
 
     def end(self, failure: str | None, recoverable: bool = False) -> None:
         if self.outcome is None:
+            failure = failure and locate(failure, self.out.processes)
             self.outcome = Outcome(failure, recoverable)
+            if failure is None and not self.steps and self._training and self._training.tally.idle:
+                self.out.remark("no batch has made an update: none had backward() and run.step")
             if self._books and self.steps and (summary := self._books.summary()):
                 self.out.remark(summary)
-            self.out.record("end", finished=failure is None, reason=failure, steps=self.steps)
+            ending = {"loops": self._ending} if failure is None else {}
+            self.out.record(
+                "end", finished=failure is None, reason=failure, steps=self.steps, **ending
+            )
             for address in [*self._workers(), *self._servers, *self.fleet.newcomers]:
                 self.out.send(address, m.Dismiss(failure))
 
     def status(self) -> Status:
-        status = status_of(self.team, self._books, self._training, self.out.now)
+        status = status_of(self.team, self._books, self._last_trained() or self._training, self.out)
         status.evaluation = self._evaluation
         if self._watch.stalling and self.outcome is None:
             status.waiting = self._waiting_for()
         return status
 
-    def _from_anyone(self, sender: int, message: m.Hello | m.Gone | Halt) -> None:
+    def _last_trained(self) -> Training | None:
+        return self._training if self._training and self._training.tally.trained else self._trained
+
+    def _from_anyone(self, sender: int, message: m.Hello | m.Gone | Halt | SaveSoon) -> None:
         match message:
             case Halt():
                 self._interludes.hear(sender, message)
-                if self._training is None:
+                if self._training is None or not (self.steps or self._last_trained()):
                     raise RunFailed(message.reason)
                 self._training.advance()
+            case SaveSoon():
+                self._interludes.hear(sender, message)
             case m.Gone(life=int(life)) if life < self._lives.get(message.address, 0):
                 pass
             case m.Gone(address) if sender == address:
@@ -153,6 +177,8 @@ class Coordinator:
                     self._lose(sender, "it has been started again")
                     self.out.retract(sender)  # that dismissal would reach the new life
                 self._lives[sender], self.team.hosts[sender] = message.life, message.site.machine
+                if message.process:
+                    self.out.processes[m.name_of(sender)] = message.process
                 self._watch.hear(sender, self.out.now)
                 if sender < 0:
                     self.fleet.expect(sender, message, self._founding)
@@ -199,7 +225,7 @@ class Coordinator:
                 return
             case m.Heartbeat():
                 return
-            case Paused() | Saved() | Notice() | Bequest() | Tutoring():
+            case Paused() | Saved() | Weights() | Notice() | Bequest() | Tutoring():
                 self._interludes.hear(sender, message)
                 if isinstance(message, Paused):
                     self._lose_all(self.fleet.hear(sender, message, ()))
@@ -212,15 +238,14 @@ class Coordinator:
             case m.Parts() if training and training.paused:
                 self._door.take(sender, message)
             case m.Arrive() if self._meeting:
-                self._meeting.arrive(sender, message)
-                self._stopped |= message.point == "exit"
+                self._arrive(sender, message, self._meeting)
             case m.Parts() if self._meeting:
                 self._meeting.take(sender, message)
             case m.Hold() if training:
                 if not training.over:
                     training.holders.add(sender)
             case m.End() if training:
-                self._stopped |= message.stop
+                self._ending = "stopped" if message.stop else self._ending
                 self._resting.add(sender)
                 training.end(sender)
             case m.Evaluated():
@@ -232,6 +257,10 @@ class Coordinator:
                 self.out.remark(message.text, message.once)
             case m.Raised():
                 self._lose(sender, self._blame.judge(sender, message, self.fleet.spare(sender)))
+            case m.Stuck(seconds, overdue, stack):
+                self.out.remark(f"worker {sender} seems to be stuck here:\n{stack}", once=True)
+                if overdue >= (1 if len(self.team.live) > 1 else LAST_WORKERS_GRACE):
+                    self._lose(sender, f"{STUCK} {seconds:.0f} s. If it was slow, raise --timeout")
             case Cut() if self._books:
                 self._lose_all(self._books.route.cut_off(sender, message))
             case m.Left():
@@ -244,6 +273,18 @@ class Coordinator:
                 if training:
                     training.advance()
         self._move_on()
+
+    def _arrive(self, sender: int, arrival: m.Arrive, meeting: Meeting) -> None:
+        leaves = arrival.point == "exit" and not self._stopped
+        others_go_on = len(self.team.live) > 1 or meeting.main_arrival
+        if (leaves and arrival.ending == "unsure" and others_go_on) or (
+            self._checking and arrival.point != "data"
+        ):
+            self._lose(sender, DEPARTED)
+            return
+        meeting.arrive(sender, arrival)
+        if leaves:
+            self._ending = "open" if arrival.ending == "unsure" else arrival.ending
 
     def _move_on(self) -> None:
         """Take every step from phase to phase that has become possible."""
@@ -323,10 +364,18 @@ class Coordinator:
             self._resting = set(self.team.live)
             self._wake(self._meeting)
             return
-        plan = (meeting.main_arrival or arrivals[main]).plan
-        assert plan is not None
-        self.out.record("pass", epoch=plan.epoch)
-        self._door.traits = arrivals[main].traits
+        opening = self._checking or meeting.main_arrival or arrivals[main]
+        assert opening.plan is not None
+        if point == "pass":
+            self._door.traits = arrivals[main].traits
+        self._checking = opening if opening.plan.checks_data and point == "pass" else None
+        if not self._checking:
+            self._open_pass(opening.plan, books)
+
+    def _open_pass(self, plan: m.Plan, books: Books) -> None:
+        if not plan.closing:
+            self.out.record("pass", epoch=plan.epoch)
+        self._trained = self._last_trained()
         for server in self._servers if self._bookmark else ():
             self.out.send(server, Restore())
         self._training, self._bookmark = Training(plan, books, self._bookmark), None
@@ -368,7 +417,7 @@ class Coordinator:
         self.out.send(address, m.Dismiss(f"worker {address} was dropped from the run: {reason}"))
         if not self.team.live:
             if not self._finished:
-                kind = RunFailed if reason == PREEMPTED else StateLost
+                kind = RunFailed if reason in (PREEMPTED, DEPARTED) else StateLost
                 raise kind(f"no worker is left. The last, worker {address}: {reason}")
             return
         self.out.remark(f"worker {address} is lost ({reason}); {len(self.team.live)} go on")

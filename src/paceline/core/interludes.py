@@ -3,13 +3,27 @@
 from collections.abc import Callable
 
 from paceline.core import messages as m
+from paceline.core.agreement import Drift
 from paceline.core.door import Door
 from paceline.core.fleet import Fleet
 from paceline.core.outbox import Outbox
-from paceline.core.pauses import Bequest, Bookmark, Halt, Notice, Pause, Paused, Recovery, Saved
+from paceline.core.pauses import (
+    Bequest,
+    Bookmark,
+    Halt,
+    Notice,
+    Pause,
+    Paused,
+    Recovery,
+    Saved,
+    SaveSoon,
+    Weights,
+)
 from paceline.core.saving import Saving
 from paceline.core.team import Team
 from paceline.core.tutoring import Tutoring
+
+Heard = Paused | Saved | SaveSoon | Weights | Notice | Bequest | Halt | Tutoring
 
 
 class Interludes:
@@ -17,6 +31,7 @@ class Interludes:
         self, team: Team, fleet: Fleet, door: Door, recovery: Recovery, out: Outbox
     ) -> None:
         self.saving = Saving(recovery, out)
+        self.drift = Drift(team, out)
         self.door = door
         self.halt: str | None = None  # why the run is to end after a checkpoint
         self.leavers: set[int] = set()
@@ -38,23 +53,26 @@ class Interludes:
         return bool(self.halt or self.leavers) or self.short
 
     def wanted(self, steps: int) -> bool:
-        return (
-            self.saving.due(steps) or bool(self.door.knocks or self._fleet.newcomers) or self.urgent
-        )
+        joiners = bool(self.door.knocks or self._fleet.newcomers)
+        return self.saving.due(steps) or joiners or self.drift.due or self.urgent
 
     def find_tutors(self) -> None:
         """Between two updates."""
         if self.door.tutors.waiting and not self.short:
             self.door.tutors.assign(self._team.scribe())
 
-    def hear(
-        self, sender: int, message: Paused | Saved | Notice | Bequest | Halt | Tutoring
-    ) -> None:
+    def hear(self, sender: int, message: Heard) -> None:
         match message:
             case Paused():
                 self.missing.discard(sender)
             case Saved():
                 self.saving.hear(sender, message)
+            case SaveSoon(score=True):
+                self.saving.ask_for_score()
+            case SaveSoon():
+                self.saving.ask()
+            case Weights():
+                self.drift.take(sender, message)
             case Tutoring():
                 self.door.tutors.hear(sender, message)
             case Notice():
@@ -84,7 +102,7 @@ class Interludes:
             self._fleet.digests.clear()
             for server in self._fleet.live:
                 self._out.send(server, Pause())
-        if self.missing:
+        if self.missing or not (self.halt or self.drift.repair()):
             return False
         team, saving = self._team, self.saving
         if self.short:
@@ -99,7 +117,7 @@ class Interludes:
             if saving.writers:
                 return False
             saving.begin(bookmark(), team.scribe(), list(team.live), self._fleet.seniors)
-        if not (self.halt or self._fleet.replace()):
+        if not self.halt and ((saving.awaited and saving.writers) or not self._fleet.replace()):
             return False
         if self.halt or (last and not self.door.busy):
             return not self.halt
@@ -108,6 +126,8 @@ class Interludes:
     def waiting_for(self) -> str:
         if self.missing:
             return f"{m.names_of(sorted(self.missing))} to pause"
+        if self.drift.asked is not None:
+            return f"{m.name_of(self.drift.asked)} to send its weights, as the others' have drifted"
         if joining := [*self._fleet.newcomers, *sorted(self.door.knocks)]:
             return f"{m.names_of(joining)} to take over the run's state"
         if self.short and not self.halt:

@@ -63,14 +63,16 @@ class Lender:
         for lease, fetch in lent:
             self._grant(lease, fetch)
 
-    def dismiss(self, cut: bool, pause: bool = False) -> None:
+    def dismiss(self, cut: bool, pause: bool = False, idle: bool = False) -> None:
         """Tell the idle workers that the pass is over, or is to `pause`."""
         log = self._books.log
         self._line.clear()
         self._refused.clear()
         for worker in list(self._idle):
             self.told.add(worker)
-            grant = Grant(None, log.version, log.steps, self.metrics, cut=cut, pause=pause)
+            grant = Grant(
+                None, log.version, log.steps, self.metrics, cut=cut, pause=pause, idle=idle
+            )
             self._send(worker, grant)
 
     def _serve_laden(self) -> list[tuple[Lease, bool]]:

@@ -84,7 +84,7 @@ class Log:
         terms = sorted([staged.term for staged in self.unfolded.values()])
         buffer = self.clear()
         weight = sum([staged.contribution.weight for staged in buffer])
-        batches = len({staged.lease.span.batch for staged in buffer})
+        batches = len({s.lease.span.batch for s in buffer if s.contribution.made == "gradient"})
         self.version += 1
         self.steps += batches
         scale = 1 / weight if self._averaged and weight else 1.0

@@ -95,6 +95,9 @@ class Meeting:
             ]
             for address, arrival in self.arrivals.items()
         }
+        for names in needs.values() if "model" in edited else ():
+            if "weights" in names:  # they are for a comparison, which the edit would spoil
+                names.remove("weights")
         if not self._joining:
             changed = [name for name in SERVER_PARTS if name in edited and name in digests]
             needs |= dict.fromkeys(self._servers, changed)

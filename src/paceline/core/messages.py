@@ -4,7 +4,8 @@ A run is a row of *passes* over data, one for each call of `run.batches`, with a
 workers before the first, between two, and after the last:
 
     Hello, Welcome    Arrive(join), Proceed
-    for each pass:    Rest, Arrive(pass), Proceed, (Grant, Contribution)*, Grant(no lease), End
+    for each pass:    Rest, Arrive(pass), Proceed, (Arrive(data), Proceed)?,
+                      (Grant, Contribution)*, Grant(no lease), End
     at the end:       Rest, Arrive(exit), Proceed, Left
 
 `core.pauses` has the messages of a pause within a pass.
@@ -17,7 +18,16 @@ from msgspec import Struct, field
 Blob = list[bytes]
 """Encoded state. The coordinator passes it on and never looks inside."""
 
-Point = Literal["join", "pass", "exit"]
+Point = Literal["join", "pass", "data", "exit"]
+
+Ending = Literal["complete", "stopped", "open", "unsure"]
+"""How a script has come to the end of its block.
+
+complete: its loop over `run.epochs`, or over `run.batches(epochs=N)`, has run to the end.
+stopped: `run.stop()` was called.
+open: the main worker has left by `break`, or after a loop whose length only the script knows.
+unsure: as far as this worker knows, the others may want to train on.
+"""
 
 ExchangeName = Literal["local", "server", "allreduce", "shared", "gossip"]
 
@@ -98,7 +108,11 @@ class Plan(Struct):
     last_epoch: int | None = None  # of the whole run, if known
     prefetch: int = 0  # spans that a worker wants to know ahead
     place: list[int] = field(default_factory=list)  # which of the script's loops it is
-    last: bool = False  # no pass is likely to follow
+    last: bool = False  # no pass is likely to follow, other than a closing one
+    first_epoch: int = 0  # of the loop that `last_epoch` ends
+    in_epochs: bool = False  # it is inside a loop over `run.epochs`, which has a closing pass
+    closing: bool = False  # it has no batches, and is only for the checkpoint at that loop's end
+    checks_data: bool = False  # the workers compare their data before it begins
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -115,6 +129,7 @@ class Hello(Message):
     site: Site
     endpoint: tuple[str, int] | None = None  # where a server listens
     life: int = 0  # how many processes have had this address before
+    process: tuple[str, int] | None = None  # the name of its machine, and its id there
 
 
 class Welcome(Message):
@@ -139,6 +154,7 @@ class Arrive(Message):
     parts: dict[str, Blob] = field(default_factory=dict)  # small ones, sent by the main worker
     plan: Plan | None = None
     traits: dict[str, str] = field(default_factory=dict)
+    ending: Ending = "stopped"  # at the exit
 
 
 class Share(Message):
@@ -182,6 +198,7 @@ class Grant(Message):
     scheduled: int | None = None  # where the batch schedulers stand, if not at `steps`
     workers: int = 1  # that are live, if the update rule depends on it
     pause: bool = False  # without a span: an interlude follows, and the pass may go on after it
+    idle: bool = False  # without a span: no piece of the pass has had a gradient
 
 
 class Contribution(Message):
@@ -194,6 +211,11 @@ class Contribution(Message):
     touched: list[int]  # indices of the tensors that it has values for
     metrics: dict[str, float]  # sums, weighted like the loss
     finite: bool = True
+    made: Literal["gradient", "buffers", "nothing"] = "gradient"  # validation makes nothing
+    metric_weights: dict[str, float] = field(default_factory=dict)  # where less than `weight`
+    # Now and then, for `core.agreement`:
+    weights: list[float] = field(default_factory=list)  # a number for each tensor, before the step
+    draws: list[str] = field(default_factory=list)  # the states that the loop's body has drawn from
     skipped: int = 0  # samples of pieces that were left without `run.step`
     exhausted: bool = False  # the worker's local data had ended
     attends: bool = False  # the loop body asks for the main worker, so it must keep running
@@ -336,6 +358,14 @@ class Raised(Message):
     error: str
     refusal: bool  # a UsageError, which every worker would meet
     samples: str | None  # those of the piece that it was working on
+
+
+class Stuck(Message):
+    """The worker's script has not moved for a long time, although its heartbeats go on."""
+
+    seconds: float
+    overdue: float  # as a multiple of the time that it is allowed
+    stack: str
 
 
 class Gone(Message):

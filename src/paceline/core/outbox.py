@@ -1,10 +1,22 @@
 """Where the core leaves its actions for a driver to carry out."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from paceline.core.messages import Message
 
 Event = dict[str, Any]
+
+_MOST_LOCATED = 4
+
+
+def locate(text: str, processes: Mapping[str, tuple[str, int]]) -> str:
+    """Add to the first line the machine and process id of the workers and servers that it names."""
+    line, newline, rest = text.partition("\n")
+    names = dict.fromkeys(re.findall(r"\b(?:worker|server) \d+", line))
+    found = [f"{n}: pid {processes[n][1]} on {processes[n][0]}" for n in names if n in processes]
+    return f"{line} [{'; '.join(found[:_MOST_LOCATED])}]{newline}{rest}" if found else text
 
 
 class Outbox:
@@ -15,6 +27,7 @@ class Outbox:
         self.messages: list[tuple[int, Message]] = []
         self.events: list[Event] = []
         self.detailed = True  # whether anyone reads the event of each update
+        self.processes: dict[str, tuple[str, int]] = {}  # machine and id, by name as in "worker 1"
         self._said: set[str] = set()
 
     def send(self, address: int, message: Message) -> None:
@@ -28,7 +41,7 @@ class Outbox:
 
     def remark(self, text: str, once: bool = False) -> None:
         if text not in self._said:
-            self.record("remark", text=text)
+            self.record("remark", text=locate(text, self.processes))
         if once:
             self._said.add(text)
 

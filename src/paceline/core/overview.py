@@ -4,28 +4,33 @@ from copy import copy
 
 from paceline.core.books import Books
 from paceline.core.meeting import Meeting
-from paceline.core.messages import names_of
+from paceline.core.messages import name_of, names_of
+from paceline.core.outbox import Outbox
 from paceline.core.status import Status, WorkerStatus
 from paceline.core.team import Team
 from paceline.core.training import Training
 
 
-def status_of(team: Team, books: Books | None, training: Training | None, now: float) -> Status:
+def status_of(team: Team, books: Books | None, training: Training | None, out: Outbox) -> Status:
     benched = books.policy.benched() if books else set()
     workers = [
         WorkerStatus(r, w.samples, w.busy, w.waited, r == team.main, r in benched, w.lost)
         for r, w in team.members.items()
     ]
-    status = Status(now, "", workers)
+    for worker in workers:
+        worker.process = out.processes.get(name_of(worker.rank))
+    status = Status(out.now, "", workers)
     if books:
         status.strategy, status.codec = books.spec, books.founder.settings.codec or ""
+        status.steps = books.log.steps
         status.parallel = books.founder.settings.parallel or ""
         status.exchange, status.times = books.founder.settings.exchange, copy(books.timesheet.times)
         status.linked = len(set(team.hosts.values())) > 1
     if books and training:
         status.epoch, status.last_epoch = training.tally.epoch, training.plan.last_epoch
+        status.first_epoch = training.plan.first_epoch
         status.fraction, status.metrics = training.tally.fraction(), training.tally.metrics()
-        status.steps, status.k = books.log.steps, books.policy.threshold(training.scene)
+        status.k = books.policy.threshold(training.scene)
         status.staleness, status.contributions = books.staleness, books.contributions
     return status
 

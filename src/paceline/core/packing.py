@@ -34,6 +34,6 @@ def encode(message: Message) -> bytes:
     return data
 
 
-def sliced(data: bytes) -> list[bytes]:
+def sliced(data: bytes | memoryview) -> list[bytes]:
     """So that it can go inside another message, where one string of bytes ends at 4 GiB."""
-    return [data[start : start + _SLICE] for start in range(0, len(data), _SLICE)]
+    return [bytes(data[start : start + _SLICE]) for start in range(0, len(data), _SLICE)]

@@ -2,6 +2,7 @@
 
 Grant(pause), Paused                  each worker
 Pause, Paused                         then each server
+AskWeights, Weights                   if the workers' weights have drifted apart
 Save, and later Saved                 every process, if a checkpoint is due
 Brief, Parts, Invite, Arrive(pass)    for each joiner that has said Hello and Knock
 Resume                                each worker
@@ -14,6 +15,8 @@ from msgspec import Struct, field
 from paceline.core.messages import Blob, Message
 
 PREEMPTED = "it was told to leave, by SIGTERM"
+DEPARTED = "its script left the run before the loops had ended. To finish early, call run.stop()"
+STUCK = "it has been stuck for"
 OVERDUE = "the others waited, and its script did not reach their loop"
 
 
@@ -61,6 +64,22 @@ class Saved(Message):
     token: str
     files: dict[str, str] = field(default_factory=dict)  # with their checksums
     failure: str | None = None
+
+
+class SaveSoon(Message):
+    """Asks for a checkpoint before the next one is due."""
+
+    score: bool = False  # a score in `keep=` has changed, and the run is to wait for the writers
+
+
+class AskWeights(Message):
+    pass
+
+
+class Weights(Message):
+    """The scribe's, which every other worker compares with its own, and then takes."""
+
+    state: Blob
 
 
 class Restore(Message):

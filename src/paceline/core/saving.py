@@ -10,17 +10,23 @@ from paceline.core.pauses import Bookmark, Recovery, Save, Saved
 
 _THRIFT = 30  # times as long is trained as was stood still
 _LONGEST = 3600.0  # seconds, to which thrift may stretch the interval
+_FREE = 10.0  # seconds for which the run may stand still for new scores before thrift applies
+_LITTLE = 60.0  # seconds of work that are not worth a second checkpoint at the end
 
 
 class Saving:
     def __init__(self, recovery: Recovery, out: Outbox) -> None:
         self.enabled = bool(recovery.seconds or recovery.steps)
         self.writers: set[int] = set()  # that have yet to finish their sections
+        self.awaited = False  # the run is not to go on until they have
         self._recovery = recovery
         self._out = out
         self._seconds = recovery.seconds
         self._drained_at: float | None = None  # when the last piece before an interlude ended
         self._asked = False
+        self._score = False  # a score has changed that no checkpoint has
+        self._score_from = -_THRIFT * _FREE  # when the run can afford a checkpoint for one
+        self._begun_at = 0.0
         self._since: float | None = None  # the first pass, or the end of the last attempt
         self._steps = recovery.bookmark.steps if recovery.bookmark else 0
         self._attempts = 0
@@ -33,13 +39,24 @@ class Saving:
     def busy(self) -> bool:
         return self._asked or bool(self.writers)
 
+    @property
+    def much_at_stake(self) -> bool:
+        return self._since is not None and self._out.now - self._since > _LITTLE
+
     def ask(self) -> None:
         """Have one made as soon as can be."""
         self._asked = self.enabled
 
+    def ask_for_score(self) -> None:
+        """The script has probably saved its best model, and a resume must not forget that score."""
+        self._score = self.enabled
+
     def opened(self) -> None:
         """A pass begins, or goes on after an interlude."""
         self._drained_at = None
+        if self.awaited:
+            self._score_from += _THRIFT * (self._out.now - self._begun_at)
+            self.awaited = False
         if self._since is None:
             self._since = self._out.now
 
@@ -52,6 +69,8 @@ class Saving:
         seconds, every = self._seconds, self._recovery.steps
         if self._asked or (every and steps // every > self._steps // every):
             return True
+        if self._score and self._out.now >= self._score_from:
+            return True
         waited = 0.0 if self._since is None else self._out.now - self._since
         return bool(seconds and waited >= seconds and steps != self._steps and not self.writers)
 
@@ -63,6 +82,7 @@ class Saving:
             stood = self._out.now - self._drained_at
             self._seconds = max(recovery.seconds, min(_THRIFT * stood, _LONGEST))
         self._drained_at = None
+        self.awaited, self._score, self._begun_at = self._score, False, self._out.now
         self._attempts += 1
         self._asked, self._steps, self._bookmark = False, bookmark.steps, bookmark
         self._files, self._failure = {}, None

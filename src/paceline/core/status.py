@@ -13,6 +13,7 @@ class WorkerStatus(Message):
     main: bool
     benched: bool
     lost: str | None
+    process: tuple[str, int] | None = None  # the name of its machine, and its id there
 
 
 class Times(Message):
@@ -46,6 +47,7 @@ class Status(Message):
     exchange: ExchangeName = "local"
     linked: bool = False  # there are several hosts, or links that stand for that
     times: Times = field(default_factory=Times)
+    first_epoch: int = 0
 
 
 class Outcome(Message):

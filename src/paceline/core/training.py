@@ -48,6 +48,7 @@ class Training:
         if bookmark:
             self.ledger.next_batch, self.ledger.taken = bookmark.batches, dict(bookmark.taken)
             self.tally.restore(bookmark.tally)
+        books.interludes.drift.opened()
         self._open()
         self._halt_if_wanted()
 
@@ -79,13 +80,21 @@ class Training:
         member.waited += contribution.waited
         books.timesheet.report(contribution, books.out.now)
         member.attends |= contribution.attends
+        if self.tally.hear(contribution):
+            self._lender.metrics = self.tally.metrics_for_scripts()
         lease = self.ledger.collect(worker)
+        if lease and contribution.weights:
+            books.interludes.drift.observe(lease.version, contribution.weights)
+        if lease and contribution.draws:
+            books.draws.observe(lease.version, contribution)
         if lease is None:  # another worker was first, or the pass was ended while it worked
             if lost := self.ledger.overtaken.pop(worker, None):
                 self._record_waste(books.log.enter(lost, contribution, books.out.now), DUPLICATE)
         elif not contribution.finite:
             self._reject(lease, contribution)
             self._lender.wake()
+        elif contribution.samples and contribution.made == "nothing" and not books.policy.lockstep:
+            self._count([(lease.span, contribution)])
         elif contribution.samples:
             member.strikes = 0
             staged = books.log.enter(lease, contribution, books.out.now)
@@ -169,7 +178,7 @@ class Training:
             ledger.halted = True
         while not (self.paused or books.route.blocked_by):
             if self.over:
-                lender.dismiss(cut=self._ended)
+                lender.dismiss(cut=self._ended, idle=self.tally.idle)
                 return
             if (log.buffer or self._spoiled) and books.policy.due(self.scene):
                 if not self._settle():
@@ -194,7 +203,7 @@ class Training:
     def _open(self) -> None:
         self._books.interludes.saving.opened()
         self._lender = Lender(self._books, self.scene)
-        self._lender.metrics = self.tally.metrics()
+        self._lender.metrics = self.tally.metrics_for_scripts()
         self._books.policy.opened(self.scene)
 
     def _halt_if_wanted(self) -> None:
@@ -209,7 +218,9 @@ class Training:
         interludes.saving.drained()
         if not self._books.route.finish():
             return False
-        saves = interludes.saving.enabled and self.plan.last
+        # The closing pass has a checkpoint, but the script's code before that pass may fail.
+        worth_it = not self.plan.in_epochs or interludes.saving.much_at_stake or interludes.urgent
+        saves = interludes.saving.enabled and self.plan.last and worth_it
         # One that is due waits for the next pass, rather than be resumed into an empty loop.
         if self._ended or (ledger.spent and not saves):
             self._close()
@@ -245,9 +256,13 @@ class Training:
     def _settle(self) -> bool:
         """Commit the buffer, or drop it if it is spoiled. False if the route needs more time."""
         books = self._books
-        if self._spoiled:
-            for staged in books.log.clear():
-                self._drop(staged.lease, staged.contribution, self._spoiled)
+        if self._spoiled or all(each.contribution.made == "nothing" for each in books.log.buffer):
+            buffer = books.log.clear()
+            if self._spoiled:
+                for staged in buffer:
+                    self._drop(staged.lease, staged.contribution, self._spoiled)
+            else:
+                self._count([(staged.lease.span, staged.contribution) for staged in buffer])
             self._spoiled = None
             books.route.discard()
             self._halt_if_wanted()
@@ -262,14 +277,11 @@ class Training:
         books.policy.updated()
         if books.loss_scale and not books.policy.own_steps:
             books.loss_scale.updated()
-        for staged in buffer:
-            span, contribution = staged.lease.span, staged.contribution
-            self.tally.commit(span, contribution)
-            self.tally.drop(span, contribution.skipped, SKIPPED)
-            books.team.members[contribution.worker].samples += contribution.samples
+        self._count([(staged.lease.span, staged.contribution) for staged in buffer])
+        for staged in buffer if update.batches else ():
+            books.team.members[staged.lease.worker].samples += staged.contribution.samples
             books.count(update.version - 1 - staged.lease.version)
-        self._lender.metrics = self.tally.metrics()
-        if books.out.detailed:
+        if books.out.detailed and update.batches:
             books.out.record(
                 "update",
                 version=update.version,
@@ -281,6 +293,12 @@ class Training:
         self.tally.record_epochs(books.log.steps)
         self._halt_if_wanted()
         return True
+
+    def _count(self, answers: list[tuple[Span, Contribution]]) -> None:
+        for span, contribution in answers:
+            self.tally.commit(span, contribution)
+            self.tally.drop(span, contribution.skipped, SKIPPED)
+        self._lender.metrics = self.tally.metrics_for_scripts()
 
     def _record_waste(self, staged: Staged, reason: str) -> None:
         books = self._books
@@ -347,7 +365,7 @@ class Training:
     def _close(self) -> None:
         self.over = True
         self.tally.record_epochs(self._books.log.steps, closing=True)
-        if skipped := self.tally.dropped(SKIPPED):
+        if (skipped := self.tally.dropped(SKIPPED)) and not self.tally.idle:
             self._books.out.remark(
                 f"{skipped} samples were dropped, because their pieces were left without "
                 "run.step. To accumulate gradients, use micro_batch=."

@@ -6,19 +6,20 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from paceline.core.messages import Message, server_address
-from paceline.core.pauses import PREEMPTED, Halt, Notice
-from paceline.core.status import Outcome
+from paceline.core.pauses import PREEMPTED, Halt, Notice, SaveSoon
+from paceline.core.status import Outcome, Status
 from paceline.errors import RunFailed
 from paceline.journal import files
 from paceline.launcher import machine
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.coordinators import Coordinators, succession_of
+from paceline.launcher.crashes import Crashes, explain
 from paceline.launcher.crew import Crew
 from paceline.launcher.desk import Desk
 from paceline.launcher.edits import Edits
@@ -53,6 +54,16 @@ class Launch:
     checkpoints: Checkpoints | None = None
     desk: Desk | None = None
     trained: bool = False
+    finished_at: Path | None = None  # the checkpoint with which an earlier launch has finished
+
+    def tend_folder(self) -> bool:
+        """Whether the run has had to move to a new one."""
+        if not (self.folder and self.checkpoints and (news := self.folder.tend())):
+            return False
+        self.view.note(news[0])
+        if news[1]:
+            self.checkpoints.forget()
+        return news[1]
 
 
 class Attempt:
@@ -61,6 +72,8 @@ class Attempt:
         self._job = job = launch.job
         self._view = launch.view
         self._checkpoint = launch.checkpoints.newest if launch.checkpoints else None
+        self._first_steps = launch.checkpoints.steps if launch.checkpoints else 0
+        self._finished_before = self._checkpoint == launch.finished_at is not None
         self._gpus = machine.gpus()
         desk, salt = launch.desk, os.urandom(16)
         self._listener = stack.enter_context(listen(desk.host if desk else job.listen))
@@ -96,10 +109,10 @@ class Attempt:
         self._moving: str | None = None  # why it is to go on from a checkpoint, somewhere else
         self._give_up_at = math.inf  # on the checkpoint that a halt waits for
         self._winding_up = False
-        self._tracebacks: set[str] = set()
-        self._reported = False
-        self._steps = 0
-        self._time = 0.0  # on the coordinator's clock
+        self._crashes = Crashes(self._view)
+        self._status: Status | None = None  # the coordinator's latest
+        self._lost: Process | None = None  # the last worker that the coordinator has dropped
+        self._no_checkpoint: str | None = None  # why a halt has not waited for one
         self._remark_at = time.monotonic() + _FIRST_REMARK
 
     def run(self) -> Outcome:
@@ -110,6 +123,7 @@ class Attempt:
             while not (self._failure or (self._outcome and not crew.unfinished)):
                 self._processes.turn(_TURN)
                 self._watch_the_clock()
+                self._tend_folder()
                 if not (self._outcome or self._failure or self._halt):
                     self._servers.tend()
                     self._groups.tend()
@@ -123,15 +137,21 @@ class Attempt:
             self._wind_up()
         except RunFailed as error:
             self._fail(str(error))
-        failure = launch.signals.reason or self._failure
-        if not failure and launch.folder and not launch.folder.has_new_model:
-            failure = f"training finished, but {self._job.model_file} was not written"
-        if self._outcome is None:
-            self._record(
-                [{"event": "end", "time": self._time, "finished": False, "reason": failure}]
+        culprit = self._culprit or (self._lost if self._recoverable else None)
+        failure = launch.signals.reason or (self._failure and explain(self._failure, culprit))
+        if failure and launch.folder:
+            failure = launch.folder.shown(failure)
+        if not failure and launch.folder and not self._has_model(launch.folder):
+            failure = (
+                f"training finished, but {launch.folder.path}/model.safetensors was not written"
             )
+        time = round(self._status.time, 6) if self._status else 0.0
+        if self._outcome is None:
+            self._record([{"event": "end", "time": time, "finished": False, "reason": failure}])
         elif failure and not self._outcome.failure:  # so that --resume runs the script's end again
-            self._record([{"event": "remark", "time": self._time, "text": failure}])
+            self._record([{"event": "remark", "time": time, "text": failure}])
+        if self._halt and launch.checkpoints:
+            self._account_for_halt(launch.checkpoints)
         again = bool(self._moving) or (self._recoverable and not self._halt)
         return Outcome(failure, again and not launch.signals.number)
 
@@ -157,9 +177,12 @@ class Attempt:
                 if (process.birth.address or 0) < 0:
                     self._moving = f"{process.name} was told to leave, and has no replica"
             case Crashed():
-                self._show_traceback(process, message)
+                shown = bool(self._job.engine) and process.remote  # by the process itself
+                self._crashes.show_traceback(process, message, shown)
 
     def printed(self, process: Process, line: str, is_error: bool) -> None:
+        if is_error:
+            self._crashes.read(process, line, shown=process is self._main)
         if process is self._main:
             self._view.output(line, is_error)
 
@@ -183,7 +206,7 @@ class Attempt:
         else:
             early = process.remote and status > 0 and not process.announced
             if early or (status < 0 and not (process.vanished or process.cleared)):
-                self._view.note(f"{process.name} {process.ending}")
+                self._crashes.show_end(process, self._status)
             alone = self._coordinators and self._groups.ended(process)
             if alone and status and process in self._crew.all and not self._halt:
                 self._crew.replace([process], process.name)
@@ -195,14 +218,41 @@ class Attempt:
     def _stop(self, reason: str) -> None:
         """End the run, after a checkpoint if it has any."""
         now = time.monotonic()
-        can_save = self._job.saves and self._steps and not self._outcome
-        if not can_save or self._launch.signals.insistent or now > self._give_up_at:
+        if self._launch.signals.insistent:
+            self._no_checkpoint = "Ctrl-C came again"
+        elif now > self._give_up_at:
+            waiting = (self._status and self._status.waiting) or "it to be written"
+            self._no_checkpoint = f"the time was up while the run was waiting for {waiting}"
+        # A coordinator that shares a server's process is not there until it has run the script.
+        reachable = self._coordinators and (self._status or not self._coordinators.resident)
+        if self._no_checkpoint or not (self._job.saves and reachable) or self._outcome:
             self._fail(reason)
-        elif not self._halt:
+        elif not self._halt:  # the coordinator may know of steps that it has yet to report
             self._halt = Halt(reason)
             self._give_up_at = now + max(self._job.timeout, LAST_CHECKPOINT)
             self._tell_coordinator(self._halt)
             self._view.note(f"{reason}: writing a checkpoint. Ctrl-C leaves without one")
+
+    def _account_for_halt(self, checkpoints: Checkpoints) -> None:
+        """The user has been told that a checkpoint is being written."""
+        steps, outcome = self._status.steps if self._status else 0, self._outcome
+        if checkpoints.newest and checkpoints.steps == steps:
+            return
+        cause = self._no_checkpoint or checkpoints.trouble
+        if not (steps or cause):
+            cause = "no step had been made"
+        elif outcome and not cause:
+            cause = outcome.failure or "training ended first"
+        self._view.note(f"no new checkpoint was written: {cause or self._failure}")
+
+    def _has_model(self, folder: RunFolder) -> bool:
+        """A run that had finished before, and has had nothing more to do, keeps the one it had."""
+        same = self._finished_before and self._status and self._status.steps == self._first_steps
+        return folder.has_new_model or bool(same and folder.has_model)
+
+    def _tend_folder(self) -> None:
+        if self._launch.tend_folder():
+            self._tell_coordinator(SaveSoon())
 
     def _fail(self, reason: str, culprit: Process | None = None, recoverable: bool = False) -> None:
         if self._failure is None:
@@ -225,6 +275,7 @@ class Attempt:
             environment,
             life=self._lives[address] if life is None else life,
             checkpoint=str(self._checkpoint) if self._checkpoint else None,
+            finished_before=self._finished_before,
             launcher=os.getpid(),
             succession=self._succession,
             post=post or 0,
@@ -232,6 +283,7 @@ class Attempt:
             size=self._crew.size,
         )
         self._lives[address] += 1
+        self._tend_folder()
         log = self._launch.folder.log_for(birth.name) if self._launch.folder else None
         if self._remotes and post is None and address is not None and self._remotes.takes(address):
             return self._remotes.start(birth, log)
@@ -265,11 +317,11 @@ class Attempt:
 
     def _take_report(self, report: Report) -> None:
         launch = self._launch
-        self._reported, self._time = True, round(report.status.time, 6)
-        self._steps = report.status.steps
-        launch.trained |= self._steps > 0
+        self._status = report.status
+        launch.trained |= report.status.steps > 0
         if launch.signals.number and self._winding_up:  # the coordinator sees only the consequences
             return
+        self._tend_folder()
         events = []
         for event in report.events:
             if launch.checkpoints and event["event"] in ("saved", "unsaved"):
@@ -280,6 +332,8 @@ class Attempt:
                 events.append(event)
         self._record(events)
         for event in events:
+            if event["event"] == "lost":
+                self._lost = self._crew.group(event["worker"])[0]
             self._crew.follow(event)
             self._groups.follow(event)
             self._servers.follow(event)
@@ -298,7 +352,7 @@ class Attempt:
                         self.ended(process)
             else:
                 left = any(process.remote and process.leaving for process in self._crew.all)
-                left &= report.outcome.failure.endswith(PREEMPTED)  # another machine may come
+                left &= PREEMPTED in report.outcome.failure  # another machine may come
                 self._fail(report.outcome.failure, recoverable=report.outcome.recoverable or left)
 
     def _record(self, events: list[dict[str, Any]]) -> None:
@@ -308,23 +362,11 @@ class Attempt:
             except OSError as error:
                 self._view.note(f"the event log in {folder.path} ends here: {error.strerror}")
 
-    def _show_traceback(self, process: Process, crash: Crashed) -> None:
-        process.crashed = True
-        if process.log:
-            with suppress(OSError):
-                process.log.write(crash.text.encode(errors="replace"))
-        if self._job.engine and process.remote:  # it has shown that itself
-            return
-        if not crash.consequence and crash.text not in self._tracebacks:
-            self._tracebacks.add(crash.text)
-            self._view.note(f"{process.name} raised:")
-            self._view.output(crash.text.rstrip(), is_error=True)
-
     def _watch_the_clock(self) -> None:
         now = time.monotonic()
         if self._coordinators and (reason := self._coordinators.tend()):
             self._fail(reason, recoverable=True)
-        if now >= self._remark_at and (self._outcome or not self._reported):
+        if now >= self._remark_at and (self._outcome or not self._status):
             self._remark_at = now + _LATER_REMARKS
             if self._outcome:
                 names = ", ".join(process.name for process in self._crew.unfinished)
@@ -350,7 +392,9 @@ class Attempt:
         processes.end_lines()
         culprit, main = self._culprit, self._main
         assert main
-        if culprit and culprit.errors and not culprit.crashed and culprit.errors != main.errors:
+        if crashed := next((each for each in (culprit, self._lost) if each and each.stack), None):
+            self._crashes.show_stack(crashed)
+        elif culprit and culprit.errors and not culprit.crashed and culprit.errors != main.errors:
             self._view.note(f"the last that {culprit.name} wrote:")
             self._view.output("\n".join(culprit.errors), is_error=True)
 

@@ -6,20 +6,26 @@ from typing import Any
 from paceline.checkpoint.bookmarks import bookmark_of
 from paceline.checkpoint.shelf import Shelf
 from paceline.errors import UsageError
+from paceline.launcher.folder import RunFolder
 from paceline.report.view import View
 
 
 class Checkpoints:
-    def __init__(self, path: Path, view: View) -> None:
+    def __init__(self, folder: RunFolder, view: View) -> None:
         self.newest: Path | None = None
         self.steps = 0  # of the newest
+        self.trouble: str | None = None  # why the latest attempt could not be written
         self._abandoned = False  # the latest attempt lost a writer
-        self._shelf = Shelf(path)
+        self._folder = folder
+        self._shelf = Shelf(folder.handle / "checkpoints")
         self._view = view
 
     def find(self) -> None:
         """Look for the newest that is whole."""
-        found = self._shelf.newest(self._view.note)
+        try:
+            found = self._shelf.newest(lambda text: self._view.note(self._folder.shown(text)))
+        except UsageError as error:
+            raise UsageError(self._folder.shown(str(error))) from None
         self.newest, self.steps = (
             (found.path, bookmark_of(found.path).steps) if found else (None, 0)
         )
@@ -29,7 +35,11 @@ class Checkpoints:
         try:
             self._shelf.prepare()
         except OSError as error:
-            raise UsageError(f"{self._shelf.path} cannot be written: {error.strerror}.") from None
+            path = self._folder.path / "checkpoints"
+            raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+
+    def forget(self) -> None:
+        self.newest, self.steps = None, 0
 
     def conclude(self, event: dict[str, Any]) -> list[dict[str, Any]]:
         """Take the coordinator's `saved` or `unsaved`. Returns the events for the log."""
@@ -42,10 +52,11 @@ class Checkpoints:
             except OSError as error:
                 reason = error.strerror
             else:
-                self.newest, self.steps = path, steps
+                self.newest, self.steps, self.trouble = path, steps, None
                 fields = {"time": event["time"], "steps": steps, "name": path.name}
                 return [{"event": "checkpoint", **fields}]
         self._shelf.discard(token)
+        self.trouble = reason
         if reason is None:  # its writer was lost, and another attempt follows if a pass does
             return []
         return [self._remark(event, f"a checkpoint could not be written ({reason})")]

@@ -1,11 +1,13 @@
 """The life of one launched process: take its place, run the script, and report how that ended."""
 
+import faulthandler
 import gc
 import io
 import os
 import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 from paceline.checkpoint.bookmarks import bookmark_of
@@ -15,7 +17,7 @@ from paceline.launcher.job import Birth, Job
 from paceline.launcher.script import run_script, script_traceback
 from paceline.runtime import placement
 from paceline.runtime.hosting import CoordinatorHost
-from paceline.runtime.notice import heed
+from paceline.runtime.notice import NoticeHandler
 from paceline.runtime.succeeding import coordinate
 from paceline.transport.connection import keep_from_forks
 from paceline.transport.link import Link
@@ -30,6 +32,7 @@ def main(birth: Birth, fds: list[int]) -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.enable(2, all_threads=False)
     os.environ.update(birth.environment)
     gc.freeze()  # or each collection walks, and so copies, all that the nursery has imported
     sockets = [socket.socket(fileno=fd) for fd in fds[2:]]
@@ -80,6 +83,7 @@ def take_place(birth: Birth, launcher: Link, listener: socket.socket | None) -> 
         life=birth.life,
         shelf=job.shelf if job.saves else None,
         checkpoint=Path(birth.checkpoint) if birth.checkpoint and not joiner else None,
+        finished_before=birth.finished_before and not joiner,
         wildcard=birth.wildcard,
         depot=birth.depot,
     )
@@ -91,10 +95,11 @@ def take_place(birth: Birth, launcher: Link, listener: socket.socket | None) -> 
     if birth.address is None and place.succession:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     elif job.saves and vital:
-        if birth.depot:
-            heed(lambda: launcher.send(Notice()))
-        else:
-            heed(lambda: os.kill(birth.launcher, signal.SIGTERM))
+        tell_head = partial(launcher.send, Notice())
+        place.on_notice = (
+            tell_head if birth.depot else partial(os.kill, birth.launcher, signal.SIGTERM)
+        )
+        NoticeHandler(place.on_notice)
     return place
 
 

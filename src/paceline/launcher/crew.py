@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from paceline.core.pauses import OVERDUE
+from paceline.core.pauses import OVERDUE, STUCK
 from paceline.core.watch import SILENT
 from paceline.launcher.job import Job
 from paceline.launcher.processes import Process, Processes
@@ -84,6 +84,9 @@ class Crew:
                 for rank in self._ranks(event["worker"]):
                     if process := self.members.pop(rank, None):
                         self._dropped.add(process)
+                        if event["reason"].startswith(STUCK):  # it would never hear of it
+                            process.cleared = True
+                            self._processes.signal([process], signal.SIGKILL)
             case "refused" if event["reason"].startswith((SILENT, OVERDUE)):  # it may never exit
                 self._dropped.update(filter(None, self.group(event["worker"])))
 

@@ -9,7 +9,6 @@ import msgspec
 from paceline.core.messages import Heartbeat, Message
 from paceline.core.watch import heartbeat_period
 from paceline.errors import ProtocolError, RunFailed, UsageError
-from paceline.launcher import machine
 from paceline.launcher.job import Birth
 from paceline.runtime.depot import Depot
 from paceline.transport.addresses import Endpoint, format_endpoint, is_loopback, own_host
@@ -17,7 +16,7 @@ from paceline.transport.call import Call
 from paceline.transport.desk_messages import Enrolled, Farewell, Start, Volunteer
 from paceline.transport.handshake import FIRST_CONTACT
 from paceline.transport.secret import Secret
-from paceline.transport.shared import host_identity
+from paceline.transport.shared import host_identity, host_name
 
 _SLACK = 5.0  # seconds beyond the timeout
 _FILES = 60.0  # beyond the timeout, for the head's disk to take a file
@@ -35,7 +34,7 @@ class Enrolment:
         own_host("127.0.0.1")  # so that a wrong PACELINE_INTERFACE is refused now
         self._call = call = Call(endpoint, secret, FIRST_CONTACT)
         try:
-            answer = call.ask(Volunteer(machine.name(), host_identity(), **offer))
+            answer = call.ask(Volunteer(host_name(), host_identity(), **offer))
         except OSError:
             answer = None
         if not isinstance(answer, Enrolled):

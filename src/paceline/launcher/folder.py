@@ -1,9 +1,12 @@
 """The run folder of `--out`. Its format is described in docs/run-folder.md."""
 
 import datetime
+import itertools
 import json
 import mmap
 import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,7 +15,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from paceline.checkpoint.lock import hold
-from paceline.errors import UsageError
+from paceline.errors import RunFailed, UsageError
 from paceline.launcher.job import Job
 from paceline.report.board import Board
 from paceline.report.events import EVENTS, SETTINGS, read_settings
@@ -49,12 +52,23 @@ def settings_of(job: Job) -> dict[str, Any]:
 
 
 def earlier_settings(path: Path) -> dict[str, Any] | None:
-    """Those of the run that a folder holds, if it holds one."""
-    return read_settings(path) if os.path.lexists(path / SETTINGS) else None
+    """Those of the run that a folder holds, if it holds one. Its log has the seed too."""
+    if os.path.lexists(path / SETTINGS):
+        return read_settings(path)
+    with suppress(OSError, ValueError, RecursionError), (path / EVENTS).open("rb") as events:
+        match json.loads(events.readline(4096)):
+            case {"event": "header", "format": 1} as header:
+                return {"seed": header["seed"]} if "seed" in header else {}
+    return None
 
 
 class RunFolder:
-    """No other run can have the folder until `close`."""
+    """No other run can have the folder until `close`.
+
+    Someone may delete it all the same, and start another run under its name. So every process
+    writes through `handle`, a path that leads to the folder which this process has open, whatever
+    has the name now. When that folder is deleted, `tend` makes the handle lead to a new one.
+    """
 
     def __init__(self, path: Path, job: Job) -> None:
         self.path = path
@@ -62,20 +76,27 @@ class RunFolder:
         self._logs: dict[str, BinaryIO] = {}
         self._offset = 0.0  # the seconds of earlier attempts
         self._full = False
-        self._board = Board(path / "tensorboard") if job.tensorboard else None
+        self._address: str | None = None
         if path.exists() and not path.is_dir():
             raise UsageError(f"--out {path} is a file. Name a folder.")
         with ExitStack() as stack:
-            stack.enter_context(hold(path))
+            self._holds = stack.enter_context(hold(path))
             self._earlier = earlier_settings(path) if job.resume else None
+            self._require_room()
             try:
-                self._events = stack.enter_context(self._open_log())
+                self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, self._fd)
+                self.handle = Path("/proc", os.readlink("/proc/self"), "fd", str(self._fd))
+                self._board = Board(self.handle / "tensorboard") if job.tensorboard else None
+                self._open(stack)
             except OSError as error:
-                raise UsageError(f"--out {path} cannot be written: {error.strerror}.") from None
+                self._remove_unless(self._earlier is not None)
+                raise UsageError(
+                    f"--out {path} cannot be written: {error.strerror}. Mend that and run the "
+                    "command again, or choose another --out."
+                ) from None
             self._stack = stack.pop_all()
         self._earlier_model = self._model_stamp()
-        if not self._events.tell():
-            self.record([{"event": "header", "time": 0.0} | _HEADER])
 
     @property
     def has_model(self) -> bool:
@@ -88,18 +109,53 @@ class RunFolder:
     @property
     def same_script(self) -> bool:
         """As the latest launch had, and with the same arguments."""
-        before = _last_event(self._events, b'{"event":"resumed"').get("settings") or self._earlier
+        before = (
+            _last_event(self._events, b'{"event":"resumed"').get("settings") or self._earlier or {}
+        )
         now, keys = settings_of(self._job), ("module", "digest", "arguments")
-        return not before or all(before.get(key) == now.get(key) for key in keys)
+        return "digest" not in before or all(before.get(key) == now.get(key) for key in keys)
 
     @property
-    def finished(self) -> bool:
-        return self.has_model and _last_event(self._events).get("finished") is True
+    def ending(self) -> dict[str, Any] | None:
+        """The `end` event, if the latest launch has finished."""
+        event = _last_event(self._events)
+        return event if self.has_model and event.get("finished") is True else None
+
+    def shown(self, text: str) -> str:
+        """With the folder's name in place of its handle."""
+        return text.replace(f"{self.handle}/", f"{self.path}/")
+
+    def tend(self) -> tuple[str, bool] | None:
+        """If the folder has been moved or deleted: what to tell the user, and whether it is new."""
+        before = self.path
+        try:
+            if self._holds(self.handle) and (self.handle / SETTINGS).exists():
+                if self._holds(before):
+                    return None
+                self.path = self.handle.resolve()
+                moved = self.path != before
+                return (
+                    (f"{before} has been moved, so the run is now in {self.path}", False)
+                    if moved
+                    else None
+                )
+        except (
+            OSError
+        ):  # the file system is in trouble, which is not to say that the folder is gone
+            return None
+        for parent in (before.parent, Path(tempfile.gettempdir())):
+            names = (parent / f"{before.name}-rescued-{number}" for number in itertools.count(1))
+            if parent.is_dir():
+                with suppress(OSError, UsageError):
+                    self._move_to(next(name for name in names if not os.path.lexists(name)))
+                    text = f"{before} has been deleted, with its checkpoints"
+                    return f"{text}. The run goes on, and from now on saves to {self.path}", True
+        raise RunFailed(f"{before} has been deleted, and no other folder can be written")
 
     def resume(self, steps: int) -> None:
         """The updates that the log has after `steps` no longer count. Its clock goes on."""
         self._offset, self._full = _last_event(self._events).get("time") or 0.0, False
-        if self._offset or self._earlier:
+        if self._offset or self._earlier is not None:
             event = {"event": "resumed", "time": 0.0, "steps": steps}
             with suppress(OSError):  # the next event says so
                 self.record([event | {"settings": settings_of(self._job)}])
@@ -126,58 +182,101 @@ class RunFolder:
 
     def advertise(self, address: str | None) -> None:
         """Say where `paceline status` finds the run, in place of what a killed launch has said."""
+        self._address = address
         with suppress(OSError):
-            (self.path / ADDRESS).unlink(missing_ok=True)
+            (self.handle / ADDRESS).unlink(missing_ok=True)
             if address:
-                (self.path / ADDRESS).write_text(f"{address}\n")
+                (self.handle / ADDRESS).write_text(f"{address}\n")
 
     def log_for(self, name: str) -> BinaryIO:
         if name not in self._logs:
-            path = self.path / "logs" / f"{name.replace(' ', '-')}.log"
-            self._logs[name] = self._stack.enter_context(path.open("ab", buffering=0))
+            path = self.handle / "logs" / f"{name.replace(' ', '-')}.log"
+            path.parent.mkdir(exist_ok=True)
+            self._logs[name] = self._stack.enter_context(path.open("a+b", buffering=0))
         return self._logs[name]
 
     def close(self, trained: bool) -> None:
+        if self._board:
+            self._board.close()
+        with self._stack, suppress(OSError):
+            if self._holds(self.handle):
+                self.advertise(None)
+                self._remove_unless(trained or self._earlier is not None)
+                (self.handle / "checkpoints").rmdir()  # if it is empty
+
+    def _remove_unless(self, of_use: bool) -> None:
         """A launch that failed before training leaves nothing, so that it can be tried again."""
-        self.advertise(None)
-        if not (trained or self._earlier):
+        if of_use:
+            return
+        with suppress(OSError):  # the script may have put something among the logs
             for file in self._logs.values():
                 Path(file.name).unlink(missing_ok=True)
             for name in (SETTINGS, EVENTS):
                 (self.path / name).unlink(missing_ok=True)
-            with suppress(OSError):  # the script has put something there
-                (self.path / "logs").rmdir()
-        with suppress(OSError):  # if it is empty
-            (self.path / "checkpoints").rmdir()
-        if self._board:
-            self._board.close()
-        self._stack.close()
+            (self.path / "logs").rmdir()
 
-    def _open_log(self) -> BinaryIO:
+    def _require_room(self) -> None:
         path = self.path
         if self._earlier is None:
             found = [path / name for name in _OURS] + [*path.glob("logs/worker-*.log")]
             if not self._job.resume:
                 found += path.glob("checkpoints/*-step-*")
             if any(map(os.path.lexists, found)):
-                advice = "" if self._job.simulated else "Add --resume to go on with it. Otherwise "
+                resumable = not (self._job.simulated or self._job.resume)
+                advice = (
+                    "Add --resume to go on with it. Otherwise choose" if resumable else "Choose"
+                )
                 raise UsageError(
                     f"{path} already holds a run, and paceline never overwrites one. "
-                    f"{advice}{'choose' if advice else 'Choose'} another --out, or remove it."
+                    f"{advice} another --out, or remove it."
                 )
-            started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-            settings = _HEADER | {"started": started} | settings_of(self._job)
-            (path / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
         elif self._earlier.get("simulated"):
             raise UsageError(f"{path} holds a simulation, which cannot be resumed.")
-        (path / "logs").mkdir(exist_ok=True)
-        events = os.fdopen(os.open(path / EVENTS, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
-        _drop_torn_line(events)
-        return events
+
+    def _open(self, stack: ExitStack) -> None:
+        if not os.path.lexists(settings := self.handle / SETTINGS):
+            started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+            text = json.dumps(_HEADER | {"started": started} | settings_of(self._job), indent=2)
+            try:
+                settings.write_text(text + "\n")
+            except OSError:
+                settings.unlink(missing_ok=True)
+                raise
+        self._settings = settings.read_bytes()
+        (self.handle / "logs").mkdir(exist_ok=True)
+        fd = os.open(self.handle / EVENTS, os.O_RDWR | os.O_CREAT, 0o666)
+        self._events: BinaryIO = stack.enter_context(os.fdopen(fd, "r+b", 0))
+        _drop_torn_line(self._events)
+        if not self._events.tell():
+            self.record([{"event": "header", "time": 0.0, **_HEADER, "seed": self._job.seed}])
+
+    def _move_to(self, path: Path) -> None:
+        """The log and the processes' output are still open, and so can be copied."""
+        holds = self._stack.enter_context(hold(path))
+        (path / SETTINGS).write_bytes(self._settings)
+        for name in (
+            "logs",
+            *["checkpoints"] * self._job.saves,
+            *["journal"] * (not self._job.simulated),
+        ):
+            (path / name).mkdir(0o700 if name == "journal" else 0o777)
+        logs = {path / "logs" / Path(log.name).name: log for log in self._logs.values()}
+        for target, file in {path / EVENTS: self._events, **logs}.items():
+            with target.open("x+b", buffering=0) as copy:
+                file.seek(0)
+                shutil.copyfileobj(file, copy)
+                os.dup2(copy.fileno(), file.fileno(), inheritable=False)
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        os.dup2(fd, self._fd, inheritable=False)
+        os.close(fd)
+        self.path, self._holds = path, holds
+        self.advertise(self._address)
+        if self._board:
+            self._board.close()
 
     def _model_stamp(self) -> tuple[int, int] | None:
         try:
-            status = (self.path / "model.safetensors").stat()
+            status = (self.handle / "model.safetensors").stat()
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns

@@ -121,6 +121,7 @@ class Birth(Struct, frozen=True):
     environment: dict[str, str]
     life: int = 0  # how many processes have had this address before
     checkpoint: str | None = None  # that the run goes on from
+    finished_before: bool = False  # an earlier launch of this script has finished there
     launcher: int = 0  # its process
     succession: Succession | None = None
     post: int = 0  # tells apart coordinators that run at once

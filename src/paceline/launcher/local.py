@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from paceline.errors import UsageError
 from paceline.journal.etcd import Etcd
 from paceline.launcher import machine, script
@@ -32,7 +34,8 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
         if job.out:
             this.folder = folder = RunFolder(Path(job.out), job)
             stack.callback(lambda: folder.close(this.trained))
-            this.checkpoints = Checkpoints(job.shelf, view)
+            this.job = job = replace(job, out=str(folder.handle))
+            this.checkpoints = Checkpoints(folder, view)
             if job.resume and not _resume(this, folder, this.checkpoints):
                 return _conclude(this, None)
         if hosting:
@@ -50,8 +53,11 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
             view.cores = machine.cores()
         failure = _train(this)
         if failure and job.saves and this.checkpoints and this.checkpoints.newest:
-            view.note(f"--resume goes on from the checkpoint of step {this.checkpoints.steps:,}")
-        view.finish(failure, job.out if this.trained else None)
+            once = ", once the cause below is removed," if UsageError.__name__ in failure else ""
+            view.note(
+                f"--resume goes on{once} from the checkpoint of step {this.checkpoints.steps:,}"
+            )
+        view.finish(failure, str(this.folder.path) if this.folder and this.trained else None)
         return _conclude(this, failure)
 
 
@@ -64,10 +70,17 @@ def _conclude(this: Launch, failure: str | None) -> int:
 
 def _resume(this: Launch, folder: RunFolder, checkpoints: Checkpoints) -> bool:
     """False if nothing is left to do."""
-    done = folder.finished and folder.same_script
-    if script.stand_in or not done:  # a function is called again, for its result
+    # Only the script can tell whether it wants more, and the same text may read other settings.
+    ending = folder.ending if folder.same_script else None
+    loops = ending.get("loops") if ending else None
+    if script.stand_in or loops != "stopped":  # a function is called again, for its result
         checkpoints.find()
-    if done and not checkpoints.newest:
+    if ending and not script.stand_in and checkpoints.newest and loops != "open":
+        if checkpoints.steps == ending.get("steps"):
+            this.finished_at = checkpoints.newest
+        elif loops is None:  # the log does not say whether the script had stopped the run
+            checkpoints.forget()
+    if ending and not checkpoints.newest and not (loops == "open" and this.job.saves):
         this.view.note(f"the run in {folder.path} has finished already")
         return False
     if not folder.same_script and checkpoints.newest:
@@ -86,7 +99,9 @@ def _resume(this: Launch, folder: RunFolder, checkpoints: Checkpoints) -> bool:
 
 def _go_back(this: Launch, folder: RunFolder, checkpoints: Checkpoints) -> None:
     if checkpoints.newest:
-        this.view.note(f"resuming at step {checkpoints.steps:,}, from {checkpoints.newest}")
+        this.view.note(
+            folder.shown(f"resuming at step {checkpoints.steps:,}, from {checkpoints.newest}")
+        )
     else:
         this.view.note(f"there is no checkpoint in {folder.path}, so the run starts afresh")
     folder.resume(checkpoints.steps)
@@ -97,6 +112,7 @@ def _train(this: Launch) -> str | None:
     job = this.job
     planned_deaths = job.cluster and any(each.die is not None for each in job.cluster.workers)
     while True:
+        this.tend_folder()
         if job.saves and this.checkpoints:
             this.checkpoints.prepare()
         with ExitStack() as stack:
@@ -111,5 +127,6 @@ def _train(this: Launch) -> str | None:
         if not this.restarts.take("the run"):
             return outcome.failure
         if this.folder and this.checkpoints:
+            this.tend_folder()
             this.checkpoints.find()
             _go_back(this, this.folder, this.checkpoints)

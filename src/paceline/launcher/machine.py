@@ -5,7 +5,6 @@ import math
 import os
 import resource
 import shutil
-import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,11 +14,6 @@ from paceline.errors import UsageError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _ENOUGH_FILES = 65_536  # not the hard limit, since some programs close every possible descriptor
-
-
-def name() -> str:
-    """For people."""
-    return os.environ.get("PACELINE_HOST") or socket.gethostname()
 
 
 def cores() -> int:

@@ -38,9 +38,10 @@ class Process:
     announced: bool = False
     crashed: bool = False
     vanished: bool = False  # with its machine
-    cleared: bool = False  # the launcher has killed it, as the rest of a lost group
+    cleared: bool = False  # the launcher has killed it, as stuck or as the rest of a lost group
     leaving: bool = False  # it has had notice of preemption
     errors: deque[str] = field(default_factory=lambda: deque(maxlen=20))  # the last lines
+    stack: list[str] | None = None  # innermost first, if it has crashed in native code
     unended: dict[bool, bytes] = field(default_factory=dict)  # a line so far, by `is_error`
 
     @property
@@ -87,6 +88,9 @@ def start_nursery(fd: int, environment: dict[str, str], preload: bool) -> Any:
     if script.stand_in:
         return script.stand_in.fork_nursery(fd, environment, preload)
     mode = "preload" if preload else "bare"
+    if not os.environ.get("PYTHONHASHSEED", "").isdecimal():
+        # So that a set of strings has one order on every machine, and after a resume.
+        environment = environment | {"PYTHONHASHSEED": "0"}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "paceline.launcher.nursery", str(fd), mode],
         stdin=subprocess.DEVNULL,

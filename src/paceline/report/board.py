@@ -70,6 +70,7 @@ class Board:
         if self._file:
             with suppress(OSError):  # `record` has said so
                 self._file.close()
+        self._file = None  # any further numbers begin another
 
     def _plot_updates(self) -> None:
         updates, self._updates = self._updates, []

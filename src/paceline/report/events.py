@@ -135,7 +135,10 @@ def read_settings(folder: Path) -> dict[str, Any]:
     except OSError as error:
         raise _unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged: {error}.") from None
+        raise UsageError(
+            f"{path} is damaged: {error}. Put back a copy, or remove that one file: the log and "
+            "the checkpoints do not need it, and --resume writes a new one."
+        ) from None
     if not isinstance(settings, dict) or not isinstance(settings.get("format"), int):
         raise UsageError(f"{folder} is not a paceline run: its {SETTINGS} names no format.")
     _require_format(folder, settings["format"])

@@ -15,6 +15,7 @@ class WorkerRow:
     share: float | None  # of recent samples
     rate: float
     waiting: float | None  # as a fraction of its time
+    process: tuple[str, int] | None = None  # the name of its machine, and its id there
 
 
 class Progress:
@@ -87,7 +88,7 @@ class Progress:
             time = waited + now.busy - then.busy
             rate = samples / (new.time - old.time) if new.time > old.time else 0.0
             share, waiting = samples / total if total else None, waited / time if time else None
-            rows.append(WorkerRow(now.rank, _state(now), share, rate, waiting))
+            rows.append(WorkerRow(now.rank, _state(now), share, rate, waiting, now.process))
         return rows
 
     def facts(self) -> list[str]:
@@ -95,8 +96,8 @@ class Progress:
         status = self.latest
         if status is None or status.epoch is None:
             return ["starting"]
-        total = "" if status.last_epoch is None else f"/{status.last_epoch + 1}"
-        facts = [f"epoch {status.epoch + 1}{total}", f"step {status.steps:,}"]
+        span = "" if status.last_epoch is None else f" of {status.first_epoch}..{status.last_epoch}"
+        facts = [f"epoch {status.epoch}{span}", f"step {status.steps:,}"]
         facts += metrics(status)
         facts.append(f"{sum(row.rate for row in self.workers()):,.0f} samples/s")
         if status.k is not None:
@@ -120,7 +121,8 @@ def _fraction(status: Status) -> float | None:
         return None
     if status.last_epoch is None:
         return status.fraction
-    return min(1.0, (status.epoch + (status.fraction or 0.0)) / max(1, status.last_epoch + 1))
+    done, last = (abs(epoch - status.first_epoch) for epoch in (status.epoch, status.last_epoch))
+    return min(1.0, (done + (status.fraction or 0.0)) / (last + 1))
 
 
 def _continues(before: Status, status: Status) -> bool:

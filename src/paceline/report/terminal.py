@@ -15,6 +15,8 @@ from paceline.core.status import Status
 from paceline.report.progress import Progress, WorkerRow, duration
 from paceline.report.view import View, mute
 
+_WIDE = 72  # columns, from which the panel has room for each worker's machine and process
+
 
 class _Terminal(io.TextIOBase):
     """Standard error. If its terminal is closed, the launcher has yet to write a checkpoint."""
@@ -69,6 +71,9 @@ class TerminalView(View):
         self._live.stop()
         super().finish(failure, folder)
 
+    def _list_processes(self, status: Status) -> None:
+        """The panel has them."""
+
     def _show(self, status: Status) -> None:
         shown = panel(self._progress, self._console.width, self._console.height)
         self._live.update(Group(Text(), shown), refresh=True)
@@ -102,19 +107,27 @@ def _table(rows: list[WorkerRow], room: int, width: int) -> Table:
     table = Table(box=None, header_style="dim", pad_edge=False)
     for heading in ("worker", "share", "samples/s", "waiting"):
         table.add_column(heading, justify="right", no_wrap=True, min_width=len(heading))
-    table.add_column(no_wrap=True, max_width=max(10, width - 36))
+    names = max([len(row.process[0]) for row in rows if row.process], default=0)
+    located = bool(names) and width >= _WIDE
+    if located:
+        names = max(len("machine"), min(names, (width - 45) // 2))
+        table.add_column("machine", no_wrap=True, width=names)
+        table.add_column("pid", justify="right", no_wrap=True, width=7)
+    table.add_column(no_wrap=True, max_width=max(10, width - 36 - (names + 11) * located))
     # If not all fit, those with something to say come first, and then the slowest.
     shown = sorted(rows, key=lambda row: (not row.state, row.rate))[:room]
     for row in sorted(shown, key=lambda row: row.rank):
+        machine, pid = row.process or ("", "")
         table.add_row(
             str(row.rank),
             "" if row.share is None else f"{row.share:.0%}",
             f"{row.rate:,.0f}",
             "" if row.waiting is None else f"{row.waiting:.0%}",
+            *[Text(machine), Text(str(pid))] * located,
             Text(row.state, "red" if row.state.startswith("lost") else "dim"),
         )
     if len(rows) > room:
-        table.add_row("", "", "", "", Text(f"and {len(rows) - room} more", "dim"))
+        table.add_row(*[""] * (len(table.columns) - 1), Text(f"and {len(rows) - room} more", "dim"))
     return table
 
 

@@ -2,8 +2,11 @@
 
 import os
 import sys
+from collections import defaultdict
 from typing import Self, TextIO
 
+from paceline.core.messages import name_of
+from paceline.core.outbox import locate
 from paceline.core.status import Status
 from paceline.report.progress import Progress, duration, metrics
 from paceline.report.spending import spending
@@ -43,6 +46,7 @@ class View:
         progress = self._progress
         if status.strategy and not (progress.latest and progress.latest.strategy):
             self.note(opening(len(status.workers), status.strategy, status.codec))
+            self._list_processes(status)
         progress.add(status)
         self._due = min(self._due, progress.seconds + _PERIOD)
         self._show(status)
@@ -62,11 +66,20 @@ class View:
         if failure:
             self.note(f"error: {failure}")
 
+    def _list_processes(self, status: Status) -> None:
+        """A line for each machine."""
+        machines = defaultdict(list)
+        for name, (machine, pid) in _processes(status).items():
+            machines[machine].append(f"{name} is pid {pid}")
+        for machine, processes in machines.items():
+            self.note(f"on {machine}, {', '.join(processes)}")
+
     def _show(self, status: Status) -> None:
         progress = self._progress
         benched = {worker.rank for worker in status.workers if worker.benched and not worker.lost}
         for rank in sorted(benched - self._benched):
-            self.note(f"worker {rank} is too slow to help, and is given nothing for now")
+            text = f"worker {rank} is too slow to help, and is given nothing for now"
+            self.note(locate(text, _processes(status)))
         self._benched = benched
         if status.steps and progress.seconds >= self._due + 1:
             self._due = progress.seconds + _PERIOD - 1
@@ -79,6 +92,10 @@ class View:
                 facts.append("shares " + "/".join(f"{row.share or 0:.0%}" for row in rows))
                 facts.append("waiting " + "/".join(f"{row.waiting or 0:.0%}" for row in rows))
             self.note(", ".join(facts))
+
+
+def _processes(status: Status) -> dict[str, tuple[str, int]]:
+    return {name_of(worker.rank): worker.process for worker in status.workers if worker.process}
 
 
 def opening(workers: int, strategy: str, codec: str | None) -> str:

@@ -8,13 +8,16 @@ from torch import nn
 from torch.optim import LBFGS, SGD, SparseAdam
 
 from paceline.codecs.pairings import why_not
+from paceline.core import packing
 from paceline.core.messages import ExchangeName
 from paceline.core.policies import BUILT_IN, EASGD, Sandblaster
 from paceline.core.policies.base import Strategy
 from paceline.errors import UsageError
 from paceline.exchange.base import Kit
+from paceline.exchange.server.ownership import largest_share
 from paceline.optim import look_ahead
 from paceline.runtime.placement import Placement
+from paceline.runtime.splitting import state_factor
 
 Setting = Literal["allreduce", "one server", "several servers", "shared", "gossip"]
 _SERVERS: tuple[Setting, ...] = ("one server", "several servers")
@@ -155,6 +158,18 @@ def _codec_refusal(kit: Kit, exchange: ExchangeName) -> str | None:
             "dampening, maximize or hooks, and dense gradients. Use top-k, which suits any."
         )
     return None
+
+
+def require_returnable(kit: Kit, servers: int) -> None:
+    """Each server's part of the optimizer's state comes back in one message, at the very end."""
+    size = sum(parameter.nbytes for parameter in kit.replica.parameters if parameter.requires_grad)
+    state = size * largest_share(kit.replica.layout, servers) * state_factor(kit.optimizers.members)
+    if state > packing.LARGEST_MESSAGE and not kit.strategy._own_optimizer:
+        raise UsageError(
+            f"a server would hold about {state:,.0f} bytes of the optimizer's state, and the limit "
+            f"is {packing.LARGEST_MESSAGE:,}. Use more --servers, and split any tensor that is "
+            "larger than a server's share."
+        )
 
 
 def require_own_links(exchange: ExchangeName) -> None:

@@ -9,6 +9,7 @@ from paceline.checkpoint.files import section_of
 from paceline.core import messages as m
 from paceline.core.pauses import (
     Answer,
+    AskWeights,
     Bequest,
     Bookmark,
     Brief,
@@ -20,17 +21,22 @@ from paceline.core.pauses import (
     Paused,
     Resume,
     Save,
+    SaveSoon,
+    Weights,
 )
 from paceline.core.tally import metrics_in
 from paceline.errors import ProtocolError, RunFailed
 from paceline.exchange.allreduce.worker import AllreduceExchange
 from paceline.exchange.coded.worker import CodedExchange
+from paceline.exchange.split.worker import SplitExchange
 from paceline.exchange.tutoring import replay
 from paceline.runtime import kept, schedulers, snapshots
+from paceline.runtime.data_check import DataCheck
 from paceline.runtime.order import Order, Shufflers, generators_of
 from paceline.runtime.parts import SharedParts
 from paceline.runtime.placement import Placement
-from paceline.runtime.places import Places
+from paceline.runtime.places import CLOSING, Places
+from paceline.runtime.scores import Scores
 from paceline.runtime.snapshots import Snapshot, Tree
 from paceline.runtime.writer import Writer
 from paceline.state import randomness, tree
@@ -56,6 +62,9 @@ class Continuity:
         """`late` is the welcome of a worker that joins a running job."""
         self.places = Places()
         self.shufflers = Shufflers()
+        self.data = DataCheck(worker.session)
+        self.workers = place.workers
+        self.finished_before = place.finished_before  # at the checkpoint that it resumes from
         self.bookmark: Bookmark | None = None  # where this worker has yet to get to
         tell = worker.session.channel.send
         self.writer = Writer(place.shelf, tell, place.depot) if place.shelf else None
@@ -64,6 +73,8 @@ class Continuity:
         self._kit = kit = worker.kit
         self._session = worker.session
         self._parts = parts
+        self._scores = Scores(parts.keep)
+        self._split = isinstance(worker.exchange, SplitExchange)
         self._late = late
         self._launcher = place.launcher
         self._served = exchange == "server"
@@ -79,6 +90,7 @@ class Continuity:
         if place.checkpoint and not late:
             with place.open_checkpoint() as folder:
                 self._resume(folder, place)
+        self._scores.note()
 
     @property
     def behind(self) -> bool:
@@ -92,12 +104,20 @@ class Continuity:
     def missed(self) -> bool:
         return self.joining and not self.bookmark
 
+    def is_spent(self, epochs: int) -> bool:
+        """Whether the pass to be taken over has ended a loop of so many over a shared dataset."""
+        if not (self._snapshot and self.bookmark and (order := self._snapshot.run["order"])):
+            return False
+        begun = self.bookmark.place[-1] + len(order["epoch_ends"])
+        return begun == epochs and self.bookmark.batches == len(order["sizes"])
+
     def find_run(self) -> list[int] | None:
         """The place that the script must skip to. A joiner waits here for an interlude."""
         if self._late and not self.bookmark:
-            self._take(*self._knock())
-            if not self._hollow:
-                self._worker.exchange.connect(self._late, fresh=True)
+            with self._session.watchdog.during("waiting"):
+                self._take(*self._knock())
+                if not self._hollow:
+                    self._worker.exchange.connect(self._late, fresh=True)
             self._hollow = self._served
         return self.bookmark.place if self.bookmark else None
 
@@ -119,13 +139,17 @@ class Continuity:
         """The script has reached the pass. Returns its order, unless the data is local."""
         assert self._snapshot and self.bookmark and self._session.streams
         run, exchange = self._snapshot.run, self._worker.exchange
-        if not self._late:
+        closing = self._pass["closing"]
+        if not (self._late or closing):
             saved, present = ({k: t[k] for k in _DATASET if k in t} for t in (run["data"], traits))
             snapshots.require_fit(saved, present)
         schedulers.require_takers(
             self._kit.optimizers, self._parts.keep.values(), run["schedulers"]
         )
+        self._parts.set_modes(run.get("modes", {}))
         self._load(self._snapshot)
+        self._scores.note()
+        self.data.restore(run.get("samples", {}), between_epochs=closing)
         self._session.streams.inherit(run["stream"])
         self._worker.steps = self.bookmark.steps
         self.shufflers.restore(run["shufflers"], shared=bool(run["order"]))
@@ -142,16 +166,44 @@ class Continuity:
         """A joiner's way in, in place of the meeting before a pass. It may have `missed` it."""
         if self._directions:
             try:  # as late as can be, since a peer's weights grow stale
-                self._worker.exchange.follow(self._directions)
+                with self._session.watchdog.during("waiting"):
+                    self._worker.exchange.follow(self._directions)
             except (OSError, ProtocolError) as error:
                 self._miss(f"it could not get the weights from a worker that trains: {error}")
                 return
         self._session.channel.send(m.Arrive("pass", {}, traits=traits))
         self._serve()
 
-    def opened(self, traits: dict[str, str], order: Order | None) -> None:
+    def seed_of(self, place: list[int]) -> int:
+        """That of the pass which has met or been taken over. It is the same on every worker."""
+        assert self._session.streams
+        saved = self._snapshot.run.get("seed") if self._snapshot else None
+        return randomness.seed_of(self._session.streams.run, *place) if saved is None else saved
+
+    def save_new_scores(self) -> None:
+        """Before a pass."""
+        if self._scores.changed() and self._session.is_main:
+            self._session.channel.send(SaveSoon(score=True))
+
+    def opened(self, traits: dict[str, str], order: Order | None, place: list[int]) -> None:
         """A pass begins, or is taken over."""
-        self._pass = {"data": traits, "order": order and order.state()}
+        seed = self.seed_of(place)
+        self._pass = {"data": traits, "order": order and order.state(), "seed": seed}
+        self._pass["closing"] = place[-2] == CLOSING
+        # The script may have seeded every worker alike, as it does for each epoch of one process.
+        on_cpu = all(parameter.is_cpu for parameter in self._kit.replica.parameters)
+        own = randomness.derive(seed, "worker", self._session.rank)
+        (randomness.seed_cpu if on_cpu else randomness.seed_all)(own)
+        self._scores.note()
+        if self._parts.drift:
+            self._parts.drift.note_agreement()
+
+    def report(self, contribution: m.Contribution, compares: bool) -> None:
+        """Before a contribution leaves. It is one that `compares` weights now and then."""
+        if compares and self._parts.drift and not self._split:  # a lead has only some weights
+            contribution.weights = self._parts.drift.marks()
+        if self._parts.keep and self._session.is_main and self._scores.best_changed():
+            self._session.channel.send(SaveSoon(score=True))
 
     def begin_local(self, loader: object) -> None:
         """The worker's own loader is about to shuffle, as it did if this pass has begun before."""
@@ -217,13 +269,18 @@ class Continuity:
         return invite.bookmark, Snapshot(parts["run"], parts.get("model"))
 
     def _serve(self) -> bool:
-        channel = self._session.channel
-        while not isinstance(message := channel.receive(), Resume):
+        channel, drift = self._session.channel, self._parts.drift
+        while not isinstance(message := self._session.receive(), Resume):
             if isinstance(message, Save) and self.writer:
                 scribe = message.scribe == self._session.rank
                 self.writer.start(
                     message.token, self._scribe_sections if scribe else self._sections
                 )
+            elif isinstance(message, AskWeights) and drift:
+                channel.send(Weights(drift.encode(with_optimizers=not self._kit.optimizers.stock)))
+                drift.note_agreement()
+            elif isinstance(message, Weights) and drift:
+                drift.adopt(message.state)
             elif isinstance(message, Bequest):
                 self._parts.load({"keep": message.keep})
             elif isinstance(message, Missed):
@@ -285,10 +342,13 @@ class Continuity:
             "stream": self._session.streams.run,
             "data": self._pass["data"],
             "order": self._pass["order"],
-            "shufflers": self.shufflers.state(),
+            "seed": self._pass["seed"],
+            "samples": self.data.records,
+            "modes": self._parts.modes(),
+            "shufflers": self.shufflers.state(between_epochs=self._pass["closing"]),
             "codec": self._codec,
             "exchange": self._worker.exchange.common_state(),
-            "metrics": self._worker.metrics or self._worker.earlier_metrics,
+            "metrics": self._worker.metrics.shown or self._worker.metrics.earlier,
         }
 
     @property
@@ -299,8 +359,9 @@ class Continuity:
         self.bookmark, self._snapshot = bookmark, snapshot
         self._opening, loops = snapshot.run["opening"], snapshot.run["loops"]
         self.places.starts, self.places.site = list(loops["starts"]), loops["site"]
-        self._worker.metrics = metrics_in(bookmark.tally) or snapshot.run["metrics"]
-        self._pass = {"data": snapshot.run["data"], "order": snapshot.run["order"]}
+        self._worker.metrics.shown = metrics_in(bookmark.tally) or snapshot.run["metrics"]
+        self._pass = {key: snapshot.run.get(key) for key in ("data", "order", "seed")}
+        self._pass["closing"] = bookmark.place[-2] == CLOSING
         if not self._own_optimizer:
             snapshot.own.pop("optimizers", None)
 
@@ -325,12 +386,16 @@ class Continuity:
         """Load a copy, since the script may change it. Returns how the epoch began."""
         snapshot = copy.deepcopy(snapshot)
         opening: Tree = snapshot.run["opening"]
-        snapshot.run["keep"] = kept.complete(opening["keep"], snapshot.run["keep"])
+        latest = snapshot.run["keep"]
+        if not self._pass["closing"]:
+            snapshot.run["keep"] = kept.complete(opening["keep"], latest)
         self._load(snapshot)
+        self._scores.show_best(latest)
         return opening
 
     def _resume(self, checkpoint: Path, place: Placement) -> None:
-        """A script that counts its own epochs must count them again, so it gets only the model."""
+        """A script that counts its own epochs must count them again, so it gets only the model
+        and the best scores."""
         snapshot, bookmark = Snapshot.read(checkpoint, place.address), bookmark_of(checkpoint)
         snapshots.require_fit(snapshot.run["fit"], snapshots.describe(self._kit, self._parts.keep))
         remarks = snapshots.left_behind(snapshot, bookmark, self._kit, place.workers)
@@ -341,3 +406,4 @@ class Continuity:
             self._preview(snapshot)
         elif snapshot.model is not None:
             self._kit.replica.load(dict(snapshot.model))
+            self._scores.show_best(copy.deepcopy(snapshot.run["keep"]))

@@ -1,5 +1,6 @@
 """Where a worker's pieces come from: a dataset that all have, or an iterable of its own."""
 
+import copy
 import math
 import weakref
 from collections import deque
@@ -13,7 +14,10 @@ from torch.utils.data import DataLoader
 
 from paceline.core.messages import Span
 from paceline.parallel.task import length
-from paceline.runtime.order import Order, splittable
+from paceline.runtime.loading import Prefetcher, Request
+from paceline.runtime.order import Order, draw, splittable
+from paceline.runtime.summaries import Summary
+from paceline.state import randomness
 
 EXHAUSTED = object()
 
@@ -68,17 +72,31 @@ class LocalFeed:
 
 
 class DatasetFeed:
+    """Args:
+    seeds: the generator from which the loader seeds its processes.
+    most: the most samples in a piece.
+    seed: of the pass. With it, each piece is loaded and computed under random streams that follow
+        from its place in the pass, so that no two pieces of a run draw the same numbers.
+    """
+
     def __init__(
-        self, loader: DataLoader[Any], order: Order, seeds: torch.Generator, most: int | None
+        self,
+        loader: DataLoader[Any],
+        order: Order,
+        seeds: torch.Generator,
+        most: int | None,
+        seed: int | None,
     ) -> None:
-        self._order = order
+        self.order = order
+        self.whole = not splittable(loader)
+        self._loader = loader
         self._largest = max(order.sizes, default=1)
         self._most = most
-        self._whole = not splittable(loader)
-        self._prefetcher = _prefetchers.get(loader) or _Prefetcher(loader, seeds)
+        self.seed = seed
+        self._prefetcher = _prefetchers.get(loader) or Prefetcher(loader, seeds)
         if loader.persistent_workers:
             _prefetchers[loader] = self._prefetcher
-        self._prefetcher.restart(self._request)
+            self._prefetcher.forget()
         self._coming: list[Span] = []
 
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
@@ -88,25 +106,44 @@ class DatasetFeed:
 
     def load(self, piece: Span) -> tuple[Any, int]:
         coming, self._coming = self._coming, self._coming[1:]
-        return self._prefetcher.take(coming), piece.size
+        batch = self._prefetcher.take(coming, self._request)
+        if self.seed is not None and self._loader.num_workers:  # or the load has seeded them
+            randomness.seed_cpu(randomness.derive(self.seed, "body", *piece))
+        return batch, piece.size
+
+    def summaries(self, indices: list[Any], seed: int, times: int) -> list[Summary]:
+        """Of these samples, loaded up to so many times under one seed. Empty if that fails."""
+        request = Request(indices[0] if self.whole else indices, seed, times)
+        try:
+            found: list[Summary] = self._prefetcher.take([object()], lambda key: request)
+        except Exception:  # training will meet the error, and say which samples cause it
+            return []
+        return found
+
+    def restarted(self, seed: int) -> "DatasetFeed":
+        """The same data, through new loader processes with other seeds."""
+        other = copy.copy(self)
+        other._prefetcher = Prefetcher(self._loader, torch.Generator().manual_seed(seed))
+        return other
 
     def batches_in(self, span: Span) -> float:
         return span.size / self._largest
 
     def share_of(self, span: Span) -> float:
-        return span.size / self._order.sizes[span.batch]
+        return span.size / self.order.sizes[span.batch]
 
     def describe(self, piece: Span) -> str:
-        indices = self._order.indices(piece)
+        indices = self.order.indices(piece)
         more = f" and {len(indices) - 64} more" if len(indices) > 64 else ""
         return f"samples {indices[:64]}{more}"
 
     def close(self) -> None:
-        self._prefetcher.pause()
+        self._prefetcher.forget()
 
-    def _request(self, piece: Span) -> Any:
-        indices = self._order.indices(piece)
-        return indices[0] if self._whole else indices
+    def _request(self, piece: Span) -> Request:
+        indices = self.order.indices(piece)
+        seed = None if self.seed is None else randomness.derive(self.seed, "load", *piece)
+        return Request(indices[0] if self.whole else indices, seed)
 
     def _pieces(self, span: Span) -> list[Span]:
         if not self._most or span.size <= self._most:
@@ -116,97 +153,29 @@ class DatasetFeed:
         return [Span(span.batch, edges[number], edges[number + 1]) for number in range(count)]
 
 
+class SpareBatches:
+    """A piece of each loader, for loops that are done. It is loaded once, and only if needed."""
+
+    def __init__(self) -> None:
+        self._loaded: weakref.WeakKeyDictionary[DataLoader[Any], list[Any]]
+        self._loaded = weakref.WeakKeyDictionary()
+
+    def of(self, loader: DataLoader[Any], workers: int, most: int | None) -> Iterator[Any]:
+        """It uses the random generators, which the takeover of the run's pass then restores."""
+        if loader not in self._loaded:
+            order, seeds = draw(loader, 1)
+            seeds.seed()
+            feed, pieces = DatasetFeed(loader, order, seeds, most, None), []
+            for size in order.sizes[:1]:
+                share = min(size, max(2, math.ceil(size / workers)))
+                pieces.append(feed.load(feed.cut(Span(0, 0, share), [])[0])[0])
+            feed.close()
+            self._loaded[loader] = pieces
+        yield from self._loaded[loader]
+
+
 def prefetch_depth(loader: DataLoader[Any]) -> int:
     return loader.num_workers * (loader.prefetch_factor or 0)
 
 
-class _Requests:
-    """An endless sampler. A loader's processes must always be asked for something, so it asks for
-    an empty batch when no piece is wanted."""
-
-    def __init__(self) -> None:
-        self.wanted: deque[tuple[Span, Any]] = deque()
-        self.asked: deque[Span | None] = deque()
-
-    def __iter__(self) -> Iterator[Any]:
-        while True:
-            piece, request = self.wanted.popleft() if self.wanted else (None, [])
-            self.asked.append(piece)
-            yield request
-
-
-class _CollateUnlessEmpty:
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self._collate = collate
-
-    def __call__(self, samples: Any) -> Any:
-        return None if isinstance(samples, list) and not samples else self._collate(samples)
-
-
-class _Prefetcher:
-    """A `DataLoader` with the user's settings, which loads the pieces that it is asked for."""
-
-    def __init__(self, loader: DataLoader[Any], seeds: torch.Generator) -> None:
-        self._requests = _Requests()
-        self._persistent = loader.persistent_workers
-        batched = loader.batch_sampler is not None
-        sampling: dict[str, Any] = (
-            {"batch_sampler": self._requests}
-            if batched
-            else {"sampler": self._requests, "batch_size": None}
-        )
-        self._loader = DataLoader(
-            loader.dataset,
-            num_workers=loader.num_workers,
-            collate_fn=_CollateUnlessEmpty(loader.collate_fn) if batched else loader.collate_fn,
-            pin_memory=loader.pin_memory,
-            timeout=loader.timeout,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            generator=seeds,
-            prefetch_factor=loader.prefetch_factor,
-            **sampling,
-        )
-        self._results: Iterator[Any] | None = None
-        self._loaded: dict[Span, tuple[Any, Exception | None]] = {}
-        self._request: Callable[[Span], Any] = list
-
-    def restart(self, request: Callable[[Span], Any]) -> None:
-        self._request = request
-
-    def pause(self) -> None:
-        """The pass is over, and its spans will mean other samples in the next."""
-        self._request = list
-        self._loaded.clear()
-        asked = self._requests.asked
-        self._requests.asked = deque([None] * len(asked))
-        if not self._persistent:
-            self._results = None
-
-    def take(self, coming: list[Span]) -> Any:
-        """Return the first of the coming pieces, and have the others loaded meanwhile."""
-        requests, piece = self._requests, coming[0]
-        self._loaded = loaded = {
-            span: self._loaded[span] for span in coming if span in self._loaded
-        }
-        missing = [span for span in coming if span not in loaded and span not in requests.asked]
-        requests.wanted = deque([(span, self._request(span)) for span in missing])
-        if self._results is None:
-            self._results = iter(self._loader)
-        result: tuple[Any, Exception | None]
-        while piece not in loaded:
-            try:
-                result = next(self._results), None
-            except Exception as error:  # it belongs to whoever comes to need that piece
-                result = None, error
-            if not requests.asked:  # the loader itself has failed
-                raise result[1] or RuntimeError("the data loader has ended")
-            if span := requests.asked.popleft():
-                loaded[span] = result
-        batch, failure = loaded.pop(piece)
-        if failure:
-            raise failure
-        return batch
-
-
-_prefetchers: weakref.WeakKeyDictionary[DataLoader[Any], _Prefetcher] = weakref.WeakKeyDictionary()
+_prefetchers: weakref.WeakKeyDictionary[DataLoader[Any], Prefetcher] = weakref.WeakKeyDictionary()

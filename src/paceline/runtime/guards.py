@@ -5,9 +5,12 @@ from contextlib import ExitStack
 from types import MethodType
 from typing import Any, NoReturn
 
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
 from paceline.errors import UsageError
 from paceline.exchange.base import Kit
 from paceline.state.fingerprint import Fingerprint
+from paceline.state.optimizers import StepGuard
 
 
 class Guards:
@@ -18,6 +21,7 @@ class Guards:
 
     def __init__(self, kit: Kit, scaler: Any, alone: bool, shared: bool = False) -> None:
         self.shared = shared
+        self.steps = StepGuard()
         self._kit = kit
         self._scaler = scaler
         self._alone = alone
@@ -32,6 +36,7 @@ class Guards:
 
     def install(self) -> None:
         loan = self._kit.loan
+        self._patches.callback(register_optimizer_step_pre_hook(self.steps).remove)
         for optimizer in self._kit.optimizers.members:
             self._patch(optimizer, "step", _refuse_step)
             # A wrapper may keep state where the loan does not see it being read.
@@ -76,7 +81,7 @@ class Guards:
             )
 
     def check_scaled(self) -> None:
-        if self._scaler and not self._scaled:
+        if self._scaler and not self._scaled and self._kit.gradients.present:
             raise UsageError("join was given scaler=, so call scaler.scale(loss).backward().")
         self._scaled = False
 

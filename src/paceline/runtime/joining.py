@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ from paceline.parallel.splits import Split, as_split
 from paceline.runtime import capabilities, placement, splitting
 from paceline.runtime.connecting import connect
 from paceline.runtime.continuity import Continuity
+from paceline.runtime.drift import DriftCheck
 from paceline.runtime.evaluation import Evaluate, Evaluator
 from paceline.runtime.guards import Guards
 from paceline.runtime.kept import require_keepable
@@ -49,9 +51,10 @@ from paceline.state.layout import keep_freed_memory
 from paceline.state.loan import StateLoan
 from paceline.state.optimizers import Optimizers
 from paceline.state.replica import Replica
+from paceline.state.saving import require_savable
 from paceline.transport.link import Link
 from paceline.transport.messages import Announce, Leading
-from paceline.transport.shared import host_identity
+from paceline.transport.shared import host_identity, host_name
 from paceline.version import __version__
 
 
@@ -132,6 +135,10 @@ def join(
         exchange = capabilities.choose_exchange(kit, servers, remarks)
     if isinstance(place, Placement):
         capabilities.require_known_policy(chosen, exchange, place)
+    if place and place.model_file:
+        require_savable(model)
+    if isinstance(place, Placement) and exchange == "server":
+        capabilities.require_returnable(kit, place.servers)
     if isinstance(place, Placement) and place.secret.tls:
         capabilities.require_own_links(exchange)
     if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
@@ -232,12 +239,13 @@ def _launched(
     site = m.Site(str(place.address)) if apart else _site(kit.replica)
     site = site._replace(machine=_machine(process))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
+    hello.process = host_name(), os.getpid()
     if place.address < 0:
         serve(place, kit, hello)
         raise SystemExit(0)
     link, welcome = _connect(place, hello)
     exchange = group.exchange(link) if split else _exchange(place, kit, settings, link)
-    parts = SharedParts(kit, keep)
+    parts = SharedParts(kit, keep, DriftCheck(kit) if settings.exchange == "allreduce" else None)
     session = Session(link, place.address, parts, lambda: place.launcher.send(Leading()))
     process.is_main = lambda: session.is_main
     process.finished = lambda: session.finished
@@ -245,11 +253,18 @@ def _launched(
         exchange.connect(welcome, fresh=False)
         session.join()
     session.part_streams()
+    kit.optimizers.streams = session.streams
+    kit.optimizers.around_step = lambda: session.watchdog.during("script")
     kit.loan.watch()
     guards.note_settings()
     worker = Worker(kit, session, exchange, guards, scaler)
     late = welcome if welcome.late else None
-    worker.continuity = Continuity(worker, parts, place, settings.exchange, late)
+    try:
+        worker.continuity = Continuity(worker, parts, place, settings.exchange, late)
+    except UsageError as refusal:  # or it would pass for a lost worker, and be started again
+        session.confess(refusal, None)
+        raise
+    worker.timeout = place.timeout
     if split:
         group.heed_followers(worker.continuity.give_notice)
     if evaluate:

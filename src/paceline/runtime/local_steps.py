@@ -50,7 +50,7 @@ class LocalSteps(ABC):
         """Step with a lease's gradient. Then leave held what is to be pushed, if anything."""
         gradients, replica, worker = self._kit.gradients, self._kit.replica, contribution.worker
         buffers, means = self._buffers[worker], {}
-        if contribution.finite and contribution.samples:
+        if contribution.finite and contribution.samples and contribution.made != "nothing":
             self._unpushed[worker] = self._unpushed.get(worker, 0.0) + contribution.weight
             if contribution.weight:
                 means = gradients.held

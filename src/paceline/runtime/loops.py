@@ -1,20 +1,28 @@
 """The script's loops over epochs and batches: where each begins, and which are skipped."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import islice
+from operator import length_hint
 from typing import Any
 
 import torch
 
-from paceline.core.messages import Plan
+from paceline.core.messages import Plan, Remark
 from paceline.errors import UsageError
 from paceline.exchange.split.worker import SplitExchange
 from paceline.runtime import order as orders
-from paceline.runtime.feed import DatasetFeed, Feed, LocalFeed, prefetch_depth
+from paceline.runtime.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
 from paceline.runtime.passes import Pass, Worker
-from paceline.runtime.places import CallSite, Place, Places
+from paceline.runtime.places import CLOSING, CallSite, Place, Places
 from paceline.runtime.split_passes import SplitPass
+from paceline.state import randomness
 
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
+_NO_EPOCH_LEFT = (
+    "the run had ended this loop over run.epochs, so none of its code runs again. Whatever the "
+    "script needs from the last epoch must be in keep="
+)
 
 
 class Loops:
@@ -24,11 +32,20 @@ class Loops:
         self.places = worker.continuity.places if worker.continuity else Places()
         self.site: CallSite = ("", 0, 0)  # of the latest call of `epochs` or `batches`
         self.first_steps = 0  # those that were committed before this process took part
+        self.complete = False  # the last loop that trained knew its epochs, and has run them all
+        self.nothing_left = False  # the run had finished before, and the script asks for no more
+        self.repeating = False  # the script has a batch that does not count: see `_repeat`
         self._worker = worker
         self._session = worker.session
         self._continuity = worker.continuity
         self._epoch = 0
-        self._last_epoch: int | None = None  # known inside a loop over `epochs`
+        self._epoch_of_pass = 0
+        self._epochs: range | None = None  # inside a loop over `epochs`
+        self._left_epochs = (
+            False  # by `break` or by an exception. A later call shows it was `break`
+        )
+        self._owed: Iterator[Any] | None = None  # a pass with nothing left, yet to be taken over
+        self._spares = SpareBatches()
 
     @property
     def in_pass(self) -> bool:
@@ -39,57 +56,86 @@ class Loops:
         """Whether the script has yet to reach the pass at which the run stands."""
         return bool(self._continuity and self._continuity.behind)
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether an exception that arrives now has come out of a loop."""
+        return bool(self.current or self._epochs or self._left_epochs)
+
     def epochs(self, epochs: range) -> Iterator[int]:
-        loop = self._begin()
+        loop, outer = self._begin(), self._epochs
+        sign = 1 if epochs.step > 0 else -1
+        last = [*loop, sign * epochs[-1]] if epochs else self.places.closed(loop)
+        if last and last == self.places.closed(loop):
+            self._leave_if_finished(loop)
         try:
             for epoch in epochs:
                 self.rest()
+                self._epochs, place = epochs, [*loop, sign * epoch]
+                if (closed := self.places.closed(loop)) and closed < place:
+                    self._close_loop(closed)
                 if self._session.stopped:
                     return
-                self._epoch, self._last_epoch = epoch, epochs[-1]
-                place = [*loop, epoch if epochs.step > 0 else -epoch]
-                if self.places.skips(place):
+                self._epoch = epoch
+                if self.places.skips(place) or place == closed:
                     continue
                 if self._continuity:
                     self._continuity.begin_epoch()
                     self.places.skipping = False
                 with self.places.inside(place):
                     yield epoch
+            if last and self._continuity and (self._continuity.writer or self.behind):
+                if last == self.places.closed(loop) and self._session.is_main:
+                    self._session.channel.send(Remark(_NO_EPOCH_LEFT))
+                self._close_loop(last)
+            self.complete = outer is None
+        except GeneratorExit:
+            self._left_epochs, self.complete = True, False
+            raise
         finally:
-            self._last_epoch = None
+            self._epochs = outer
 
     def shared(
-        self, loader: Any, epochs: int, weight: Any, loop: Place | None = None
+        self, loader: Any, epochs: int, weight: Any, check: bool, again: Place | None = None
     ) -> Iterator[Any]:
-        loop, session = self._begin(loop), self._session
-        if self._continuity:
-            self._continuity.shufflers.meet(loader)
-        if self._skips(loop, epochs):
-            return
+        loop, session, continuity = self._begin(again), self._session, self._continuity
+        if continuity:
+            continuity.shufflers.meet(loader)
+            spare = self._spares.of(loader, continuity.workers, self._worker.micro_batch)
+            if self._skips(loop, epochs):
+                yield from self._repeat(spare)
+                return
+            if not again and continuity.is_spent(epochs):
+                self._leave_if_finished(loop)
+                yield from self._repeat(spare, self.shared(loader, epochs, weight, check, loop))
+                return
         done = self._done_before(loop, epochs)
         first = self._epoch
         last = first + epochs - 1 if epochs > 1 else self._last_epoch
-        traits = orders.dataset_traits(loader.dataset) if session.parts else {}
-        traits |= {"batches an epoch": str(len(loader)), "the last epoch": str(last)}
+        dataset = orders.dataset_traits(loader.dataset) if session.parts else {}
+        traits = dataset | {"batches an epoch": str(len(loader)), "the last epoch": str(last)}
         while done < epochs and not session.stopped:
             own, seeds = self._order(loader, epochs - done, traits)
-            ends = own.epoch_ends
-            plan = Plan(own.sizes, first + done, ends, last, prefetch_depth(loader), [*loop, done])
-            plan.last = last is not None and plan.epoch + len(ends) > last
+            plan = self._plan(own.sizes, first + done, own.epoch_ends, last, [*loop, done])
+            plan.prefetch, plan.checks_data = prefetch_depth(loader), check and bool(continuity)
+            plan.last = last is not None and plan.epoch + len(own.epoch_ends) - 1 == last
+            feed = self._feed(loader, own, seeds, plan) if self.behind else None
+            if continuity and feed and check:
+                continuity.data.verify(loop, dataset, feed, continuity.joining)
             order = self._meet(plan, traits, own)
-            if self._continuity and self._continuity.missed:
-                yield from self.shared(loader, epochs, weight, loop)
+            if continuity and continuity.missed:
+                yield from self.shared(loader, epochs, weight, check, loop)
                 return
             if session.stopped or order is None:
                 return
-            if session.streams:  # each worker's loader processes get streams of their own
-                seeds.manual_seed(int(torch.randint(2**62, (), device="cpu")))
-            feed = DatasetFeed(loader, order, seeds, self._worker.micro_batch)
+            feed = feed or self._feed(loader, order, seeds, plan)
+            if continuity and check and not continuity.joining:
+                continuity.data.agree(loop, dataset, feed)
             done += len(order.epoch_ends)
             if (yield from self._train(feed, weight, first + done)):
                 return
             if done < epochs:
                 self.rest()
+        self.complete |= epochs > 1 and self._epochs is None
 
     def local(
         self,
@@ -97,17 +143,26 @@ class Loops:
         epochs: int,
         weight: Any,
         loader: object,
-        loop: Place | None = None,
+        again: Place | None = None,
     ) -> Iterator[Any]:
-        loop, session, traits = self._begin(loop), self._session, {"data": "local"}
-        if session.stopped or self._skips(loop, epochs):
+        loop, session, traits = self._begin(again), self._session, {"data": "local"}
+        if session.stopped:
+            return
+        # An iterator would lose the batch that it lent.
+        spare = () if isinstance(loader, Iterator) else islice(batches(session.rank), 1)
+        if self._skips(loop, epochs):
+            yield from self._repeat(spare)
             return
         taken = 0
         if self._continuity and (bookmark := self._continuity.bookmark):
             self._done_before(loop, epochs)
-            self._continuity.take_over(traits)
             taken = bookmark.taken.get(session.rank, 0)
-        plan = Plan(None, self._epoch, [0], self._last_epoch, place=[*loop, 0])
+            if not again and taken >= epochs * length_hint(loader, taken + 1) > 0:
+                self._leave_if_finished(loop)
+                yield from self._repeat(spare, self.local(batches, epochs, weight, loader, loop))
+                return
+            self._continuity.take_over(traits)
+        plan = self._plan(None, self._epoch, [0], self._last_epoch, [*loop, 0])
         plan.last = epochs > 1 or self._epoch == self._last_epoch
         self._meet(plan, traits, None)
         if self._continuity and self._continuity.missed:
@@ -117,16 +172,25 @@ class Loops:
                 self._continuity.begin_local(loader)
             feed = LocalFeed(batches, lambda: session.rank)
             feed.skip(taken)
-            yield from self._train(feed, weight, self._epoch + epochs)
+            if not (yield from self._train(feed, weight, self._epoch + epochs)):
+                self.complete |= epochs > 1 and self._epochs is None
 
     def settle(self) -> None:
         """If the script has left a loop over batches, end that pass."""
+        if self._owed and not self.repeating:
+            owed, self._owed = self._owed, None
+            deque(owed, maxlen=0)
         if self.current and self.current.left:
             self.current.end()
+            if not self.current.idle:
+                self.complete = False
+            elif self._epochs is None:  # validation is no epoch
+                self._epoch = self._epoch_of_pass
             self.current = None
 
     def rest(self) -> None:
         self.require_open()
+        self._left_epochs = False
         if self.current:
             self.current.left = True
         self.settle()
@@ -136,7 +200,12 @@ class Loops:
         if not self.open:
             raise UsageError("use the run inside its block: with paceline.join(...) as run:")
 
+    @property
+    def _last_epoch(self) -> int | None:
+        return self._epochs[-1] if self._epochs else None
+
     def _begin(self, again: Place | None = None) -> Place:
+        self.repeating = False
         self.rest()
         loop = again or self.places.begin()
         if self._continuity:
@@ -146,9 +215,47 @@ class Loops:
 
     def _skips(self, loop: Place, epochs: int) -> bool:
         skips = self.places.skips(loop)
-        if skips and self._last_epoch is None:
+        if skips and self._epochs is None:
             self._epoch += epochs
         return skips
+
+    def _repeat(self, spare: Iterable[Any], then: Iterator[Any] | None = None) -> Iterator[Any]:
+        """For a loop that has nothing left, since the script may divide by its number of pieces.
+
+        It gets a spare batch, on which `run.step` does nothing. Whatever else the body does to the
+        training state is undone when the run's pass is taken over, as by `then`.
+        """
+        self._owed, self.repeating = then, True
+        try:
+            yield from spare
+        finally:
+            self.repeating = False
+            self._worker.kit.gradients.discard()
+        then, self._owed = self._owed, None
+        yield from then or ()
+
+    def _leave_if_finished(self, loop: Place) -> None:
+        """The checkpoint is from the end of this loop. The script's later code has run too."""
+        if len(loop) == 1 and self._continuity and self._continuity.finished_before:
+            self.nothing_left = True
+            raise SystemExit(0)
+
+    def _close_loop(self, last_epoch: Place) -> None:
+        loop, continuity = self._begin([*last_epoch, CLOSING]), self._continuity
+        if not continuity or self._session.stopped or self.places.skips(loop):
+            return
+        traits = {"data": "none, at the end of a loop over run.epochs"}
+        if bookmark := continuity.bookmark:
+            self._epoch = bookmark.epoch
+            continuity.take_over(traits)
+        plan = Plan([], self._epoch, [0], self._epoch, place=[*loop, 0], closing=True)
+        plan.last = not bookmark
+        self._meet(plan, traits, None)
+        if continuity.missed:
+            self._close_loop(last_epoch)
+        elif not self._session.stopped:
+            no_data = LocalFeed(lambda rank: iter(()), lambda: 0)
+            deque(self._train(no_data, None, self._epoch), maxlen=0)
 
     def _done_before(self, loop: Place, epochs: int) -> int:
         """The epochs of this loop that lie before the pass that is taken over."""
@@ -167,6 +274,24 @@ class Loops:
         order = continuity.take_over(traits) if continuity and self.behind else None
         return (order, torch.Generator()) if order else orders.draw(loader, epochs)
 
+    def _plan(
+        self, sizes: list[int] | None, epoch: int, ends: list[int], last: int | None, place: Place
+    ) -> Plan:
+        epochs = self._epochs
+        first = epochs[0] if epochs and last == epochs[-1] else epoch - place[-1]
+        return Plan(sizes, epoch, ends, last, 0, place, first_epoch=first, in_epochs=bool(epochs))
+
+    def _feed(
+        self, loader: Any, order: orders.Order, seeds: torch.Generator, plan: Plan
+    ) -> DatasetFeed:
+        worker, seed = self._worker, None
+        if self._continuity:
+            seed = self._continuity.seed_of(plan.place)
+            seeds.manual_seed(randomness.derive(seed, "loader", self._session.rank, worker.steps))
+        elif self._session.streams:  # in a simulation
+            seeds.manual_seed(int(torch.randint(2**62, (), device="cpu")))
+        return DatasetFeed(loader, order, seeds, worker.micro_batch, seed)
+
     def _meet(
         self, plan: Plan, traits: dict[str, str], order: orders.Order | None
     ) -> orders.Order | None:
@@ -178,9 +303,11 @@ class Loops:
         if continuity and continuity.joining:
             continuity.enter(traits)
         else:
+            if continuity:
+                continuity.save_new_scores()
             order = self._session.begin_pass(plan, traits, order)
         if continuity and not (self._session.stopped or continuity.missed):
-            continuity.opened(traits, order)
+            continuity.opened(traits, order, plan.place)
         return order
 
     def _train(self, feed: Feed, weight: Any, next_epoch: int) -> Generator[Any, None, bool]:
@@ -189,8 +316,8 @@ class Loops:
             self._continuity.caught_up()
             self.places.target, self.places.skipping = None, False
             self.first_steps = self._worker.steps
-        if self._last_epoch is None:
-            self._epoch = next_epoch
+        if self._epochs is None:
+            self._epoch_of_pass, self._epoch = self._epoch, next_epoch
         kind = SplitPass if isinstance(self._worker.exchange, SplitExchange) else Pass
         self.current = this = kind(self._worker, feed, weight)
         yield from this.pieces()

@@ -4,24 +4,38 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from types import FrameType
 
 
-def heed(tell: Callable[[], None]) -> Callable[[], None]:
-    """Have `tell` called on a thread, unless the script has a handler. Returns what undoes that."""
-    owner = os.getpid()
+class NoticeHandler:
+    """Has `tell` called on a thread when SIGTERM comes, from now until `remove`.
 
-    def handle(number: int, frame: object) -> None:
-        if os.getpid() != owner:  # a fork of the script's, as in a pool
-            signal.signal(number, signal.SIG_DFL)
+    A handler that the script has installed is called first, and if it returns, the notice is the
+    script's to deal with. If it calls `sys.exit`, that is `postponed` until the checkpoint.
+    """
+
+    def __init__(self, tell: Callable[[], None]) -> None:
+        self.postponed: SystemExit | None = None
+        self._tell = tell
+        self._owner = os.getpid()
+        self._earlier = signal.getsignal(signal.SIGTERM)
+        heeded = self._earlier == signal.SIG_DFL or callable(self._earlier)
+        if heeded and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._handle)
+
+    def remove(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.signal(signal.SIGTERM, self._earlier)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._owner:  # a fork of the script's, as in a pool
+            signal.signal(number, self._earlier)
             signal.raise_signal(number)
-        threading.Thread(target=tell, name="paceline-notice", daemon=True).start()
-
-    free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if free and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handle)
-
-    def undo() -> None:
-        if signal.getsignal(signal.SIGTERM) is handle:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    return undo
+            return
+        if callable(self._earlier) and not self.postponed:
+            try:
+                self._earlier(number, frame)
+                return
+            except SystemExit as exit:
+                self.postponed = exit
+        threading.Thread(target=self._tell, name="paceline-notice", daemon=True).start()

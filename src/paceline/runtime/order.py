@@ -12,6 +12,7 @@ from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     Subset,
@@ -19,6 +20,7 @@ from torch.utils.data import (
 
 from paceline.core.messages import Span
 from paceline.errors import UsageError
+from paceline.runtime.reachable import reachable
 from paceline.state import tree
 
 _MOST_SAMPLES = 4_000_000  # in one pass of several epochs, whose order is all in memory
@@ -50,8 +52,15 @@ def generators_of(loader: object) -> list[torch.Generator]:
     if not isinstance(loader, DataLoader):
         return []
     owners = loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)
-    found = [getattr(owner, "generator", None) for owner in owners]
-    return [each for each in found if isinstance(each, torch.Generator)]
+    named = [getattr(owner, "generator", None) for owner in owners]
+    found = [each for each in named if isinstance(each, torch.Generator)]
+    # Checkpoints store the states in this order, so those of nested samplers come last.
+    return found + [each for each in _in_samplers(loader, torch.Generator) if each not in found]
+
+
+def _in_samplers(loader: DataLoader[Any], kind: type) -> list[Any]:
+    samplers = [loader.sampler, loader.batch_sampler]
+    return reachable(samplers, (kind,), stop_at=(Dataset, DataLoader))
 
 
 class _Met:
@@ -93,12 +102,16 @@ class Shufflers:
         gone = [met for met in others if met.loader() is None][:-_MOST_GONE]
         self._met = [*(met for met in others if met not in gone), this]
 
-    def state(self) -> dict[str, _States]:
+    def state(self, between_epochs: bool = False) -> dict[str, _States]:
+        """`between_epochs` leaves out the loaders that the script makes anew for each."""
         entries, seen = [], set()
+        gone = [met for met in self._met if met.loader() is None and not met.again]
+        anew = [(met.sizes, _seeds(met.states())) for met in gone if between_epochs]
         for met in reversed(self._met):
             states = met.states()
             kind = met.sizes, _seeds(states)
-            if kind not in seen or met.again or met.loader() is not None:  # or it was made anew
+            needed = kind not in seen or met.loader() is not None  # or it was made anew
+            if met.again or (needed and kind not in anew):
                 entries.append((met.sizes, states))
             seen.add(kind)
         counts: Counter[str] = Counter()
@@ -118,10 +131,11 @@ class Shufflers:
             later.append(met)
 
     def _alike(self, met: _Met, any_seeds: bool = False) -> list[int]:
+        own = _seeds(met.states())  # a checkpoint may lack the last, those of nested samplers
         return [
             index
             for index, (sizes, states) in enumerate(self._saved)
-            if sizes == met.sizes and (any_seeds or _seeds(states) == _seeds(met.states()))
+            if sizes == met.sizes and (any_seeds or _seeds(states) == own[: len(states) or None])
         ]
 
     def _give(self, met: _Met, index: int, settled: list[_Met]) -> None:
@@ -193,12 +207,11 @@ def require_shareable(loader: object) -> DataLoader[Any]:
             f"{type(loader).__name__} has its own __iter__, which would be bypassed. Use a plain "
             f"DataLoader. {local}"
         )
-    for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
-        if isinstance(sampler, DistributedSampler):
-            raise UsageError(
-                "a DistributedSampler would leave out data: paceline splits each batch itself. "
-                "Use shuffle=True, with the batch size of all workers together."
-            )
+    if _in_samplers(loader, DistributedSampler):
+        raise UsageError(
+            "a DistributedSampler would leave out data: paceline splits each batch itself. "
+            "Use shuffle=True, with the batch size of all workers together."
+        )
     try:
         len(loader)
     except TypeError:

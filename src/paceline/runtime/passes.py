@@ -1,6 +1,7 @@
 """One worker's way through a pass: take a lease, yield its pieces, hand over what they made."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from paceline.core.messages import FLUSH, Contribution, Grant, Hold, Span
@@ -20,10 +22,14 @@ from paceline.runtime.feed import EXHAUSTED, Feed
 from paceline.runtime.guards import Guards
 from paceline.runtime.halves import local_steps_for
 from paceline.runtime.local_steps import LocalSteps
+from paceline.runtime.metrics import Metrics
 from paceline.runtime.session import Session
+from paceline.state import randomness
 
 if TYPE_CHECKING:
     from paceline.runtime.continuity import Continuity
+
+_COMPARE_EVERY = 16  # updates, between those for which `core.agreement` gets its numbers
 
 
 @dataclass
@@ -40,10 +46,11 @@ class Worker:
     pace: Callable[[Contribution], None] | None = None  # sets the time that a lease took
     on_lease: Callable[[], None] | None = None
     on_exit: Callable[[], None] | None = None
+    timeout: float | None = None  # under a launcher
     steps: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
-    earlier_metrics: dict[str, float] = field(default_factory=dict)  # of the pass before
+    metrics: Metrics = field(default_factory=Metrics)
     continuity: "Continuity | None" = None
+    sizes: set[int] = field(default_factory=set)  # of the pieces that it has computed
     attends: bool = False  # the loop body has asked which worker is main
     local: LocalSteps | None = field(init=False)
 
@@ -54,6 +61,7 @@ class Worker:
 class Pass:
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         self.cut = False  # whether some worker ended it early
+        self.idle = False  # whether it has ended without a gradient, as validation does
         self.left = False  # whether the script is no longer in the loop
         self._worker = worker
         self._feed = feed
@@ -77,24 +85,33 @@ class Pass:
         self._deviates = worker.kit.deviates and not alone
         self._own: list[Tensor] = []  # the tensors to compute on, while the committed are shown
         self._gradients_when_shown: list[object] = []
+        self._leases = 0
+        self._compares = False  # this lease is one whose weights and draws are compared
+        self._origins: dict[str, tuple[object, bool]] = {}  # of the streams, as the piece began
+        self._seed: int | None = None  # of torch's stream, likewise
 
     def pieces(self) -> Iterator[Any]:
         worker = self._worker
-        worker.earlier_metrics = worker.metrics or worker.earlier_metrics
-        self._open_exchange()
+        worker.metrics.open()
         try:
-            self._await_lease()
+            self._await_lease(first=True)
             while self._pieces and not worker.session.stopped:
                 self._started = perf_counter()
                 worker.kit.clocks.aside += self._started - self._rested
-                self._piece = self._pieces.popleft()
-                batch, self._size = self._feed.load(self._piece)
+                self._piece = piece = self._pieces.popleft()
+                # A new size may bring a compilation, and local data may be slow to begin.
+                usual = piece.size in worker.sizes and (piece.size or self._leases > 1)
+                worker.sizes.add(piece.size)
+                worker.session.watchdog.enter("piece" if usual else "script")
+                batch, self._size = self._feed.load(piece)
                 if batch is EXHAUSTED:
                     self._contribution.exhausted = True
                     self._finish_piece()
                     continue
                 self._begin_piece(batch)
+                worker.guards.steps.body = threading.get_ident()
                 yield batch
+                worker.guards.steps.body = None
                 del batch
                 self._require_sound()
                 if self.left:
@@ -103,6 +120,7 @@ class Pass:
                         "after the other, and iterate a validation loader directly."
                     )
                 if self._piece:
+                    self._note_gradient()
                     worker.kit.gradients.discard()
                     self._contribution.skipped += self._size
                     self._finish_piece()
@@ -110,6 +128,9 @@ class Pass:
             self._hold()
             raise
         finally:
+            if not self.left:  # or another pass may have begun
+                worker.guards.steps.body = None
+                worker.session.watchdog.enter("script")
             self.left = True
 
     @property
@@ -132,8 +153,9 @@ class Pass:
                     "this strategy or codec a piece must be computed on others. Call "
                     "run.every after run.step."
                 )
-            self._count_piece(metrics)
-            self._finish_piece()
+            with self._worker.guards.steps.lifted():
+                self._count_piece(metrics)
+                self._finish_piece()
         except BaseException as error:
             self._failure = error
             raise
@@ -179,20 +201,24 @@ class Pass:
     def _count_piece(self, metrics: dict[str, float]) -> None:
         worker, contribution, weight = self._worker, self._contribution, self._weight
         contribution.samples += self._size
+        self._note_gradient()
         if weight:
             worker.kit.gradients.absorb(weight / self._loss_scale)
             contribution.weight += weight
-            for name, value in metrics.items():
-                contribution.metrics[name] = contribution.metrics.get(name, 0.0) + value * weight
         else:  # a mean of nothing, which is NaN
             worker.kit.gradients.discard()
+        worker.metrics.add(metrics, weight, contribution)
+
+    def _note_gradient(self) -> None:
+        if self._worker.kit.gradients.present:
+            self._contribution.made = "gradient"
 
     def end(self) -> None:
         """Tell the coordinator that the loop has ended, and end the pass for all if it has not."""
         worker = self._worker
         self._require_sound()
         self.left = True
-        self._piece = None
+        self._piece = worker.guards.steps.body = None
         if self._over:
             worker.session.end_pass()
             return
@@ -219,6 +245,17 @@ class Pass:
         if self._fresh and self._weight:
             listener = worker.exchange.listener(self._weight / self._loss_scale, self._weight)
         worker.kit.gradients.begin(listener)
+        if worker.continuity:
+            self._seed = torch.initial_seed()
+            self._origins = randomness.origins() if self._compares else {}
+
+    def _note_draws(self) -> None:
+        """The body may have seeded the generators, and every worker's body in the same way."""
+        for name, (origin, drawn) in randomness.origins().items() if self._origins else ():
+            if drawn and origin != self._origins.get(name, (None,))[0]:
+                self._contribution.draws.append(f"{name}:{origin}")
+        if self._seed not in (None, torch.initial_seed()):
+            randomness.reseed(self._worker.session.rank, self._worker.steps)
 
     def _finish_piece(self) -> None:
         worker, contribution = self._worker, self._contribution
@@ -226,6 +263,8 @@ class Pass:
         self._piece = None
         self._rested = perf_counter()
         contribution.busy += self._rested - self._started
+        worker.session.watchdog.enter("script")
+        self._note_draws()
         if self._pieces:
             return
         if self._own:
@@ -239,7 +278,12 @@ class Pass:
         if contribution.finite and contribution.samples:
             buffers = self._changed_buffers if gradients.unit else []
             contribution.touched = sorted(gradients.held) + buffers
+            if buffers and contribution.made == "nothing":
+                contribution.made = "buffers"
+        if worker.continuity:
+            worker.continuity.report(contribution, self._compares)
         worker.kit.clocks.computing += perf_counter() - self._rested
+        worker.session.watchdog.enter("waiting")
         self._submit()
         self._await_lease()
         evaluator = worker.evaluator
@@ -265,7 +309,17 @@ class Pass:
             worker.pace(contribution)
         worker.exchange.submit(contribution)
 
-    def _await_lease(self) -> None:
+    def _await_lease(self, first: bool = False) -> None:
+        watchdog = self._worker.session.watchdog
+        watchdog.enter("waiting")
+        try:
+            if first:
+                self._open_exchange()
+            self._take_lease()
+        finally:
+            watchdog.enter("script")
+
+    def _take_lease(self) -> None:
         worker, start = self._worker, perf_counter()
         while (grant := self._follow_run(start)).span is None:
             if not self._outlasts(grant):
@@ -276,6 +330,8 @@ class Pass:
         if worker.on_lease:
             worker.on_lease()
         worker.guards.note_weights()
+        self._leases += 1
+        self._compares = self._leases <= 2 or not grant.version % _COMPARE_EVERY
         self._pieces = deque(self._feed.cut(grant.span, grant.ahead))
         self._fresh = len(self._pieces) == 1 and not grant.append
         self._resuming, self._rested = True, perf_counter()
@@ -305,7 +361,8 @@ class Pass:
             kit.gradients.reset()
             kit.replica.restore_buffers(exchange.updated_buffers.union(self._changed_buffers))
             exchange.updated_buffers.clear()
-        worker.steps, worker.metrics = grant.steps, grant.metrics
+        worker.steps = grant.steps
+        worker.metrics.follow(grant.metrics)
         kit.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
         worker.guards.note_settings()
         if grant.loss_scale is not None:
@@ -320,7 +377,9 @@ class Pass:
         return grant
 
     def _blank(self, waited: float) -> Contribution:
-        return Contribution(self._worker.session.rank, 0, 0.0, 0.0, [], {}, waited=waited)
+        return Contribution(
+            self._worker.session.rank, 0, 0.0, 0.0, [], {}, made="nothing", waited=waited
+        )
 
     def _open_exchange(self) -> None:
         self._worker.kit.replica.open()
@@ -336,7 +395,8 @@ class Pass:
             self._local.close()
 
     def _close(self, grant: Grant) -> None:
-        self._over, self.cut = True, grant.cut
+        self._over, self.cut, self.idle = True, grant.cut, grant.idle
+        self._worker.metrics.close()
         self._pieces.clear()
         self._feed.close()
         self._worker.session.pass_closed()

@@ -44,8 +44,10 @@ class Placement:
     recovery: Recovery | None = None
     shelf: Path | None = None  # where checkpoints are written, if any are
     checkpoint: Path | None = None  # that the run goes on from
+    finished_before: bool = False  # an earlier launch of this script has finished there
     wildcard: str | None = None  # for a server to listen on, beside the coordinator
     depot: Depot | None = None  # if the three paths are another machine's
+    on_notice: Callable[[], None] | None = None  # at SIGTERM, if a checkpoint needs this process
     joined: bool = False
     is_main: Callable[[], bool] = bool  # once it has joined, also after the run
     finished: Callable[[], bool] = bool  # whether it has stayed to the run's good end

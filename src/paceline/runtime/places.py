@@ -15,6 +15,10 @@ Place = list[int]
 CallSite = tuple[str, int, int]
 """A call in the script: its function, the checksum of that one's code, and where in it."""
 
+CLOSING = 2**31
+"""The number of the pass that ends a loop over `run.epochs`, as if in its last epoch. It has no
+batches. Its checkpoint holds what that epoch's own code has done, such as a last validation."""
+
 
 def site_of(frame: FrameType) -> CallSite:
     code = frame.f_code
@@ -67,6 +71,11 @@ class Places:
             raise self.missed()
         self.skipping |= place < prefix
         return place < prefix
+
+    def closed(self, loop: Place) -> Place | None:
+        """If the target is the closing pass of that loop over `run.epochs`, its last epoch."""
+        target = self.target or []
+        return target[:-2] if target[:-3] == loop and target[-2:-1] == [CLOSING] else None
 
     def missed(self) -> UsageError:
         return UsageError(

@@ -3,18 +3,23 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
-from paceline.core.messages import Left, Raised, Remark
-from paceline.errors import RunFailed, UsageError, headline
+from paceline.core.messages import Ending, Left, Remark
+from paceline.core.pauses import DEPARTED
+from paceline.errors import RunFailed, UsageError
+from paceline.exchange.split.worker import SplitExchange
 from paceline.parallel.task import arguments
+from paceline.runtime import loader_signals
 from paceline.runtime import order as orders
 from paceline.runtime.loops import Loops
-from paceline.runtime.notice import heed
+from paceline.runtime.notice import NoticeHandler
 from paceline.runtime.passes import Worker
 from paceline.runtime.places import site_of
 from paceline.runtime.split_passes import SplitPass
@@ -33,6 +38,7 @@ class Run:
         self._model_file = model_file
         self._loops = Loops(worker)
         self._exits = ExitStack()
+        self._notice: NoticeHandler | None = None
         self._closed = False
         self._idle_calls = 0  # of `batches`, since the run was stopped
         self._multiples: dict[object, int] = {}  # for each call of `every`, the last one seen
@@ -49,7 +55,7 @@ class Run:
             self._worker.attends = True
         elif self._loops.open:
             self._loops.rest()
-        return self._session.is_main and not self._loops.places.skipping
+        return self._session.is_main and not (self._loops.places.skipping or self._loops.repeating)
 
     @property
     def steps(self) -> int:
@@ -61,7 +67,7 @@ class Run:
     def metrics(self) -> dict[str, float]:
         """This epoch's weighted means, over all workers, of what `step` was given."""
         self._loops.settle()
-        return dict(self._worker.metrics)
+        return dict(self._worker.metrics.shown)
 
     @property
     def stopped(self) -> bool:
@@ -84,6 +90,7 @@ class Run:
         epochs: int = 1,
         weight: Callable[[Any], Any] | None = None,
         local: bool = False,
+        check_data: bool = True,
     ) -> "_Batches":
         """This worker's pieces of an epoch. Leaving the loop ends the epoch for all workers.
 
@@ -93,6 +100,8 @@ class Run:
             weight: from a piece, the number that its loss is a mean over, if not its samples.
             local: `loader` is any iterable that only this worker has, or a function from `rank`
                 to one. Its batches are not split, and are lost with the worker.
+            check_data: refuse a worker whose samples differ from the others', or from those that
+                the run had before it was resumed.
         """
         self._loops.require_open()
         self._loops.site = site_of(sys._getframe(1))
@@ -107,7 +116,8 @@ class Run:
             raise UsageError("weight= must be a function from a batch to a number.")
         if not local:
             loader = orders.require_shareable(loader)
-            return _Batches(lambda: self._loops.shared(loader, epochs, weight), loader, epochs)
+            start = partial(self._loops.shared, loader, epochs, weight, check_data)
+            return _Batches(start, loader, epochs)
         if self._worker.micro_batch:
             raise UsageError("micro_batch= cannot cut local batches. Make them smaller instead.")
         factory = loader if callable(loader) and not isinstance(loader, Iterable) else None
@@ -136,6 +146,9 @@ class Run:
         `loss` is the piece's mean loss, whose gradient `backward` has left in the parameters. It
         and the other numbers are averaged into `metrics`.
         """
+        if self._loops.repeating:
+            self._worker.kit.gradients.discard()
+            return
         if self._loops.current is None:
             raise UsageError("run.step belongs in a loop over run.batches(loader).")
         self._loops.current.step(
@@ -150,6 +163,8 @@ class Run:
         """
         if isinstance(self._loops.current, SplitPass):
             return self._loops.current.backward(x, y, loss_fn)
+        if self._loops.repeating and isinstance(self._worker.exchange, SplitExchange):
+            return torch.zeros(())  # the whole model's pass may not fit in one process
         model = self._worker.kit.replica.model
         args, kwargs = arguments(model, x)
         loss = loss_fn(model(*args, **kwargs), y)
@@ -164,12 +179,15 @@ class Run:
         """
         caller = sys._getframe(1)
         place = caller.f_code, caller.f_lasti, _whole(n, "run.every's argument", least=1)
+        if self._loops.repeating:
+            return False
         multiple = self.steps // n
         passed = multiple > self._multiples.get(place, max(0, self._loops.first_steps - 1) // n)
         is_main = self.is_main
         if is_main or not self._several:
             self._multiples[place] = multiple
         if is_main and passed and self._loops.current:
+            self._session.watchdog.enter("script")  # validation may follow
             self._loops.current.show_committed()
         return is_main and passed
 
@@ -184,65 +202,87 @@ class Run:
         self._loops.open = True
         self._worker.guards.install()
         self._exits.callback(self._worker.guards.remove)
+        if timeout := self._worker.timeout:
+            watchdog, tell = self._session.watchdog, self._session.channel.send
+            self._exits.enter_context(watchdog.watching(timeout, tell))
         if (continuity := self._worker.continuity) and continuity.writer:
-            self._exits.callback(heed(continuity.give_notice))
+            self._notice = NoticeHandler(continuity.give_notice)
+            self._exits.callback(self._notice.remove)
+            self._exits.enter_context(loader_signals.ignored_in_loaders())
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        worker = self._worker
+        worker, loops = self._worker, self._loops
+        exits = isinstance(error, SystemExit) and not error.code
         try:
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+            if error is None or (exits and (self._session.stopped or not loops.interrupted)):
                 try:
-                    self._finish()
+                    self._finish(exits)
                 except BaseException as late:
                     self._confess(late)
-                    raise
+                    if not (exits and DEPARTED in str(late)):
+                        raise
             else:
                 self._confess(error)
         finally:
-            if self._loops.current:  # its generator may be collected with nobody left to tell
-                self._loops.current.left = True
-            self._loops.open, self._closed, self._loops.current = False, True, None
+            if loops.current:  # its generator may be collected with nobody left to tell
+                loops.current.left = True
+            loops.open, self._closed, loops.current = False, True, None
             self._exits.close()
             worker.exchange.leave()
             with suppress(RunFailed):
                 worker.kit.loan.end()
             self._session.channel.close()
+        if self._notice and self._notice.postponed and isinstance(error, RunFailed | None):
+            raise self._notice.postponed
 
-    def _finish(self) -> None:
-        worker, session = self._worker, self._session
-        self._loops.rest()
-        if self._loops.behind:
-            raise self._loops.places.missed()
+    def _finish(self, exits: bool) -> None:
+        """`exits` says that the script has called `sys.exit(0)`, where it may have been done."""
+        worker, session, loops = self._worker, self._session, self._loops
+        loops.repeating = False
+        loops.rest()
+        if loops.nothing_left:
+            if session.is_main:
+                session.channel.send(Remark("the run has finished already"))
+            session.reach_exit("complete")
+            session.say_goodbye(Left())
+            return
+        if loops.behind:
+            raise loops.places.missed()
         if worker.evaluator and session.is_main:
             worker.evaluator.now(worker.steps)
-        session.reach_exit()
+        ending: Ending = "complete" if loops.complete else "open"
+        unsure = session.parts and (not session.is_main or (exits and not loops.complete))
+        session.reach_exit("unsure" if unsure else ending)
+        session.watchdog.enter("waiting")  # a large model may be long on its way to the head
         if worker.on_exit:
             worker.on_exit()
-        worker.kit.loan.end()
         if session.is_main and self._model_file:
-            depot = worker.continuity.depot if worker.continuity else None
-            file = self._model_file
-            try:
-                with depot.delivering(file) if depot else nullcontext(file) as path:
-                    save_model(worker.kit.replica.model, path)
-            except OSError as error:  # the script may still save the model elsewhere
-                session.channel.send(Remark(f"{self._model_file} could not be written: {error}"))
+            self._save(self._model_file)
+        worker.kit.loan.end()
         if worker.continuity and worker.continuity.writer:
             worker.continuity.writer.wait()
         session.say_goodbye(Left())
 
+    def _save(self, file: Path) -> None:
+        worker = self._worker
+        depot = worker.continuity.depot if worker.continuity else None
+        try:
+            with (
+                depot.delivering(file) if depot else nullcontext(file) as path,
+                worker.session.watchdog.during("script"),
+            ):
+                save_model(worker.kit.replica.model, path)
+        except OSError as error:  # the script may still save the model elsewhere
+            cause = error.strerror or error
+            worker.session.channel.send(Remark(f"{file.name} could not be written: {cause}"))
+
     def _confess(self, error: BaseException) -> None:
-        if not self._session.parts:
-            return
-        self._session.is_main = False  # there may be a successor
-        if not isinstance(error, RunFailed):
-            text = headline(error)
-            samples = self._loops.current.samples if self._loops.current else None
-            with suppress(RunFailed):
-                self._session.say_goodbye(Raised(text, isinstance(error, UsageError), samples))
+        if self._session.parts:
+            current = self._loops.current
+            self._session.confess(error, current.samples if current else None)
 
 
 class _Batches:

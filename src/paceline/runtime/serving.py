@@ -2,25 +2,30 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
 
 from paceline.checkpoint.bookmarks import bookmark_of
 from paceline.checkpoint.files import section_of
 from paceline.core import messages as m
 from paceline.core.pauses import Notice, Pause, Paused, Restore, Save, Saved
 from paceline.core.watch import heartbeat_period
-from paceline.errors import RunFailed, headline
+from paceline.errors import RunFailed, UsageError, headline
 from paceline.exchange.base import Kit
 from paceline.exchange.server.shard import Shard
 from paceline.runtime import snapshots
 from paceline.runtime.connecting import connect
 from paceline.runtime.hosting import CoordinatorHost
-from paceline.runtime.notice import heed
+from paceline.runtime.notice import NoticeHandler
 from paceline.runtime.parts import SharedParts
 from paceline.runtime.placement import Placement
 from paceline.runtime.snapshots import Snapshot
 from paceline.runtime.writer import Writer
 from paceline.state import randomness, tree
+from paceline.state.fingerprint import Fingerprint
 from paceline.transport.addresses import listen, own_host
 from paceline.transport.connection import Connection
 from paceline.transport.hub import Closed, Hub
@@ -29,6 +34,8 @@ from paceline.transport.messages import Attach
 
 def serve(place: Placement, kit: Kit, hello: m.Hello) -> None:
     """Hold a shard until the run has ended, well or not."""
+    if place.on_notice:  # again, since the script may have installed a handler that exits
+        NoticeHandler(place.on_notice)
     if place.listener:
         _serve_with_coordinator(place, kit, hello)
     else:
@@ -49,6 +56,9 @@ class Server:
         self._address, self._shards = place.address, place.servers
         self._replicated = place.replicas > 1
         self._kit = kit
+        self._seed = randomness.seed_of(randomness.capture())
+        self._number = 0  # of its shard
+        kit.optimizers.around_step = self._stepping
         self._section = section_of(place.address)
         self._written: deque[Saved] = deque()  # from the writer's thread
         shelf = place.shelf
@@ -69,8 +79,8 @@ class Server:
     def from_coordinator(self, message: m.Message) -> None:
         match message:
             case m.Welcome(seats):
-                (shard,) = [seat.shard for seat in seats if seat.address == self._address]
-                self._shard.hold(shard, self._shards)
+                (self._number,) = [seat.shard for seat in seats if seat.address == self._address]
+                self._shard.hold(self._number, self._shards)
                 self._tell(m.Arrive("join", self._digests))
             case m.Parts():
                 self._shard.work()
@@ -98,6 +108,21 @@ class Server:
             case _:
                 self._shard.from_coordinator(message)
 
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Replicas draw the same random numbers. Other shards and other steps draw others."""
+        randomness.seed_cpu(randomness.derive(self._seed, self._number, self._optimizers.steps))
+        fixed = {name: p for name, p in self._kit.replica.fixed.items() if _is_plain(p.data)}
+        before = {name: Fingerprint([tensor.data]).take() for name, tensor in fixed.items()}
+        yield
+        for name, tensor in fixed.items():
+            if Fingerprint([tensor.data]).take() != before[name]:
+                raise UsageError(
+                    f"the optimizer's step or a hook has changed {name}, which it does not step. "
+                    "That change stays on the server, and would never reach the workers. Use the "
+                    "strategy sync without servers, or make the change between epochs."
+                )
+
     def _donate(self) -> None:
         """This may be the shard's last replica, so a failure is only the newcomer's."""
         try:
@@ -113,7 +138,7 @@ class Server:
             "settings": snapshots.settings_of(self._kit),
             "weights": self._shard.weights,
             "shard": self._shard.state(),
-            "stream": randomness.capture(),
+            "seed": self._seed,
         }
         return tree.encode(copy, "the optimizer's state")
 
@@ -124,7 +149,7 @@ class Server:
         for index, weight in self._shard.weights.items():
             weight.copy_(copy["weights"][index])
         self._shard.restore([copy["shard"]])
-        randomness.restore(copy["stream"])
+        self._seed, self._number = copy["seed"], shard
 
     def _read(self) -> Snapshot:
         with self._open_checkpoint() as folder:
@@ -141,6 +166,11 @@ class Server:
         if snapshot.shards:
             stepped = snapshot.optimizer_parts[0] if snapshot.run["optimizers"] else {}
             self._shard.restore([shard | stepped for shard in snapshot.shards])
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
+    return plain and tensor.is_contiguous()
 
 
 def _move_to_cpu(kit: Kit) -> None:
@@ -185,7 +215,7 @@ def _serve_apart(place: Placement, kit: Kit, hello: m.Hello) -> None:
     hello.endpoint = listener.getsockname()[:2]
     link.send(hello)
     if place.replicas > 1 and place.shelf:  # the run can go on without it
-        heed(lambda: link.send(Notice()))
+        NoticeHandler(lambda: link.send(Notice()))
     period, beat_at = heartbeat_period(place.timeout), 0.0
     try:
         while not server.dismissed:
@@ -204,4 +234,4 @@ def _serve_apart(place: Placement, kit: Kit, hello: m.Hello) -> None:
 
 
 def _raised(error: Exception) -> m.Raised:
-    return m.Raised(headline(error), False, None)
+    return m.Raised(headline(error), isinstance(error, UsageError), None)

@@ -1,10 +1,16 @@
 """A worker's dealings with the coordinator outside of passes."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from paceline.core import messages as m
+from paceline.core.pauses import DEPARTED
+from paceline.errors import RunFailed, UsageError, headline
+from paceline.runtime.loading import is_loader_death
 from paceline.runtime.order import Order
 from paceline.runtime.parts import SharedParts
+from paceline.runtime.watchdog import Watchdog
 from paceline.state import randomness, tree
 from paceline.state.randomness import Streams
 from paceline.transport.link import Channel
@@ -28,6 +34,8 @@ class Session:
         self.finished = False
         self._on_leading = on_leading
         self.streams: Streams | None = None
+        self.watchdog = Watchdog()
+        self._failure: BaseException | None = None  # for which it has left the run
         self._resting = False  # a Rest is due
 
     def join(self) -> None:
@@ -35,6 +43,10 @@ class Session:
         if self.parts:
             self.parts.settle()
         self._resting = True
+
+    def receive(self) -> m.Message:
+        with self.watchdog.during("waiting"):
+            return self.channel.receive()
 
     def part_streams(self) -> None:
         """Give the loop body a random stream of its own, apart from the one that orders data."""
@@ -47,8 +59,10 @@ class Session:
 
     def rest(self) -> None:
         """Wait for leave to run the script's code between passes, and learn who is main."""
+        if self._failure:
+            raise self._failure
         while self._resting:
-            if isinstance(message := self.channel.receive(), m.Rest):
+            if isinstance(message := self.receive(), m.Rest):
                 self._resting = False
                 self._learn(message)
 
@@ -69,6 +83,18 @@ class Session:
             self.streams.lead(False)
         return Order(**tree.decode(received["order"])) if "order" in received else order
 
+    def compare_data(self, own: dict[str, Any]) -> dict[str, Any] | None:
+        """The second meeting before a pass. Returns the main worker's record, unless it is this."""
+        assert self.streams
+
+        def encode(name: str) -> m.Blob:
+            return tree.encode(own, "the sampler's output")
+
+        parts = {"data": encode("data")} if self.is_main else {}
+        received = self._meet(m.Arrive("data", {"data": str(self.rank)}, parts=parts), encode)
+        self.streams.lead(False)  # it may have become main
+        return tree.decode(received["data"]) if received else None
+
     def pass_closed(self) -> None:
         """The model is the committed one, and the script may edit it."""
         if self.parts:
@@ -80,15 +106,32 @@ class Session:
         self.channel.send(m.End(self.stopped))
         self._resting = True
 
-    def reach_exit(self) -> None:
+    def reach_exit(self, ending: m.Ending) -> None:
         self.rest()
-        self._meet(self._arrival("exit"))
+        arrival = self._arrival("exit")
+        arrival.ending = "stopped" if self.stopped else ending
+        self._meet(arrival)
 
-    def say_goodbye(self, message: m.Left | m.Raised) -> None:
+    def say_goodbye(self, message: m.Left | m.Raised | m.Gone) -> None:
         self.channel.send(message)
-        while not isinstance(self.channel.receive(), m.Dismiss):
+        while not isinstance(self.receive(), m.Dismiss):
             pass
         self.finished = isinstance(message, m.Left)
+
+    def confess(self, error: BaseException, samples: str | None) -> None:
+        """Tell the coordinator why this worker leaves. `samples` are those of the piece in hand."""
+        self.is_main = False  # there may be a successor
+        told, self._failure = self._failure, self._failure or error
+        message: m.Raised | m.Gone
+        if isinstance(error, SystemExit) and not error.code:
+            message = m.Gone(self.rank, DEPARTED)
+        elif is_loader_death(error) and not samples:  # it is not the script's fault
+            message = m.Gone(self.rank, headline(error))
+        else:
+            message = m.Raised(headline(error), isinstance(error, UsageError), samples)
+        if not (told or isinstance(error, RunFailed)):
+            with suppress(RunFailed):
+                self.say_goodbye(message)
 
     def _arrival(self, point: m.Point) -> m.Arrive:
         if not self.parts:
@@ -99,12 +142,15 @@ class Session:
             arrival.parts["groups"] = self.parts.encode("groups")
         return arrival
 
-    def _meet(self, arrival: m.Arrive) -> dict[str, m.Blob]:
-        self.channel.send(arrival)
+    def _meet(
+        self, arrival: m.Arrive, encode: Callable[[str], m.Blob] | None = None
+    ) -> dict[str, m.Blob]:
+        """`encode` gives the parts that are asked for, unless they are the training state's."""
+        self._send(arrival)
         received: dict[str, m.Blob] = {}
-        while not isinstance(message := self.channel.receive(), m.Proceed):
+        while not isinstance(message := self.receive(), m.Proceed):
             if isinstance(message, m.Share) and self.parts:
-                self.channel.send(m.Parts({n: self.parts.encode(n) for n in message.names}))
+                self._send(m.Parts({n: (encode or self.parts.encode)(n) for n in message.names}))
             elif isinstance(message, m.Parts) and self.parts:
                 received = message.parts
                 self.parts.load(received)
@@ -112,6 +158,10 @@ class Session:
             self.streams.inherit(tree.decode(received["random"]))
         self._learn(message)
         return received
+
+    def _send(self, message: m.Message) -> None:
+        with self.watchdog.during("waiting"):  # a model may be long on a slow link
+            self.channel.send(message)
 
     def _learn(self, message: m.Rest | m.Proceed) -> None:
         self.stopped |= message.stopped

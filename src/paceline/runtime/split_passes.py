@@ -31,11 +31,13 @@ class SplitPass(Pass):
             )
         scale = worker.scaler.scale if worker.scaler else None
         call = Call(worker.kit.replica.model, x, y, loss_fn, self._batch, self._weigh, scale)
-        if not self._weight:  # a mean of nothing
+        if not self._weight:  # a mean of nothing, and still a step of training
+            self._contribution.made = "gradient"
             return scale(call.loss) if scale else call.loss
         try:
             worker.guards.check_weights()
-            self._exchange.backward(call, worker.steps)
+            with worker.guards.steps.lifted():  # pipedream steps here
+                self._exchange.backward(call, worker.steps)
             worker.guards.note_weights()
             return call.loss
         except BaseException as error:

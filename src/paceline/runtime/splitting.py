@@ -24,7 +24,7 @@ from paceline.parallel.base import LEAD, Station
 from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import Pipeline, Split
 from paceline.runtime.grouping import gather
-from paceline.runtime.notice import heed
+from paceline.runtime.notice import NoticeHandler
 from paceline.runtime.pacing import Pacer
 from paceline.runtime.placement import Placement
 from paceline.transport.link import Link
@@ -118,7 +118,7 @@ class Group:
 
         def begin() -> None:
             if process.shelf:  # the checkpoint needs what this process holds
-                exits.callback(heed(give_notice))
+                exits.callback(NoticeHandler(give_notice).remove)
             if process.cluster:
                 pacer = Pacer(process.cluster, process.seed, process.address, False)
                 pacer.begin()

@@ -27,7 +27,8 @@ def simulate(job: Job, view: View) -> int:
     """
     folder = RunFolder(Path(job.out), job) if job.out else None
     world = ObservedWorld(job, view, folder)
-    place = placement.Simulation(world, job.strategy, job.model_file, job.compress)
+    model_file = folder.handle / "model.safetensors" if folder else None
+    place = placement.Simulation(world, job.strategy, model_file, job.compress)
     with ExitStack() as stack:
         if folder:
             stack.callback(lambda: folder.close(trained=world.coordinator.steps > 0))
@@ -74,7 +75,7 @@ def _unfinished(job: Job, place: placement.Simulation) -> str | None:
             f"no update was made in {job.duration:g} s. Raise --for, or check the times of the "
             "cluster: one without a unit is in seconds"
         )
-    if outcome.failure is None and job.model_file and not job.model_file.exists():
+    if outcome.failure is None and place.model_file and not place.model_file.exists():
         return f"training finished, but {job.model_file} was not written"
     return outcome.failure
 

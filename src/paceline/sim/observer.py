@@ -59,7 +59,10 @@ class ObservedWorld(World):
                     self._plan_looks()
         if self._folder:
             self._unwritten += events
-            if len(self._unwritten) >= _EVENTS_A_WRITE:
+            ended = any(
+                event["event"] == "epoch" for event in events
+            )  # the model may be saved next
+            if ended or len(self._unwritten) >= _EVENTS_A_WRITE:
                 self._write()
 
     def finish(self, failure: str | None) -> None:
@@ -72,8 +75,8 @@ class ObservedWorld(World):
             status.linked = self.cluster.linked
             for line in spending(status):
                 self._view.note(line)
-        if status.steps and self._job.out:
-            self._view.note(f"the run is in {self._job.out}")
+        if status.steps and self._folder:
+            self._view.note(f"the run is in {self._folder.path}")
         if failure:
             self._view.note(f"error: {failure}")
 
@@ -100,11 +103,12 @@ class ObservedWorld(World):
     def _write(self) -> None:
         events, self._unwritten = self._unwritten, []
         if self._folder:
+            if news := self._folder.tend():
+                self._view.note(news[0])
             try:
                 self._folder.record(events)
             except OSError as error:
                 self._view.note(f"the event log in {self._folder.path} ends here: {error.strerror}")
-                self._folder = None
 
 
 def _totals(status: Status) -> list[str]:

@@ -36,6 +36,11 @@ class Gradients:
         self._announced: dict[int, tuple[Tensor, int, list[Tensor]]] = {}
         self._finite: set[int] = set()
 
+    @property
+    def present(self) -> bool:
+        """Whether the piece in hand has a gradient."""
+        return any(parameter.grad is not None for parameter in reversed(self._parameters))
+
     def rehome(self, homes: Block | None, hook_all: bool = False) -> None:
         """Use other memory from now on, which must be zero. What is held moves too."""
         if self._homes is not None:

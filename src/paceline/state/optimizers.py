@@ -1,7 +1,9 @@
 """The script's optimizers and batch schedulers, which only paceline steps during a run."""
 
+import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,10 +17,39 @@ from paceline.errors import UsageError
 from paceline.optim.lars import LARS
 from paceline.state import devices, tree
 from paceline.state.attributes import Attributes
+from paceline.state.randomness import Streams
 
 Options = list[dict[str, Any]]
 
 _PLAIN = frozenset([type(None), bool, int, float, str, tuple])
+
+
+class StepGuard:
+    """A hook on every optimizer in the process, which refuses a step in the loop's body.
+
+    Paceline steps none there. Another's parameters would be trained on one worker's samples.
+    """
+
+    def __init__(self) -> None:
+        self.body: int | None = None  # the thread, while it runs the body of a loop over batches
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For a call that the body makes on the run."""
+        body, self.body = self.body, None
+        try:
+            yield
+        finally:
+            self.body = body
+
+    def __call__(self, optimizer: Optimizer, *arguments: object) -> None:
+        if self.body == threading.get_ident():
+            raise UsageError(
+                f"an optimizer that join was not given ({type(optimizer).__name__}) stepped inside "
+                "the loop over run.batches, where each worker would train a copy of its own on its "
+                "own samples. Pass all optimizers to join as a list, and run.step steps them "
+                "together. Update a temporary tensor by hand, with torch.autograd.grad."
+            )
 
 
 class Optimizers:
@@ -33,6 +64,8 @@ class Optimizers:
             for member in self.members
         )
         self.steps = 0  # committed batches that the schedulers have been told of
+        self.streams: Streams | None = None  # a worker's. The step draws from the run's
+        self.around_step: Callable[[], AbstractContextManager[object]] = nullcontext  # unless stock
         self.own_keys: set[str] = set()  # entries of the groups where a server's step keeps state
         for member in self.members:  # or a scheduler warns that it was stepped first
             member._opt_called = True  # type: ignore[attr-defined]
@@ -52,7 +85,8 @@ class Optimizers:
     @property
     def stock(self) -> bool:
         """Whether a step is known to move each parameter by its own gradient, and keep none."""
-        hooked = self.hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        others = any(type(hook) is not StepGuard for hook in _global_optimizer_pre_hooks.values())
+        hooked = self.hooks or others or _global_optimizer_post_hooks
         return not (hooked or self._patched) and all(
             kind is LARS or (kind.__module__.startswith("torch.optim.") and kind is not LBFGS)
             for kind in map(type, self.members)
@@ -68,7 +102,14 @@ class Optimizers:
             ]
 
     def step(self, gradients: Mapping[Tensor, Tensor]) -> None:
-        """Step the parameters that have a gradient. The others keep `grad=None`."""
+        """Step the parameters that have a gradient, if any has. The others keep `grad=None`."""
+        if gradients and self.stock:
+            self._step(gradients)
+        elif gradients:  # the script's own code runs, and may draw random numbers
+            with self.around_step(), self.streams.shared() if self.streams else nullcontext():
+                self._step(gradients)
+
+    def _step(self, gradients: Mapping[Tensor, Tensor]) -> None:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         for member, step in zip(self.members, self._steps, strict=True):

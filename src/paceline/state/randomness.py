@@ -1,5 +1,6 @@
 """The global random generators of torch, NumPy and Python, as one stream."""
 
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,17 +46,49 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
 
 
-def reseed(salt: int) -> None:
+def seed_cpu(seed: int) -> None:
+    """Takes a few microseconds, and leaves the GPU's generator alone."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed >> 30 & 0xFFFFFFFF)  # torch uses the low bits, with the same algorithm
+    random.seed(seed)
+
+
+def derive(*parts: object) -> int:
+    """A seed that follows from these numbers and strings, the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
+
+
+def seed_of(stream: Stream, *salt: object) -> int:
+    """A seed that follows from torch's seed, position and first words. Nothing is drawn."""
+    return derive(stream["torch"][:56].tolist(), *salt)
+
+
+def reseed(*salt: object) -> None:
     """Branch off the present stream."""
-    entropy = [torch.initial_seed(), *torch.get_rng_state()[24:56].tolist(), salt]
-    seed_all(int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]))
+    seed_all(seed_of(capture(), *salt))
+
+
+def origins() -> dict[str, tuple[object, bool]]:
+    """For each generator, something that only seeding or many draws change, and whether it has
+    been drawn from since."""
+    state, words = np.random.get_state(legacy=False)["state"], random.getstate()[1]
+    drawn = bool(torch.get_rng_state()[16:24].any())  # its position
+    drawn |= torch.cuda.is_initialized() and bool(torch.cuda.get_rng_state()[8:].any())
+    found: dict[str, tuple[object, bool]] = {
+        "torch": (torch.initial_seed(), drawn),
+        "random": (words[:3], words[-1] != len(words) - 1),
+    }
+    if "pos" in state:  # unless the script has installed another algorithm
+        found["NumPy"] = state["key"][:3].tolist(), state["pos"] != len(state["key"])
+    return found
 
 
 class Streams:
-    """A worker's own stream, and the run's, which the main worker uses outside of passes.
+    """A worker's own stream, and the run's, which is the one that a single process would have.
 
-    The order of samples is drawn from the run's stream. So it depends neither on how many workers
-    there are, nor on what they draw for dropout and augmentation, nor on which of them is main.
+    The main worker uses the run's stream outside of passes, and draws the order of samples from
+    it. So the order depends neither on how many workers there are, nor on what they draw for
+    dropout and augmentation, nor on which of them is main.
     """
 
     def __init__(self, rank: int) -> None:
@@ -73,6 +106,16 @@ class Streams:
             self.run = capture()
             restore(self._own)
         self._leading = leading
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """The run's stream, for code that every worker runs alike, as the optimizer's step."""
+        before = self._leading
+        self.lead(True)
+        try:
+            yield
+        finally:
+            self.lead(before)
 
     def inherit(self, stream: Stream) -> None:
         """Note where the run's stream has got to, in case this worker is or becomes main."""

@@ -185,6 +185,12 @@ class Replica:
         for name, tensor in self.named().items():
             tensor.copy_(values[name])
 
+    def overwrite(self, index: int, value: Tensor) -> None:
+        """A parameter, also within a pass."""
+        self.live(index).copy_(value)
+        if self._home and index in self.mirrored:
+            self._home.tensors[index].copy_(value)
+
     def move_to_cpu(self) -> None:
         self.model.cpu()
         for parameter in self.parameters:

@@ -4,9 +4,26 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor, nn
+
+from paceline.errors import UsageError
+
+
+def require_savable(model: nn.Module) -> None:
+    """At `join`, rather than after all the training."""
+    tensors = [(k, v) for k, v in model.state_dict().items() if isinstance(v, Tensor)]
+    for dtype, name in {value.dtype: key for key, value in reversed(tensors)}.items():
+        try:
+            save({name: torch.empty(2, dtype=dtype, device="cpu")})
+        except (KeyError, SafetensorError, RuntimeError):
+            raise UsageError(
+                f"{name} is {dtype}, which model.safetensors cannot hold. Store it in another "
+                "type, or with torch.view_as_real if it is complex. Or leave out --out, and save "
+                "the model in the script."
+            ) from None
 
 
 def save_model(model: nn.Module, path: Path) -> None:

@@ -17,13 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.core import packing
 from paceline.core.messages import Blob
 from paceline.errors import ProtocolError, UsageError
 from paceline.state.layout import bytes_of, flattened, from_bytes
 
 Leaf = Tensor | np.ndarray
 Place = tuple[object, ...]  # the tree's name, then the keys that lead to a node
-Put = Callable[[Leaf, Place], int | str]  # takes a leaf, and gives the skeleton a name for it
+Put = Callable[[Leaf, Place], Any]  # takes a leaf, and gives the skeleton a name for it
 Take = Callable[[Any], Any]  # the memory of the leaf of that name: bytes, or a tensor of them
 
 DAMAGE = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -39,9 +40,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def encode(tree: object, name: str = "the state") -> Blob:
     """Raises `UsageError`, naming the place, for anything but plain data, arrays and tensors."""
-    leaves: list[Leaf] = []
-    bones = msgspec.msgpack.encode(skeleton(tree, name, _numbering(leaves)))
-    return [bones, *(bytes(_memory(leaf)) for leaf in leaves)]
+    slices: list[bytes] = []
+
+    def put(leaf: Leaf, place: Place) -> int | list[int]:
+        first, parts = len(slices), packing.sliced(_memory(leaf)) or [b""]
+        slices.extend(parts)
+        return first if len(parts) == 1 else list(range(first, len(slices)))
+
+    return [msgspec.msgpack.encode(skeleton(tree, name, put)), *slices]
 
 
 def require_encodable(tree: object, name: str) -> None:
@@ -67,9 +73,13 @@ def digest(tree: object) -> str:
 
 def decode(blob: Blob) -> Any:
     """Tensors come back on the CPU, or on the GPU if they left one and there is one here."""
+    slices = dict(enumerate(blob[1:]))
+
+    def take(leaf: Any) -> bytes:
+        return b"".join(map(slices.pop, leaf)) if isinstance(leaf, list) else slices.pop(leaf)
+
     try:
-        leaves = dict(enumerate(blob[1:]))
-        return flesh(msgspec.msgpack.decode(blob[0]), leaves.pop, torch.cuda.is_initialized())
+        return flesh(msgspec.msgpack.decode(blob[0]), take, torch.cuda.is_initialized())
     except torch.cuda.OutOfMemoryError:
         raise
     except (msgspec.DecodeError, *DAMAGE) as error:

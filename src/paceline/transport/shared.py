@@ -31,6 +31,11 @@ def host_identity() -> str:
     return ":".join([boot, *spaces])
 
 
+def host_name() -> str:
+    """For people."""
+    return os.environ.get("PACELINE_HOST") or os.uname().nodename
+
+
 class Segment:
     """Zeroed memory. The mapping lasts for as long as any view of `memory` does."""
 

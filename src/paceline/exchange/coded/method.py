@@ -100,8 +100,7 @@ class Method(ABC):
         return means
 
     def step(self, means: dict[int, Tensor]) -> None:
-        if means or not self._kit.optimizers.stock:
-            step_whole(self._kit, means)
+        step_whole(self._kit, means)
 
     def scratch(self, index: int) -> Tensor:
         """Memory like the parameter's, and the same each time."""

@@ -34,6 +34,10 @@ class GroupGradients(Gradients):
         self._stand_ins: dict[int, Tensor] = {}
         self._piece_finite = self._held_finite = True
 
+    @property
+    def present(self) -> bool:
+        return self._piece is not None
+
     def produced(self, touched: set[int], finite: bool) -> None:
         self._piece = touched | (self._piece or set())
         self._piece_finite &= finite

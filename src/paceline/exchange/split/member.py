@@ -115,7 +115,10 @@ class Member:
                     terms[entry.name] = replica.live(index), weight / divisor
         self.lane.reduce(attempt, shapes, terms)
 
-    def step(self, news: News, touched: list[int], factor: float, reduced: bool) -> None:
+    def step(
+        self, news: News, touched: list[int], factor: float, reduced: bool, seed: int | None
+    ) -> None:
+        """`seed` is for a step that may draw random numbers. The lead has the run's stream."""
         start, share, wanted = perf_counter(), self.share, set(touched)
         self.modes.learn(news, self._leads)
         sources = self.lane.totals if reduced else self.sums.held
@@ -135,6 +138,8 @@ class Member:
             factor *= clip_factor(self._total(mine) * factor**2, limit)
             waited = perf_counter() - asked
         scale_all_(list(gradients.values()), factor)
+        if seed is not None and not self._leads:
+            randomness.seed_all(seed + self._mail.position)
         share.step(gradients)
         self._kit.clocks.computing += perf_counter() - start - waited
         if self.station.pace:

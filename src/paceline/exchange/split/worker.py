@@ -25,6 +25,7 @@ from paceline.exchange.split.lead import Lead
 from paceline.parallel.absent import is_absent
 from paceline.parallel.base import LEAD, Arrangement
 from paceline.parallel.task import Call
+from paceline.state import randomness
 from paceline.state.fingerprint import Fingerprint
 from paceline.state.layout import from_bytes
 from paceline.transport.link import Link
@@ -226,7 +227,11 @@ class SplitExchange(Exchange):
         if self._arranged and not self._member.runner.steps:
             factor = update.terms[0].factor if update.divisor is None else update.divisor / weight
             self._shed()
-            self.lead.order("step", self._member.modes.settings(), update.touched, factor, reduced)
+            streams, seed = kit.optimizers.streams, None
+            if streams and not kit.optimizers.stock:  # the same in every group
+                seed = randomness.seed_of(streams.run, kit.optimizers.steps)
+            settings = self._member.modes.settings()
+            self.lead.order("step", settings, update.touched, factor, reduced, seed)
             kit.loan.lend(self._fetch_state)  # a copy that the script has fetched is now old
         self._forget()
         kit.optimizers.schedule(kit.optimizers.steps + update.batches)

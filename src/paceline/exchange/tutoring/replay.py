@@ -49,7 +49,8 @@ def record(kit: Kit, delivery: Delivery, touched: Iterable[int]) -> Blob:
     """After the update's buffers have been committed, and before its step."""
     replica = kit.replica
     buffers = {index: replica.committed[index] for index in touched if index in replica.buffers}
-    return tree.encode([delivery, buffers, kit.optimizers.settings()])
+    streams = None if kit.optimizers.stock else kit.optimizers.streams
+    return tree.encode([delivery, buffers, kit.optimizers.settings(), streams and streams.run])
 
 
 class Replay:
@@ -70,7 +71,9 @@ class Replay:
 
     def apply(self, blob: Blob) -> None:
         kit = self._kit
-        delivery, buffers, settings = tree.decode(blob)
+        delivery, buffers, settings, stream = tree.decode(blob)
+        if stream and kit.optimizers.streams:
+            kit.optimizers.streams.inherit(stream)
         kit.optimizers.set_options(settings)
         try:
             self._steps.repeat(delivery)

@@ -11,12 +11,12 @@ import sys
 import msgspec
 
 from paceline.errors import PacelineError
-from paceline.launcher import machine
 from paceline.launcher.agent import lend
 from paceline.launcher.nursery import bind_to
 from paceline.launcher.ray.messages import Invitation
 from paceline.transport.desk_messages import Farewell
 from paceline.transport.secret import Secret, new_secret
+from paceline.transport.shared import host_name
 
 
 class Room:
@@ -24,7 +24,7 @@ class Room:
         """Its id, and its name."""
         import ray  # the agent has no need of it
 
-        return ray.get_runtime_context().get_node_id(), machine.name()
+        return ray.get_runtime_context().get_node_id(), host_name()
 
     def lend(self, invitation: bytes, server: bool) -> Farewell:
         """Ray stores the arguments of an actor's constructor, but not those of its methods."""
