@@ -173,7 +173,7 @@ def test_an_interrupt_leaves_a_checkpoint_to_resume(tmp_path):
 
 def test_a_finished_run_gives_its_result_again_if_it_has_a_checkpoint(tmp_path):
     def untrained(run):
-        raise AssertionError("a finished run was trained")
+        assert not run.is_main, "a finished run was trained, and not only on a spare batch"
 
     def launch(each_piece, **flags):
         return paceline.launch(lambda: train(2, each_piece), resume=True, **flags)["model"]

@@ -210,6 +210,40 @@ def test_a_difference_that_is_meant_can_be_let_through(tmp_path):
     assert_plain(run, between=lambda model, x, y: y.add_(next(shifts)).remainder_(3))
 
 
+def changing(how, epochs=EPOCHS):
+    """Every worker changes its labels at the top of the epoch."""
+    model, optimizer, x, y = problem()
+    loader, first = DataLoader(TensorDataset(x, y), 8), y.clone()
+    with paceline.join(model, optimizer) as run:
+        for epoch in run.epochs(epochs):
+            if how == "drawn":
+                y.copy_(torch.from_numpy(np.random.randint(3, size=len(y))))
+            elif how == "from the third":
+                y.copy_((first + (epoch >= 2)) % 3)
+            else:
+                y.add_(1).remainder_(3)
+            for batch in run.batches(loader):
+                learn(run, batch)
+    return model.state_dict()
+
+
+def test_data_that_every_worker_draws_anew_for_each_epoch_passes(tmp_path):
+    run = launch(tmp_path, changing, 2, how="drawn").finished()
+    assert run.events("end")[0]["steps"] == 8 * EPOCHS
+
+
+def test_a_longer_run_may_change_its_data_in_its_first_new_epoch(tmp_path):
+    launch(tmp_path, changing, 1, how="from the third", epochs=2).finished()
+    shifts = iter([0, 1, 0])
+    run = resume(tmp_path, changing, 1, how="from the third")
+    assert_plain(run, between=lambda model, x, y: y.add_(next(shifts)).remainder_(3))
+
+
+def test_but_not_lose_what_the_skipped_epochs_did_to_it(tmp_path):
+    launch(tmp_path, changing, 1, how="each time", epochs=2).finished()
+    resume(tmp_path, changing, 1, how="each time").failed_with("skips the earlier epochs")
+
+
 @torch.no_grad()
 def relabel(model, x, y):
     y.copy_(model(x).argmax(1))
@@ -363,3 +397,21 @@ def test_a_generator_that_cannot_be_seeded_apart_is_refused(tmp_path):
 def test_a_body_that_seeds_all_workers_alike_is_refused(tmp_path):
     run = launch(tmp_path, augmenting, 2, kind="numpy", seeds="before the body")
     run.failed_with("draw the same random numbers", "global generator of torch", "run.rank")
+
+
+def mixing():
+    """Worker 1's first two pieces are redone by worker 0, under the same seeds."""
+    model, optimizer, x, y = problem()
+    with paceline.join(model, optimizer) as run:
+        for _ in run.epochs(2):
+            for number, batch in enumerate(run.batches(DataLoader(TensorDataset(x, y), 8))):
+                np.random.beta(1, 1)
+                spoils = run.rank == 1 and number == 0
+                learn(run, (batch[0] * float("nan") if spoils else batch[0], batch[1]))
+    return model.state_dict()
+
+
+def test_a_piece_that_is_redone_may_draw_what_it_drew(tmp_path):
+    run = launch(tmp_path, mixing, 2, "--strategy", "sync:balance=false")
+    assert [event["retried"] for event in run.events("non-finite")] == [True, True]
+    assert_plain(run, epochs=2)

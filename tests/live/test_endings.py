@@ -22,7 +22,9 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import paceline
+from paceline.checkpoint import sections
 from paceline.core import packing
+from paceline.runtime import writer
 
 BATCHES = 5
 
@@ -55,7 +57,8 @@ def train(at=lambda place, run: None, own_loop=False, **loading):
             for batch in run.batches(loader):
                 at("piece", run)
                 learn(run, batch)
-                at("stepped", run)
+                if at("stepped", run):
+                    break
             if at("between", run):
                 break
         at("end", run)
@@ -115,17 +118,89 @@ def test_the_same_script_goes_on_when_it_asks_for_more_epochs(tmp_path, own_loop
     flags = (2, "--checkpoint-every", "4steps")
     assert_saved(launch(tmp_path, train, *flags, own_loop=own_loop))
     run = resume(tmp_path, train, *flags, environment={"EPOCHS": "5"}, own_loop=own_loop)
-    assert run.events("resumed")[0]["steps"] == (12 if own_loop else 15)
+    assert run.events("resumed")[0]["steps"] == 15
     assert_saved(run, epochs=5)
 
 
+def scheduled(tail=None):
+    """A loop of its own, whose code before and after each pass changes how the next is trained."""
+    model, optimizer, loader = problem()
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with paceline.join(model, optimizer) as run:
+        for epoch in range(int(os.environ.get("EPOCHS", 2))):
+            optimizer.param_groups[0]["weight_decay"] = epoch / 10
+            for batch in run.batches(loader):
+                learn(run, batch)
+            schedule.step()
+        torch.rand(9)
+        if tail == "edit":
+            model[0].bias.data.zero_()
+    return model.state_dict()
+
+
 @pytest.mark.parametrize("flags", [(), ("--strategy", "sync:via=server")])
-def test_with_nothing_left_a_resume_trains_and_saves_nothing(tmp_path, flags):
-    launch(tmp_path, train, 2, *flags).finished()
+def test_a_loop_of_its_own_goes_on_from_its_last_batch(tmp_path, monkeypatch, flags):
+    launch(tmp_path, scheduled, 2, *flags).finished()
+    monkeypatch.setenv("EPOCHS", "4")
+    run = resume(tmp_path, scheduled, 2, *flags, environment={"EPOCHS": "4"}).finished()
+    assert run.events("resumed")[0]["steps"] == 2 * BATCHES
+    torch.testing.assert_close(run.results[0], scheduled(), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (scheduled, {"tail": "edit"}),
+        (leaving, {"ranks": [0], "where": "stepped", "step": 13, "how": "break", "own_loop": True}),
+    ],
+    ids=["edited weights", "a break in mid-pass"],
+)
+def test_an_end_that_no_checkpoint_can_hold_is_not_trained_again(tmp_path, function, options):
+    launch(tmp_path, function, 1, **options).finished()
+    run = resume(tmp_path, function, 1, **options)
+    assert run.status == 0 and "finished already. To go on" in run.stderr
+
+
+def two_loops():
+    model, optimizer, loader = problem()
+    with paceline.join(model, optimizer) as run:
+        for epochs in (1, 2):
+            for _ in run.epochs(epochs):
+                for batch in run.batches(loader):
+                    learn(run, batch)
+            if address() == 0 and once("exit"):
+                sys.exit(0)
+
+
+def test_an_exit_between_two_loops_is_a_departure_too(tmp_path):
+    run = launch(tmp_path, two_loops, 2)
+    assert [event["worker"] for event in run.events("lost")] == [0]
+    assert_saved(run)
+
+
+def hanging_writer():
+    if address() == 1:
+        sections.write = lambda *_: deadlock()
+    writer._TIMEOUTS = 1
+    train()
+
+
+def test_a_write_that_hangs_is_given_up(tmp_path):
+    run = launch(tmp_path, hanging_writer, 2, "--timeout", "2s", "--checkpoint-every", "4steps")
+    assert "is stuck, as on a dead mount" in run.stderr
+    assert_saved(run)
+
+
+@pytest.mark.parametrize(
+    ("flags", "own_loop"), [((), False), ((), True), (("--strategy", "sync:via=server"), False)]
+)
+def test_with_nothing_left_a_resume_trains_and_saves_nothing(tmp_path, flags, own_loop):
+    launch(tmp_path, train, 2, *flags, own_loop=own_loop).finished()
     files = [tmp_path / "after", tmp_path / "run" / "model.safetensors"]
     before = [file.stat().st_mtime_ns for file in files]
     for _ in range(2):
-        assert "has finished already" in resume(tmp_path, train, 2, *flags).finished().stderr
+        run = resume(tmp_path, train, 2, *flags, own_loop=own_loop).finished()
+        assert "has finished already" in run.stderr
     assert [file.stat().st_mtime_ns for file in files] == before
     assert checkpoints(tmp_path) == [15]
 

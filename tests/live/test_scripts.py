@@ -16,6 +16,7 @@ from live.launching import address, launch
 from live.test_loop import CLOSE, learn, sgd_step
 from live.test_resume import interrupt, resume
 from torch.optim import lr_scheduler
+from torch.utils.data import default_collate as collate
 
 import paceline
 from paceline.core import saving
@@ -192,6 +193,98 @@ def test_a_worse_model_is_never_saved_over_the_best(tmp_path, shape, name):
     assert saved == sorted(saved) and saved[-1] == run.results[0] == pytest.approx(0.68)
 
 
+def succeeded():
+    """The main worker dies after it has had the best score, in mid-epoch."""
+    model, optimizer, loader = problem()
+    state = {"best": 0.0}
+    with paceline.join(model, optimizer, keep={"state": state}) as run:
+        for _ in run.epochs(3):
+            for batch in run.batches(loader):
+                if run.steps == 4 and address() == 0 and once("death"):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                learn(run, batch)
+                if run.every(2):
+                    state["best"] = max(state["best"], 1 / run.steps)
+    return state["best"]
+
+
+def test_nor_after_the_main_workers_death(tmp_path):
+    flags = ("--strategy", "sync:balance=false", "--checkpoint-every", "never")
+    run = launch(tmp_path, succeeded, 2, *flags).finished()
+    assert [event["worker"] for event in run.events("lost")] == [0]
+    assert run.results[1] == 1 / 2
+
+
+def annealing(after=0):
+    model, optimizer, loader = problem()
+    state, used = {"max_noise": 1.0}, {}
+    with paceline.join(model, optimizer, keep={"state": state}) as run:
+        for epoch in run.epochs(3):
+            state["max_noise"] /= 2
+            used[epoch] = state["max_noise"]
+            for batch in run.batches(loader):
+                if after:
+                    cut_power(run, after)
+                learn(run, batch)
+    return used
+
+
+def test_a_setting_that_is_named_like_a_score_is_not_changed_twice(tmp_path):
+    interrupt(tmp_path, annealing, 1, after=BATCHES + 2)
+    assert resume(tmp_path, annealing, 1).finished().results[0] == {1: 0.25, 2: 0.125}
+
+
+def patient(epochs):
+    """Every second epoch improves, so a count of 2 means that one has been misjudged."""
+    model, optimizer, loader = problem()
+    state = {"best": 0.0, "bad": 0}
+    cycle = lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=5)
+    with paceline.join(model, optimizer, keep={"state": state}) as run:
+        for epoch in run.epochs(epochs):
+            for batch in run.batches(loader):
+                learn(run, batch)
+            cycle.step()
+            score = 1.0 + epoch // 2
+            if run.is_main:
+                last = run.steps
+            state["bad"] = 0 if score > state["best"] else state["bad"] + 1
+            state["best"] = max(state["best"], score)
+            if state["bad"] == 2:
+                break
+    return {"last": last, "epoch": epoch, **state}
+
+
+def test_a_finished_function_has_its_last_epochs_variables_again(tmp_path):
+    for epochs in (3, 5, 5):
+        result = paceline.launch(lambda: patient(epochs), out=tmp_path, resume=True)  # noqa: B023
+        best = 1.0 + (epochs - 1) // 2
+        assert result == {"last": epochs * BATCHES, "epoch": epochs - 1, "best": best, "bad": 0}
+
+
+def phases(after=0):
+    """The first phase's body changes its batch, reads a metric and trains what is later frozen."""
+    model, optimizer, loader = problem()
+    loader.collate_fn = lambda rows: dict(enumerate(collate(rows)))
+    with paceline.join(model, optimizer) as run:
+        for _ in range(2):
+            for batch in run.batches(loader):
+                (loss := model[0](batch.pop(0)).square().mean()).backward()
+                run.step(loss, size=loss)
+                assert run.metrics["size"] > 0
+        model[0].requires_grad_(False)
+        for _ in run.epochs(2):
+            for batch in run.batches(loader):
+                if after:
+                    cut_power(run, after)
+                learn(run, (batch[0], batch[1]))
+    return model.state_dict()
+
+
+def test_the_body_of_a_skipped_loop_runs_as_it_did(tmp_path):
+    interrupt(tmp_path, phases, 1, after=3 * BATCHES + 2)
+    torch.testing.assert_close(resume(tmp_path, phases, 1).finished().results[0], phases(), **CLOSE)
+
+
 def averaging(epochs, shape="epochs", after=0, fails=False):
     """It keeps a mean of its own, which an empty loop would divide by zero."""
     model, optimizer, loader = problem()
@@ -236,9 +329,9 @@ def assert_averaged(run, epochs, expected):
     torch.testing.assert_close(result, expected, **CLOSE)
 
 
-def test_a_longer_run_begins_with_its_first_new_epoch(tmp_path):
+def test_a_longer_run_goes_through_its_last_epoch_without_effect(tmp_path):
     launch(tmp_path, averaging, 2, epochs=2).finished()
-    assert_averaged(resume(tmp_path, averaging, 2, epochs=4), [2, 3], plain_averaging(4))
+    assert_averaged(resume(tmp_path, averaging, 2, epochs=4), [1, 2, 3], plain_averaging(4))
 
 
 def test_the_code_after_the_last_batch_runs_again_if_it_has_failed(tmp_path):

@@ -1,4 +1,4 @@
-"""The README and every page of docs/, taken apart."""
+"""The README, the changelog and every page of docs/, taken apart."""
 
 import re
 import shlex
@@ -57,7 +57,7 @@ class Page:
         return found[0]
 
 
-_PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+_PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {page.name: page for page in map(Page, _PATHS)}
 
 

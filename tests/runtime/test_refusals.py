@@ -20,7 +20,7 @@ def refused(phrase):
     ("misstep", "fix"),
     [
         (lambda s: s["optimizer"].step(), r"Call run\.step"),
-        (lambda s: problem()[1].step(), r"was not given \(SGD\).*as a list"),
+        (lambda s: type(s["optimizer"])(s["optimizer"].param_groups).step(), "was not given"),
         (lambda s: s["schedule"].step(), "Remove that call"),
         (lambda s: s["optimizer"].param_groups[0].update(lr=9), r"\(lr\).*batch_scheduler="),
         (lambda s: s["optimizer"].add_param_group({"params": torch.ones(1)}), "requires_grad"),
@@ -40,6 +40,31 @@ def test_in_the_loop(misstep, fix):
             learn(run, batch)
     assert torch.equal(model[0].weight, before)
     optimizer.step()  # it is the script's again
+
+
+def test_another_optimizer_is_refused_once_its_tensors_outlast_a_piece():
+    model, optimizer, loader = problem()
+    other = problem()[1]
+    with refused(r"was not given \(SGD\).*as a list"), paceline.join(model, optimizer) as run:
+        for batch in run.batches(loader):
+            other.step()
+            learn(run, batch)
+    assert run._worker.steps == 1
+
+
+def test_one_for_a_temporary_tensor_or_under_every_is_allowed():
+    model, optimizer, loader = problem()
+    probe = torch.zeros(1, requires_grad=True)
+    with paceline.join(model, optimizer) as run:
+        for batch in run.batches(loader):
+            noise = torch.zeros(1, requires_grad=True)
+            for _ in range(2):
+                torch.optim.Adam([noise]).step()
+            learn(run, batch)
+            if run.every(1):
+                probe.grad = torch.ones(1)
+                torch.optim.SGD([probe], lr=1).step()
+    assert probe.item() == -len(loader)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,8 @@ def test_a_resumed_launch_equals_the_plain_loop(script, tmp_path, monkeypatch):
             for epoch in run.epochs(epochs):
                 for loader in loaders(epoch):
                     for x in run.batches(loader):
-                        seen.append(x)
+                        if run.is_main:  # not on a spare batch
+                            seen.append(x)
                         (loss := model(x).mean()).backward()
                         run.step(loss)
         return torch.cat(seen).flatten().tolist()

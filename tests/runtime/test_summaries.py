@@ -81,13 +81,20 @@ def test_what_differs_between_machines_is_the_same(key, change):
 def test_other_data_differs_in_its_own_field(key, change, field):
     other = batch()
     other[key] = change(copy.deepcopy(other[key]))
-    assert differing(summarize(batch()), summarize(other)) == {f"batch{field}"}
+    names = differing(summarize(batch()), summarize(other))
+    assert {name.removeprefix("the columns of ") for name in names} == {f"batch{field}"}
+
+
+def test_a_large_column_hides_no_other():
+    income, category = torch.linspace(2e4, 3e5, 16)[:, None], torch.eye(4).repeat(4, 1)
+    this, that = (summarize(torch.cat([income, c], 1)) for c in (category, category.flip(1)))
+    assert differing(this, that) == {"the columns of batch"}
 
 
 def test_the_arithmetic_that_checkpoints_rely_on_stays():
     """If this fails, every resume of a stored run would be refused."""
     values = (torch.arange(62.0).view(2, 31) / 4, torch.tensor([3, 1]), ["a", "b"])
     assert (
-        tree.digest({name: field[:2] for name, field in summarize(values).items()})
-        == "fba5dda02aba9f6a0a0ccc9d"
+        tree.digest({name: field[:2] for name, field in summarize(values).items()}, stored=True)
+        == "5cde316bdc45046684b15200"
     )

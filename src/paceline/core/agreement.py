@@ -59,7 +59,7 @@ class Draws:
     """The streams are seeded apart for each piece, so only the loop's body can make them equal."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, int] = {}  # the worker that has last reported each state
+        self._latest: dict[str, tuple[int, str]] = {}  # by state: its last worker and piece
         self._repeated_at: int | None = None  # the version at which two first drew alike
 
     def observe(self, version: int, contribution: Contribution) -> None:
@@ -67,11 +67,14 @@ class Draws:
         worker = contribution.worker
         if len(self._latest) > 1000:
             self._latest.clear()
-        for state in contribution.draws:
-            other, self._latest[state] = self._latest.get(state, worker), worker
-            if other != worker and self._repeated_at is None:
+        for state, piece in contribution.draws.items():
+            other, its_piece = self._latest.get(state, (worker, piece))
+            self._latest[state] = worker, piece
+            if other == worker or its_piece == piece:  # a piece that is redone has the same seed
+                continue
+            if self._repeated_at is None:
                 self._repeated_at = version
-            elif other != worker and self._repeated_at != version:
+            elif self._repeated_at != version:
                 raise RunFailed(
                     f"worker {other} and worker {worker} draw the same random numbers for "
                     f"different samples, because the loop over run.batches seeds the global "

@@ -76,6 +76,7 @@ class Coordinator:
         self._trained: Training | None = None  # the last pass before that one that made updates
         self._checking: m.Arrive | None = None  # the pass that begins once the data is compared
         self._ending: m.Ending | None = None  # known once the run has been stopped
+        self._saves_at_exit = False
         self._resting: set[int] = set()  # workers that wait for a Rest
         self._leaving: set[int] | None = None  # workers that have been told to leave
         self._finished = False  # a main worker has left with the result
@@ -120,7 +121,7 @@ class Coordinator:
     def tick(self, now: float) -> None:
         self.out.now = now
         between = bool(self._meeting) and (self._training is None or self._training.over)
-        overdue = self._door.patience.tick(now, between)
+        overdue = self._door.patience.tick(now, between, self.steps)
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
         if self.outcome is None:
@@ -157,7 +158,7 @@ class Coordinator:
         match message:
             case Halt():
                 self._interludes.hear(sender, message)
-                if self._training is None or not (self.steps or self._last_trained()):
+                if self._training is None:
                     raise RunFailed(message.reason)
                 self._training.advance()
             case SaveSoon():
@@ -277,14 +278,14 @@ class Coordinator:
     def _arrive(self, sender: int, arrival: m.Arrive, meeting: Meeting) -> None:
         leaves = arrival.point == "exit" and not self._stopped
         others_go_on = len(self.team.live) > 1 or meeting.main_arrival
-        if (leaves and arrival.ending == "unsure" and others_go_on) or (
+        if (leaves and arrival.unsure and others_go_on) or (
             self._checking and arrival.point != "data"
         ):
             self._lose(sender, DEPARTED)
             return
         meeting.arrive(sender, arrival)
         if leaves:
-            self._ending = "open" if arrival.ending == "unsure" else arrival.ending
+            self._ending, self._saves_at_exit = arrival.ending, arrival.saves
 
     def _move_on(self) -> None:
         """Take every step from phase to phase that has become possible."""
@@ -334,6 +335,7 @@ class Coordinator:
         """
         if self._resting:
             main = self.team.elect()
+            self._interludes.bequeath()
             waking = self._resting.copy() if meeting.main_arrival else self._resting & {main}
             self._resting -= waking
             for worker in sorted(waking):
@@ -351,6 +353,11 @@ class Coordinator:
                 self.out.send(worker, m.Proceed(main, stopped=True))
             return
         require_alike({address: arrival.traits for address, arrival in sorted(arrivals.items())})
+        if self._saves_at_exit and self._training and arrivals[main].saves:
+            if self._interludes.saving.writers:
+                return
+            self._saves_at_exit = False
+            self._interludes.save(self._training.bookmark(), main)
         if not meeting.align():
             return
         if point == "exit":
@@ -358,6 +365,7 @@ class Coordinator:
             self._see_off()
             return
         self._meeting = Meeting(self.team, self._servers, False, self.out)
+        self._interludes.bequest = None
         for worker in self.team.live:
             self.out.send(worker, m.Proceed(main, stopped=False))
         if point == "join":

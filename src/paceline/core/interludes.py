@@ -37,6 +37,8 @@ class Interludes:
         self.leavers: set[int] = set()
         self.least = recovery.min_workers
         self.missing: set[int] = set()  # yet to pause
+        self.bequest: tuple[int, Bequest] | None = None  # the latest of this pass, and its sender
+        self._owed: Bequest | None = None  # that of a worker that has since been lost
         self._team = team
         self._fleet = fleet
         self._out = out
@@ -79,13 +81,24 @@ class Interludes:
                 self.leavers.add(sender)
                 self.saving.ask()
             case Bequest():
-                for heir in sorted(self._team.live.keys() - {sender}):
-                    self._out.send(heir, message)
+                self.bequest = sender, message
             case Halt() if not self.halt:
                 self.halt = message.reason
                 self.saving.ask()
 
+    def bequeath(self) -> None:
+        """While all workers wait, in an interlude or after a pass."""
+        for heir in sorted(self._team.live) if self._owed else ():
+            assert self._owed
+            self._out.send(heir, self._owed)
+        self._owed = None
+
+    def save(self, bookmark: Bookmark, scribe: int) -> None:
+        self.saving.begin(bookmark, scribe, list(self._team.live), self._fleet.seniors)
+
     def lose(self, address: int) -> None:
+        if self.bequest and self.bequest[0] == address:
+            self._owed, self.bequest = self.bequest[1], None
         self.missing.discard(address)
         self.leavers.discard(address)
         self.saving.lose(address)
@@ -105,6 +118,7 @@ class Interludes:
         if self.missing or not (self.halt or self.drift.repair()):
             return False
         team, saving = self._team, self.saving
+        self.bequeath()
         if self.short:
             self.door.tutors.waive()
         if self.short and not (last or self._held):
@@ -116,7 +130,7 @@ class Interludes:
         if saving.due(steps):
             if saving.writers:
                 return False
-            saving.begin(bookmark(), team.scribe(), list(team.live), self._fleet.seniors)
+            self.save(bookmark(), team.scribe())
         if not self.halt and ((saving.awaited and saving.writers) or not self._fleet.replace()):
             return False
         if self.halt or (last and not self.door.busy):

@@ -20,13 +20,13 @@ Blob = list[bytes]
 
 Point = Literal["join", "pass", "data", "exit"]
 
-Ending = Literal["complete", "stopped", "open", "unsure"]
+Ending = Literal["complete", "stopped", "left", "open"]
 """How a script has come to the end of its block.
 
 complete: its loop over `run.epochs`, or over `run.batches(epochs=N)`, has run to the end.
 stopped: `run.stop()` was called.
-open: the main worker has left by `break`, or after a loop whose length only the script knows.
-unsure: as far as this worker knows, the others may want to train on.
+left: the script has ended training at a point that no checkpoint can hold, such as in mid-pass.
+open: it has ended after a whole pass. Only the script can tell whether it would want another.
 """
 
 ExchangeName = Literal["local", "server", "allreduce", "shared", "gossip"]
@@ -154,7 +154,9 @@ class Arrive(Message):
     parts: dict[str, Blob] = field(default_factory=dict)  # small ones, sent by the main worker
     plan: Plan | None = None
     traits: dict[str, str] = field(default_factory=dict)
-    ending: Ending = "stopped"  # at the exit
+    ending: Ending = "stopped"  # at the exit, like the next two
+    unsure: bool = False  # as far as this worker knows, the others may want to train on
+    saves: bool = False  # it can still write the checkpoint of the last pass's end
 
 
 class Share(Message):
@@ -215,7 +217,7 @@ class Contribution(Message):
     metric_weights: dict[str, float] = field(default_factory=dict)  # where less than `weight`
     # Now and then, for `core.agreement`:
     weights: list[float] = field(default_factory=list)  # a number for each tensor, before the step
-    draws: list[str] = field(default_factory=list)  # the states that the loop's body has drawn from
+    draws: dict[str, str] = field(default_factory=dict)  # by each state drawn from, the piece
     skipped: int = 0  # samples of pieces that were left without `run.step`
     exhausted: bool = False  # the worker's local data had ended
     attends: bool = False  # the loop body asks for the main worker, so it must keep running

@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from paceline.core.messages import Blob, Message
 
 PREEMPTED = "it was told to leave, by SIGTERM"
-DEPARTED = "its script left the run before the loops had ended. To finish early, call run.stop()"
+DEPARTED = "its script has left the run. To end the run for all workers, call run.stop()"
 STUCK = "it has been stuck for"
 OVERDUE = "the others waited, and its script did not reach their loop"
 
@@ -132,7 +132,10 @@ class Notice(Message):
 
 
 class Bequest(Message):
-    """The `keep=` of a main worker that has had notice, for all who might succeed it."""
+    """The `keep=` of a main worker that has had notice or has a new best score, in mid-pass.
+
+    The others get it if that worker is lost before the next meeting.
+    """
 
     keep: Blob
 

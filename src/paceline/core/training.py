@@ -32,6 +32,7 @@ class Training:
         self.over = False
         self.paused = False  # for an interlude
         self._ended = False  # by a worker. The pass is over once the route lets it close
+        self._idle = False  # as it closed, since a late contribution must not tell workers apart
         self.tally = Tally(plan, books.out)
         self._books = books
         self._main = books.team.main
@@ -147,7 +148,8 @@ class Training:
             self._main = None
             books.out.remark(
                 "no worker is main until this loop over run.batches ends, so run.every is false "
-                "meanwhile. Its successor has keep= as it was when the loop began, or at the notice"
+                "meanwhile. Its successor has keep= as it was when the loop began, at the last "
+                "best score, or at a SIGTERM"
             )
         self._lender.lose(worker)
         self._lender.wake()
@@ -178,7 +180,7 @@ class Training:
             ledger.halted = True
         while not (self.paused or books.route.blocked_by):
             if self.over:
-                lender.dismiss(cut=self._ended, idle=self.tally.idle)
+                lender.dismiss(cut=self._ended, idle=self._idle)
                 return
             if (log.buffer or self._spoiled) and books.policy.due(self.scene):
                 if not self._settle():
@@ -363,7 +365,7 @@ class Training:
         self.tally.drop(lease.span, contribution.samples + contribution.skipped, reason)
 
     def _close(self) -> None:
-        self.over = True
+        self.over, self._idle = True, self.tally.idle
         self.tally.record_epochs(self._books.log.steps, closing=True)
         if (skipped := self.tally.dropped(SKIPPED)) and not self.tally.idle:
             self._books.out.remark(

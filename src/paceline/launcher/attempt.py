@@ -7,11 +7,11 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.core.messages import Message, server_address
+from paceline.core.messages import Ending, Message, server_address
 from paceline.core.pauses import PREEMPTED, Halt, Notice, SaveSoon
 from paceline.core.status import Outcome, Status
 from paceline.errors import RunFailed
@@ -54,7 +54,8 @@ class Launch:
     checkpoints: Checkpoints | None = None
     desk: Desk | None = None
     trained: bool = False
-    finished_at: Path | None = None  # the checkpoint with which an earlier launch has finished
+    # How an earlier launch has finished, by the checkpoint with which it did.
+    finished_at: dict[Path | None, Ending] = field(default_factory=dict)
 
     def tend_folder(self) -> bool:
         """Whether the run has had to move to a new one."""
@@ -73,7 +74,7 @@ class Attempt:
         self._view = launch.view
         self._checkpoint = launch.checkpoints.newest if launch.checkpoints else None
         self._first_steps = launch.checkpoints.steps if launch.checkpoints else 0
-        self._finished_before = self._checkpoint == launch.finished_at is not None
+        self._finished_before = launch.finished_at.get(self._checkpoint)
         self._gpus = machine.gpus()
         desk, salt = launch.desk, os.urandom(16)
         self._listener = stack.enter_context(listen(desk.host if desk else job.listen))

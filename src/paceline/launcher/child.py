@@ -83,7 +83,7 @@ def take_place(birth: Birth, launcher: Link, listener: socket.socket | None) -> 
         life=birth.life,
         shelf=job.shelf if job.saves else None,
         checkpoint=Path(birth.checkpoint) if birth.checkpoint and not joiner else None,
-        finished_before=birth.finished_before and not joiner,
+        finished_before=None if joiner else birth.finished_before,
         wildcard=birth.wildcard,
         depot=birth.depot,
     )

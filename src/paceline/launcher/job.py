@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from paceline.cluster.description import Cluster
-from paceline.core.messages import name_of
+from paceline.core.messages import Ending, name_of
 from paceline.journal.succession import Succession
 from paceline.runtime.depot import Depot
 from paceline.transport.addresses import Endpoint
@@ -121,7 +121,7 @@ class Birth(Struct, frozen=True):
     environment: dict[str, str]
     life: int = 0  # how many processes have had this address before
     checkpoint: str | None = None  # that the run goes on from
-    finished_before: bool = False  # an earlier launch of this script has finished there
+    finished_before: Ending | None = None  # how an earlier launch of this script has ended there
     launcher: int = 0  # its process
     succession: Succession | None = None
     post: int = 0  # tells apart coordinators that run at once

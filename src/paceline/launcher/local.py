@@ -73,15 +73,16 @@ def _resume(this: Launch, folder: RunFolder, checkpoints: Checkpoints) -> bool:
     # Only the script can tell whether it wants more, and the same text may read other settings.
     ending = folder.ending if folder.same_script else None
     loops = ending.get("loops") if ending else None
-    if script.stand_in or loops != "stopped":  # a function is called again, for its result
+    if script.stand_in or loops not in ("stopped", "left"):  # a function is called again
         checkpoints.find()
-    if ending and not script.stand_in and checkpoints.newest and loops != "open":
+    if ending and not script.stand_in and checkpoints.newest:
         if checkpoints.steps == ending.get("steps"):
-            this.finished_at = checkpoints.newest
+            this.finished_at[checkpoints.newest] = loops or "complete"
         elif loops is None:  # the log does not say whether the script had stopped the run
             checkpoints.forget()
     if ending and not checkpoints.newest and not (loops == "open" and this.job.saves):
-        this.view.note(f"the run in {folder.path} has finished already")
+        way = ". To go on from its last checkpoint, change the script or its arguments"
+        this.view.note(f"the run in {folder.path} has finished already{way * (loops == 'left')}")
         return False
     if not folder.same_script and checkpoints.newest:
         this.view.note(

@@ -1,7 +1,10 @@
 """A launched worker's part in interludes, and how it takes over a run that has begun without it."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from paceline.checkpoint.bookmarks import bookmark_of
@@ -34,6 +37,7 @@ from paceline.runtime import kept, schedulers, snapshots
 from paceline.runtime.data_check import DataCheck
 from paceline.runtime.order import Order, Shufflers, generators_of
 from paceline.runtime.parts import SharedParts
+from paceline.runtime.pass_end import PassEnd
 from paceline.runtime.placement import Placement
 from paceline.runtime.places import CLOSING, Places
 from paceline.runtime.scores import Scores
@@ -45,6 +49,8 @@ from paceline.transport.link import Link
 if TYPE_CHECKING:
     from paceline.runtime.passes import Worker
 
+_THRIFT = 30  # times as long is trained as is spent on sending keep=, after a first second
+_REPLAYED = ("keep", "schedulers")
 _DATASET = ("data", "the dataset's length", "Subset indices")
 # By exchange. Without servers an interlude carries the whole state, so a miss is worth another try.
 _SIDE_DOOR_TRIES = {"server": 1, "gossip": 2, "shared": 2}
@@ -67,13 +73,18 @@ class Continuity:
         self.finished_before = place.finished_before  # at the checkpoint that it resumes from
         self.bookmark: Bookmark | None = None  # where this worker has yet to get to
         tell = worker.session.channel.send
-        self.writer = Writer(place.shelf, tell, place.depot) if place.shelf else None
+        self.writer = Writer(place, place.shelf, tell) if place.shelf else None
         self.depot = place.depot
         self._worker = worker
         self._kit = kit = worker.kit
         self._session = worker.session
         self._parts = parts
         self._scores = Scores(parts.keep)
+        self._pass_end = PassEnd(kit, parts)
+        self._new_best = False  # which the coordinator has yet to get
+        self._bequeath_from = perf_counter() - _THRIFT
+        self._built = [parameter.requires_grad for parameter in kit.replica.parameters]
+        self._session.save_at_exit = self._save_end
         self._split = isinstance(worker.exchange, SplitExchange)
         self._late = late
         self._launcher = place.launcher
@@ -127,13 +138,15 @@ class Continuity:
             opening = self._preview(self._snapshot)
             assert self._session.streams
             self._session.streams.inherit(opening["stream"])
-            self._worker.steps = opening["steps"]
+            assert self.bookmark
+            self._worker.steps = self.bookmark.steps if self._pass["closing"] else opening["steps"]
         else:
             self._opening = {
                 "keep": kept.outline(kept.states_of(self._parts.keep)),
                 "stream": randomness.capture(),
                 "steps": self._worker.steps,
             }
+        self.data.begin_epoch()
 
     def take_over(self, traits: dict[str, str]) -> Order | None:
         """The script has reached the pass. Returns its order, unless the data is local."""
@@ -149,7 +162,7 @@ class Continuity:
         self._parts.set_modes(run.get("modes", {}))
         self._load(self._snapshot)
         self._scores.note()
-        self.data.restore(run.get("samples", {}), between_epochs=closing)
+        self.data.records = run.get("samples", {})
         self._session.streams.inherit(run["stream"])
         self._worker.steps = self.bookmark.steps
         self.shufflers.restore(run["shufflers"], shared=bool(run["order"]))
@@ -190,6 +203,9 @@ class Continuity:
         seed = self.seed_of(place)
         self._pass = {"data": traits, "order": order and order.state(), "seed": seed}
         self._pass["closing"] = place[-2] == CLOSING
+        self._new_best = False
+        if not self._pass["closing"]:
+            self._pass_end.state = {}
         # The script may have seeded every worker alike, as it does for each epoch of one process.
         on_cpu = all(parameter.is_cpu for parameter in self._kit.replica.parameters)
         own = randomness.derive(seed, "worker", self._session.rank)
@@ -204,6 +220,55 @@ class Continuity:
             contribution.weights = self._parts.drift.marks()
         if self._parts.keep and self._session.is_main and self._scores.best_changed():
             self._session.channel.send(SaveSoon(score=True))
+            self._new_best = True
+        if self._new_best and (start := perf_counter()) >= self._bequeath_from:
+            self._session.channel.send(Bequest(self._parts.encode("keep")))
+            self._bequeath_from += _THRIFT * (perf_counter() - start)
+            self._new_best = False
+
+    def closed(self) -> None:
+        """A pass has run to its end, and the script's code has yet to run."""
+        assert self._session.streams
+        if self.writer and not self._pass["closing"]:
+            state = {"stream": self._session.streams.run, "shufflers": self.shufflers.state()}
+            self._pass_end.note(state)
+
+    def can_save_end(self) -> bool:
+        """Whether the checkpoint after the last batch can be written now, at the exit."""
+        over = self._session.stopped or self._pass.get("closing")
+        return not over and self._pass_end.recoverable()
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Around the body of a skipped loop, which may train what has since been frozen."""
+        parameters = zip(self._kit.replica.parameters, self._built, strict=True)
+        frozen = [each for each, built in parameters if built and not each.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+            if self.replaying and self._snapshot and (end := self._snapshot.run["pass_end"]):
+                keep, end = self._parts.keep, copy.deepcopy(end)
+                latest = copy.deepcopy(self._snapshot.run["keep"])
+                kept.restore(keep, kept.complete(end["keep"], latest))
+                schedulers.load_loose_states(self._kit.optimizers, keep.values(), end["schedulers"])
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the script is in the last epoch of a loop that the run has closed."""
+        return bool(self.bookmark and self.places.around == self.bookmark.place[:-2]) and bool(
+            self._pass["closing"]
+        )
+
+    def samples_of_last_epoch(self) -> dict[str, Any]:
+        """The data's records, but for those that may depend on what the replay lacks of keep=."""
+        assert self._snapshot
+        run = self._snapshot.run
+        whole = not kept.large(run["keep"])
+        return {key: each for key, each in run["samples"].items() if whole or not each["varies"]}
 
     def begin_local(self, loader: object) -> None:
         """The worker's own loader is about to shuffle, as it did if this pass has begun before."""
@@ -290,6 +355,16 @@ class Continuity:
                 channel.send(m.Parts(self._briefing(message, light=self._served)))
         return not message.over
 
+    def _save_end(self, save: Save) -> None:
+        def sections() -> dict[str, object]:
+            present, then = self._scribe_sections(), dict(self._pass_end.state)
+            then["keep"] = kept.complete(then["keep"], kept.states_of(self._parts.keep))
+            return present | {"run": present["run"] | then}
+
+        assert self.writer
+        scribe = save.scribe == self._session.rank
+        self.writer.start(save.token, sections if scribe else self._sections)
+
     def _miss(self, trouble: str) -> None:
         self.bookmark, self._tries = None, self._tries - 1
         self._trouble = None if self._served else trouble
@@ -306,7 +381,7 @@ class Continuity:
             parts["model"] = tree.encode(replica.named())
         return parts
 
-    def _scribe_sections(self) -> dict[str, object]:
+    def _scribe_sections(self) -> dict[str, Any]:
         if self._hollow:
             raise RunFailed("no worker has the model at present")
         run = self._common(with_optimizers=self._own_optimizer or not self._served)
@@ -337,6 +412,8 @@ class Continuity:
             "optimizers": snapshots.dump_optimizers(kit) if with_optimizers else None,
             "keep": kept.states_of(keep),
             "opening": self._opening,
+            "pass_end": self._pass["closing"]
+            and {key: each for key, each in self._pass_end.state.items() if key in _REPLAYED},
             "loops": {"starts": self.places.starts, "site": self.places.site},
             "schedulers": schedulers.loose_states(kit.optimizers, keep.values()),
             "stream": self._session.streams.run,
@@ -362,6 +439,7 @@ class Continuity:
         self._worker.metrics.shown = metrics_in(bookmark.tally) or snapshot.run["metrics"]
         self._pass = {key: snapshot.run.get(key) for key in ("data", "order", "seed")}
         self._pass["closing"] = bookmark.place[-2] == CLOSING
+        self._pass_end.state = snapshot.run.get("pass_end") or {}  # for the next such checkpoint
         if not self._own_optimizer:
             snapshot.own.pop("optimizers", None)
 
@@ -387,8 +465,9 @@ class Continuity:
         snapshot = copy.deepcopy(snapshot)
         opening: Tree = snapshot.run["opening"]
         latest = snapshot.run["keep"]
-        if not self._pass["closing"]:
-            snapshot.run["keep"] = kept.complete(opening["keep"], latest)
+        snapshot.run["keep"] = kept.complete(opening["keep"], latest)
+        if self._pass["closing"]:  # the last epoch's code would step them once too often
+            snapshot.run["schedulers"] = {}
         self._load(snapshot)
         self._scores.show_best(latest)
         return opening

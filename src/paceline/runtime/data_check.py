@@ -18,8 +18,8 @@ from paceline.runtime.feed import DatasetFeed
 from paceline.runtime.places import Place
 from paceline.runtime.session import Session
 from paceline.runtime.snapshots import require_fit
-from paceline.runtime.summaries import Summary, differing, distance
-from paceline.state import randomness
+from paceline.runtime.summaries import COLUMNS, Summary, differing, distance
+from paceline.state import randomness, tree
 
 _BATCH = 16  # samples, at most
 _LEAST = 8  # samples in the batches that stay, and again in the new ones
@@ -32,8 +32,9 @@ _RELOADS, _RELOAD_SECONDS = 16, 10.0  # before a difference is believed
 _FIX = (
     "Give every machine the same files, number classes by sorted() and not in the order of a set, "
     "and seed whatever builds the dataset: after join, each worker draws its own numbers. To "
-    "change the data between epochs, put what changes in keep=. If the difference is meant, pass "
-    "check_data=False to run.batches."
+    "change the data between epochs, put what changes in keep=, or derive it from the epoch's "
+    "number alone, since a resumed or late worker skips the earlier epochs. If the difference is "
+    "meant, pass check_data=False to run.batches."
 )
 
 Record = dict[str, Any]
@@ -43,6 +44,7 @@ traits: the dataset's length and split.
 probes: the batches that were loaded. The first `fixed` of them stay from epoch to epoch.
 series: the summaries of the first probe when it was first loaded, several times in a row.
 random: the fields that differ from load to load whatever the seed, and so are not compared.
+drawn: the digests of the global generators that the code at the top of the epoch has drawn from.
 varies: whether the data has changed from one epoch to the next.
 """
 
@@ -57,14 +59,23 @@ class DataCheck:
     def __init__(self, session: Session) -> None:
         self.records: dict[str, Record] = {}  # by the loop's place within an epoch
         self._session = session
-        self._unverified: set[str] = set()  # records of an epoch before this process's first
+        self._top: dict[str, str] | None = None  # the generators as the epoch began, until a loop
+        self._drawn: dict[str, str] = {}  # those that the epoch's first code has drawn from
         self._checked_at = perf_counter()
 
-    def restore(self, records: dict[str, Record], between_epochs: bool) -> None:
-        """From a checkpoint, or from the job that this worker joins."""
-        self.records = records
-        if between_epochs:
-            self._unverified = {key for key, record in records.items() if not record["varies"]}
+    def begin_epoch(self) -> None:
+        self._top = _generators()
+
+    def begin_loop(self) -> None:
+        """Before the order of samples is drawn."""
+        if (top := self._top) is not None:
+            drawn = {name for name, (_, has) in randomness.origins().items() if has}
+            self._drawn = {n: state for n, state in _generators().items() if state != top[n]}
+            self._drawn = {n: state for n, state in self._drawn.items() if n in drawn}
+        self._top = None
+
+    def end_epochs(self) -> None:
+        self._top, self._drawn = None, {}
 
     def verify(self, loop: Place, traits: dict[str, str], feed: DatasetFeed, joining: bool) -> None:
         """Compare with a restored record. Raises `UsageError` if the data differs."""
@@ -75,17 +86,23 @@ class DataCheck:
             probes = [Probe(*probe) for probe in record["probes"]]
             series = feed.summaries(*probes[0][:2], _LOADS)
             own = {"series": series, "random": _changing(series), "probes": _load(feed, probes)}
+            own["drawn"] = self._drawn
             source = "the run's" if joining else "the checkpoint's"
             record["random"] = _require_same(record, own, feed, source)
 
+    def verify_finished(
+        self, records: dict[str, Record], loop: Place, traits: dict[str, str], feed: DatasetFeed
+    ) -> None:
+        """For a loop of the last epoch before the checkpoint, which the script goes through."""
+        self.records = dict(records)
+        if record := records.get(_key(loop)):
+            with self._checking():
+                require_fit(record["traits"], traits)
+            self.verify(loop, traits, feed, joining=False)
+
     def agree(self, loop: Place, traits: dict[str, str], feed: DatasetFeed) -> None:
         """All workers call it before a pass. Raises `UsageError` where the data differs."""
-        if (key := _key(loop)) in self._unverified:
-            self._unverified.remove(key)
-            with self._checking():
-                require_fit(self.records[key]["traits"], traits)
-            self.verify(loop, traits, feed, joining=False)
-        earlier = self.records.get(key)
+        earlier = self.records.get(key := _key(loop))
         with self._checking():
             self.records[key] = own = self._measure(earlier, traits, feed)
         if main := self._session.compare_data(own):
@@ -110,7 +127,7 @@ class DataCheck:
         probes += _load(feed, islice(new, max(0, _MOST_BATCHES - len(probes))), seconds)
         record["varies"] |= bool(_differences(fixed, probes).keys() - record["random"])
         self._checked_at = perf_counter()
-        return record | {"probes": probes}
+        return record | {"probes": probes, "drawn": self._drawn}
 
     @contextmanager
     def _checking(self) -> Iterator[None]:
@@ -121,6 +138,11 @@ class DataCheck:
         except UsageError as refusal:
             self._session.confess(refusal, None)
             raise
+
+
+def _generators() -> dict[str, str]:
+    stream = randomness.capture()
+    return {name: tree.digest(stream[key]) for name, key in randomness.NAMES.items()}
 
 
 def _key(loop: Place) -> str:
@@ -181,6 +203,8 @@ def _require_same(theirs: Record, own: Record, feed: DatasetFeed, source: str) -
         )
     random_fields = {*theirs["random"], *own["random"]}
     differences = _differences(theirs["probes"], own["probes"])
+    if any(theirs["drawn"].get(name, state) != state for name, state in own["drawn"].items()):
+        random_fields |= differences.keys()  # both have drawn their data anew, as negatives are
     deadline = perf_counter() + _RELOAD_SECONDS
     for number in range(_RELOADS):  # a rare augmentation may hide from a few loads
         if differences.keys() <= random_fields or perf_counter() > deadline:
@@ -189,8 +213,9 @@ def _require_same(theirs: Record, own: Record, feed: DatasetFeed, source: str) -
             feed = feed.restarted(number)
         random_fields |= _differences(own["probes"], _load(feed, own["probes"])).keys()
     if names := sorted(differences.keys() - random_fields):
+        fields = [name for name in names if name.removeprefix(COLUMNS) not in {*names} - {name}]
         raise UsageError(
-            f"this worker's data differs from {source}: {' and '.join(names[:4])} of the samples "
+            f"this worker's data differs from {source}: {' and '.join(fields[:4])} of the samples "
             f"{differences[names[0]]!r:.200} had other values, under the same random seed. {_FIX}"
         )
     return sorted(random_fields)

@@ -171,7 +171,7 @@ class SpareBatches:
                 pieces.append(feed.load(feed.cut(Span(0, 0, share), [])[0])[0])
             feed.close()
             self._loaded[loader] = pieces
-        yield from self._loaded[loader]
+        yield from copy.deepcopy(self._loaded[loader])  # the body may change it
 
 
 def prefetch_depth(loader: DataLoader[Any]) -> int:

@@ -21,7 +21,7 @@ class Guards:
 
     def __init__(self, kit: Kit, scaler: Any, alone: bool, shared: bool = False) -> None:
         self.shared = shared
-        self.steps = StepGuard()
+        self.steps = StepGuard(kit.replica.parameters)
         self._kit = kit
         self._scaler = scaler
         self._alone = alone

@@ -62,6 +62,15 @@ def outline(state: Any) -> Any:
     return copy.deepcopy(state)
 
 
+def large(state: Any) -> list[Tensor]:
+    """The tensors that an `outline` leaves out."""
+    if isinstance(state, dict):
+        state = list(state.values())
+    if type(state) in (list, tuple):
+        return [tensor for each in state for tensor in large(each)]
+    return [state] if isinstance(state, Tensor) and state.numel() > _SMALL else []
+
+
 def complete(earlier: Any, later: Any) -> Any:
     """An `outline`, with the large tensors of a later state. Where they differ in form, that."""
     if isinstance(earlier, str) and earlier == _LARGE:

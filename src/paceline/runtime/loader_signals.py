@@ -5,6 +5,7 @@ If one died of it, torch would raise in its worker before the last checkpoint ha
 
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.sharedctypes import RawValue
@@ -40,3 +41,16 @@ def install(ignoring: Any) -> None:
     """In a loader's process, with its worker's `flag`."""
     if ignoring is not None:
         signal.signal(signal.SIGTERM, lambda *_: ignoring.value or os._exit(0))
+
+
+@contextmanager
+def deaths_unreported() -> Iterator[None]:
+    """Torch raises from a handler of SIGCHLD, which would cut a worker's last message short."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)

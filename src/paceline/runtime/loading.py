@@ -147,9 +147,11 @@ class Prefetcher:
                 number, batch = next(self._results)
                 if number in sampler.asked:
                     loaded[sampler.asked.pop(number)] = batch
-        except BaseException:  # a timeout or a dead process: what is out may never come back
+        except BaseException as error:  # what is out may never come back
             self._results = None
             self.forget()
+            if self._loader.num_workers and isinstance(error, ConnectionError | EOFError):
+                raise RuntimeError("a DataLoader worker died while it sent a batch") from error
             raise
         if isinstance(batch := loaded.pop(coming[0]), ExceptionWrapper):
             batch.reraise()

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import nullcontext
 from itertools import islice
 from operator import length_hint
 from typing import Any
 
 import torch
 
-from paceline.core.messages import Plan, Remark
+from paceline.core.messages import Plan
 from paceline.errors import UsageError
 from paceline.exchange.split.worker import SplitExchange
 from paceline.runtime import order as orders
@@ -19,10 +20,6 @@ from paceline.runtime.split_passes import SplitPass
 from paceline.state import randomness
 
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
-_NO_EPOCH_LEFT = (
-    "the run had ended this loop over run.epochs, so none of its code runs again. Whatever the "
-    "script needs from the last epoch must be in keep="
-)
 
 
 class Loops:
@@ -76,30 +73,41 @@ class Loops:
                 if self._session.stopped:
                     return
                 self._epoch = epoch
-                if self.places.skips(place) or place == closed:
+                if self.places.skips(place):
                     continue
                 if self._continuity:
                     self._continuity.begin_epoch()
-                    self.places.skipping = False
+                    # An epoch that is done is gone through once more, for its variables and its
+                    # data. Its results are needed only if no other epoch follows.
+                    self.places.skipping = place == closed and place != last
                 with self.places.inside(place):
                     yield epoch
             if last and self._continuity and (self._continuity.writer or self.behind):
-                if last == self.places.closed(loop) and self._session.is_main:
-                    self._session.channel.send(Remark(_NO_EPOCH_LEFT))
                 self._close_loop(last)
             self.complete = outer is None
         except GeneratorExit:
             self._left_epochs, self.complete = True, False
+            if closed := self.places.closed(loop):  # the run's state is yet to be taken over
+                self._owed = map(self._close_loop, [closed])
             raise
         finally:
             self._epochs = outer
+            if self._continuity:
+                self._continuity.data.end_epochs()
 
     def shared(
         self, loader: Any, epochs: int, weight: Any, check: bool, again: Place | None = None
     ) -> Iterator[Any]:
         loop, session, continuity = self._begin(again), self._session, self._continuity
         if continuity:
+            continuity.data.begin_loop()
             continuity.shufflers.meet(loader)
+            if check and continuity.replaying and not continuity.joining:
+                feed: DatasetFeed | None
+                feed = DatasetFeed(loader, *orders.draw(loader, 1), self._worker.micro_batch, None)
+                records, dataset = continuity.samples_of_last_epoch(), loader.dataset
+                continuity.data.verify_finished(records, loop, orders.dataset_traits(dataset), feed)
+                feed.close()
             spare = self._spares.of(loader, continuity.workers, self._worker.micro_batch)
             if self._skips(loop, epochs):
                 yield from self._repeat(spare)
@@ -227,7 +235,8 @@ class Loops:
         """
         self._owed, self.repeating = then, True
         try:
-            yield from spare
+            with self._continuity.repeating() if self._continuity else nullcontext():
+                yield from spare
         finally:
             self.repeating = False
             self._worker.kit.gradients.discard()
@@ -236,7 +245,7 @@ class Loops:
 
     def _leave_if_finished(self, loop: Place) -> None:
         """The checkpoint is from the end of this loop. The script's later code has run too."""
-        if len(loop) == 1 and self._continuity and self._continuity.finished_before:
+        if len(loop) == 1 and self._continuity and self._continuity.finished_before == "complete":
             self.nothing_left = True
             raise SystemExit(0)
 
@@ -321,5 +330,7 @@ class Loops:
         kind = SplitPass if isinstance(self._worker.exchange, SplitExchange) else Pass
         self.current = this = kind(self._worker, feed, weight)
         yield from this.pieces()
+        if self._continuity and not this.cut:
+            self._continuity.closed()
         self.settle()
         return this.cut

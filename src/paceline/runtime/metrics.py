@@ -38,6 +38,10 @@ class Metrics:
         if self._own:
             self._show()
 
+    def suggest(self, values: dict[str, float]) -> None:
+        """Of a batch that does not count. The script may still read them back."""
+        self.shown = values | self.shown
+
     def _show(self) -> None:
         self.shown = {name: mean for name, (mean, _) in self._own.items()} | self._committed
 

@@ -225,7 +225,10 @@ def dataset_traits(dataset: object) -> dict[str, str]:
     Checkpoints store these very words, and the digest.
     """
     length = str(len(dataset)) if isinstance(dataset, Sized) else "unknown"
-    return {"the dataset's length": length, "Subset indices": tree.digest(_selection(dataset))}
+    return {
+        "the dataset's length": length,
+        "Subset indices": tree.digest(_selection(dataset), stored=True),
+    }
 
 
 def _selection(dataset: object) -> object:

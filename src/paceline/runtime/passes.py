@@ -1,7 +1,6 @@
 """One worker's way through a pass: take a lease, yield its pieces, hand over what they made."""
 
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,7 +17,7 @@ from paceline.exchange.base import Exchange, Kit
 from paceline.exchange.local import LocalExchange
 from paceline.optim.products import inner
 from paceline.runtime.evaluation import Evaluator
-from paceline.runtime.feed import EXHAUSTED, Feed
+from paceline.runtime.feed import EXHAUSTED, Feed, LocalFeed
 from paceline.runtime.guards import Guards
 from paceline.runtime.halves import local_steps_for
 from paceline.runtime.local_steps import LocalSteps
@@ -109,7 +108,7 @@ class Pass:
                     self._finish_piece()
                     continue
                 self._begin_piece(batch)
-                worker.guards.steps.body = threading.get_ident()
+                worker.guards.steps.begin_piece()
                 yield batch
                 worker.guards.steps.body = None
                 del batch
@@ -249,22 +248,23 @@ class Pass:
             self._seed = torch.initial_seed()
             self._origins = randomness.origins() if self._compares else {}
 
-    def _note_draws(self) -> None:
+    def _note_draws(self, piece: Span | None) -> None:
         """The body may have seeded the generators, and every worker's body in the same way."""
         for name, (origin, drawn) in randomness.origins().items() if self._origins else ():
             if drawn and origin != self._origins.get(name, (None,))[0]:
-                self._contribution.draws.append(f"{name}:{origin}")
+                owner = self._worker.session.rank if isinstance(self._feed, LocalFeed) else piece
+                self._contribution.draws[f"{name}:{origin}"] = str(owner)
         if self._seed not in (None, torch.initial_seed()):
             randomness.reseed(self._worker.session.rank, self._worker.steps)
 
     def _finish_piece(self) -> None:
         worker, contribution = self._worker, self._contribution
         gradients = worker.kit.gradients
-        self._piece = None
+        piece, self._piece = self._piece, None
         self._rested = perf_counter()
         contribution.busy += self._rested - self._started
         worker.session.watchdog.enter("script")
-        self._note_draws()
+        self._note_draws(piece)
         if self._pieces:
             return
         if self._own:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from paceline.cluster.description import Cluster
+from paceline.core.messages import Ending
 from paceline.core.pauses import Recovery
 from paceline.journal.succession import Succession
 from paceline.runtime.depot import Depot
@@ -44,7 +45,7 @@ class Placement:
     recovery: Recovery | None = None
     shelf: Path | None = None  # where checkpoints are written, if any are
     checkpoint: Path | None = None  # that the run goes on from
-    finished_before: bool = False  # an earlier launch of this script has finished there
+    finished_before: Ending | None = None  # how an earlier launch of this script has ended there
     wildcard: str | None = None  # for a server to listen on, beside the coordinator
     depot: Depot | None = None  # if the three paths are another machine's
     on_notice: Callable[[], None] | None = None  # at SIGTERM, if a checkpoint needs this process

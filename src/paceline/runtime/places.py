@@ -31,12 +31,12 @@ class Places:
         self.site: CallSite | None = None  # of the latest of those, or of the one around the target
         self.target: Place | None = None  # while there is one, the loops before it are skipped
         self.skipping = False  # the script's code belongs to work that has been done
-        self._around: Place = []
+        self.around: Place = []  # of the epoch that the script is in
         self._loops = 0
 
     def begin(self) -> Place:
         self._loops += 1
-        return [*self._around, self._loops - 1]
+        return [*self.around, self._loops - 1]
 
     def enter(self, loop: Place, site: CallSite, steps: int) -> int:
         """Returns the run's steps, as the script is to see them after a loop that it skips."""
@@ -55,12 +55,12 @@ class Places:
 
     @contextmanager
     def inside(self, epoch: Place) -> Iterator[None]:
-        outer = self._around, self._loops
-        self._around, self._loops = epoch, 0
+        outer = self.around, self._loops
+        self.around, self._loops = epoch, 0
         try:
             yield
         finally:
-            self._around, self._loops = outer
+            self.around, self._loops = outer
 
     def skips(self, place: Place) -> bool:
         """Whether a loop or an epoch lies before the target. If not, it leads there."""
@@ -69,7 +69,7 @@ class Places:
         prefix = self.target[: len(place)]
         if place > prefix:
             raise self.missed()
-        self.skipping |= place < prefix
+        self.skipping |= place < prefix and prefix[-1] != CLOSING
         return place < prefix
 
     def closed(self, loop: Place) -> Place | None:

@@ -148,12 +148,11 @@ class Run:
         """
         if self._loops.repeating:
             self._worker.kit.gradients.discard()
+            self._worker.metrics.suggest(_numbers(loss, metrics))
             return
         if self._loops.current is None:
             raise UsageError("run.step belongs in a loop over run.batches(loader).")
-        self._loops.current.step(
-            {name: _number(name, v) for name, v in {"loss": loss, **metrics}.items()}
-        )
+        self._loops.current.step(_numbers(loss, metrics))
 
     def backward(self, x: Any, y: Any, *, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
         """Compute `loss_fn(model(x), y)` and its gradient, scaled if there is a scaler.
@@ -188,6 +187,7 @@ class Run:
             self._multiples[place] = multiple
         if is_main and passed and self._loops.current:
             self._session.watchdog.enter("script")  # validation may follow
+            self._worker.guards.steps.body = None  # which may train a probe
             self._loops.current.show_committed()
         return is_main and passed
 
@@ -237,25 +237,30 @@ class Run:
             self._session.channel.close()
         if self._notice and self._notice.postponed and isinstance(error, RunFailed | None):
             raise self._notice.postponed
+        if loops.nothing_left and error is None:  # the code after the block has run before
+            raise SystemExit(0)
 
     def _finish(self, exits: bool) -> None:
         """`exits` says that the script has called `sys.exit(0)`, where it may have been done."""
         worker, session, loops = self._worker, self._session, self._loops
         loops.repeating = False
         loops.rest()
-        if loops.nothing_left:
+        before = worker.continuity.finished_before if worker.continuity else None
+        if before and (session.stopped if loops.behind else worker.steps == loops.first_steps):
+            loops.nothing_left = True
+        if before and loops.nothing_left:
             if session.is_main:
                 session.channel.send(Remark("the run has finished already"))
-            session.reach_exit("complete")
+            session.reach_exit(before)
             session.say_goodbye(Left())
             return
         if loops.behind:
             raise loops.places.missed()
         if worker.evaluator and session.is_main:
             worker.evaluator.now(worker.steps)
-        ending: Ending = "complete" if loops.complete else "open"
-        unsure = session.parts and (not session.is_main or (exits and not loops.complete))
-        session.reach_exit("unsure" if unsure else ending)
+        saves = bool(worker.continuity and not loops.complete and worker.continuity.can_save_end())
+        ending: Ending = "open" if saves or exits else "complete" if loops.complete else "left"
+        session.reach_exit(ending, bool(session.parts) and (exits or not session.is_main), saves)
         session.watchdog.enter("waiting")  # a large model may be long on its way to the head
         if worker.on_exit:
             worker.on_exit()
@@ -306,6 +311,10 @@ def _whole(value: object, name: str, least: int) -> int:
     if index is None or isinstance(value, bool) or index() < least:
         raise UsageError(f"{name} is {value!r}, but must be a whole number, at least {least}.")
     return int(index())
+
+
+def _numbers(loss: Any, metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: _number(name, value) for name, value in {"loss": loss, **metrics}.items()}
 
 
 def _number(name: str, value: Any) -> float:

@@ -35,17 +35,21 @@ def load_batch_states(optimizers: Optimizers, saved: Mapping[str, Any]) -> None:
 
 
 def loose_states(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, Any]:
+    return states_of(loose(optimizers, kept))
+
+
+def states_of(named: Mapping[str, list[LRScheduler]]) -> dict[str, Any]:
     """By a name that checkpoints store. None stands for several of one name."""
     return {
         name: portable([alike[0].state_dict()])[0] if len(alike) == 1 else None
-        for name, alike in _loose(optimizers, kept).items()
+        for name, alike in named.items()
     }
 
 
 def load_loose_states(
     optimizers: Optimizers, kept: Iterable[object], saved: Mapping[str, Any]
 ) -> None:
-    for name, alike in _loose(optimizers, kept).items() if saved else ():
+    for name, alike in loose(optimizers, kept).items() if saved else ():
         for scheduler in alike if saved.get(name) else ():
             scheduler.load_state_dict(scheduler.state_dict() | saved[name])
 
@@ -53,14 +57,14 @@ def load_loose_states(
 def require_takers(
     optimizers: Optimizers, kept: Iterable[object], saved: Mapping[str, Any]
 ) -> None:
-    if saved and (absent := saved.keys() - _loose(optimizers, kept).keys()):
+    if saved and (absent := saved.keys() - loose(optimizers, kept).keys()):
         raise UsageError(
             f"the run has a {min(absent)}, which the script has not made, perhaps because it does "
             "so in an epoch that is now skipped. Make it whenever it is due and is not there yet."
         )
 
 
-def _loose(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, list[LRScheduler]]:
+def loose(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, list[LRScheduler]]:
     """An optimizer has no list of its schedulers. Left behind, one would start over unnoticed."""
     seen = {id(each): each for each in _among(gc.get_objects())}
     if any(id(member) not in seen for member in optimizers.members):
@@ -72,12 +76,12 @@ def _loose(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, list[LRS
     ]
     inner = [part for each in found for part in getattr(each, "_schedulers", ())]
     known = set(map(id, [*optimizers.schedulers, *kept, *inner]))
-    loose: dict[str, list[LRScheduler]] = {}
+    named: dict[str, list[LRScheduler]] = {}
     for each in found:
         if id(each) not in known:
             name = f"{type(each).__name__} of optimizer {optimizers.members.index(each.optimizer)}"
-            loose.setdefault(name, []).append(each)
-    return loose
+            named.setdefault(name, []).append(each)
+    return named
 
 
 def _among(objects: list[Any]) -> list[object]:

@@ -18,6 +18,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from paceline.runtime import kept
 
 _BEST = re.compile(r"best|(?<![a-z])(min|max|top|lowest|highest)(?![a-z])")
+# The script may compute such an entry from its old value, as `max_noise`. These it only compares.
+_COMPARED = re.compile(
+    r"best|lowest|highest|loss|err|acc|score|ppl|perplexity|metric|f1|auc|reward"
+)
 _MOST_ENTRIES = 100  # of a dict that may hold scores. A longer one holds weights or data
 
 Path = tuple[object, ...]
@@ -78,7 +82,7 @@ def _marks(state: Any, path: Path) -> Iterator[tuple[Path, object]]:
 
 def _with_best(present: Any, saved: Any, path: Path) -> Any:
     """It returns `present` itself if that has no best score."""
-    if _is_best(path):
+    if _is_best(path) and _COMPARED.search(str(path).lower()):
         return saved
     if not (isinstance(present, dict) and isinstance(saved, dict)):
         return present

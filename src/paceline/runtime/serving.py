@@ -62,7 +62,7 @@ class Server:
         self._section = section_of(place.address)
         self._written: deque[Saved] = deque()  # from the writer's thread
         shelf = place.shelf
-        self._writer = Writer(shelf, self._written.append, place.depot) if shelf else None
+        self._writer = Writer(place, shelf, self._written.append) if shelf else None
         self._open_checkpoint = place.open_checkpoint
         # A later life needs it only if the run has yet to begin, and otherwise it may be gone.
         self._resumed = self._read() if place.checkpoint and not place.life else None

@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from paceline.core import messages as m
-from paceline.core.pauses import DEPARTED
+from paceline.core.pauses import DEPARTED, Bequest, Save
 from paceline.errors import RunFailed, UsageError, headline
+from paceline.runtime.loader_signals import deaths_unreported
 from paceline.runtime.loading import is_loader_death
 from paceline.runtime.order import Order
 from paceline.runtime.parts import SharedParts
@@ -35,6 +36,7 @@ class Session:
         self._on_leading = on_leading
         self.streams: Streams | None = None
         self.watchdog = Watchdog()
+        self.save_at_exit: Callable[[Save], None] = lambda save: None
         self._failure: BaseException | None = None  # for which it has left the run
         self._resting = False  # a Rest is due
 
@@ -65,6 +67,8 @@ class Session:
             if isinstance(message := self.receive(), m.Rest):
                 self._resting = False
                 self._learn(message)
+            elif isinstance(message, Bequest) and self.parts:
+                self.parts.load({"keep": message.keep})
 
     def begin_pass(self, plan: m.Plan, traits: dict[str, str], order: Order | None) -> Order | None:
         """Returns the main worker's order. Check `stopped`: there may be no pass."""
@@ -106,10 +110,11 @@ class Session:
         self.channel.send(m.End(self.stopped))
         self._resting = True
 
-    def reach_exit(self, ending: m.Ending) -> None:
+    def reach_exit(self, ending: m.Ending, unsure: bool = False, saves: bool = False) -> None:
         self.rest()
         arrival = self._arrival("exit")
         arrival.ending = "stopped" if self.stopped else ending
+        arrival.unsure, arrival.saves = unsure, saves
         self._meet(arrival)
 
     def say_goodbye(self, message: m.Left | m.Raised | m.Gone) -> None:
@@ -130,7 +135,7 @@ class Session:
         else:
             message = m.Raised(headline(error), isinstance(error, UsageError), samples)
         if not (told or isinstance(error, RunFailed)):
-            with suppress(RunFailed):
+            with suppress(RunFailed), deaths_unreported():
                 self.say_goodbye(message)
 
     def _arrival(self, point: m.Point) -> m.Arrive:
@@ -154,6 +159,8 @@ class Session:
             elif isinstance(message, m.Parts) and self.parts:
                 received = message.parts
                 self.parts.load(received)
+            elif isinstance(message, Save):
+                self.save_at_exit(message)
         if "random" in received and self.streams:
             self.streams.inherit(tree.decode(received["random"]))
         self._learn(message)

@@ -25,8 +25,11 @@ little-endian doubles in hexadecimal."""
 Summary = dict[str, Field]
 """By the field's place in the batch, such as `batch[1]` or `batch['labels']`."""
 
+COLUMNS = "the columns of "
+
 _SKETCH = 31  # numbers. The distance between two sketches estimates that between their values
 _MOST_VALUES = _SKETCH * 2048  # that are read of one field
+_MOST_COLUMNS = 1024
 _DEEPEST = 6
 _HUGE = 1e30
 _IMAGES, _FLOATS, _ROUNDING = 0.05, 0.01, 1e-6  # tolerances: two of the spread, one of the size
@@ -36,6 +39,8 @@ def summarize(batch: Any) -> Summary:
     fields = defaultdict(list)
     for name, leaf in _leaves(batch, "batch", 0):
         fields[name].append(leaf)
+        if (columns := _columns(leaf)) is not None:
+            fields[COLUMNS + name].append(columns)
     return {name: _field(leaves) for name, leaves in fields.items()}
 
 
@@ -72,6 +77,18 @@ def _leaves(node: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     else:
         for key in [*getattr(node, "__dict__", ()), *getattr(node, "__slots__", ())]:
             yield from _leaves(getattr(node, key, None), f"{name}.{key}", depth + 1)
+
+
+def _columns(leaf: Any) -> np.ndarray | None:
+    """A table of floats with each column at one scale, so that a large one hides no other."""
+    if not (isinstance(leaf, Tensor) and leaf.is_floating_point() and not leaf.is_nested):
+        return None
+    if leaf.layout != torch.strided or leaf.ndim != 2 or not 1 < leaf.shape[1] <= _MOST_COLUMNS:
+        return None
+    table = leaf.detach().cpu().double().nan_to_num(0, 0, 0).numpy().clip(-_HUGE, _HUGE)
+    sizes = np.abs(table).max(0, initial=0)
+    scaled: np.ndarray = table / (sizes + min(1e-4 * sizes.max(), 1.0) + 1e-30)
+    return scaled
 
 
 def _field(leaves: list[Any]) -> Field:

@@ -4,12 +4,15 @@ Time alone cannot tell that from a first compilation or a long validation. So a 
 script's stack and at the processor time that it uses, and is far more patient with a busy script.
 """
 
+import os
 import sys
+import sysconfig
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Literal
 
 from paceline.core.coordinator import LAST_WORKERS_GRACE
@@ -27,6 +30,11 @@ _BUSY = 0.1  # of a core
 _BUSY_GRACE = 5  # times as long, in one call that computes
 _MOVING_GRACE = 100  # times as long in all, while the stack changes
 _REPORTS = (0.5, 1.0, LAST_WORKERS_GRACE)  # of the time allowed
+
+_LIBRARIES = (
+    *map(sysconfig.get_path, ("stdlib", "purelib")),
+    os.path.dirname(os.path.dirname(__file__)),
+)
 
 Frames = list[tuple[str, int, str]]
 
@@ -77,7 +85,7 @@ class Watchdog:
                 continue
             timeouts, multiple = _ALLOWED[span[0]]
             longest = max(self._longest["piece"], self._longest[span[0]])
-            stall.look(_frames_of(thread), period)
+            stall.look(sys._current_frames().get(thread), period)
             overdue = stall.weighed() / max(timeouts * timeout, multiple * longest)
             if stall.reports(overdue) and span is self._span:
                 tell(Stuck(stall.seconds, overdue, _formatted(stall.frames)))
@@ -90,15 +98,23 @@ class _Stall:
         self.seconds = 0.0
         self.frames: Frames = []
         self._still = 0.0  # seconds since the stack changed. Busy ones count for less
+        self._call: FrameType | None = None
         self._used = 0.0
         self._reported = 0
 
-    def look(self, frames: Frames, seconds: float) -> None:
+    def look(self, innermost: FrameType | None, seconds: float) -> None:
+        """No source is read, since its file system may be what is stuck."""
+        stack = list(traceback.walk_stack(innermost))[::-1] if innermost else []
+        frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack]
         used = processor_seconds()
         busy = used - self._used > _BUSY * seconds
         self._still += seconds / (_BUSY_GRACE if busy else 1)
-        self._still *= frames == self.frames
+        # A loop that waits for each batch is always seen at the same lines, but in another call.
+        call = _scripts_call([frame for frame, _ in stack]) if frames == self.frames else None
+        if call is None or self._call not in (None, call):
+            self._still = 0.0
         self.seconds, self.frames, self._used = self.seconds + seconds, frames, used
+        self._call = call
 
     def weighed(self) -> float:
         return max(self._still, self.seconds / _MOVING_GRACE)
@@ -109,11 +125,12 @@ class _Stall:
         return self._reported > before
 
 
-def _frames_of(thread: int) -> Frames:
-    """Outermost first. No source is read, since its file system may be what is stuck."""
-    innermost = sys._current_frames().get(thread)
-    stack = traceback.walk_stack(innermost) if innermost else ()
-    return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack][::-1]
+def _scripts_call(stack: list[FrameType]) -> FrameType | None:
+    """The latest call that the script's own code has made. A library may poll within it."""
+    own = [
+        n for n, frame in enumerate(stack) if not frame.f_code.co_filename.startswith(_LIBRARIES)
+    ]
+    return stack[min(max(own, default=0) + 1, len(stack) - 1)] if stack else None
 
 
 def _formatted(frames: Frames) -> str:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from paceline.errors import UsageError
 from paceline.optim.lars import LARS
@@ -27,11 +28,17 @@ _PLAIN = frozenset([type(None), bool, int, float, str, tuple])
 class StepGuard:
     """A hook on every optimizer in the process, which refuses a step in the loop's body.
 
-    Paceline steps none there. Another's parameters would be trained on one worker's samples.
+    Paceline steps none there. Another's parameters would be trained on one worker's samples. That
+    does no harm to a tensor that lasts for one piece, such as an adversarial perturbation.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.body: int | None = None  # the thread, while it runs the body of a loop over batches
+        self._piece = 0
+        self._stepped = WeakTensorKeyDictionary(dict.fromkeys(parameters, 0))  # in which piece
+
+    def begin_piece(self) -> None:
+        self.body, self._piece = threading.get_ident(), self._piece + 1
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
@@ -43,12 +50,16 @@ class StepGuard:
             self.body = body
 
     def __call__(self, optimizer: Optimizer, *arguments: object) -> None:
-        if self.body == threading.get_ident():
+        if self.body != threading.get_ident():
+            return
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        if any(self._stepped.setdefault(tensor, self._piece) != self._piece for tensor in tensors):
             raise UsageError(
                 f"an optimizer that join was not given ({type(optimizer).__name__}) stepped inside "
                 "the loop over run.batches, where each worker would train a copy of its own on its "
                 "own samples. Pass all optimizers to join as a list, and run.step steps them "
-                "together. Update a temporary tensor by hand, with torch.autograd.grad."
+                "together. To train something on the main worker alone, such as a probe, do so "
+                "under run.every."
             )
 
 

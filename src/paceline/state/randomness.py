@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 Stream = dict[str, Any]
+NAMES = {"torch": "torch", "NumPy": "numpy", "random": "python"}  # and their keys in a stream
 
 
 def capture() -> Stream:

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from paceline.core import packing
@@ -62,13 +63,17 @@ def encodable(tree: object) -> bool:
     return True
 
 
-def digest(tree: object) -> str:
-    """Equal for equal contents. Objects that cannot be encoded count by their type alone."""
+def digest(tree: object, stored: bool = False) -> str:
+    """Equal for equal contents. Objects that cannot be encoded count by their type alone.
+
+    One that checkpoints have `stored` is SHA-256. The rest are XXH3, which is several times faster.
+    """
     leaves: list[Leaf] = []
-    hasher = hashlib.sha256(msgspec.msgpack.encode(_skeleton(tree, _numbering(leaves), (), True)))
+    algorithm: Any = hashlib.sha256 if stored else xxhash.xxh3_128
+    hasher = algorithm(msgspec.msgpack.encode(_skeleton(tree, _numbering(leaves), (), True)))
     for leaf in leaves:
         hasher.update(_memory(leaf))
-    return hasher.hexdigest()[:24]
+    return str(hasher.hexdigest()[:24])
 
 
 def decode(blob: Blob) -> Any:
