@@ -29,6 +29,7 @@ from paceline.exchange.tutoring.pupil import Pupil
 from paceline.exchange.tutoring.replay import Replay
 from paceline.runtime import placement
 from paceline.runtime.continuity import Continuity
+from paceline.runtime.worker_sections import WorkerSections
 from paceline.transport.lasting import LastingLink
 from paceline.transport.link import Link
 from paceline.transport.messages import Study
@@ -150,7 +151,7 @@ def rejoins(name, fault):
         study = Pupil._study
         Pupil._study = lambda pupil, link: vars(pupil).update(_timeout=0.2) or study(pupil, link)
     if fault == "tutor dies when asked" and address() == 0:
-        Continuity._briefing = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        WorkerSections.briefing = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hung pupil" and placement.current.life:
         Continuity.begin_epoch = lambda _: threading.Event().wait()
     after(Link, "send", sent)

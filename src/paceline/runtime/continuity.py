@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from paceline.checkpoint.bookmarks import bookmark_of
-from paceline.checkpoint.files import section_of
 from paceline.core import messages as m
 from paceline.core.pauses import (
     Answer,
@@ -28,20 +27,19 @@ from paceline.core.pauses import (
     Weights,
 )
 from paceline.core.tally import metrics_in
-from paceline.errors import ProtocolError, RunFailed
+from paceline.errors import ProtocolError
 from paceline.exchange.allreduce.worker import AllreduceExchange
 from paceline.exchange.coded.worker import CodedExchange
 from paceline.exchange.split.worker import SplitExchange
-from paceline.exchange.tutoring import replay
 from paceline.runtime import kept, schedulers, snapshots
 from paceline.runtime.data_check import DataCheck
 from paceline.runtime.order import Order, Shufflers, generators_of
 from paceline.runtime.parts import SharedParts
-from paceline.runtime.pass_end import PassEnd
 from paceline.runtime.placement import Placement
 from paceline.runtime.places import CLOSING, Places
 from paceline.runtime.scores import Scores
 from paceline.runtime.snapshots import Snapshot, Tree
+from paceline.runtime.worker_sections import WorkerSections
 from paceline.runtime.writer import Writer
 from paceline.state import randomness, tree
 from paceline.transport.link import Link
@@ -50,7 +48,6 @@ if TYPE_CHECKING:
     from paceline.runtime.passes import Worker
 
 _THRIFT = 30  # times as long is trained as is spent on sending keep=, after a first second
-_REPLAYED = ("keep", "schedulers")
 _DATASET = ("data", "the dataset's length", "Subset indices")
 # By exchange. Without servers an interlude carries the whole state, so a miss is worth another try.
 _SIDE_DOOR_TRIES = {"server": 1, "gossip": 2, "shared": 2}
@@ -79,25 +76,22 @@ class Continuity:
         self._kit = kit = worker.kit
         self._session = worker.session
         self._parts = parts
+        self._state = WorkerSections(
+            worker, parts, exchange, self.places, self.shufflers, self.data
+        )
         self._scores = Scores(parts.keep)
-        self._pass_end = PassEnd(kit, parts)
         self._new_best = False  # which the coordinator has yet to get
         self._bequeath_from = perf_counter() - _THRIFT
         self._built = [parameter.requires_grad for parameter in kit.replica.parameters]
-        self._session.save_at_exit = self._save_end
+        self._session.save_at_exit = lambda save: self._save(save, at_exit=True)
         self._split = isinstance(worker.exchange, SplitExchange)
         self._late = late
         self._launcher = place.launcher
-        self._served = exchange == "server"
-        self._own_optimizer = kit.strategy._own_optimizer or exchange == "shared"
         self._snapshot: Snapshot | None = None
-        self._hollow = False  # its weights have yet to come from the servers
         self._tries = _SIDE_DOOR_TRIES.get(exchange, 0)  # to join without an interlude
         self._directions: Any = None  # to the weights, if they are with a peer or in shared memory
         self._trouble: str | None = None  # with those
-        self._pass: Tree = {}
-        self._opening: Tree | None = None  # how the latest epoch of `run.epochs` began
-        self._remarked = self._leaving = False
+        self._leaving = False
         if place.checkpoint and not late:
             with place.open_checkpoint() as folder:
                 self._resume(folder, place)
@@ -127,9 +121,9 @@ class Continuity:
         if self._late and not self.bookmark:
             with self._session.watchdog.during("waiting"):
                 self._take(*self._knock())
-                if not self._hollow:
+                if not self._state.hollow:
                     self._worker.exchange.connect(self._late, fresh=True)
-            self._hollow = self._served
+            self._state.hollow = self._state.served
         return self.bookmark.place if self.bookmark else None
 
     def begin_epoch(self) -> None:
@@ -139,9 +133,11 @@ class Continuity:
             assert self._session.streams
             self._session.streams.inherit(opening["stream"])
             assert self.bookmark
-            self._worker.steps = self.bookmark.steps if self._pass["closing"] else opening["steps"]
+            self._worker.steps = (
+                self.bookmark.steps if self._state.of_pass["closing"] else opening["steps"]
+            )
         else:
-            self._opening = {
+            self._state.opening = {
                 "keep": kept.outline(kept.states_of(self._parts.keep)),
                 "stream": randomness.capture(),
                 "steps": self._worker.steps,
@@ -152,7 +148,7 @@ class Continuity:
         """The script has reached the pass. Returns its order, unless the data is local."""
         assert self._snapshot and self.bookmark and self._session.streams
         run, exchange = self._snapshot.run, self._worker.exchange
-        closing = self._pass["closing"]
+        closing = self._state.of_pass["closing"]
         if not (self._late or closing):
             saved, present = ({k: t[k] for k in _DATASET if k in t} for t in (run["data"], traits))
             snapshots.require_fit(saved, present)
@@ -166,7 +162,7 @@ class Continuity:
         self._session.streams.inherit(run["stream"])
         self._worker.steps = self.bookmark.steps
         self.shufflers.restore(run["shufflers"], shared=bool(run["order"]))
-        if run["codec"] == self._codec:
+        if run["codec"] == self._state.codec:
             exchange.restore_common(run["exchange"])
         own = self._own_state()
         exchange.restore_own(own.get("exchange", {}))
@@ -201,11 +197,11 @@ class Continuity:
     def opened(self, traits: dict[str, str], order: Order | None, place: list[int]) -> None:
         """A pass begins, or is taken over."""
         seed = self.seed_of(place)
-        self._pass = {"data": traits, "order": order and order.state(), "seed": seed}
-        self._pass["closing"] = place[-2] == CLOSING
+        self._state.of_pass = {"data": traits, "order": order and order.state(), "seed": seed}
+        self._state.of_pass["closing"] = place[-2] == CLOSING
         self._new_best = False
-        if not self._pass["closing"]:
-            self._pass_end.state = {}
+        if not self._state.of_pass["closing"]:
+            self._state.pass_end.state = {}
         # The script may have seeded every worker alike, as it does for each epoch of one process.
         on_cpu = all(parameter.is_cpu for parameter in self._kit.replica.parameters)
         own = randomness.derive(seed, "worker", self._session.rank)
@@ -229,14 +225,14 @@ class Continuity:
     def closed(self) -> None:
         """A pass has run to its end, and the script's code has yet to run."""
         assert self._session.streams
-        if self.writer and not self._pass["closing"]:
+        if self.writer and not self._state.of_pass["closing"]:
             state = {"stream": self._session.streams.run, "shufflers": self.shufflers.state()}
-            self._pass_end.note(state)
+            self._state.pass_end.note(state)
 
     def can_save_end(self) -> bool:
         """Whether the checkpoint after the last batch can be written now, at the exit."""
-        over = self._session.stopped or self._pass.get("closing")
-        return not over and self._pass_end.recoverable()
+        over = self._session.stopped or self._state.of_pass.get("closing")
+        return not over and self._state.pass_end.recoverable()
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
@@ -260,7 +256,7 @@ class Continuity:
     def replaying(self) -> bool:
         """Whether the script is in the last epoch of a loop that the run has closed."""
         return bool(self.bookmark and self.places.around == self.bookmark.place[:-2]) and bool(
-            self._pass["closing"]
+            self._state.of_pass["closing"]
         )
 
     def samples_of_last_epoch(self) -> dict[str, Any]:
@@ -278,7 +274,7 @@ class Continuity:
             for generator, state in zip(generators, start["generators"], strict=False):
                 generator.set_state(state)
         states = [generator.get_state() for generator in generators]
-        self._pass["local_start"] = {"stream": randomness.capture(), "generators": states}
+        self._state.of_pass["local_start"] = {"stream": randomness.capture(), "generators": states}
 
     def caught_up(self) -> None:
         if self._snapshot and self.bookmark:
@@ -290,7 +286,7 @@ class Continuity:
 
     def attend(self) -> bool:
         """The exchange is closed. Returns whether the pass goes on."""
-        self._hollow, keep = False, self._parts.keep
+        self._state.hollow, keep = False, self._parts.keep
         if self._leaving and self._session.is_main and keep:
             self._session.channel.send(Bequest(self._parts.encode("keep")))
         if remark := self._kit.optimizers.attributes.remark():
@@ -301,13 +297,13 @@ class Continuity:
     def answer(self) -> None:
         """Between two leases, tell any joiner all that it needs but the weights."""
         channel, exchange = self._session.channel, self._worker.exchange
-        if self._served and isinstance(channel, Link) and channel.inbox:
+        if self._state.served and isinstance(channel, Link) and channel.inbox:
             for enquiry in [each for each in channel.inbox if isinstance(each, Enquiry)]:
                 channel.inbox.remove(enquiry)
                 exchange.enquiries.append(enquiry)
         while exchange.enquiries:
             enquiry = exchange.enquiries.pop(0)
-            parts = self._briefing(Brief(enquiry.fixed), light=True)
+            parts = self._state.briefing(Brief(enquiry.fixed), light=True)
             parts["directions"] = tree.encode(exchange.directions())
             channel.send(Answer(enquiry.number, parts))
 
@@ -336,11 +332,8 @@ class Continuity:
     def _serve(self) -> bool:
         channel, drift = self._session.channel, self._parts.drift
         while not isinstance(message := self._session.receive(), Resume):
-            if isinstance(message, Save) and self.writer:
-                scribe = message.scribe == self._session.rank
-                self.writer.start(
-                    message.token, self._scribe_sections if scribe else self._sections
-                )
+            if isinstance(message, Save):
+                self._save(message)
             elif isinstance(message, AskWeights) and drift:
                 channel.send(Weights(drift.encode(with_optimizers=not self._kit.optimizers.stock)))
                 drift.note_agreement()
@@ -352,102 +345,38 @@ class Continuity:
                 self._miss("its epoch ended, or paused, before it was ready")
                 return False
             elif isinstance(message, Brief):
-                channel.send(m.Parts(self._briefing(message, light=self._served)))
+                channel.send(m.Parts(self._state.briefing(message, light=self._state.served)))
         return not message.over
 
-    def _save_end(self, save: Save) -> None:
-        def sections() -> dict[str, object]:
-            present, then = self._scribe_sections(), dict(self._pass_end.state)
-            then["keep"] = kept.complete(then["keep"], kept.states_of(self._parts.keep))
-            return present | {"run": present["run"] | then}
-
-        assert self.writer
-        scribe = save.scribe == self._session.rank
-        self.writer.start(save.token, sections if scribe else self._sections)
+    def _save(self, save: Save, at_exit: bool = False) -> None:
+        state = self._state
+        whole = state.of_scribe_at_exit if at_exit else state.of_scribe
+        if self.writer:
+            scribe = save.scribe == self._session.rank
+            self.writer.start(save.token, whole if scribe else state.of_worker)
 
     def _miss(self, trouble: str) -> None:
         self.bookmark, self._tries = None, self._tries - 1
-        self._trouble = None if self._served else trouble
-
-    def _briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
-        """A `light` one is small: the joiner gets the weights elsewhere, and no optimizer state."""
-        replica = self._kit.replica
-        if brief.tutored:
-            digest = replay.digest(replica.named(), snapshots.dump_optimizers(self._kit))
-            run = self._common(with_optimizers=False)
-            return {"run": tree.encode(run), "digest": tree.encode(digest)}
-        parts = {"run": tree.encode(self._common(with_optimizers=not light))}
-        if not light or brief.fixed != tree.digest(replica.fixed):
-            parts["model"] = tree.encode(replica.named())
-        return parts
-
-    def _scribe_sections(self) -> dict[str, Any]:
-        if self._hollow:
-            raise RunFailed("no worker has the model at present")
-        run = self._common(with_optimizers=self._own_optimizer or not self._served)
-        twins = [kind for kind, state in run["schedulers"].items() if state is None]
-        if twins and not self._remarked:
-            self._remarked = True
-            text = f"checkpoints cannot tell the script's schedulers apart ({twins[0]})"
-            self._session.channel.send(m.Remark(f"{text}. Pass them to join in keep=."))
-        return {"model": self._kit.replica.named(), "run": run} | self._sections(scribe=True)
-
-    def _sections(self, scribe: bool = False) -> dict[str, object]:
-        worker, rank = self._worker, self._session.rank
-        own = {
-            "stream": randomness.capture(),
-            "local_start": self._pass.get("local_start"),
-            "exchange": worker.exchange.own_state(),
-            "local_steps": worker.local.state(rank) if worker.local else {},
-        }
-        if self._own_optimizer and not scribe:
-            own["optimizers"] = snapshots.dump_optimizers(self._kit)
-        return {section_of(rank): own}
-
-    def _common(self, with_optimizers: bool) -> Tree:
-        kit, keep = self._kit, self._parts.keep
-        assert self._session.streams
-        return snapshots.settings_of(kit) | {
-            "fit": snapshots.describe(kit, keep),
-            "optimizers": snapshots.dump_optimizers(kit) if with_optimizers else None,
-            "keep": kept.states_of(keep),
-            "opening": self._opening,
-            "pass_end": self._pass["closing"]
-            and {key: each for key, each in self._pass_end.state.items() if key in _REPLAYED},
-            "loops": {"starts": self.places.starts, "site": self.places.site},
-            "schedulers": schedulers.loose_states(kit.optimizers, keep.values()),
-            "stream": self._session.streams.run,
-            "data": self._pass["data"],
-            "order": self._pass["order"],
-            "seed": self._pass["seed"],
-            "samples": self.data.records,
-            "modes": self._parts.modes(),
-            "shufflers": self.shufflers.state(between_epochs=self._pass["closing"]),
-            "codec": self._codec,
-            "exchange": self._worker.exchange.common_state(),
-            "metrics": self._worker.metrics.shown or self._worker.metrics.earlier,
-        }
-
-    @property
-    def _codec(self) -> str | None:
-        return str(self._kit.codec) if self._kit.codec else None
+        self._trouble = None if self._state.served else trouble
 
     def _take(self, bookmark: Bookmark, snapshot: Snapshot) -> None:
         self.bookmark, self._snapshot = bookmark, snapshot
-        self._opening, loops = snapshot.run["opening"], snapshot.run["loops"]
+        self._state.opening, loops = snapshot.run["opening"], snapshot.run["loops"]
         self.places.starts, self.places.site = list(loops["starts"]), loops["site"]
         self._worker.metrics.shown = metrics_in(bookmark.tally) or snapshot.run["metrics"]
-        self._pass = {key: snapshot.run.get(key) for key in ("data", "order", "seed")}
-        self._pass["closing"] = bookmark.place[-2] == CLOSING
-        self._pass_end.state = snapshot.run.get("pass_end") or {}  # for the next such checkpoint
-        if not self._own_optimizer:
+        self._state.of_pass = {key: snapshot.run.get(key) for key in ("data", "order", "seed")}
+        self._state.of_pass["closing"] = bookmark.place[-2] == CLOSING
+        self._state.pass_end.state = (
+            snapshot.run.get("pass_end") or {}
+        )  # for the next such checkpoint
+        if not self._state.own_optimizer:
             snapshot.own.pop("optimizers", None)
 
     def _own_state(self) -> Tree:
         """What belongs to a strategy or a codec is of no use under another."""
         assert self._snapshot and self.bookmark
         own = dict(self._snapshot.own)
-        if self._snapshot.run["codec"] != self._codec:
+        if self._snapshot.run["codec"] != self._state.codec:
             own.pop("exchange", None)
         if self.bookmark.strategy != self._kit.strategy.name:
             own.clear()
@@ -466,7 +395,7 @@ class Continuity:
         opening: Tree = snapshot.run["opening"]
         latest = snapshot.run["keep"]
         snapshot.run["keep"] = kept.complete(opening["keep"], latest)
-        if self._pass["closing"]:  # the last epoch's code would step them once too often
+        if self._state.of_pass["closing"]:  # the last epoch's code would step them once too often
             snapshot.run["schedulers"] = {}
         self._load(snapshot)
         self._scores.show_best(latest)
