@@ -1,0 +1,227 @@
+"""Bugs to plant in the core and the journal, which the simulation's checks must notice.
+
+Each one wraps a real method, and names no identifier in a string, so that a rename carries over.
+They patch classes and not instances, because the journal snapshots all that an instance holds.
+"""
+
+import functools
+import sys
+
+from msgspec import structs
+
+from paceline.core.coordinator import Coordinator
+from paceline.core.fleet import Fleet
+from paceline.core.interludes import Interludes
+from paceline.core.ledger import Ledger
+from paceline.core.messages import Gone
+from paceline.core.policies.ssp import SSPPolicy
+from paceline.core.policies.sync import SyncPolicy
+from paceline.core.routes.gossip import GossipRoute
+from paceline.core.routes.server import ServerRoute, _Roll
+from paceline.core.saving import Saving
+from paceline.core.team import Team
+from paceline.core.training import Training
+from paceline.core.watch import Watch
+from paceline.journal import records
+from paceline.journal.journaled import Deposed, Journaled
+from paceline.journal.line import Numbered
+
+BUGS = {}
+"""By title, the function that plants the bug, and a pattern for the strategies concerned."""
+
+
+def bug(title, strategies=""):
+    def register(plant):
+        BUGS[title] = plant, strategies
+        return plant
+
+    return register
+
+
+def wrap(monkeypatch, target):
+    """Put the decorated function in the place of a method, a property or a module's function.
+
+    It is called with the real function, and then with the arguments.
+    """
+    is_property = isinstance(target, property)
+    real = target.fget if is_property else target
+    owner = functools.reduce(
+        getattr, real.__qualname__.split(".")[:-1], sys.modules[real.__module__]
+    )
+
+    def install(wrapper):
+        @functools.wraps(real)  # The journal finds a bound method by its name and its module.
+        def broken(*arguments, **keywords):
+            return wrapper(real, *arguments, **keywords)
+
+        monkeypatch.setattr(owner, real.__name__, property(broken) if is_property else broken)
+
+    return install
+
+
+def do_nothing(*_):
+    pass
+
+
+@bug("a lost worker's lease is forgotten")
+def forget_the_lease(monkeypatch):
+    @wrap(monkeypatch, Ledger.lose)
+    def _(real, ledger, worker):
+        ledger.leases.pop(worker, None)
+        real(ledger, worker)
+
+
+@bug("a lost worker's gradient stays in the round", "^sync(?!.*server)")
+def keep_the_gradient(monkeypatch):
+    @wrap(monkeypatch, Training.lose)
+    def _(real, training, worker):
+        with monkeypatch.context() as meanwhile:
+            wrap(meanwhile, Training._withdraw)(do_nothing)
+            real(training, worker)
+
+
+@bug("the staleness bound is one too high", "max_staleness")
+def raise_the_staleness_bound(monkeypatch):
+    @wrap(monkeypatch, Training._stage)
+    def _(real, training, pushed):
+        policy = training._books.policy
+        if (bound := policy.max_staleness) is not None:
+            policy.max_staleness = bound + 1
+        real(training, pushed)
+        policy.max_staleness = bound
+
+
+@bug("ssp's bound is one too high", "ssp")
+def raise_the_bound_on_leads(monkeypatch):
+    @wrap(monkeypatch, SSPPolicy._held)
+    def _(real, policy, worker):
+        policy._bound += 1
+        held = real(policy, worker)
+        policy._bound -= 1
+        return held
+
+
+@bug("a round of sync shrinks with the team", "split=false")
+def shrink_the_round(monkeypatch):
+    @wrap(monkeypatch, SyncPolicy._open_round)
+    def _(real, policy, scene):
+        founders, scene.team.founders = scene.team.founders, len(policy._live)
+        real(policy, scene)
+        scene.team.founders = founders
+
+
+@bug("a resumed pass begins again")
+def rewind_the_bookmark(monkeypatch):
+    @wrap(monkeypatch, Training.__init__)
+    def _(real, training, plan, books, bookmark=None):
+        real(training, plan, books, bookmark and structs.replace(bookmark, batches=0))
+
+
+@bug("a checkpoint does without a lost writer")
+def do_without_the_writer(monkeypatch):
+    @wrap(monkeypatch, Saving.lose)
+    def _(real, saving, address):
+        saving._needed.discard(address)
+        real(saving, address)
+
+
+@bug("a failed write is overlooked")
+def overlook_the_failure(monkeypatch):
+    @wrap(monkeypatch, Saving.hear)
+    def _(real, saving, sender, saved):
+        real(saving, sender, structs.replace(saved, failure=None))
+
+
+@bug("a pass pauses with spans in the queue")
+def pause_before_the_queue_is_empty(monkeypatch):
+    @wrap(monkeypatch, Ledger.drained)
+    def _(real, ledger):
+        return ledger.halted or real(ledger)
+
+
+@bug("a pause waits for the dead")
+def wait_for_the_dead(monkeypatch):
+    @wrap(monkeypatch, Interludes.lose)
+    def _(real, interludes, address):
+        missing = interludes.missing.copy()
+        real(interludes, address)
+        interludes.missing = missing
+
+
+@bug("a join unseats the main worker")
+def make_the_joiner_main(monkeypatch):
+    @wrap(monkeypatch, Team.admit)
+    def _(real, team, rank, life=0):
+        real(team, rank, life)
+        team.main = rank
+
+
+@bug("nobody hears of a peer that has stepped in", "gossip")
+def ignore_the_new_peer(monkeypatch):
+    wrap(monkeypatch, GossipRoute.step_in)(do_nothing)
+
+
+@bug("a late Gone hits the next life")
+def ignore_which_life_is_gone(monkeypatch):
+    @wrap(monkeypatch, Coordinator._from_anyone)
+    def _(real, coordinator, sender, message):
+        if isinstance(message, Gone):
+            message = structs.replace(message, life=None)
+        real(coordinator, sender, message)
+
+
+@bug("one replica's word is enough")
+def wait_only_for_the_seniors(monkeypatch):
+    @wrap(monkeypatch, ServerRoute._enter)
+    def _(real, route, key, server, report):
+        route._rolls.setdefault(key, _Roll(set(route._fleet.seniors), {}))
+        return real(route, key, server, report)
+
+
+@bug("a new replica copies the wrong shard")
+def copy_the_first_shard(monkeypatch):
+    def all_the_first(real, fleet):
+        return [real(fleet)[0]] * fleet.shards
+
+    @wrap(monkeypatch, Fleet.replace)
+    def _(real, fleet):
+        with monkeypatch.context() as meanwhile:
+            wrap(meanwhile, Fleet.seniors)(all_the_first)
+            return real(fleet)
+
+
+@bug("a coordinator blames others for its own freeze")
+def overlook_the_gap_between_ticks(monkeypatch):
+    @wrap(monkeypatch, Watch.silent)
+    def _(real, watch, now):
+        watch._last_tick = now
+        return real(watch, now)
+
+
+@bug("a duplicate is heard")
+def take_a_duplicate_for_the_next(monkeypatch):
+    @wrap(monkeypatch, Journaled.hear)
+    def _(real, journaled, address, life, message, now):
+        line = journaled._open_line(address, life)
+        if line and isinstance(message, Numbered) and message.number <= line.received:
+            message = structs.replace(message, number=line.received + 1)
+        real(journaled, address, life, message, now)
+
+
+@bug("a deposed coordinator goes on")
+def ignore_the_fence(monkeypatch):
+    @wrap(monkeypatch, Journaled.commit)
+    def _(real, journaled):
+        try:
+            return real(journaled)
+        except Deposed:
+            unsent, journaled._unsent = journaled._unsent, []
+            return unsent
+
+
+@bug("the last input is not replayed")
+def drop_the_last_input(monkeypatch):
+    @wrap(monkeypatch, records.read)
+    def _(real, data):
+        snapshot, inputs = real(data)
+        return snapshot, inputs[:-1]
