@@ -178,7 +178,7 @@ def wait_only_for_the_seniors(monkeypatch):
         return real(route, key, server, report)
 
 
-@bug("a new replica copies the wrong shard")
+@bug("a new replica copies the wrong shard", "server|async|adaptive")
 def copy_the_first_shard(monkeypatch):
     def all_the_first(real, fleet):
         return [real(fleet)[0]] * fleet.shards
