@@ -1,0 +1,311 @@
+"""Samples a second on links with latency, with one worker on each host. It needs root.
+
+The work is paced: a batch of 64 takes 100 ms, mostly asleep, and a part of a batch takes its share.
+Start-up and a warm-up are off the clock. DDP is shown with the better of its bucket sizes.
+
+With no options it runs four cells. Any of --hosts, --models, --rtt and --mbit asks for a grid
+instead, in which the others are 2 hosts, 40kB, 80 ms and 100 Mbit/s, or with --all every value.
+"""
+
+import argparse
+import ctypes
+import functools
+import gc
+import itertools
+import json
+import math
+import os
+import secrets
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import common, far_hosts, network
+
+BATCH, WORK, LAYERS = 64, 0.1, 4
+WIDTHS = {"40kB": 50, "4MB": 500, "100MB": 2500}
+LONGEST_STEP, PATIENCE = 10.0, 900.0  # These are seconds, for a step and for a whole run.
+LOCAL_STEPS, POWERSGD_RANK = 16, 4  # These are paceline's defaults.
+ALONE, DDP, SYNC = "alone", "ddp", "sync"
+FLAGS = {
+    SYNC: [],
+    "sync:via=server": ["--strategy", "sync:via=server"],
+    "powersgd": ["--compress", "powersgd"],
+    "local-sgd": ["--strategy", "local-sgd"],
+}
+CONTESTANTS = [ALONE, DDP, *FLAGS]
+_PR_SET_PDEATHSIG = 1
+
+
+class Cell(NamedTuple):
+    hosts: int = 2
+    model: str = "40kB"
+    rtt: int = 80
+    mbit: int = 100
+
+
+GRID = ([2, 4], list(WIDTHS), [1, 20, 80, 200], [20, 100, 1000])
+DEFAULT = [Cell(rtt=1), Cell(), Cell(rtt=200), Cell(model="4MB")]
+
+
+def build(width: int) -> Any:
+    """Make a model whose time is spread over its layers, so that sending can overlap backward."""
+    import torch
+
+    def rest(until: float) -> None:
+        time.sleep(max(0.0, until - time.monotonic()))
+
+    class Layer(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: Any, weight: Any, seconds: float) -> Any:
+            until = time.monotonic() + seconds / 3
+            context.save_for_backward(x, weight)
+            context.seconds = seconds
+            y = x @ weight
+            rest(until)
+            return y
+
+        @staticmethod
+        def backward(context: Any, error: Any) -> tuple[Any, Any, None]:
+            until = time.monotonic() + context.seconds * 2 / 3
+            x, weight = context.saved_tensors
+            gradients = error @ weight.T, x.T @ error, None
+            rest(until)
+            return gradients
+
+    class Model(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            weights = (torch.randn(width, width) / width**0.5 for _ in range(LAYERS))
+            self.weights = torch.nn.ParameterList(weights)
+            self.rows = torch.randn(4, width)  # So few rows keep the real arithmetic cheap.
+
+        def forward(self, samples: Any) -> Any:
+            x = self.rows + samples.mean()
+            for weight in self.weights:
+                x = Layer.apply(x, weight, WORK / LAYERS * len(samples) / BATCH)
+            return x.square().mean()
+
+    torch.manual_seed(0)
+    return Model()
+
+
+def train(order: dict[str, Any]) -> None:
+    """Note the batches committed so far, and the time, whenever this worker is handed samples."""
+    gc.disable()  # Torch loads and exits sooner if the collector leaves its objects alone.
+    import torch
+    import torch.distributed as dist
+
+    model = build(order["width"])
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    share = BATCH // order["hosts"] if order["name"] == DDP else BATCH
+    loader = torch.utils.data.DataLoader(torch.randn(order["batches"] * share), share)
+    gc.freeze()
+    gc.enable()
+    stamps = []
+    if order["name"] in FLAGS:
+        import paceline
+
+        with paceline.join(model, optimizer) as run:
+            for samples in run.batches(loader):
+                stamps.append((run.steps, time.monotonic()))
+                loss = model(samples)
+                loss.backward()
+                run.step(loss)
+    else:
+        if order["name"] == DDP:
+            store = dist.FileStore(order["store"], order["hosts"])
+            dist.init_process_group(
+                "gloo", store=store, rank=order["rank"], world_size=order["hosts"]
+            )
+            model = torch.nn.parallel.DistributedDataParallel(
+                model,
+                bucket_cap_mb=order["bucket"],
+                gradient_as_bucket_view=True,
+                static_graph=True,
+                init_sync=False,
+            )
+        for steps, samples in enumerate(loader):
+            stamps.append((steps, time.monotonic()))
+            model(samples).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if order["name"] == DDP:
+            dist.barrier()
+            dist.destroy_process_group()
+    with open(order["stamps"], "a") as file:
+        file.write(json.dumps(stamps) + "\n")
+
+
+def become(namespace: str, command: list[str]) -> None:
+    """Turn into a Python command on that host, which dies with the benchmark."""
+    network.enter(namespace)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.execv(sys.executable, [sys.executable, *command])
+
+
+def step_seconds(name: str, cell: Cell) -> float:
+    """Estimate a step with an exchange from its work, its round trips and the busiest uplink."""
+    if name == ALONE:
+        return WORK
+    width = WIDTHS[cell.model]
+    size = 4 * LAYERS * width * (2 * POWERSGD_RANK if name == "powersgd" else width)
+    # A server receives from all the other hosts at once, and then sends to each in turn.
+    served = name in ("sync:via=server", "local-sgd")
+    copies = cell.hosts if served else 2 * (cell.hosts - 1) / cell.hosts
+    work = WORK if name == "local-sgd" else WORK / cell.hosts
+    trips = 1 if served else 4 if name == "powersgd" else 2
+    return work + trips * cell.rtt / 1000 + copies * size * 8 / (cell.mbit * 1e6)
+
+
+def lengths(name: str, cell: Cell, seconds: float) -> tuple[int, int]:
+    """Give the batches of the warm-up and those that are timed, which are whole updates."""
+    step = step_seconds(name, cell)
+    if name == "local-sgd":
+        batches = LOCAL_STEPS * cell.hosts
+        round_seconds = step + (LOCAL_STEPS - 1) * (WORK + cell.rtt / 1000)
+        return batches, batches * math.ceil(seconds / round_seconds)
+    return max(4, math.ceil(seconds / 3 / step)), max(4, math.ceil(seconds / step))
+
+
+def run_on(hosts: dict[str, str], order: dict[str, Any]) -> None:
+    """Run one contestant to its end."""
+    name, module = order["name"], ["-m", "benchmarks.latency"]
+    head = f"{next(iter(hosts.values()))}:7000"
+    variables = {"PACELINE_SECRET": secrets.token_hex(), "GLOO_SOCKET_IFNAME": network.INTERFACE}
+    processes: list[subprocess.Popen[str]] = []
+    with ExitStack() as stack:
+        for rank, host in enumerate(list(hosts)[: 1 if name == ALONE else None]):
+            if name in FLAGS:
+                listen = ["--listen", head, "--min-workers", len(hosts), "--max-restarts", 0]
+                flags = ["--join", head] if rank else [*listen, *FLAGS[name]]
+                command = ["-m", "paceline", "run", *flags, *module, "train", json.dumps(order)]
+            else:
+                command = [*module, "train", json.dumps(order | {"rank": rank})]
+            command = [*module, "become", host, *command]
+            process = common.start(command, variables | {"PACELINE_HOST": host})
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            processes.append(process)
+            if name in FLAGS and not rank:
+                await_listening(process)
+        # One failure would leave the others waiting, so all are watched at once.
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            statuses = [process.poll() for process in processes]
+            if any(statuses) or None not in statuses:
+                break
+            time.sleep(0.1)
+        for process in processes:
+            process.kill()
+        common.results_of(*processes)
+
+
+def await_listening(head: subprocess.Popen[str]) -> None:
+    """The head prints the command for other machines once it listens."""
+    output = ""
+    for line in head.stdout:
+        if "--join" in line:
+            return
+        output += line
+    raise SystemExit(f"a contestant failed:\n{output}")
+
+
+def speed(name: str, bucket: float, cell: Cell, hosts: dict[str, str], seconds: float) -> float:
+    """Give a contestant's samples a second."""
+    warm, timed = lengths(name, cell, seconds)
+    order = {"name": name, "hosts": cell.hosts, "width": WIDTHS[cell.model], "bucket": bucket}
+    order["batches"] = warm + timed + 1  # The start of the last batch stops the clock.
+    # These files have no names, so nothing is left of them however the benchmark ends.
+    with tempfile.TemporaryFile() as stamps, tempfile.TemporaryFile() as store:
+        for key, file in {"stamps": stamps, "store": store}.items():
+            order[key] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        run_on(hosts, order)
+        noted = [stamp for line in stamps for stamp in json.loads(line)]
+    # All hosts share a clock. An update is timed by the first worker that starts work after it.
+    start, end = (min(at for steps, at in noted if steps == n) for n in (warm, warm + timed))
+    return timed * BATCH / (end - start)
+
+
+def buckets(name: str, cell: Cell) -> list[float]:
+    """Give DDP's sizes in MiB: one for the whole model, and one that sends each layer alone."""
+    return [200, 0.5] if name == DDP and cell.model != "40kB" else [200]
+
+
+def row(cell: Cell, options: argparse.Namespace) -> list[object]:
+    names = [name for name in options.contestants if step_seconds(name, cell) <= LONGEST_STEP]
+    with far_hosts.far_hosts(cell.hosts, cell.rtt, cell.mbit) as hosts:
+        rtt, mbit = far_hosts.measure(hosts)
+        entries = {
+            f"{name} {size}": functools.partial(speed, name, size, cell, hosts, options.seconds)
+            for name in names
+            for size in buckets(name, cell)
+        }
+        results = common.in_turn(entries, options.rounds) if entries else {}
+    best = {
+        name: max((results[f"{name} {s}"] for s in buckets(name, cell)), key=statistics.median)
+        for name in names
+    }
+    show = common.spread if options.rounds > 1 else common.median
+    figures = [show(best[n], ".0f") if n in best else "skipped" for n in options.contestants]
+    for rival in rivals(options):
+        pairs = zip(best.get(SYNC, []), best.get(rival, []), strict=False)
+        ratios = [ours / theirs for ours, theirs in pairs]
+        figures.append(show(ratios, ".2f") if ratios else "skipped")
+    return [cell.model, f"{cell.rtt} ({rtt:.1f})", f"{cell.mbit} ({mbit:.0f})", *figures]
+
+
+def rivals(options: argparse.Namespace) -> list[str]:
+    return [name for name in (DDP, ALONE) if {name, SYNC} <= set(options.contestants)]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", nargs="+", type=int, choices=GRID[0])
+    parser.add_argument("--models", nargs="+", choices=GRID[1])
+    parser.add_argument("--rtt", nargs="+", type=int, choices=GRID[2], help="round trips in ms")
+    parser.add_argument("--mbit", nargs="+", type=int, choices=GRID[3], help="each host's uplink")
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
+    parser.add_argument("--rounds", type=positive, default=1)
+    parser.add_argument("--seconds", type=positive, default=3, help="about how long each is timed")
+    parser.add_argument("--all", action="store_true", help="the whole grid, which takes hours")
+    options = parser.parse_args()
+    chosen = [options.hosts, options.models, options.rtt, options.mbit]
+    others = GRID if options.all else [[value] for value in Cell()]
+    grid = itertools.product(*(a or b for a, b in zip(chosen, others, strict=True)))
+    cells = [Cell(*values) for values in grid] if options.all or any(chosen) else DEFAULT
+
+    network.require_root()
+    common.unwind_on_signals()
+    common.describe_machine()
+    tcp = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    header = ["model", "round trip, ms (measured)", "Mbit/s (measured)", *options.contestants]
+    for count, group in itertools.groupby(cells, lambda cell: cell.hosts):
+        common.table(
+            f"{count} hosts, TCP with {tcp}. Samples/s, with {1000 * WORK:.0f} ms of paced work in "
+            f"a batch of {BATCH}. Steps of over {LONGEST_STEP:.0f} s are skipped.",
+            [*header, *(f"{SYNC} / {name}" for name in rivals(options))],
+            (row(cell, options) for cell in group),
+        )
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["become", namespace, *command]:
+            become(namespace, command)
+        case ["train", order]:
+            train(json.loads(order))
+        case _:
+            main()
