@@ -47,8 +47,10 @@ class Stopwatch:
 
 
 def _time_the_checks() -> Stopwatch:
-    from paceline.runtime import continuity, data_check, drift, guards, parts, passes, watchdog
+    from paceline.api.checks import data_check, drift, guards, watchdog
+    from paceline.recovery.resume import continuity
     from paceline.state import randomness
+    from paceline.worker import parts, passes
 
     watch = Stopwatch()
     watch.add(data_check.DataCheck, "agree", "verify")

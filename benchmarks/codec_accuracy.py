@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks import common
 from benchmarks.policies import study
-from paceline.cluster.description import Cluster, Machine
 from paceline.launcher.job import Job
 from paceline.report.records import read_run
 from paceline.report.view import View
+from paceline.sim.cluster.description import Cluster, Machine
 from paceline.sim.trials import run_trials
 
 SETTINGS = {"mnist": (3, 0.1), "cifar10": (6, 0.03)}  # epochs and rate

@@ -21,8 +21,8 @@ from benchmarks.common import describe_machine, pin, table
 from paceline.codecs import as_codec, decoding, kernels
 from paceline.codecs.base import Codec, Context
 from paceline.codecs.powersgd import PowerSGD
-from paceline.exchange.coded.factors import product
-from paceline.exchange.coded.taps import Taps, pays
+from paceline.comm.coded.factors import product
+from paceline.comm.coded.taps import Taps, pays
 from paceline.optim.low_rank import LowRank, orthonormal
 from paceline.state.replica import Replica
 

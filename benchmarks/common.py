@@ -74,7 +74,7 @@ def launch(flags: Iterable[object], module: str, *arguments: object) -> subproce
 
 def launched_address() -> int:
     """A launched process's rank, or a negative number on a server, before it has joined."""
-    from paceline.runtime import placement
+    from paceline.worker import placement
 
     return placement.current.address if placement.current else 0
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from benchmarks import common, planner
-from paceline.cluster.description import Cluster, Link, Machine
-from paceline.planner.choosing import measure
-from paceline.planner.forecast import Setting, forecast
+from paceline.sim.cluster.description import Cluster, Link, Machine
+from paceline.sim.planner.choosing import measure
+from paceline.sim.planner.forecast import Setting, forecast
 
 CHOICES = ("sync", "sync+powersgd", "sync:via=server", "async", "local-sgd", "gossip")
 WORKER, SERVER = Link(125e6, 50e-6), Link(1250e6, 50e-6)

@@ -20,12 +20,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks import common, network
-from paceline.cluster.description import Cluster, Delay, Link, Machine
-from paceline.cluster.pace import Pace
 from paceline.launcher.job import Job
-from paceline.planner import choosing, table
-from paceline.planner.forecast import Setting, rank
-from paceline.planner.profile import Choice
+from paceline.sim.cluster.description import Cluster, Delay, Link, Machine
+from paceline.sim.cluster.pace import Pace
+from paceline.sim.planner import choosing, table
+from paceline.sim.planner.forecast import Setting, rank
+from paceline.sim.planner.profile import Choice
 
 MODELS = {"cnn": "small_cnn", "mlp": "wide_mlp"}
 LATE = Delay.normal(0.0, 0.1)
@@ -144,7 +144,7 @@ def warm_up(models: set[str]) -> None:
     """What every fork would otherwise do for itself."""
     import torch._dynamo
 
-    import paceline.runtime.joining
+    import paceline.api.joining
     from paceline.codecs import CODECS
     from paceline.codecs.kernels import compile_for
 

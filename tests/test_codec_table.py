@@ -4,7 +4,7 @@ from pathlib import Path
 
 from paceline.codecs import CODECS
 from paceline.codecs.pairings import why_not
-from paceline.core.policies import STRATEGIES, as_strategy
+from paceline.strategies import STRATEGIES, as_strategy
 
 OPTIONS = [
     "sync:via=server",

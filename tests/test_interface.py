@@ -7,9 +7,9 @@ from pathlib import Path
 import paceline
 from paceline.cli import build_parser
 from paceline.codecs import CODECS
-from paceline.core.policies import STRATEGIES
-from paceline.engines import variables
+from paceline.launcher.engines import variables
 from paceline.parallel.splits import SPLITS
+from paceline.strategies import STRATEGIES
 
 PROMISED = set((Path(__file__).parent / "interface.txt").read_text().splitlines())
 

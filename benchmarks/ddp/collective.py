@@ -37,10 +37,10 @@ def in_one_host(order: dict[str, Any]) -> None:
     import msgspec
     import torch
 
-    from paceline.core.rounds import Handle, Reduce
-    from paceline.exchange.allreduce.buckets import make_buckets
-    from paceline.exchange.allreduce.host import Flag, Host, Number, mark
-    from paceline.exchange.allreduce.reducer import Reducer
+    from paceline.comm.allreduce.buckets import make_buckets
+    from paceline.comm.allreduce.host import Flag, Host, Number, mark
+    from paceline.comm.allreduce.reducer import Reducer
+    from paceline.coordinator.rounds import Handle, Reduce
     from paceline.state.layout import Layout
 
     rank, ranks, size = order["rank"], list(range(order["workers"])), order["size"]
@@ -86,8 +86,8 @@ def inside(rounds: int) -> None:
 def by_algorithm(order: dict[str, Any]) -> None:
     import torch
 
-    from paceline.exchange.allreduce.executor import NATIVE, Executor
-    from paceline.exchange.allreduce.schedules import SCHEDULES
+    from paceline.comm.allreduce.executor import NATIVE, Executor
+    from paceline.comm.allreduce.schedules import SCHEDULES
 
     _, gloo = _gloo(order)
     executors = {name: Executor(gloo, name) for name in (*SCHEDULES, NATIVE)}

@@ -19,13 +19,13 @@ import torch.nn.functional as F
 from benchmarks import common
 from benchmarks.policies import data
 from paceline import cli
-from paceline.core import messages as m
-from paceline.core.coordinator import Coordinator
-from paceline.core.policies import as_strategy
+from paceline.coordinator import messages as m
+from paceline.coordinator.coordinator import Coordinator
 from paceline.recipes import mnist, training
 from paceline.recipes.data.samples import Samples
 from paceline.recipes.options import Options
 from paceline.state.layout import keep_freed_memory
+from paceline.strategies import as_strategy
 
 SERVER = m.server_address(0)
 CLUSTER = """

@@ -47,7 +47,7 @@ def _train(folder: str, name: str, apart: str) -> None:
 
     import paceline
     from benchmarks import workloads
-    from paceline.runtime import placement
+    from paceline.worker import placement
 
     board, workload, address = Board(folder), workloads.build(name), common.launched_address()
     if int(apart):

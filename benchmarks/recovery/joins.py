@@ -98,9 +98,9 @@ def _train(folder: str, text: str) -> None:
 
     import paceline
     from benchmarks import workloads
-    from paceline.core.pauses import Knock
-    from paceline.exchange.tutoring.pupil import Pupil
-    from paceline.runtime import placement
+    from paceline.coordinator.pauses import Knock
+    from paceline.recovery.tutoring.pupil import Pupil
+    from paceline.worker import placement
 
     board, workload, order = Board(folder), workloads.build("wide_mlp"), json.loads(text)
     if joins := bool(placement.current.life):

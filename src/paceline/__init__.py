@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from paceline import engines
 from paceline.codecs import (
     BF16,
     DGC,
@@ -16,7 +15,10 @@ from paceline.codecs import (
     Threshold,
     TopK,
 )
-from paceline.core.policies import (
+from paceline.errors import PacelineError, RunFailed, UsageError
+from paceline.launcher import engines
+from paceline.parallel.splits import Hybrid, Pipeline, TensorSplit
+from paceline.strategies import (
     DCASGD,
     EASGD,
     SSP,
@@ -33,16 +35,14 @@ from paceline.core.policies import (
     Softsync,
     Sync,
 )
-from paceline.errors import PacelineError, RunFailed, UsageError
-from paceline.parallel.splits import Hybrid, Pipeline, TensorSplit
-from paceline.runtime.placement import role
 from paceline.version import __version__
+from paceline.worker.placement import role
 
 if TYPE_CHECKING:
+    from paceline.api.joining import join
+    from paceline.api.run import Run
     from paceline.cli.function import launch
     from paceline.optim.lars import LARS
-    from paceline.runtime.joining import join
-    from paceline.runtime.run import Run
 
 __all__ = [
     "BF16",
@@ -87,9 +87,9 @@ __all__ = [
 # These need torch, which the command line must not wait for.
 _LAZY = {
     "LARS": "optim.lars",
-    "join": "runtime.joining",
+    "join": "api.joining",
     "launch": "cli.function",
-    "Run": "runtime.run",
+    "Run": "api.run",
 }
 
 

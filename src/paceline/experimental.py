@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 from paceline.codecs import CODECS
 from paceline.codecs.selector import Selector
-from paceline.core.policies import STRATEGIES
-from paceline.core.policies.base import Policy, Scene, Strategy, next_whole_batch
 from paceline.errors import UsageError
+from paceline.strategies import STRATEGIES
+from paceline.strategies.base import Policy, Scene, Strategy, next_whole_batch
 
 __all__ = ["Policy", "Scene", "Selector", "Strategy", "next_whole_batch", "register"]
 

@@ -8,16 +8,16 @@ from live.stored import keys_in
 from optim.test_rule_states import Shards
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from paceline.checkpoint.files import section_of
 from paceline.codecs import as_codec
-from paceline.core import training
-from paceline.core.loss_scale import LossScale
-from paceline.core.policies import BUILT_IN, as_strategy
-from paceline.exchange.coded.factors import SufficientFactors
-from paceline.runtime import kept, schedulers
-from paceline.runtime.order import Shufflers, dataset_traits
+from paceline.comm.coded.factors import SufficientFactors
+from paceline.coordinator import training
+from paceline.coordinator.loss_scale import LossScale
+from paceline.recovery.checkpoint.files import section_of
+from paceline.recovery.resume import kept, schedulers
 from paceline.state.optimizers import Optimizers
 from paceline.state.replica import Replica
+from paceline.strategies import BUILT_IN, as_strategy
+from paceline.worker.data.order import Shufflers, dataset_traits
 
 POLICIES = {
     "smooth-switch": {"t": 7, "carry": 0.5},

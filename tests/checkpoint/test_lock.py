@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from paceline.checkpoint.lock import hold
 from paceline.errors import UsageError
+from paceline.recovery.checkpoint.lock import hold
 
 HOLDER = """
 import os, subprocess, sys
 from pathlib import Path
-from paceline.checkpoint.lock import hold
+from paceline.recovery.checkpoint.lock import hold
 
 with hold(Path(sys.argv[1])):
     subprocess.Popen(["cat"], close_fds=False)
@@ -25,7 +25,7 @@ with hold(Path(sys.argv[1])):
 RIVAL = """
 import sys
 from pathlib import Path
-from paceline.checkpoint.lock import hold
+from paceline.recovery.checkpoint.lock import hold
 from paceline.errors import UsageError
 
 folder, turns = Path(sys.argv[1]), 0

@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from state.trees import LEAVES, assert_same, random_tree
 
-from paceline.checkpoint import files
-from paceline.checkpoint.sections import freeze, read, write
 from paceline.errors import Damaged, UsageError
+from paceline.recovery.checkpoint import files
+from paceline.recovery.checkpoint.sections import freeze, read, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

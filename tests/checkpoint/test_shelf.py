@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from paceline.checkpoint.shelf import Shelf, open_checkpoint
 from paceline.errors import Damaged, UsageError
+from paceline.recovery.checkpoint.shelf import Shelf, open_checkpoint
 
 from .sealing import add, fill, rewrite
 
@@ -190,7 +190,7 @@ def test_everything_is_on_the_disk_before_it_is_named_or_replaces_another(tmp_pa
 DYING = """
 import os, signal, sys
 from pathlib import Path
-from paceline.checkpoint.shelf import Shelf
+from paceline.recovery.checkpoint.shelf import Shelf
 from sealing import add, fill
 
 assert "torch" not in sys.modules

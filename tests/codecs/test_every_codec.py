@@ -8,9 +8,9 @@ import torch
 
 from paceline.codecs import CODECS, as_codec, decoding, formats, kernels, plain
 from paceline.codecs.base import Context
-from paceline.core import spec
+from paceline.comm.coded.slices import slices
+from paceline.coordinator import spec
 from paceline.errors import UsageError
-from paceline.exchange.coded.slices import slices
 from paceline.state import tree
 
 from .rows import AWKWARD, LATE, ROWS, decoded, encoder_for, noise, sent

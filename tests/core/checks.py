@@ -5,7 +5,7 @@ from collections import Counter
 
 from core.harness import run
 
-from paceline.core.messages import Contribution
+from paceline.coordinator.messages import Contribution
 
 
 def one_pass(strategy, batches, **scenario):

@@ -14,9 +14,9 @@ from core.models import COORDINATOR, Died, Shard, SharedWeights
 from core.stepping import AVERAGING, STEPPING
 from core.workers import WORKERS
 
-from paceline.core import messages as m
-from paceline.core.coordinator import Coordinator
-from paceline.core.policies import as_strategy
+from paceline.coordinator import messages as m
+from paceline.coordinator.coordinator import Coordinator
+from paceline.strategies import as_strategy
 
 MOST_EVENTS = 200_000
 

@@ -5,8 +5,8 @@ A gradient maps each sample to its coefficient, so an update shows exactly what 
 
 from collections import defaultdict
 
-from paceline.core import messages as m
-from paceline.core.rounds import Reduced
+from paceline.coordinator import messages as m
+from paceline.coordinator.rounds import Reduced
 
 COORDINATOR = "coordinator"
 UNIT = 2.0  # workers stage half of the summed gradient, so that a forgotten factor shows

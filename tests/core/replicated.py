@@ -8,9 +8,9 @@ from core.models import COORDINATOR, Died, Shard
 from core.stepping import Averaging, Stepping
 from core.workers import Worker
 
-from paceline.core import messages as m
-from paceline.core.coordinator import Coordinator
-from paceline.core.pauses import Pause, Paused, Resume
+from paceline.coordinator import messages as m
+from paceline.coordinator.coordinator import Coordinator
+from paceline.coordinator.pauses import Pause, Paused, Resume
 
 
 class Replica(Shard):

@@ -1,9 +1,9 @@
 """Drives a coordinator one message at a time, for orders that a test must spell out."""
 
-from paceline.core import messages as m
-from paceline.core import rounds
-from paceline.core.coordinator import Coordinator
-from paceline.core.policies import as_strategy
+from paceline.coordinator import messages as m
+from paceline.coordinator import rounds
+from paceline.coordinator.coordinator import Coordinator
+from paceline.strategies import as_strategy
 
 
 class Script:

@@ -3,8 +3,8 @@
 from core.models import UNIT, combine
 from core.workers import ServerWorker, SharedWorker, Worker
 
-from paceline.core import messages as m
-from paceline.core import peers, rounds
+from paceline.coordinator import messages as m
+from paceline.coordinator import peers, rounds
 
 
 class Stepping:

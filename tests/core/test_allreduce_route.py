@@ -3,8 +3,8 @@
 import pytest
 from core.script import Script
 
-from paceline.core import messages as m
-from paceline.core import rounds
+from paceline.coordinator import messages as m
+from paceline.coordinator import rounds
 
 
 def in_a_round(**script):

@@ -15,7 +15,7 @@ from core.chaos.bugs import BUGS
 from core.chaos.cluster import simulate
 from core.chaos.scenario import VARIANTS
 
-from paceline.core.policies import STRATEGIES, as_strategy
+from paceline.strategies import STRATEGIES, as_strategy
 
 SEEDS = range(200)
 

@@ -4,10 +4,10 @@ import pytest
 from core.harness import run
 from core.script import Script
 
-from paceline.core import messages as m
-from paceline.core.loss_scale import LossScale
-from paceline.core.pauses import Halt, Paused
-from paceline.core.training import OVERFLOW, STRIKES
+from paceline.coordinator import messages as m
+from paceline.coordinator.loss_scale import LossScale
+from paceline.coordinator.pauses import Halt, Paused
+from paceline.coordinator.training import OVERFLOW, STRIKES
 
 ROUTES = pytest.mark.parametrize("strategy", ["sync", "sync:via=server", "async"])
 SCALER = {

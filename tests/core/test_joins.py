@@ -3,9 +3,18 @@
 import pytest
 from core.script import Script
 
-from paceline.core import messages as m
-from paceline.core import peers, rounds
-from paceline.core.pauses import Answer, Brief, Enquiry, Invite, Knock, Missed, Paused, Resume
+from paceline.coordinator import messages as m
+from paceline.coordinator import peers, rounds
+from paceline.coordinator.pauses import (
+    Answer,
+    Brief,
+    Enquiry,
+    Invite,
+    Knock,
+    Missed,
+    Paused,
+    Resume,
+)
 
 
 def come_back(script, rank, life=1):

@@ -10,9 +10,9 @@ from core.harness import run
 from core.script import Script
 from core.workers import loss_of
 
-from paceline.core import messages as m
-from paceline.core.quasi_newton import Search, Verdict
-from paceline.core.training import DUPLICATE
+from paceline.coordinator import messages as m
+from paceline.coordinator.quasi_newton import Search, Verdict
+from paceline.coordinator.training import DUPLICATE
 
 
 def answer(script, worker, finite=True):

@@ -4,7 +4,7 @@ import pytest
 from core.harness import run
 from core.script import Script
 
-from paceline.core import messages as m
+from paceline.coordinator import messages as m
 
 ROUTES = pytest.mark.parametrize("strategy", ["sync", "async"])
 EVERYTHING = ("model", "groups", "keep")

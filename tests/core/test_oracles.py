@@ -7,8 +7,8 @@ import pytest
 from core.checks import buffers, one_pass, staleness
 from core.harness import run
 
-from paceline.core.policies.smooth_switch import SmoothSwitch, tabulate
 from paceline.errors import UsageError
+from paceline.strategies.smooth_switch import SmoothSwitch, tabulate
 
 
 def fixed(k, **options):

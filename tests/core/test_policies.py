@@ -6,10 +6,10 @@ import pytest
 from core.checks import chances, check_books, check_whole_batches, dropped, random_deaths
 from core.harness import run
 
-from paceline.core.messages import FLUSH
-from paceline.core.policies import STRATEGIES, as_strategy
-from paceline.core.policies.smooth_switch import SmoothSwitch
-from paceline.core.training import ENDED, LOST, NON_FINITE, OVERFLOW, SKIPPED, TOO_STALE
+from paceline.coordinator.messages import FLUSH
+from paceline.coordinator.training import ENDED, LOST, NON_FINITE, OVERFLOW, SKIPPED, TOO_STALE
+from paceline.strategies import STRATEGIES, as_strategy
+from paceline.strategies.smooth_switch import SmoothSwitch
 
 SPLIT = {
     "sync, server": {"strategy": "sync:via=server", "clip": True},

@@ -3,7 +3,7 @@
 import ast
 from pathlib import Path
 
-import paceline.core
+from paceline import coordinator, strategies
 
 FORBIDDEN = {
     *("socket", "select", "selectors", "asyncio", "os", "subprocess"),
@@ -20,9 +20,10 @@ def imports_of(path):
 
 
 def test_the_core_imports_no_socket_clock_thread_or_torch():
-    paths = Path(paceline.core.__file__).parent.rglob("*.py")
+    folders = [Path(package.__file__).parent for package in (coordinator, strategies)]
+    paths = [p for folder in folders for p in folder.rglob("*.py") if p.parent.name != "driver"]
     modules = {module for path in paths for module in imports_of(path)}
     assert "msgspec" in modules
     assert not {module.split(".")[0] for module in modules} & FORBIDDEN
     own = {module.split(".")[1] for module in modules if module.startswith("paceline.")}
-    assert own == {"core", "errors"} and "paceline" not in modules
+    assert own == {"coordinator", "strategies", "errors"} and "paceline" not in modules

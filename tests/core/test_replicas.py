@@ -9,11 +9,11 @@ from core.replicated import Replicated
 from core.script import Script
 from core.test_policies import SERVED, rows
 
-from paceline.core import messages as m
-from paceline.core.coordinator import Coordinator
-from paceline.core.fleet import Fleet
-from paceline.core.outbox import Outbox
-from paceline.core.pauses import Paused
+from paceline.coordinator import messages as m
+from paceline.coordinator.coordinator import Coordinator
+from paceline.coordinator.fleet import Fleet
+from paceline.coordinator.outbox import Outbox
+from paceline.coordinator.pauses import Paused
 
 SEEDS = range(6)
 

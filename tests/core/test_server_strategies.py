@@ -7,12 +7,12 @@ from core.checks import buffers, chances, check_books, dropped, one_pass, stalen
 from core.harness import run
 from core.models import COORDINATOR
 
-from paceline.core import messages as m
-from paceline.core.fleet import Fleet
-from paceline.core.outbox import Outbox
-from paceline.core.routes.server import ServerRoute
-from paceline.core.team import Team
-from paceline.core.training import TOO_STALE
+from paceline.coordinator import messages as m
+from paceline.coordinator.fleet import Fleet
+from paceline.coordinator.outbox import Outbox
+from paceline.coordinator.routes.server import ServerRoute
+from paceline.coordinator.team import Team
+from paceline.coordinator.training import TOO_STALE
 
 
 def slow_worker_0(worker, piece, rng):

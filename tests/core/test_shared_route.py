@@ -5,8 +5,8 @@ from core.checks import check_books, dropped
 from core.harness import run
 from core.script import Script
 
-from paceline.core import messages as m
-from paceline.core.rounds import Applied, Formed, Handle, Offer
+from paceline.coordinator import messages as m
+from paceline.coordinator.rounds import Applied, Formed, Handle, Offer
 
 FORMING = ["got Regroup", "offered", "got Roster", "formed"]
 

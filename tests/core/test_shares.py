@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 from core.harness import run
 
-from paceline.core.shares import Shares
+from paceline.coordinator.shares import Shares
 
 
 def play(shares, costs, rounds, size=256, noise=0.0, seed=0, needed=None, overhead=0.0):

@@ -4,11 +4,11 @@ import msgspec
 import numpy as np
 import pytest
 
-from paceline.core.policies import as_strategy
-from paceline.core.policies.asynchronous import Async
-from paceline.core.policies.smooth_switch import SmoothSwitch
-from paceline.core.policies.sync import Sync
 from paceline.errors import UsageError
+from paceline.strategies import as_strategy
+from paceline.strategies.asynchronous import Async
+from paceline.strategies.smooth_switch import SmoothSwitch
+from paceline.strategies.sync import Sync
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@
 
 from core.script import Script
 
-from paceline.core import messages as m
-from paceline.core.outbox import Outbox
-from paceline.core.rounds import Apply, Handover
-from paceline.core.tutoring import Enrol, Teach, Tutoring, Tutors
-from paceline.journal import graph
+from paceline.coordinator import messages as m
+from paceline.coordinator.outbox import Outbox
+from paceline.coordinator.rounds import Apply, Handover
+from paceline.coordinator.tutoring import Enrol, Teach, Tutoring, Tutors
+from paceline.recovery.journal import graph
 
 PLACE = ("127.0.0.1", 1)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from core.models import COORDINATOR, UNIT, Attempt, Died, Process, combine
 
-from paceline.core import messages as m
-from paceline.core import rounds
+from paceline.coordinator import messages as m
+from paceline.coordinator import rounds
 
 SMALL_PARTS = ("groups", "keep")
 

@@ -48,7 +48,7 @@ def first_time(name):
 
 def main(kill=(), raises=(), endless=False, split=False, patience=None):
     import paceline
-    from paceline.engines import plan
+    from paceline.launcher.engines import plan
 
     plan.PATIENCE = patience or plan.PATIENCE
     rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))

@@ -10,11 +10,11 @@ from engines import script
 from engines.test_srun import variables as srun
 
 import paceline
-from paceline import engines
 from paceline.cli import main, run
-from paceline.engines import head, slurm, torchrun, variables
-from paceline.engines.plan import plan_for
 from paceline.errors import RunFailed, UsageError
+from paceline.launcher import engines
+from paceline.launcher.engines import head, slurm, torchrun, variables
+from paceline.launcher.engines.plan import plan_for
 
 TORCHRUN = {
     "TORCHELASTIC_RUN_ID": "none",
@@ -123,8 +123,11 @@ def test_bad_variables_are_refused_by_name(more, phrase):
 
 
 def test_several_machines_need_a_secret(monkeypatch):
-    monkeypatch.setattr("paceline.engines.origin.Origin.script", lambda self: ORIGIN.script())
-    monkeypatch.setattr("paceline.engines.enlisting.enlist", None)  # nothing may be dialled
+    monkeypatch.setattr(
+        "paceline.launcher.engines.origin.Origin.script", lambda self: ORIGIN.script()
+    )
+    # Nothing may be dialled.
+    monkeypatch.setattr("paceline.launcher.engines.enlisting.enlist", None)
     for name in ("PACELINE_SECRET", "PACELINE_SECRET_FILE"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(UsageError, match=r"needs a secret.*PACELINE_SECRET_FILE"):

@@ -9,8 +9,8 @@ import sys
 import torch._dynamo
 import torch.distributed.run
 
-import paceline.engines.enlisting
-import paceline.runtime.joining
+import paceline.api.joining
+import paceline.launcher.engines.enlisting
 from benchmarks import network
 
 
@@ -28,7 +28,7 @@ def run(words, folder, output, environment, namespace):
     if words[0] == "torchrun":
         torch.distributed.run.main()
     else:
-        paceline.engines.prepare()  # as its import would
+        paceline.launcher.engines.prepare()  # as its import would
         runpy.run_path(words[0], run_name="__main__")
 
 

@@ -3,12 +3,12 @@
 import torch
 
 from paceline.codecs import as_codec
-from paceline.core.policies import as_strategy
-from paceline.exchange.base import Kit
+from paceline.comm.base import Kit
 from paceline.state.gradients import Gradients
 from paceline.state.loan import StateLoan
 from paceline.state.optimizers import Optimizers
 from paceline.state.replica import Replica
+from paceline.strategies import as_strategy
 
 
 def kit_for(model, strategy, codec=None):

@@ -12,10 +12,10 @@ from exchange import gloo_groups
 from exchange.gloo_groups import PROMPTLY, connect, start
 from torch.distributed import FileStore
 
+from paceline.comm.allreduce import executor as executor_module
+from paceline.comm.allreduce.executor import AllreduceFailed, Executor, default_algorithm
+from paceline.comm.allreduce.schedules import SCHEDULES
 from paceline.errors import UsageError
-from paceline.exchange.allreduce import executor as executor_module
-from paceline.exchange.allreduce.executor import AllreduceFailed, Executor, default_algorithm
-from paceline.exchange.allreduce.schedules import SCHEDULES
 
 ALGORITHMS = [*SCHEDULES, "native", None]
 every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)

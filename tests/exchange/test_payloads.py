@@ -8,10 +8,10 @@ import pytest
 import torch
 from exchange.kits import kit_for
 
-from paceline.core.messages import Contribution
-from paceline.core.rounds import Reduce
-from paceline.exchange.coded.payloads import Payloads
-from paceline.exchange.compression import Compressor
+from paceline.comm.coded.payloads import Payloads
+from paceline.comm.compression import Compressor
+from paceline.coordinator.messages import Contribution
+from paceline.coordinator.rounds import Reduce
 
 
 def method_for(rank, dtype):

@@ -7,15 +7,15 @@ from contextlib import closing
 import pytest
 import torch
 
-from paceline.core.messages import Gone, Heartbeat
-from paceline.exchange.gossip.caller import Caller
-from paceline.exchange.gossip.service import Service, blank
+from paceline.comm.gossip.caller import Caller
+from paceline.comm.gossip.service import Service, blank
+from paceline.coordinator.messages import Gone, Heartbeat
+from paceline.net.addresses import listen
+from paceline.net.link import Link
+from paceline.net.messages import Ask
+from paceline.net.secret import new_secret
 from paceline.optim.mixing import Mixing
 from paceline.state.layout import Layout
-from paceline.transport.addresses import listen
-from paceline.transport.link import Link
-from paceline.transport.messages import Ask
-from paceline.transport.secret import new_secret
 
 LAYOUT = Layout([("w", torch.zeros(3), 0)])
 SECRET = new_secret()

@@ -4,11 +4,11 @@ import socket
 from contextlib import closing
 from unittest.mock import Mock
 
-from paceline.core.tutoring import Tutoring
-from paceline.exchange.tutoring.pupil import Pupil
-from paceline.exchange.tutoring.tutor import Course
-from paceline.transport.link import Link
-from paceline.transport.secret import new_secret
+from paceline.coordinator.tutoring import Tutoring
+from paceline.net.link import Link
+from paceline.net.secret import new_secret
+from paceline.recovery.tutoring.pupil import Pupil
+from paceline.recovery.tutoring.tutor import Course
 
 
 def test_the_state_arrives_under_a_timeout_that_is_too_long_for_one_poll():

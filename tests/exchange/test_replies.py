@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from paceline.codecs import CODECS, as_codec, decoding
-from paceline.core.messages import Grant
-from paceline.exchange.server.replies import Replies
+from paceline.comm.server.replies import Replies
+from paceline.coordinator.messages import Grant
 
 SPECS = [name for name, kind in CODECS.items() if not kind._collective]
 

@@ -3,14 +3,14 @@ from collections import defaultdict, deque
 import numpy as np
 import pytest
 
-from paceline.errors import UsageError
-from paceline.exchange.allreduce.schedules import (
+from paceline.comm.allreduce.schedules import (
     SCHEDULES,
     binary_blocks,
     butterfly,
     halving_doubling,
     ring,
 )
+from paceline.errors import UsageError
 
 SIZES = range(1, 18)
 POWERS_OF_TWO = [1, 2, 4, 8, 16]

@@ -5,9 +5,9 @@ from unittest.mock import Mock
 import torch
 from exchange.kits import kit_for
 
-from paceline.core import messages as m
-from paceline.exchange.server.shard import Shard
-from paceline.transport.messages import Again, Attach, Pull, Push
+from paceline.comm.server.shard import Shard
+from paceline.coordinator import messages as m
+from paceline.net.messages import Again, Attach, Pull, Push
 
 
 class Bench:

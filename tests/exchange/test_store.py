@@ -4,8 +4,8 @@ import pytest
 import torch
 from exchange.kits import kit_for
 
-from paceline.core.messages import Term, Update
-from paceline.exchange.server.store import Store
+from paceline.comm.server.store import Store
+from paceline.coordinator.messages import Term, Update
 
 
 @pytest.mark.parametrize("folded", [0, 1, 2, 3])

@@ -9,9 +9,9 @@ from checkpoint.sealing import add, signed
 from report import folders
 from state.trees import random_tree
 
-from paceline.checkpoint import sections
-from paceline.checkpoint.shelf import Shelf, open_checkpoint
 from paceline.errors import Damaged, UsageError
+from paceline.recovery.checkpoint import sections
+from paceline.recovery.checkpoint.shelf import Shelf, open_checkpoint
 from paceline.report.page.document import write_report
 from paceline.report.records import read_run
 

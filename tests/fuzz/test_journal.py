@@ -8,15 +8,15 @@ from core.harness import Cluster, Scenario
 from journal.test_journaled import Memory, run_mortal
 from msgspec import msgpack
 
-from paceline.journal import graph, records
-from paceline.journal.journaled import Journaled
+from paceline.recovery.journal import graph, records
+from paceline.recovery.journal.journaled import Journaled
 
 from .fuzzing import fuzz, mutate_bytes, mutate_encoded
 from .test_wire import FOREIGN
 
 NODES = [["again", 0], ["again", -1], ["range", 0, 2**62, 1], ["deque", 2**63, []], "random"]
 NODES += ["frozenset", "set", "method", "member", "record", "frozen", "struct", "object"]
-NODES += ["os:system", "paceline.core.coordinator:Coordinator", "__class__", "__init__"]
+NODES += ["os:system", "paceline.coordinator.coordinator:Coordinator", "__class__", "__init__"]
 NODES += [["random", ["tuple", [3, ["tuple", [-1] * 625], None]]]]
 
 

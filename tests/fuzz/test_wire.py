@@ -12,11 +12,11 @@ from msgspec import Raw, inspect, msgpack
 from state.trees import LEAVES, random_tree
 
 from paceline.codecs import decoding, kernels, plain
-from paceline.core.messages import Message
+from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError
+from paceline.net.connection import Connection
+from paceline.net.messages import Push
 from paceline.state import tree
-from paceline.transport.connection import Connection
-from paceline.transport.messages import Push
 
 from .fuzzing import EDGES, fuzz, mutate_bytes, mutate_encoded
 

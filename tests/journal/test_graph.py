@@ -9,10 +9,10 @@ from core.checks import chances, check_books, random_deaths
 from core.harness import Cluster, Scenario
 from core.test_policies import ROWS, SCALER, rows
 
-from paceline.core.messages import Span
-from paceline.core.quasi_newton import Verdict
-from paceline.core.team import Member, Team
-from paceline.journal import graph
+from paceline.coordinator.messages import Span
+from paceline.coordinator.quasi_newton import Verdict
+from paceline.coordinator.team import Member, Team
+from paceline.recovery.journal import graph
 
 
 class Copied(Cluster):
@@ -65,10 +65,10 @@ def test_what_is_not_the_cores_data_is_refused(value):
     "node",
     [
         ["object", "fractions:Fraction", [], []],
-        ["object", "paceline.core.ledger:deque", [], []],
-        ["object", "paceline.core.absent:Team", [], []],
-        ["object", "paceline.core.messages:name_of", [], []],
-        ["record", "paceline.core.team:Team", []],
+        ["object", "paceline.coordinator.ledger:deque", [], []],
+        ["object", "paceline.coordinator.absent:Team", [], []],
+        ["object", "paceline.coordinator.messages:name_of", [], []],
+        ["record", "paceline.coordinator.team:Team", []],
         ["method", ["list", []], "append"],
         ["mapping", "print", []],
         ["again", 0],

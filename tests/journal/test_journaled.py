@@ -8,13 +8,13 @@ from core.checks import check_books, random_deaths
 from core.harness import Cluster, Scenario, run
 from core.test_policies import ROWS, SPLIT, rows
 
-from paceline.core import messages as m
-from paceline.core.coordinator import Coordinator
-from paceline.core.outbox import Outbox
-from paceline.journal import records
-from paceline.journal.files import JournalFiles
-from paceline.journal.journaled import Deposed, Journaled
-from paceline.journal.line import Line, Numbered, Receipt
+from paceline.coordinator import messages as m
+from paceline.coordinator.coordinator import Coordinator
+from paceline.coordinator.outbox import Outbox
+from paceline.recovery.journal import records
+from paceline.recovery.journal.files import JournalFiles
+from paceline.recovery.journal.journaled import Deposed, Journaled
+from paceline.recovery.journal.line import Line, Numbered, Receipt
 
 SETTINGS = m.Settings("sync", {}, "local")
 

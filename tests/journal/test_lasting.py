@@ -6,15 +6,15 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from paceline.core.messages import Dismiss, Remark
+from paceline.coordinator.messages import Dismiss, Remark
 from paceline.errors import RunFailed
-from paceline.journal.etcd import Leader
-from paceline.journal.line import Line, Numbered, Reconnect
-from paceline.transport import lasting
-from paceline.transport.addresses import listen
-from paceline.transport.hub import Hub
-from paceline.transport.messages import Inquiry, Serving
-from paceline.transport.secret import new_secret
+from paceline.net import lasting
+from paceline.net.addresses import listen
+from paceline.net.hub import Hub
+from paceline.net.messages import Inquiry, Serving
+from paceline.net.secret import new_secret
+from paceline.recovery.journal.etcd import Leader
+from paceline.recovery.journal.line import Line, Numbered, Reconnect
 
 SECRET = new_secret()
 

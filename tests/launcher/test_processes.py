@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from paceline.launcher import processes
 from paceline.launcher.job import Birth, Job
-from paceline.transport.secret import Secret
+from paceline.net.secret import Secret
 
 PATIENCE = 30  # seconds, after which a wait counts as a hang
 JOB = Job(program="train.py", arguments=["a"], workers=1, seed=0)

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 from paceline.cli import main
-from paceline.core import spec
-from paceline.core.policies import STRATEGIES, as_strategy
+from paceline.coordinator import spec
+from paceline.strategies import STRATEGIES, as_strategy
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

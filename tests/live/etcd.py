@@ -13,7 +13,7 @@ import psutil
 import pytest
 import requests
 
-from paceline.journal.etcd import Etcd
+from paceline.recovery.journal.etcd import Etcd
 
 
 def free_ports(count):

@@ -7,10 +7,10 @@ from pathlib import Path
 from live import cases
 from live.launching import address
 
-from paceline.exchange.allreduce import flat, group, reducer, wire, worker
-from paceline.exchange.gossip import service
-from paceline.exchange.server import client
-from paceline.runtime import run as runtime
+from paceline.api import run as runtime
+from paceline.comm.allreduce import flat, group, reducer, wire, worker
+from paceline.comm.gossip import service
+from paceline.comm.server import client
 
 # position: the class, the method, and whether the fault comes after it has run
 POSITIONS = {

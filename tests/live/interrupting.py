@@ -10,7 +10,7 @@ import torch
 from live import cases
 from live.launching import address
 
-from paceline.runtime import placement
+from paceline.worker import placement
 
 
 def wait_for(condition):

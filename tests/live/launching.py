@@ -58,7 +58,7 @@ def launch(
 
 def address():
     """This process's rank, or a negative number on a server, also before join."""
-    from paceline.runtime import placement
+    from paceline.worker import placement
 
     return placement.current.address if placement.current else 0
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from live.launching import address
 from live.test_interleavings import around, wait_for
 
-from paceline.core.messages import server_address
-from paceline.exchange.server import shard
-from paceline.exchange.server.shard import Shard
-from paceline.exchange.server.store import Store
-from paceline.runtime import placement
-from paceline.runtime.serving import Server
-from paceline.transport.hub import Hub
+from paceline.comm.server import shard
+from paceline.comm.server.shard import Shard
+from paceline.comm.server.store import Store
+from paceline.coordinator.messages import server_address
+from paceline.net.hub import Hub
+from paceline.worker import placement
+from paceline.worker.serving import Server
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "preempt": signal.SIGTERM}
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import paceline
-from paceline.exchange.coded.taps import Taps
+from paceline.comm.coded.taps import Taps
 from paceline.state.replica import Replica
 
 WIDTH = 96

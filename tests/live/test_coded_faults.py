@@ -12,9 +12,9 @@ from live.launching import address
 from live.test_coded import BF16, Dense, Power, TopK, assert_explained, build, coded, train
 
 import paceline
-from paceline.exchange.allreduce.wire import Wire
-from paceline.exchange.coded.peers import Peers
-from paceline.exchange.coded.worker import CodedExchange
+from paceline.comm.allreduce.wire import Wire
+from paceline.comm.coded.peers import Peers
+from paceline.comm.coded.worker import CodedExchange
 from paceline.optim.low_rank import Matrix
 
 POSITIONS = {

@@ -16,9 +16,9 @@ from live.test_tutoring import lines, rejoined
 from torch import nn
 
 import paceline
-from paceline.exchange.allreduce.wire import Wire
-from paceline.exchange.coded import peers
-from paceline.exchange.server import client
+from paceline.comm.allreduce.wire import Wire
+from paceline.comm.coded import peers
+from paceline.comm.server import client
 
 WIDTH = 560  # 1.2 MiB a layer, which is a bucket
 LAYER = WIDTH * WIDTH

@@ -17,7 +17,7 @@ from live.launching import address, launch
 
 import paceline
 from paceline.errors import UsageError
-from paceline.journal.etcd import Etcd, parse_endpoints
+from paceline.recovery.journal.etcd import Etcd, parse_endpoints
 
 JOURNAL = Path("run/journal")
 SERVER = "sync:via=server"

@@ -19,8 +19,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
-from paceline.exchange.allreduce import wire
-from paceline.exchange.allreduce.executor import AllreduceFailed
+from paceline.comm.allreduce import wire
+from paceline.comm.allreduce.executor import AllreduceFailed
 from paceline.state import devices
 
 pytestmark = pytest.mark.gpu

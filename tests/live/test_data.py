@@ -21,7 +21,7 @@ from live.test_resume import interrupt, resume
 from torch.utils.data import DataLoader, Dataset, TensorDataset, get_worker_info
 
 import paceline
-from paceline.runtime import placement
+from paceline.worker import placement
 
 EPOCHS = 3
 

@@ -22,9 +22,9 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.checkpoint import sections
-from paceline.core import packing
-from paceline.runtime import writer
+from paceline.coordinator import packing
+from paceline.recovery.checkpoint import sections
+from paceline.recovery.resume import writer
 
 BATCHES = 5
 

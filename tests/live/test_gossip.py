@@ -9,8 +9,8 @@ from live.replaying import CLOSE
 from torch import nn
 
 import paceline
-from paceline.exchange.gossip.service import Service
-from paceline.exchange.gossip.worker import GossipExchange
+from paceline.comm.gossip.service import Service
+from paceline.comm.gossip.worker import GossipExchange
 
 WORKERS, BATCHES, EPOCHS = 4, 12, 2
 

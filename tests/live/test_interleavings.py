@@ -12,8 +12,8 @@ from live.launching import address, launch
 from live.test_loop import learn, problem
 
 import paceline
-from paceline.exchange.allreduce import flat, group, wire
-from paceline.exchange.server import shard
+from paceline.comm.allreduce import flat, group, wire
+from paceline.comm.server import shard
 
 
 def wait_for(name):
@@ -104,7 +104,7 @@ def test_gradients_leave_while_backward_runs(tmp_path, strategy):
 
 def server_waits_for_its_own_layers():
     """The server's second stage is held up until a worker has begun to receive the first."""
-    from paceline.exchange.server.client import ServerExchange
+    from paceline.comm.server.client import ServerExchange
 
     stages = []
 

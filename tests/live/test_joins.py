@@ -11,14 +11,14 @@ from live.interrupting import assert_ends_as_plain, checkpoints, die, once, said
 from live.launching import address, launch
 
 import paceline
-from paceline.core.pauses import Knock
-from paceline.core.policies import STRATEGIES
-from paceline.core.tutoring import Enrol
+from paceline.coordinator.pauses import Knock
+from paceline.coordinator.tutoring import Enrol
+from paceline.net.lasting import LastingLink
+from paceline.net.link import Link
+from paceline.recovery.resume.continuity import Continuity
 from paceline.report.records import read_run
-from paceline.runtime import placement
-from paceline.runtime.continuity import Continuity
-from paceline.transport.lasting import LastingLink
-from paceline.transport.link import Link
+from paceline.strategies import STRATEGIES
+from paceline.worker import placement
 
 WAITING = ("--max-restarts", 1, "--min-workers", 3)
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.runtime import order
+from paceline.worker.data import order
 
 # strategy, hosts
 EXCHANGES = [("sync", "aaa"), ("sync", "aab"), ("sync:via=server", "aab")]

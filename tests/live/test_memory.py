@@ -12,7 +12,7 @@ from live.launching import address, launch
 from live.test_loop import problem, sgd_step
 
 import paceline
-from paceline.exchange.server import staging
+from paceline.comm.server import staging
 
 
 def in_small_shared_memory():

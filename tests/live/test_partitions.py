@@ -17,7 +17,7 @@ from live.launching import address, launch
 from live.test_joins import announce_knock, changes
 
 from benchmarks import network
-from paceline.runtime import placement
+from paceline.worker import placement
 
 WORKERS = 3
 CENTRE = "10.77.0.100"

@@ -13,14 +13,14 @@ from live.launching import address, launch
 from live.server_faults import count, plant
 from live.test_interleavings import around
 
-from paceline.core import messages as m
-from paceline.exchange.server.shard import Shard
-from paceline.journal.line import Numbered, unpack
-from paceline.runtime import placement
-from paceline.runtime.serving import Server
-from paceline.runtime.writer import Writer
-from paceline.transport.connection import Connection
-from paceline.transport.hub import Hub
+from paceline.comm.server.shard import Shard
+from paceline.coordinator import messages as m
+from paceline.net.connection import Connection
+from paceline.net.hub import Hub
+from paceline.recovery.journal.line import Numbered, unpack
+from paceline.recovery.resume.writer import Writer
+from paceline.worker import placement
+from paceline.worker.serving import Server
 
 SYNC = "sync:via=server,balance=false"
 

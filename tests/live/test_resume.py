@@ -27,7 +27,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import paceline
-from paceline.checkpoint import sections
+from paceline.recovery.checkpoint import sections
 from paceline.report.records import read_run
 
 SERVER = ("--strategy", "sync:via=server")

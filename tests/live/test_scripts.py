@@ -19,7 +19,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import default_collate as collate
 
 import paceline
-from paceline.core import saving
+from paceline.coordinator import saving
 
 BATCHES = 4
 

@@ -10,7 +10,7 @@ from live.launching import launch
 from live.test_server_strategies import train
 from sim.simulating import machines, simulate
 
-from paceline.exchange.server.client import ServerExchange
+from paceline.comm.server.client import ServerExchange
 
 EVEN = "sync:via=server,balance=false"
 

@@ -11,7 +11,7 @@ from live.launching import address, launch
 from live.test_loop import learn, problem
 
 import paceline
-from paceline.runtime.session import Session
+from paceline.worker.session import Session
 
 
 def doomed(victim, how="kill"):

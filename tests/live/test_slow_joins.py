@@ -13,14 +13,14 @@ from live.test_tutoring import after, lines, note, sent
 
 import paceline
 from benchmarks import network
-from paceline.core.pauses import Answer
-from paceline.exchange.gossip.worker import GossipExchange
-from paceline.exchange.shared import SharedExchange
-from paceline.exchange.tutoring import tutor
-from paceline.runtime import placement
-from paceline.transport.lasting import LastingLink
-from paceline.transport.link import Link
-from paceline.transport.messages import Learnt
+from paceline.comm.gossip.worker import GossipExchange
+from paceline.comm.shared import SharedExchange
+from paceline.coordinator.pauses import Answer
+from paceline.net.lasting import LastingLink
+from paceline.net.link import Link
+from paceline.net.messages import Learnt
+from paceline.recovery.tutoring import tutor
+from paceline.worker import placement
 
 MODEL = 1_330_000  # bytes, about
 

@@ -21,18 +21,18 @@ from live.test_coded import EVEN, Dense, log_of, replay
 from live.test_coordinator import leader
 from torch import nn
 
-from paceline.core.messages import Parts
-from paceline.core.pauses import Knock
-from paceline.core.tutoring import Enrol
-from paceline.exchange.tutoring import tutor
-from paceline.exchange.tutoring.pupil import Pupil
-from paceline.exchange.tutoring.replay import Replay
-from paceline.runtime import placement
-from paceline.runtime.continuity import Continuity
-from paceline.runtime.worker_sections import WorkerSections
-from paceline.transport.lasting import LastingLink
-from paceline.transport.link import Link
-from paceline.transport.messages import Study
+from paceline.coordinator.messages import Parts
+from paceline.coordinator.pauses import Knock
+from paceline.coordinator.tutoring import Enrol
+from paceline.net.lasting import LastingLink
+from paceline.net.link import Link
+from paceline.net.messages import Study
+from paceline.recovery.resume.continuity import Continuity
+from paceline.recovery.resume.worker_sections import WorkerSections
+from paceline.recovery.tutoring import tutor
+from paceline.recovery.tutoring.pupil import Pupil
+from paceline.recovery.tutoring.replay import Replay
+from paceline.worker import placement
 
 ENROL, COPIED, RELEASE = 3, 6, 10  # an epoch has 8 steps
 

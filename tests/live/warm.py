@@ -61,7 +61,7 @@ def _move_to(namespace, host):
     """The command has no flag for where the coordinator listens."""
     from benchmarks import network
     from paceline.launcher import attempt
-    from paceline.transport.addresses import listen
+    from paceline.net.addresses import listen
 
     if namespace:
         network.enter(namespace)
@@ -105,9 +105,6 @@ def _launch(arguments, folder, environment):
 if __name__ == "__main__":
     import pytest  # noqa: F401
     import torch._dynamo  # noqa: F401
-
-    import paceline.report.terminal
-    import paceline.runtime.joining  # noqa: F401
 
     for line in sys.stdin:
         if (pid := os.fork()) == 0:

@@ -18,8 +18,8 @@ def leave(folder, name, value):
 def lend(address, workers, servers):
     """An agent as an engine runs it."""
     from paceline.launcher.agent import lend
-    from paceline.transport.addresses import parse_endpoint
-    from paceline.transport.secret import read_secret
+    from paceline.net.addresses import parse_endpoint
+    from paceline.net.secret import read_secret
 
     endpoint = parse_endpoint(address)
     secret, drained = read_secret(endpoint[0]), Path("drained")
@@ -47,7 +47,7 @@ def look_after(arguments, folder, environment):
 if __name__ == "__main__":
     import torch._dynamo  # noqa: F401
 
-    import paceline.runtime.joining  # noqa: F401
+    import paceline.api.joining  # noqa: F401
     from benchmarks import network
     from paceline import cli
     from paceline.cli import machines

@@ -8,7 +8,7 @@ import pytest
 from machines.conftest import SECRET
 
 from paceline import cli
-from paceline.transport import handshake
+from paceline.net import handshake
 
 
 @pytest.fixture

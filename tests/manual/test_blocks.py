@@ -11,9 +11,9 @@ import torch
 from live import warm
 from manual.pages import PAGES, every
 
-from paceline.cluster.file import read_cluster
 from paceline.codecs import CODECS
-from paceline.core.policies import STRATEGIES
+from paceline.sim.cluster.file import read_cluster
+from paceline.strategies import STRATEGIES
 
 PREAMBLE = """\
 import safetensors.torch

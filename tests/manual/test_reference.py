@@ -14,10 +14,10 @@ import paceline
 from paceline import experimental
 from paceline.cli import build_parser
 from paceline.codecs import CODECS, as_codec
-from paceline.core import spec
-from paceline.core.policies import STRATEGIES, as_strategy
-from paceline.engines import variables
+from paceline.coordinator import spec
+from paceline.launcher.engines import variables
 from paceline.parallel.splits import SPLITS, as_split
+from paceline.strategies import STRATEGIES, as_strategy
 
 PARSER = build_parser()
 (COMMANDS,) = [a.choices for a in PARSER._actions if isinstance(a, argparse._SubParsersAction)]

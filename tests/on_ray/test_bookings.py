@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.core.fleet import Fleet
-from paceline.core.outbox import Outbox
+from paceline.coordinator.fleet import Fleet
+from paceline.coordinator.outbox import Outbox
 from paceline.launcher.ray.bookings import Bookings
 
 

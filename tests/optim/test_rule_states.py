@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from paceline.core.messages import Term, Update
-from paceline.core.policies import as_strategy
-from paceline.core.quasi_newton import Search
+from paceline.coordinator.messages import Term, Update
+from paceline.coordinator.quasi_newton import Search
 from paceline.optim.rules import rule_for
 from paceline.state import tree
+from paceline.strategies import as_strategy
 
 SHAPES = [(5,), (2, 3, 2, 2), (), (4, 3)]
 STRATEGIES = ["diloco", "lbfgs:history=3", "adaptive", "dc-asgd:adaptive=true"]

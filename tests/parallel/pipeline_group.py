@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
-from paceline.exchange.allreduce.wire import form_backend
+from paceline.comm.allreduce.wire import form_backend
 from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
 from paceline.parallel.runners import runner_for

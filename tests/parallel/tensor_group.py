@@ -30,8 +30,8 @@ from parallel.tensor_models import (
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from paceline.comm.allreduce.wire import form_backend
 from paceline.errors import UsageError
-from paceline.exchange.allreduce.wire import form_backend
 from paceline.parallel.absent import release
 from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import paceline
-from paceline.exchange.split.member import Member
+from paceline.parallel.exchange.member import Member
 
 PIPELINE = "pipeline:cut=even,micro_batches=2"
 BATCHES = 4

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from paceline.exchange.allreduce.wire import form_backend
+from paceline.comm.allreduce.wire import form_backend
 from paceline.parallel import mail
 
 

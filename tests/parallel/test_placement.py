@@ -8,7 +8,6 @@ from random import Random
 
 import pytest
 
-from paceline.cluster.description import Link
 from paceline.errors import UsageError
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.chain import Chain
@@ -18,6 +17,7 @@ from paceline.parallel.placement.prediction import predict
 from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline, as_split
+from paceline.sim.cluster.description import Link
 
 MIB = 2**20
 

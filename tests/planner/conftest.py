@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.planner import exchanges
+from paceline.sim.planner import exchanges
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """A script's profile with round numbers, and clusters for it."""
 
-from paceline.cluster.description import Cluster, Link, Machine
-from paceline.planner.forecast import Setting, forecast
-from paceline.planner.profile import Basics, Choice, Option, Profile, Serving, Travel
+from paceline.sim.cluster.description import Cluster, Link, Machine
+from paceline.sim.planner.forecast import Setting, forecast
+from paceline.sim.planner.profile import Basics, Choice, Option, Profile, Serving, Travel
 
 COMPUTE, SIZE, BATCH = 0.12, 1_000_000, 96
 PAYLOAD = 0.95  # of a link's bytes

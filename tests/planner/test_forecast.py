@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 from planner.profiles import COMPUTE, SIZE, machines, predict, profile, ring, served
 
-from paceline.cluster.description import Cluster, Delay, Link, Machine
-from paceline.planner import exchanges
-from paceline.planner.forecast import Setting, rank
-from paceline.planner.profile import Choice, Option, Travel
+from paceline.sim.cluster.description import Cluster, Delay, Link, Machine
+from paceline.sim.planner import exchanges
+from paceline.sim.planner.forecast import Setting, rank
+from paceline.sim.planner.profile import Choice, Option, Travel
 
 pytestmark = pytest.mark.usefixtures("free_messages")
 

@@ -7,8 +7,8 @@ import pytest
 from planner.profiles import BATCH, COMPUTE, PAYLOAD, SIZE, profile, ring, served
 
 from paceline.errors import UsageError
-from paceline.planner.observed import Observed
 from paceline.report.records import read_run
+from paceline.sim.planner.observed import Observed
 
 pytestmark = pytest.mark.usefixtures("free_messages")
 EVEN = "sync:balance=false"

@@ -4,7 +4,7 @@ import pytest
 from sim.simulating import cluster, machines, simulate
 from sim.test_time import link, train
 
-from paceline.core.status import Status, Times, WorkerStatus
+from paceline.coordinator.status import Status, Times, WorkerStatus
 from paceline.report.spending import spending
 
 EVEN = "sync:balance=false"

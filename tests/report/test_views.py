@@ -5,7 +5,7 @@ import sys
 import pytest
 from rich.console import Console
 
-from paceline.core.status import Status, WorkerStatus
+from paceline.coordinator.status import Status, WorkerStatus
 from paceline.report.progress import Progress, duration
 from paceline.report.terminal import TerminalView, best_view
 from paceline.report.view import View

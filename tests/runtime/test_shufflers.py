@@ -6,7 +6,7 @@ import torch._dynamo  # or every launch would import it
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.runtime.order import Shufflers, draw
+from paceline.worker.data.order import Shufflers, draw
 
 DATA = torch.arange(12.0).reshape(12, 1)
 

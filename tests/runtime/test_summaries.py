@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.runtime.summaries import differing, summarize
+from paceline.api.checks.summaries import differing, summarize
 from paceline.state import tree
 
 

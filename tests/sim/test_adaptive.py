@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from paceline.optim.products import inner
-from paceline.runtime import passes
+from paceline.worker import passes
 
 
 @pytest.mark.parametrize("workers", [1, 3, 13])

@@ -9,7 +9,7 @@ from live import replaying
 from live.replaying import CLOSE, EPOCHS, floats
 from sim.simulating import CHANGING, UNEVEN, machines, simulate
 
-from paceline.cluster.description import Link
+from paceline.sim.cluster.description import Link
 
 EVEN = "sync:balance=false"
 

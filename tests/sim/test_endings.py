@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad
 
 import paceline
-from paceline.runtime import placement
+from paceline.worker import placement
 
 
 def train(action=lambda: None, after=lambda: None):

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 from transport.links import Served, tls_file
 
-from paceline.transport.secret import Secret
+from paceline.net.secret import Secret
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ from contextlib import closing, suppress
 import pytest
 import trustme
 
-from paceline.core.messages import Remark
-from paceline.transport.addresses import listen
-from paceline.transport.connection import Connection
-from paceline.transport.handshake import dial
-from paceline.transport.hub import Hub
-from paceline.transport.secret import new_secret
+from paceline.coordinator.messages import Remark
+from paceline.net.addresses import listen
+from paceline.net.connection import Connection
+from paceline.net.handshake import dial
+from paceline.net.hub import Hub
+from paceline.net.secret import new_secret
 
 
 def _has_ipv6():

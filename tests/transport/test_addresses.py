@@ -6,7 +6,7 @@ import pytest
 from transport.links import IPV6, needs_ipv6
 
 from paceline.errors import UsageError
-from paceline.transport.addresses import (
+from paceline.net.addresses import (
     endpoint_of,
     format_endpoint,
     is_loopback,

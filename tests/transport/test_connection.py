@@ -9,13 +9,13 @@ import tracemalloc
 import msgspec
 import pytest
 
-from paceline.core import packing
-from paceline.core.messages import Dismiss, Gone, Heartbeat, Parts, Remark
+from paceline.coordinator import packing
+from paceline.coordinator.messages import Dismiss, Gone, Heartbeat, Parts, Remark
 from paceline.errors import ProtocolError, RunFailed, UsageError
-from paceline.journal.line import Line
-from paceline.transport.connection import Connection
-from paceline.transport.link import Link
-from paceline.transport.messages import Push
+from paceline.net.connection import Connection
+from paceline.net.link import Link
+from paceline.net.messages import Push
+from paceline.recovery.journal.line import Line
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 from transport.links import IPV6, Relay, Served, needs_ipv6, read_to_end, tls_file
 
 from paceline.errors import ProtocolError, Unreachable
-from paceline.transport.addresses import listen
-from paceline.transport.handshake import dial
-from paceline.transport.secret import Secret, new_secret
+from paceline.net.addresses import listen
+from paceline.net.handshake import dial
+from paceline.net.secret import Secret, new_secret
 from paceline.version import __version__
 
 GREETING = b"paceline-wire-2\n" + __version__.encode().ljust(32, b"\0") + bytes(33)

@@ -9,11 +9,11 @@ from contextlib import ExitStack, suppress
 import pytest
 from transport.links import Served, read_to_end
 
-from paceline.core.messages import Heartbeat, Remark
-from paceline.transport import hub as hub_module
-from paceline.transport.handshake import dial
-from paceline.transport.hub import Closed
-from paceline.transport.messages import Pull
+from paceline.coordinator.messages import Heartbeat, Remark
+from paceline.net import hub as hub_module
+from paceline.net.handshake import dial
+from paceline.net.hub import Closed
+from paceline.net.messages import Pull
 
 
 def test_garbage_gets_the_greeting_and_a_refusal(served):

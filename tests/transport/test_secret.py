@@ -6,7 +6,7 @@ from rich.pretty import pretty_repr
 from transport.links import tls_file
 
 from paceline.errors import UsageError
-from paceline.transport.secret import Secret, new_secret, read_secret
+from paceline.net.secret import Secret, new_secret, read_secret
 
 WORD = "correct horse battery staple"
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from paceline.transport.shared import Segment, SharingError, attach, host_identity
+from paceline.net.shared import Segment, SharingError, attach, host_identity
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def python(code):
-    code = f"from paceline.transport.shared import *\n{code}"
+    code = f"from paceline.net.shared import *\n{code}"
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 

@@ -11,15 +11,15 @@ import pytest
 import trustme
 from transport.links import Relay, Served, tls_file
 
-from paceline.core.messages import Remark
+from paceline.coordinator.messages import Remark
 from paceline.errors import ProtocolError
-from paceline.transport.addresses import listen
-from paceline.transport.connection import Connection
-from paceline.transport.handshake import dial
-from paceline.transport.hub import Closed
-from paceline.transport.messages import Push
-from paceline.transport.secret import Secret
-from paceline.transport.tls import Sealed
+from paceline.net.addresses import listen
+from paceline.net.connection import Connection
+from paceline.net.handshake import dial
+from paceline.net.hub import Closed
+from paceline.net.messages import Push
+from paceline.net.secret import Secret
+from paceline.net.tls import Sealed
 
 KEY = b"the secret of this run"
 PAST = {"not_after": datetime.datetime(2020, 1, 1)}

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from paceline.cli import options as flags
 from paceline.codecs import as_codec
-from paceline.core.policies import as_strategy
 from paceline.errors import UsageError
 from paceline.launcher import machine
 from paceline.launcher.job import Job
 from paceline.report.view import View
+from paceline.strategies import as_strategy
 
 _USUAL = ["sync", "async", "adaptive"]
 

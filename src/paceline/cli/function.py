@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 from paceline.cli import options, ray, run
 from paceline.codecs import as_codec
 from paceline.codecs.base import Codec
-from paceline.core.policies import as_strategy
-from paceline.core.policies.base import Strategy
 from paceline.errors import UsageError
 from paceline.parallel.splits import Split, as_split
-from paceline.runtime import placement
+from paceline.strategies import as_strategy
+from paceline.strategies.base import Strategy
+from paceline.worker import placement
 
 
 def launch(

@@ -13,10 +13,10 @@ from paceline.launcher.agent import lend
 from paceline.launcher.desk import Desk, Hosting
 from paceline.launcher.local import launch
 from paceline.launcher.signals import Signals
+from paceline.net.addresses import format_endpoint, is_loopback, parse_endpoint
+from paceline.net.secret import read_secret
 from paceline.report.terminal import best_view
 from paceline.report.view import View, counted
-from paceline.transport.addresses import format_endpoint, is_loopback, parse_endpoint
-from paceline.transport.secret import read_secret
 
 _JOINERS_OWN = {"join", "workers", "m", "command"}
 _VARIABLES = ("PACELINE_SECRET", "PACELINE_SECRET_FILE", "PACELINE_TLS")

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from paceline.cli import options as flags
-from paceline.cluster.file import MOST_WORKERS
 from paceline.errors import UsageError
 from paceline.launcher.job import Job, misfit
 from paceline.parallel.splits import as_split
+from paceline.sim.cluster.file import MOST_WORKERS
 
 if TYPE_CHECKING:
-    from paceline.planner.splits.rehearsal import Scene
+    from paceline.sim.planner.splits.rehearsal import Scene
 
 
 def register(commands: Any) -> None:
@@ -73,7 +73,7 @@ def execute(options: argparse.Namespace) -> int:
     options.usual_workers, options.simulated = split._processes if split else 2, not split
     job = flags.make_job(options, *flags.script_of(options, "plan"))
     if not split:
-        from paceline.planner.choosing import plan  # not needed for --help
+        from paceline.sim.planner.choosing import plan  # not needed for --help
 
         here = options.cluster is None and options.run is None
         if (status := plan(job, here, options.run, options.trial)) is not None:
@@ -85,13 +85,13 @@ def execute(options: argparse.Namespace) -> int:
             "none."
         )
 
-    from paceline.planner.splits.rehearsal import rehearse
+    from paceline.sim.planner.splits.rehearsal import rehearse
 
     return rehearse(job, partial(_study, options, job))
 
 
 def _study(options: argparse.Namespace, job: Job, scene: "Scene") -> list[str]:
-    from paceline.planner.splits.splitting import plan_split
+    from paceline.sim.planner.splits.splitting import plan_split
 
     split = as_split(job.parallel or scene.parallel)
     assert split

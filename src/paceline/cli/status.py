@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.errors import ProtocolError, RunFailed, UsageError
 
 if TYPE_CHECKING:
-    from paceline.transport.call import Call
+    from paceline.net.call import Call
 
 
 def register(commands: Any) -> None:
@@ -25,9 +25,9 @@ def register(commands: Any) -> None:
 def execute(options: argparse.Namespace) -> int:
     from rich.console import Console  # none of these is needed for --help
 
+    from paceline.net.desk_messages import Glance, Look
     from paceline.report.progress import Progress
     from paceline.report.terminal import panel
-    from paceline.transport.desk_messages import Glance, Look
 
     where = _address_of(options.run)
     with _call(where) as call:
@@ -55,10 +55,10 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _call(where: str) -> "Call":
-    from paceline.transport.addresses import parse_endpoint
-    from paceline.transport.call import Call
-    from paceline.transport.handshake import FIRST_CONTACT
-    from paceline.transport.secret import read_secret, secret_for_ray
+    from paceline.net.addresses import parse_endpoint
+    from paceline.net.call import Call
+    from paceline.net.handshake import FIRST_CONTACT
+    from paceline.net.secret import read_secret, secret_for_ray
 
     endpoint = parse_endpoint(where)
     try:

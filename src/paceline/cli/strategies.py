@@ -7,9 +7,9 @@ from typing import Any
 
 from paceline.codecs import CODECS
 from paceline.codecs.base import Codec
-from paceline.core import spec
-from paceline.core.policies import STRATEGIES
-from paceline.core.policies.base import Relaxed, Strategy
+from paceline.coordinator import spec
+from paceline.strategies import STRATEGIES
+from paceline.strategies.base import Relaxed, Strategy
 
 
 def register(commands: Any) -> None:

@@ -11,7 +11,7 @@ from paceline.codecs.powersgd import PowerSGD
 from paceline.codecs.strom import Strom
 from paceline.codecs.threshold import Threshold
 from paceline.codecs.topk import TopK
-from paceline.core import spec
+from paceline.coordinator import spec
 
 _KINDS: tuple[type[Codec], ...] = (
     FP16,

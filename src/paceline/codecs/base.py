@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from paceline.core import spec
+from paceline.coordinator import spec
 
 if TYPE_CHECKING:
     from torch import Tensor

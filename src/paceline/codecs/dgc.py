@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from paceline.codecs.base import Encoder
 from paceline.codecs.sparsifier import Sparsifier, kept, replied, require_fraction
-from paceline.core import spec
+from paceline.coordinator import spec
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,4 +1,4 @@
-"""The options of sufficient factors. The protocol is in `exchange.coded.factors`."""
+"""The options of sufficient factors. The protocol is in `comm.coded.factors`."""
 
 from dataclasses import dataclass
 

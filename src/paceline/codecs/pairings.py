@@ -2,9 +2,9 @@
 
 from paceline.codecs.base import Codec
 from paceline.codecs.factors import Factors
-from paceline.core.messages import ExchangeName
-from paceline.core.policies import DCASGD, EASGD, Sandblaster
-from paceline.core.policies.base import Strategy
+from paceline.coordinator.messages import ExchangeName
+from paceline.strategies import DCASGD, EASGD, Sandblaster
+from paceline.strategies.base import Strategy
 
 
 def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | None:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 import msgspec
 from msgspec.structs import replace
 
-from paceline.core.messages import Message, server_address
+from paceline.coordinator.messages import Message, server_address
 from paceline.errors import RunFailed
 from paceline.launcher import machine
 from paceline.launcher.edits import Edits
@@ -19,11 +19,11 @@ from paceline.launcher.enrolment import Enrolment
 from paceline.launcher.job import Birth, describe_script
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.signals import LAST_CHECKPOINT
+from paceline.net.addresses import Endpoint
+from paceline.net.desk_messages import Ended, Farewell, Kill, Leaving, Printed, Said, Start
+from paceline.net.messages import Announce, Crashed, decode_order
+from paceline.net.secret import Secret
 from paceline.report.view import View
-from paceline.transport.addresses import Endpoint
-from paceline.transport.desk_messages import Ended, Farewell, Kill, Leaving, Printed, Said, Start
-from paceline.transport.messages import Announce, Crashed, decode_order
-from paceline.transport.secret import Secret
 
 _TURN = 0.1  # seconds
 _LAST_READS = 16  # turns, for what a process that has ended has left in its pipes

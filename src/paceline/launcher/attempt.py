@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.core.messages import Ending, Message, server_address
-from paceline.core.pauses import PREEMPTED, Halt, Notice, SaveSoon
-from paceline.core.status import Outcome, Status
+from paceline.coordinator.messages import Ending, Message, server_address
+from paceline.coordinator.pauses import PREEMPTED, Halt, Notice, SaveSoon
+from paceline.coordinator.status import Outcome, Status
 from paceline.errors import RunFailed
-from paceline.journal import files
 from paceline.launcher import machine
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.coordinators import Coordinators, succession_of
@@ -31,10 +30,11 @@ from paceline.launcher.remotes import Remotes
 from paceline.launcher.restarts import Restarts
 from paceline.launcher.servers import Servers
 from paceline.launcher.signals import LAST_CHECKPOINT, Signals
+from paceline.net.addresses import endpoint_of, listen
+from paceline.net.messages import Announce, Crashed, Leading, Report
+from paceline.net.secret import new_secret
+from paceline.recovery.journal import files
 from paceline.report.view import View
-from paceline.transport.addresses import endpoint_of, listen
-from paceline.transport.messages import Announce, Crashed, Leading, Report
-from paceline.transport.secret import new_secret
 
 _TURN = 0.1  # seconds
 _GRACE = 2.0  # for processes to end by themselves, and again after SIGTERM

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint.bookmarks import bookmark_of
-from paceline.checkpoint.shelf import Shelf
 from paceline.errors import UsageError
 from paceline.launcher.folder import RunFolder
+from paceline.recovery.checkpoint.bookmarks import bookmark_of
+from paceline.recovery.checkpoint.shelf import Shelf
 from paceline.report.view import View
 
 

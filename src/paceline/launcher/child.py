@@ -10,18 +10,18 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from paceline.checkpoint.bookmarks import bookmark_of
-from paceline.core.pauses import Notice, Recovery
+from paceline.coordinator.driver.hosting import CoordinatorHost
+from paceline.coordinator.driver.succeeding import coordinate
+from paceline.coordinator.pauses import Notice, Recovery
 from paceline.errors import RunFailed
 from paceline.launcher.job import Birth, Job
 from paceline.launcher.script import run_script, script_traceback
-from paceline.runtime import placement
-from paceline.runtime.hosting import CoordinatorHost
-from paceline.runtime.notice import NoticeHandler
-from paceline.runtime.succeeding import coordinate
-from paceline.transport.connection import keep_from_forks
-from paceline.transport.link import Link
-from paceline.transport.messages import Crashed
+from paceline.net.connection import keep_from_forks
+from paceline.net.link import Link
+from paceline.net.messages import Crashed
+from paceline.recovery.checkpoint.bookmarks import bookmark_of
+from paceline.recovery.resume.notice import NoticeHandler
+from paceline.worker import placement
 
 
 def main(birth: Birth, fds: list[int]) -> None:

@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from paceline.core.messages import Message, server_address
-from paceline.journal import files
-from paceline.journal.etcd import LEASE
-from paceline.journal.line import Receipt
-from paceline.journal.succession import Succession
+from paceline.coordinator.messages import Message, server_address
 from paceline.launcher.job import Job
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.restarts import Restarts
+from paceline.net.messages import Appoint, Report, Serving
+from paceline.recovery.journal import files
+from paceline.recovery.journal.etcd import LEASE
+from paceline.recovery.journal.line import Receipt
+from paceline.recovery.journal.succession import Succession
 from paceline.report.view import View
-from paceline.transport.messages import Appoint, Report, Serving
 
 _SLACK = 1.0  # seconds, beyond the timeout
 _START = 10.0  # and more, before a process's first word

@@ -3,13 +3,13 @@
 import signal
 from contextlib import suppress
 
-from paceline.core.messages import name_of
-from paceline.core.outbox import locate
-from paceline.core.status import Status
+from paceline.coordinator.messages import name_of
+from paceline.coordinator.outbox import locate
+from paceline.coordinator.status import Status
 from paceline.launcher.processes import Process
+from paceline.net.messages import Crashed
+from paceline.net.shared import host_name
 from paceline.report.view import View
-from paceline.transport.messages import Crashed
-from paceline.transport.shared import host_name
 
 _FATAL = "Fatal Python error: "  # begins what `faulthandler` prints
 _MOST_FRAMES = 12

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from paceline.core.pauses import OVERDUE, STUCK
-from paceline.core.watch import SILENT
+from paceline.coordinator.pauses import OVERDUE, STUCK
+from paceline.coordinator.watch import SILENT
 from paceline.launcher.job import Job
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.restarts import Restarts

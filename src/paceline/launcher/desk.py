@@ -15,16 +15,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from paceline.core.messages import Heartbeat, Message
-from paceline.core.status import Status
-from paceline.core.watch import heartbeat_period
+from paceline.coordinator.messages import Heartbeat, Message
+from paceline.coordinator.status import Status
+from paceline.coordinator.watch import heartbeat_period
 from paceline.launcher.job import Job
 from paceline.launcher.transfers import Transfers
-from paceline.report.progress import Progress
-from paceline.report.view import View, counted
-from paceline.transport.addresses import Endpoint, endpoint_of, format_endpoint, listen
-from paceline.transport.connection import Connection, keep_from_forks
-from paceline.transport.desk_messages import (
+from paceline.net.addresses import Endpoint, endpoint_of, format_endpoint, listen
+from paceline.net.connection import Connection, keep_from_forks
+from paceline.net.desk_messages import (
     Deposit,
     Enrolled,
     Farewell,
@@ -35,8 +33,10 @@ from paceline.transport.desk_messages import (
     Volunteer,
     Withdraw,
 )
-from paceline.transport.hub import Closed, Hub
-from paceline.transport.secret import Secret
+from paceline.net.hub import Closed, Hub
+from paceline.net.secret import Secret
+from paceline.report.progress import Progress
+from paceline.report.view import View, counted
 
 _SLACK = 1.0  # seconds beyond the timeout, so that the coordinator's verdict comes first
 _LAST_WORDS = 1.0  # for agents to hang up

@@ -16,14 +16,14 @@ import msgspec
 from paceline.errors import RunFailed
 from paceline.launcher.child import take_place
 from paceline.launcher.enrolment import Enrolment
-from paceline.runtime import placement
-from paceline.runtime.placement import Placement
-from paceline.transport.addresses import Endpoint
-from paceline.transport.connection import Connection, keep_from_forks
-from paceline.transport.desk_messages import Ended, Farewell, Kill, Said, Script, Start
-from paceline.transport.link import Link
-from paceline.transport.messages import Crashed, decode_order
-from paceline.transport.secret import Secret
+from paceline.net.addresses import Endpoint
+from paceline.net.connection import Connection, keep_from_forks
+from paceline.net.desk_messages import Ended, Farewell, Kill, Said, Script, Start
+from paceline.net.link import Link
+from paceline.net.messages import Crashed, decode_order
+from paceline.net.secret import Secret
+from paceline.worker import placement
+from paceline.worker.placement import Placement
 
 _TURN = 0.1  # seconds
 _GRACE = 5.0  # for the script to meet the run's end by itself

@@ -6,17 +6,17 @@ from typing import Any
 
 import msgspec
 
-from paceline.core.messages import Heartbeat, Message
-from paceline.core.watch import heartbeat_period
+from paceline.coordinator.messages import Heartbeat, Message
+from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import ProtocolError, RunFailed, UsageError
 from paceline.launcher.job import Birth
-from paceline.runtime.depot import Depot
-from paceline.transport.addresses import Endpoint, format_endpoint, is_loopback, own_host
-from paceline.transport.call import Call
-from paceline.transport.desk_messages import Enrolled, Farewell, Start, Volunteer
-from paceline.transport.handshake import FIRST_CONTACT
-from paceline.transport.secret import Secret
-from paceline.transport.shared import host_identity, host_name
+from paceline.net.addresses import Endpoint, format_endpoint, is_loopback, own_host
+from paceline.net.call import Call
+from paceline.net.desk_messages import Enrolled, Farewell, Start, Volunteer
+from paceline.net.handshake import FIRST_CONTACT
+from paceline.net.secret import Secret
+from paceline.net.shared import host_identity, host_name
+from paceline.recovery.resume.depot import Depot
 
 _SLACK = 5.0  # seconds beyond the timeout
 _FILES = 60.0  # beyond the timeout, for the head's disk to take a file

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from paceline.checkpoint.lock import hold
 from paceline.errors import RunFailed, UsageError
 from paceline.launcher.job import Job
+from paceline.recovery.checkpoint.lock import hold
 from paceline.report.board import Board
 from paceline.report.events import EVENTS, SETTINGS, read_settings
 from paceline.version import __version__

@@ -30,8 +30,8 @@ from paceline.launcher import local, machine, nursery, script
 from paceline.launcher.job import Job
 from paceline.launcher.signals import ENDINGS
 from paceline.report.terminal import best_view
-from paceline.runtime import placement
 from paceline.state import tree
+from paceline.worker import placement
 
 _TURN = 0.05  # seconds
 

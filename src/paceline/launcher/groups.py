@@ -14,14 +14,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline.core.meeting import require_same
-from paceline.core.messages import Dismiss, Gone, name_of
+from paceline.coordinator.meeting import require_same
+from paceline.coordinator.messages import Dismiss, Gone, name_of
 from paceline.errors import RunFailed
 from paceline.launcher.crew import Crew
 from paceline.launcher.job import Job, misfit
 from paceline.launcher.processes import Process, Processes
+from paceline.net.messages import Announce, Introduction
 from paceline.report.view import View
-from paceline.transport.messages import Announce, Introduction
 
 _GRACE = 2.0  # seconds for a broken group to say why, and to end by itself
 _ENGINES_GRACE = 10.0  # Slurm may end the head with a rank 0 that is killed

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from paceline.cluster.description import Cluster
-from paceline.core.messages import Ending, name_of
-from paceline.journal.succession import Succession
-from paceline.runtime.depot import Depot
-from paceline.transport.addresses import Endpoint
-from paceline.transport.desk_messages import Script
-from paceline.transport.secret import Secret
+from paceline.coordinator.messages import Ending, name_of
+from paceline.net.addresses import Endpoint
+from paceline.net.desk_messages import Script
+from paceline.net.secret import Secret
+from paceline.recovery.journal.succession import Succession
+from paceline.recovery.resume.depot import Depot
+from paceline.sim.cluster.description import Cluster
 
 
 class Job(Struct, frozen=True, kw_only=True):

@@ -6,7 +6,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from paceline.errors import UsageError
-from paceline.journal.etcd import Etcd
 from paceline.launcher import machine, script
 from paceline.launcher.attempt import Attempt, Launch
 from paceline.launcher.checkpoints import Checkpoints
@@ -16,8 +15,9 @@ from paceline.launcher.folder import RunFolder
 from paceline.launcher.job import Job
 from paceline.launcher.restarts import Restarts
 from paceline.launcher.signals import Signals
+from paceline.net.addresses import format_endpoint
+from paceline.recovery.journal.etcd import Etcd
 from paceline.report.view import View
-from paceline.transport.addresses import format_endpoint
 
 
 def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:

@@ -126,7 +126,7 @@ def main() -> None:
 
 def serve(fd: int, preload: bool) -> None:
     if preload:  # not with GPUs: a process that has touched CUDA cannot fork
-        for module in ("paceline.runtime.joining", "torch._dynamo"):
+        for module in ("paceline.api.joining", "torch._dynamo"):
             importlib.import_module(module)
     with socket.socket(fileno=fd) as launcher:
         orders = _tend(launcher)

@@ -15,12 +15,12 @@ from typing import Any, BinaryIO, ClassVar, Protocol
 
 import msgspec
 
-from paceline.core.messages import Message
+from paceline.coordinator.messages import Message
 from paceline.errors import RunFailed
 from paceline.launcher import script
 from paceline.launcher.job import Birth, Fate
 from paceline.launcher.nursery import kill_group, send_birth
-from paceline.transport.connection import Connection
+from paceline.net.connection import Connection
 
 _LONGEST_LINE = 1 << 16
 _MESSAGES, _OUTPUT, _FATES, _OTHERS = range(4)  # the order in which one turn deals with them

@@ -8,17 +8,17 @@ from typing import BinaryIO
 
 import msgspec
 
-from paceline.core.messages import Message, name_of
-from paceline.core.pauses import Notice
-from paceline.core.watch import heartbeat_period
+from paceline.coordinator.messages import Message, name_of
+from paceline.coordinator.pauses import Notice
+from paceline.coordinator.watch import heartbeat_period
 from paceline.launcher.crew import Crew
 from paceline.launcher.desk import REFUSED, Desk, Machine
 from paceline.launcher.job import Birth, Job
 from paceline.launcher.processes import Observer, Process, Processes
-from paceline.transport.desk_messages import Ended, Kill, Printed, Said, Start
-from paceline.transport.hub import Closed
-from paceline.transport.messages import Announce, Crashed, Leading
-from paceline.transport.secret import Secret
+from paceline.net.desk_messages import Ended, Kill, Printed, Said, Start
+from paceline.net.hub import Closed
+from paceline.net.messages import Announce, Crashed, Leading
+from paceline.net.secret import Secret
 
 _RELAYED = msgspec.msgpack.Decoder(Announce | Crashed | Leading | Notice)
 _IDLE = 2.0  # seconds, within which the run may yet go back to a checkpoint and need a machine

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from paceline.core.messages import server_address
+from paceline.coordinator.messages import server_address
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.restarts import Restarts
 

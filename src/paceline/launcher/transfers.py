@@ -1,4 +1,5 @@
-"""The head's half of `runtime.depot`: the files of its folder, for processes on other machines."""
+"""The head's half of `recovery.resume.depot`: the files of its folder, for processes on other
+machines."""
 
 import os
 import re
@@ -7,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.checkpoint.files import MANIFEST, is_section_file
-from paceline.checkpoint.shelf import Shelf
 from paceline.launcher.job import Job
-from paceline.runtime.depot import CHUNK
-from paceline.transport.desk_messages import Chunk, Deposit, Withdraw
+from paceline.net.desk_messages import Chunk, Deposit, Withdraw
+from paceline.recovery.checkpoint.files import MANIFEST, is_section_file
+from paceline.recovery.checkpoint.shelf import Shelf
+from paceline.recovery.resume.depot import CHUNK
 
 
 class Transfers:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.core.messages import Update
+from paceline.coordinator.messages import Update
 from paceline.optim.products import inner
 from paceline.optim.rule import Rule, Tensors, own_part
 

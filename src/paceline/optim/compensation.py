@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.core.messages import Update
-from paceline.core.policies.dc_asgd import DCASGD
+from paceline.coordinator.messages import Update
 from paceline.optim.rule import Rule, Tensors, own_part
+from paceline.strategies.dc_asgd import DCASGD
 
 _DECAY = 0.95
 _EPSILON = 1e-7

@@ -1,4 +1,4 @@
-"""One shard's slices of the vectors of L-BFGS. `core.quasi_newton` describes the basis."""
+"""One shard's slices of the vectors of L-BFGS. `coordinator.quasi_newton` describes the basis."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.core.quasi_newton import Verdict
+from paceline.coordinator.quasi_newton import Verdict
 from paceline.optim.rule import Rule, Tensors, own_part
 
 _CHUNK = 1 << 16  # elements of each vector that are widened to float64 at a time

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.core.messages import Update
+from paceline.coordinator.messages import Update
 
 Tensors = Mapping[int, Tensor]
 """By index in the layout."""

@@ -1,12 +1,12 @@
 """Which update rule each strategy has on its servers."""
 
-from paceline.core.policies import DCASGD, EASGD, Adaptive, DiLoCo, LocalSGD, Sandblaster
-from paceline.core.policies.base import Strategy
 from paceline.optim.blocks import Blocks
 from paceline.optim.compensation import Compensation
 from paceline.optim.lbfgs import ShardedLBFGS
 from paceline.optim.outer import Outer
 from paceline.optim.rule import Rule
+from paceline.strategies import DCASGD, EASGD, Adaptive, DiLoCo, LocalSGD, Sandblaster
+from paceline.strategies.base import Strategy
 
 
 def rule_for(strategy: Strategy) -> Rule:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from paceline.core import spec
+from paceline.coordinator import spec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from paceline.core.spec import suggest
+from paceline.coordinator.spec import suggest
 from paceline.errors import UsageError
 from paceline.report import statistics
 from paceline.report.records import TRAINING_LOSS, Curve, RunRecord

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from paceline.core.status import Status, WorkerStatus
+from paceline.coordinator.status import Status, WorkerStatus
 
 _WINDOW = 5.0  # seconds over which rates are taken
 

@@ -2,8 +2,8 @@
 
 from paceline.codecs.fixed import Fixed
 from paceline.codecs.pairings import why_not
-from paceline.core.policies import BUILT_IN, STRATEGIES
-from paceline.core.status import Status, Times
+from paceline.coordinator.status import Status, Times
+from paceline.strategies import BUILT_IN, STRATEGIES
 
 _MUCH = 0.3  # of the time
 _LEAST_STEPS = 20  # before anything is advised

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from paceline.core.status import Status
+from paceline.coordinator.status import Status
 from paceline.report.progress import Progress, WorkerRow, duration
 from paceline.report.view import View, mute
 

@@ -5,9 +5,9 @@ import sys
 from collections import defaultdict
 from typing import Self, TextIO
 
-from paceline.core.messages import name_of
-from paceline.core.outbox import locate
-from paceline.core.status import Status
+from paceline.coordinator.messages import name_of
+from paceline.coordinator.outbox import locate
+from paceline.coordinator.status import Status
 from paceline.report.progress import Progress, duration, metrics
 from paceline.report.spending import spending
 

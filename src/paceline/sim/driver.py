@@ -12,8 +12,8 @@ from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
 from paceline.launcher.signals import ENDINGS
 from paceline.report.view import View
-from paceline.runtime import placement
 from paceline.sim.observer import ObservedWorld
+from paceline.worker import placement
 
 
 class _Interrupted(KeyboardInterrupt):

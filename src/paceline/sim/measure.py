@@ -18,14 +18,14 @@ from pathlib import Path
 import msgspec
 
 from paceline.cache import cache_folder
-from paceline.cluster.description import Cluster
-from paceline.core.messages import Contribution, Hold, Message
+from paceline.coordinator.messages import Contribution, Hold, Message
 from paceline.errors import UsageError
-from paceline.exchange.virtual.world import World
 from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
 from paceline.report.view import View
-from paceline.runtime import placement
+from paceline.sim.cluster.description import Cluster
+from paceline.sim.virtual.world import World
+from paceline.worker import placement
 
 _MOST_BATCHES = 30
 _LEAST_BATCHES = 3

@@ -131,7 +131,7 @@ def _load_torch(processes: int) -> None:
     """Once for all trials. This process must compute nothing with it, or it could not fork."""
     if "torch" not in sys.modules:
         os.environ.update(machine.thread_environment(processes))
-    for module in ("paceline.runtime.joining", "torch._dynamo"):
+    for module in ("paceline.api.joining", "torch._dynamo"):
         importlib.import_module(module)
 
 

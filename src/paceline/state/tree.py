@@ -18,8 +18,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paceline.core import packing
-from paceline.core.messages import Blob
+from paceline.coordinator import packing
+from paceline.coordinator.messages import Blob
 from paceline.errors import ProtocolError, UsageError
 from paceline.state.layout import bytes_of, flattened, from_bytes
 

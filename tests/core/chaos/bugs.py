@@ -9,22 +9,22 @@ import sys
 
 from msgspec import structs
 
-from paceline.core.coordinator import Coordinator
-from paceline.core.fleet import Fleet
-from paceline.core.interludes import Interludes
-from paceline.core.ledger import Ledger
-from paceline.core.messages import Gone
-from paceline.core.policies.ssp import SSPPolicy
-from paceline.core.policies.sync import SyncPolicy
-from paceline.core.routes.gossip import GossipRoute
-from paceline.core.routes.server import ServerRoute, _Roll
-from paceline.core.saving import Saving
-from paceline.core.team import Team
-from paceline.core.training import Training
-from paceline.core.watch import Watch
-from paceline.journal import records
-from paceline.journal.journaled import Deposed, Journaled
-from paceline.journal.line import Numbered
+from paceline.coordinator.coordinator import Coordinator
+from paceline.coordinator.fleet import Fleet
+from paceline.coordinator.interludes import Interludes
+from paceline.coordinator.ledger import Ledger
+from paceline.coordinator.messages import Gone
+from paceline.coordinator.routes.gossip import GossipRoute
+from paceline.coordinator.routes.server import ServerRoute, _Roll
+from paceline.coordinator.saving import Saving
+from paceline.coordinator.team import Team
+from paceline.coordinator.training import Training
+from paceline.coordinator.watch import Watch
+from paceline.recovery.journal import records
+from paceline.recovery.journal.journaled import Deposed, Journaled
+from paceline.recovery.journal.line import Numbered
+from paceline.strategies.ssp import SSPPolicy
+from paceline.strategies.sync import SyncPolicy
 
 BUGS = {}
 """By title, the function that plants the bug, and a pattern for the strategies concerned."""

@@ -12,10 +12,10 @@ from core.chaos.oracle import Oracle
 from core.chaos.scenario import draw, reshape
 from core.chaos.servers import Server
 
-from paceline.core import messages as m
-from paceline.core.coordinator import Coordinator
-from paceline.core.pauses import Halt, Recovery
-from paceline.core.policies import as_strategy
+from paceline.coordinator import messages as m
+from paceline.coordinator.coordinator import Coordinator
+from paceline.coordinator.pauses import Halt, Recovery
+from paceline.strategies import as_strategy
 
 _PATIENCE = 12 * TIMEOUT  # with nothing but heartbeats
 _LONGEST = 2000.0  # seconds of one attempt

@@ -5,10 +5,10 @@ from core.chaos.servers import Attach
 from core.chaos.workers import Worker
 from core.models import Died
 
-from paceline.core import messages as m
-from paceline.core import peers, rounds
-from paceline.core.pauses import Invite, Knock
-from paceline.core.tutoring import Enrol, Teach, Tutoring
+from paceline.coordinator import messages as m
+from paceline.coordinator import peers, rounds
+from paceline.coordinator.pauses import Invite, Knock
+from paceline.coordinator.tutoring import Enrol, Teach, Tutoring
 
 
 class ServerWorker(Worker):

@@ -8,9 +8,9 @@ from collections import Counter
 
 from core.chaos.network import HARMLESS, TIMEOUT
 
-from paceline.core.messages import Raised
-from paceline.core.pauses import Notice
-from paceline.journal.line import Numbered
+from paceline.coordinator.messages import Raised
+from paceline.coordinator.pauses import Notice
+from paceline.recovery.journal.line import Numbered
 
 _KINDS = {  # the chance that a seed allows each
     "kill": 0.7,

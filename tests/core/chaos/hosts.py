@@ -1,12 +1,13 @@
-"""A coordinator's process: the real journal and core, driven as `runtime.succeeding` does."""
+"""A coordinator's process: the real journal and core, driven as `coordinator.driver.succeeding`
+does."""
 
 import errno
 
 from core.chaos.network import BEAT, Node
 
-from paceline.core import messages as m
-from paceline.journal.journaled import Deposed, Journaled
-from paceline.journal.line import Numbered, Reconnect, unpack
+from paceline.coordinator import messages as m
+from paceline.recovery.journal.journaled import Deposed, Journaled
+from paceline.recovery.journal.line import Numbered, Reconnect, unpack
 
 
 class Crash(Exception):

@@ -5,9 +5,9 @@ import math
 from core.chaos.network import BEAT, Node
 from core.models import COORDINATOR, Died, Process
 
-from paceline.core import messages as m
-from paceline.core.pauses import Saved
-from paceline.journal.line import Line, Numbered, Receipt
+from paceline.coordinator import messages as m
+from paceline.coordinator.pauses import Saved
+from paceline.recovery.journal.line import Line, Numbered, Receipt
 
 
 class Linked(Node, Process):

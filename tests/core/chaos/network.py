@@ -6,7 +6,7 @@ from collections import deque
 
 from msgspec import Struct, structs
 
-from paceline.core.messages import Seat, Span, name_of
+from paceline.coordinator.messages import Seat, Span, name_of
 
 TIMEOUT = 5.0
 BEAT = 1.0

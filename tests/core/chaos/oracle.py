@@ -9,8 +9,8 @@ from core import harness
 from core.chaos.workers import LOCAL_BATCH
 from core.models import combine
 
-from paceline.core.messages import Contribution
-from paceline.core.pauses import PREEMPTED, Bookmark
+from paceline.coordinator.messages import Contribution
+from paceline.coordinator.pauses import PREEMPTED, Bookmark
 
 _SPOILERS = ("nan", "skip", "half", "break")
 

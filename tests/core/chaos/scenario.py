@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from core import harness
 
-from paceline.core.policies import as_strategy
+from paceline.strategies import as_strategy
 
 VARIANTS = (
     "sync",

@@ -1,4 +1,4 @@
-"""A model server. It treats its workers' connections as `exchange.server.shard` does."""
+"""A model server. It treats its workers' connections as `comm.server.shard` does."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from core.chaos.linked import Linked
 from core.models import COORDINATOR, combine
 
-from paceline.core import messages as m
-from paceline.core import pauses
+from paceline.coordinator import messages as m
+from paceline.coordinator import pauses
 
 
 @dataclass

@@ -1,4 +1,5 @@
-"""The model workers, with what `runtime.continuity` adds: interludes, joining and resuming."""
+"""The model workers, with what `recovery.resume.continuity` adds: interludes, joining and
+resuming."""
 
 import math
 
@@ -6,8 +7,8 @@ from core import workers
 from core.chaos.linked import Linked
 from core.models import COORDINATOR, UNIT, Died
 
-from paceline.core import messages as m
-from paceline.core import pauses
+from paceline.coordinator import messages as m
+from paceline.coordinator import pauses
 
 LOCAL_BATCH = 4
 

@@ -14,9 +14,9 @@ from paceline.errors import PacelineError
 from paceline.launcher.agent import lend
 from paceline.launcher.nursery import bind_to
 from paceline.launcher.ray.messages import Invitation
-from paceline.transport.desk_messages import Farewell
-from paceline.transport.secret import Secret, new_secret
-from paceline.transport.shared import host_name
+from paceline.net.desk_messages import Farewell
+from paceline.net.secret import Secret, new_secret
+from paceline.net.shared import host_name
 
 
 class Room:

@@ -13,8 +13,8 @@ import ray
 
 from paceline.errors import UsageError
 from paceline.launcher.ray.messages import Demand
-from paceline.transport.addresses import parse_endpoint
-from paceline.transport.handshake import FIRST_CONTACT
+from paceline.net.addresses import parse_endpoint
+from paceline.net.handshake import FIRST_CONTACT
 
 _ADVICE = "Give --ray the address that `ray start --head` has printed."
 

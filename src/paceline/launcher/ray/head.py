@@ -27,9 +27,9 @@ from paceline.launcher.ray.messages import (
     News,
     Remark,
 )
+from paceline.net.addresses import format_endpoint, own_host, parse_endpoint
+from paceline.net.secret import new_secret, secret_for_ray
 from paceline.report.view import View
-from paceline.transport.addresses import format_endpoint, own_host, parse_endpoint
-from paceline.transport.secret import new_secret, secret_for_ray
 
 _REMARK_AFTER = 10.0  # seconds
 _LONGEST_START = 300.0  # with the upload of the working directory

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from paceline.transport.addresses import Endpoint
+from paceline.net.addresses import Endpoint
 
 
 class Demand(Struct, frozen=True, kw_only=True):

@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from paceline.cluster.description import Link
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.graph import Graph, Values
 from paceline.parallel.mail import Mail
 from paceline.parallel.placement.costs import Device, Profile, devices_of
 from paceline.parallel.profile import profile
+from paceline.sim.cluster.description import Link
 
 Times = list[list[float]]  # each layer's forward and backward
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from paceline.cluster.units import show_size
 from paceline.errors import UsageError
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.chain import Chain
@@ -14,6 +13,7 @@ from paceline.parallel.placement.costs import Device, Placement, Profile, Regime
 from paceline.parallel.placement.prediction import Prediction, predict
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline
+from paceline.sim.cluster.units import show_size
 
 _TIE = 1.02  # timings are no better than this
 _TRIALS = 1000  # of the general search, at most

@@ -1,0 +1,1 @@
+"""What a script calls: `join` and `Run`."""

@@ -1,0 +1,213 @@
+"""Which models and optimizers go with which exchange: one table, consulted at `join`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+from torch.optim import LBFGS, SGD, SparseAdam
+
+from paceline.api.splitting import state_factor
+from paceline.codecs.pairings import why_not
+from paceline.comm.base import Kit
+from paceline.comm.server.ownership import largest_share
+from paceline.coordinator import packing
+from paceline.coordinator.messages import ExchangeName
+from paceline.errors import UsageError
+from paceline.optim import look_ahead
+from paceline.strategies import BUILT_IN, EASGD, Sandblaster
+from paceline.strategies.base import Strategy
+from paceline.worker.placement import Placement
+
+Setting = Literal["allreduce", "one server", "several servers", "shared", "gossip"]
+_SERVERS: tuple[Setting, ...] = ("one server", "several servers")
+
+
+@dataclass(frozen=True)
+class Limit:
+    applies: Callable[[Kit], bool]
+    settings: tuple[Setting, ...]
+    text: str
+    refused: bool = True  # or only remarked on
+
+
+def _embeddings(kit: Kit) -> list[nn.Embedding | nn.EmbeddingBag]:
+    modules = kit.replica.model.modules()
+    return [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+
+
+def _uses(kit: Kit, kind: type) -> bool:
+    return any(isinstance(member, kind) for member in kit.optimizers.members)
+
+
+def _lbfgs(kit: Kit) -> bool:
+    return isinstance(kit.strategy, Sandblaster)
+
+
+def _sets(kit: Kit, option: str) -> bool:
+    return any(group.get(option) for group in kit.optimizers.groups)
+
+
+LIMITS = (
+    Limit(
+        lambda kit: _uses(kit, SparseAdam) or any(layer.sparse for layer in _embeddings(kit)),
+        ("allreduce",),
+        "allreduce cannot carry sparse gradients. Use sync:via=server.",
+    ),
+    Limit(
+        lambda kit: any(layer.max_norm is not None for layer in _embeddings(kit)),
+        ("allreduce", "shared", "gossip", *_SERVERS),
+        "an embedding with max_norm= rewrites its weights in forward, on one worker only. "
+        "Normalise them in optimizer.register_step_post_hook instead.",
+    ),
+    Limit(
+        lambda kit: kit.strategy._own_optimizer and not kit.optimizers.stock,
+        ("shared", "gossip", *_SERVERS),
+        "under this strategy each worker steps an optimizer of its own, which must be known to "
+        "step in place and keep all its state by parameter: one of torch's own but LBFGS, or LARS, "
+        "without hooks. Use downpour, whose servers step any optimizer.",
+    ),
+    Limit(
+        lambda kit: _uses(kit, LBFGS),
+        ("several servers",),
+        "LBFGS takes inner products over all parameters, which one server must hold. Use "
+        "--servers 1.",
+    ),
+    Limit(
+        lambda kit: not kit.optimizers.stock,
+        ("several servers",),
+        "each server steps the optimizer with the gradients of its own tensors alone. If this "
+        "optimizer or its hooks combine several tensors, as in a global norm, use --servers 1.",
+        refused=False,
+    ),
+    Limit(
+        lambda kit: any(device.type != "cpu" for device in kit.replica.devices),
+        ("shared",),
+        "this strategy shares the CPU's memory, and the model is on another device. Use async, or "
+        "easgd:mode=async.",
+    ),
+    Limit(
+        lambda kit: (
+            isinstance(kit.strategy, EASGD)
+            and kit.strategy.momentum > 0
+            and any(map(look_ahead.has_momentum, kit.optimizers.members))
+        ),
+        ("shared", *_SERVERS),
+        "easgd:momentum= would multiply the optimizer's own momentum. Use one of the two.",
+    ),
+    Limit(
+        lambda kit: not kit.optimizers.stock,
+        ("shared",),
+        "hogwild needs an optimizer that is known to step in place: one of torch's own, without "
+        "hooks. Use async.",
+    ),
+    Limit(
+        lambda kit: _lbfgs(kit) and (_sets(kit, "weight_decay") or _sets(kit, "maximize")),
+        _SERVERS,
+        "the strategy lbfgs minimises the loss that run.step is given, and would ignore the "
+        "optimizer's weight_decay and maximize. Set weight_decay=0, and put both in the loss.",
+    ),
+    Limit(
+        lambda kit: _lbfgs(kit) and kit.clip_norm is not None,
+        _SERVERS,
+        "the strategy lbfgs needs true gradients, and limits its steps itself. Remove clip_norm=.",
+    ),
+    Limit(
+        lambda kit: _lbfgs(kit) and any(p.is_complex() for p in kit.replica.parameters),
+        _SERVERS,
+        "the strategy lbfgs needs real parameters. Store complex ones with torch.view_as_real.",
+    ),
+    Limit(
+        _lbfgs,
+        _SERVERS,
+        "lbfgs makes one update an epoch. The optimizer only names the parameters: its rate, its "
+        "schedule and its hooks have no effect.",
+        refused=False,
+    ),
+    Limit(
+        lambda kit: (
+            kit.strategy._looks_ahead
+            and not kit.strategy._probes
+            and not any(map(look_ahead.has_momentum, kit.optimizers.members))
+        ),
+        _SERVERS,
+        "look_ahead has no effect here: it follows the momentum of torch's SGD, Adam, AdamW and "
+        "RMSprop, and of LARS.",
+        refused=False,
+    ),
+)
+
+
+def _plain_sgd(kit: Kit) -> bool:
+    members = kit.optimizers.members
+    usual = not (_sets(kit, "dampening") or _sets(kit, "maximize"))
+    return kit.optimizers.stock and usual and all(type(member) is SGD for member in members)
+
+
+def _codec_refusal(kit: Kit, exchange: ExchangeName) -> str | None:
+    if kit.codec is None:
+        return None
+    if reason := why_not(kit.codec, kit.strategy, exchange):
+        return f"{kit.codec.name} does not go with {kit.strategy}: {reason}"
+    if any(parameter.is_complex() for parameter in kit.replica.parameters):
+        return "codecs need real parameters. Store complex ones with torch.view_as_real."
+    sparse = any(layer.sparse for layer in _embeddings(kit))
+    if kit.codec._takes_momentum and (sparse or not _plain_sgd(kit)):
+        return (
+            f"{kit.codec.name} applies the momentum itself, so it needs torch.optim.SGD without "
+            "dampening, maximize or hooks, and dense gradients. Use top-k, which suits any."
+        )
+    return None
+
+
+def require_returnable(kit: Kit, servers: int) -> None:
+    """Each server's part of the optimizer's state comes back in one message, at the very end."""
+    size = sum(parameter.nbytes for parameter in kit.replica.parameters if parameter.requires_grad)
+    state = size * largest_share(kit.replica.layout, servers) * state_factor(kit.optimizers.members)
+    if state > packing.LARGEST_MESSAGE and not kit.strategy._own_optimizer:
+        raise UsageError(
+            f"a server would hold about {state:,.0f} bytes of the optimizer's state, and the limit "
+            f"is {packing.LARGEST_MESSAGE:,}. Use more --servers, and split any tensor that is "
+            "larger than a server's share."
+        )
+
+
+def require_own_links(exchange: ExchangeName) -> None:
+    """For a run with TLS. Even in one host, allreduce may fall back on gloo, or gain a host."""
+    if exchange == "allreduce":
+        raise UsageError(
+            "PACELINE_TLS is set, but allreduce goes through gloo or NCCL, whose ports are neither "
+            "authenticated nor encrypted. Use --strategy sync:via=server."
+        )
+
+
+def require_known_policy(strategy: Strategy, exchange: ExchangeName, place: Placement) -> None:
+    """Only a coordinator in a lone server's process has run the script, and knows its classes."""
+    apart = place.servers * place.replicas > 1 or (place.succession and place.succession.etcd)
+    if strategy.name not in BUILT_IN and (apart or exchange != "server"):
+        raise UsageError(
+            f"{strategy.name} is the script's own strategy, so it must go through one server, "
+            "which holds the coordinator too. Leave out --servers, --replicas and --etcd."
+        )
+
+
+def choose_exchange(kit: Kit, servers: int, remarks: list[str]) -> ExchangeName:
+    """The first exchange that the strategy allows and the table does not refuse."""
+    kit.replica.require_separable()
+    refusals = []
+    for exchange in kit.strategy._exchanges():
+        setting = _SERVERS[servers > 1] if exchange == "server" else exchange
+        limits = [limit for limit in LIMITS if setting in limit.settings and limit.applies(kit)]
+        if refusal := next((limit.text for limit in limits if limit.refused), ""):
+            refusals.append(refusal)
+            continue
+        if unfit := _codec_refusal(kit, exchange):
+            refusals.append(unfit)
+            continue
+        remarks += [limit.text for limit in limits]
+        if exchange == "allreduce" and servers > 1:
+            remarks.append(
+                "--servers has no effect on allreduce. For servers, use sync:via=server."
+            )
+        return exchange
+    raise UsageError(refusals[-1])

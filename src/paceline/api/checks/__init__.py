@@ -1,0 +1,1 @@
+"""The checks on a script, which docs/checks.md describes."""

@@ -1,0 +1,171 @@
+"""Refuses what a script could do inside a run that would train wrongly without a word."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any, NoReturn
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from paceline.comm.base import Kit
+from paceline.errors import UsageError
+from paceline.state.fingerprint import Fingerprint
+from paceline.state.optimizers import StepGuard
+
+
+class Guards:
+    """A worker that is `alone` holds the only weights and state, and so may edit them.
+
+    Weights that are `shared` change under the script's hands, so its edits cannot be told.
+    """
+
+    def __init__(self, kit: Kit, scaler: Any, alone: bool, shared: bool = False) -> None:
+        self.shared = shared
+        self.steps = StepGuard(kit.replica.parameters)
+        self._kit = kit
+        self._scaler = scaler
+        self._alone = alone
+        self._patches = ExitStack()
+        self._scaled = False
+        self._structure = self._count_parameters()
+        self._hooks = kit.optimizers.hooks
+        self._addresses: list[int] = []
+        self._fingerprint = Fingerprint([])
+        self._weights: list[object] = []
+        self.note_settings()
+
+    def install(self) -> None:
+        loan = self._kit.loan
+        self._patches.callback(register_optimizer_step_pre_hook(self.steps).remove)
+        for optimizer in self._kit.optimizers.members:
+            self._patch(optimizer, "step", _refuse_step)
+            # A wrapper may keep state where the loan does not see it being read.
+            self._patch(optimizer, "state_dict", _preceded(loan.recall, optimizer.state_dict))
+        if self._scaler:
+            for name in ("unscale_", "step", "update"):
+                self._patch(self._scaler, name, _refuse_scaler)
+            self._patch(self._scaler, "scale", _preceded(self._note_scaled, self._scaler.scale))
+
+    def remove(self) -> None:
+        self._patches.close()
+
+    def note_settings(self) -> None:
+        self.options = self._kit.optimizers.options()
+        self._positions = [_position(scheduler) for scheduler in self._kit.optimizers.schedulers]
+
+    def check_structure(self) -> None:
+        optimizers = self._kit.optimizers
+        if [_position(scheduler) for scheduler in optimizers.schedulers] != self._positions:
+            raise UsageError(
+                "the script stepped the batch_scheduler, which paceline does for every committed "
+                "batch. Remove that call. A scheduler that is stepped once an epoch needs no "
+                "batch_scheduler=."
+            )
+        if self._count_parameters() != self._structure:
+            raise UsageError(
+                "parameters were added to the optimizer after join. Give it all of them "
+                "beforehand, with requires_grad=False on those that start later."
+            )
+        if optimizers.hooks != self._hooks and not self._alone:
+            raise UsageError("an optimizer's step hooks changed after join. Register them before.")
+
+    def check_settings(self) -> None:
+        self.check_structure()
+        optimizers = self._kit.optimizers
+        if optimizers.options() != self.options and any(edits := optimizers.changes(self.options)):
+            keys = ", ".join(sorted({key for group in edits for key in group}))
+            raise UsageError(
+                f"param_groups was edited in the middle of an epoch ({keys}), where other workers "
+                "would not see it. Pass the schedule to join as batch_scheduler= (LambdaLR takes "
+                "any function), or edit between epochs."
+            )
+
+    def check_scaled(self) -> None:
+        if self._scaler and not self._scaled and self._kit.gradients.present:
+            raise UsageError("join was given scaler=, so call scaler.scale(loss).backward().")
+        self._scaled = False
+
+    def note_weights(self) -> None:
+        if self._alone:
+            return
+        replica = self._kit.replica
+        if (addresses := self._present_addresses()) != self._addresses:
+            for index, address in zip(replica.present, addresses, strict=True):
+                if replica.committed[index].data_ptr() != address:  # the optimizer has rebound it
+                    replica.committed[index] = replica.parameters[index].data
+            self._addresses = addresses
+            self._fingerprint = Fingerprint([replica.committed[i] for i in replica.present])
+        self._weights = self._fingerprint.take()
+
+    def forget_weights(self) -> None:
+        self._addresses, self._fingerprint = [], Fingerprint([])
+
+    def check_weights(self) -> None:
+        if self._alone:
+            return
+        replica = self._kit.replica
+        if self._present_addresses() != self._addresses:
+            # Other weights may have been swapped in and out, say to validate an average.
+            for index in replica.present:
+                parameter, data = replica.parameters[index], replica.committed[index]
+                if parameter.data_ptr() != data.data_ptr():
+                    parameter.data = data.copy_(parameter.data)
+        if not self.shared and self._fingerprint.take() != self._weights:
+            raise UsageError(
+                "the script changed the weights in the middle of an epoch, where other workers "
+                "would not see it. Edit them between epochs, or apply a constraint with "
+                "optimizer.register_step_post_hook before join."
+            )
+        if self._kit.loan.edited():
+            raise UsageError(
+                "the script changed the optimizer's state in the middle of an epoch. Do that "
+                "between epochs."
+            )
+
+    def _present_addresses(self) -> list[int]:
+        replica = self._kit.replica
+        return [replica.parameters[index].data_ptr() for index in replica.present]
+
+    def _count_parameters(self) -> list[int]:
+        return [len(group["params"]) for group in self._kit.optimizers.groups]
+
+    def _note_scaled(self) -> None:
+        self._scaled = True
+
+    def _patch(self, target: object, name: str, function: Callable[..., Any]) -> None:
+        own = vars(target)
+        if name in own:
+            self._patches.callback(own.__setitem__, name, own[name])
+        else:
+            self._patches.callback(own.pop, name, None)
+        own[name] = MethodType(function, target)
+
+
+def _refuse_step(optimizer: object, *args: object, **kwargs: object) -> NoReturn:
+    raise UsageError(
+        "the script called optimizer.step() inside a run. Call run.step(loss) in its place, "
+        "which steps for all workers and clears the gradients."
+    )
+
+
+_refuse_step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]  # or schedulers warn
+
+
+def _refuse_scaler(scaler: object, *args: object, **kwargs: object) -> NoReturn:
+    raise UsageError(
+        "run.step(loss) unscales, steps and updates the scaler for all workers. Remove the "
+        "script's own calls, and clip with clip_norm=."
+    )
+
+
+def _preceded(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(owner: object, *args: Any, **kwargs: Any) -> Any:
+        first()
+        return method(*args, **kwargs)
+
+    return wrapper
+
+
+def _position(scheduler: object) -> object:
+    inner = getattr(scheduler, "_schedulers", ())
+    return getattr(scheduler, "last_epoch", None), [_position(part) for part in inner]

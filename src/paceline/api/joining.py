@@ -1,0 +1,366 @@
+"""`join`: check what the script has built, and take this process's place in the run."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paceline.api import capabilities, splitting
+from paceline.api.checks.drift import DriftCheck
+from paceline.api.checks.guards import Guards
+from paceline.api.run import Run
+from paceline.codecs import as_codec
+from paceline.codecs.base import Codec
+from paceline.codecs.kernels import compile_for
+from paceline.comm.allreduce.worker import AllreduceExchange
+from paceline.comm.base import Exchange, Kit
+from paceline.comm.centre import CentreExchange
+from paceline.comm.coded.worker import CodedExchange
+from paceline.comm.gossip.worker import GossipExchange
+from paceline.comm.local import LocalExchange
+from paceline.comm.server.client import ServerExchange
+from paceline.comm.shared import SharedExchange
+from paceline.coordinator import messages as m
+from paceline.coordinator.watch import heartbeat_period
+from paceline.errors import UsageError
+from paceline.net.link import Link
+from paceline.net.messages import Announce, Leading
+from paceline.net.shared import host_identity, host_name
+from paceline.parallel.exchange.gradients import GroupGradients
+from paceline.parallel.splits import Split, as_split
+from paceline.recovery.resume.continuity import Continuity
+from paceline.recovery.resume.kept import require_keepable
+from paceline.sim.virtual.exchange import VirtualExchange
+from paceline.sim.virtual.gossip import VirtualGossip
+from paceline.sim.virtual.world import World
+from paceline.state.gradients import Gradients
+from paceline.state.layout import keep_freed_memory
+from paceline.state.loan import StateLoan
+from paceline.state.optimizers import Optimizers
+from paceline.state.replica import Replica
+from paceline.state.saving import require_savable
+from paceline.strategies import as_strategy
+from paceline.strategies.base import Strategy
+from paceline.version import __version__
+from paceline.worker import placement
+from paceline.worker.connecting import connect
+from paceline.worker.evaluation import Evaluate, Evaluator
+from paceline.worker.pacing import Pacer
+from paceline.worker.parts import SharedParts
+from paceline.worker.passes import Worker
+from paceline.worker.placement import Placement, Simulation
+from paceline.worker.serving import serve
+from paceline.worker.session import Session
+from paceline.worker.solo import SoloChannel, SoloWorld
+
+
+def join(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    strategy: str | Strategy | None = None,
+    compress: str | Codec | None = None,
+    parallel: str | Split | None = None,
+    batch_scheduler: Any = None,
+    keep: Mapping[str, Any] | None = None,
+    clip_norm: float | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    micro_batch: int | None = None,
+    evaluate: Evaluate | None = None,
+) -> Run:
+    """Join the run of the launcher, torchrun or srun. Without any, be a run of one worker.
+
+    All workers take the main worker's weights and optimizer state, and then get random streams of
+    their own. In a server, and in all but the first process of a split model, this call serves and
+    then raises `SystemExit(0)`.
+
+    Args:
+        model: the plain model, on its device.
+        optimizer: one, or a list that is stepped together.
+        strategy: a spec such as "smooth-switch:step=500", or an object such as `Async()`. The
+            default is "sync". The launcher's `--strategy` wins over it.
+        compress: a spec such as "top-k:ratio=0.01", or an object such as `PowerSGD()`. The
+            launcher's `--compress` wins over it. It has no effect without a launcher.
+        parallel: how to split the model among a group of processes: "pipeline:stages=2", say, or
+            `Pipeline(stages=2)`. The loop must then use `run.backward`. The launcher's `--parallel`
+            wins over it. It has no effect without a launcher.
+        batch_scheduler: one, or a list, stepped for every committed loader batch.
+        keep: dicts, or objects with `state_dict()`, that every worker takes from the main one
+            between epochs, so that a successor can carry on.
+        clip_norm: the largest norm of an update's whole gradient.
+        scaler: the `GradScaler` whose `scale(loss)` the script calls.
+        micro_batch: the most samples in one piece.
+        evaluate: from the committed model to numbers by name, for the launcher's view and log.
+    """
+    place = placement.current
+    if place and place.joined:
+        raise UsageError(
+            "paceline.join was called a second time, and a launch is one run. Train the phases "
+            "inside one block, or launch the script once for each."
+        )
+    _check_arguments(model, clip_norm, scaler, micro_batch, evaluate)
+    keep = {} if keep is None else keep
+    require_keepable(keep)
+    scaler = scaler if scaler and scaler.is_enabled() else None
+    optimizers = Optimizers(optimizer, batch_scheduler)
+    replica = Replica(model, optimizers.groups)
+    place = place or placement.seek()
+
+    own = as_strategy("sync" if strategy is None else strategy)
+    chosen = as_strategy(place.strategy) if place and place.strategy else own
+    remarks = []
+    if strategy is not None and chosen != own:
+        remarks.append(f"--strategy {chosen} takes the place of the script's {own}")
+    own_codec = as_codec(compress)
+    codec = as_codec(place.compress or compress) if place else None
+    if place and own_codec and codec != own_codec:
+        remarks.append(f"--compress {place.compress} takes the place of the script's {own_codec}")
+    split = _split_of(parallel, place, remarks)
+    chosen = chosen._resolved(_learning_rate(optimizers))
+    options = chosen._options()
+    clip_norm = None if clip_norm is None else float(clip_norm)
+    loan, overlap = StateLoan(optimizers.members), options.get("overlap") is not False
+    gradients = GroupGradients(replica) if split else Gradients(replica)
+    kit = Kit(replica, optimizers, gradients, loan, clip_norm, overlap, chosen, codec)
+    exchange: m.ExchangeName = "local"
+    if split and isinstance(place, Placement):
+        groups = place.workers // split._processes
+        remarks += splitting.require_splittable(kit, split, scaler is not None, groups)
+    if place or chosen._needs_server:
+        servers = place.servers if isinstance(place, Placement) else 1
+        exchange = capabilities.choose_exchange(kit, servers, remarks)
+    if isinstance(place, Placement):
+        capabilities.require_known_policy(chosen, exchange, place)
+    if place and place.model_file:
+        require_savable(model)
+    if isinstance(place, Placement) and exchange == "server":
+        capabilities.require_returnable(kit, place.servers)
+    if isinstance(place, Placement) and place.secret.tls:
+        capabilities.require_own_links(exchange)
+    if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
+        hint = " For servers, use sync:via=server." if exchange == "allreduce" else ""
+        remarks.append(f"--replicas has no effect, since {chosen} uses no server here.{hint}")
+    paced = isinstance(place, Placement) and place.cluster is not None
+    kit = dataclasses.replace(kit, coded_replies=bool(codec) and exchange == "server", paced=paced)
+    if codec:
+        compile_for(codec)
+    if placement.role() == "worker":
+        keep_freed_memory()
+    scale = scaler.state_dict() if scaler else None
+    coding, parting = (str(each) if each else None for each in (codec, split))
+    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding, parting)
+    if place:
+        place.joined = True
+    if isinstance(place, Placement):
+        worker = _launched(place, kit, settings, keep, scaler, evaluate)
+    elif place:
+        worker = _simulated(place.world, kit, settings, scaler, evaluate)
+        worker.session.part_streams()
+        if place.on_join:
+            splits = as_split(parallel) is not None
+            place.on_join(worker, ["compress"] * bool(own_codec) + ["parallel"] * splits)
+    elif chosen._needs_server:
+        worker = _simulated(SoloWorld(), kit, settings, scaler, None)
+    else:
+        worker = _alone(kit, settings, scaler)
+    worker.micro_batch = micro_batch
+    worker.attends = bool(keep)  # the main worker's loop may be what updates it
+    if worker.session.is_main:
+        for remark in remarks:
+            worker.session.channel.send(m.Remark(remark))
+    if placement.rehearsal:
+        return placement.rehearsal(worker, str(parallel) if parallel else None)
+    return Run(worker, place.model_file if place else None, isinstance(place, Simulation))
+
+
+def _split_of(
+    parallel: str | Split | None, place: Placement | Simulation | None, remarks: list[str]
+) -> Split | None:
+    own = as_split(parallel)
+    if not isinstance(place, Placement):
+        remarks += [f"parallel={own} is not simulated: the model is whole"] if own and place else []
+        return None
+    split = as_split(place.parallel or parallel)
+    if own and split != own:
+        remarks.append(f"--parallel {place.parallel} takes the place of the script's {own}")
+    return split
+
+
+def _alone(kit: Kit, settings: m.Settings, scaler: Any) -> Worker:
+    channel = SoloChannel()
+    channel.send(m.Hello(0, {}, settings, m.Site("")))
+    session = Session(channel, 0, None)
+    session.join()
+    return Worker(kit, session, LocalExchange(kit, channel), Guards(kit, scaler, True), scaler)
+
+
+def _simulated(
+    world: World, kit: Kit, settings: m.Settings, scaler: Any, evaluate: Evaluate | None
+) -> Worker:
+    world.send(m.Hello(0, {}, settings, m.Site("")))
+    session = Session(world, 0, None)
+    session.join()
+    kind = VirtualGossip if settings.exchange == "gossip" else VirtualExchange
+    exchange = kind(kit, world, settings.exchange, session.become)
+    worker = Worker(kit, session, exchange, Guards(kit, scaler, False), scaler, pace=world.pace)
+    if evaluate:
+        worker.evaluator = evaluator = Evaluator(evaluate, kit.replica.model, world, timed=False)
+
+        def evaluate_committed() -> None:
+            exchange.settle()
+            kit.replica.restore_buffers(kit.replica.buffers)
+            evaluator.now(world.coordinator.steps)
+
+        world.evaluate = evaluate_committed
+    return worker
+
+
+def _launched(
+    place: Placement,
+    kit: Kit,
+    settings: m.Settings,
+    keep: Mapping[str, Any],
+    scaler: Any,
+    evaluate: Evaluate | None,
+) -> Worker:
+    shared = settings.exchange == "shared"
+    guards = Guards(kit, scaler, False, shared and not kit.strategy._steps_locally)
+    process, traits, split = place, _traits(kit, settings, keep), as_split(settings.parallel)
+    if split:
+        group = splitting.Group(process, kit, split, traits)
+        place = group.place
+    elif place.address >= 0:
+        place.launcher.send(Announce(settings.exchange))
+    apart = (kit.codec or split) and place.address >= 0  # it shares no memory
+    site = m.Site(str(place.address)) if apart else _site(kit.replica)
+    site = site._replace(machine=_machine(process))
+    hello = m.Hello(place.address, traits, settings, site, life=place.life)
+    hello.process = host_name(), os.getpid()
+    if place.address < 0:
+        serve(place, kit, hello)
+        raise SystemExit(0)
+    link, welcome = _connect(place, hello)
+    exchange = group.exchange(link) if split else _exchange(place, kit, settings, link)
+    parts = SharedParts(kit, keep, DriftCheck(kit) if settings.exchange == "allreduce" else None)
+    session = Session(link, place.address, parts, lambda: place.launcher.send(Leading()))
+    process.is_main = lambda: session.is_main
+    process.finished = lambda: session.finished
+    if not welcome.late:
+        exchange.connect(welcome, fresh=False)
+        session.join()
+    session.part_streams()
+    kit.optimizers.streams = session.streams
+    kit.optimizers.around_step = lambda: session.watchdog.during("script")
+    kit.loan.watch()
+    guards.note_settings()
+    worker = Worker(kit, session, exchange, guards, scaler)
+    late = welcome if welcome.late else None
+    try:
+        worker.continuity = Continuity(worker, parts, place, settings.exchange, late)
+    except UsageError as refusal:  # or it would pass for a lost worker, and be started again
+        session.confess(refusal, None)
+        raise
+    worker.timeout = place.timeout
+    if split:
+        group.heed_followers(worker.continuity.give_notice)
+    if evaluate:
+        worker.evaluator = Evaluator(evaluate, kit.replica.model, link)
+    if place.cluster:
+        pacer = Pacer(place.cluster, place.seed, process.address, linked=not shared)
+        worker.pace = None if split else pacer  # each process of a group sleeps for itself
+        worker.on_lease, worker.on_exit = pacer.begin, pacer.end
+    return worker
+
+
+def _connect(place: Placement, hello: m.Hello) -> tuple[Link, m.Welcome]:
+    link = connect(place, hello)
+    link.send(hello)
+    link.keep_alive(heartbeat_period(place.timeout))
+    while not isinstance(welcome := link.receive(), m.Welcome):
+        pass
+    return link, welcome
+
+
+def _exchange(place: Placement, kit: Kit, settings: m.Settings, link: Link) -> Exchange:
+    if settings.exchange == "server":
+        return ServerExchange(kit, link, place.address, place.secret, place.timeout, place.life)
+    if settings.exchange == "shared":
+        kind = CentreExchange if kit.strategy._steps_locally else SharedExchange
+        return kind(kit, link, place.address)
+    if settings.exchange == "gossip":
+        return GossipExchange(kit, link, place.address, place.secret, place.timeout)
+    algorithm = settings.options["algorithm"]
+    if kit.codec:
+        return CodedExchange(kit, link, place.address, algorithm, place.secret, place.timeout)
+    return AllreduceExchange(kit, link, place.address, algorithm, place.secret, place.timeout)
+
+
+def _check_arguments(
+    model: object, clip_norm: Any, scaler: object, micro_batch: object, evaluate: object
+) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"join's first argument must be an nn.Module, not {type(model).__name__}.")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise UsageError(
+            "the model is wrapped in DistributedDataParallel, whose work paceline does. Pass the "
+            "plain model, and remove init_process_group and any DistributedSampler."
+        )
+    if clip_norm is not None and not (
+        isinstance(clip_norm, int | float) and 0 < clip_norm <= math.inf
+    ):
+        raise UsageError(f"clip_norm= is {clip_norm!r}, but must be a number above 0, or None.")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise UsageError(f"scaler= must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
+    if micro_batch is not None and not (type(micro_batch) is int and micro_batch > 0):
+        raise UsageError(f"micro_batch= is {micro_batch!r}, but must be a whole number above 0.")
+    if evaluate is not None and not callable(evaluate):
+        raise UsageError("evaluate= must be a function from the model to numbers by name.")
+
+
+def _learning_rate(optimizers: Optimizers) -> float | None:
+    """The first group's, before any warm-up has lowered it."""
+    group = optimizers.groups[0]
+    rate = group.get("max_lr") or group.get("initial_lr") or group.get("lr")
+    return float(rate) if rate else None
+
+
+def _traits(kit: Kit, settings: m.Settings, keep: Mapping[str, Any]) -> dict[str, str]:
+    optimizers = kit.optimizers
+    traits = {
+        "paceline's version": __version__,
+        "strategy": f"{settings.strategy} {settings.options} through {settings.exchange}",
+        "codec": str(settings.codec),
+        "parallel": str(settings.parallel),
+        "clip_norm": str(settings.clip_norm),
+        "scaler": str(settings.scaler),
+        "keep": str(sorted(map(str, keep))),
+        "optimizer": ", ".join(type(member).__name__ for member in optimizers.members),
+        "the optimizer's step hooks": str(optimizers.hooks),
+        "batch_scheduler": ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none",
+    }
+    for entry in kit.replica.layout.entries:
+        kind = "buffer" if entry.group is None else f"in group {entry.group}"
+        traits[f"the model's {entry.name}"] = (
+            f"{entry.dtype} {list(entry.shape)} (number {entry.index}, {kind}, strides "
+            f"{list(entry.stride)})"
+        )
+    for name, parameter in kit.replica.fixed.items():
+        traits[f"the model's {name}"] = f"{parameter.dtype} {list(parameter.shape)} (not stepped)"
+    return traits
+
+
+def _machine(place: Placement) -> str:
+    """In a paced run, each process is behind the link that it has in the cluster file."""
+    return str(place.address) if place.cluster and place.cluster.linked else host_identity()
+
+
+def _site(replica: Replica) -> m.Site:
+    devices = list(replica.devices)
+    if len(devices) == 1 and devices[0].type == "cuda" and torch.distributed.is_nccl_available():
+        return m.Site(host_identity(), str(torch.cuda.get_device_properties(devices[0]).uuid))
+    return m.Site(host_identity())

@@ -1,0 +1,325 @@
+"""`Run`: what a script holds while it trains."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from paceline.coordinator.messages import Ending, Left, Remark
+from paceline.coordinator.pauses import DEPARTED
+from paceline.errors import RunFailed, UsageError
+from paceline.parallel.exchange.worker import SplitExchange
+from paceline.parallel.task import arguments
+from paceline.recovery.resume.notice import NoticeHandler
+from paceline.recovery.resume.places import site_of
+from paceline.state.saving import save_model
+from paceline.worker.data import loader_signals
+from paceline.worker.data import order as orders
+from paceline.worker.loops import Loops
+from paceline.worker.passes import Worker
+from paceline.worker.split_passes import SplitPass
+
+_MOST_IDLE_CALLS = 100_000  # more than any loop over a range of epochs would make
+
+
+class Run:
+    """One worker's handle on a run. `paceline.join` makes it, and it is used in a `with` block."""
+
+    def __init__(self, worker: Worker, model_file: Path | None, several: bool = False) -> None:
+        self._several = several  # whether it stands for several simulated workers
+        self._worker = worker
+        self._session = worker.session
+        self._model_file = model_file
+        self._loops = Loops(worker)
+        self._exits = ExitStack()
+        self._notice: NoticeHandler | None = None
+        self._closed = False
+        self._idle_calls = 0  # of `batches`, since the run was stopped
+        self._multiples: dict[object, int] = {}  # for each call of `every`, the last one seen
+
+    @property
+    def rank(self) -> int:
+        """This worker's number, from 0. The main worker need not be number 0."""
+        return self._session.rank
+
+    @property
+    def is_main(self) -> bool:
+        """True on at most one worker. It moves only between epochs and at the end of the block."""
+        if self._loops.in_pass:
+            self._worker.attends = True
+        elif self._loops.open:
+            self._loops.rest()
+        return self._session.is_main and not (self._loops.places.skipping or self._loops.repeating)
+
+    @property
+    def steps(self) -> int:
+        """How many loader batches have been committed."""
+        self._loops.settle()
+        return self._worker.steps
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """This epoch's weighted means, over all workers, of what `step` was given."""
+        self._loops.settle()
+        return dict(self._worker.metrics.shown)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the run has been ended, so that `batches` has nothing more to yield."""
+        if not self._loops.in_pass and self._loops.open:
+            self._loops.rest()
+        return self._session.stopped
+
+    def epochs(self, epochs: int | range) -> Iterator[int]:
+        """Yield the numbers of the run's epochs, until they end or some worker calls `stop`."""
+        if not isinstance(epochs, range):
+            epochs = range(_whole(epochs, "run.epochs' argument", least=0))
+        self._loops.site = site_of(sys._getframe(1))
+        return self._loops.epochs(epochs)
+
+    def batches(
+        self,
+        loader: Any,
+        *,
+        epochs: int = 1,
+        weight: Callable[[Any], Any] | None = None,
+        local: bool = False,
+        check_data: bool = True,
+    ) -> "_Batches":
+        """This worker's pieces of an epoch. Leaving the loop ends the epoch for all workers.
+
+        Args:
+            loader: a `DataLoader`, built in the same way on every worker.
+            epochs: stream this many epochs, without the pause between them.
+            weight: from a piece, the number that its loss is a mean over, if not its samples.
+            local: `loader` is any iterable that only this worker has, or a function from `rank`
+                to one. Its batches are not split, and are lost with the worker.
+            check_data: refuse a worker whose samples differ from the others', or from those that
+                the run had before it was resumed.
+        """
+        self._loops.require_open()
+        self._loops.site = site_of(sys._getframe(1))
+        self._idle_calls += self._session.stopped
+        if self._idle_calls > _MOST_IDLE_CALLS:
+            raise UsageError(
+                "the run has been stopped, and the script keeps asking for batches. Loop over "
+                "run.epochs, or end the loop when run.stopped is true."
+            )
+        _whole(epochs, "epochs=", least=1)
+        if weight is not None and not callable(weight):
+            raise UsageError("weight= must be a function from a batch to a number.")
+        if not local:
+            loader = orders.require_shareable(loader)
+            start = partial(self._loops.shared, loader, epochs, weight, check_data)
+            return _Batches(start, loader, epochs)
+        if self._worker.micro_batch:
+            raise UsageError("micro_batch= cannot cut local batches. Make them smaller instead.")
+        factory = loader if callable(loader) and not isinstance(loader, Iterable) else None
+        first = factory(self.rank) if factory else loader
+        if self._several and not factory:
+            raise UsageError(
+                "one script stands for all the simulated workers, so with local=True it must say "
+                "what each has. Pass a function from a rank to that worker's batches."
+            )
+        if not isinstance(first, Iterable):
+            raise UsageError(f"local=True needs an iterable, not a {type(first).__name__}.")
+        if isinstance(first, Iterator) and epochs > 1 and not factory:
+            raise UsageError("an iterator lasts one epoch. Pass a function from rank to a new one.")
+
+        own = self.rank
+
+        def batches(rank: int) -> Iterator[Any]:
+            for epoch in range(epochs):
+                yield from factory(rank) if factory and (epoch or rank != own) else first
+
+        return _Batches(lambda: self._loops.local(batches, epochs, weight, first), first, epochs)
+
+    def step(self, loss: Tensor | float, **metrics: Tensor | float) -> None:
+        """End a piece, in place of `optimizer.step()` and `optimizer.zero_grad()`.
+
+        `loss` is the piece's mean loss, whose gradient `backward` has left in the parameters. It
+        and the other numbers are averaged into `metrics`.
+        """
+        if self._loops.repeating:
+            self._worker.kit.gradients.discard()
+            self._worker.metrics.suggest(_numbers(loss, metrics))
+            return
+        if self._loops.current is None:
+            raise UsageError("run.step belongs in a loop over run.batches(loader).")
+        self._loops.current.step(_numbers(loss, metrics))
+
+    def backward(self, x: Any, y: Any, *, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
+        """Compute `loss_fn(model(x), y)` and its gradient, scaled if there is a scaler.
+
+        A dict that has the name of forward's first argument is passed as keywords. Under
+        `parallel=`, x and y must have the piece's samples along their first dimension.
+        """
+        if isinstance(self._loops.current, SplitPass):
+            return self._loops.current.backward(x, y, loss_fn)
+        if self._loops.repeating and isinstance(self._worker.exchange, SplitExchange):
+            return torch.zeros(())  # the whole model's pass may not fit in one process
+        model = self._worker.kit.replica.model
+        args, kwargs = arguments(model, x)
+        loss = loss_fn(model(*args, **kwargs), y)
+        scaler = self._worker.scaler
+        (scaler.scale(loss) if scaler else loss).backward()
+        return loss.detach()
+
+    def every(self, n: int) -> bool:
+        """True on the main worker, once each time that `steps` has passed a multiple of `n`.
+
+        The model is then the committed one. Each place that calls it keeps its own count.
+        """
+        caller = sys._getframe(1)
+        place = caller.f_code, caller.f_lasti, _whole(n, "run.every's argument", least=1)
+        if self._loops.repeating:
+            return False
+        multiple = self.steps // n
+        passed = multiple > self._multiples.get(place, max(0, self._loops.first_steps - 1) // n)
+        is_main = self.is_main
+        if is_main or not self._several:
+            self._multiples[place] = multiple
+        if is_main and passed and self._loops.current:
+            self._session.watchdog.enter("script")  # validation may follow
+            self._worker.guards.steps.body = None  # which may train a probe
+            self._loops.current.show_committed()
+        return is_main and passed
+
+    def stop(self) -> None:
+        """End the run for all workers. Their loops end as if the data had."""
+        if not self._loops.behind:  # the run has gone on from here before
+            self._session.stopped = True
+
+    def __enter__(self) -> Self:
+        if self._loops.open or self._closed:
+            raise UsageError("a run is entered once. Call paceline.join for another.")
+        self._loops.open = True
+        self._worker.guards.install()
+        self._exits.callback(self._worker.guards.remove)
+        if timeout := self._worker.timeout:
+            watchdog, tell = self._session.watchdog, self._session.channel.send
+            self._exits.enter_context(watchdog.watching(timeout, tell))
+        if (continuity := self._worker.continuity) and continuity.writer:
+            self._notice = NoticeHandler(continuity.give_notice)
+            self._exits.callback(self._notice.remove)
+            self._exits.enter_context(loader_signals.ignored_in_loaders())
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        worker, loops = self._worker, self._loops
+        exits = isinstance(error, SystemExit) and not error.code
+        try:
+            if error is None or (exits and (self._session.stopped or not loops.interrupted)):
+                try:
+                    self._finish(exits)
+                except BaseException as late:
+                    self._confess(late)
+                    if not (exits and DEPARTED in str(late)):
+                        raise
+            else:
+                self._confess(error)
+        finally:
+            if loops.current:  # its generator may be collected with nobody left to tell
+                loops.current.left = True
+            loops.open, self._closed, loops.current = False, True, None
+            self._exits.close()
+            worker.exchange.leave()
+            with suppress(RunFailed):
+                worker.kit.loan.end()
+            self._session.channel.close()
+        if self._notice and self._notice.postponed and isinstance(error, RunFailed | None):
+            raise self._notice.postponed
+        if loops.nothing_left and error is None:  # the code after the block has run before
+            raise SystemExit(0)
+
+    def _finish(self, exits: bool) -> None:
+        """`exits` says that the script has called `sys.exit(0)`, where it may have been done."""
+        worker, session, loops = self._worker, self._session, self._loops
+        loops.repeating = False
+        loops.rest()
+        before = worker.continuity.finished_before if worker.continuity else None
+        if before and (session.stopped if loops.behind else worker.steps == loops.first_steps):
+            loops.nothing_left = True
+        if before and loops.nothing_left:
+            if session.is_main:
+                session.channel.send(Remark("the run has finished already"))
+            session.reach_exit(before)
+            session.say_goodbye(Left())
+            return
+        if loops.behind:
+            raise loops.places.missed()
+        if worker.evaluator and session.is_main:
+            worker.evaluator.now(worker.steps)
+        saves = bool(worker.continuity and not loops.complete and worker.continuity.can_save_end())
+        ending: Ending = "open" if saves or exits else "complete" if loops.complete else "left"
+        session.reach_exit(ending, bool(session.parts) and (exits or not session.is_main), saves)
+        session.watchdog.enter("waiting")  # a large model may be long on its way to the head
+        if worker.on_exit:
+            worker.on_exit()
+        if session.is_main and self._model_file:
+            self._save(self._model_file)
+        worker.kit.loan.end()
+        if worker.continuity and worker.continuity.writer:
+            worker.continuity.writer.wait()
+        session.say_goodbye(Left())
+
+    def _save(self, file: Path) -> None:
+        worker = self._worker
+        depot = worker.continuity.depot if worker.continuity else None
+        try:
+            with (
+                depot.delivering(file) if depot else nullcontext(file) as path,
+                worker.session.watchdog.during("script"),
+            ):
+                save_model(worker.kit.replica.model, path)
+        except OSError as error:  # the script may still save the model elsewhere
+            cause = error.strerror or error
+            worker.session.channel.send(Remark(f"{file.name} could not be written: {cause}"))
+
+    def _confess(self, error: BaseException) -> None:
+        if self._session.parts:
+            current = self._loops.current
+            self._session.confess(error, current.samples if current else None)
+
+
+class _Batches:
+    def __init__(self, start: Callable[[], Iterator[Any]], loader: object, epochs: int) -> None:
+        self._start = start
+        self._loader = loader
+        self._epochs = epochs
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()
+
+    def __len__(self) -> int:
+        """The loader's length. A worker's loop may run more or less often."""
+        if not isinstance(self._loader, Sized):
+            raise TypeError(f"a {type(self._loader).__name__} has no length")
+        return len(self._loader) * self._epochs
+
+
+def _whole(value: object, name: str, least: int) -> int:
+    index = getattr(value, "__index__", None)
+    if index is None or isinstance(value, bool) or index() < least:
+        raise UsageError(f"{name} is {value!r}, but must be a whole number, at least {least}.")
+    return int(index())
+
+
+def _numbers(loss: Any, metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: _number(name, value) for name, value in {"loss": loss, **metrics}.items()}
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        what = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise UsageError(f"run.step's {name} must be one number, a mean, and is {what}.") from None

@@ -1,0 +1,147 @@
+"""`join` under `parallel=`: what can be split, and how a process takes its station in a group."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import optim
+
+from paceline.comm.base import Exchange, Kit
+from paceline.coordinator.messages import Message
+from paceline.coordinator.pauses import Notice
+from paceline.errors import UsageError
+from paceline.net.link import Link
+from paceline.parallel.base import LEAD, Station
+from paceline.parallel.exchange.follower import follow
+from paceline.parallel.exchange.lane import Lane
+from paceline.parallel.exchange.lead import Lead
+from paceline.parallel.exchange.member import Member
+from paceline.parallel.exchange.ties import Ties
+from paceline.parallel.exchange.worker import SplitExchange
+from paceline.parallel.runners import runner_for
+from paceline.parallel.splits import Pipeline, Split
+from paceline.recovery.resume.notice import NoticeHandler
+from paceline.strategies import Sync
+from paceline.worker.grouping import gather
+from paceline.worker.pacing import Pacer
+from paceline.worker.placement import Placement
+
+# Those that step each element by itself, and so a shard as they would the whole.
+_ELEMENTWISE: tuple[type, ...] = (optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam)
+_ELEMENTWISE += (optim.RAdam, optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop, optim.ASGD)
+
+
+def require_splittable(kit: Kit, split: Split, scaled: bool, groups: int) -> list[str]:
+    """Returns remarks."""
+    kinds = [type(member) for member in kit.optimizers.members]
+    strategy, pipeline = kit.strategy, isinstance(split, Pipeline)
+    dreams = isinstance(split, Pipeline) and split.schedule == "pipedream"
+    others = [kind.__name__ for kind in kinds if kind not in _ELEMENTWISE]
+    embeddings = [each for each in kit.replica.model.modules() if hasattr(each, "sparse")]
+    reasons = {
+        f"it needs the strategy sync over allreduce, not {strategy}. Leave out one of the two.": (
+            not isinstance(strategy, Sync) or strategy.via == "server"
+        ),
+        "its groups exchange whole gradients. Leave out the codec.": kit.codec,
+        "it needs dense gradients. Use sparse=False, and another optimizer than SparseAdam.": (
+            optim.SparseAdam in kinds or any(each.sparse is True for each in embeddings)
+        ),
+        "the model is on several devices. Put it on one: each process gets its own.": (
+            len(kit.replica.devices) > 1
+        ),
+        "LBFGS takes inner products over all parameters. Use another optimizer.": (
+            optim.LBFGS in kinds
+        ),
+        f"{', '.join(others) or 'a step hook'} may not treat a shard as it does a whole tensor. "
+        "Use one of torch's that step each element alone, such as SGD or AdamW, or a pipeline.": (
+            not pipeline and (others or not kit.optimizers.stock)
+        ),
+        "no stage sees the whole gradient of an update, for clip_norm= or scaler=. Leave those "
+        "out, or use schedule=1f1b.": dreams and (scaled or kit.clip_norm is not None),
+        "its updates are not synchronous, so groups cannot share them. Launch one group, or use "
+        "schedule=1f1b.": dreams and groups > 1,
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise UsageError(f"parallel={split} cannot be used here: {reason}")
+    if kit.optimizers.stock:
+        return []
+    return [
+        "each stage steps the optimizer with its own tensors alone. If this optimizer or its "
+        "hooks combine several tensors, as in a global norm, it cannot be split."
+    ]
+
+
+class Group:
+    """Only in a lead does the constructor return. A follower serves, and then exits."""
+
+    def __init__(self, process: Placement, kit: Kit, split: Split, traits: dict[str, str]) -> None:
+        size, cluster = split._processes, process.cluster
+        rank, position = divmod(process.address, size)
+        self._kit = kit
+        self._ties = ties = Ties(gather(process, size, traits), position, size, process.timeout)
+        self.place = replace(process, address=rank, workers=process.workers // size)
+        """As the coordinator sees it, to which the group is one worker."""
+        self._station = station = Station(
+            kit.replica.model,
+            next(iter(kit.replica.devices), torch.device("cpu")),
+            ties.mail,
+            state_factor(kit.optimizers.members),
+        )
+        if cluster:
+            station.machines = cluster.workers[rank * size :][:size]
+            if (slower := 1 / station.machines[position].speed - 1) > 0:
+                station.pace = lambda seconds: time.sleep(seconds * slower)
+        self._runner = runner_for(split, station)
+        if position != LEAD:
+            self._follow(process)
+            raise SystemExit(0)
+
+    def exchange(self, link: Link) -> Exchange:
+        self._lead = lead = Lead(self._ties, link, self.place.address)
+        lead.member = self._member(lead.tell, link.local_host)
+        return SplitExchange(self._kit, link, self.place.address, lead)
+
+    def heed_followers(self, give_notice: Callable[[], None]) -> None:
+        """One that is told to leave takes its group with it."""
+        self._lead.give_notice = give_notice
+
+    def _follow(self, process: Placement) -> None:
+        ties, lead = self._ties, self._ties.links[LEAD]
+
+        def give_notice() -> None:
+            process.launcher.send(Notice())
+            lead.send(Notice())
+
+        def begin() -> None:
+            if process.shelf:  # the checkpoint needs what this process holds
+                exits.callback(NoticeHandler(give_notice).remove)
+            if process.cluster:
+                pacer = Pacer(process.cluster, process.seed, process.address, False)
+                pacer.begin()
+                exits.callback(pacer.end)
+
+        with ExitStack() as exits:
+            follow(self._member(lead.send, ties.interface), ties, cache(begin))
+
+    def _member(self, tell: Callable[[Message], None], interface: str) -> Member:
+        place, algorithm = self.place, self._kit.strategy._options().get("algorithm")
+        lane = Lane(
+            place.address, self._station.mail.position, interface, algorithm, place.timeout, tell
+        )
+        return Member(self._kit, self._station, self._runner, lane)
+
+
+def state_factor(optimizers: list[optim.Optimizer]) -> float:
+    """Roughly the bytes of state for each byte of a parameter."""
+
+    def factor(optimizer: optim.Optimizer) -> float:
+        options = optimizer.defaults
+        if "betas" in options:
+            return 2.0 + bool(options.get("amsgrad"))
+        return bool(options.get("momentum")) + (not isinstance(optimizer, optim.SGD))
+
+    return max(map(factor, optimizers))

@@ -1,0 +1,213 @@
+"""One worker's part in one generation of the group: until the pass ends or a peer is lost."""
+
+from collections.abc import Container
+from functools import partial
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from paceline.comm.allreduce.buckets import Bucket, make_buckets
+from paceline.comm.allreduce.buffers import load_buffers
+from paceline.comm.allreduce.flat import FlatOptimizer, Recorder, flat_steppers, slot_count
+from paceline.comm.allreduce.host import Flag, Host, Number, mark
+from paceline.comm.allreduce.reducer import Reducer
+from paceline.comm.allreduce.wire import Wire
+from paceline.comm.base import Kit, step_whole
+from paceline.coordinator.messages import Gone
+from paceline.coordinator.rounds import Apply, Offer, Reduce, Reduced, Regroup, Roster
+from paceline.net.link import Link
+from paceline.state.devices import PageLocks, moved
+from paceline.state.layout import Block, return_freed_memory
+from paceline.state.optimizers import scale_, scale_all_
+
+
+class Group:
+    """Raises `SharingError` from the constructor or from `form`."""
+
+    def __init__(self, kit: Kit, link: Link, rank: int, regroup: Regroup) -> None:
+        self.regroup = regroup
+        self._kit = kit
+        self._link = link
+        self._layout = kit.replica.layout
+        self._steppers = flat_steppers(kit)
+        members = next(host for host in regroup.hosts if rank in host)
+        slots = slot_count(kit, self._steppers) if self._steppers else None
+        self.host = Host(rank, members, self._layout, slots)
+        # A worker that is alone has nothing to sum. Like a flat host, it needs no attempt.
+        self._lone = regroup.hosts == [[rank]]
+        flat = bool(self._steppers) or self._lone
+        self.offer = Offer(regroup.generation, self.host.handle, flat, lasting=True)
+        self._locks = PageLocks()
+        self.reducer: Reducer | None = None
+        self._flat: FlatOptimizer | None = None
+        self._confirmed = False
+        self._buckets: tuple[list[int], list[Bucket]] = ([], [])
+        self._early: int | None = None  # the attempt that waits for this worker's gradients
+        self._produced: set[int] = set()
+        self._ready = 0  # buckets
+
+    @property
+    def broken(self) -> bool:
+        """Whether a peer went missing in the middle of an update."""
+        return bool(self._flat and self._flat.salvaged)
+
+    @property
+    def overlapping(self) -> bool:
+        return self._early is not None
+
+    def form(self, roster: Roster) -> None:
+        kit, host, several = self._kit, self.host, len(self.regroup.hosts) > 1
+        host.meet(roster.segments, roster.flat)
+        devices = kit.replica.devices
+        gpu = next((device for device in devices if device.type == "cuda"), None)
+        stays_on_gpu = gpu and len(devices) == 1 and (self.regroup.nccl or self._lone)
+        if stays_on_gpu:
+            zeros = partial(torch.zeros, self._layout.size, dtype=torch.uint8, device=gpu)
+            host.mine.gradients = Block(self._layout, zeros())
+            if several:
+                host.mine.total = Block(self._layout, zeros())
+        if roster.flat and self._steppers:
+            self._flat = FlatOptimizer(kit, host, self._steppers)
+            kit.loan.watch()  # until `confirm`: the leader may die before it has shared its own
+            if host.leads:
+                self.confirm()
+        host.reserve_gradients(with_total=several or not roster.flat)
+        if gpu and not stays_on_gpu:
+            self._locks.lock(host.mine.gradients.memory)
+            self._locks.lock(host.leader.total.memory)
+        kit.gradients.rehome(host.mine.gradients, hook_all=several and kit.overlap)
+
+    def confirm(self) -> None:
+        """The host's copy of the optimizer's state is known to be whole, so drop this one's."""
+        if self._flat and not self._confirmed:
+            self._confirmed = True
+            self._kit.loan.lend(self._flat.export)
+            return_freed_memory()
+
+    def reclaim_state(self) -> None:
+        """After a copy of the optimizer's state may have been fetched, as in an interlude."""
+        if self._flat:
+            self._kit.loan.lend(self._flat.export)
+        else:
+            self._kit.loan.end()
+
+    def start_reducer(self, wire: Wire | None) -> None:
+        link, generation = self._link, self.regroup.generation
+        if len(self.regroup.hosts) > 1 or not (self._flat or self._lone):
+            self.reducer = Reducer(
+                self.host, wire, lambda attempt, why: link.send(Reduced(generation, attempt, why))
+            )
+
+    def dissolve(self, in_step: bool) -> None:
+        """Take everything back into private memory.
+
+        Args:
+            in_step: this worker has applied every update that the others have been sent. Only then
+                is it known which of its memory they have finished reading.
+        """
+        host, alone = self.host, len(self.host.members) == 1
+        unread = in_step and not self.broken
+        if self.reducer:
+            self.reducer.stop()
+        self._kit.gradients.rehome(None)
+        self._locks.release()
+        return_freed_memory()
+        if unread:  # only a flat update ends with a barrier, after which nobody reads the total
+            host.release("total" if self._flat or alone else "gradients", "weights")
+        vacated = self._kit.replica.unhouse(self._flat.salvaged if self._flat else None)
+        if unread and vacated:
+            host.release("weights", "undo")
+        self._kit.loan.end()
+        if alone:
+            host.release("undo", "end")
+
+    def weigh(self, unit: float, weight: float) -> None:
+        self.host.mine.numbers[Number.UNIT] = unit
+        self.host.mine.numbers[Number.WEIGHT] = weight
+
+    def reduce(self, attempt: Reduce) -> None:
+        assert self.reducer
+        if self._buckets[0] != attempt.indices:
+            self._buckets = attempt.indices, make_buckets(self._layout, attempt.indices)
+        self.reducer.start(attempt, self._buckets[1])
+        self._early = attempt.attempt if self.host.rank in attempt.workers else None
+        self._produced, self._ready = set(), 0
+        if not attempt.early:
+            self.all_produced()
+
+    def produced(self, index: int, gradient: Tensor) -> None:
+        self._produced.add(index)
+        buckets, ready = self._buckets[1], self._ready
+        while ready < len(buckets) and buckets[ready].indices <= self._produced:
+            ready += 1
+        if ready > self._ready and self._early is not None:
+            self._ready = ready
+            self._post_ready(mark(self._early, ready))
+
+    def all_produced(self) -> None:
+        if self._early is not None:
+            self._post_ready(mark(self._early))
+            self._early = None
+
+    def apply(self, update: Apply, record: Recorder | None = None) -> list[int]:
+        """Returns the buffers that have changed. `record` is called after them, before the step."""
+        kit, host = self._kit, self.host
+        weight = sum([term.weight for term in update.terms]) or 1.0
+        if update.divisor is None:
+            blocks = [host.workspaces[term.worker].gradients for term in update.terms]
+            factors = [term.factor for term in update.terms]
+            weights = [term.weight for term in update.terms]
+        else:
+            blocks, factors = [host.leader.total], [update.divisor / weight]
+            weights = [update.divisor]
+
+        buffers = load_buffers(kit.replica, update, blocks[0].tensors)
+        for index in buffers:
+            if index in update.exact:
+                continue
+            committed, behind = kit.replica.committed[index], update.partial.get(index, weight)
+            scale_(committed, weights[0] / behind)
+            for block, own in zip(blocks[1:], weights[1:], strict=True):
+                committed.add_(block.tensors[index], alpha=own / behind)
+
+        if self._flat:
+            start = perf_counter()
+            self._flat.apply(update, list(zip(blocks, factors, strict=True)), self._barrier, record)
+            kit.clocks.computing += perf_counter() - start
+            kit.replica.mirror()
+            kit.loan.lend(self._flat.export)  # a copy that the script has fetched is now old
+        else:
+            parameters = update.touched[: len(update.touched) - len(buffers)]
+            self._step_whole(parameters, sum(factors), record)
+        return buffers
+
+    def _step_whole(self, indices: list[int], factor: float, record: Recorder | None) -> None:
+        kit, host = self._kit, self.host
+        total = (host.mine.gradients if self._lone else host.leader.total).tensors
+        in_place = len(host.members) == 1 and kit.optimizers.stock
+        devices = [kit.replica.parameters[index].device for index in indices]
+        gradients = dict(zip(indices, moved([total[i] for i in indices], devices), strict=True))
+        mine = []
+        for index, gradient in gradients.items():
+            if in_place or gradient is not total[index]:
+                mine.append(gradient)
+            else:
+                gradients[index] = gradient * factor
+        scale_all_(mine, factor)
+        if record:
+            record({"means": gradients})
+        step_whole(kit, gradients)
+
+    def _post_ready(self, value: int) -> None:
+        assert self.reducer
+        self.reducer.follow()
+        self.host.post(Flag.READY, value, wake_self=True)
+
+    def _barrier(self, flag: Flag, value: int) -> list[int]:
+        self.host.post(flag, value)
+        return self.host.wait(flag, value, self.host.members, self._gone, also=self._link.fd)
+
+    def _gone(self) -> Container[int]:
+        self._link.pump()
+        return {message.address for message in self._link.inbox if isinstance(message, Gone)}

@@ -1,0 +1,44 @@
+"""A joiner's steps with the updates of a plain allreduce, by the arithmetic that the group used."""
+
+from paceline.comm.allreduce.flat import FlatOptimizer, flat_steppers, slot_count
+from paceline.comm.allreduce.host import Host
+from paceline.comm.base import Kit, step_whole
+from paceline.recovery.tutoring.replay import Delivery
+
+
+class DenseSteps:
+    """A group's way of stepping may change whenever it forms, so each delivery names its own."""
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit = kit
+        self._flat: FlatOptimizer | None = None
+
+    def repeat(self, delivery: Delivery) -> None:
+        kit, replica = self._kit, self._kit.replica
+        if "chunks" in delivery:
+            self._flat = self._flat or self._flatten()
+            self._flat.repeat(delivery["touched"], delivery["chunks"])
+            replica.mirror()
+            return
+        self.close()
+        means = {
+            index: replica.layout.entries[index].conform(mean.to(replica.parameters[index].device))
+            for index, mean in delivery["means"].items()
+        }
+        step_whole(kit, means)
+
+    def close(self) -> None:
+        flat, self._flat = self._flat, None
+        if flat:
+            flat.export()
+            self._kit.replica.unhouse()
+
+    def _flatten(self) -> FlatOptimizer:
+        kit = self._kit
+        if not (steppers := flat_steppers(kit)):
+            raise ValueError("its device or optimizer cannot step as the others' do")
+        host = Host(0, [0], kit.replica.layout, slot_count(kit, steppers))
+        flat = FlatOptimizer(kit, host, steppers)
+        for member in kit.optimizers.members:
+            member.state.clear()
+        return flat

@@ -1,0 +1,173 @@
+"""A worker's side of the allreduce: it follows the coordinator from group to group."""
+
+from functools import partial
+
+from paceline.comm.allreduce.buffers import exact_bytes
+from paceline.comm.allreduce.group import Group
+from paceline.comm.allreduce.reducing import ReducingExchange
+from paceline.comm.allreduce.replay import DenseSteps
+from paceline.comm.base import Kit, Listener
+from paceline.coordinator.messages import Contribution, Gone, Grant
+from paceline.coordinator.rounds import (
+    Apply,
+    Formed,
+    Handover,
+    Offer,
+    Publish,
+    Reduce,
+    Regroup,
+    Roster,
+)
+from paceline.coordinator.tutoring import Teach
+from paceline.net.link import Link
+from paceline.net.secret import Secret
+from paceline.net.shared import SharingError
+from paceline.recovery.tutoring.pupil import Pupil
+from paceline.recovery.tutoring.replay import Replay
+
+
+class AllreduceExchange(ReducingExchange):
+    def __init__(
+        self, kit: Kit, link: Link, rank: int, algorithm: str | None, secret: Secret, timeout: float
+    ) -> None:
+        super().__init__(kit, link, rank, algorithm, secret, timeout)
+        self._group: Group | None = None
+        self._formed = False
+        self._weight = 0.0  # behind the held gradient
+        self._buffers: list[int] = []  # that go with it
+
+    def pupil(self) -> Pupil:
+        replay = Replay(self._kit, DenseSteps(self._kit))
+        return Pupil(replay, self._link, self._secret, self._timeout)
+
+    def open(self) -> None:
+        self._kit.loan.end()
+        self._kit.replica.conform()
+
+    def listener(self, unit: float, weight: float) -> Listener | None:
+        if not (self._group and self._group.overlapping):
+            return None
+        self._group.weigh(unit, weight)
+        return self._group.produced
+
+    def count_bytes(self, contribution: Contribution) -> None:
+        super().count_bytes(contribution)
+        contribution.received = contribution.sent
+
+    def submit(self, contribution: Contribution) -> None:
+        self._require_dense()
+        buffers = self._touched_buffers(contribution)
+        exact = exact_bytes(self._kit.replica, buffers)
+        if contribution.samples:
+            self._weight += contribution.weight
+            self._buffers = [index for index in buffers if index not in exact]
+        self._stage()
+        self._link.send(Handover(contribution, exact, self._kit.gradients.amended))
+
+    def next_grant(self) -> Grant:
+        while not isinstance(message := self._link.receive(), Grant):
+            group = self._group
+            match message:
+                case Apply():
+                    assert group
+                    self._apply(group, message)
+                case Reduce() if group:
+                    group.reduce(message)
+                case Gone():
+                    self._dissolve()
+                case Regroup():
+                    self._offer(message)
+                case Roster() if group:
+                    self._form(group, message)
+                case Publish() if self._wire:
+                    self._wire.store.deliver(message.key, message.value)
+                case Teach():
+                    self._teach(message)
+        if self._group:
+            self._group.confirm()
+        if message.span and self._tutor.courses:
+            self._tutor.keep_pace()
+        if not message.append:
+            self._forget()
+        return message
+
+    @property
+    def stays_open(self) -> bool:
+        return self._group is not None
+
+    def carry_on(self) -> None:
+        assert self._group
+        self._group.reclaim_state()
+
+    def close(self) -> None:
+        self._dissolve()
+        self._kit.loan.watch()
+
+    def leave(self) -> None:
+        self._dissolve(in_step=False)
+        self._retire_wire()
+        self._tutor.leave()
+        self._leftovers.join()
+
+    def _apply(self, group: Group, update: Apply) -> None:
+        tutor, optimizers = self._tutor, self._kit.optimizers
+        record = partial(tutor.note, touched=update.touched) if tutor.courses else None
+        self.updated_buffers.update(group.apply(update, record))
+        self._forget()
+        optimizers.schedule(optimizers.steps + update.batches)
+        if group.broken:  # others may still be reading this worker's gradients
+            self._dissolve()
+
+    def _teach(self, teach: Teach) -> None:
+        self._kit.loan.end()
+        self._tutor.teach(teach)
+        if self._group:
+            self._group.reclaim_state()
+
+    def _forget(self) -> None:
+        self._kit.gradients.reset()
+        self._weight, self._buffers = 0.0, []
+
+    def _stage(self) -> None:
+        if self._group and self._formed:
+            kit = self._kit
+            buffers = {index: kit.replica.live(index) for index in self._buffers}
+            kit.gradients.stage(buffers, zero_the_rest=True)
+            self._group.weigh(kit.gradients.unit, self._weight)
+            self._group.all_produced()
+
+    def _dissolve(self, in_step: bool = True) -> None:
+        group, self._group, self._formed = self._group, None, False
+        if group:
+            group.dissolve(in_step)
+            if group.reducer:
+                self._leftovers.keep(group.reducer.thread)
+
+    def _offer(self, regroup: Regroup) -> None:
+        self._dissolve()
+        if regroup.reconnect:
+            self._retire_wire()
+        try:
+            self._group = Group(self._kit, self._link, self._rank, regroup)
+        except SharingError as error:
+            self._link.send(Offer(regroup.generation, None, False, str(error)))
+        else:
+            self._link.send(self._group.offer)
+
+    def _form(self, group: Group, roster: Roster) -> None:
+        regroup = group.regroup
+        connecting = regroup.reconnect and group.host.leads and len(regroup.hosts) > 1
+        try:
+            group.form(roster)
+        except SharingError as error:
+            self._link.send(Formed(roster.generation, sharing_failure=str(error)))
+            return
+        self._formed = True
+        self._stage()  # a contribution that was made in the last group counts in this one
+        if connecting:
+            leaders, devices = [host[0] for host in regroup.hosts], self._kit.replica.devices
+            where = next(iter(devices)) if regroup.nccl else self._link.local_host
+            self._lay_wire(regroup.generation, leaders, where, self._algorithm)
+        group.start_reducer(self._wire)
+        if not connecting:
+            self._link.send(Formed(roster.generation))

@@ -1,0 +1,170 @@
+"""The worker's half of an exchange. The coordinator's half is a route."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor
+
+from paceline.codecs.base import Codec
+from paceline.coordinator.messages import Contribution, Grant, Welcome
+from paceline.coordinator.pauses import Enquiry
+from paceline.state.gradients import Gradients
+from paceline.state.loan import StateLoan
+from paceline.state.optimizers import Optimizers, clip_factor, scale_all_, total_squared_norm
+from paceline.state.replica import Replica
+from paceline.strategies.base import Strategy
+
+Listener = Callable[[int, Tensor], None]
+
+
+@dataclass
+class Clocks:
+    """Seconds that a worker has yet to report, in the fields of a contribution."""
+
+    computing: float = 0.0
+    coding: float = 0.0
+    aside: float = 0.0
+    stalled: float = 0.0
+
+    def empty_into(self, made: Contribution) -> None:
+        made.computing, made.coding = self.computing, self.coding
+        made.aside, made.stalled = self.aside, self.stalled
+        self.computing = self.coding = self.aside = self.stalled = 0.0
+
+
+@dataclass(frozen=True)
+class Kit:
+    """What a process trains with."""
+
+    replica: Replica
+    optimizers: Optimizers
+    gradients: Gradients
+    loan: StateLoan
+    clip_norm: float | None
+    overlap: bool
+    strategy: Strategy
+    codec: Codec | None = None
+    coded_replies: bool = False  # servers answer through the codec
+    paced: bool = False  # the real link is not the one that matters
+    clocks: Clocks = field(default_factory=Clocks)
+
+    @property
+    def deviates(self) -> bool:
+        """Whether workers compute on other weights than the committed ones."""
+        return self.strategy._deviates or self.coded_replies
+
+    @property
+    def update_clip(self) -> float | None:
+        """The largest norm of an update, unless the workers clip before their own momentum."""
+        return None if self.codec and self.codec._takes_momentum else self.clip_norm
+
+    def step(self, gradients: Mapping[int, Tensor]) -> None:
+        start = perf_counter()
+        by_parameter = {self.replica.parameters[i]: value for i, value in gradients.items()}
+        if self.codec and self.codec._takes_momentum:
+            self.optimizers.step_without_momentum(by_parameter)
+        else:
+            self.optimizers.step(by_parameter)
+        self.clocks.computing += perf_counter() - start
+
+
+class Exchange(ABC):
+    """Each pass is `open`, `next_grant`, (`submit`, `next_grant`)*, `close`.
+
+    Weights change only inside `next_grant`. Between passes the model has private memory.
+    """
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit = kit
+        self.updated_buffers: set[int] = set()  # whose committed value is newer than the model's
+        self.received = 0  # bytes of tensors that came with the last grant
+        self.enquiries: list[Enquiry] = []  # that came before it, and are yet to be answered
+
+    def connect(self, welcome: Welcome, fresh: bool) -> None:  # noqa: B027
+        """Once, before any pass. A `fresh` worker has joined late, and lacks every tensor."""
+
+    def directions(self) -> Any:
+        """Within a pass: where a joiner finds the weights, as plain data. Servers need none."""
+        return None
+
+    def follow(self, directions: Any) -> None:
+        """In that joiner, just before it comes in. Raises `OSError` or `ProtocolError`."""
+        raise NotImplementedError
+
+    def open(self) -> None:  # noqa: B027
+        """A pass begins."""
+
+    def listener(self, unit: float, weight: float) -> Listener | None:
+        """Who should hear of each gradient, when a whole contribution is about to be one piece."""
+        return None
+
+    def count_bytes(self, contribution: Contribution) -> None:
+        """Note what a lease will have cost in tensors, once it has been submitted."""
+        held, entries = self._kit.gradients.held, self._kit.replica.layout.entries
+        contribution.received = self.received
+        contribution.sent = sum(
+            [
+                value._values().nbytes + value._indices().nbytes
+                if (value := held.get(index)) is not None and value.is_sparse
+                else entries[index].size
+                for index in contribution.touched
+            ]
+        )
+
+    @abstractmethod
+    def submit(self, contribution: Contribution) -> None:
+        """Hand over the held gradients, and the buffers that the contribution has touched."""
+
+    @abstractmethod
+    def next_grant(self) -> Grant:
+        """Wait for a grant, and bring the weights to its version."""
+
+    def fetch_committed(self) -> None:
+        """Overwrite the parameters with the committed ones, under a strategy that deviates."""
+        raise NotImplementedError
+
+    @property
+    def stays_open(self) -> bool:
+        """Whether it has `carry_on` after an interlude, and no `close` and `open` around it."""
+        return False
+
+    def carry_on(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """The pass is over."""
+
+    def own_state(self) -> dict[str, Any]:
+        """Between passes: what only this worker has. It may share the exchange's memory."""
+        return {}
+
+    def restore_own(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Copies what it needs. The state is empty, or of the same codec and strategy."""
+
+    def common_state(self) -> dict[str, Any]:
+        """The same for what all workers must agree on, which a new one takes from any other."""
+        return {}
+
+    def restore_common(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Before or after `restore_own`, or without it."""
+
+    def leave(self) -> None:  # noqa: B027
+        """Release everything, whatever state the run is in."""
+
+    def _touched_buffers(self, contribution: Contribution) -> dict[int, Tensor]:
+        replica = self._kit.replica
+        indices = [index for index in contribution.touched if index >= replica.buffers.start]
+        for index in indices:
+            replica.require_fit(index)
+        return {index: replica.live(index) for index in indices}
+
+
+def step_whole(kit: Kit, gradients: Mapping[int, Tensor]) -> None:
+    """Clip a mean gradient in place, and step this process's own optimizers with it."""
+    if kit.update_clip is not None:
+        values = list(gradients.values())
+        scale_all_(values, clip_factor(total_squared_norm(values), kit.update_clip))
+    kit.step(gradients)

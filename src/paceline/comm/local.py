@@ -1,0 +1,33 @@
+"""The exchange of a worker that is alone: nothing travels."""
+
+from paceline.comm.base import Exchange, Kit, step_whole
+from paceline.coordinator.messages import Contribution, Grant, Update
+from paceline.net.link import Channel
+from paceline.state.optimizers import scale_all_
+
+
+class LocalExchange(Exchange):
+    def __init__(self, kit: Kit, channel: Channel) -> None:
+        super().__init__(kit)
+        self._channel = channel
+        self._touched: list[int] = []
+
+    def count_bytes(self, contribution: Contribution) -> None:
+        pass
+
+    def submit(self, contribution: Contribution) -> None:
+        self._touched = contribution.touched
+        self._channel.send(contribution)
+
+    def next_grant(self) -> Grant:
+        while not isinstance(message := self._channel.receive(), Grant):
+            if isinstance(message, Update):
+                self._apply(message)
+        return message
+
+    def _apply(self, update: Update) -> None:
+        replica, held = self._kit.replica, self._kit.gradients.held
+        (term,) = update.terms
+        scale_all_(list(held.values()), term.factor * update.scale)
+        step_whole(self._kit, held)
+        replica.commit_buffers(self._touched[len(held) :])

@@ -1,0 +1,178 @@
+"""A worker's connections to the servers. No wait for one outlasts the coordinator's verdict."""
+
+import select
+import socket
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.coordinator.messages import Gone, Message, Seat
+from paceline.errors import ProtocolError
+from paceline.net import tether
+from paceline.net.connection import Connection, Destination
+from paceline.net.handshake import shake_hands
+from paceline.net.link import Link
+from paceline.net.secret import Secret
+
+_GLANCE = 0.05  # seconds between looks for a verdict, while a thread deals with a server
+
+
+@dataclass(eq=False)
+class Line:
+    seat: Seat
+    connection: Connection
+
+
+class Lines:
+    """A line ends when it breaks or its server is dropped. Without a shard, the worker gives up."""
+
+    def __init__(
+        self, link: Link, rank: int, secret: Secret, timeout: float, destination: Destination
+    ) -> None:
+        self.all: list[Line] = []
+        self.of: list[list[Line]] = []  # by shard, the senior replica first
+        self._link = link
+        self._rank = rank
+        self._secret = secret
+        self._patience = timeout + tether.SLACK
+        self._cut: set[Seat] = set()  # whose tethers have broken
+        self._destination = destination
+        self._dialled: set[Seat] = set()
+        self._seats = link.servers  # as they were when the lines were last held against them
+        self._by_fd: dict[int, Line] = {}
+        self._poller = select.poll()
+        self._poller.register(link.fd, select.POLLIN)
+
+    def dial(self, shards: int) -> list[Line]:
+        """Connect to the servers that are new, and return their lines."""
+        self.of = self.of or [[] for _ in range(shards)]
+        seats = [seat for seat in self._link.servers if seat not in self._dialled]
+        self._dialled.update(seats)
+        calls = {seat: self._dial_apart(seat) for seat in seats}
+        new: list[Line] = []
+        reason = "it was lost"
+        for seat, call in calls.items():
+            if not self.outlasts(seat, call):
+                continue
+            try:
+                line = Line(seat, Connection(call.result()))
+            except (OSError, ProtocolError) as error:
+                self._report(seat, reason := str(error))
+                continue
+            line.connection.destination = self._destination
+            self._poller.register(line.connection.fd, select.POLLIN)
+            self._by_fd[line.connection.fd] = line
+            for lines in (self.all, self.of[seat.shard], new):
+                lines.append(line)
+        self._require_every_shard(reason)
+        return new
+
+    def outlasts(self, seat: Seat, work: Future[Any]) -> bool:
+        """Wait for a thread's work with a server. False if that is dropped first."""
+        while seat in self._link.servers:
+            try:
+                work.exception(_GLANCE)
+            except TimeoutError:
+                self._link.pump()
+            else:
+                return True
+        return False
+
+    def ask(self, questions: dict[Line, Message]) -> dict[Line, Message]:
+        """The answers, from those lines that last."""
+        for line, question in questions.items():
+            line.connection.queue(question)
+        answers: dict[Line, Message] = {}
+        while any(line not in answers and line in self.all for line in questions):
+            answers.update(self.receive())
+        return answers
+
+    def ask_shards(self, shards: Iterable[int], question: Message) -> list[Message]:
+        """One answer from each, by whichever replica lives to give it."""
+        answers: dict[int, Message] = {}
+        shards = list(shards)
+        while lines := [self.of[shard][0] for shard in shards if shard not in answers]:
+            for line, answer in self.ask(dict.fromkeys(lines, question)).items():
+                answers[line.seat.shard] = answer
+        return [answers[shard] for shard in shards]
+
+    def receive(self) -> list[tuple[Line, Message]]:
+        """Send what is queued, and wait until something happens, such as the end of a line."""
+        if self._seats is not self._link.servers:
+            self._seats = self._link.servers
+            for line in [line for line in self.all if line.seat not in self._seats]:
+                self._end(line, "it was lost")
+            return []
+        stalled = []
+        for line in self.all:
+            try:
+                if not line.connection.flush():
+                    stalled.append(line.connection.fd)
+            except OSError as error:
+                self._broke(line, error)
+                return []
+        for fd in stalled:
+            self._poller.modify(fd, select.POLLIN | select.POLLOUT)
+        ready = self._poller.poll()
+        for fd in stalled:
+            self._poller.modify(fd, select.POLLIN)
+        received = []
+        for fd, events in ready:
+            if fd == self._link.fd:
+                self._link.pump()
+            elif events != select.POLLOUT:
+                line = self._by_fd[fd]
+                try:
+                    received += [(line, message) for message in line.connection.pump()]
+                except (OSError, ProtocolError) as error:
+                    self._broke(line, error)
+        return received
+
+    def _broke(self, line: Line, error: Exception) -> None:
+        silence = f"no packet has come for {self._patience:g} s"
+        reason = silence if line.seat in self._cut else str(error)
+        if len(self.of[line.seat.shard]) > 1:
+            self._report(line.seat, reason)
+        self._end(line, reason)
+
+    def _report(self, seat: Seat, error: str) -> None:
+        reason = f"worker {self._rank}'s connection to it failed: {error}"
+        self._link.send(Gone(seat.address, reason, seat.life))
+
+    def _end(self, line: Line, reason: str) -> None:
+        """Whatever the server has yet to send can then reach no tensor."""
+        self.all.remove(line)
+        self.of[line.seat.shard].remove(line)
+        self._poller.unregister(line.connection.fd)
+        del self._by_fd[line.connection.fd]
+        line.connection.close()
+        self._require_every_shard(reason)
+
+    def _require_every_shard(self, reason: str) -> None:
+        if not all(self.of):  # the coordinator has the last word on why
+            self._link.give_up(self._rank, f"its connection to a server failed: {reason}")
+
+    def _dial_apart(self, seat: Seat) -> Future[socket.socket]:
+        """On a thread that nobody need wait for, since a frozen server never shakes hands."""
+        call: Future[socket.socket] = Future()
+        endpoint, secret, patience = self._link.locate(seat.endpoint), self._secret, self._patience
+
+        def run() -> None:
+            try:
+                watched = None
+                if tether.needed(endpoint[0]):
+                    watched = shake_hands(tether.connect(endpoint, patience), endpoint, secret)
+                call.set_result(sock := tether.dial(endpoint, secret, patience))
+            except Exception as error:
+                call.set_exception(error)
+                return
+            if watched and tether.breaks(watched):
+                self._cut.add(seat)
+                with suppress(OSError):  # every wait for the line then ends
+                    sock.shutdown(socket.SHUT_RDWR)
+
+        threading.Thread(target=run, name="paceline-dial", daemon=True).start()
+        return call

@@ -1,0 +1,139 @@
+"""Hogwild's exchange: the parameters of all workers are one piece of shared memory.
+
+Nothing guards it. A worker may compute on weights that another is in the middle of stepping, and of
+two writes to one element at the same instant, one may be lost.
+"""
+
+from typing import Any
+
+from paceline.comm.base import Kit
+from paceline.comm.local import LocalExchange
+from paceline.coordinator.messages import Grant, Update
+from paceline.coordinator.pauses import Enquiry
+from paceline.coordinator.rounds import Applied, Formed, Handle, Offer, Regroup, Roster
+from paceline.errors import UsageError
+from paceline.net import shared
+from paceline.net.link import Channel
+from paceline.state.layout import Block
+
+
+class SharedExchange(LocalExchange):
+    def __init__(self, kit: Kit, channel: Channel, rank: int) -> None:
+        super().__init__(kit, channel)
+        self._rank = rank
+        self._segment: shared.Segment | None = None  # if this worker has made it
+        self._attachment: shared.Attachment | None = None  # a joiner finds it after its maker died
+        self._block: Block | None = None
+
+    def directions(self) -> Any:
+        assert self._attachment
+        return self._attachment.handle
+
+    def follow(self, directions: Any) -> None:
+        self._attach(Handle(*directions))
+
+    def open(self) -> None:
+        self._kit.loan.end()
+        self._kit.replica.conform()
+
+    def next_grant(self) -> Grant:
+        while not isinstance(message := self._channel.receive(), Grant):
+            match message:
+                case Update():
+                    self._apply(message)
+                    self._publish_buffers()
+                    self._channel.send(Applied())
+                case Regroup() if message.hosts[0][0] == self._rank:
+                    self._offer(message.generation)
+                case Roster() if message.segments:
+                    self._move_in(message)
+                case Roster():  # it joins the others at their work
+                    self._settle(furnished=True)
+                case Enquiry():
+                    self.enquiries.append(message)
+        if self._block:
+            self._read(self._block, message)
+        return message
+
+    def fetch_committed(self) -> None:
+        """The loop has been left. What the script does next must not reach the other workers."""
+        self._kit.replica.unhouse()
+
+    def close(self) -> None:
+        self.leave()
+        self._kit.loan.watch()
+
+    def leave(self) -> None:
+        self._kit.replica.unhouse()
+        self._block = None
+        self._detach()
+        self._drop_segment()
+
+    def _read(self, block: Block, grant: Grant) -> None:
+        replica = self._kit.replica
+        for index in replica.buffers if replica.housed else range(replica.buffers.stop):
+            replica.committed[index].copy_(block.tensors[index])
+        self.updated_buffers.update(replica.buffers)
+
+    def _offer(self, generation: int) -> None:
+        self._drop_segment()
+        size = self._kit.replica.layout.size
+        try:
+            self._segment = shared.Segment(size)
+            self._segment.reserve(0, size)
+        except shared.SharingError as error:
+            self._channel.send(Offer(generation, None, False, str(error)))
+        else:
+            self._channel.send(Offer(generation, self._segment.handle, False))
+
+    def _move_in(self, roster: Roster) -> None:
+        """Every worker writes the same values, and none trains until all have."""
+        (handle,) = roster.segments.values()
+        try:
+            self._attach(handle)
+        except shared.SharingError as error:
+            self._channel.send(Formed(roster.generation, sharing_failure=str(error)))
+            return
+        self._settle(furnished=False)
+        self._channel.send(Formed(roster.generation))
+
+    def _attach(self, handle: Handle) -> None:
+        self._detach()
+        self._attachment = shared.Attachment(handle)
+
+    def _detach(self) -> None:
+        if self._attachment:
+            self._attachment.close()
+            self._attachment = None
+
+    def _settle(self, furnished: bool) -> None:
+        assert self._attachment
+        block = Block.over(self._kit.replica.layout, self._attachment.memory)
+        self._occupy(block, furnished)
+        self._block = block
+
+    def _occupy(self, block: Block, furnished: bool) -> None:
+        replica = self._kit.replica
+        replica.unhouse()
+        replica.house(block, furnished)
+        if replica.mirrored:
+            name = replica.layout.entries[min(replica.mirrored)].name
+            raise UsageError(
+                f"the script holds a view of {name}, as in an earlier state_dict() or an output "
+                "made without torch.no_grad(), so hogwild cannot move it to shared memory. Keep a "
+                "copy instead: copy.deepcopy, or detach().clone()."
+            )
+        for index in () if furnished else replica.buffers:
+            block.tensors[index].copy_(replica.committed[index])
+
+    def _publish_buffers(self) -> None:
+        assert self._block
+        replica = self._kit.replica
+        for index in self._touched[len(self._kit.gradients.held) :]:
+            replica.require_fit(index)
+            self._block.tensors[index].copy_(replica.committed[index])
+
+    def _drop_segment(self) -> None:
+        if self._segment:
+            self._segment.close()
+            self._segment = None

@@ -1,0 +1,1 @@
+"""Runs the coordinator on real sockets and a real clock."""

@@ -1,0 +1,146 @@
+"""What is said in an *interlude*: a pause of a pass, with nothing leased, staged or buffered.
+
+Grant(pause), Paused                  each worker
+Pause, Paused                         then each server
+AskWeights, Weights                   if the workers' weights have drifted apart
+Save, and later Saved                 every process, if a checkpoint is due
+Brief, Parts, Invite, Arrive(pass)    for each joiner that has said Hello and Knock
+Resume                                each worker
+"""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from paceline.coordinator.messages import Blob, Message
+
+PREEMPTED = "it was told to leave, by SIGTERM"
+DEPARTED = "its script has left the run. To end the run for all workers, call run.stop()"
+STUCK = "it has been stuck for"
+OVERDUE = "the others waited, and its script did not reach their loop"
+
+
+class Bookmark(Struct, frozen=True, kw_only=True):
+    """Where a run stands in an interlude. Checkpoints store it, so fields can only be added."""
+
+    version: int
+    steps: int
+    place: list[int]  # of the pass, in the script
+    epoch: int
+    batches: int  # of the pass, that are settled
+    taken: dict[int, int]  # by worker, the batches of its local data that are
+    tally: dict[str, Any]
+    strategy: str  # its name
+    policy: dict[str, Any]
+    loss_scale: list[float] | None
+
+
+class Recovery(Struct, frozen=True, kw_only=True):
+    """How a run guards against losses. With neither interval it has no checkpoints."""
+
+    seconds: float | None = None
+    steps: int | None = None
+    thrifty: bool = False  # the seconds are more if an interlude takes long, as on a slow link
+    min_workers: int = 1
+    bookmark: Bookmark | None = None  # to go on from
+
+
+class Pause(Message):
+    pass
+
+
+class Paused(Message):
+    weights: tuple[int, str] | None = None  # a replicated server's version, and their digest
+
+
+class Save(Message):
+    """Copy your part of the state now, and write it meanwhile. The `scribe` has the common part."""
+
+    token: str
+    scribe: int
+
+
+class Saved(Message):
+    token: str
+    files: dict[str, str] = field(default_factory=dict)  # with their checksums
+    failure: str | None = None
+
+
+class SaveSoon(Message):
+    """Asks for a checkpoint before the next one is due."""
+
+    score: bool = False  # a score in `keep=` has changed, and the run is to wait for the writers
+
+
+class AskWeights(Message):
+    pass
+
+
+class Weights(Message):
+    """The scribe's, which every other worker compares with its own, and then takes."""
+
+    state: Blob
+
+
+class Restore(Message):
+    """The first pass of a resumed run begins. A server is to load the checkpoint."""
+
+
+class Knock(Message):
+    """A joiner's script has got as far as its first loop."""
+
+    fixed: str  # the digest of its parameters that no optimizer steps
+    early: bool = False  # it would come in by `coordinator.side_door`
+    tutored: bool = False  # it has the model and the optimizers' state, and needs their digest
+    trouble: str | None = None  # why not, if it has tried
+
+
+class Brief(Message):
+    """Asks a worker for the state that a joiner needs."""
+
+    fixed: str
+    tutored: bool = False
+
+
+class Enquiry(Message):
+    """The same in the middle of a pass."""
+
+    number: int
+    fixed: str
+
+
+class Answer(Message):
+    number: int
+    parts: dict[str, Blob]
+
+
+class Missed(Message):
+    pass
+
+
+class Invite(Message):
+    bookmark: Bookmark
+    parts: dict[str, Blob]
+
+
+class Resume(Message):
+    over: bool  # nothing is left of the pass
+
+
+class Notice(Message):
+    """The worker is about to be preempted. It leaves once there is a checkpoint."""
+
+
+class Bequest(Message):
+    """The `keep=` of a main worker that has had notice or has a new best score, in mid-pass.
+
+    The others get it if that worker is lost before the next meeting.
+    """
+
+    keep: Blob
+
+
+class Halt(Message):
+    """The launcher wants a checkpoint, and then the end of the run."""
+
+    reason: str

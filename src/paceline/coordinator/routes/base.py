@@ -1,0 +1,85 @@
+"""The plain route, on which the coordinator talks straight to workers."""
+
+from paceline.coordinator.log import Staged
+from paceline.coordinator.messages import Contribution, Discard, Grant, Message, Site, Term, Update
+from paceline.coordinator.outbox import Outbox
+from paceline.coordinator.rounds import Cut
+from paceline.coordinator.team import Team
+
+
+class Route:
+    """As it stands, the route of a lone worker that applies its own updates."""
+
+    durable = False
+    """Whether a staged contribution outlives its worker."""
+
+    def __init__(self, team: Team, out: Outbox) -> None:
+        self._team = team
+        self._out = out
+
+    @property
+    def blocked_by(self) -> list[int]:
+        """Workers that the route needs an answer from before anything may be lent or committed."""
+        return []
+
+    @property
+    def doorway(self) -> int | None:
+        """None while nobody can come in by the side door. It must not change under a joiner."""
+        return 0
+
+    def open(self) -> None:
+        """A pass begins."""
+
+    def reopen(self) -> None:
+        """It goes on after an interlude."""
+        self.open()
+
+    def receive(self, sender: int, message: Message) -> Contribution | None:
+        """Take a message of the exchange. Return a contribution once it has arrived whole."""
+        return message if isinstance(message, Contribution) else None
+
+    def lending(self, workers: list[int], whole_round: bool) -> None:
+        """These workers are about to get leases: a `whole_round` if they make the next update."""
+
+    def prepare(self, buffer: list[Staged]) -> bool:
+        """Whether the buffer can be committed now. If not, set going whatever it waits for."""
+        return True
+
+    def commit(self, update: Update, buffer: list[Staged]) -> None:
+        self._broadcast(update)
+
+    def finish(self) -> bool:
+        """Whether a pass with nothing left to commit can close. If not, set going what it needs."""
+        return True
+
+    def discard(self) -> None:
+        """The buffer will never be committed."""
+        self._broadcast(Discard())
+
+    def fold(self, term: Term) -> None:
+        """A worker with a staged contribution is about to make another."""
+
+    def grant(self, worker: int, grant: Grant, lag: float) -> None:
+        """`lag` is how stale contributions have been of late."""
+        self._out.send(worker, grant)
+
+    def admit(self, worker: int, site: Site) -> None:
+        """A worker is about to join. Raises `RunFailed` if it cannot."""
+
+    def step_in(self, worker: int) -> None:
+        """It has joined while the others train, and is about to get a grant."""
+
+    def lose(self, worker: int) -> None:
+        """A worker has been lost."""
+
+    def cut_off(self, sender: int, cut: Cut) -> dict[int, str]:
+        """The workers that must go so that the rest can reach each other, and why."""
+        return {}
+
+    def lose_server(self, server: int) -> list[Contribution]:
+        """A replica has been lost. Return the contributions that were waiting for it alone."""
+        return []
+
+    def _broadcast(self, message: Message) -> None:
+        for worker in self._team.live:
+            self._out.send(worker, message)

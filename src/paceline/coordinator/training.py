@@ -1,0 +1,389 @@
+"""One pass over the data: take contributions, and commit them or account for their samples."""
+
+from collections.abc import Iterable
+
+from paceline.coordinator.books import Books
+from paceline.coordinator.ledger import Lease, Ledger, LocalLedger
+from paceline.coordinator.lending import Lender
+from paceline.coordinator.log import Staged
+from paceline.coordinator.messages import Contribution, Plan, Span
+from paceline.coordinator.pauses import Bookmark, Resume
+from paceline.coordinator.tally import Tally
+from paceline.errors import RunFailed
+from paceline.strategies.base import Scene
+
+STRIKES = 8
+"""Non-finite contributions in a row from one worker that end the run."""
+
+NON_FINITE = "non-finite gradient"
+OVERFLOW = "loss scale overflow"
+SKIPPED = "left without run.step"
+ENDED = "epoch ended early"
+LOST = "worker lost with its local data"
+TOO_STALE = "too stale"
+DUPLICATE = "duplicate"
+
+
+class Training:
+    """Every live worker is idle (waits for a grant), holds a lease, or has been told of the end."""
+
+    def __init__(self, plan: Plan, books: Books, bookmark: Bookmark | None = None) -> None:
+        self.plan = plan
+        self.over = False
+        self.paused = False  # for an interlude
+        self._ended = False  # by a worker. The pass is over once the route lets it close
+        self._idle = False  # as it closed, since a late contribution must not tell workers apart
+        self.tally = Tally(plan, books.out)
+        self._books = books
+        self._main = books.team.main
+        workers = list(books.team.live)
+        self.ledger = LocalLedger(workers) if plan.sizes is None else Ledger(plan.sizes)
+        self.holders: set[int] = set()  # workers whose loop was left for a cause not yet known
+        self._suspect: set[Span] = set()  # spans that have been non-finite once
+        self._spoiled: str | None = None  # why this round cannot be committed
+        self._kept: dict[int, list[Staged]] = {}  # answered, but the gradients are yet to be pushed
+        self._unpushed = 0  # samples that were kept when the pass was ended
+        self.scene = Scene(
+            books.team, self.ledger, books.log, plan.prefetch, plan.epoch_ends, self._kept
+        )
+        if bookmark:
+            self.ledger.next_batch, self.ledger.taken = bookmark.batches, dict(bookmark.taken)
+            self.tally.restore(bookmark.tally)
+        books.interludes.drift.opened()
+        self._open()
+        self._halt_if_wanted()
+
+    @property
+    def doorway(self) -> int | None:
+        return self._books.route.doorway
+
+    def resume(self) -> None:
+        """The interlude is over."""
+        self.paused = self.ledger.halted = False
+        for worker in self._books.team.live:
+            self._books.out.send(worker, Resume(over=self.ledger.spent))
+        if self.ledger.spent:
+            self._close()
+        else:
+            self._open()
+            self._books.route.reopen()
+            self.advance()
+
+    def bookmark(self) -> Bookmark:
+        return self._books.bookmark(self.plan, self.ledger, self.tally)
+
+    def contribute(self, contribution: Contribution) -> None:
+        books, worker = self._books, contribution.worker
+        member = books.team.live.get(worker)
+        if member is None:
+            return
+        member.busy += contribution.busy
+        member.waited += contribution.waited
+        books.timesheet.report(contribution, books.out.now)
+        member.attends |= contribution.attends
+        if self.tally.hear(contribution):
+            self._lender.metrics = self.tally.metrics_for_scripts()
+        lease = self.ledger.collect(worker)
+        if lease and contribution.weights:
+            books.interludes.drift.observe(lease.version, contribution.weights)
+        if lease and contribution.draws:
+            books.draws.observe(lease.version, contribution)
+        if lease is None:  # another worker was first, or the pass was ended while it worked
+            if lost := self.ledger.overtaken.pop(worker, None):
+                self._record_waste(books.log.enter(lost, contribution, books.out.now), DUPLICATE)
+        elif not contribution.finite:
+            self._reject(lease, contribution)
+            self._lender.wake()
+        elif contribution.samples and contribution.made == "nothing" and not books.policy.lockstep:
+            self._count([(lease.span, contribution)])
+        elif contribution.samples:
+            member.strikes = 0
+            staged = books.log.enter(lease, contribution, books.out.now)
+            self._kept.setdefault(worker, []).append(staged)
+            if books.loss_scale and books.policy.own_steps:
+                books.loss_scale.updated()
+        elif contribution.exhausted and isinstance(self.ledger, LocalLedger):
+            self.ledger.exhaust(worker)
+            books.policy.regrouped(self.scene)
+            if books.policy.wakes():
+                self._lender.wake()
+        else:
+            self.tally.drop(lease.span, contribution.skipped, SKIPPED)
+        if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
+            pushed[-1].contribution.sent = contribution.sent
+            pushed[-1].contribution.notes |= contribution.notes
+            self._stage(pushed)
+        self._lender.rest(worker)
+        self.advance()
+
+    def admit(self, worker: int) -> None:
+        if self.paused:
+            self.ledger.admit(worker)
+            return
+        self._books.route.step_in(worker)
+        if not (self.over or self._ended):
+            self.ledger.admit(worker)
+            self._books.policy.regrouped(self.scene)
+        self._lender.rest(worker)
+        self._lender.wake()
+        self.advance()
+
+    def end(self, worker: int) -> None:
+        """The worker's loop has ended, and with it the pass."""
+        self.holders.discard(worker)
+        if worker in self._lender.told:
+            return
+        if not self.over:
+            self._ended = True
+            self._abandon()
+            if self._books.policy.lockstep:
+                self._spoiled = ENDED
+            self.holders.clear()
+        self._lender.rest(worker)
+        self.advance()
+
+    def lose(self, worker: int) -> None:
+        books = self._books
+        if self._main == worker and books.team.members[worker].attends and not self.over:
+            self._main = None
+            books.out.remark(
+                "no worker is main until this loop over run.batches ends, so run.every is false "
+                "meanwhile. Its successor has keep= as it was when the loop began, at the last "
+                "best score, or at a SIGTERM"
+            )
+        self._lender.lose(worker)
+        self._lender.wake()
+        self.holders.discard(worker)
+        self.ledger.lose(worker)
+        self._requeue(self._kept.pop(worker, ()), LOST)
+        books.policy.regrouped(self.scene)
+        if not books.route.durable:
+            self._withdraw(worker)
+        elif term := books.log.fold(worker):
+            books.route.fold(term)
+        if self._ended:
+            self._abandon()
+
+    def advance(self) -> None:
+        """Commit and lend all that can be."""
+        self._advance()
+        books, ledger = self._books, self.ledger
+        if books.contributions:
+            leases = len(ledger.leases) + len(ledger.overtaken)
+            stepping = not (self.over or self.paused)
+            books.timesheet.enter(books.out.now, len(books.team.live), leases if stepping else None)
+
+    def _advance(self) -> None:
+        books, ledger, lender = self._books, self.ledger, self._lender
+        log = books.log
+        if not books.policy.lockstep and books.interludes.urgent:
+            ledger.halted = True
+        while not (self.paused or books.route.blocked_by):
+            if self.over:
+                lender.dismiss(cut=self._ended, idle=self._idle)
+                return
+            if (log.buffer or self._spoiled) and books.policy.due(self.scene):
+                if not self._settle():
+                    return
+                if books.policy.wakes():
+                    lender.wake()
+            if self.holders:
+                return
+            lender.lend()
+            if not ledger.leases:  # ask for everyone before concluding that nothing more can come
+                lender.wake()
+                lender.lend()
+            if ledger.leases or (ledger.overtaken and ledger.queued):
+                return
+            if log.buffer:
+                if not self._settle():
+                    return
+                lender.wake()
+            elif not (ledger.drained and self._pause_or_close()):
+                return
+
+    def _open(self) -> None:
+        self._books.interludes.saving.opened()
+        self._lender = Lender(self._books, self.scene)
+        self._lender.metrics = self.tally.metrics_for_scripts()
+        self._books.policy.opened(self.scene)
+
+    def _halt_if_wanted(self) -> None:
+        """Only between updates, where no policy has a round open."""
+        self._books.interludes.find_tutors()
+        if self._books.interludes.wanted(self._books.log.steps):
+            self.ledger.halted = True
+
+    def _pause_or_close(self) -> bool:
+        """False if the route must first finish, or a worker come back that has lost a race."""
+        interludes, ledger = self._books.interludes, self.ledger
+        interludes.saving.drained()
+        if not self._books.route.finish():
+            return False
+        # The closing pass has a checkpoint, but the script's code before that pass may fail.
+        worth_it = not self.plan.in_epochs or interludes.saving.much_at_stake or interludes.urgent
+        saves = interludes.saving.enabled and self.plan.last and worth_it
+        # One that is due waits for the next pass, rather than be resumed into an empty loop.
+        if self._ended or (ledger.spent and not saves):
+            self._close()
+        elif ledger.overtaken:
+            return False
+        else:
+            if ledger.spent:  # from which a longer run can go on
+                interludes.saving.ask()
+            self.paused = True
+            interludes.begin()
+            self._lender.dismiss(cut=False, pause=True)
+        return True
+
+    def _stage(self, pushed: list[Staged]) -> None:
+        """Add what a worker has pushed to the buffer, unless it is too stale."""
+        books, policy = self._books, self._books.policy
+        staleness = books.log.version - pushed[0].lease.version
+        if policy.max_staleness is not None and staleness > policy.max_staleness:
+            books.too_stale += len(pushed)
+            for staged in pushed:
+                self._record_waste(staged, TOO_STALE)
+            worker = pushed[0].lease.worker
+            self._requeue(pushed, TOO_STALE, avoid=worker)
+            self._lender.refresh(worker)  # or its next gradients would be too stale as well
+            return
+        if len(pushed) > 1:  # the last one's term stands for the whole push
+            weight = sum([staged.contribution.weight for staged in pushed])
+            pushed[-1].term = pushed[-1].term._replace(weight=weight)
+        for staged in pushed:
+            books.log.stage(staged, policy.factor(staged.contribution, staleness))
+            policy.contributed(staged.lease, staged.contribution)
+
+    def _settle(self) -> bool:
+        """Commit the buffer, or drop it if it is spoiled. False if the route needs more time."""
+        books = self._books
+        if self._spoiled or all(each.contribution.made == "nothing" for each in books.log.buffer):
+            buffer = books.log.clear()
+            if self._spoiled:
+                for staged in buffer:
+                    self._drop(staged.lease, staged.contribution, self._spoiled)
+            else:
+                self._count([(staged.lease.span, staged.contribution) for staged in buffer])
+            self._spoiled = None
+            books.route.discard()
+            self._halt_if_wanted()
+            return True
+        if not books.route.prepare(books.log.buffer) or books.interludes.door.tutors.copying:
+            return False
+        threshold = books.policy.threshold(self.scene) if books.out.detailed else 0
+        update, buffer = books.log.commit()
+        update.measure = books.policy.wants_measure()
+        update.peer = books.policy.peer(buffer[0].lease.worker, self.scene)
+        books.route.commit(update, buffer)
+        books.policy.updated()
+        if books.loss_scale and not books.policy.own_steps:
+            books.loss_scale.updated()
+        self._count([(staged.lease.span, staged.contribution) for staged in buffer])
+        for staged in buffer if update.batches else ():
+            books.team.members[staged.lease.worker].samples += staged.contribution.samples
+            books.count(update.version - 1 - staged.lease.version)
+        if books.out.detailed and update.batches:
+            books.out.record(
+                "update",
+                version=update.version,
+                steps=books.log.steps,
+                k=threshold,
+                **books.policy.notes(),
+                contributions=[staged.record(update.version - 1) for staged in buffer],
+            )
+        self.tally.record_epochs(books.log.steps)
+        self._halt_if_wanted()
+        return True
+
+    def _count(self, answers: list[tuple[Span, Contribution]]) -> None:
+        for span, contribution in answers:
+            self.tally.commit(span, contribution)
+            self.tally.drop(span, contribution.skipped, SKIPPED)
+        self._lender.metrics = self.tally.metrics_for_scripts()
+
+    def _record_waste(self, staged: Staged, reason: str) -> None:
+        books = self._books
+        if books.out.detailed:
+            books.out.record("discarded", reason=reason, **staged.record(books.log.version))
+
+    def _reject(self, lease: Lease, contribution: Contribution) -> None:
+        """Keep a non-finite gradient from the weights, and find out whose fault it is."""
+        books, worker, span = self._books, lease.worker, lease.span
+        scale = books.loss_scale
+        if scale and self._lender.scales[worker] > 1:
+            scale.overflowed(self._lender.scales[worker])
+            self._drop(lease, contribution, OVERFLOW)
+            if books.policy.lockstep:
+                self._spoiled = OVERFLOW
+            return
+
+        if not books.route.durable:
+            self._withdraw(worker)  # it was added to what the worker had staged before
+        member = books.team.live[worker]
+        member.strikes += 1
+        where = "its local batch" if self.ledger.local else f"batch {span.batch} of the epoch"
+        if member.strikes >= STRIKES:
+            raise RunFailed(
+                f"worker {worker} gave a non-finite gradient {STRIKES} times in a row, last on "
+                f"{where} at step {books.log.steps}. None of them reached the weights. If other "
+                "workers did the same, lower the learning rate, set clip_norm= or look at the "
+                "data; if not, suspect that machine."
+            )
+        others = len(books.team.live) > 1 and not self.ledger.local
+        retry = others and span not in self._suspect and not self._spoiled
+        if retry:
+            self._suspect.add(span)
+            self.ledger.give_back(span, avoid=worker)
+        else:
+            self._drop(lease, contribution, NON_FINITE)
+            if not self.ledger.local and span.size < self.ledger.sizes[span.batch]:
+                self._spoiled = NON_FINITE  # one worker would have lost the whole batch
+        books.out.record("non-finite", worker=worker, span=span, retried=retry)
+        outcome = "another worker will redo it" if retry else "the batch is dropped"
+        books.out.remark(f"worker {worker} gave a non-finite gradient on {where}; {outcome}")
+
+    def _abandon(self) -> None:
+        for span in self.ledger.abandon():
+            self.tally.drop(span, span.size, ENDED)
+        while self._kept:
+            for staged in self._kept.popitem()[1]:
+                self._unpushed += staged.contribution.samples
+                self._drop(staged.lease, staged.contribution, ENDED)
+
+    def _withdraw(self, worker: int) -> None:
+        self._requeue(self._books.log.withdraw(worker), LOST)
+
+    def _requeue(self, entries: Iterable[Staged], reason: str, avoid: int | None = None) -> None:
+        """Have their samples computed again. A worker's local ones cannot be, and are dropped."""
+        for staged in entries:
+            self.ledger.give_back(staged.lease.span, avoid)
+            if self.ledger.local:
+                self._drop(staged.lease, staged.contribution, reason)
+
+    def _drop(self, lease: Lease, contribution: Contribution, reason: str) -> None:
+        self.tally.drop(lease.span, contribution.samples + contribution.skipped, reason)
+
+    def _close(self) -> None:
+        self.over, self._idle = True, self.tally.idle
+        self.tally.record_epochs(self._books.log.steps, closing=True)
+        if (skipped := self.tally.dropped(SKIPPED)) and not self.tally.idle:
+            self._books.out.remark(
+                f"{skipped} samples were dropped, because their pieces were left without "
+                "run.step. To accumulate gradients, use micro_batch=."
+            )
+        if self._unpushed > self.tally.samples:
+            self._books.out.remark(
+                f"the loop was left before workers had pushed their work on {self._unpushed} "
+                "samples, which is most of it. Let it run to its end, or have them push more often."
+            )
+        if late := self.tally.dropped(TOO_STALE):
+            self._books.out.remark(
+                f"{late} samples were dropped, because their gradients came too late and no other "
+                "worker has that data. To use a slow worker's local data, let gradients be staler."
+            )
+        if self.tally.dropped(NON_FINITE) and not self.tally.samples:
+            raise RunFailed(
+                f"every batch of epoch {self.tally.epoch} gave a non-finite gradient. Lower the "
+                "learning rate, set clip_norm= or look at the data."
+            )

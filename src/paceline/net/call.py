@@ -1,0 +1,39 @@
+"""A connection to a head's desk, on which no wait is for ever."""
+
+import select
+from collections import deque
+from typing import Self
+
+from paceline.coordinator.messages import Message
+from paceline.net.addresses import Endpoint, format_endpoint
+from paceline.net.connection import Connection
+from paceline.net.handshake import dial
+from paceline.net.polling import poll_milliseconds
+from paceline.net.secret import Secret
+
+
+class Call:
+    """Raises as `dial` does, and later `OSError`, as when nothing moves for `patience` seconds."""
+
+    def __init__(self, endpoint: Endpoint, secret: Secret, patience: float) -> None:
+        self.connection = Connection(dial(endpoint, secret, patience))
+        self.inbox: deque[Message] = deque()  # what came on the heels of an answer
+        self.endpoint: Endpoint = self.connection.socket.getpeername()[:2]  # with no name in it
+        self._patience = patience
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.connection.close()
+
+    def ask(self, question: Message) -> Message:
+        connection, poller = self.connection, select.poll()
+        connection.queue(question)
+        while not self.inbox:
+            poller.register(connection.fd, select.POLLIN if connection.flush() else select.POLLOUT)
+            if not poller.poll(poll_milliseconds(self._patience)):
+                where = format_endpoint(self.endpoint)
+                raise TimeoutError(f"{where} has not answered for {self._patience:g} s")
+            self.inbox.extend(connection.pump())
+        return self.inbox.popleft()

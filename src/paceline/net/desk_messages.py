@@ -1,0 +1,105 @@
+"""What is said at a head's desk. The first message of a connection shows what it is for.
+
+an agent:  Volunteer, Enrolled, (Start, Kill, Said, Printed, Ended, Leaving, Heartbeat)*, Farewell
+files:     (Deposit or Withdraw, Chunk)*
+a viewer:  Look, Glance
+"""
+
+from msgspec import Struct
+
+from paceline.coordinator.messages import Message
+from paceline.coordinator.status import Status
+
+
+class Script(Struct, frozen=True):
+    """What tells one job from another."""
+
+    name: str  # a module's, or a file's without its folder
+    digest: str | None  # of the file
+    arguments: list[str]
+    engine: str | None = None  # torchrun's or Slurm's name for the job
+
+
+class Volunteer(Message):
+    name: str  # for people
+    host: str  # the same for agents that would die together
+    workers: int  # that it has room for
+    servers: int = 0
+    script: Script | None = None  # unless it runs whatever the head does
+    address: int | None = None  # of a process that is running already, and is its own agent
+
+
+class Enrolled(Message):
+    timeout: float
+
+
+class Start(Message):
+    number: int  # of the process, in the whole launch
+    birth: bytes  # without its secret, which is derived with the salt
+    salt: bytes
+
+
+class Kill(Message):
+    number: int
+    signal: int
+
+
+class Said(Message):
+    """A process's message to its launcher, or the other way."""
+
+    number: int
+    message: bytes
+
+
+class Printed(Message):
+    number: int
+    line: str
+    is_error: bool
+
+
+class Ended(Message):
+    number: int
+    status: int
+
+
+class Leaving(Message):
+    """The agent has told its processes to leave, and takes no more."""
+
+
+class Farewell(Message):
+    """The agent is to end, with this exit status."""
+
+    status: int
+    reason: str | None
+    final: bool = False  # the head does not want it back
+
+
+class Deposit(Message):
+    """Part of a file of the draft `token` or, without one, of the final model."""
+
+    number: int  # of the sender
+    token: str | None
+    name: str
+    offset: int
+    data: bytes  # none at the end
+
+
+class Withdraw(Message):
+    checkpoint: str
+    name: str
+    offset: int
+
+
+class Chunk(Message):
+    data: bytes = b""  # none at the end
+    failure: str | None = None
+
+
+class Look(Message):
+    pass
+
+
+class Glance(Message):
+    statuses: list[Status]  # enough to derive rates from
+    machines: dict[str, list[str]]  # the processes of each
+    waiting: str | None  # for room

@@ -1,0 +1,193 @@
+"""Many connections served by one thread, which no peer can block."""
+
+import resource
+import select
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from paceline.coordinator.messages import Message
+from paceline.errors import ProtocolError
+from paceline.net.connection import Connection, keep_from_forks
+from paceline.net.handshake import Challenge
+from paceline.net.secret import Secret
+
+_MOST_UNPROVEN = 256  # the oldest makes room for a new one
+_IDLE = 30.0  # seconds for a dialler to answer
+_GRACE = 1.0  # the same, when descriptors have run out
+_REST = 0.1  # seconds without accepting, after that has failed
+
+
+class Closed(NamedTuple):
+    reason: str
+
+
+Receiver = Callable[[Connection, Message | Closed], None]
+
+
+class Hub:
+    """Calls `receiver` with each message, and once with `Closed` when a connection ends."""
+
+    def __init__(self, listener: socket.socket, secret: Secret, receiver: Receiver) -> None:
+        listener.setblocking(False)
+        self._listener = listener
+        self._secret = secret
+        self._receiver = receiver
+        self._poller = select.epoll()
+        self._poller.register(listener, select.EPOLLIN)
+        self._unproven: dict[int, Challenge] = {}
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_unproven = max(descriptors // 4, 1)  # training needs the others
+        self._resting_until: float | None = None
+        self._connections: dict[int, Connection] = {}
+        self._unflushed: dict[Connection, None] = {}
+        self._stalled: set[Connection] = set()  # waiting for their sockets to take more
+        self._watched: dict[int, Callable[[], None]] = {}
+
+    def add(self, connection: Connection) -> None:
+        self._connections[connection.fd] = connection
+        self._poller.register(connection.fd, select.EPOLLIN)
+
+    def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
+        self._watched[fd] = on_readable
+        self._poller.register(fd, select.EPOLLIN)
+
+    def send(
+        self, connection: Connection, message: Message, payload: Sequence[memoryview] = ()
+    ) -> None:
+        """Queue a message, to leave with the others of this turn."""
+        if self._connections.get(connection.fd) is connection:
+            connection.queue(message, payload)
+            self._unflushed[connection] = None
+
+    def flush(self) -> None:
+        unflushed, self._unflushed = self._unflushed, {}
+        for connection in unflushed:
+            self._flush(connection)
+
+    def detach(self) -> None:
+        """Let the memory behind every payload change."""
+        self.flush()
+        for connection in self._stalled:
+            connection.detach()
+
+    def serve(self, timeout: float) -> None:
+        """Wait for something to happen, and deal with it."""
+        self.flush()
+        if self._unproven or self._resting_until:
+            longest = _REST if self._resting_until else _GRACE
+            timeout = longest if timeout < 0 else min(timeout, longest)
+        for fd, events in self._poller.poll(timeout):
+            if connection := self._connections.get(fd):
+                if events & select.EPOLLOUT:
+                    self._flush(connection)
+                if events != select.EPOLLOUT:
+                    self._read(connection)
+            elif fd in self._watched:
+                self._watched[fd]()
+            elif fd in self._unproven:
+                self._examine(fd)
+            elif fd == self._listener.fileno():
+                self._accept()
+        if self._unproven or self._resting_until:
+            self._tidy()
+
+    @property
+    def backlogged(self) -> bool:
+        return bool(self._unflushed or self._stalled)
+
+    def drop(self, connection: Connection) -> None:
+        if self._connections.get(connection.fd) is connection:
+            self.release(connection)
+            connection.close()
+
+    def release(self, connection: Connection) -> socket.socket:
+        """Serve it no longer, and leave it open."""
+        del self._connections[connection.fd]
+        self._poller.unregister(connection.fd)
+        self._unflushed.pop(connection, None)
+        self._stalled.discard(connection)
+        return connection.socket
+
+    def close(self) -> None:
+        for connection in list(self._connections.values()):
+            self.drop(connection)
+        for fd in list(self._unproven):
+            self._forget(fd).close()
+        self._listener.close()
+        self._poller.close()
+
+    def _flush(self, connection: Connection) -> None:
+        try:
+            stalled = not connection.flush()
+        except OSError:
+            stalled = False  # reading will find the end, after whatever the peer said last
+        if stalled != (connection in self._stalled):
+            self._stalled ^= {connection}
+            self._poller.modify(connection.fd, select.EPOLLIN | (select.EPOLLOUT * stalled))
+
+    def _read(self, connection: Connection) -> None:
+        try:
+            messages = connection.pump()
+        except (OSError, ProtocolError) as error:
+            self.drop(connection)
+            garbled = isinstance(error, ProtocolError)
+            self._receiver(connection, Closed(str(error) if garbled else "its connection closed"))
+            return
+        for message in messages:
+            self._receiver(connection, message)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # out of descriptors or memory: the dialler waits in the backlog
+            if not self._expire(_GRACE):
+                self._poller.modify(self._listener, 0)
+                self._resting_until = time.monotonic() + _REST
+            return
+        try:
+            challenge = Challenge(sock, self._secret)
+        except OSError:
+            sock.close()
+            return
+        if len(self._unproven) >= min(_MOST_UNPROVEN, self._most_unproven):
+            self._forget(next(iter(self._unproven))).close()
+        keep_from_forks(challenge.socket)
+        self._unproven[challenge.socket.fileno()] = challenge
+        self._poller.register(challenge.socket, select.EPOLLIN)
+
+    def _tidy(self) -> None:
+        self._expire(_IDLE)
+        if self._resting_until and time.monotonic() >= self._resting_until:
+            self._resting_until = None
+            self._poller.modify(self._listener, select.EPOLLIN)
+
+    def _expire(self, idle: float) -> bool:
+        """Close the oldest strangers that have been idle for so long. True if there were any."""
+        limit, any_closed = time.monotonic() - idle, False
+        while self._unproven:
+            fd, challenge = next(iter(self._unproven.items()))
+            if challenge.asked > limit:
+                break
+            self._examine(fd)  # it may have answered while this thread was busy
+            if fd in self._unproven and challenge.asked <= limit:
+                self._forget(fd).close()
+                any_closed = True
+        return any_closed
+
+    def _examine(self, fd: int) -> None:
+        try:
+            if self._unproven[fd].passed():
+                self.add(Connection(self._forget(fd)))
+        except BlockingIOError:
+            pass
+        except OSError:
+            if fd in self._unproven:
+                self._forget(fd).close()
+
+    def _forget(self, fd: int) -> socket.socket:
+        self._poller.unregister(fd)
+        return self._unproven.pop(fd).socket

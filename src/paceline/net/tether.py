@@ -1,0 +1,55 @@
+"""Notices a network that drops packets in silence, between two processes that are both alive.
+
+A *tether* is a connection that carries nothing but the kernel's keepalives. So unlike one with
+data, it does not break because its peer is slow, busy or frozen: the coordinator judges those.
+"""
+
+import ipaddress
+import socket
+
+from paceline.net.addresses import Endpoint
+from paceline.net.connection import keep_from_forks
+from paceline.net.handshake import shake_hands
+from paceline.net.secret import Secret
+
+SLACK = 1.0
+"""Seconds to add to the timeout, so that the coordinator's verdict on a silent peer comes first."""
+
+
+def needed(host: str) -> bool:
+    return not ipaddress.ip_address(host).is_loopback
+
+
+def connect(endpoint: Endpoint, patience: float) -> socket.socket:
+    """This and any later call fail once the other host has not answered for `patience` seconds."""
+    sock = socket.socket(socket.AF_INET6 if ":" in endpoint[0] else socket.AF_INET)
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        milliseconds = int(min(patience * 1000, 2**31 - 1))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        sock.connect(endpoint)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def dial(endpoint: Endpoint, secret: Secret, patience: float) -> socket.socket:
+    """A connection for data. Only its handshake is watched: a full window would pass for a cut."""
+    sock = shake_hands(connect(endpoint, patience), endpoint, secret)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+    return sock
+
+
+def breaks(tether: socket.socket) -> bool:
+    """Wait for its end. False if the peer has closed it."""
+    keep_from_forks(tether)
+    with tether:
+        try:
+            tether.recv(1)
+        except OSError as error:
+            return not isinstance(error, ConnectionError)
+    return False

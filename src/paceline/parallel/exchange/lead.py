@@ -1,0 +1,112 @@
+"""The lead's hold on its group: it gives orders, and speaks for all to the coordinator."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from paceline.coordinator.messages import Gone, Message, Raised
+from paceline.coordinator.pauses import Notice
+from paceline.coordinator.rounds import Formed, Reduced
+from paceline.errors import RunFailed
+from paceline.net.link import Link
+from paceline.parallel.exchange.member import Member
+from paceline.parallel.exchange.ties import Ties
+
+_CAUSE_WAIT = 1.0  # seconds for a tie to say why gloo has failed
+
+
+class Lead:
+    member: Member
+
+    def __init__(self, ties: Ties, link: Link, rank: int) -> None:
+        self.mail = ties.mail
+        self.samples: Callable[[], str | None] = lambda: None  # that are being computed
+        self.give_notice: Callable[[], None] = lambda: link.send(Notice())
+        self._ties = ties
+        self._link = link
+        self._rank = rank
+        self._pending: list[tuple[Any, ...]] = []
+        self._failure: BaseException | None = None
+        self._answers: Counter[tuple[int, int | None]] = Counter()
+        self._lock = threading.Lock()
+        ties.hear, ties.lose = self._hear, self._lose
+        if ties.ended.is_set():
+            self._lose("a process of its group has gone")
+
+    def note(self, *order: Any) -> None:
+        """An order that can wait for the next, since nobody has to talk for it."""
+        self._pending.append(order)
+        self.member.obey(*order)
+
+    def order(self, *order: Any) -> Any:
+        """If it fails half-way, so does every later one."""
+        if self._failure:
+            raise self._failure
+        orders, self._pending = [*self._pending, order], []
+        try:
+            for peer in self.mail.peers:
+                self.mail.post(peer, "orders", orders)
+            return self.member.obey(*order)
+        except BaseException as error:
+            self._failure = self._cause_of(error)
+            if self._failure is error:
+                raise
+            raise self._failure from None
+
+    def reports(self) -> list[dict[str, Any]]:
+        try:
+            return [self.mail.take(member, "report") for member in range(self.mail.size)]
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def tell(self, message: Message) -> None:
+        """From any process's lane. The group has done a thing once all of its processes have."""
+        key: tuple[int, int | None] | None = None
+        match message:
+            case Formed(network_failure=None):
+                key = message.generation, None
+            case Reduced(failure=None):
+                key = message.generation, message.attempt
+        with self._lock:
+            if key:
+                self._answers[key] += 1
+                if self._answers[key] < self.mail.size:
+                    return
+                del self._answers[key]
+        self._link.send(message)
+
+    def close(self) -> None:
+        sound = not (self._failure or self.mail.failure)
+        self._failure = RunFailed("the run has ended, and the model's other processes with it")
+        self._ties.ended.set()
+        if sound:
+            for peer in self.mail.peers:
+                self.mail.post(peer, "orders", [])
+        else:
+            self._ties.close()
+        self.member.lane.close()
+        self.mail.close()
+        self._ties.close()
+
+    def _hear(self, position: int, message: Message) -> None:
+        if isinstance(message, Notice):
+            self.give_notice()
+            return
+        if not isinstance(message, Raised):
+            self.tell(message)
+            return
+        text = f"{message.error} (in process {position} of its group)"
+        self._link.send(Raised(text, message.refusal, self.samples()))
+        self.mail.fail(RunFailed(f"worker {self._rank} raised {text}"))
+        self._ties.close()
+
+    def _lose(self, reason: str) -> None:
+        self._link.send(Gone(self._rank, reason))
+
+    def _cause_of(self, error: BaseException) -> BaseException:
+        if isinstance(error, RuntimeError) and "gloo" in str(error).lower():
+            self._ties.ended.wait(_CAUSE_WAIT)
+            return self.mail.failure or error
+        return error

@@ -1,0 +1,181 @@
+"""What every process of a group does on the lead's orders, the lead included."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from time import perf_counter
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.comm.base import Kit
+from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
+from paceline.parallel.exchange import moving
+from paceline.parallel.exchange.lane import Lane
+from paceline.parallel.exchange.modes import Modes, News
+from paceline.parallel.exchange.share import Share
+from paceline.parallel.exchange.sums import Sums, collect
+from paceline.state import randomness
+from paceline.state.gradients import all_finite
+from paceline.state.layout import return_freed_memory
+from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
+
+
+class Member:
+    """An order is the name of a public method, and its arguments."""
+
+    share: Share  # once an arrangement has been adopted
+
+    def __init__(self, kit: Kit, station: Station, runner: Runner, lane: Lane) -> None:
+        self.station = station
+        self.runner = runner
+        self.lane = lane
+        self.sums = Sums()
+        self.modes = Modes(station, kit.replica, kit.optimizers)
+        self.task: Task | None = None  # on the lead
+        self._kit = kit
+        self._mail = station.mail
+        self._leads = station.mail.position == LEAD
+
+    def obey(self, name: str, *arguments: Any) -> Any:
+        owner = self.sums if name in ("absorb", "discard", "reset") else self
+        return getattr(owner, name)(*arguments)
+
+    def arrange(self, news: News, seed: int) -> Arrangement | None:
+        self.modes.learn(news, self._leads)
+        with self._computing(seed):
+            return self.runner.arrange(self.task)
+
+    def adopt(self, encoded: bytes) -> None:
+        kit, arrangement = self._kit, msgspec.msgpack.decode(encoded, type=Arrangement)
+        self.share = Share(kit.replica, kit.optimizers, arrangement.holdings, self._mail.position)
+        self.runner.adopt(arrangement, self.share)
+        if not self._leads:
+            self.share.shed()
+            for optimizer in kit.optimizers.members:
+                optimizer.state.clear()
+
+    def run(self, news: News, seed: int, timed: bool) -> None:
+        """It ends with a report to the lead."""
+        start, share = perf_counter(), self.share
+        self.modes.learn(news, self._leads)
+        if "trainable" in news or "attributes" in news:
+            share.follow_trainable()
+        self.station.actions.clear()
+        self.station.stalled = 0.0
+        with self._computing(seed):
+            self.runner.run(self.task)
+        if timed and not self._leads:  # so that the timeline shows it
+            self.runner.linger()
+        gradients = {} if self.runner.steps else collect(share, self._mail)
+        self.sums.add(gradients)
+        actions = self.station.actions if timed else []
+        apart = not (self._leads or self.runner.same_stream)  # or the lead has run every module
+        report = {
+            "touched": [share.indices[name] for name in gradients],
+            "finite": all_finite(gradients.values()),
+            "buffers": self.modes.changed_buffers(),
+            "attributes": self.modes.changed_attributes() if apart else {},
+            "computed": sum([a.stop - a.start for a in self.station.actions])
+            - self.station.stalled,
+            "actions": [[*each[:3], each.start - start, each.stop - start] for each in actions],
+        }
+        self._mail.post(LEAD, "report", report)
+        if not self._leads:
+            self.runner.linger()
+
+    def regroup(self, generation: int, workers: list[int], reconnect: bool) -> None:
+        self.lane.regroup(generation, workers, reconnect)
+
+    def deliver(self, key: str, value: bytes) -> None:
+        position, _, key = key.partition("/")
+        if int(position) == self._mail.position:
+            self.lane.deliver(key, value)
+
+    def reduce(
+        self, attempt: int, indices: list[int], divisor: float, weight: float, buffers: list[int]
+    ) -> None:
+        """`weight` is 0 if this group has no part in the sum. It has changed the `buffers`."""
+        replica, wanted = self._kit.replica, set(indices)
+        shapes: dict[str, tuple[Any, Tensor]] = {}
+        if hasattr(self, "share"):
+            for name, tensor in self.share.tensors.items():
+                if self.share.indices.get(name) in wanted:
+                    holding = self.share.holdings[name]
+                    shapes[name] = (holding.members, holding.dim is None), tensor
+        held = self.sums.held if weight else {}
+        terms = {name: (gradient, self.sums.unit / divisor) for name, gradient in held.items()}
+        for index in replica.buffers if self._leads else ():
+            if index in wanted and (entry := replica.layout.entries[index]).averaged:
+                shapes[entry.name] = "buffers", replica.committed[index]
+                if weight and index in buffers:
+                    terms[entry.name] = replica.live(index), weight / divisor
+        self.lane.reduce(attempt, shapes, terms)
+
+    def step(
+        self, news: News, touched: list[int], factor: float, reduced: bool, seed: int | None
+    ) -> None:
+        """`seed` is for a step that may draw random numbers. The lead has the run's stream."""
+        start, share, wanted = perf_counter(), self.share, set(touched)
+        self.modes.learn(news, self._leads)
+        sources = self.lane.totals if reduced else self.sums.held
+        gradients = {
+            name: value.to(share.tensors[name].device)
+            for name, value in sources.items()
+            if share.indices.get(name) in wanted
+        }
+        self.lane.totals = {}
+        self.sums.reset()
+        waited = 0.0
+        if (limit := self._kit.clip_norm) is not None:
+            mine = total_squared_norm(
+                [g for name, g in gradients.items() if share.speaks_for(name)]
+            )
+            asked = perf_counter()
+            factor *= clip_factor(self._total(mine) * factor**2, limit)
+            waited = perf_counter() - asked
+        scale_all_(list(gradients.values()), factor)
+        if seed is not None and not self._leads:
+            randomness.seed_all(seed + self._mail.position)
+        share.step(gradients)
+        self._kit.clocks.computing += perf_counter() - start - waited
+        if self.station.pace:
+            self.station.pace(perf_counter() - start - waited)
+
+    def scatter_weights(self, names: list[str] | None = None) -> None:
+        moving.scatter_weights(self.share, self._mail, names or self.share.holdings)
+
+    def gather_weights(self) -> None:
+        self.runner.flush()
+        return_freed_memory()
+        moving.gather_weights(self.share, self._mail)
+
+    def scatter_state(self) -> None:
+        moving.scatter_state(self.share, self._mail, self._kit.optimizers)
+
+    def gather_state(self) -> None:
+        self.runner.flush()
+        moving.gather_state(self.share, self._mail, self._kit.optimizers)
+
+    def _total(self, mine: float) -> float:
+        members = range(self._mail.size)
+        for member in members:
+            self._mail.post(member, "norm", float(mine))
+        return sum([self._mail.take(member, "norm") for member in members], 0.0)
+
+    @contextmanager
+    def _computing(self, seed: int) -> Iterator[None]:
+        """The lead draws the seed, so that its own stream is all that a checkpoint needs."""
+        seed += 0 if self.runner.same_stream else self._mail.position
+        device = self.station.device
+        plain = torch.autocast(device.type, enabled=False) if self.station.autocast_type else None
+        with randomness.preserved() if self._leads else nullcontext(), plain or nullcontext():
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            np.random.seed(seed % 2**32)
+            random.seed(seed)
+            yield

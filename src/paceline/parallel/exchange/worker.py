@@ -1,0 +1,250 @@
+"""The exchange of a worker that is a group. To the coordinator it is a host in an allreduce."""
+
+import select
+from time import perf_counter
+
+import msgspec
+import torch
+
+from paceline.comm.allreduce.buffers import exact_bytes
+from paceline.comm.base import Exchange, Kit
+from paceline.coordinator.messages import Contribution, Grant
+from paceline.coordinator.rounds import (
+    Apply,
+    Handover,
+    Offer,
+    Proposal,
+    Publish,
+    Reduce,
+    Regroup,
+    Roster,
+    Stages,
+)
+from paceline.net.link import Link
+from paceline.parallel.absent import is_absent
+from paceline.parallel.base import LEAD, Arrangement
+from paceline.parallel.exchange.gradients import GroupGradients
+from paceline.parallel.exchange.lead import Lead
+from paceline.parallel.task import Call
+from paceline.state import randomness
+from paceline.state.fingerprint import Fingerprint
+from paceline.state.layout import from_bytes
+
+_TIMELINE_GAP = 30.0  # seconds
+_FIRST_TIMELINE = 3  # the first runs are cold
+
+
+class SplitExchange(Exchange):
+    """The model stays whole until there is a batch to arrange it by."""
+
+    def __init__(self, kit: Kit, link: Link, rank: int, lead: Lead) -> None:
+        super().__init__(kit)
+        assert isinstance(kit.gradients, GroupGradients)
+        self.lead = lead
+        self._gradients = kit.gradients
+        self._gradients.note = lead.note
+        self._member = lead.member
+        self._link = link
+        self._rank = rank
+        self._arranged = False
+        self._whole = True  # the script's model has all its weights
+        self._mirrored: set[torch.Tensor] = set()
+        self._fixed: dict[str, list[object]] = {}  # samples of the weights that are not stepped
+        self._regroup: Regroup | None = None
+        self._weight = 0.0  # behind the held gradient
+        self._buffers: list[int] = []  # that go with it
+        self._runs = 0
+        self._timeline_at = 0.0
+
+    def open(self) -> None:
+        """The script, or a meeting, may have changed anything."""
+        self._kit.replica.conform()
+        if self._arranged:
+            self._hand_out()
+        else:
+            self._kit.loan.end()
+
+    def backward(self, call: Call, steps: int) -> None:
+        member, lead = self._member, self.lead
+        self._gradients.require_none()
+        member.task, call.autocast = call, member.station.autocast
+        try:
+            if not self._arranged:
+                self._propose(lead.order("arrange", member.modes.news(), _seed()))
+            self._shed()
+            call.mirrored = self._mirrored
+            call.refuse_mirrored_inputs()
+            self._runs, start = self._runs + 1, perf_counter()
+            timed = self._runs >= _FIRST_TIMELINE and start >= self._timeline_at
+            lead.order("run", member.modes.news(), _seed(), timed)
+        finally:
+            member.task = None
+        member.modes.note_attributes()
+        self._fixed = self._sample_fixed()
+        reports = lead.reports()
+        computed = sum([report["computed"] for report in reports]) / len(reports)
+        self._kit.clocks.stalled += perf_counter() - start - computed
+        member.modes.merge_buffers([report["buffers"] for report in reports])
+        member.modes.merge_attributes([report["attributes"] for report in reports])
+        touched = {index for report in reports for index in report["touched"]}
+        self._gradients.produced(touched, all(report["finite"] for report in reports))
+        if member.runner.steps:
+            self._kit.loan.lend(self._fetch_state)
+        if timed:
+            self._timeline_at = start + _TIMELINE_GAP
+            actions = [report["actions"] for report in reports]
+            self._link.send(Stages(steps, perf_counter() - start, actions))
+
+    def count_bytes(self, contribution: Contribution) -> None:
+        if self._regroup and len(self._regroup.hosts) > 1:
+            super().count_bytes(contribution)
+            contribution.received = contribution.sent
+
+    def submit(self, contribution: Contribution) -> None:
+        buffers = self._touched_buffers(contribution)
+        exact = exact_bytes(self._kit.replica, buffers)
+        if contribution.samples:
+            self._weight += contribution.weight
+            self._buffers = [index for index in buffers if index not in exact]
+        self._link.send(Handover(contribution, exact, False))
+
+    def next_grant(self) -> Grant:
+        order = self.lead.order
+        while not isinstance(message := self._link.receive(), Grant):
+            match message:
+                case Apply():
+                    self._apply(message)
+                case Reduce(attempt, workers, indices, divisor):
+                    weight = self._weight if self._rank in workers else 0.0
+                    order("reduce", attempt, indices, divisor, weight, self._buffers)
+                case Proposal() if not self._arranged:
+                    self._adopt(message.arrangement)
+                case Regroup():
+                    self._regroup = message
+                    self._link.send(Offer(message.generation, None, flat=True, lasting=True))
+                case Roster() if regroup := self._regroup:
+                    workers = [host[0] for host in regroup.hosts]
+                    order("regroup", regroup.generation, workers, regroup.reconnect)
+                case Publish():
+                    order("deliver", message.key, message.value)
+        if not message.append:
+            self._forget()
+        if message.pause:
+            self.fetch_committed()
+        return message
+
+    def fetch_committed(self) -> None:
+        """The model then stays whole until the group next computes."""
+        if not self._whole:
+            self._pass_on_edits()
+            self.lead.order("gather_weights")
+            self._whole, self._fixed = True, self._sample_fixed()
+
+    @property
+    def stays_open(self) -> bool:
+        return True
+
+    def carry_on(self) -> None:
+        if self._arranged:
+            self._kit.loan.lend(self._fetch_state)
+        else:
+            self._kit.loan.end()
+
+    def close(self) -> None:
+        self.fetch_committed()
+        if not self._arranged:
+            self._kit.loan.watch()
+
+    def leave(self) -> None:
+        self.lead.close()
+
+    def _propose(self, arrangement: Arrangement) -> None:
+        link = self._link
+        link.send(Proposal(msgspec.msgpack.encode(arrangement), arrangement.summary))
+        while not (chosen := [each for each in link.inbox if isinstance(each, Proposal)]):
+            select.select([link.fd], [], [])
+            link.pump()
+        self._adopt(chosen[0].arrangement)
+
+    def _adopt(self, arrangement: bytes) -> None:
+        self.lead.order("adopt", arrangement)
+        self._arranged, share = True, self._member.share
+        self._mirrored = {
+            share.tensors[name]
+            for name, holding in share.holdings.items()
+            if holding.mirrored and holding.members[0] == LEAD and holding.members[1:]
+        }
+        self._hand_out()
+
+    def _hand_out(self) -> None:
+        loan = self._kit.loan
+        self.lead.order("scatter_weights")
+        self._fixed = self._sample_fixed()
+        if not loan.lent_to(self._fetch_state):
+            loan.end()
+            self.lead.order("scatter_state")
+            loan.lend(self._fetch_state)
+
+    def _fetch_state(self) -> None:
+        self.lead.order("gather_state")
+
+    def _shed(self) -> None:
+        self._pass_on_edits()
+        if self._whole:
+            self._whole = False
+            self._member.share.shed()
+            self._fixed = self._sample_fixed()
+
+    def _pass_on_edits(self) -> None:
+        """Weights that no optimizer steps are the script's to change at any time."""
+        before, self._fixed = self._fixed, self._sample_fixed()
+        if self._fixed != before:
+            self.lead.order("scatter_weights", list(self._fixed))
+
+    def _sample_fixed(self) -> dict[str, list[object]]:
+        """Of those that are here, and that some other tensor stands for."""
+        share = self._member.share
+        return {
+            name: _sample(parameter.data)
+            for name, parameter in self._kit.replica.fixed.items()
+            if not is_absent(parameter)
+            and (share.holdings[name].members != (LEAD,) or share.tensors[name] is not parameter)
+        }
+
+    def _apply(self, update: Apply) -> None:
+        kit, reduced = self._kit, update.divisor is not None
+        weight = sum([term.weight for term in update.terms]) or 1.0
+        for index in filter(kit.replica.buffers.__contains__, update.touched):
+            committed = kit.replica.committed[index]
+            if index in update.exact:
+                committed.copy_(from_bytes(update.exact[index], committed.dtype, committed.shape))
+            elif update.divisor is None:
+                committed.copy_(kit.replica.live(index))
+            else:
+                total = self._member.lane.totals[kit.replica.layout.entries[index].name]
+                committed.copy_(total).mul_(update.divisor / update.partial.get(index, weight))
+            self.updated_buffers.add(index)
+        if self._arranged and not self._member.runner.steps:
+            factor = update.terms[0].factor if update.divisor is None else update.divisor / weight
+            self._shed()
+            streams, seed = kit.optimizers.streams, None
+            if streams and not kit.optimizers.stock:  # the same in every group
+                seed = randomness.seed_of(streams.run, kit.optimizers.steps)
+            settings = self._member.modes.settings()
+            self.lead.order("step", settings, update.touched, factor, reduced, seed)
+            kit.loan.lend(self._fetch_state)  # a copy that the script has fetched is now old
+        self._forget()
+        kit.optimizers.schedule(kit.optimizers.steps + update.batches)
+
+    def _forget(self) -> None:
+        self._gradients.reset()
+        self._weight, self._buffers = 0.0, []
+
+
+def _sample(tensor: torch.Tensor) -> list[object]:
+    dense = tensor.contiguous() if 0 in tensor.stride() else tensor
+    return Fingerprint([dense]).take()
+
+
+def _seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))

@@ -1,0 +1,1 @@
+"""Checkpoints, the transfer of state to a joiner, and the coordinator's journal."""

@@ -1,0 +1,417 @@
+"""A launched worker's part in interludes, and how it takes over a run that has begun without it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from paceline.api.checks.data_check import DataCheck
+from paceline.comm.allreduce.worker import AllreduceExchange
+from paceline.comm.coded.worker import CodedExchange
+from paceline.coordinator import messages as m
+from paceline.coordinator.pauses import (
+    Answer,
+    AskWeights,
+    Bequest,
+    Bookmark,
+    Brief,
+    Enquiry,
+    Invite,
+    Knock,
+    Missed,
+    Notice,
+    Paused,
+    Resume,
+    Save,
+    SaveSoon,
+    Weights,
+)
+from paceline.coordinator.tally import metrics_in
+from paceline.errors import ProtocolError
+from paceline.net.link import Link
+from paceline.parallel.exchange.worker import SplitExchange
+from paceline.recovery.checkpoint.bookmarks import bookmark_of
+from paceline.recovery.resume import kept, schedulers, snapshots
+from paceline.recovery.resume.places import CLOSING, Places
+from paceline.recovery.resume.scores import Scores
+from paceline.recovery.resume.snapshots import Snapshot, Tree
+from paceline.recovery.resume.worker_sections import WorkerSections
+from paceline.recovery.resume.writer import Writer
+from paceline.state import randomness, tree
+from paceline.worker.data.order import Order, Shufflers, generators_of
+from paceline.worker.parts import SharedParts
+from paceline.worker.placement import Placement
+
+if TYPE_CHECKING:
+    from paceline.worker.passes import Worker
+
+_THRIFT = 30  # times as long is trained as is spent on sending keep=, after a first second
+_DATASET = ("data", "the dataset's length", "Subset indices")
+# By exchange. Without servers an interlude carries the whole state, so a miss is worth another try.
+_SIDE_DOOR_TRIES = {"server": 1, "gossip": 2, "shared": 2}
+
+
+class Continuity:
+    def __init__(
+        self,
+        worker: "Worker",
+        parts: SharedParts,
+        place: Placement,
+        exchange: m.ExchangeName,
+        late: m.Welcome | None,
+    ) -> None:
+        """`late` is the welcome of a worker that joins a running job."""
+        self.places = Places()
+        self.shufflers = Shufflers()
+        self.data = DataCheck(worker.session)
+        self.workers = place.workers
+        self.finished_before = place.finished_before  # at the checkpoint that it resumes from
+        self.bookmark: Bookmark | None = None  # where this worker has yet to get to
+        tell = worker.session.channel.send
+        self.writer = Writer(place, place.shelf, tell) if place.shelf else None
+        self.depot = place.depot
+        self._worker = worker
+        self._kit = kit = worker.kit
+        self._session = worker.session
+        self._parts = parts
+        self._state = WorkerSections(
+            worker, parts, exchange, self.places, self.shufflers, self.data
+        )
+        self._scores = Scores(parts.keep)
+        self._new_best = False  # which the coordinator has yet to get
+        self._bequeath_from = perf_counter() - _THRIFT
+        self._built = [parameter.requires_grad for parameter in kit.replica.parameters]
+        self._session.save_at_exit = lambda save: self._save(save, at_exit=True)
+        self._split = isinstance(worker.exchange, SplitExchange)
+        self._late = late
+        self._launcher = place.launcher
+        self._snapshot: Snapshot | None = None
+        self._tries = _SIDE_DOOR_TRIES.get(exchange, 0)  # to join without an interlude
+        self._directions: Any = None  # to the weights, if they are with a peer or in shared memory
+        self._trouble: str | None = None  # with those
+        self._leaving = False
+        if place.checkpoint and not late:
+            with place.open_checkpoint() as folder:
+                self._resume(folder, place)
+        self._scores.note()
+
+    @property
+    def behind(self) -> bool:
+        return bool(self._late or self.bookmark)
+
+    @property
+    def joining(self) -> bool:
+        return self._late is not None
+
+    @property
+    def missed(self) -> bool:
+        return self.joining and not self.bookmark
+
+    def is_spent(self, epochs: int) -> bool:
+        """Whether the pass to be taken over has ended a loop of so many over a shared dataset."""
+        if not (self._snapshot and self.bookmark and (order := self._snapshot.run["order"])):
+            return False
+        begun = self.bookmark.place[-1] + len(order["epoch_ends"])
+        return begun == epochs and self.bookmark.batches == len(order["sizes"])
+
+    def find_run(self) -> list[int] | None:
+        """The place that the script must skip to. A joiner waits here for an interlude."""
+        if self._late and not self.bookmark:
+            with self._session.watchdog.during("waiting"):
+                self._take(*self._knock())
+                if not self._state.hollow:
+                    self._worker.exchange.connect(self._late, fresh=True)
+            self._state.hollow = self._state.served
+        return self.bookmark.place if self.bookmark else None
+
+    def begin_epoch(self) -> None:
+        """The code at the top of an epoch gets what it had the first time, as far as is known."""
+        if self._snapshot:
+            opening = self._preview(self._snapshot)
+            assert self._session.streams
+            self._session.streams.inherit(opening["stream"])
+            assert self.bookmark
+            self._worker.steps = (
+                self.bookmark.steps if self._state.of_pass["closing"] else opening["steps"]
+            )
+        else:
+            self._state.opening = {
+                "keep": kept.outline(kept.states_of(self._parts.keep)),
+                "stream": randomness.capture(),
+                "steps": self._worker.steps,
+            }
+        self.data.begin_epoch()
+
+    def take_over(self, traits: dict[str, str]) -> Order | None:
+        """The script has reached the pass. Returns its order, unless the data is local."""
+        assert self._snapshot and self.bookmark and self._session.streams
+        run, exchange = self._snapshot.run, self._worker.exchange
+        closing = self._state.of_pass["closing"]
+        if not (self._late or closing):
+            saved, present = ({k: t[k] for k in _DATASET if k in t} for t in (run["data"], traits))
+            snapshots.require_fit(saved, present)
+        schedulers.require_takers(
+            self._kit.optimizers, self._parts.keep.values(), run["schedulers"]
+        )
+        self._parts.set_modes(run.get("modes", {}))
+        self._load(self._snapshot)
+        self._scores.note()
+        self.data.records = run.get("samples", {})
+        self._session.streams.inherit(run["stream"])
+        self._worker.steps = self.bookmark.steps
+        self.shufflers.restore(run["shufflers"], shared=bool(run["order"]))
+        if run["codec"] == self._state.codec:
+            exchange.restore_common(run["exchange"])
+        own = self._own_state()
+        exchange.restore_own(own.get("exchange", {}))
+        if self._worker.local:
+            self._worker.local.restore(self._session.rank, own.get("local_steps", {}))
+        self._parts.settle()
+        return Order(**run["order"]) if run["order"] else None
+
+    def enter(self, traits: dict[str, str]) -> None:
+        """A joiner's way in, in place of the meeting before a pass. It may have `missed` it."""
+        if self._directions:
+            try:  # as late as can be, since a peer's weights grow stale
+                with self._session.watchdog.during("waiting"):
+                    self._worker.exchange.follow(self._directions)
+            except (OSError, ProtocolError) as error:
+                self._miss(f"it could not get the weights from a worker that trains: {error}")
+                return
+        self._session.channel.send(m.Arrive("pass", {}, traits=traits))
+        self._serve()
+
+    def seed_of(self, place: list[int]) -> int:
+        """That of the pass which has met or been taken over. It is the same on every worker."""
+        assert self._session.streams
+        saved = self._snapshot.run.get("seed") if self._snapshot else None
+        return randomness.seed_of(self._session.streams.run, *place) if saved is None else saved
+
+    def save_new_scores(self) -> None:
+        """Before a pass."""
+        if self._scores.changed() and self._session.is_main:
+            self._session.channel.send(SaveSoon(score=True))
+
+    def opened(self, traits: dict[str, str], order: Order | None, place: list[int]) -> None:
+        """A pass begins, or is taken over."""
+        seed = self.seed_of(place)
+        self._state.of_pass = {"data": traits, "order": order and order.state(), "seed": seed}
+        self._state.of_pass["closing"] = place[-2] == CLOSING
+        self._new_best = False
+        if not self._state.of_pass["closing"]:
+            self._state.pass_end.state = {}
+        # The script may have seeded every worker alike, as it does for each epoch of one process.
+        on_cpu = all(parameter.is_cpu for parameter in self._kit.replica.parameters)
+        own = randomness.derive(seed, "worker", self._session.rank)
+        (randomness.seed_cpu if on_cpu else randomness.seed_all)(own)
+        self._scores.note()
+        if self._parts.drift:
+            self._parts.drift.note_agreement()
+
+    def report(self, contribution: m.Contribution, compares: bool) -> None:
+        """Before a contribution leaves. It is one that `compares` weights now and then."""
+        if compares and self._parts.drift and not self._split:  # a lead has only some weights
+            contribution.weights = self._parts.drift.marks()
+        if self._parts.keep and self._session.is_main and self._scores.best_changed():
+            self._session.channel.send(SaveSoon(score=True))
+            self._new_best = True
+        if self._new_best and (start := perf_counter()) >= self._bequeath_from:
+            self._session.channel.send(Bequest(self._parts.encode("keep")))
+            self._bequeath_from += _THRIFT * (perf_counter() - start)
+            self._new_best = False
+
+    def closed(self) -> None:
+        """A pass has run to its end, and the script's code has yet to run."""
+        assert self._session.streams
+        if self.writer and not self._state.of_pass["closing"]:
+            state = {"stream": self._session.streams.run, "shufflers": self.shufflers.state()}
+            self._state.pass_end.note(state)
+
+    def can_save_end(self) -> bool:
+        """Whether the checkpoint after the last batch can be written now, at the exit."""
+        over = self._session.stopped or self._state.of_pass.get("closing")
+        return not over and self._state.pass_end.recoverable()
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Around the body of a skipped loop, which may train what has since been frozen."""
+        parameters = zip(self._kit.replica.parameters, self._built, strict=True)
+        frozen = [each for each, built in parameters if built and not each.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+            if self.replaying and self._snapshot and (end := self._snapshot.run["pass_end"]):
+                keep, end = self._parts.keep, copy.deepcopy(end)
+                latest = copy.deepcopy(self._snapshot.run["keep"])
+                kept.restore(keep, kept.complete(end["keep"], latest))
+                schedulers.load_loose_states(self._kit.optimizers, keep.values(), end["schedulers"])
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the script is in the last epoch of a loop that the run has closed."""
+        return bool(self.bookmark and self.places.around == self.bookmark.place[:-2]) and bool(
+            self._state.of_pass["closing"]
+        )
+
+    def samples_of_last_epoch(self) -> dict[str, Any]:
+        """The data's records, but for those that may depend on what the replay lacks of keep=."""
+        assert self._snapshot
+        run = self._snapshot.run
+        whole = not kept.large(run["keep"])
+        return {key: each for key, each in run["samples"].items() if whole or not each["varies"]}
+
+    def begin_local(self, loader: object) -> None:
+        """The worker's own loader is about to shuffle, as it did if this pass has begun before."""
+        generators = generators_of(loader)
+        if self._snapshot and (start := self._snapshot.own.get("local_start")):
+            randomness.restore(start["stream"])
+            for generator, state in zip(generators, start["generators"], strict=False):
+                generator.set_state(state)
+        states = [generator.get_state() for generator in generators]
+        self._state.of_pass["local_start"] = {"stream": randomness.capture(), "generators": states}
+
+    def caught_up(self) -> None:
+        if self._snapshot and self.bookmark:
+            if own := self._snapshot.own:
+                randomness.restore(own["stream"])
+            else:  # or it would draw what its rank drew when the run began
+                randomness.reseed(self.bookmark.version)
+        self.bookmark = self._snapshot = self._late = None
+
+    def attend(self) -> bool:
+        """The exchange is closed. Returns whether the pass goes on."""
+        self._state.hollow, keep = False, self._parts.keep
+        if self._leaving and self._session.is_main and keep:
+            self._session.channel.send(Bequest(self._parts.encode("keep")))
+        if remark := self._kit.optimizers.attributes.remark():
+            self._session.channel.send(m.Remark(remark, once=True))
+        self._session.channel.send(Paused())
+        return self._serve()
+
+    def answer(self) -> None:
+        """Between two leases, tell any joiner all that it needs but the weights."""
+        channel, exchange = self._session.channel, self._worker.exchange
+        if self._state.served and isinstance(channel, Link) and channel.inbox:
+            for enquiry in [each for each in channel.inbox if isinstance(each, Enquiry)]:
+                channel.inbox.remove(enquiry)
+                exchange.enquiries.append(enquiry)
+        while exchange.enquiries:
+            enquiry = exchange.enquiries.pop(0)
+            parts = self._state.briefing(Brief(enquiry.fixed), light=True)
+            parts["directions"] = tree.encode(exchange.directions())
+            channel.send(Answer(enquiry.number, parts))
+
+    def give_notice(self) -> None:
+        self._leaving = True
+        self._launcher.send(Notice())
+        self._session.channel.send(Notice())
+
+    def _knock(self) -> tuple[Bookmark, Snapshot]:
+        channel, exchange = self._session.channel, self._worker.exchange
+        knock = Knock(tree.digest(self._kit.replica.fixed), self._tries > 0, trouble=self._trouble)
+        if isinstance(exchange, AllreduceExchange | CodedExchange):
+            outcome = exchange.pupil().catch_up(knock.fixed)
+            if not isinstance(outcome, Knock):
+                invitation, (model, optimizers) = outcome
+                run = tree.decode(invitation.parts["run"]) | {"optimizers": optimizers}
+                return invitation.bookmark, Snapshot(run, model)
+            knock = outcome
+        channel.send(knock)
+        while not isinstance(invite := channel.receive(), Invite):
+            pass
+        parts = {name: tree.decode(blob) for name, blob in invite.parts.items()}
+        self._directions = parts.get("directions")
+        return invite.bookmark, Snapshot(parts["run"], parts.get("model"))
+
+    def _serve(self) -> bool:
+        channel, drift = self._session.channel, self._parts.drift
+        while not isinstance(message := self._session.receive(), Resume):
+            if isinstance(message, Save):
+                self._save(message)
+            elif isinstance(message, AskWeights) and drift:
+                channel.send(Weights(drift.encode(with_optimizers=not self._kit.optimizers.stock)))
+                drift.note_agreement()
+            elif isinstance(message, Weights) and drift:
+                drift.adopt(message.state)
+            elif isinstance(message, Bequest):
+                self._parts.load({"keep": message.keep})
+            elif isinstance(message, Missed):
+                self._miss("its epoch ended, or paused, before it was ready")
+                return False
+            elif isinstance(message, Brief):
+                channel.send(m.Parts(self._state.briefing(message, light=self._state.served)))
+        return not message.over
+
+    def _save(self, save: Save, at_exit: bool = False) -> None:
+        state = self._state
+        whole = state.of_scribe_at_exit if at_exit else state.of_scribe
+        if self.writer:
+            scribe = save.scribe == self._session.rank
+            self.writer.start(save.token, whole if scribe else state.of_worker)
+
+    def _miss(self, trouble: str) -> None:
+        self.bookmark, self._tries = None, self._tries - 1
+        self._trouble = None if self._state.served else trouble
+
+    def _take(self, bookmark: Bookmark, snapshot: Snapshot) -> None:
+        self.bookmark, self._snapshot = bookmark, snapshot
+        self._state.opening, loops = snapshot.run["opening"], snapshot.run["loops"]
+        self.places.starts, self.places.site = list(loops["starts"]), loops["site"]
+        self._worker.metrics.shown = metrics_in(bookmark.tally) or snapshot.run["metrics"]
+        self._state.of_pass = {key: snapshot.run.get(key) for key in ("data", "order", "seed")}
+        self._state.of_pass["closing"] = bookmark.place[-2] == CLOSING
+        self._state.pass_end.state = (
+            snapshot.run.get("pass_end") or {}
+        )  # for the next such checkpoint
+        if not self._state.own_optimizer:
+            snapshot.own.pop("optimizers", None)
+
+    def _own_state(self) -> Tree:
+        """What belongs to a strategy or a codec is of no use under another."""
+        assert self._snapshot and self.bookmark
+        own = dict(self._snapshot.own)
+        if self._snapshot.run["codec"] != self._state.codec:
+            own.pop("exchange", None)
+        if self.bookmark.strategy != self._kit.strategy.name:
+            own.clear()
+        return own
+
+    def _load(self, snapshot: Snapshot) -> None:
+        kit, run = self._kit, snapshot.run
+        schedulers.load_loose_states(kit.optimizers, self._parts.keep.values(), run["schedulers"])
+        kept.restore(self._parts.keep, run["keep"])
+        snapshots.load_training_state(kit, snapshot)
+        self._worker.guards.note_settings()
+
+    def _preview(self, snapshot: Snapshot) -> Tree:
+        """Load a copy, since the script may change it. Returns how the epoch began."""
+        snapshot = copy.deepcopy(snapshot)
+        opening: Tree = snapshot.run["opening"]
+        latest = snapshot.run["keep"]
+        snapshot.run["keep"] = kept.complete(opening["keep"], latest)
+        if self._state.of_pass["closing"]:  # the last epoch's code would step them once too often
+            snapshot.run["schedulers"] = {}
+        self._load(snapshot)
+        self._scores.show_best(latest)
+        return opening
+
+    def _resume(self, checkpoint: Path, place: Placement) -> None:
+        """A script that counts its own epochs must count them again, so it gets only the model
+        and the best scores."""
+        snapshot, bookmark = Snapshot.read(checkpoint, place.address), bookmark_of(checkpoint)
+        snapshots.require_fit(snapshot.run["fit"], snapshots.describe(self._kit, self._parts.keep))
+        remarks = snapshots.left_behind(snapshot, bookmark, self._kit, place.workers)
+        for remark in remarks if self._session.is_main else ():
+            self._session.channel.send(m.Remark(remark))
+        self._take(bookmark, snapshot)
+        if len(bookmark.place) > 2:
+            self._preview(snapshot)
+        elif snapshot.model is not None:
+            self._kit.replica.load(dict(snapshot.model))
+            self._scores.show_best(copy.deepcopy(snapshot.run["keep"]))

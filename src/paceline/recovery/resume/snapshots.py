@@ -1,0 +1,130 @@
+"""What a checkpoint holds of the training state, section by section. A joiner is given the same.
+
+The keys are part of checkpoint format 1, which docs/run-folder.md describes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from paceline.comm.base import Kit
+from paceline.comm.server.states import merge_parts
+from paceline.coordinator.pauses import Bookmark
+from paceline.errors import UsageError
+from paceline.recovery.checkpoint import sections
+from paceline.recovery.checkpoint.files import section_of
+from paceline.recovery.checkpoint.manifest import open_checkpoint
+from paceline.recovery.resume import schedulers
+
+Tree = dict[str, Any]
+
+
+@dataclass
+class Snapshot:
+    run: Tree  # what all workers have in common, but for the model
+    model: Mapping[str, Tensor] | None  # None if it will come from the servers
+    own: Tree = field(default_factory=dict)  # of the worker that reads it
+    shards: list[Tree] = field(default_factory=list)
+
+    @property
+    def optimizer_parts(self) -> list[Tree]:
+        """Workers' optimizers, if those were the ones that stepped, and otherwise the servers'."""
+        if states := self.own.get("optimizers") or self.run["optimizers"]:
+            return [{"optimizers": states, "group_state": [{} for _ in self.run["groups"]]}]
+        return self.shards
+
+    @classmethod
+    def read(cls, folder: Path, address: int) -> "Snapshot":
+        names = open_checkpoint(folder).sections
+        mine = address >= 0 and section_of(address) in names
+        return cls(
+            sections.read(folder, "run"),
+            sections.read(folder, "model"),
+            sections.read(folder, section_of(address)) if mine else {},
+            [sections.read(folder, name) for name in sorted(names) if name.startswith("server-")],
+        )
+
+
+def describe(kit: Kit, keep: Mapping[str, Any]) -> dict[str, str]:
+    """What must be the same for a snapshot to fit. Checkpoints store these very words."""
+    replica, optimizers = kit.replica, kit.optimizers
+    entries = replica.layout.entries
+    names = {parameter: entries[index].name for index, parameter in enumerate(replica.parameters)}
+    facts = {
+        f"the model's {name}": f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+        for name, tensor in replica.named().items()
+    }
+    return facts | {
+        "the order of the model's tensors": ", ".join(entry.name for entry in entries),
+        "the optimizer": ", ".join(type(member).__name__ for member in optimizers.members),
+        "the optimizer's groups": str([[names[p] for p in g["params"]] for g in optimizers.groups]),
+        "batch_scheduler=": ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none",
+        "keep=": ", ".join(sorted(map(str, keep))) or "none",
+    }
+
+
+def require_fit(saved: Mapping[str, str], present: Mapping[str, str]) -> None:
+    for key in {**present, **saved}:
+        if saved.get(key) != present.get(key):
+            raise UsageError(
+                f"the checkpoint is from another script: {key} is {saved.get(key, 'absent'):.200} "
+                f"there, and {present.get(key, 'absent'):.200} here. Resume with the model and the "
+                "data that the run had, or choose another --out."
+            )
+
+
+def left_behind(snapshot: Snapshot, bookmark: Bookmark, kit: Kit, workers: int) -> list[str]:
+    """What this run has no use for. Raises `UsageError` if it cannot go on from there at all."""
+    run, remarks = snapshot.run, []
+    if bookmark.strategy != kit.strategy.name:
+        ends = [0, *run["order"]["epoch_ends"]] if run["order"] else [0]
+        if kit.strategy.name == "lbfgs" and bookmark.batches not in ends:
+            raise UsageError(
+                f"the checkpoint is from the middle of an epoch under {bookmark.strategy}, and "
+                "lbfgs takes whole epochs. Resume under that strategy to the end of the run."
+            )
+        remarks.append(f"what {bookmark.strategy} had kept of its own is left behind")
+    if run["codec"] and run["codec"] != str(kit.codec):
+        remarks.append(f"what {run['codec']} had yet to send is left behind")
+    if any(rank >= workers for rank in bookmark.taken):
+        remarks.append("the local data of the workers that are no longer there is left out")
+    twins = [name for name, state in run["schedulers"].items() if state is None]
+    return remarks + [f"there is more than one {name}, and each starts over" for name in twins]
+
+
+def dump_optimizers(kit: Kit) -> list[Tree]:
+    """Between passes, or in an interlude."""
+    kit.loan.end()
+    try:
+        return kit.optimizers.dump()
+    finally:
+        kit.loan.watch()
+
+
+def settings_of(kit: Kit) -> Tree:
+    """All that says how the next step is taken, but for the optimizers' state."""
+    optimizers = kit.optimizers
+    return {
+        "groups": optimizers.settings(),
+        "trainable": [parameter.requires_grad for parameter in kit.replica.parameters],
+        "batch_schedulers": schedulers.batch_states(optimizers),
+    }
+
+
+def load_training_state(kit: Kit, snapshot: Snapshot) -> None:
+    """The model, the optimizers and their schedule, in a worker or a server."""
+    run, optimizers = snapshot.run, kit.optimizers
+    if snapshot.model is not None:
+        kit.replica.load(dict(snapshot.model))
+    kit.loan.cancel()
+    schedulers.load_batch_states(optimizers, run["batch_schedulers"])
+    optimizers.set_options(run["groups"])
+    if parts := snapshot.optimizer_parts:  # last, as a server's step may keep state in the groups
+        own_keys = set(optimizers.own_keys)
+        merge_parts(optimizers, parts)
+        optimizers.own_keys = own_keys  # this run may have no servers
+    for parameter, trainable in zip(kit.replica.parameters, run["trainable"], strict=True):
+        parameter.requires_grad_(trainable)

@@ -1,0 +1,115 @@
+"""What a worker gives of its state: its sections of a checkpoint, and a joiner's briefing."""
+
+from typing import TYPE_CHECKING, Any
+
+from paceline.api.checks.data_check import DataCheck
+from paceline.coordinator import messages as m
+from paceline.coordinator.pauses import (
+    Brief,
+)
+from paceline.errors import RunFailed
+from paceline.recovery.checkpoint.files import section_of
+from paceline.recovery.resume import kept, schedulers, snapshots
+from paceline.recovery.resume.pass_end import PassEnd
+from paceline.recovery.resume.places import Places
+from paceline.recovery.resume.snapshots import Tree
+from paceline.recovery.tutoring import replay
+from paceline.state import randomness, tree
+from paceline.worker.data.order import Shufflers
+from paceline.worker.parts import SharedParts
+
+if TYPE_CHECKING:
+    from paceline.worker.passes import Worker
+
+
+_REPLAYED = ("keep", "schedulers")  # of a pass's end, for the epoch's code that runs again
+
+
+class WorkerSections:
+    def __init__(
+        self,
+        worker: "Worker",
+        parts: SharedParts,
+        exchange: m.ExchangeName,
+        places: Places,
+        shufflers: Shufflers,
+        data: DataCheck,
+    ) -> None:
+        self.served = exchange == "server"
+        self.own_optimizer = worker.kit.strategy._own_optimizer or exchange == "shared"
+        self.hollow = False  # its weights have yet to come from the servers
+        self.of_pass: Tree = {}  # what holds for the whole of the present pass
+        self.opening: Tree | None = None  # how the latest epoch of `run.epochs` began
+        self.pass_end = PassEnd(worker.kit, parts)
+        self._worker, self._kit, self._session = worker, worker.kit, worker.session
+        self._parts, self._places, self._shufflers, self._data = parts, places, shufflers, data
+        self._remarked = False
+
+    def of_scribe_at_exit(self) -> dict[str, Any]:
+        """As they were when the last pass ended."""
+        present, then = self.of_scribe(), dict(self.pass_end.state)
+        then["keep"] = kept.complete(then["keep"], kept.states_of(self._parts.keep))
+        return present | {"run": present["run"] | then}
+
+    def briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
+        """A `light` one is small: the joiner gets the weights elsewhere, and no optimizer state."""
+        replica = self._kit.replica
+        if brief.tutored:
+            digest = replay.digest(replica.named(), snapshots.dump_optimizers(self._kit))
+            run = self._common(with_optimizers=False)
+            return {"run": tree.encode(run), "digest": tree.encode(digest)}
+        parts = {"run": tree.encode(self._common(with_optimizers=not light))}
+        if not light or brief.fixed != tree.digest(replica.fixed):
+            parts["model"] = tree.encode(replica.named())
+        return parts
+
+    def of_scribe(self) -> dict[str, Any]:
+        if self.hollow:
+            raise RunFailed("no worker has the model at present")
+        run = self._common(with_optimizers=self.own_optimizer or not self.served)
+        twins = [kind for kind, state in run["schedulers"].items() if state is None]
+        if twins and not self._remarked:
+            self._remarked = True
+            text = f"checkpoints cannot tell the script's schedulers apart ({twins[0]})"
+            self._session.channel.send(m.Remark(f"{text}. Pass them to join in keep=."))
+        return {"model": self._kit.replica.named(), "run": run} | self.of_worker(scribe=True)
+
+    def of_worker(self, scribe: bool = False) -> dict[str, object]:
+        worker, rank = self._worker, self._session.rank
+        own = {
+            "stream": randomness.capture(),
+            "local_start": self.of_pass.get("local_start"),
+            "exchange": worker.exchange.own_state(),
+            "local_steps": worker.local.state(rank) if worker.local else {},
+        }
+        if self.own_optimizer and not scribe:
+            own["optimizers"] = snapshots.dump_optimizers(self._kit)
+        return {section_of(rank): own}
+
+    def _common(self, with_optimizers: bool) -> Tree:
+        kit, keep = self._kit, self._parts.keep
+        assert self._session.streams
+        return snapshots.settings_of(kit) | {
+            "fit": snapshots.describe(kit, keep),
+            "optimizers": snapshots.dump_optimizers(kit) if with_optimizers else None,
+            "keep": kept.states_of(keep),
+            "opening": self.opening,
+            "pass_end": self.of_pass["closing"]
+            and {key: each for key, each in self.pass_end.state.items() if key in _REPLAYED},
+            "loops": {"starts": self._places.starts, "site": self._places.site},
+            "schedulers": schedulers.loose_states(kit.optimizers, keep.values()),
+            "stream": self._session.streams.run,
+            "data": self.of_pass["data"],
+            "order": self.of_pass["order"],
+            "seed": self.of_pass["seed"],
+            "samples": self._data.records,
+            "modes": self._parts.modes(),
+            "shufflers": self._shufflers.state(between_epochs=self.of_pass["closing"]),
+            "codec": self.codec,
+            "exchange": self._worker.exchange.common_state(),
+            "metrics": self._worker.metrics.shown or self._worker.metrics.earlier,
+        }
+
+    @property
+    def codec(self) -> str | None:
+        return str(self._kit.codec) if self._kit.codec else None

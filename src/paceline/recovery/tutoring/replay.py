@@ -1,0 +1,90 @@
+"""A copy of the state, a record of each later update, and a replay that ends at the same bits.
+
+Nothing here is trusted to have worked: a joiner keeps the result only if its `digest` is the run's.
+"""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from paceline.comm.base import Kit
+from paceline.comm.server.states import merge_parts, optimizer_part
+from paceline.coordinator.messages import Blob
+from paceline.state import tree
+
+Held = tuple[dict[str, Tensor], list[dict[str, Any]]]
+"""The model by name, and the optimizers' states."""
+
+Delivery = dict[str, Any]
+"""What a round has brought to every worker, as compact as it came. `state.tree` can encode it."""
+
+
+class Steps(Protocol):
+    def repeat(self, delivery: Delivery) -> None:
+        """Step the parameters and the optimizers as the run did."""
+
+    def close(self) -> None:
+        """Leave them as the script has them between passes."""
+
+
+def digest(model: dict[str, Tensor], optimizers: list[dict[str, Any]]) -> str:
+    """Without the groups' settings, which a briefing has in full."""
+    return tree.digest([model, [state | {"param_groups": None} for state in optimizers]])
+
+
+def copy_state(kit: Kit, fixed: str) -> Blob:
+    """Within a pass. `fixed` is the digest of the unstepped parameters that the reader has."""
+    replica = kit.replica
+    # A step may have rebound a parameter, and forward may have changed a buffer.
+    values = [p.data for p in replica.parameters] + replica.committed[replica.buffers.start :]
+    model = {entry.name: values[entry.index] for entry in replica.layout.entries}
+    if fixed != tree.digest(replica.fixed):
+        model = replica.named() | model
+    return tree.encode({"model": model, "optimizers": optimizer_part(kit.optimizers, set())})
+
+
+def record(kit: Kit, delivery: Delivery, touched: Iterable[int]) -> Blob:
+    """After the update's buffers have been committed, and before its step."""
+    replica = kit.replica
+    buffers = {index: replica.committed[index] for index in touched if index in replica.buffers}
+    streams = None if kit.optimizers.stock else kit.optimizers.streams
+    return tree.encode([delivery, buffers, kit.optimizers.settings(), streams and streams.run])
+
+
+class Replay:
+    """Works on the script's own model and optimizers."""
+
+    def __init__(self, kit: Kit, steps: Steps) -> None:
+        self._kit = kit
+        self._steps = steps
+
+    def load(self, blob: Blob) -> None:
+        kit, state = self._kit, tree.decode(blob)
+        blob.clear()
+        kit.replica.load(kit.replica.named() | state["model"])
+        kit.loan.cancel()
+        merge_parts(kit.optimizers, [state["optimizers"]])
+        kit.replica.open()
+        kit.replica.conform()
+
+    def apply(self, blob: Blob) -> None:
+        kit = self._kit
+        delivery, buffers, settings, stream = tree.decode(blob)
+        if stream and kit.optimizers.streams:
+            kit.optimizers.streams.inherit(stream)
+        kit.optimizers.set_options(settings)
+        try:
+            self._steps.repeat(delivery)
+        finally:
+            kit.gradients.discard()
+        for index, value in buffers.items():
+            kit.replica.live(index).copy_(value)
+
+    def close(self) -> None:
+        self._steps.close()
+
+    def result(self) -> Held:
+        """After `close`. In memory of its own, since the script has yet to run up to the pass."""
+        return copy.deepcopy((self._kit.replica.named(), self._kit.optimizers.dump()))

@@ -1,1 +1,0 @@
-"""The live driver of the core: `join` and `Run`, and the processes that serve them."""

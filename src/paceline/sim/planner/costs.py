@@ -1,0 +1,295 @@
+"""Times the real optimizer, codecs and server's arithmetic on a few of the script's gradients.
+
+It spoils the weights, so the process must end afterwards.
+"""
+
+import dataclasses
+import math
+import socket
+import statistics
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import cycle, islice
+from time import perf_counter
+
+import msgspec
+import torch
+from torch import Tensor
+
+from paceline.api.capabilities import choose_exchange
+from paceline.codecs import as_codec, decoding
+from paceline.codecs.base import Codec
+from paceline.codecs.dgc import DGC
+from paceline.codecs.factors import Factors
+from paceline.codecs.kernels import compile_for
+from paceline.codecs.powersgd import PowerSGD
+from paceline.comm.allreduce.buckets import make_buckets
+from paceline.comm.allreduce.flat import flat_steppers
+from paceline.comm.allreduce.plans import default_algorithm
+from paceline.comm.base import Kit, step_whole
+from paceline.comm.coded.factors import FactorFinder, product
+from paceline.comm.coded.peers import leanest_algorithm, ring_bytes
+from paceline.comm.coded.slices import is_sliced
+from paceline.comm.coded.taps import pays
+from paceline.comm.compression import Compressor
+from paceline.comm.server.ownership import largest_share
+from paceline.comm.server.replies import replies_for
+from paceline.comm.server.store import Store
+from paceline.coordinator import messages as m
+from paceline.errors import UsageError
+from paceline.optim.low_rank import LowRank, orthonormal, wire_bytes
+from paceline.sim.planner.profile import Basics, Option, Order, Serving, Travel
+from paceline.sim.virtual.coding import bytes_to_all
+from paceline.state.gradients import all_finite
+from paceline.strategies import as_strategy
+
+_KEPT_BYTES = 256 << 20  # of gradients, beyond which one is enough
+_CACHE_BYTES = 64 << 20
+_TRIES = 6  # of each measurement. The first is cold
+_TRIED_BYTES = 160 << 20  # after so many, two tries are enough
+
+Gradient = dict[int, Tensor]
+
+
+class Costs:
+    def __init__(self, kit: Kit, order: Order) -> None:
+        self._kit = kit
+        self._order = order
+        self._gradients: list[Gradient] = []
+        self._travels: dict[Codec | None, Travel] = {}
+        self._tries = max(2, min(_TRIES, _TRIED_BYTES // max(1, kit.replica.layout.size)))
+        self._filler = torch.empty(
+            min(_CACHE_BYTES, 2 * kit.replica.layout.size) // 4, device="cpu"
+        )
+        self._factors = (0.0, 0)  # the time to find them, and their bytes
+        self._blocks: dict[int, Tensor] = {}
+
+    def sample(self, finder: FactorFinder) -> None:
+        """Keep the gradient that is held, which is that of an equal share of a batch."""
+        held = self._kit.gradients.held
+        if self._kit.replica.layout.size * len(self._gradients) > _KEPT_BYTES:
+            self._gradients.pop(0)
+        self._gradients.append(_cloned(held))
+        start = _now()
+        size = finder.find(self._order.workers)
+        self._factors, self._blocks = (_now() - start, size), finder.blocks
+        finder.clear()
+
+    def basics(self) -> Basics:
+        kit, layout = self._kit, self._kit.replica.layout
+        dense = _dense(self._gradients[-1])
+        near = {i: torch.zeros_like(value) for i, value in dense.items()}
+        far = {i: value.cpu() for i, value in near.items()}
+
+        def each(work: Callable[[int, Tensor], object]) -> float:
+            return self._time(lambda g: [work(i, v) for i, v in _dense(g).items() if i in near])
+
+        return Basics(
+            size=layout.size,
+            check=self._time(lambda gradient: all_finite(gradient.values())),
+            copy=each(lambda index, value: far[index].copy_(value)),
+            add=each(lambda index, value: near[index].add_(value, alpha=0.5)),
+            step=self._time(partial(step_whole, kit)),
+            socket=_loopback(),
+            flat=flat_steppers(kit) is not None,
+            share=largest_share(layout, self._order.servers),
+            gpu=any(device.type != "cpu" for device in kit.replica.devices),
+        )
+
+    def options(self) -> tuple[list[Option], dict[str, str]]:
+        """The choices that `join` would allow, and why it would refuse the others."""
+        options: list[Option] = []
+        refused = {}
+        for choice in self._order.choices:
+            strategy, codec = as_strategy(choice.strategy), as_codec(choice.codec)
+            kit = dataclasses.replace(self._kit, strategy=strategy, codec=codec)
+            try:
+                exchange = choose_exchange(kit, self._order.servers, [])
+            except UsageError as error:
+                refused[str(choice)] = str(error)
+                continue
+            if any(option.stands_for(choice) for option in options):
+                continue
+            if codec not in self._travels:
+                self._travels[codec] = self._travel(codec)
+            serving = self._serving(kit) if exchange == "server" else None
+            options.append(Option(choice, exchange, self._travels[codec], serving))
+        return options, refused
+
+    def _tried(self) -> list[Gradient]:
+        return list(islice(cycle(self._gradients), self._tries))
+
+    def _time(self, work: Callable[[Gradient], object]) -> float:
+        """The work may write to the gradient."""
+        return _typical([self._cold(partial(work, _cloned(each))) for each in self._tried()])
+
+    def _cold(self, work: Callable[[], object]) -> float:
+        """In a run, the rest of a step has passed through the processor's cache meanwhile."""
+        self._filler.zero_()
+        return _timed(work)
+
+    def _travel(self, codec: Codec | None) -> Travel:
+        layout, order, gradient = self._kit.replica.layout, self._order, self._gradients[-1]
+        workers, dense = order.workers, _bytes(_dense(gradient))
+        whole = _bytes(gradient) + sum([layout.entries[i].size for i in self._kit.replica.buffers])
+        rest, ring = whole - dense, _hops(leanest_algorithm(workers), workers)
+        if codec is None:
+            buckets = make_buckets(layout, [*gradient, *self._kit.replica.buffers])
+            algorithms = [default_algorithm(b.stop - b.start, order.hosts) for b in buckets]
+            hops = sum([_hops(algorithm, order.hosts) for algorithm in algorithms])
+            return Travel(whole, ring_bytes(whole, order.hosts), hops)
+        if isinstance(codec, PowerSGD):
+            thin = sum([wire_bytes(codec, [g.shape], g.element_size()) for g in gradient.values()])
+            seconds = self._time(partial(_power, LowRank(codec)))
+            return Travel(thin + rest, ring_bytes(thin + rest, workers), 2 * ring, encode=seconds)
+        if isinstance(codec, Factors):
+            seconds, size = self._factors
+            blocks = {
+                index: block.repeat(workers, 1)
+                for index, block in self._blocks.items()
+                if pays(len(block) * workers, *gradient[index].shape)
+            }
+            combine = self._time(
+                lambda g: [product(blocks[i], g[i]) if i in blocks else g[i].clone() for i in g]
+            )
+            size += ring_bytes(rest, workers)
+            return Travel(size, size, ring + bool(blocks), bool(blocks), seconds, combine=combine)
+        return self._payloads(codec, dense, rest)
+
+    def _payloads(self, codec: Codec, dense: int, rest: int) -> Travel:
+        workers = self._order.workers
+        codec = dataclasses.replace(codec, warmup=0) if isinstance(codec, DGC) else codec
+        compile_for(codec)
+        kit = dataclasses.replace(self._kit, strategy=as_strategy("sync"), codec=codec)
+        compressor, parcels, encoding = Compressor(kit, 0), [b""], []
+
+        def pack(lease: m.Contribution) -> None:
+            parcels[0] = msgspec.msgpack.encode(compressor.encode(lease))
+
+        def unpack(_: object = None) -> dict[int, bytes]:
+            return msgspec.msgpack.decode(bytearray(parcels[0]), type=dict[int, bytes])
+
+        for gradient in self._tried():
+            kit.gradients.held = dict(gradient)
+            lease = m.Contribution(0, 1, 1.0, 1.0, sorted(gradient), {}, share=1 / workers)
+            encoding.append(self._cold(partial(pack, lease)))
+        payloads, unpacking = unpack(), self._time(unpack)
+        out = {index: torch.empty_like(kit.replica.live(index)) for index in payloads}
+        clear = self._time(lambda _: [value.zero_() for value in out.values()])
+        decode = self._time(lambda _: _add_all(list(payloads.items()), out))
+        decode += unpacking
+        encode, size = _typical(encoding), sum(map(len, payloads.values())) + rest
+        sent = bytes_to_all(codec, size, dense + rest, workers)
+        swap = 2 if codec._dense else 1  # hops, since a dense codec's parcel follows its size
+        ring = _hops(leanest_algorithm(workers), workers)
+        if sliced := is_sliced(codec, workers):  # a slice of each payload, and then all the sums
+            hops, to_all, combine = 2 * swap, True, 2 * (clear + decode) + encode / workers
+        elif to_all := sent == size * (workers - 1):
+            hops, combine = swap, clear + workers * decode
+        else:
+            hops, combine = ring, clear + decode
+        if to_all and rest:  # buffers are summed first, in an allreduce of their own
+            hops += ring
+        return Travel(size, sent, hops, to_all, encode, clear + decode, combine, sliced)
+
+    def _serving(self, kit: Kit) -> Serving:
+        kit = dataclasses.replace(kit, coded_replies=bool(kit.codec))
+        layout, replica = kit.replica.layout, kit.replica
+        store = Store(kit, range(len(replica.parameters)), replica.live, lambda message: None)
+        store.reload(edited=True)
+        replies, term = replies_for(kit), m.Term(0, 1e-3, 1.0)  # small, so that none diverges
+        mirror = _cloned(dict(store.parameters)) if replies else {}
+        times: dict[str, list[float]] = {key: [] for key in Serving.__struct_fields__}
+        size = layout.size
+
+        def timed(key: str, work: Callable[[], object]) -> None:
+            times[key].append(self._cold(work))
+
+        for version, gradient in enumerate(self._tried()[:4]):
+            release = m.Release(0, m.Grant(m.Span(0, 0, 1), version, version, {}), lag=1.0)
+            timed("offer", partial(store.offer, release))
+            if replies:
+                start, offered = _now(), store.offer(release)
+                deltas = replies.reply(0, 0, store.parameters, release.grant, offered, 1).deltas
+                times["reply"].append(_now() - start)
+                payloads = [pair for delta in deltas or () for pair in delta]
+                timed("read", partial(_add_all, payloads, mirror))
+                size = sum([len(payload) for _, payload in payloads]) or layout.size
+            store.staged[0] = _cloned(gradient)
+            timed("arrival", partial(store.probe, m.Contribution(0, 1, 1.0, 1.0, [], {})))
+            timed("fold", partial(store.fold, term))
+            store.discard()
+            timed("update", partial(list, store.apply(m.Update(version + 1, [term], 1.0, 0))))
+        typical = {key: _typical(values) for key, values in times.items() if key != "reply_size"}
+        return Serving(reply_size=size, **typical)
+
+
+def _hops(algorithm: str, members: int) -> int:
+    doublings = math.ceil(math.log2(members))
+    steps = {"butterfly": doublings, "binary-blocks": 2 * doublings}
+    return steps.get(algorithm, 2 * (members - 1))
+
+
+def _power(low_rank: LowRank, gradient: Gradient) -> None:
+    for index, value in gradient.items():
+        if matrix := low_rank.matrix(index, value):
+            q = matrix.right(p := orthonormal(matrix.left(value, 1.0)))
+            matrix.commit(p, q, q)
+
+
+def _add_all(payloads: list[tuple[int, bytes]], tensors: Gradient) -> None:
+    for index, payload in payloads:
+        decoding.add(payload, tensors[index], 1.0)
+
+
+def _loopback() -> float:
+    """Bytes a second. Without a loopback interface, nothing is known of it."""
+    with (
+        suppress(OSError),
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as near,
+        server.accept()[0] as far,
+    ):
+        near.setblocking(False)
+        near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        source, target = (memoryview(bytearray(b"1") * (16 << 20)) for _ in range(2))
+
+        def send() -> None:
+            sent = received = 0
+            while received < len(source):
+                with suppress(BlockingIOError):
+                    sent += near.send(source[sent : sent + (1 << 20)])
+                received += far.recv_into(target[received:])
+
+        return len(source) / _typical([_timed(send) for _ in range(4)])
+    return 1e12
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return perf_counter()
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = _now()
+    work()
+    return _now() - start
+
+
+def _typical(times: list[float]) -> float:
+    return statistics.median(times[1:] or times or [0.0])
+
+
+def _cloned(gradient: Gradient) -> Gradient:
+    return {index: value.clone() for index, value in gradient.items()}
+
+
+def _dense(gradient: Gradient) -> Gradient:
+    return {index: value for index, value in gradient.items() if not value.is_sparse}
+
+
+def _bytes(gradient: Gradient) -> int:
+    parts = [(v._values(), v._indices()) if v.is_sparse else (v,) for v in gradient.values()]
+    return sum([part.nbytes for each in parts for part in each])

@@ -1,0 +1,280 @@
+"""The time that each exchange takes, with measured costs in place of tensors.
+
+The links are the simulator's. To them this adds what the simulator leaves out: codecs, the
+optimizer, copies, overlap, shared hosts, and the processors of the server and the coordinator.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from paceline.codecs import as_codec
+from paceline.coordinator import messages as m
+from paceline.sim.planner.profile import Option, Profile
+from paceline.sim.planner.topology import Topology
+from paceline.sim.virtual.network import PeerNetwork, RingNetwork, ServerNetwork
+from paceline.strategies import as_strategy
+
+# Seconds, whatever the model. docs/scale.md has the measurements behind them.
+MESSAGE = 70e-6  # for the coordinator or a server to take or send one, and act on it
+LEASE = 250e-6  # a worker's own bookkeeping
+HOP = 300e-6  # one step of a collective over gloo
+
+_OVERLAPS_FROM = 2 << 20  # bytes, under a codec
+
+
+@dataclass
+class Spent:
+    """Seconds of all workers together, and of the two processors that they share."""
+
+    compute: float = 0.0
+    wire: float = 0.0
+    codec: float = 0.0
+    server: float = 0.0
+    coordinator: float = 0.0
+    server_link: float = 0.0  # in its fuller direction
+
+
+class Exchange:
+    """As it stands, workers step shared weights. Each method takes a time and gives a later one.
+
+    `crowding` multiplies a worker's own work, where there are more workers than processors.
+    """
+
+    def __init__(
+        self, profile: Profile, option: Option, topology: Topology, servers: int, crowding: float
+    ) -> None:
+        self.spent = Spent()
+        self.cluster = topology.linked(profile.basics.socket, option.exchange == "server")
+        self._profile = profile
+        self._basics = profile.basics
+        self._option = option
+        self._travel = option.travel
+        self._topology = topology
+        self._servers = servers
+        self._crowding = crowding
+        self._strategy = as_strategy(option.choice.strategy)
+        self._codec = codec = as_codec(option.choice.codec)
+        self._overlaps = self._strategy._options().get("overlap") is not False and not (
+            self._strategy._steps_locally
+            or (codec and not (codec._dense and self._basics.size > _OVERLAPS_FROM))
+        )
+        self._free_at: defaultdict[str, float] = defaultdict(float)
+        self._set_up()
+
+    def work(self, grant: m.Grant, busy: float, now: float) -> float:
+        """From the start of a lease, until it can be handed over."""
+        basics, strategy = self._basics, self._strategy
+        drafts = bool(self._codec and self._overlaps)  # whose gradients are read again for edits
+        own = LEASE + basics.check * bool(busy) * (1 + 3 * strategy._probes + drafts)
+        if strategy._steps_locally:  # its mean and a step; at a push, a copy and a difference
+            own += (basics.copy + basics.step) * bool(busy)
+            own += (basics.copy + basics.add) * (not grant.keep)
+        elif self._option.exchange == "shared":
+            own += basics.step
+        self.spent.compute += busy
+        now = self._spend("compute", own, now + busy)
+        return now if grant.keep else self._spend("codec", self._travel.encode, now)
+
+    def lead(self, worker: int, grant: m.Grant, compute: float) -> float:
+        """How long before the end of its work a lease's gradient starts to leave."""
+        return 0.0
+
+    def push(self, worker: int, grant: m.Grant, done: float, now: float) -> float:
+        return done
+
+    def arrive(self, worker: int, grant: m.Grant, now: float) -> float:
+        return self._queue("coordinator", MESSAGE, now)
+
+    def fold(self, now: float) -> None:
+        pass
+
+    def update(self, update: m.Update, now: float) -> None:
+        pass
+
+    def release(self, worker: int, grant: m.Grant, now: float) -> float:
+        return self._queue("coordinator", MESSAGE, now)
+
+    def _set_up(self) -> None:
+        pass
+
+    def _spend(self, kind: str, seconds: float, now: float) -> float:
+        seconds *= self._crowding
+        setattr(self.spent, kind, getattr(self.spent, kind) + seconds)
+        return now + seconds
+
+    def _carried(self, arrival: float, now: float) -> float:
+        self.spent.wire += arrival - now
+        return arrival
+
+    def _queue(self, processor: str, seconds: float, now: float) -> float:
+        setattr(self.spent, processor, getattr(self.spent, processor) + seconds)
+        self._free_at[processor] = max(now, self._free_at[processor]) + seconds
+        return self._free_at[processor]
+
+    def _hidden(self, wire: float, grant: m.Grant, compute: float) -> float:
+        most = self._profile.micro_batch
+        if not (self._overlaps and grant.span) or (most and grant.span.size > most):
+            return 0.0
+        return self._profile.hidden(wire, compute)
+
+
+class Allreduce(Exchange):
+    def _set_up(self) -> None:
+        topology, workers = self._topology, len(self.cluster.workers)
+        self._network = RingNetwork(self.cluster)
+        self._members = list(range(workers)) if self._codec else topology.leaders
+        self._size = float(self._travel.ring)
+        if self._travel.to_all and not topology.one_host:  # a host's workers share its link
+            self._size *= max(k * (workers - k) for k in topology.sizes.values()) / (workers - 1)
+        links = [self.cluster.workers[worker].link for worker in self._members]
+        self._wire = max(link.seconds(self._size) for link in links)
+        self._began = self._committed = self._summed = 0.0  # moments of the latest round
+
+    def lead(self, worker: int, grant: m.Grant, compute: float) -> float:
+        hidden = self._hidden(self._wire, grant, compute)
+        return hidden / 2 if self._travel.sliced else hidden
+
+    def push(self, worker: int, grant: m.Grant, done: float, now: float) -> float:
+        self._began = max(self._began, now)
+        if not self._codec:
+            done = self._spend("wire", self._basics.copy, done)
+        if self._wire and not self._basics.gpu:  # sending takes the processor from backward
+            early = min(1.0, (done - now) / self._wire) if self._overlaps else 0.0
+            done = self._spend("wire", early * self._size / self._basics.socket, done)
+        return self._carried(self._network.push(worker, 0, done), done)
+
+    def update(self, update: m.Update, now: float) -> None:
+        workers, members, hops = len(self.cluster.workers), self._members, self._travel.hops
+        self._committed = now
+        if len(members) > 1:  # the order to sum, and word that it is done
+            now = self._queue("coordinator", MESSAGE * (workers + len(members)), now)
+            start = self._began if self._overlaps else self._network.push(members[0], 0, now)
+            lull = max(HOP, hops * HOP - self._wire)
+            start = max(start, now - self._wire) + lull
+            self._network.reduce(members, self._size, hops, start)
+            now = self._network.pull(members[0], 0, now)
+        self._summed = now
+        self._queue("coordinator", MESSAGE * workers, now)
+
+    def release(self, worker: int, grant: m.Grant, now: float) -> float:
+        basics, sharers = self._basics, self._topology.neighbours(worker)
+        told = self._queue("coordinator", MESSAGE, now)
+        now = self._carried(self._network.pull(worker, 0, told), told)
+        if not grant.version:
+            return now
+        self.spent.wire += self._summed - self._committed
+        if self._codec:
+            now = self._spend("codec", self._travel.combine, now)
+            touches_few = self._codec._takes_momentum
+            return self._spend("compute", 0.0 if touches_few else basics.step, now)
+        now = self._spend("wire", basics.copy + basics.add * (sharers > 1), now)
+        return self._spend("compute", basics.step / (sharers if basics.flat else 1), now)
+
+
+class Servers(Exchange):
+    def _set_up(self) -> None:
+        assert self._option.serving
+        self._serving = self._option.serving
+        self._network = ServerNetwork(self.cluster, self._basics.share)
+        self._versions: defaultdict[int, int] = defaultdict(int)  # that each has
+        self._offered = 0
+        self._bytes = {"in": 0.0, "out": 0.0}
+
+    def lead(self, worker: int, grant: m.Grant, compute: float) -> float:
+        if grant.keep or self._shares_memory(worker):
+            return 0.0
+        links = self.cluster.workers[worker].link, self.cluster.server
+        size = self._travel.size
+        wire = max(links[0].seconds(size), links[1].seconds(size * self._basics.share))
+        return self._hidden(wire, grant, compute)
+
+    def push(self, worker: int, grant: m.Grant, done: float, now: float) -> float:
+        size = 0 if grant.keep else self._travel.size
+        if self._topology.beside_server(worker):
+            return self._spend("wire", self._nearby(worker, size), done)
+        self._count("in", size)
+        return self._carried(max(done, self._network.push(worker, size, now)), done)
+
+    def arrive(self, worker: int, grant: m.Grant, now: float) -> float:
+        seconds = 0.0 if grant.keep else self._travel.decode + self._serving.arrival
+        return self._serve(seconds, now)
+
+    def fold(self, now: float) -> None:
+        self._serve(self._serving.fold, now, messages=0)
+
+    def update(self, update: m.Update, now: float) -> None:
+        seconds = self._serving.update + self._basics.add * max(0, len(update.terms) - 1)
+        self._serve(seconds, now, messages=0)
+
+    def release(self, worker: int, grant: m.Grant, now: float) -> float:
+        serving, size, seconds = self._serving, 0, 0.0
+        deviates = self._strategy._deviates or self._codec
+        coded = bool(self._codec and grant.span and grant.fetch)
+        if grant.fetch and (deviates or self._versions[worker] != grant.version):
+            size = serving.reply_size if grant.span else self._basics.size
+            new, self._offered = self._offered != grant.version, grant.version
+            self._versions[worker] = grant.version
+            seconds = serving.offer * new
+            seconds += serving.reply * coded * (new or not self._strategy._lockstep)
+        if self._topology.beside_server(worker):
+            self.spent.wire += (copy := self._nearby(worker, size))
+            now = self._serve(seconds + copy, now)
+        else:
+            now = self._serve(seconds, now)
+            self._count("out", size)
+            now = self._carried(self._network.pull(worker, size, now), now)
+        return self._spend("codec", serving.read * coded, now)
+
+    def _shares_memory(self, worker: int) -> bool:
+        return self._topology.beside_server(worker) and not self._codec
+
+    def _nearby(self, worker: int, size: int) -> float:
+        if self._shares_memory(worker):
+            return self._basics.copy * size / self._basics.size
+        return size / self._basics.socket
+
+    def _count(self, direction: str, size: int) -> None:
+        self._bytes[direction] += size * self._basics.share
+        self.spent.server_link = self.cluster.server.seconds(max(self._bytes.values()))
+
+    def _serve(self, seconds: float, now: float, messages: int = 1) -> float:
+        """Every server and the coordinator trade a message, unless a lone one is both."""
+        apart = self._servers > 1
+        seconds = seconds * self._basics.share + (messages + apart) * MESSAGE
+        told = self._queue("coordinator", MESSAGE * self._servers * apart, now)
+        return max(told, self._queue("server", seconds, now))
+
+
+class Gossip(Exchange):
+    def _set_up(self) -> None:
+        self._network = PeerNetwork(self.cluster)
+        self._paired = self._strategy._options()["mode"] == "pair"
+        self._met: set[int] = set()
+        self._gathered = False
+
+    def push(self, worker: int, grant: m.Grant, done: float, now: float) -> float:
+        return self._carried(self._network.push(worker, 0, done), done)
+
+    def update(self, update: m.Update, now: float) -> None:
+        if update.peer is not None:
+            self._met.add(worker := update.terms[0].worker)
+            self._network.meet(worker, update.peer, self._basics.size, self._paired, now)
+
+    def release(self, worker: int, grant: m.Grant, now: float) -> float:
+        basics = self._basics
+        if grant.span is None and not self._gathered:
+            self._gathered = True
+            self._network.gather(range(len(self.cluster.workers)), basics.size, now)
+        now = super().release(worker, grant, now)
+        now = self._carried(self._network.pull(worker, 0, now), now)
+        passes = basics.copy + basics.add * (1 + 2 * (worker in self._met))  # with a new snapshot
+        self._met.discard(worker)
+        return self._spend("wire", passes * grant.fetch, now)
+
+
+EXCHANGES: dict[m.ExchangeName, type[Exchange]] = {
+    "shared": Exchange,
+    "allreduce": Allreduce,
+    "server": Servers,
+    "gossip": Gossip,
+}

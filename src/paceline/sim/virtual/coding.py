@@ -1,0 +1,107 @@
+"""What a codec does to the gradients of virtual workers, and the bytes that they then send."""
+
+import torch
+from torch import Tensor
+
+from paceline.codecs import decoding
+from paceline.codecs.base import Codec
+from paceline.codecs.factors import Factors
+from paceline.codecs.powersgd import PowerSGD
+from paceline.comm.base import Kit
+from paceline.comm.coded.factors import FactorFinder
+from paceline.comm.coded.peers import ring_bytes
+from paceline.comm.coded.slices import encode_again, is_sliced, slices
+from paceline.comm.compression import Compressor
+from paceline.coordinator.messages import Contribution, Update
+from paceline.coordinator.team import Team
+from paceline.optim.low_rank import LowRank, wire_bytes
+from paceline.optim.rule import Rule, Tensors
+
+
+class Coding:
+    """It serves a run without a codec too."""
+
+    def __init__(self, kit: Kit, team: Team) -> None:
+        codec = kit.codec
+        self.rule: Rule | None = None
+        if isinstance(codec, PowerSGD):
+            self.rule = _LowRankRule(codec)
+        elif codec and not kit.coded_replies:
+            self.rule = _SlicedRule(kit, team)
+        self._kit = kit
+        self._finder = FactorFinder(kit) if isinstance(codec, Factors) else None
+        encodes = codec and not codec._collective
+        self._compressor = Compressor(kit, torch.initial_seed()) if encodes else None
+
+    def open(self) -> None:
+        if self._finder:
+            self._finder.taps.install()
+
+    def close(self) -> None:
+        if self._finder:
+            self._finder.taps.remove()
+
+    def forget(self, worker: int) -> None:
+        if self._compressor:
+            self._compressor.forget(worker)
+
+    def push(self, contribution: Contribution) -> int:
+        """Leave held what the receiver would decode. Returns the bytes that that saves."""
+        held, saved = self._kit.gradients.held, 0
+        payloads = self._compressor.encode(contribution) if self._compressor else {}
+        for index, payload in payloads.items():
+            saved += held[index].nbytes - len(payload)
+            held[index] = torch.zeros_like(held[index])
+            decoding.add(payload, held[index], 1.0)
+        return saved
+
+    def allreduce(self, contribution: Contribution, workers: int) -> int:
+        """The same, but returns the bytes that this worker sends to all the others."""
+        codec, dense = self._kit.codec, contribution.sent
+        held = self._kit.gradients.held if contribution.touched else {}
+        buffers = dense - sum([value.nbytes for value in held.values()])
+        if self._finder:
+            size = self._finder.find(workers) if held else 0
+            self._finder.clear()
+            return size + ring_bytes(buffers, workers)
+        if isinstance(codec, PowerSGD):
+            thin = sum([wire_bytes(codec, [v.shape], v.element_size()) for v in held.values()])
+            return ring_bytes(thin + buffers, workers)
+        return bytes_to_all(codec, dense - self.push(contribution), dense, workers)
+
+
+def bytes_to_all(codec: Codec | None, size: int, dense: int, workers: int) -> int:
+    """What a worker sends in an allreduce, for `dense` bytes that it has encoded into `size`."""
+    if codec and is_sliced(codec, workers):
+        return ring_bytes(size, workers)
+    return min(size * (workers - 1), ring_bytes(dense, workers))
+
+
+class _LowRankRule(Rule):
+    """PowerSGD is linear, so one worker with the mean gradient gives what all would together."""
+
+    def __init__(self, options: PowerSGD) -> None:
+        self._low_rank = LowRank(options)
+
+    def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
+        self._low_rank.compress(gradients)
+
+
+class _SlicedRule(Rule):
+    """The second rounding of a dense codec, by the owner of each slice of the mean."""
+
+    def __init__(self, kit: Kit, team: Team) -> None:
+        self._kit = kit
+        self._team = team
+
+    def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
+        codec, workers = self._kit.codec, len(self._team.live)
+        if not (codec and is_sliced(codec, workers)):
+            return
+        means = {index: gradient.contiguous() for index, gradient in gradients.items()}
+        for pieces in slices(means, workers):
+            for piece in pieces:
+                payload = encode_again(codec, piece.of(means), piece, self._kit.optimizers.steps)
+                decoding.add(payload, piece.of(means).zero_(), 1.0)
+        for index, mean in means.items():
+            gradients[index].copy_(mean)

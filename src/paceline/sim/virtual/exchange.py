@@ -1,0 +1,254 @@
+"""The tensors of all virtual workers and of their server, around the script's one model.
+
+A worker's gradient is computed at the moment of its grant, when the model *is* the weights that it
+would have fetched, and is then held until its virtual arrival. So weights are swapped only under
+strategies whose workers compute on others than the committed ones.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from paceline.comm.base import Exchange, Kit
+from paceline.comm.server.ownership import largest_share
+from paceline.comm.server.replies import replies_for
+from paceline.comm.server.store import Store
+from paceline.coordinator import messages as m
+from paceline.optim.rule import Tensors
+from paceline.sim.virtual.coding import Coding
+from paceline.sim.virtual.network import Network, RingNetwork, ServerNetwork
+from paceline.sim.virtual.world import SERVER, World
+from paceline.state import tree
+
+
+class VirtualExchange(Exchange):
+    """Args:
+    modelled: the exchange whose timing it has.
+    become: told which worker the script is now, and whether that is the main one.
+    """
+
+    def __init__(
+        self, kit: Kit, world: World, modelled: m.ExchangeName, become: Callable[[int, bool], None]
+    ) -> None:
+        super().__init__(kit)
+        self._world = world
+        self._modelled = modelled
+        self._become = become
+        layout = kit.replica.layout
+        self._store = Store(
+            kit, range(len(layout.entries)), self._committed, lambda said: world.tell(SERVER, said)
+        )
+        self._coding = Coding(kit, world.team)
+        self._store.rule = self._coding.rule or self._store.rule
+        world.on_answer = self._store.hear
+        self._size = sum(entry.size for entry in layout.entries)
+        self._network = self._choose_network()
+        self._digest: str | None = None  # of the model, when the last pass ended
+        self._swapped = False
+        self._copies: dict[int, dict[int, Tensor]] = {}  # of workers that step their own
+        self._states: dict[int, list[Any]] = {}  # of their optimizers, if each has its own
+        self._state_digest: str | None = None  # of the main worker's, when the last pass ended
+        self._versions: defaultdict[int, int] = defaultdict(int)  # that each last fetched
+        self._rested: defaultdict[int, float] = defaultdict(float)  # since when each has waited
+        self._granted = self._started = 0.0  # of the lease in hand
+        self._last_grant: m.Grant | None = None
+        self._replies = replies_for(kit)
+        self._wire_bytes = 0  # the most that a worker sends in this round's allreduce
+
+    def open(self) -> None:
+        self._coding.open()
+        self._store.reload(edited=self._digest != self._kit.replica.digest())
+        if self._states and self._state_digest != self._digest_state():
+            self._states.clear()  # all take the script's edit
+        elif self._states:  # the script may have loaded the same again
+            self._states[self._world.rank] = [each.state for each in self._kit.optimizers.members]
+
+    def count_bytes(self, contribution: m.Contribution) -> None:
+        if self._modelled != "shared":
+            super().count_bytes(contribution)
+        if self._modelled != "allreduce":
+            contribution.sent -= self._coding.push(contribution)
+            return
+        wire = self._coding.allreduce(contribution, len(self._world.team.live))
+        self._wire_bytes = max(self._wire_bytes, wire)
+        contribution.sent = contribution.received = wire if self._kit.codec else contribution.sent
+
+    def submit(self, contribution: m.Contribution) -> None:
+        world, held = self._world, self._kit.gradients.held
+        tensors = {i: value.clone() for i, value in self._touched_buffers(contribution).items()}
+        tensors |= {index: held[index] for index in contribution.touched if index in held}
+        self._store.staged[world.rank] = tensors
+        contribution.fetching = self._started - self._granted
+        contribution.waited = self._started - self._rested[world.rank]
+        done = self._rested[world.rank] = self._started + contribution.busy
+        world.at(done, self._push, contribution)
+
+    def next_grant(self) -> m.Grant:
+        world, store = self._world, self._store
+        if self._swapped:
+            self._point_at(store.parameters)
+            self._swapped = False
+        while world.for_server or not world.pass_over:
+            if not world.for_server:
+                world.step()
+                continue
+            match message := world.for_server.popleft():
+                case m.Release() if self._release(message):
+                    return message.grant
+                case m.Update():
+                    self._update(message)
+                case m.Fold():
+                    store.fold(message.term)
+                case m.Discard():
+                    store.discard()
+                case m.Gone():
+                    store.forget(message.address)
+                    self._copies.pop(message.address, None)
+                    self._coding.forget(message.address)
+                    if self._replies:
+                        self._replies.forget(message.address)
+        assert self._last_grant
+        self._enter(world.team.elect())
+        self._use_state_of(world.rank)
+        if world.cut:
+            world.end_for_all(stop=False)
+        return self._last_grant
+
+    def fetch_committed(self) -> None:
+        for index, value in self._store.parameters.items():
+            self._kit.replica.live(index).copy_(value)
+
+    def settle(self) -> None:
+        """Bring the store up to date, for `evaluate=`. With a server it always is."""
+
+    def close(self) -> None:
+        self._coding.close()
+        self._copies.clear()
+        self._digest = self._kit.replica.digest()
+        if self._states:
+            self._state_digest = self._digest_state()
+
+    def leave(self) -> None:
+        self._coding.close()
+        if self._swapped:
+            self._point_at(self._store.parameters)
+
+    def _committed(self, index: int) -> Tensor:
+        replica = self._kit.replica
+        return replica.committed[index] if index in replica.buffers else replica.live(index)
+
+    def _digest_state(self) -> str:
+        return tree.digest([state["state"] for state in self._kit.optimizers.dump()])
+
+    def _choose_network(self) -> Network:
+        world, layout = self._world, self._kit.replica.layout
+        if self._modelled == "shared":
+            return Network()
+        if self._modelled == "allreduce":
+            return RingNetwork(world.cluster)
+        return ServerNetwork(world.cluster, largest_share(layout, world.servers))
+
+    def _push(self, contribution: m.Contribution) -> None:
+        world = self._world
+        if contribution.worker in world.team.live:
+            arrival = self._network.push(contribution.worker, contribution.sent, world.now)
+            if arrival > world.now:
+                world.at(arrival, self._arrive, contribution)
+            else:
+                self._arrive(contribution)
+
+    def _arrive(self, contribution: m.Contribution) -> None:
+        if contribution.worker in self._world.team.live:
+            self._store.probe(contribution)
+            self._world.tell(SERVER, contribution)
+
+    def _update(self, update: m.Update) -> None:
+        if self._modelled == "shared":
+            self._use_state_of(update.terms[0].worker)
+        ready = self._store.ready(update)
+        assert ready, "the coordinator answers at once"
+        for _ in self._store.apply(update):
+            pass
+        self._kit.optimizers.own_keys |= self._store.own_keys
+        size, self._wire_bytes = self._wire_bytes, 0
+        self._network.updated(self._world.team.live, size, self._world.now)
+
+    def _release(self, release: m.Release) -> bool:
+        """Start a worker's download. Returns whether the script has a lease to work on."""
+        world, worker, grant = self._world, release.worker, release.grant
+        stale = self._versions[worker] != grant.version or self._kit.deviates
+        self.received = self._size if grant.fetch and stale else 0
+        offered = self._fetch(release) if grant.fetch else None
+        if grant.fetch:
+            self._versions[worker] = grant.version
+        arrival = self._network.pull(worker, self.received, world.now)
+        if worker not in self._rested:
+            self._rested[worker] = world.now
+        if grant.span is None:
+            self._last_grant = grant
+            world.at(arrival, world.finish_pass, worker)
+            return False
+        if world.cut:  # the lease has been revoked
+            world.at(arrival, world.tell, SERVER, m.Contribution(worker, 0, 0.0, 0.0, [], {}))
+            return False
+        if len(world.team.live) > 1:  # the script's next lease will be another worker's
+            grant.ahead = []
+        self._granted, self._started = world.now, arrival
+        self._enter(worker)
+        self._swap_in(worker, offered)
+        return True
+
+    def _enter(self, worker: int) -> None:
+        self._world.rank = worker
+        self._become(worker, worker == self._world.team.main)
+        self.updated_buffers.update(self._kit.replica.buffers)
+
+    def _fetch(self, release: m.Release) -> Tensors:
+        """The parameters that a worker gets. Through a codec, they take fewer bytes."""
+        store, worker = self._store, release.worker
+        offered = store.offer(release)
+        if self._replies and release.grant.span is None:
+            self._replies.clear()
+        elif self._replies:
+            senders, held = len(self._world.team.live), self._versions[worker]
+            offered, deltas = self._replies.reply(
+                worker, held, store.parameters, release.grant, offered, senders
+            )
+            if deltas is not None:
+                self.received -= sum([value.nbytes for value in offered.values()])
+                self.received += sum([len(data) for delta in deltas for _, data in delta])
+        return offered
+
+    def _swap_in(self, worker: int, offered: Tensors | None) -> None:
+        if not self._kit.deviates:
+            return
+        # Always the same memory, which the script may overwrite, unless the worker keeps it.
+        holder = worker if self._kit.strategy._steps_locally else SERVER
+        if offered is not None and holder not in self._copies:
+            self._copies[holder] = {index: value.clone() for index, value in offered.items()}
+        elif offered is not None:
+            for index, value in self._copies[holder].items():
+                value.copy_(offered[index])
+        if self._kit.strategy._own_optimizer:
+            self._use_state_of(worker)
+        self._point_at(self._copies[holder])
+        self._swapped = True
+
+    def _point_at(self, values: Tensors) -> None:
+        replica = self._kit.replica
+        for index, value in values.items():
+            replica.parameters[index].data = replica.committed[index] = value
+
+    def _use_state_of(self, worker: int) -> None:
+        if self._modelled != "shared" and not self._kit.strategy._own_optimizer:
+            return
+        members = self._kit.optimizers.members
+        if not self._states:  # all begin with the state that the script has built
+            same = {id(parameter): parameter for parameter in self._kit.replica.parameters}
+            for rank in range(len(self._world.cluster.workers)):
+                self._states[rank] = [copy.deepcopy(each.state, same.copy()) for each in members]
+        for member, state in zip(members, self._states[worker], strict=True):
+            member.state = state

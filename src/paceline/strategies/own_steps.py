@@ -1,0 +1,109 @@
+"""Policies for workers that step optimizers of their own, and push now and then."""
+
+from collections import Counter
+from typing import Any
+
+from paceline.coordinator.ledger import Lease
+from paceline.coordinator.messages import Contribution, Grant, Span
+from paceline.strategies.base import Policy, Scene, next_whole_batch
+
+
+class OwnStepsPolicy(Policy):
+    """The batch schedulers follow the steps that have been taken, whether pushed or not.
+
+    Held to the committed batches, a rate would stand still for a whole round, and a warm-up from
+    zero would waste the first.
+    """
+
+    own_steps = True
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._leases: Counter[int] = Counter()  # that each worker has had since its period began
+        self._scheduled = 0
+
+    def state(self) -> dict[str, Any]:
+        return {"scheduled": self._scheduled}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._scheduled = state["scheduled"]
+
+    def brief(self, grant: Grant, scene: Scene) -> None:
+        taken = scene.log.steps + len(scene.log.buffer) + sum(map(len, scene.kept.values()))
+        # A scheduler cannot go back. After a death or a break it waits for the count to catch up.
+        grant.scheduled = self._scheduled = max(self._scheduled, taken)
+        grant.workers = len(scene.team.live)
+
+
+class PeriodicPolicy(OwnStepsPolicy):
+    """Every push is an update, and nobody waits. A subclass gives the `terms` of a period."""
+
+    def opened(self, scene: Scene) -> None:
+        self._leases.clear()
+
+    def offer(self, worker: int, scene: Scene) -> Span | None:
+        return next_whole_batch(worker, scene)
+
+    def contributed(self, lease: Lease, contribution: Contribution) -> None:
+        self._leases[lease.worker] = 0  # a flush ends a period early
+
+    def due(self, scene: Scene) -> bool:
+        return True
+
+    def threshold(self, scene: Scene) -> int:
+        return 1
+
+    def wakes(self) -> bool:
+        return False
+
+
+class RoundsPolicy(OwnStepsPolicy):
+    """All workers fetch, step, and push once. The update waits for every one that has stepped.
+
+    With `balance` a round is `steps` batches for each worker that it began with, taken by whoever
+    is free. Nobody then knows which lease is a worker's last, so it pushes on a `FLUSH`.
+    """
+
+    def __init__(self, steps: int, balance: bool) -> None:
+        super().__init__(steps)
+        self._balance = balance
+        self._width = 1
+        self._lent = 0  # in this round
+        self._fullest = 0.0  # the most batches for each worker that any round has had
+        self._hurried = False  # an interlude, and not the loop, is ending this round
+
+    def offer(self, worker: int, scene: Scene) -> Span | None:
+        if not (scene.ledger.leases or scene.kept or scene.log.buffer):
+            self._leases.clear()
+            self._lent = 0
+            self._width = sum(map(scene.ledger.supplies, scene.team.live)) or 1
+        self._hurried = scene.ledger.halted
+        if self._balance:
+            full = self._lent >= self._steps * self._width
+        else:
+            full = self._leases[worker] >= self._steps
+        return None if full or worker in scene.log.unfolded else next_whole_batch(worker, scene)
+
+    def terms(self, worker: int) -> tuple[bool, bool]:
+        self._lent += 1
+        self._leases[worker] += 1
+        count = self._leases[worker]
+        return count == 1, self._balance or count < self._steps
+
+    def due(self, scene: Scene) -> bool:
+        return not (scene.ledger.leases or scene.kept)
+
+    def threshold(self, scene: Scene) -> int:
+        return self._width
+
+    def updated(self) -> None:
+        if not self._hurried:
+            self._fullest = max(self._fullest, self._lent / self._width)
+
+    def summary(self) -> str | None:
+        if not 0 < 2 * self._fullest <= self._steps:
+            return None
+        return (
+            f"no round had more than {self._fullest:.3g} of its {self._steps} steps a worker, "
+            "because a round ends with its loop. For longer ones, pass epochs=N to run.batches"
+        )

@@ -1,0 +1,129 @@
+"""Synchronous SGD, with the loader's batch as the unit: the mathematics of one worker."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline.coordinator.ledger import Lease, LocalLedger
+from paceline.coordinator.messages import Contribution, ExchangeName, Span
+from paceline.coordinator.shares import Shares
+from paceline.errors import UsageError
+from paceline.strategies.base import Policy, Scene, Strategy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sync(Strategy):
+    """Split each loader batch among the workers, and make one update of it.
+
+    Args:
+        via: how tensors travel. The default is allreduce, or servers for sparse gradients.
+        split: if false, an update averages N whole batches, N being the workers launched.
+        balance: whether shares follow each worker's measured speed, or stay equal.
+        algorithm: the allreduce between hosts. The default is chosen by size.
+        overlap: whether gradients leave for other hosts while backward is still running. By
+            default they do, unless there is a codec other than fp16, bf16 and fixed.
+    """
+
+    name = "sync"
+    use = "you want the result of one process, as you get by default"
+    _lockstep = True
+
+    via: Literal["allreduce", "server"] | None = None
+    split: bool = True
+    balance: bool = True
+    algorithm: Literal["ring", "halving-doubling", "butterfly", "binary-blocks"] | None = None
+    overlap: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.algorithm and self.via == "server":
+            raise UsageError("algorithm= chooses an allreduce. Leave it out, or via=server.")
+
+    def _exchanges(self) -> tuple[ExchangeName, ...]:
+        if self.via:
+            return (self.via,)
+        return ("allreduce",) if self.algorithm else ("allreduce", "server")
+
+    def _policy(self) -> Policy:
+        return SyncPolicy(self)
+
+
+class SyncPolicy(Policy):
+    lockstep = Sync._lockstep
+
+    def __init__(self, options: Sync) -> None:
+        self._split = options.split
+        self._shares = Shares(adaptive=options.balance)
+        self._width = 1
+        self._live: list[int] = []
+        self._turns: dict[int, int] = {}  # each worker's place among those
+
+    def offer(self, worker: int, scene: Scene) -> Span | None:
+        ledger = scene.ledger
+        if not (ledger.leases or scene.log.buffer or ledger.queued):
+            self._open_round(scene)
+        if span := ledger.claim(worker):
+            return span
+        if not ledger.queued or (worker in self._shares.benched and self._others_can(scene)):
+            return None
+        return ledger.reclaim(worker, alone=len(scene.team.live) == 1)
+
+    def due(self, scene: Scene) -> bool:
+        return not (scene.ledger.leases or scene.ledger.queued)
+
+    def threshold(self, scene: Scene) -> int:
+        return self._width
+
+    def ahead(self, worker: int, scene: Scene) -> list[Span]:
+        ledger, team = scene.ledger, scene.team
+        first = ledger.next_batch
+        if not self._split:
+            turn, stride = self._turns[worker], team.founders
+            batches = range(first + turn, len(ledger.sizes), stride)[: scene.prefetch]
+            return [Span(batch, 0, ledger.sizes[batch]) for batch in batches]
+        spans = []
+        for batch in range(first, len(ledger.sizes))[: scene.prefetch]:
+            if bounds := self._shares.cut(ledger.sizes[batch]).get(worker):
+                spans.append(Span(batch, *bounds))
+        return spans
+
+    def benched(self) -> set[int]:
+        return self._shares.benched
+
+    def wakes(self) -> bool:
+        return False  # the next round's reservations call those who have a part in it
+
+    def opened(self, scene: Scene) -> None:
+        self._live = list(scene.team.live)
+        self._turns = {worker: turn for turn, worker in enumerate(self._live)}
+
+    def regrouped(self, scene: Scene) -> None:
+        if len(self._live) != len(scene.team.live):
+            self.opened(scene)
+
+    def contributed(self, lease: Lease, contribution: Contribution) -> None:
+        if not contribution.skipped:
+            self._shares.observe(lease.worker, lease.span.size, contribution.busy)
+
+    def _others_can(self, scene: Scene) -> bool:
+        """Whether a span that came back is sure to find a worker that is not benched."""
+        return len(scene.team.live.keys() - self._shares.benched) > 1
+
+    def _open_round(self, scene: Scene) -> None:
+        ledger, team = scene.ledger, scene.team
+        live = self._live
+        if isinstance(ledger, LocalLedger):
+            drawn = [(w, span) for w in sorted(ledger.supplied) if (span := ledger.draw(w))]
+        elif not self._split:
+            # As many batches after a death as before it, so that the result stays the same.
+            workers = [live[turn % len(live)] for turn in range(team.founders)]
+            drawn = [(worker, span) for worker in workers if (span := ledger.draw(worker))]
+        elif batch := ledger.draw(live[0]):
+            main = team.main
+            needed = main if main is not None and team.live[main].attends else None
+            cuts = self._shares.next_round(batch.size, ledger.largest, live, needed)
+            drawn = [(worker, Span(batch.batch, *bounds)) for worker, bounds in cuts.items()]
+        else:
+            return
+        for worker, span in drawn:
+            ledger.reserve(worker, span)
+        self._width = len(drawn) or self._width

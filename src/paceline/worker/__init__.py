@@ -1,0 +1,1 @@
+"""A worker: its way through a pass, and its link to the coordinator."""

@@ -1,0 +1,109 @@
+"""How the processes of a group find each other.
+
+    Announce        each to the launcher. The lead's says where it listens
+    Introduction    to each, once the group is whole and all have the same traits
+    Enter           a follower to its lead, after the usual handshake
+
+So no coordinator has a part in it, and none needs to know that a worker is several processes.
+"""
+
+import select
+import socket
+import time
+from contextlib import ExitStack
+
+from paceline.coordinator.messages import Message
+from paceline.errors import ProtocolError, RunFailed
+from paceline.net.addresses import Endpoint, listen, own_host
+from paceline.net.connection import Connection
+from paceline.net.handshake import dial
+from paceline.net.hub import Closed, Hub
+from paceline.net.link import Link
+from paceline.net.messages import Announce, Enter, Introduction
+from paceline.net.polling import poll_milliseconds
+from paceline.worker.placement import Placement
+
+_TURN = 0.1  # seconds
+_SLACK = 5.0  # beyond the timeout
+
+
+def gather(place: Placement, size: int, traits: dict[str, str]) -> dict[int, Link]:
+    """Links by position: for the lead one to each follower, and for a follower one to the lead.
+
+    It waits until the group is whole, and sets `place.life` to the group's own, with which the lead
+    is to say Hello.
+    """
+    position = place.address % size
+    if size == 1:
+        place.launcher.send(Announce("allreduce"))
+        return {}
+    if position:
+        return {0: _call(place, position, _announce(place, size, traits, None))}
+    with listen(own_host(place.wildcard or _routed_host(place.coordinator))) as listener:
+        _announce(place, size, traits, listener.getsockname()[:2])
+        return _receive(place, size, listener)
+
+
+def _announce(
+    place: Placement, size: int, traits: dict[str, str], endpoint: Endpoint | None
+) -> Endpoint:
+    place.launcher.send(Announce("allreduce", size, traits, endpoint))
+    while not isinstance(introduction := place.launcher.receive(), Introduction):
+        pass
+    place.life = introduction.life
+    host, port = introduction.lead
+    return place.coordinator[0] if host in ("0.0.0.0", "::") else host, port
+
+
+def _routed_host(peer: Endpoint) -> str:
+    """This machine's address on the way there. Nothing is sent."""
+    family, *_, address = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+def _call(place: Placement, position: int, lead: Endpoint) -> Link:
+    patience = place.timeout + _SLACK
+    try:
+        link = Link(dial(lead, place.secret, patience), "its lead")
+    except (OSError, ProtocolError) as error:
+        raise RunFailed(f"process {position} cannot reach its lead: {error}") from None
+    link.send(Enter(place.address, place.life))
+    poller = select.poll()
+    poller.register(link.fd, select.POLLIN)
+    while not link.inbox:  # the lead answers when all are there, and a hub reads no more
+        if not poller.poll(poll_milliseconds(2 * patience)):
+            raise RunFailed(f"the lead of process {position} has been silent for {patience:g} s")
+        link.pump()
+    link.receive()
+    return link
+
+
+def _receive(place: Placement, size: int, listener: socket.socket) -> dict[int, Link]:
+    links: dict[int, Link] = {}
+
+    def received(connection: Connection, message: Message | Closed) -> None:
+        if isinstance(message, Enter) and message.life == place.life:
+            position = message.address - place.address
+            if 0 < position < size and position not in links:
+                links[position] = Link(hub.release(connection), f"process {position}")
+                stack.callback(links[position].close)
+
+    hub = Hub(listener, place.secret, received)
+    try:
+        with ExitStack() as stack:
+            deadline = time.monotonic() + place.timeout + _SLACK
+            while absent := [at for at in range(1, size) if at not in links]:
+                if time.monotonic() > deadline:
+                    raise RunFailed(
+                        f"process {absent[0]} has not reached its lead in {place.timeout:g} s. "
+                        "Check any firewall between their machines, and PACELINE_INTERFACE."
+                    )
+                hub.serve(_TURN)
+            stack.pop_all()
+    finally:
+        hub.close()
+    for link in links.values():
+        link.send(Enter(place.address, place.life))
+    return dict(sorted(links.items()))

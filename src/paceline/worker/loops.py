@@ -1,0 +1,336 @@
+"""The script's loops over epochs and batches: where each begins, and which are skipped."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import nullcontext
+from itertools import islice
+from operator import length_hint
+from typing import Any
+
+import torch
+
+from paceline.coordinator.messages import Plan
+from paceline.errors import UsageError
+from paceline.parallel.exchange.worker import SplitExchange
+from paceline.recovery.resume.places import CLOSING, CallSite, Place, Places
+from paceline.state import randomness
+from paceline.worker.data import order as orders
+from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
+from paceline.worker.passes import Pass, Worker
+from paceline.worker.split_passes import SplitPass
+
+_SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
+
+
+class Loops:
+    def __init__(self, worker: Worker) -> None:
+        self.open = False  # whether the script is inside the run's block
+        self.current: Pass | None = None
+        self.places = worker.continuity.places if worker.continuity else Places()
+        self.site: CallSite = ("", 0, 0)  # of the latest call of `epochs` or `batches`
+        self.first_steps = 0  # those that were committed before this process took part
+        self.complete = False  # the last loop that trained knew its epochs, and has run them all
+        self.nothing_left = False  # the run had finished before, and the script asks for no more
+        self.repeating = False  # the script has a batch that does not count: see `_repeat`
+        self._worker = worker
+        self._session = worker.session
+        self._continuity = worker.continuity
+        self._epoch = 0
+        self._epoch_of_pass = 0
+        self._epochs: range | None = None  # inside a loop over `epochs`
+        self._left_epochs = (
+            False  # by `break` or by an exception. A later call shows it was `break`
+        )
+        self._owed: Iterator[Any] | None = None  # a pass with nothing left, yet to be taken over
+        self._spares = SpareBatches()
+
+    @property
+    def in_pass(self) -> bool:
+        return bool(self.current and not self.current.left)
+
+    @property
+    def behind(self) -> bool:
+        """Whether the script has yet to reach the pass at which the run stands."""
+        return bool(self._continuity and self._continuity.behind)
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether an exception that arrives now has come out of a loop."""
+        return bool(self.current or self._epochs or self._left_epochs)
+
+    def epochs(self, epochs: range) -> Iterator[int]:
+        loop, outer = self._begin(), self._epochs
+        sign = 1 if epochs.step > 0 else -1
+        last = [*loop, sign * epochs[-1]] if epochs else self.places.closed(loop)
+        if last and last == self.places.closed(loop):
+            self._leave_if_finished(loop)
+        try:
+            for epoch in epochs:
+                self.rest()
+                self._epochs, place = epochs, [*loop, sign * epoch]
+                if (closed := self.places.closed(loop)) and closed < place:
+                    self._close_loop(closed)
+                if self._session.stopped:
+                    return
+                self._epoch = epoch
+                if self.places.skips(place):
+                    continue
+                if self._continuity:
+                    self._continuity.begin_epoch()
+                    # An epoch that is done is gone through once more, for its variables and its
+                    # data. Its results are needed only if no other epoch follows.
+                    self.places.skipping = place == closed and place != last
+                with self.places.inside(place):
+                    yield epoch
+            if last and self._continuity and (self._continuity.writer or self.behind):
+                self._close_loop(last)
+            self.complete = outer is None
+        except GeneratorExit:
+            self._left_epochs, self.complete = True, False
+            if closed := self.places.closed(loop):  # the run's state is yet to be taken over
+                self._owed = map(self._close_loop, [closed])
+            raise
+        finally:
+            self._epochs = outer
+            if self._continuity:
+                self._continuity.data.end_epochs()
+
+    def shared(
+        self, loader: Any, epochs: int, weight: Any, check: bool, again: Place | None = None
+    ) -> Iterator[Any]:
+        loop, session, continuity = self._begin(again), self._session, self._continuity
+        if continuity:
+            continuity.data.begin_loop()
+            continuity.shufflers.meet(loader)
+            if check and continuity.replaying and not continuity.joining:
+                feed: DatasetFeed | None
+                feed = DatasetFeed(loader, *orders.draw(loader, 1), self._worker.micro_batch, None)
+                records, dataset = continuity.samples_of_last_epoch(), loader.dataset
+                continuity.data.verify_finished(records, loop, orders.dataset_traits(dataset), feed)
+                feed.close()
+            spare = self._spares.of(loader, continuity.workers, self._worker.micro_batch)
+            if self._skips(loop, epochs):
+                yield from self._repeat(spare)
+                return
+            if not again and continuity.is_spent(epochs):
+                self._leave_if_finished(loop)
+                yield from self._repeat(spare, self.shared(loader, epochs, weight, check, loop))
+                return
+        done = self._done_before(loop, epochs)
+        first = self._epoch
+        last = first + epochs - 1 if epochs > 1 else self._last_epoch
+        dataset = orders.dataset_traits(loader.dataset) if session.parts else {}
+        traits = dataset | {"batches an epoch": str(len(loader)), "the last epoch": str(last)}
+        while done < epochs and not session.stopped:
+            own, seeds = self._order(loader, epochs - done, traits)
+            plan = self._plan(own.sizes, first + done, own.epoch_ends, last, [*loop, done])
+            plan.prefetch, plan.checks_data = prefetch_depth(loader), check and bool(continuity)
+            plan.last = last is not None and plan.epoch + len(own.epoch_ends) - 1 == last
+            feed = self._feed(loader, own, seeds, plan) if self.behind else None
+            if continuity and feed and check:
+                continuity.data.verify(loop, dataset, feed, continuity.joining)
+            order = self._meet(plan, traits, own)
+            if continuity and continuity.missed:
+                yield from self.shared(loader, epochs, weight, check, loop)
+                return
+            if session.stopped or order is None:
+                return
+            feed = feed or self._feed(loader, order, seeds, plan)
+            if continuity and check and not continuity.joining:
+                continuity.data.agree(loop, dataset, feed)
+            done += len(order.epoch_ends)
+            if (yield from self._train(feed, weight, first + done)):
+                return
+            if done < epochs:
+                self.rest()
+        self.complete |= epochs > 1 and self._epochs is None
+
+    def local(
+        self,
+        batches: Callable[[int], Iterator[Any]],
+        epochs: int,
+        weight: Any,
+        loader: object,
+        again: Place | None = None,
+    ) -> Iterator[Any]:
+        loop, session, traits = self._begin(again), self._session, {"data": "local"}
+        if session.stopped:
+            return
+        # An iterator would lose the batch that it lent.
+        spare = () if isinstance(loader, Iterator) else islice(batches(session.rank), 1)
+        if self._skips(loop, epochs):
+            yield from self._repeat(spare)
+            return
+        taken = 0
+        if self._continuity and (bookmark := self._continuity.bookmark):
+            self._done_before(loop, epochs)
+            taken = bookmark.taken.get(session.rank, 0)
+            if not again and taken >= epochs * length_hint(loader, taken + 1) > 0:
+                self._leave_if_finished(loop)
+                yield from self._repeat(spare, self.local(batches, epochs, weight, loader, loop))
+                return
+            self._continuity.take_over(traits)
+        plan = self._plan(None, self._epoch, [0], self._last_epoch, [*loop, 0])
+        plan.last = epochs > 1 or self._epoch == self._last_epoch
+        self._meet(plan, traits, None)
+        if self._continuity and self._continuity.missed:
+            yield from self.local(batches, epochs, weight, loader, loop)
+        elif not session.stopped:
+            if self._continuity:
+                self._continuity.begin_local(loader)
+            feed = LocalFeed(batches, lambda: session.rank)
+            feed.skip(taken)
+            if not (yield from self._train(feed, weight, self._epoch + epochs)):
+                self.complete |= epochs > 1 and self._epochs is None
+
+    def settle(self) -> None:
+        """If the script has left a loop over batches, end that pass."""
+        if self._owed and not self.repeating:
+            owed, self._owed = self._owed, None
+            deque(owed, maxlen=0)
+        if self.current and self.current.left:
+            self.current.end()
+            if not self.current.idle:
+                self.complete = False
+            elif self._epochs is None:  # validation is no epoch
+                self._epoch = self._epoch_of_pass
+            self.current = None
+
+    def rest(self) -> None:
+        self.require_open()
+        self._left_epochs = False
+        if self.current:
+            self.current.left = True
+        self.settle()
+        self._session.rest()
+
+    def require_open(self) -> None:
+        if not self.open:
+            raise UsageError("use the run inside its block: with paceline.join(...) as run:")
+
+    @property
+    def _last_epoch(self) -> int | None:
+        return self._epochs[-1] if self._epochs else None
+
+    def _begin(self, again: Place | None = None) -> Place:
+        self.repeating = False
+        self.rest()
+        loop = again or self.places.begin()
+        if self._continuity:
+            self.places.target = self._continuity.find_run()
+            self._worker.steps = self.places.enter(loop, self.site, self._worker.steps)
+        return loop
+
+    def _skips(self, loop: Place, epochs: int) -> bool:
+        skips = self.places.skips(loop)
+        if skips and self._epochs is None:
+            self._epoch += epochs
+        return skips
+
+    def _repeat(self, spare: Iterable[Any], then: Iterator[Any] | None = None) -> Iterator[Any]:
+        """For a loop that has nothing left, since the script may divide by its number of pieces.
+
+        It gets a spare batch, on which `run.step` does nothing. Whatever else the body does to the
+        training state is undone when the run's pass is taken over, as by `then`.
+        """
+        self._owed, self.repeating = then, True
+        try:
+            with self._continuity.repeating() if self._continuity else nullcontext():
+                yield from spare
+        finally:
+            self.repeating = False
+            self._worker.kit.gradients.discard()
+        then, self._owed = self._owed, None
+        yield from then or ()
+
+    def _leave_if_finished(self, loop: Place) -> None:
+        """The checkpoint is from the end of this loop. The script's later code has run too."""
+        if len(loop) == 1 and self._continuity and self._continuity.finished_before == "complete":
+            self.nothing_left = True
+            raise SystemExit(0)
+
+    def _close_loop(self, last_epoch: Place) -> None:
+        loop, continuity = self._begin([*last_epoch, CLOSING]), self._continuity
+        if not continuity or self._session.stopped or self.places.skips(loop):
+            return
+        traits = {"data": "none, at the end of a loop over run.epochs"}
+        if bookmark := continuity.bookmark:
+            self._epoch = bookmark.epoch
+            continuity.take_over(traits)
+        plan = Plan([], self._epoch, [0], self._epoch, place=[*loop, 0], closing=True)
+        plan.last = not bookmark
+        self._meet(plan, traits, None)
+        if continuity.missed:
+            self._close_loop(last_epoch)
+        elif not self._session.stopped:
+            no_data = LocalFeed(lambda rank: iter(()), lambda: 0)
+            deque(self._train(no_data, None, self._epoch), maxlen=0)
+
+    def _done_before(self, loop: Place, epochs: int) -> int:
+        """The epochs of this loop that lie before the pass that is taken over."""
+        if not (self._continuity and (bookmark := self._continuity.bookmark)):
+            return 0
+        done = bookmark.place[-1]
+        if bookmark.place[:-1] != loop or done + len(bookmark.tally["epochs"]) > epochs:
+            raise self.places.missed()
+        self._epoch = bookmark.epoch - done
+        return done
+
+    def _order(
+        self, loader: Any, epochs: int, traits: dict[str, str]
+    ) -> tuple[orders.Order, torch.Generator]:
+        continuity = self._continuity
+        order = continuity.take_over(traits) if continuity and self.behind else None
+        return (order, torch.Generator()) if order else orders.draw(loader, epochs)
+
+    def _plan(
+        self, sizes: list[int] | None, epoch: int, ends: list[int], last: int | None, place: Place
+    ) -> Plan:
+        epochs = self._epochs
+        first = epochs[0] if epochs and last == epochs[-1] else epoch - place[-1]
+        return Plan(sizes, epoch, ends, last, 0, place, first_epoch=first, in_epochs=bool(epochs))
+
+    def _feed(
+        self, loader: Any, order: orders.Order, seeds: torch.Generator, plan: Plan
+    ) -> DatasetFeed:
+        worker, seed = self._worker, None
+        if self._continuity:
+            seed = self._continuity.seed_of(plan.place)
+            seeds.manual_seed(randomness.derive(seed, "loader", self._session.rank, worker.steps))
+        elif self._session.streams:  # in a simulation
+            seeds.manual_seed(int(torch.randint(2**62, (), device="cpu")))
+        return DatasetFeed(loader, order, seeds, worker.micro_batch, seed)
+
+    def _meet(
+        self, plan: Plan, traits: dict[str, str], order: orders.Order | None
+    ) -> orders.Order | None:
+        worker, continuity = self._worker, self._continuity
+        worker.guards.check_structure()
+        traits = {_SAME_EPOCH: str(plan.epoch)} | traits
+        if worker.evaluator and self._session.is_main:
+            worker.evaluator.now(worker.steps)
+        if continuity and continuity.joining:
+            continuity.enter(traits)
+        else:
+            if continuity:
+                continuity.save_new_scores()
+            order = self._session.begin_pass(plan, traits, order)
+        if continuity and not (self._session.stopped or continuity.missed):
+            continuity.opened(traits, order, plan.place)
+        return order
+
+    def _train(self, feed: Feed, weight: Any, next_epoch: int) -> Generator[Any, None, bool]:
+        """Returns whether the pass was cut short."""
+        if self._continuity and self.behind:
+            self._continuity.caught_up()
+            self.places.target, self.places.skipping = None, False
+            self.first_steps = self._worker.steps
+        if self._epochs is None:
+            self._epoch_of_pass, self._epoch = self._epoch, next_epoch
+        kind = SplitPass if isinstance(self._worker.exchange, SplitExchange) else Pass
+        self.current = this = kind(self._worker, feed, weight)
+        yield from this.pieces()
+        if self._continuity and not this.cut:
+            self._continuity.closed()
+        self.settle()
+        return this.cut

@@ -1,0 +1,442 @@
+"""One worker's way through a pass: take a lease, yield its pieces, hand over what they made."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from paceline.api.checks.guards import Guards
+from paceline.comm.base import Exchange, Kit
+from paceline.comm.local import LocalExchange
+from paceline.coordinator.messages import FLUSH, Contribution, Grant, Hold, Span
+from paceline.errors import RunFailed, UsageError
+from paceline.optim.products import inner
+from paceline.state import randomness
+from paceline.worker.data.feed import EXHAUSTED, Feed, LocalFeed
+from paceline.worker.evaluation import Evaluator
+from paceline.worker.halves import local_steps_for
+from paceline.worker.local_steps import LocalSteps
+from paceline.worker.metrics import Metrics
+from paceline.worker.session import Session
+
+if TYPE_CHECKING:
+    from paceline.recovery.resume.continuity import Continuity
+
+_COMPARE_EVERY = 16  # updates, between those for which `coordinator.agreement` gets its numbers
+
+
+@dataclass
+class Worker:
+    """What outlasts a pass."""
+
+    kit: Kit
+    session: Session
+    exchange: Exchange
+    guards: Guards
+    scaler: Any
+    micro_batch: int | None = None
+    evaluator: Evaluator | None = None
+    pace: Callable[[Contribution], None] | None = None  # sets the time that a lease took
+    on_lease: Callable[[], None] | None = None
+    on_exit: Callable[[], None] | None = None
+    timeout: float | None = None  # under a launcher
+    steps: int = 0
+    metrics: Metrics = field(default_factory=Metrics)
+    continuity: "Continuity | None" = None
+    sizes: set[int] = field(default_factory=set)  # of the pieces that it has computed
+    attends: bool = False  # the loop body has asked which worker is main
+    local: LocalSteps | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.local = local_steps_for(self.kit)
+
+
+class Pass:
+    def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
+        self.cut = False  # whether some worker ended it early
+        self.idle = False  # whether it has ended without a gradient, as validation does
+        self.left = False  # whether the script is no longer in the loop
+        self._worker = worker
+        self._feed = feed
+        self._weigh = weigh
+        self._over = False
+        self._pieces: deque[Span] = deque()  # what remains of the lease
+        self._piece: Span | None = None  # being loaded or computed
+        self._size = 0
+        self._weight = 0.0
+        self._loss_scale = 1.0
+        self._started = self._rested = 0.0  # when the piece began, and the script last had a turn
+        self._fresh = True  # the lease is one piece, and the start of a contribution
+        self._changed_buffers: list[int] = []
+        self._contribution = self._blank(0.0)
+        self._model_when_left: str | None = None
+        self._failure: BaseException | None = None  # which left a step half made
+        self._local = worker.local
+        self._grant = Grant(None, 0, 0, {})
+        self._resuming = False  # the lease has yet to be given the worker's own buffers
+        alone = type(worker.exchange) is LocalExchange  # with nothing to look ahead of
+        self._deviates = worker.kit.deviates and not alone
+        self._own: list[Tensor] = []  # the tensors to compute on, while the committed are shown
+        self._gradients_when_shown: list[object] = []
+        self._leases = 0
+        self._compares = False  # this lease is one whose weights and draws are compared
+        self._origins: dict[str, tuple[object, bool]] = {}  # of the streams, as the piece began
+        self._seed: int | None = None  # of torch's stream, likewise
+
+    def pieces(self) -> Iterator[Any]:
+        worker = self._worker
+        worker.metrics.open()
+        try:
+            self._await_lease(first=True)
+            while self._pieces and not worker.session.stopped:
+                self._started = perf_counter()
+                worker.kit.clocks.aside += self._started - self._rested
+                self._piece = piece = self._pieces.popleft()
+                # A new size may bring a compilation, and local data may be slow to begin.
+                usual = piece.size in worker.sizes and (piece.size or self._leases > 1)
+                worker.sizes.add(piece.size)
+                worker.session.watchdog.enter("piece" if usual else "script")
+                batch, self._size = self._feed.load(piece)
+                if batch is EXHAUSTED:
+                    self._contribution.exhausted = True
+                    self._finish_piece()
+                    continue
+                self._begin_piece(batch)
+                worker.guards.steps.begin_piece()
+                yield batch
+                worker.guards.steps.body = None
+                del batch
+                self._require_sound()
+                if self.left:
+                    raise UsageError(
+                        "a loop over run.batches went on after another had begun. Take them one "
+                        "after the other, and iterate a validation loader directly."
+                    )
+                if self._piece:
+                    self._note_gradient()
+                    worker.kit.gradients.discard()
+                    self._contribution.skipped += self._size
+                    self._finish_piece()
+        except GeneratorExit:
+            self._hold()
+            raise
+        finally:
+            if not self.left:  # or another pass may have begun
+                worker.guards.steps.body = None
+                worker.session.watchdog.enter("script")
+            self.left = True
+
+    @property
+    def samples(self) -> str | None:
+        """Those of the piece in hand, for an error message."""
+        return self._feed.describe(self._piece) if self._piece else None
+
+    def step(self, metrics: dict[str, float]) -> None:
+        self._require_sound()
+        if self._piece is None or self.left:
+            raise UsageError(
+                "run.step was called twice for one piece, or after its loop. Call it once in the "
+                "loop over run.batches, after the last backward()."
+            )
+        self._worker.guards.check_scaled()
+        try:
+            if self._own and self._gradient_stamps() != self._gradients_when_shown:
+                raise UsageError(
+                    "run.every loaded the committed weights before backward(), and under "
+                    "this strategy or codec a piece must be computed on others. Call "
+                    "run.every after run.step."
+                )
+            with self._worker.guards.steps.lifted():
+                self._count_piece(metrics)
+                self._finish_piece()
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def show_committed(self) -> None:
+        """Load the committed model, if the worker has another, until its next piece."""
+        worker = self._worker
+        if self._deviates and not (self._over or self._own):
+            worker.guards.check_weights()
+            self._own = [tensor.clone() for tensor in self._overwritten()]
+            self._gradients_when_shown = self._gradient_stamps()
+            self._load_committed()
+            worker.guards.note_weights()
+
+    def _load_committed(self) -> None:
+        replica = self._worker.kit.replica
+        self._worker.exchange.fetch_committed()
+        replica.restore_buffers(replica.buffers)
+
+    def _overwritten(self) -> list[Tensor]:
+        """All that `_load_committed` writes to."""
+        replica = self._worker.kit.replica
+        live = [replica.live(entry.index) for entry in replica.layout.entries]
+        return live + replica.committed[replica.buffers.start :]
+
+    def _gradient_stamps(self) -> list[object]:
+        gradients = [parameter.grad for parameter in self._worker.kit.replica.parameters]
+        return [None if each is None else (id(each), each._version) for each in gradients]
+
+    def _hide_committed(self) -> None:
+        worker = self._worker
+        worker.guards.check_weights()
+        for tensor, value in zip(self._overwritten(), self._own, strict=True):
+            tensor.copy_(value)
+        self._own = []
+        worker.guards.note_weights()
+
+    def _require_sound(self) -> None:
+        """A script that catches an error from `run.step` must not train on."""
+        if self._failure:
+            raise self._failure
+
+    def _count_piece(self, metrics: dict[str, float]) -> None:
+        worker, contribution, weight = self._worker, self._contribution, self._weight
+        contribution.samples += self._size
+        self._note_gradient()
+        if weight:
+            worker.kit.gradients.absorb(weight / self._loss_scale)
+            contribution.weight += weight
+        else:  # a mean of nothing, which is NaN
+            worker.kit.gradients.discard()
+        worker.metrics.add(metrics, weight, contribution)
+
+    def _note_gradient(self) -> None:
+        if self._worker.kit.gradients.present:
+            self._contribution.made = "gradient"
+
+    def end(self) -> None:
+        """Tell the coordinator that the loop has ended, and end the pass for all if it has not."""
+        worker = self._worker
+        self._require_sound()
+        self.left = True
+        self._piece = worker.guards.steps.body = None
+        if self._over:
+            worker.session.end_pass()
+            return
+        worker.kit.gradients.discard()
+        restore_edits = self._set_edits_aside()  # first: once told, a server may write the weights
+        self._changed_buffers = worker.kit.replica.changed_buffers()
+        worker.session.end_pass()
+        self._await_lease()
+        restore_edits()
+
+    def _begin_piece(self, batch: Any) -> None:
+        worker = self._worker
+        if self._own:
+            self._hide_committed()
+        if self._local and self._resuming:
+            self._local.resume(self._contribution.worker, self._grant.fetch)
+            self._resuming = False
+        self._weight = float(self._weigh(batch)) if self._weigh else float(self._size)
+        if not 0 <= self._weight < math.inf:
+            raise UsageError(
+                f"weight= gave {self._weight}. It must give the loss's denominator, 0 or more."
+            )
+        listener = None
+        if self._fresh and self._weight:
+            listener = worker.exchange.listener(self._weight / self._loss_scale, self._weight)
+        worker.kit.gradients.begin(listener)
+        if worker.continuity:
+            self._seed = torch.initial_seed()
+            self._origins = randomness.origins() if self._compares else {}
+
+    def _note_draws(self, piece: Span | None) -> None:
+        """The body may have seeded the generators, and every worker's body in the same way."""
+        for name, (origin, drawn) in randomness.origins().items() if self._origins else ():
+            if drawn and origin != self._origins.get(name, (None,))[0]:
+                owner = self._worker.session.rank if isinstance(self._feed, LocalFeed) else piece
+                self._contribution.draws[f"{name}:{origin}"] = str(owner)
+        if self._seed not in (None, torch.initial_seed()):
+            randomness.reseed(self._worker.session.rank, self._worker.steps)
+
+    def _finish_piece(self) -> None:
+        worker, contribution = self._worker, self._contribution
+        gradients = worker.kit.gradients
+        piece, self._piece = self._piece, None
+        self._rested = perf_counter()
+        contribution.busy += self._rested - self._started
+        worker.session.watchdog.enter("script")
+        self._note_draws(piece)
+        if self._pieces:
+            return
+        if self._own:
+            self._hide_committed()
+        worker.guards.check_settings()
+        worker.guards.check_weights()
+        self._changed_buffers = worker.kit.replica.changed_buffers()
+        contribution.finite = gradients.finite()
+        contribution.unit = gradients.unit
+        contribution.attends = worker.attends
+        if contribution.finite and contribution.samples:
+            buffers = self._changed_buffers if gradients.unit else []
+            contribution.touched = sorted(gradients.held) + buffers
+            if buffers and contribution.made == "nothing":
+                contribution.made = "buffers"
+        if worker.continuity:
+            worker.continuity.report(contribution, self._compares)
+        worker.kit.clocks.computing += perf_counter() - self._rested
+        worker.session.watchdog.enter("waiting")
+        self._submit()
+        self._await_lease()
+        evaluator = worker.evaluator
+        if evaluator and worker.session.is_main and (self._over or evaluator.due(worker.steps)):
+            evaluator.now(worker.steps, self.show_committed)
+
+    def _submit(self) -> None:
+        worker, contribution, span = self._worker, self._contribution, self._grant.span
+        if self._local:
+            self._local.take(contribution, self._grant.keep)
+            worker.exchange.updated_buffers.update(worker.kit.replica.buffers)  # or its own linger
+        if worker.kit.strategy._probes and contribution.touched:
+            held, weights = worker.kit.gradients.held, worker.kit.replica.committed
+            contribution.squared = inner(held, held)
+            contribution.read = inner(held, dict(enumerate(weights)))
+        if span and (contribution.samples or contribution.skipped):
+            contribution.batches = self._feed.batches_in(span)
+            contribution.share = self._feed.share_of(span)
+        worker.exchange.count_bytes(contribution)
+        if worker.continuity:  # it is live
+            worker.kit.clocks.empty_into(contribution)
+        if worker.pace:
+            worker.pace(contribution)
+        worker.exchange.submit(contribution)
+
+    def _await_lease(self, first: bool = False) -> None:
+        watchdog = self._worker.session.watchdog
+        watchdog.enter("waiting")
+        try:
+            if first:
+                self._open_exchange()
+            self._take_lease()
+        finally:
+            watchdog.enter("script")
+
+    def _take_lease(self) -> None:
+        worker, start = self._worker, perf_counter()
+        while (grant := self._follow_run(start)).span is None:
+            if not self._outlasts(grant):
+                self._close(grant)
+                return
+        if worker.continuity:
+            worker.continuity.answer()
+        if worker.on_lease:
+            worker.on_lease()
+        worker.guards.note_weights()
+        self._leases += 1
+        self._compares = self._leases <= 2 or not grant.version % _COMPARE_EVERY
+        self._pieces = deque(self._feed.cut(grant.span, grant.ahead))
+        self._fresh = len(self._pieces) == 1 and not grant.append
+        self._resuming, self._rested = True, perf_counter()
+
+    def _outlasts(self, grant: Grant) -> bool:
+        """Whether the pass goes on, after an interlude. If not, the exchange is closed."""
+        exchange, continuity = self._worker.exchange, self._worker.continuity
+        stays_open = grant.pause and exchange.stays_open
+        if not stays_open:
+            self._close_exchange()
+        goes_on = bool(grant.pause and continuity and continuity.attend())
+        if goes_on:
+            (exchange.carry_on if stays_open else self._open_exchange)()
+        elif stays_open:
+            self._close_exchange()
+        return goes_on
+
+    def _follow_run(self, start: float) -> Grant:
+        """Wait for a grant, and bring the model and the schedule to where the run stands."""
+        worker = self._worker
+        kit, exchange = worker.kit, worker.exchange
+        while (grant := self._next_grant()).span == FLUSH:
+            self._contribution = self._blank(0.0)
+            self._submit()
+        self._contribution = self._blank(perf_counter() - start)
+        if not grant.append:
+            kit.gradients.reset()
+            kit.replica.restore_buffers(exchange.updated_buffers.union(self._changed_buffers))
+            exchange.updated_buffers.clear()
+        worker.steps = grant.steps
+        worker.metrics.follow(grant.metrics)
+        kit.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
+        worker.guards.note_settings()
+        if grant.loss_scale is not None:
+            self._loss_scale = grant.loss_scale
+            worker.scaler.load_state_dict(worker.scaler.state_dict() | {"scale": grant.loss_scale})
+        return grant
+
+    def _next_grant(self) -> Grant:
+        self._grant = grant = self._worker.exchange.next_grant()
+        if self._local and grant.span:
+            self._local.granted(self._worker.session.rank, grant)
+        return grant
+
+    def _blank(self, waited: float) -> Contribution:
+        return Contribution(
+            self._worker.session.rank, 0, 0.0, 0.0, [], {}, made="nothing", waited=waited
+        )
+
+    def _open_exchange(self) -> None:
+        self._worker.kit.replica.open()
+        self._worker.exchange.open()
+        if self._local:
+            self._local.open()
+
+    def _close_exchange(self) -> None:
+        self._own, self._changed_buffers = [], []
+        self._worker.guards.forget_weights()
+        self._worker.exchange.close()
+        if self._local:
+            self._local.close()
+
+    def _close(self, grant: Grant) -> None:
+        self._over, self.cut, self.idle = True, grant.cut, grant.idle
+        self._worker.metrics.close()
+        self._pieces.clear()
+        self._feed.close()
+        self._worker.session.pass_closed()
+
+    def _hold(self) -> None:
+        """The loop was left by `break` or by an exception. The next call on the run shows which."""
+        worker = self._worker
+        if not (self._over or self._failure or self.left):
+            worker.session.channel.send(Hold())
+            if self._deviates or worker.guards.shared:  # the script may now read or edit the model
+                with suppress(RunFailed):  # which the next call on the run will meet too
+                    self._load_committed()
+            self._model_when_left = worker.kit.replica.digest()
+
+    def _set_edits_aside(self) -> Callable[[], None]:
+        """What the script changed after its `break` is an edit between epochs, and must stand."""
+        kit, guards = self._worker.kit, self._worker.guards
+        guards.check_structure()
+        options = kit.optimizers.changes(guards.options)
+        kit.optimizers.set_options(
+            [
+                {k: old[k] for k in edits if k in old}
+                for edits, old in zip(options, guards.options, strict=True)
+            ]
+        )
+        model = states = None
+        if self._model_when_left and self._model_when_left != kit.replica.digest():
+            model = {name: tensor.clone() for name, tensor in kit.replica.named().items()}
+            for parameter, data in zip(kit.replica.parameters, kit.replica.committed, strict=False):
+                parameter.data = data
+        if kit.loan.edited():
+            states = [optimizer.state for optimizer in kit.optimizers.members]
+
+        def restore() -> None:
+            kit.optimizers.set_options(options)
+            if model:
+                kit.replica.load(model)
+            if parts := self._worker.session.parts:
+                parts.known_edits |= {n for n, v in (("model", model), ("optimizer", states)) if v}
+            for optimizer, state in zip(kit.optimizers.members, states or (), strict=False):
+                optimizer.state = state
+
+        return restore

@@ -1,0 +1,89 @@
+"""What a launcher tells a process about its place in a run."""
+
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from paceline.coordinator.messages import Ending
+from paceline.coordinator.pauses import Recovery
+from paceline.net.addresses import Endpoint
+from paceline.net.link import Link
+from paceline.net.secret import Secret
+from paceline.recovery.journal.succession import Succession
+from paceline.recovery.resume.depot import Depot
+from paceline.sim.cluster.description import Cluster
+
+if TYPE_CHECKING:
+    from paceline.api.run import Run
+    from paceline.sim.virtual.world import World
+    from paceline.worker.passes import Worker
+
+
+@dataclass
+class Placement:
+    address: int  # a worker's rank, or a server's negative number
+    workers: int
+    servers: int
+    coordinator: Endpoint
+    secret: Secret
+    timeout: float
+    strategy: str | None  # from the command line
+    model_file: Path | None  # where the main worker saves the result
+    logged: bool  # whether every update is recorded
+    launcher: Link
+    listener: socket.socket | None  # the coordinator's, in the process that is to hold it
+    cluster: Cluster | None = None  # whose delays the workers are to have
+    seed: int = 0
+    compress: str | None = None  # from the command line
+    parallel: str | None = None  # likewise. Under a split, `address` and `workers` count processes
+    succession: Succession | None = None  # if there is a folder for the coordinator's journal
+    replicas: int = 1  # of each of the servers' shards
+    life: int = 0  # how many processes have had this address before
+    recovery: Recovery | None = None
+    shelf: Path | None = None  # where checkpoints are written, if any are
+    checkpoint: Path | None = None  # that the run goes on from
+    finished_before: Ending | None = None  # how an earlier launch of this script has ended there
+    wildcard: str | None = None  # for a server to listen on, beside the coordinator
+    depot: Depot | None = None  # if the three paths are another machine's
+    on_notice: Callable[[], None] | None = None  # at SIGTERM, if a checkpoint needs this process
+    joined: bool = False
+    is_main: Callable[[], bool] = bool  # once it has joined, also after the run
+    finished: Callable[[], bool] = bool  # whether it has stayed to the run's good end
+
+    def open_checkpoint(self) -> AbstractContextManager[Path]:
+        """Where this process can read it meanwhile."""
+        assert self.checkpoint
+        if self.depot:
+            return self.depot.borrowing(self.checkpoint, self.address)
+        return nullcontext(self.checkpoint)
+
+
+@dataclass
+class Simulation:
+    """The script stands for all the workers of a virtual cluster."""
+
+    world: "World"
+    strategy: str | None  # from the command line
+    model_file: Path | None
+    compress: str | None = None
+    joined: bool = False
+    on_join: Callable[["Worker", list[str]], None] | None = None
+    """Is given the worker, and those of `compress` and `parallel` that the script sets."""
+
+
+current: Placement | Simulation | None = None
+"""Set by the launcher before the script starts. None in a script that was run by itself."""
+
+seek: Callable[[], Placement | None] = lambda: None  # noqa: E731
+"""Finds the run of a process that another engine has started, if one has, and sets `current`."""
+
+rehearsal: "Callable[[Worker, str | None], Run] | None" = None
+"""Under `paceline plan`, makes what `join` returns. It is given the script's `parallel=`."""
+
+
+def role() -> Literal["worker", "server"]:
+    """What this process will be once it calls `join`. A server need not load any data."""
+    return "server" if isinstance(current, Placement) and current.address < 0 else "worker"

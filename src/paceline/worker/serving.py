@@ -1,0 +1,237 @@
+"""What `join` does in a server process."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from paceline.comm.base import Kit
+from paceline.comm.server.shard import Shard
+from paceline.coordinator import messages as m
+from paceline.coordinator.driver.hosting import CoordinatorHost
+from paceline.coordinator.pauses import Notice, Pause, Paused, Restore, Save, Saved
+from paceline.coordinator.watch import heartbeat_period
+from paceline.errors import RunFailed, UsageError, headline
+from paceline.net.addresses import listen, own_host
+from paceline.net.connection import Connection
+from paceline.net.hub import Closed, Hub
+from paceline.net.messages import Attach
+from paceline.recovery.checkpoint.bookmarks import bookmark_of
+from paceline.recovery.checkpoint.files import section_of
+from paceline.recovery.resume import snapshots
+from paceline.recovery.resume.notice import NoticeHandler
+from paceline.recovery.resume.snapshots import Snapshot
+from paceline.recovery.resume.writer import Writer
+from paceline.state import randomness, tree
+from paceline.state.fingerprint import Fingerprint
+from paceline.worker.connecting import connect
+from paceline.worker.parts import SharedParts
+from paceline.worker.placement import Placement
+
+
+def serve(place: Placement, kit: Kit, hello: m.Hello) -> None:
+    """Hold a shard until the run has ended, well or not."""
+    if place.on_notice:  # again, since the script may have installed a handler that exits
+        NoticeHandler(place.on_notice)
+    if place.listener:
+        _serve_with_coordinator(place, kit, hello)
+    else:
+        _serve_apart(place, kit, hello)
+
+
+class Server:
+    def __init__(
+        self, place: Placement, kit: Kit, hub: Hub, tell: Callable[[m.Message], None]
+    ) -> None:
+        self.dismissed = False
+        self._tell = tell
+        self._parts = SharedParts(kit, keep={})
+        self._digests = self._parts.initial_digests()
+        self._optimizers = kit.optimizers
+        _move_to_cpu(kit)
+        self._shard = Shard(kit, hub, tell)
+        self._address, self._shards = place.address, place.servers
+        self._replicated = place.replicas > 1
+        self._kit = kit
+        self._seed = randomness.seed_of(randomness.capture())
+        self._number = 0  # of its shard
+        kit.optimizers.around_step = self._stepping
+        self._section = section_of(place.address)
+        self._written: deque[Saved] = deque()  # from the writer's thread
+        shelf = place.shelf
+        self._writer = Writer(place, shelf, self._written.append) if shelf else None
+        self._open_checkpoint = place.open_checkpoint
+        # A later life needs it only if the run has yet to begin, and otherwise it may be gone.
+        self._resumed = self._read() if place.checkpoint and not place.life else None
+
+    def work(self) -> None:
+        self._shard.work()
+        if self._written:
+            self._tell(self._written.popleft())
+
+    def from_worker(self, connection: Connection, message: m.Message | Closed) -> None:
+        if self._shard.serves(connection) or isinstance(message, Attach):
+            self._shard.from_worker(connection, message)
+
+    def from_coordinator(self, message: m.Message) -> None:
+        match message:
+            case m.Welcome(seats):
+                (self._number,) = [seat.shard for seat in seats if seat.address == self._address]
+                self._shard.hold(self._number, self._shards)
+                self._tell(m.Arrive("join", self._digests))
+            case m.Parts():
+                self._shard.work()
+                self._parts.load(message.parts, on_server=True)
+                self._optimizers.adapt_to_cpu()
+                self._shard.reload(edited="model" in message.parts)
+            case Pause():
+                self._shard.work()
+                if remark := self._optimizers.attributes.remark():
+                    self._tell(m.Remark(remark, once=True))
+                self._tell(Paused(self._shard.digest() if self._replicated else None))
+            case Save() if self._writer:
+                self._shard.work()
+                self._writer.start(message.token, lambda: {self._section: self._shard.state()})
+            case Restore():
+                self._restore()
+            case m.Copy():
+                self._shard.work()
+                self._donate()
+            case m.Inherit():
+                self._inherit(message.shard, tree.decode(message.state))
+                self._tell(m.Inherited())
+            case m.Dismiss():
+                self.dismissed = True
+            case _:
+                self._shard.from_coordinator(message)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Replicas draw the same random numbers. Other shards and other steps draw others."""
+        randomness.seed_cpu(randomness.derive(self._seed, self._number, self._optimizers.steps))
+        fixed = {name: p for name, p in self._kit.replica.fixed.items() if _is_plain(p.data)}
+        before = {name: Fingerprint([tensor.data]).take() for name, tensor in fixed.items()}
+        yield
+        for name, tensor in fixed.items():
+            if Fingerprint([tensor.data]).take() != before[name]:
+                raise UsageError(
+                    f"the optimizer's step or a hook has changed {name}, which it does not step. "
+                    "That change stays on the server, and would never reach the workers. Use the "
+                    "strategy sync without servers, or make the change between epochs."
+                )
+
+    def _donate(self) -> None:
+        """This may be the shard's last replica, so a failure is only the newcomer's."""
+        try:
+            self._tell(m.Copied(self._copy()))
+            return
+        except Exception as error:
+            failure = _raised(error).error
+        self._tell(m.Copied([], failure))  # the traceback has let go of the copy's memory
+
+    def _copy(self) -> m.Blob:
+        """In an interlude. An optimizer may draw random numbers, which a replica must draw too."""
+        copy = {
+            "settings": snapshots.settings_of(self._kit),
+            "weights": self._shard.weights,
+            "shard": self._shard.state(),
+            "seed": self._seed,
+        }
+        return tree.encode(copy, "the optimizer's state")
+
+    def _inherit(self, shard: int, copy: snapshots.Tree) -> None:
+        run = copy["settings"] | {"optimizers": None}
+        snapshots.load_training_state(self._kit, Snapshot(run, None))
+        self._shard.hold(shard, self._shards)
+        for index, weight in self._shard.weights.items():
+            weight.copy_(copy["weights"][index])
+        self._shard.restore([copy["shard"]])
+        self._seed, self._number = copy["seed"], shard
+
+    def _read(self) -> Snapshot:
+        with self._open_checkpoint() as folder:
+            snapshot, bookmark = Snapshot.read(folder, self._address), bookmark_of(folder)
+        if bookmark.strategy != self._kit.strategy.name:
+            snapshot.shards = [shard | {"rule": {}} for shard in snapshot.shards]
+        return snapshot
+
+    def _restore(self) -> None:
+        snapshot, self._resumed = self._resumed or self._read(), None
+        snapshots.load_training_state(self._kit, snapshot)
+        self._optimizers.adapt_to_cpu()
+        self._shard.reload(edited=True)
+        if snapshot.shards:
+            stepped = snapshot.optimizer_parts[0] if snapshot.run["optimizers"] else {}
+            self._shard.restore([shard | stepped for shard in snapshot.shards])
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
+    return plain and tensor.is_contiguous()
+
+
+def _move_to_cpu(kit: Kit) -> None:
+    """A server only adds and steps, and all that it receives and sends is in host memory."""
+    if any(device.type != "cpu" for device in kit.replica.devices):
+        kit.replica.move_to_cpu()
+        kit.optimizers.adapt_to_cpu()
+        kit.optimizers.load(kit.optimizers.dump())  # moves the state to its parameters
+
+
+def _serve_with_coordinator(place: Placement, kit: Kit, hello: m.Hello) -> None:
+    host = CoordinatorHost(place)
+    host.resident = Server(place, kit, host.hub, host.tell)
+    address, port = place.coordinator
+    hello.endpoint = (own_host(place.wildcard) if place.wildcard else address), port
+    host.tell(hello)
+    try:
+        host.run()
+    except Exception as error:
+        host.tell(_raised(error))
+        host.finish()
+        raise
+
+
+def _serve_apart(place: Placement, kit: Kit, hello: m.Hello) -> None:
+    link = connect(place, hello)
+    listener = listen(own_host(place.wildcard) if place.wildcard else link.local_host)
+
+    def from_coordinator() -> None:
+        link.pump()
+        while link.inbox:
+            if isinstance(message := link.inbox.popleft(), Pause | Save | m.Copy | m.Inherit):
+                server.work()  # a step that never ends must still be silence
+                with link.kept_alive(period):  # these take as long as the shard is large
+                    server.from_coordinator(message)
+            else:
+                server.from_coordinator(message)
+
+    hub = Hub(listener, place.secret, lambda *arrival: server.from_worker(*arrival))
+    hub.watch(link.fd, from_coordinator)
+    server = Server(place, kit, hub, link.send)
+    hello.endpoint = listener.getsockname()[:2]
+    link.send(hello)
+    if place.replicas > 1 and place.shelf:  # the run can go on without it
+        NoticeHandler(lambda: link.send(Notice()))
+    period, beat_at = heartbeat_period(place.timeout), 0.0
+    try:
+        while not server.dismissed:
+            hub.serve(period)
+            server.work()
+            if time.monotonic() >= beat_at:
+                link.send(m.Heartbeat())
+                beat_at = time.monotonic() + period
+    except Exception as error:
+        if not (link.dismissed and isinstance(error, RunFailed)):
+            link.send(_raised(error))
+            raise
+    finally:
+        hub.close()
+        link.close()
+
+
+def _raised(error: Exception) -> m.Raised:
+    return m.Raised(headline(error), isinstance(error, UsageError), None)

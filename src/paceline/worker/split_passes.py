@@ -1,0 +1,63 @@
+"""A pass of a worker whose model is split among a group of processes."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.parallel.exchange.worker import SplitExchange
+from paceline.parallel.task import Call
+from paceline.worker.data.feed import Feed
+from paceline.worker.passes import Pass, Worker
+
+
+class SplitPass(Pass):
+    def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
+        super().__init__(worker, feed, weigh)
+        assert isinstance(worker.exchange, SplitExchange)
+        self._exchange = worker.exchange
+        self._exchange.lead.samples = lambda: self.samples
+        self._deviates = True  # so that the model is whole after a `break`
+        self._batch: Any = None
+
+    def backward(self, x: Any, y: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
+        self._require_sound()
+        worker = self._worker
+        if self._piece is None or self.left:
+            raise UsageError(
+                "under parallel=, run.backward belongs in a loop over run.batches, before run.step."
+            )
+        scale = worker.scaler.scale if worker.scaler else None
+        call = Call(worker.kit.replica.model, x, y, loss_fn, self._batch, self._weigh, scale)
+        if not self._weight:  # a mean of nothing, and still a step of training
+            self._contribution.made = "gradient"
+            return scale(call.loss) if scale else call.loss
+        try:
+            worker.guards.check_weights()
+            with worker.guards.steps.lifted():  # pipedream steps here
+                self._exchange.backward(call, worker.steps)
+            worker.guards.note_weights()
+            return call.loss
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def show_committed(self) -> None:
+        if not self._over:
+            self._worker.guards.check_weights()
+            self._exchange.fetch_committed()
+            self._worker.guards.note_weights()
+
+    def _begin_piece(self, batch: Any) -> None:
+        self._batch = batch
+        super()._begin_piece(batch)
+
+    def _finish_piece(self) -> None:
+        self._batch = None
+        super()._finish_piece()
+
+    def _hold(self) -> None:
+        with suppress(UsageError):  # the group is lost, which the next call on the run will say
+            super()._hold()
