@@ -118,9 +118,9 @@ class Board:
             return board in maps and process.status() != psutil.STATUS_STOPPED
         return False
 
-    def _leader(self, nursery: psutil.Process | None) -> dict[str, psutil.Process]:
+    def _leader(self, fork_server: psutil.Process | None) -> dict[str, psutil.Process]:
         journal = str((self.folder / "run" / "journal").resolve())
-        for process in nursery.children() if nursery else ():
+        for process in fork_server.children() if fork_server else ():
             with suppress(psutil.Error):
                 writes = any(file.path.startswith(journal) for file in process.open_files())
                 if writes and process.status() != psutil.STATUS_STOPPED:

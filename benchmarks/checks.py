@@ -48,13 +48,13 @@ class Stopwatch:
 
 def _time_the_checks() -> Stopwatch:
     from paceline.api.checks import data_check, drift, guards, watchdog
-    from paceline.recovery.resume import continuity
+    from paceline.recovery.resume import recovery
     from paceline.state import randomness
     from paceline.worker import parts, passes
 
     watch = Stopwatch()
     watch.add(data_check.DataCheck, "agree", "verify")
-    watch.add(continuity.Continuity, "report", "opened", "save_new_scores")
+    watch.add(recovery.Recovery, "report", "opened", "save_new_scores")
     watch.add(drift.DriftCheck, "encode", "adopt")
     watch.add(guards.Guards, "check_weights", "note_weights", "check_settings", "note_settings")
     watch.add(parts.SharedParts, "settle", "digests", "edited")

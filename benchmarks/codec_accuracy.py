@@ -100,7 +100,7 @@ def main() -> None:
     parser.add_argument("--codecs", nargs="+", help="only these under sync, beside none")
     parser.set_defaults(tasks=list(ROWS))
     options = parser.parse_args()
-    study.Study(options)  # loads the data, once for all trials
+    study.ChunkRequest(options)  # loads the data, once for all trials
     for task in options.tasks:
         seeds = range(1, 1 + options.seeds)
         rows = [("sync", c) for c in ["none", *options.codecs]] if options.codecs else ROWS[task]

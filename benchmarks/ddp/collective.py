@@ -48,8 +48,10 @@ def in_one_host(order: dict[str, Any]) -> None:
     vector = torch.zeros(size)
     layout = Layout([("vector", vector, 0)])
     host = Host(rank, ranks, layout, None)
-    store.set(f"seat {rank}", msgspec.msgpack.encode(host.handle))
-    handles = {r: msgspec.msgpack.decode(store.get(f"seat {r}"), type=Handle) for r in ranks}
+    store.set(f"server entry {rank}", msgspec.msgpack.encode(host.handle))
+    handles = {
+        r: msgspec.msgpack.decode(store.get(f"server entry {r}"), type=Handle) for r in ranks
+    }
     host.meet(handles, flat=False)
     host.reserve_gradients(with_total=True)
     host.mine.gradients.tensors[0].fill_(rank + 1)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from benchmarks import common
 from benchmarks.policies import study
-from benchmarks.policies.study import Study, Trial, interval
+from benchmarks.policies.study import ChunkRequest, Trial, interval
 
 SECONDS = {"synthetic": 50.0, "mnist": 25.0, "cifar10": 50.0}
 SEARCH_SEED, FIRST_SEED = 100, 101  # the rule was developed on seeds below 10
@@ -56,13 +56,13 @@ class Climb:
             places += [(rate, period - 1), (rate, period + 1)]
         return {place: self.trial(place, SEARCH_SEED) for place in places}
 
-    def moved(self, runs: Study) -> bool:
+    def moved(self, runs: ChunkRequest) -> bool:
         scores = {place: runs.score(trial).accuracy for place, trial in self.around().items()}
         before, self.best = self.best, max(scores, key=scores.__getitem__)
         return self.best != before
 
 
-def rows(runs: Study, task: str, optimizers: list[str], seeds: range) -> list[list[object]]:
+def rows(runs: ChunkRequest, task: str, optimizers: list[str], seeds: range) -> list[list[object]]:
     climbs = {o: [Climb(task, o, strategy) for strategy in STARTS] for o in optimizers}
     climbing = every = [climb for group in climbs.values() for climb in group]
     while climbing:
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
-    runs, seeds = Study(options), range(FIRST_SEED, FIRST_SEED + options.seeds)
+    runs, seeds = ChunkRequest(options), range(FIRST_SEED, FIRST_SEED + options.seeds)
     common.table(
         "Simulated. Mean test accuracy over the run, with the rate and period chosen.",
         ["task", "optimizer", *STARTS, "lead over async", "over the best other"],

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from benchmarks import common
 from benchmarks.policies import study
-from benchmarks.policies.study import Study, Trial, interval
+from benchmarks.policies.study import ChunkRequest, Trial, interval
 
 RATE, SECONDS = 0.01, 100.0
 
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--image-rounds", type=int, default=3)
     options = parser.parse_args()
-    runs = Study(options)
+    runs = ChunkRequest(options)
     rows = [row for row in ROWS if row.task in options.tasks]
 
     def seeds(row: Row) -> range:

@@ -51,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser, out: str) -> None:
     parser.add_argument("--jobs", type=int, default=machine.cores())
 
 
-class Study:
+class ChunkRequest:
     def __init__(self, options: argparse.Namespace) -> None:
         os.environ.update(common.ONE_THREAD)
         from benchmarks.policies import data  # loads torch, which must see those variables

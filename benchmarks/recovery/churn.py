@@ -76,7 +76,7 @@ def with_torchrun(folder: str) -> None:
     import torch
     import torch.distributed as dist
 
-    from paceline.launcher.nursery import bind_to
+    from paceline.launcher.fork_server import bind_to
 
     bind_to(os.getppid())
     script = Script(folder, rank := int(os.environ["RANK"]))
@@ -138,7 +138,7 @@ def start_torchft(folder: str, lighthouse: str) -> None:
     import torch._dynamo  # noqa: F401
     import torchft  # noqa: F401
 
-    from paceline.launcher.nursery import bind_to
+    from paceline.launcher.fork_server import bind_to
 
     parent, ranks, lacking = os.getpid(), {}, list(range(WORKERS))
     while True:

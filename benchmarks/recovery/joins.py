@@ -19,7 +19,7 @@ _RATE = "100mbit"
 _AFTER = 4  # updates with the joiner, of which the first two count as part of the join
 _CASES = {
     "allreduce": {},
-    "the same, if it falls back on an interlude": {"untutored": True},
+    "the same, if it falls back on a pause": {"without_catchup": True},
     "`fp16`": {"compress": "fp16"},
     "`powersgd`": {"compress": "powersgd"},
     "a server": {"strategy": "sync:via=server"},
@@ -98,16 +98,16 @@ def _train(folder: str, text: str) -> None:
 
     import paceline
     from benchmarks import workloads
-    from paceline.coordinator.pauses import Knock
-    from paceline.recovery.tutoring.pupil import Pupil
+    from paceline.coordinator.pauses import JoinRequest
+    from paceline.recovery.catchup.client import CatchupClient
     from paceline.worker import placement
 
     board, workload, order = Board(folder), workloads.build("wide_mlp"), json.loads(text)
     if joins := bool(placement.current.life):
         network.enter(order["hosts"][1])
         wait_until(lambda: not board.closed, "its turn")
-    if order.get("untutored"):
-        Pupil.catch_up = lambda pupil, fixed: Knock(fixed)
+    if order.get("without_catchup"):
+        CatchupClient.catch_up = lambda catchup_client, fixed: JoinRequest(fixed)
     board.sign(common.launched_address())
     options = {key: order.get(key) for key in ("strategy", "compress")}
     with paceline.join(workload.model, workload.optimizer, **options) as run:

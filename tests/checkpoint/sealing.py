@@ -4,8 +4,8 @@ import hashlib
 import json
 
 
-def fill(shelf, token, steps):
-    draft = shelf.draft(token)
+def fill(checkpoint_dir, token, steps):
+    draft = checkpoint_dir.draft(token)
     draft.mkdir()
     contents = {"model.json": b"[%d]" % steps, "model.safetensors": b"weights of %d" % steps}
     for name, data in contents.items():
@@ -13,8 +13,8 @@ def fill(shelf, token, steps):
     return {name: "sha256:" + hashlib.sha256(data).hexdigest() for name, data in contents.items()}
 
 
-def add(shelf, steps):
-    return shelf.seal("t", steps, fill(shelf, "t", steps), {"at": steps})
+def add(checkpoint_dir, steps):
+    return checkpoint_dir.seal("t", steps, fill(checkpoint_dir, "t", steps), {"at": steps})
 
 
 def signed(text):

@@ -68,8 +68,8 @@ def test_the_state_of_an_encoder_and_the_spec_by_which_it_is_known(spec):
 def test_the_state_of_the_factors_codec():
     model = torch.nn.Linear(2, 2)
     replica = Replica(model, torch.optim.SGD(model.parameters(), 0.1).param_groups)
-    kit = SimpleNamespace(replica=replica, gradients=None)
-    method = SufficientFactors(kit, 0, print)
+    context = SimpleNamespace(replica=replica, gradients=None)
+    method = SufficientFactors(context, 0, print)
     state = torch.Generator().manual_seed(7).get_state()
     method.restore_own({"probe_generator": state})
     torch.testing.assert_close(method.own_state(), {"probe_generator": state})

@@ -21,10 +21,10 @@ def staleness(cluster):
 
 
 def chances(**odds):
-    def fate(worker, piece, rng):
+    def exit_status(worker, piece, rng):
         return rng.choices([*odds, None], [*odds.values(), 1 - sum(odds.values())])[0]
 
-    return fate
+    return exit_status
 
 
 def random_deaths(seed, latest=40):
@@ -36,7 +36,7 @@ def dropped(cluster):
     return sum((Counter(event["dropped"]) for event in cluster.recorded("epoch")), Counter())
 
 
-def check_books(cluster):
+def check_run_state(cluster):
     """The run finished, all saw one log, and the log agrees with the epochs' reports."""
     scenario, log = cluster.scenario, cluster.log
     assert cluster.failure is None

@@ -42,7 +42,7 @@ class Scenario:
     # (worker, piece, rng) -> seconds
     pace: Callable = lambda worker, piece, rng: rng.expovariate(1)
     # (worker, piece, rng) -> None, "skip", "half", "nan", "break", "stop" or "raise"
-    fate: Callable = lambda worker, piece, rng: None
+    exit_status: Callable = lambda worker, piece, rng: None
     # worker: (position, n), to die on reaching it for the nth time. "any" counts all positions
     deaths: dict = field(default_factory=dict)
     quits: dict = field(default_factory=dict)  # worker: the pass before which it leaves the block
@@ -58,7 +58,7 @@ class Cluster:
         self.events = []
         self.transcript = []
         self.died = {}  # worker: position
-        self.fates = []
+        self.exit_statuses = []
         self.memory = {}  # what members of an allreduce read from each other
         self.attempts = {}
         self.shared = SharedWeights()

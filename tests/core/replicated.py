@@ -39,8 +39,8 @@ class Replica(Shard):
             message = yield from super().take(wanted)
             self._reach(f"got {type(message).__name__}")
             match message:
-                case m.Welcome(seats):
-                    (self.shard,) = [s.shard for s in seats if s.address == self.address]
+                case m.Welcome(server_infos):
+                    (self.shard,) = [s.shard for s in server_infos if s.address == self.address]
                     return message
                 case Pause():
                     self.send(Paused())
@@ -65,11 +65,11 @@ class Replica(Shard):
 class Client(Worker):
     """It pushes to every replica that it knows of, and waits for each until that is dropped."""
 
-    seats = ()
+    server_infos = ()
 
     def hand_in(self, contribution, grant):
-        for seat in self.seats:
-            self.send((contribution, self.staged), seat.address)
+        for server_info in self.server_infos:
+            self.send((contribution, self.staged), server_info.address)
             self.reach("pushing")
 
     def next_grant(self):
@@ -90,13 +90,13 @@ class Client(Worker):
     def _replies(self):
         replies = {}
         while True:
-            for seat in self.seats:
-                for entry in self.inbox if seat not in replies else ():
-                    if entry[0] == seat.address and entry[1][0] == seat.life:
+            for server_info in self.server_infos:
+                for entry in self.inbox if server_info not in replies else ():
+                    if entry[0] == server_info.address and entry[1][0] == server_info.life:
                         self.inbox[:] = [other for other in self.inbox if other is not entry]
-                        replies[seat] = entry[1][1]
+                        replies[server_info] = entry[1][1]
                         break
-            if replies.keys() >= set(self.seats):
+            if replies.keys() >= set(self.server_infos):
                 return list(replies.values())
             yield None
 
@@ -121,15 +121,21 @@ class Replicated(Cluster):
 
     def run(self):
         super().run()
-        seats = self.coordinator.fleet.seats
-        self.shards = [self._processes[address] for address in seats if address not in self.died]
+        server_infos = self.coordinator.server_set.server_infos
+        self.shards = [
+            self._processes[address] for address in server_infos if address not in self.died
+        ]
         return self
 
     def can_spare(self, address):
-        if not (seats := self.coordinator.fleet.seats):
+        if not (server_infos := self.coordinator.server_set.server_infos):
             return not self.fallen
-        living = [seat.shard for other, seat in seats.items() if other not in self.died]
-        return address not in seats or living.count(seats[address].shard) > 1
+        living = [
+            server_info.shard
+            for other, server_info in server_infos.items()
+            if other not in self.died
+        ]
+        return address not in server_infos or living.count(server_infos[address].shard) > 1
 
     def _empty_outbox(self):
         for event in self.coordinator.out.events if self._restarts else ():
@@ -145,9 +151,9 @@ class Replicated(Cluster):
         self._resume(server)
 
     def _deliver(self, sender, receiver, message):
-        if isinstance(message, m.Welcome | m.Seating) and receiver >= 0:
-            self._processes[receiver].seats = message.servers
-        if isinstance(message, m.Seating):
+        if isinstance(message, m.Welcome | m.ServerList) and receiver >= 0:
+            self._processes[receiver].server_infos = message.servers
+        if isinstance(message, m.ServerList):
             if self._processes[receiver].listening:
                 self._resume(self._processes[receiver])
             return

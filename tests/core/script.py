@@ -78,7 +78,7 @@ class Script:
     def hand_over(self, worker, touched=(0,), exact=None, amended=False):
         size = self.got(worker, m.Grant)[-1].span.size
         contribution = m.Contribution(worker, size, float(size), 1.0, list(touched), {})
-        self.say(worker, rounds.Handover(contribution, exact or {}, amended))
+        self.say(worker, rounds.GradientReady(contribution, exact or {}, amended))
 
     def _collect(self):
         self.sent += self.coordinator.out.take_messages()

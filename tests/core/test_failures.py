@@ -21,22 +21,24 @@ SCALER = {
 
 @ROUTES
 def test_a_worker_that_gives_only_non_finite_gradients_is_named(strategy):
-    cluster = run(strategy=strategy, passes=20, fate=lambda worker, *_: worker == 2 and "nan")
+    cluster = run(
+        strategy=strategy, passes=20, exit_status=lambda worker, *_: worker == 2 and "nan"
+    )
     assert f"worker 2 gave a non-finite gradient {STRIKES} times in a row" in cluster.failure
     assert len(cluster.recorded("non-finite")) == STRIKES - 1
     assert cluster.log and all(value > 0 for update in cluster.log for value in update.values())
 
 
 def test_a_finite_gradient_clears_the_strikes():
-    def fate(worker, piece, rng):
+    def exit_status(worker, piece, rng):
         return piece.span.batch % STRIKES and "nan"
 
-    cluster = run(workers=1, lone=True, sizes=(4,) * 3 * STRIKES, passes=1, fate=fate)
+    cluster = run(workers=1, lone=True, sizes=(4,) * 3 * STRIKES, passes=1, exit_status=exit_status)
     assert cluster.failure is None and len(cluster.log) == 3
 
 
 def test_an_epoch_with_no_finite_gradient_fails_the_run():
-    cluster = run(sizes=(16, 16), fate=lambda *_: "nan")
+    cluster = run(sizes=(16, 16), exit_status=lambda *_: "nan")
     assert cluster.failure.startswith("every batch of epoch 0 gave a non-finite gradient")
 
 
@@ -44,7 +46,9 @@ def test_an_epoch_with_no_finite_gradient_fails_the_run():
 def test_a_piece_that_raises_on_two_workers_fails_the_run(strategy):
     for seed in range(5):
         cluster = run(
-            seed, strategy=strategy, fate=lambda w, piece, _: (0, 3, 0) in piece.samples and "raise"
+            seed,
+            strategy=strategy,
+            exit_status=lambda w, piece, _: (0, 3, 0) in piece.samples and "raise",
         )
         first, second = cluster.died
         assert cluster.failure.startswith("samples 0 to ")
@@ -54,13 +58,13 @@ def test_a_piece_that_raises_on_two_workers_fails_the_run(strategy):
 @ROUTES
 @pytest.mark.parametrize("faulty", [0, 3])
 def test_a_piece_that_raises_on_one_worker_is_redone(strategy, faulty):
-    cluster = run(strategy=strategy, fate=lambda worker, *_: worker == faulty and "raise")
+    cluster = run(strategy=strategy, exit_status=lambda worker, *_: worker == faulty and "raise")
     assert cluster.died == {faulty: "raised"} and cluster.failure is None
     assert [event["samples"] for event in cluster.recorded("epoch")] == [101, 101]
 
 
 def test_a_piece_that_raises_on_the_only_worker_fails_the_run():
-    cluster = run(workers=1, lone=True, fate=lambda *_: "raise")
+    cluster = run(workers=1, lone=True, exit_status=lambda *_: "raise")
     assert cluster.failure == "samples 0 to 16 raised on worker 0: ValueError: bad"
 
 
@@ -83,10 +87,12 @@ def test_an_exception_between_passes_costs_only_a_worker_that_is_not_main():
 
 @pytest.mark.parametrize("strategy", ["sync", "sync:via=server", "sync:split=false"])
 def test_an_overflow_skips_the_whole_step_and_halves_the_scale_once(strategy):
-    def fate(worker, piece, rng):
+    def exit_status(worker, piece, rng):
         return piece.loss_scale > 32 and worker != 1 and "nan"
 
-    cluster = run(strategy=strategy, sizes=(8,) * 32, passes=1, scaler=SCALER, fate=fate)
+    cluster = run(
+        strategy=strategy, sizes=(8,) * 32, passes=1, scaler=SCALER, exit_status=exit_status
+    )
     scales = [grant.loss_scale for grant in cluster.workers[1].grants]
     assert scales[:8] == [64, 32, 32, 32] * 2
     [epoch] = cluster.recorded("epoch")
@@ -95,7 +101,9 @@ def test_an_overflow_skips_the_whole_step_and_halves_the_scale_once(strategy):
 
 
 def test_a_gradient_that_no_scale_mends_counts_as_non_finite():
-    cluster = run(workers=1, lone=True, sizes=(4,) * 20, scaler=SCALER, fate=lambda *_: "nan")
+    cluster = run(
+        workers=1, lone=True, sizes=(4,) * 20, scaler=SCALER, exit_status=lambda *_: "nan"
+    )
     scales = [grant.loss_scale for grant in cluster.workers[0].grants]
     assert scales == [64, 32, 16, 8, 4, 2] + [1] * STRIKES
     assert "non-finite" in cluster.failure

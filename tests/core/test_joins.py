@@ -8,12 +8,12 @@ from paceline.coordinator import peers, rounds
 from paceline.coordinator.pauses import (
     Answer,
     Brief,
-    Enquiry,
     Invite,
-    Knock,
+    JoinRequest,
     Missed,
     Paused,
     Resume,
+    StateRequest,
 )
 
 
@@ -34,7 +34,7 @@ def test_a_join_is_finished_though_the_local_data_ends_meanwhile():
         script.say(worker, m.Arrive("pass", {}, plan=m.Plan(None, 0, [0])))
     script.say(-1, m.Contribution(0, 0, 0.0, 1.0, [], {}, exhausted=True))
     come_back(script, 2, life=0)
-    script.say(2, Knock(""))
+    script.say(2, JoinRequest(""))
     script.say(-1, m.Contribution(1, 4, 4.0, 1.0, [0], {}))
     for address in (0, 1, -1):
         script.say(address, Paused())
@@ -48,7 +48,7 @@ def test_servers_are_told_which_life_a_grant_is_for():
     script = Script().join().begin()
     script.kill(1)
     come_back(script, 1)
-    script.say(1, Knock(""))
+    script.say(1, JoinRequest(""))
     for _ in range(2):
         script.say(-1, m.Contribution(0, 16, 16.0, 1.0, [0], {}))
     for address in (0, -1):
@@ -61,8 +61,8 @@ def test_servers_are_told_which_life_a_grant_is_for():
 
 def invite(script, rank):
     come_back(script, rank, life=0)
-    script.say(rank, Knock("", early=True))
-    script.say(0, Answer(script.got(0, Enquiry)[-1].number, {}))
+    script.say(rank, JoinRequest("", early=True))
+    script.say(0, Answer(script.got(0, StateRequest)[-1].number, {}))
     assert script.got(rank, Invite)
 
 
@@ -93,20 +93,20 @@ def test_a_joiner_is_turned_back_from_shared_memory_that_is_being_left():
     script.say(0, rounds.Formed(script.group.generation))
     invite(script, 1)
     come_back(script, 2, life=0)
-    script.say(2, Knock(""))
+    script.say(2, JoinRequest(""))
     push(script, 0)
     assert script.got(0, m.Grant)[-1].pause
     script.say(1, m.Arrive("pass", {}))
     assert script.got(1, Missed) and script.live == [0]
 
 
-def invited_in_an_interlude(between=0, parts=None):
+def invited_in_a_pause(between=0, parts=None):
     """The timeout is 10 s, and the script takes `between` before its first loop."""
     script = Script(workers=1).join()
     script.wait(between, (0, -1))
     script.begin()
     come_back(script, 1, life=0)
-    script.say(1, Knock(""))
+    script.say(1, JoinRequest(""))
     script.say(-1, m.Contribution(0, 16, 16.0, 1.0, [0], {}))
     for address in (0, -1):
         script.say(address, Paused())
@@ -119,7 +119,7 @@ def invited_in_an_interlude(between=0, parts=None):
     ("between", "size", "seconds"), [(0, 0, 40), (100, 0, 240), (0, 2_500_000, 60)]
 )
 def test_the_others_do_not_wait_for_ever_for_a_joiner_that_only_beats(between, size, seconds):
-    script = invited_in_an_interlude(between, {"model": [bytes(size)]})
+    script = invited_in_a_pause(between, {"model": [bytes(size)]})
     script.wait(seconds, (0, 1, -1))
     assert not script.got(0, Resume)
     script.wait(1, (0, 1, -1))
@@ -130,7 +130,7 @@ def test_the_others_do_not_wait_for_ever_for_a_joiner_that_only_beats(between, s
 
 
 def test_neither_a_coordinators_absence_nor_time_as_a_member_counts_against_a_joiner():
-    script = invited_in_an_interlude()
+    script = invited_in_a_pause()
     script.now += 1000
     script.wait(1, (0, 1, -1))
     script.say(1, m.Arrive("pass", {}))

@@ -5,7 +5,7 @@ from statistics import mean
 
 import numpy as np
 import pytest
-from core.checks import chances, check_books, dropped, random_deaths
+from core.checks import chances, check_run_state, dropped, random_deaths
 from core.harness import run
 from core.script import Script
 from core.workers import loss_of
@@ -41,9 +41,9 @@ def test_a_round_is_an_epoch_and_is_judged_by_its_own_loss(monkeypatch):
             epochs=3,
             prefetch=seed % 3,
             deaths=random_deaths(seed),
-            fate=chances(nan=0.1, half=0.1),
+            exit_status=chances(nan=0.1, half=0.1),
         )
-        check_books(cluster)
+        check_run_state(cluster)
         epochs = [{(number, batch // 7) for number, batch, _ in update} for update in cluster.log]
         assert epochs == [{(number, epoch)} for number in range(2) for epoch in range(3)]
         for version, (update, (loss, products, _)) in enumerate(
@@ -74,7 +74,7 @@ def test_a_straggler_delays_no_round():
         return 1 if worker else 1000
 
     cluster = run(strategy="lbfgs", passes=1, epochs=3, pace=pace, latency=0)
-    check_books(cluster)
+    check_run_state(cluster)
     assert cluster.recorded("epoch")[-1]["time"] < 12 and not dropped(cluster)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from core.checks import chances, check_books, check_whole_batches, dropped, random_deaths
+from core.checks import chances, check_run_state, check_whole_batches, dropped, random_deaths
 from core.harness import run
 
 from paceline.coordinator.messages import FLUSH
@@ -86,7 +86,7 @@ def test_deaths_cost_no_sample(row):
         deaths = random_deaths(seed, latest=22)
         cluster = run(seed, **row, deaths=deaths, prefetch=seed % 2 * 2, epochs=2)
         assert cluster.died.keys() == deaths.keys(), seed
-        check_books(cluster)
+        check_run_state(cluster)
         assert len(cluster.recorded("epoch")) == 4 and not dropped(cluster)
 
 
@@ -95,7 +95,7 @@ def test_workers_that_join_take_part(row):
     for seed in SEEDS:
         joins, deaths = (1 + seed % 20, 2 + seed % 7), {seed % 6: ("any", 9 + seed % 11)}
         cluster = run(seed, **row, joins=joins, deaths=deaths, prefetch=seed % 3, epochs=2)
-        check_books(cluster)
+        check_run_state(cluster)
         assert [event["worker"] for event in cluster.recorded("joined")] == [4, 5]
         idle = [worker for worker in cluster.survivors if not worker.grants]
         assert not dropped(cluster)
@@ -105,7 +105,7 @@ def test_workers_that_join_take_part(row):
 @rows(SERVED)
 def test_a_worker_that_joins_brings_its_local_data(row):
     cluster = run(**row, workers=2, local=(6, 3, 5), joins=(2,))
-    check_books(cluster)
+    check_run_state(cluster)
     for event in cluster.recorded("epoch"):
         assert event["samples"] + event["dropped"].get(TOO_STALE, 0) == 4 * (6 + 3 + 5)
 
@@ -113,7 +113,7 @@ def test_a_worker_that_joins_brings_its_local_data(row):
 @rows(SPLIT)
 def test_sync_is_one_worker_whatever_dies(row):
     alone = run(workers=1, lone=True)
-    check_books(alone)
+    check_run_state(alone)
     check_whole_batches(alone)
     assert len(alone.log) == 14
     for seed in SEEDS:
@@ -135,8 +135,8 @@ def test_unsplit_sync_keeps_its_width_after_deaths(row):
 
 @rows(ROWS)
 def test_skipped_samples_are_reported(row):
-    cluster = run(**row, fate=chances(skip=0.3, half=0.3))
-    check_books(cluster)
+    cluster = run(**row, exit_status=chances(skip=0.3, half=0.3))
+    check_run_state(cluster)
     assert dropped(cluster).keys() == {SKIPPED}
 
 
@@ -145,31 +145,35 @@ def test_a_passing_non_finite_gradient_is_redone_by_another_worker(row):
     for seed in SEEDS:
         seen = set()
 
-        def fate(worker, piece, rng, seen=seen):
+        def exit_status(worker, piece, rng, seen=seen):
             if piece.span.batch % 3 == 0 and piece.samples[0] not in seen:
                 seen.add(piece.samples[0])
                 return "nan"
 
-        cluster = run(seed, **row, fate=fate)
-        check_books(cluster)
+        cluster = run(seed, **row, exit_status=exit_status)
+        check_run_state(cluster)
         assert cluster.recorded("non-finite") and not dropped(cluster)
 
 
 @rows(ROWS)
 def test_a_poisoned_sample_costs_its_batch_and_no_more(row):
     for seed in SEEDS:
-        cluster = run(seed, **row, fate=lambda w, piece, _: (0, 2, 7) in piece.samples and "nan")
-        check_books(cluster)
+        cluster = run(
+            seed, **row, exit_status=lambda w, piece, _: (0, 2, 7) in piece.samples and "nan"
+        )
+        check_run_state(cluster)
         assert dropped(cluster) == {NON_FINITE: 16}
         assert not any(sample[:2] == (0, 2) for update in cluster.log for sample in update)
 
 
 @rows(ROWS)
-@pytest.mark.parametrize(("fate", "epochs"), [("break", 2), ("stop", 1)])
-def test_leaving_the_loop_ends_the_epoch_for_all(row, fate, epochs):
+@pytest.mark.parametrize(("exit_status", "epochs"), [("break", 2), ("stop", 1)])
+def test_leaving_the_loop_ends_the_epoch_for_all(row, exit_status, epochs):
     for seed in SEEDS:
-        cluster = run(seed, **row, fate=lambda w, piece, _: (0, 4, 0) in piece.samples and fate)
-        check_books(cluster)
+        cluster = run(
+            seed, **row, exit_status=lambda w, piece, _: (0, 4, 0) in piece.samples and exit_status
+        )
+        check_run_state(cluster)
         check_whole_batches(cluster)
         reasons = [list(event["dropped"]) for event in cluster.recorded("epoch")]
         assert reasons == [[ENDED], []][:epochs]
@@ -179,10 +183,10 @@ def test_leaving_the_loop_ends_the_epoch_for_all(row, fate, epochs):
 def test_breaks_among_deaths_commit_only_whole_batches(row):
     struck = 0
     for seed in range(2 * len(SEEDS)):
-        fate = chances(**{"break": 0.25})
-        cluster = run(seed, **row, fate=fate, deaths=random_deaths(seed), passes=4)
-        struck += bool(cluster.died and cluster.fates)
-        check_books(cluster)
+        exit_status = chances(**{"break": 0.25})
+        cluster = run(seed, **row, exit_status=exit_status, deaths=random_deaths(seed), passes=4)
+        struck += bool(cluster.died and cluster.exit_statuses)
+        check_run_state(cluster)
         check_whole_batches(cluster)
     assert struck > len(SEEDS)
 
@@ -194,7 +198,7 @@ def test_everything_at_once(row):
         cluster = run(
             seed,
             **row,
-            fate=chances(skip=0.05, half=0.05, nan=0.15, stop=0.005, **{"break": 0.02}),
+            exit_status=chances(skip=0.05, half=0.05, nan=0.15, stop=0.005, **{"break": 0.02}),
             deaths=random_deaths(seed, latest=80),
             prefetch=seed % 3,
             epochs=1 + seed % 2,
@@ -203,7 +207,7 @@ def test_everything_at_once(row):
             edits=("model", "groups") if seed % 4 else ("keep",),
         )
         if cluster.failure is None:
-            check_books(cluster)
+            check_run_state(cluster)
         else:
             assert "every batch of epoch" in cluster.failure
         reasons += dropped(cluster)
@@ -217,7 +221,7 @@ def test_everything_at_once(row):
 def test_local_data_of_unequal_lengths_is_all_used(row, prefetch):
     for seed in range(len(SEEDS) // 2):
         cluster = run(seed, **row, workers=3, local=(10, 7, 0), prefetch=prefetch)
-        check_books(cluster)
+        check_run_state(cluster)
         late = dropped(cluster)[TOO_STALE]
         assert not late or row in DISCARDING.values()
         assert sum(map(len, cluster.log)) + late == 2 * 68
@@ -230,7 +234,7 @@ def test_local_data_of_the_survivors_is_all_used(row):
         deaths = {seed % 2: ("any", 8 + seed % 15)}
         cluster = run(seed, **row, workers=3, local=(10, 7, 0), deaths=deaths, prefetch=seed % 3)
         assert cluster.died.keys() == deaths.keys()
-        check_books(cluster)
+        check_run_state(cluster)
         used = Counter(sample[1][0] for update in cluster.log for sample in update)
         late = dropped(cluster)[TOO_STALE] if row in DISCARDING.values() else 0
         assert 0 <= 2 * 4 * (7, 10)[seed % 2] - used[1 - seed % 2] <= late
@@ -241,7 +245,7 @@ def test_local_data_of_the_survivors_is_all_used(row):
 @pytest.mark.parametrize("sizes", [(), (1,), (3, 3, 1)], ids=str)
 def test_fewer_samples_than_workers(row, sizes):
     cluster = run(**row, sizes=sizes, prefetch=1)
-    check_books(cluster)
+    check_run_state(cluster)
     assert sum(map(len, cluster.log)) == 2 * sum(sizes)
 
 
@@ -256,18 +260,18 @@ def test_what_a_worker_is_told_to_prefetch_is_what_it_gets(row):
 
 @rows(ROWS)
 def test_a_seed_replays_exactly(row):
-    scenario = dict(row, fate=chances(skip=0.1, half=0.1), deaths={2: ("computing", 1)})
+    scenario = dict(row, exit_status=chances(skip=0.1, half=0.1), deaths={2: ("computing", 1)})
     first, again, other = run(1, **scenario), run(1, **scenario), run(2, **scenario)
     assert (first.transcript, first.events) == (again.transcript, again.events)
     assert first.transcript != other.transcript
 
 
 @pytest.mark.parametrize("strategy", ["sync", "sync:split=false", "async", "smooth-switch:step=1"])
-def test_a_lone_worker_keeps_the_same_books(strategy):
+def test_a_lone_worker_keeps_the_same_run_state(strategy):
     for seed in range(5):
-        fate = chances(skip=0.1, half=0.1, nan=0.1, **{"break": 0.03})
-        cluster = run(seed, strategy=strategy, workers=1, lone=True, fate=fate)
-        check_books(cluster)
+        exit_status = chances(skip=0.1, half=0.1, nan=0.1, **{"break": 0.03})
+        cluster = run(seed, strategy=strategy, workers=1, lone=True, exit_status=exit_status)
+        check_run_state(cluster)
         assert all(len({sample[:2] for sample in update}) == 1 for update in cluster.log)
 
 

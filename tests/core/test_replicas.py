@@ -4,16 +4,16 @@ import random
 from collections import Counter
 
 import pytest
-from core.checks import check_books, dropped, random_deaths
+from core.checks import check_run_state, dropped, random_deaths
 from core.replicated import Replicated
 from core.script import Script
 from core.test_policies import SERVED, rows
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.coordinator import Coordinator
-from paceline.coordinator.fleet import Fleet
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.pauses import Paused
+from paceline.coordinator.server_set import ServerSet
 
 SEEDS = range(6)
 
@@ -35,7 +35,7 @@ def disturbed(seed, row):
 
 
 def check(cluster):
-    check_books(cluster)
+    check_run_state(cluster)
     shards = cluster.scenario.servers
     assert cluster.fallen and not dropped(cluster)
     assert {server.shard for server in cluster.shards} == set(range(shards))
@@ -73,14 +73,14 @@ def test_sync_commits_the_same_whenever_servers_die():
     [(2, "aabb", 2), (2, "abab", 2), (2, "abbb", 1), (3, "abacab", 3), (2, "aaaabb", 2)],
 )
 def test_the_replicas_of_a_shard_are_on_different_hosts(shards, places, apart):
-    fleet = Fleet(shards, len(places) // shards, Outbox())
-    hosts = dict(zip(fleet.live, places, strict=True))
+    server_set = ServerSet(shards, len(places) // shards, Outbox())
+    hosts = dict(zip(server_set.live, places, strict=True))
     for address, host in hosts.items():
-        fleet.expect(address, m.Hello(address, {}, None, m.Site(host)), {})
-    fleet.seat()
-    seats = fleet.seats.values()
-    held = [[hosts[s.address] for s in seats if s.shard == shard] for shard in range(shards)]
-    assert {len(each) for each in held} == {fleet.replicas}
+        server_set.expect(address, m.Hello(address, {}, None, m.Site(host)), {})
+    server_set.server_info()
+    server_infos = server_set.server_infos.values()
+    held = [[hosts[s.address] for s in server_infos if s.shard == shard] for shard in range(shards)]
+    assert {len(each) for each in held} == {server_set.replicas}
     assert sum(len(set(each)) > 1 for each in held) == apart
 
 
@@ -97,7 +97,10 @@ def test_a_contribution_waits_for_a_frozen_replica_until_it_is_dropped():
     assert not script.got(-2, m.Update)
     script.wait(1, beating=[0, 1, -2])
     assert len(script.got(-2, m.Update)) == 1 and not script.got(-1, m.Update)
-    assert [[seat.address for seat in each.servers] for each in script.got(1, m.Seating)] == [[-2]]
+    assert [
+        [server_info.address for server_info in each.servers]
+        for each in script.got(1, m.ServerList)
+    ] == [[-2]]
     assert script.remarks[-1] == "server 0 is lost (silent for 10 s); shard 0 has 1 of 2 replicas"
 
     script.say(-1, m.Contribution(1, 16, 16.0, 1.0, [0], {}))  # it wakes
@@ -111,7 +114,7 @@ def test_a_worker_that_cannot_reach_a_server_costs_a_replica_but_never_the_last(
     script = pair()
     script.say(0, m.Gone(-1, "cut off"))
     script.say(1, m.Gone(-2, "cut off"))
-    assert script.coordinator.fleet.live == [-2] and script.live == [0]
+    assert script.coordinator.server_set.live == [-2] and script.live == [0]
 
 
 def test_an_exception_fails_the_run_only_on_the_last_replica():
@@ -127,11 +130,11 @@ def test_a_newcomer_with_another_model_is_turned_away():
     script.kill(-1)
     script.say(-1, m.Hello(-1, {"the model": "other"}, script.settings, m.Site("a"), life=1))
     assert script.remarks[-1].startswith("server 0 could not join: the run and server 0 differ")
-    assert -1 not in script.coordinator.fleet and script.coordinator.outcome is None
+    assert -1 not in script.coordinator.server_set and script.coordinator.outcome is None
 
 
 def paused(digests, replicas=2):
-    """An interlude for server 0's next life. `digests` are those of the other servers."""
+    """A pause for server 0's next life. `digests` are those of the other servers."""
     script = Script()
     script.coordinator = Coordinator(2, 1, timeout=10, replicas=replicas)
     script.servers = [*map(m.server_address, range(replicas))]
@@ -157,7 +160,7 @@ def paused(digests, replicas=2):
 )
 def test_a_junior_with_other_weights_at_the_same_version_is_dropped(order, junior, live):
     script = paused({server: (4, "a") if server == -2 else junior for server in order}, replicas=3)
-    assert script.coordinator.fleet.live == live
+    assert script.coordinator.server_set.live == live
     assert ("differ from server 1's" in script.remarks[-1]) == (live == [-2])
 
 
@@ -173,7 +176,7 @@ def test_a_joiner_that_cannot_reach_a_live_replica_is_turned_away():
     script = pair()
     script.say(2, m.Hello(2, {}, script.settings, m.Site("a")))
     script.say(2, m.Gone(-2, "cut off", 0))
-    assert script.got(2, m.Dismiss) and script.coordinator.fleet.live == [-1, -2]
+    assert script.got(2, m.Dismiss) and script.coordinator.server_set.live == [-1, -2]
     assert script.remarks[-1] == "worker 2 could not join: it cannot reach server 1 (cut off)"
 
     script.kill(-2)

@@ -3,14 +3,14 @@
 from statistics import mean
 
 import pytest
-from core.checks import buffers, chances, check_books, dropped, one_pass, staleness
+from core.checks import buffers, chances, check_run_state, dropped, one_pass, staleness
 from core.harness import run
 from core.models import COORDINATOR
 
 from paceline.coordinator import messages as m
-from paceline.coordinator.fleet import Fleet
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.routes.server import ServerRoute
+from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import TOO_STALE
 
@@ -32,7 +32,7 @@ def test_backup_without_spares_is_synchronous():
 @pytest.mark.parametrize("spare", [1, 2, 9])
 def test_backup_averages_the_first_fresh_gradients(spare):
     cluster = one_pass(f"backup:spare={spare}", 60, workers=5)
-    check_books(cluster)
+    check_run_state(cluster)
     assert {len(buffer) for buffer in buffers(cluster)[:-1]} == {max(1, 5 - spare)}
     for version, update in enumerate(cluster.log):
         assert {cluster.computed_on[sample] for sample in update} == {version}
@@ -41,7 +41,7 @@ def test_backup_averages_the_first_fresh_gradients(spare):
 
 def test_backup_has_others_train_on_what_a_slow_worker_was_lent():
     cluster = one_pass("backup", 60, pace=slow_worker_0, latency=0)
-    check_books(cluster)
+    check_run_state(cluster)
     assert not dropped(cluster) and cluster.now < 30
     assert {event["worker"] for event in discards(cluster)} == {0}
     trained = {c["span"]: c["worker"] for buffer in buffers(cluster) for c in buffer}
@@ -78,14 +78,14 @@ def leads(cluster):
     [
         {},
         {"deaths": {0: ("computing", 2)}, "prefetch": 2},
-        {"fate": chances(nan=0.15, skip=0.1)},
+        {"exit_status": chances(nan=0.15, skip=0.1)},
         {"local": (2, 14, 9, 14), "prefetch": 1},
     ],
     ids=["none", "death", "bad pieces", "local data"],
 )
 def test_the_ssp_gate_holds_at_every_start_and_is_reported(bound, trouble):
     cluster = one_pass(f"ssp:bound={bound}", 40, pace=slow_worker_0, **trouble)
-    check_books(cluster)
+    check_run_state(cluster)
     found = leads(cluster)
     assert max(found.values()) == bound
     for update in cluster.recorded("update"):
@@ -147,7 +147,7 @@ def test_strategies_that_order_their_updates_as_async_does(strategy):
 @pytest.mark.parametrize(("fetch", "push"), [(1, 3), (3, 1), (2, 5), (4, 4)])
 def test_downpour_fetches_and_pushes_at_its_periods_in_each_pass(fetch, push):
     cluster = run(strategy=f"downpour:fetch={fetch},push={push}", sizes=(2,) * 31, workers=3)
-    check_books(cluster)
+    check_run_state(cluster)
     expected = []
     for worker in cluster.workers:
         for number in range(2):
@@ -163,7 +163,7 @@ def test_downpour_fetches_and_pushes_at_its_periods_in_each_pass(fetch, push):
 @pytest.mark.parametrize("death", [("computing", 3), ("flushing", 1), ("pushing", 4)], ids=str)
 def test_what_a_dead_downpour_worker_kept_is_computed_again(death):
     cluster = run(strategy="downpour:push=9", workers=2, deaths={1: death}, pace=lambda *_: 1)
-    check_books(cluster)
+    check_run_state(cluster)
     assert cluster.died == {1: death[0]} and not dropped(cluster)
 
 
@@ -177,7 +177,7 @@ def test_a_downpour_worker_whose_gradients_were_too_stale_fetches_at_once():
 @pytest.mark.parametrize("largest", [0, 3])
 def test_exactly_the_gradients_above_the_largest_staleness_are_redone(strategy, largest):
     cluster = one_pass(f"{strategy}max_staleness={largest}", 40, workers=6)
-    check_books(cluster)
+    check_run_state(cluster)
     assert len(cluster.log) == 40 and max(staleness(cluster)) == largest
     assert min(event["staleness"] for event in discards(cluster)) == largest + 1
     assert len(discards(cluster)) == sum(len(worker.grants) for worker in cluster.workers) - 40
@@ -197,11 +197,11 @@ def test_servers_are_told_how_far_to_look_ahead():
 
 
 def test_the_route_sums_what_each_shard_has_probed():
-    fleet = Fleet(3, 1, Outbox())
-    for address in fleet.live:
-        fleet.expect(address, m.Hello(address, {}, None, m.Site("")), {})
-    fleet.seat()
-    route = ServerRoute(Team(1), Outbox(), fleet, lambda values: None)
+    server_set = ServerSet(3, 1, Outbox())
+    for address in server_set.live:
+        server_set.expect(address, m.Hello(address, {}, None, m.Site("")), {})
+    server_set.server_info()
+    route = ServerRoute(Team(1), Outbox(), server_set, lambda values: None)
     said = [m.Contribution(0, 1, 1.0, 1.0, [], {}, read=7.0, present=p) for p in (1.0, 2.0, 4.0)]
     *early, whole = [route.receive(-1 - shard, each) for shard, each in enumerate(said)]
     assert early == [None, None] and (whole.read, whole.present) == (7.0, 7.0)

@@ -1,7 +1,7 @@
 """Hogwild's route: the workers find one memory, and nobody leaves it while another writes."""
 
 import pytest
-from core.checks import check_books, dropped
+from core.checks import check_run_state, dropped
 from core.harness import run
 from core.script import Script
 
@@ -26,7 +26,7 @@ def test_the_worker_that_makes_the_memory_may_die_anywhere_and_its_successor_too
         deaths = {0: (position, time), 1: (FORMING[seed % 4], 2)}
         cluster = run(seed, strategy="hogwild", deaths=deaths, sizes=(2,) * 12, passes=3)
         assert cluster.died == {worker: where for worker, (where, _) in deaths.items()}
-        check_books(cluster)
+        check_run_state(cluster)
         assert not dropped(cluster)
 
 

@@ -26,7 +26,7 @@ class Worker(Process):
         scenario = self.scenario
         self.state["keep"] = "initial"
         self.states = {}  # as each pass began, and at the exit
-        self.led = []  # the meetings before which it ran the main worker's code
+        self.led = []  # the barriers before which it ran the main worker's code
         self.grants = []
         self.staged, self.touched = {}, set()
         self._reached = 0
@@ -141,31 +141,33 @@ class Worker(Process):
             self.cluster.computed_on |= dict.fromkeys(samples, version)
             if scenario.peeks:
                 yield from self.peek(grant)
-            if fate := scenario.fate(self.address, piece, rng):
-                self.cluster.fates.append(fate)
-            if fate in ("break", "stop", "raise"):
-                yield from self._leave_loop(fate, span)
+            if exit_status := scenario.exit_status(self.address, piece, rng):
+                self.cluster.exit_statuses.append(exit_status)
+            if exit_status in ("break", "stop", "raise"):
+                yield from self._leave_loop(exit_status, span)
                 return
-            self.hand_in(self._compute(piece, fate, seconds), grant)
+            self.hand_in(self._compute(piece, exit_status, seconds), grant)
             self.reach("handed in")
         self.send(m.End(stop=False))
 
-    def _leave_loop(self, fate, span):
+    def _leave_loop(self, exit_status, span):
         self.send(m.Hold())
         self.left_lease()
         yield self.cluster.rng.random()
         self.reach("holding")
-        if fate == "raise":
+        if exit_status == "raise":
             self.send(m.Raised("ValueError: bad", False, f"samples {span.start} to {span.stop}"))
             raise Died("raised")
-        self.send(m.End(stop=fate == "stop"))
+        self.send(m.End(stop=exit_status == "stop"))
         grant = yield from self.next_grant()
         assert grant.span is None, f"worker {self.address} was lent {grant.span} after its End"
 
-    def _compute(self, piece, fate, seconds):
+    def _compute(self, piece, exit_status, seconds):
         samples = piece.samples
-        kept = {"skip": [], "half": samples[: len(samples) // 2]}.get(fate, samples)
-        self.staged = self.staged | dict.fromkeys(kept, math.nan if fate == "nan" else 1 / UNIT)
+        kept = {"skip": [], "half": samples[: len(samples) // 2]}.get(exit_status, samples)
+        self.staged = self.staged | dict.fromkeys(
+            kept, math.nan if exit_status == "nan" else 1 / UNIT
+        )
         self.touched |= {index for sample in kept for index in tensors_of(sample)}
         return m.Contribution(
             self.address,
@@ -174,7 +176,7 @@ class Worker(Process):
             UNIT,
             sorted(self.touched),
             {"loss": float(sum(map(loss_of, kept)))},
-            finite=fate != "nan",
+            finite=exit_status != "nan",
             skipped=len(samples) - len(kept),
             attends=self.scenario.attends,
             busy=seconds,
@@ -279,7 +281,7 @@ class AllreduceWorker(Worker):
         self.cluster.memory[self.address, grant.version] = self.staged
         self.left_lease()
         self.reach("pushing")
-        self.send(rounds.Handover(contribution, {}, amended=False))
+        self.send(rounds.GradientReady(contribution, {}, amended=False))
 
     def left_lease(self):
         if owed := self._owed:

@@ -60,7 +60,7 @@ def test_torchrun_wins_over_the_srun_that_has_started_it():
 
 
 @pytest.mark.parametrize(
-    ("more", "listen", "desk"),
+    ("more", "listen", "head_server"),
     [
         ({}, "0.0.0.0", ("10.77.0.1", 22500)),
         ({"MASTER_ADDR": "fd00::1"}, "::", ("fd00::1", 22500)),
@@ -69,9 +69,9 @@ def test_torchrun_wins_over_the_srun_that_has_started_it():
         ({"PACELINE_LISTEN": "10.77.1.1:7000"}, "10.77.1.1", ("10.77.1.1", 7000)),
     ],
 )
-def test_where_the_desk_is(more, listen, desk):
+def test_where_the_head_server_is(more, listen, head_server):
     made = plan(TORCHRUN | more)
-    assert (made.job.listen, made.desk) == (listen, desk)
+    assert (made.job.listen, made.head_server) == (listen, head_server)
 
 
 def test_neighbouring_jobs_and_steps_have_ports_of_their_own():
@@ -187,12 +187,12 @@ def train():
 def test_the_head_gives_up_on_a_rank_that_never_comes(monkeypatch):
     watch = head._Watch(plan(TORCHRUN), os.getppid())
     machines = [SimpleNamespace(offer=SimpleNamespace(address=rank)) for rank in (0, 1, 3)]
-    desk = SimpleNamespace(machines=machines, wanted_workers=1)
-    watch.turn(desk)
+    head_server = SimpleNamespace(machines=machines, wanted_workers=1)
+    watch.turn(head_server)
     later = head.time.monotonic() + 601
     monkeypatch.setattr(head, "time", SimpleNamespace(monotonic=lambda: later))
     with pytest.raises(RunFailed, match=r"^worker 2 did not reach paceline.join in 600 s"):
-        watch.turn(desk)
+        watch.turn(head_server)
 
 
 def test_the_head_waits_only_so_long_with_too_few_workers(monkeypatch):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from exchange.kits import kit_for
+from exchange.contexts import context_for
 
 from paceline.comm.coded.payloads import Payloads
 from paceline.comm.compression import Compressor
@@ -15,8 +15,8 @@ from paceline.coordinator.rounds import Reduce
 
 
 def method_for(rank, dtype):
-    kit = kit_for(torch.nn.Linear(500, 1, bias=False, dtype=dtype), "sync", "fp16")
-    return kit, Payloads(kit, rank, Compressor(kit, 0))
+    context = context_for(torch.nn.Linear(500, 1, bias=False, dtype=dtype), "sync", "fp16")
+    return context, Payloads(context, rank, Compressor(context, 0))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
@@ -34,8 +34,8 @@ def test_all_get_the_same_mean_from_a_dense_codec(dtype, weights):
             barrier.wait()
             return received
 
-        kit, method = method_for(rank, dtype)
-        kit.gradients.held[0] = gradients[rank].to(dtype)
+        context, method = method_for(rank, dtype)
+        context.gradients.held[0] = gradients[rank].to(dtype)
         method.take(Contribution(rank, 1, weights[rank], weights[rank], [0], {}), len(members))
         attempt = Reduce(1, members, [0], total, False, [[0]] * len(members))
         round_ = method.begin(attempt, [0], len(members))

@@ -3,7 +3,7 @@
 from unittest.mock import Mock
 
 import torch
-from exchange.kits import kit_for
+from exchange.contexts import context_for
 
 from paceline.comm.server.shard import Shard
 from paceline.coordinator import messages as m
@@ -17,7 +17,7 @@ class Bench:
         model = torch.nn.Linear(1, 1, bias=False)
         model.weight.data.zero_()
         self.hub, self.sent = Mock(send=self._send), []
-        self.shard = Shard(kit_for(model, "async"), self.hub, lambda message: None)
+        self.shard = Shard(context_for(model, "async"), self.hub, lambda message: None)
         self.shard.hold(0, 1)
 
     def attach(self, worker, **options):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exchange.kits import kit_for
+from exchange.contexts import context_for
 
 from paceline.comm.server.store import Store
 from paceline.coordinator.messages import Term, Update
@@ -12,8 +12,8 @@ from paceline.coordinator.messages import Term, Update
 def test_a_buffer_gets_the_weighted_mean_and_keeps_its_infinities(folded):
     model = torch.nn.Linear(1, 1, bias=False)
     model.register_buffer("peaks", torch.full((3,), -torch.inf))
-    kit = kit_for(model, "async")
-    store = Store(kit, [0, 1], kit.replica.live, print)
+    context = context_for(model, "async")
+    store = Store(context, [0, 1], context.replica.live, print)
     store.reload(edited=False)
     terms = [Term(worker, 1.0, weight) for worker, weight in enumerate([1.0, 3.0, 4.0])]
     for worker, peaks in enumerate([[8.0, -torch.inf], [0.0, 1.0], [2.0, 1.0]]):

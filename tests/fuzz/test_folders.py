@@ -11,7 +11,7 @@ from state.trees import random_tree
 
 from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import sections
-from paceline.recovery.checkpoint.shelf import Shelf, open_checkpoint
+from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir, open_checkpoint
 from paceline.report.page.document import write_report
 from paceline.report.records import read_run
 
@@ -32,8 +32,8 @@ def mutate_json(rng, value, atoms=()):
 
 
 def test_manifests(tmp_path):
-    shelf = Shelf(tmp_path)
-    path = add(shelf, 1)
+    checkpoint_dir = CheckpointDir(tmp_path)
+    path = add(checkpoint_dir, 1)
     manifest = json.loads((path / "checkpoint.json").read_bytes())
     del manifest["checksum"]
     for decoy in (tmp_path / "a.json", path / "a.json"):
@@ -48,7 +48,7 @@ def test_manifests(tmp_path):
 
     def read(text):
         put(path / "checkpoint.json", text)
-        found = shelf.newest(lambda _: None)
+        found = checkpoint_dir.newest(lambda _: None)
         assert found.files == open_checkpoint(path).files
         assert type(found.steps) is int and found.steps >= 0 and type(found.record) is dict
         assert all((path / name).resolve().parent == path.resolve() for name in found.files)

@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 
 import msgspec
 import pytest
-from core.checks import chances, check_books, random_deaths
+from core.checks import chances, check_run_state, random_deaths
 from core.harness import Cluster, Scenario
 from core.test_policies import ROWS, SCALER, rows
 
@@ -31,13 +31,13 @@ def test_a_snapshot_carries_on_like_the_original(row):
     scenario = Scenario(**row, deaths=random_deaths(1, latest=22), prefetch=2)
     plain, copied = Cluster(scenario, 1).run(), Copied(scenario, 1).run()
     assert copied.copies > 3
-    check_books(copied)
+    check_run_state(copied)
     assert copied.events == plain.events and copied.log == plain.log
 
 
 def test_the_loss_scale_and_suspect_spans_are_kept():
     for scaler in (SCALER, None):
-        scenario = Scenario(scaler=scaler, fate=chances(nan=0.1, skip=0.1))
+        scenario = Scenario(scaler=scaler, exit_status=chances(nan=0.1, skip=0.1))
         assert Copied(scenario, 0).run().events == Cluster(scenario, 0).run().events
 
 

@@ -4,7 +4,7 @@ import errno
 import random
 
 import pytest
-from core.checks import check_books, random_deaths
+from core.checks import check_run_state, random_deaths
 from core.harness import Cluster, Scenario, run
 from core.test_policies import ROWS, SPLIT, rows
 
@@ -124,7 +124,7 @@ def run_mortal(seed, **options):
 def test_every_strategy_outlives_its_coordinators(row):
     cluster = run_mortal(1, **row, deaths=random_deaths(3, latest=22), prefetch=2)
     assert cluster.coordinator.deaths
-    check_books(cluster)
+    check_run_state(cluster)
     versions = [event["version"] for event in cluster.recorded("update")]
     assert versions == list(range(1, len(cluster.log) + 1))
     assert [len(cluster.recorded(kind)) for kind in ("start", "epoch", "end")] == [1, 2, 1]

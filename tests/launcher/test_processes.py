@@ -1,4 +1,4 @@
-"""The launcher's line to its nursery, whose children here only print their last argument."""
+"""The launcher's line to its fork server, whose children here only print their last argument."""
 
 import socket
 import subprocess
@@ -8,22 +8,22 @@ import pytest
 from msgspec.structs import replace
 
 from paceline.launcher import processes
-from paceline.launcher.job import Birth, Job
+from paceline.launcher.job import Job, ProcessSpec
 from paceline.net.secret import Secret
 
 PATIENCE = 30  # seconds, after which a wait counts as a hang
 JOB = Job(program="train.py", arguments=["a"], workers=1, seed=0)
-BIRTH = Birth(0, JOB, 0, ("127.0.0.1", 0), Secret(b""), {})
-NURSERY = """
+PROCESS_SPEC = ProcessSpec(0, JOB, 0, ("127.0.0.1", 0), Secret(b""), {})
+FORK_SERVER = """
 import os, sys
-from paceline.launcher import nursery
+from paceline.launcher import fork server
 
-def main(birth, fds):
-    os.write(fds[0], f"{birth.job.arguments[-1]}\\n".encode())
+def main(process spec, fds):
+    os.write(fds[0], f"{process spec.job.arguments[-1]}\\n".encode())
     os._exit(0)
 
-nursery.child.main = main
-nursery.serve(int(sys.argv[1]), preload=False)
+fork server.child.main = main
+fork server.serve(int(sys.argv[1]), preload=False)
 """
 
 
@@ -38,10 +38,10 @@ class Launcher:
     def ended(self, process):
         assert process.status == 0
 
-    def run(self, births):
-        for birth in births:
-            self.processes.start(birth, None, None)
-        while self.processes.running or len(self.lines) < len(births):
+    def run(self, process_specs):
+        for process_spec in process_specs:
+            self.processes.start(process_spec, None, None)
+        while self.processes.running or len(self.lines) < len(process_specs):
             assert self.processes.turn(PATIENCE)
         return self.lines
 
@@ -59,20 +59,20 @@ def launcher(monkeypatch):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
         return ends
 
-    def start_nursery(fd, environment, preload):
-        return subprocess.Popen([sys.executable, "-c", NURSERY, str(fd)], pass_fds=[fd])
+    def start_fork_server(fd, environment, preload):
+        return subprocess.Popen([sys.executable, "-c", FORK_SERVER, str(fd)], pass_fds=[fd])
 
     monkeypatch.setattr(socket, "socketpair", narrow_pair)
-    monkeypatch.setattr(processes, "start_nursery", start_nursery)
+    monkeypatch.setattr(processes, "start_fork_server", start_fork_server)
     launcher = Launcher()
     yield launcher
     launcher.processes.close()
 
 
 def test_more_processes_start_at_once_than_the_line_holds_messages(launcher):
-    assert launcher.run([replace(BIRTH, address=rank) for rank in range(30)]) == ["a"] * 30
+    assert launcher.run([replace(PROCESS_SPEC, address=rank) for rank in range(30)]) == ["a"] * 30
 
 
 def test_a_script_may_have_as_many_arguments_as_a_shell_passes(launcher):
     files = [f"data/train/images/{number:08}.jpg" for number in range(50_000)]
-    assert launcher.run([replace(BIRTH, job=replace(JOB, arguments=files))]) == files[-1:]
+    assert launcher.run([replace(PROCESS_SPEC, job=replace(JOB, arguments=files))]) == files[-1:]

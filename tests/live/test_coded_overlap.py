@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from live import cases, faults
 from live.interrupting import cut_power
 from live.launching import address, launch
+from live.test_catchup import lines, rejoined
 from live.test_coded import BF16, assert_explained, coded
 from live.test_coded_faults import faulty
 from live.test_resume import interrupt, resume
-from live.test_tutoring import lines, rejoined
 from torch import nn
 
 import paceline

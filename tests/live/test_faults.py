@@ -120,7 +120,7 @@ def poisoned(name, rank, times):
     def at(place, run):
         if place == "backward" and address() == rank and run.steps >= 2 and left[0]:
             left[0] -= 1
-            model = run._worker.kit.replica.model
+            model = run._worker.context.replica.model
             model[2].weight.grad[0, 0] = float("nan" if left[0] % 2 else "inf")
 
     return cases.train(name, at)

@@ -11,11 +11,11 @@ from live.interrupting import assert_ends_as_plain, checkpoints, die, once, said
 from live.launching import address, launch
 
 import paceline
-from paceline.coordinator.pauses import Knock
-from paceline.coordinator.tutoring import Enrol
+from paceline.coordinator.catchup import CatchupRequest
+from paceline.coordinator.pauses import JoinRequest
 from paceline.net.lasting import LastingLink
 from paceline.net.link import Link
-from paceline.recovery.resume.continuity import Continuity
+from paceline.recovery.resume.recovery import Recovery
 from paceline.report.records import read_run
 from paceline.strategies import STRATEGIES
 from paceline.worker import placement
@@ -90,7 +90,7 @@ def test_a_worker_comes_back_under_every_strategy(tmp_path, flags):
     torch.testing.assert_close(others, [first, first], rtol=0, atol=0)
 
 
-def freezes(tutored):
+def freezes(by_catchup):
     def at(place, run):
         if place != "forward":
             return
@@ -101,21 +101,21 @@ def freezes(tutored):
             os.kill(int(Path("frozen").read_text()), signal.SIGCONT)
             wait_for(Path("called").exists)
         if address() == 0 and run.steps == 6:  # or it may miss this short epoch
-            wait_for(Path("knocked").exists if tutored else lambda: said("has joined"))
+            wait_for(Path("knocked").exists if by_catchup else lambda: said("has joined"))
 
-    announce_knock()
+    announce_join_request()
     return cases.train("momentum", at)
 
 
-def announce_knock():
+def announce_join_request():
     """Under allreduce a joiner has `called` first, and can knock only after a further update."""
 
     def telling(send):
         def send_and_tell(link, message):
             send(link, message)
-            if isinstance(message, Enrol | Knock):
+            if isinstance(message, CatchupRequest | JoinRequest):
                 Path("called").touch()
-            if isinstance(message, Knock):
+            if isinstance(message, JoinRequest):
                 Path("knocked").touch()
 
         return send_and_tell
@@ -126,7 +126,7 @@ def announce_knock():
 @pytest.mark.parametrize("strategy", ["sync", "sync:via=server"])
 def test_a_frozen_worker_is_dropped_and_rejoins_when_it_wakes(tmp_path, strategy):
     flags = ("--strategy", strategy, "--timeout", 2, "--max-restarts", 1)
-    launched = launch(tmp_path, freezes, 2, *flags, tutored=strategy == "sync").finished()
+    launched = launch(tmp_path, freezes, 2, *flags, by_catchup=strategy == "sync").finished()
     assert changes(launched) == [("lost", 1), ("joined", 1)]
     assert "silent for 2 s" in launched.stderr
     assert_ends_as_plain(launched.results, "momentum")
@@ -139,8 +139,8 @@ def test_too_few_workers_end_the_run_with_a_checkpoint(tmp_path):
 
 
 def announce_notice():
-    give_notice = Continuity.give_notice
-    Continuity.give_notice = lambda self: (give_notice(self), Path("notice").touch())
+    give_notice = Recovery.give_notice
+    Recovery.give_notice = lambda self: (give_notice(self), Path("notice").touch())
 
 
 def notice_is_sent():
@@ -182,7 +182,7 @@ def test_a_joiner_that_differs_is_turned_away_and_the_run_goes_on(tmp_path):
 def dawdles(until):
     """The joiner has its invitation at step 2 or 3 of 12, and comes when the others are further."""
     case = cases.build("plain_sgd")
-    announce_knock()
+    announce_join_request()
     with paceline.join(case.model, case.optimizers, strategy="sync:via=server") as run:
         for _ in run.epochs(cases.EPOCHS):
             if placement.current.life and once("dawdling"):
@@ -206,7 +206,7 @@ def test_with_servers_the_others_train_on_while_a_joiner_gets_ready(tmp_path, un
     launched = launch(tmp_path, dawdles, 2, "--max-restarts", 1, until=until).finished()
     (joined,) = launched.events("joined")
     before = [update for update in launched.events("update") if update["time"] < joined["time"]]
-    assert before[-1]["steps"] == until + (until > 12)  # a late one comes by an interlude
+    assert before[-1]["steps"] == until + (until > 12)  # a late one comes by a pause
     assert 1 in read_run(tmp_path / "run").committed.worker
     expected = cases.plain("plain_sgd")["model"]
     torch.testing.assert_close(launched.results, {0: expected, 1: expected}, rtol=1e-9, atol=1e-11)
@@ -235,7 +235,7 @@ def test_a_main_worker_with_notice_hands_on_what_it_keeps(tmp_path):
 
 def comes_back_stuck():
     if placement.current.life == 1:
-        Continuity.begin_epoch = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+        Recovery.begin_epoch = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
     return one_dies("momentum", 1)
 
 

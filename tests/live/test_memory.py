@@ -93,7 +93,11 @@ def holding_views():
                 run.step(run.backward(*batch, loss_fn=F.cross_entropy))
                 for name, view in views.items():
                     assert torch.equal(view, model.get_parameter(name))
-    return {"views": views, "moved": moved[0], "mirrored": sorted(run._worker.kit.replica.mirrored)}
+    return {
+        "views": views,
+        "moved": moved[0],
+        "mirrored": sorted(run._worker.context.replica.mirrored),
+    }
 
 
 @pytest.mark.parametrize("strategy", ["sync", "sync:via=server"])

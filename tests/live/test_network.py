@@ -20,7 +20,7 @@ def tls(tmp_path):
 
 
 def ports():
-    """Of this run's processes, which are all the nursery's children."""
+    """Of this run's processes, which are all the fork server's children."""
     found = set()
     for process in psutil.Process(os.getppid()).children():
         found |= {tuple(c.laddr) for c in process.net_connections("tcp") if c.status == "LISTEN"}

@@ -14,7 +14,7 @@ import pytest
 from live import cases
 from live.interrupting import assert_ends_as_plain, once, wait_for
 from live.launching import address, launch
-from live.test_joins import announce_knock, changes
+from live.test_joins import announce_join_request, changes
 
 from benchmarks import network
 from paceline.worker import placement
@@ -119,7 +119,7 @@ def partitioned(centre, name, victim, kind, heals_after):
         if run.steps >= int(Path("cut").read_text()) + 4:
             wait_for(Path("knocked").exists)
 
-    announce_knock()
+    announce_join_request()
     return cases.train(name, at)
 
 

@@ -273,7 +273,7 @@ def test_a_junior_that_strays_is_dropped(tmp_path):
 
 
 def dying_writer():
-    """The senior dies over the last checkpoint, once no interlude can follow."""
+    """The senior dies over the last checkpoint, once no pause can follow."""
 
     def writing(*arguments):
         interrupting.wait_for(Path("result-0.pt").exists)

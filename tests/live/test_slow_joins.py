@@ -8,8 +8,8 @@ import torch
 from live import cases
 from live.interrupting import assert_ends_as_plain, die, said, wait_for
 from live.launching import address, launch
-from live.test_joins import announce_knock, changes
-from live.test_tutoring import after, lines, note, sent
+from live.test_catchup import after, lines, note, sent
+from live.test_joins import announce_join_request, changes
 
 import paceline
 from benchmarks import network
@@ -18,8 +18,8 @@ from paceline.comm.shared import SharedExchange
 from paceline.coordinator.pauses import Answer
 from paceline.net.lasting import LastingLink
 from paceline.net.link import Link
-from paceline.net.messages import Learnt
-from paceline.recovery.tutoring import tutor
+from paceline.net.messages import ChunkAck
+from paceline.recovery.catchup import source
 from paceline.worker import placement
 
 MODEL = 1_330_000  # bytes, about
@@ -34,26 +34,27 @@ def dense():
 
 
 def catches_up(namespace):
-    """Once worker 1 has enrolled, nothing but the tutor's pace keeps the run from ending."""
+    """Once worker 1 has enrolled, nothing but the catch-up source's pace keeps the run from
+    ending."""
 
     def halfway(link, message):
-        if isinstance(message, Learnt) and message.count > 1.5 * MODEL:
+        if isinstance(message, ChunkAck) and message.count > 1.5 * MODEL:
             wait_for(lambda: Path("owed").exists() and len(lines(Path(), "owed")) >= 2)
 
     def appended(course, record):
-        note("owed", course._copied + course._appended - course._learnt)
-        if course._learnt < course._copied:
+        note("owed", course._copied + course._appended - course._acknowledged)
+        if course._acknowledged < course._copied:
             note("in transit")
 
     def at(place, run):
         die(run, 1, 1)
         if run.steps == 3:
-            wait_for(Path("Enrol").exists)
+            wait_for(Path("CatchupRequest").exists)
 
     if namespace and address() == 1:
         network.enter(namespace)
-    cases.dense, tutor.LITTLE = dense, 0
-    after(tutor.Course, "append", appended)
+    cases.dense, source.LITTLE = dense, 0
+    after(source.Course, "append", appended)
     after(Link, "send", halfway)
     after(Link, "send", sent)
     after(LastingLink, "send", sent)
@@ -76,7 +77,7 @@ def test_the_run_slows_to_a_pace_at_which_a_joiner_catches_up(tmp_path, monkeypa
     assert len(lines(tmp_path, "in transit")) >= 2
     owed = [*map(int, lines(tmp_path, "owed"))]
     assert max(owed) < 4.6 * MODEL  # the state, half a model's lead, and one update
-    assert owed[-1] < 1.1 * MODEL  # which is what the interlude waits for
+    assert owed[-1] < 1.1 * MODEL  # which is what the pause waits for
     if not codec:
         assert "the run slows down until worker 1 has caught up" in run.stderr
         monkeypatch.setattr(cases, "dense", dense, raising=False)
@@ -103,7 +104,7 @@ def steps_in(fault):
 
     for kind in (GossipExchange, SharedExchange):
         kind.follow = slowly(kind.follow)
-    announce_knock()
+    announce_join_request()
     for kind in (Link, LastingLink):
         after(kind, "send", sent)
         after(kind, "send", answered)
@@ -125,7 +126,7 @@ def steps_in(fault):
                 Path("further").write_text(str(since))
                 wait_for(Path("knocked" if fault else "pieces").exists)
             elif fault and not said("has joined") and len(lines(Path(), "answers")) == 2:
-                wait_for(lambda: len(lines(Path(), "Knock")) == 3 or said("has joined"))
+                wait_for(lambda: len(lines(Path(), "JoinRequest")) == 3 or said("has joined"))
             run.step(run.backward(x, y, loss_fn=torch.nn.functional.cross_entropy))
     return case.model.state_dict()
 
@@ -144,7 +145,7 @@ def test_without_a_log_to_replay_a_joiner_takes_the_weights_as_they_are(tmp_path
     if fault:
         assert lines(tmp_path, "briefings") == ["whole"] and "no way through" in run.stderr
     else:
-        assert not (tmp_path / "briefings").exists()  # there was no interlude
+        assert not (tmp_path / "briefings").exists()  # there was no pause
     assert lines(tmp_path, "pieces")
     assert [(e["samples"], e["dropped"]) for e in run.events("epoch")] == [(96, {})] * 8
     if strategy == "gossip":

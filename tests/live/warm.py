@@ -1,7 +1,8 @@
 """Runs the `paceline` command in a fork of a process that has already imported torch.
 
-That saves each test four seconds. It differs from a real launch in that the nursery is forked and
-not executed, and its children skip the interpreter's clean-up. `cold=True` gives the real thing.
+That saves each test four seconds. It differs from a real launch in that the fork server is forked
+and not executed, and its children skip the interpreter's clean-up. `cold=True` gives the real
+thing.
 """
 
 import atexit
@@ -70,9 +71,9 @@ def _move_to(namespace, host):
 
 def _launch(arguments, folder, environment):
     from paceline import cli
-    from paceline.launcher import nursery, processes
+    from paceline.launcher import fork_server, processes
 
-    def fork_nursery(fd, environment, preload):
+    def fork_fork_server(fd, environment, preload):
         if pid := os.fork():
             return psutil.Process(pid)
         os.setsid()
@@ -80,9 +81,9 @@ def _launch(arguments, folder, environment):
         os.closerange(fd + 1, 1024)
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
-        sys.argv = ["nursery", str(fd), "preload"]
+        sys.argv = ["fork_server", str(fd), "preload"]
         try:
-            nursery.main()
+            fork_server.main()
         except SystemExit as exit:
             os._exit(exit.code or 0)
         finally:
@@ -98,7 +99,7 @@ def _launch(arguments, folder, environment):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for fd, name in enumerate(("stdout", "stderr"), 1):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), fd)
-    processes.start_nursery = fork_nursery
+    processes.start_fork_server = fork_fork_server
     os._exit(cli.main(arguments))
 
 

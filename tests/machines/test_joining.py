@@ -162,7 +162,7 @@ def test_nothing_outlives_a_killed_head_and_nothing_shows_the_secret(world):
     agent = world.join("b", head, cold=True)
     until(lambda: world.events("epoch"), lambda: head.err + agent.err)
     processes = head.processes() + agent.processes()
-    assert len(processes) == 6  # each has a launcher, a nursery and a child
+    assert len(processes) == 6  # each has a launcher, a fork server and a child
     shown = [" ".join(process.cmdline()).encode() for process in processes]
     head.process.kill()
     assert agent.process.wait(120) == 1

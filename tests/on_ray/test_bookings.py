@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.coordinator.fleet import Fleet
 from paceline.coordinator.outbox import Outbox
+from paceline.coordinator.server_set import ServerSet
 from paceline.launcher.ray.bookings import Bookings
 
 
@@ -42,13 +42,15 @@ def test_no_node_gets_a_shard_twice(shards, replicas):
     for chance in map(random.Random, range(50)):
         bookings, free = Bookings(100, shards, replicas), dict.fromkeys("abcd", 4)
         schedule(bookings, free, chance)
-        fleet = Fleet(shards, replicas, Outbox())
-        nodes = dict(zip(fleet.live, (each.node for each in bookings.servers), strict=True))
-        fleet._host = nodes.get
-        fleet._seat = lambda address, shard: SimpleNamespace(shard=shard)
-        fleet.seat()
+        server_set = ServerSet(shards, replicas, Outbox())
+        nodes = dict(zip(server_set.live, (each.node for each in bookings.servers), strict=True))
+        server_set._host = nodes.get
+        server_set._server_info = lambda address, shard: SimpleNamespace(shard=shard)
+        server_set.server_info()
         assert all(nodes.values())
-        assert len({(nodes[a], seat.shard) for a, seat in fleet.seats.items()}) == len(nodes)
+        assert len(
+            {(nodes[a], server_info.shard) for a, server_info in server_set.server_infos.items()}
+        ) == len(nodes)
 
         lose(bookings, free, chance.choice(bookings.servers).node)
         lost = [booking for booking in bookings.servers if not booking.node]

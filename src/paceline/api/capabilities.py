@@ -9,7 +9,7 @@ from torch.optim import LBFGS, SGD, SparseAdam
 
 from paceline.api.splitting import state_factor
 from paceline.codecs.pairings import why_not
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.server.ownership import largest_share
 from paceline.coordinator import packing
 from paceline.coordinator.messages import ExchangeName
@@ -25,95 +25,99 @@ _SERVERS: tuple[Setting, ...] = ("one server", "several servers")
 
 @dataclass(frozen=True)
 class Limit:
-    applies: Callable[[Kit], bool]
+    applies: Callable[[TrainContext], bool]
     settings: tuple[Setting, ...]
     text: str
     refused: bool = True  # or only remarked on
 
 
-def _embeddings(kit: Kit) -> list[nn.Embedding | nn.EmbeddingBag]:
-    modules = kit.replica.model.modules()
+def _embeddings(context: TrainContext) -> list[nn.Embedding | nn.EmbeddingBag]:
+    modules = context.replica.model.modules()
     return [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
 
 
-def _uses(kit: Kit, kind: type) -> bool:
-    return any(isinstance(member, kind) for member in kit.optimizers.members)
+def _uses(context: TrainContext, kind: type) -> bool:
+    return any(isinstance(member, kind) for member in context.optimizers.members)
 
 
-def _lbfgs(kit: Kit) -> bool:
-    return isinstance(kit.strategy, Sandblaster)
+def _lbfgs(context: TrainContext) -> bool:
+    return isinstance(context.strategy, Sandblaster)
 
 
-def _sets(kit: Kit, option: str) -> bool:
-    return any(group.get(option) for group in kit.optimizers.groups)
+def _sets(context: TrainContext, option: str) -> bool:
+    return any(group.get(option) for group in context.optimizers.groups)
 
 
 LIMITS = (
     Limit(
-        lambda kit: _uses(kit, SparseAdam) or any(layer.sparse for layer in _embeddings(kit)),
+        lambda context: (
+            _uses(context, SparseAdam) or any(layer.sparse for layer in _embeddings(context))
+        ),
         ("allreduce",),
         "allreduce cannot carry sparse gradients. Use sync:via=server.",
     ),
     Limit(
-        lambda kit: any(layer.max_norm is not None for layer in _embeddings(kit)),
+        lambda context: any(layer.max_norm is not None for layer in _embeddings(context)),
         ("allreduce", "shared", "gossip", *_SERVERS),
         "an embedding with max_norm= rewrites its weights in forward, on one worker only. "
         "Normalise them in optimizer.register_step_post_hook instead.",
     ),
     Limit(
-        lambda kit: kit.strategy._own_optimizer and not kit.optimizers.stock,
+        lambda context: context.strategy._own_optimizer and not context.optimizers.stock,
         ("shared", "gossip", *_SERVERS),
         "under this strategy each worker steps an optimizer of its own, which must be known to "
         "step in place and keep all its state by parameter: one of torch's own but LBFGS, or LARS, "
         "without hooks. Use downpour, whose servers step any optimizer.",
     ),
     Limit(
-        lambda kit: _uses(kit, LBFGS),
+        lambda context: _uses(context, LBFGS),
         ("several servers",),
         "LBFGS takes inner products over all parameters, which one server must hold. Use "
         "--servers 1.",
     ),
     Limit(
-        lambda kit: not kit.optimizers.stock,
+        lambda context: not context.optimizers.stock,
         ("several servers",),
         "each server steps the optimizer with the gradients of its own tensors alone. If this "
         "optimizer or its hooks combine several tensors, as in a global norm, use --servers 1.",
         refused=False,
     ),
     Limit(
-        lambda kit: any(device.type != "cpu" for device in kit.replica.devices),
+        lambda context: any(device.type != "cpu" for device in context.replica.devices),
         ("shared",),
         "this strategy shares the CPU's memory, and the model is on another device. Use async, or "
         "easgd:mode=async.",
     ),
     Limit(
-        lambda kit: (
-            isinstance(kit.strategy, EASGD)
-            and kit.strategy.momentum > 0
-            and any(map(look_ahead.has_momentum, kit.optimizers.members))
+        lambda context: (
+            isinstance(context.strategy, EASGD)
+            and context.strategy.momentum > 0
+            and any(map(look_ahead.has_momentum, context.optimizers.members))
         ),
         ("shared", *_SERVERS),
         "easgd:momentum= would multiply the optimizer's own momentum. Use one of the two.",
     ),
     Limit(
-        lambda kit: not kit.optimizers.stock,
+        lambda context: not context.optimizers.stock,
         ("shared",),
         "hogwild needs an optimizer that is known to step in place: one of torch's own, without "
         "hooks. Use async.",
     ),
     Limit(
-        lambda kit: _lbfgs(kit) and (_sets(kit, "weight_decay") or _sets(kit, "maximize")),
+        lambda context: (
+            _lbfgs(context) and (_sets(context, "weight_decay") or _sets(context, "maximize"))
+        ),
         _SERVERS,
         "the strategy lbfgs minimises the loss that run.step is given, and would ignore the "
         "optimizer's weight_decay and maximize. Set weight_decay=0, and put both in the loss.",
     ),
     Limit(
-        lambda kit: _lbfgs(kit) and kit.clip_norm is not None,
+        lambda context: _lbfgs(context) and context.clip_norm is not None,
         _SERVERS,
         "the strategy lbfgs needs true gradients, and limits its steps itself. Remove clip_norm=.",
     ),
     Limit(
-        lambda kit: _lbfgs(kit) and any(p.is_complex() for p in kit.replica.parameters),
+        lambda context: _lbfgs(context) and any(p.is_complex() for p in context.replica.parameters),
         _SERVERS,
         "the strategy lbfgs needs real parameters. Store complex ones with torch.view_as_real.",
     ),
@@ -125,10 +129,10 @@ LIMITS = (
         refused=False,
     ),
     Limit(
-        lambda kit: (
-            kit.strategy._looks_ahead
-            and not kit.strategy._probes
-            and not any(map(look_ahead.has_momentum, kit.optimizers.members))
+        lambda context: (
+            context.strategy._looks_ahead
+            and not context.strategy._probes
+            and not any(map(look_ahead.has_momentum, context.optimizers.members))
         ),
         _SERVERS,
         "look_ahead has no effect here: it follows the momentum of torch's SGD, Adam, AdamW and "
@@ -138,33 +142,39 @@ LIMITS = (
 )
 
 
-def _plain_sgd(kit: Kit) -> bool:
-    members = kit.optimizers.members
-    usual = not (_sets(kit, "dampening") or _sets(kit, "maximize"))
-    return kit.optimizers.stock and usual and all(type(member) is SGD for member in members)
+def _plain_sgd(context: TrainContext) -> bool:
+    members = context.optimizers.members
+    usual = not (_sets(context, "dampening") or _sets(context, "maximize"))
+    return context.optimizers.stock and usual and all(type(member) is SGD for member in members)
 
 
-def _codec_refusal(kit: Kit, exchange: ExchangeName) -> str | None:
-    if kit.codec is None:
+def _codec_refusal(context: TrainContext, exchange: ExchangeName) -> str | None:
+    if context.codec is None:
         return None
-    if reason := why_not(kit.codec, kit.strategy, exchange):
-        return f"{kit.codec.name} does not go with {kit.strategy}: {reason}"
-    if any(parameter.is_complex() for parameter in kit.replica.parameters):
+    if reason := why_not(context.codec, context.strategy, exchange):
+        return f"{context.codec.name} does not go with {context.strategy}: {reason}"
+    if any(parameter.is_complex() for parameter in context.replica.parameters):
         return "codecs need real parameters. Store complex ones with torch.view_as_real."
-    sparse = any(layer.sparse for layer in _embeddings(kit))
-    if kit.codec._takes_momentum and (sparse or not _plain_sgd(kit)):
+    sparse = any(layer.sparse for layer in _embeddings(context))
+    if context.codec._takes_momentum and (sparse or not _plain_sgd(context)):
         return (
-            f"{kit.codec.name} applies the momentum itself, so it needs torch.optim.SGD without "
-            "dampening, maximize or hooks, and dense gradients. Use top-k, which suits any."
+            f"{context.codec.name} applies the momentum itself, so it needs torch.optim.SGD "
+            "without dampening, maximize or hooks, and dense gradients. Use top-k, which suits any."
         )
     return None
 
 
-def require_returnable(kit: Kit, servers: int) -> None:
+def require_returnable(context: TrainContext, servers: int) -> None:
     """Each server's part of the optimizer's state comes back in one message, at the very end."""
-    size = sum(parameter.nbytes for parameter in kit.replica.parameters if parameter.requires_grad)
-    state = size * largest_share(kit.replica.layout, servers) * state_factor(kit.optimizers.members)
-    if state > packing.LARGEST_MESSAGE and not kit.strategy._own_optimizer:
+    size = sum(
+        parameter.nbytes for parameter in context.replica.parameters if parameter.requires_grad
+    )
+    state = (
+        size
+        * largest_share(context.replica.layout, servers)
+        * state_factor(context.optimizers.members)
+    )
+    if state > packing.LARGEST_MESSAGE and not context.strategy._own_optimizer:
         raise UsageError(
             f"a server would hold about {state:,.0f} bytes of the optimizer's state, and the limit "
             f"is {packing.LARGEST_MESSAGE:,}. Use more --servers, and split any tensor that is "
@@ -191,17 +201,17 @@ def require_known_policy(strategy: Strategy, exchange: ExchangeName, place: Plac
         )
 
 
-def choose_exchange(kit: Kit, servers: int, remarks: list[str]) -> ExchangeName:
+def choose_exchange(context: TrainContext, servers: int, remarks: list[str]) -> ExchangeName:
     """The first exchange that the strategy allows and the table does not refuse."""
-    kit.replica.require_separable()
+    context.replica.require_separable()
     refusals = []
-    for exchange in kit.strategy._exchanges():
+    for exchange in context.strategy._exchanges():
         setting = _SERVERS[servers > 1] if exchange == "server" else exchange
-        limits = [limit for limit in LIMITS if setting in limit.settings and limit.applies(kit)]
+        limits = [limit for limit in LIMITS if setting in limit.settings and limit.applies(context)]
         if refusal := next((limit.text for limit in limits if limit.refused), ""):
             refusals.append(refusal)
             continue
-        if unfit := _codec_refusal(kit, exchange):
+        if unfit := _codec_refusal(context, exchange):
             refusals.append(unfit)
             continue
         remarks += [limit.text for limit in limits]

@@ -18,7 +18,7 @@ from paceline.codecs import as_codec
 from paceline.codecs.base import Codec
 from paceline.codecs.kernels import compile_for
 from paceline.comm.allreduce.worker import AllreduceExchange
-from paceline.comm.base import Exchange, Kit
+from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.centre import CentreExchange
 from paceline.comm.coded.worker import CodedExchange
 from paceline.comm.gossip.worker import GossipExchange
@@ -33,15 +33,15 @@ from paceline.net.messages import Announce, Leading
 from paceline.net.shared import host_identity, host_name
 from paceline.parallel.exchange.gradients import GroupGradients
 from paceline.parallel.splits import Split, as_split
-from paceline.recovery.resume.continuity import Continuity
 from paceline.recovery.resume.kept import require_keepable
+from paceline.recovery.resume.recovery import Recovery
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.sim.virtual.gossip import VirtualGossip
 from paceline.sim.virtual.world import World
 from paceline.state.gradients import Gradients
 from paceline.state.layout import keep_freed_memory
-from paceline.state.loan import StateLoan
 from paceline.state.optimizers import Optimizers
+from paceline.state.remote_state import RemoteOptimizerState
 from paceline.state.replica import Replica
 from paceline.state.saving import require_savable
 from paceline.strategies import as_strategy
@@ -124,29 +124,36 @@ def join(
     chosen = chosen._resolved(_learning_rate(optimizers))
     options = chosen._options()
     clip_norm = None if clip_norm is None else float(clip_norm)
-    loan, overlap = StateLoan(optimizers.members), options.get("overlap") is not False
+    remote_state, overlap = (
+        RemoteOptimizerState(optimizers.members),
+        options.get("overlap") is not False,
+    )
     gradients = GroupGradients(replica) if split else Gradients(replica)
-    kit = Kit(replica, optimizers, gradients, loan, clip_norm, overlap, chosen, codec)
+    context = TrainContext(
+        replica, optimizers, gradients, remote_state, clip_norm, overlap, chosen, codec
+    )
     exchange: m.ExchangeName = "local"
     if split and isinstance(place, Placement):
         groups = place.workers // split._processes
-        remarks += splitting.require_splittable(kit, split, scaler is not None, groups)
+        remarks += splitting.require_splittable(context, split, scaler is not None, groups)
     if place or chosen._needs_server:
         servers = place.servers if isinstance(place, Placement) else 1
-        exchange = capabilities.choose_exchange(kit, servers, remarks)
+        exchange = capabilities.choose_exchange(context, servers, remarks)
     if isinstance(place, Placement):
         capabilities.require_known_policy(chosen, exchange, place)
     if place and place.model_file:
         require_savable(model)
     if isinstance(place, Placement) and exchange == "server":
-        capabilities.require_returnable(kit, place.servers)
+        capabilities.require_returnable(context, place.servers)
     if isinstance(place, Placement) and place.secret.tls:
         capabilities.require_own_links(exchange)
     if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
         hint = " For servers, use sync:via=server." if exchange == "allreduce" else ""
         remarks.append(f"--replicas has no effect, since {chosen} uses no server here.{hint}")
     paced = isinstance(place, Placement) and place.cluster is not None
-    kit = dataclasses.replace(kit, coded_replies=bool(codec) and exchange == "server", paced=paced)
+    context = dataclasses.replace(
+        context, coded_replies=bool(codec) and exchange == "server", paced=paced
+    )
     if codec:
         compile_for(codec)
     if placement.role() == "worker":
@@ -157,17 +164,17 @@ def join(
     if place:
         place.joined = True
     if isinstance(place, Placement):
-        worker = _launched(place, kit, settings, keep, scaler, evaluate)
+        worker = _launched(place, context, settings, keep, scaler, evaluate)
     elif place:
-        worker = _simulated(place.world, kit, settings, scaler, evaluate)
+        worker = _simulated(place.world, context, settings, scaler, evaluate)
         worker.session.part_streams()
         if place.on_join:
             splits = as_split(parallel) is not None
             place.on_join(worker, ["compress"] * bool(own_codec) + ["parallel"] * splits)
     elif chosen._needs_server:
-        worker = _simulated(SoloWorld(), kit, settings, scaler, None)
+        worker = _simulated(SoloWorld(), context, settings, scaler, None)
     else:
-        worker = _alone(kit, settings, scaler)
+        worker = _alone(context, settings, scaler)
     worker.micro_batch = micro_batch
     worker.attends = bool(keep)  # the main worker's loop may be what updates it
     if worker.session.is_main:
@@ -191,29 +198,39 @@ def _split_of(
     return split
 
 
-def _alone(kit: Kit, settings: m.Settings, scaler: Any) -> Worker:
+def _alone(context: TrainContext, settings: m.Settings, scaler: Any) -> Worker:
     channel = SoloChannel()
     channel.send(m.Hello(0, {}, settings, m.Site("")))
     session = Session(channel, 0, None)
     session.join()
-    return Worker(kit, session, LocalExchange(kit, channel), Guards(kit, scaler, True), scaler)
+    return Worker(
+        context, session, LocalExchange(context, channel), Guards(context, scaler, True), scaler
+    )
 
 
 def _simulated(
-    world: World, kit: Kit, settings: m.Settings, scaler: Any, evaluate: Evaluate | None
+    world: World,
+    context: TrainContext,
+    settings: m.Settings,
+    scaler: Any,
+    evaluate: Evaluate | None,
 ) -> Worker:
     world.send(m.Hello(0, {}, settings, m.Site("")))
     session = Session(world, 0, None)
     session.join()
     kind = VirtualGossip if settings.exchange == "gossip" else VirtualExchange
-    exchange = kind(kit, world, settings.exchange, session.become)
-    worker = Worker(kit, session, exchange, Guards(kit, scaler, False), scaler, pace=world.pace)
+    exchange = kind(context, world, settings.exchange, session.become)
+    worker = Worker(
+        context, session, exchange, Guards(context, scaler, False), scaler, pace=world.pace
+    )
     if evaluate:
-        worker.evaluator = evaluator = Evaluator(evaluate, kit.replica.model, world, timed=False)
+        worker.evaluator = evaluator = Evaluator(
+            evaluate, context.replica.model, world, timed=False
+        )
 
         def evaluate_committed() -> None:
             exchange.settle()
-            kit.replica.restore_buffers(kit.replica.buffers)
+            context.replica.restore_buffers(context.replica.buffers)
             evaluator.now(world.coordinator.steps)
 
         world.evaluate = evaluate_committed
@@ -222,31 +239,33 @@ def _simulated(
 
 def _launched(
     place: Placement,
-    kit: Kit,
+    context: TrainContext,
     settings: m.Settings,
     keep: Mapping[str, Any],
     scaler: Any,
     evaluate: Evaluate | None,
 ) -> Worker:
     shared = settings.exchange == "shared"
-    guards = Guards(kit, scaler, False, shared and not kit.strategy._steps_locally)
-    process, traits, split = place, _traits(kit, settings, keep), as_split(settings.parallel)
+    guards = Guards(context, scaler, False, shared and not context.strategy._steps_locally)
+    process, traits, split = place, _traits(context, settings, keep), as_split(settings.parallel)
     if split:
-        group = splitting.Group(process, kit, split, traits)
+        group = splitting.Group(process, context, split, traits)
         place = group.place
     elif place.address >= 0:
         place.launcher.send(Announce(settings.exchange))
-    apart = (kit.codec or split) and place.address >= 0  # it shares no memory
-    site = m.Site(str(place.address)) if apart else _site(kit.replica)
+    apart = (context.codec or split) and place.address >= 0  # it shares no memory
+    site = m.Site(str(place.address)) if apart else _site(context.replica)
     site = site._replace(machine=_machine(process))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
     hello.process = host_name(), os.getpid()
     if place.address < 0:
-        serve(place, kit, hello)
+        serve(place, context, hello)
         raise SystemExit(0)
     link, welcome = _connect(place, hello)
-    exchange = group.exchange(link) if split else _exchange(place, kit, settings, link)
-    parts = SharedParts(kit, keep, DriftCheck(kit) if settings.exchange == "allreduce" else None)
+    exchange = group.exchange(link) if split else _exchange(place, context, settings, link)
+    parts = SharedParts(
+        context, keep, DriftCheck(context) if settings.exchange == "allreduce" else None
+    )
     session = Session(link, place.address, parts, lambda: place.launcher.send(Leading()))
     process.is_main = lambda: session.is_main
     process.finished = lambda: session.finished
@@ -254,22 +273,22 @@ def _launched(
         exchange.connect(welcome, fresh=False)
         session.join()
     session.part_streams()
-    kit.optimizers.streams = session.streams
-    kit.optimizers.around_step = lambda: session.watchdog.during("script")
-    kit.loan.watch()
+    context.optimizers.streams = session.streams
+    context.optimizers.around_step = lambda: session.watchdog.during("script")
+    context.remote_state.watch()
     guards.note_settings()
-    worker = Worker(kit, session, exchange, guards, scaler)
+    worker = Worker(context, session, exchange, guards, scaler)
     late = welcome if welcome.late else None
     try:
-        worker.continuity = Continuity(worker, parts, place, settings.exchange, late)
+        worker.recovery = Recovery(worker, parts, place, settings.exchange, late)
     except UsageError as refusal:  # or it would pass for a lost worker, and be started again
         session.confess(refusal, None)
         raise
     worker.timeout = place.timeout
     if split:
-        group.heed_followers(worker.continuity.give_notice)
+        group.heed_followers(worker.recovery.give_notice)
     if evaluate:
-        worker.evaluator = Evaluator(evaluate, kit.replica.model, link)
+        worker.evaluator = Evaluator(evaluate, context.replica.model, link)
     if place.cluster:
         pacer = Pacer(place.cluster, place.seed, process.address, linked=not shared)
         worker.pace = None if split else pacer  # each process of a group sleeps for itself
@@ -286,18 +305,20 @@ def _connect(place: Placement, hello: m.Hello) -> tuple[Link, m.Welcome]:
     return link, welcome
 
 
-def _exchange(place: Placement, kit: Kit, settings: m.Settings, link: Link) -> Exchange:
+def _exchange(
+    place: Placement, context: TrainContext, settings: m.Settings, link: Link
+) -> Exchange:
     if settings.exchange == "server":
-        return ServerExchange(kit, link, place.address, place.secret, place.timeout, place.life)
+        return ServerExchange(context, link, place.address, place.secret, place.timeout, place.life)
     if settings.exchange == "shared":
-        kind = CentreExchange if kit.strategy._steps_locally else SharedExchange
-        return kind(kit, link, place.address)
+        kind = CentreExchange if context.strategy._steps_locally else SharedExchange
+        return kind(context, link, place.address)
     if settings.exchange == "gossip":
-        return GossipExchange(kit, link, place.address, place.secret, place.timeout)
+        return GossipExchange(context, link, place.address, place.secret, place.timeout)
     algorithm = settings.options["algorithm"]
-    if kit.codec:
-        return CodedExchange(kit, link, place.address, algorithm, place.secret, place.timeout)
-    return AllreduceExchange(kit, link, place.address, algorithm, place.secret, place.timeout)
+    if context.codec:
+        return CodedExchange(context, link, place.address, algorithm, place.secret, place.timeout)
+    return AllreduceExchange(context, link, place.address, algorithm, place.secret, place.timeout)
 
 
 def _check_arguments(
@@ -329,8 +350,8 @@ def _learning_rate(optimizers: Optimizers) -> float | None:
     return float(rate) if rate else None
 
 
-def _traits(kit: Kit, settings: m.Settings, keep: Mapping[str, Any]) -> dict[str, str]:
-    optimizers = kit.optimizers
+def _traits(context: TrainContext, settings: m.Settings, keep: Mapping[str, Any]) -> dict[str, str]:
+    optimizers = context.optimizers
     traits = {
         "paceline's version": __version__,
         "strategy": f"{settings.strategy} {settings.options} through {settings.exchange}",
@@ -343,13 +364,13 @@ def _traits(kit: Kit, settings: m.Settings, keep: Mapping[str, Any]) -> dict[str
         "the optimizer's step hooks": str(optimizers.hooks),
         "batch_scheduler": ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none",
     }
-    for entry in kit.replica.layout.entries:
+    for entry in context.replica.layout.entries:
         kind = "buffer" if entry.group is None else f"in group {entry.group}"
         traits[f"the model's {entry.name}"] = (
             f"{entry.dtype} {list(entry.shape)} (number {entry.index}, {kind}, strides "
             f"{list(entry.stride)})"
         )
-    for name, parameter in kit.replica.fixed.items():
+    for name, parameter in context.replica.fixed.items():
         traits[f"the model's {name}"] = f"{parameter.dtype} {list(parameter.shape)} (not stepped)"
     return traits
 

@@ -147,7 +147,7 @@ class Run:
         and the other numbers are averaged into `metrics`.
         """
         if self._loops.repeating:
-            self._worker.kit.gradients.discard()
+            self._worker.context.gradients.discard()
             self._worker.metrics.suggest(_numbers(loss, metrics))
             return
         if self._loops.current is None:
@@ -164,7 +164,7 @@ class Run:
             return self._loops.current.backward(x, y, loss_fn)
         if self._loops.repeating and isinstance(self._worker.exchange, SplitExchange):
             return torch.zeros(())  # the whole model's pass may not fit in one process
-        model = self._worker.kit.replica.model
+        model = self._worker.context.replica.model
         args, kwargs = arguments(model, x)
         loss = loss_fn(model(*args, **kwargs), y)
         scaler = self._worker.scaler
@@ -205,8 +205,8 @@ class Run:
         if timeout := self._worker.timeout:
             watchdog, tell = self._session.watchdog, self._session.channel.send
             self._exits.enter_context(watchdog.watching(timeout, tell))
-        if (continuity := self._worker.continuity) and continuity.writer:
-            self._notice = NoticeHandler(continuity.give_notice)
+        if (recovery := self._worker.recovery) and recovery.writer:
+            self._notice = NoticeHandler(recovery.give_notice)
             self._exits.callback(self._notice.remove)
             self._exits.enter_context(loader_signals.ignored_in_loaders())
         return self
@@ -233,7 +233,7 @@ class Run:
             self._exits.close()
             worker.exchange.leave()
             with suppress(RunFailed):
-                worker.kit.loan.end()
+                worker.context.remote_state.end()
             self._session.channel.close()
         if self._notice and self._notice.postponed and isinstance(error, RunFailed | None):
             raise self._notice.postponed
@@ -245,7 +245,7 @@ class Run:
         worker, session, loops = self._worker, self._session, self._loops
         loops.repeating = False
         loops.rest()
-        before = worker.continuity.finished_before if worker.continuity else None
+        before = worker.recovery.finished_before if worker.recovery else None
         if before and (session.stopped if loops.behind else worker.steps == loops.first_steps):
             loops.nothing_left = True
         if before and loops.nothing_left:
@@ -258,7 +258,7 @@ class Run:
             raise loops.places.missed()
         if worker.evaluator and session.is_main:
             worker.evaluator.now(worker.steps)
-        saves = bool(worker.continuity and not loops.complete and worker.continuity.can_save_end())
+        saves = bool(worker.recovery and not loops.complete and worker.recovery.can_save_end())
         ending: Ending = "open" if saves or exits else "complete" if loops.complete else "left"
         session.reach_exit(ending, bool(session.parts) and (exits or not session.is_main), saves)
         session.watchdog.enter("waiting")  # a large model may be long on its way to the head
@@ -266,20 +266,20 @@ class Run:
             worker.on_exit()
         if session.is_main and self._model_file:
             self._save(self._model_file)
-        worker.kit.loan.end()
-        if worker.continuity and worker.continuity.writer:
-            worker.continuity.writer.wait()
+        worker.context.remote_state.end()
+        if worker.recovery and worker.recovery.writer:
+            worker.recovery.writer.wait()
         session.say_goodbye(Left())
 
     def _save(self, file: Path) -> None:
         worker = self._worker
-        depot = worker.continuity.depot if worker.continuity else None
+        remote_store = worker.recovery.remote_store if worker.recovery else None
         try:
             with (
-                depot.delivering(file) if depot else nullcontext(file) as path,
+                remote_store.delivering(file) if remote_store else nullcontext(file) as path,
                 worker.session.watchdog.during("script"),
             ):
-                save_model(worker.kit.replica.model, path)
+                save_model(worker.context.replica.model, path)
         except OSError as error:  # the script may still save the model elsewhere
             cause = error.strerror or error
             worker.session.channel.send(Remark(f"{file.name} could not be written: {cause}"))

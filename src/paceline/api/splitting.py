@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import optim
 
-from paceline.comm.base import Exchange, Kit
+from paceline.comm.base import Exchange, TrainContext
 from paceline.coordinator.messages import Message
 from paceline.coordinator.pauses import Notice
 from paceline.errors import UsageError
@@ -34,40 +34,40 @@ _ELEMENTWISE: tuple[type, ...] = (optim.SGD, optim.Adam, optim.AdamW, optim.Adam
 _ELEMENTWISE += (optim.RAdam, optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop, optim.ASGD)
 
 
-def require_splittable(kit: Kit, split: Split, scaled: bool, groups: int) -> list[str]:
+def require_splittable(context: TrainContext, split: Split, scaled: bool, groups: int) -> list[str]:
     """Returns remarks."""
-    kinds = [type(member) for member in kit.optimizers.members]
-    strategy, pipeline = kit.strategy, isinstance(split, Pipeline)
+    kinds = [type(member) for member in context.optimizers.members]
+    strategy, pipeline = context.strategy, isinstance(split, Pipeline)
     dreams = isinstance(split, Pipeline) and split.schedule == "pipedream"
     others = [kind.__name__ for kind in kinds if kind not in _ELEMENTWISE]
-    embeddings = [each for each in kit.replica.model.modules() if hasattr(each, "sparse")]
+    embeddings = [each for each in context.replica.model.modules() if hasattr(each, "sparse")]
     reasons = {
         f"it needs the strategy sync over allreduce, not {strategy}. Leave out one of the two.": (
             not isinstance(strategy, Sync) or strategy.via == "server"
         ),
-        "its groups exchange whole gradients. Leave out the codec.": kit.codec,
+        "its groups exchange whole gradients. Leave out the codec.": context.codec,
         "it needs dense gradients. Use sparse=False, and another optimizer than SparseAdam.": (
             optim.SparseAdam in kinds or any(each.sparse is True for each in embeddings)
         ),
         "the model is on several devices. Put it on one: each process gets its own.": (
-            len(kit.replica.devices) > 1
+            len(context.replica.devices) > 1
         ),
         "LBFGS takes inner products over all parameters. Use another optimizer.": (
             optim.LBFGS in kinds
         ),
         f"{', '.join(others) or 'a step hook'} may not treat a shard as it does a whole tensor. "
         "Use one of torch's that step each element alone, such as SGD or AdamW, or a pipeline.": (
-            not pipeline and (others or not kit.optimizers.stock)
+            not pipeline and (others or not context.optimizers.stock)
         ),
         "no stage sees the whole gradient of an update, for clip_norm= or scaler=. Leave those "
-        "out, or use schedule=1f1b.": dreams and (scaled or kit.clip_norm is not None),
+        "out, or use schedule=1f1b.": dreams and (scaled or context.clip_norm is not None),
         "its updates are not synchronous, so groups cannot share them. Launch one group, or use "
         "schedule=1f1b.": dreams and groups > 1,
     }
     for reason, applies in reasons.items():
         if applies:
             raise UsageError(f"parallel={split} cannot be used here: {reason}")
-    if kit.optimizers.stock:
+    if context.optimizers.stock:
         return []
     return [
         "each stage steps the optimizer with its own tensors alone. If this optimizer or its "
@@ -78,18 +78,20 @@ def require_splittable(kit: Kit, split: Split, scaled: bool, groups: int) -> lis
 class Group:
     """Only in a lead does the constructor return. A follower serves, and then exits."""
 
-    def __init__(self, process: Placement, kit: Kit, split: Split, traits: dict[str, str]) -> None:
+    def __init__(
+        self, process: Placement, context: TrainContext, split: Split, traits: dict[str, str]
+    ) -> None:
         size, cluster = split._processes, process.cluster
         rank, position = divmod(process.address, size)
-        self._kit = kit
+        self._context = context
         self._ties = ties = Ties(gather(process, size, traits), position, size, process.timeout)
         self.place = replace(process, address=rank, workers=process.workers // size)
         """As the coordinator sees it, to which the group is one worker."""
         self._station = station = Station(
-            kit.replica.model,
-            next(iter(kit.replica.devices), torch.device("cpu")),
+            context.replica.model,
+            next(iter(context.replica.devices), torch.device("cpu")),
             ties.mail,
-            state_factor(kit.optimizers.members),
+            state_factor(context.optimizers.members),
         )
         if cluster:
             station.machines = cluster.workers[rank * size :][:size]
@@ -103,7 +105,7 @@ class Group:
     def exchange(self, link: Link) -> Exchange:
         self._lead = lead = Lead(self._ties, link, self.place.address)
         lead.member = self._member(lead.tell, link.local_host)
-        return SplitExchange(self._kit, link, self.place.address, lead)
+        return SplitExchange(self._context, link, self.place.address, lead)
 
     def heed_followers(self, give_notice: Callable[[], None]) -> None:
         """One that is told to leave takes its group with it."""
@@ -117,7 +119,7 @@ class Group:
             lead.send(Notice())
 
         def begin() -> None:
-            if process.shelf:  # the checkpoint needs what this process holds
+            if process.checkpoint_dir:  # the checkpoint needs what this process holds
                 exits.callback(NoticeHandler(give_notice).remove)
             if process.cluster:
                 pacer = Pacer(process.cluster, process.seed, process.address, False)
@@ -128,11 +130,11 @@ class Group:
             follow(self._member(lead.send, ties.interface), ties, cache(begin))
 
     def _member(self, tell: Callable[[Message], None], interface: str) -> Member:
-        place, algorithm = self.place, self._kit.strategy._options().get("algorithm")
+        place, algorithm = self.place, self._context.strategy._options().get("algorithm")
         lane = Lane(
             place.address, self._station.mail.position, interface, algorithm, place.timeout, tell
         )
-        return Member(self._kit, self._station, self._runner, lane)
+        return Member(self._context, self._station, self._runner, lane)
 
 
 def state_factor(optimizers: list[optim.Optimizer]) -> float:

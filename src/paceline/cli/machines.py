@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from paceline.cli.options import make_job, script_of, workers_of
 from paceline.errors import UsageError
 from paceline.launcher.agent import lend
-from paceline.launcher.desk import Desk, Hosting
+from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.local import launch
 from paceline.launcher.signals import Signals
 from paceline.net.addresses import format_endpoint, is_loopback, parse_endpoint
@@ -30,11 +30,11 @@ def head(options: argparse.Namespace) -> int:
     job = replace(make_job(options, *script_of(options, "run")), listen=host)
     view = best_view()
 
-    def invite(desk: Desk) -> None:
-        where = format_endpoint(desk.endpoint)
+    def invite(head_server: HeadServer) -> None:
+        where = format_endpoint(head_server.endpoint)
         words = ["paceline", "run", "--join", where, "-n", str(job.workers or 1)]
         words += [*["-m"] * job.is_module, job.program, *job.arguments]
-        if is_loopback(desk.endpoint[0]):
+        if is_loopback(head_server.endpoint[0]):
             view.note(f"only this machine can reach {where}. To add workers, run:")
         else:
             needed = " and ".join(name for name in _VARIABLES if os.environ.get(name))

@@ -25,17 +25,17 @@ def register(commands: Any) -> None:
 def execute(options: argparse.Namespace) -> int:
     from rich.console import Console  # none of these is needed for --help
 
-    from paceline.net.desk_messages import Glance, Look
+    from paceline.net.head_server_messages import StatusReply, StatusRequest
     from paceline.report.progress import Progress
     from paceline.report.terminal import panel
 
     where = _address_of(options.run)
     with _call(where) as call:
         try:
-            glance = call.ask(Look())
+            glance = call.ask(StatusRequest())
         except OSError:
             glance = None
-    if not isinstance(glance, Glance):
+    if not isinstance(glance, StatusReply):
         raise RunFailed(f"{where} has the secret, but does not answer as a head does")
     console, progress = Console(highlight=False, markup=False), Progress()
     for status in glance.statuses:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from paceline.codecs.base import Codec
 from paceline.coordinator.messages import Contribution, Grant, Welcome
-from paceline.coordinator.pauses import Enquiry
+from paceline.coordinator.pauses import StateRequest
 from paceline.state.gradients import Gradients
-from paceline.state.loan import StateLoan
 from paceline.state.optimizers import Optimizers, clip_factor, scale_all_, total_squared_norm
+from paceline.state.remote_state import RemoteOptimizerState
 from paceline.state.replica import Replica
 from paceline.strategies.base import Strategy
 
@@ -36,13 +36,13 @@ class Clocks:
 
 
 @dataclass(frozen=True)
-class Kit:
+class TrainContext:
     """What a process trains with."""
 
     replica: Replica
     optimizers: Optimizers
     gradients: Gradients
-    loan: StateLoan
+    remote_state: RemoteOptimizerState
     clip_norm: float | None
     overlap: bool
     strategy: Strategy
@@ -77,11 +77,12 @@ class Exchange(ABC):
     Weights change only inside `next_grant`. Between passes the model has private memory.
     """
 
-    def __init__(self, kit: Kit) -> None:
-        self._kit = kit
+    def __init__(self, context: TrainContext) -> None:
+        self._context = context
         self.updated_buffers: set[int] = set()  # whose committed value is newer than the model's
         self.received = 0  # bytes of tensors that came with the last grant
-        self.enquiries: list[Enquiry] = []  # that came before it, and are yet to be answered
+        # That came before it, and are yet to be answered.
+        self.state_requests: list[StateRequest] = []
 
     def connect(self, welcome: Welcome, fresh: bool) -> None:  # noqa: B027
         """Once, before any pass. A `fresh` worker has joined late, and lacks every tensor."""
@@ -103,7 +104,7 @@ class Exchange(ABC):
 
     def count_bytes(self, contribution: Contribution) -> None:
         """Note what a lease will have cost in tensors, once it has been submitted."""
-        held, entries = self._kit.gradients.held, self._kit.replica.layout.entries
+        held, entries = self._context.gradients.held, self._context.replica.layout.entries
         contribution.received = self.received
         contribution.sent = sum(
             [
@@ -128,7 +129,7 @@ class Exchange(ABC):
 
     @property
     def stays_open(self) -> bool:
-        """Whether it has `carry_on` after an interlude, and no `close` and `open` around it."""
+        """Whether it has `carry_on` after a pause, and no `close` and `open` around it."""
         return False
 
     def carry_on(self) -> None:
@@ -155,16 +156,16 @@ class Exchange(ABC):
         """Release everything, whatever state the run is in."""
 
     def _touched_buffers(self, contribution: Contribution) -> dict[int, Tensor]:
-        replica = self._kit.replica
+        replica = self._context.replica
         indices = [index for index in contribution.touched if index >= replica.buffers.start]
         for index in indices:
             replica.require_fit(index)
         return {index: replica.live(index) for index in indices}
 
 
-def step_whole(kit: Kit, gradients: Mapping[int, Tensor]) -> None:
+def step_whole(context: TrainContext, gradients: Mapping[int, Tensor]) -> None:
     """Clip a mean gradient in place, and step this process's own optimizers with it."""
-    if kit.update_clip is not None:
+    if context.update_clip is not None:
         values = list(gradients.values())
-        scale_all_(values, clip_factor(total_squared_norm(values), kit.update_clip))
-    kit.step(gradients)
+        scale_all_(values, clip_factor(total_squared_norm(values), context.update_clip))
+    context.step(gradients)

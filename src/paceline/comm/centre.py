@@ -12,11 +12,11 @@ from paceline.state.layout import Block
 class CentreExchange(SharedExchange):
     def fetch_committed(self) -> None:
         assert self._block
-        copy_all(self._kit.replica.committed, self._block.tensors)
+        copy_all(self._context.replica.committed, self._block.tensors)
 
     def _occupy(self, block: Block, furnished: bool) -> None:
         if not furnished:
-            copy_all(block.tensors, self._kit.replica.committed)
+            copy_all(block.tensors, self._context.replica.committed)
 
     def _read(self, block: Block, grant: Grant) -> None:
         if grant.fetch:
@@ -24,7 +24,7 @@ class CentreExchange(SharedExchange):
 
     def _apply(self, update: Update) -> None:
         assert self._block
-        (term,), held = update.terms, self._kit.gradients.held
+        (term,), held = update.terms, self._context.gradients.held
         for index, change in held.items():
             self._block.tensors[index].sub_(change, alpha=term.factor * update.scale)
-        self._kit.replica.commit_buffers(self._touched[len(held) :])
+        self._context.replica.commit_buffers(self._touched[len(held) :])

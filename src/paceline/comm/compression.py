@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.codecs.base import Context, Encoder
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Contribution
 from paceline.state.optimizers import clip_factor, total_squared_norm
 
@@ -16,10 +16,10 @@ _JUDGED = 20
 
 
 class Compressor:
-    def __init__(self, kit: Kit, seed: int) -> None:
-        assert kit.codec
-        self._kit = kit
-        self._codec = kit.codec
+    def __init__(self, context: TrainContext, seed: int) -> None:
+        assert context.codec
+        self._context = context
+        self._codec = context.codec
         self._seed = seed
         self._encoders: dict[tuple[int, int], Encoder] = {}  # by worker and tensor
         self._totals: dict[int, tuple[float, int]] = {}  # each worker's weight and samples
@@ -39,7 +39,7 @@ class Compressor:
         self._drafts[index] = payload, encoder.state()
         encoder.restore(before)
         self.spent(seconds := perf_counter() - start)
-        self._kit.clocks.computing -= seconds  # the piece's time has them too
+        self._context.clocks.computing -= seconds  # the piece's time has them too
         return payload
 
     def drop_drafts(self) -> None:
@@ -48,35 +48,37 @@ class Compressor:
 
     def encode(self, contribution: Contribution) -> dict[int, bytes]:
         """Encode a lease's gradient, and set the contribution's unit to that of the payloads."""
-        kit, held, start = self._kit, self._kit.gradients.held, perf_counter()
+        context, held, start = self._context, self._context.gradients.held, perf_counter()
         indices = [index for index in contribution.touched if index in held]
         if not indices:
             return {}
         # What a worker pushes after steps of its own is in the right units already.
         factor = mean = 1.0
-        if not kit.strategy._steps_locally:
+        if not context.strategy._steps_locally:
             mean, share = contribution.unit / contribution.weight, self._share(contribution)
             factor, contribution.unit = mean * share, contribution.weight / share
-        if kit.clip_norm is not None and self._codec._takes_momentum:
+        if context.clip_norm is not None and self._codec._takes_momentum:
             # A share of a batch is noisier than the whole, by the root of their ratio.
-            limit = kit.clip_norm / math.sqrt(contribution.batches or 1.0)
+            limit = context.clip_norm / math.sqrt(contribution.batches or 1.0)
             squared = total_squared_norm([held[index] for index in indices])
             factor *= clip_factor(squared * mean**2, limit)
         contexts = [
-            Context(kit.optimizers.steps, group.get("momentum", 0.0), group.get("nesterov", False))
-            for group in kit.optimizers.groups
+            Context(
+                context.optimizers.steps, group.get("momentum", 0.0), group.get("nesterov", False)
+            )
+            for group in context.optimizers.groups
         ]
         payloads = {}
         for index in indices:
             if held[index].is_sparse:
                 held[index] = held[index] * factor
-            elif index in self._drafts and not kit.gradients.amended:
+            elif index in self._drafts and not context.gradients.amended:
                 payloads[index], after = self._drafts[index]
                 self._encoder(contribution.worker, index).restore(after)
             else:
-                context = contexts[kit.replica.layout.entries[index].group or 0]
+                coding = contexts[context.replica.layout.entries[index].group or 0]
                 encoder = self._encoder(contribution.worker, index)
-                payloads[index] = encoder.encode(held[index], factor, context)
+                payloads[index] = encoder.encode(held[index], factor, coding)
         self.spent(perf_counter() - start)
         return payloads
 
@@ -99,15 +101,15 @@ class Compressor:
 
     def spent(self, seconds: float) -> None:
         self._seconds += seconds
-        self._kit.clocks.coding += seconds
+        self._context.clocks.coding += seconds
 
     def judge(self, wire_bytes: int, bytes_per_second: float) -> str | None:
         """Take what a round has sent and received. Says, once, if the codec does not pay."""
         self._rounds += 1
-        self._saved += 2 * self._kit.replica.layout.size - wire_bytes
+        self._saved += 2 * self._context.replica.layout.size - wire_bytes
         if self._rounds == _UNJUDGED:
             self._seconds, self._saved = 0.0, 0
-        if self._rounds != _UNJUDGED + _JUDGED or self._kit.paced:
+        if self._rounds != _UNJUDGED + _JUDGED or self._context.paced:
             return None
         cost, gain = self._seconds / _JUDGED, self._saved / bytes_per_second / _JUDGED
         if cost <= gain:
@@ -124,7 +126,7 @@ class Compressor:
         What is left out must be saved at that weight, or it would later be delivered at another.
         The other workers' weights are not known yet, so their samples count as its own do.
         """
-        if self._codec._dense or not self._kit.strategy._lockstep:
+        if self._codec._dense or not self._context.strategy._lockstep:
             return 1.0
         weight, samples = self._totals.get(contribution.worker, (0.0, 0))
         weight, samples = weight + contribution.weight, samples + contribution.samples
@@ -134,6 +136,6 @@ class Compressor:
     def _encoder(self, worker: int, index: int) -> Encoder:
         if (worker, index) not in self._encoders:
             seed = hash((self._seed, worker, index)) % 2**63
-            like = self._kit.replica.live(index)
+            like = self._context.replica.live(index)
             self._encoders[worker, index] = self._codec._encoder(like, seed)
         return self._encoders[worker, index]

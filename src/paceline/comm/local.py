@@ -1,14 +1,14 @@
 """The exchange of a worker that is alone: nothing travels."""
 
-from paceline.comm.base import Exchange, Kit, step_whole
+from paceline.comm.base import Exchange, TrainContext, step_whole
 from paceline.coordinator.messages import Contribution, Grant, Update
 from paceline.net.link import Channel
 from paceline.state.optimizers import scale_all_
 
 
 class LocalExchange(Exchange):
-    def __init__(self, kit: Kit, channel: Channel) -> None:
-        super().__init__(kit)
+    def __init__(self, context: TrainContext, channel: Channel) -> None:
+        super().__init__(context)
         self._channel = channel
         self._touched: list[int] = []
 
@@ -26,8 +26,8 @@ class LocalExchange(Exchange):
         return message
 
     def _apply(self, update: Update) -> None:
-        replica, held = self._kit.replica, self._kit.gradients.held
+        replica, held = self._context.replica, self._context.gradients.held
         (term,) = update.terms
         scale_all_(list(held.values()), term.factor * update.scale)
-        step_whole(self._kit, held)
+        step_whole(self._context, held)
         replica.commit_buffers(self._touched[len(held) :])

@@ -6,10 +6,10 @@ two writes to one element at the same instant, one may be lost.
 
 from typing import Any
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import Grant, Update
-from paceline.coordinator.pauses import Enquiry
+from paceline.coordinator.pauses import StateRequest
 from paceline.coordinator.rounds import Applied, Formed, Handle, Offer, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.net import shared
@@ -18,8 +18,8 @@ from paceline.state.layout import Block
 
 
 class SharedExchange(LocalExchange):
-    def __init__(self, kit: Kit, channel: Channel, rank: int) -> None:
-        super().__init__(kit, channel)
+    def __init__(self, context: TrainContext, channel: Channel, rank: int) -> None:
+        super().__init__(context, channel)
         self._rank = rank
         self._segment: shared.Segment | None = None  # if this worker has made it
         self._attachment: shared.Attachment | None = None  # a joiner finds it after its maker died
@@ -33,8 +33,8 @@ class SharedExchange(LocalExchange):
         self._attach(Handle(*directions))
 
     def open(self) -> None:
-        self._kit.loan.end()
-        self._kit.replica.conform()
+        self._context.remote_state.end()
+        self._context.replica.conform()
 
     def next_grant(self) -> Grant:
         while not isinstance(message := self._channel.receive(), Grant):
@@ -49,35 +49,35 @@ class SharedExchange(LocalExchange):
                     self._move_in(message)
                 case Roster():  # it joins the others at their work
                     self._settle(furnished=True)
-                case Enquiry():
-                    self.enquiries.append(message)
+                case StateRequest():
+                    self.state_requests.append(message)
         if self._block:
             self._read(self._block, message)
         return message
 
     def fetch_committed(self) -> None:
         """The loop has been left. What the script does next must not reach the other workers."""
-        self._kit.replica.unhouse()
+        self._context.replica.unhouse()
 
     def close(self) -> None:
         self.leave()
-        self._kit.loan.watch()
+        self._context.remote_state.watch()
 
     def leave(self) -> None:
-        self._kit.replica.unhouse()
+        self._context.replica.unhouse()
         self._block = None
         self._detach()
         self._drop_segment()
 
     def _read(self, block: Block, grant: Grant) -> None:
-        replica = self._kit.replica
+        replica = self._context.replica
         for index in replica.buffers if replica.housed else range(replica.buffers.stop):
             replica.committed[index].copy_(block.tensors[index])
         self.updated_buffers.update(replica.buffers)
 
     def _offer(self, generation: int) -> None:
         self._drop_segment()
-        size = self._kit.replica.layout.size
+        size = self._context.replica.layout.size
         try:
             self._segment = shared.Segment(size)
             self._segment.reserve(0, size)
@@ -108,12 +108,12 @@ class SharedExchange(LocalExchange):
 
     def _settle(self, furnished: bool) -> None:
         assert self._attachment
-        block = Block.over(self._kit.replica.layout, self._attachment.memory)
+        block = Block.over(self._context.replica.layout, self._attachment.memory)
         self._occupy(block, furnished)
         self._block = block
 
     def _occupy(self, block: Block, furnished: bool) -> None:
-        replica = self._kit.replica
+        replica = self._context.replica
         replica.unhouse()
         replica.house(block, furnished)
         if replica.mirrored:
@@ -128,8 +128,8 @@ class SharedExchange(LocalExchange):
 
     def _publish_buffers(self) -> None:
         assert self._block
-        replica = self._kit.replica
-        for index in self._touched[len(self._kit.gradients.held) :]:
+        replica = self._context.replica
+        for index in self._touched[len(self._context.gradients.held) :]:
             replica.require_fit(index)
             self._block.tensors[index].copy_(replica.committed[index])
 

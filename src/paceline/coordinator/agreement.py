@@ -14,7 +14,7 @@ _THRIFT = 400  # times as long is trained as it took to fetch the weights for th
 
 
 class Drift:
-    """In an interlude, it passes the main worker's weights on. The others judge the difference."""
+    """In a pause, it passes the main worker's weights on. The others judge the difference."""
 
     def __init__(self, team: Team, out: Outbox) -> None:
         self.asked: int | None = None  # the worker whose weights are awaited
@@ -29,7 +29,7 @@ class Drift:
         return self._suspected and self._out.now >= self._not_before
 
     def opened(self) -> None:
-        """A pass begins, and its meeting has made the weights equal."""
+        """A pass begins, and its barrier has made the weights equal."""
         self._suspected, self._first = False, (-1, [])
 
     def observe(self, version: int, sample: list[float]) -> None:
@@ -39,9 +39,9 @@ class Drift:
             self._suspected = True
 
     def repair(self) -> bool:
-        """In an interlude. True when there is nothing more to wait for."""
+        """In a pause. True when there is nothing more to wait for."""
         if self.due and self.asked not in self._team.live:
-            self.asked, self._asked_at = self._team.scribe(), self._out.now
+            self.asked, self._asked_at = self._team.state_source(), self._out.now
             self._out.send(self.asked, AskWeights())
         return not self.due
 

@@ -32,7 +32,8 @@ class Ledger:
         self.next_batch = 0
         self.halted = False  # no more is drawn, so that the pass drains as it does at its end
         self.taken: dict[int, int] = {}  # by worker, the batches of local data that it has read
-        self.summoned: deque[int] = deque()  # workers with new reservations, for the lender to call
+        # Workers with new reservations, for the dispatcher to call.
+        self.summoned: deque[int] = deque()
         self._twins: dict[int, int] = {}  # workers that hold the same span, both ways round
         self._unraced: OrderedDict[int, None] = OrderedDict()  # holders that may get a twin
         self._returned: deque[tuple[Span, int | None]] = deque()

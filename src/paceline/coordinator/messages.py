@@ -1,6 +1,6 @@
 """What workers, servers and the coordinator say to each other. No message holds code.
 
-A run is a row of *passes* over data, one for each call of `run.batches`, with a *meeting* of all
+A run is a row of *passes* over data, one for each call of `run.batches`, with a *barrier* of all
 workers before the first, between two, and after the last:
 
     Hello, Welcome    Arrive(join), Proceed
@@ -78,7 +78,7 @@ class Site(NamedTuple):
     machine: str = ""  # the same as far as no link lies between, even if no memory is shared
 
 
-class Seat(NamedTuple):
+class ServerInfo(NamedTuple):
     """A server that holds a replica of a shard."""
 
     address: int
@@ -133,7 +133,7 @@ class Hello(Message):
 
 
 class Welcome(Message):
-    servers: list[Seat]  # a shard's senior replica comes first
+    servers: list[ServerInfo]  # a shard's senior replica comes first
     late: bool = False  # the run has begun without this worker
     replicated: bool = False
 
@@ -142,11 +142,11 @@ class Heartbeat(Message):
     pass
 
 
-# Meetings
+# Barriers
 
 
 class Arrive(Message):
-    """A process waits at a meeting. It names the *parts* of its state by their digests."""
+    """A process waits at a barrier. It names the *parts* of its state by their digests."""
 
     point: Point
     digests: dict[str, str]
@@ -199,7 +199,7 @@ class Grant(Message):
     fetch: bool = True  # weights come with this grant
     scheduled: int | None = None  # where the batch schedulers stand, if not at `steps`
     workers: int = 1  # that are live, if the update rule depends on it
-    pause: bool = False  # without a span: an interlude follows, and the pass may go on after it
+    pause: bool = False  # without a span: a pause follows, and the pass may go on after it
     idle: bool = False  # without a span: no piece of the pass has had a gradient
 
 
@@ -327,10 +327,10 @@ class Release(Message):
 # Replicas
 
 
-class Seating(Message):
+class ServerList(Message):
     """The servers have changed."""
 
-    servers: list[Seat]
+    servers: list[ServerInfo]
 
 
 class Copy(Message):

@@ -2,17 +2,19 @@
 
 from copy import copy
 
-from paceline.coordinator.books import Books
-from paceline.coordinator.meeting import Meeting
+from paceline.coordinator.barrier import Barrier
 from paceline.coordinator.messages import name_of, names_of
 from paceline.coordinator.outbox import Outbox
+from paceline.coordinator.run_state import RunState
 from paceline.coordinator.status import Status, WorkerStatus
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import Training
 
 
-def status_of(team: Team, books: Books | None, training: Training | None, out: Outbox) -> Status:
-    benched = books.policy.benched() if books else set()
+def status_of(
+    team: Team, run_state: RunState | None, training: Training | None, out: Outbox
+) -> Status:
+    benched = run_state.policy.benched() if run_state else set()
     workers = [
         WorkerStatus(r, w.samples, w.busy, w.waited, r == team.main, r in benched, w.lost)
         for r, w in team.members.items()
@@ -20,42 +22,45 @@ def status_of(team: Team, books: Books | None, training: Training | None, out: O
     for worker in workers:
         worker.process = out.processes.get(name_of(worker.rank))
     status = Status(out.now, "", workers)
-    if books:
-        status.strategy, status.codec = books.spec, books.founder.settings.codec or ""
-        status.steps = books.log.steps
-        status.parallel = books.founder.settings.parallel or ""
-        status.exchange, status.times = books.founder.settings.exchange, copy(books.timesheet.times)
+    if run_state:
+        status.strategy, status.codec = run_state.spec, run_state.founder.settings.codec or ""
+        status.steps = run_state.log.steps
+        status.parallel = run_state.founder.settings.parallel or ""
+        status.exchange, status.times = (
+            run_state.founder.settings.exchange,
+            copy(run_state.timesheet.times),
+        )
         status.linked = len(set(team.hosts.values())) > 1
-    if books and training:
+    if run_state and training:
         status.epoch, status.last_epoch = training.tally.epoch, training.plan.last_epoch
         status.first_epoch = training.plan.first_epoch
         status.fraction, status.metrics = training.tally.fraction(), training.tally.metrics()
-        status.k = books.policy.threshold(training.scene)
-        status.staleness, status.contributions = books.staleness, books.contributions
+        status.k = run_state.policy.threshold(training.scene)
+        status.staleness, status.contributions = run_state.staleness, run_state.contributions
     return status
 
 
-def progress_of(books: Books | None, training: Training | None) -> tuple[int, int] | None:
+def progress_of(run_state: RunState | None, training: Training | None) -> tuple[int, int] | None:
     """It changes while a pass moves. The version alone stands still for a long round."""
-    if books is None:
+    if run_state is None:
         return None
-    return books.log.version, training.ledger.next_batch if training else 0
+    return run_state.log.version, training.ledger.next_batch if training else 0
 
 
-def waiting_for(books: Books, training: Training | None, meeting: Meeting | None) -> str:
-    team = books.team
+def waiting_for(run_state: RunState, training: Training | None, barrier: Barrier | None) -> str:
+    team = run_state.team
     if training and training.paused:
-        return books.interludes.waiting_for()
+        return run_state.pause_control.waiting_for()
     if training and not training.over:
-        if blocked_by := books.route.blocked_by:
+        if blocked_by := run_state.route.blocked_by:
             return f"{names_of(blocked_by)} to take part in the exchange"
         busy = sorted({*training.ledger.leases, *training.holders})
         return f"{names_of(busy)} to finish a piece" if busy else "the exchange of gradients"
-    if meeting is None:
+    if barrier is None:
         leaving = [rank for rank in team.live if rank == team.main] or list(team.live)
-        return f"{names_of(leaving or sorted(books.interludes.saving.writers))} to finish"
-    if meeting.main_arrival is None and team.main is not None:
+        return f"{names_of(leaving or sorted(run_state.pause_control.saving.writers))} to finish"
+    if barrier.main_arrival is None and team.main is not None:
         return f"the main worker, {team.main}, which is running the script's own code"
-    if meeting.missing:
-        return f"{names_of(meeting.missing)} to reach the next epoch"
+    if barrier.missing:
+        return f"{names_of(barrier.missing)} to reach the next epoch"
     return "the main worker's state to be copied"

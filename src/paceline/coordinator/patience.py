@@ -1,4 +1,4 @@
-"""How long an interlude waits for a joiner that it has invited.
+"""How long a pause waits for a joiner that it has invited.
 
 Heartbeats come from a thread, so they do not show that a script moves. A member may take any time,
 since the run needs it. A joiner is not needed, and all stand still for it.
@@ -30,7 +30,7 @@ class Patience:
     def invite(self, joiner: int, invite: Invite) -> None:
         """It has yet to receive that, end any replay, and run the code before each loop so far, and
         compute a spare batch in each."""
-        loops = 1 + sum(invite.bookmark.place[:1])
+        loops = 1 + sum(invite.cursor.place[:1])
         script = min(self._gaps, loops * self._longest) + loops * self._step
         so_far = self._clock - self._came.get(joiner, self._clock)
         transfer = sum(map(_size, invite.parts.values())) / _LEAST_RATE

@@ -1,10 +1,10 @@
-"""What is said in an *interlude*: a pause of a pass, with nothing leased, staged or buffered.
+"""What is said in a *pause*, during which a pass has nothing leased, staged or buffered.
 
 Grant(pause), Paused                  each worker
 Pause, Paused                         then each server
 AskWeights, Weights                   if the workers' weights have drifted apart
 Save, and later Saved                 every process, if a checkpoint is due
-Brief, Parts, Invite, Arrive(pass)    for each joiner that has said Hello and Knock
+Brief, Parts, Invite, Arrive(pass)    for each joiner that has said Hello and JoinRequest
 Resume                                each worker
 """
 
@@ -20,8 +20,8 @@ STUCK = "it has been stuck for"
 OVERDUE = "the others waited, and its script did not reach their loop"
 
 
-class Bookmark(Struct, frozen=True, kw_only=True):
-    """Where a run stands in an interlude. Checkpoints store it, so fields can only be added."""
+class Cursor(Struct, frozen=True, kw_only=True):
+    """Where a run stands in a pause. Checkpoints store it, so fields can only be added."""
 
     version: int
     steps: int
@@ -35,14 +35,14 @@ class Bookmark(Struct, frozen=True, kw_only=True):
     loss_scale: list[float] | None
 
 
-class Recovery(Struct, frozen=True, kw_only=True):
+class RecoverySettings(Struct, frozen=True, kw_only=True):
     """How a run guards against losses. With neither interval it has no checkpoints."""
 
     seconds: float | None = None
     steps: int | None = None
-    thrifty: bool = False  # the seconds are more if an interlude takes long, as on a slow link
+    thrifty: bool = False  # the seconds are more if a pause takes long, as on a slow link
     min_workers: int = 1
-    bookmark: Bookmark | None = None  # to go on from
+    cursor: Cursor | None = None  # to go on from
 
 
 class Pause(Message):
@@ -54,10 +54,11 @@ class Paused(Message):
 
 
 class Save(Message):
-    """Copy your part of the state now, and write it meanwhile. The `scribe` has the common part."""
+    """Copy your part of the state now, and write it meanwhile. The `state_source` has the common
+    part."""
 
     token: str
-    scribe: int
+    state_source: int
 
 
 class Saved(Message):
@@ -77,7 +78,7 @@ class AskWeights(Message):
 
 
 class Weights(Message):
-    """The scribe's, which every other worker compares with its own, and then takes."""
+    """The state source's, which every other worker compares with its own, and then takes."""
 
     state: Blob
 
@@ -86,12 +87,12 @@ class Restore(Message):
     """The first pass of a resumed run begins. A server is to load the checkpoint."""
 
 
-class Knock(Message):
+class JoinRequest(Message):
     """A joiner's script has got as far as its first loop."""
 
     fixed: str  # the digest of its parameters that no optimizer steps
-    early: bool = False  # it would come in by `coordinator.side_door`
-    tutored: bool = False  # it has the model and the optimizers' state, and needs their digest
+    early: bool = False  # it would come in by `coordinator.live_join`
+    by_catchup: bool = False  # it has the model and the optimizers' state, and needs their digest
     trouble: str | None = None  # why not, if it has tried
 
 
@@ -99,10 +100,10 @@ class Brief(Message):
     """Asks a worker for the state that a joiner needs."""
 
     fixed: str
-    tutored: bool = False
+    by_catchup: bool = False
 
 
-class Enquiry(Message):
+class StateRequest(Message):
     """The same in the middle of a pass."""
 
     number: int
@@ -119,7 +120,7 @@ class Missed(Message):
 
 
 class Invite(Message):
-    bookmark: Bookmark
+    cursor: Cursor
     parts: dict[str, Blob]
 
 
@@ -131,10 +132,10 @@ class Notice(Message):
     """The worker is about to be preempted. It leaves once there is a checkpoint."""
 
 
-class Bequest(Message):
+class Handoff(Message):
     """The `keep=` of a main worker that has had notice or has a new best score, in mid-pass.
 
-    The others get it if that worker is lost before the next meeting.
+    The others get it if that worker is lost before the next barrier.
     """
 
     keep: Blob

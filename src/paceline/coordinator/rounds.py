@@ -6,7 +6,7 @@ A *group* is formed when a pass opens and after every loss:
 
 Then each round is
 
-    (Reduce early)?, Grant, Handover, (Reduce)?, (Reduced)?, Apply
+    (Reduce early)?, Grant, GradientReady, (Reduce)?, (Reduced)?, Apply
 
 Workers that share one host and one flat optimizer read each other's gradients while they apply
 them, and need no Reduce. Under a codec each worker is a host of its own, and an early Reduce
@@ -43,7 +43,7 @@ class Offer(Message):
     segment: Handle | None  # None for a worker that is alone in its host
     flat: bool  # its optimizer can be stepped in parts
     failure: str | None = None
-    lasting: bool = False  # it stays in the group during an interlude
+    lasting: bool = False  # it stays in the group during a pause
     advances: bool = False  # it can send a codec's payloads ahead of the attempt that sums them
 
 
@@ -74,7 +74,7 @@ class Cut(Message):
     leaders: list[int]
 
 
-class Handover(Message):
+class GradientReady(Message):
     """A contribution whose tensors stay with its worker."""
 
     contribution: Contribution
@@ -91,7 +91,8 @@ class Reduce(Message):
     indices: list[int]
     divisor: float
     early: bool  # the gradients are yet to be computed
-    sizes: list[list[int]] = field(default_factory=list)  # from each one's Handover, under a codec
+    # From each one's GradientReady, under a codec.
+    sizes: list[list[int]] = field(default_factory=list)
 
 
 class Reduced(Message):

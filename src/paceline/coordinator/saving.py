@@ -6,7 +6,7 @@ The launcher makes it one of the run's, on the event `saved`.
 import msgspec
 
 from paceline.coordinator.outbox import Outbox
-from paceline.coordinator.pauses import Bookmark, Recovery, Save, Saved
+from paceline.coordinator.pauses import Cursor, RecoverySettings, Save, Saved
 
 _THRIFT = 30  # times as long is trained as was stood still
 _LONGEST = 3600.0  # seconds, to which thrift may stretch the interval
@@ -15,22 +15,22 @@ _LITTLE = 60.0  # seconds of work that are not worth a second checkpoint at the 
 
 
 class Saving:
-    def __init__(self, recovery: Recovery, out: Outbox) -> None:
+    def __init__(self, recovery: RecoverySettings, out: Outbox) -> None:
         self.enabled = bool(recovery.seconds or recovery.steps)
         self.writers: set[int] = set()  # that have yet to finish their sections
         self.awaited = False  # the run is not to go on until they have
         self._recovery = recovery
         self._out = out
         self._seconds = recovery.seconds
-        self._drained_at: float | None = None  # when the last piece before an interlude ended
+        self._drained_at: float | None = None  # when the last piece before a pause ended
         self._asked = False
         self._score = False  # a score has changed that no checkpoint has
         self._score_from = -_THRIFT * _FREE  # when the run can afford a checkpoint for one
         self._begun_at = 0.0
         self._since: float | None = None  # the first pass, or the end of the last attempt
-        self._steps = recovery.bookmark.steps if recovery.bookmark else 0
+        self._steps = recovery.cursor.steps if recovery.cursor else 0
         self._attempts = 0
-        self._bookmark: Bookmark | None = None  # of the attempt that can still succeed
+        self._cursor: Cursor | None = None  # of the attempt that can still succeed
         self._needed: set[int] = set()
         self._files: dict[str, str] = {}
         self._failure: str | None = None
@@ -52,7 +52,7 @@ class Saving:
         self._score = self.enabled
 
     def opened(self) -> None:
-        """A pass begins, or goes on after an interlude."""
+        """A pass begins, or goes on after a pause."""
         self._drained_at = None
         if self.awaited:
             self._score_from += _THRIFT * (self._out.now - self._begun_at)
@@ -75,7 +75,7 @@ class Saving:
         return bool(seconds and waited >= seconds and steps != self._steps and not self.writers)
 
     def begin(
-        self, bookmark: Bookmark, scribe: int, workers: list[int], servers: list[int]
+        self, cursor: Cursor, state_source: int, workers: list[int], servers: list[int]
     ) -> None:
         recovery = self._recovery
         if recovery.thrifty and recovery.seconds and self._drained_at is not None:
@@ -84,11 +84,11 @@ class Saving:
         self._drained_at = None
         self.awaited, self._score, self._begun_at = self._score, False, self._out.now
         self._attempts += 1
-        self._asked, self._steps, self._bookmark = False, bookmark.steps, bookmark
+        self._asked, self._steps, self._cursor = False, cursor.steps, cursor
         self._files, self._failure = {}, None
-        self.writers, self._needed = {*workers, *servers}, {scribe, *servers}
+        self.writers, self._needed = {*workers, *servers}, {state_source, *servers}
         for address in [*workers, *servers]:
-            self._out.send(address, Save(str(self._attempts), scribe))
+            self._out.send(address, Save(str(self._attempts), state_source))
 
     def hear(self, sender: int, saved: Saved) -> None:
         if sender in self.writers and saved.token == str(self._attempts):
@@ -100,7 +100,7 @@ class Saving:
         """A checkpoint can do without what only a lost worker had, as the run does."""
         if address in self.writers:
             if address in self._needed:
-                self._bookmark, self._asked = None, True
+                self._cursor, self._asked = None, True
             self._finished(address)
 
     def _finished(self, address: int) -> None:
@@ -108,8 +108,8 @@ class Saving:
         if self.writers:
             return
         self._since, token = self._out.now, str(self._attempts)
-        if self._bookmark and not self._failure:
-            bookmark = msgspec.to_builtins(self._bookmark, str_keys=True)
-            self._out.record("saved", token=token, files=self._files, bookmark=bookmark)
+        if self._cursor and not self._failure:
+            cursor = msgspec.to_builtins(self._cursor, str_keys=True)
+            self._out.record("saved", token=token, files=self._files, cursor=cursor)
         else:
             self._out.record("unsaved", token=token, reason=self._failure)

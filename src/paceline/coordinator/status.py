@@ -25,7 +25,7 @@ class Times(Message):
     codec: float = 0.0
     waiting: float = 0.0  # for workers that hold a lease
     aside: float = 0.0  # the script's code between two pieces
-    outside: float = 0.0  # between passes, and in interludes
+    outside: float = 0.0  # between passes, and in pauses
 
 
 class Status(Message):

@@ -41,10 +41,10 @@ class Team:
 
     def elect(self) -> int:
         """Return the main worker, naming a successor if there is none. Only between passes."""
-        self.main = self.scribe()
+        self.main = self.state_source()
         return self.main
 
-    def scribe(self) -> int:
+    def state_source(self) -> int:
         """The main worker or its successor, who is the one that has served longest."""
         if self.main is None:
             return min(self.live, key=lambda rank: self.live[rank].joined)

@@ -18,7 +18,7 @@ class Timesheet:
         self._active = self._waiting = self._outside = 0  # workers
 
     def enter(self, now: float, workers: int, leases: int | None) -> None:
-        """From now on. `leases` is None outside a pass, and in an interlude."""
+        """From now on. `leases` is None outside a pass, and in a pause."""
         if self._began is None:
             self._began = now
         times, seconds, self._since = self.times, now - self._since, now

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from paceline.coordinator.books import Books
 from paceline.coordinator.ledger import Lease, Ledger, LocalLedger
-from paceline.coordinator.lending import Lender
+from paceline.coordinator.lending import Dispatcher
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Plan, Span
-from paceline.coordinator.pauses import Bookmark, Resume
+from paceline.coordinator.pauses import Cursor, Resume
+from paceline.coordinator.run_state import RunState
 from paceline.coordinator.tally import Tally
 from paceline.errors import RunFailed
 from paceline.strategies.base import Scene
@@ -27,16 +27,16 @@ DUPLICATE = "duplicate"
 class Training:
     """Every live worker is idle (waits for a grant), holds a lease, or has been told of the end."""
 
-    def __init__(self, plan: Plan, books: Books, bookmark: Bookmark | None = None) -> None:
+    def __init__(self, plan: Plan, run_state: RunState, cursor: Cursor | None = None) -> None:
         self.plan = plan
         self.over = False
-        self.paused = False  # for an interlude
+        self.paused = False  # for a pause
         self._ended = False  # by a worker. The pass is over once the route lets it close
         self._idle = False  # as it closed, since a late contribution must not tell workers apart
-        self.tally = Tally(plan, books.out)
-        self._books = books
-        self._main = books.team.main
-        workers = list(books.team.live)
+        self.tally = Tally(plan, run_state.out)
+        self._run_state = run_state
+        self._main = run_state.team.main
+        workers = list(run_state.team.live)
         self.ledger = LocalLedger(workers) if plan.sizes is None else Ledger(plan.sizes)
         self.holders: set[int] = set()  # workers whose loop was left for a cause not yet known
         self._suspect: set[Span] = set()  # spans that have been non-finite once
@@ -44,185 +44,195 @@ class Training:
         self._kept: dict[int, list[Staged]] = {}  # answered, but the gradients are yet to be pushed
         self._unpushed = 0  # samples that were kept when the pass was ended
         self.scene = Scene(
-            books.team, self.ledger, books.log, plan.prefetch, plan.epoch_ends, self._kept
+            run_state.team, self.ledger, run_state.log, plan.prefetch, plan.epoch_ends, self._kept
         )
-        if bookmark:
-            self.ledger.next_batch, self.ledger.taken = bookmark.batches, dict(bookmark.taken)
-            self.tally.restore(bookmark.tally)
-        books.interludes.drift.opened()
+        if cursor:
+            self.ledger.next_batch, self.ledger.taken = cursor.batches, dict(cursor.taken)
+            self.tally.restore(cursor.tally)
+        run_state.pause_control.drift.opened()
         self._open()
         self._halt_if_wanted()
 
     @property
-    def doorway(self) -> int | None:
-        return self._books.route.doorway
+    def join_generation(self) -> int | None:
+        return self._run_state.route.join_generation
 
     def resume(self) -> None:
-        """The interlude is over."""
+        """The pause is over."""
         self.paused = self.ledger.halted = False
-        for worker in self._books.team.live:
-            self._books.out.send(worker, Resume(over=self.ledger.spent))
+        for worker in self._run_state.team.live:
+            self._run_state.out.send(worker, Resume(over=self.ledger.spent))
         if self.ledger.spent:
             self._close()
         else:
             self._open()
-            self._books.route.reopen()
+            self._run_state.route.reopen()
             self.advance()
 
-    def bookmark(self) -> Bookmark:
-        return self._books.bookmark(self.plan, self.ledger, self.tally)
+    def cursor(self) -> Cursor:
+        return self._run_state.cursor(self.plan, self.ledger, self.tally)
 
     def contribute(self, contribution: Contribution) -> None:
-        books, worker = self._books, contribution.worker
-        member = books.team.live.get(worker)
+        run_state, worker = self._run_state, contribution.worker
+        member = run_state.team.live.get(worker)
         if member is None:
             return
         member.busy += contribution.busy
         member.waited += contribution.waited
-        books.timesheet.report(contribution, books.out.now)
+        run_state.timesheet.report(contribution, run_state.out.now)
         member.attends |= contribution.attends
         if self.tally.hear(contribution):
-            self._lender.metrics = self.tally.metrics_for_scripts()
+            self._dispatcher.metrics = self.tally.metrics_for_scripts()
         lease = self.ledger.collect(worker)
         if lease and contribution.weights:
-            books.interludes.drift.observe(lease.version, contribution.weights)
+            run_state.pause_control.drift.observe(lease.version, contribution.weights)
         if lease and contribution.draws:
-            books.draws.observe(lease.version, contribution)
+            run_state.draws.observe(lease.version, contribution)
         if lease is None:  # another worker was first, or the pass was ended while it worked
             if lost := self.ledger.overtaken.pop(worker, None):
-                self._record_waste(books.log.enter(lost, contribution, books.out.now), DUPLICATE)
+                self._record_waste(
+                    run_state.log.enter(lost, contribution, run_state.out.now), DUPLICATE
+                )
         elif not contribution.finite:
             self._reject(lease, contribution)
-            self._lender.wake()
-        elif contribution.samples and contribution.made == "nothing" and not books.policy.lockstep:
+            self._dispatcher.wake()
+        elif (
+            contribution.samples
+            and contribution.made == "nothing"
+            and not run_state.policy.lockstep
+        ):
             self._count([(lease.span, contribution)])
         elif contribution.samples:
             member.strikes = 0
-            staged = books.log.enter(lease, contribution, books.out.now)
+            staged = run_state.log.enter(lease, contribution, run_state.out.now)
             self._kept.setdefault(worker, []).append(staged)
-            if books.loss_scale and books.policy.own_steps:
-                books.loss_scale.updated()
+            if run_state.loss_scale and run_state.policy.own_steps:
+                run_state.loss_scale.updated()
         elif contribution.exhausted and isinstance(self.ledger, LocalLedger):
             self.ledger.exhaust(worker)
-            books.policy.regrouped(self.scene)
-            if books.policy.wakes():
-                self._lender.wake()
+            run_state.policy.regrouped(self.scene)
+            if run_state.policy.wakes():
+                self._dispatcher.wake()
         else:
             self.tally.drop(lease.span, contribution.skipped, SKIPPED)
         if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
             pushed[-1].contribution.sent = contribution.sent
             pushed[-1].contribution.notes |= contribution.notes
             self._stage(pushed)
-        self._lender.rest(worker)
+        self._dispatcher.rest(worker)
         self.advance()
 
     def admit(self, worker: int) -> None:
         if self.paused:
             self.ledger.admit(worker)
             return
-        self._books.route.step_in(worker)
+        self._run_state.route.step_in(worker)
         if not (self.over or self._ended):
             self.ledger.admit(worker)
-            self._books.policy.regrouped(self.scene)
-        self._lender.rest(worker)
-        self._lender.wake()
+            self._run_state.policy.regrouped(self.scene)
+        self._dispatcher.rest(worker)
+        self._dispatcher.wake()
         self.advance()
 
     def end(self, worker: int) -> None:
         """The worker's loop has ended, and with it the pass."""
         self.holders.discard(worker)
-        if worker in self._lender.told:
+        if worker in self._dispatcher.told:
             return
         if not self.over:
             self._ended = True
             self._abandon()
-            if self._books.policy.lockstep:
+            if self._run_state.policy.lockstep:
                 self._spoiled = ENDED
             self.holders.clear()
-        self._lender.rest(worker)
+        self._dispatcher.rest(worker)
         self.advance()
 
     def lose(self, worker: int) -> None:
-        books = self._books
-        if self._main == worker and books.team.members[worker].attends and not self.over:
+        run_state = self._run_state
+        if self._main == worker and run_state.team.members[worker].attends and not self.over:
             self._main = None
-            books.out.remark(
+            run_state.out.remark(
                 "no worker is main until this loop over run.batches ends, so run.every is false "
                 "meanwhile. Its successor has keep= as it was when the loop began, at the last "
                 "best score, or at a SIGTERM"
             )
-        self._lender.lose(worker)
-        self._lender.wake()
+        self._dispatcher.lose(worker)
+        self._dispatcher.wake()
         self.holders.discard(worker)
         self.ledger.lose(worker)
         self._requeue(self._kept.pop(worker, ()), LOST)
-        books.policy.regrouped(self.scene)
-        if not books.route.durable:
+        run_state.policy.regrouped(self.scene)
+        if not run_state.route.durable:
             self._withdraw(worker)
-        elif term := books.log.fold(worker):
-            books.route.fold(term)
+        elif term := run_state.log.fold(worker):
+            run_state.route.fold(term)
         if self._ended:
             self._abandon()
 
     def advance(self) -> None:
         """Commit and lend all that can be."""
         self._advance()
-        books, ledger = self._books, self.ledger
-        if books.contributions:
+        run_state, ledger = self._run_state, self.ledger
+        if run_state.contributions:
             leases = len(ledger.leases) + len(ledger.overtaken)
             stepping = not (self.over or self.paused)
-            books.timesheet.enter(books.out.now, len(books.team.live), leases if stepping else None)
+            run_state.timesheet.enter(
+                run_state.out.now, len(run_state.team.live), leases if stepping else None
+            )
 
     def _advance(self) -> None:
-        books, ledger, lender = self._books, self.ledger, self._lender
-        log = books.log
-        if not books.policy.lockstep and books.interludes.urgent:
+        run_state, ledger, dispatcher = self._run_state, self.ledger, self._dispatcher
+        log = run_state.log
+        if not run_state.policy.lockstep and run_state.pause_control.urgent:
             ledger.halted = True
-        while not (self.paused or books.route.blocked_by):
+        while not (self.paused or run_state.route.blocked_by):
             if self.over:
-                lender.dismiss(cut=self._ended, idle=self._idle)
+                dispatcher.dismiss(cut=self._ended, idle=self._idle)
                 return
-            if (log.buffer or self._spoiled) and books.policy.due(self.scene):
+            if (log.buffer or self._spoiled) and run_state.policy.due(self.scene):
                 if not self._settle():
                     return
-                if books.policy.wakes():
-                    lender.wake()
+                if run_state.policy.wakes():
+                    dispatcher.wake()
             if self.holders:
                 return
-            lender.lend()
+            dispatcher.lend()
             if not ledger.leases:  # ask for everyone before concluding that nothing more can come
-                lender.wake()
-                lender.lend()
+                dispatcher.wake()
+                dispatcher.lend()
             if ledger.leases or (ledger.overtaken and ledger.queued):
                 return
             if log.buffer:
                 if not self._settle():
                     return
-                lender.wake()
+                dispatcher.wake()
             elif not (ledger.drained and self._pause_or_close()):
                 return
 
     def _open(self) -> None:
-        self._books.interludes.saving.opened()
-        self._lender = Lender(self._books, self.scene)
-        self._lender.metrics = self.tally.metrics_for_scripts()
-        self._books.policy.opened(self.scene)
+        self._run_state.pause_control.saving.opened()
+        self._dispatcher = Dispatcher(self._run_state, self.scene)
+        self._dispatcher.metrics = self.tally.metrics_for_scripts()
+        self._run_state.policy.opened(self.scene)
 
     def _halt_if_wanted(self) -> None:
         """Only between updates, where no policy has a round open."""
-        self._books.interludes.find_tutors()
-        if self._books.interludes.wanted(self._books.log.steps):
+        self._run_state.pause_control.find_catchup_sources()
+        if self._run_state.pause_control.wanted(self._run_state.log.steps):
             self.ledger.halted = True
 
     def _pause_or_close(self) -> bool:
         """False if the route must first finish, or a worker come back that has lost a race."""
-        interludes, ledger = self._books.interludes, self.ledger
-        interludes.saving.drained()
-        if not self._books.route.finish():
+        pause_control, ledger = self._run_state.pause_control, self.ledger
+        pause_control.saving.drained()
+        if not self._run_state.route.finish():
             return False
         # The closing pass has a checkpoint, but the script's code before that pass may fail.
-        worth_it = not self.plan.in_epochs or interludes.saving.much_at_stake or interludes.urgent
-        saves = interludes.saving.enabled and self.plan.last and worth_it
+        worth_it = (
+            not self.plan.in_epochs or pause_control.saving.much_at_stake or pause_control.urgent
+        )
+        saves = pause_control.saving.enabled and self.plan.last and worth_it
         # One that is due waits for the next pass, rather than be resumed into an empty loop.
         if self._ended or (ledger.spent and not saves):
             self._close()
@@ -230,69 +240,74 @@ class Training:
             return False
         else:
             if ledger.spent:  # from which a longer run can go on
-                interludes.saving.ask()
+                pause_control.saving.ask()
             self.paused = True
-            interludes.begin()
-            self._lender.dismiss(cut=False, pause=True)
+            pause_control.begin()
+            self._dispatcher.dismiss(cut=False, pause=True)
         return True
 
     def _stage(self, pushed: list[Staged]) -> None:
         """Add what a worker has pushed to the buffer, unless it is too stale."""
-        books, policy = self._books, self._books.policy
-        staleness = books.log.version - pushed[0].lease.version
+        run_state, policy = self._run_state, self._run_state.policy
+        staleness = run_state.log.version - pushed[0].lease.version
         if policy.max_staleness is not None and staleness > policy.max_staleness:
-            books.too_stale += len(pushed)
+            run_state.too_stale += len(pushed)
             for staged in pushed:
                 self._record_waste(staged, TOO_STALE)
             worker = pushed[0].lease.worker
             self._requeue(pushed, TOO_STALE, avoid=worker)
-            self._lender.refresh(worker)  # or its next gradients would be too stale as well
+            self._dispatcher.refresh(worker)  # or its next gradients would be too stale as well
             return
         if len(pushed) > 1:  # the last one's term stands for the whole push
             weight = sum([staged.contribution.weight for staged in pushed])
             pushed[-1].term = pushed[-1].term._replace(weight=weight)
         for staged in pushed:
-            books.log.stage(staged, policy.factor(staged.contribution, staleness))
+            run_state.log.stage(staged, policy.factor(staged.contribution, staleness))
             policy.contributed(staged.lease, staged.contribution)
 
     def _settle(self) -> bool:
         """Commit the buffer, or drop it if it is spoiled. False if the route needs more time."""
-        books = self._books
-        if self._spoiled or all(each.contribution.made == "nothing" for each in books.log.buffer):
-            buffer = books.log.clear()
+        run_state = self._run_state
+        if self._spoiled or all(
+            each.contribution.made == "nothing" for each in run_state.log.buffer
+        ):
+            buffer = run_state.log.clear()
             if self._spoiled:
                 for staged in buffer:
                     self._drop(staged.lease, staged.contribution, self._spoiled)
             else:
                 self._count([(staged.lease.span, staged.contribution) for staged in buffer])
             self._spoiled = None
-            books.route.discard()
+            run_state.route.discard()
             self._halt_if_wanted()
             return True
-        if not books.route.prepare(books.log.buffer) or books.interludes.door.tutors.copying:
+        if (
+            not run_state.route.prepare(run_state.log.buffer)
+            or run_state.pause_control.admission.catchup_sources.copying
+        ):
             return False
-        threshold = books.policy.threshold(self.scene) if books.out.detailed else 0
-        update, buffer = books.log.commit()
-        update.measure = books.policy.wants_measure()
-        update.peer = books.policy.peer(buffer[0].lease.worker, self.scene)
-        books.route.commit(update, buffer)
-        books.policy.updated()
-        if books.loss_scale and not books.policy.own_steps:
-            books.loss_scale.updated()
+        threshold = run_state.policy.threshold(self.scene) if run_state.out.detailed else 0
+        update, buffer = run_state.log.commit()
+        update.measure = run_state.policy.wants_measure()
+        update.peer = run_state.policy.peer(buffer[0].lease.worker, self.scene)
+        run_state.route.commit(update, buffer)
+        run_state.policy.updated()
+        if run_state.loss_scale and not run_state.policy.own_steps:
+            run_state.loss_scale.updated()
         self._count([(staged.lease.span, staged.contribution) for staged in buffer])
         for staged in buffer if update.batches else ():
-            books.team.members[staged.lease.worker].samples += staged.contribution.samples
-            books.count(update.version - 1 - staged.lease.version)
-        if books.out.detailed and update.batches:
-            books.out.record(
+            run_state.team.members[staged.lease.worker].samples += staged.contribution.samples
+            run_state.count(update.version - 1 - staged.lease.version)
+        if run_state.out.detailed and update.batches:
+            run_state.out.record(
                 "update",
                 version=update.version,
-                steps=books.log.steps,
+                steps=run_state.log.steps,
                 k=threshold,
-                **books.policy.notes(),
+                **run_state.policy.notes(),
                 contributions=[staged.record(update.version - 1) for staged in buffer],
             )
-        self.tally.record_epochs(books.log.steps)
+        self.tally.record_epochs(run_state.log.steps)
         self._halt_if_wanted()
         return True
 
@@ -300,37 +315,37 @@ class Training:
         for span, contribution in answers:
             self.tally.commit(span, contribution)
             self.tally.drop(span, contribution.skipped, SKIPPED)
-        self._lender.metrics = self.tally.metrics_for_scripts()
+        self._dispatcher.metrics = self.tally.metrics_for_scripts()
 
     def _record_waste(self, staged: Staged, reason: str) -> None:
-        books = self._books
-        if books.out.detailed:
-            books.out.record("discarded", reason=reason, **staged.record(books.log.version))
+        run_state = self._run_state
+        if run_state.out.detailed:
+            run_state.out.record("discarded", reason=reason, **staged.record(run_state.log.version))
 
     def _reject(self, lease: Lease, contribution: Contribution) -> None:
         """Keep a non-finite gradient from the weights, and find out whose fault it is."""
-        books, worker, span = self._books, lease.worker, lease.span
-        scale = books.loss_scale
-        if scale and self._lender.scales[worker] > 1:
-            scale.overflowed(self._lender.scales[worker])
+        run_state, worker, span = self._run_state, lease.worker, lease.span
+        scale = run_state.loss_scale
+        if scale and self._dispatcher.scales[worker] > 1:
+            scale.overflowed(self._dispatcher.scales[worker])
             self._drop(lease, contribution, OVERFLOW)
-            if books.policy.lockstep:
+            if run_state.policy.lockstep:
                 self._spoiled = OVERFLOW
             return
 
-        if not books.route.durable:
+        if not run_state.route.durable:
             self._withdraw(worker)  # it was added to what the worker had staged before
-        member = books.team.live[worker]
+        member = run_state.team.live[worker]
         member.strikes += 1
         where = "its local batch" if self.ledger.local else f"batch {span.batch} of the epoch"
         if member.strikes >= STRIKES:
             raise RunFailed(
                 f"worker {worker} gave a non-finite gradient {STRIKES} times in a row, last on "
-                f"{where} at step {books.log.steps}. None of them reached the weights. If other "
-                "workers did the same, lower the learning rate, set clip_norm= or look at the "
-                "data; if not, suspect that machine."
+                f"{where} at step {run_state.log.steps}. None of them reached the weights. If "
+                "other workers did the same, lower the learning rate, set clip_norm= or look at "
+                "the data; if not, suspect that machine."
             )
-        others = len(books.team.live) > 1 and not self.ledger.local
+        others = len(run_state.team.live) > 1 and not self.ledger.local
         retry = others and span not in self._suspect and not self._spoiled
         if retry:
             self._suspect.add(span)
@@ -339,9 +354,9 @@ class Training:
             self._drop(lease, contribution, NON_FINITE)
             if not self.ledger.local and span.size < self.ledger.sizes[span.batch]:
                 self._spoiled = NON_FINITE  # one worker would have lost the whole batch
-        books.out.record("non-finite", worker=worker, span=span, retried=retry)
+        run_state.out.record("non-finite", worker=worker, span=span, retried=retry)
         outcome = "another worker will redo it" if retry else "the batch is dropped"
-        books.out.remark(f"worker {worker} gave a non-finite gradient on {where}; {outcome}")
+        run_state.out.remark(f"worker {worker} gave a non-finite gradient on {where}; {outcome}")
 
     def _abandon(self) -> None:
         for span in self.ledger.abandon():
@@ -352,7 +367,7 @@ class Training:
                 self._drop(staged.lease, staged.contribution, ENDED)
 
     def _withdraw(self, worker: int) -> None:
-        self._requeue(self._books.log.withdraw(worker), LOST)
+        self._requeue(self._run_state.log.withdraw(worker), LOST)
 
     def _requeue(self, entries: Iterable[Staged], reason: str, avoid: int | None = None) -> None:
         """Have their samples computed again. A worker's local ones cannot be, and are dropped."""
@@ -366,19 +381,19 @@ class Training:
 
     def _close(self) -> None:
         self.over, self._idle = True, self.tally.idle
-        self.tally.record_epochs(self._books.log.steps, closing=True)
+        self.tally.record_epochs(self._run_state.log.steps, closing=True)
         if (skipped := self.tally.dropped(SKIPPED)) and not self.tally.idle:
-            self._books.out.remark(
+            self._run_state.out.remark(
                 f"{skipped} samples were dropped, because their pieces were left without "
                 "run.step. To accumulate gradients, use micro_batch=."
             )
         if self._unpushed > self.tally.samples:
-            self._books.out.remark(
+            self._run_state.out.remark(
                 f"the loop was left before workers had pushed their work on {self._unpushed} "
                 "samples, which is most of it. Let it run to its end, or have them push more often."
             )
         if late := self.tally.dropped(TOO_STALE):
-            self._books.out.remark(
+            self._run_state.out.remark(
                 f"{late} samples were dropped, because their gradients came too late and no other "
                 "worker has that data. To use a slow worker's local data, let gradients be staler."
             )

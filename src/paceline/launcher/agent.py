@@ -1,4 +1,5 @@
-"""A nursery for a head on another machine: it starts what it is sent, and relays what happens."""
+"""A fork server for a head on another machine: it starts what it is sent, and relays what
+happens."""
 
 import itertools
 import math
@@ -16,11 +17,11 @@ from paceline.errors import RunFailed
 from paceline.launcher import machine
 from paceline.launcher.edits import Edits
 from paceline.launcher.enrolment import Enrolment
-from paceline.launcher.job import Birth, describe_script
+from paceline.launcher.job import ProcessSpec, describe_script
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.net.addresses import Endpoint
-from paceline.net.desk_messages import Ended, Farewell, Kill, Leaving, Printed, Said, Start
+from paceline.net.head_server_messages import Ended, Kill, Leaving, Printed, Said, Shutdown, Start
 from paceline.net.messages import Announce, Crashed, decode_order
 from paceline.net.secret import Secret
 from paceline.report.view import View
@@ -39,7 +40,7 @@ def lend(
     view: View | None = None,
     leave: Callable[[], str | None] = lambda: None,
     hurry: Callable[[], bool] = lambda: False,
-) -> Farewell:
+) -> Shutdown:
     """Lend this machine to the head at `endpoint`, until its run has ended or goes on without it.
 
     It may be called on any thread, and installs no signal handler. Its processes end with the
@@ -67,7 +68,7 @@ def lend(
         try:
             return agent.run(processes, leave, hurry)
         except RunFailed as error:
-            return Farewell(1, str(error))
+            return Shutdown(1, str(error))
 
 
 class _Agent:
@@ -83,7 +84,7 @@ class _Agent:
         self._edits = Edits(script[0], script[1], view) if script else None
         self._gpus = gpus
         self._view = view
-        self._orders: dict[int, Birth] = {}  # that have yet to be carried out, by number
+        self._orders: dict[int, ProcessSpec] = {}  # that have yet to be carried out, by number
         self._numbers: dict[Process, int] = {}  # until its end has been told
         self._slots: dict[Process, int] = {}  # of workers, which choose their GPUs
         self._signals: list[tuple[Process, int]] = []  # for those that have no id as yet
@@ -93,13 +94,13 @@ class _Agent:
 
     def run(
         self, processes: Processes, leave: Callable[[], str | None], hurry: Callable[[], bool]
-    ) -> Farewell:
+    ) -> Shutdown:
         self._view.note(f"joined the run at {self._head.where}, which shows its output")
         processes.watch(self._head.fd, lambda: None)
         while True:
             self._report_ends(processes)
             for message in self._head.tend():
-                if isinstance(message, Farewell):
+                if isinstance(message, Shutdown):
                     return message
                 self._obey(message)
             if not self._reason and (reason := leave()):
@@ -107,7 +108,7 @@ class _Agent:
             if self._reason:
                 self._warn()
                 if not self._numbers or hurry() or time.monotonic() > self._give_up_at:
-                    return Farewell(1, self._reason)
+                    return Shutdown(1, self._reason)
             else:
                 self._carry_out(processes)
             processes.turn(_TURN)
@@ -116,7 +117,7 @@ class _Agent:
         if process in self._numbers:
             self._head.send(Said(self._numbers[process], msgspec.msgpack.encode(message)))
         if isinstance(message, Announce):
-            process.birth = replace(process.birth, size=message.size)
+            process.process_spec = replace(process.process_spec, size=message.size)
         elif isinstance(message, Crashed):
             process.crashed = True
             if not message.consequence:
@@ -136,7 +137,7 @@ class _Agent:
 
     def _obey(self, message: Message) -> None:
         if isinstance(message, Start):
-            self._orders[message.number] = self._head.birth_of(message)
+            self._orders[message.number] = self._head.process_spec_of(message)
         elif isinstance(message, Said):
             for process, number in self._numbers.items():
                 if number == message.number:
@@ -149,24 +150,27 @@ class _Agent:
                     self._signals.append((process, message.signal))
 
     def _carry_out(self, processes: Processes) -> None:
-        for number, birth in list(self._orders.items()):
-            if all(each.birth.name != birth.name for each in self._numbers):  # or it waits for that
+        for number, process_spec in list(self._orders.items()):
+            # Or it waits for that.
+            if all(each.process_spec.name != process_spec.name for each in self._numbers):
                 del self._orders[number]
-                self._numbers[self._start(processes, birth)] = number
+                self._numbers[self._start(processes, process_spec)] = number
 
-    def _start(self, processes: Processes, birth: Birth) -> Process:
-        assert birth.address is not None
-        is_worker, taken = birth.address >= 0, self._slots.values()
+    def _start(self, processes: Processes, process_spec: ProcessSpec) -> Process:
+        assert process_spec.address is not None
+        is_worker, taken = process_spec.address >= 0, self._slots.values()
         free = (slot for slot in itertools.count() if slot not in taken)
-        slot = next(free) if is_worker else server_address(birth.address)
+        slot = next(free) if is_worker else server_address(process_spec.address)
         if self._gpus:
             gpu = self._gpus[slot % len(self._gpus)]
-            birth = replace(birth, environment={"CUDA_VISIBLE_DEVICES": gpu})
+            process_spec = replace(process_spec, environment={"CUDA_VISIBLE_DEVICES": gpu})
         if self._program:
-            birth = replace(birth, job=replace(birth.job, program=self._program))
+            process_spec = replace(
+                process_spec, job=replace(process_spec.job, program=self._program)
+            )
         if self._edits:
-            self._edits.remark(birth.title)
-        process = processes.start(birth, None, None)
+            self._edits.remark(process_spec.title)
+        process = processes.start(process_spec, None, None)
         if is_worker:
             self._slots[process] = slot
         self._view.note(f"{process.name} runs here")

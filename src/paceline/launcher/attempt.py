@@ -19,17 +19,17 @@ from paceline.launcher import machine
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.coordinators import Coordinators, succession_of
 from paceline.launcher.crashes import Crashes, explain
-from paceline.launcher.crew import Crew
-from paceline.launcher.desk import Desk
 from paceline.launcher.edits import Edits
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.groups import Groups
-from paceline.launcher.job import Birth, Job
+from paceline.launcher.head_server import HeadServer
+from paceline.launcher.job import Job, ProcessSpec
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.remotes import Remotes
 from paceline.launcher.restarts import Restarts
 from paceline.launcher.servers import Servers
 from paceline.launcher.signals import LAST_CHECKPOINT, Signals
+from paceline.launcher.worker_pool import WorkerPool
 from paceline.net.addresses import endpoint_of, listen
 from paceline.net.messages import Announce, Crashed, Leading, Report
 from paceline.net.secret import new_secret
@@ -52,7 +52,7 @@ class Launch:
     edits: Edits
     folder: RunFolder | None = None
     checkpoints: Checkpoints | None = None
-    desk: Desk | None = None
+    head_server: HeadServer | None = None
     trained: bool = False
     # How an earlier launch has finished, by the checkpoint with which it did.
     finished_at: dict[Path | None, Ending] = field(default_factory=dict)
@@ -76,26 +76,32 @@ class Attempt:
         self._first_steps = launch.checkpoints.steps if launch.checkpoints else 0
         self._finished_before = launch.finished_at.get(self._checkpoint)
         self._gpus = machine.gpus()
-        desk, salt = launch.desk, os.urandom(16)
-        self._listener = stack.enter_context(listen(desk.host if desk else job.listen))
+        head_server, salt = launch.head_server, os.urandom(16)
+        self._listener = stack.enter_context(
+            listen(head_server.host if head_server else job.listen)
+        )
         self._endpoint = endpoint_of(self._listener)
         bound = self._listener.getsockname()[0]
         self._wildcard = None if bound == self._endpoint[0] else bound
-        self._secret = desk.hosting.secret.derive(salt) if desk else new_secret()
+        self._secret = head_server.hosting.secret.derive(salt) if head_server else new_secret()
         self._succession = succession_of(job)
         if self._succession:
             stack.callback(files.clear, Path(self._succession.folder))
         threads = machine.thread_environment(job.workers)
         self._processes = Processes(self, threads, preload=not (self._gpus or job.engine))
         stack.callback(self._processes.close)
-        self._remotes = Remotes(job, desk, salt, self._processes, self) if desk else None
+        self._remotes = (
+            Remotes(job, head_server, salt, self._processes, self) if head_server else None
+        )
         if self._remotes:
             stack.callback(self._remotes.close)
 
-        self._crew = Crew(
+        self._worker_pool = WorkerPool(
             job, self._processes, launch.restarts, lambda rank: self._start(rank, job.servers)
         )
-        self._groups = Groups(job, self._crew, self._processes, self._view, self._tell_coordinator)
+        self._groups = Groups(
+            job, self._worker_pool, self._processes, self._view, self._tell_coordinator
+        )
         self._servers = Servers(
             self._processes, launch.restarts, lambda address: self._start(address, job.servers)
         )
@@ -117,11 +123,11 @@ class Attempt:
         self._remark_at = time.monotonic() + _FIRST_REMARK
 
     def run(self) -> Outcome:
-        launch, crew = self._launch, self._crew
-        crew.found(1 if self._job.stagger else self._job.founders)
-        self._main = crew.members[0]
+        launch, worker_pool = self._launch, self._worker_pool
+        worker_pool.found(1 if self._job.stagger else self._job.founders)
+        self._main = worker_pool.members[0]
         try:
-            while not (self._failure or (self._outcome and not crew.unfinished)):
+            while not (self._failure or (self._outcome and not worker_pool.unfinished)):
                 self._processes.turn(_TURN)
                 self._watch_the_clock()
                 self._tend_folder()
@@ -129,10 +135,12 @@ class Attempt:
                     self._servers.tend()
                     self._groups.tend()
                     if self._remotes:
-                        self._remotes.tend(crew)
-                if launch.desk:
-                    launch.desk.hosting.turn(launch.desk)
-                trouble = not self._outcome and (self._moving or crew.tend(bool(launch.desk)))
+                        self._remotes.tend(worker_pool)
+                if launch.head_server:
+                    launch.head_server.hosting.turn(launch.head_server)
+                trouble = not self._outcome and (
+                    self._moving or worker_pool.tend(bool(launch.head_server))
+                )
                 if reason := launch.signals.reason or trouble:
                     self._stop(reason)
             self._wind_up()
@@ -170,12 +178,12 @@ class Attempt:
                     self._fail(reason)
                 elif self._coordinators is None and not (self._winding_up or self._failure):
                     self._start_service(message.exchange)
-                    self._crew.found(self._job.founders)
+                    self._worker_pool.found(self._job.founders)
             case Leading():
                 self._main = process
             case Notice():
                 process.leaving = True
-                if (process.birth.address or 0) < 0:
+                if (process.process_spec.address or 0) < 0:
                     self._moving = f"{process.name} was told to leave, and has no replica"
             case Crashed():
                 shown = bool(self._job.engine) and process.remote  # by the process itself
@@ -188,7 +196,7 @@ class Attempt:
             self._view.output(line, is_error)
 
     def ended(self, process: Process) -> None:
-        status, member = process.status, process in self._crew.members.values()
+        status, member = process.status, process in self._worker_pool.members.values()
         assert status is not None
         if self._winding_up or self._failure:
             return
@@ -209,8 +217,8 @@ class Attempt:
             if early or (status < 0 and not (process.vanished or process.cleared)):
                 self._crashes.show_end(process, self._status)
             alone = self._coordinators and self._groups.ended(process)
-            if alone and status and process in self._crew.all and not self._halt:
-                self._crew.replace([process], process.name)
+            if alone and status and process in self._worker_pool.all and not self._halt:
+                self._worker_pool.replace([process], process.name)
 
     def _excused(self, process: Process) -> bool:
         """Whether a script that fails there may only be a fault of that machine's."""
@@ -267,7 +275,7 @@ class Attempt:
         if self._gpus and address is not None:
             number = address if address >= 0 else server_address(address)
             environment["CUDA_VISIBLE_DEVICES"] = self._gpus[number % len(self._gpus)]
-        birth = Birth(
+        process_spec = ProcessSpec(
             address,
             self._job,
             servers,
@@ -281,16 +289,16 @@ class Attempt:
             succession=self._succession,
             post=post or 0,
             wildcard=self._wildcard,
-            size=self._crew.size,
+            size=self._worker_pool.size,
         )
         self._lives[address] += 1
         self._tend_folder()
-        log = self._launch.folder.log_for(birth.name) if self._launch.folder else None
+        log = self._launch.folder.log_for(process_spec.name) if self._launch.folder else None
         if self._remotes and post is None and address is not None and self._remotes.takes(address):
-            return self._remotes.start(birth, log)
+            return self._remotes.start(process_spec, log)
         if address is not None:
-            self._launch.edits.remark(birth.title)
-        return self._processes.start(birth, log, None if post is None else self._listener)
+            self._launch.edits.remark(process_spec.title)
+        return self._processes.start(process_spec, log, None if post is None else self._listener)
 
     def _start_service(self, exchange: str) -> None:
         servers = self._job.servers if exchange == "server" else 0
@@ -308,7 +316,7 @@ class Attempt:
             self._listener.close()
         if not self._coordinators.resident:
             self._servers.found(count)
-        for process in self._crew.all:
+        for process in self._worker_pool.all:
             if process.status is not None:
                 self._groups.ended(process)
 
@@ -334,25 +342,26 @@ class Attempt:
         self._record(events)
         for event in events:
             if event["event"] == "lost":
-                self._lost = self._crew.group(event["worker"])[0]
-            self._crew.follow(event)
+                self._lost = self._worker_pool.group(event["worker"])[0]
+            self._worker_pool.follow(event)
             self._groups.follow(event)
             self._servers.follow(event)
             if event["event"] == "remark":
                 self._view.note(event["text"])
         self._view.update(report.status)
-        if launch.desk:
-            launch.desk.show(report.status)
+        if launch.head_server:
+            launch.head_server.show(report.status)
         if report.outcome:
             self._outcome = report.outcome
             self._remark_at = time.monotonic() + _FIRST_REMARK
             if report.outcome.failure is None:
                 launch.trained = True
-                for process in self._crew.all:  # the main worker leaves first, and may have ended
+                # The main worker leaves first, and may have ended.
+                for process in self._worker_pool.all:
                     if process.status is not None:
                         self.ended(process)
             else:
-                left = any(process.remote and process.leaving for process in self._crew.all)
+                left = any(process.remote and process.leaving for process in self._worker_pool.all)
                 left &= PREEMPTED in report.outcome.failure  # another machine may come
                 self._fail(report.outcome.failure, recoverable=report.outcome.recoverable or left)
 
@@ -370,20 +379,20 @@ class Attempt:
         if now >= self._remark_at and (self._outcome or not self._status):
             self._remark_at = now + _LATER_REMARKS
             if self._outcome:
-                names = ", ".join(process.name for process in self._crew.unfinished)
+                names = ", ".join(process.name for process in self._worker_pool.unfinished)
                 self._view.note(f"training has finished; waiting for the script to end on {names}")
             else:
                 who = self._coordinators.name if self._coordinators else "the first worker"
-                absent = self._launch.desk and self._launch.desk.waiting
+                absent = self._launch.head_server and self._launch.head_server.waiting
                 self._view.note(f"waiting for {absent or f'{who} to reach paceline.join'}")
 
     def _wind_up(self) -> None:
-        processes, workers = self._processes, self._crew.all
+        processes, workers = self._processes, self._worker_pool.all
         self._winding_up = True
         self._listener.close()
         told = self._outcome or not (self._launch.signals.number or self._recoverable)
         if self._failure and told:  # let them say why, and clean up
-            self._wait(lambda: not self._crew.unfinished)
+            self._wait(lambda: not self._worker_pool.unfinished)
         processes.signal([p for p in processes.running if p not in workers], signal.SIGKILL)
         processes.signal(workers, signal.SIGTERM)
         processes.signal(workers, signal.SIGCONT)

@@ -5,8 +5,8 @@ from typing import Any
 
 from paceline.errors import UsageError
 from paceline.launcher.folder import RunFolder
-from paceline.recovery.checkpoint.bookmarks import bookmark_of
-from paceline.recovery.checkpoint.shelf import Shelf
+from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
+from paceline.recovery.checkpoint.cursors import cursor_of
 from paceline.report.view import View
 
 
@@ -17,23 +17,23 @@ class Checkpoints:
         self.trouble: str | None = None  # why the latest attempt could not be written
         self._abandoned = False  # the latest attempt lost a writer
         self._folder = folder
-        self._shelf = Shelf(folder.handle / "checkpoints")
+        self._checkpoint_dir = CheckpointDir(folder.handle / "checkpoints")
         self._view = view
 
     def find(self) -> None:
         """Look for the newest that is whole."""
         try:
-            found = self._shelf.newest(lambda text: self._view.note(self._folder.shown(text)))
+            found = self._checkpoint_dir.newest(
+                lambda text: self._view.note(self._folder.shown(text))
+            )
         except UsageError as error:
             raise UsageError(self._folder.shown(str(error))) from None
-        self.newest, self.steps = (
-            (found.path, bookmark_of(found.path).steps) if found else (None, 0)
-        )
+        self.newest, self.steps = (found.path, cursor_of(found.path).steps) if found else (None, 0)
 
     def prepare(self) -> None:
         self._abandoned = False
         try:
-            self._shelf.prepare()
+            self._checkpoint_dir.prepare()
         except OSError as error:
             path = self._folder.path / "checkpoints"
             raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
@@ -46,16 +46,16 @@ class Checkpoints:
         token, reason = event["token"], event.get("reason")
         self._abandoned = event["event"] == "unsaved" and reason is None
         if event["event"] == "saved":
-            steps = event["bookmark"]["steps"]
+            steps = event["cursor"]["steps"]
             try:
-                path = self._shelf.seal(token, steps, event["files"], event["bookmark"])
+                path = self._checkpoint_dir.seal(token, steps, event["files"], event["cursor"])
             except OSError as error:
                 reason = error.strerror
             else:
                 self.newest, self.steps, self.trouble = path, steps, None
                 fields = {"time": event["time"], "steps": steps, "name": path.name}
                 return [{"event": "checkpoint", **fields}]
-        self._shelf.discard(token)
+        self._checkpoint_dir.discard(token)
         self.trouble = reason
         if reason is None:  # its writer was lost, and another attempt follows if a pass does
             return []

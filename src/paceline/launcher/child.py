@@ -12,19 +12,19 @@ from pathlib import Path
 
 from paceline.coordinator.driver.hosting import CoordinatorHost
 from paceline.coordinator.driver.succeeding import coordinate
-from paceline.coordinator.pauses import Notice, Recovery
+from paceline.coordinator.pauses import Notice, RecoverySettings
 from paceline.errors import RunFailed
-from paceline.launcher.job import Birth, Job
+from paceline.launcher.job import Job, ProcessSpec
 from paceline.launcher.script import run_script, script_traceback
 from paceline.net.connection import keep_from_forks
 from paceline.net.link import Link
 from paceline.net.messages import Crashed
-from paceline.recovery.checkpoint.bookmarks import bookmark_of
+from paceline.recovery.checkpoint.cursors import cursor_of
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.worker import placement
 
 
-def main(birth: Birth, fds: list[int]) -> None:
+def main(process_spec: ProcessSpec, fds: list[int]) -> None:
     """`fds` are standard output and error, a socket to the launcher, and perhaps a listener."""
     for target, (fd, stream) in enumerate(zip(fds, (sys.stdout, sys.stderr), strict=False), 1):
         os.dup2(fd, target)
@@ -33,18 +33,18 @@ def main(birth: Birth, fds: list[int]) -> None:
             stream.reconfigure(line_buffering=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable(2, all_threads=False)
-    os.environ.update(birth.environment)
-    gc.freeze()  # or each collection walks, and so copies, all that the nursery has imported
+    os.environ.update(process_spec.environment)
+    gc.freeze()  # or each collection walks, and so copies, all that the fork server has imported
     sockets = [socket.socket(fileno=fd) for fd in fds[2:]]
     for sock in sockets:
         sock.set_inheritable(False)
         keep_from_forks(sock)
 
-    job = birth.job
-    place = take_place(birth, Link(sockets[0]), sockets[1] if len(sockets) > 1 else None)
+    job = process_spec.job
+    place = take_place(process_spec, Link(sockets[0]), sockets[1] if len(sockets) > 1 else None)
     pid = os.getpid()
     try:
-        if birth.address is None:
+        if process_spec.address is None:
             if place.succession:
                 coordinate(place, place.succession)
             else:
@@ -59,15 +59,17 @@ def main(birth: Birth, fds: list[int]) -> None:
         raise SystemExit(1) from None
 
 
-def take_place(birth: Birth, launcher: Link, listener: socket.socket | None) -> placement.Placement:
-    job = birth.job
-    joiner = birth.life and (birth.address is None or birth.address >= 0)
+def take_place(
+    process_spec: ProcessSpec, launcher: Link, listener: socket.socket | None
+) -> placement.Placement:
+    job = process_spec.job
+    joiner = process_spec.life and (process_spec.address is None or process_spec.address >= 0)
     place = placement.Placement(
-        address=birth.address or 0,
+        address=process_spec.address or 0,
         workers=job.founders,
-        servers=birth.servers,
-        coordinator=birth.coordinator,
-        secret=birth.secret,
+        servers=process_spec.servers,
+        coordinator=process_spec.coordinator,
+        secret=process_spec.secret,
         timeout=job.timeout,
         strategy=job.strategy,
         model_file=job.model_file,
@@ -79,35 +81,39 @@ def take_place(birth: Birth, launcher: Link, listener: socket.socket | None) -> 
         compress=job.compress,
         parallel=job.parallel,
         replicas=job.replicas,
-        succession=birth.succession,
-        life=birth.life,
-        shelf=job.shelf if job.saves else None,
-        checkpoint=Path(birth.checkpoint) if birth.checkpoint and not joiner else None,
-        finished_before=None if joiner else birth.finished_before,
-        wildcard=birth.wildcard,
-        depot=birth.depot,
+        succession=process_spec.succession,
+        life=process_spec.life,
+        checkpoint_dir=job.checkpoint_dir if job.saves else None,
+        checkpoint=Path(process_spec.checkpoint)
+        if process_spec.checkpoint and not joiner
+        else None,
+        finished_before=None if joiner else process_spec.finished_before,
+        wildcard=process_spec.wildcard,
+        remote_store=process_spec.remote_store,
     )
     if place.listener:
-        place.workers //= birth.size
-        place.recovery = _recovery(job, birth.size, place.checkpoint)
-    vital = birth.address is None or (birth.address < 0 and job.replicas == 1)
+        place.workers //= process_spec.size
+        place.recovery = _recovery(job, process_spec.size, place.checkpoint)
+    vital = process_spec.address is None or (process_spec.address < 0 and job.replicas == 1)
     # A cluster may signal every process at once, and the last checkpoint needs these.
-    if birth.address is None and place.succession:
+    if process_spec.address is None and place.succession:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     elif job.saves and vital:
         tell_head = partial(launcher.send, Notice())
         place.on_notice = (
-            tell_head if birth.depot else partial(os.kill, birth.launcher, signal.SIGTERM)
+            tell_head
+            if process_spec.remote_store
+            else partial(os.kill, process_spec.launcher, signal.SIGTERM)
         )
         NoticeHandler(place.on_notice)
     return place
 
 
-def _recovery(job: Job, size: int, checkpoint: Path | None) -> Recovery:
-    return Recovery(
+def _recovery(job: Job, size: int, checkpoint: Path | None) -> RecoverySettings:
+    return RecoverySettings(
         seconds=job.checkpoint_seconds if job.saves else None,
         steps=job.checkpoint_steps if job.saves else None,
         thrifty=job.thrifty,
         min_workers=max(1, job.min_workers // size),
-        bookmark=bookmark_of(checkpoint) if checkpoint else None,
+        cursor=cursor_of(checkpoint) if checkpoint else None,
     )

@@ -118,7 +118,7 @@ class Coordinators:
         if process is self._leader:
             self._leader, self._appoint_at = None, time.monotonic() + _ELECTION
         if self._restarts.take(process.name):
-            self._fill(process.birth.post)
+            self._fill(process.process_spec.post)
         return None if self._due else reason
 
     def tend(self) -> str | None:

@@ -1,4 +1,4 @@
-"""A process that another engine has started, and that is its own agent at the head's desk."""
+"""A process that another engine has started, and that is its own agent at the head server."""
 
 import atexit
 import os
@@ -18,7 +18,7 @@ from paceline.launcher.child import take_place
 from paceline.launcher.enrolment import Enrolment
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection, keep_from_forks
-from paceline.net.desk_messages import Ended, Farewell, Kill, Said, Script, Start
+from paceline.net.head_server_messages import Ended, Kill, Said, Script, Shutdown, Start
 from paceline.net.link import Link
 from paceline.net.messages import Crashed, decode_order
 from paceline.net.secret import Secret
@@ -32,7 +32,7 @@ _GRACE = 5.0  # for the script to meet the run's end by itself
 def enlist(
     endpoint: Endpoint, secret: Secret, rank: int, *, script: Script | None = None
 ) -> Placement:
-    """Take `rank` in the run whose desk is at `endpoint`, and set `placement.current`.
+    """Take `rank` in the run whose head server is at `endpoint`, and set `placement.current`.
 
     A founder's rank begins the run, and any other joins it, as does one whose last holder is gone.
     From here on a thread keeps the head informed. It learns of an uncaught exception and of the
@@ -56,7 +56,7 @@ def enlist(
         raise
     ours, theirs = socket.socketpair()
     keep_from_forks(theirs)
-    place = placement.current = take_place(head.birth_of(start), Link(theirs), None)
+    place = placement.current = take_place(head.process_spec_of(start), Link(theirs), None)
     _Relay(head, start.number, Connection(ours), place.launcher)
     return place
 
@@ -66,7 +66,7 @@ def _await_start(head: Enrolment) -> Start:
         for message in head.tend():
             if isinstance(message, Start):
                 return message
-            if isinstance(message, Farewell):
+            if isinstance(message, Shutdown):
                 raise RunFailed(message.reason) if message.status else SystemExit(0)
         _wait([head.fd])
 
@@ -116,13 +116,13 @@ class _Relay:
                 elif isinstance(message, Said):
                     self._script.queue(decode_order(message.message))
                     self._script.drain()
-                elif isinstance(message, Farewell):
+                elif isinstance(message, Shutdown):
                     head.close()
                     self._end(message)
                     return
             _wait([head.fd, self._script.fd])
 
-    def _end(self, farewell: Farewell) -> None:
+    def _end(self, farewell: Shutdown) -> None:
         """It may be waiting for a coordinator whose machine has vanished."""
         if farewell.status and not self._exiting.wait(_GRACE):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""An agent's line to the head's desk."""
+"""An agent's line to the head server."""
 
 import time
 from contextlib import suppress
@@ -9,24 +9,24 @@ import msgspec
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import ProtocolError, RunFailed, UsageError
-from paceline.launcher.job import Birth
+from paceline.launcher.job import ProcessSpec
 from paceline.net.addresses import Endpoint, format_endpoint, is_loopback, own_host
 from paceline.net.call import Call
-from paceline.net.desk_messages import Enrolled, Farewell, Start, Volunteer
 from paceline.net.handshake import FIRST_CONTACT
+from paceline.net.head_server_messages import Enrolled, Register, Shutdown, Start
 from paceline.net.secret import Secret
 from paceline.net.shared import host_identity, host_name
-from paceline.recovery.resume.depot import Depot
+from paceline.recovery.resume.remote_store import RemoteStore
 
 _SLACK = 5.0  # seconds beyond the timeout
 _FILES = 60.0  # beyond the timeout, for the head's disk to take a file
 
 
 class Enrolment:
-    """Raises `PacelineError` if the desk cannot be reached, or refuses. One thread uses it.
+    """Raises `PacelineError` if the head server cannot be reached, or refuses. One thread uses it.
 
     Args:
-        offer: the fields of `Volunteer`, after the machine's names.
+        offer: the fields of `Register`, after the machine's names.
     """
 
     def __init__(self, endpoint: Endpoint, secret: Secret, **offer: Any) -> None:
@@ -34,12 +34,12 @@ class Enrolment:
         own_host("127.0.0.1")  # so that a wrong PACELINE_INTERFACE is refused now
         self._call = call = Call(endpoint, secret, FIRST_CONTACT)
         try:
-            answer = call.ask(Volunteer(host_name(), host_identity(), **offer))
+            answer = call.ask(Register(host_name(), host_identity(), **offer))
         except OSError:
             answer = None
         if not isinstance(answer, Enrolled):
             self.close()
-            if isinstance(answer, Farewell):
+            if isinstance(answer, Shutdown):
                 raise UsageError(answer.reason)
             raise RunFailed(f"{self.where} has the secret, but does not answer as a head does")
         self.fd = call.connection.fd
@@ -52,7 +52,7 @@ class Enrolment:
         self._call.connection.queue(message)
 
     def tend(self) -> list[Message]:
-        """Call it several times a second. It never waits. The last message is a `Farewell`."""
+        """Call it several times a second. It never waits. The last message is a `Shutdown`."""
         connection, now = self._call.connection, time.monotonic()
         if now - self._spoken >= heartbeat_period(self.timeout):
             self._spoken = now
@@ -66,27 +66,29 @@ class Enrolment:
             while before != (before := connection.received):
                 messages += connection.pump()
         except (OSError, ProtocolError):
-            messages.append(Farewell(1, f"the head at {self.where} is gone"))
+            messages.append(Shutdown(1, f"the head at {self.where} is gone"))
         if messages:
             self._heard = now
         elif now - self._heard > self.timeout + _SLACK:
             silence = f"has been silent for {self.timeout:g} s"
-            messages.append(Farewell(1, f"the head at {self.where} {silence}"))
+            messages.append(Shutdown(1, f"the head at {self.where} {silence}"))
         return messages
 
-    def birth_of(self, start: Start) -> Birth:
-        """The coordinator is at the address by which this machine has reached the desk.
+    def process_spec_of(self, start: Start) -> ProcessSpec:
+        """The coordinator is at the address by which this machine has reached the head server.
 
         But not at loopback, if the head has another: this process's peers could not call back.
         """
-        birth = msgspec.msgpack.decode(start.birth, type=Birth)
-        desk, (host, port) = self._call.endpoint, birth.coordinator
+        process_spec = msgspec.msgpack.decode(start.process_spec, type=ProcessSpec)
+        head_server, (host, port) = self._call.endpoint, process_spec.coordinator
         return msgspec.structs.replace(
-            birth,
-            coordinator=(host if is_loopback(desk[0]) else desk[0], port),
+            process_spec,
+            coordinator=(host if is_loopback(head_server[0]) else head_server[0], port),
             wildcard=None,
             secret=self._secret.derive(start.salt),
-            depot=Depot(desk, self._secret, start.number, self.timeout + _FILES),
+            remote_store=RemoteStore(
+                head_server, self._secret, start.number, self.timeout + _FILES
+            ),
         )
 
     def close(self) -> None:

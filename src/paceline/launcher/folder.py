@@ -22,7 +22,7 @@ from paceline.report.events import EVENTS, SETTINGS, read_settings
 from paceline.version import __version__
 
 FORMAT = 1
-ADDRESS = ".address"  # of the desk, while there is one
+ADDRESS = ".address"  # of the head server, while there is one
 
 _HEADER = {"format": FORMAT, "paceline": __version__}
 _OURS = (SETTINGS, EVENTS, "model.safetensors")

@@ -1,6 +1,6 @@
 """Runs a function as a job's script. It cannot travel, so the launcher is a fork of its caller.
 
-    caller -> launcher -> nursery -> workers and servers
+    caller -> launcher -> fork server -> workers and servers
 
 The launcher holds the caller's memory as it was at the call, for every process that is started
 later. It also has a main thread of its own, and so takes signals as the command does.
@@ -26,7 +26,7 @@ import msgspec
 import torch
 
 from paceline.errors import PacelineError, RunFailed, UsageError
-from paceline.launcher import local, machine, nursery, script
+from paceline.launcher import fork_server, local, machine, script
 from paceline.launcher.job import Job
 from paceline.launcher.signals import ENDINGS
 from paceline.report.terminal import best_view
@@ -153,7 +153,7 @@ class _Launcher:
         self._over.wait()
 
     def _leave(self, caller: int) -> int:
-        nursery.die_with(caller)
+        fork_server.die_with(caller)
         return self._life()
 
     def _relay(self, seconds: float) -> bool:
@@ -242,7 +242,7 @@ def _be_launcher(
     _forget_handlers()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     script.stand_in = script.StandIn(
-        function, partial(_deliver, result, verdict), partial(_fork_nursery, _descriptors())
+        function, partial(_deliver, result, verdict), partial(_fork_fork_server, _descriptors())
     )
     view = best_view()
     try:
@@ -309,7 +309,7 @@ def _require_gpus_usable() -> None:
         )
 
 
-class _Nursery:
+class _ForkServer:
     """As much of `subprocess.Popen` as the launcher needs."""
 
     def __init__(self, pid: int) -> None:
@@ -329,9 +329,9 @@ class _Nursery:
         self._ended = True
 
 
-def _fork_nursery(
+def _fork_fork_server(
     callers: set[int], fd: int, environment: dict[str, str], preload: bool
-) -> _Nursery:
+) -> _ForkServer:
     """Of the open files it keeps the caller's, which the function may need."""
 
     def life() -> None:
@@ -342,11 +342,11 @@ def _fork_nursery(
         os.environ.update(environment)
         if threads := environment.get("OMP_NUM_THREADS"):  # it has been read already
             torch.set_num_threads(int(threads))
-        nursery.serve(fd, preload)
+        fork_server.serve(fd, preload)
 
     if (pid := os.fork()) == 0:
         _live(life)
-    return _Nursery(pid)
+    return _ForkServer(pid)
 
 
 def _deliver(result: BinaryIO, verdict: BinaryIO, value: object) -> None:

@@ -14,12 +14,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline.coordinator.meeting import require_same
+from paceline.coordinator.barrier import require_same
 from paceline.coordinator.messages import Dismiss, Gone, name_of
 from paceline.errors import RunFailed
-from paceline.launcher.crew import Crew
 from paceline.launcher.job import Job, misfit
 from paceline.launcher.processes import Process, Processes
+from paceline.launcher.worker_pool import WorkerPool
 from paceline.net.messages import Announce, Introduction
 from paceline.report.view import View
 
@@ -42,10 +42,15 @@ class Groups:
     """
 
     def __init__(
-        self, job: Job, crew: Crew, processes: Processes, view: View, tell: Callable[[Gone], None]
+        self,
+        job: Job,
+        worker_pool: WorkerPool,
+        processes: Processes,
+        view: View,
+        tell: Callable[[Gone], None],
     ) -> None:
         self._job = job
-        self._crew = crew
+        self._worker_pool = worker_pool
         self._processes = processes
         self._view = view
         self._tell = tell
@@ -59,19 +64,19 @@ class Groups:
 
     def hear(self, process: Process, announce: Announce) -> str | None:
         """Says why, if the run cannot go on."""
-        crew, size = self._crew, announce.size
+        worker_pool, size = self._worker_pool, announce.size
         if not self._settled:
-            self._settled, crew.size = True, size
-            for each in crew.all:
-                each.birth = replace(each.birth, size=size)
+            self._settled, worker_pool.size = True, size
+            for each in worker_pool.all:
+                each.process_spec = replace(each.process_spec, size=size)
             self._misfit = misfit(self._job, size)
         if self._misfit:
             process.send(Dismiss(self._misfit))
             return self._misfit
-        if size != crew.size:
+        if size != worker_pool.size:
             reason = (
                 f"the parallel= of {process.name} makes groups of {size}, and that of another "
-                f"process groups of {crew.size}. Every process must pass the same."
+                f"process groups of {worker_pool.size}. Every process must pass the same."
             )
             return self._refuse(process, reason)
         if size == 1:
@@ -83,18 +88,19 @@ class Groups:
 
     def ended(self, process: Process) -> bool:
         """Tell the coordinator. Returns whether the process may be replaced by itself."""
-        address, size = process.birth.address, self._crew.size
+        address, size = process.process_spec.address, self._worker_pool.size
         if address is None:
             return False
         if address < 0 or size == 1:
-            self._tell(Gone(address, f"it {process.ending}", process.birth.life))
+            self._tell(Gone(address, f"it {process.ending}", process.process_spec.life))
             return True
         worker, position = divmod(address, size)
         gone = Gone(worker, f"its process {position} {process.ending}", self._lives[worker])
         group = self._formed.get(worker)
         if not (group and process in group.processes):
             self._waiting.pop(process, None)
-            if self._crew.members.get(address) is process:  # the others are not to wait for it
+            # The others are not to wait for it.
+            if self._worker_pool.members.get(address) is process:
                 self._tell(gone)
                 self._lives[worker] += 1
                 self._given_up.add(worker)
@@ -103,7 +109,7 @@ class Groups:
             group.culprit = process
             self._tell(gone)
             # A member may have left with the result, and is then never reported lost.
-            if address not in self._crew.members:
+            if address not in self._worker_pool.members:
                 self._break(worker, group)
         return False
 
@@ -118,8 +124,8 @@ class Groups:
             self._break(worker, group)
 
     def tend(self) -> None:
-        now, crew = time.monotonic(), self._crew
-        for worker in list(crew.breaking):
+        now, worker_pool = time.monotonic(), self._worker_pool
+        for worker in list(worker_pool.breaking):
             group = self._formed[worker]
             over = now > group.kill_at
             if running := [process for process in group.processes if process.status is None]:
@@ -128,25 +134,29 @@ class Groups:
                     process.kill(signal.SIGKILL)
             elif group.dropped or over:  # by now a "joined" that was under way has come
                 del self._formed[worker]
-                crew.breaking.remove(worker)
+                worker_pool.breaking.remove(worker)
                 self._lives[worker] += 1
                 if group.culprit and group.culprit.status:
-                    crew.replace(group.processes, name_of(worker))
+                    worker_pool.replace(group.processes, name_of(worker))
         for worker, due in list(self._remark_at.items()):
             if now > due:
                 self._remark_at[worker] = now + _LATER_REMARKS
                 self._remark(worker)
 
     def _worker_of(self, process: Process) -> int:
-        return (process.birth.address or 0) // self._crew.size
+        return (process.process_spec.address or 0) // self._worker_pool.size
 
     def _absent(self, worker: int) -> list[int]:
-        return [at for at, p in enumerate(self._crew.group(worker)) if p not in self._waiting]
+        return [
+            at for at, p in enumerate(self._worker_pool.group(worker)) if p not in self._waiting
+        ]
 
     def _introduce(self, worker: int) -> str | None:
         if self._absent(worker) or worker in self._given_up:
             return None
-        lead, *followers = processes = [process for process in self._crew.group(worker) if process]
+        lead, *followers = processes = [
+            process for process in self._worker_pool.group(worker) if process
+        ]
         said = self._waiting[lead]
         for follower in followers:
             try:
@@ -163,7 +173,7 @@ class Groups:
         return None
 
     def _refuse(self, process: Process, reason: str) -> str | None:
-        if process in self._crew.members.values():
+        if process in self._worker_pool.members.values():
             for waiting in self._waiting:
                 waiting.send(Dismiss(reason))
             return reason
@@ -178,10 +188,10 @@ class Groups:
     def _break(self, worker: int, group: _Group) -> None:
         grace = _ENGINES_GRACE if self._job.engine else _GRACE
         group.kill_at = min(group.kill_at, time.monotonic() + grace)
-        self._crew.breaking.add(worker)
+        self._worker_pool.breaking.add(worker)
 
     def _remark(self, worker: int) -> None:
-        absent, group = self._absent(worker), self._crew.group(worker)
+        absent, group = self._absent(worker), self._worker_pool.group(worker)
         if len(absent) in (0, len(group)):
             del self._remark_at[worker]
             return

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from paceline.coordinator.messages import Ending, name_of
 from paceline.net.addresses import Endpoint
-from paceline.net.desk_messages import Script
+from paceline.net.head_server_messages import Script
 from paceline.net.secret import Secret
 from paceline.recovery.journal.succession import Succession
-from paceline.recovery.resume.depot import Depot
+from paceline.recovery.resume.remote_store import RemoteStore
 from paceline.sim.cluster.description import Cluster
 
 
@@ -59,7 +59,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return bool(self.out and (self.checkpoint_seconds or self.checkpoint_steps))
 
     @property
-    def shelf(self) -> Path:
+    def checkpoint_dir(self) -> Path:
         assert self.out
         return Path(self.out, "checkpoints")
 
@@ -110,7 +110,7 @@ def describe_script(program: str, is_module: bool, arguments: list[str]) -> Scri
     return Script(Path(program).name, digest, arguments)
 
 
-class Birth(Struct, frozen=True):
+class ProcessSpec(Struct, frozen=True):
     """One process of a job. With no address, it is a coordinator that runs no script."""
 
     address: int | None
@@ -126,7 +126,7 @@ class Birth(Struct, frozen=True):
     succession: Succession | None = None
     post: int = 0  # tells apart coordinators that run at once
     wildcard: str | None = None  # on which the head listens, for its own processes
-    depot: Depot | None = None  # for those on other machines
+    remote_store: RemoteStore | None = None  # for those on other machines
     size: int = 1  # the processes of a worker, once a script has said
 
     @property
@@ -143,7 +143,7 @@ class Birth(Struct, frozen=True):
         return f"coordinator {self.post}" if self.job.etcd else "coordinator"
 
 
-class Fate(Struct, frozen=True):
+class ExitStatus(Struct, frozen=True):
     """A process has started or, if there is a status, ended. A negative one is a signal."""
 
     name: str

@@ -9,9 +9,9 @@ from paceline.errors import UsageError
 from paceline.launcher import machine, script
 from paceline.launcher.attempt import Attempt, Launch
 from paceline.launcher.checkpoints import Checkpoints
-from paceline.launcher.desk import Desk, Hosting
 from paceline.launcher.edits import Edits
 from paceline.launcher.folder import RunFolder
+from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.job import Job
 from paceline.launcher.restarts import Restarts
 from paceline.launcher.signals import Signals
@@ -39,13 +39,15 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
             if job.resume and not _resume(this, folder, this.checkpoints):
                 return _conclude(this, None)
         if hosting:
-            this.desk = Desk(job, hosting, view)
-            stack.callback(this.desk.close)
+            this.head_server = HeadServer(job, hosting, view)
+            stack.callback(this.head_server.close)
         if this.folder:
-            this.folder.advertise(format_endpoint(this.desk.endpoint) if this.desk else None)
+            this.folder.advertise(
+                format_endpoint(this.head_server.endpoint) if this.head_server else None
+            )
         stack.enter_context(view)
-        if this.desk:
-            this.desk.hosting.listening(this.desk)
+        if this.head_server:
+            this.head_server.hosting.listening(this.head_server)
         if cluster := job.cluster:
             shared = ", but do not share the server's link" if cluster.server.bandwidth else ""
             view.note(f"this run is paced: workers sleep to match the cluster file{shared}")
@@ -63,8 +65,8 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
 
 def _conclude(this: Launch, failure: str | None) -> int:
     status = 128 + this.signals.number if this.signals.number else int(failure is not None)
-    if this.desk:
-        this.desk.conclude(status, failure and f"the run has ended at the head: {failure}")
+    if this.head_server:
+        this.head_server.conclude(status, failure and f"the run has ended at the head: {failure}")
     return status
 
 
@@ -118,7 +120,7 @@ def _train(this: Launch) -> str | None:
             this.checkpoints.prepare()
         with ExitStack() as stack:
             outcome = Attempt(this, stack).run()
-        possible = job.saves or (this.desk and not this.trained)
+        possible = job.saves or (this.head_server and not this.trained)
         if job.engine:  # only that can start the workers again
             return outcome.failure
         if not (outcome.failure and outcome.recoverable and possible) or planned_deaths:

@@ -18,19 +18,20 @@ import msgspec
 from paceline.coordinator.messages import Message
 from paceline.errors import RunFailed
 from paceline.launcher import script
-from paceline.launcher.job import Birth, Fate
-from paceline.launcher.nursery import kill_group, send_birth
+from paceline.launcher.fork_server import kill_group, send_process_spec
+from paceline.launcher.job import ExitStatus, ProcessSpec
 from paceline.net.connection import Connection
 
 _LONGEST_LINE = 1 << 16
-_MESSAGES, _OUTPUT, _FATES, _OTHERS = range(4)  # the order in which one turn deals with them
+# The order in which one turn deals with them.
+_MESSAGES, _OUTPUT, _EXIT_STATUSES, _OTHERS = range(4)
 
 
 @dataclass(eq=False)
 class Process:
     remote: ClassVar[bool] = False
 
-    birth: Birth
+    process_spec: ProcessSpec
     connection: Connection | None  # if it is on this machine
     log: BinaryIO | None
     pid: int | None = None
@@ -46,7 +47,7 @@ class Process:
 
     @property
     def name(self) -> str:
-        return self.birth.title
+        return self.process_spec.title
 
     @property
     def started(self) -> bool:
@@ -84,15 +85,15 @@ class Observer(Protocol):
     def ended(self, process: Process) -> None: ...
 
 
-def start_nursery(fd: int, environment: dict[str, str], preload: bool) -> Any:
+def start_fork_server(fd: int, environment: dict[str, str], preload: bool) -> Any:
     if script.stand_in:
-        return script.stand_in.fork_nursery(fd, environment, preload)
+        return script.stand_in.fork_fork_server(fd, environment, preload)
     mode = "preload" if preload else "bare"
     if not os.environ.get("PYTHONHASHSEED", "").isdecimal():
         # So that a set of strings has one order on every machine, and after a resume.
         environment = environment | {"PYTHONHASHSEED": "0"}
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "paceline.launcher.nursery", str(fd), mode],
+        [sys.executable, "-P", "-m", "paceline.launcher.fork_server", str(fd), mode],
         stdin=subprocess.DEVNULL,
         env=os.environ | environment,
         pass_fds=[fd],
@@ -107,16 +108,18 @@ class Processes:
         self._selector = selectors.DefaultSelector()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self._nursery = start_nursery(theirs.fileno(), environment, preload)
-        self._watch(self._socket.fileno(), _FATES, self._read_fate)
+            self._fork_server = start_fork_server(theirs.fileno(), environment, preload)
+        self._watch(self._socket.fileno(), _EXIT_STATUSES, self._read_exit_status)
 
     @property
     def running(self) -> list[Process]:
         return [process for process in self.all.values() if process.status is None]
 
-    def start(self, birth: Birth, log: BinaryIO | None, listener: socket.socket | None) -> Process:
+    def start(
+        self, process_spec: ProcessSpec, log: BinaryIO | None, listener: socket.socket | None
+    ) -> Process:
         ours, theirs = socket.socketpair()
-        process = self.all[birth.name] = Process(birth, Connection(ours), log)
+        process = self.all[process_spec.name] = Process(process_spec, Connection(ours), log)
         self._watch(ours.fileno(), _MESSAGES, partial(self._read_messages, process))
         outlets = []
         for is_error in (False, True):
@@ -124,15 +127,15 @@ class Processes:
             outlets.append(outlet)
             self._watch(inlet, _OUTPUT, partial(self._read_output, process, inlet, is_error))
         fds = [*outlets, theirs.fileno(), *([listener.fileno()] if listener else [])]
-        with theirs, suppress(ConnectionError):  # the next turn finds the nursery gone
-            send_birth(self._socket, birth, fds)
+        with theirs, suppress(ConnectionError):  # the next turn finds the fork server gone
+            send_process_spec(self._socket, process_spec, fds)
         for outlet in outlets:
             os.close(outlet)
         return process
 
     def adopt(self, process: Process) -> None:
         """It runs elsewhere, and its owner tells the observer of it."""
-        self.all[process.birth.name] = process
+        self.all[process.process_spec.name] = process
 
     def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
         """It is called after all that local processes have to say in that turn."""
@@ -160,11 +163,11 @@ class Processes:
         self.signal(self.running, signal.SIGKILL)
         self._socket.close()
         if not any(process.pid for process in self.all.values()):
-            self._nursery.kill()  # rather than wait for its imports
+            self._fork_server.kill()  # rather than wait for its imports
         try:
-            self._nursery.wait(10)
+            self._fork_server.wait(10)
         except subprocess.TimeoutExpired:
-            self._nursery.kill()
+            self._fork_server.kill()
         for key in self._selector.get_map().values():
             if key.data[0] == _OUTPUT:
                 os.close(key.fd)
@@ -210,7 +213,7 @@ class Processes:
                 process.errors.append(text)
             self._observer.printed(process, text, is_error)
 
-    def _read_fate(self) -> None:
+    def _read_exit_status(self) -> None:
         try:
             data = self._socket.recv(4096)
         except ConnectionError:
@@ -218,8 +221,8 @@ class Processes:
         if not data:
             self._selector.unregister(self._socket)
             raise RunFailed("the parent of the run's processes has died, and they with it")
-        fate = msgspec.msgpack.decode(data, type=Fate)
-        process = self.all[fate.name]
-        process.pid, process.status = fate.pid, fate.status
-        if fate.status is not None:
+        exit_status = msgspec.msgpack.decode(data, type=ExitStatus)
+        process = self.all[exit_status.name]
+        process.pid, process.status = exit_status.pid, exit_status.status
+        if exit_status.status is not None:
             self._observer.ended(process)

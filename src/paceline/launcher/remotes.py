@@ -11,11 +11,11 @@ import msgspec
 from paceline.coordinator.messages import Message, name_of
 from paceline.coordinator.pauses import Notice
 from paceline.coordinator.watch import heartbeat_period
-from paceline.launcher.crew import Crew
-from paceline.launcher.desk import REFUSED, Desk, Machine
-from paceline.launcher.job import Birth, Job
+from paceline.launcher.head_server import REFUSED, HeadServer, Machine
+from paceline.launcher.job import Job, ProcessSpec
 from paceline.launcher.processes import Observer, Process, Processes
-from paceline.net.desk_messages import Ended, Kill, Printed, Said, Start
+from paceline.launcher.worker_pool import WorkerPool
+from paceline.net.head_server_messages import Ended, Kill, Printed, Said, Start
 from paceline.net.hub import Closed
 from paceline.net.messages import Announce, Crashed, Leading
 from paceline.net.secret import Secret
@@ -29,12 +29,14 @@ class Remote(Process):
 
     remote = True
 
-    def __init__(self, birth: Birth, log: BinaryIO | None, desk: Desk) -> None:
-        super().__init__(birth, None, log)
-        self.address = birth.address or 0
-        self.number = next(desk.numbers)
+    def __init__(
+        self, process_spec: ProcessSpec, log: BinaryIO | None, head_server: HeadServer
+    ) -> None:
+        super().__init__(process_spec, None, log)
+        self.address = process_spec.address or 0
+        self.number = next(head_server.numbers)
         self.machine: Machine | None = None
-        self._desk = desk
+        self._head_server = head_server
         self._signal = 0  # the last that was sent
 
     @property
@@ -55,12 +57,12 @@ class Remote(Process):
     def send(self, *messages: Message) -> None:
         assert self.machine
         for message in messages:
-            self._desk.send(self.machine, Said(self.number, msgspec.msgpack.encode(message)))
+            self._head_server.send(self.machine, Said(self.number, msgspec.msgpack.encode(message)))
 
     def kill(self, number: int) -> None:
         if self.machine and self._signal not in (number, signal.SIGKILL):
             self._signal = number
-            self._desk.send(self.machine, Kill(self.number, number))
+            self._head_server.send(self.machine, Kill(self.number, number))
 
 
 class Remotes:
@@ -69,10 +71,15 @@ class Remotes:
     """
 
     def __init__(
-        self, job: Job, desk: Desk, salt: bytes, processes: Processes, observer: Observer
+        self,
+        job: Job,
+        head_server: HeadServer,
+        salt: bytes,
+        processes: Processes,
+        observer: Observer,
     ) -> None:
         self._job = job
-        self._desk = desk
+        self._head_server = head_server
         self._salt = salt
         self._processes = processes
         self._observer = observer
@@ -83,7 +90,7 @@ class Remotes:
         self._homes: dict[int, Machine | None] = dict.fromkeys(awaited)  # by rank
         self._hired: Counter[Machine] = Counter()  # a worker that has ended keeps its place
         self._idle_since: dict[Machine, float] = {}
-        processes.watch(desk.fd, self._collect)
+        processes.watch(head_server.fd, self._collect)
 
     def takes(self, address: int) -> bool:
         """Whether that process is to run on another machine."""
@@ -91,8 +98,8 @@ class Remotes:
             return address in self._homes
         return self._job.servers_elsewhere or self._room_for(address) is not None
 
-    def start(self, birth: Birth, log: BinaryIO | None) -> Process:
-        process = Remote(birth, log, self._desk)
+    def start(self, process_spec: ProcessSpec, log: BinaryIO | None) -> Process:
+        process = Remote(process_spec, log, self._head_server)
         self._all[process.number] = process
         self._processes.adopt(process)
         if machine := self._homes.get(process.address) or self._room_for(process.address):
@@ -101,25 +108,27 @@ class Remotes:
             self._waiting.append(process)
         return process
 
-    def tend(self, crew: Crew) -> None:
+    def tend(self, worker_pool: WorkerPool) -> None:
         """Fill the room that machines have."""
-        desk = self._desk
+        head_server = self._head_server
         for process in list(self._waiting):
             if machine := self._room_for(process.address):
                 self._waiting.remove(process)
                 self._place(process, machine)
-        for machine in desk.machines if crew.founded and crew.settled else ():
+        for machine in head_server.machines if worker_pool.founded and worker_pool.settled else ():
             if machine.available:
-                self._hire(machine, crew)
+                self._hire(machine, worker_pool)
                 self._release(machine)
-        desk.wanted_workers = sum(process.address >= 0 for process in self._waiting)
-        desk.wanted_servers = len(self._waiting) - desk.wanted_workers
+        head_server.wanted_workers = sum(process.address >= 0 for process in self._waiting)
+        head_server.wanted_servers = len(self._waiting) - head_server.wanted_workers
         roll = {"the head": [p.name for p in self._processes.running if not p.remote]}
-        desk.roll = roll | {m.name: [p.name for p in self._running_on(m)] for m in desk.machines}
+        head_server.roll = roll | {
+            m.name: [p.name for p in self._running_on(m)] for m in head_server.machines
+        }
 
     def close(self) -> None:
-        self._desk.transfers.entitled.clear()
-        self._desk.wanted_workers = self._desk.wanted_servers = 0
+        self._head_server.transfers.entitled.clear()
+        self._head_server.wanted_workers = self._head_server.wanted_servers = 0
         for machine in self._hired:
             if machine.offer.address is not None:  # it has had its one life
                 machine.leaving = True
@@ -129,13 +138,15 @@ class Remotes:
 
     def _room_for(self, address: int) -> Machine | None:
         """Servers are spread over hosts, and the coordinator then keeps replicas apart."""
-        machines = [machine for machine in self._desk.machines if machine.available]
+        machines = [machine for machine in self._head_server.machines if machine.available]
         for machine in machines:
             if machine.offer.address == address and not self._hired[machine]:
                 return machine
         if address >= 0:
             return next((m for m in machines if self._hired[m] < m.offer.workers), None)
-        held = {m: sum(p.address < 0 for p in self._running_on(m)) for m in self._desk.machines}
+        held = {
+            m: sum(p.address < 0 for p in self._running_on(m)) for m in self._head_server.machines
+        }
         return min(
             (machine for machine in machines if held[machine] < machine.offer.servers),
             key=lambda m: sum(n for other, n in held.items() if other.offer.host == m.offer.host),
@@ -150,20 +161,24 @@ class Remotes:
             self._hired[machine] = 1
         process.machine = machine
         self._on[machine].append(process)
-        self._desk.transfers.entitled.add(process.number)
-        birth = msgspec.structs.replace(process.birth, secret=Secret(b""), environment={})
-        self._desk.send(machine, Start(process.number, msgspec.msgpack.encode(birth), self._salt))
+        self._head_server.transfers.entitled.add(process.number)
+        process_spec = msgspec.structs.replace(
+            process.process_spec, secret=Secret(b""), environment={}
+        )
+        self._head_server.send(
+            machine, Start(process.number, msgspec.msgpack.encode(process_spec), self._salt)
+        )
 
-    def _hire(self, machine: Machine, crew: Crew) -> None:
+    def _hire(self, machine: Machine, worker_pool: WorkerPool) -> None:
         wanted = machine.offer.address
         while self._hired[machine] < (machine.offer.workers if wanted is None else wanted >= 0):
-            rank = crew.vacancy() if wanted is None else wanted
-            if not crew.vacant(rank):
+            rank = worker_pool.vacancy() if wanted is None else wanted
+            if not worker_pool.vacant(rank):
                 self._refuse_if_held(machine, rank)
                 return
             self._homes[rank] = machine
             self._hired[machine] += 1
-            crew.hire(rank)
+            worker_pool.hire(rank)
 
     def _refuse_if_held(self, machine: Machine, rank: int) -> None:
         """A holder that is silent will soon be dropped, and the rank is then free."""
@@ -171,7 +186,7 @@ class Remotes:
         since = machine.since + 3 * heartbeat_period(self._job.timeout)
         home = holder.machine if isinstance(holder, Remote) else None
         if holder.status is None and (home.heard if home else time.monotonic()) > since:
-            self._desk.dismiss(machine, REFUSED, f"the run has a {holder.name} already")
+            self._head_server.dismiss(machine, REFUSED, f"the run has a {holder.name} already")
 
     def _release(self, machine: Machine) -> None:
         """Let a machine go whose workers have all failed for good."""
@@ -180,10 +195,10 @@ class Remotes:
             self._idle_since.pop(machine, None)
         elif time.monotonic() - self._idle_since.setdefault(machine, time.monotonic()) > _IDLE:
             reason = f"{own[-1].name} {own[-1].ending}, and is not started again"
-            self._desk.dismiss(machine, 1, reason)
+            self._head_server.dismiss(machine, 1, reason)
 
     def _collect(self) -> None:
-        for machine, message in self._desk.collect():
+        for machine, message in self._head_server.collect():
             if isinstance(message, Closed):
                 self._lose(machine)
             elif isinstance(message, Said | Printed | Ended):
@@ -211,7 +226,7 @@ class Remotes:
 
     def _end(self, process: Remote, status: int) -> None:
         process.status = status
-        self._desk.transfers.entitled.discard(process.number)
+        self._head_server.transfers.entitled.discard(process.number)
         self._observer.ended(process)
 
 

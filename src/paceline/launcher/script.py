@@ -15,7 +15,7 @@ class StandIn(NamedTuple):
 
     function: Callable[[], object]
     deliver: Callable[[object], None]  # its result
-    fork_nursery: Callable[[int, dict[str, str], bool], Any]
+    fork_fork_server: Callable[[int, dict[str, str], bool], Any]
 
 
 stand_in: StandIn | None = None
@@ -23,7 +23,9 @@ stand_in: StandIn | None = None
 
 
 def run_script(job: Job) -> None:
-    from paceline.state.randomness import seed_all  # torch may be loaded only now: see the nursery
+    from paceline.state.randomness import (
+        seed_all,  # torch may be loaded only now: see the fork server
+    )
 
     seed_all(job.seed)
     if stand_in:

@@ -27,7 +27,7 @@ class Servers:
         if event["event"] not in ("server-joined", "server-lost"):
             return
         process = self._latest.get(server_address(event["server"]))
-        if process and process.birth.life == event["life"]:
+        if process and process.process_spec.life == event["life"]:
             self._waiting.discard(process)
             if event["event"] == "server-lost":
                 self._dropped.add(process)

@@ -1,5 +1,5 @@
-"""The head's half of `recovery.resume.depot`: the files of its folder, for processes on other
-machines."""
+"""The head's half of `recovery.resume.remote_store`: the files of its folder, for processes on
+other machines."""
 
 import os
 import re
@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from paceline.launcher.job import Job
-from paceline.net.desk_messages import Chunk, Deposit, Withdraw
+from paceline.net.head_server_messages import Chunk, Deposit, Withdraw
+from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.recovery.checkpoint.files import MANIFEST, is_section_file
-from paceline.recovery.checkpoint.shelf import Shelf
-from paceline.recovery.resume.depot import CHUNK
+from paceline.recovery.resume.remote_store import CHUNK
 
 
 class Transfers:
@@ -50,7 +50,7 @@ class Transfers:
         named = request.name == MANIFEST or is_section_file(request.name)
         if not (named and re.fullmatch(r"[0-9]+-step-[0-9]+", request.checkpoint)):
             raise ValueError("that is not a file of a checkpoint")
-        with (self._job.shelf / request.checkpoint / request.name).open("rb") as file:
+        with (self._job.checkpoint_dir / request.checkpoint / request.name).open("rb") as file:
             file.seek(request.offset)
             return file.read(CHUNK)
 
@@ -62,7 +62,7 @@ class Transfers:
             path = model.with_name(f".{model.name}.{request.number}")
             self._partial.add(path)
         elif request.token and is_section_file(request.name):
-            path = Shelf(self._job.shelf).draft(request.token) / request.name
+            path = CheckpointDir(self._job.checkpoint_dir).draft(request.token) / request.name
             if not request.offset:
                 path.parent.mkdir(exist_ok=True)
         else:

@@ -1,4 +1,4 @@
-"""A connection to a head's desk, on which no wait is for ever."""
+"""A connection to a head server, on which no wait is for ever."""
 
 import select
 from collections import deque

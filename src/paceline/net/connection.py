@@ -19,13 +19,13 @@ from itertools import islice
 
 import msgspec
 
+import paceline.coordinator.catchup
 import paceline.coordinator.messages
 import paceline.coordinator.pauses
 import paceline.coordinator.peers
 import paceline.coordinator.rounds
 import paceline.coordinator.status
-import paceline.coordinator.tutoring
-import paceline.net.desk_messages
+import paceline.net.head_server_messages
 import paceline.net.messages  # noqa: F401
 from paceline.coordinator import packing
 from paceline.coordinator.messages import Message

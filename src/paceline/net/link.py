@@ -8,7 +8,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn, Protocol
 
-from paceline.coordinator.messages import Dismiss, Gone, Heartbeat, Message, Seat, Seating, Welcome
+from paceline.coordinator.messages import (
+    Dismiss,
+    Gone,
+    Heartbeat,
+    Message,
+    ServerInfo,
+    ServerList,
+    Welcome,
+)
 from paceline.errors import RunFailed
 from paceline.net.addresses import own_host
 from paceline.net.connection import Connection
@@ -25,7 +33,7 @@ class Channel(Protocol):
 class Link:
     """Any thread may send; one receives. A dismissal with a reason is raised as `RunFailed`."""
 
-    servers: Sequence[Seat] = ()
+    servers: Sequence[ServerInfo] = ()
     """The coordinator's latest word on them, whoever was listening when it came."""
 
     def __init__(self, sock: socket.socket, to: str = "the coordinator") -> None:
@@ -75,9 +83,9 @@ class Link:
                 self.dismissed = True
                 if message.reason is not None:
                     raise RunFailed(message.reason)
-            elif isinstance(message, Welcome | Seating):
+            elif isinstance(message, Welcome | ServerList):
                 self.servers = message.servers
-        self.inbox.extend([message for message in messages if not isinstance(message, Seating)])
+        self.inbox.extend([message for message in messages if not isinstance(message, ServerList)])
 
     def give_up(self, rank: int, reason: str) -> NoReturn:
         """Leave the run, and raise the coordinator's verdict, which may name a deeper cause."""

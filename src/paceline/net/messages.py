@@ -48,7 +48,7 @@ class Again(Message):
     """Asks a standby for the reply that it has withheld, and for all later ones."""
 
 
-class Sounding(Message):
+class BandwidthProbe(Message):
     """Filler, to time the link. The answer is an empty one."""
 
     filler: bytes = b""
@@ -80,14 +80,14 @@ class Model(Message):
     """The answer, as the payload. After a pairing, it is what the worker takes into its own."""
 
 
-# Between a joiner and its tutor
+# Between a joiner and its catch-up source
 
 
-class Study(Message):
+class ChunkRequest(Message):
     """Asks for the copy of the state, and from then on for the records of all newer updates."""
 
 
-class Lesson(Message):
+class StateChunk(Message):
     """A slice of the copy or of a record."""
 
     data: bytes
@@ -95,12 +95,12 @@ class Lesson(Message):
     ends_blob: bool
 
 
-class Learnt(Message):
-    count: int  # bytes of all lessons so far
+class ChunkAck(Message):
+    count: int  # bytes of all chunks so far
 
 
-class Recess(Message):
-    """That was all that the tutor had."""
+class EndOfChunks(Message):
+    """That was all that the catch-up source had."""
 
 
 # With a coordinator that keeps a journal, besides those of journal/line.py

@@ -176,7 +176,7 @@ class Mail:
             leaves = [leaf.clone() for leaf in envelope[end:stop].split(sizes)]
         else:
             leaves = self._receive(peer, sizes)
-        value = tree.flesh(bones, leaves.__getitem__, gpu=False)
+        value = tree.unflatten(bones, leaves.__getitem__, gpu=False)
         self._deliver(peer, tuple(label) if isinstance(label, list) else label, value)
         return True
 

@@ -25,8 +25,8 @@ import msgspec
 from paceline.errors import UsageError
 from paceline.launcher import machine
 from paceline.launcher.folder import settings_of
+from paceline.launcher.fork_server import bind_to, kill_group
 from paceline.launcher.job import Job
-from paceline.launcher.nursery import bind_to, kill_group
 from paceline.report.view import View
 from paceline.sim.driver import simulate
 

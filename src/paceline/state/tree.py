@@ -84,7 +84,7 @@ def decode(blob: Blob) -> Any:
         return b"".join(map(slices.pop, leaf)) if isinstance(leaf, list) else slices.pop(leaf)
 
     try:
-        return flesh(msgspec.msgpack.decode(blob[0]), take, torch.cuda.is_initialized())
+        return unflatten(msgspec.msgpack.decode(blob[0]), take, torch.cuda.is_initialized())
     except torch.cuda.OutOfMemoryError:
         raise
     except (msgspec.DecodeError, *DAMAGE) as error:
@@ -102,7 +102,7 @@ def skeleton(tree: object, name: str, put: Put) -> Any:
         ) from None
 
 
-def flesh(bones: Any, take: Take, gpu: bool) -> Any:
+def unflatten(bones: Any, take: Take, gpu: bool) -> Any:
     """The tree of a skeleton, in memory of its own. Raises one of `DAMAGE` if that is malformed.
 
     No number in a skeleton sizes an allocation. So if `take` gives each leaf only once, the tree
@@ -110,7 +110,7 @@ def flesh(bones: Any, take: Take, gpu: bool) -> Any:
     """
 
     def child(node: Any, kind: Any = object) -> Any:
-        if not isinstance(value := flesh(node, take, gpu), kind):
+        if not isinstance(value := unflatten(node, take, gpu), kind):
             raise ValueError(f"a {type(value).__name__} is out of place")
         return value
 

@@ -87,7 +87,7 @@ class Policy(ABC):
         return True
 
     def opened(self, scene: Scene) -> None:  # noqa: B027
-        """A pass begins, or goes on after an interlude."""
+        """A pass begins, or goes on after a pause."""
 
     def regrouped(self, scene: Scene) -> None:  # noqa: B027
         """A worker has joined, been lost, or come to the end of its local data."""

@@ -70,7 +70,7 @@ class RoundsPolicy(OwnStepsPolicy):
         self._width = 1
         self._lent = 0  # in this round
         self._fullest = 0.0  # the most batches for each worker that any round has had
-        self._hurried = False  # an interlude, and not the loop, is ending this round
+        self._hurried = False  # a pause, and not the loop, is ending this round
 
     def offer(self, worker: int, scene: Scene) -> Span | None:
         if not (scene.ledger.leases or scene.kept or scene.log.buffer):

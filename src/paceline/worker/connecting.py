@@ -4,7 +4,7 @@ from functools import partial
 
 from paceline.coordinator.messages import Hello
 from paceline.errors import ProtocolError, RunFailed
-from paceline.net import tether
+from paceline.net import keepalive
 from paceline.net.lasting import LastingLink
 from paceline.net.link import Link
 from paceline.recovery.journal.etcd import Etcd, Leader
@@ -25,7 +25,7 @@ def connect(place: Placement, hello: Hello) -> Link:
             place.coordinator, place.secret, place.address, hello.life, patience, leader
         )
     try:
-        return Link(tether.dial(place.coordinator, place.secret, place.timeout + _PATIENCE))
+        return Link(keepalive.dial(place.coordinator, place.secret, place.timeout + _PATIENCE))
     except (OSError, ProtocolError) as error:
         raise RunFailed(f"the coordinator cannot be reached: {error}") from None
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Contribution, Grant
 from paceline.state import tree
 from paceline.state.devices import copy_all
@@ -34,8 +34,8 @@ class _Own:
 
 
 class ElasticSteps(LocalSteps):
-    def __init__(self, kit: Kit, options: EASGD) -> None:
-        super().__init__(kit)
+    def __init__(self, context: TrainContext, options: EASGD) -> None:
+        super().__init__(context)
         self._options = options
         self._workers: dict[int, _Own] = {}
         self._digest: str | None = None  # of the centre, when the last pass ended
@@ -108,7 +108,7 @@ class ElasticSteps(LocalSteps):
         """-d, which the worker adds and the centre subtracts."""
         return {
             index: (own.centre[index] - own.weights[index]).mul_(own.alpha)
-            for index, parameter in enumerate(self._kit.replica.parameters)
+            for index, parameter in enumerate(self._context.replica.parameters)
             if parameter.requires_grad or not torch.equal(own.centre[index], own.weights[index])
         }
 
@@ -119,8 +119,8 @@ class ElasticSteps(LocalSteps):
             value.add_(velocity, alpha=self._options.momentum)
 
     def _model(self) -> list[Tensor]:
-        return [parameter.data for parameter in self._kit.replica.parameters]
+        return [parameter.data for parameter in self._context.replica.parameters]
 
     def _describe(self) -> str:
-        trainable = [parameter.requires_grad for parameter in self._kit.replica.parameters]
+        trainable = [parameter.requires_grad for parameter in self._context.replica.parameters]
         return tree.digest([self._model(), trainable])

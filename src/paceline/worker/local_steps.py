@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.comm.base import Kit, step_whole
+from paceline.comm.base import TrainContext, step_whole
 from paceline.coordinator.messages import Contribution, Grant
 from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
 
@@ -17,8 +17,8 @@ from paceline.state.optimizers import clip_factor, scale_all_, total_squared_nor
 class LocalSteps(ABC):
     """Keeps the worker's own buffers, and decides what is held when a lease is submitted."""
 
-    def __init__(self, kit: Kit) -> None:
-        self._kit = kit
+    def __init__(self, context: TrainContext) -> None:
+        self._context = context
         self._unpushed: dict[int, float] = {}  # the weight of the batches that are kept
         self._buffers: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)  # that it changed
 
@@ -48,7 +48,11 @@ class LocalSteps(ABC):
 
     def take(self, contribution: Contribution, keep: bool) -> None:
         """Step with a lease's gradient. Then leave held what is to be pushed, if anything."""
-        gradients, replica, worker = self._kit.gradients, self._kit.replica, contribution.worker
+        gradients, replica, worker = (
+            self._context.gradients,
+            self._context.replica,
+            contribution.worker,
+        )
         buffers, means = self._buffers[worker], {}
         if contribution.finite and contribution.samples and contribution.made != "nothing":
             self._unpushed[worker] = self._unpushed.get(worker, 0.0) + contribution.weight
@@ -77,19 +81,19 @@ class LocalSteps(ABC):
         return contribution.weight or 1.0
 
     def _step_optimizer(self, contribution: Contribution, means: dict[int, Tensor]) -> None:
-        contribution.notes["scheduled"] = self._kit.optimizers.steps
-        step_whole(self._kit, means)
+        contribution.notes["scheduled"] = self._context.optimizers.steps
+        step_whole(self._context, means)
 
     def _load_buffers(self, worker: int) -> None:
         for index, value in self._buffers[worker].items():
-            self._kit.replica.live(index).copy_(value)
+            self._context.replica.live(index).copy_(value)
 
 
 class SummedSteps(LocalSteps):
     """Downpour: plain SGD on the worker's copy. It pushes the sum of the gradients."""
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
+    def __init__(self, context: TrainContext) -> None:
+        super().__init__(context)
         self._sums: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
 
     def close(self) -> None:
@@ -98,15 +102,15 @@ class SummedSteps(LocalSteps):
     def _advance(
         self, contribution: Contribution, means: dict[int, Tensor], pushing: bool
     ) -> dict[int, Tensor]:
-        kit, total = self._kit, self._sums[contribution.worker]
+        context, total = self._context, self._sums[contribution.worker]
         factor = 1.0
-        if kit.clip_norm is not None:
-            factor = clip_factor(total_squared_norm([*means.values()]), kit.clip_norm)
-        groups, entries = kit.optimizers.groups, kit.replica.layout.entries
+        if context.clip_norm is not None:
+            factor = clip_factor(total_squared_norm([*means.values()]), context.clip_norm)
+        groups, entries = context.optimizers.groups, context.replica.layout.entries
         for index, mean in means.items():
             group = groups[entries[index].group or 0]
             rate = float(group.get("lr") or 0.0) * (-1 if group.get("maximize") else 1)
-            kit.replica.live(index).add_(mean, alpha=-rate * factor)
+            context.replica.live(index).add_(mean, alpha=-rate * factor)
             total[index] = total[index] + mean if index in total else mean.clone()
         return self._sums.pop(contribution.worker) if pushing else {}
 
@@ -114,8 +118,8 @@ class SummedSteps(LocalSteps):
 class InnerSteps(LocalSteps):
     """Local SGD, DiLoCo and gossip: the script's optimizer. It pushes fetched minus own weights."""
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
+    def __init__(self, context: TrainContext) -> None:
+        super().__init__(context)
         self._fetched: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)  # if since stepped
 
     def close(self) -> None:
@@ -124,7 +128,7 @@ class InnerSteps(LocalSteps):
     def _advance(
         self, contribution: Contribution, means: dict[int, Tensor], pushing: bool
     ) -> dict[int, Tensor]:
-        live, fetched = self._kit.replica.live, self._fetched[contribution.worker]
+        live, fetched = self._context.replica.live, self._fetched[contribution.worker]
         if means:
             fetched |= {index: live(index).clone() for index in means.keys() - fetched.keys()}
             self._step_optimizer(contribution, means)

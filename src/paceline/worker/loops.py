@@ -26,7 +26,7 @@ class Loops:
     def __init__(self, worker: Worker) -> None:
         self.open = False  # whether the script is inside the run's block
         self.current: Pass | None = None
-        self.places = worker.continuity.places if worker.continuity else Places()
+        self.places = worker.recovery.places if worker.recovery else Places()
         self.site: CallSite = ("", 0, 0)  # of the latest call of `epochs` or `batches`
         self.first_steps = 0  # those that were committed before this process took part
         self.complete = False  # the last loop that trained knew its epochs, and has run them all
@@ -34,7 +34,7 @@ class Loops:
         self.repeating = False  # the script has a batch that does not count: see `_repeat`
         self._worker = worker
         self._session = worker.session
-        self._continuity = worker.continuity
+        self._recovery = worker.recovery
         self._epoch = 0
         self._epoch_of_pass = 0
         self._epochs: range | None = None  # inside a loop over `epochs`
@@ -51,7 +51,7 @@ class Loops:
     @property
     def behind(self) -> bool:
         """Whether the script has yet to reach the pass at which the run stands."""
-        return bool(self._continuity and self._continuity.behind)
+        return bool(self._recovery and self._recovery.behind)
 
     @property
     def interrupted(self) -> bool:
@@ -75,14 +75,14 @@ class Loops:
                 self._epoch = epoch
                 if self.places.skips(place):
                     continue
-                if self._continuity:
-                    self._continuity.begin_epoch()
+                if self._recovery:
+                    self._recovery.begin_epoch()
                     # An epoch that is done is gone through once more, for its variables and its
                     # data. Its results are needed only if no other epoch follows.
                     self.places.skipping = place == closed and place != last
                 with self.places.inside(place):
                     yield epoch
-            if last and self._continuity and (self._continuity.writer or self.behind):
+            if last and self._recovery and (self._recovery.writer or self.behind):
                 self._close_loop(last)
             self.complete = outer is None
         except GeneratorExit:
@@ -92,27 +92,27 @@ class Loops:
             raise
         finally:
             self._epochs = outer
-            if self._continuity:
-                self._continuity.data.end_epochs()
+            if self._recovery:
+                self._recovery.data.end_epochs()
 
     def shared(
         self, loader: Any, epochs: int, weight: Any, check: bool, again: Place | None = None
     ) -> Iterator[Any]:
-        loop, session, continuity = self._begin(again), self._session, self._continuity
-        if continuity:
-            continuity.data.begin_loop()
-            continuity.shufflers.meet(loader)
-            if check and continuity.replaying and not continuity.joining:
+        loop, session, recovery = self._begin(again), self._session, self._recovery
+        if recovery:
+            recovery.data.begin_loop()
+            recovery.shufflers.meet(loader)
+            if check and recovery.replaying and not recovery.joining:
                 feed: DatasetFeed | None
                 feed = DatasetFeed(loader, *orders.draw(loader, 1), self._worker.micro_batch, None)
-                records, dataset = continuity.samples_of_last_epoch(), loader.dataset
-                continuity.data.verify_finished(records, loop, orders.dataset_traits(dataset), feed)
+                records, dataset = recovery.samples_of_last_epoch(), loader.dataset
+                recovery.data.verify_finished(records, loop, orders.dataset_traits(dataset), feed)
                 feed.close()
-            spare = self._spares.of(loader, continuity.workers, self._worker.micro_batch)
+            spare = self._spares.of(loader, recovery.workers, self._worker.micro_batch)
             if self._skips(loop, epochs):
                 yield from self._repeat(spare)
                 return
-            if not again and continuity.is_spent(epochs):
+            if not again and recovery.is_spent(epochs):
                 self._leave_if_finished(loop)
                 yield from self._repeat(spare, self.shared(loader, epochs, weight, check, loop))
                 return
@@ -124,20 +124,20 @@ class Loops:
         while done < epochs and not session.stopped:
             own, seeds = self._order(loader, epochs - done, traits)
             plan = self._plan(own.sizes, first + done, own.epoch_ends, last, [*loop, done])
-            plan.prefetch, plan.checks_data = prefetch_depth(loader), check and bool(continuity)
+            plan.prefetch, plan.checks_data = prefetch_depth(loader), check and bool(recovery)
             plan.last = last is not None and plan.epoch + len(own.epoch_ends) - 1 == last
             feed = self._feed(loader, own, seeds, plan) if self.behind else None
-            if continuity and feed and check:
-                continuity.data.verify(loop, dataset, feed, continuity.joining)
+            if recovery and feed and check:
+                recovery.data.verify(loop, dataset, feed, recovery.joining)
             order = self._meet(plan, traits, own)
-            if continuity and continuity.missed:
+            if recovery and recovery.missed:
                 yield from self.shared(loader, epochs, weight, check, loop)
                 return
             if session.stopped or order is None:
                 return
             feed = feed or self._feed(loader, order, seeds, plan)
-            if continuity and check and not continuity.joining:
-                continuity.data.agree(loop, dataset, feed)
+            if recovery and check and not recovery.joining:
+                recovery.data.agree(loop, dataset, feed)
             done += len(order.epoch_ends)
             if (yield from self._train(feed, weight, first + done)):
                 return
@@ -162,22 +162,22 @@ class Loops:
             yield from self._repeat(spare)
             return
         taken = 0
-        if self._continuity and (bookmark := self._continuity.bookmark):
+        if self._recovery and (cursor := self._recovery.cursor):
             self._done_before(loop, epochs)
-            taken = bookmark.taken.get(session.rank, 0)
+            taken = cursor.taken.get(session.rank, 0)
             if not again and taken >= epochs * length_hint(loader, taken + 1) > 0:
                 self._leave_if_finished(loop)
                 yield from self._repeat(spare, self.local(batches, epochs, weight, loader, loop))
                 return
-            self._continuity.take_over(traits)
+            self._recovery.take_over(traits)
         plan = self._plan(None, self._epoch, [0], self._last_epoch, [*loop, 0])
         plan.last = epochs > 1 or self._epoch == self._last_epoch
         self._meet(plan, traits, None)
-        if self._continuity and self._continuity.missed:
+        if self._recovery and self._recovery.missed:
             yield from self.local(batches, epochs, weight, loader, loop)
         elif not session.stopped:
-            if self._continuity:
-                self._continuity.begin_local(loader)
+            if self._recovery:
+                self._recovery.begin_local(loader)
             feed = LocalFeed(batches, lambda: session.rank)
             feed.skip(taken)
             if not (yield from self._train(feed, weight, self._epoch + epochs)):
@@ -216,8 +216,8 @@ class Loops:
         self.repeating = False
         self.rest()
         loop = again or self.places.begin()
-        if self._continuity:
-            self.places.target = self._continuity.find_run()
+        if self._recovery:
+            self.places.target = self._recovery.find_run()
             self._worker.steps = self.places.enter(loop, self.site, self._worker.steps)
         return loop
 
@@ -235,32 +235,32 @@ class Loops:
         """
         self._owed, self.repeating = then, True
         try:
-            with self._continuity.repeating() if self._continuity else nullcontext():
+            with self._recovery.repeating() if self._recovery else nullcontext():
                 yield from spare
         finally:
             self.repeating = False
-            self._worker.kit.gradients.discard()
+            self._worker.context.gradients.discard()
         then, self._owed = self._owed, None
         yield from then or ()
 
     def _leave_if_finished(self, loop: Place) -> None:
         """The checkpoint is from the end of this loop. The script's later code has run too."""
-        if len(loop) == 1 and self._continuity and self._continuity.finished_before == "complete":
+        if len(loop) == 1 and self._recovery and self._recovery.finished_before == "complete":
             self.nothing_left = True
             raise SystemExit(0)
 
     def _close_loop(self, last_epoch: Place) -> None:
-        loop, continuity = self._begin([*last_epoch, CLOSING]), self._continuity
-        if not continuity or self._session.stopped or self.places.skips(loop):
+        loop, recovery = self._begin([*last_epoch, CLOSING]), self._recovery
+        if not recovery or self._session.stopped or self.places.skips(loop):
             return
         traits = {"data": "none, at the end of a loop over run.epochs"}
-        if bookmark := continuity.bookmark:
-            self._epoch = bookmark.epoch
-            continuity.take_over(traits)
+        if cursor := recovery.cursor:
+            self._epoch = cursor.epoch
+            recovery.take_over(traits)
         plan = Plan([], self._epoch, [0], self._epoch, place=[*loop, 0], closing=True)
-        plan.last = not bookmark
+        plan.last = not cursor
         self._meet(plan, traits, None)
-        if continuity.missed:
+        if recovery.missed:
             self._close_loop(last_epoch)
         elif not self._session.stopped:
             no_data = LocalFeed(lambda rank: iter(()), lambda: 0)
@@ -268,19 +268,19 @@ class Loops:
 
     def _done_before(self, loop: Place, epochs: int) -> int:
         """The epochs of this loop that lie before the pass that is taken over."""
-        if not (self._continuity and (bookmark := self._continuity.bookmark)):
+        if not (self._recovery and (cursor := self._recovery.cursor)):
             return 0
-        done = bookmark.place[-1]
-        if bookmark.place[:-1] != loop or done + len(bookmark.tally["epochs"]) > epochs:
+        done = cursor.place[-1]
+        if cursor.place[:-1] != loop or done + len(cursor.tally["epochs"]) > epochs:
             raise self.places.missed()
-        self._epoch = bookmark.epoch - done
+        self._epoch = cursor.epoch - done
         return done
 
     def _order(
         self, loader: Any, epochs: int, traits: dict[str, str]
     ) -> tuple[orders.Order, torch.Generator]:
-        continuity = self._continuity
-        order = continuity.take_over(traits) if continuity and self.behind else None
+        recovery = self._recovery
+        order = recovery.take_over(traits) if recovery and self.behind else None
         return (order, torch.Generator()) if order else orders.draw(loader, epochs)
 
     def _plan(
@@ -294,8 +294,8 @@ class Loops:
         self, loader: Any, order: orders.Order, seeds: torch.Generator, plan: Plan
     ) -> DatasetFeed:
         worker, seed = self._worker, None
-        if self._continuity:
-            seed = self._continuity.seed_of(plan.place)
+        if self._recovery:
+            seed = self._recovery.seed_of(plan.place)
             seeds.manual_seed(randomness.derive(seed, "loader", self._session.rank, worker.steps))
         elif self._session.streams:  # in a simulation
             seeds.manual_seed(int(torch.randint(2**62, (), device="cpu")))
@@ -304,25 +304,25 @@ class Loops:
     def _meet(
         self, plan: Plan, traits: dict[str, str], order: orders.Order | None
     ) -> orders.Order | None:
-        worker, continuity = self._worker, self._continuity
+        worker, recovery = self._worker, self._recovery
         worker.guards.check_structure()
         traits = {_SAME_EPOCH: str(plan.epoch)} | traits
         if worker.evaluator and self._session.is_main:
             worker.evaluator.now(worker.steps)
-        if continuity and continuity.joining:
-            continuity.enter(traits)
+        if recovery and recovery.joining:
+            recovery.enter(traits)
         else:
-            if continuity:
-                continuity.save_new_scores()
+            if recovery:
+                recovery.save_new_scores()
             order = self._session.begin_pass(plan, traits, order)
-        if continuity and not (self._session.stopped or continuity.missed):
-            continuity.opened(traits, order, plan.place)
+        if recovery and not (self._session.stopped or recovery.missed):
+            recovery.opened(traits, order, plan.place)
         return order
 
     def _train(self, feed: Feed, weight: Any, next_epoch: int) -> Generator[Any, None, bool]:
         """Returns whether the pass was cut short."""
-        if self._continuity and self.behind:
-            self._continuity.caught_up()
+        if self._recovery and self.behind:
+            self._recovery.caught_up()
             self.places.target, self.places.skipping = None, False
             self.first_steps = self._worker.steps
         if self._epochs is None:
@@ -330,7 +330,7 @@ class Loops:
         kind = SplitPass if isinstance(self._worker.exchange, SplitExchange) else Pass
         self.current = this = kind(self._worker, feed, weight)
         yield from this.pieces()
-        if self._continuity and not this.cut:
-            self._continuity.closed()
+        if self._recovery and not this.cut:
+            self._recovery.closed()
         self.settle()
         return this.cut

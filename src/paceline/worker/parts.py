@@ -1,11 +1,11 @@
-"""The parts of the training state that all processes take from the main worker at a meeting."""
+"""The parts of the training state that all processes take from the main worker at a barrier."""
 
 from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
 from paceline.api.checks.drift import DriftCheck
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.recovery.resume import kept
 from paceline.state import tree
@@ -23,12 +23,14 @@ class SharedParts:
         drift: if every worker steps the optimizer by itself, and all must get the same result.
     """
 
-    def __init__(self, kit: Kit, keep: Mapping[str, Any], drift: DriftCheck | None = None) -> None:
-        self._kit = kit
+    def __init__(
+        self, context: TrainContext, keep: Mapping[str, Any], drift: DriftCheck | None = None
+    ) -> None:
+        self._context = context
         self.keep = keep
         self.drift = drift
         self._model: dict[str, str] = {}  # its digests at the end of the last pass
-        self._options = kit.optimizers.options()
+        self._options = context.optimizers.options()
         self._trained = self._trainable()
         self.known_edits: set[str] = set()
 
@@ -37,25 +39,25 @@ class SharedParts:
         self.known_edits.clear()
         self._trained = self._trainable()
         self._model = self._model_digests()
-        self._options = self._kit.optimizers.options()
+        self._options = self._context.optimizers.options()
 
     def modes(self) -> dict[str, bool]:
-        return modes_of(self._kit.replica.model, self.keep)
+        return modes_of(self._context.replica.model, self.keep)
 
     def set_modes(self, modes: Mapping[str, bool]) -> None:
-        set_modes(self._kit.replica.model, self.keep, modes)
+        set_modes(self._context.replica.model, self.keep, modes)
 
     def initial_digests(self) -> dict[str, str]:
         return {
-            "model": self._kit.replica.digest(),
-            "optimizer": tree.digest(self._kit.optimizers.dump()),
+            "model": self._context.replica.digest(),
+            "optimizer": tree.digest(self._context.optimizers.dump()),
             "groups": tree.digest(
-                [self._kit.optimizers.settings(), self._trainable(), self._schedules()]
+                [self._context.optimizers.settings(), self._trainable(), self._schedules()]
             ),
         } | self._keep_digest()
 
     def digests(self) -> dict[str, str]:
-        optimizers, weights = self._kit.optimizers, self._model["trained"] if self.drift else ""
+        optimizers, weights = self._context.optimizers, self._model["trained"] if self.drift else ""
         return {
             "modes": tree.digest(list(self.modes().values())),
             "model": self._model["frozen"],
@@ -67,58 +69,60 @@ class SharedParts:
     def edited(self) -> list[str]:
         edits = {
             "model": self._model_digests() != self._model,
-            "optimizer": self._kit.loan.edited(),
-            "groups": any(self._kit.optimizers.changes(self._options))
+            "optimizer": self._context.remote_state.edited(),
+            "groups": any(self._context.optimizers.changes(self._options))
             or self._trainable() != self._trained,
         }
         return [name for name, edited in edits.items() if edited or name in self.known_edits]
 
     def encode(self, name: str) -> Blob:
-        kit = self._kit
+        context = self._context
         if name == "model":
-            return tree.encode(kit.replica.named())
+            return tree.encode(context.replica.named())
         if name == "weights" and self.drift:
             return self.drift.encode(with_optimizers=False)
         if name == "modes":
             return tree.encode(self.modes())
         if name == "optimizer":
-            return tree.encode(kit.optimizers.dump(), "the optimizer's state")
+            return tree.encode(context.optimizers.dump(), "the optimizer's state")
         if name == "keep":
             return tree.encode(kept.states_of(self.keep), "keep")
-        groups = {"all": self._kit.optimizers.settings(), "trainable": self._trainable()}
+        groups = {"all": self._context.optimizers.settings(), "trainable": self._trainable()}
         if not self._model:
             return tree.encode(groups | {"schedules": self._schedules()})
         # A server's groups may hold the optimizer's own state, so it takes only the edits.
-        edits = portable(kit.optimizers.changes(self._options))
+        edits = portable(context.optimizers.changes(self._options))
         return tree.encode(groups | {"edits": edits})
 
     def load(self, parts: Mapping[str, Blob], on_server: bool = False) -> None:
-        kit = self._kit
+        context = self._context
         if "weights" in parts and self.drift:
             self.drift.adopt(parts["weights"])
         if "modes" in parts:  # before the model, since a module's `train` may edit its weights
             self.set_modes(tree.decode(parts["modes"]))
         if "model" in parts:
-            kit.replica.load(tree.decode(parts["model"]))
+            context.replica.load(tree.decode(parts["model"]))
         if "optimizer" in parts:
-            kit.loan.cancel()
-            kit.optimizers.load(tree.decode(parts["optimizer"]))
+            context.remote_state.cancel()
+            context.optimizers.load(tree.decode(parts["optimizer"]))
         if "keep" in parts:
             kept.restore(self.keep, tree.decode(parts["keep"]))
         if "groups" in parts:
             groups = tree.decode(parts["groups"])
-            kit.optimizers.set_options(groups.get("edits" if on_server else "all", groups["all"]))
+            context.optimizers.set_options(
+                groups.get("edits" if on_server else "all", groups["all"])
+            )
             for parameter, trainable in zip(
-                kit.replica.parameters, groups["trainable"], strict=True
+                context.replica.parameters, groups["trainable"], strict=True
             ):
                 parameter.requires_grad_(trainable)
             states = groups.get("schedules", ())
-            for scheduler, state in zip(kit.optimizers.schedulers, states, strict=False):
+            for scheduler, state in zip(context.optimizers.schedulers, states, strict=False):
                 if state:
                     scheduler.load_state_dict(scheduler.state_dict() | state)
 
     def _model_digests(self) -> dict[str, str]:
-        replica = self._kit.replica
+        replica = self._context.replica
         frozen = [
             p.data
             for p, trained in zip(replica.parameters, self._trained, strict=True)
@@ -131,10 +135,10 @@ class SharedParts:
         }
 
     def _trainable(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self._kit.replica.parameters]
+        return [parameter.requires_grad for parameter in self._context.replica.parameters]
 
     def _schedules(self) -> list[dict[str, Any]]:
-        schedulers = self._kit.optimizers.schedulers
+        schedulers = self._context.optimizers.schedulers
         return portable([s.state_dict() if hasattr(s, "state_dict") else {} for s in schedulers])
 
     def _keep_digest(self) -> dict[str, str]:

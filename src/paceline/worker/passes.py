@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.api.checks.guards import Guards
-from paceline.comm.base import Exchange, Kit
+from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Hold, Span
 from paceline.errors import RunFailed, UsageError
@@ -26,7 +26,7 @@ from paceline.worker.metrics import Metrics
 from paceline.worker.session import Session
 
 if TYPE_CHECKING:
-    from paceline.recovery.resume.continuity import Continuity
+    from paceline.recovery.resume.recovery import Recovery
 
 _COMPARE_EVERY = 16  # updates, between those for which `coordinator.agreement` gets its numbers
 
@@ -35,7 +35,7 @@ _COMPARE_EVERY = 16  # updates, between those for which `coordinator.agreement` 
 class Worker:
     """What outlasts a pass."""
 
-    kit: Kit
+    context: TrainContext
     session: Session
     exchange: Exchange
     guards: Guards
@@ -48,13 +48,13 @@ class Worker:
     timeout: float | None = None  # under a launcher
     steps: int = 0
     metrics: Metrics = field(default_factory=Metrics)
-    continuity: "Continuity | None" = None
+    recovery: "Recovery | None" = None
     sizes: set[int] = field(default_factory=set)  # of the pieces that it has computed
     attends: bool = False  # the loop body has asked which worker is main
     local: LocalSteps | None = field(init=False)
 
     def __post_init__(self) -> None:
-        self.local = local_steps_for(self.kit)
+        self.local = local_steps_for(self.context)
 
 
 class Pass:
@@ -81,7 +81,7 @@ class Pass:
         self._grant = Grant(None, 0, 0, {})
         self._resuming = False  # the lease has yet to be given the worker's own buffers
         alone = type(worker.exchange) is LocalExchange  # with nothing to look ahead of
-        self._deviates = worker.kit.deviates and not alone
+        self._deviates = worker.context.deviates and not alone
         self._own: list[Tensor] = []  # the tensors to compute on, while the committed are shown
         self._gradients_when_shown: list[object] = []
         self._leases = 0
@@ -96,7 +96,7 @@ class Pass:
             self._await_lease(first=True)
             while self._pieces and not worker.session.stopped:
                 self._started = perf_counter()
-                worker.kit.clocks.aside += self._started - self._rested
+                worker.context.clocks.aside += self._started - self._rested
                 self._piece = piece = self._pieces.popleft()
                 # A new size may bring a compilation, and local data may be slow to begin.
                 usual = piece.size in worker.sizes and (piece.size or self._leases > 1)
@@ -120,7 +120,7 @@ class Pass:
                     )
                 if self._piece:
                     self._note_gradient()
-                    worker.kit.gradients.discard()
+                    worker.context.gradients.discard()
                     self._contribution.skipped += self._size
                     self._finish_piece()
         except GeneratorExit:
@@ -170,18 +170,18 @@ class Pass:
             worker.guards.note_weights()
 
     def _load_committed(self) -> None:
-        replica = self._worker.kit.replica
+        replica = self._worker.context.replica
         self._worker.exchange.fetch_committed()
         replica.restore_buffers(replica.buffers)
 
     def _overwritten(self) -> list[Tensor]:
         """All that `_load_committed` writes to."""
-        replica = self._worker.kit.replica
+        replica = self._worker.context.replica
         live = [replica.live(entry.index) for entry in replica.layout.entries]
         return live + replica.committed[replica.buffers.start :]
 
     def _gradient_stamps(self) -> list[object]:
-        gradients = [parameter.grad for parameter in self._worker.kit.replica.parameters]
+        gradients = [parameter.grad for parameter in self._worker.context.replica.parameters]
         return [None if each is None else (id(each), each._version) for each in gradients]
 
     def _hide_committed(self) -> None:
@@ -202,14 +202,14 @@ class Pass:
         contribution.samples += self._size
         self._note_gradient()
         if weight:
-            worker.kit.gradients.absorb(weight / self._loss_scale)
+            worker.context.gradients.absorb(weight / self._loss_scale)
             contribution.weight += weight
         else:  # a mean of nothing, which is NaN
-            worker.kit.gradients.discard()
+            worker.context.gradients.discard()
         worker.metrics.add(metrics, weight, contribution)
 
     def _note_gradient(self) -> None:
-        if self._worker.kit.gradients.present:
+        if self._worker.context.gradients.present:
             self._contribution.made = "gradient"
 
     def end(self) -> None:
@@ -221,9 +221,9 @@ class Pass:
         if self._over:
             worker.session.end_pass()
             return
-        worker.kit.gradients.discard()
+        worker.context.gradients.discard()
         restore_edits = self._set_edits_aside()  # first: once told, a server may write the weights
-        self._changed_buffers = worker.kit.replica.changed_buffers()
+        self._changed_buffers = worker.context.replica.changed_buffers()
         worker.session.end_pass()
         self._await_lease()
         restore_edits()
@@ -243,8 +243,8 @@ class Pass:
         listener = None
         if self._fresh and self._weight:
             listener = worker.exchange.listener(self._weight / self._loss_scale, self._weight)
-        worker.kit.gradients.begin(listener)
-        if worker.continuity:
+        worker.context.gradients.begin(listener)
+        if worker.recovery:
             self._seed = torch.initial_seed()
             self._origins = randomness.origins() if self._compares else {}
 
@@ -259,7 +259,7 @@ class Pass:
 
     def _finish_piece(self) -> None:
         worker, contribution = self._worker, self._contribution
-        gradients = worker.kit.gradients
+        gradients = worker.context.gradients
         piece, self._piece = self._piece, None
         self._rested = perf_counter()
         contribution.busy += self._rested - self._started
@@ -271,7 +271,7 @@ class Pass:
             self._hide_committed()
         worker.guards.check_settings()
         worker.guards.check_weights()
-        self._changed_buffers = worker.kit.replica.changed_buffers()
+        self._changed_buffers = worker.context.replica.changed_buffers()
         contribution.finite = gradients.finite()
         contribution.unit = gradients.unit
         contribution.attends = worker.attends
@@ -280,9 +280,9 @@ class Pass:
             contribution.touched = sorted(gradients.held) + buffers
             if buffers and contribution.made == "nothing":
                 contribution.made = "buffers"
-        if worker.continuity:
-            worker.continuity.report(contribution, self._compares)
-        worker.kit.clocks.computing += perf_counter() - self._rested
+        if worker.recovery:
+            worker.recovery.report(contribution, self._compares)
+        worker.context.clocks.computing += perf_counter() - self._rested
         worker.session.watchdog.enter("waiting")
         self._submit()
         self._await_lease()
@@ -294,17 +294,18 @@ class Pass:
         worker, contribution, span = self._worker, self._contribution, self._grant.span
         if self._local:
             self._local.take(contribution, self._grant.keep)
-            worker.exchange.updated_buffers.update(worker.kit.replica.buffers)  # or its own linger
-        if worker.kit.strategy._probes and contribution.touched:
-            held, weights = worker.kit.gradients.held, worker.kit.replica.committed
+            # Or its own linger.
+            worker.exchange.updated_buffers.update(worker.context.replica.buffers)
+        if worker.context.strategy._probes and contribution.touched:
+            held, weights = worker.context.gradients.held, worker.context.replica.committed
             contribution.squared = inner(held, held)
             contribution.read = inner(held, dict(enumerate(weights)))
         if span and (contribution.samples or contribution.skipped):
             contribution.batches = self._feed.batches_in(span)
             contribution.share = self._feed.share_of(span)
         worker.exchange.count_bytes(contribution)
-        if worker.continuity:  # it is live
-            worker.kit.clocks.empty_into(contribution)
+        if worker.recovery:  # it is live
+            worker.context.clocks.empty_into(contribution)
         if worker.pace:
             worker.pace(contribution)
         worker.exchange.submit(contribution)
@@ -325,8 +326,8 @@ class Pass:
             if not self._outlasts(grant):
                 self._close(grant)
                 return
-        if worker.continuity:
-            worker.continuity.answer()
+        if worker.recovery:
+            worker.recovery.answer()
         if worker.on_lease:
             worker.on_lease()
         worker.guards.note_weights()
@@ -337,12 +338,12 @@ class Pass:
         self._resuming, self._rested = True, perf_counter()
 
     def _outlasts(self, grant: Grant) -> bool:
-        """Whether the pass goes on, after an interlude. If not, the exchange is closed."""
-        exchange, continuity = self._worker.exchange, self._worker.continuity
+        """Whether the pass goes on, after a pause. If not, the exchange is closed."""
+        exchange, recovery = self._worker.exchange, self._worker.recovery
         stays_open = grant.pause and exchange.stays_open
         if not stays_open:
             self._close_exchange()
-        goes_on = bool(grant.pause and continuity and continuity.attend())
+        goes_on = bool(grant.pause and recovery and recovery.attend())
         if goes_on:
             (exchange.carry_on if stays_open else self._open_exchange)()
         elif stays_open:
@@ -352,18 +353,18 @@ class Pass:
     def _follow_run(self, start: float) -> Grant:
         """Wait for a grant, and bring the model and the schedule to where the run stands."""
         worker = self._worker
-        kit, exchange = worker.kit, worker.exchange
+        context, exchange = worker.context, worker.exchange
         while (grant := self._next_grant()).span == FLUSH:
             self._contribution = self._blank(0.0)
             self._submit()
         self._contribution = self._blank(perf_counter() - start)
         if not grant.append:
-            kit.gradients.reset()
-            kit.replica.restore_buffers(exchange.updated_buffers.union(self._changed_buffers))
+            context.gradients.reset()
+            context.replica.restore_buffers(exchange.updated_buffers.union(self._changed_buffers))
             exchange.updated_buffers.clear()
         worker.steps = grant.steps
         worker.metrics.follow(grant.metrics)
-        kit.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
+        context.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
         worker.guards.note_settings()
         if grant.loss_scale is not None:
             self._loss_scale = grant.loss_scale
@@ -382,7 +383,7 @@ class Pass:
         )
 
     def _open_exchange(self) -> None:
-        self._worker.kit.replica.open()
+        self._worker.context.replica.open()
         self._worker.exchange.open()
         if self._local:
             self._local.open()
@@ -409,34 +410,36 @@ class Pass:
             if self._deviates or worker.guards.shared:  # the script may now read or edit the model
                 with suppress(RunFailed):  # which the next call on the run will meet too
                     self._load_committed()
-            self._model_when_left = worker.kit.replica.digest()
+            self._model_when_left = worker.context.replica.digest()
 
     def _set_edits_aside(self) -> Callable[[], None]:
         """What the script changed after its `break` is an edit between epochs, and must stand."""
-        kit, guards = self._worker.kit, self._worker.guards
+        context, guards = self._worker.context, self._worker.guards
         guards.check_structure()
-        options = kit.optimizers.changes(guards.options)
-        kit.optimizers.set_options(
+        options = context.optimizers.changes(guards.options)
+        context.optimizers.set_options(
             [
                 {k: old[k] for k in edits if k in old}
                 for edits, old in zip(options, guards.options, strict=True)
             ]
         )
         model = states = None
-        if self._model_when_left and self._model_when_left != kit.replica.digest():
-            model = {name: tensor.clone() for name, tensor in kit.replica.named().items()}
-            for parameter, data in zip(kit.replica.parameters, kit.replica.committed, strict=False):
+        if self._model_when_left and self._model_when_left != context.replica.digest():
+            model = {name: tensor.clone() for name, tensor in context.replica.named().items()}
+            for parameter, data in zip(
+                context.replica.parameters, context.replica.committed, strict=False
+            ):
                 parameter.data = data
-        if kit.loan.edited():
-            states = [optimizer.state for optimizer in kit.optimizers.members]
+        if context.remote_state.edited():
+            states = [optimizer.state for optimizer in context.optimizers.members]
 
         def restore() -> None:
-            kit.optimizers.set_options(options)
+            context.optimizers.set_options(options)
             if model:
-                kit.replica.load(model)
+                context.replica.load(model)
             if parts := self._worker.session.parts:
                 parts.known_edits |= {n for n, v in (("model", model), ("optimizer", states)) if v}
-            for optimizer, state in zip(kit.optimizers.members, states or (), strict=False):
+            for optimizer, state in zip(context.optimizers.members, states or (), strict=False):
                 optimizer.state = state
 
         return restore

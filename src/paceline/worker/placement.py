@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from paceline.coordinator.messages import Ending
-from paceline.coordinator.pauses import Recovery
+from paceline.coordinator.pauses import RecoverySettings
 from paceline.net.addresses import Endpoint
 from paceline.net.link import Link
 from paceline.net.secret import Secret
 from paceline.recovery.journal.succession import Succession
-from paceline.recovery.resume.depot import Depot
+from paceline.recovery.resume.remote_store import RemoteStore
 from paceline.sim.cluster.description import Cluster
 
 if TYPE_CHECKING:
@@ -42,12 +42,12 @@ class Placement:
     succession: Succession | None = None  # if there is a folder for the coordinator's journal
     replicas: int = 1  # of each of the servers' shards
     life: int = 0  # how many processes have had this address before
-    recovery: Recovery | None = None
-    shelf: Path | None = None  # where checkpoints are written, if any are
+    recovery: RecoverySettings | None = None
+    checkpoint_dir: Path | None = None  # where checkpoints are written, if any are
     checkpoint: Path | None = None  # that the run goes on from
     finished_before: Ending | None = None  # how an earlier launch of this script has ended there
     wildcard: str | None = None  # for a server to listen on, beside the coordinator
-    depot: Depot | None = None  # if the three paths are another machine's
+    remote_store: RemoteStore | None = None  # if the three paths are another machine's
     on_notice: Callable[[], None] | None = None  # at SIGTERM, if a checkpoint needs this process
     joined: bool = False
     is_main: Callable[[], bool] = bool  # once it has joined, also after the run
@@ -56,8 +56,8 @@ class Placement:
     def open_checkpoint(self) -> AbstractContextManager[Path]:
         """Where this process can read it meanwhile."""
         assert self.checkpoint
-        if self.depot:
-            return self.depot.borrowing(self.checkpoint, self.address)
+        if self.remote_store:
+            return self.remote_store.borrowing(self.checkpoint, self.address)
         return nullcontext(self.checkpoint)
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.server.shard import Shard
 from paceline.coordinator import messages as m
 from paceline.coordinator.driver.hosting import CoordinatorHost
@@ -19,7 +19,7 @@ from paceline.net.addresses import listen, own_host
 from paceline.net.connection import Connection
 from paceline.net.hub import Closed, Hub
 from paceline.net.messages import Attach
-from paceline.recovery.checkpoint.bookmarks import bookmark_of
+from paceline.recovery.checkpoint.cursors import cursor_of
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.resume import snapshots
 from paceline.recovery.resume.notice import NoticeHandler
@@ -32,37 +32,39 @@ from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
 
 
-def serve(place: Placement, kit: Kit, hello: m.Hello) -> None:
+def serve(place: Placement, context: TrainContext, hello: m.Hello) -> None:
     """Hold a shard until the run has ended, well or not."""
     if place.on_notice:  # again, since the script may have installed a handler that exits
         NoticeHandler(place.on_notice)
     if place.listener:
-        _serve_with_coordinator(place, kit, hello)
+        _serve_with_coordinator(place, context, hello)
     else:
-        _serve_apart(place, kit, hello)
+        _serve_apart(place, context, hello)
 
 
 class Server:
     def __init__(
-        self, place: Placement, kit: Kit, hub: Hub, tell: Callable[[m.Message], None]
+        self, place: Placement, context: TrainContext, hub: Hub, tell: Callable[[m.Message], None]
     ) -> None:
         self.dismissed = False
         self._tell = tell
-        self._parts = SharedParts(kit, keep={})
+        self._parts = SharedParts(context, keep={})
         self._digests = self._parts.initial_digests()
-        self._optimizers = kit.optimizers
-        _move_to_cpu(kit)
-        self._shard = Shard(kit, hub, tell)
+        self._optimizers = context.optimizers
+        _move_to_cpu(context)
+        self._shard = Shard(context, hub, tell)
         self._address, self._shards = place.address, place.servers
         self._replicated = place.replicas > 1
-        self._kit = kit
+        self._context = context
         self._seed = randomness.seed_of(randomness.capture())
         self._number = 0  # of its shard
-        kit.optimizers.around_step = self._stepping
+        context.optimizers.around_step = self._stepping
         self._section = section_of(place.address)
         self._written: deque[Saved] = deque()  # from the writer's thread
-        shelf = place.shelf
-        self._writer = Writer(place, shelf, self._written.append) if shelf else None
+        checkpoint_dir = place.checkpoint_dir
+        self._writer = (
+            Writer(place, checkpoint_dir, self._written.append) if checkpoint_dir else None
+        )
         self._open_checkpoint = place.open_checkpoint
         # A later life needs it only if the run has yet to begin, and otherwise it may be gone.
         self._resumed = self._read() if place.checkpoint and not place.life else None
@@ -78,8 +80,12 @@ class Server:
 
     def from_coordinator(self, message: m.Message) -> None:
         match message:
-            case m.Welcome(seats):
-                (self._number,) = [seat.shard for seat in seats if seat.address == self._address]
+            case m.Welcome(server_infos):
+                (self._number,) = [
+                    server_info.shard
+                    for server_info in server_infos
+                    if server_info.address == self._address
+                ]
                 self._shard.hold(self._number, self._shards)
                 self._tell(m.Arrive("join", self._digests))
             case m.Parts():
@@ -112,7 +118,7 @@ class Server:
     def _stepping(self) -> Iterator[None]:
         """Replicas draw the same random numbers. Other shards and other steps draw others."""
         randomness.seed_cpu(randomness.derive(self._seed, self._number, self._optimizers.steps))
-        fixed = {name: p for name, p in self._kit.replica.fixed.items() if _is_plain(p.data)}
+        fixed = {name: p for name, p in self._context.replica.fixed.items() if _is_plain(p.data)}
         before = {name: Fingerprint([tensor.data]).take() for name, tensor in fixed.items()}
         yield
         for name, tensor in fixed.items():
@@ -133,9 +139,9 @@ class Server:
         self._tell(m.Copied([], failure))  # the traceback has let go of the copy's memory
 
     def _copy(self) -> m.Blob:
-        """In an interlude. An optimizer may draw random numbers, which a replica must draw too."""
+        """In a pause. An optimizer may draw random numbers, which a replica must draw too."""
         copy = {
-            "settings": snapshots.settings_of(self._kit),
+            "settings": snapshots.settings_of(self._context),
             "weights": self._shard.weights,
             "shard": self._shard.state(),
             "seed": self._seed,
@@ -144,7 +150,7 @@ class Server:
 
     def _inherit(self, shard: int, copy: snapshots.Tree) -> None:
         run = copy["settings"] | {"optimizers": None}
-        snapshots.load_training_state(self._kit, Snapshot(run, None))
+        snapshots.load_training_state(self._context, Snapshot(run, None))
         self._shard.hold(shard, self._shards)
         for index, weight in self._shard.weights.items():
             weight.copy_(copy["weights"][index])
@@ -153,14 +159,14 @@ class Server:
 
     def _read(self) -> Snapshot:
         with self._open_checkpoint() as folder:
-            snapshot, bookmark = Snapshot.read(folder, self._address), bookmark_of(folder)
-        if bookmark.strategy != self._kit.strategy.name:
+            snapshot, cursor = Snapshot.read(folder, self._address), cursor_of(folder)
+        if cursor.strategy != self._context.strategy.name:
             snapshot.shards = [shard | {"rule": {}} for shard in snapshot.shards]
         return snapshot
 
     def _restore(self) -> None:
         snapshot, self._resumed = self._resumed or self._read(), None
-        snapshots.load_training_state(self._kit, snapshot)
+        snapshots.load_training_state(self._context, snapshot)
         self._optimizers.adapt_to_cpu()
         self._shard.reload(edited=True)
         if snapshot.shards:
@@ -173,17 +179,17 @@ def _is_plain(tensor: Tensor) -> bool:
     return plain and tensor.is_contiguous()
 
 
-def _move_to_cpu(kit: Kit) -> None:
+def _move_to_cpu(context: TrainContext) -> None:
     """A server only adds and steps, and all that it receives and sends is in host memory."""
-    if any(device.type != "cpu" for device in kit.replica.devices):
-        kit.replica.move_to_cpu()
-        kit.optimizers.adapt_to_cpu()
-        kit.optimizers.load(kit.optimizers.dump())  # moves the state to its parameters
+    if any(device.type != "cpu" for device in context.replica.devices):
+        context.replica.move_to_cpu()
+        context.optimizers.adapt_to_cpu()
+        context.optimizers.load(context.optimizers.dump())  # moves the state to its parameters
 
 
-def _serve_with_coordinator(place: Placement, kit: Kit, hello: m.Hello) -> None:
+def _serve_with_coordinator(place: Placement, context: TrainContext, hello: m.Hello) -> None:
     host = CoordinatorHost(place)
-    host.resident = Server(place, kit, host.hub, host.tell)
+    host.resident = Server(place, context, host.hub, host.tell)
     address, port = place.coordinator
     hello.endpoint = (own_host(place.wildcard) if place.wildcard else address), port
     host.tell(hello)
@@ -195,7 +201,7 @@ def _serve_with_coordinator(place: Placement, kit: Kit, hello: m.Hello) -> None:
         raise
 
 
-def _serve_apart(place: Placement, kit: Kit, hello: m.Hello) -> None:
+def _serve_apart(place: Placement, context: TrainContext, hello: m.Hello) -> None:
     link = connect(place, hello)
     listener = listen(own_host(place.wildcard) if place.wildcard else link.local_host)
 
@@ -211,10 +217,10 @@ def _serve_apart(place: Placement, kit: Kit, hello: m.Hello) -> None:
 
     hub = Hub(listener, place.secret, lambda *arrival: server.from_worker(*arrival))
     hub.watch(link.fd, from_coordinator)
-    server = Server(place, kit, hub, link.send)
+    server = Server(place, context, hub, link.send)
     hello.endpoint = listener.getsockname()[:2]
     link.send(hello)
-    if place.replicas > 1 and place.shelf:  # the run can go on without it
+    if place.replicas > 1 and place.checkpoint_dir:  # the run can go on without it
         NoticeHandler(lambda: link.send(Notice()))
     period, beat_at = heartbeat_period(place.timeout), 0.0
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.api.checks.watchdog import Watchdog
 from paceline.coordinator import messages as m
-from paceline.coordinator.pauses import DEPARTED, Bequest, Save
+from paceline.coordinator.pauses import DEPARTED, Handoff, Save
 from paceline.errors import RunFailed, UsageError, headline
 from paceline.net.link import Channel
 from paceline.state import randomness, tree
@@ -67,7 +67,7 @@ class Session:
             if isinstance(message := self.receive(), m.Rest):
                 self._resting = False
                 self._learn(message)
-            elif isinstance(message, Bequest) and self.parts:
+            elif isinstance(message, Handoff) and self.parts:
                 self.parts.load({"keep": message.keep})
 
     def begin_pass(self, plan: m.Plan, traits: dict[str, str], order: Order | None) -> Order | None:
@@ -88,7 +88,7 @@ class Session:
         return Order(**tree.decode(received["order"])) if "order" in received else order
 
     def compare_data(self, own: dict[str, Any]) -> dict[str, Any] | None:
-        """The second meeting before a pass. Returns the main worker's record, unless it is this."""
+        """The second barrier before a pass. Returns the main worker's record, unless it is this."""
         assert self.streams
 
         def encode(name: str) -> m.Blob:

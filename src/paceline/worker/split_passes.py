@@ -30,7 +30,7 @@ class SplitPass(Pass):
                 "under parallel=, run.backward belongs in a loop over run.batches, before run.step."
             )
         scale = worker.scaler.scale if worker.scaler else None
-        call = Call(worker.kit.replica.model, x, y, loss_fn, self._batch, self._weigh, scale)
+        call = Call(worker.context.replica.model, x, y, loss_fn, self._batch, self._weigh, scale)
         if not self._weight:  # a mean of nothing, and still a step of training
             self._contribution.made = "gradient"
             return scale(call.loss) if scale else call.loss

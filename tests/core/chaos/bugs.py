@@ -10,13 +10,13 @@ import sys
 from msgspec import structs
 
 from paceline.coordinator.coordinator import Coordinator
-from paceline.coordinator.fleet import Fleet
-from paceline.coordinator.interludes import Interludes
 from paceline.coordinator.ledger import Ledger
 from paceline.coordinator.messages import Gone
+from paceline.coordinator.pause_control import PauseControl
 from paceline.coordinator.routes.gossip import GossipRoute
 from paceline.coordinator.routes.server import ServerRoute, _Roll
 from paceline.coordinator.saving import Saving
+from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import Training
 from paceline.coordinator.watch import Watch
@@ -84,7 +84,7 @@ def keep_the_gradient(monkeypatch):
 def raise_the_staleness_bound(monkeypatch):
     @wrap(monkeypatch, Training._stage)
     def _(real, training, pushed):
-        policy = training._books.policy
+        policy = training._run_state.policy
         if (bound := policy.max_staleness) is not None:
             policy.max_staleness = bound + 1
         real(training, pushed)
@@ -111,10 +111,10 @@ def shrink_the_round(monkeypatch):
 
 
 @bug("a resumed pass begins again")
-def rewind_the_bookmark(monkeypatch):
+def rewind_the_cursor(monkeypatch):
     @wrap(monkeypatch, Training.__init__)
-    def _(real, training, plan, books, bookmark=None):
-        real(training, plan, books, bookmark and structs.replace(bookmark, batches=0))
+    def _(real, training, plan, run_state, cursor=None):
+        real(training, plan, run_state, cursor and structs.replace(cursor, batches=0))
 
 
 @bug("a checkpoint does without a lost writer")
@@ -141,11 +141,11 @@ def pause_before_the_queue_is_empty(monkeypatch):
 
 @bug("a pause waits for the dead")
 def wait_for_the_dead(monkeypatch):
-    @wrap(monkeypatch, Interludes.lose)
-    def _(real, interludes, address):
-        missing = interludes.missing.copy()
-        real(interludes, address)
-        interludes.missing = missing
+    @wrap(monkeypatch, PauseControl.lose)
+    def _(real, pause_control, address):
+        missing = pause_control.missing.copy()
+        real(pause_control, address)
+        pause_control.missing = missing
 
 
 @bug("a join unseats the main worker")
@@ -174,20 +174,20 @@ def ignore_which_life_is_gone(monkeypatch):
 def wait_only_for_the_seniors(monkeypatch):
     @wrap(monkeypatch, ServerRoute._enter)
     def _(real, route, key, server, report):
-        route._rolls.setdefault(key, _Roll(set(route._fleet.seniors), {}))
+        route._rolls.setdefault(key, _Roll(set(route._server_set.seniors), {}))
         return real(route, key, server, report)
 
 
 @bug("a new replica copies the wrong shard", "server|async|adaptive")
 def copy_the_first_shard(monkeypatch):
-    def all_the_first(real, fleet):
-        return [real(fleet)[0]] * fleet.shards
+    def all_the_first(real, server_set):
+        return [real(server_set)[0]] * server_set.shards
 
-    @wrap(monkeypatch, Fleet.replace)
-    def _(real, fleet):
+    @wrap(monkeypatch, ServerSet.replace)
+    def _(real, server_set):
         with monkeypatch.context() as meanwhile:
-            wrap(meanwhile, Fleet.seniors)(all_the_first)
-            return real(fleet)
+            wrap(meanwhile, ServerSet.seniors)(all_the_first)
+            return real(server_set)
 
 
 @bug("a coordinator blames others for its own freeze")

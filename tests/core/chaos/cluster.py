@@ -14,7 +14,7 @@ from core.chaos.servers import Server
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.coordinator import Coordinator
-from paceline.coordinator.pauses import Halt, Recovery
+from paceline.coordinator.pauses import Halt, RecoverySettings
 from paceline.strategies import as_strategy
 
 _PATIENCE = 12 * TIMEOUT  # with nothing but heartbeats
@@ -79,12 +79,12 @@ class Cluster:
 
     def new_core(self):
         scenario = self.scenario
-        recovery = Recovery(
+        recovery = RecoverySettings(
             seconds=scenario.save_seconds,
             steps=scenario.save_steps,
             thrifty=scenario.thrifty,
             min_workers=scenario.min_workers,
-            bookmark=self.checkpoint and self.checkpoint.bookmark,
+            cursor=self.checkpoint and self.checkpoint.cursor,
         )
         return Coordinator(scenario.workers, scenario.servers, TIMEOUT, recovery, scenario.replicas)
 
@@ -190,7 +190,7 @@ class Cluster:
         self.net.after(delay, process, process.start)
 
     def _tend(self):
-        """As `Crew.tend`: make room for successors, or give up on `min_workers`."""
+        """As `WorkerPool.tend`: make room for successors, or give up on `min_workers`."""
         least = self.scenario.min_workers
         if self.outcome or not 0 < len(self.members.keys() - self._dropped) < least:
             return

@@ -7,8 +7,8 @@ from core.models import Died
 
 from paceline.coordinator import messages as m
 from paceline.coordinator import peers, rounds
-from paceline.coordinator.pauses import Invite, Knock
-from paceline.coordinator.tutoring import Enrol, Teach, Tutoring
+from paceline.coordinator.catchup import Catchup, CatchupRequest, ServeCatchup
+from paceline.coordinator.pauses import Invite, JoinRequest
 
 
 class ServerWorker(Worker):
@@ -18,7 +18,7 @@ class ServerWorker(Worker):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.lines = {}  # by seat
+        self.lines = {}  # by server entry
         self._dialled = set()
 
     def connect_exchange(self, fresh):
@@ -52,29 +52,31 @@ class ServerWorker(Worker):
             self.net.send(self, server, server.deliver, self, None)
 
     def _dial(self, attach):
-        new = [seat for seat in self.servers if seat not in self._dialled]
+        new = [server_info for server_info in self.servers if server_info not in self._dialled]
         self._dialled.update(new)
-        for seat in new:
-            self.lines[seat] = server = self.cluster.processes[seat.address, seat.life]
+        for server_info in new:
+            self.lines[server_info] = server = self.cluster.processes[
+                server_info.address, server_info.life
+            ]
             server.dial(self, attach)
         return new
 
-    def _answers(self, seats):
+    def _answers(self, server_infos):
         """One from each line that lasts. None is the end of a connection."""
-        awaited, answers = list(seats), []
+        awaited, answers = list(server_infos), []
         while True:
             self._end_lines()
-            if len({seat.shard for seat in self.lines}) < self.scenario.servers:
+            if len({server_info.shard for server_info in self.lines}) < self.scenario.servers:
                 self.send(m.Gone(self.address, "its connection to a server failed"))
                 yield from self.take(lambda sender, message: False)
-            for seat in awaited[:]:
-                server = self.lines.get(seat)
+            for server_info in awaited[:]:
+                server = self.lines.get(server_info)
                 entry = next((entry for entry in self.inbox if entry[0] is server), None)
                 if entry:
                     self.inbox.remove(entry)
                     answers.append(entry[1])
                 if entry or server is None:
-                    awaited.remove(seat)
+                    awaited.remove(server_info)
             if not awaited:
                 self.reach("got answers")
                 return answers
@@ -83,35 +85,39 @@ class ServerWorker(Worker):
             yield None
 
     def _end_lines(self):
-        for seat, server in list(self.lines.items()):
+        for server_info, server in list(self.lines.items()):
             closed = next((said for by, said in self.inbox if by is server), True) is None
-            if closed and sum(other.shard == seat.shard for other in self.lines) > 1:
-                self.send(m.Gone(seat.address, f"{self.name}'s connection failed", seat.life))
-            if closed or seat not in self.servers:
-                del self.lines[seat]
+            if closed and sum(other.shard == server_info.shard for other in self.lines) > 1:
+                self.send(
+                    m.Gone(
+                        server_info.address, f"{self.name}'s connection failed", server_info.life
+                    )
+                )
+            if closed or server_info not in self.servers:
+                del self.lines[server_info]
                 self.net.send(self, server, server.deliver, self, None)
 
 
 class AllreduceWorker(Worker, workers.AllreduceWorker):
     def expect(self, *kinds):
         while True:
-            match (yield from super().expect(Teach, Tutoring, *kinds)):
-                case Teach(joiner, life):
+            match (yield from super().expect(ServeCatchup, Catchup, *kinds)):
+                case ServeCatchup(joiner, life):
                     assert m.Grant in kinds, f"{self.name} is to teach, and will not hear of it"
-                    self.send(Tutoring(joiner, life, ("", 0)))
-                case Tutoring() if Tutoring not in kinds:
+                    self.send(Catchup(joiner, life, ("", 0)))
+                case Catchup() if Catchup not in kinds:
                     pass
                 case message:
                     return message
 
     def catch_up(self):
         rng = self.cluster.rng
-        self.send(Enrol(""))
-        if not (yield from self.expect(Tutoring)).endpoint:
+        self.send(CatchupRequest(""))
+        if not (yield from self.expect(Catchup)).endpoint:
             return None
-        self.cluster.faults.note("tutor", f"{self.name} catches up")
+        self.cluster.faults.note("catchup_source", f"{self.name} catches up")
         yield rng.random()
-        self.send(Knock("", tutored=True))
+        self.send(JoinRequest("", by_catchup=True))
         invite = yield from self.expect(Invite)
         return invite if rng.random() < 0.6 else None  # its digest may turn out to differ
 
@@ -119,7 +125,7 @@ class AllreduceWorker(Worker, workers.AllreduceWorker):
         if self.cluster.members[self.address] is self:
             super().hand_in(contribution, grant)
         else:  # its memory is not that of its successor
-            self.send(rounds.Handover(contribution, {}, amended=False))
+            self.send(rounds.GradientReady(contribution, {}, amended=False))
 
 
 class SelfStepping(Worker):

@@ -232,4 +232,4 @@ class Faults:
     def _spoil(self, victim):
         if victim.address < 0:
             return False
-        victim.fate = self._rng.choice(["nan", "skip", "half", "break", "raise"])
+        victim.exit_status = self._rng.choice(["nan", "skip", "half", "break", "raise"])

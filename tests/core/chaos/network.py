@@ -6,7 +6,7 @@ from collections import deque
 
 from msgspec import Struct, structs
 
-from paceline.coordinator.messages import Seat, Span, name_of
+from paceline.coordinator.messages import ServerInfo, Span, name_of
 
 TIMEOUT = 5.0
 BEAT = 1.0
@@ -18,7 +18,7 @@ def brief(value):
     """A message without the fields that are empty, or say nothing of the protocol."""
     if isinstance(value, Span):
         return f"{value.batch}[{value.start}:{value.stop}]"
-    if isinstance(value, Seat):
+    if isinstance(value, ServerInfo):
         return f"{name_of(value.address)} has shard {value.shard}"
     if isinstance(value, list):
         return f"[{', '.join(map(brief, value))}]"

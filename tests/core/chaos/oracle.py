@@ -10,21 +10,21 @@ from core.chaos.workers import LOCAL_BATCH
 from core.models import combine
 
 from paceline.coordinator.messages import Contribution
-from paceline.coordinator.pauses import PREEMPTED, Bookmark
+from paceline.coordinator.pauses import PREEMPTED, Cursor
 
 _SPOILERS = ("nan", "skip", "half", "break")
 
 
 @dataclass
 class Checkpoint:
-    stored: bytes  # the bookmark, as JSON
+    stored: bytes  # the cursor, as JSON
     common: dict
     log: list
     epochs: list  # that had been reported
 
     @property
-    def bookmark(self):
-        return msgspec.json.decode(self.stored, type=Bookmark)
+    def cursor(self):
+        return msgspec.json.decode(self.stored, type=Cursor)
 
 
 class Oracle:
@@ -106,10 +106,10 @@ class Oracle:
         assert len(worker.log) == grant.version, f"{worker.name} is not at {grant.version}"
         self._require_whole(worker, worker.log)
 
-    def invited(self, worker, bookmark, early):
+    def invited(self, worker, cursor, early):
         assert worker.state == self._states[worker.number], f"{worker.name} joins with other state"
         if not (early or self.excused(worker)):
-            assert bookmark.version == len(self.log), f"{worker.name} joins at another version"
+            assert cursor.version == len(self.log), f"{worker.name} joins at another version"
         if worker.log is not None:
             self._require_whole(worker, worker.log)
 
@@ -179,7 +179,7 @@ class Oracle:
         assert len(epochs) == scenario.passes * scenario.epochs, "an epoch was never reported"
         counts = Counter(self._epoch_of(sample) for sample in self._counted)
         fired = self._cluster.faults.fired
-        spoiled = any(fired[fate] for fate in _SPOILERS)
+        spoiled = any(fired[exit_status] for exit_status in _SPOILERS)
         for event in epochs:
             counted, dropped = counts[event["epoch"]], sum(event["dropped"].values())
             assert event["samples"] == counted, f"{counted} samples were applied in {event}"
@@ -231,29 +231,27 @@ class Oracle:
         needed = ["common", *(f"shard {shard}" for shard in range(scenario.servers))]
         assert sections.keys() >= set(needed), f"a checkpoint has only {sorted(sections)}"
         common = sections["common"]
-        checkpoint = Checkpoint(msgspec.json.encode(event["bookmark"]), common, common["log"], [])
-        bookmark = checkpoint.bookmark
-        number, log = bookmark.place[0], self.log[: bookmark.version]
+        checkpoint = Checkpoint(msgspec.json.encode(event["cursor"]), common, common["log"], [])
+        cursor = checkpoint.cursor
+        number, log = cursor.place[0], self.log[: cursor.version]
         for name in needed:
-            assert sections[name]["log"] == log, f"{name} is not at version {bookmark.version}"
+            assert sections[name]["log"] == log, f"{name} is not at version {cursor.version}"
             assert sections[name]["state"].items() <= self._states[number].items(), f"{name} is old"
         steps = sum(len({sample[1] for sample in update}) for update in log)
-        assert bookmark.steps == steps, f"{steps} batches are in the checkpoint of {bookmark}"
+        assert cursor.steps == steps, f"{steps} batches are in the checkpoint of {cursor}"
         applied = [sample[1] for update in log for sample in update if sample[0] == number]
         if scenario.local:
-            assert all(batch < bookmark.taken[rank] for rank, batch in applied), bookmark
+            assert all(batch < cursor.taken[rank] for rank, batch in applied), cursor
             for name, section in sections.items():
                 if name.startswith("worker"):
-                    taken = bookmark.taken.get(int(name.split()[1]), 0)
-                    assert section["taken"] == taken, f"{name} has read {section}, not {bookmark}"
+                    taken = cursor.taken.get(int(name.split()[1]), 0)
+                    assert section["taken"] == taken, f"{name} has read {section}, not {cursor}"
         else:
-            dropped = sum(sum(each["dropped"].values()) for each in bookmark.tally["epochs"])
-            settled = sum((scenario.sizes * scenario.epochs)[: bookmark.batches])
-            exact = (
-                len(applied) + dropped == settled and max(applied, default=-1) < bookmark.batches
-            )
-            assert exact, f"{len(applied)} samples of its pass are in the checkpoint of {bookmark}"
-        checkpoint.epochs = self._epochs[: bookmark.epoch + bookmark.tally["recorded"]]
+            dropped = sum(sum(each["dropped"].values()) for each in cursor.tally["epochs"])
+            settled = sum((scenario.sizes * scenario.epochs)[: cursor.batches])
+            exact = len(applied) + dropped == settled and max(applied, default=-1) < cursor.batches
+            assert exact, f"{len(applied)} samples of its pass are in the checkpoint of {cursor}"
+        checkpoint.epochs = self._epochs[: cursor.epoch + cursor.tally["recorded"]]
         self.checkpoint = checkpoint
         cluster.faults.fired["checkpoint"] += 1
 

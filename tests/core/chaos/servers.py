@@ -89,8 +89,12 @@ class Server(Linked):
     def _from_coordinator(self, message):
         cluster = self.cluster
         match message:
-            case m.Welcome(seats):
-                (self.shard,) = [seat.shard for seat in seats if seat.address == self.address]
+            case m.Welcome(server_infos):
+                (self.shard,) = [
+                    server_info.shard
+                    for server_info in server_infos
+                    if server_info.address == self.address
+                ]
                 self.calling, self.serving = None, True
                 self.send(m.Arrive("join", dict(self.state)))
             case m.Parts():

@@ -1,4 +1,4 @@
-"""The model workers, with what `recovery.resume.continuity` adds: interludes, joining and
+"""The model workers, with what `recovery.resume.recovery` adds: pauses, joining and
 resuming."""
 
 import math
@@ -18,13 +18,13 @@ class Sample(tuple):
 
 
 class Worker(Linked, workers.Worker):
-    fate = None  # of its next piece
+    exit_status = None  # of its next piece
     is_main = False
     leaving = False
     unsaved = False  # it has given notice, and written no checkpoint since
     inside = False  # the run's block
     hollow = False  # its weights have yet to come from the servers
-    tries = 0  # of the side door
+    tries = 0  # of the live join
     servers = ()
 
     def live(self):
@@ -32,7 +32,7 @@ class Worker(Linked, workers.Worker):
         self.state["keep"] = "initial"
         self.led, self.staged, self.touched, self._edited = [], {}, set(), set()
         self.number = self.taken = self.stretch = 0
-        self.enquiries = []
+        self.state_requests = []
         self.reach("start")
         self.hello(scenario.hosts[self.address % len(scenario.hosts)])
         welcome = yield from self.expect(m.Welcome)
@@ -47,7 +47,7 @@ class Worker(Linked, workers.Worker):
         while True:
             rest = self._learn((yield from self.expect(m.Rest)))
             if checkpoint:
-                self._take_over(checkpoint.bookmark, checkpoint.common, checkpoint.log)
+                self._take_over(checkpoint.cursor, checkpoint.common, checkpoint.log)
                 checkpoint = None
             else:
                 yield from self._run_own_code(rest.main, self.number)
@@ -69,7 +69,7 @@ class Worker(Linked, workers.Worker):
         yield from self.expect(m.Dismiss)
 
     def heard(self, message):
-        if isinstance(message, m.Welcome | m.Seating):
+        if isinstance(message, m.Welcome | m.ServerList):
             self.servers = message.servers
         super().heard(message)
 
@@ -77,14 +77,14 @@ class Worker(Linked, workers.Worker):
         while True:
             message = yield from self.take(lambda sender, message: sender == COORDINATOR)
             self.reach(f"got {type(message).__name__}")
-            if isinstance(message, pauses.Enquiry):
-                self.enquiries += [message] if m.Grant in kinds else []
-            elif not isinstance(message, m.Gone | m.Seating):
+            if isinstance(message, pauses.StateRequest):
+                self.state_requests += [message] if m.Grant in kinds else []
+            elif not isinstance(message, m.Gone | m.ServerList):
                 assert isinstance(message, kinds), f"{self.name} did not expect {message}"
                 return message
 
     def catch_up(self):
-        """Returns an invitation, if it gets one by way of a tutor."""
+        """Returns an invitation, if it gets one by way of a catch-up source."""
         yield from ()
 
     def directions(self):
@@ -122,13 +122,13 @@ class Worker(Linked, workers.Worker):
             early, self.tries = self.tries > 0, self.tries - 1
             yield cluster.rng.random()
             if not (invite := (yield from self.catch_up())):
-                self.send(pauses.Knock("", early))
+                self.send(pauses.JoinRequest("", early))
                 self.reach("knocked")
                 self.calling = cluster.oracle.passes
                 invite = yield from self.expect(pauses.Invite)
             self.calling, common = None, cluster.fetch(invite.parts["run"][0].decode())
-            self._take_over(invite.bookmark, common, common["log"])
-            cluster.oracle.invited(self, invite.bookmark, early)
+            self._take_over(invite.cursor, common, common["log"])
+            cluster.oracle.invited(self, invite.cursor, early)
             if not self.hollow:
                 yield from self.connect_exchange(fresh=True)
             self.stretch, self.hollow = common["stretch"], self.log is None
@@ -142,27 +142,29 @@ class Worker(Linked, workers.Worker):
             self.reach("entering")
             going_on = yield from self._serve()
         if "directions" in common:
-            cluster.faults.note(f"side door, {cluster.settings.exchange}", f"{self.name} steps in")
+            cluster.faults.note(f"live join, {cluster.settings.exchange}", f"{self.name} steps in")
         cluster.faults.note("rejoin" if self.nth else "new rank", f"{self.name} is in")
         return going_on
 
-    def _take_over(self, bookmark, common, log):
-        self.number, self.taken = bookmark.place[0], bookmark.taken.get(self.address, 0)
+    def _take_over(self, cursor, common, log):
+        self.number, self.taken = cursor.place[0], cursor.taken.get(self.address, 0)
         self.state, self.log = dict(common["state"]), None if log is None else list(log)
 
     def _serve(self):
-        """Its part in an interlude. Returns whether the pass goes on, or None if it was missed."""
+        """Its part in a pause. Returns whether the pass goes on, or None if it was missed."""
         while True:
             message = yield from self.expect(
                 pauses.Save, pauses.Brief, pauses.Resume, pauses.Missed
             )
             self.unsaved &= not isinstance(message, pauses.Save)
             match message:
-                case pauses.Save(token, scribe) if scribe == self.address and self.hollow:
+                case pauses.Save(token, state_source) if (
+                    state_source == self.address and self.hollow
+                ):
                     self.send(pauses.Saved(token, failure="no worker has the model at present"))
-                case pauses.Save(token, scribe):
+                case pauses.Save(token, state_source):
                     pieces = {f"worker {self.address}": {"taken": self.taken}}
-                    if scribe == self.address:
+                    if state_source == self.address:
                         pieces["common"] = self._common() | {"log": list(self.log)}
                     self.write(token, pieces)
                 case pauses.Brief():
@@ -174,14 +176,14 @@ class Worker(Linked, workers.Worker):
                 case pauses.Resume(over):
                     return not over
 
-    def _answer_enquiries(self):
-        for entry in [entry for entry in self.inbox if isinstance(entry[1], pauses.Enquiry)]:
+    def _answer_state_requests(self):
+        for entry in [entry for entry in self.inbox if isinstance(entry[1], pauses.StateRequest)]:
             self.inbox.remove(entry)
-            self.enquiries.append(entry[1])
-        while self.enquiries:
+            self.state_requests.append(entry[1])
+        while self.state_requests:
             self.reach("answering")
             briefing = self._briefing(log=None, directions=self.directions())
-            self.send(pauses.Answer(self.enquiries.pop(0).number, briefing))
+            self.send(pauses.Answer(self.state_requests.pop(0).number, briefing))
 
     def _briefing(self, **changes):
         return {"run": [self.cluster.store(self._common() | changes).encode()]}
@@ -220,7 +222,7 @@ class Worker(Linked, workers.Worker):
                 self.reach("flushing")
                 self.hand_in(m.Contribution(self.address, 0, 0.0, 0.0, [], {}), grant)
                 continue
-            self._answer_enquiries()
+            self._answer_state_requests()
             if (samples := self._load(span, read)) is None:
                 nothing = m.Contribution(self.address, 0, 0.0, UNIT, [], {}, exhausted=True)
                 self.hand_in(nothing, grant)
@@ -230,13 +232,13 @@ class Worker(Linked, workers.Worker):
             self.reach("computing")
             if self.scenario.peeks:
                 yield from self.peek(grant)
-            fate, self.fate = self.fate, None
-            if fate:
-                self.cluster.faults.note(fate, f"{self.name}'s piece: {fate}")
-            if fate in ("break", "raise"):
-                return (yield from self._leave_loop(fate, span))
+            exit_status, self.exit_status = self.exit_status, None
+            if exit_status:
+                self.cluster.faults.note(exit_status, f"{self.name}'s piece: {exit_status}")
+            if exit_status in ("break", "raise"):
+                return (yield from self._leave_loop(exit_status, span))
             piece = workers.Piece(self.number, span, samples, None)
-            self.hand_in(self._compute(piece, fate, seconds), grant)
+            self.hand_in(self._compute(piece, exit_status, seconds), grant)
             if self.blamed and self.cluster.was_dropped(self):
                 self.cluster.faults.note("old work", f"{self.name} hands in, though it is dropped")
             self.reach("handed in")
@@ -255,12 +257,12 @@ class Worker(Linked, workers.Worker):
             sample.read = read
         return samples
 
-    def _leave_loop(self, fate, span):
+    def _leave_loop(self, exit_status, span):
         self.send(m.Hold())
         self.left_lease()
         yield self.cluster.rng.random()
         self.reach("holding")
-        if fate == "raise":
+        if exit_status == "raise":
             self.outage = math.inf
             self.send(m.Raised("ValueError: bad", False, f"samples {span.start} to {span.stop}"))
             raise Died("raised")

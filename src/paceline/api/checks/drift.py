@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.api.checks.system import processor_model
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.errors import UsageError
 from paceline.state import tree
@@ -24,13 +24,13 @@ _UNLIKE_PROCESSORS = 0.1
 
 
 class DriftCheck:
-    def __init__(self, kit: Kit) -> None:
-        self._kit = kit
+    def __init__(self, context: TrainContext) -> None:
+        self._context = context
         self._agreed: tuple[int, Tensor] | None = None  # the steps and the samples at that time
 
     def note_agreement(self) -> None:
         """All workers have the same weights now."""
-        self._agreed = self._kit.optimizers.steps, self._samples()
+        self._agreed = self._context.optimizers.steps, self._samples()
 
     def marks(self) -> list[float]:
         """A number of about 1 for each tensor, which moves in proportion to any dense change."""
@@ -41,30 +41,30 @@ class DriftCheck:
 
     def encode(self, with_optimizers: bool) -> Blob:
         """For the other workers' `adopt`. Frozen tensors are left out."""
-        kit = self._kit
-        trained = [i for i, each in enumerate(kit.replica.parameters) if each.requires_grad]
+        context = self._context
+        trained = [i for i, each in enumerate(context.replica.parameters) if each.requires_grad]
         return tree.encode(
             {
-                "weights": {index: kit.replica.live(index) for index in trained},
+                "weights": {index: context.replica.live(index) for index in trained},
                 "processor": self._processor(),
-                "optimizers": kit.optimizers.dump() if with_optimizers else None,
+                "optimizers": context.optimizers.dump() if with_optimizers else None,
             }
         )
 
     def adopt(self, blob: Blob) -> None:
         """Take the main worker's weights. Raises `UsageError` if rounding cannot explain them."""
-        kit, state = self._kit, tree.decode(blob)
+        context, state = self._context, tree.decode(blob)
         if self._agreed:
             self._judge(state["weights"], state["processor"] == self._processor(), *self._agreed)
         for index, value in state["weights"].items():
-            kit.replica.overwrite(index, value)
+            context.replica.overwrite(index, value)
         if state["optimizers"]:
-            kit.loan.cancel()
-            kit.optimizers.load(state["optimizers"])
+            context.remote_state.cancel()
+            context.optimizers.load(state["optimizers"])
         self.note_agreement()
 
     def _judge(self, theirs: dict[int, Tensor], alike: bool, since: int, then: Tensor) -> None:
-        replica, steps = self._kit.replica, max(1, self._kit.optimizers.steps - since)
+        replica, steps = self._context.replica, max(1, self._context.optimizers.steps - since)
         moves = torch.linalg.vector_norm(self._samples() - then, dim=1).tolist()
         for index, value in theirs.items():
             own = replica.live(index)
@@ -85,7 +85,7 @@ class DriftCheck:
     def _samples(self) -> Tensor:
         """A row for each parameter, on the CPU. A small tensor's elements are repeated."""
         rows = []
-        for parameter in self._kit.replica.parameters:
+        for parameter in self._context.replica.parameters:
             data = parameter.data.real
             if not data.numel():
                 data = data.new_zeros(1)
@@ -96,7 +96,7 @@ class DriftCheck:
 
     def _processor(self) -> list[Any]:
         """All that may decide how a step rounds."""
-        devices = self._kit.replica.devices
+        devices = self._context.replica.devices
         gpus = sorted({torch.cuda.get_device_name(d) for d in devices if d.type == "cuda"})
         capability = torch.backends.cpu.get_cpu_capability()
         return [

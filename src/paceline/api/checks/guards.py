@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.errors import UsageError
 from paceline.state.fingerprint import Fingerprint
 from paceline.state.optimizers import StepGuard
@@ -19,28 +19,32 @@ class Guards:
     Weights that are `shared` change under the script's hands, so its edits cannot be told.
     """
 
-    def __init__(self, kit: Kit, scaler: Any, alone: bool, shared: bool = False) -> None:
+    def __init__(
+        self, context: TrainContext, scaler: Any, alone: bool, shared: bool = False
+    ) -> None:
         self.shared = shared
-        self.steps = StepGuard(kit.replica.parameters)
-        self._kit = kit
+        self.steps = StepGuard(context.replica.parameters)
+        self._context = context
         self._scaler = scaler
         self._alone = alone
         self._patches = ExitStack()
         self._scaled = False
         self._structure = self._count_parameters()
-        self._hooks = kit.optimizers.hooks
+        self._hooks = context.optimizers.hooks
         self._addresses: list[int] = []
         self._fingerprint = Fingerprint([])
         self._weights: list[object] = []
         self.note_settings()
 
     def install(self) -> None:
-        loan = self._kit.loan
+        remote_state = self._context.remote_state
         self._patches.callback(register_optimizer_step_pre_hook(self.steps).remove)
-        for optimizer in self._kit.optimizers.members:
+        for optimizer in self._context.optimizers.members:
             self._patch(optimizer, "step", _refuse_step)
-            # A wrapper may keep state where the loan does not see it being read.
-            self._patch(optimizer, "state_dict", _preceded(loan.recall, optimizer.state_dict))
+            # A wrapper may keep state where the remote state does not see it being read.
+            self._patch(
+                optimizer, "state_dict", _preceded(remote_state.recall, optimizer.state_dict)
+            )
         if self._scaler:
             for name in ("unscale_", "step", "update"):
                 self._patch(self._scaler, name, _refuse_scaler)
@@ -50,11 +54,13 @@ class Guards:
         self._patches.close()
 
     def note_settings(self) -> None:
-        self.options = self._kit.optimizers.options()
-        self._positions = [_position(scheduler) for scheduler in self._kit.optimizers.schedulers]
+        self.options = self._context.optimizers.options()
+        self._positions = [
+            _position(scheduler) for scheduler in self._context.optimizers.schedulers
+        ]
 
     def check_structure(self) -> None:
-        optimizers = self._kit.optimizers
+        optimizers = self._context.optimizers
         if [_position(scheduler) for scheduler in optimizers.schedulers] != self._positions:
             raise UsageError(
                 "the script stepped the batch_scheduler, which paceline does for every committed "
@@ -71,7 +77,7 @@ class Guards:
 
     def check_settings(self) -> None:
         self.check_structure()
-        optimizers = self._kit.optimizers
+        optimizers = self._context.optimizers
         if optimizers.options() != self.options and any(edits := optimizers.changes(self.options)):
             keys = ", ".join(sorted({key for group in edits for key in group}))
             raise UsageError(
@@ -81,14 +87,14 @@ class Guards:
             )
 
     def check_scaled(self) -> None:
-        if self._scaler and not self._scaled and self._kit.gradients.present:
+        if self._scaler and not self._scaled and self._context.gradients.present:
             raise UsageError("join was given scaler=, so call scaler.scale(loss).backward().")
         self._scaled = False
 
     def note_weights(self) -> None:
         if self._alone:
             return
-        replica = self._kit.replica
+        replica = self._context.replica
         if (addresses := self._present_addresses()) != self._addresses:
             for index, address in zip(replica.present, addresses, strict=True):
                 if replica.committed[index].data_ptr() != address:  # the optimizer has rebound it
@@ -103,7 +109,7 @@ class Guards:
     def check_weights(self) -> None:
         if self._alone:
             return
-        replica = self._kit.replica
+        replica = self._context.replica
         if self._present_addresses() != self._addresses:
             # Other weights may have been swapped in and out, say to validate an average.
             for index in replica.present:
@@ -116,18 +122,18 @@ class Guards:
                 "would not see it. Edit them between epochs, or apply a constraint with "
                 "optimizer.register_step_post_hook before join."
             )
-        if self._kit.loan.edited():
+        if self._context.remote_state.edited():
             raise UsageError(
                 "the script changed the optimizer's state in the middle of an epoch. Do that "
                 "between epochs."
             )
 
     def _present_addresses(self) -> list[int]:
-        replica = self._kit.replica
+        replica = self._context.replica
         return [replica.parameters[index].data_ptr() for index in replica.present]
 
     def _count_parameters(self) -> list[int]:
-        return [len(group["params"]) for group in self._kit.optimizers.groups]
+        return [len(group["params"]) for group in self._context.optimizers.groups]
 
     def _note_scaled(self) -> None:
         self._scaled = True

@@ -14,7 +14,7 @@ _CPU = torch.device("cpu")
 
 
 def exact_bytes(replica: Replica, buffers: Mapping[int, Tensor]) -> dict[int, bytes]:
-    """Those that are not averaged, for a `Handover`."""
+    """Those that are not averaged, for a `GradientReady`."""
     counts = [index for index in buffers if not replica.layout.entries[index].averaged]
     values = moved([buffers[index] for index in counts], [_CPU] * len(counts))
     return {i: bytes(bytes_of(v.contiguous())) for i, v in zip(counts, values, strict=True)}

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from paceline.comm.allreduce.host import CHUNK_BYTES, Flag, Host, Number, mark
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.coordinator.rounds import Apply
 from paceline.optim.elementwise import Stepper, stepper_for
-from paceline.recovery.tutoring.replay import Delivery
+from paceline.recovery.catchup.replay import Delivery
 from paceline.state.layout import Block, Entry, aligned
 from paceline.state.optimizers import clip_factor
 
@@ -27,9 +27,9 @@ Barrier = Callable[[Flag, int], list[int]]
 Recorder = Callable[[Delivery], None]
 
 
-def flat_steppers(kit: Kit) -> list[Stepper] | None:
+def flat_steppers(context: TrainContext) -> list[Stepper] | None:
     """The stepper of each group, if all have one."""
-    optimizers = kit.optimizers
+    optimizers = context.optimizers
     if not optimizers.stock:
         return None
     steppers: list[Stepper] = []
@@ -40,8 +40,8 @@ def flat_steppers(kit: Kit) -> list[Stepper] | None:
     return steppers
 
 
-def slot_count(kit: Kit, steppers: Sequence[Stepper]) -> int:
-    groups = kit.optimizers.groups
+def slot_count(context: TrainContext, steppers: Sequence[Stepper]) -> int:
+    groups = context.optimizers.groups
     return max(len(stepper.slots(group)) for stepper, group in zip(steppers, groups, strict=True))
 
 
@@ -73,11 +73,11 @@ class _Chunk:
 class FlatOptimizer:
     """Takes over from the script's optimizers. It reads their state now, and can give it back."""
 
-    def __init__(self, kit: Kit, host: Host, steppers: Sequence[Stepper]) -> None:
-        self._kit = kit
+    def __init__(self, context: TrainContext, host: Host, steppers: Sequence[Stepper]) -> None:
+        self._context = context
         self._host = host
         self._steppers = steppers
-        self._groups = kit.optimizers.groups
+        self._groups = context.optimizers.groups
         self._state = host.leader.state
         self.salvaged: Block | None = None  # the weights, if they had to be finished in private
         self._scratch = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")
@@ -85,12 +85,12 @@ class FlatOptimizer:
         self._stepped: list[Entry] = []
         self._chunks: list[_Chunk] = []
         self._others = [each.weights for w, each in host.workspaces.items() if w != host.rank]
-        members = kit.optimizers.members
+        members = context.optimizers.members
         self._owners = [member for member in members for _ in member.param_groups]
 
         self._counts = []
         for entry, parameter in zip(
-            kit.replica.layout.entries, kit.replica.parameters, strict=False
+            context.replica.layout.entries, context.replica.parameters, strict=False
         ):
             assert entry.group is not None
             stepper = steppers[entry.group]
@@ -100,11 +100,11 @@ class FlatOptimizer:
                 names = stepper.slots(self._groups[entry.group])
                 for name, block in zip(names, self._state, strict=False):
                     block.tensors[entry.index].copy_(state[name])
-        kit.replica.house(host.mine.weights)
+        context.replica.house(host.mine.weights)
 
     def export(self) -> None:
         """Fill the optimizers' own state."""
-        replica = self._kit.replica
+        replica = self._context.replica
         for entry, count in zip(replica.layout.entries, self._counts, strict=False):
             if count and entry.group is not None:
                 stepper = self._steppers[entry.group]
@@ -118,12 +118,14 @@ class FlatOptimizer:
     ) -> None:
         """The gradient is the sum of `sources`, each times its factor."""
         host = self._host
-        self._groups = self._kit.optimizers.groups
+        self._groups = self._context.optimizers.groups
         if update.touched != self._touched:
             self._plan(update.touched)
         parts = self._divide(update)
-        if self._kit.clip_norm is not None:
-            factor = clip_factor(self._norm(update, parts, sources, barrier), self._kit.clip_norm)
+        if self._context.clip_norm is not None:
+            factor = clip_factor(
+                self._norm(update, parts, sources, barrier), self._context.clip_norm
+            )
             sources = [(block, factor * own) for block, own in sources]
         if record:  # now, since the others' gradients last only until the barrier
             sums = [(c.first.index, c.start, self._sum(c, sources).clone()) for c in self._chunks]
@@ -151,8 +153,8 @@ class FlatOptimizer:
 
     def repeat(self, touched: list[int], sums: list[tuple[int, int, Tensor]]) -> None:
         """Alone, step with what `apply` recorded. Other chunks than its might round otherwise."""
-        entries, weights = self._kit.replica.layout.entries, self._host.mine.weights
-        self._groups = self._kit.optimizers.groups
+        entries, weights = self._context.replica.layout.entries, self._host.mine.weights
+        self._groups = self._context.optimizers.groups
         for first, start, gradient in sums:
             entry = entries[first]
             chunk = _Chunk(start, start + gradient.nbytes, entry, entry.group or 0)
@@ -167,7 +169,7 @@ class FlatOptimizer:
             self._counts[entry.index] = stepper.counted(group, self._counts[entry.index])
 
     def _plan(self, touched: list[int]) -> None:
-        layout = self._kit.replica.layout
+        layout = self._context.replica.layout
         self._touched = touched
         self._stepped = [layout.entries[index] for index in touched if index < len(self._counts)]
         runs: list[list[Entry]] = []
@@ -245,7 +247,7 @@ class FlatOptimizer:
 
     def _salvage(self, update: Apply, parts: dict[int, list[_Chunk]], sources: Sources) -> None:
         """Finish absent workers' parts in a private copy, which they cannot spoil by waking."""
-        workspaces, layout = self._host.workspaces, self._kit.replica.layout
+        workspaces, layout = self._host.workspaces, self._context.replica.layout
         originals = [self._host.mine.weights, *self._state]
         weights, *state = copies = [Block.private(layout) for _ in originals]
         seen = None

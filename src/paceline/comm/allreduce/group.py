@@ -13,7 +13,7 @@ from paceline.comm.allreduce.flat import FlatOptimizer, Recorder, flat_steppers,
 from paceline.comm.allreduce.host import Flag, Host, Number, mark
 from paceline.comm.allreduce.reducer import Reducer
 from paceline.comm.allreduce.wire import Wire
-from paceline.comm.base import Kit, step_whole
+from paceline.comm.base import TrainContext, step_whole
 from paceline.coordinator.messages import Gone
 from paceline.coordinator.rounds import Apply, Offer, Reduce, Reduced, Regroup, Roster
 from paceline.net.link import Link
@@ -25,14 +25,14 @@ from paceline.state.optimizers import scale_, scale_all_
 class Group:
     """Raises `SharingError` from the constructor or from `form`."""
 
-    def __init__(self, kit: Kit, link: Link, rank: int, regroup: Regroup) -> None:
+    def __init__(self, context: TrainContext, link: Link, rank: int, regroup: Regroup) -> None:
         self.regroup = regroup
-        self._kit = kit
+        self._context = context
         self._link = link
-        self._layout = kit.replica.layout
-        self._steppers = flat_steppers(kit)
+        self._layout = context.replica.layout
+        self._steppers = flat_steppers(context)
         members = next(host for host in regroup.hosts if rank in host)
-        slots = slot_count(kit, self._steppers) if self._steppers else None
+        slots = slot_count(context, self._steppers) if self._steppers else None
         self.host = Host(rank, members, self._layout, slots)
         # A worker that is alone has nothing to sum. Like a flat host, it needs no attempt.
         self._lone = regroup.hosts == [[rank]]
@@ -57,9 +57,9 @@ class Group:
         return self._early is not None
 
     def form(self, roster: Roster) -> None:
-        kit, host, several = self._kit, self.host, len(self.regroup.hosts) > 1
+        context, host, several = self._context, self.host, len(self.regroup.hosts) > 1
         host.meet(roster.segments, roster.flat)
-        devices = kit.replica.devices
+        devices = context.replica.devices
         gpu = next((device for device in devices if device.type == "cuda"), None)
         stays_on_gpu = gpu and len(devices) == 1 and (self.regroup.nccl or self._lone)
         if stays_on_gpu:
@@ -68,29 +68,30 @@ class Group:
             if several:
                 host.mine.total = Block(self._layout, zeros())
         if roster.flat and self._steppers:
-            self._flat = FlatOptimizer(kit, host, self._steppers)
-            kit.loan.watch()  # until `confirm`: the leader may die before it has shared its own
+            self._flat = FlatOptimizer(context, host, self._steppers)
+            # Until `confirm`: the leader may die before it has shared its own.
+            context.remote_state.watch()
             if host.leads:
                 self.confirm()
         host.reserve_gradients(with_total=several or not roster.flat)
         if gpu and not stays_on_gpu:
             self._locks.lock(host.mine.gradients.memory)
             self._locks.lock(host.leader.total.memory)
-        kit.gradients.rehome(host.mine.gradients, hook_all=several and kit.overlap)
+        context.gradients.rehome(host.mine.gradients, hook_all=several and context.overlap)
 
     def confirm(self) -> None:
         """The host's copy of the optimizer's state is known to be whole, so drop this one's."""
         if self._flat and not self._confirmed:
             self._confirmed = True
-            self._kit.loan.lend(self._flat.export)
+            self._context.remote_state.lend(self._flat.export)
             return_freed_memory()
 
     def reclaim_state(self) -> None:
-        """After a copy of the optimizer's state may have been fetched, as in an interlude."""
+        """After a copy of the optimizer's state may have been fetched, as in a pause."""
         if self._flat:
-            self._kit.loan.lend(self._flat.export)
+            self._context.remote_state.lend(self._flat.export)
         else:
-            self._kit.loan.end()
+            self._context.remote_state.end()
 
     def start_reducer(self, wire: Wire | None) -> None:
         link, generation = self._link, self.regroup.generation
@@ -110,15 +111,15 @@ class Group:
         unread = in_step and not self.broken
         if self.reducer:
             self.reducer.stop()
-        self._kit.gradients.rehome(None)
+        self._context.gradients.rehome(None)
         self._locks.release()
         return_freed_memory()
         if unread:  # only a flat update ends with a barrier, after which nobody reads the total
             host.release("total" if self._flat or alone else "gradients", "weights")
-        vacated = self._kit.replica.unhouse(self._flat.salvaged if self._flat else None)
+        vacated = self._context.replica.unhouse(self._flat.salvaged if self._flat else None)
         if unread and vacated:
             host.release("weights", "undo")
-        self._kit.loan.end()
+        self._context.remote_state.end()
         if alone:
             host.release("undo", "end")
 
@@ -152,7 +153,7 @@ class Group:
 
     def apply(self, update: Apply, record: Recorder | None = None) -> list[int]:
         """Returns the buffers that have changed. `record` is called after them, before the step."""
-        kit, host = self._kit, self.host
+        context, host = self._context, self.host
         weight = sum([term.weight for term in update.terms]) or 1.0
         if update.divisor is None:
             blocks = [host.workspaces[term.worker].gradients for term in update.terms]
@@ -162,11 +163,11 @@ class Group:
             blocks, factors = [host.leader.total], [update.divisor / weight]
             weights = [update.divisor]
 
-        buffers = load_buffers(kit.replica, update, blocks[0].tensors)
+        buffers = load_buffers(context.replica, update, blocks[0].tensors)
         for index in buffers:
             if index in update.exact:
                 continue
-            committed, behind = kit.replica.committed[index], update.partial.get(index, weight)
+            committed, behind = context.replica.committed[index], update.partial.get(index, weight)
             scale_(committed, weights[0] / behind)
             for block, own in zip(blocks[1:], weights[1:], strict=True):
                 committed.add_(block.tensors[index], alpha=own / behind)
@@ -174,19 +175,20 @@ class Group:
         if self._flat:
             start = perf_counter()
             self._flat.apply(update, list(zip(blocks, factors, strict=True)), self._barrier, record)
-            kit.clocks.computing += perf_counter() - start
-            kit.replica.mirror()
-            kit.loan.lend(self._flat.export)  # a copy that the script has fetched is now old
+            context.clocks.computing += perf_counter() - start
+            context.replica.mirror()
+            # A copy that the script has fetched is now old.
+            context.remote_state.lend(self._flat.export)
         else:
             parameters = update.touched[: len(update.touched) - len(buffers)]
             self._step_whole(parameters, sum(factors), record)
         return buffers
 
     def _step_whole(self, indices: list[int], factor: float, record: Recorder | None) -> None:
-        kit, host = self._kit, self.host
+        context, host = self._context, self.host
         total = (host.mine.gradients if self._lone else host.leader.total).tensors
-        in_place = len(host.members) == 1 and kit.optimizers.stock
-        devices = [kit.replica.parameters[index].device for index in indices]
+        in_place = len(host.members) == 1 and context.optimizers.stock
+        devices = [context.replica.parameters[index].device for index in indices]
         gradients = dict(zip(indices, moved([total[i] for i in indices], devices), strict=True))
         mine = []
         for index, gradient in gradients.items():
@@ -197,7 +199,7 @@ class Group:
         scale_all_(mine, factor)
         if record:
             record({"means": gradients})
-        step_whole(kit, gradients)
+        step_whole(context, gradients)
 
     def _post_ready(self, value: int) -> None:
         assert self.reducer

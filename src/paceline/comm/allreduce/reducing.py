@@ -4,34 +4,40 @@ import torch
 
 from paceline.comm.allreduce.leftovers import Leftovers
 from paceline.comm.allreduce.wire import Rendezvous, Wire
-from paceline.comm.base import Exchange, Kit
+from paceline.comm.base import Exchange, TrainContext
 from paceline.coordinator.rounds import Cut, Formed, Publish
 from paceline.errors import UsageError
 from paceline.net.link import Link
 from paceline.net.secret import Secret
-from paceline.recovery.tutoring.tutor import Tutor
+from paceline.recovery.catchup.source import CatchupSource
 
 
 class ReducingExchange(Exchange):
     def __init__(
-        self, kit: Kit, link: Link, rank: int, algorithm: str | None, secret: Secret, timeout: float
+        self,
+        context: TrainContext,
+        link: Link,
+        rank: int,
+        algorithm: str | None,
+        secret: Secret,
+        timeout: float,
     ) -> None:
-        super().__init__(kit)
+        super().__init__(context)
         self._link = link
         self._rank = rank
         self._algorithm = algorithm
         self._secret = secret
         self._timeout = timeout
-        self._tutor = Tutor(kit, link, secret, timeout)
+        self._catchup_source = CatchupSource(context, link, secret, timeout)
         self._wire: Wire | None = None
         self._leftovers = Leftovers()
 
     def _require_dense(self) -> None:
-        for index, gradient in self._kit.gradients.held.items():
+        for index, gradient in self._context.gradients.held.items():
             if gradient.is_sparse:
                 raise UsageError(
-                    f"{self._kit.replica.layout.entries[index].name} has a sparse gradient, which "
-                    "allreduce cannot carry. Use the strategy sync:via=server."
+                    f"{self._context.replica.layout.entries[index].name} has a sparse gradient, "
+                    "which allreduce cannot carry. Use the strategy sync:via=server."
                 )
 
     def _lay_wire(

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from paceline.comm.allreduce.executor import AllreduceFailed, Executor
-from paceline.comm.allreduce.lookout import LAG, Lookout
-from paceline.net import tether
+from paceline.comm.allreduce.partition_detector import LAG, PartitionDetector
+from paceline.net import keepalive
 
 # A peer may be in the script's own code for hours. The coordinator decides who is dead.
 _FOREVER = timedelta(days=30)
@@ -84,7 +84,7 @@ class Wire:
         self.store = store
         self._executor: Executor | None = None
         self._patience = patience
-        self._lookout: Lookout | None = None
+        self._partition_detector: PartitionDetector | None = None
         self._abandoned = False
         self._lock = threading.Lock()
 
@@ -103,7 +103,7 @@ class Wire:
                 self._executor = executor
             done(None)
 
-        longest = patience + LAG  # the lookout can say who is to blame
+        longest = patience + LAG  # the partition detector can say who is to blame
         self._timer = threading.Timer(longest, done, [f"no connection within {longest:g} s"])
         self._timer.daemon = True
         self._timer.start()
@@ -113,8 +113,10 @@ class Wire:
     def watch(
         self, host: str, rank: int, leaders: list[int], report: Callable[[list[int]], None]
     ) -> None:
-        if tether.needed(host):
-            self._lookout = Lookout(self.store, host, rank, leaders, self._patience, report)
+        if keepalive.needed(host):
+            self._partition_detector = PartitionDetector(
+                self.store, host, rank, leaders, self._patience, report
+            )
 
     def allreduce(self, flat: torch.Tensor, wait: bool = True) -> None:
         real = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
@@ -129,8 +131,8 @@ class Wire:
         """Fail whatever is pending, and free the group. It may block, so call it on a thread."""
         self._timer.cancel()
         self.store.abandon()
-        if self._lookout:
-            self._lookout.close()
+        if self._partition_detector:
+            self._partition_detector.close()
         with self._lock:
             self._abandoned = True
             executor, self._executor = self._executor, None

@@ -6,43 +6,49 @@ from paceline.comm.allreduce.buffers import exact_bytes
 from paceline.comm.allreduce.group import Group
 from paceline.comm.allreduce.reducing import ReducingExchange
 from paceline.comm.allreduce.replay import DenseSteps
-from paceline.comm.base import Kit, Listener
+from paceline.comm.base import Listener, TrainContext
+from paceline.coordinator.catchup import ServeCatchup
 from paceline.coordinator.messages import Contribution, Gone, Grant
 from paceline.coordinator.rounds import (
     Apply,
     Formed,
-    Handover,
+    GradientReady,
     Offer,
     Publish,
     Reduce,
     Regroup,
     Roster,
 )
-from paceline.coordinator.tutoring import Teach
 from paceline.net.link import Link
 from paceline.net.secret import Secret
 from paceline.net.shared import SharingError
-from paceline.recovery.tutoring.pupil import Pupil
-from paceline.recovery.tutoring.replay import Replay
+from paceline.recovery.catchup.client import CatchupClient
+from paceline.recovery.catchup.replay import Replay
 
 
 class AllreduceExchange(ReducingExchange):
     def __init__(
-        self, kit: Kit, link: Link, rank: int, algorithm: str | None, secret: Secret, timeout: float
+        self,
+        context: TrainContext,
+        link: Link,
+        rank: int,
+        algorithm: str | None,
+        secret: Secret,
+        timeout: float,
     ) -> None:
-        super().__init__(kit, link, rank, algorithm, secret, timeout)
+        super().__init__(context, link, rank, algorithm, secret, timeout)
         self._group: Group | None = None
         self._formed = False
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
 
-    def pupil(self) -> Pupil:
-        replay = Replay(self._kit, DenseSteps(self._kit))
-        return Pupil(replay, self._link, self._secret, self._timeout)
+    def catchup_client(self) -> CatchupClient:
+        replay = Replay(self._context, DenseSteps(self._context))
+        return CatchupClient(replay, self._link, self._secret, self._timeout)
 
     def open(self) -> None:
-        self._kit.loan.end()
-        self._kit.replica.conform()
+        self._context.remote_state.end()
+        self._context.replica.conform()
 
     def listener(self, unit: float, weight: float) -> Listener | None:
         if not (self._group and self._group.overlapping):
@@ -57,12 +63,12 @@ class AllreduceExchange(ReducingExchange):
     def submit(self, contribution: Contribution) -> None:
         self._require_dense()
         buffers = self._touched_buffers(contribution)
-        exact = exact_bytes(self._kit.replica, buffers)
+        exact = exact_bytes(self._context.replica, buffers)
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]
         self._stage()
-        self._link.send(Handover(contribution, exact, self._kit.gradients.amended))
+        self._link.send(GradientReady(contribution, exact, self._context.gradients.amended))
 
     def next_grant(self) -> Grant:
         while not isinstance(message := self._link.receive(), Grant):
@@ -81,12 +87,12 @@ class AllreduceExchange(ReducingExchange):
                     self._form(group, message)
                 case Publish() if self._wire:
                     self._wire.store.deliver(message.key, message.value)
-                case Teach():
-                    self._teach(message)
+                case ServeCatchup():
+                    self._serve(message)
         if self._group:
             self._group.confirm()
-        if message.span and self._tutor.courses:
-            self._tutor.keep_pace()
+        if message.span and self._catchup_source.courses:
+            self._catchup_source.keep_pace()
         if not message.append:
             self._forget()
         return message
@@ -101,39 +107,41 @@ class AllreduceExchange(ReducingExchange):
 
     def close(self) -> None:
         self._dissolve()
-        self._kit.loan.watch()
+        self._context.remote_state.watch()
 
     def leave(self) -> None:
         self._dissolve(in_step=False)
         self._retire_wire()
-        self._tutor.leave()
+        self._catchup_source.leave()
         self._leftovers.join()
 
     def _apply(self, group: Group, update: Apply) -> None:
-        tutor, optimizers = self._tutor, self._kit.optimizers
-        record = partial(tutor.note, touched=update.touched) if tutor.courses else None
+        catchup_source, optimizers = self._catchup_source, self._context.optimizers
+        record = (
+            partial(catchup_source.note, touched=update.touched) if catchup_source.courses else None
+        )
         self.updated_buffers.update(group.apply(update, record))
         self._forget()
         optimizers.schedule(optimizers.steps + update.batches)
         if group.broken:  # others may still be reading this worker's gradients
             self._dissolve()
 
-    def _teach(self, teach: Teach) -> None:
-        self._kit.loan.end()
-        self._tutor.teach(teach)
+    def _serve(self, request: ServeCatchup) -> None:
+        self._context.remote_state.end()
+        self._catchup_source.serve(request)
         if self._group:
             self._group.reclaim_state()
 
     def _forget(self) -> None:
-        self._kit.gradients.reset()
+        self._context.gradients.reset()
         self._weight, self._buffers = 0.0, []
 
     def _stage(self) -> None:
         if self._group and self._formed:
-            kit = self._kit
-            buffers = {index: kit.replica.live(index) for index in self._buffers}
-            kit.gradients.stage(buffers, zero_the_rest=True)
-            self._group.weigh(kit.gradients.unit, self._weight)
+            context = self._context
+            buffers = {index: context.replica.live(index) for index in self._buffers}
+            context.gradients.stage(buffers, zero_the_rest=True)
+            self._group.weigh(context.gradients.unit, self._weight)
             self._group.all_produced()
 
     def _dissolve(self, in_step: bool = True) -> None:
@@ -148,7 +156,7 @@ class AllreduceExchange(ReducingExchange):
         if regroup.reconnect:
             self._retire_wire()
         try:
-            self._group = Group(self._kit, self._link, self._rank, regroup)
+            self._group = Group(self._context, self._link, self._rank, regroup)
         except SharingError as error:
             self._link.send(Offer(regroup.generation, None, False, str(error)))
         else:
@@ -165,7 +173,7 @@ class AllreduceExchange(ReducingExchange):
         self._formed = True
         self._stage()  # a contribution that was made in the last group counts in this one
         if connecting:
-            leaders, devices = [host[0] for host in regroup.hosts], self._kit.replica.devices
+            leaders, devices = [host[0] for host in regroup.hosts], self._context.replica.devices
             where = next(iter(devices)) if regroup.nccl else self._link.local_host
             self._lay_wire(regroup.generation, leaders, where, self._algorithm)
         group.start_reducer(self._wire)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.coded.method import Delivery, Method, Round
 from paceline.comm.coded.peers import Peers, ring_bytes
 from paceline.comm.coded.taps import Taps, pays
@@ -26,10 +26,10 @@ _NO_FACTORS = -1  # in place of a number of rows
 class FactorFinder:
     """Says which of a worker's held gradients have factors, and what they cost."""
 
-    def __init__(self, kit: Kit) -> None:
-        self.taps = Taps(kit.replica)
+    def __init__(self, context: TrainContext) -> None:
+        self.taps = Taps(context.replica)
         self.blocks: dict[int, Tensor] = {}
-        self._held = kit.gradients
+        self._held = context.gradients
 
     def find(self, workers: int) -> int:
         """Returns the bytes that this worker sends, if all `workers` have as many rows."""
@@ -51,9 +51,9 @@ class FactorFinder:
 
 
 class SufficientFactors(Method):
-    def __init__(self, kit: Kit, rank: int, remark: Callable[[str], None]) -> None:
-        super().__init__(kit, rank)
-        self._finder = FactorFinder(kit)
+    def __init__(self, context: TrainContext, rank: int, remark: Callable[[str], None]) -> None:
+        super().__init__(context, rank)
+        self._finder = FactorFinder(context)
         self._taps = self._finder.taps
         self._remark: Callable[[str], None] | None = remark
 
@@ -76,7 +76,7 @@ class SufficientFactors(Method):
 
     def take(self, contribution: Contribution, workers: int) -> tuple[list[int], int]:
         size = self._finder.find(workers)
-        held, blocks = self._kit.gradients.held, self._finder.blocks
+        held, blocks = self._context.gradients.held, self._finder.blocks
         missing = [i for i in self._taps.indices if i in held and i not in blocks]
         self._explain([index for index in missing if not self._taps.too_many(index)])
         rows = {index: len(block) for index, block in blocks.items()}
@@ -87,7 +87,7 @@ class SufficientFactors(Method):
         round_, touched = _FactorRound(attempt.workers), set(indices)
         for number, index in enumerate(self._taps.indices):
             rows = [sizes[number] for sizes in attempt.sizes]
-            shape = self._kit.replica.parameters[index].shape
+            shape = self._context.replica.parameters[index].shape
             if index in touched and _NO_FACTORS not in rows and pays(sum(rows), *shape):
                 round_.layers[index] = self.scratch(index), rows
         for index in indices:
@@ -106,7 +106,7 @@ class SufficientFactors(Method):
 
     def _explain(self, indices: list[int]) -> None:
         if indices and self._remark:
-            entries = self._kit.replica.layout.entries
+            entries = self._context.replica.layout.entries
             more = f" and {len(indices) - 1} more" if len(indices) > 1 else ""
             self._remark(
                 f"factors sends the whole gradient of {entries[indices[0]].name}{more} whenever it "

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.comm.base import Kit, step_whole
+from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.coded.peers import Peers
 from paceline.comm.coded.sums import Part
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
-from paceline.recovery.tutoring.replay import Delivery as Delivery
+from paceline.recovery.catchup.replay import Delivery as Delivery
 from paceline.state.devices import copy_all
 
 
@@ -39,8 +39,8 @@ class Round(ABC):
 class Method(ABC):
     """Holds a worker's gradient from its first lease of a round to the update."""
 
-    def __init__(self, kit: Kit, rank: int) -> None:
-        self._kit = kit
+    def __init__(self, context: TrainContext, rank: int) -> None:
+        self._context = context
         self._rank = rank
         self._scratch: dict[int, Tensor] = {}
 
@@ -87,7 +87,7 @@ class Method(ABC):
 
     def fit_for_step(self, means: dict[int, Tensor]) -> dict[int, Tensor]:
         """Like their parameters, and in memory of their own if the optimizer might keep them."""
-        replica, stock = self._kit.replica, self._kit.optimizers.stock
+        replica, stock = self._context.replica, self._context.optimizers.stock
         targets, sources = [], []
         for index, mean in means.items():
             like = replica.parameters[index]
@@ -100,17 +100,17 @@ class Method(ABC):
         return means
 
     def step(self, means: dict[int, Tensor]) -> None:
-        step_whole(self._kit, means)
+        step_whole(self._context, means)
 
     def scratch(self, index: int) -> Tensor:
         """Memory like the parameter's, and the same each time."""
-        like, kept = self._kit.replica.live(index), self._scratch.get(index)
+        like, kept = self._context.replica.live(index), self._scratch.get(index)
         if kept is None or kept.device != like.device:
             kept = self._scratch[index] = torch.empty_like(like)
         return kept
 
     def _held(self, attempt: Reduce, index: int) -> Part:
         """This worker's term of the mean gradient."""
-        gradients = self._kit.gradients
+        gradients = self._context.gradients
         value = gradients.held.get(index) if self._rank in attempt.workers else None
-        return Part(self._kit.replica.live(index), value, gradients.unit / attempt.divisor)
+        return Part(self._context.replica.live(index), value, gradients.unit / attempt.divisor)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.codecs import decoding
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.coded.advance import Advance, Coded, pack
 from paceline.comm.coded.method import Delivery, Method, Round
 from paceline.comm.coded.peers import Peers, ring_bytes
@@ -25,19 +25,19 @@ from paceline.coordinator.rounds import Reduce
 
 
 class Payloads(Method):
-    def __init__(self, kit: Kit, rank: int, compressor: Compressor) -> None:
-        super().__init__(kit, rank)
-        assert kit.codec
-        self._codec = kit.codec
+    def __init__(self, context: TrainContext, rank: int, compressor: Compressor) -> None:
+        super().__init__(context, rank)
+        assert context.codec
+        self._codec = context.codec
         self._compressor = compressor
         self._leases: list[Coded] = []
         self._packed = bytearray()
-        self._entries = [parameter.numel() for parameter in kit.replica.parameters]
+        self._entries = [parameter.numel() for parameter in context.replica.parameters]
         self._advance: Advance | None = None
 
     def advance(self, indices: Iterable[int]) -> Advance:
         """For a dense codec to send these gradients ahead of the next `begin` in this group."""
-        entries = self._kit.replica.layout.entries
+        entries = self._context.replica.layout.entries
         self._advance = Advance(self._share, {index: entries[index].size for index in indices})
         return self._advance
 
@@ -56,7 +56,7 @@ class Payloads(Method):
     def take(self, contribution: Contribution, workers: int) -> tuple[list[int], int]:
         if payloads := self._compressor.encode(contribution):
             self._leases.append((contribution.unit, payloads))
-        self._kit.gradients.reset()
+        self._context.gradients.reset()
         if self._codec._dense:  # its parcels announce their own sizes
             size = sum([len(data) for _, each in self._leases for data in each.values()])
             return [size], ring_bytes(size, workers)
@@ -76,7 +76,7 @@ class Payloads(Method):
                 return _Swapped(own, list(sizes), scratch, attempt.divisor, advance)
             shares = [(unit / attempt.divisor, payloads) for unit, payloads in own]
             means = {index: self.scratch(index).contiguous() for index in indices}
-            return Sliced(self._codec, shares, means, self._kit.optimizers.steps, advance)
+            return Sliced(self._codec, shares, means, self._context.optimizers.steps, advance)
         if workers > 1 and max(sizes.values()) * workers > 2 * self._dense_bytes(indices):
             return _Summed(self._decoded(own, indices, attempt.divisor))
         packed = torch.frombuffer(self._packed, dtype=torch.uint8) if own else None
@@ -97,7 +97,7 @@ class Payloads(Method):
         return {} if worker == peers.rank else payloads
 
     def _dense_bytes(self, indices: Iterable[int]) -> int:
-        entries = self._kit.replica.layout.entries
+        entries = self._context.replica.layout.entries
         return sum([entries[index].size for index in indices])
 
     def _decoded(self, leases: list[Coded], indices: list[int], total: float) -> dict[int, Tensor]:
@@ -107,12 +107,12 @@ class Payloads(Method):
         return means
 
     def _apply(self, leases: list[Coded], indices: list[int], total: float) -> dict[int, Tensor]:
-        kit, groups = self._kit, self._kit.optimizers.groups
+        context, groups = self._context, self._context.optimizers.groups
         if not self._codec._takes_momentum or any(group["weight_decay"] for group in groups):
             return self._decoded(leases, indices, total)
         for index in indices:  # the step is a plain subtraction, and touches few weights
-            rate = float(groups[kit.replica.layout.entries[index].group or 0]["lr"])
-            _add(leases, index, kit.replica.live(index), -rate / total)
+            rate = float(groups[context.replica.layout.entries[index].group or 0]["lr"])
+            _add(leases, index, context.replica.live(index), -rate / total)
         return {}
 
 

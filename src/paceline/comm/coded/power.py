@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.codecs.powersgd import PowerSGD
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.coded.method import Delivery, Method, Round
 from paceline.comm.coded.peers import Peers, ring_bytes
 from paceline.comm.coded.sums import Part, Sums
@@ -20,11 +20,11 @@ from paceline.optim.low_rank import LowRank, Matrix, orthonormal, products_for, 
 
 
 class Power(Method):
-    def __init__(self, kit: Kit, rank: int, options: PowerSGD) -> None:
-        super().__init__(kit, rank)
+    def __init__(self, context: TrainContext, rank: int, options: PowerSGD) -> None:
+        super().__init__(context, rank)
         self._options = options
         self._low_rank = LowRank(options)
-        for parameter in kit.replica.parameters:
+        for parameter in context.replica.parameters:
             products_for(parameter, options.rank)  # so that no step waits for the compiler
 
     def own_state(self) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class Power(Method):
             matrix.q.copy_(q)
 
     def take(self, contribution: Contribution, workers: int) -> tuple[list[int], int]:
-        held = self._kit.gradients.held.values()
+        held = self._context.gradients.held.values()
         size = sum([wire_bytes(self._options, [g.shape], g.element_size()) for g in held])
         return [], ring_bytes(size, workers)
 
@@ -61,14 +61,14 @@ class Power(Method):
         """The update depends on P and Q alone. The errors that this leaves mean nothing."""
         means = dict(delivery["sums"])
         for index, (p, q) in delivery["factors"].items():
-            matrix = self._low_rank.matrix(index, self._kit.replica.live(index))
+            matrix = self._low_rank.matrix(index, self._context.replica.live(index))
             assert matrix
             means[index] = matrix.commit(p, torch.zeros_like(q).to(matrix.q), q)
         return means
 
     def _with_matrices(self, saved: dict[int, Tensor]) -> Iterator[tuple[Matrix, Tensor]]:
         for index, value in saved.items():
-            if matrix := self._low_rank.matrix(index, self._kit.replica.live(index)):
+            if matrix := self._low_rank.matrix(index, self._context.replica.live(index)):
                 yield matrix, value
 
 

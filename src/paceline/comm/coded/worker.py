@@ -15,7 +15,7 @@ from paceline.codecs.factors import Factors
 from paceline.codecs.powersgd import PowerSGD
 from paceline.comm.allreduce.buffers import exact_bytes, load_buffers
 from paceline.comm.allreduce.reducing import ReducingExchange
-from paceline.comm.base import Kit, Listener
+from paceline.comm.base import Listener, TrainContext
 from paceline.comm.coded.advance import BUCKET_BYTES, Advance
 from paceline.comm.coded.courier import Courier
 from paceline.comm.coded.factors import SufficientFactors
@@ -25,31 +25,37 @@ from paceline.comm.coded.peers import Peers, leanest_algorithm, ring_bytes
 from paceline.comm.coded.power import Power
 from paceline.comm.coded.sums import Part
 from paceline.comm.compression import Compressor
+from paceline.coordinator.catchup import ServeCatchup
 from paceline.coordinator.messages import Contribution, Grant, Remark
 from paceline.coordinator.rounds import (
     Apply,
     Formed,
-    Handover,
+    GradientReady,
     Offer,
     Publish,
     Reduce,
     Regroup,
     Roster,
 )
-from paceline.coordinator.tutoring import Teach
 from paceline.net.link import Link
 from paceline.net.secret import Secret
-from paceline.recovery.tutoring.pupil import Pupil
-from paceline.recovery.tutoring.replay import Replay
+from paceline.recovery.catchup.client import CatchupClient
+from paceline.recovery.catchup.replay import Replay
 from paceline.state.optimizers import scale_
 
 
 class CodedExchange(ReducingExchange):
     def __init__(
-        self, kit: Kit, link: Link, rank: int, algorithm: str | None, secret: Secret, timeout: float
+        self,
+        context: TrainContext,
+        link: Link,
+        rank: int,
+        algorithm: str | None,
+        secret: Secret,
+        timeout: float,
     ) -> None:
-        super().__init__(kit, link, rank, algorithm, secret, timeout)
-        self._compressor = Compressor(kit, torch.initial_seed())
+        super().__init__(context, link, rank, algorithm, secret, timeout)
+        self._compressor = Compressor(context, torch.initial_seed())
         self._method = self._choose_method()
         self._members = [rank]
         self._courier: Courier | None = None
@@ -62,19 +68,19 @@ class CodedExchange(ReducingExchange):
         self._touched: set[int] = set()
         self._sizes: list[int] = []
 
-    def pupil(self) -> Pupil:
-        replay = Replay(self._kit, self._choose_method())
-        return Pupil(replay, self._link, self._secret, self._timeout)
+    def catchup_client(self) -> CatchupClient:
+        replay = Replay(self._context, self._choose_method())
+        return CatchupClient(replay, self._link, self._secret, self._timeout)
 
     def open(self) -> None:
-        self._kit.loan.end()
-        self._kit.replica.conform()
+        self._context.remote_state.end()
+        self._context.replica.conform()
         self._method.open()
-        kit = self._kit
-        size = sum([p.nbytes for p in kit.replica.parameters if p.requires_grad])
-        self._advances = bool(kit.overlap and kit.codec and kit.codec._dense)
+        context = self._context
+        size = sum([p.nbytes for p in context.replica.parameters if p.requires_grad])
+        self._advances = bool(context.overlap and context.codec and context.codec._dense)
         self._advances &= size > 2 * BUCKET_BYTES
-        kit.gradients.rehome(None, hook_all=self._advances)
+        context.gradients.rehome(None, hook_all=self._advances)
 
     def listener(self, unit: float, weight: float) -> Listener | None:
         if not (advance := self._advance):
@@ -87,7 +93,7 @@ class CodedExchange(ReducingExchange):
         self._end_advance()
         if not (contribution.samples and contribution.finite):
             return
-        kit, entries = self._kit, self._kit.replica.layout.entries
+        context, entries = self._context, self._context.replica.layout.entries
         self._require_dense()
         start, workers = perf_counter(), len(self._members)
         self._sizes, size = self._method.take(contribution, workers)
@@ -97,13 +103,15 @@ class CodedExchange(ReducingExchange):
         self._touched.update(contribution.touched)
         contribution.touched = sorted(self._touched)
         buffers = sum(
-            [entries[index].size for index in self._touched if index in kit.replica.buffers]
+            [entries[index].size for index in self._touched if index in context.replica.buffers]
         )
         contribution.sent = contribution.received = size + ring_bytes(buffers, workers)
 
     def submit(self, contribution: Contribution) -> None:
-        exact = exact_bytes(self._kit.replica, self._touched_buffers(contribution))
-        self._link.send(Handover(contribution, exact, self._kit.gradients.amended, self._sizes))
+        exact = exact_bytes(self._context.replica, self._touched_buffers(contribution))
+        self._link.send(
+            GradientReady(contribution, exact, self._context.gradients.amended, self._sizes)
+        )
 
     def next_grant(self) -> Grant:
         self._end_advance()  # the script may have left its loop
@@ -122,18 +130,18 @@ class CodedExchange(ReducingExchange):
                     self._form(message.generation)
                 case Publish() if self._wire:
                     self._wire.store.deliver(message.key, message.value)
-                case Teach():
-                    self._tutor.teach(message)
-        if message.span and self._tutor.courses:
-            self._tutor.keep_pace()
+                case ServeCatchup():
+                    self._catchup_source.serve(message)
+        if message.span and self._catchup_source.courses:
+            self._catchup_source.keep_pace()
         if not message.append:
             self._forget()
         return message
 
     def close(self) -> None:
         self._method.close()
-        self._kit.gradients.rehome(None)
-        self._kit.loan.watch()
+        self._context.gradients.rehome(None)
+        self._context.remote_state.watch()
 
     def own_state(self) -> dict[str, Any]:
         return self._method.own_state()
@@ -149,26 +157,26 @@ class CodedExchange(ReducingExchange):
 
     def leave(self) -> None:
         self._method.close()
-        self._kit.gradients.rehome(None)
+        self._context.gradients.rehome(None)
         self._dismiss_courier()
         self._retire_wire()
-        self._tutor.leave()
+        self._catchup_source.leave()
         self._leftovers.join()
 
     def _choose_method(self) -> Method:
-        kit, rank = self._kit, self._rank
-        if isinstance(kit.codec, PowerSGD):
-            return Power(kit, rank, kit.codec)
-        if isinstance(kit.codec, Factors):
-            return SufficientFactors(kit, rank, self._remark)
-        return Payloads(kit, rank, self._compressor)
+        context, rank = self._context, self._rank
+        if isinstance(context.codec, PowerSGD):
+            return Power(context, rank, context.codec)
+        if isinstance(context.codec, Factors):
+            return SufficientFactors(context, rank, self._remark)
+        return Payloads(context, rank, self._compressor)
 
     def _remark(self, text: str) -> None:
         if self._rank == self._members[0]:
             self._link.send(Remark(text))
 
     def _forget(self) -> None:
-        self._kit.gradients.reset()
+        self._context.gradients.reset()
         self._method.forget()
         self._weight, self._touched, self._sizes, self._round = 0.0, set(), [], None
 
@@ -186,7 +194,7 @@ class CodedExchange(ReducingExchange):
 
     def _start(self, attempt: Reduce) -> None:
         assert self._courier
-        start, replica = perf_counter(), self._kit.replica
+        start, replica = perf_counter(), self._context.replica
         parameters = [index for index in attempt.indices if index < replica.buffers.start]
         self._round = self._method.begin(attempt, parameters, len(self._members))
         parts = dict(self._round.parts)
@@ -201,22 +209,22 @@ class CodedExchange(ReducingExchange):
         self._compressor.spent(perf_counter() - start)
 
     def _apply(self, update: Apply) -> None:
-        kit, courier = self._kit, self._courier
+        context, courier = self._context, self._courier
         assert courier and self._round
         sums = courier.sums.tensors
         self._commit_buffers(update, sums)
-        if self._tutor.courses:
-            self._tutor.note(self._round.delivery(sums), update.touched)
+        if self._catchup_source.courses:
+            self._catchup_source.note(self._round.delivery(sums), update.touched)
         start = perf_counter()
         means = self._method.fit_for_step(self._round.finish(sums))
         self._compressor.spent(perf_counter() - start + courier.computed)
         self._method.step(means)
-        kit.optimizers.schedule(kit.optimizers.steps + update.batches)
+        context.optimizers.schedule(context.optimizers.steps + update.batches)
         self._forget()
         self._judge(courier)
 
     def _commit_buffers(self, update: Apply, sums: dict[int, Tensor]) -> None:
-        replica = self._kit.replica
+        replica = self._context.replica
         buffers = load_buffers(replica, update, sums)
         for index, behind in update.partial.items():
             if index in replica.buffers and index not in update.exact and update.divisor:
@@ -225,7 +233,7 @@ class CodedExchange(ReducingExchange):
 
     def _judge(self, courier: Courier) -> None:
         self._bandwidth = self._bandwidth or courier.bandwidth
-        peers, size = courier.peers, self._kit.replica.layout.size
+        peers, size = courier.peers, self._context.replica.layout.size
         if self._bandwidth and peers.wire:
             # The two directions run side by side, so the time saved is that of one.
             saved = ring_bytes(size, len(peers.members)) - max(peers.sent, peers.received)

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from paceline.comm.base import Exchange, Kit
+from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.gossip.caller import Caller
 from paceline.comm.gossip.service import Service
 from paceline.coordinator.messages import Contribution, Gone, Grant, Update
-from paceline.coordinator.pauses import Enquiry
+from paceline.coordinator.pauses import StateRequest
 from paceline.coordinator.peers import Gather, Gathered, Listening, Peers
 from paceline.coordinator.rounds import Applied
 from paceline.net.link import Link
@@ -25,13 +25,15 @@ from paceline.state.layout import Block
 
 
 class GossipExchange(Exchange):
-    def __init__(self, kit: Kit, link: Link, rank: int, secret: Secret, timeout: float) -> None:
-        super().__init__(kit)
-        layout = kit.replica.layout
+    def __init__(
+        self, context: TrainContext, link: Link, rank: int, secret: Secret, timeout: float
+    ) -> None:
+        super().__init__(context)
+        layout = context.replica.layout
         self._link = link
         self._rank = rank
-        self._paired = kit.strategy._options()["mode"] == "pair"
-        self._mixing = Mixing(kit.replica.buffers.start)
+        self._paired = context.strategy._options()["mode"] == "pair"
+        self._mixing = Mixing(context.replica.buffers.start)
         self._service = Service(layout, self._mixing, link.local_host, secret)
         self._caller = Caller(layout, link, secret, timeout)
         self._size = sum(entry.size for entry in layout.entries)
@@ -42,15 +44,15 @@ class GossipExchange(Exchange):
 
     def follow(self, directions: Any) -> None:
         """The peer's service answers while that trains."""
-        (peer, endpoint), replica = directions, self._kit.replica
+        (peer, endpoint), replica = directions, self._context.replica
         with closing(self._caller) as caller:
             caller.meet({peer: endpoint})
             model = caller.ask(peer, Ask("model", self._rank, 0)).tensors
         copy_all([replica.live(index) for index in range(len(model))], model)
 
     def open(self) -> None:
-        replica, service = self._kit.replica, self._service
-        self._kit.loan.end()
+        replica, service = self._context.replica, self._service
+        self._context.remote_state.end()
         replica.conform()
         with service.lock:
             copy_all(service.model.tensors, replica.committed)
@@ -64,7 +66,7 @@ class GossipExchange(Exchange):
         contribution.sent = contribution.received if self._paired else 0
 
     def submit(self, contribution: Contribution) -> None:
-        self._pushed = self._kit.gradients.held | self._touched_buffers(contribution)
+        self._pushed = self._context.gradients.held | self._touched_buffers(contribution)
         self._link.send(contribution)
 
     def next_grant(self) -> Grant:
@@ -83,8 +85,8 @@ class GossipExchange(Exchange):
                 case Gone():
                     service.lost.add((message.address, message.life or 0))
                     self._caller.forget(message.address)
-                case Enquiry():
-                    self.enquiries.append(message)
+                case StateRequest():
+                    self.state_requests.append(message)
         self._pushed = {}
         if message.span is None:
             assert service.mean
@@ -100,14 +102,14 @@ class GossipExchange(Exchange):
 
     def close(self) -> None:
         self._service.mean = None
-        self._kit.loan.watch()
+        self._context.remote_state.watch()
 
     def leave(self) -> None:
         self._caller.close()
         self._service.close()
 
     def _load(self, block: Block) -> None:
-        replica = self._kit.replica
+        replica = self._context.replica
         copy_all(replica.committed, block.tensors)
         self.updated_buffers.update(replica.buffers)
 

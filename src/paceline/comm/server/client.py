@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from paceline.codecs import decoding
-from paceline.comm.base import Exchange, Kit, Listener
+from paceline.comm.base import Exchange, Listener, TrainContext
 from paceline.comm.compression import Compressor
 from paceline.comm.server.lines import Line, Lines
 from paceline.comm.server.ownership import BUCKET_BYTES, owners
@@ -32,10 +32,10 @@ from paceline.net.messages import (
     Again,
     Attach,
     Attached,
+    BandwidthProbe,
     FetchState,
     Pull,
     Push,
-    Sounding,
     State,
 )
 from paceline.net.secret import Secret
@@ -47,18 +47,24 @@ _SOUNDING_BYTES = 1 << 20
 
 class ServerExchange(Exchange):
     def __init__(
-        self, kit: Kit, link: Link, rank: int, secret: Secret, timeout: float, life: int = 0
+        self,
+        context: TrainContext,
+        link: Link,
+        rank: int,
+        secret: Secret,
+        timeout: float,
+        life: int = 0,
     ) -> None:
-        super().__init__(kit)
+        super().__init__(context)
         self._link = link
         self._rank = rank
         self._life = life
-        self._entries = kit.replica.layout.entries
+        self._entries = context.replica.layout.entries
         self._lines = Lines(link, rank, secret, timeout, self._destination)
         self._shards = range(0)
         self._owner: list[int] = []
         self._near: set[int] = set()  # shards that share memory with this worker
-        self._staging = Staging(kit.replica, None)
+        self._staging = Staging(context.replica, None)
         self._overlap = False
         self._sender = ThreadPoolExecutor(1, "paceline-sender")
         self._sending: list[tuple[Line, Future[None]]] = []
@@ -66,7 +72,7 @@ class ServerExchange(Exchange):
         self._sent: set[int] = set()  # gradients that have left during backward
         self._targets: dict[int, memoryview] = {}
         self._left = False
-        self._compressor = Compressor(kit, torch.initial_seed()) if kit.codec else None
+        self._compressor = Compressor(context, torch.initial_seed()) if context.codec else None
         self._coded: dict[int, bytes] = {}
         self._fetched: dict[int, Tensor] = {}  # what deltas are added to, if not the parameters
         self._shared_bytes = 0  # of the tensors that came with the last grant
@@ -74,34 +80,34 @@ class ServerExchange(Exchange):
         self._bandwidth: float | None = None
 
     def connect(self, welcome: Welcome, fresh: bool) -> None:
-        kit = self._kit
-        self._shards = range(len({seat.shard for seat in welcome.servers}))
-        self._owner = owners(kit.replica.layout, len(self._shards))
+        context = self._context
+        self._shards = range(len({server_info.shard for server_info in welcome.servers}))
+        self._owner = owners(context.replica.layout, len(self._shards))
         hosts = self._attach(fresh)
         # A codec works the same wherever its server is. A dropped replica may wake, and write.
-        if not (kit.codec or welcome.replicated):
+        if not (context.codec or welcome.replicated):
             local = [line for line, host in hosts.items() if host == shared.host_identity()]
-            self._staging = Staging(kit.replica, self._share(local, fresh))
-        if kit.codec and self._rank == 0:
+            self._staging = Staging(context.replica, self._share(local, fresh))
+        if context.codec and self._rank == 0:
             self._bandwidth = self._sound()
         far = sum(e.size for e in self._entries if self._owner[e.index] not in self._near)
         self._overlap = (
-            kit.overlap
+            context.overlap
             and far > 2 * BUCKET_BYTES
-            and not kit.strategy._steps_locally
-            and (kit.codec is None or kit.codec._dense)
+            and not context.strategy._steps_locally
+            and (context.codec is None or context.codec._dense)
         )
 
     def open(self) -> None:
-        replica = self._kit.replica
+        replica = self._context.replica
         self._attach_late()
         replica.conform()
-        if self._kit.strategy._own_optimizer:
-            self._kit.loan.end()
+        if self._context.strategy._own_optimizer:
+            self._context.remote_state.end()
         self._staging.open()
-        self._kit.gradients.rehome(self._staging.gradients, hook_all=self._overlap)
+        self._context.gradients.rehome(self._staging.gradients, hook_all=self._overlap)
         self._targets.clear()
-        if self._compressor and self._kit.strategy._steps_locally:
+        if self._compressor and self._context.strategy._steps_locally:
             self._fetched = {i: p.data.clone() for i, p in enumerate(replica.parameters)}
 
     def listener(self, unit: float, weight: float) -> Listener | None:
@@ -113,7 +119,7 @@ class ServerExchange(Exchange):
         contribution.sent += sum([len(p) - self._entries[i].size for i, p in self._coded.items()])
 
     def submit(self, contribution: Contribution) -> None:
-        gradients = self._kit.gradients
+        gradients = self._context.gradients
         buffers = self._touched_buffers(contribution)
         sent = self._finish_sending()
         coded: list[dict[int, bytes]] = [{} for _ in self._shards]
@@ -149,7 +155,7 @@ class ServerExchange(Exchange):
         if self._compressor:
             self._compressor.drop_drafts()
         self.received = self._shared_bytes = 0
-        first_buffer = self._kit.replica.buffers.start
+        first_buffer = self._context.replica.buffers.start
         for pull, near in self._pulls(granted=True):
             size = sum([self._entries[i].size for i in pull.indices])
             self.received += size
@@ -164,8 +170,8 @@ class ServerExchange(Exchange):
         if self._staging.unsettled:
             self._targets.clear()
             self._staging.settle()
-        if not self._kit.strategy._own_optimizer:
-            self._kit.loan.lend(self._fetch_state)
+        if not self._context.strategy._own_optimizer:
+            self._context.remote_state.lend(self._fetch_state)
         return grant
 
     def fetch_committed(self) -> None:
@@ -174,12 +180,12 @@ class ServerExchange(Exchange):
             pass
 
     def close(self) -> None:
-        self._kit.gradients.rehome(None)
+        self._context.gradients.rehome(None)
         self._targets.clear()
-        self._kit.replica.unhouse()
-        if self._kit.strategy._own_optimizer:
-            self._kit.loan.end()  # it may be watched already
-            self._kit.loan.watch()
+        self._context.replica.unhouse()
+        if self._context.strategy._own_optimizer:
+            self._context.remote_state.end()  # it may be watched already
+            self._context.remote_state.watch()
 
     def own_state(self) -> dict[str, Any]:
         return self._compressor.state(self._rank) if self._compressor else {}
@@ -215,14 +221,14 @@ class ServerExchange(Exchange):
                     continue
                 if pull.grant or not granted:
                     awaited.remove(line)
-                    lacking.remove(line.seat.shard)
-                near = line.seat.shard in self._near
+                    lacking.remove(line.server_info.shard)
+                near = line.server_info.shard in self._near
                 self._staging.land(pull.indices, in_block=near)
                 yield pull, near
             awaited.intersection_update(lines.all)
 
     def _add_deltas(self, compressor: Compressor, pull: Pull) -> None:
-        start, committed = perf_counter(), self._kit.replica.committed
+        start, committed = perf_counter(), self._context.replica.committed
         for index in self._fetched.keys() & pull.indices:
             self._fetched[index].copy_(committed[index])
         try:
@@ -237,7 +243,7 @@ class ServerExchange(Exchange):
     def _finish_reply(self, compressor: Compressor, grant: Grant) -> None:
         if grant.fetch:
             for index, value in self._fetched.items():
-                self._kit.replica.committed[index].copy_(value)
+                self._context.replica.committed[index].copy_(value)
         if self._bandwidth and grant.span and self._coded:
             connections = [lines[0].connection for lines in self._lines.of]
             wire = sum([connection.received + connection.queued for connection in connections])
@@ -250,7 +256,7 @@ class ServerExchange(Exchange):
         times = []
         for size in (0, 0, _SOUNDING_BYTES):
             start = perf_counter()
-            self._lines.ask_shards([0], Sounding(bytes(size)))
+            self._lines.ask_shards([0], BandwidthProbe(bytes(size)))
             times.append(perf_counter() - start)
         return _SOUNDING_BYTES / max(times[2] - times[1], times[2] / 10)
 
@@ -258,7 +264,7 @@ class ServerExchange(Exchange):
         """Attach to the servers, and return their hosts."""
         questions: dict[Line, Message] = {}
         for line in self._lines.dial(len(self._shards)):
-            standby = line is not self._lines.of[line.seat.shard][0]
+            standby = line is not self._lines.of[line.server_info.shard][0]
             questions[line] = Attach(self._rank, None, self._life, fresh, standby)
         replies = self._lines.ask(questions).items()
         return {line: reply.host for line, reply in replies if isinstance(reply, Attached)}
@@ -272,7 +278,7 @@ class ServerExchange(Exchange):
         """Attach again to the servers on this machine, through shared memory."""
         if not local:
             return None
-        size = 2 * self._kit.replica.layout.size
+        size = 2 * self._context.replica.layout.size
         try:
             segment = shared.Segment(size)
             try:
@@ -286,7 +292,7 @@ class ServerExchange(Exchange):
             return None
         for line, reply in replies.items():
             if isinstance(reply, Attached) and reply.shared:
-                self._near.add(line.seat.shard)
+                self._near.add(line.server_info.shard)
         return segment if self._near else None
 
     def _source(self, index: int, value: Tensor) -> memoryview:
@@ -325,7 +331,7 @@ class ServerExchange(Exchange):
             return self._sent
         sending, self._sending = self._sending, []
         for line, future in sending:
-            if not (future.done() or self._lines.outlasts(line.seat, future)):
+            if not (future.done() or self._lines.outlasts(line.server_info, future)):
                 line.connection.shut_down()
             future.result()
         self._buckets.clear()
@@ -341,7 +347,7 @@ class ServerExchange(Exchange):
         self._attach_late()
         replies = self._lines.ask_shards(self._shards, FetchState())
         parts = [tree.decode(reply.blob) for reply in replies if isinstance(reply, State)]
-        merge_parts(self._kit.optimizers, parts)
+        merge_parts(self._context.optimizers, parts)
 
 
 def _send(connection: Connection, push: Push, payload: list[memoryview]) -> None:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.coordinator.messages import Gone, Message, Seat
+from paceline.coordinator.messages import Gone, Message, ServerInfo
 from paceline.errors import ProtocolError
-from paceline.net import tether
+from paceline.net import keepalive
 from paceline.net.connection import Connection, Destination
 from paceline.net.handshake import shake_hands
 from paceline.net.link import Link
@@ -22,7 +22,7 @@ _GLANCE = 0.05  # seconds between looks for a verdict, while a thread deals with
 
 @dataclass(eq=False)
 class Line:
-    seat: Seat
+    server_info: ServerInfo
     connection: Connection
 
 
@@ -37,11 +37,11 @@ class Lines:
         self._link = link
         self._rank = rank
         self._secret = secret
-        self._patience = timeout + tether.SLACK
-        self._cut: set[Seat] = set()  # whose tethers have broken
+        self._patience = timeout + keepalive.SLACK
+        self._cut: set[ServerInfo] = set()  # whose keepalive sockets have broken
         self._destination = destination
-        self._dialled: set[Seat] = set()
-        self._seats = link.servers  # as they were when the lines were last held against them
+        self._dialled: set[ServerInfo] = set()
+        self._server_infos = link.servers  # as they were when the lines were last held against them
         self._by_fd: dict[int, Line] = {}
         self._poller = select.poll()
         self._poller.register(link.fd, select.POLLIN)
@@ -49,30 +49,32 @@ class Lines:
     def dial(self, shards: int) -> list[Line]:
         """Connect to the servers that are new, and return their lines."""
         self.of = self.of or [[] for _ in range(shards)]
-        seats = [seat for seat in self._link.servers if seat not in self._dialled]
-        self._dialled.update(seats)
-        calls = {seat: self._dial_apart(seat) for seat in seats}
+        server_infos = [
+            server_info for server_info in self._link.servers if server_info not in self._dialled
+        ]
+        self._dialled.update(server_infos)
+        calls = {server_info: self._dial_apart(server_info) for server_info in server_infos}
         new: list[Line] = []
         reason = "it was lost"
-        for seat, call in calls.items():
-            if not self.outlasts(seat, call):
+        for server_info, call in calls.items():
+            if not self.outlasts(server_info, call):
                 continue
             try:
-                line = Line(seat, Connection(call.result()))
+                line = Line(server_info, Connection(call.result()))
             except (OSError, ProtocolError) as error:
-                self._report(seat, reason := str(error))
+                self._report(server_info, reason := str(error))
                 continue
             line.connection.destination = self._destination
             self._poller.register(line.connection.fd, select.POLLIN)
             self._by_fd[line.connection.fd] = line
-            for lines in (self.all, self.of[seat.shard], new):
+            for lines in (self.all, self.of[server_info.shard], new):
                 lines.append(line)
         self._require_every_shard(reason)
         return new
 
-    def outlasts(self, seat: Seat, work: Future[Any]) -> bool:
+    def outlasts(self, server_info: ServerInfo, work: Future[Any]) -> bool:
         """Wait for a thread's work with a server. False if that is dropped first."""
-        while seat in self._link.servers:
+        while server_info in self._link.servers:
             try:
                 work.exception(_GLANCE)
             except TimeoutError:
@@ -96,14 +98,14 @@ class Lines:
         shards = list(shards)
         while lines := [self.of[shard][0] for shard in shards if shard not in answers]:
             for line, answer in self.ask(dict.fromkeys(lines, question)).items():
-                answers[line.seat.shard] = answer
+                answers[line.server_info.shard] = answer
         return [answers[shard] for shard in shards]
 
     def receive(self) -> list[tuple[Line, Message]]:
         """Send what is queued, and wait until something happens, such as the end of a line."""
-        if self._seats is not self._link.servers:
-            self._seats = self._link.servers
-            for line in [line for line in self.all if line.seat not in self._seats]:
+        if self._server_infos is not self._link.servers:
+            self._server_infos = self._link.servers
+            for line in [line for line in self.all if line.server_info not in self._server_infos]:
                 self._end(line, "it was lost")
             return []
         stalled = []
@@ -133,19 +135,19 @@ class Lines:
 
     def _broke(self, line: Line, error: Exception) -> None:
         silence = f"no packet has come for {self._patience:g} s"
-        reason = silence if line.seat in self._cut else str(error)
-        if len(self.of[line.seat.shard]) > 1:
-            self._report(line.seat, reason)
+        reason = silence if line.server_info in self._cut else str(error)
+        if len(self.of[line.server_info.shard]) > 1:
+            self._report(line.server_info, reason)
         self._end(line, reason)
 
-    def _report(self, seat: Seat, error: str) -> None:
+    def _report(self, server_info: ServerInfo, error: str) -> None:
         reason = f"worker {self._rank}'s connection to it failed: {error}"
-        self._link.send(Gone(seat.address, reason, seat.life))
+        self._link.send(Gone(server_info.address, reason, server_info.life))
 
     def _end(self, line: Line, reason: str) -> None:
         """Whatever the server has yet to send can then reach no tensor."""
         self.all.remove(line)
-        self.of[line.seat.shard].remove(line)
+        self.of[line.server_info.shard].remove(line)
         self._poller.unregister(line.connection.fd)
         del self._by_fd[line.connection.fd]
         line.connection.close()
@@ -155,22 +157,26 @@ class Lines:
         if not all(self.of):  # the coordinator has the last word on why
             self._link.give_up(self._rank, f"its connection to a server failed: {reason}")
 
-    def _dial_apart(self, seat: Seat) -> Future[socket.socket]:
+    def _dial_apart(self, server_info: ServerInfo) -> Future[socket.socket]:
         """On a thread that nobody need wait for, since a frozen server never shakes hands."""
         call: Future[socket.socket] = Future()
-        endpoint, secret, patience = self._link.locate(seat.endpoint), self._secret, self._patience
+        endpoint, secret, patience = (
+            self._link.locate(server_info.endpoint),
+            self._secret,
+            self._patience,
+        )
 
         def run() -> None:
             try:
                 watched = None
-                if tether.needed(endpoint[0]):
-                    watched = shake_hands(tether.connect(endpoint, patience), endpoint, secret)
-                call.set_result(sock := tether.dial(endpoint, secret, patience))
+                if keepalive.needed(endpoint[0]):
+                    watched = shake_hands(keepalive.connect(endpoint, patience), endpoint, secret)
+                call.set_result(sock := keepalive.dial(endpoint, secret, patience))
             except Exception as error:
                 call.set_exception(error)
                 return
-            if watched and tether.breaks(watched):
-                self._cut.add(seat)
+            if watched and keepalive.breaks(watched):
+                self._cut.add(server_info)
                 with suppress(OSError):  # every wait for the line then ends
                     sock.shutdown(socket.SHUT_RDWR)
 

@@ -19,7 +19,7 @@ from paceline.codecs import decoding
 from paceline.codecs.base import Codec, Context, Encoder
 from paceline.codecs.fixed import Fixed
 from paceline.codecs.kernels import compile_for
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Grant
 from paceline.optim.rule import Tensors
 from paceline.state.optimizers import squared_norm
@@ -65,14 +65,14 @@ class _Stream:
         return [self.deltas[-back][0] for back in range(self.count - position, 0, -1)]
 
 
-def replies_for(kit: Kit) -> "Replies | None":
+def replies_for(context: TrainContext) -> "Replies | None":
     """A round of a worker's own steps moves every weight, and being one behind would ruin it."""
-    if not (kit.codec and kit.coded_replies):
+    if not (context.codec and context.coded_replies):
         return None
-    codec = kit.codec  # which `join` has compiled
-    if kit.strategy._own_optimizer:
+    codec = context.codec  # which `join` has compiled
+    if context.strategy._own_optimizer:
         compile_for(codec := Fixed(bits=8, rounding="nearest"))
-    return Replies(codec, kit.strategy._lockstep, torch.initial_seed())
+    return Replies(codec, context.strategy._lockstep, torch.initial_seed())
 
 
 class Replies:

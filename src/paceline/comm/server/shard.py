@@ -12,7 +12,7 @@ from functools import partial
 from torch import Tensor
 
 from paceline.codecs import decoding
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.server.ownership import buckets, owners
 from paceline.comm.server.replies import Delta, replies_for
 from paceline.comm.server.states import Part, merge_parts, optimizer_part
@@ -26,10 +26,10 @@ from paceline.net.messages import (
     Again,
     Attach,
     Attached,
+    BandwidthProbe,
     FetchState,
     Pull,
     Push,
-    Sounding,
     State,
 )
 from paceline.optim.rule import Tensors
@@ -60,15 +60,15 @@ class _Peer:
 
 
 class Shard:
-    def __init__(self, kit: Kit, hub: Hub, tell: Callable[[m.Message], None]) -> None:
-        self._kit = kit
-        self._layout = kit.replica.layout
+    def __init__(self, context: TrainContext, hub: Hub, tell: Callable[[m.Message], None]) -> None:
+        self._context = context
+        self._layout = context.replica.layout
         self._hub = hub
         self._tell = tell  # the coordinator
-        self._store = Store(kit, (), kit.replica.live, tell)
-        self._deviating = kit.deviates
-        self._replies = replies_for(kit)
-        self._overlap = kit.overlap and self._store.stock and not self._deviating
+        self._store = Store(context, (), context.replica.live, tell)
+        self._deviating = context.deviates
+        self._replies = replies_for(context)
+        self._overlap = context.overlap and self._store.stock and not self._deviating
         self._peers: dict[int, _Peer] = {}
         self._by_connection: dict[Connection, _Peer] = {}
         self._log: deque[m.Message] = deque()
@@ -83,9 +83,9 @@ class Shard:
     def reload(self, edited: bool) -> None:
         """The optimizers, or the model if it was `edited`, have been given other contents."""
         self._store.reload(edited)
-        for index, parameter in enumerate(self._kit.replica.parameters):
+        for index, parameter in enumerate(self._context.replica.parameters):
             if index not in self._store.owned:
-                for optimizer in self._kit.optimizers.members:
+                for optimizer in self._context.optimizers.members:
                     optimizer.state.pop(parameter, None)
 
     @property
@@ -99,7 +99,7 @@ class Shard:
     def state(self) -> Part:
         """All that it holds but the weights, when nothing is staged. It copies no tensor."""
         store = self._store
-        part = optimizer_part(self._kit.optimizers, store.own_keys)
+        part = optimizer_part(self._context.optimizers, store.own_keys)
         return part | {"rule": store.rule.state(), "version": store.version}
 
     def restore(self, states: list[Part]) -> None:
@@ -107,7 +107,7 @@ class Shard:
 
         The weights must be in place, and its workers have them too.
         """
-        store, optimizers = self._store, self._kit.optimizers
+        store, optimizers = self._store, self._context.optimizers
         merge_parts(optimizers, states)
         optimizers.adapt_to_cpu()
         self.reload(edited=False)
@@ -124,8 +124,8 @@ class Shard:
         match message:
             case Push():
                 self._stage(self._by_connection[connection], message)
-            case Sounding():
-                self._hub.send(connection, Sounding())
+            case BandwidthProbe():
+                self._hub.send(connection, BandwidthProbe())
                 self._by_connection[connection].counted = connection.received, connection.queued
             case Attach():
                 self._attach(connection, message)
@@ -133,7 +133,7 @@ class Shard:
                 peer.standby, peer.withheld = False, None
                 self._send(peer, withheld.values, withheld.grant)
             case FetchState():
-                part = optimizer_part(self._kit.optimizers, self._store.own_keys)
+                part = optimizer_part(self._context.optimizers, self._store.own_keys)
                 self._hub.send(connection, State(tree.encode(part, "the optimizer's state")))
             case Closed() if closed := self._by_connection.pop(connection, None):
                 self._tell(m.Gone(closed.worker, message.reason, closed.life))

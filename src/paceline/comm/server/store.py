@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.coordinator import messages as m
 from paceline.optim import look_ahead
 from paceline.optim.products import inner
@@ -23,24 +23,24 @@ class Store:
 
     def __init__(
         self,
-        kit: Kit,
+        context: TrainContext,
         owned: Iterable[int],
         find: Callable[[int], Tensor],
         tell: Callable[[m.Message], None],
     ) -> None:
         self.owned = frozenset(owned)
-        self.stock = kit.optimizers.stock
+        self.stock = context.optimizers.stock
         self.version = 0
         self.weights: dict[int, Tensor] = {}
         self.parameters: dict[int, Tensor] = {}  # those of the weights that are no buffers
         self.updated_at: dict[int, int] = {}
         self.staged: dict[int, dict[int, Tensor]] = {}  # by worker
         self.own_keys: set[str] = set()  # entries of the groups in which the optimizer keeps state
-        self._kit = kit
-        self._entries = kit.replica.layout.entries
+        self._context = context
+        self._entries = context.replica.layout.entries
         self._find = find
         self._tell = tell
-        self.rule = rule_for(kit.strategy)
+        self.rule = rule_for(context.strategy)
         self._running: dict[int, Tensor] = {}  # the sum of folded contributions
         self._running_weights: dict[int, float] = {}  # behind each buffer in that sum
         self._whole: dict[int, Tensor] | None = None  # the next update's gradient
@@ -49,13 +49,13 @@ class Store:
         self._trainable: list[bool] = []
         self._lag = 0.0
         self._vetted = False  # the optimizer's state is known to be able to travel
-        kit.optimizers.unwrap()
+        context.optimizers.unwrap()
 
     def reload(self, edited: bool) -> None:
         """The tensors may have moved and, if the model was `edited`, have other values."""
         self._find_weights()
         self._offered = None
-        trainable = [parameter.requires_grad for parameter in self._kit.replica.parameters]
+        trainable = [parameter.requires_grad for parameter in self._context.replica.parameters]
         if edited or trainable != self._trainable:  # or a rule's history moves a frozen parameter
             self.rule.reset(self.parameters)
         self._trainable = trainable
@@ -65,7 +65,7 @@ class Store:
 
     def probe(self, contribution: m.Contribution) -> None:
         """A contribution has been staged. Add this shard's part of what the policy must know."""
-        if self._kit.strategy._probes:
+        if self._context.strategy._probes:
             contribution.present = inner(self.staged[contribution.worker], self._on_offer())
 
     def fold(self, term: m.Term) -> None:
@@ -94,7 +94,7 @@ class Store:
 
     def ready(self, update: m.Update) -> bool:
         """Whether the update can be applied, which may take an answer from the coordinator."""
-        if self.rule.steps or (self._kit.update_clip is None and not self.rule.consults):
+        if self.rule.steps or (self._context.update_clip is None and not self.rule.consults):
             return True
         if self._whole is None:
             touched = [index for index in self._touched(update) if index in self.parameters]
@@ -112,7 +112,7 @@ class Store:
 
         Yields after each stage but the last, with the indices that are finished.
         """
-        kit = self._kit
+        context = self._context
         whole, self._whole = self._whole, None
         answer, self._answer = self._answer, None
         touched = self._touched(update)
@@ -123,8 +123,8 @@ class Store:
         elif self.rule.steps:
             self.rule.step(self._gradients(update, stepped), self.parameters)
         else:
-            if answer and whole and kit.clip_norm:
-                factor = clip_factor(answer.squared, kit.clip_norm)
+            if answer and whole and context.clip_norm:
+                factor = clip_factor(answer.squared, context.clip_norm)
                 for gradient in whole.values():
                     scale_(gradient, factor)
             stages = list(split(stepped)) if split and stepped else [stepped]
@@ -137,11 +137,11 @@ class Store:
         self._average_buffers(update, buffers)
 
         if not self.stock:  # it may move a parameter that has no gradient
-            stepped += [i for i in self.parameters if kit.replica.parameters[i].requires_grad]
+            stepped += [i for i in self.parameters if context.replica.parameters[i].requires_grad]
         self.version, self._offered = update.version, None
         self.updated_at |= dict.fromkeys(stepped + buffers, update.version)
         if not self.rule.steps:
-            kit.optimizers.schedule(kit.optimizers.steps + update.batches)
+            context.optimizers.schedule(context.optimizers.steps + update.batches)
         if update.measure:
             self._tell(m.Measure(update.version, self.rule.measure()))
 
@@ -156,10 +156,13 @@ class Store:
     @property
     def _previewed(self) -> bool:
         """Whether workers read plain SGD's weights as if the buffer had been applied."""
-        kit = self._kit
-        if not (kit.strategy._probes and kit.strategy._looks_ahead) or kit.clip_norm is not None:
+        context = self._context
+        if (
+            not (context.strategy._probes and context.strategy._looks_ahead)
+            or context.clip_norm is not None
+        ):
             return False  # the buffer is yet to be scaled
-        return not all(map(look_ahead.has_momentum, kit.optimizers.members))
+        return not all(map(look_ahead.has_momentum, context.optimizers.members))
 
     def _on_offer(self) -> Tensors:
         if self._offered is None:
@@ -167,18 +170,18 @@ class Store:
         return self._offered
 
     def _others(self) -> dict[int, Tensor]:
-        kit = self._kit
-        if not kit.strategy._looks_ahead:
+        context = self._context
+        if not context.strategy._looks_ahead:
             return dict(self.rule.trial(self.parameters))
-        ahead = look_ahead.predict(kit.optimizers.members, self._lag)
-        parameters = kit.replica.parameters
+        ahead = look_ahead.predict(context.optimizers.members, self._lag)
+        parameters = context.replica.parameters
         if self._previewed:
             sums = {parameters[i]: v for i, v in self._running.items() if i in self.parameters}
-            ahead |= look_ahead.preview(kit.optimizers.members, sums)
+            ahead |= look_ahead.preview(context.optimizers.members, sums)
         return {i: ahead[parameters[i]] for i in self.parameters if parameters[i] in ahead}
 
     def _find_weights(self) -> None:
-        first_buffer = self._kit.replica.buffers.start
+        first_buffer = self._context.replica.buffers.start
         self.weights = {index: self._find(index) for index in sorted(self.owned)}
         self.parameters = {i: tensor for i, tensor in self.weights.items() if i < first_buffer}
 
@@ -206,12 +209,12 @@ class Store:
         return gradients
 
     def _step(self, gradients: dict[int, Tensor]) -> None:
-        optimizers = self._kit.optimizers
+        optimizers = self._context.optimizers
         if self.stock:
-            self._kit.step(gradients)
+            self._context.step(gradients)
             return
         before = optimizers.options()
-        self._kit.step(gradients)
+        self._context.step(gradients)
         self.own_keys.update(*optimizers.changes(before))
         self._find_weights()  # it may have rebound `.data`
         if not self._vetted:  # rather than find out at the end of the run

@@ -23,7 +23,7 @@ from paceline.coordinator.rounds import (
     Apply,
     Cut,
     Formed,
-    Handover,
+    GradientReady,
     Offer,
     Proposal,
     Publish,
@@ -59,7 +59,7 @@ class AllreduceRoute(Route):
         self._unformed: set[int] = set()
         self._direct = False  # updates are made straight from the workers' gradients
         self._failures = 0
-        self._handovers: dict[int, Handover] = {}
+        self._handovers: dict[int, GradientReady] = {}
         self._attempts = 0
         self._reduce: Reduce | None = None  # the attempt that may serve this round
         self._unreduced: set[int] = set()  # leaders that have not finished the newest attempt
@@ -88,7 +88,7 @@ class AllreduceRoute(Route):
 
     def receive(self, sender: int, message: Message) -> Contribution | None:
         match message:
-            case Handover():
+            case GradientReady():
                 if message.contribution.samples:
                     self._handovers[sender] = message
                 if message.amended:
@@ -186,7 +186,7 @@ class AllreduceRoute(Route):
         if not (far and self._proven and cut.generation > self._admitted):
             return {}
         sides = far, [worker for worker in live if worker not in far]
-        gone, kept = sorted(sides, key=lambda side: (len(side), self._team.scribe() in side))
+        gone, kept = sorted(sides, key=lambda side: (len(side), self._team.state_source() in side))
         return dict.fromkeys(gone, f"it cannot reach {names_of(kept)}")
 
     def _own_gpus(self) -> bool:

@@ -23,15 +23,15 @@ class Route:
         return []
 
     @property
-    def doorway(self) -> int | None:
-        """None while nobody can come in by the side door. It must not change under a joiner."""
+    def join_generation(self) -> int | None:
+        """None while nobody can come in by a live join. It must not change under a joiner."""
         return 0
 
     def open(self) -> None:
         """A pass begins."""
 
     def reopen(self) -> None:
-        """It goes on after an interlude."""
+        """It goes on after a pause."""
         self.open()
 
     def receive(self, sender: int, message: Message) -> Contribution | None:

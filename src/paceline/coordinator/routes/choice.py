@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from paceline.coordinator.fleet import Fleet
 from paceline.coordinator.messages import Hello
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.routes.allreduce import AllreduceRoute
@@ -10,21 +9,22 @@ from paceline.coordinator.routes.base import Route
 from paceline.coordinator.routes.gossip import GossipRoute
 from paceline.coordinator.routes.server import ServerRoute
 from paceline.coordinator.routes.shared import SharedRoute
+from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.team import Team
 from paceline.strategies.base import Policy
 
 
 def route_for(
     team: Team,
-    fleet: Fleet,
+    server_set: ServerSet,
     out: Outbox,
     hellos: Mapping[int, Hello],
     policy: Policy,
     strategy: str,
 ) -> Route:
     settings = hellos[team.elect()].settings
-    if fleet.shards:  # whatever the exchange, if it is simulated
-        return ServerRoute(team, out, fleet, policy.measured)
+    if server_set.shards:  # whatever the exchange, if it is simulated
+        return ServerRoute(team, out, server_set, policy.measured)
     if settings.exchange == "local":
         return Route(team, out)
     if settings.exchange == "gossip":

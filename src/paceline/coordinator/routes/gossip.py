@@ -30,7 +30,7 @@ class GossipRoute(Route):
         return sorted(self._silent | self._gathering)
 
     @property
-    def doorway(self) -> int | None:
+    def join_generation(self) -> int | None:
         return 0 if self._root is None else None
 
     def open(self) -> None:

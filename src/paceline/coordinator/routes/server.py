@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.coordinator.fleet import Fleet
 from paceline.coordinator.messages import (
     Contribution,
     Fold,
@@ -24,6 +23,7 @@ from paceline.coordinator.messages import (
 )
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.routes.base import Route
+from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.team import Team
 
 
@@ -42,12 +42,12 @@ class ServerRoute(Route):
         self,
         team: Team,
         out: Outbox,
-        fleet: Fleet,
+        server_set: ServerSet,
         judge: Callable[[list[float]], list[float] | None],
     ) -> None:
         """`judge` takes the sum of the shards' measures, and gives a ruling if one is awaited."""
         super().__init__(team, out)
-        self._fleet = fleet
+        self._server_set = server_set
         self._judge = judge
         self._rolls: dict[tuple[str, int], _Roll] = {}  # by kind, and worker or version
 
@@ -71,7 +71,7 @@ class ServerRoute(Route):
     def lose(self, worker: int) -> None:
         self._rolls.pop(("staged", worker), None)
         self._broadcast(Gone(worker, ""))
-        self._fleet.lose_worker(worker)
+        self._server_set.lose_worker(worker)
 
     def lose_server(self, server: int) -> list[Contribution]:
         whole = []
@@ -82,12 +82,12 @@ class ServerRoute(Route):
         return whole
 
     def _enter(self, key: tuple[str, int], server: int, report: Message) -> Contribution | None:
-        fleet = self._fleet
+        server_set = self._server_set
         if (roll := self._rolls.get(key)) is None:
-            roll = self._rolls[key] = _Roll(set(fleet.live), {})
+            roll = self._rolls[key] = _Roll(set(server_set.live), {})
         roll.missing.discard(server)
-        shard = fleet.seats[server].shard
-        if shard not in roll.reports or server in fleet.seniors:
+        shard = server_set.server_infos[server].shard
+        if shard not in roll.reports or server in server_set.seniors:
             roll.reports[shard] = report
         return None if roll.missing else self._conclude(key)
 
@@ -109,5 +109,5 @@ class ServerRoute(Route):
         return None
 
     def _broadcast(self, message: Message) -> None:
-        for server in self._fleet.live:
+        for server in self._server_set.live:
             self._out.send(server, message)

@@ -38,7 +38,7 @@ class SharedRoute(Route):
         return sorted(self._unformed)
 
     @property
-    def doorway(self) -> int | None:
+    def join_generation(self) -> int | None:
         """Each generation has other memory."""
         return None if self._finished else self._generation
 

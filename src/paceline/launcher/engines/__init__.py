@@ -1,4 +1,5 @@
-"""Processes that torchrun or srun has started. Rank 0 starts a head, and all enlist at its desk.
+"""Processes that torchrun or srun has started. Rank 0 starts a head, and all enlist at its head
+server.
 
 Every import of paceline passes through here, so the rest is imported only when it is needed.
 """

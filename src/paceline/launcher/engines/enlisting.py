@@ -61,11 +61,11 @@ def _enlist(task: Task, plan: Plan, origin: Origin) -> Placement:
         torch.set_num_threads(min(task.cores, torch.get_num_threads()))
     _shorten_consequences(task.rank)
     head: _Head | None = None
-    started, where = time.monotonic(), format_endpoint(plan.desk)
+    started, where = time.monotonic(), format_endpoint(plan.head_server)
     remark_at = _FIRST_REMARK
     while True:
         try:
-            return enlist(plan.desk, secret, task.rank, script=plan.job.script)
+            return enlist(plan.head_server, secret, task.rank, script=plan.job.script)
         except ProtocolError as error:
             hint = "If the port is not this job's, name another HOST:PORT in PACELINE_LISTEN"
             raise RunFailed(f"{str(error).rstrip('.')}. {hint}") from None

@@ -12,13 +12,13 @@ import msgspec
 
 from paceline.coordinator.messages import Message, names_of
 from paceline.errors import PacelineError, RunFailed, UsageError
-from paceline.launcher.desk import REFUSED, Desk, Hosting
 from paceline.launcher.engines.plan import Plan
 from paceline.launcher.engines.variables import reworded
+from paceline.launcher.head_server import REFUSED, HeadServer, Hosting
 from paceline.launcher.local import launch
 from paceline.net.addresses import listen
 from paceline.net.connection import Connection
-from paceline.net.desk_messages import Enrolled, Farewell, Volunteer
+from paceline.net.head_server_messages import Enrolled, Register, Shutdown
 from paceline.net.hub import Closed, Hub
 from paceline.net.secret import Secret, read_secret
 from paceline.report.view import View
@@ -42,15 +42,15 @@ class _Watch:
         self._absent = set(range(plan.job.founders))
         self._started = self._needed = self._enough = time.monotonic()
 
-    def turn(self, desk: Desk) -> None:
+    def turn(self, head_server: HeadServer) -> None:
         self.begun, now = True, time.monotonic()
-        present = {machine.offer.address for machine in desk.machines} - {None}
+        present = {machine.offer.address for machine in head_server.machines} - {None}
         self._absent -= present
         if present or (0 in self._absent and os.getppid() == self._starter):
             self._needed = now
         elif now - self._needed > _DESERTED:
             raise RunFailed("all of the job's processes have ended")
-        if desk.wanted_workers and now - self._started > self._plan.patience:
+        if head_server.wanted_workers and now - self._started > self._plan.patience:
             who = names_of(sorted(self._absent))
             raise RunFailed(f"{who} did not reach paceline.join in {self._plan.patience:g} s")
         if self._absent or len(present) >= (least := self._plan.job.min_workers):
@@ -62,13 +62,13 @@ class _Watch:
             )
 
 
-def _turn_away(plan: Plan, secret: Secret, starter: int, farewell: Farewell) -> None:
+def _turn_away(plan: Plan, secret: Secret, starter: int, farewell: Shutdown) -> None:
     """There will be no run. srun would leave the other tasks waiting for one."""
     untold = set(range(plan.job.founders))
     callers: set[Connection] = set()
 
     def answer(connection: Connection, message: Message | Closed) -> None:
-        if isinstance(message, Volunteer):
+        if isinstance(message, Register):
             hub.send(connection, Enrolled(plan.job.timeout))
             hub.send(connection, farewell)
             untold.discard(message.address or 0)
@@ -76,7 +76,7 @@ def _turn_away(plan: Plan, secret: Secret, starter: int, farewell: Farewell) -> 
         elif isinstance(message, Closed):
             callers.discard(connection)
 
-    hub = Hub(listen(plan.job.listen, plan.desk[1]), secret, answer)
+    hub = Hub(listen(plan.job.listen, plan.head_server[1]), secret, answer)
     deadline = time.monotonic() + plan.job.timeout
     while (untold or callers) and os.getppid() == starter and time.monotonic() < deadline:
         hub.serve(_TURN)
@@ -86,19 +86,19 @@ def _turn_away(plan: Plan, secret: Secret, starter: int, farewell: Farewell) -> 
 def main(plan: Plan, starter: int) -> int:
     view, secret, watch = _View(), read_secret(plan.widest), _Watch(plan, starter)
     try:
-        listen(plan.job.listen, plan.desk[1]).close()
+        listen(plan.job.listen, plan.head_server[1]).close()
     except UsageError as error:
         cause = str(error).replace(" Choose another, or 0 for any.", "")
         view.note(f"error: {cause} Name another HOST:PORT in PACELINE_LISTEN.")
         return REFUSED
     try:
-        status = launch(plan.job, view, Hosting(secret, plan.desk[1], turn=watch.turn))
+        status = launch(plan.job, view, Hosting(secret, plan.head_server[1], turn=watch.turn))
         reason = None
     except PacelineError as error:
         view.note(f"error: {error}")
         status, reason = REFUSED, "rank 0 could not begin the run, and has said why"
     if not watch.begun:
-        _turn_away(plan, secret, starter, Farewell(status, reason))
+        _turn_away(plan, secret, starter, Shutdown(status, reason))
     return status
 
 

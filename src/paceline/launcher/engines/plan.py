@@ -1,4 +1,5 @@
-"""The job that a task's variables describe, and where its desk is. Every task works it out."""
+"""The job that a task's variables describe, and where its head server is. Every task works it
+out."""
 
 import socket
 from collections.abc import Mapping
@@ -22,13 +23,13 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 class Plan(Struct, frozen=True):
     job: Job
-    desk: Endpoint  # as tasks dial it. It listens on the job's `listen`
+    head_server: Endpoint  # as tasks dial it. It listens on the job's `listen`
     patience: float
 
     @property
     def widest(self) -> str:
         """The host that says whether a secret is needed."""
-        return self.job.listen if is_loopback(self.desk[0]) else self.desk[0]
+        return self.job.listen if is_loopback(self.head_server[0]) else self.head_server[0]
 
 
 def plan_for(task: Task, origin: Origin, environment: Mapping[str, str]) -> Plan:
@@ -43,7 +44,7 @@ def plan_for(task: Task, origin: Origin, environment: Mapping[str, str]) -> Plan
         job = make_job(options, *origin.script())
     except UsageError as error:
         raise UsageError(variables.reworded(str(error))) from None
-    listen, desk = _addresses(task, environment.get("PACELINE_LISTEN"))
+    listen, head_server = _addresses(task, environment.get("PACELINE_LISTEN"))
     job = replace(
         job,
         workers=0,
@@ -52,7 +53,7 @@ def plan_for(task: Task, origin: Origin, environment: Mapping[str, str]) -> Plan
         engine=task.key,
         started_by=tuple(filter(None, (agent, batch))),
     )
-    return Plan(job, desk, max(PATIENCE, job.timeout))
+    return Plan(job, head_server, max(PATIENCE, job.timeout))
 
 
 def _addresses(task: Task, chosen: str | None) -> tuple[str, Endpoint]:

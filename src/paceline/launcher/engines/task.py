@@ -15,7 +15,7 @@ class Task:
     size: int
     local_rank: int
     host: str | None  # of rank 0, unless all are on one machine
-    port: int  # of the desk
+    port: int  # of the head server
     key: str  # the same in all tasks of a job, and in no other job's that may meet them
     cores: int | None = None  # its share, if the engine has left the number of threads open
     sole: bool = False  # its exit ends all that it has started, as it is the only task on its node

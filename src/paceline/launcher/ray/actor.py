@@ -1,6 +1,6 @@
 """The actor that holds a booking's resources and, as a program, the agent that it runs.
 
-The agent is a process of its own because Ray kills an actor's children. Were the nursery one of
+The agent is a process of its own because Ray kills an actor's children. Were the fork server one of
 them, nothing would be left to end what the script has started.
 """
 
@@ -12,9 +12,9 @@ import msgspec
 
 from paceline.errors import PacelineError
 from paceline.launcher.agent import lend
-from paceline.launcher.nursery import bind_to
+from paceline.launcher.fork_server import bind_to
 from paceline.launcher.ray.messages import Invitation
-from paceline.net.desk_messages import Farewell
+from paceline.net.head_server_messages import Shutdown
 from paceline.net.secret import Secret, new_secret
 from paceline.net.shared import host_name
 
@@ -26,7 +26,7 @@ class Room:
 
         return ray.get_runtime_context().get_node_id(), host_name()
 
-    def lend(self, invitation: bytes, server: bool) -> Farewell:
+    def lend(self, invitation: bytes, server: bool) -> Shutdown:
         """Ray stores the arguments of an actor's constructor, but not those of its methods."""
         import ray
 
@@ -39,8 +39,8 @@ class Room:
             env=os.environ | hidden,
         )
         if agent.returncode:
-            return Farewell(1, f"its agent has ended with status {agent.returncode}")
-        return msgspec.json.decode(agent.stdout.splitlines()[-1], type=Farewell)
+            return Shutdown(1, f"its agent has ended with status {agent.returncode}")
+        return msgspec.json.decode(agent.stdout.splitlines()[-1], type=Shutdown)
 
 
 def main() -> None:
@@ -52,9 +52,11 @@ def main() -> None:
         if invitation.tls:  # a node may keep its own certificate elsewhere
             os.environ.setdefault("PACELINE_TLS", invitation.tls)
             tls = new_secret().tls
-        end = lend(invitation.desk, Secret(invitation.key, tls), int(not server), int(server))
+        end = lend(
+            invitation.head_server, Secret(invitation.key, tls), int(not server), int(server)
+        )
     except PacelineError as error:
-        end = Farewell(1, str(error))
+        end = Shutdown(1, str(error))
     print(f"\n{msgspec.json.encode(end).decode()}")
 
 

@@ -27,7 +27,7 @@ def connect(demand: Demand) -> str:
     if address == "auto" and heads:  # Ray's own choice may be a cluster that is long gone
         address = heads[0]
     if address != "auto":
-        _knock(address)
+        _request_to_join(address)
     if not heads:  # for which Ray would wait a minute
         raise UsageError(
             "no Ray node runs on this machine. Run the command on one of the cluster's nodes, or "
@@ -56,7 +56,7 @@ def last_line(error: BaseException) -> str:
     return lines[-1].strip()[:1000] if lines else type(error).__name__
 
 
-def _knock(address: str) -> None:
+def _request_to_join(address: str) -> None:
     """Ray's head speaks HTTP/2, whose servers answer the preface with a frame of settings."""
     preface, settings = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
     try:

@@ -14,7 +14,7 @@ import msgspec
 import ray
 
 from paceline.errors import PacelineError, RunFailed
-from paceline.launcher.nursery import bind_to
+from paceline.launcher.fork_server import bind_to
 from paceline.launcher.ray.actor import Room
 from paceline.launcher.ray.bookings import Booking, Bookings
 from paceline.launcher.ray.connecting import connect, last_line

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from paceline.errors import RunFailed, UsageError
 from paceline.extras import require
-from paceline.launcher.desk import Desk, Hosting
+from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.job import Job
 from paceline.launcher.local import launch
 from paceline.launcher.ray import shipping
@@ -59,10 +59,12 @@ def launch_on_ray(job: Job, demand: Demand, view: View) -> int:
             listen=own_host(driver.connect()),
         )
 
-        def invite(desk: Desk) -> None:
-            driver.tell(Invitation(desk.endpoint, secret.key, secret.tls))
+        def invite(head_server: HeadServer) -> None:
+            driver.tell(Invitation(head_server.endpoint, secret.key, secret.tls))
             if known:
-                view.note(f"`paceline status {format_endpoint(desk.endpoint)}` shows this run")
+                view.note(
+                    f"`paceline status {format_endpoint(head_server.endpoint)}` shows this run"
+                )
 
         return launch(job, view, Hosting(secret, port=0, listening=invite, turn=driver.turn))
 
@@ -129,7 +131,7 @@ class _Driver:
                     )
         raise UsageError(f"{self._where} has not answered in {_LONGEST_START:g} s")
 
-    def turn(self, desk: Desk) -> None:
+    def turn(self, head_server: HeadServer) -> None:
         match self._hear(0):
             case Remark(text):
                 self._view.note(text)

@@ -21,12 +21,12 @@ class Demand(Struct, frozen=True, kw_only=True):
 class Invitation(Struct, frozen=True):
     """It holds the run's key, so it travels only through pipes and as the argument of a call."""
 
-    desk: Endpoint
+    head_server: Endpoint
     key: bytes
     tls: str | None
 
     def __repr__(self) -> str:
-        return f"Invitation({self.desk}, ...)"
+        return f"Invitation({self.head_server}, ...)"
 
 
 class Connected(Struct, frozen=True, tag=True):

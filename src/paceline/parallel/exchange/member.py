@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
 from paceline.parallel.exchange import moving
 from paceline.parallel.exchange.lane import Lane
@@ -29,14 +29,14 @@ class Member:
 
     share: Share  # once an arrangement has been adopted
 
-    def __init__(self, kit: Kit, station: Station, runner: Runner, lane: Lane) -> None:
+    def __init__(self, context: TrainContext, station: Station, runner: Runner, lane: Lane) -> None:
         self.station = station
         self.runner = runner
         self.lane = lane
         self.sums = Sums()
-        self.modes = Modes(station, kit.replica, kit.optimizers)
+        self.modes = Modes(station, context.replica, context.optimizers)
         self.task: Task | None = None  # on the lead
-        self._kit = kit
+        self._context = context
         self._mail = station.mail
         self._leads = station.mail.position == LEAD
 
@@ -50,12 +50,14 @@ class Member:
             return self.runner.arrange(self.task)
 
     def adopt(self, encoded: bytes) -> None:
-        kit, arrangement = self._kit, msgspec.msgpack.decode(encoded, type=Arrangement)
-        self.share = Share(kit.replica, kit.optimizers, arrangement.holdings, self._mail.position)
+        context, arrangement = self._context, msgspec.msgpack.decode(encoded, type=Arrangement)
+        self.share = Share(
+            context.replica, context.optimizers, arrangement.holdings, self._mail.position
+        )
         self.runner.adopt(arrangement, self.share)
         if not self._leads:
             self.share.shed()
-            for optimizer in kit.optimizers.members:
+            for optimizer in context.optimizers.members:
                 optimizer.state.clear()
 
     def run(self, news: News, seed: int, timed: bool) -> None:
@@ -99,7 +101,7 @@ class Member:
         self, attempt: int, indices: list[int], divisor: float, weight: float, buffers: list[int]
     ) -> None:
         """`weight` is 0 if this group has no part in the sum. It has changed the `buffers`."""
-        replica, wanted = self._kit.replica, set(indices)
+        replica, wanted = self._context.replica, set(indices)
         shapes: dict[str, tuple[Any, Tensor]] = {}
         if hasattr(self, "share"):
             for name, tensor in self.share.tensors.items():
@@ -130,7 +132,7 @@ class Member:
         self.lane.totals = {}
         self.sums.reset()
         waited = 0.0
-        if (limit := self._kit.clip_norm) is not None:
+        if (limit := self._context.clip_norm) is not None:
             mine = total_squared_norm(
                 [g for name, g in gradients.items() if share.speaks_for(name)]
             )
@@ -141,7 +143,7 @@ class Member:
         if seed is not None and not self._leads:
             randomness.seed_all(seed + self._mail.position)
         share.step(gradients)
-        self._kit.clocks.computing += perf_counter() - start - waited
+        self._context.clocks.computing += perf_counter() - start - waited
         if self.station.pace:
             self.station.pace(perf_counter() - start - waited)
 
@@ -154,11 +156,11 @@ class Member:
         moving.gather_weights(self.share, self._mail)
 
     def scatter_state(self) -> None:
-        moving.scatter_state(self.share, self._mail, self._kit.optimizers)
+        moving.scatter_state(self.share, self._mail, self._context.optimizers)
 
     def gather_state(self) -> None:
         self.runner.flush()
-        moving.gather_state(self.share, self._mail, self._kit.optimizers)
+        moving.gather_state(self.share, self._mail, self._context.optimizers)
 
     def _total(self, mine: float) -> float:
         members = range(self._mail.size)

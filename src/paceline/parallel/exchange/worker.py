@@ -7,11 +7,11 @@ import msgspec
 import torch
 
 from paceline.comm.allreduce.buffers import exact_bytes
-from paceline.comm.base import Exchange, Kit
+from paceline.comm.base import Exchange, TrainContext
 from paceline.coordinator.messages import Contribution, Grant
 from paceline.coordinator.rounds import (
     Apply,
-    Handover,
+    GradientReady,
     Offer,
     Proposal,
     Publish,
@@ -37,11 +37,11 @@ _FIRST_TIMELINE = 3  # the first runs are cold
 class SplitExchange(Exchange):
     """The model stays whole until there is a batch to arrange it by."""
 
-    def __init__(self, kit: Kit, link: Link, rank: int, lead: Lead) -> None:
-        super().__init__(kit)
-        assert isinstance(kit.gradients, GroupGradients)
+    def __init__(self, context: TrainContext, link: Link, rank: int, lead: Lead) -> None:
+        super().__init__(context)
+        assert isinstance(context.gradients, GroupGradients)
         self.lead = lead
-        self._gradients = kit.gradients
+        self._gradients = context.gradients
         self._gradients.note = lead.note
         self._member = lead.member
         self._link = link
@@ -57,12 +57,12 @@ class SplitExchange(Exchange):
         self._timeline_at = 0.0
 
     def open(self) -> None:
-        """The script, or a meeting, may have changed anything."""
-        self._kit.replica.conform()
+        """The script, or a barrier, may have changed anything."""
+        self._context.replica.conform()
         if self._arranged:
             self._hand_out()
         else:
-            self._kit.loan.end()
+            self._context.remote_state.end()
 
     def backward(self, call: Call, steps: int) -> None:
         member, lead = self._member, self.lead
@@ -83,13 +83,13 @@ class SplitExchange(Exchange):
         self._fixed = self._sample_fixed()
         reports = lead.reports()
         computed = sum([report["computed"] for report in reports]) / len(reports)
-        self._kit.clocks.stalled += perf_counter() - start - computed
+        self._context.clocks.stalled += perf_counter() - start - computed
         member.modes.merge_buffers([report["buffers"] for report in reports])
         member.modes.merge_attributes([report["attributes"] for report in reports])
         touched = {index for report in reports for index in report["touched"]}
         self._gradients.produced(touched, all(report["finite"] for report in reports))
         if member.runner.steps:
-            self._kit.loan.lend(self._fetch_state)
+            self._context.remote_state.lend(self._fetch_state)
         if timed:
             self._timeline_at = start + _TIMELINE_GAP
             actions = [report["actions"] for report in reports]
@@ -102,11 +102,11 @@ class SplitExchange(Exchange):
 
     def submit(self, contribution: Contribution) -> None:
         buffers = self._touched_buffers(contribution)
-        exact = exact_bytes(self._kit.replica, buffers)
+        exact = exact_bytes(self._context.replica, buffers)
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]
-        self._link.send(Handover(contribution, exact, False))
+        self._link.send(GradientReady(contribution, exact, False))
 
     def next_grant(self) -> Grant:
         order = self.lead.order
@@ -146,14 +146,14 @@ class SplitExchange(Exchange):
 
     def carry_on(self) -> None:
         if self._arranged:
-            self._kit.loan.lend(self._fetch_state)
+            self._context.remote_state.lend(self._fetch_state)
         else:
-            self._kit.loan.end()
+            self._context.remote_state.end()
 
     def close(self) -> None:
         self.fetch_committed()
         if not self._arranged:
-            self._kit.loan.watch()
+            self._context.remote_state.watch()
 
     def leave(self) -> None:
         self.lead.close()
@@ -177,13 +177,13 @@ class SplitExchange(Exchange):
         self._hand_out()
 
     def _hand_out(self) -> None:
-        loan = self._kit.loan
+        remote_state = self._context.remote_state
         self.lead.order("scatter_weights")
         self._fixed = self._sample_fixed()
-        if not loan.lent_to(self._fetch_state):
-            loan.end()
+        if not remote_state.lent_to(self._fetch_state):
+            remote_state.end()
             self.lead.order("scatter_state")
-            loan.lend(self._fetch_state)
+            remote_state.lend(self._fetch_state)
 
     def _fetch_state(self) -> None:
         self.lead.order("gather_state")
@@ -206,35 +206,36 @@ class SplitExchange(Exchange):
         share = self._member.share
         return {
             name: _sample(parameter.data)
-            for name, parameter in self._kit.replica.fixed.items()
+            for name, parameter in self._context.replica.fixed.items()
             if not is_absent(parameter)
             and (share.holdings[name].members != (LEAD,) or share.tensors[name] is not parameter)
         }
 
     def _apply(self, update: Apply) -> None:
-        kit, reduced = self._kit, update.divisor is not None
+        context, reduced = self._context, update.divisor is not None
         weight = sum([term.weight for term in update.terms]) or 1.0
-        for index in filter(kit.replica.buffers.__contains__, update.touched):
-            committed = kit.replica.committed[index]
+        for index in filter(context.replica.buffers.__contains__, update.touched):
+            committed = context.replica.committed[index]
             if index in update.exact:
                 committed.copy_(from_bytes(update.exact[index], committed.dtype, committed.shape))
             elif update.divisor is None:
-                committed.copy_(kit.replica.live(index))
+                committed.copy_(context.replica.live(index))
             else:
-                total = self._member.lane.totals[kit.replica.layout.entries[index].name]
+                total = self._member.lane.totals[context.replica.layout.entries[index].name]
                 committed.copy_(total).mul_(update.divisor / update.partial.get(index, weight))
             self.updated_buffers.add(index)
         if self._arranged and not self._member.runner.steps:
             factor = update.terms[0].factor if update.divisor is None else update.divisor / weight
             self._shed()
-            streams, seed = kit.optimizers.streams, None
-            if streams and not kit.optimizers.stock:  # the same in every group
-                seed = randomness.seed_of(streams.run, kit.optimizers.steps)
+            streams, seed = context.optimizers.streams, None
+            if streams and not context.optimizers.stock:  # the same in every group
+                seed = randomness.seed_of(streams.run, context.optimizers.steps)
             settings = self._member.modes.settings()
             self.lead.order("step", settings, update.touched, factor, reduced, seed)
-            kit.loan.lend(self._fetch_state)  # a copy that the script has fetched is now old
+            # A copy that the script has fetched is now old.
+            context.remote_state.lend(self._fetch_state)
         self._forget()
-        kit.optimizers.schedule(kit.optimizers.steps + update.batches)
+        context.optimizers.schedule(context.optimizers.steps + update.batches)
 
     def _forget(self) -> None:
         self._gradients.reset()

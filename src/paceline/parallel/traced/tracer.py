@@ -165,4 +165,4 @@ def _filled(outline: Any, tensor: Callable[[torch.dtype], Tensor]) -> Any:
             return namedtuple("Inputs", fields)(*(_filled(item, tensor) for item in items))
         case ["list" | "tuple" as kind, items]:
             return (list if kind == "list" else tuple)(_filled(item, tensor) for item in items)
-    return tree.flesh(outline[1], bytes, gpu=False)
+    return tree.unflatten(outline[1], bytes, gpu=False)

@@ -19,7 +19,7 @@ from torch import Tensor
 from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import files
 from paceline.state.layout import bytes_of
-from paceline.state.tree import DAMAGE, Leaf, Place, flesh, skeleton
+from paceline.state.tree import DAMAGE, Leaf, Place, skeleton, unflatten
 
 _LARGEST_HEADER = 100_000_000  # safetensors reads no more
 _METADATA = "__metadata__"
@@ -87,7 +87,8 @@ def write(frozen: Frozen, folder: Path, name: str) -> dict[str, str]:
 
 
 def read(folder: Path, name: str) -> Any:
-    """Raises `Damaged` for what is malformed. It is the shelf that verifies checksums."""
+    """Raises `Damaged` for what is malformed. It is the checkpoint directory that verifies
+    checksums."""
     json, tensors = _paths(folder, name)
     text = files.read_json_text(json)
     try:
@@ -98,7 +99,7 @@ def read(folder: Path, name: str) -> Any:
                 unused.remove(key)
                 return bytes_of(file.get_tensor(key))
 
-            tree = flesh(msgspec.json.decode(text), take, gpu=False)
+            tree = unflatten(msgspec.json.decode(text), take, gpu=False)
     except (msgspec.DecodeError, SafetensorError, *DAMAGE) as error:
         raise Damaged(f"{folder / name} is malformed: {error!r:.200}") from None
     if unused:

@@ -10,7 +10,7 @@ import time
 import weakref
 from typing import Any
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.recovery.resume import kept, schedulers, snapshots
 from paceline.state import tree
 from paceline.worker.parts import SharedParts
@@ -19,9 +19,9 @@ _SEARCH_EVERY = 10.0  # seconds. A search for schedulers goes through all of Pyt
 
 
 class PassEnd:
-    def __init__(self, kit: Kit, parts: SharedParts) -> None:
+    def __init__(self, context: TrainContext, parts: SharedParts) -> None:
         self.state: dict[str, Any] = {}  # keys of a checkpoint's section "run". "keep" is outlined
-        self._kit = kit
+        self._context = context
         self._parts = parts
         self._large = ""
         self._schedulers: dict[str, list[weakref.ref[Any]]] = {}
@@ -35,7 +35,9 @@ class PassEnd:
             for name, references in self._schedulers.items()
         }
         states = kept.states_of(self._parts.keep)
-        settings = snapshots.settings_of(self._kit) | {"schedulers": schedulers.states_of(alive)}
+        settings = snapshots.settings_of(self._context) | {
+            "schedulers": schedulers.states_of(alive)
+        }
         self.state = copy.deepcopy(settings) | others | {"keep": kept.outline(states)}
         self.state["modes"], self._large = self._parts.modes(), tree.digest(kept.large(states))
 
@@ -49,5 +51,5 @@ class PassEnd:
         )
 
     def _search(self) -> dict[str, list[weakref.ref[Any]]]:
-        found = schedulers.loose(self._kit.optimizers, self._parts.keep.values())
+        found = schedulers.loose(self._context.optimizers, self._parts.keep.values())
         return {name: [weakref.ref(each) for each in alike] for name, alike in found.items()}

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.server.states import merge_parts
-from paceline.coordinator.pauses import Bookmark
+from paceline.coordinator.pauses import Cursor
 from paceline.errors import UsageError
 from paceline.recovery.checkpoint import sections
 from paceline.recovery.checkpoint.files import section_of
@@ -48,9 +48,9 @@ class Snapshot:
         )
 
 
-def describe(kit: Kit, keep: Mapping[str, Any]) -> dict[str, str]:
+def describe(context: TrainContext, keep: Mapping[str, Any]) -> dict[str, str]:
     """What must be the same for a snapshot to fit. Checkpoints store these very words."""
-    replica, optimizers = kit.replica, kit.optimizers
+    replica, optimizers = context.replica, context.optimizers
     entries = replica.layout.entries
     names = {parameter: entries[index].name for index, parameter in enumerate(replica.parameters)}
     facts = {
@@ -76,55 +76,57 @@ def require_fit(saved: Mapping[str, str], present: Mapping[str, str]) -> None:
             )
 
 
-def left_behind(snapshot: Snapshot, bookmark: Bookmark, kit: Kit, workers: int) -> list[str]:
+def left_behind(
+    snapshot: Snapshot, cursor: Cursor, context: TrainContext, workers: int
+) -> list[str]:
     """What this run has no use for. Raises `UsageError` if it cannot go on from there at all."""
     run, remarks = snapshot.run, []
-    if bookmark.strategy != kit.strategy.name:
+    if cursor.strategy != context.strategy.name:
         ends = [0, *run["order"]["epoch_ends"]] if run["order"] else [0]
-        if kit.strategy.name == "lbfgs" and bookmark.batches not in ends:
+        if context.strategy.name == "lbfgs" and cursor.batches not in ends:
             raise UsageError(
-                f"the checkpoint is from the middle of an epoch under {bookmark.strategy}, and "
+                f"the checkpoint is from the middle of an epoch under {cursor.strategy}, and "
                 "lbfgs takes whole epochs. Resume under that strategy to the end of the run."
             )
-        remarks.append(f"what {bookmark.strategy} had kept of its own is left behind")
-    if run["codec"] and run["codec"] != str(kit.codec):
+        remarks.append(f"what {cursor.strategy} had kept of its own is left behind")
+    if run["codec"] and run["codec"] != str(context.codec):
         remarks.append(f"what {run['codec']} had yet to send is left behind")
-    if any(rank >= workers for rank in bookmark.taken):
+    if any(rank >= workers for rank in cursor.taken):
         remarks.append("the local data of the workers that are no longer there is left out")
     twins = [name for name, state in run["schedulers"].items() if state is None]
     return remarks + [f"there is more than one {name}, and each starts over" for name in twins]
 
 
-def dump_optimizers(kit: Kit) -> list[Tree]:
-    """Between passes, or in an interlude."""
-    kit.loan.end()
+def dump_optimizers(context: TrainContext) -> list[Tree]:
+    """Between passes, or in a pause."""
+    context.remote_state.end()
     try:
-        return kit.optimizers.dump()
+        return context.optimizers.dump()
     finally:
-        kit.loan.watch()
+        context.remote_state.watch()
 
 
-def settings_of(kit: Kit) -> Tree:
+def settings_of(context: TrainContext) -> Tree:
     """All that says how the next step is taken, but for the optimizers' state."""
-    optimizers = kit.optimizers
+    optimizers = context.optimizers
     return {
         "groups": optimizers.settings(),
-        "trainable": [parameter.requires_grad for parameter in kit.replica.parameters],
+        "trainable": [parameter.requires_grad for parameter in context.replica.parameters],
         "batch_schedulers": schedulers.batch_states(optimizers),
     }
 
 
-def load_training_state(kit: Kit, snapshot: Snapshot) -> None:
+def load_training_state(context: TrainContext, snapshot: Snapshot) -> None:
     """The model, the optimizers and their schedule, in a worker or a server."""
-    run, optimizers = snapshot.run, kit.optimizers
+    run, optimizers = snapshot.run, context.optimizers
     if snapshot.model is not None:
-        kit.replica.load(dict(snapshot.model))
-    kit.loan.cancel()
+        context.replica.load(dict(snapshot.model))
+    context.remote_state.cancel()
     schedulers.load_batch_states(optimizers, run["batch_schedulers"])
     optimizers.set_options(run["groups"])
     if parts := snapshot.optimizer_parts:  # last, as a server's step may keep state in the groups
         own_keys = set(optimizers.own_keys)
         merge_parts(optimizers, parts)
         optimizers.own_keys = own_keys  # this run may have no servers
-    for parameter, trainable in zip(kit.replica.parameters, run["trainable"], strict=True):
+    for parameter, trainable in zip(context.replica.parameters, run["trainable"], strict=True):
         parameter.requires_grad_(trainable)

@@ -8,12 +8,12 @@ from paceline.coordinator.pauses import (
     Brief,
 )
 from paceline.errors import RunFailed
+from paceline.recovery.catchup import replay
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.resume import kept, schedulers, snapshots
 from paceline.recovery.resume.pass_end import PassEnd
 from paceline.recovery.resume.places import Places
 from paceline.recovery.resume.snapshots import Tree
-from paceline.recovery.tutoring import replay
 from paceline.state import randomness, tree
 from paceline.worker.data.order import Shufflers
 from paceline.worker.parts import SharedParts
@@ -36,26 +36,26 @@ class WorkerSections:
         data: DataCheck,
     ) -> None:
         self.served = exchange == "server"
-        self.own_optimizer = worker.kit.strategy._own_optimizer or exchange == "shared"
+        self.own_optimizer = worker.context.strategy._own_optimizer or exchange == "shared"
         self.hollow = False  # its weights have yet to come from the servers
         self.of_pass: Tree = {}  # what holds for the whole of the present pass
         self.opening: Tree | None = None  # how the latest epoch of `run.epochs` began
-        self.pass_end = PassEnd(worker.kit, parts)
-        self._worker, self._kit, self._session = worker, worker.kit, worker.session
+        self.pass_end = PassEnd(worker.context, parts)
+        self._worker, self._context, self._session = worker, worker.context, worker.session
         self._parts, self._places, self._shufflers, self._data = parts, places, shufflers, data
         self._remarked = False
 
-    def of_scribe_at_exit(self) -> dict[str, Any]:
+    def of_state_source_at_exit(self) -> dict[str, Any]:
         """As they were when the last pass ended."""
-        present, then = self.of_scribe(), dict(self.pass_end.state)
+        present, then = self.of_state_source(), dict(self.pass_end.state)
         then["keep"] = kept.complete(then["keep"], kept.states_of(self._parts.keep))
         return present | {"run": present["run"] | then}
 
     def briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
         """A `light` one is small: the joiner gets the weights elsewhere, and no optimizer state."""
-        replica = self._kit.replica
-        if brief.tutored:
-            digest = replay.digest(replica.named(), snapshots.dump_optimizers(self._kit))
+        replica = self._context.replica
+        if brief.by_catchup:
+            digest = replay.digest(replica.named(), snapshots.dump_optimizers(self._context))
             run = self._common(with_optimizers=False)
             return {"run": tree.encode(run), "digest": tree.encode(digest)}
         parts = {"run": tree.encode(self._common(with_optimizers=not light))}
@@ -63,7 +63,7 @@ class WorkerSections:
             parts["model"] = tree.encode(replica.named())
         return parts
 
-    def of_scribe(self) -> dict[str, Any]:
+    def of_state_source(self) -> dict[str, Any]:
         if self.hollow:
             raise RunFailed("no worker has the model at present")
         run = self._common(with_optimizers=self.own_optimizer or not self.served)
@@ -72,9 +72,11 @@ class WorkerSections:
             self._remarked = True
             text = f"checkpoints cannot tell the script's schedulers apart ({twins[0]})"
             self._session.channel.send(m.Remark(f"{text}. Pass them to join in keep=."))
-        return {"model": self._kit.replica.named(), "run": run} | self.of_worker(scribe=True)
+        return {"model": self._context.replica.named(), "run": run} | self.of_worker(
+            state_source=True
+        )
 
-    def of_worker(self, scribe: bool = False) -> dict[str, object]:
+    def of_worker(self, state_source: bool = False) -> dict[str, object]:
         worker, rank = self._worker, self._session.rank
         own = {
             "stream": randomness.capture(),
@@ -82,22 +84,22 @@ class WorkerSections:
             "exchange": worker.exchange.own_state(),
             "local_steps": worker.local.state(rank) if worker.local else {},
         }
-        if self.own_optimizer and not scribe:
-            own["optimizers"] = snapshots.dump_optimizers(self._kit)
+        if self.own_optimizer and not state_source:
+            own["optimizers"] = snapshots.dump_optimizers(self._context)
         return {section_of(rank): own}
 
     def _common(self, with_optimizers: bool) -> Tree:
-        kit, keep = self._kit, self._parts.keep
+        context, keep = self._context, self._parts.keep
         assert self._session.streams
-        return snapshots.settings_of(kit) | {
-            "fit": snapshots.describe(kit, keep),
-            "optimizers": snapshots.dump_optimizers(kit) if with_optimizers else None,
+        return snapshots.settings_of(context) | {
+            "fit": snapshots.describe(context, keep),
+            "optimizers": snapshots.dump_optimizers(context) if with_optimizers else None,
             "keep": kept.states_of(keep),
             "opening": self.opening,
             "pass_end": self.of_pass["closing"]
             and {key: each for key, each in self.pass_end.state.items() if key in _REPLAYED},
             "loops": {"starts": self._places.starts, "site": self._places.site},
-            "schedulers": schedulers.loose_states(kit.optimizers, keep.values()),
+            "schedulers": schedulers.loose_states(context.optimizers, keep.values()),
             "stream": self._session.streams.run,
             "data": self.of_pass["data"],
             "order": self.of_pass["order"],
@@ -112,4 +114,4 @@ class WorkerSections:
 
     @property
     def codec(self) -> str | None:
-        return str(self._kit.codec) if self._kit.codec else None
+        return str(self._context.codec) if self._context.codec else None

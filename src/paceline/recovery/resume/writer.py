@@ -9,7 +9,7 @@ from paceline.coordinator.pauses import Saved
 from paceline.errors import PacelineError
 from paceline.net.shared import host_name
 from paceline.recovery.checkpoint import sections
-from paceline.recovery.checkpoint.shelf import Shelf
+from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.worker.placement import Placement
 
 _TIMEOUTS = 20
@@ -19,10 +19,12 @@ _LEAST_RATE = 125_000  # bytes a second
 class Writer:
     """The run may wait for a write, so one that hangs, as on a dead mount, is given up."""
 
-    def __init__(self, place: Placement, shelf: Path, tell: Callable[[Saved], None]) -> None:
-        self._depot = place.depot
+    def __init__(
+        self, place: Placement, checkpoint_dir: Path, tell: Callable[[Saved], None]
+    ) -> None:
+        self._remote_store = place.remote_store
         self._timeout = place.timeout
-        self._shelf = Shelf(shelf)
+        self._checkpoint_dir = CheckpointDir(checkpoint_dir)
         self._tell = tell
         self._writing: threading.Thread | None = None
         self._thread: threading.Thread | None = None  # the one that waits for the write
@@ -63,10 +65,10 @@ class Writer:
         try:
             while frozen:
                 name, section = frozen.popitem()
-                if self._depot:
-                    saved.files |= self._depot.deposit(token, section.files(name))
+                if self._remote_store:
+                    saved.files |= self._remote_store.deposit(token, section.files(name))
                 else:
-                    saved.files |= sections.write(section, self._shelf.draft(token), name)
+                    saved.files |= sections.write(section, self._checkpoint_dir.draft(token), name)
             saved.failure = None
         except OSError as error:
             saved.failure = error.strerror or str(error)

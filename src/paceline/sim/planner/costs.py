@@ -27,7 +27,7 @@ from paceline.codecs.powersgd import PowerSGD
 from paceline.comm.allreduce.buckets import make_buckets
 from paceline.comm.allreduce.flat import flat_steppers
 from paceline.comm.allreduce.plans import default_algorithm
-from paceline.comm.base import Kit, step_whole
+from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.coded.factors import FactorFinder, product
 from paceline.comm.coded.peers import leanest_algorithm, ring_bytes
 from paceline.comm.coded.slices import is_sliced
@@ -53,22 +53,22 @@ Gradient = dict[int, Tensor]
 
 
 class Costs:
-    def __init__(self, kit: Kit, order: Order) -> None:
-        self._kit = kit
+    def __init__(self, context: TrainContext, order: Order) -> None:
+        self._context = context
         self._order = order
         self._gradients: list[Gradient] = []
         self._travels: dict[Codec | None, Travel] = {}
-        self._tries = max(2, min(_TRIES, _TRIED_BYTES // max(1, kit.replica.layout.size)))
+        self._tries = max(2, min(_TRIES, _TRIED_BYTES // max(1, context.replica.layout.size)))
         self._filler = torch.empty(
-            min(_CACHE_BYTES, 2 * kit.replica.layout.size) // 4, device="cpu"
+            min(_CACHE_BYTES, 2 * context.replica.layout.size) // 4, device="cpu"
         )
         self._factors = (0.0, 0)  # the time to find them, and their bytes
         self._blocks: dict[int, Tensor] = {}
 
     def sample(self, finder: FactorFinder) -> None:
         """Keep the gradient that is held, which is that of an equal share of a batch."""
-        held = self._kit.gradients.held
-        if self._kit.replica.layout.size * len(self._gradients) > _KEPT_BYTES:
+        held = self._context.gradients.held
+        if self._context.replica.layout.size * len(self._gradients) > _KEPT_BYTES:
             self._gradients.pop(0)
         self._gradients.append(_cloned(held))
         start = _now()
@@ -77,7 +77,7 @@ class Costs:
         finder.clear()
 
     def basics(self) -> Basics:
-        kit, layout = self._kit, self._kit.replica.layout
+        context, layout = self._context, self._context.replica.layout
         dense = _dense(self._gradients[-1])
         near = {i: torch.zeros_like(value) for i, value in dense.items()}
         far = {i: value.cpu() for i, value in near.items()}
@@ -90,11 +90,11 @@ class Costs:
             check=self._time(lambda gradient: all_finite(gradient.values())),
             copy=each(lambda index, value: far[index].copy_(value)),
             add=each(lambda index, value: near[index].add_(value, alpha=0.5)),
-            step=self._time(partial(step_whole, kit)),
+            step=self._time(partial(step_whole, context)),
             socket=_loopback(),
-            flat=flat_steppers(kit) is not None,
+            flat=flat_steppers(context) is not None,
             share=largest_share(layout, self._order.servers),
-            gpu=any(device.type != "cpu" for device in kit.replica.devices),
+            gpu=any(device.type != "cpu" for device in context.replica.devices),
         )
 
     def options(self) -> tuple[list[Option], dict[str, str]]:
@@ -103,9 +103,9 @@ class Costs:
         refused = {}
         for choice in self._order.choices:
             strategy, codec = as_strategy(choice.strategy), as_codec(choice.codec)
-            kit = dataclasses.replace(self._kit, strategy=strategy, codec=codec)
+            context = dataclasses.replace(self._context, strategy=strategy, codec=codec)
             try:
-                exchange = choose_exchange(kit, self._order.servers, [])
+                exchange = choose_exchange(context, self._order.servers, [])
             except UsageError as error:
                 refused[str(choice)] = str(error)
                 continue
@@ -113,7 +113,7 @@ class Costs:
                 continue
             if codec not in self._travels:
                 self._travels[codec] = self._travel(codec)
-            serving = self._serving(kit) if exchange == "server" else None
+            serving = self._serving(context) if exchange == "server" else None
             options.append(Option(choice, exchange, self._travels[codec], serving))
         return options, refused
 
@@ -130,12 +130,14 @@ class Costs:
         return _timed(work)
 
     def _travel(self, codec: Codec | None) -> Travel:
-        layout, order, gradient = self._kit.replica.layout, self._order, self._gradients[-1]
+        layout, order, gradient = self._context.replica.layout, self._order, self._gradients[-1]
         workers, dense = order.workers, _bytes(_dense(gradient))
-        whole = _bytes(gradient) + sum([layout.entries[i].size for i in self._kit.replica.buffers])
+        whole = _bytes(gradient) + sum(
+            [layout.entries[i].size for i in self._context.replica.buffers]
+        )
         rest, ring = whole - dense, _hops(leanest_algorithm(workers), workers)
         if codec is None:
-            buckets = make_buckets(layout, [*gradient, *self._kit.replica.buffers])
+            buckets = make_buckets(layout, [*gradient, *self._context.replica.buffers])
             algorithms = [default_algorithm(b.stop - b.start, order.hosts) for b in buckets]
             hops = sum([_hops(algorithm, order.hosts) for algorithm in algorithms])
             return Travel(whole, ring_bytes(whole, order.hosts), hops)
@@ -161,8 +163,8 @@ class Costs:
         workers = self._order.workers
         codec = dataclasses.replace(codec, warmup=0) if isinstance(codec, DGC) else codec
         compile_for(codec)
-        kit = dataclasses.replace(self._kit, strategy=as_strategy("sync"), codec=codec)
-        compressor, parcels, encoding = Compressor(kit, 0), [b""], []
+        context = dataclasses.replace(self._context, strategy=as_strategy("sync"), codec=codec)
+        compressor, parcels, encoding = Compressor(context, 0), [b""], []
 
         def pack(lease: m.Contribution) -> None:
             parcels[0] = msgspec.msgpack.encode(compressor.encode(lease))
@@ -171,11 +173,11 @@ class Costs:
             return msgspec.msgpack.decode(bytearray(parcels[0]), type=dict[int, bytes])
 
         for gradient in self._tried():
-            kit.gradients.held = dict(gradient)
+            context.gradients.held = dict(gradient)
             lease = m.Contribution(0, 1, 1.0, 1.0, sorted(gradient), {}, share=1 / workers)
             encoding.append(self._cold(partial(pack, lease)))
         payloads, unpacking = unpack(), self._time(unpack)
-        out = {index: torch.empty_like(kit.replica.live(index)) for index in payloads}
+        out = {index: torch.empty_like(context.replica.live(index)) for index in payloads}
         clear = self._time(lambda _: [value.zero_() for value in out.values()])
         decode = self._time(lambda _: _add_all(list(payloads.items()), out))
         decode += unpacking
@@ -193,12 +195,12 @@ class Costs:
             hops += ring
         return Travel(size, sent, hops, to_all, encode, clear + decode, combine, sliced)
 
-    def _serving(self, kit: Kit) -> Serving:
-        kit = dataclasses.replace(kit, coded_replies=bool(kit.codec))
-        layout, replica = kit.replica.layout, kit.replica
-        store = Store(kit, range(len(replica.parameters)), replica.live, lambda message: None)
+    def _serving(self, context: TrainContext) -> Serving:
+        context = dataclasses.replace(context, coded_replies=bool(context.codec))
+        layout, replica = context.replica.layout, context.replica
+        store = Store(context, range(len(replica.parameters)), replica.live, lambda message: None)
         store.reload(edited=True)
-        replies, term = replies_for(kit), m.Term(0, 1e-3, 1.0)  # small, so that none diverges
+        replies, term = replies_for(context), m.Term(0, 1e-3, 1.0)  # small, so that none diverges
         mirror = _cloned(dict(store.parameters)) if replies else {}
         times: dict[str, list[float]] = {key: [] for key in Serving.__struct_fields__}
         size = layout.size

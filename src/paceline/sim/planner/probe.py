@@ -50,8 +50,8 @@ class _Probe(World):
         if "parallel" in own and not self._wanted.whole:
             self._leave(None)
         self._worker, self._own = worker, own
-        self._costs = Costs(worker.kit, self._wanted)
-        self._finder = FactorFinder(worker.kit)
+        self._costs = Costs(worker.context, self._wanted)
+        self._finder = FactorFinder(worker.context)
 
     def send(self, message: m.Message) -> None:
         if isinstance(message, m.Hold):  # the script is on its way out of the loop
@@ -120,7 +120,7 @@ class _Probe(World):
 
     @property
     def _scheduled(self) -> bool:
-        return bool(self._worker.kit.optimizers.schedulers)
+        return bool(self._worker.context.optimizers.schedulers)
 
     def _again(self, span: m.Span) -> m.Span:
         assert self._sizes
@@ -131,14 +131,14 @@ class _Probe(World):
             self._made[index] = perf_counter()
 
         self._finder.taps.install()
-        for index, parameter in enumerate(self._worker.kit.replica.parameters):
+        for index, parameter in enumerate(self._worker.context.replica.parameters):
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(partial(note, index))
 
     def _finish(self) -> None:
         if not self._times:
             return
-        replica = self._worker.kit.replica
+        replica = self._worker.context.replica
         entries = replica.layout.entries
         leaving = [(statistics.median(left), entries[i].size) for i, left in self._left.items()]
         with torch.no_grad():

@@ -7,7 +7,7 @@ from paceline.codecs import decoding
 from paceline.codecs.base import Codec
 from paceline.codecs.factors import Factors
 from paceline.codecs.powersgd import PowerSGD
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.coded.factors import FactorFinder
 from paceline.comm.coded.peers import ring_bytes
 from paceline.comm.coded.slices import encode_again, is_sliced, slices
@@ -21,17 +21,17 @@ from paceline.optim.rule import Rule, Tensors
 class Coding:
     """It serves a run without a codec too."""
 
-    def __init__(self, kit: Kit, team: Team) -> None:
-        codec = kit.codec
+    def __init__(self, context: TrainContext, team: Team) -> None:
+        codec = context.codec
         self.rule: Rule | None = None
         if isinstance(codec, PowerSGD):
             self.rule = _LowRankRule(codec)
-        elif codec and not kit.coded_replies:
-            self.rule = _SlicedRule(kit, team)
-        self._kit = kit
-        self._finder = FactorFinder(kit) if isinstance(codec, Factors) else None
+        elif codec and not context.coded_replies:
+            self.rule = _SlicedRule(context, team)
+        self._context = context
+        self._finder = FactorFinder(context) if isinstance(codec, Factors) else None
         encodes = codec and not codec._collective
-        self._compressor = Compressor(kit, torch.initial_seed()) if encodes else None
+        self._compressor = Compressor(context, torch.initial_seed()) if encodes else None
 
     def open(self) -> None:
         if self._finder:
@@ -47,7 +47,7 @@ class Coding:
 
     def push(self, contribution: Contribution) -> int:
         """Leave held what the receiver would decode. Returns the bytes that that saves."""
-        held, saved = self._kit.gradients.held, 0
+        held, saved = self._context.gradients.held, 0
         payloads = self._compressor.encode(contribution) if self._compressor else {}
         for index, payload in payloads.items():
             saved += held[index].nbytes - len(payload)
@@ -57,8 +57,8 @@ class Coding:
 
     def allreduce(self, contribution: Contribution, workers: int) -> int:
         """The same, but returns the bytes that this worker sends to all the others."""
-        codec, dense = self._kit.codec, contribution.sent
-        held = self._kit.gradients.held if contribution.touched else {}
+        codec, dense = self._context.codec, contribution.sent
+        held = self._context.gradients.held if contribution.touched else {}
         buffers = dense - sum([value.nbytes for value in held.values()])
         if self._finder:
             size = self._finder.find(workers) if held else 0
@@ -90,18 +90,20 @@ class _LowRankRule(Rule):
 class _SlicedRule(Rule):
     """The second rounding of a dense codec, by the owner of each slice of the mean."""
 
-    def __init__(self, kit: Kit, team: Team) -> None:
-        self._kit = kit
+    def __init__(self, context: TrainContext, team: Team) -> None:
+        self._context = context
         self._team = team
 
     def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
-        codec, workers = self._kit.codec, len(self._team.live)
+        codec, workers = self._context.codec, len(self._team.live)
         if not (codec and is_sliced(codec, workers)):
             return
         means = {index: gradient.contiguous() for index, gradient in gradients.items()}
         for pieces in slices(means, workers):
             for piece in pieces:
-                payload = encode_again(codec, piece.of(means), piece, self._kit.optimizers.steps)
+                payload = encode_again(
+                    codec, piece.of(means), piece, self._context.optimizers.steps
+                )
                 decoding.add(payload, piece.of(means).zero_(), 1.0)
         for index, mean in means.items():
             gradients[index].copy_(mean)

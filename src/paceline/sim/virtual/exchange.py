@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.comm.base import Exchange, Kit
+from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.server.ownership import largest_share
 from paceline.comm.server.replies import replies_for
 from paceline.comm.server.store import Store
@@ -31,17 +31,24 @@ class VirtualExchange(Exchange):
     """
 
     def __init__(
-        self, kit: Kit, world: World, modelled: m.ExchangeName, become: Callable[[int, bool], None]
+        self,
+        context: TrainContext,
+        world: World,
+        modelled: m.ExchangeName,
+        become: Callable[[int, bool], None],
     ) -> None:
-        super().__init__(kit)
+        super().__init__(context)
         self._world = world
         self._modelled = modelled
         self._become = become
-        layout = kit.replica.layout
+        layout = context.replica.layout
         self._store = Store(
-            kit, range(len(layout.entries)), self._committed, lambda said: world.tell(SERVER, said)
+            context,
+            range(len(layout.entries)),
+            self._committed,
+            lambda said: world.tell(SERVER, said),
         )
-        self._coding = Coding(kit, world.team)
+        self._coding = Coding(context, world.team)
         self._store.rule = self._coding.rule or self._store.rule
         world.on_answer = self._store.hear
         self._size = sum(entry.size for entry in layout.entries)
@@ -55,16 +62,18 @@ class VirtualExchange(Exchange):
         self._rested: defaultdict[int, float] = defaultdict(float)  # since when each has waited
         self._granted = self._started = 0.0  # of the lease in hand
         self._last_grant: m.Grant | None = None
-        self._replies = replies_for(kit)
+        self._replies = replies_for(context)
         self._wire_bytes = 0  # the most that a worker sends in this round's allreduce
 
     def open(self) -> None:
         self._coding.open()
-        self._store.reload(edited=self._digest != self._kit.replica.digest())
+        self._store.reload(edited=self._digest != self._context.replica.digest())
         if self._states and self._state_digest != self._digest_state():
             self._states.clear()  # all take the script's edit
         elif self._states:  # the script may have loaded the same again
-            self._states[self._world.rank] = [each.state for each in self._kit.optimizers.members]
+            self._states[self._world.rank] = [
+                each.state for each in self._context.optimizers.members
+            ]
 
     def count_bytes(self, contribution: m.Contribution) -> None:
         if self._modelled != "shared":
@@ -74,10 +83,12 @@ class VirtualExchange(Exchange):
             return
         wire = self._coding.allreduce(contribution, len(self._world.team.live))
         self._wire_bytes = max(self._wire_bytes, wire)
-        contribution.sent = contribution.received = wire if self._kit.codec else contribution.sent
+        contribution.sent = contribution.received = (
+            wire if self._context.codec else contribution.sent
+        )
 
     def submit(self, contribution: m.Contribution) -> None:
-        world, held = self._world, self._kit.gradients.held
+        world, held = self._world, self._context.gradients.held
         tensors = {i: value.clone() for i, value in self._touched_buffers(contribution).items()}
         tensors |= {index: held[index] for index in contribution.touched if index in held}
         self._store.staged[world.rank] = tensors
@@ -119,7 +130,7 @@ class VirtualExchange(Exchange):
 
     def fetch_committed(self) -> None:
         for index, value in self._store.parameters.items():
-            self._kit.replica.live(index).copy_(value)
+            self._context.replica.live(index).copy_(value)
 
     def settle(self) -> None:
         """Bring the store up to date, for `evaluate=`. With a server it always is."""
@@ -127,7 +138,7 @@ class VirtualExchange(Exchange):
     def close(self) -> None:
         self._coding.close()
         self._copies.clear()
-        self._digest = self._kit.replica.digest()
+        self._digest = self._context.replica.digest()
         if self._states:
             self._state_digest = self._digest_state()
 
@@ -137,14 +148,14 @@ class VirtualExchange(Exchange):
             self._point_at(self._store.parameters)
 
     def _committed(self, index: int) -> Tensor:
-        replica = self._kit.replica
+        replica = self._context.replica
         return replica.committed[index] if index in replica.buffers else replica.live(index)
 
     def _digest_state(self) -> str:
-        return tree.digest([state["state"] for state in self._kit.optimizers.dump()])
+        return tree.digest([state["state"] for state in self._context.optimizers.dump()])
 
     def _choose_network(self) -> Network:
-        world, layout = self._world, self._kit.replica.layout
+        world, layout = self._world, self._context.replica.layout
         if self._modelled == "shared":
             return Network()
         if self._modelled == "allreduce":
@@ -172,14 +183,14 @@ class VirtualExchange(Exchange):
         assert ready, "the coordinator answers at once"
         for _ in self._store.apply(update):
             pass
-        self._kit.optimizers.own_keys |= self._store.own_keys
+        self._context.optimizers.own_keys |= self._store.own_keys
         size, self._wire_bytes = self._wire_bytes, 0
         self._network.updated(self._world.team.live, size, self._world.now)
 
     def _release(self, release: m.Release) -> bool:
         """Start a worker's download. Returns whether the script has a lease to work on."""
         world, worker, grant = self._world, release.worker, release.grant
-        stale = self._versions[worker] != grant.version or self._kit.deviates
+        stale = self._versions[worker] != grant.version or self._context.deviates
         self.received = self._size if grant.fetch and stale else 0
         offered = self._fetch(release) if grant.fetch else None
         if grant.fetch:
@@ -204,7 +215,7 @@ class VirtualExchange(Exchange):
     def _enter(self, worker: int) -> None:
         self._world.rank = worker
         self._become(worker, worker == self._world.team.main)
-        self.updated_buffers.update(self._kit.replica.buffers)
+        self.updated_buffers.update(self._context.replica.buffers)
 
     def _fetch(self, release: m.Release) -> Tensors:
         """The parameters that a worker gets. Through a codec, they take fewer bytes."""
@@ -223,31 +234,31 @@ class VirtualExchange(Exchange):
         return offered
 
     def _swap_in(self, worker: int, offered: Tensors | None) -> None:
-        if not self._kit.deviates:
+        if not self._context.deviates:
             return
         # Always the same memory, which the script may overwrite, unless the worker keeps it.
-        holder = worker if self._kit.strategy._steps_locally else SERVER
+        holder = worker if self._context.strategy._steps_locally else SERVER
         if offered is not None and holder not in self._copies:
             self._copies[holder] = {index: value.clone() for index, value in offered.items()}
         elif offered is not None:
             for index, value in self._copies[holder].items():
                 value.copy_(offered[index])
-        if self._kit.strategy._own_optimizer:
+        if self._context.strategy._own_optimizer:
             self._use_state_of(worker)
         self._point_at(self._copies[holder])
         self._swapped = True
 
     def _point_at(self, values: Tensors) -> None:
-        replica = self._kit.replica
+        replica = self._context.replica
         for index, value in values.items():
             replica.parameters[index].data = replica.committed[index] = value
 
     def _use_state_of(self, worker: int) -> None:
-        if self._modelled != "shared" and not self._kit.strategy._own_optimizer:
+        if self._modelled != "shared" and not self._context.strategy._own_optimizer:
             return
-        members = self._kit.optimizers.members
+        members = self._context.optimizers.members
         if not self._states:  # all begin with the state that the script has built
-            same = {id(parameter): parameter for parameter in self._kit.replica.parameters}
+            same = {id(parameter): parameter for parameter in self._context.replica.parameters}
             for rank in range(len(self._world.cluster.workers)):
                 self._states[rank] = [copy.deepcopy(each.state, same.copy()) for each in members]
         for member, state in zip(members, self._states[worker], strict=True):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.coordinator import messages as m
 from paceline.optim.mixing import Mixing, Model
 from paceline.optim.rule import Tensors
@@ -16,12 +16,16 @@ from paceline.state.devices import copy_all
 
 class VirtualGossip(VirtualExchange):
     def __init__(
-        self, kit: Kit, world: World, modelled: m.ExchangeName, become: Callable[[int, bool], None]
+        self,
+        context: TrainContext,
+        world: World,
+        modelled: m.ExchangeName,
+        become: Callable[[int, bool], None],
     ) -> None:
-        super().__init__(kit, world, modelled, become)
+        super().__init__(context, world, modelled, become)
         self._network = self._links = PeerNetwork(world.cluster)
-        self._paired = kit.strategy._options()["mode"] == "pair"
-        self._mixing = Mixing(kit.replica.buffers.start)
+        self._paired = context.strategy._options()["mode"] == "pair"
+        self._mixing = Mixing(context.replica.buffers.start)
         self._models: dict[int, list[Tensor]] = {}
         self._snapshots: dict[int, list[Tensor]] = {}  # that the script computes on
         self._met: set[int] = set()  # workers whose meeting is yet to be counted in bytes
@@ -79,7 +83,7 @@ class VirtualGossip(VirtualExchange):
         return super()._release(release)
 
     def _swap_in(self, worker: int, offered: Tensors | None) -> None:
-        replica = self._kit.replica
+        replica = self._context.replica
         if offered is not None:  # it fetches, but its own model and not the store's
             self._snapshots[worker] = _cloned(self._model(worker))
         snapshot, first = self._snapshots[worker], replica.buffers.start

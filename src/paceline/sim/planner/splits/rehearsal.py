@@ -54,7 +54,7 @@ def rehearse(job: Job, study: Callable[[Scene], Iterable[str]]) -> int:
             self._parallel = parallel
 
         def backward(self, x: Any, y: Any, *, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
-            model = self._worker.kit.replica.model
+            model = self._worker.context.replica.model
             end(lambda: Scene(self._worker, Call(model, x, y, loss_fn), self._parallel))
 
         def step(self, loss: Tensor | float, **metrics: Tensor | float) -> None:

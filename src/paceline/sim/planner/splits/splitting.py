@@ -25,7 +25,7 @@ def plan_split(
     """The spec to run with, and the lines that describe it. It is made for the first group."""
     worker, call, size = scene.worker, scene.call, split._processes
     groups = processes // size
-    remarks = require_splittable(worker.kit, split, worker.scaler is not None, groups)
+    remarks = require_splittable(worker.context, split, worker.scaler is not None, groups)
     if isinstance(split, Pipeline) and split.schedule == "pipedream" and split.recompute:
         raise UsageError("schedule=pipedream cannot recompute. Leave one of the two out.")
     if threads := thread_environment(processes).get("OMP_NUM_THREADS"):
@@ -38,7 +38,7 @@ def plan_split(
         call,
         [machine.name for machine in machines],
         devices_of(machines) or [Device()] * size,
-        state_factor(worker.kit.optimizers.members),
+        state_factor(worker.context.optimizers.members),
         update_seconds(worker),
     )
     call.model.zero_grad()

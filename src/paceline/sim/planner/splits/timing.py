@@ -36,8 +36,8 @@ def loss_seconds(call: Call, output: Any, samples: int) -> float:
 def update_seconds(worker: Worker) -> float:
     """For each byte of a parameter."""
     worker.guards.remove()
-    worker.kit.replica.model.zero_grad()
-    optimizers, size = worker.kit.optimizers, 0
+    worker.context.replica.model.zero_grad()
+    optimizers, size = worker.context.optimizers, 0
     for parameter in (p for group in optimizers.groups for p in group["params"]):
         if parameter.requires_grad and (not size or size + parameter.nbytes <= _SAMPLE):
             parameter.grad = torch.full_like(parameter, 1e-3)

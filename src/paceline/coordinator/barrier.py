@@ -28,7 +28,7 @@ def require_same(traits: Mapping[str, Mapping[str, str]]) -> None:
                 )
 
 
-class Meeting:
+class Barrier:
     def __init__(self, team: Team, servers: list[int], joining: bool, out: Outbox) -> None:
         self.arrivals: dict[int, Arrive] = {}
         self.main_arrival: Arrive | None = None  # it holds even if that worker dies
@@ -71,7 +71,7 @@ class Meeting:
         self._sent_back.add(worker)
 
     def take(self, address: int, shared: Parts) -> None:
-        if address != self._asked:  # an earlier meeting asked, for a worker that then died
+        if address != self._asked:  # an earlier barrier asked, for a worker that then died
             return
         self._asked = None
         self._parts |= shared.parts

@@ -17,7 +17,7 @@ from collections import deque
 import msgspec
 
 from paceline.launcher import child
-from paceline.launcher.job import Birth, Fate
+from paceline.launcher.job import ExitStatus, ProcessSpec
 
 _PR_SET_PDEATHSIG = 1
 
@@ -27,31 +27,33 @@ def kill_group(pid: int, number: int = signal.SIGKILL) -> None:
         os.killpg(pid, number)
 
 
-def send_birth(nursery: socket.socket, birth: Birth, fds: list[int]) -> None:
+def send_process_spec(
+    fork_server: socket.socket, process_spec: ProcessSpec, fds: list[int]
+) -> None:
     """It goes in a file, since a script's arguments may not fit in a message."""
-    with open(os.memfd_create("paceline-birth"), "wb") as file:
-        file.write(msgspec.msgpack.encode(birth))
+    with open(os.memfd_create("paceline-process_spec"), "wb") as file:
+        file.write(msgspec.msgpack.encode(process_spec))
         file.seek(0)
-        socket.send_fds(nursery, [b"+"], [file.fileno(), *fds])
+        socket.send_fds(fork_server, [b"+"], [file.fileno(), *fds])
 
 
-def _receive_birth(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
+def _receive_process_spec(launcher: socket.socket) -> tuple[ProcessSpec, list[int]] | None:
     data, fds, _, _ = socket.recv_fds(launcher, 1, 8)
     if not data:
         return None
     with open(fds[0], "rb") as file:
-        return msgspec.msgpack.decode(file.read(), type=Birth), fds[1:]
+        return msgspec.msgpack.decode(file.read(), type=ProcessSpec), fds[1:]
 
 
-def _tend(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
-    """Returns in each child, with its orders, and in the nursery when the launcher has gone."""
+def _tend(launcher: socket.socket) -> tuple[ProcessSpec, list[int]] | None:
+    """Returns in each child, with its orders, and in the fork server when the launcher has gone."""
     alarm, ring = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a cluster may send it to every process at once
-    nursery = os.getpid()
+    fork_server = os.getpid()
     names: dict[int, str] = {}
-    untold: deque[Fate] = deque()
+    untold: deque[ExitStatus] = deque()
     poller = select.poll()
     poller.register(alarm, select.POLLIN)
     try:
@@ -63,23 +65,23 @@ def _tend(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
                 os.read(alarm, 4096)
                 _reap(names, untold)
             if launcher.fileno() in ready:
-                if not (orders := _receive_birth(launcher)):
+                if not (orders := _receive_process_spec(launcher)):
                     break
-                birth, fds = orders
+                process_spec, fds = orders
                 if (pid := os.fork()) == 0:
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     signal.signal(signal.SIGTERM, signal.SIG_DFL)
                     os.close(alarm)
                     os.close(ring)
-                    bind_to(nursery)
-                    return birth, fds
+                    bind_to(fork_server)
+                    return process_spec, fds
                 with contextlib.suppress(OSError):  # both do it, so that neither has to be first
                     os.setpgid(pid, pid)
-                names[pid] = birth.name
+                names[pid] = process_spec.name
                 for fd in fds:
                     os.close(fd)
-                untold.append(Fate(birth.name, pid, None))
+                untold.append(ExitStatus(process_spec.name, pid, None))
     except ConnectionError:
         pass
     for pid in names:
@@ -89,7 +91,7 @@ def _tend(launcher: socket.socket) -> tuple[Birth, list[int]] | None:
     return None
 
 
-def _tell(launcher: socket.socket, untold: deque[Fate]) -> None:
+def _tell(launcher: socket.socket, untold: deque[ExitStatus]) -> None:
     """Without waiting: a launcher that starts many processes reads nothing until it has done."""
     with contextlib.suppress(BlockingIOError):
         while untold:
@@ -97,14 +99,14 @@ def _tell(launcher: socket.socket, untold: deque[Fate]) -> None:
             untold.popleft()
 
 
-def _reap(names: dict[int, str], untold: deque[Fate]) -> None:
+def _reap(names: dict[int, str], untold: deque[ExitStatus]) -> None:
     while names and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
         pid = ended.si_pid
         if pid in names:
             kill_group(pid)  # what it has started, while its number cannot yet be reused
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if name := names.pop(pid, None):
-            untold.append(Fate(name, pid, status))
+            untold.append(ExitStatus(name, pid, status))
 
 
 def bind_to(parent: int) -> None:

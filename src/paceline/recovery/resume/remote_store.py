@@ -1,4 +1,4 @@
-"""The run's folder, for a process on another machine: files travel through the head's desk."""
+"""The run's folder, for a process on another machine: files travel through the head server."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from paceline.coordinator.messages import Message
 from paceline.errors import PacelineError, RunFailed
 from paceline.net.addresses import Endpoint
 from paceline.net.call import Call
-from paceline.net.desk_messages import Chunk, Deposit, Withdraw
+from paceline.net.head_server_messages import Chunk, Deposit, Withdraw
 from paceline.net.secret import Secret
 from paceline.recovery.checkpoint import files
 from paceline.recovery.checkpoint.manifest import open_checkpoint
@@ -20,10 +20,10 @@ from paceline.recovery.checkpoint.manifest import open_checkpoint
 CHUNK = 1 << 22  # bytes
 
 
-class Depot(Struct, frozen=True):
-    desk: Endpoint
+class RemoteStore(Struct, frozen=True):
+    head_server: Endpoint
     secret: Secret
-    number: int  # by which the desk knows this process
+    number: int  # by which the head server knows this process
     patience: float
 
     def deposit(self, token: str, contents: Mapping[str, bytes | memoryview]) -> dict[str, str]:
@@ -68,7 +68,7 @@ class Depot(Struct, frozen=True):
 
     def _call(self) -> Call:
         try:
-            return Call(self.desk, self.secret, self.patience)
+            return Call(self.head_server, self.secret, self.patience)
         except PacelineError as error:
             raise OSError(str(error)) from None
 

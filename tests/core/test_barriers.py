@@ -51,7 +51,7 @@ def test_a_successor_takes_over_wherever_the_main_worker_dies(strategy, death):
         cluster = run(seed, strategy=strategy, deaths={0: death}, edits=EVERYTHING, sizes=(8,) * 4)
         assert cluster.died == {0: death[0]}
         states = agreed_states(cluster)
-        # No meeting's code was left out.
+        # No barrier's code was left out.
         assert [states[point]["groups"][0] for point in (0, 1, "exit")] == ["0", "1", "2"]
         assert [worker.is_main for worker in cluster.survivors] == [True, False, False]
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
 from paceline.comm.server.states import merge_parts, optimizer_part
 from paceline.coordinator.messages import Blob
 from paceline.state import tree
@@ -34,57 +34,57 @@ def digest(model: dict[str, Tensor], optimizers: list[dict[str, Any]]) -> str:
     return tree.digest([model, [state | {"param_groups": None} for state in optimizers]])
 
 
-def copy_state(kit: Kit, fixed: str) -> Blob:
+def copy_state(context: TrainContext, fixed: str) -> Blob:
     """Within a pass. `fixed` is the digest of the unstepped parameters that the reader has."""
-    replica = kit.replica
+    replica = context.replica
     # A step may have rebound a parameter, and forward may have changed a buffer.
     values = [p.data for p in replica.parameters] + replica.committed[replica.buffers.start :]
     model = {entry.name: values[entry.index] for entry in replica.layout.entries}
     if fixed != tree.digest(replica.fixed):
         model = replica.named() | model
-    return tree.encode({"model": model, "optimizers": optimizer_part(kit.optimizers, set())})
+    return tree.encode({"model": model, "optimizers": optimizer_part(context.optimizers, set())})
 
 
-def record(kit: Kit, delivery: Delivery, touched: Iterable[int]) -> Blob:
+def record(context: TrainContext, delivery: Delivery, touched: Iterable[int]) -> Blob:
     """After the update's buffers have been committed, and before its step."""
-    replica = kit.replica
+    replica = context.replica
     buffers = {index: replica.committed[index] for index in touched if index in replica.buffers}
-    streams = None if kit.optimizers.stock else kit.optimizers.streams
-    return tree.encode([delivery, buffers, kit.optimizers.settings(), streams and streams.run])
+    streams = None if context.optimizers.stock else context.optimizers.streams
+    return tree.encode([delivery, buffers, context.optimizers.settings(), streams and streams.run])
 
 
 class Replay:
     """Works on the script's own model and optimizers."""
 
-    def __init__(self, kit: Kit, steps: Steps) -> None:
-        self._kit = kit
+    def __init__(self, context: TrainContext, steps: Steps) -> None:
+        self._context = context
         self._steps = steps
 
     def load(self, blob: Blob) -> None:
-        kit, state = self._kit, tree.decode(blob)
+        context, state = self._context, tree.decode(blob)
         blob.clear()
-        kit.replica.load(kit.replica.named() | state["model"])
-        kit.loan.cancel()
-        merge_parts(kit.optimizers, [state["optimizers"]])
-        kit.replica.open()
-        kit.replica.conform()
+        context.replica.load(context.replica.named() | state["model"])
+        context.remote_state.cancel()
+        merge_parts(context.optimizers, [state["optimizers"]])
+        context.replica.open()
+        context.replica.conform()
 
     def apply(self, blob: Blob) -> None:
-        kit = self._kit
+        context = self._context
         delivery, buffers, settings, stream = tree.decode(blob)
-        if stream and kit.optimizers.streams:
-            kit.optimizers.streams.inherit(stream)
-        kit.optimizers.set_options(settings)
+        if stream and context.optimizers.streams:
+            context.optimizers.streams.inherit(stream)
+        context.optimizers.set_options(settings)
         try:
             self._steps.repeat(delivery)
         finally:
-            kit.gradients.discard()
+            context.gradients.discard()
         for index, value in buffers.items():
-            kit.replica.live(index).copy_(value)
+            context.replica.live(index).copy_(value)
 
     def close(self) -> None:
         self._steps.close()
 
     def result(self) -> Held:
         """After `close`. In memory of its own, since the script has yet to run up to the pass."""
-        return copy.deepcopy((self._kit.replica.named(), self._kit.optimizers.dump()))
+        return copy.deepcopy((self._context.replica.named(), self._context.optimizers.dump()))

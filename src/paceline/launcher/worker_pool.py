@@ -17,7 +17,7 @@ from paceline.launcher.restarts import Restarts
 from paceline.parallel.splits import as_split
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self, job: Job, processes: Processes, restarts: Restarts, start: Callable[[int], Process]
     ) -> None:
@@ -92,9 +92,9 @@ class Crew:
 
     def replace(self, ended: list[Process], name: str) -> None:
         """A process or a whole group has ended in the middle of the run. It costs one restart."""
-        ranks = {process.birth.address or 0: process for process in ended}
+        ranks = {process.process_spec.address or 0: process for process in ended}
         own = self._ranks(min(ranks) // self.size)
-        if all(process.birth.address in own for process in self.unfinished):
+        if all(process.process_spec.address in own for process in self.unfinished):
             return  # nobody could give it the state
         fit = [rank for rank, process in ranks.items() if process.renewable]
         if len(fit) == len(ranks):  # or a machine has gone, and the rest wait for the next for free

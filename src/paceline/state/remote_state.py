@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from paceline.state import tree
 
 
-class StateLoan:
+class RemoteOptimizerState:
     """Stands in for `optimizer.state`, and fetches the real one when the script looks at it.
 
     So `state_dict()` is always whole, no edit goes unseen, and a script that never looks pays
@@ -99,12 +99,12 @@ class StateLoan:
 
 
 class _StandIn(MutableMapping[Any, Any]):
-    def __init__(self, loan: StateLoan, optimizer: Optimizer) -> None:
-        self._loan = loan
+    def __init__(self, remote_state: RemoteOptimizerState, optimizer: Optimizer) -> None:
+        self._remote_state = remote_state
         self._optimizer = optimizer
 
     def _real(self) -> Any:
-        self._loan.recall()
+        self._remote_state.recall()
         return self._optimizer.state
 
     def __getitem__(self, key: Any) -> Any:

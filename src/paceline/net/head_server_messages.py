@@ -1,8 +1,8 @@
-"""What is said at a head's desk. The first message of a connection shows what it is for.
+"""What is said at a head server. The first message of a connection shows what it is for.
 
-an agent:  Volunteer, Enrolled, (Start, Kill, Said, Printed, Ended, Leaving, Heartbeat)*, Farewell
+an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, Leaving, Heartbeat)*, Shutdown
 files:     (Deposit or Withdraw, Chunk)*
-a viewer:  Look, Glance
+a viewer:  Look, StatusReply
 """
 
 from msgspec import Struct
@@ -20,7 +20,7 @@ class Script(Struct, frozen=True):
     engine: str | None = None  # torchrun's or Slurm's name for the job
 
 
-class Volunteer(Message):
+class Register(Message):
     name: str  # for people
     host: str  # the same for agents that would die together
     workers: int  # that it has room for
@@ -35,7 +35,7 @@ class Enrolled(Message):
 
 class Start(Message):
     number: int  # of the process, in the whole launch
-    birth: bytes  # without its secret, which is derived with the salt
+    process_spec: bytes  # without its secret, which is derived with the salt
     salt: bytes
 
 
@@ -66,7 +66,7 @@ class Leaving(Message):
     """The agent has told its processes to leave, and takes no more."""
 
 
-class Farewell(Message):
+class Shutdown(Message):
     """The agent is to end, with this exit status."""
 
     status: int
@@ -95,11 +95,11 @@ class Chunk(Message):
     failure: str | None = None
 
 
-class Look(Message):
+class StatusRequest(Message):
     pass
 
 
-class Glance(Message):
+class StatusReply(Message):
     statuses: list[Status]  # enough to derive rates from
     machines: dict[str, list[str]]  # the processes of each
     waiting: str | None  # for room

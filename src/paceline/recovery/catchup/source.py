@@ -1,7 +1,8 @@
 """Serves a joiner a copy of the state and then the records of later updates, from a thread.
 
-A record may be as large as the model, and a pupil on a slow link would then never catch up. So the
-worker lets records come more slowly than the pupil takes bytes, and what that lacks only shrinks.
+A record may be as large as the model, and a catch-up client on a slow link would then never catch
+up. So the worker lets records come more slowly than the catch-up client takes bytes, and what that
+lacks only shrinks.
 """
 
 import threading
@@ -10,47 +11,47 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from time import monotonic
 
-from paceline.comm.base import Kit
+from paceline.comm.base import TrainContext
+from paceline.coordinator.catchup import Catchup, ServeCatchup
 from paceline.coordinator.messages import Blob, Heartbeat, Message, Remark
-from paceline.coordinator.tutoring import Teach, Tutoring
 from paceline.errors import PacelineError
 from paceline.net.addresses import listen
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.hub import Closed, Hub
 from paceline.net.link import Link
-from paceline.net.messages import Learnt, Lesson, Recess, Study
+from paceline.net.messages import ChunkAck, ChunkRequest, EndOfChunks, StateChunk
 from paceline.net.secret import Secret
-from paceline.recovery.tutoring import replay
+from paceline.recovery.catchup import replay
 
 SLICE = 256 << 10
-"""Bytes. The most in a lesson, and how much a pupil takes before it says so."""
+"""Bytes. The most in a chunk, and how much a catch-up client takes before it says so."""
 
 LITTLE = 1 << 20
-"""Bytes of records that neither slow the run nor keep a pupil from knocking."""
+"""Bytes of records that neither slow the run nor keep a catch-up client from asking to join."""
 
-_SHARE = 2 / 3  # bytes of new records for each byte that the pupil has taken
+_SHARE = 2 / 3  # bytes of new records for each byte that the catch-up client has taken
 _LEAD = 0.5  # models of records before that applies, which spares a strong codec altogether
 _LOOK_EVERY = 0.1  # seconds
 _MISHAPS = (OSError, MemoryError, RuntimeError, PacelineError)
 
 
-class Tutor:
-    def __init__(self, kit: Kit, link: Link, secret: Secret, timeout: float) -> None:
+class CatchupSource:
+    def __init__(self, context: TrainContext, link: Link, secret: Secret, timeout: float) -> None:
         self.courses: list[Course] = []
-        self._kit = kit
+        self._context = context
         self._link = link
         self._secret = secret
         self._timeout = timeout
 
-    def teach(self, teach: Teach) -> None:
+    def serve(self, request: ServeCatchup) -> None:
         """Between two updates."""
-        answer = Tutoring(teach.joiner, teach.life, None)
-        lead = _LEAD * self._kit.replica.layout.size
+        answer = Catchup(request.joiner, request.life, None)
+        lead = _LEAD * self._context.replica.layout.size
         try:
-            state, host = replay.copy_state(self._kit, teach.fixed), self._link.local_host
-            course = Course(teach.joiner, state, lead, host, self._secret, self._timeout)
+            state, host = replay.copy_state(self._context, request.fixed), self._link.local_host
+            course = Course(request.joiner, state, lead, host, self._secret, self._timeout)
         except _MISHAPS as error:
-            answer.trouble = f"its tutor could not serve a copy of the state: {error!r}"
+            answer.trouble = f"its catch-up source could not serve a copy of the state: {error!r}"
         else:
             self.courses.append(course)
             answer.endpoint = course.endpoint
@@ -62,16 +63,17 @@ class Tutor:
         if not (courses := [course for course in self.courses if not course.over]):
             return
         try:
-            record = replay.record(self._kit, delivery, touched)
+            record = replay.record(self._context, delivery, touched)
         except _MISHAPS as error:
             self.leave()
-            self._link.send(Remark(f"a tutor could not record an update: {error!r}"))
+            self._link.send(Remark(f"a catch-up source could not record an update: {error!r}"))
             return
         for course in courses:
             course.append(record)
 
     def keep_pace(self) -> None:
-        """Before a lease: wait for pupils, but for none that takes nothing for the timeout."""
+        """Before a lease: wait for catch-up clients, but for none that takes nothing for the
+        timeout."""
         start = monotonic()
         self.courses = [course for course in self.courses if course.thread.is_alive()]
         for course in self.courses:
@@ -80,8 +82,8 @@ class Tutor:
             name = f"worker {course.joiner}"
             if not course.awaited:
                 self._link.send(Remark(f"the run slows down until {name} has caught up"))
-            if not course.await_pupil(start):
-                text = f"{name} has taken nothing from its tutor for {self._timeout:g} s"
+            if not course.await_catchup_client(start):
+                text = f"{name} has taken nothing from its catch-up source for {self._timeout:g} s"
                 self._link.send(Remark(f"{text}, and the run goes on without it"))
 
     def leave(self) -> None:
@@ -92,7 +94,8 @@ class Tutor:
 
 
 class Course:
-    """For one pupil. It ends when that hangs up or is silent for the timeout, or is made `over`."""
+    """For one catch-up client. It ends when that hangs up or is silent for the timeout, or is made
+    `over`."""
 
     def __init__(
         self, joiner: int, state: Blob, lead: float, host: str, secret: Secret, timeout: float
@@ -101,34 +104,36 @@ class Course:
         self.over = self.awaited = False
         self._state = deque(state)
         self._records: deque[deque[bytes]] = deque()
-        self._answer: Iterator[Lesson | Recess] | None = None  # what is left of it
+        self._answer: Iterator[StateChunk | EndOfChunks] | None = None  # what is left of it
         self._timeout = timeout
         self._heard = self._progressed = monotonic()
         self._progress = threading.Condition()
-        self._pupil: Connection | None = None
+        self._catchup_client: Connection | None = None
         # Bytes. Each count is written by one thread only.
         self._lead, self._copied = lead, sum(map(len, state))
         self._appended = 0
-        self._sent = self._learnt = 0  # of the copy and the records together
+        self._sent = self._acknowledged = 0  # of the copy and the records together
         listener = listen(host)
         keep_from_forks(listener)
         self.endpoint: tuple[str, int] = listener.getsockname()[:2]
         self._hub = Hub(listener, secret, self._received)
-        self.thread = threading.Thread(target=self._serve, name="paceline-tutor", daemon=True)
+        self.thread = threading.Thread(
+            target=self._serve, name="paceline-catchup_source", daemon=True
+        )
         self.thread.start()
 
     @property
     def outrun(self) -> bool:
-        """Whether the next update must wait for the pupil."""
-        backlog = self._appended - max(0, self._learnt - self._copied)
-        ahead = self._appended > self._lead + _SHARE * self._learnt
+        """Whether the next update must wait for the catch-up client."""
+        backlog = self._appended - max(0, self._acknowledged - self._copied)
+        ahead = self._appended > self._lead + _SHARE * self._acknowledged
         return ahead and backlog > LITTLE and not self.over
 
     def append(self, record: Blob) -> None:
         self._appended += sum(map(len, record))
         self._records.append(deque(record))
 
-    def await_pupil(self, since: float) -> bool:
+    def await_catchup_client(self, since: float) -> bool:
         """False if it has stalled, which ends the course."""
         self.awaited = True
         with self._progress:
@@ -142,7 +147,7 @@ class Course:
     def _serve(self) -> None:
         hub = self._hub
         try:
-            with suppress(*_MISHAPS):  # the pupil finds the connection closed
+            with suppress(*_MISHAPS):  # the catch-up client finds the connection closed
                 while not self.over and monotonic() - self._heard < self._timeout:
                     if not hub.backlogged:
                         self._send_some()
@@ -158,36 +163,37 @@ class Course:
 
     def _send_some(self) -> None:
         enough = self._sent + SLICE
-        while self._answer and self._pupil and self._sent < enough:
-            self._hub.send(self._pupil, message := next(self._answer))
-            if isinstance(message, Lesson):
+        while self._answer and self._catchup_client and self._sent < enough:
+            self._hub.send(self._catchup_client, message := next(self._answer))
+            if isinstance(message, StateChunk):
                 self._sent += len(message.data)
             else:
                 self._answer = None
         self._hub.flush()
 
     def _received(self, connection: Connection, message: Message | Closed) -> None:
-        self._pupil = self._pupil or connection
-        if connection is not self._pupil:
+        self._catchup_client = self._catchup_client or connection
+        if connection is not self._catchup_client:
             self._hub.drop(connection)
             return
         self._heard = monotonic()
-        if isinstance(message, Study):
-            # Before the worker is let go, so that a pupil that has caught up finds nothing new.
-            self._answer = self._lessons(len(self._records))
+        if isinstance(message, ChunkRequest):
+            # Before the worker is let go, so that a catch-up client that has caught up finds
+            # nothing new.
+            self._answer = self._chunks(len(self._records))
             self._credit(self._sent)
-        elif isinstance(message, Learnt):
+        elif isinstance(message, ChunkAck):
             self._credit(message.count)
         elif not isinstance(message, Heartbeat):
             self.over = True
 
     def _credit(self, learnt: int) -> None:
-        if learnt > self._learnt:
+        if learnt > self._acknowledged:
             with self._progress:
-                self._learnt, self._progressed = learnt, monotonic()
+                self._acknowledged, self._progressed = learnt, monotonic()
                 self._progress.notify()
 
-    def _lessons(self, records: int) -> Iterator[Lesson | Recess]:
+    def _chunks(self, records: int) -> Iterator[StateChunk | EndOfChunks]:
         """Each leaf is let go once it is sent."""
         blobs = [self._state] if self._state else [self._records.popleft() for _ in range(records)]
         for blob in blobs:
@@ -195,5 +201,5 @@ class Course:
                 leaf = blob.popleft()
                 for start in range(0, len(leaf) or 1, SLICE):
                     ends = start + SLICE >= len(leaf)
-                    yield Lesson(leaf[start : start + SLICE], ends, ends and not blob)
-        yield Recess()
+                    yield StateChunk(leaf[start : start + SLICE], ends, ends and not blob)
+        yield EndOfChunks()

@@ -16,17 +16,17 @@ from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint.files import MANIFEST, is_section_file, sync_folder
 from paceline.recovery.checkpoint.manifest import Checkpoint, open_checkpoint, write_manifest
 
-__all__ = ["Checkpoint", "Shelf", "open_checkpoint"]
+__all__ = ["Checkpoint", "CheckpointDir", "open_checkpoint"]
 
 _SEALED = re.compile(r"([0-9]{6,})-step-[0-9]+")
 _DRAFT = re.compile(r"\.draft-[a-z0-9-]+")
 _REMOVED = re.compile(rf"\.removed-{_SEALED.pattern}")
 
 
-class Shelf:
+class CheckpointDir:
     def __init__(self, path: Path, keep: int = 3) -> None:
         if keep < 1:
-            raise ValueError(f"a shelf keeps at least one checkpoint, not {keep}")
+            raise ValueError(f"a checkpoint directory keeps at least one checkpoint, not {keep}")
         self.path = path
         self._keep = keep
         self._damaged: set[Path] = set()

@@ -22,15 +22,15 @@ from paceline.launcher.job import Job
 from paceline.launcher.transfers import Transfers
 from paceline.net.addresses import Endpoint, endpoint_of, format_endpoint, listen
 from paceline.net.connection import Connection, keep_from_forks
-from paceline.net.desk_messages import (
+from paceline.net.head_server_messages import (
     Deposit,
     Enrolled,
-    Farewell,
-    Glance,
     Leaving,
-    Look,
+    Register,
     Script,
-    Volunteer,
+    Shutdown,
+    StatusReply,
+    StatusRequest,
     Withdraw,
 )
 from paceline.net.hub import Closed, Hub
@@ -45,7 +45,7 @@ REFUSED = 2  # an agent's exit status
 
 @dataclass
 class Hosting:
-    """Gives a launch a desk, on `port` of the job's `listen`.
+    """Gives a launch a head server, on `port` of the job's `listen`.
 
     Both callbacks run in the launcher's thread and must not block. `RunFailed` ends the run.
 
@@ -57,15 +57,15 @@ class Hosting:
 
     secret: Secret
     port: int = 0
-    listening: Callable[["Desk"], None] = lambda desk: None
-    turn: Callable[["Desk"], None] = lambda desk: None
+    listening: Callable[["HeadServer"], None] = lambda head_server: None
+    turn: Callable[["HeadServer"], None] = lambda head_server: None
 
 
 @dataclass(eq=False)
 class Machine:
     """An agent, as the head knows it."""
 
-    offer: Volunteer
+    offer: Register
     connection: Connection
     name: str = ""
     present: bool = True
@@ -79,7 +79,7 @@ class Machine:
         return self.present and not self.leaving
 
 
-class Desk:
+class HeadServer:
     endpoint: Endpoint
     """At which other machines find it."""
     machines: list[Machine]
@@ -109,7 +109,7 @@ class Desk:
         self._view = view
         self._progress = Progress()
         self._statuses: list[Status] = []
-        self._farewell = Farewell(1, "its launcher has failed")
+        self._farewell = Shutdown(1, "its launcher has failed")
         self._inbox: deque[tuple[Machine, Message | Closed]] = deque()
         self._outbox: deque[tuple[Connection, Message]] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
@@ -117,7 +117,9 @@ class Desk:
         self._enrolled: dict[Connection, Machine] = {}  # this and the hub are the thread's
         self._hub = Hub(listener, hosting.secret, self._received)
         self._hub.watch(self._bell, self._post)
-        self._thread = threading.Thread(target=self._serve, name="paceline-desk", daemon=True)
+        self._thread = threading.Thread(
+            target=self._serve, name="paceline-head_server", daemon=True
+        )
         self._thread.start()
 
     @property
@@ -131,7 +133,7 @@ class Desk:
 
     def dismiss(self, machine: Machine, status: int, reason: str) -> None:
         machine.leaving = True
-        self.send(machine, Farewell(status, reason, final=True))
+        self.send(machine, Shutdown(status, reason, final=True))
 
     def show(self, status: Status) -> None:
         """For `paceline status`."""
@@ -144,9 +146,9 @@ class Desk:
             os.eventfd_read(self.fd)
         for _ in range(len(self._inbox)):
             machine, message = self._inbox.popleft()
-            if isinstance(message, Volunteer):
+            if isinstance(message, Register):
                 self._welcome(machine)
-            elif isinstance(message, Farewell):
+            elif isinstance(message, Shutdown):
                 self._view.note(f"{machine.offer.name} is turned away: {message.reason}")
             elif isinstance(message, Leaving):
                 machine.leaving = True
@@ -161,7 +163,7 @@ class Desk:
 
     def conclude(self, status: int, failure: str | None) -> None:
         """What `close` is to tell the agents."""
-        self._farewell = Farewell(status, failure, final=True)
+        self._farewell = Shutdown(status, failure, final=True)
 
     def close(self) -> None:
         self._closing = True
@@ -185,7 +187,7 @@ class Desk:
         self._outbox.append((connection, message))
         os.eventfd_write(self._bell, 1)
 
-    # The desk's own thread
+    # The head server's own thread
 
     def _serve(self) -> None:
         hub, period = self._hub, heartbeat_period(self._job.timeout)
@@ -220,7 +222,7 @@ class Desk:
                 self._hub.send(connection, Heartbeat())
                 continue
             reason = f"silent for {timeout:g} s"
-            self._hub.send(connection, Farewell(1, f"this machine was dropped: {reason}"))
+            self._hub.send(connection, Shutdown(1, f"this machine was dropped: {reason}"))
             self._hub.flush()
             self._hub.drop(connection)
             self._received(connection, Closed(reason))
@@ -229,22 +231,22 @@ class Desk:
         if machine := self._enrolled.get(connection):
             if isinstance(message, Closed):
                 del self._enrolled[connection]
-            if not isinstance(message, Heartbeat | Volunteer | Farewell):
+            if not isinstance(message, Heartbeat | Register | Shutdown):
                 self._pass_on(machine, message)
-        elif isinstance(message, Volunteer):
+        elif isinstance(message, Register):
             self._enrol(Machine(message, connection))
         elif isinstance(message, Deposit | Withdraw):
             self.transfers.serve(message, partial(self._send, connection))
-        elif isinstance(message, Look):
-            self._hub.send(connection, Glance(self._statuses, self.roll, self.waiting))
+        elif isinstance(message, StatusRequest):
+            self._hub.send(connection, StatusReply(self._statuses, self.roll, self.waiting))
 
     def _enrol(self, machine: Machine) -> None:
         connection, script = machine.connection, machine.offer.script
         if self._closing:
-            self._hub.send(connection, Farewell(REFUSED, "the run is over"))
+            self._hub.send(connection, Shutdown(REFUSED, "the run is over"))
         elif script and (difference := _difference(self._script, script)):
             where = format_endpoint(self.endpoint)
-            refusal = Farewell(REFUSED, f"{where} runs another job: {difference}")
+            refusal = Shutdown(REFUSED, f"{where} runs another job: {difference}")
             self._hub.send(connection, refusal)
             self._pass_on(machine, refusal)
         else:

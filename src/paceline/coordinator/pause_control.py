@@ -4,44 +4,49 @@ messages."""
 from collections.abc import Callable
 
 from paceline.coordinator import messages as m
+from paceline.coordinator.admission import Admission
 from paceline.coordinator.agreement import Drift
-from paceline.coordinator.door import Door
-from paceline.coordinator.fleet import Fleet
+from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.pauses import (
-    Bequest,
-    Bookmark,
+    Cursor,
     Halt,
+    Handoff,
     Notice,
     Pause,
     Paused,
-    Recovery,
+    RecoverySettings,
     Saved,
     SaveSoon,
     Weights,
 )
 from paceline.coordinator.saving import Saving
+from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.team import Team
-from paceline.coordinator.tutoring import Tutoring
 
-Heard = Paused | Saved | SaveSoon | Weights | Notice | Bequest | Halt | Tutoring
+Heard = Paused | Saved | SaveSoon | Weights | Notice | Handoff | Halt | Catchup
 
 
-class Interludes:
+class PauseControl:
     def __init__(
-        self, team: Team, fleet: Fleet, door: Door, recovery: Recovery, out: Outbox
+        self,
+        team: Team,
+        server_set: ServerSet,
+        admission: Admission,
+        recovery: RecoverySettings,
+        out: Outbox,
     ) -> None:
         self.saving = Saving(recovery, out)
         self.drift = Drift(team, out)
-        self.door = door
+        self.admission = admission
         self.halt: str | None = None  # why the run is to end after a checkpoint
         self.leavers: set[int] = set()
         self.least = recovery.min_workers
         self.missing: set[int] = set()  # yet to pause
-        self.bequest: tuple[int, Bequest] | None = None  # the latest of this pass, and its sender
-        self._owed: Bequest | None = None  # that of a worker that has since been lost
+        self.handoff: tuple[int, Handoff] | None = None  # the latest of this pass, and its sender
+        self._owed: Handoff | None = None  # that of a worker that has since been lost
         self._team = team
-        self._fleet = fleet
+        self._server_set = server_set
         self._out = out
         self._servers_asked = False
         self._held = False  # for want of workers
@@ -56,13 +61,13 @@ class Interludes:
         return bool(self.halt or self.leavers) or self.short
 
     def wanted(self, steps: int) -> bool:
-        joiners = bool(self.door.knocks or self._fleet.newcomers)
+        joiners = bool(self.admission.join_requests or self._server_set.newcomers)
         return self.saving.due(steps) or joiners or self.drift.due or self.urgent
 
-    def find_tutors(self) -> None:
+    def find_catchup_sources(self) -> None:
         """Between two updates."""
-        if self.door.tutors.waiting and not self.short:
-            self.door.tutors.assign(self._team.scribe())
+        if self.admission.catchup_sources.waiting and not self.short:
+            self.admission.catchup_sources.assign(self._team.state_source())
 
     def hear(self, sender: int, message: Heard) -> None:
         match message:
@@ -76,52 +81,52 @@ class Interludes:
                 self.saving.ask()
             case Weights():
                 self.drift.take(sender, message)
-            case Tutoring():
-                self.door.tutors.hear(sender, message)
+            case Catchup():
+                self.admission.catchup_sources.hear(sender, message)
             case Notice():
                 self.leavers.add(sender)
                 self.saving.ask()
-            case Bequest():
-                self.bequest = sender, message
+            case Handoff():
+                self.handoff = sender, message
             case Halt() if not self.halt:
                 self.halt = message.reason
                 self.saving.ask()
 
-    def bequeath(self) -> None:
-        """While all workers wait, in an interlude or after a pass."""
+    def hand_off(self) -> None:
+        """While all workers wait, in a pause or after a pass."""
         for heir in sorted(self._team.live) if self._owed else ():
             assert self._owed
             self._out.send(heir, self._owed)
         self._owed = None
 
-    def save(self, bookmark: Bookmark, scribe: int) -> None:
-        self.saving.begin(bookmark, scribe, list(self._team.live), self._fleet.seniors)
+    def save(self, cursor: Cursor, state_source: int) -> None:
+        self.saving.begin(cursor, state_source, list(self._team.live), self._server_set.seniors)
 
     def lose(self, address: int) -> None:
-        if self.bequest and self.bequest[0] == address:
-            self._owed, self.bequest = self.bequest[1], None
+        if self.handoff and self.handoff[0] == address:
+            self._owed, self.handoff = self.handoff[1], None
         self.missing.discard(address)
         self.leavers.discard(address)
         self.saving.lose(address)
-        self.door.lose(address)
+        self.admission.lose(address)
 
     def begin(self) -> None:
         self.missing, self._servers_asked, self._held = set(self._team.live), False, False
 
-    def advance(self, steps: int, bookmark: Callable[[], Bookmark], last: bool) -> bool:
+    def advance(self, steps: int, cursor: Callable[[], Cursor], last: bool) -> bool:
         """Do what can be done. True when the pass may go on or, after its `last` batch, end."""
         if not (self.missing or self._servers_asked):
             # Each answer follows all that the server had to say of the pass so far.
-            self.missing, self._servers_asked = set(self._fleet.live), True
-            self._fleet.digests.clear()
-            for server in self._fleet.live:
+            self.missing, self._servers_asked = set(self._server_set.live), True
+            self._server_set.digests.clear()
+            for server in self._server_set.live:
                 self._out.send(server, Pause())
         if self.missing or not (self.halt or self.drift.repair()):
             return False
         team, saving = self._team, self.saving
-        self.bequeath()
+        self.hand_off()
         if self.short:
-            self.door.tutors.waive()
+            self.admission.catchup_sources.waive()
         if self.short and not (last or self._held):
             self._held = True
             saving.ask()
@@ -131,19 +136,21 @@ class Interludes:
         if saving.due(steps):
             if saving.writers:
                 return False
-            self.save(bookmark(), team.scribe())
-        if not self.halt and ((saving.awaited and saving.writers) or not self._fleet.replace()):
+            self.save(cursor(), team.state_source())
+        if not self.halt and (
+            (saving.awaited and saving.writers) or not self._server_set.replace()
+        ):
             return False
-        if self.halt or (last and not self.door.busy):
+        if self.halt or (last and not self.admission.busy):
             return not self.halt
-        return self.door.invite(team.scribe(), bookmark) and not self.short
+        return self.admission.invite(team.state_source(), cursor) and not self.short
 
     def waiting_for(self) -> str:
         if self.missing:
             return f"{m.names_of(sorted(self.missing))} to pause"
         if self.drift.asked is not None:
             return f"{m.name_of(self.drift.asked)} to send its weights, as the others' have drifted"
-        if joining := [*self._fleet.newcomers, *sorted(self.door.knocks)]:
+        if joining := [*self._server_set.newcomers, *sorted(self.admission.join_requests)]:
             return f"{m.names_of(joining)} to take over the run's state"
         if self.short and not self.halt:
             return f"workers to join: {len(self._team.live)} are left, of at least {self.least}"

@@ -1,7 +1,7 @@
 """Under allreduce a joiner catches up while the others train, or else takes the whole state.
 
-Worker 1 dies, and its next life is held with the tutor's copy in hand until step `RELEASE`, which
-is in the next epoch. The others go on from there once it has knocked.
+Worker 1 dies, and its next life is held with the catch-up source's copy in hand until step
+`RELEASE`, which is in the next epoch. The others go on from there once it has knocked.
 """
 
 import itertools
@@ -21,17 +21,17 @@ from live.test_coded import EVEN, Dense, log_of, replay
 from live.test_coordinator import leader
 from torch import nn
 
+from paceline.coordinator.catchup import CatchupRequest
 from paceline.coordinator.messages import Parts
-from paceline.coordinator.pauses import Knock
-from paceline.coordinator.tutoring import Enrol
+from paceline.coordinator.pauses import JoinRequest
 from paceline.net.lasting import LastingLink
 from paceline.net.link import Link
-from paceline.net.messages import Study
-from paceline.recovery.resume.continuity import Continuity
+from paceline.net.messages import ChunkRequest
+from paceline.recovery.catchup import source
+from paceline.recovery.catchup.client import CatchupClient
+from paceline.recovery.catchup.replay import Replay
+from paceline.recovery.resume.recovery import Recovery
 from paceline.recovery.resume.worker_sections import WorkerSections
-from paceline.recovery.tutoring import tutor
-from paceline.recovery.tutoring.pupil import Pupil
-from paceline.recovery.tutoring.replay import Replay
 from paceline.worker import placement
 
 ENROL, COPIED, RELEASE = 3, 6, 10  # an epoch has 8 steps
@@ -66,7 +66,8 @@ def longer(name):
 
 
 def overflowing():
-    """Large enough to overlap. Its loss scale grows, and worker 0 overflows while it is a tutor."""
+    """Large enough to overlap. Its loss scale grows, and worker 0 overflows while it is a catch-up
+    source."""
     case, scaler = cases.build("wide_sgd"), torch.amp.GradScaler("cpu", 64.0, growth_interval=2)
     pieces = itertools.count()
 
@@ -100,21 +101,21 @@ def note(name, line=""):
 
 
 def sent(link, message):
-    if isinstance(message, Enrol | Knock):
+    if isinstance(message, CatchupRequest | JoinRequest):
         note(type(message).__name__)
     if isinstance(message, Parts) and "run" in message.parts:
         note("briefings", "whole" if "model" in message.parts else "digest")
 
 
 def rejoins(name, fault):
-    pupils = 2 if fault == "crowded" else 1
+    catchup_clients = 2 if fault == "crowded" else 1
 
     def all_have(mark):
-        return Path(mark).exists() and len(lines(Path(), mark)) >= pupils
+        return Path(mark).exists() and len(lines(Path(), mark)) >= catchup_clients
 
     def hold(*_):
         note("copied", os.getpid())
-        if fault == "frozen pupil":
+        if fault == "frozen catch-up client":
             os.kill(os.getpid(), signal.SIGSTOP)
         wait_for(Path("released").exists)
 
@@ -122,38 +123,41 @@ def rejoins(name, fault):
         if place != "forward" or placement.current.life:
             return
         die(run, 1, 1)
-        if pupils == 2:
+        if catchup_clients == 2:
             die(run, 2, 1)
         if fault == "crowded" and run.steps == COPIED + 1 and address() == 0 and once("head"):
             os.kill(leader()[1], signal.SIGKILL)
-        if fault == "dead tutor":
+        if fault == "dead catch-up source":
             die(run, 0, RELEASE - 1)
         if run.steps == ENROL:
-            wait_for(partial(all_have, "Enrol"))
+            wait_for(partial(all_have, "CatchupRequest"))
         if run.steps == COPIED:
             wait_for(partial(all_have, "copied"))
-            if fault == "stalled pupil":
-                tutor.LITTLE = 0
-        if run.steps == RELEASE and fault != "frozen pupil":
+            if fault == "stalled catch-up client":
+                source.LITTLE = 0
+        if run.steps == RELEASE and fault != "frozen catch-up client":
             note("released")
-            wait_for(partial(all_have, "Knock"))
-        if run.steps == RELEASE + 2 and fault == "frozen pupil" and address() == 0:
+            wait_for(partial(all_have, "JoinRequest"))
+        if run.steps == RELEASE + 2 and fault == "frozen catch-up client" and address() == 0:
             os.kill(int(Path("copied").read_text()), signal.SIGKILL)
             wait_for(lambda: said("worker 1 could not join"))
 
     vars(cases).update(CASES)
-    tutor.LITTLE = 1 << 30  # or the run would wait for a pupil that waits for it
-    if fault == "mute tutor":
-        received = tutor.Course._received
-        tutor.Course._received = lambda course, pupil, message: (
-            (course._sent and isinstance(message, Study)) or received(course, pupil, message)
+    source.LITTLE = 1 << 30  # or the run would wait for a catch-up client that waits for it
+    if fault == "mute catch-up source":
+        received = source.Course._received
+        source.Course._received = lambda course, catchup_client, message: (
+            (course._sent and isinstance(message, ChunkRequest))
+            or received(course, catchup_client, message)
         )
-        study = Pupil._study
-        Pupil._study = lambda pupil, link: vars(pupil).update(_timeout=0.2) or study(pupil, link)
-    if fault == "tutor dies when asked" and address() == 0:
+        study = CatchupClient._study
+        CatchupClient._study = lambda catchup_client, link: (
+            vars(catchup_client).update(_timeout=0.2) or study(catchup_client, link)
+        )
+    if fault == "catch-up source dies when asked" and address() == 0:
         WorkerSections.briefing = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
-    if fault == "hung pupil" and placement.current.life:
-        Continuity.begin_epoch = lambda _: threading.Event().wait()
+    if fault == "hung catch-up client" and placement.current.life:
+        Recovery.begin_epoch = lambda _: threading.Event().wait()
     after(Link, "send", sent)
     after(LastingLink, "send", sent)
     after(Replay, "load", hold)
@@ -164,7 +168,7 @@ def rejoins(name, fault):
 
 def rejoined(folder, codec, workers, name, fault=None, hosts=None):
     flags = ("--compress", codec) * bool(codec) + (*EVEN, "--max-restarts", 1)
-    flags += ("--timeout", 3) * (fault in ("stalled pupil", "hung pupil"))
+    flags += ("--timeout", 3) * (fault in ("stalled catch-up client", "hung catch-up client"))
     run = launch(folder, rejoins, workers, *flags, hosts=hosts, name=name, fault=fault).finished()
     assert [(e["samples"], e["dropped"]) for e in run.events("epoch")] == [(128, {})] * 3
     first, *others = [[r[key] for key in ("model", "state", "lr")] for r in run.results.values()]
@@ -207,7 +211,7 @@ def test_a_joiner_replays_what_is_committed_meanwhile(tmp_path, monkeypatch, cod
     [
         ("longer_branches", "aaa"),  # each steps a part, in many chunks, and not every tensor
         ("normed_sgd", "aab"),
-        ("longer_adamw", "ab"),  # the tutor is alone meanwhile
+        ("longer_adamw", "ab"),  # the catch-up source is alone meanwhile
         ("longer_lars", "aaa"),  # each steps the whole
         ("longer_own", "ab"),
         ("normed_double", "abc"),
@@ -227,29 +231,39 @@ def test_so_does_one_without_a_codec(tmp_path, monkeypatch, name, hosts):
     ("name", "fault", "briefings", "cause"),
     [
         ("normed_edited", None, ["digest", "whole"], "did not lead to the run's weights"),
-        ("normed_adamw", "dead tutor", ["whole"], "its tutor was lost"),
-        ("normed_sgd", "tutor dies when asked", ["digest", "whole"], "its tutor was lost"),
-        ("normed_sgd", "mute tutor", ["whole"], "its tutor was silent"),
-        ("normed_adamw", "stalled pupil", ["whole"], "taken nothing from its tutor for 3 s"),
+        ("normed_adamw", "dead catch-up source", ["whole"], "its catch-up source was lost"),
+        (
+            "normed_sgd",
+            "catch-up source dies when asked",
+            ["digest", "whole"],
+            "its catch-up source was lost",
+        ),
+        ("normed_sgd", "mute catch-up source", ["whole"], "its catch-up source was silent"),
+        (
+            "normed_adamw",
+            "stalled catch-up client",
+            ["whole"],
+            "taken nothing from its catch-up source for 3 s",
+        ),
     ],
 )
 def test_in_any_trouble_it_takes_the_whole_state(tmp_path, name, fault, briefings, cause):
     codec = None if name == "normed_adamw" else "top-k:ratio=0.1"
     run = rejoined(tmp_path, codec, 3, name, fault)
-    assert sorted(run.results) == ([1, 2] if cause == "its tutor was lost" else [0, 1, 2])
+    assert sorted(run.results) == ([1, 2] if cause == "its catch-up source was lost" else [0, 1, 2])
     assert lines(tmp_path, "briefings") == briefings
     assert "worker 1 takes the whole state while the others wait" in run.stderr
     assert cause in run.stderr
 
 
-def test_the_tutor_trains_on_while_its_pupil_freezes_and_dies(tmp_path):
-    run = rejoined(tmp_path, "top-k:ratio=0.1", 3, "normed_sgd", "frozen pupil")
+def test_the_catchup_source_trains_on_while_its_catchup_client_freezes_and_dies(tmp_path):
+    run = rejoined(tmp_path, "top-k:ratio=0.1", 3, "normed_sgd", "frozen catch-up client")
     assert sorted(run.results) == [0, 2] and not (tmp_path / "briefings").exists()
     assert "silent" not in run.stderr
 
 
-def test_a_pupil_that_hangs_in_the_interlude_is_turned_away(tmp_path, monkeypatch):
-    run = rejoined(tmp_path, None, 3, "longer_adamw", "hung pupil")
+def test_a_catchup_client_that_hangs_in_the_pause_is_turned_away(tmp_path, monkeypatch):
+    run = rejoined(tmp_path, None, 3, "longer_adamw", "hung catch-up client")
     assert sorted(run.results) == [0, 2] and lines(tmp_path, "briefings") == ["digest"]
     assert "worker 1 could not join: the others waited" in run.stderr
     monkeypatch.setattr(cases, "longer_adamw", CASES["longer_adamw"], raising=False)
@@ -257,7 +271,9 @@ def test_a_pupil_that_hangs_in_the_interlude_is_turned_away(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(("codec", "name"), [("none", "longer_adamw"), ("fixed", "overflowing")])
-def test_two_pupils_outlast_checkpoints_and_a_coordinator(tmp_path, monkeypatch, codec, name):
+def test_two_catchup_clients_outlast_checkpoints_and_a_coordinator(
+    tmp_path, monkeypatch, codec, name
+):
     flags = ("--compress", codec, *EVEN, "--max-restarts", 3, "--checkpoint-every", "2steps")
     run = launch(tmp_path, rejoins, 4, *flags, name=name, fault="crowded").finished()
     assert len(run.results) == 4 and len(run.events("succession")) == 1

@@ -1,52 +1,56 @@
 """The servers: which shard each holds, and how a lost replica is replaced.
 
-Hello                   from a newcomer, which then waits for an interlude
+Hello                   from a newcomer, which then waits for a pause
 Copy, Copied            with a live replica of the shard that has fewest
 Inherit, Inherited      with the newcomer
 Gone                    to it, for each worker that has been lost since the copy
-Seating                 to the workers, as after every loss
+ServerList              to the workers, as after every loss
 """
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from paceline.coordinator import messages as m
-from paceline.coordinator.meeting import require_same
+from paceline.coordinator.barrier import require_same
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.pauses import Paused
 from paceline.errors import RunFailed
 
 
-class Fleet:
+class ServerSet:
     def __init__(self, shards: int, replicas: int, out: Outbox) -> None:
         self.shards = shards
         self.replicas = replicas
         self.live = [m.server_address(index) for index in range(shards * replicas)]
-        self.seats: dict[int, m.Seat] = {}  # once the run has begun. A shard's senior comes first
+        # Once the run has begun. A shard's senior comes first.
+        self.server_infos: dict[int, m.ServerInfo] = {}
         self.newcomers: list[int] = []
-        self.digests: dict[int, tuple[int, str]] = {}  # from each `Paused` of this interlude
+        self.digests: dict[int, tuple[int, str]] = {}  # from each `Paused` of this pause
         self._out = out
         self._hellos: dict[int, m.Hello] = {}
         self._donor: int | None = None  # that owes a copy
-        self._heir: m.Seat | None = None  # that is being brought up to date
+        self._heir: m.ServerInfo | None = None  # that is being brought up to date
         self._missed: list[int] = []  # workers of whose loss the heir's copy knows nothing
 
     @property
     def seniors(self) -> list[int]:
         """For each shard, the replica that sends the weights."""
-        first = {seat.shard: seat.address for seat in reversed(self.seats.values())}
+        first = {
+            server_info.shard: server_info.address
+            for server_info in reversed(self.server_infos.values())
+        }
         return [first[shard] for shard in sorted(first)]
 
     def __contains__(self, address: int) -> bool:
         return address in self.live or address in self.newcomers
 
     def welcome(self, late: bool = False) -> m.Welcome:
-        return m.Welcome(list(self.seats.values()), late, self.replicas > 1)
+        return m.Welcome(list(self.server_infos.values()), late, self.replicas > 1)
 
     def expect(self, address: int, hello: m.Hello, traits: Mapping[str, str]) -> None:
         """A server has said Hello, perhaps in the place of a lost one. `traits` are the run's."""
         self._hellos[address] = hello
-        if self.seats:
+        if self.server_infos:
             self.newcomers.append(address)
             try:
                 require_same({"the run": traits, m.name_of(address): hello.traits})
@@ -55,7 +59,7 @@ class Fleet:
         elif address not in self.live:
             self.live.append(address)
 
-    def seat(self) -> None:
+    def server_info(self) -> None:
         """Deal out the shards host by host, so that a host gets none twice before it has all."""
         order, hosts = self.live, [*map(self._host, self.live)]
         if self.replicas > 1:
@@ -63,15 +67,15 @@ class Fleet:
         places = [(divmod(place, self.shards), address) for place, address in enumerate(order)]
         places.sort(key=lambda each: sum(each[0]) % self.replicas)  # the seniors are spread too
         for (_, shard), address in places:
-            self.seats[address] = self._seat(address, shard)
+            self.server_infos[address] = self._server_info(address, shard)
 
     def spare(self, address: int) -> bool:
         """Whether the run can do without this server."""
         if address not in self.live:
             return True
-        if not self.seats:
+        if not self.server_infos:
             return len(self.live) > self.shards
-        return self._counts()[self.seats[address].shard] > 1
+        return self._counts()[self.server_infos[address].shard] > 1
 
     def lose(self, address: int, reason: str, workers: Iterable[int]) -> None:
         name = m.name_of(address)
@@ -87,8 +91,8 @@ class Fleet:
             self._out.remark(f"{name} could not join: {reason}")
             return
         self.live.remove(address)
-        if seat := self.seats.pop(address, None):
-            self._out.remark(f"{name} is lost ({reason}); {self._describe(seat.shard)}")
+        if server_info := self.server_infos.pop(address, None):
+            self._out.remark(f"{name} is lost ({reason}); {self._describe(server_info.shard)}")
             self._announce(workers)
         else:
             self._out.remark(f"{name} is lost ({reason}); the run begins without it")
@@ -98,14 +102,16 @@ class Fleet:
             self._missed.append(worker)
 
     def replace(self) -> bool:
-        """In an interlude: bring the newcomers up to date in turn. True when none is left."""
+        """In a pause: bring the newcomers up to date in turn. True when none is left."""
         if self.newcomers and self._heir is None and self._donor is None:
             address, counts = self.newcomers[0], self._counts()
             beside = {
-                s.shard for a, s in self.seats.items() if self._host(a) == self._host(address)
+                s.shard
+                for a, s in self.server_infos.items()
+                if self._host(a) == self._host(address)
             }
             shard = min(range(self.shards), key=lambda each: (counts[each], each in beside))
-            self._heir, self._donor = self._seat(address, shard), self.seniors[shard]
+            self._heir, self._donor = self._server_info(address, shard), self.seniors[shard]
             self._missed = []
             self._out.send(self._donor, m.Copy())
         return not self.newcomers and self._donor is None
@@ -115,9 +121,9 @@ class Fleet:
     ) -> dict[int, str]:
         """Returns the servers that must go, and why."""
         heir = self._heir
-        if isinstance(message, Paused) and message.weights and sender in self.seats:
+        if isinstance(message, Paused) and message.weights and sender in self.server_infos:
             self.digests[sender] = message.weights
-            return self._strays(self.seats[sender].shard)
+            return self._strays(self.server_infos[sender].shard)
         if isinstance(message, m.Copied) and sender == self._donor:
             self._donor = None
             if heir and message.failure:
@@ -129,7 +135,7 @@ class Fleet:
         elif isinstance(message, m.Inherited) and heir and sender == heir.address:
             self._heir = None
             self.newcomers.remove(sender)
-            self.seats[sender] = heir
+            self.server_infos[sender] = heir
             self.live.append(sender)
             for worker in self._missed:
                 self._out.send(sender, m.Gone(worker, ""))
@@ -150,18 +156,18 @@ class Fleet:
         return {
             address: reason
             for address, (at, other) in self.digests.items()
-            if self.seats[address].shard == shard and at == version and other != digest
+            if self.server_infos[address].shard == shard and at == version and other != digest
         }
 
     def _counts(self) -> Counter[int]:
-        return Counter(seat.shard for seat in self.seats.values())
+        return Counter(server_info.shard for server_info in self.server_infos.values())
 
     def _host(self, address: int) -> str:
         return self._hellos[address].site.host
 
-    def _seat(self, address: int, shard: int) -> m.Seat:
+    def _server_info(self, address: int, shard: int) -> m.ServerInfo:
         hello = self._hellos[address]
-        return m.Seat(address, hello.life, shard, hello.endpoint or ("", 0))
+        return m.ServerInfo(address, hello.life, shard, hello.endpoint or ("", 0))
 
     def _describe(self, shard: int) -> str:
         return f"shard {shard} has {self._counts()[shard]} of {self.replicas} replicas"
@@ -172,4 +178,4 @@ class Fleet:
 
     def _announce(self, workers: Iterable[int]) -> None:
         for worker in workers:
-            self._out.send(worker, m.Seating(list(self.seats.values())))
+            self._out.send(worker, m.ServerList(list(self.server_infos.values())))

@@ -1,27 +1,27 @@
-"""Workers that join a running job. Each comes in by an interlude, or else by `side_door`."""
+"""Workers that join a running job. Each comes in by a pause, or else by `live_join`."""
 
 from collections.abc import Callable
 
 from paceline.coordinator import messages as m
-from paceline.coordinator.meeting import require_same
+from paceline.coordinator.barrier import require_same
+from paceline.coordinator.catchup import CatchupRequest, CatchupSources
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.patience import Patience
-from paceline.coordinator.pauses import PREEMPTED, Bookmark, Brief, Invite, Knock, Notice
+from paceline.coordinator.pauses import PREEMPTED, Brief, Cursor, Invite, JoinRequest, Notice
 from paceline.coordinator.routes.base import Route
-from paceline.coordinator.tutoring import Enrol, Tutors
 from paceline.coordinator.watch import Watch
 from paceline.errors import RunFailed
 
 
-class Door:
+class Admission:
     """Nothing that a joiner does can fail the run: it is only turned away."""
 
     def __init__(self, watch: Watch, out: Outbox) -> None:
         self.hellos: dict[int, m.Hello] = {}  # of all who are not yet members
-        self.knocks: dict[int, Knock] = {}
+        self.join_requests: dict[int, JoinRequest] = {}
         self.invited: set[int] = set()
         self.traits: dict[str, str] = {}  # of the present pass
-        self.tutors = Tutors(out)
+        self.catchup_sources = CatchupSources(out)
         self.patience = Patience(watch.timeout)
         self._watch = watch
         self._out = out
@@ -30,7 +30,7 @@ class Door:
 
     @property
     def busy(self) -> bool:
-        """Whether state is on its way to a joiner. It is of use only in this interlude."""
+        """Whether state is on its way to a joiner. It is of use only in this pause."""
         return bool(self._asked or self._parts or self.invited)
 
     def greet(self, joiner: int, traits: dict[str, str], welcome: m.Welcome) -> None:
@@ -45,12 +45,13 @@ class Door:
     def hear(self, joiner: int, message: m.Message, route: Route | None) -> bool:
         """True if the joiner has reached the paused pass, and is to be a member."""
         match message:
-            case Knock():
-                self.knocks[joiner] = message
-                self.invited.discard(joiner)  # if it was, what it had from its tutor was no use
+            case JoinRequest():
+                self.join_requests[joiner] = message
+                # If it was, what it had from its catch-up source was no use.
+                self.invited.discard(joiner)
                 self.patience.excuse(joiner)
-            case Enrol():
-                self.tutors.enrol(joiner, self.hellos[joiner].life, message)
+            case CatchupRequest():
+                self.catchup_sources.enrol(joiner, self.hellos[joiner].life, message)
             case m.Raised():
                 self.turn_away(joiner, f"it raised {message.error}")
             case Notice():
@@ -66,29 +67,29 @@ class Door:
                     return True
         return False
 
-    def invite(self, scribe: int, bookmark: Callable[[], Bookmark]) -> bool:
+    def invite(self, state_source: int, cursor: Callable[[], Cursor]) -> bool:
         """Get each joiner its state. True once all are in."""
-        for joiner, knock in self.knocks.items():
+        for joiner, join_request in self.join_requests.items():
             if joiner in self._parts:
                 self.invited.add(joiner)
-                self._out.send(joiner, invite := Invite(bookmark(), self._parts.pop(joiner)))
+                self._out.send(joiner, invite := Invite(cursor(), self._parts.pop(joiner)))
                 self.patience.invite(joiner, invite)
             elif joiner not in self.invited and self._asked is None:
-                self._asked = scribe, joiner, self.hellos[joiner].life
-                self._out.send(scribe, Brief(knock.fixed, knock.tutored))
-                if knock.trouble:
+                self._asked = state_source, joiner, self.hellos[joiner].life
+                self._out.send(state_source, Brief(join_request.fixed, join_request.by_catchup))
+                if join_request.trouble:
                     text = f"worker {joiner} takes the whole state while the others wait"
-                    self._out.remark(f"{text}: {knock.trouble}")
-        return not (self.knocks or self._asked)
+                    self._out.remark(f"{text}: {join_request.trouble}")
+        return not (self.join_requests or self._asked)
 
     def take(self, sender: int, shared: m.Parts) -> None:
         if self._asked and self._asked[0] == sender:
             (_, joiner, life), self._asked = self._asked, None
-            if joiner in self.knocks and self.hellos[joiner].life == life:
+            if joiner in self.join_requests and self.hellos[joiner].life == life:
                 self._parts[joiner] = shared.parts
 
     def lose(self, member: int) -> None:
-        self.tutors.lose(member)
+        self.catchup_sources.lose(member)
         if self._asked and self._asked[0] == member:
             self._asked = None
 
@@ -101,7 +102,7 @@ class Door:
 
     def _forget(self, joiner: int) -> None:
         self.invited.discard(joiner)
-        self.tutors.forget(joiner)
+        self.catchup_sources.forget(joiner)
         self.patience.excuse(joiner)
-        for table in (self.hellos, self.knocks, self._parts):
+        for table in (self.hellos, self.join_requests, self._parts):
             table.pop(joiner, None)

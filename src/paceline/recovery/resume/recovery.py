@@ -1,4 +1,4 @@
-"""A launched worker's part in interludes, and how it takes over a run that has begun without it."""
+"""A launched worker's part in pauses, and how it takes over a run that has begun without it."""
 
 import copy
 from collections.abc import Iterator
@@ -14,25 +14,25 @@ from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import (
     Answer,
     AskWeights,
-    Bequest,
-    Bookmark,
     Brief,
-    Enquiry,
+    Cursor,
+    Handoff,
     Invite,
-    Knock,
+    JoinRequest,
     Missed,
     Notice,
     Paused,
     Resume,
     Save,
     SaveSoon,
+    StateRequest,
     Weights,
 )
 from paceline.coordinator.tally import metrics_in
 from paceline.errors import ProtocolError
 from paceline.net.link import Link
 from paceline.parallel.exchange.worker import SplitExchange
-from paceline.recovery.checkpoint.bookmarks import bookmark_of
+from paceline.recovery.checkpoint.cursors import cursor_of
 from paceline.recovery.resume import kept, schedulers, snapshots
 from paceline.recovery.resume.places import CLOSING, Places
 from paceline.recovery.resume.scores import Scores
@@ -49,11 +49,11 @@ if TYPE_CHECKING:
 
 _THRIFT = 30  # times as long is trained as is spent on sending keep=, after a first second
 _DATASET = ("data", "the dataset's length", "Subset indices")
-# By exchange. Without servers an interlude carries the whole state, so a miss is worth another try.
-_SIDE_DOOR_TRIES = {"server": 1, "gossip": 2, "shared": 2}
+# By exchange. Without servers a pause carries the whole state, so a miss is worth another try.
+_LIVE_JOIN_TRIES = {"server": 1, "gossip": 2, "shared": 2}
 
 
-class Continuity:
+class Recovery:
     def __init__(
         self,
         worker: "Worker",
@@ -68,12 +68,12 @@ class Continuity:
         self.data = DataCheck(worker.session)
         self.workers = place.workers
         self.finished_before = place.finished_before  # at the checkpoint that it resumes from
-        self.bookmark: Bookmark | None = None  # where this worker has yet to get to
+        self.cursor: Cursor | None = None  # where this worker has yet to get to
         tell = worker.session.channel.send
-        self.writer = Writer(place, place.shelf, tell) if place.shelf else None
-        self.depot = place.depot
+        self.writer = Writer(place, place.checkpoint_dir, tell) if place.checkpoint_dir else None
+        self.remote_store = place.remote_store
         self._worker = worker
-        self._kit = kit = worker.kit
+        self._context = context = worker.context
         self._session = worker.session
         self._parts = parts
         self._state = WorkerSections(
@@ -81,14 +81,14 @@ class Continuity:
         )
         self._scores = Scores(parts.keep)
         self._new_best = False  # which the coordinator has yet to get
-        self._bequeath_from = perf_counter() - _THRIFT
-        self._built = [parameter.requires_grad for parameter in kit.replica.parameters]
+        self._hand_off_from = perf_counter() - _THRIFT
+        self._built = [parameter.requires_grad for parameter in context.replica.parameters]
         self._session.save_at_exit = lambda save: self._save(save, at_exit=True)
         self._split = isinstance(worker.exchange, SplitExchange)
         self._late = late
         self._launcher = place.launcher
         self._snapshot: Snapshot | None = None
-        self._tries = _SIDE_DOOR_TRIES.get(exchange, 0)  # to join without an interlude
+        self._tries = _LIVE_JOIN_TRIES.get(exchange, 0)  # to join without a pause
         self._directions: Any = None  # to the weights, if they are with a peer or in shared memory
         self._trouble: str | None = None  # with those
         self._leaving = False
@@ -99,7 +99,7 @@ class Continuity:
 
     @property
     def behind(self) -> bool:
-        return bool(self._late or self.bookmark)
+        return bool(self._late or self.cursor)
 
     @property
     def joining(self) -> bool:
@@ -107,24 +107,24 @@ class Continuity:
 
     @property
     def missed(self) -> bool:
-        return self.joining and not self.bookmark
+        return self.joining and not self.cursor
 
     def is_spent(self, epochs: int) -> bool:
         """Whether the pass to be taken over has ended a loop of so many over a shared dataset."""
-        if not (self._snapshot and self.bookmark and (order := self._snapshot.run["order"])):
+        if not (self._snapshot and self.cursor and (order := self._snapshot.run["order"])):
             return False
-        begun = self.bookmark.place[-1] + len(order["epoch_ends"])
-        return begun == epochs and self.bookmark.batches == len(order["sizes"])
+        begun = self.cursor.place[-1] + len(order["epoch_ends"])
+        return begun == epochs and self.cursor.batches == len(order["sizes"])
 
     def find_run(self) -> list[int] | None:
-        """The place that the script must skip to. A joiner waits here for an interlude."""
-        if self._late and not self.bookmark:
+        """The place that the script must skip to. A joiner waits here for a pause."""
+        if self._late and not self.cursor:
             with self._session.watchdog.during("waiting"):
-                self._take(*self._knock())
+                self._take(*self._request_to_join())
                 if not self._state.hollow:
                     self._worker.exchange.connect(self._late, fresh=True)
             self._state.hollow = self._state.served
-        return self.bookmark.place if self.bookmark else None
+        return self.cursor.place if self.cursor else None
 
     def begin_epoch(self) -> None:
         """The code at the top of an epoch gets what it had the first time, as far as is known."""
@@ -132,9 +132,9 @@ class Continuity:
             opening = self._preview(self._snapshot)
             assert self._session.streams
             self._session.streams.inherit(opening["stream"])
-            assert self.bookmark
+            assert self.cursor
             self._worker.steps = (
-                self.bookmark.steps if self._state.of_pass["closing"] else opening["steps"]
+                self.cursor.steps if self._state.of_pass["closing"] else opening["steps"]
             )
         else:
             self._state.opening = {
@@ -146,21 +146,21 @@ class Continuity:
 
     def take_over(self, traits: dict[str, str]) -> Order | None:
         """The script has reached the pass. Returns its order, unless the data is local."""
-        assert self._snapshot and self.bookmark and self._session.streams
+        assert self._snapshot and self.cursor and self._session.streams
         run, exchange = self._snapshot.run, self._worker.exchange
         closing = self._state.of_pass["closing"]
         if not (self._late or closing):
             saved, present = ({k: t[k] for k in _DATASET if k in t} for t in (run["data"], traits))
             snapshots.require_fit(saved, present)
         schedulers.require_takers(
-            self._kit.optimizers, self._parts.keep.values(), run["schedulers"]
+            self._context.optimizers, self._parts.keep.values(), run["schedulers"]
         )
         self._parts.set_modes(run.get("modes", {}))
         self._load(self._snapshot)
         self._scores.note()
         self.data.records = run.get("samples", {})
         self._session.streams.inherit(run["stream"])
-        self._worker.steps = self.bookmark.steps
+        self._worker.steps = self.cursor.steps
         self.shufflers.restore(run["shufflers"], shared=bool(run["order"]))
         if run["codec"] == self._state.codec:
             exchange.restore_common(run["exchange"])
@@ -172,7 +172,7 @@ class Continuity:
         return Order(**run["order"]) if run["order"] else None
 
     def enter(self, traits: dict[str, str]) -> None:
-        """A joiner's way in, in place of the meeting before a pass. It may have `missed` it."""
+        """A joiner's way in, in place of the barrier before a pass. It may have `missed` it."""
         if self._directions:
             try:  # as late as can be, since a peer's weights grow stale
                 with self._session.watchdog.during("waiting"):
@@ -203,7 +203,7 @@ class Continuity:
         if not self._state.of_pass["closing"]:
             self._state.pass_end.state = {}
         # The script may have seeded every worker alike, as it does for each epoch of one process.
-        on_cpu = all(parameter.is_cpu for parameter in self._kit.replica.parameters)
+        on_cpu = all(parameter.is_cpu for parameter in self._context.replica.parameters)
         own = randomness.derive(seed, "worker", self._session.rank)
         (randomness.seed_cpu if on_cpu else randomness.seed_all)(own)
         self._scores.note()
@@ -217,9 +217,9 @@ class Continuity:
         if self._parts.keep and self._session.is_main and self._scores.best_changed():
             self._session.channel.send(SaveSoon(score=True))
             self._new_best = True
-        if self._new_best and (start := perf_counter()) >= self._bequeath_from:
-            self._session.channel.send(Bequest(self._parts.encode("keep")))
-            self._bequeath_from += _THRIFT * (perf_counter() - start)
+        if self._new_best and (start := perf_counter()) >= self._hand_off_from:
+            self._session.channel.send(Handoff(self._parts.encode("keep")))
+            self._hand_off_from += _THRIFT * (perf_counter() - start)
             self._new_best = False
 
     def closed(self) -> None:
@@ -237,7 +237,7 @@ class Continuity:
     @contextmanager
     def repeating(self) -> Iterator[None]:
         """Around the body of a skipped loop, which may train what has since been frozen."""
-        parameters = zip(self._kit.replica.parameters, self._built, strict=True)
+        parameters = zip(self._context.replica.parameters, self._built, strict=True)
         frozen = [each for each, built in parameters if built and not each.requires_grad]
         for parameter in frozen:
             parameter.requires_grad_(True)
@@ -250,12 +250,14 @@ class Continuity:
                 keep, end = self._parts.keep, copy.deepcopy(end)
                 latest = copy.deepcopy(self._snapshot.run["keep"])
                 kept.restore(keep, kept.complete(end["keep"], latest))
-                schedulers.load_loose_states(self._kit.optimizers, keep.values(), end["schedulers"])
+                schedulers.load_loose_states(
+                    self._context.optimizers, keep.values(), end["schedulers"]
+                )
 
     @property
     def replaying(self) -> bool:
         """Whether the script is in the last epoch of a loop that the run has closed."""
-        return bool(self.bookmark and self.places.around == self.bookmark.place[:-2]) and bool(
+        return bool(self.cursor and self.places.around == self.cursor.place[:-2]) and bool(
             self._state.of_pass["closing"]
         )
 
@@ -277,19 +279,19 @@ class Continuity:
         self._state.of_pass["local_start"] = {"stream": randomness.capture(), "generators": states}
 
     def caught_up(self) -> None:
-        if self._snapshot and self.bookmark:
+        if self._snapshot and self.cursor:
             if own := self._snapshot.own:
                 randomness.restore(own["stream"])
             else:  # or it would draw what its rank drew when the run began
-                randomness.reseed(self.bookmark.version)
-        self.bookmark = self._snapshot = self._late = None
+                randomness.reseed(self.cursor.version)
+        self.cursor = self._snapshot = self._late = None
 
     def attend(self) -> bool:
         """The exchange is closed. Returns whether the pass goes on."""
         self._state.hollow, keep = False, self._parts.keep
         if self._leaving and self._session.is_main and keep:
-            self._session.channel.send(Bequest(self._parts.encode("keep")))
-        if remark := self._kit.optimizers.attributes.remark():
+            self._session.channel.send(Handoff(self._parts.encode("keep")))
+        if remark := self._context.optimizers.attributes.remark():
             self._session.channel.send(m.Remark(remark, once=True))
         self._session.channel.send(Paused())
         return self._serve()
@@ -298,36 +300,38 @@ class Continuity:
         """Between two leases, tell any joiner all that it needs but the weights."""
         channel, exchange = self._session.channel, self._worker.exchange
         if self._state.served and isinstance(channel, Link) and channel.inbox:
-            for enquiry in [each for each in channel.inbox if isinstance(each, Enquiry)]:
-                channel.inbox.remove(enquiry)
-                exchange.enquiries.append(enquiry)
-        while exchange.enquiries:
-            enquiry = exchange.enquiries.pop(0)
-            parts = self._state.briefing(Brief(enquiry.fixed), light=True)
+            for state_request in [each for each in channel.inbox if isinstance(each, StateRequest)]:
+                channel.inbox.remove(state_request)
+                exchange.state_requests.append(state_request)
+        while exchange.state_requests:
+            state_request = exchange.state_requests.pop(0)
+            parts = self._state.briefing(Brief(state_request.fixed), light=True)
             parts["directions"] = tree.encode(exchange.directions())
-            channel.send(Answer(enquiry.number, parts))
+            channel.send(Answer(state_request.number, parts))
 
     def give_notice(self) -> None:
         self._leaving = True
         self._launcher.send(Notice())
         self._session.channel.send(Notice())
 
-    def _knock(self) -> tuple[Bookmark, Snapshot]:
+    def _request_to_join(self) -> tuple[Cursor, Snapshot]:
         channel, exchange = self._session.channel, self._worker.exchange
-        knock = Knock(tree.digest(self._kit.replica.fixed), self._tries > 0, trouble=self._trouble)
+        join_request = JoinRequest(
+            tree.digest(self._context.replica.fixed), self._tries > 0, trouble=self._trouble
+        )
         if isinstance(exchange, AllreduceExchange | CodedExchange):
-            outcome = exchange.pupil().catch_up(knock.fixed)
-            if not isinstance(outcome, Knock):
+            outcome = exchange.catchup_client().catch_up(join_request.fixed)
+            if not isinstance(outcome, JoinRequest):
                 invitation, (model, optimizers) = outcome
                 run = tree.decode(invitation.parts["run"]) | {"optimizers": optimizers}
-                return invitation.bookmark, Snapshot(run, model)
-            knock = outcome
-        channel.send(knock)
+                return invitation.cursor, Snapshot(run, model)
+            join_request = outcome
+        channel.send(join_request)
         while not isinstance(invite := channel.receive(), Invite):
             pass
         parts = {name: tree.decode(blob) for name, blob in invite.parts.items()}
         self._directions = parts.get("directions")
-        return invite.bookmark, Snapshot(parts["run"], parts.get("model"))
+        return invite.cursor, Snapshot(parts["run"], parts.get("model"))
 
     def _serve(self) -> bool:
         channel, drift = self._session.channel, self._parts.drift
@@ -335,11 +339,13 @@ class Continuity:
             if isinstance(message, Save):
                 self._save(message)
             elif isinstance(message, AskWeights) and drift:
-                channel.send(Weights(drift.encode(with_optimizers=not self._kit.optimizers.stock)))
+                channel.send(
+                    Weights(drift.encode(with_optimizers=not self._context.optimizers.stock))
+                )
                 drift.note_agreement()
             elif isinstance(message, Weights) and drift:
                 drift.adopt(message.state)
-            elif isinstance(message, Bequest):
+            elif isinstance(message, Handoff):
                 self._parts.load({"keep": message.keep})
             elif isinstance(message, Missed):
                 self._miss("its epoch ended, or paused, before it was ready")
@@ -350,22 +356,22 @@ class Continuity:
 
     def _save(self, save: Save, at_exit: bool = False) -> None:
         state = self._state
-        whole = state.of_scribe_at_exit if at_exit else state.of_scribe
+        whole = state.of_state_source_at_exit if at_exit else state.of_state_source
         if self.writer:
-            scribe = save.scribe == self._session.rank
-            self.writer.start(save.token, whole if scribe else state.of_worker)
+            state_source = save.state_source == self._session.rank
+            self.writer.start(save.token, whole if state_source else state.of_worker)
 
     def _miss(self, trouble: str) -> None:
-        self.bookmark, self._tries = None, self._tries - 1
+        self.cursor, self._tries = None, self._tries - 1
         self._trouble = None if self._state.served else trouble
 
-    def _take(self, bookmark: Bookmark, snapshot: Snapshot) -> None:
-        self.bookmark, self._snapshot = bookmark, snapshot
+    def _take(self, cursor: Cursor, snapshot: Snapshot) -> None:
+        self.cursor, self._snapshot = cursor, snapshot
         self._state.opening, loops = snapshot.run["opening"], snapshot.run["loops"]
         self.places.starts, self.places.site = list(loops["starts"]), loops["site"]
-        self._worker.metrics.shown = metrics_in(bookmark.tally) or snapshot.run["metrics"]
+        self._worker.metrics.shown = metrics_in(cursor.tally) or snapshot.run["metrics"]
         self._state.of_pass = {key: snapshot.run.get(key) for key in ("data", "order", "seed")}
-        self._state.of_pass["closing"] = bookmark.place[-2] == CLOSING
+        self._state.of_pass["closing"] = cursor.place[-2] == CLOSING
         self._state.pass_end.state = (
             snapshot.run.get("pass_end") or {}
         )  # for the next such checkpoint
@@ -374,19 +380,21 @@ class Continuity:
 
     def _own_state(self) -> Tree:
         """What belongs to a strategy or a codec is of no use under another."""
-        assert self._snapshot and self.bookmark
+        assert self._snapshot and self.cursor
         own = dict(self._snapshot.own)
         if self._snapshot.run["codec"] != self._state.codec:
             own.pop("exchange", None)
-        if self.bookmark.strategy != self._kit.strategy.name:
+        if self.cursor.strategy != self._context.strategy.name:
             own.clear()
         return own
 
     def _load(self, snapshot: Snapshot) -> None:
-        kit, run = self._kit, snapshot.run
-        schedulers.load_loose_states(kit.optimizers, self._parts.keep.values(), run["schedulers"])
+        context, run = self._context, snapshot.run
+        schedulers.load_loose_states(
+            context.optimizers, self._parts.keep.values(), run["schedulers"]
+        )
         kept.restore(self._parts.keep, run["keep"])
-        snapshots.load_training_state(kit, snapshot)
+        snapshots.load_training_state(context, snapshot)
         self._worker.guards.note_settings()
 
     def _preview(self, snapshot: Snapshot) -> Tree:
@@ -404,14 +412,16 @@ class Continuity:
     def _resume(self, checkpoint: Path, place: Placement) -> None:
         """A script that counts its own epochs must count them again, so it gets only the model
         and the best scores."""
-        snapshot, bookmark = Snapshot.read(checkpoint, place.address), bookmark_of(checkpoint)
-        snapshots.require_fit(snapshot.run["fit"], snapshots.describe(self._kit, self._parts.keep))
-        remarks = snapshots.left_behind(snapshot, bookmark, self._kit, place.workers)
+        snapshot, cursor = Snapshot.read(checkpoint, place.address), cursor_of(checkpoint)
+        snapshots.require_fit(
+            snapshot.run["fit"], snapshots.describe(self._context, self._parts.keep)
+        )
+        remarks = snapshots.left_behind(snapshot, cursor, self._context, place.workers)
         for remark in remarks if self._session.is_main else ():
             self._session.channel.send(m.Remark(remark))
-        self._take(bookmark, snapshot)
-        if len(bookmark.place) > 2:
+        self._take(cursor, snapshot)
+        if len(cursor.place) > 2:
             self._preview(snapshot)
         elif snapshot.model is not None:
-            self._kit.replica.load(dict(snapshot.model))
+            self._context.replica.load(dict(snapshot.model))
             self._scores.show_best(copy.deepcopy(snapshot.run["keep"]))

@@ -1,7 +1,7 @@
 """Notices a network that drops packets in silence, between two processes that are both alive.
 
-A *tether* is a connection that carries nothing but the kernel's keepalives. So unlike one with
-data, it does not break because its peer is slow, busy or frozen: the coordinator judges those.
+A *keepalive socket* is a connection that carries nothing but the kernel's keepalives. So unlike one
+with data, it does not break because its peer is slow, busy or frozen: the coordinator judges those.
 """
 
 import ipaddress
@@ -44,12 +44,12 @@ def dial(endpoint: Endpoint, secret: Secret, patience: float) -> socket.socket:
     return sock
 
 
-def breaks(tether: socket.socket) -> bool:
+def breaks(keepalive: socket.socket) -> bool:
     """Wait for its end. False if the peer has closed it."""
-    keep_from_forks(tether)
-    with tether:
+    keep_from_forks(keepalive)
+    with keepalive:
         try:
-            tether.recv(1)
+            keepalive.recv(1)
         except OSError as error:
             return not isinstance(error, ConnectionError)
     return False

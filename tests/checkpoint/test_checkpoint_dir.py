@@ -12,39 +12,39 @@ from pathlib import Path
 import pytest
 
 from paceline.errors import Damaged, UsageError
-from paceline.recovery.checkpoint.shelf import Shelf, open_checkpoint
+from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir, open_checkpoint
 
 from .sealing import add, fill, rewrite
 
 
 @pytest.fixture
-def shelf(tmp_path):
-    shelf = Shelf(tmp_path / "checkpoints")
-    shelf.prepare()
-    return shelf
+def checkpoint_dir(tmp_path):
+    checkpoint_dir = CheckpointDir(tmp_path / "checkpoints")
+    checkpoint_dir.prepare()
+    return checkpoint_dir
 
 
-def names(shelf):
-    return sorted(os.listdir(shelf.path))
+def names(checkpoint_dir):
+    return sorted(os.listdir(checkpoint_dir.path))
 
 
-def test_an_empty_or_missing_shelf_has_nothing(shelf, tmp_path):
-    fill(shelf, "unfinished", 1)
-    assert shelf.newest(pytest.fail) is None
-    assert Shelf(tmp_path / "missing").newest(pytest.fail) is None
-    shelf.discard("unfinished")
-    shelf.discard("unfinished")
-    assert names(shelf) == []
+def test_an_empty_or_missing_checkpoint_dir_has_nothing(checkpoint_dir, tmp_path):
+    fill(checkpoint_dir, "unfinished", 1)
+    assert checkpoint_dir.newest(pytest.fail) is None
+    assert CheckpointDir(tmp_path / "missing").newest(pytest.fail) is None
+    checkpoint_dir.discard("unfinished")
+    checkpoint_dir.discard("unfinished")
+    assert names(checkpoint_dir) == []
 
 
-def test_a_sealed_checkpoint_holds_what_was_listed(shelf):
-    sums = fill(shelf, "a-1", 7)
-    (shelf.draft("a-1") / "late.json").touch()
+def test_a_sealed_checkpoint_holds_what_was_listed(checkpoint_dir):
+    sums = fill(checkpoint_dir, "a-1", 7)
+    (checkpoint_dir.draft("a-1") / "late.json").touch()
     record = {"file": "näme\udcff", "big": 2**80, "loss": math.nan}
-    path = shelf.seal("a-1", 7, sums, record)
-    assert names(shelf) == ["000001-step-7"]
+    path = checkpoint_dir.seal("a-1", 7, sums, record)
+    assert names(checkpoint_dir) == ["000001-step-7"]
     assert sorted(os.listdir(path)) == ["checkpoint.json", *sums]
-    found = shelf.newest(pytest.fail)
+    found = checkpoint_dir.newest(pytest.fail)
     assert found == open_checkpoint(path)
     assert (found.path, found.steps, found.sections) == (path, 7, ["model"])
     assert found.record == record | {"loss": None}
@@ -54,26 +54,26 @@ def test_a_sealed_checkpoint_holds_what_was_listed(shelf):
     assert manifest["checksum"] == f"sha256:{rest.split()[0].decode()}"
 
 
-def test_age_and_not_steps_decides_what_is_newest_and_what_is_kept(shelf):
+def test_age_and_not_steps_decides_what_is_newest_and_what_is_kept(checkpoint_dir):
     for steps in (5, 900, 900, 20, 10):
-        add(shelf, steps)
-    assert names(shelf) == ["000003-step-900", "000004-step-20", "000005-step-10"]
-    assert shelf.newest(pytest.fail).steps == 10
+        add(checkpoint_dir, steps)
+    assert names(checkpoint_dir) == ["000003-step-900", "000004-step-20", "000005-step-10"]
+    assert checkpoint_dir.newest(pytest.fail).steps == 10
 
 
-def test_what_others_have_put_there_is_left_alone(shelf, tmp_path):
-    annotated, linked, newer = (add(shelf, steps) for steps in range(3))
+def test_what_others_have_put_there_is_left_alone(checkpoint_dir, tmp_path):
+    annotated, linked, newer = (add(checkpoint_dir, steps) for steps in range(3))
     (annotated / "notes.json").touch()
     linked.rename(tmp_path / "archive")
     linked.symlink_to(tmp_path / "archive")
     rewrite(newer, format=2)
-    shutil.copytree(annotated, shelf.path / "best")
-    (shelf.path / ".draft of a paper").mkdir()
-    (shelf.path / "000000-step-0").touch()
+    shutil.copytree(annotated, checkpoint_dir.path / "best")
+    (checkpoint_dir.path / ".draft of a paper").mkdir()
+    (checkpoint_dir.path / "000000-step-0").touch()
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
     for steps in range(5):
-        shelf.prepare()
-        add(shelf, steps)
+        checkpoint_dir.prepare()
+        add(checkpoint_dir, steps)
     assert {path: path.is_file() and path.read_bytes() for path in before} == before
     assert all(path.exists() for path in before)
 
@@ -89,13 +89,13 @@ def variants(data):
 
 
 @pytest.mark.parametrize("name", ["checkpoint.json", "model.json", "model.safetensors"])
-def test_any_damage_falls_back_with_a_warning(shelf, name):
-    older, path = add(shelf, 1), add(shelf, 2) / name
+def test_any_damage_falls_back_with_a_warning(checkpoint_dir, name):
+    older, path = add(checkpoint_dir, 1), add(checkpoint_dir, 2) / name
     whole = path.read_bytes()
 
     def check():
         warnings = []
-        assert shelf.newest(warnings.append).path == older
+        assert checkpoint_dir.newest(warnings.append).path == older
         assert len(warnings) == 1 and "000002-step-2 is damaged" in warnings[0]
         assert name in warnings[0]
 
@@ -104,7 +104,7 @@ def test_any_damage_falls_back_with_a_warning(shelf, name):
         path.write_bytes(data)
         if not any(b'"format": %d,' % number in data for number in range(2, 10)):
             check()
-    (shelf.path / "outside").write_bytes(whole)
+    (checkpoint_dir.path / "outside").write_bytes(whole)
     for make in (lambda _: None, os.mkfifo, lambda path: path.symlink_to("../outside"), os.mkdir):
         path.unlink(missing_ok=True)
         make(path)
@@ -112,77 +112,77 @@ def test_any_damage_falls_back_with_a_warning(shelf, name):
     assert path.parent.exists()
 
 
-def test_opening_reads_no_section(shelf):
-    path = add(shelf, 1)
+def test_opening_reads_no_section(checkpoint_dir):
+    path = add(checkpoint_dir, 1)
     (path / "model.safetensors").unlink()
     assert open_checkpoint(path).steps == 1
 
 
-def test_a_manifest_past_the_limit_is_not_read(shelf):
-    path = add(shelf, 1)
+def test_a_manifest_past_the_limit_is_not_read(checkpoint_dir):
+    path = add(checkpoint_dir, 1)
     os.truncate(path / "checkpoint.json", 1 << 40)
     with pytest.raises(Damaged, match="limit"):
         open_checkpoint(path)
 
 
 @pytest.mark.parametrize("name", ["../a.json", "/a.json", "a/b.json", "..", "", "a\0.json"])
-def test_a_manifest_cannot_name_a_file_elsewhere(shelf, name):
-    path = add(shelf, 1)
+def test_a_manifest_cannot_name_a_file_elsewhere(checkpoint_dir, name):
+    path = add(checkpoint_dir, 1)
     rewrite(path, files={name: {"size": 0, "checksum": ""}})
     with pytest.raises(Damaged, match="not the file of a section"):
         open_checkpoint(path)
 
 
-def test_a_run_never_starts_afresh_because_all_are_damaged(shelf):
+def test_a_run_never_starts_afresh_because_all_are_damaged(checkpoint_dir):
     for steps in (1, 2):
-        (add(shelf, steps) / "model.json").write_text("[0]")
+        (add(checkpoint_dir, steps) / "model.json").write_text("[0]")
     warnings = []
     with pytest.raises(UsageError, match=r"Every checkpoint in .*checkpoints is damaged"):
-        shelf.newest(warnings.append)
-    assert len(warnings) == len(names(shelf)) == 2
+        checkpoint_dir.newest(warnings.append)
+    assert len(warnings) == len(names(checkpoint_dir)) == 2
 
 
-def test_a_newer_format_is_refused_by_name_however_it_is_laid_out(shelf):
-    add(shelf, 1)
-    (add(shelf, 2) / "checkpoint.json").write_text('{"format": 2}')
+def test_a_newer_format_is_refused_by_name_however_it_is_laid_out(checkpoint_dir):
+    add(checkpoint_dir, 1)
+    (add(checkpoint_dir, 2) / "checkpoint.json").write_text('{"format": 2}')
     with pytest.raises(UsageError, match=r"000002-step-2 has format 2, .* up to format 1"):
-        shelf.newest(pytest.fail)
+        checkpoint_dir.newest(pytest.fail)
 
 
-def test_a_damaged_checkpoint_takes_no_good_ones_place(shelf):
-    paths = [add(shelf, steps) for steps in (1, 2, 3)]
+def test_a_damaged_checkpoint_takes_no_good_ones_place(checkpoint_dir):
+    paths = [add(checkpoint_dir, steps) for steps in (1, 2, 3)]
     (paths[2] / "model.json").write_text("[0]")
-    assert shelf.newest(lambda _: None).steps == 2
-    add(shelf, 4)
-    assert names(shelf) == ["000001-step-1", "000002-step-2", "000004-step-4"]
+    assert checkpoint_dir.newest(lambda _: None).steps == 2
+    add(checkpoint_dir, 4)
+    assert names(checkpoint_dir) == ["000001-step-1", "000002-step-2", "000004-step-4"]
     (paths[1] / "model.json").unlink()  # this shows without a checksum
-    add(shelf, 5)
+    add(checkpoint_dir, 5)
     assert paths[0].exists()
     for steps in (6, 7):
-        add(shelf, steps)
-    assert names(shelf) == ["000005-step-5", "000006-step-6", "000007-step-7"]
+        add(checkpoint_dir, steps)
+    assert names(checkpoint_dir) == ["000005-step-5", "000006-step-6", "000007-step-7"]
 
 
 def test_a_full_disk_keeps_the_earlier_checkpoints(disk):
     folder, full = disk
-    shelf = Shelf(folder / "checkpoints", keep=1)
-    shelf.prepare()
-    first, sums = add(shelf, 1), fill(shelf, "t", 2)
+    checkpoint_dir = CheckpointDir(folder / "checkpoints", keep=1)
+    checkpoint_dir.prepare()
+    first, sums = add(checkpoint_dir, 1), fill(checkpoint_dir, "t", 2)
     with full(0), pytest.raises(OSError) as caught:
-        shelf.seal("t", 2, sums, {})
+        checkpoint_dir.seal("t", 2, sums, {})
     assert caught.value.errno in (errno.ENOSPC, errno.EFBIG)
-    assert names(shelf) == [first.name]
-    assert shelf.newest(pytest.fail).path == first
-    assert add(shelf, 3) == shelf.newest(pytest.fail).path
+    assert names(checkpoint_dir) == [first.name]
+    assert checkpoint_dir.newest(pytest.fail).path == first
+    assert add(checkpoint_dir, 3) == checkpoint_dir.newest(pytest.fail).path
 
 
 def test_everything_is_on_the_disk_before_it_is_named_or_replaces_another(tmp_path, monkeypatch):
-    shelf, calls = Shelf(tmp_path, keep=1), []
-    add(shelf, 1)
+    checkpoint_dir, calls = CheckpointDir(tmp_path, keep=1), []
+    add(checkpoint_dir, 1)
     rename = os.rename
     monkeypatch.setattr(os, "fsync", lambda fd: calls.append(os.readlink(f"/proc/self/fd/{fd}")))
     monkeypatch.setattr(os, "rename", lambda old, new: (calls.append(new), rename(old, new)))
-    add(shelf, 2)
+    add(checkpoint_dir, 2)
     order = ["checkpoint.json", ".draft-t", "000002-step-2", tmp_path.name]
     assert [Path(call).name for call in calls] == [*order, ".removed-000001-step-1"]
 
@@ -190,16 +190,16 @@ def test_everything_is_on_the_disk_before_it_is_named_or_replaces_another(tmp_pa
 DYING = """
 import os, signal, sys
 from pathlib import Path
-from paceline.recovery.checkpoint.shelf import Shelf
+from paceline.recovery.checkpoint.checkpoint directory import Checkpoint directory
 from sealing import add, fill
 
 assert "torch" not in sys.modules
 for fatal in range(10**6):
-    shelf = Shelf(Path(sys.argv[1], str(fatal)), keep=1)
-    shelf.prepare()
-    add(shelf, 1)
-    sums = fill(shelf, "t", 2)
-    (shelf.draft("t") / "late.json").touch()
+    checkpoint directory = Checkpoint directory(Path(sys.argv[1], str(fatal)), keep=1)
+    checkpoint directory.prepare()
+    add(checkpoint directory, 1)
+    sums = fill(checkpoint directory, "t", 2)
+    (checkpoint directory.draft("t") / "late.json").touch()
     if (pid := os.fork()) == 0:
         calls = iter(range(10**6))
         def watch(frame, event, function):
@@ -208,7 +208,7 @@ for fatal in range(10**6):
             ) and function.__name__ != "fspath" and next(calls) == fatal:
                 os.kill(os.getpid(), signal.SIGKILL)
         sys.setprofile(watch)
-        shelf.seal("t", 2, sums, {"at": 2})
+        checkpoint directory.seal("t", 2, sums, {"at": 2})
         sys.setprofile(None)
         os._exit(0)
     print(status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
@@ -225,14 +225,14 @@ def test_a_death_before_any_system_call_of_sealing_leaves_a_whole_checkpoint(tmp
     assert last == 0 and set(deaths) == {-signal.SIGKILL} and len(deaths) > 20
     states = []
     for fatal in range(len(deaths) + 1):
-        shelf = Shelf(tmp_path / str(fatal), keep=1)
-        states.append(names(shelf))
-        found = shelf.newest(pytest.fail)
+        checkpoint_dir = CheckpointDir(tmp_path / str(fatal), keep=1)
+        states.append(names(checkpoint_dir))
+        found = checkpoint_dir.newest(pytest.fail)
         assert found.record == {"at": found.steps}
-        shelf.prepare()
-        for name in names(shelf):
-            open_checkpoint(shelf.path / name).verify()
-        assert [add(shelf, 3).name] == names(shelf)
+        checkpoint_dir.prepare()
+        for name in names(checkpoint_dir):
+            open_checkpoint(checkpoint_dir.path / name).verify()
+        assert [add(checkpoint_dir, 3).name] == names(checkpoint_dir)
     assert [state for state, _ in itertools.groupby(states)] == [
         [".draft-t", "000001-step-1"],
         ["000001-step-1", "000002-step-2"],

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from paceline.coordinator.agreement import Draws
-from paceline.coordinator.interludes import Interludes
 from paceline.coordinator.ledger import Ledger
 from paceline.coordinator.log import Log
 from paceline.coordinator.loss_scale import LossScale
 from paceline.coordinator.messages import Hello, Plan
 from paceline.coordinator.outbox import Outbox
-from paceline.coordinator.pauses import Bookmark
+from paceline.coordinator.pause_control import PauseControl
+from paceline.coordinator.pauses import Cursor
 from paceline.coordinator.routes.base import Route
 from paceline.coordinator.tally import Tally
 from paceline.coordinator.team import Team
@@ -18,14 +18,14 @@ from paceline.strategies.base import Policy
 
 
 @dataclass
-class Books:
+class RunState:
     team: Team
     policy: Policy
     log: Log
     route: Route
     loss_scale: LossScale | None
     out: Outbox
-    interludes: Interludes
+    pause_control: PauseControl
     founder: Hello
     spec: str  # of the strategy
     contributions: int = 0  # committed
@@ -43,8 +43,8 @@ class Books:
         self.largest_staleness = max(self.largest_staleness, staleness)
         self.lag += (staleness - self.lag) / len(self.team.live)
 
-    def bookmark(self, plan: Plan, ledger: Ledger, tally: Tally) -> Bookmark:
-        return Bookmark(
+    def cursor(self, plan: Plan, ledger: Ledger, tally: Tally) -> Cursor:
+        return Cursor(
             version=self.log.version,
             steps=self.log.steps,
             place=plan.place,
@@ -57,12 +57,12 @@ class Books:
             loss_scale=self.loss_scale.state() if self.loss_scale else None,
         )
 
-    def restore(self, bookmark: Bookmark) -> None:
-        self.log.version, self.log.steps = bookmark.version, bookmark.steps
-        if bookmark.strategy == self.founder.settings.strategy:
-            self.policy.restore(bookmark.policy)
-        if self.loss_scale and bookmark.loss_scale:
-            self.loss_scale.restore(bookmark.loss_scale)
+    def restore(self, cursor: Cursor) -> None:
+        self.log.version, self.log.steps = cursor.version, cursor.steps
+        if cursor.strategy == self.founder.settings.strategy:
+            self.policy.restore(cursor.policy)
+        if self.loss_scale and cursor.loss_scale:
+            self.loss_scale.restore(cursor.loss_scale)
 
     def summary(self) -> str:
         """What became of the strategy's bounds."""
