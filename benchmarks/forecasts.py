@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from benchmarks import common, planner
-from paceline.sim.cluster.description import Cluster, Link, Machine
+from paceline.sim.cluster.description import Cluster, Machine, NetworkLink
 from paceline.sim.planner.choosing import measure
 from paceline.sim.planner.forecast import Setting, forecast
 
 CHOICES = ("sync", "sync+powersgd", "sync:via=server", "async", "local-sgd", "gossip")
-WORKER, SERVER = Link(125e6, 50e-6), Link(1250e6, 50e-6)
+WORKER, SERVER = NetworkLink(125e6, 50e-6), NetworkLink(1250e6, 50e-6)
 WORKERS = (100, 1000)
 
 

@@ -10,12 +10,12 @@ from random import Random
 from statistics import geometric_mean
 
 from paceline.parallel.placement.choose import choose
-from paceline.parallel.placement.costs import Device, LayerCost, Profile, Regime
+from paceline.parallel.placement.costs import Device, LayerCost, ModelProfile, Regime
 from paceline.parallel.placement.prediction import predict
 from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline
-from paceline.sim.cluster.description import Link
+from paceline.sim.cluster.description import NetworkLink
 
 MB = 10**6
 
@@ -36,9 +36,9 @@ class Sketch:
         self._layers.append(cost)
         return value
 
-    def profile(self, last: int) -> Profile:
+    def profile(self, last: int) -> ModelProfile:
         output = self.add(last, size=0.01)
-        return Profile(tuple(self._layers), self._sizes, (0,), (output,))
+        return ModelProfile(tuple(self._layers), self._sizes, (0,), (output,))
 
 
 def chain(net: Sketch) -> int:
@@ -78,7 +78,9 @@ def unet(net: Sketch) -> int:
 def devices(seed: int) -> list[Device]:
     random = Random(seed)
     speeds, rates = random.sample([1, 1, 0.5, 0.33], 4), random.sample([10, 10, 2.5, 1], 4)
-    return [Device(s, None, Link(r * 125e6, 2e-4)) for s, r in zip(speeds, rates, strict=True)]
+    return [
+        Device(s, None, NetworkLink(r * 125e6, 2e-4)) for s, r in zip(speeds, rates, strict=True)
+    ]
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from typing import Any
 
 from benchmarks import common, network
 from paceline.launcher.job import Job
-from paceline.sim.cluster.description import Cluster, Delay, Link, Machine
+from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.cluster.pace import Pace
 from paceline.sim.planner import choosing, table
 from paceline.sim.planner.forecast import Setting, rank
@@ -41,7 +41,7 @@ LONGEST_WARM_UP, PATIENCE = 3.0, 60.0  # seconds
 def cluster_of(workers: str, link: str) -> Cluster:
     hosts = ("a", "b") if LINKS[link] else ("a", "a")
     machines = [
-        Machine(str(rank), link=Link(LINKS[link]), host=host, **traits)
+        Machine(str(rank), link=NetworkLink(LINKS[link]), host=host, **traits)
         for rank, (host, traits) in enumerate(zip(hosts, WORKERS[workers], strict=True))
     ]
     return Cluster(tuple(machines), server_host="a")

@@ -7,7 +7,7 @@ from random import Random
 import msgspec
 import pytest
 
-from paceline.sim.cluster.description import LONGEST, Cluster, Delay, Link, Machine
+from paceline.sim.cluster.description import LONGEST, Cluster, Delay, Machine, NetworkLink
 
 DRAWS = 40_000
 
@@ -53,9 +53,13 @@ def test_a_heavy_tail_does_not_overflow(delay):
 
 
 def test_a_link():
-    assert Link(1000, 5).seconds(250) == 0.25
-    assert Link(None, 5).seconds(250) == 0
-    assert [link.free for link in (Link(), Link(1), Link(None, 1))] == [True, False, False]
+    assert NetworkLink(1000, 5).seconds(250) == 0.25
+    assert NetworkLink(None, 5).seconds(250) == 0
+    assert [link.free for link in (NetworkLink(), NetworkLink(1), NetworkLink(None, 1))] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_founders_and_measured():
@@ -67,8 +71,8 @@ def test_founders_and_measured():
 
 @pytest.mark.parametrize("codec", [msgspec.json, msgspec.msgpack])
 def test_a_cluster_survives_a_round_trip(codec):
-    workers = [Machine("a", 0.1, 2, delay, Link(1e6, 0.02), 1, 9) for delay, _, _ in MOMENTS]
-    cluster = Cluster((Machine("plain"), *workers), Link(None, 0.001))
+    workers = [Machine("a", 0.1, 2, delay, NetworkLink(1e6, 0.02), 1, 9) for delay, _, _ in MOMENTS]
+    cluster = Cluster((Machine("plain"), *workers), NetworkLink(None, 0.001))
     assert codec.decode(codec.encode(cluster), type=Cluster) == cluster
 
 

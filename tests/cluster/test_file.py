@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from paceline.errors import UsageError
-from paceline.sim.cluster.description import Cluster, Delay, Link, Machine
+from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.cluster.file import read_cluster
 from paceline.sim.cluster.groups import GROUP_KEYS
 
@@ -23,10 +23,10 @@ def read(tmp_path):
 
 def test_the_examples_in_the_manual(read):
     full, named, stalling = map(read, EXAMPLES)
-    assert (len(full.workers), full.founders, full.server) == (16, 12, Link(125e6, 0.001))
+    assert (len(full.workers), full.founders, full.server) == (16, 12, NetworkLink(125e6, 0.001))
     assert [worker.die for worker in full.workers[:3]] == [60, 120, None]
     assert full.workers[-1] == Machine(
-        "home-3", 0.1, 0.5, Delay.normal(0, 0.25), Link(12.5e6, 0.025), join=20
+        "home-3", 0.1, 0.5, Delay.normal(0, 0.25), NetworkLink(12.5e6, 0.025), join=20
     )
     assert named.workers[2:] == (Machine("fast-2"), Machine("slow", speed=0.25))
     assert [worker.delay for worker in stalling.workers] == [Delay.pareto(1, 2.5, 0.05)] * 8
@@ -95,7 +95,7 @@ def test_delays(read, text, delay):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_editors_save_them(read, encoding, newline):
     text = '[workers]\nname = "Zürich"\nlatency = "250µs"\n'.replace("\n", newline)
-    assert read(text, encoding).workers == (Machine("Zürich", link=Link(None, 250e-6)),)
+    assert read(text, encoding).workers == (Machine("Zürich", link=NetworkLink(None, 250e-6)),)
 
 
 def test_the_most_workers(read):

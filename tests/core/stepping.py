@@ -66,7 +66,7 @@ class GossipWorker(Averaging, Worker):
                 assert not shared.writers & live.keys(), "the mean would miss a step"
 
     def next_grant(self):
-        kinds = (m.Grant, m.Update, peers.Peers, peers.Gather)
+        kinds = (m.Grant, m.Update, peers.PeerList, peers.Gather)
         while not isinstance(message := (yield from self.expect(*kinds)), m.Grant):
             yield self.cluster.rng.random() * self.scenario.latency
             self.reach("calling")

@@ -78,8 +78,8 @@ def test_nobody_waits_for_a_peer_that_has_yet_to_listen():
         invite(script, rank)
         script.say(rank, m.Arrive("pass", {}))
     script.say(1, peers.Listening(("", 1)))
-    assert script.got(0, peers.Peers)[-1].endpoints.keys() == {0, 1}
-    assert not script.got(2, peers.Peers)
+    assert script.got(0, peers.PeerList)[-1].endpoints.keys() == {0, 1}
+    assert not script.got(2, peers.PeerList)
     for worker in (0, 0, 0, 1):
         push(script, worker)
     assert [update.peer for update in script.got(0, m.Update)] == [1, 1, 1]

@@ -14,7 +14,7 @@ from paceline.coordinator.outbox import Outbox
 from paceline.recovery.journal import records
 from paceline.recovery.journal.files import JournalFiles
 from paceline.recovery.journal.journaled import Deposed, Journaled
-from paceline.recovery.journal.line import Line, Numbered, Receipt
+from paceline.recovery.journal.line import Numbered, NumberedChannel, Receipt
 
 SETTINGS = m.Settings("sync", {}, "local")
 
@@ -59,7 +59,7 @@ class Mortal:
 
     def receive(self, sender, message, now):
         if sender not in self._lines:
-            self._lines[sender] = Line()
+            self._lines[sender] = NumberedChannel()
             self._resume(sender, now)
         line = self._lines[sender]
         numbered = line.post(message)
@@ -142,7 +142,7 @@ def fresh():
 
 
 def join(journal, address, life=0):
-    line = Line()
+    line = NumberedChannel()
     hello = line.post(m.Hello(address, {}, SETTINGS, m.Site("a"), life=life))
     assert journal.reconnect(line.reconnect(address, life)[0], 0.0)
     journal.hear(address, life, hello, 0.0)

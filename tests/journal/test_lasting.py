@@ -14,7 +14,7 @@ from paceline.net.hub import Hub
 from paceline.net.messages import Inquiry, Serving
 from paceline.net.secret import new_secret
 from paceline.recovery.journal.etcd import Leader
-from paceline.recovery.journal.line import Line, Numbered, Reconnect
+from paceline.recovery.journal.line import Numbered, NumberedChannel, Reconnect
 
 SECRET = new_secret()
 
@@ -60,7 +60,7 @@ def play(stack, listener, term, line):
 
 def linked(stack, patience=60, leader=None):
     listener, pool = stack.enter_context(listen()), stack.enter_context(ThreadPoolExecutor(1))
-    first = play(stack, listener, 1, Line())
+    first = play(stack, listener, 1, NumberedChannel())
     made = pool.submit(lasting.LastingLink, listener.getsockname(), SECRET, 0, 0, patience, leader)
     first.until(lambda: first.connection)
     return stack.enter_context(closing(made.result())), first, listener, pool

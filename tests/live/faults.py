@@ -17,16 +17,16 @@ POSITIONS = {
     "pushed": (client.ServerExchange, "next_grant", False),  # the push is queued, but not sent
     "staged": (client.ServerExchange, "_destination", False),  # the servers have answered
     "handed over": (worker.AllreduceExchange, "submit", True),
-    "before the update": (group.Group, "apply", False),
+    "before the update": (group.AllreduceGroup, "apply", False),
     "in the norm": (flat.FlatOptimizer, "_sum", True),
     "in a chunk": (flat.FlatOptimizer, "_step", True),  # stepped in place, and not yet shared
     "between chunks": (flat._Chunk, "of", False),  # before each of a chunk's reads and writes
-    "after the update": (group.Group, "apply", True),
+    "after the update": (group.AllreduceGroup, "apply", True),
     "summing": (reducer.Reducer, "reduce", False),
     "on the wire": (wire.Wire, "allreduce", False),
     "off the wire": (wire.Wire, "allreduce", True),
-    "offering": (group.Group, "__init__", True),
-    "forming": (group.Group, "form", True),
+    "offering": (group.AllreduceGroup, "__init__", True),
+    "forming": (group.AllreduceGroup, "form", True),
     "answering": (service.Service, "_answer", True),  # it has moved, and its peer has not
     "saving": (runtime, "save_model", False),
 }

@@ -37,9 +37,9 @@ def around(owner, name, before=lambda *arguments: None, after=lambda *arguments:
 
 def slow_to_read_the_last_sum():
     if address() == 0:
-        around(group.Group, "dissolve", after=lambda *_: Path("dissolved").touch())
+        around(group.AllreduceGroup, "dissolve", after=lambda *_: Path("dissolved").touch())
     else:
-        around(group.Group, "apply", lambda _, u: u.version == 4 and wait_for("dissolved"))
+        around(group.AllreduceGroup, "apply", lambda _, u: u.version == 4 and wait_for("dissolved"))
     return cases.train("own_optimizer")
 
 
@@ -64,7 +64,9 @@ def woken_during_the_salvage(position, count):
     else:
         fault = faults.Fault(position, count, "freeze")
         around(
-            group.Group, "dissolve", after=lambda *_: fault.count > 0 or Path("dissolved").touch()
+            group.AllreduceGroup,
+            "dissolve",
+            after=lambda *_: fault.count > 0 or Path("dissolved").touch(),
         )
     result = cases.train("wide")
     assert woken

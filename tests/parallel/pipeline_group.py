@@ -15,7 +15,7 @@ from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
 from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import as_split
-from paceline.parallel.task import Call
+from paceline.parallel.task import PieceTask
 
 
 class Shares:
@@ -75,7 +75,7 @@ def group(mails):
                 for mail in mails(split.stages)
             ]
             self.runners = [runner_for(split, station) for station in self.stations]
-            self.first = Call(model, x, None, None)
+            self.first = PieceTask(model, x, None, None)
 
         def start(self):
             self.arrangement = self.each(lambda runner, task: runner.arrange(task), self.first)[0]
@@ -99,7 +99,7 @@ def group(mails):
             return together(job, len(self.runners), self.runners)
 
         def run(self, x, y, loss_fn=mse_loss, **more):
-            task = Call(self.stations[0].model, x, y, loss_fn, **more)
+            task = PieceTask(self.stations[0].model, x, y, loss_fn, **more)
             self.each(lambda runner, task: runner.run(task) or task or runner.linger(), task)
             assert (
                 not any(station.mail._boxes for station in self.stations) or self.runners[0].steps

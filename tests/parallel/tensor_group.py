@@ -37,7 +37,7 @@ from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
 from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import as_split
-from paceline.parallel.task import Call
+from paceline.parallel.task import PieceTask
 
 SIZE = 3
 ROWS, IMAGES = (6, 5), (7, 3, 6, 6)
@@ -108,7 +108,9 @@ class Case:
         self.model.in_trial = self.unsplit.in_trial = None
 
     def task(self, lead=False, loss=loss_fn):
-        return Call(self.model, self.x, self.y, loss) if lead or not self.mail.position else None
+        return (
+            PieceTask(self.model, self.x, self.y, loss) if lead or not self.mail.position else None
+        )
 
     def part(self, name, whole):
         holding = self.arrangement.holdings[name]

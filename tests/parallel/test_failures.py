@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import paceline
-from paceline.parallel.exchange.member import Member
+from paceline.parallel.exchange.member import GroupMember
 
 PIPELINE = "pipeline:cut=even,micro_batches=2"
 BATCHES = 4
@@ -44,7 +44,7 @@ def strike(how):
 
 def plant(order, count, how):
     """Before the process obeys that order for the `count`th time."""
-    method, calls = getattr(Member, order), []
+    method, calls = getattr(GroupMember, order), []
 
     def wrapper(*arguments):
         calls.append(None)
@@ -52,7 +52,7 @@ def plant(order, count, how):
             strike(how)
         return method(*arguments)
 
-    setattr(Member, order, wrapper)
+    setattr(GroupMember, order, wrapper)
 
 
 def train(fault=None, until=None, epochs=3, parallel=None):

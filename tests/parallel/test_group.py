@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 
 import paceline
 from paceline.parallel.absent import is_absent
-from paceline.parallel.exchange.share import Share
+from paceline.parallel.exchange.share import ParameterShare
 from paceline.parallel.exchange.writes import Writes
 from paceline.parallel.task import arguments
 from paceline.state.optimizers import Optimizers
@@ -325,7 +325,7 @@ def test_a_put_off_update_has_the_rate_of_its_own_batch_if_that_is_a_tensor():
     nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(1.0))
     optimizers = Optimizers(optimizer, None)
-    share = Share(Replica(model, optimizers.groups), optimizers, {}, 0)
+    share = ParameterShare(Replica(model, optimizers.groups), optimizers, {}, 0)
     settings = share.settings()
     optimizer.param_groups[0]["lr"].fill_(0.5)  # as a scheduler does
     share.step({"weight": torch.ones(1, 1)}, settings)

@@ -19,7 +19,7 @@ from paceline.parallel.graph import Graph, Layer
 from paceline.parallel.pipeline import runner as running
 from paceline.parallel.pipeline import survey
 from paceline.parallel.pipeline.runner import micro_batches
-from paceline.parallel.placement.costs import LayerCost, Profile
+from paceline.parallel.placement.costs import LayerCost, ModelProfile
 from paceline.sim.cluster.description import Machine
 
 group, mails = pipeline_group.group, pipeline_group.mails
@@ -329,7 +329,7 @@ def test_noise_does_not_tell_equal_devices_apart():
     assert survey.settled_speeds([2.03, 1.0, 1.15], [1, 1, 1]) == [0.5, 1, 1]
     layers = tuple(LayerCost(f"block.{n}", 0, 0, {f"w{n}": 8}, 4, (), ()) for n in range(4))
     times = [[1.0, 2.0], [1.2, 2.0], [1.0, 2.1], [3.0, 6.0]]
-    smooth = survey.smoothed(Profile(layers, {}, (), ()), times).layers
+    smooth = survey.smoothed(ModelProfile(layers, {}, (), ()), times).layers
     assert [layer.forward for layer in smooth] == [1.1, 1.1, 1.1, 3.0]
 
 

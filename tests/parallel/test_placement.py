@@ -12,12 +12,18 @@ from paceline.errors import UsageError
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.chain import Chain
 from paceline.parallel.placement.choose import choose, explore
-from paceline.parallel.placement.costs import Device, LayerCost, Placement, Profile, Regime
+from paceline.parallel.placement.costs import (
+    Device,
+    LayerCost,
+    ModelProfile,
+    Regime,
+    StagePlacement,
+)
 from paceline.parallel.placement.prediction import predict
 from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline, as_split
-from paceline.sim.cluster.description import Link
+from paceline.sim.cluster.description import NetworkLink
 
 MIB = 2**20
 
@@ -32,11 +38,11 @@ def uniform(count, weights=0, saved=0, size=0, **extra):
         LayerCost(f"l{n}", 1, 2, {f"w{n}": weights}, saved, (n,), (n + 1,)) for n in range(count)
     ]
     sizes = dict.fromkeys(range(1, count), size) | {0: 0, count: 0}
-    return Profile(tuple(layers), sizes, (0,), (count,), **extra)
+    return ModelProfile(tuple(layers), sizes, (0,), (count,), **extra)
 
 
 def in_turn(stages):
-    return Placement.of(range(stages + 1))
+    return StagePlacement.of(range(stages + 1))
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
@@ -69,13 +75,13 @@ def test_pipedream_stashes_weights_and_beats_a_flush():
 
 
 def test_a_letter_takes_the_slower_link_and_both_latencies():
-    devices = [Device(link=Link(100, 0.25)), Device(0.5, link=Link(10, 0.5))]
+    devices = [Device(link=NetworkLink(100, 0.25)), Device(0.5, link=NetworkLink(10, 0.5))]
     found = predict(uniform(2, size=50), devices, in_turn(2), ideal(micro_batches=1))
     assert found.seconds == 0.75 + 2 + (5 + 0.75) + 3 + (5 + 0.75) + 4
 
 
 def test_replicas_sum_their_gradients_and_then_step():
-    devices, both = [Device(link=Link(10))] * 2, Placement.of([0, 1], [(0, 1)])
+    devices, both = [Device(link=NetworkLink(10))] * 2, StagePlacement.of([0, 1], [(0, 1)])
     profile = uniform(1, weights=50, update=0.02)
     frozen = uniform(1, weights=50, update=0.02, frozen=frozenset({"w0"}))
     regime = ideal(schedule="gpipe", micro_batches=4)
@@ -89,7 +95,7 @@ def test_any_placement_plays_to_its_end_and_is_no_faster_than_its_work():
         count, widest = len(profile.layers), 1 + (regime.schedule != "pipedream")
         edges = [0, *sorted(random.sample(range(1, count), random.randrange(count))), count]
         holders = [random.sample(range(len(devices)), random.randint(1, widest)) for _ in edges[1:]]
-        placement = Placement.of(edges, [tuple(sorted(held)) for held in holders])
+        placement = StagePlacement.of(edges, [tuple(sorted(held)) for held in holders])
         work = regime.micro_batches * sum(x.forward + x.backward for x in profile.layers)
         seconds = predict(profile, devices, placement, regime).seconds
         assert seconds >= work / sum(device.speed for device in devices)
@@ -99,15 +105,15 @@ def branches():
     reads = [(0,), (1,), (1,), (1,), (2, 3, 4), (5,)]
     work = [1, 6, 3, 2, 1, 2]
     layers = [LayerCost(f"l{n}", t, t, {}, 0, reads[n], (n + 1,)) for n, t in enumerate(work)]
-    return Profile(tuple(layers), dict.fromkeys(range(7), 1), (0,), (6,))
+    return ModelProfile(tuple(layers), dict.fromkeys(range(7), 1), (0,), (6,))
 
 
 def test_branches_compute_side_by_side():
-    placement = Placement.of([0, 2, 4, 6], [(0,), (1,), (0,)])
+    placement = StagePlacement.of([0, 2, 4, 6], [(0,), (1,), (0,)])
     found = predict(branches(), [Device()] * 2, placement, ideal(micro_batches=1))
     # Forward, the first branch is in one stage with the fork, so the others wait for both.
     assert found.seconds == 2 * (1 + 6 + 5 + 3)
-    placement = Placement.of([0, 1, 2, 4, 6], [(0,), (1,), (0,), (0,)])
+    placement = StagePlacement.of([0, 1, 2, 4, 6], [(0,), (1,), (0,), (0,)])
     found = predict(branches(), [Device()] * 2, placement, ideal(micro_batches=1))
     assert found.seconds == 2 * (1 + 6 + 3)
 
@@ -123,11 +129,11 @@ def drawn(seed):
         times = random.random(), 2 * random.random()
         layers.append(LayerCost(f"l{n}", *times, weights, whole(0, 30), reads, (n + 1,)))
     sizes = {value: whole(1, 20) for value in range(count + 1)}
-    profile = Profile(
+    profile = ModelProfile(
         tuple(layers), sizes, (0,), (count,), frozenset(), frozenset({"w1"}), 0.1, 0.01
     )
     kinds = [
-        Device(random.choice([1, 0.3]), random.choice([None, 500, 900]), Link(whole(5, 100)))
+        Device(random.choice([1, 0.3]), random.choice([None, 500, 900]), NetworkLink(whole(5, 100)))
         for _ in range(3)
     ]
     regime = Regime(
@@ -205,7 +211,11 @@ def test_the_partitioner_equals_brute_force(replicate):
 
 
 def test_reinforce_finds_the_enumerated_optimum_of_a_tiny_graph():
-    problem = branches(), [Device(link=Link(4)), Device(), Device(0.5)], ideal(micro_batches=1)
+    problem = (
+        branches(),
+        [Device(link=NetworkLink(4)), Device(), Device(0.5)],
+        ideal(micro_batches=1),
+    )
     every = Landscape(*problem)
     least = min(map(every.cost, product(range(3), repeat=6)))
     found = sorted(reinforce(Landscape(*problem), 400, seed).seconds for seed in range(8))
@@ -215,7 +225,7 @@ def test_reinforce_finds_the_enumerated_optimum_of_a_tiny_graph():
 
 def test_annealing_gives_a_device_several_stages_to_overlap_branches():
     problem = branches(), [Device()] * 2, ideal(micro_batches=1)
-    found = anneal(Landscape(*problem, start=Placement.of([0, 3, 6])), 400)
+    found = anneal(Landscape(*problem, start=StagePlacement.of([0, 3, 6])), 400)
     assert found.seconds == 2 * (1 + 6 + 3)  # the longest path
 
 
@@ -235,7 +245,7 @@ def test_the_policy_learns_to_draw_cheaper_placements():
 def test_a_slow_device_gets_less_and_the_lead_stays_last():
     for speeds, edges in [((1, 1 / 3), [0, 3, 12]), ((1 / 3, 1), [0, 9, 12]), ((1, 1), [0, 6, 12])]:
         found = choose(uniform(12), [Device(s) for s in speeds], Pipeline(), Regime())
-        assert found == Placement.of(edges, [(1,), (0,)])
+        assert found == StagePlacement.of(edges, [(1,), (0,)])
 
 
 def test_memory_moves_the_cut():
@@ -255,10 +265,15 @@ def test_many_unequal_devices_each_get_one_stage_in_proportion(layers, count):
 def test_only_a_plan_replicates_a_stage():
     heavy = LayerCost("heavy", 3, 6, {"w0": 1}, 0, (0,), (1,))
     profile = uniform(3, weights=1000)
-    profile = Profile((heavy, *profile.layers[1:]), profile.value_bytes, (0,), (3,))
-    problem = profile, [Device(link=Link(10))] * 3, Pipeline(stages=3), Regime(micro_batches=12)
+    profile = ModelProfile((heavy, *profile.layers[1:]), profile.value_bytes, (0,), (3,))
+    problem = (
+        profile,
+        [Device(link=NetworkLink(10))] * 3,
+        Pipeline(stages=3),
+        Regime(micro_batches=12),
+    )
     assert choose(*problem).holders == [(1,), (2,), (0,)]
-    assert explore(*problem).placement == Placement.of([0, 1, 3], [(1, 2), (0,)])
+    assert explore(*problem).placement == StagePlacement.of([0, 1, 3], [(1, 2), (0,)])
 
 
 def test_even_counts_parameters_and_not_time():
@@ -266,7 +281,7 @@ def test_even_counts_parameters_and_not_time():
     layers = [
         LayerCost(f"l{n}", n, n, {f"w{n}": s}, 0, (n,), (n + 1,)) for n, s in enumerate(sizes)
     ]
-    profile, split = Profile(tuple(layers), {}, (0,), (7,)), Pipeline(stages=3, cut="even")
+    profile, split = ModelProfile(tuple(layers), {}, (0,), (7,)), Pipeline(stages=3, cut="even")
     assert choose(profile, [Device()] * 3, split, Regime()).edges == [0, 2, 5, 7]
 
 
@@ -292,12 +307,12 @@ NAMES = ["conv", "a.0.x", "a.0.y", "a.1.x", "odd, name", "even", "conv@2", "@1"]
 def test_every_placement_is_read_back_from_its_spelling():
     for cuts in combinations(range(1, len(NAMES)), 2):
         for holders in ([(1,), (2,), (0,)], [(0,), (1, 2), (0,)]):
-            placement = Placement.of([0, *cuts, len(NAMES)], holders)
+            placement = StagePlacement.of([0, *cuts, len(NAMES)], holders)
             text = str(spelling.spell(Pipeline(stages=3), placement, NAMES))
             assert spelling.read(as_split(text), NAMES) == placement
-    whole = Placement.of([0, len(NAMES)], [(0, 1)])
+    whole = StagePlacement.of([0, len(NAMES)], [(0, 1)])
     assert spelling.read(spelling.spell(Pipeline(), whole, NAMES), NAMES) == whole
-    assert spelling.spell(Pipeline(), Placement.of([0, 3, 8]), NAMES) == Pipeline(cut="a.1")
+    assert spelling.spell(Pipeline(), StagePlacement.of([0, 3, 8]), NAMES) == Pipeline(cut="a.1")
 
 
 @pytest.mark.parametrize(
@@ -317,7 +332,7 @@ def test_a_wrong_cut_is_explained(options, words):
     layers = tuple(LayerCost(name, 1, 1, {}, 0, (n,), (n + 1,)) for n, name in enumerate(NAMES))
     split = as_split(f"pipeline:{options}")
     with pytest.raises(UsageError, match=words):
-        choose(Profile(layers, {}, (0,), (8,)), [Device()] * split.stages, split, Regime())
+        choose(ModelProfile(layers, {}, (0,), (8,)), [Device()] * split.stages, split, Regime())
 
 
 def test_neither_placement_nor_the_commands_import_torch():

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from paceline.parallel.pipeline.schedules import Step, holder, in_flight, schedule
+from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, schedule
 
 
 def chain(kind, stages, micro_batches):
@@ -21,11 +21,11 @@ def makespan(processes, needs, cost=lambda step: 1):
 
     def awaited(kind, stage, m):
         if kind == "forward":
-            return [Step(kind, s, m) for s in needs[stage]]
+            return [PipelineStep(kind, s, m) for s in needs[stage]]
         if kind == "loss":
-            return [Step("forward", s, m) for s in range(last + 1)]
-        readers = [Step(kind, s, m) for s in range(last + 1) if stage in needs[s]]
-        return [Step("loss", last, m), *readers]
+            return [PipelineStep("forward", s, m) for s in range(last + 1)]
+        readers = [PipelineStep(kind, s, m) for s in range(last + 1) if stage in needs[s]]
+        return [PipelineStep("loss", last, m), *readers]
 
     while any(left):
         ready = [p for p, own in enumerate(left) if own and set(awaited(*own[0])) <= done.keys()]

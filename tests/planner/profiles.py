@@ -1,8 +1,8 @@
 """A script's profile with round numbers, and clusters for it."""
 
-from paceline.sim.cluster.description import Cluster, Link, Machine
+from paceline.sim.cluster.description import Cluster, Machine, NetworkLink
 from paceline.sim.planner.forecast import Setting, forecast
-from paceline.sim.planner.profile import Basics, Choice, Option, Profile, Serving, Travel
+from paceline.sim.planner.profile import Basics, Choice, Option, Profile, ServerCosts, Travel
 
 COMPUTE, SIZE, BATCH = 0.12, 1_000_000, 96
 PAYLOAD = 0.95  # of a link's bytes
@@ -21,14 +21,16 @@ def ring(members, strategy="sync"):
 
 
 def served(strategy, update=0.0):
-    return Option(Choice(strategy), "server", Travel(SIZE, 0, 0), Serving(0, 0, update, 0, SIZE))
+    return Option(
+        Choice(strategy), "server", Travel(SIZE, 0, 0), ServerCosts(0, 0, update, 0, SIZE)
+    )
 
 
 def machines(count, seconds=None, server=None, **traits):
     """A link carries the model in so many `seconds`."""
 
     def link(seconds):
-        return Link(seconds and SIZE / seconds / PAYLOAD)
+        return NetworkLink(seconds and SIZE / seconds / PAYLOAD)
 
     workers = tuple(Machine(str(rank), link=link(seconds), **traits) for rank in range(count))
     return Cluster(workers, link(server))

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 from planner.profiles import COMPUTE, SIZE, machines, predict, profile, ring, served
 
-from paceline.sim.cluster.description import Cluster, Delay, Link, Machine
+from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.planner import exchanges
 from paceline.sim.planner.forecast import Setting, rank
 from paceline.sim.planner.profile import Choice, Option, Travel
@@ -84,7 +84,7 @@ def test_workers_of_a_host_share_the_step_and_a_link():
 
 
 def test_latency_is_paid_at_every_hop():
-    cluster = Cluster((Machine("", link=Link(latency=0.01)),) * 4)
+    cluster = Cluster((Machine("", link=NetworkLink(latency=0.01)),) * 4)
     option = replace(ring(4, "sync:overlap=false"), travel=Travel(SIZE, 0, hops=6))
     assert predict(option, cluster).step == near(COMPUTE / 4 + 6 * 0.02 + 4 * 0.01)  # and two trips
 

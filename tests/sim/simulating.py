@@ -9,7 +9,7 @@ from unittest import mock
 from paceline.launcher.job import Job
 from paceline.report.view import View
 from paceline.sim import driver
-from paceline.sim.cluster.description import Cluster, Delay, Link, Machine
+from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 
 pending = []  # the function that the script is to call
 
@@ -21,10 +21,10 @@ def machines(count, server=None, **traits):
 
 def cluster(*workers, server=None):
     described = [Machine(f"w{rank}", **{"compute": 1.0} | w) for rank, w in enumerate(workers)]
-    return Cluster(tuple(described), server or Link())
+    return Cluster(tuple(described), server or NetworkLink())
 
 
-ERRATIC = {"delay": Delay.exponential(1.0), "link": Link(1e5, 0.01)}
+ERRATIC = {"delay": Delay.exponential(1.0), "link": NetworkLink(1e5, 0.01)}
 UNEVEN = cluster(ERRATIC, ERRATIC | {"speed": 3.0}, {"speed": 0.4}, ERRATIC)
 CHANGING = cluster(ERRATIC | {"die": 4.5}, ERRATIC, {"die": 13.2}, {}, ERRATIC | {"join": 7.0})
 

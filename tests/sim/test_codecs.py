@@ -9,7 +9,7 @@ from live import replaying
 from live.replaying import CLOSE, EPOCHS, floats
 from sim.simulating import CHANGING, UNEVEN, machines, simulate
 
-from paceline.sim.cluster.description import Link
+from paceline.sim.cluster.description import NetworkLink
 
 EVEN = "sync:balance=false"
 
@@ -81,7 +81,7 @@ def test_powersgd_does_not_depend_on_the_number_of_workers(tmp_path):
 
 @pytest.mark.parametrize("strategy", [EVEN, "sync:via=server,balance=false", "async"])
 def test_both_directions_are_compressed_and_a_slow_link_shows_it(tmp_path, strategy):
-    cluster = machines(2, compute=0.01, link=Link(1e6))
+    cluster = machines(2, compute=0.01, link=NetworkLink(1e6))
     coded, plain = (
         trained(tmp_path, "wide", cluster, strategy, codec).finished()
         for codec in ("top-k:ratio=0.01", None)

@@ -7,7 +7,7 @@ from sim.simulating import CHANGING, UNEVEN, machines
 from sim.test_replay import trained
 
 from paceline.optim.mixing import Mixing
-from paceline.sim.cluster.description import Link
+from paceline.sim.cluster.description import NetworkLink
 
 
 @pytest.mark.parametrize("described", [UNEVEN, CHANGING], ids=["uneven", "changing"])
@@ -35,7 +35,8 @@ def test_one_worker_is_the_plain_loop(name):
 
 def test_pairs_cross_between_two_sides_and_not_the_servers_link(tmp_path):
     slow, free = (
-        trained(tmp_path, "crowded", machines(4, server), "gossip") for server in (Link(1.0), None)
+        trained(tmp_path, "crowded", machines(4, server), "gossip")
+        for server in (NetworkLink(1.0), None)
     )
     assert slow.seconds == free.seconds
     pairs = {(u["contributions"][0]["worker"], u.get("peer")) for u in free.events("update")}

@@ -11,7 +11,7 @@ from sim.simulating import cluster, machines, simulate
 from torch import nn
 
 import paceline
-from paceline.sim.cluster.description import Delay, Link
+from paceline.sim.cluster.description import Delay, NetworkLink
 
 BYTES = 2 * 8 * 8 * 8  # two equal tensors
 
@@ -29,7 +29,7 @@ def train(batches=12, epochs=1):
 
 def link(seconds=None, latency=0.0):
     """One over which the model takes so many seconds."""
-    return Link(seconds and BYTES / seconds, latency)
+    return NetworkLink(seconds and BYTES / seconds, latency)
 
 
 EQUAL, SERVED = "sync:balance=false", "sync:balance=false,via=server"

@@ -15,7 +15,7 @@ from paceline.errors import ProtocolError, RunFailed, UsageError
 from paceline.net.connection import Connection
 from paceline.net.link import Link
 from paceline.net.messages import Push
-from paceline.recovery.journal.line import Line
+from paceline.recovery.journal.line import NumberedChannel
 
 
 @pytest.fixture
@@ -169,9 +169,9 @@ def test_a_tensor_too_long_for_messagepack_is_refused_by_its_sender(pair):
 def test_a_numbered_message_is_not_one_string_of_bytes(pair, monkeypatch):
     monkeypatch.setattr(packing, "_SLICE", 40)
     message = Parts({"model": [bytes(range(100))]})
-    pair[0].queue(Line().post(message))
+    pair[0].queue(NumberedChannel().post(message))
     [numbered] = carry(*pair, 1)
-    assert len(numbered.data) == 3 and Line().take(numbered) == message
+    assert len(numbered.data) == 3 and NumberedChannel().take(numbered) == message
 
 
 def test_whole_messages_arrive_before_the_end_is_reported(pair):

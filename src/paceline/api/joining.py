@@ -249,7 +249,7 @@ def _launched(
     guards = Guards(context, scaler, False, shared and not context.strategy._steps_locally)
     process, traits, split = place, _traits(context, settings, keep), as_split(settings.parallel)
     if split:
-        group = splitting.Group(process, context, split, traits)
+        group = splitting.SplitGroup(process, context, split, traits)
         place = group.place
     elif place.address >= 0:
         place.launcher.send(Announce(settings.exchange))

@@ -18,7 +18,7 @@ from paceline.parallel.base import LEAD, Station
 from paceline.parallel.exchange.follower import follow
 from paceline.parallel.exchange.lane import Lane
 from paceline.parallel.exchange.lead import Lead
-from paceline.parallel.exchange.member import Member
+from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.runners import runner_for
@@ -75,7 +75,7 @@ def require_splittable(context: TrainContext, split: Split, scaled: bool, groups
     ]
 
 
-class Group:
+class SplitGroup:
     """Only in a lead does the constructor return. A follower serves, and then exits."""
 
     def __init__(
@@ -129,12 +129,12 @@ class Group:
         with ExitStack() as exits:
             follow(self._member(lead.send, ties.interface), ties, cache(begin))
 
-    def _member(self, tell: Callable[[Message], None], interface: str) -> Member:
+    def _member(self, tell: Callable[[Message], None], interface: str) -> GroupMember:
         place, algorithm = self.place, self._context.strategy._options().get("algorithm")
         lane = Lane(
             place.address, self._station.mail.position, interface, algorithm, place.timeout, tell
         )
-        return Member(self._context, self._station, self._runner, lane)
+        return GroupMember(self._context, self._station, self._runner, lane)
 
 
 def state_factor(optimizers: list[optim.Optimizer]) -> float:

@@ -14,7 +14,7 @@ from paceline.parallel.splits import as_split
 from paceline.sim.cluster.file import MOST_WORKERS
 
 if TYPE_CHECKING:
-    from paceline.sim.planner.splits.rehearsal import Scene
+    from paceline.sim.planner.splits.rehearsal import RehearsalSetup
 
 
 def register(commands: Any) -> None:
@@ -90,7 +90,7 @@ def execute(options: argparse.Namespace) -> int:
     return rehearse(job, partial(_study, options, job))
 
 
-def _study(options: argparse.Namespace, job: Job, scene: "Scene") -> list[str]:
+def _study(options: argparse.Namespace, job: Job, scene: "RehearsalSetup") -> list[str]:
     from paceline.sim.planner.splits.splitting import plan_split
 
     split = as_split(job.parallel or scene.parallel)

@@ -16,7 +16,7 @@ class Listening(Message):
     endpoint: tuple[str, int]
 
 
-class Peers(Message):
+class PeerList(Message):
     endpoints: dict[int, tuple[str, int]]
     passes: int  # that have been opened, this one included
     lives: dict[int, int]

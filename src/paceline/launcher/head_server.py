@@ -62,7 +62,7 @@ class Hosting:
 
 
 @dataclass(eq=False)
-class Machine:
+class EnrolledMachine:
     """An agent, as the head knows it."""
 
     offer: Register
@@ -82,7 +82,7 @@ class Machine:
 class HeadServer:
     endpoint: Endpoint
     """At which other machines find it."""
-    machines: list[Machine]
+    machines: list[EnrolledMachine]
     """Those that have enrolled, and are still there."""
     wanted_workers: int = 0
     """Founders that wait for room on some machine."""
@@ -110,11 +110,11 @@ class HeadServer:
         self._progress = Progress()
         self._statuses: list[Status] = []
         self._farewell = Shutdown(1, "its launcher has failed")
-        self._inbox: deque[tuple[Machine, Message | Closed]] = deque()
+        self._inbox: deque[tuple[EnrolledMachine, Message | Closed]] = deque()
         self._outbox: deque[tuple[Connection, Message]] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
         self._closing = False
-        self._enrolled: dict[Connection, Machine] = {}  # this and the hub are the thread's
+        self._enrolled: dict[Connection, EnrolledMachine] = {}  # this and the hub are the thread's
         self._hub = Hub(listener, hosting.secret, self._received)
         self._hub.watch(self._bell, self._post)
         self._thread = threading.Thread(
@@ -128,10 +128,10 @@ class HeadServer:
         wanted = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
         return f"other machines to bring {wanted}" if wanted else None
 
-    def send(self, machine: Machine, message: Message) -> None:
+    def send(self, machine: EnrolledMachine, message: Message) -> None:
         self._send(machine.connection, message)
 
-    def dismiss(self, machine: Machine, status: int, reason: str) -> None:
+    def dismiss(self, machine: EnrolledMachine, status: int, reason: str) -> None:
         machine.leaving = True
         self.send(machine, Shutdown(status, reason, final=True))
 
@@ -140,7 +140,7 @@ class HeadServer:
         self._progress.add(status)
         self._statuses = self._progress.landmarks
 
-    def collect(self) -> Iterator[tuple[Machine, Message | Closed]]:
+    def collect(self) -> Iterator[tuple[EnrolledMachine, Message | Closed]]:
         """What machines have said of their processes, and the end of each."""
         with suppress(BlockingIOError):
             os.eventfd_read(self.fd)
@@ -173,7 +173,7 @@ class HeadServer:
         os.close(self._bell)
         os.close(self.fd)
 
-    def _welcome(self, machine: Machine) -> None:
+    def _welcome(self, machine: EnrolledMachine) -> None:
         offer, taken = machine.offer, {other.name for other in self.machines}
         names = itertools.chain([offer.name], (f"{offer.name} ({n})" for n in itertools.count(2)))
         machine.name = next(name for name in names if name not in taken)
@@ -234,13 +234,13 @@ class HeadServer:
             if not isinstance(message, Heartbeat | Register | Shutdown):
                 self._pass_on(machine, message)
         elif isinstance(message, Register):
-            self._enrol(Machine(message, connection))
+            self._enrol(EnrolledMachine(message, connection))
         elif isinstance(message, Deposit | Withdraw):
             self.transfers.serve(message, partial(self._send, connection))
         elif isinstance(message, StatusRequest):
             self._hub.send(connection, StatusReply(self._statuses, self.roll, self.waiting))
 
-    def _enrol(self, machine: Machine) -> None:
+    def _enrol(self, machine: EnrolledMachine) -> None:
         connection, script = machine.connection, machine.offer.script
         if self._closing:
             self._hub.send(connection, Shutdown(REFUSED, "the run is over"))
@@ -254,7 +254,7 @@ class HeadServer:
             self._hub.send(connection, Enrolled(self._job.timeout))
             self._pass_on(machine, machine.offer)
 
-    def _pass_on(self, machine: Machine, message: Message | Closed) -> None:
+    def _pass_on(self, machine: EnrolledMachine, message: Message | Closed) -> None:
         self._inbox.append((machine, message))
         os.eventfd_write(self.fd, 1)
 

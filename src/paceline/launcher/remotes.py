@@ -11,7 +11,7 @@ import msgspec
 from paceline.coordinator.messages import Message, name_of
 from paceline.coordinator.pauses import Notice
 from paceline.coordinator.watch import heartbeat_period
-from paceline.launcher.head_server import REFUSED, HeadServer, Machine
+from paceline.launcher.head_server import REFUSED, EnrolledMachine, HeadServer
 from paceline.launcher.job import Job, ProcessSpec
 from paceline.launcher.processes import Observer, Process, Processes
 from paceline.launcher.worker_pool import WorkerPool
@@ -35,7 +35,7 @@ class Remote(Process):
         super().__init__(process_spec, None, log)
         self.address = process_spec.address or 0
         self.number = next(head_server.numbers)
-        self.machine: Machine | None = None
+        self.machine: EnrolledMachine | None = None
         self._head_server = head_server
         self._signal = 0  # the last that was sent
 
@@ -84,12 +84,12 @@ class Remotes:
         self._processes = processes
         self._observer = observer
         self._all: dict[int, Remote] = {}  # by number
-        self._on: dict[Machine, list[Remote]] = defaultdict(list)
+        self._on: dict[EnrolledMachine, list[Remote]] = defaultdict(list)
         self._waiting: list[Remote] = []
         awaited = range(job.workers, job.workers + job.awaited)
-        self._homes: dict[int, Machine | None] = dict.fromkeys(awaited)  # by rank
-        self._hired: Counter[Machine] = Counter()  # a worker that has ended keeps its place
-        self._idle_since: dict[Machine, float] = {}
+        self._homes: dict[int, EnrolledMachine | None] = dict.fromkeys(awaited)  # by rank
+        self._hired: Counter[EnrolledMachine] = Counter()  # a worker that has ended keeps its place
+        self._idle_since: dict[EnrolledMachine, float] = {}
         processes.watch(head_server.fd, self._collect)
 
     def takes(self, address: int) -> bool:
@@ -133,10 +133,10 @@ class Remotes:
             if machine.offer.address is not None:  # it has had its one life
                 machine.leaving = True
 
-    def _running_on(self, machine: Machine) -> list[Remote]:
+    def _running_on(self, machine: EnrolledMachine) -> list[Remote]:
         return [process for process in self._on[machine] if process.status is None]
 
-    def _room_for(self, address: int) -> Machine | None:
+    def _room_for(self, address: int) -> EnrolledMachine | None:
         """Servers are spread over hosts, and the coordinator then keeps replicas apart."""
         machines = [machine for machine in self._head_server.machines if machine.available]
         for machine in machines:
@@ -153,7 +153,7 @@ class Remotes:
             default=None,
         )
 
-    def _place(self, process: Remote, machine: Machine) -> None:
+    def _place(self, process: Remote, machine: EnrolledMachine) -> None:
         if process.address >= 0 and not self._homes[process.address]:
             self._homes[process.address] = machine
             self._hired[machine] += 1
@@ -169,7 +169,7 @@ class Remotes:
             machine, Start(process.number, msgspec.msgpack.encode(process_spec), self._salt)
         )
 
-    def _hire(self, machine: Machine, worker_pool: WorkerPool) -> None:
+    def _hire(self, machine: EnrolledMachine, worker_pool: WorkerPool) -> None:
         wanted = machine.offer.address
         while self._hired[machine] < (machine.offer.workers if wanted is None else wanted >= 0):
             rank = worker_pool.vacancy() if wanted is None else wanted
@@ -180,7 +180,7 @@ class Remotes:
             self._hired[machine] += 1
             worker_pool.hire(rank)
 
-    def _refuse_if_held(self, machine: Machine, rank: int) -> None:
+    def _refuse_if_held(self, machine: EnrolledMachine, rank: int) -> None:
         """A holder that is silent will soon be dropped, and the rank is then free."""
         holder = self._processes.all[name_of(rank)]
         since = machine.since + 3 * heartbeat_period(self._job.timeout)
@@ -188,7 +188,7 @@ class Remotes:
         if holder.status is None and (home.heard if home else time.monotonic()) > since:
             self._head_server.dismiss(machine, REFUSED, f"the run has a {holder.name} already")
 
-    def _release(self, machine: Machine) -> None:
+    def _release(self, machine: EnrolledMachine) -> None:
         """Let a machine go whose workers have all failed for good."""
         own = self._on[machine]
         if machine.offer.servers or not own or not all(process.status for process in own):
@@ -219,7 +219,7 @@ class Remotes:
         elif said := _relayed(message.message):
             self._observer.heard(process, said)
 
-    def _lose(self, machine: Machine) -> None:
+    def _lose(self, machine: EnrolledMachine) -> None:
         for process in self._running_on(machine):
             process.vanished = True
             self._end(process, -signal.SIGKILL)

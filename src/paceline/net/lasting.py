@@ -19,7 +19,7 @@ from paceline.net.link import Link
 from paceline.net.messages import Inquiry, Serving
 from paceline.net.secret import Secret
 from paceline.recovery.journal.etcd import Leader
-from paceline.recovery.journal.line import Line, Numbered, Receipt
+from paceline.recovery.journal.line import Numbered, NumberedChannel, Receipt
 
 _LOOK_EVERY = 0.25  # seconds
 _QUIET = 2.0  # a coordinator answers each heartbeat
@@ -49,7 +49,7 @@ class LastingLink(Link):
         self._endpoint, self._secret = endpoint, secret
         self._address, self._life = address, life
         self._patience, self._leader = patience, leader
-        self._line = Line()
+        self._line = NumberedChannel()
         self._term = 0
         self._failure: str | None = None
         self._reading = threading.Lock()

@@ -146,7 +146,7 @@ class Enter(Message):
     life: int
 
 
-class Entry(Message):
+class StoreEntry(Message):
     """Of the store through which the processes of a group connect. Their lead passes it on."""
 
     key: str

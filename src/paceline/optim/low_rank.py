@@ -21,7 +21,7 @@ from torch import Tensor
 from paceline.codecs.powersgd import PowerSGD
 
 if TYPE_CHECKING:
-    from paceline.optim.low_rank_loops import Loops
+    from paceline.optim.low_rank_loops import LowRankKernels
 
 _THIN = 8  # the rank above which BLAS is faster than our loops
 _NOISE = 256  # roundings. A direction that is this much weaker than the strongest means nothing
@@ -63,13 +63,13 @@ class Products:
         torch.mm(p.T, q, out=out)
 
 
-def products_for(like: Tensor, rank: int) -> "Products | Loops":
+def products_for(like: Tensor, rank: int) -> "Products | LowRankKernels":
     """The first call for the CPU compiles the loops, or loads them from numba's cache."""
     if not like.is_cpu or like.dtype == torch.float64 or rank > _THIN:
         return Products()
-    from paceline.optim.low_rank_loops import Loops
+    from paceline.optim.low_rank_loops import LowRankKernels
 
-    return Loops()
+    return LowRankKernels()
 
 
 class Matrix:

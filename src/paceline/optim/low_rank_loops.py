@@ -12,7 +12,7 @@ from paceline.codecs.kernels.jit import FLOAT, INT, kernel, reads, unordered, wr
 _IN, _OUT = reads("float32"), writes("float32")
 
 
-class Loops:
+class LowRankKernels:
     def left(self, error: Tensor, gradient: Tensor, factor: float, m: Tensor, q: Tensor) -> Tensor:
         p = m.new_empty(len(q), len(m))
         _left(

@@ -55,7 +55,7 @@ class Task(Protocol):
         """
 
 
-class Shares(Protocol):
+class HeldParameters(Protocol):
     """The parameters that this process holds."""
 
     @property
@@ -127,7 +127,7 @@ class Runner(ABC):
         """
 
     @abstractmethod
-    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
+    def adopt(self, arrangement: Arrangement, shares: HeldParameters) -> None:
         """Once, before any `run`. It may be another group's proposal. Nothing may travel.
 
         From now on a parameter that is not held whole has a shape, but no memory.

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from paceline.errors import UsageError
-from paceline.parallel.sequential import Segment, segments_of
+from paceline.parallel.sequential import ModuleSequence, segments_of
 
 if TYPE_CHECKING:
     from paceline.parallel.traced.tracer import Tracer
@@ -94,10 +94,10 @@ class Splitter:
         return self._chain
 
 
-def _chain(model: nn.Module, segments: list[Segment]) -> Graph:
+def _chain(model: nn.Module, segments: list[ModuleSequence]) -> Graph:
     names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
 
-    def layer(number: int, segment: Segment) -> Layer:
+    def layer(number: int, segment: ModuleSequence) -> Layer:
         held = nn.ModuleList(segment.modules.values())
         parameters = tuple(names[id(tensor)] for tensor in held.parameters())
         buffers = tuple(names[id(tensor)] for tensor in held.buffers())

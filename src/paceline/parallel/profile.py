@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paceline.parallel.graph import Graph, Layer, Values
 from paceline.parallel.history import leaves_behind
-from paceline.parallel.placement.costs import LayerCost, Profile
+from paceline.parallel.placement.costs import LayerCost, ModelProfile
 from paceline.parallel.undoing import undone, unwritten
 from paceline.parallel.values import mapped, tensors_in
 from paceline.state import randomness
@@ -22,7 +22,7 @@ Pace = Callable[[float], None] | None
 SetAside = Callable[[Iterable[Tensor]], None]
 
 
-def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> Profile:
+def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> ModelProfile:
     """`values` are the graph's inputs for one micro-batch. `pace` is called as the runner calls it.
 
     The weights, `.grad`, the buffers, the inputs and the random streams stay as they are.
@@ -85,7 +85,9 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> Profile:
                 if last_use[number] is layer:
                     del live[number]
     frozen = frozenset(name for name, tensor in parameters.items() if not tensor.requires_grad)
-    return Profile(tuple(costs), sizes, graph.inputs, graph.outputs, frozenset(constants), frozen)
+    return ModelProfile(
+        tuple(costs), sizes, graph.inputs, graph.outputs, frozenset(constants), frozen
+    )
 
 
 def _times(layer: Layer, inputs: Values, device: torch.device, pace: Pace) -> tuple[float, float]:

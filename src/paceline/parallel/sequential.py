@@ -19,7 +19,7 @@ _SMALL = 1 << 16  # elements. A larger buffer is watched by its version alone
 Place = tuple[nn.Module, str]  # of a buffer
 
 
-class Segment:
+class ModuleSequence:
     """Modules by path, which are called in turn. Other segments have the `shared` buffers too."""
 
     def __init__(self, modules: dict[str, nn.Module], shared: dict[str, Place]) -> None:
@@ -57,7 +57,7 @@ class Segment:
                         )
 
 
-def segments_of(model: nn.Module) -> list[Segment]:
+def segments_of(model: nn.Module) -> list[ModuleSequence]:
     """None, unless it merely calls several modules in turn. A repeated norm's calls share one."""
     modules = list(_chained("", model))
     users: dict[int, list[int]] = defaultdict(list)
@@ -76,7 +76,7 @@ def segments_of(model: nn.Module) -> list[Segment]:
                 for name, (owner, key) in _buffers(*named).items()
                 if not all(start <= user < stop for user in users[id(owner._buffers[key])])
             }
-            segments.append(Segment(dict(modules[start:stop]), shared))
+            segments.append(ModuleSequence(dict(modules[start:stop]), shared))
             start = stop
     return segments if len(modules) > 1 else []
 

@@ -58,7 +58,7 @@ def _is_column(values: Sequence[Any]) -> bool:
 
 
 @dataclass
-class Call:
+class PieceTask:
     """The `Task` of a piece. Afterwards `loss` is its mean loss."""
 
     model: nn.Module

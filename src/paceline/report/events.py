@@ -25,7 +25,7 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Seconds = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 
-class Contribution(Struct, gc=False, kw_only=True):
+class LoggedContribution(Struct, gc=False, kw_only=True):
     """A field that a log lacks has its default."""
 
     worker: Count
@@ -45,11 +45,11 @@ class Event(Struct, gc=False, kw_only=True, tag_field="event"):
     time: float
 
 
-class Header(Event, tag="header"):
+class HeaderEvent(Event, tag="header"):
     format: int = FORMAT
 
 
-class Start(Event, tag="start"):
+class StartEvent(Event, tag="start"):
     strategy: str | None = None
     exchange: str | None = None
     parallel: str | None = None
@@ -59,17 +59,17 @@ class Start(Event, tag="start"):
     server_host: Count | None = None
 
 
-class Pass(Event, tag="pass"):
+class PassEvent(Event, tag="pass"):
     pass
 
 
-class Update(Event, tag="update"):
+class UpdateEvent(Event, tag="update"):
     steps: Count
     k: Number = None
-    contributions: tuple[Contribution, ...] = ()  # unlike a list, the collector soon skips it
+    contributions: tuple[LoggedContribution, ...] = ()  # unlike a list, the collector soon skips it
 
 
-class Discarded(Contribution, kw_only=True, tag_field="event", tag="discarded"):
+class Discarded(LoggedContribution, kw_only=True, tag_field="event", tag="discarded"):
     time: float
     reason: str = ""
 
@@ -79,7 +79,7 @@ class Evaluation(Event, tag="evaluation"):
     metrics: dict[str, Number]
 
 
-class Action(NamedTuple):
+class StageAction(NamedTuple):
     kind: str
     stage: Count
     micro_batch: Count
@@ -87,11 +87,11 @@ class Action(NamedTuple):
     stop: Seconds
 
 
-class Stages(Event, tag="stages"):
+class StagesEvent(Event, tag="stages"):
     worker: Count
     steps: Count
     seconds: Seconds
-    actions: tuple[tuple[Action, ...], ...]  # by process
+    actions: tuple[tuple[StageAction, ...], ...]  # by process
 
 
 class Joined(Event, tag="joined"):
@@ -107,13 +107,23 @@ class Resumed(Event, tag="resumed"):
     steps: Count
 
 
-class End(Event, tag="end"):
+class EndEvent(Event, tag="end"):
     finished: bool
     reason: str | None = None
 
 
 Known = (
-    Header | Start | Pass | Update | Discarded | Evaluation | Stages | Joined | Lost | Resumed | End
+    HeaderEvent
+    | StartEvent
+    | PassEvent
+    | UpdateEvent
+    | Discarded
+    | Evaluation
+    | StagesEvent
+    | Joined
+    | Lost
+    | Resumed
+    | EndEvent
 )
 
 
@@ -166,7 +176,7 @@ def read_events(folder: Path) -> Iterator[Known]:
                     if line.isspace() or _is_unknown(line):
                         continue
                     raise UsageError(f"{path} is damaged at line {number}: {error}.") from None
-                if isinstance(event, Header):
+                if isinstance(event, HeaderEvent):
                     _require_format(folder, event.format)
                 yield event
     except OSError as error:

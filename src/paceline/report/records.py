@@ -87,7 +87,7 @@ class RunRecord:
     committed: Work
     discarded: Work
     changes: list[Change]
-    stages: list[e.Stages]  # a few steps of a split model
+    stages: list[e.StagesEvent]  # a few steps of a split model
 
     @property
     def label(self) -> Label:
@@ -173,14 +173,14 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
     for event in e.read_events(folder):
         kinds[type(event)].append(event)
         if isinstance(event, e.Resumed):  # what came after its checkpoint has been done again
-            kinds[e.End].clear()
-            for kind in (e.Update, e.Evaluation):
+            kinds[e.EndEvent].clear()
+            for kind in (e.UpdateEvent, e.Evaluation):
                 kinds[kind] = [each for each in kinds[kind] if each.steps <= event.steps]
-    start = next(iter(kinds[e.Start]), e.Start(time=0.0))
-    origin = next(iter(kinds[e.Pass]), start).time
-    end = next(reversed(kinds[e.End]), None)
+    start = next(iter(kinds[e.StartEvent]), e.StartEvent(time=0.0))
+    origin = next(iter(kinds[e.PassEvent]), start).time
+    end = next(reversed(kinds[e.EndEvent]), None)
 
-    commits: list[e.Update] = kinds[e.Update]
+    commits: list[e.UpdateEvent] = kinds[e.UpdateEvent]
     contributions = [each for update in commits for each in update.contributions]
     index = np.repeat(np.arange(len(commits)), [len(update.contributions) for update in commits])
     time = _column(commits, "time") - origin
@@ -207,7 +207,7 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         committed=committed,
         discarded=_work(waste, np.full(len(waste), -1), _column(waste, "time") - origin, origin),
         changes=sorted(changes),
-        stages=kinds[e.Stages],
+        stages=kinds[e.StagesEvent],
     )
 
 
@@ -240,7 +240,10 @@ def _column(items: Sequence[object], name: str) -> Array:
 
 
 def _work(
-    contributions: Sequence[e.Contribution], update: NDArray[np.int64], time: Array, origin: float
+    contributions: Sequence[e.LoggedContribution],
+    update: NDArray[np.int64],
+    time: Array,
+    origin: float,
 ) -> Work:
     return Work(
         update=update,
@@ -271,7 +274,7 @@ def _evaluations(events: list[e.Evaluation], updates: Updates, origin: float) ->
 
 
 def _training_loss(
-    contributions: list[e.Contribution], index: NDArray[np.int64], updates: Updates
+    contributions: list[e.LoggedContribution], index: NDArray[np.int64], updates: Updates
 ) -> Curve:
     """Leaves out the updates for which the script gave no loss."""
     sums = np.array([each.sums.get("loss", 0.0) for each in contributions], dtype=float)

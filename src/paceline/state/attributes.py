@@ -11,7 +11,7 @@ _TORCHS = ("state", "param_groups", "defaults", "_opt_called", "_step_count")
 _DEEPEST = 3
 
 
-class Attributes:
+class OptimizerAttributes:
     """One that has changed since `join` is taken for state, and any other for a setting."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from paceline.errors import UsageError
 from paceline.optim.lars import LARS
 from paceline.state import devices, tree
-from paceline.state.attributes import Attributes
+from paceline.state.attributes import OptimizerAttributes
 from paceline.state.randomness import Streams
 
 Options = list[dict[str, Any]]
@@ -68,7 +68,7 @@ class Optimizers:
         self.members: list[Optimizer] = _listed(optimizer)
         self.schedulers: list[Any] = _listed(scheduler)
         _require_usable(self.members, self.schedulers)
-        self.attributes = Attributes(self.members)
+        self.attributes = OptimizerAttributes(self.members)
         self._steps: list[Callable[..., object]] = [member.step for member in self.members]
         self._patched = any(
             "step" in vars(member) and not hasattr(member.step, "_wrapped_by_lr_sched")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
-from paceline.parallel.task import Call
+from paceline.parallel.task import PieceTask
 from paceline.worker.data.feed import Feed
 from paceline.worker.passes import Pass, Worker
 
@@ -30,7 +30,9 @@ class SplitPass(Pass):
                 "under parallel=, run.backward belongs in a loop over run.batches, before run.step."
             )
         scale = worker.scaler.scale if worker.scaler else None
-        call = Call(worker.context.replica.model, x, y, loss_fn, self._batch, self._weigh, scale)
+        call = PieceTask(
+            worker.context.replica.model, x, y, loss_fn, self._batch, self._weigh, scale
+        )
         if not self._weight:  # a mean of nothing, and still a step of training
             self._contribution.made = "gradient"
             return scale(call.loss) if scale else call.loss

@@ -216,10 +216,10 @@ class GossipWorker(SelfStepping):
         yield from ()
 
     def next_grant(self):
-        processes, kinds = self.cluster.processes, (m.Grant, m.Update, peers.Peers, peers.Gather)
+        processes, kinds = self.cluster.processes, (m.Grant, m.Update, peers.PeerList, peers.Gather)
         while True:
             match (yield from self.expect(*kinds)):
-                case peers.Peers(endpoints, passes):
+                case peers.PeerList(endpoints, passes):
                     self._opening = passes
                     self._peers = {
                         rank: processes[rank, nth] for rank, (_, nth) in endpoints.items()

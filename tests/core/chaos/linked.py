@@ -1,4 +1,5 @@
-"""One life of a model process, and its end of a real `Line` to whichever coordinator leads."""
+"""One life of a model process, and its end of a real `NumberedChannel` to whichever coordinator
+leads."""
 
 import math
 
@@ -7,7 +8,7 @@ from core.models import COORDINATOR, Died, Process
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import Saved
-from paceline.recovery.journal.line import Line, Numbered, Receipt
+from paceline.recovery.journal.line import Numbered, NumberedChannel, Receipt
 
 
 class Linked(Node, Process):
@@ -16,7 +17,7 @@ class Linked(Node, Process):
         Process.__init__(self, cluster, address)
         self.nth = nth  # its life
         self.net = cluster.net
-        self.line = Line()
+        self.line = NumberedChannel()
         self.host, self.connection = None, 0
         self.traits = {}
         self.calling = None  # the passes that had begun when it asked to join, until it is in

@@ -28,7 +28,7 @@ from torch.distributed import Work
 
 from paceline.comm.allreduce.plans import (
     NATIVE,
-    Plan,
+    TransferPlan,
     default_algorithm,
     plan_for,
     schedule_for,
@@ -191,7 +191,7 @@ class _Stream:
         self._waiter.call(run)
 
     @torch.inference_mode()  # The caller's mode does not reach this thread; this one takes any.
-    def _follow(self, plan: Plan, flat: torch.Tensor) -> None:
+    def _follow(self, plan: TransferPlan, flat: torch.Tensor) -> None:
         slots = self._scratch.view(flat.dtype)
         posted = 0
 

@@ -22,7 +22,7 @@ from paceline.state.layout import Block, return_freed_memory
 from paceline.state.optimizers import scale_, scale_all_
 
 
-class Group:
+class AllreduceGroup:
     """Raises `SharingError` from the constructor or from `form`."""
 
     def __init__(self, context: TrainContext, link: Link, rank: int, regroup: Regroup) -> None:

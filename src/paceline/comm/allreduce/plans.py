@@ -26,7 +26,7 @@ def default_algorithm(nbytes: int, size: int) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class TransferPlan:
     """A schedule without its steps: what each transfer really has to wait for.
 
     Attributes:
@@ -44,7 +44,7 @@ def schedule_for(algorithm: str, rank: int, size: int, length: int) -> Schedule:
 
 
 @lru_cache(_CACHED_PLANS)
-def plan_for(algorithm: str, rank: int, size: int, length: int, segment: int) -> Plan:
+def plan_for(algorithm: str, rank: int, size: int, length: int, segment: int) -> TransferPlan:
     schedule = SCHEDULES[algorithm](rank, size, length, segment)
 
     # The ends of all transfers cut the vector into cells. For each cell, remember how many sends
@@ -68,4 +68,4 @@ def plan_for(algorithm: str, rank: int, size: int, length: int, segment: int) ->
             receives.append((transfer, max(read[cell] for cell in cells)))
             for cell in cells:
                 written[cell] = len(receives)
-    return Plan(tuple(sends), tuple(receives))
+    return TransferPlan(tuple(sends), tuple(receives))

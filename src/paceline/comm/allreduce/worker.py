@@ -3,7 +3,7 @@
 from functools import partial
 
 from paceline.comm.allreduce.buffers import exact_bytes
-from paceline.comm.allreduce.group import Group
+from paceline.comm.allreduce.group import AllreduceGroup
 from paceline.comm.allreduce.reducing import ReducingExchange
 from paceline.comm.allreduce.replay import DenseSteps
 from paceline.comm.base import Listener, TrainContext
@@ -37,7 +37,7 @@ class AllreduceExchange(ReducingExchange):
         timeout: float,
     ) -> None:
         super().__init__(context, link, rank, algorithm, secret, timeout)
-        self._group: Group | None = None
+        self._group: AllreduceGroup | None = None
         self._formed = False
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
@@ -115,7 +115,7 @@ class AllreduceExchange(ReducingExchange):
         self._catchup_source.leave()
         self._leftovers.join()
 
-    def _apply(self, group: Group, update: Apply) -> None:
+    def _apply(self, group: AllreduceGroup, update: Apply) -> None:
         catchup_source, optimizers = self._catchup_source, self._context.optimizers
         record = (
             partial(catchup_source.note, touched=update.touched) if catchup_source.courses else None
@@ -156,13 +156,13 @@ class AllreduceExchange(ReducingExchange):
         if regroup.reconnect:
             self._retire_wire()
         try:
-            self._group = Group(self._context, self._link, self._rank, regroup)
+            self._group = AllreduceGroup(self._context, self._link, self._rank, regroup)
         except SharingError as error:
             self._link.send(Offer(regroup.generation, None, False, str(error)))
         else:
             self._link.send(self._group.offer)
 
-    def _form(self, group: Group, roster: Roster) -> None:
+    def _form(self, group: AllreduceGroup, roster: Roster) -> None:
         regroup = group.regroup
         connecting = regroup.reconnect and group.host.leads and len(regroup.hosts) > 1
         try:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.coded.peers import Peers
-from paceline.comm.coded.sums import Part
+from paceline.comm.coded.sums import SumTerm
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
 from paceline.recovery.catchup.replay import Delivery as Delivery
@@ -19,7 +19,7 @@ class Round(ABC):
     """One attempt at an update. Until `finish`, it changes nothing that a later attempt reads."""
 
     def __init__(self) -> None:
-        self.parts: dict[int, Part] = {}  # by parameter. They are summed before `travel`
+        self.parts: dict[int, SumTerm] = {}  # by parameter. They are summed before `travel`
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:  # noqa: B027
         """Runs on a thread, which may be left behind, and so writes only to this round."""
@@ -109,8 +109,8 @@ class Method(ABC):
             kept = self._scratch[index] = torch.empty_like(like)
         return kept
 
-    def _held(self, attempt: Reduce, index: int) -> Part:
+    def _held(self, attempt: Reduce, index: int) -> SumTerm:
         """This worker's term of the mean gradient."""
         gradients = self._context.gradients
         value = gradients.held.get(index) if self._rank in attempt.workers else None
-        return Part(self._context.replica.live(index), value, gradients.unit / attempt.divisor)
+        return SumTerm(self._context.replica.live(index), value, gradients.unit / attempt.divisor)

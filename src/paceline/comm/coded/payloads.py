@@ -18,7 +18,7 @@ from paceline.comm.coded.advance import Advance, Coded, pack
 from paceline.comm.coded.method import Delivery, Method, Round
 from paceline.comm.coded.peers import Peers, ring_bytes
 from paceline.comm.coded.slices import Sliced, Stretch, cut, decode, is_sliced
-from paceline.comm.coded.sums import Part
+from paceline.comm.coded.sums import SumTerm
 from paceline.comm.compression import Compressor
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
@@ -204,7 +204,7 @@ class _Swapped(Round):
 class _Summed(Round):
     def __init__(self, terms: dict[int, Tensor]) -> None:
         super().__init__()
-        self.parts = {index: Part(term, term) for index, term in terms.items()}
+        self.parts = {index: SumTerm(term, term) for index, term in terms.items()}
 
     def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
         return {index: sums[index] for index in self.parts}

@@ -13,7 +13,7 @@ from paceline.codecs.powersgd import PowerSGD
 from paceline.comm.base import TrainContext
 from paceline.comm.coded.method import Delivery, Method, Round
 from paceline.comm.coded.peers import Peers, ring_bytes
-from paceline.comm.coded.sums import Part, Sums
+from paceline.comm.coded.sums import Sums, SumTerm
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
 from paceline.optim.low_rank import LowRank, Matrix, orthonormal, products_for, wire_bytes
@@ -53,7 +53,7 @@ class Power(Method):
             if matrix := self._low_rank.matrix(index, part.like):
                 round_.matrices[index] = matrix
                 p = matrix.left(part.value, part.factor)
-                part = Part(p, p)
+                part = SumTerm(p, p)
             round_.parts[index] = part
         return round_
 
@@ -84,7 +84,7 @@ class _PowerRound(Round):
         for index, matrix in self.matrices.items():
             self._p[index] = orthonormal(sums[index])
             self._own_q[index] = matrix.right(self._p[index])
-        self._q.load({index: Part(q, q) for index, q in self._own_q.items()})
+        self._q.load({index: SumTerm(q, q) for index, q in self._own_q.items()})
         self._q.travel(peers)
 
     def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -12,7 +12,7 @@ from paceline.state.devices import copy_all
 from paceline.state.optimizers import scale_
 
 
-class Part(NamedTuple):
+class SumTerm(NamedTuple):
     """A worker's term of one sum: `value * factor`, or zero, in the shape and type of `like`."""
 
     like: Tensor
@@ -28,7 +28,7 @@ class Sums:
         self._flats: dict[torch.dtype, Tensor] = {}
         self._forms: list[tuple[int, torch.Size, torch.dtype]] = []
 
-    def load(self, parts: Mapping[int, Part]) -> None:
+    def load(self, parts: Mapping[int, SumTerm]) -> None:
         forms = [(key, part.like.shape, part.like.dtype) for key, part in sorted(parts.items())]
         if forms != self._forms:
             self._lay_out(forms)

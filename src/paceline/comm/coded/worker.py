@@ -23,7 +23,7 @@ from paceline.comm.coded.method import Method, Round
 from paceline.comm.coded.payloads import Payloads
 from paceline.comm.coded.peers import Peers, leanest_algorithm, ring_bytes
 from paceline.comm.coded.power import Power
-from paceline.comm.coded.sums import Part
+from paceline.comm.coded.sums import SumTerm
 from paceline.comm.compression import Compressor
 from paceline.coordinator.catchup import ServeCatchup
 from paceline.coordinator.messages import Contribution, Grant, Remark
@@ -202,7 +202,9 @@ class CodedExchange(ReducingExchange):
             if replica.layout.entries[index].averaged:
                 own = self._rank in attempt.workers and index in self._touched
                 value = replica.live(index) if own else None
-                parts[index] = Part(replica.committed[index], value, self._weight / attempt.divisor)
+                parts[index] = SumTerm(
+                    replica.committed[index], value, self._weight / attempt.divisor
+                )
         self._courier.sums.load(parts)
         self._courier.start(attempt, self._round, sound=attempt.attempt == 1)
         self._round.prepare()

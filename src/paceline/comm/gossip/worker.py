@@ -14,7 +14,7 @@ from paceline.comm.gossip.caller import Caller
 from paceline.comm.gossip.service import Service
 from paceline.coordinator.messages import Contribution, Gone, Grant, Update
 from paceline.coordinator.pauses import StateRequest
-from paceline.coordinator.peers import Gather, Gathered, Listening, Peers
+from paceline.coordinator.peers import Gather, Gathered, Listening, PeerList
 from paceline.coordinator.rounds import Applied
 from paceline.net.link import Link
 from paceline.net.messages import Ask
@@ -76,7 +76,7 @@ class GossipExchange(Exchange):
                 case Update():
                     self._apply(message.peer)
                     self._link.send(Applied())
-                case Peers():
+                case PeerList():
                     service.passes = message.passes
                     self._caller.meet(message.endpoints)
                     self._caller.lives = message.lives

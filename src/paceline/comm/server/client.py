@@ -19,7 +19,7 @@ from torch import Tensor
 from paceline.codecs import decoding
 from paceline.comm.base import Exchange, Listener, TrainContext
 from paceline.comm.compression import Compressor
-from paceline.comm.server.lines import Line, Lines
+from paceline.comm.server.lines import Lines, ReplicaConnection
 from paceline.comm.server.ownership import BUCKET_BYTES, owners
 from paceline.comm.server.staging import Staging
 from paceline.comm.server.states import merge_parts
@@ -67,7 +67,7 @@ class ServerExchange(Exchange):
         self._staging = Staging(context.replica, None)
         self._overlap = False
         self._sender = ThreadPoolExecutor(1, "paceline-sender")
-        self._sending: list[tuple[Line, Future[None]]] = []
+        self._sending: list[tuple[ReplicaConnection, Future[None]]] = []
         self._buckets: defaultdict[int, dict[int, Any]] = defaultdict(dict)  # by shard
         self._sent: set[int] = set()  # gradients that have left during backward
         self._targets: dict[int, memoryview] = {}
@@ -260,9 +260,9 @@ class ServerExchange(Exchange):
             times.append(perf_counter() - start)
         return _SOUNDING_BYTES / max(times[2] - times[1], times[2] / 10)
 
-    def _attach(self, fresh: bool) -> dict[Line, str]:
+    def _attach(self, fresh: bool) -> dict[ReplicaConnection, str]:
         """Attach to the servers, and return their hosts."""
-        questions: dict[Line, Message] = {}
+        questions: dict[ReplicaConnection, Message] = {}
         for line in self._lines.dial(len(self._shards)):
             standby = line is not self._lines.of[line.server_info.shard][0]
             questions[line] = Attach(self._rank, None, self._life, fresh, standby)
@@ -274,7 +274,7 @@ class ServerExchange(Exchange):
         for line in self._lines.dial(len(self._shards)):
             line.connection.queue(Attach(self._rank, None, self._life, standby=True, quiet=True))
 
-    def _share(self, local: list[Line], fresh: bool) -> shared.Segment | None:
+    def _share(self, local: list[ReplicaConnection], fresh: bool) -> shared.Segment | None:
         """Attach again to the servers on this machine, through shared memory."""
         if not local:
             return None

@@ -21,7 +21,7 @@ _GLANCE = 0.05  # seconds between looks for a verdict, while a thread deals with
 
 
 @dataclass(eq=False)
-class Line:
+class ReplicaConnection:
     server_info: ServerInfo
     connection: Connection
 
@@ -32,8 +32,8 @@ class Lines:
     def __init__(
         self, link: Link, rank: int, secret: Secret, timeout: float, destination: Destination
     ) -> None:
-        self.all: list[Line] = []
-        self.of: list[list[Line]] = []  # by shard, the senior replica first
+        self.all: list[ReplicaConnection] = []
+        self.of: list[list[ReplicaConnection]] = []  # by shard, the senior replica first
         self._link = link
         self._rank = rank
         self._secret = secret
@@ -42,11 +42,11 @@ class Lines:
         self._destination = destination
         self._dialled: set[ServerInfo] = set()
         self._server_infos = link.servers  # as they were when the lines were last held against them
-        self._by_fd: dict[int, Line] = {}
+        self._by_fd: dict[int, ReplicaConnection] = {}
         self._poller = select.poll()
         self._poller.register(link.fd, select.POLLIN)
 
-    def dial(self, shards: int) -> list[Line]:
+    def dial(self, shards: int) -> list[ReplicaConnection]:
         """Connect to the servers that are new, and return their lines."""
         self.of = self.of or [[] for _ in range(shards)]
         server_infos = [
@@ -54,13 +54,13 @@ class Lines:
         ]
         self._dialled.update(server_infos)
         calls = {server_info: self._dial_apart(server_info) for server_info in server_infos}
-        new: list[Line] = []
+        new: list[ReplicaConnection] = []
         reason = "it was lost"
         for server_info, call in calls.items():
             if not self.outlasts(server_info, call):
                 continue
             try:
-                line = Line(server_info, Connection(call.result()))
+                line = ReplicaConnection(server_info, Connection(call.result()))
             except (OSError, ProtocolError) as error:
                 self._report(server_info, reason := str(error))
                 continue
@@ -83,11 +83,11 @@ class Lines:
                 return True
         return False
 
-    def ask(self, questions: dict[Line, Message]) -> dict[Line, Message]:
+    def ask(self, questions: dict[ReplicaConnection, Message]) -> dict[ReplicaConnection, Message]:
         """The answers, from those lines that last."""
         for line, question in questions.items():
             line.connection.queue(question)
-        answers: dict[Line, Message] = {}
+        answers: dict[ReplicaConnection, Message] = {}
         while any(line not in answers and line in self.all for line in questions):
             answers.update(self.receive())
         return answers
@@ -101,7 +101,7 @@ class Lines:
                 answers[line.server_info.shard] = answer
         return [answers[shard] for shard in shards]
 
-    def receive(self) -> list[tuple[Line, Message]]:
+    def receive(self) -> list[tuple[ReplicaConnection, Message]]:
         """Send what is queued, and wait until something happens, such as the end of a line."""
         if self._server_infos is not self._link.servers:
             self._server_infos = self._link.servers
@@ -133,7 +133,7 @@ class Lines:
                     self._broke(line, error)
         return received
 
-    def _broke(self, line: Line, error: Exception) -> None:
+    def _broke(self, line: ReplicaConnection, error: Exception) -> None:
         silence = f"no packet has come for {self._patience:g} s"
         reason = silence if line.server_info in self._cut else str(error)
         if len(self.of[line.server_info.shard]) > 1:
@@ -144,7 +144,7 @@ class Lines:
         reason = f"worker {self._rank}'s connection to it failed: {error}"
         self._link.send(Gone(server_info.address, reason, server_info.life))
 
-    def _end(self, line: Line, reason: str) -> None:
+    def _end(self, line: ReplicaConnection, reason: str) -> None:
         """Whatever the server has yet to send can then reach no tensor."""
         self.all.remove(line)
         self.of[line.server_info.shard].remove(line)

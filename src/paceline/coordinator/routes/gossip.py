@@ -7,7 +7,7 @@ after a loss the survivors still have their own models, and begin the mean again
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Gone, Message, Update
 from paceline.coordinator.outbox import Outbox
-from paceline.coordinator.peers import Gather, Gathered, Listening, Peers
+from paceline.coordinator.peers import Gather, Gathered, Listening, PeerList
 from paceline.coordinator.rounds import Applied
 from paceline.coordinator.routes.base import Route
 from paceline.coordinator.team import Team
@@ -86,7 +86,7 @@ class GossipRoute(Route):
                 endpoints = {rank: self._endpoints[rank] for rank in known}
                 lives = {rank: member.life for rank, member in known.items()}
                 for rank in known:
-                    self._out.send(rank, Peers(endpoints, self._passes, lives))
+                    self._out.send(rank, PeerList(endpoints, self._passes, lives))
 
     def _ask(self, workers: set[int], root: int) -> None:
         self._gathering = workers

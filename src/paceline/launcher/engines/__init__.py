@@ -13,7 +13,7 @@ from functools import partial
 from paceline.errors import UsageError
 from paceline.launcher.engines import slurm, torchrun, variables
 from paceline.launcher.engines.origin import Origin
-from paceline.launcher.engines.task import Task
+from paceline.launcher.engines.task import EngineTask
 from paceline.worker import placement
 
 _OTHERS = (  # a rank, and how many there are, from launchers that paceline cannot work with
@@ -23,7 +23,7 @@ _OTHERS = (  # a rank, and how many there are, from launchers that paceline cann
 )
 
 
-def find_task(environment: Mapping[str, str]) -> Task | None:
+def find_task(environment: Mapping[str, str]) -> EngineTask | None:
     """None if this process is on its own. torchrun comes first, because srun may have run it."""
     task = torchrun.task_of(environment) or slurm.task_of(environment)
     if task and (task.size > 1 or task.engine == "torchrun"):

@@ -15,8 +15,8 @@ from paceline.errors import ProtocolError, RunFailed, Unreachable
 from paceline.launcher import machine
 from paceline.launcher.engines import slurm, torchrun
 from paceline.launcher.engines.origin import Origin
-from paceline.launcher.engines.plan import Plan, plan_for
-from paceline.launcher.engines.task import Task
+from paceline.launcher.engines.plan import EnginePlan, plan_for
+from paceline.launcher.engines.task import EngineTask
 from paceline.launcher.enlist import enlist
 from paceline.net.addresses import format_endpoint
 from paceline.net.secret import read_secret
@@ -32,7 +32,7 @@ _STALE = (
 )
 
 
-def take_place(task: Task, origin: Origin) -> Placement:
+def take_place(task: EngineTask, origin: Origin) -> Placement:
     plan = plan_for(task, origin, os.environ)
     place = _enlist(task, plan, origin)
     if not task.local_rank:
@@ -40,7 +40,7 @@ def take_place(task: Task, origin: Origin) -> Placement:
     return place
 
 
-def _warn_of_lost_work(task: Task, plan: Plan, place: Placement) -> None:
+def _warn_of_lost_work(task: EngineTask, plan: EnginePlan, place: Placement) -> None:
     """On every node, since rank 0 may now be on one that knows nothing of the earlier attempt."""
     again = (torchrun.returns if task.engine == "torchrun" else slurm.requeued)(os.environ)
     if not again or place.life or place.checkpoint:
@@ -55,7 +55,7 @@ def _warn_of_lost_work(task: Task, plan: Plan, place: Placement) -> None:
     _say(f"warning: the job has been restarted, and TRAINING STARTS AGAIN FROM STEP 0: {cause}")
 
 
-def _enlist(task: Task, plan: Plan, origin: Origin) -> Placement:
+def _enlist(task: EngineTask, plan: EnginePlan, origin: Origin) -> Placement:
     secret = read_secret(plan.widest)
     if task.cores and machine.thread_environment(1):
         torch.set_num_threads(min(task.cores, torch.get_num_threads()))
@@ -90,7 +90,7 @@ def _enlist(task: Task, plan: Plan, origin: Origin) -> Placement:
 class _Head:
     """Made before `enlist` succeeds, so that the head hears of the exit before it is waited for."""
 
-    def __init__(self, plan: Plan, origin: Origin, sole: bool) -> None:
+    def __init__(self, plan: EnginePlan, origin: Origin, sole: bool) -> None:
         self._pid = os.getpid()
         self._sole = sole
         self.process = subprocess.Popen(

@@ -12,7 +12,7 @@ import msgspec
 
 from paceline.coordinator.messages import Message, names_of
 from paceline.errors import PacelineError, RunFailed, UsageError
-from paceline.launcher.engines.plan import Plan
+from paceline.launcher.engines.plan import EnginePlan
 from paceline.launcher.engines.variables import reworded
 from paceline.launcher.head_server import REFUSED, HeadServer, Hosting
 from paceline.launcher.local import launch
@@ -35,7 +35,7 @@ class _View(View):
 
 
 class _Watch:
-    def __init__(self, plan: Plan, starter: int) -> None:
+    def __init__(self, plan: EnginePlan, starter: int) -> None:
         self.begun = False
         self._plan = plan
         self._starter = starter
@@ -62,7 +62,7 @@ class _Watch:
             )
 
 
-def _turn_away(plan: Plan, secret: Secret, starter: int, farewell: Shutdown) -> None:
+def _turn_away(plan: EnginePlan, secret: Secret, starter: int, farewell: Shutdown) -> None:
     """There will be no run. srun would leave the other tasks waiting for one."""
     untold = set(range(plan.job.founders))
     callers: set[Connection] = set()
@@ -83,7 +83,7 @@ def _turn_away(plan: Plan, secret: Secret, starter: int, farewell: Shutdown) -> 
     hub.close()
 
 
-def main(plan: Plan, starter: int) -> int:
+def main(plan: EnginePlan, starter: int) -> int:
     view, secret, watch = _View(), read_secret(plan.widest), _Watch(plan, starter)
     try:
         listen(plan.job.listen, plan.head_server[1]).close()
@@ -103,4 +103,6 @@ def main(plan: Plan, starter: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Plan), int(sys.argv[1])))
+    sys.exit(
+        main(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=EnginePlan), int(sys.argv[1]))
+    )

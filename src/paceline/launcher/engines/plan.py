@@ -12,7 +12,7 @@ from paceline.cli.options import make_job
 from paceline.errors import UsageError
 from paceline.launcher.engines import slurm, torchrun, variables
 from paceline.launcher.engines.origin import Origin
-from paceline.launcher.engines.task import Task
+from paceline.launcher.engines.task import EngineTask
 from paceline.launcher.folder import earlier_settings
 from paceline.launcher.job import Job
 from paceline.net.addresses import Endpoint, is_loopback, parse_endpoint
@@ -21,7 +21,7 @@ PATIENCE = 600.0  # seconds that may lie between the tasks' calls of `join`
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class Plan(Struct, frozen=True):
+class EnginePlan(Struct, frozen=True):
     job: Job
     head_server: Endpoint  # as tasks dial it. It listens on the job's `listen`
     patience: float
@@ -32,7 +32,7 @@ class Plan(Struct, frozen=True):
         return self.job.listen if is_loopback(self.head_server[0]) else self.head_server[0]
 
 
-def plan_for(task: Task, origin: Origin, environment: Mapping[str, str]) -> Plan:
+def plan_for(task: EngineTask, origin: Origin, environment: Mapping[str, str]) -> EnginePlan:
     options = variables.options_in(environment, task.size)
     options.out = options.out and origin.path(options.out)
     agent = torchrun.agent() if task.engine == "torchrun" else None
@@ -53,10 +53,10 @@ def plan_for(task: Task, origin: Origin, environment: Mapping[str, str]) -> Plan
         engine=task.key,
         started_by=tuple(filter(None, (agent, batch))),
     )
-    return Plan(job, head_server, max(PATIENCE, job.timeout))
+    return EnginePlan(job, head_server, max(PATIENCE, job.timeout))
 
 
-def _addresses(task: Task, chosen: str | None) -> tuple[str, Endpoint]:
+def _addresses(task: EngineTask, chosen: str | None) -> tuple[str, Endpoint]:
     """On which the head listens, and at which it is found."""
     if not chosen:
         host = task.host or "127.0.0.1"

@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping
 
 from paceline.errors import UsageError
-from paceline.launcher.engines.task import Task, number_in, port_for, text_in
+from paceline.launcher.engines.task import EngineTask, number_in, port_for, text_in
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # and above: the batch script, the interactive shell, and so on
 _STEPS_APART = 17  # so that neighbouring jobs have different ports for their first steps
 
 
-def task_of(environment: Mapping[str, str]) -> Task | None:
+def task_of(environment: Mapping[str, str]) -> EngineTask | None:
     if "SLURM_STEP_NUM_TASKS" not in environment or _in_shell(environment):
         return None
     if (step := number_in(environment, "SLURM_STEP_ID")) >= _SPECIAL_STEPS:
@@ -19,7 +19,7 @@ def task_of(environment: Mapping[str, str]) -> Task | None:
     job = number_in(environment, "SLURM_JOB_ID")
     size = number_in(environment, "SLURM_STEP_NUM_TASKS", least=1)
     nodes = number_in(environment, "SLURM_STEP_NUM_NODES", least=1)
-    return Task(
+    return EngineTask(
         engine="srun",
         rank=number_in(environment, "SLURM_PROCID", below=size),
         size=size,

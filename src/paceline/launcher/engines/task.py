@@ -9,7 +9,7 @@ _FIRST_PORT, _PORTS = 20_000, 9_000  # below torchrun's own, and those that the 
 
 
 @dataclass(frozen=True)
-class Task:
+class EngineTask:
     engine: str
     rank: int
     size: int

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.launcher.engines.task import Task, number_in, port_for, text_in
+from paceline.launcher.engines.task import EngineTask, number_in, port_for, text_in
 
 
-def task_of(environment: Mapping[str, str]) -> Task | None:
+def task_of(environment: Mapping[str, str]) -> EngineTask | None:
     if "TORCHELASTIC_RUN_ID" not in environment:
         return None
     size = number_in(environment, "WORLD_SIZE", least=1)
     apart = number_in(environment, "LOCAL_WORLD_SIZE", least=1) < size
     port = number_in(environment, "MASTER_PORT")
-    return Task(
+    return EngineTask(
         engine="torchrun",
         rank=number_in(environment, "RANK", below=size),
         size=size,

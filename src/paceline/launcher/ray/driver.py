@@ -22,9 +22,9 @@ from paceline.launcher.ray.messages import (
     LARGEST,
     Connected,
     Demand,
+    DriverRemark,
     Failure,
     News,
-    Remark,
 )
 from paceline.report.view import counted
 
@@ -168,7 +168,7 @@ class _Driver:
         self._remark(f"{text}. The cluster has {whole}, with {free} free")
 
     def _remark(self, text: str) -> None:
-        _tell(self._launcher, Remark(text))
+        _tell(self._launcher, DriverRemark(text))
 
 
 def _name(booking: Booking, tenant: _Tenant) -> str:

@@ -22,10 +22,10 @@ from paceline.launcher.ray.messages import (
     LARGEST,
     Connected,
     Demand,
+    DriverRemark,
     Failure,
     Invitation,
     News,
-    Remark,
 )
 from paceline.net.addresses import format_endpoint, own_host, parse_endpoint
 from paceline.net.secret import new_secret, secret_for_ray
@@ -133,7 +133,7 @@ class _Driver:
 
     def turn(self, head_server: HeadServer) -> None:
         match self._hear(0):
-            case Remark(text):
+            case DriverRemark(text):
                 self._view.note(text)
             case Failure(reason):
                 raise RunFailed(reason)

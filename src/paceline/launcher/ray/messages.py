@@ -33,7 +33,7 @@ class Connected(Struct, frozen=True, tag=True):
     host: str  # at which the other nodes reach this one
 
 
-class Remark(Struct, frozen=True, tag=True):
+class DriverRemark(Struct, frozen=True, tag=True):
     text: str
 
 
@@ -41,5 +41,5 @@ class Failure(Struct, frozen=True, tag=True):
     reason: str
 
 
-News = Connected | Remark | Failure
+News = Connected | DriverRemark | Failure
 LARGEST = 1 << 17  # bytes in a message

@@ -25,7 +25,7 @@ class _Foreign(Exception):
     """It holds something that cannot travel, or that travels as the model's state."""
 
 
-class Attributes:
+class ModuleAttributes:
     def __init__(self, modules: list[nn.Module]) -> None:
         self._modules = modules
         self._known: dict[Place, tuple[object, object]] = {}  # with their marks

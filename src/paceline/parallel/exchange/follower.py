@@ -7,13 +7,13 @@ from collections.abc import Callable
 from paceline.coordinator.messages import Raised
 from paceline.errors import RunFailed, UsageError, headline
 from paceline.parallel.base import LEAD
-from paceline.parallel.exchange.member import Member
+from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
 
 _LAST_WAIT = 5.0  # seconds
 
 
-def follow(member: Member, ties: Ties, on_work: Callable[[], None]) -> None:
+def follow(member: GroupMember, ties: Ties, on_work: Callable[[], None]) -> None:
     """Returns when the lead has left the run in good order."""
     mail = ties.mail
     ties.lose = _exit_soon

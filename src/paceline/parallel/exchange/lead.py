@@ -10,14 +10,14 @@ from paceline.coordinator.pauses import Notice
 from paceline.coordinator.rounds import Formed, Reduced
 from paceline.errors import RunFailed
 from paceline.net.link import Link
-from paceline.parallel.exchange.member import Member
+from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
 
 _CAUSE_WAIT = 1.0  # seconds for a tie to say why gloo has failed
 
 
 class Lead:
-    member: Member
+    member: GroupMember
 
     def __init__(self, ties: Ties, link: Link, rank: int) -> None:
         self.mail = ties.mail

@@ -16,24 +16,24 @@ from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
 from paceline.parallel.exchange import moving
 from paceline.parallel.exchange.lane import Lane
 from paceline.parallel.exchange.modes import Modes, News
-from paceline.parallel.exchange.share import Share
-from paceline.parallel.exchange.sums import Sums, collect
+from paceline.parallel.exchange.share import ParameterShare
+from paceline.parallel.exchange.sums import GradientSums, collect
 from paceline.state import randomness
 from paceline.state.gradients import all_finite
 from paceline.state.layout import return_freed_memory
 from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
 
 
-class Member:
+class GroupMember:
     """An order is the name of a public method, and its arguments."""
 
-    share: Share  # once an arrangement has been adopted
+    share: ParameterShare  # once an arrangement has been adopted
 
     def __init__(self, context: TrainContext, station: Station, runner: Runner, lane: Lane) -> None:
         self.station = station
         self.runner = runner
         self.lane = lane
-        self.sums = Sums()
+        self.sums = GradientSums()
         self.modes = Modes(station, context.replica, context.optimizers)
         self.task: Task | None = None  # on the lead
         self._context = context
@@ -51,7 +51,7 @@ class Member:
 
     def adopt(self, encoded: bytes) -> None:
         context, arrangement = self._context, msgspec.msgpack.decode(encoded, type=Arrangement)
-        self.share = Share(
+        self.share = ParameterShare(
             context.replica, context.optimizers, arrangement.holdings, self._mail.position
         )
         self.runner.adopt(arrangement, self.share)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.parallel.base import Station
-from paceline.parallel.exchange.attributes import SCALARS, Attributes, Changes, Place, flat
+from paceline.parallel.exchange.attributes import SCALARS, Changes, ModuleAttributes, Place, flat
 from paceline.parallel.exchange.writes import Writes
 from paceline.state import tree
 from paceline.state.devices import differing
@@ -30,7 +30,7 @@ class Modes:
         self._parameters = [*replica.parameters, *replica.fixed.values()]
         self._structure = self._outline()
         self._attributes: list[dict[str, Any]] = [{} for _ in self._modules]
-        self._mutable = Attributes(self._modules)
+        self._mutable = ModuleAttributes(self._modules)
         self._writes = Writes(replica.model)
         self._written: set[Place] = set()  # on the lead, by the last run
         self._edits = 0  # of those, or of a cache's shape. A trace may have fixed either

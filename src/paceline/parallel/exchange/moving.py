@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from paceline.parallel.base import LEAD
-from paceline.parallel.exchange.share import Share, State
+from paceline.parallel.exchange.share import ParameterShare, State
 from paceline.parallel.mail import Mail
 from paceline.state.optimizers import Optimizers
 
 
 @torch.no_grad()
-def scatter_weights(share: Share, mail: Mail, names: Iterable[str]) -> None:
+def scatter_weights(share: ParameterShare, mail: Mail, names: Iterable[str]) -> None:
     for name in names:
         for member in share.holdings[name].members if mail.position == LEAD else ():
             mail.post(member, "weights", share.part(name, share.wholes[name], member))
@@ -27,7 +27,7 @@ def scatter_weights(share: Share, mail: Mail, names: Iterable[str]) -> None:
     mail.drain()
 
 
-def gather_weights(share: Share, mail: Mail) -> None:
+def gather_weights(share: ParameterShare, mail: Mail) -> None:
     for name, holding in share.holdings.items():
         if holding.dim is None and holding.members[0] == LEAD:
             continue
@@ -38,7 +38,7 @@ def gather_weights(share: Share, mail: Mail) -> None:
     mail.drain()
 
 
-def scatter_state(share: Share, mail: Mail, optimizers: Optimizers) -> None:
+def scatter_state(share: ParameterShare, mail: Mail, optimizers: Optimizers) -> None:
     """The lead's optimizers give theirs up, a parameter at a time."""
     for name, owner in share.owners.items():
         if mail.position == LEAD:
@@ -51,7 +51,7 @@ def scatter_state(share: Share, mail: Mail, optimizers: Optimizers) -> None:
     mail.drain()
 
 
-def gather_state(share: Share, mail: Mail, optimizers: Optimizers) -> None:
+def gather_state(share: ParameterShare, mail: Mail, optimizers: Optimizers) -> None:
     """What others hold arrives in the CPU's memory, since it may not fit on the device."""
     for name, owner in share.owners.items():
         if name in share.tensors and share.speaks_for(name):
@@ -63,13 +63,13 @@ def gather_state(share: Share, mail: Mail, optimizers: Optimizers) -> None:
     mail.drain()
 
 
-def _parts(share: Share, mail: Mail, name: str, label: str) -> list[Any]:
+def _parts(share: ParameterShare, mail: Mail, name: str, label: str) -> list[Any]:
     holding = share.holdings[name]
     senders = holding.members[:1] if holding.dim is None else holding.members
     return [mail.take(member, label) for member in senders]
 
 
-def _joined(share: Share, name: str, parts: list[Any]) -> Any:
+def _joined(share: ParameterShare, name: str, parts: list[Any]) -> Any:
     dim = share.holdings[name].dim
     if dim is None or not share.shaped(name, parts[0]):
         return parts[0]

@@ -17,7 +17,7 @@ from paceline.state.replica import Replica
 State = dict[str, Any]
 
 
-class Share:
+class ParameterShare:
     """The script's optimizers step it, with these tensors and this state in place of their own."""
 
     def __init__(

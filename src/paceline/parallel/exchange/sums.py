@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.parallel.exchange.share import Share
+from paceline.parallel.exchange.share import ParameterShare
 from paceline.parallel.mail import Mail
 
 Named = dict[str, Tensor]
 
 
-class Sums:
+class GradientSums:
     """`held` times `unit` is the gradient of the summed loss, as in `Gradients`."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Sums:
         self.held, self.unit = {}, 0.0
 
 
-def collect(share: Share, mail: Mail) -> Named:
+def collect(share: ParameterShare, mail: Mail) -> Named:
     """Take the gradients that a runner has left. All holders of one end with the same bits."""
     gradients = {}
     for name, tensor in share.tensors.items():
@@ -57,7 +57,7 @@ def collect(share: Share, mail: Mail) -> Named:
 
 
 def _sum(
-    gradients: Named, summers: Mapping[str, tuple[int, ...]], share: Share, mail: Mail
+    gradients: Named, summers: Mapping[str, tuple[int, ...]], share: ParameterShare, mail: Mail
 ) -> None:
     me, holders = mail.position, {name: share.holdings[name].members for name in summers}
     group = sorted({member for members in holders.values() for member in members})

@@ -10,7 +10,7 @@ from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import RunFailed
 from paceline.net.link import Link
-from paceline.net.messages import Entry
+from paceline.net.messages import StoreEntry
 from paceline.net.polling import poll_milliseconds
 from paceline.parallel.base import LEAD
 from paceline.parallel.mail import SOCKETS, Mail
@@ -59,7 +59,7 @@ class Ties:
     def _publish(self, key: str, value: bytes) -> None:
         self.store.deliver(key, value)
         for link in self.links.values():
-            link.send(Entry(key, value))
+            link.send(StoreEntry(key, value))
 
     def _listen(self, peer: int, link: Link) -> None:
         readable = select.poll()
@@ -82,7 +82,7 @@ class Ties:
             self.ended.set()
 
     def _take(self, peer: int, message: Message) -> None:
-        if isinstance(message, Entry):
+        if isinstance(message, StoreEntry):
             (self._publish if self._position == LEAD else self.store.deliver)(
                 message.key, message.value
             )

@@ -25,7 +25,7 @@ from paceline.parallel.absent import is_absent
 from paceline.parallel.base import LEAD, Arrangement
 from paceline.parallel.exchange.gradients import GroupGradients
 from paceline.parallel.exchange.lead import Lead
-from paceline.parallel.task import Call
+from paceline.parallel.task import PieceTask
 from paceline.state import randomness
 from paceline.state.fingerprint import Fingerprint
 from paceline.state.layout import from_bytes
@@ -64,7 +64,7 @@ class SplitExchange(Exchange):
         else:
             self._context.remote_state.end()
 
-    def backward(self, call: Call, steps: int) -> None:
+    def backward(self, call: PieceTask, steps: int) -> None:
         member, lead = self._member, self.lead
         self._gradients.require_none()
         member.task, call.autocast = call, member.station.autocast

@@ -7,11 +7,11 @@ import msgspec
 from paceline.parallel.base import Arrangement, Holding
 from paceline.parallel.graph import Graph
 from paceline.parallel.placement import spelling
-from paceline.parallel.placement.costs import LayerCost, Placement, Profile
+from paceline.parallel.placement.costs import LayerCost, ModelProfile, StagePlacement
 from paceline.parallel.splits import Pipeline
 
 
-def untimed(graph: Graph) -> Profile:
+def untimed(graph: Graph) -> ModelProfile:
     """Enough for a cut that is even or spelled out."""
     sizes = {name: p.numel() * p.element_size() for name, p in graph.model.named_parameters()}
     layers = tuple(
@@ -19,10 +19,10 @@ def untimed(graph: Graph) -> Profile:
         for x in graph.layers
     )
     values = (*graph.inputs, *(value for layer in layers for value in layer.outputs))
-    return Profile(layers, dict.fromkeys(values, 0), graph.inputs, graph.outputs)
+    return ModelProfile(layers, dict.fromkeys(values, 0), graph.inputs, graph.outputs)
 
 
-def arrangement(split: Pipeline, graph: Graph, placement: Placement) -> Arrangement:
+def arrangement(split: Pipeline, graph: Graph, placement: StagePlacement) -> Arrangement:
     members = defaultdict[str, set[int]](set)
     for start, stop, devices in placement.stages:
         for layer in graph.layers[start:stop]:

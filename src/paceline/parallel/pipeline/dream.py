@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.parallel.base import Arrangement, Shares, Station, Task
+from paceline.parallel.base import Arrangement, HeldParameters, Station, Task
 from paceline.parallel.graph import Graph
 from paceline.parallel.pipeline.executor import MicroBatch
 from paceline.parallel.pipeline.runner import PipelineRunner
@@ -53,7 +53,7 @@ class DreamRunner(PipelineRunner):
         self._stash = Stash()
         self._put_off: list[int] = []  # stages whose update of the latest tick is still to come
 
-    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
+    def adopt(self, arrangement: Arrangement, shares: HeldParameters) -> None:
         super().adopt(arrangement, shares)
         self._holders = [held for (held,) in self._placement.holders]
         self._last = len(self._holders) - 1

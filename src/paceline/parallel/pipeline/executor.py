@@ -22,9 +22,9 @@ from paceline.parallel.pipeline.parcels import (
     unwrap,
     wrap,
 )
-from paceline.parallel.pipeline.replay import Replay
+from paceline.parallel.pipeline.replay import Recomputation
 from paceline.parallel.pipeline.schedules import Holders, holder
-from paceline.parallel.pipeline.wiring import Part
+from paceline.parallel.pipeline.wiring import PipelineNode
 from paceline.parallel.placement.costs import DATA, LOSS
 
 
@@ -32,7 +32,7 @@ from paceline.parallel.placement.costs import DATA, LOSS
 class MicroBatch:
     index: int  # within its batch
     graph: Graph
-    parts: dict[int, Part]
+    parts: dict[int, PipelineNode]
 
 
 @dataclass
@@ -41,10 +41,10 @@ class _Flight:
 
     slots: dict[int, list[Slot]] = field(default_factory=dict)  # by the stage that awaits them
     edges: dict[int, list[GradientEdge]] = field(default_factory=dict)  # by that which owes them
-    replay: tuple[Replay, dict[int, Parcel]] | None = None
+    replay: tuple[Recomputation, dict[int, Parcel]] | None = None
 
 
-class Executor:
+class PipelineExecutor:
     """Letters of one label arrive in order, so the batches need no numbers."""
 
     def __init__(self, station: Station, holders: Holders) -> None:
@@ -67,7 +67,9 @@ class Executor:
         parcels = {source: self._take("values", source, stage, micro) for source in part.reads}
         with self._timed("forward", stage, micro):
             if recompute:
-                replay = Replay(self._station.model, (b for x, _ in part.layers for b in x.buffers))
+                replay = Recomputation(
+                    self._station.model, (b for x, _ in part.layers for b in x.buffers)
+                )
                 flight.replay = replay, dict(parcels)
                 with replay.first():
                     results = self._compute(stage, micro, parcels, flight, keep=True)

@@ -14,7 +14,7 @@ from paceline.state import randomness
 _SMALL = 1 << 16  # elements. A larger buffer that the pass leaves alone is taken for a constant
 
 
-class Replay:
+class Recomputation:
     """`buffers` name those that the pass may write."""
 
     def __init__(self, model: nn.Module, buffers: Iterable[str]) -> None:

@@ -7,14 +7,14 @@ from weakref import WeakKeyDictionary
 import msgspec
 from torch import Tensor
 
-from paceline.parallel.base import LEAD, Arrangement, Runner, Shares, Station, Task
+from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Runner, Station, Task
 from paceline.parallel.graph import Graph, Splitter, Values
 from paceline.parallel.pipeline import arranging, survey, wiring
-from paceline.parallel.pipeline.executor import Executor, MicroBatch
+from paceline.parallel.pipeline.executor import MicroBatch, PipelineExecutor
 from paceline.parallel.pipeline.parcels import unwrap, wrap
-from paceline.parallel.pipeline.schedules import Step, schedule
+from paceline.parallel.pipeline.schedules import PipelineStep, schedule
 from paceline.parallel.placement.choose import choose, regime_of
-from paceline.parallel.placement.costs import Device, Placement
+from paceline.parallel.placement.costs import Device, StagePlacement
 from paceline.parallel.splits import Pipeline
 
 Span = tuple[int, int]
@@ -25,7 +25,7 @@ class PipelineRunner(Runner):
         super().__init__(station)
         self._split = split
         self._splitter = Splitter(station.model, station.device)
-        self._wired: WeakKeyDictionary[Graph, dict[int, wiring.Part]] = WeakKeyDictionary()
+        self._wired: WeakKeyDictionary[Graph, dict[int, wiring.PipelineNode]] = WeakKeyDictionary()
 
     def arrange(self, task: Task | None) -> Arrangement | None:
         station, split = self._station, self._split
@@ -50,9 +50,9 @@ class PipelineRunner(Runner):
         regime = regime_of(split, station.state_factor, len(spans))
         return arranging.arrangement(split, graph, choose(profile, devices, split, regime))
 
-    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
-        self._placement = msgspec.convert(arrangement.detail, Placement)
-        self._executor = Executor(self._station, self._placement.holders)
+    def adopt(self, arrangement: Arrangement, shares: HeldParameters) -> None:
+        self._placement = msgspec.convert(arrangement.detail, StagePlacement)
+        self._executor = PipelineExecutor(self._station, self._placement.holders)
         self._shares = shares
 
     def run(self, task: Task | None) -> None:
@@ -71,7 +71,9 @@ class PipelineRunner(Runner):
             if kind == "forward":
                 # Nothing is saved by forgetting what is needed again at once.
                 following = next(step for step in steps[n + 1 :] if step.kind != "loss")
-                recompute = self._split.recompute and following != Step("backward", stage, m)
+                recompute = self._split.recompute and following != PipelineStep(
+                    "backward", stage, m
+                )
                 executor.forward(stage, micros[m], recompute)
             elif kind == "backward":
                 executor.backward(stage, micros[m], last=n == len(steps) - 1)

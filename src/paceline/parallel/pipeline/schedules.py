@@ -16,7 +16,7 @@ from paceline.parallel.placement.costs import LEAD
 Holders = Sequence[tuple[int, ...]]
 
 
-class Step(NamedTuple):
+class PipelineStep(NamedTuple):
     kind: Literal["forward", "backward", "loss"]
     stage: int  # the loss counts as part of the last
     micro_batch: int
@@ -33,7 +33,7 @@ def schedule(
     needs: Sequence[Collection[int]],
     micro_batches: int,
     processes: int | None = None,
-) -> list[list[Step]]:
+) -> list[list[PipelineStep]]:
     """Each process's steps. Within one batch, pipedream has the order of 1f1b.
 
     Args:
@@ -50,19 +50,19 @@ def schedule(
     timed = []
     for m in range(micro_batches):
         now = period * m
-        timed.append(((phase, now, 1, 0), LEAD, Step("loss", last, m)))
+        timed.append(((phase, now, 1, 0), LEAD, PipelineStep("loss", last, m)))
         for s, replicas in enumerate(holders):
             process = holder(replicas, m)
-            timed.append(((0, now - ahead[s], 0, s), process, Step("forward", s, m)))
+            timed.append(((0, now - ahead[s], 0, s), process, PipelineStep("forward", s, m)))
             back = now + period - 1 + behind[s]
-            timed.append(((phase, back, 2, -s), process, Step("backward", s, m)))
-    steps: list[list[Step]] = [[] for _ in range(processes or 1 + max(map(max, holders)))]
+            timed.append(((phase, back, 2, -s), process, PipelineStep("backward", s, m)))
+    steps: list[list[PipelineStep]] = [[] for _ in range(processes or 1 + max(map(max, holders)))]
     for _, process, step in sorted(timed):
         steps[process].append(step)
     return steps
 
 
-def in_flight(steps: Sequence[Step], stage: int) -> int:
+def in_flight(steps: Sequence[PipelineStep], stage: int) -> int:
     """The most micro-batches whose activations one process keeps for that stage."""
     held = most = 0
     for step in steps:

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.graph import Graph, Values
 from paceline.parallel.mail import Mail
-from paceline.parallel.placement.costs import Device, Profile, devices_of
+from paceline.parallel.placement.costs import Device, ModelProfile, devices_of
 from paceline.parallel.profile import profile
-from paceline.sim.cluster.description import Link
+from paceline.sim.cluster.description import NetworkLink
 
 Times = list[list[float]]  # each layer's forward and backward
 
@@ -29,7 +29,7 @@ _PROBE = 1 << 20  # bytes
 _NUMBER = 8  # bytes, at most
 
 
-def lead(station: Station, graph: Graph, inputs: Values) -> tuple[Profile, list[Device]]:
+def lead(station: Station, graph: Graph, inputs: Values) -> tuple[ModelProfile, list[Device]]:
     """The profile is of the fastest device, whose speed is 1. The others call `follow`."""
     mail = station.mail
     stated = devices_of(station.machines) or [Device()] * mail.size
@@ -88,7 +88,7 @@ def settled_speeds(
     return [2 ** (round(8 * math.log2(min(pooled) / took)) / 8) for took in pooled]
 
 
-def smoothed(measured: Profile, times: Times) -> Profile:
+def smoothed(measured: ModelProfile, times: Times) -> ModelProfile:
     """Layers that look alike and took about as long get the same time."""
     kinds = defaultdict(list)
     for n, layer in enumerate(measured.layers):
@@ -112,7 +112,7 @@ def _cores(station: Station) -> list[object] | None:
     return [socket.gethostname(), allowed, torch.get_num_threads()]
 
 
-def _profile(station: Station, graph: Graph, inputs: Values) -> Profile:
+def _profile(station: Station, graph: Graph, inputs: Values) -> ModelProfile:
     with station.autocast():
         return profile(graph, inputs, station.pace)
 
@@ -141,7 +141,7 @@ def _chores(station: Station) -> tuple[float, float]:
     return loss, update * (1 + station.state_factor) / 3
 
 
-def _times(measured: Profile) -> Times:
+def _times(measured: ModelProfile) -> Times:
     return [[layer.forward, layer.backward] for layer in measured.layers]
 
 
@@ -158,7 +158,7 @@ def _pooled(values: Sequence[float], factor: float) -> list[float]:
     return [classes[value] for value in values]
 
 
-def _links(mail: Mail) -> list[Link]:
+def _links(mail: Mail) -> list[NetworkLink]:
     """The lead's own is at least as good as the best that it sees."""
 
     def trip(peer: int, size: int) -> float:
@@ -170,7 +170,9 @@ def _links(mail: Mail) -> list[Link]:
     short = _pooled([min(trip(peer, 0) for _ in range(5)) for peer in mail.peers], 2)
     long = _pooled([min(trip(peer, _PROBE) for _ in range(3)) for peer in mail.peers], 2)
     return [
-        Link(2.0 ** round(math.log2(_PROBE / max(full - empty, full / 4))), round(empty / 2, 3))
+        NetworkLink(
+            2.0 ** round(math.log2(_PROBE / max(full - empty, full / 4))), round(empty / 2, 3)
+        )
         for empty, full in zip([min(short), *short], [min(long), *long], strict=True)
     ]
 

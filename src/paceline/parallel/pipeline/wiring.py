@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.parallel.graph import Graph, Layer
-from paceline.parallel.placement.costs import DATA, LOSS, Placement
+from paceline.parallel.placement.costs import DATA, LOSS, StagePlacement
 
 
 @dataclass(frozen=True)
-class Part:
+class PipelineNode:
     """A stage or an end. Each value goes straight from its maker to every reader."""
 
     reads: dict[int, list[int]]  # values, by the stage that makes them
@@ -26,12 +26,12 @@ class Part:
                 del values[value]
 
 
-def wire(graph: Graph, placement: Placement) -> dict[int, Part]:
+def wire(graph: Graph, placement: StagePlacement) -> dict[int, PipelineNode]:
     layers = {s: graph.layers[start:stop] for s, (start, stop, _) in enumerate(placement.stages)}
     maker = dict.fromkeys(graph.inputs, DATA)
     maker |= {v: s for s, own in layers.items() for layer in own for v in layer.outputs}
     wanted = {s: [v for layer in own for v in layer.inputs] for s, own in layers.items()}
-    parts = {s: Part({}, {}, []) for s in (DATA, *layers, LOSS)}
+    parts = {s: PipelineNode({}, {}, []) for s in (DATA, *layers, LOSS)}
     for reader, values in (wanted | {LOSS: list(graph.outputs)}).items():
         for value in dict.fromkeys(values):
             if (source := maker[value]) != reader:
@@ -47,6 +47,6 @@ def wire(graph: Graph, placement: Placement) -> dict[int, Part]:
     return parts
 
 
-def needs(parts: dict[int, Part]) -> list[list[int]]:
+def needs(parts: dict[int, PipelineNode]) -> list[list[int]]:
     """For each stage, those that it reads from."""
     return [[s for s in part.reads if s != DATA] for stage, part in parts.items() if stage >= 0]

@@ -23,7 +23,7 @@ from math import ceil, prod
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.parallel.placement.costs import LEAD, Device, Placement, Profile, Regime
+from paceline.parallel.placement.costs import LEAD, Device, ModelProfile, Regime, StagePlacement
 
 Table = NDArray[np.float64]  # by a stage's first edge and its last
 _Used = tuple[int, ...]
@@ -34,10 +34,10 @@ _MOST_WORK = 6e7  # entries of tables, beyond which not every edge is tried
 _MOST_EDGES = 500
 
 
-class Spans:
+class LayerTotals:
     """The totals of every run of layers between two of `edges`."""
 
-    def __init__(self, profile: Profile, edges: Sequence[int]) -> None:
+    def __init__(self, profile: ModelProfile, edges: Sequence[int]) -> None:
         self.edges = list(edges)
         self._block = np.searchsorted(edges, range(len(profile.layers)), side="right") - 1
         self.empty = np.tri(len(edges), dtype=bool)
@@ -85,7 +85,7 @@ class Chain:
 
     def __init__(
         self,
-        profile: Profile,
+        profile: ModelProfile,
         devices: Sequence[Device],
         regime: Regime,
         replicate: bool = False,
@@ -104,9 +104,9 @@ class Chain:
         self._exact = holders is None and moves <= _MOST_MOVES
         work = moves if self._exact else 8 * len(devices) * self._widest
         most = min(_MOST_EDGES, int((_MOST_WORK / max(work, 1)) ** 0.5))
-        self._spans = Spans(profile, some_edges(profile, max(most, 4 * len(devices))))
+        self._spans = LayerTotals(profile, some_edges(profile, max(most, 4 * len(devices))))
 
-    def fastest(self, lead_last: bool, room: float = 1.0) -> tuple[float, Placement] | None:
+    def fastest(self, lead_last: bool, room: float = 1.0) -> tuple[float, StagePlacement] | None:
         """The least load and its placement, within that fraction of each device's memory.
 
         `lead_last` is whether the lead, and only it, holds the last stage.
@@ -128,7 +128,7 @@ class Chain:
 
         return self._best(cost, lead_last)
 
-    def leanest(self, lead_last: bool) -> tuple[float, Placement] | None:
+    def leanest(self, lead_last: bool) -> tuple[float, StagePlacement] | None:
         """The least fraction to which the fullest device can be filled, and its placement."""
         usage = cache(self._usage)
         return self._best(lambda held, n: np.maximum.reduce([usage(d, n) for d in held]), lead_last)
@@ -164,13 +164,13 @@ class Chain:
 
     def _best(
         self, cost: Callable[[tuple[int, ...], int], Table], lead_last: bool
-    ) -> tuple[float, Placement] | None:
+    ) -> tuple[float, StagePlacement] | None:
         found = [self._fill(moves, cost, lead_last) for moves in self._ways(lead_last)]
         return min(filter(None, found), key=lambda each: each[0], default=None)
 
     def _fill(
         self, moves: _Moves, cost: Callable[[tuple[int, ...], int], Table], lead_last: bool
-    ) -> tuple[float, Placement] | None:
+    ) -> tuple[float, StagePlacement] | None:
         """best[used][i] is the least bottleneck of the layers from edge i on, on those devices."""
         edges, start = self._spans.edges, (0,) * len(self._kinds)
         best = {start: np.where(np.arange(len(edges)) == len(edges) - 1, 0.0, np.inf)}
@@ -196,7 +196,7 @@ class Chain:
             row, used, held = min(options, key=lambda option: option[0].min())
             cuts.append(int(row.argmin()))
             holders.append(held)
-        return value, Placement.of([edges[cut] for cut in cuts], holders)
+        return value, StagePlacement.of([edges[cut] for cut in cuts], holders)
 
     def _ways(self, lead_last: bool) -> Iterator[_Moves]:
         if self._holders:
@@ -238,7 +238,7 @@ class Chain:
         return moves
 
 
-def some_edges(profile: Profile, most: int) -> list[int]:
+def some_edges(profile: ModelProfile, most: int) -> list[int]:
     """All, or so many: the narrowest in each stretch of about equal time and size."""
     count = len(profile.layers)
     if count <= most:

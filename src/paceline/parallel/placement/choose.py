@@ -9,7 +9,7 @@ from msgspec import structs
 from paceline.errors import UsageError
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.chain import Chain
-from paceline.parallel.placement.costs import Device, Placement, Profile, Regime
+from paceline.parallel.placement.costs import Device, ModelProfile, Regime, StagePlacement
 from paceline.parallel.placement.prediction import Prediction, predict
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline
@@ -31,8 +31,8 @@ def regime_of(split: Pipeline, state_factor: float, micro_batches: int) -> Regim
 
 
 def choose(
-    profile: Profile, devices: Sequence[Device], split: Pipeline, regime: Regime
-) -> Placement:
+    profile: ModelProfile, devices: Sequence[Device], split: Pipeline, regime: Regime
+) -> StagePlacement:
     """For a live run, whatever the split's `cut`. Only auto reads the profile's times."""
     if split.cut not in spelling.CHOSEN:
         return spelling.read(split, profile.names)
@@ -45,7 +45,7 @@ def choose(
 
 
 def explore(
-    profile: Profile, devices: Sequence[Device], split: Pipeline, regime: Regime
+    profile: ModelProfile, devices: Sequence[Device], split: Pipeline, regime: Regime
 ) -> Prediction:
     """As `choose`, but auto may also replicate stages, or give a device several. It may not fit."""
     if split.cut != "auto":
@@ -62,7 +62,11 @@ def explore(
 
 
 def require_fit(
-    profile: Profile, devices: Sequence[Device], split: Pipeline, regime: Regime, best: Prediction
+    profile: ModelProfile,
+    devices: Sequence[Device],
+    split: Pipeline,
+    regime: Regime,
+    best: Prediction,
 ) -> None:
     if not best.excess:
         return
@@ -90,7 +94,9 @@ def require_fit(
     )
 
 
-def _remedies(profile: Profile, devices: Sequence[Device], split: Pipeline, regime: Regime) -> str:
+def _remedies(
+    profile: ModelProfile, devices: Sequence[Device], split: Pipeline, regime: Regime
+) -> str:
     """Settings are named only if the model would then fit."""
     free = replace(split, cut="auto", on=None)
     changes = {
@@ -107,7 +113,11 @@ def _remedies(profile: Profile, devices: Sequence[Device], split: Pipeline, regi
 
 
 def _best_chain(
-    profile: Profile, devices: Sequence[Device], split: Pipeline, regime: Regime, replicate: bool
+    profile: ModelProfile,
+    devices: Sequence[Device],
+    split: Pipeline,
+    regime: Regime,
+    replicate: bool,
 ) -> Prediction:
     """The partitioner knows only the bottleneck, so the cost model has the last word."""
     holders = spelling.read_holders(split)
@@ -124,7 +134,7 @@ def _best_chain(
 
 
 def _polished(
-    profile: Profile, devices: Sequence[Device], start: Placement, regime: Regime
+    profile: ModelProfile, devices: Sequence[Device], start: StagePlacement, regime: Regime
 ) -> Prediction:
     """Move one cut at a time, while that helps."""
     best, tried = predict(profile, devices, start, regime), {start}
@@ -137,26 +147,28 @@ def _polished(
     return best
 
 
-def _nearby(placement: Placement) -> Iterator[Placement]:
+def _nearby(placement: StagePlacement) -> Iterator[StagePlacement]:
     edges = placement.edges
     for shift in (1, -1, 2, -2, 4, -4, 8, -8):
         for n in range(1, len(edges) - 1):
             if edges[n - 1] < (moved := edges[n] + shift) < edges[n + 1]:
-                yield Placement.of([*edges[:n], moved, *edges[n + 1 :]], placement.holders)
+                yield StagePlacement.of([*edges[:n], moved, *edges[n + 1 :]], placement.holders)
 
 
 def _beats(one: Prediction, other: Prediction, margin: float) -> bool:
     return (one.excess, one.seconds * margin) < other.rank
 
 
-def _effort(profile: Profile, placement: Placement, regime: Regime) -> int:
+def _effort(profile: ModelProfile, placement: StagePlacement, regime: Regime) -> int:
     """Of one prediction."""
     stages, count = len(placement.stages), regime.micro_batches
     count = 4 * stages + 8 * count if regime.schedule == "pipedream" else count
     return len(profile.layers) + (2 * stages + 1) * count
 
 
-def even(parameters: Sequence[dict[str, int]], holders: Sequence[tuple[int, ...]]) -> Placement:
+def even(
+    parameters: Sequence[dict[str, int]], holders: Sequence[tuple[int, ...]]
+) -> StagePlacement:
     """Stages as nearly equal as can be, given the sizes of each layer's parameters."""
     _require_layers(len(parameters), len(holders))
     sizes = np.array([sum(layer.values()) for layer in parameters], float)
@@ -171,7 +183,7 @@ def even(parameters: Sequence[dict[str, int]], holders: Sequence[tuple[int, ...]
     edges = [len(parameters)]
     for start in reversed(starts):
         edges.append(start[edges[-1]])
-    return Placement.of(edges[::-1], holders)
+    return StagePlacement.of(edges[::-1], holders)
 
 
 def _require_layers(layers: int, stages: int) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from paceline.sim.cluster.description import Link, Machine
+from paceline.sim.cluster.description import Machine, NetworkLink
 
 LEAD = 0  # a group's first process, where the data starts and the loss is computed
 DATA, LOSS = -1, -2  # two ends on it, which are wired like stages
@@ -25,7 +25,7 @@ class LayerCost(Struct, frozen=True):
     outputs: tuple[int, ...]
 
 
-class Profile(Struct, frozen=True):
+class ModelProfile(Struct, frozen=True):
     layers: tuple[LayerCost, ...]  # in topological order
     value_bytes: dict[int, int]
     inputs: tuple[int, ...]
@@ -48,7 +48,7 @@ class Profile(Struct, frozen=True):
 class Device(Struct, frozen=True):
     speed: float = 1.0
     memory: int | None = None
-    link: Link = Link()
+    link: NetworkLink = NetworkLink()
 
 
 class Regime(Struct, frozen=True, kw_only=True):
@@ -68,7 +68,7 @@ class Stage(NamedTuple):
     devices: tuple[int, ...]  # several are replicas, which take micro-batches in turn
 
 
-class Placement(Struct, frozen=True):
+class StagePlacement(Struct, frozen=True):
     """The stages cover the layers in order. A device may hold several."""
 
     stages: tuple[Stage, ...]

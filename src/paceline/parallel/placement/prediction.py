@@ -12,14 +12,22 @@ from heapq import heappop, heappush
 from itertools import pairwise
 from typing import NamedTuple
 
-from paceline.parallel.pipeline.schedules import Step, holder, in_flight, schedule
-from paceline.parallel.placement.costs import DATA, LEAD, LOSS, Device, Placement, Profile, Regime
+from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, schedule
+from paceline.parallel.placement.costs import (
+    DATA,
+    LEAD,
+    LOSS,
+    Device,
+    ModelProfile,
+    Regime,
+    StagePlacement,
+)
 
 _Letters = dict[tuple[str, int], list[tuple[str, int, int]]]  # by kind and stage, to which, bytes
 
 
 class Prediction(NamedTuple):
-    placement: Placement
+    placement: StagePlacement
     seconds: float  # for a step
     stages: list[float]  # how long each keeps its busiest holder computing, in a step
     busy: list[float]  # and each device
@@ -37,7 +45,7 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    profile: Profile, devices: Sequence[Device], placement: Placement, regime: Regime
+    profile: ModelProfile, devices: Sequence[Device], placement: StagePlacement, regime: Regime
 ) -> Prediction:
     play = _Play(profile, devices, placement, regime)
     if regime.schedule == "pipedream":
@@ -61,7 +69,11 @@ def predict(
 
 class _Play:
     def __init__(
-        self, profile: Profile, devices: Sequence[Device], placement: Placement, regime: Regime
+        self,
+        profile: ModelProfile,
+        devices: Sequence[Device],
+        placement: StagePlacement,
+        regime: Regime,
     ) -> None:
         self._profile, self._devices, self._regime = profile, devices, regime
         self._dreams = regime.schedule == "pipedream"
@@ -102,7 +114,7 @@ class _Play:
         for source, value in given:
             self._edges[source] += profile.value_bytes.get(value, 0)
 
-    def steps(self, micro_batches: int) -> list[list[Step]]:
+    def steps(self, micro_batches: int) -> list[list[PipelineStep]]:
         holders = [self._holders[s] for s in range(len(self._layers))]
         kind, count = self._regime.schedule, len(self._devices)
         if self._dreams:
@@ -110,7 +122,7 @@ class _Play:
         steps = schedule(kind, holders, self._needs, micro_batches, count)
         return [[s._replace(stage=LOSS) if s.kind == "loss" else s for s in own] for own in steps]
 
-    def run(self, steps: list[list[Step]]) -> list[float]:
+    def run(self, steps: list[list[PipelineStep]]) -> list[float]:
         """Returns the time of each batch's last loss."""
         devices, regime, holders, free = self._devices, self._regime, self._holders, self._free
         expected: dict[tuple[str, int], int] = defaultdict(int, {("loss", LOSS): 0})
@@ -181,7 +193,7 @@ class _Play:
         update = self._profile.update * self._trained[stage] if self._dreams else 0.0
         return self._backward[stage] + repeated * self._forward[stage] + update
 
-    def _repeated(self, steps: list[Step]) -> set[Step]:
+    def _repeated(self, steps: list[PipelineStep]) -> set[PipelineStep]:
         """The backward passes that recompute: all but those straight after their forward."""
         if not self._regime.recompute:
             return set()
@@ -212,7 +224,7 @@ class _Play:
         self.busy = [a + b for a, b in zip(self.busy, updating, strict=True)]
         return max(free) + max(updating)  # no device steps before the update is committed
 
-    def peak(self, device: int, steps: list[Step]) -> int:
+    def peak(self, device: int, steps: list[PipelineStep]) -> int:
         own = [s for s in range(len(self._layers)) if device in self._holders[s]]
         weights, trained = self._profile.weights(x for s in own for x in self._layers[s])
         state = weights + trained * (1 + self._regime.state_factor)
@@ -230,14 +242,16 @@ class _Play:
         return int(state + most)
 
 
-def _ticks(holders: list[int], micro_batches: int, devices: int) -> list[list[Step]]:
+def _ticks(holders: list[int], micro_batches: int, devices: int) -> list[list[PipelineStep]]:
     """The order of `pipeline.dream`, which goes on across batches."""
     last = len(holders) - 1
-    steps: list[list[Step]] = [[] for _ in range(devices)]
+    steps: list[list[PipelineStep]] = [[] for _ in range(devices)]
     for n in range(micro_batches + last):
-        forward = [(held, Step("forward", s, n)) for s, held in enumerate(holders)]
-        back = [(held, Step("backward", s, n - last + s)) for s, held in enumerate(holders)][::-1]
-        loss = [(LEAD, Step("loss", LOSS, n))]
+        forward = [(held, PipelineStep("forward", s, n)) for s, held in enumerate(holders)]
+        back = [
+            (held, PipelineStep("backward", s, n - last + s)) for s, held in enumerate(holders)
+        ][::-1]
+        loss = [(LEAD, PipelineStep("loss", LOSS, n))]
         for device, step in forward + (loss + back if holders[last] == LEAD else back + loss):
             if 0 <= step.micro_batch < micro_batches:
                 steps[device].append(step)

@@ -9,7 +9,7 @@ from itertools import groupby
 from random import Random
 
 from paceline.parallel.placement.chain import some_edges
-from paceline.parallel.placement.costs import Device, Placement, Profile, Regime, Stage
+from paceline.parallel.placement.costs import Device, ModelProfile, Regime, Stage, StagePlacement
 from paceline.parallel.placement.prediction import Prediction, predict
 
 Assignment = tuple[int, ...]  # a device for each run
@@ -26,10 +26,10 @@ class Landscape:
 
     def __init__(
         self,
-        profile: Profile,
+        profile: ModelProfile,
         devices: Sequence[Device],
         regime: Regime,
-        start: Placement | None = None,
+        start: StagePlacement | None = None,
     ) -> None:
         self._problem = profile, devices, regime
         self._edges = sorted({*some_edges(profile, _RUNS), *(start.edges if start else ())})
@@ -53,12 +53,12 @@ class Landscape:
             self._known[assignment] = max(found.seconds, 1e-12) * (1 + faults)
         return self._known[assignment]
 
-    def _placement(self, assignment: Assignment) -> Placement:
+    def _placement(self, assignment: Assignment) -> StagePlacement:
         stages = []
         for device, runs in groupby(range(self.runs), assignment.__getitem__):
             own = list(runs)
             stages.append(Stage(self._edges[own[0]], self._edges[own[-1] + 1], (device,)))
-        return Placement(tuple(stages))
+        return StagePlacement(tuple(stages))
 
 
 def anneal(landscape: Landscape, trials: int, seed: int = 0) -> Prediction | None:

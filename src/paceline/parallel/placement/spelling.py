@@ -11,14 +11,14 @@ from dataclasses import replace
 from itertools import pairwise
 
 from paceline.errors import UsageError
-from paceline.parallel.placement.costs import Placement, lead_last
+from paceline.parallel.placement.costs import StagePlacement, lead_last
 from paceline.parallel.splits import Pipeline
 
 CHOSEN = ("auto", "even")
 WHOLE = "none"  # one stage
 
 
-def read(split: Pipeline, names: Sequence[str]) -> Placement:
+def read(split: Pipeline, names: Sequence[str]) -> StagePlacement:
     """For a `cut` that is not in `CHOSEN`. `names` are the layers', in order."""
     words = [] if split.cut == WHOLE else [word.strip() for word in split.cut.split("/")]
     edges = [0, *(_position(word, names) for word in words), len(names)]
@@ -36,7 +36,7 @@ def read(split: Pipeline, names: Sequence[str]) -> Placement:
             f"pipeline:cut is {split.cut!r}, which makes {len(edges) - 1} stages, but {other}. "
             "Name one layer for each stage after the first."
         )
-    return Placement.of(edges, holders)
+    return StagePlacement.of(edges, holders)
 
 
 def read_holders(split: Pipeline) -> list[tuple[int, ...]]:
@@ -57,7 +57,7 @@ def read_holders(split: Pipeline) -> list[tuple[int, ...]]:
     return holders
 
 
-def spell(split: Pipeline, placement: Placement, names: Sequence[str]) -> Pipeline:
+def spell(split: Pipeline, placement: StagePlacement, names: Sequence[str]) -> Pipeline:
     """The spec that `read` turns into this placement."""
     cut = "/".join(_word(edge, names) for edge in placement.edges[1:-1]) or WHOLE
     on = "/".join("+".join(map(str, held)) for held in placement.holders)

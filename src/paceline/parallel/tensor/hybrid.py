@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.parallel.base import LEAD, Arrangement, Shares, Task
+from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Task
 from paceline.parallel.history import leaves_behind
 from paceline.parallel.tensor.boundary import generators, misshapen
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
@@ -39,7 +39,7 @@ class _Crossing:
 class HybridRunner(TensorRunner):
     _crossing: _Crossing
 
-    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
+    def adopt(self, arrangement: Arrangement, shares: HeldParameters) -> None:
         super().adopt(arrangement, shares)
         assert self._plan.boundary is not None
         self._boundary = self._plan.boundary

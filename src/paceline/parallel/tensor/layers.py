@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.functional import linear
 
-from paceline.parallel.base import Shares
+from paceline.parallel.base import HeldParameters
 from paceline.parallel.tensor.dense import Dense, Style
 from paceline.parallel.tensor.sharded import Sharded, joined, part_of, plain
-from paceline.parallel.tensor.team import Team
+from paceline.parallel.tensor.team import TensorGroup
 
 
 @dataclass
@@ -23,8 +23,8 @@ class SplitLayer:
     dense: Dense
     style: Style
     paired: bool  # a column layer whose output stays in shards, for a row layer
-    team: Team
-    shares: Shares
+    team: TensorGroup
+    shares: HeldParameters
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor) -> Tensor:

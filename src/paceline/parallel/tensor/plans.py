@@ -20,7 +20,7 @@ _LISTED = 6
 _SMALL = 0.01  # of the weights of hybrid's head
 
 
-class Plan(Struct, frozen=True):
+class TensorPlan(Struct, frozen=True):
     size: int
     styles: dict[str, Style]  # of the layers that are split
     paired: list[str]  # column layers whose output reaches row layers without a gather
@@ -57,13 +57,13 @@ class Plan(Struct, frozen=True):
         return Arrangement(self.holdings(model), to_builtins(self), self.summary(model))
 
 
-def plan_for(model: nn.Module, split: TensorSplit | Hybrid, inputs: Inputs) -> Plan:
+def plan_for(model: nn.Module, split: TensorSplit | Hybrid, inputs: Inputs) -> TensorPlan:
     """It runs the model on `inputs`, its args and kwargs, and leaves it as it was."""
     layers = dense_layers(model)
     if isinstance(split, Hybrid):
         boundary, head, trunk, inputs = find_boundary(model, inputs, layers)
         plan = _default(model, inputs, {name: layers[name] for name in head}, split.size, boundary)
-        return Plan(split.size, plan.styles, plan.paired, plan.whole, boundary, trunk)
+        return TensorPlan(split.size, plan.styles, plan.paired, plan.whole, boundary, trunk)
     if not (styles := named_styles(model, split)):
         return _default(model, inputs, layers, split.size)
     whole = {n: _NARROW for n, s in styles.items() if _narrow(layers[n], s, split.size)}
@@ -72,7 +72,7 @@ def plan_for(model: nn.Module, split: TensorSplit | Hybrid, inputs: Inputs) -> P
     for name, style in styles.items():
         if trial.read.intersection(layers[name].parameters):
             raise _refusal(name, style, _READ)
-    return Plan(split.size, styles, sorted(trial.paired), whole)
+    return TensorPlan(split.size, styles, sorted(trial.paired), whole)
 
 
 def named_styles(model: nn.Module, split: TensorSplit) -> dict[str, Style]:
@@ -105,7 +105,7 @@ def _default(
     layers: Mapping[str, Dense],
     size: int,
     boundary: str | None = None,
-) -> Plan:
+) -> TensorPlan:
     """Megatron's pairs where the model has them. A lone layer is split so that least is summed."""
     whole = {name: dense.obstacle for name, dense in layers.items() if dense.obstacle}
     fixed: dict[str, Style] = {}
@@ -139,7 +139,7 @@ def _default(
             f"the model has no nn.Linear or Conv1D layer that can be split among {size} processes."
             f"{reasons} Use parallel='pipeline', or none."
         )
-    return Plan(size, styles, sorted(trial.paired), whole)
+    return TensorPlan(size, styles, sorted(trial.paired), whole)
 
 
 def _narrow(dense: Dense, style: Style, size: int) -> bool:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from paceline.errors import UsageError
-from paceline.parallel.base import LEAD, Action, Arrangement, Runner, Shares, Station, Task
+from paceline.parallel.base import LEAD, Action, Arrangement, HeldParameters, Runner, Station, Task
 from paceline.parallel.splits import Hybrid, TensorSplit
 from paceline.parallel.tensor.dense import dense_layers, overridden
 from paceline.parallel.tensor.layers import SplitLayer
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
-from paceline.parallel.tensor.plans import Plan, named_styles, plan_for
+from paceline.parallel.tensor.plans import TensorPlan, named_styles, plan_for
 from paceline.parallel.tensor.sharded import Sharded, plain
-from paceline.parallel.tensor.team import Team
+from paceline.parallel.tensor.team import TensorGroup
 
 
 class TensorRunner(Runner):
@@ -25,7 +25,7 @@ class TensorRunner(Runner):
 
     def __init__(self, split: TensorSplit | Hybrid, station: Station) -> None:
         super().__init__(station)
-        self._split, self._team = split, Team(station)
+        self._split, self._team = split, TensorGroup(station)
         self._dense = dense_layers(station.model)
         if isinstance(split, TensorSplit):
             named_styles(station.model, split)
@@ -38,8 +38,8 @@ class TensorRunner(Runner):
             plan = plan_for(model, self._split, self._placed(task.inputs(0, task.size)))
         return plan.arrangement(model)
 
-    def adopt(self, arrangement: Arrangement, shares: Shares) -> None:
-        self._plan = plan = msgspec.convert(arrangement.detail, Plan)
+    def adopt(self, arrangement: Arrangement, shares: HeldParameters) -> None:
+        self._plan = plan = msgspec.convert(arrangement.detail, TensorPlan)
         self._shares = shares
         self._layers = {
             name: SplitLayer(

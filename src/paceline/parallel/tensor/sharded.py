@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paceline.errors import UsageError
-from paceline.parallel.tensor.team import Team
+from paceline.parallel.tensor.team import TensorGroup
 
 aten = torch.ops.aten
 
@@ -45,7 +45,7 @@ def elementwise(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 class _Memory:
     """Aliases share it. Once gathered it stays so, and views and writes go to the whole."""
 
-    team: Team
+    team: TensorGroup
     width: int
     tensor: Tensor
     gathered: bool = False
@@ -133,7 +133,7 @@ def _blank(like: Tensor) -> Tensor:
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, team: Team, width: int, lazily: bool) -> Tensor:
+    def forward(ctx: Any, part: Tensor, team: TensorGroup, width: int, lazily: bool) -> Tensor:
         ctx.team = team
         memory = _Memory(team, width, part.detach())
         return Sharded(memory) if lazily else memory.whole()
@@ -146,7 +146,7 @@ class _Join(torch.autograd.Function):
 
 class _Part(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, team: Team) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, team: TensorGroup) -> Tensor:
         ctx.how = team, tensor.shape[-1], _apart(tensor)
         part = tensor.memory.part() if isinstance(tensor, Sharded) else team.part(tensor)
         return part.detach().contiguous()
@@ -156,12 +156,12 @@ class _Part(torch.autograd.Function):
         return joined(gradient, *ctx.how), None
 
 
-def joined(part: Tensor, team: Team, width: int, lazily: bool) -> Tensor:
+def joined(part: Tensor, team: TensorGroup, width: int, lazily: bool) -> Tensor:
     """All processes' columns as one tensor: a plain one, or a `Sharded`."""
     return _Join.apply(part, team, width, lazily)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def part_of(tensor: Tensor, team: Team) -> Tensor:
+def part_of(tensor: Tensor, team: TensorGroup) -> Tensor:
     return _Part.apply(tensor, team)  # type: ignore[no-any-return, no-untyped-call]
 
 

@@ -25,7 +25,7 @@ _PROBES = 64
 _TOLERANCE = 0.1  # unlike processors round differently, in bfloat16 too
 
 
-class Team:
+class TensorGroup:
     def __init__(self, station: Station) -> None:
         self._mail, self._device = station.mail, station.device
         self.position, self.size = station.mail.position, station.mail.size
@@ -145,7 +145,7 @@ def _unlike(name: str) -> UsageError:
 class _Group(dist.ProcessGroup):
     """As much of one as DTensor needs for these layers."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: TensorGroup) -> None:
         super().__init__(team.position, team.size)  # type: ignore[call-arg, arg-type]
         self._team = team
 

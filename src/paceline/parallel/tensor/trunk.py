@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.parallel.tensor.team import Team
+from paceline.parallel.tensor.team import TensorGroup
 
 _TERM, _SUMS = "the trunk's gradients", "their sums"
 
 
 @contextmanager
-def summing(parameters: Mapping[str, Tensor], team: Team) -> Iterator[None]:
+def summing(parameters: Mapping[str, Tensor], team: TensorGroup) -> Iterator[None]:
     """Around backward. All get the same bits, even if some had no gradient for a parameter.
 
     Two processes swap. More each sum a part of every gradient, for the others.

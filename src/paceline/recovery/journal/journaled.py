@@ -15,15 +15,22 @@ from paceline.coordinator.outbox import Event
 from paceline.coordinator.packing import sliced
 from paceline.errors import PacelineError
 from paceline.recovery.journal import graph, records
-from paceline.recovery.journal.line import Line, Numbered, Receipt, Reconnect, pack, unpack
+from paceline.recovery.journal.line import (
+    Numbered,
+    NumberedChannel,
+    Receipt,
+    Reconnect,
+    pack,
+    unpack,
+)
 from paceline.recovery.journal.records import (
-    Ended,
     Heard,
     Input,
+    JournalSnapshot,
     Opened,
     Peer,
+    RunEnded,
     Shut,
-    Snapshot,
     Succeeded,
     Ticked,
     Told,
@@ -73,7 +80,7 @@ class Journaled:
         self._storage = storage
         self._most_inputs = most_inputs
         self._peers: dict[int, Peer] = {}
-        self._lines: dict[int, Line] = {}
+        self._lines: dict[int, NumberedChannel] = {}
         self._events: list[Event] = []
         self._events_before = 0
         self._unwritten: list[Input] = []
@@ -151,7 +158,7 @@ class Journaled:
         self._enter(Ticked(now))
 
     def end(self, failure: str | None, now: float, recoverable: bool = False) -> None:
-        self._enter(Ended(now, failure, recoverable))
+        self._enter(RunEnded(now, failure, recoverable))
 
     def commit(self) -> list[Delivery]:
         """Write the inputs so far, and return what may now be sent. Raises `Deposed`."""
@@ -180,7 +187,7 @@ class Journaled:
         events, self._reported = self._events[self._reported :], len(self._events)
         return events
 
-    def _open_line(self, address: int, life: int) -> Line | None:
+    def _open_line(self, address: int, life: int) -> NumberedChannel | None:
         peer = self._peers.get(address)
         is_open = peer and peer.life == life and peer.shut is None and peer.ceiling is None
         return self._lines[address] if is_open else None
@@ -215,7 +222,7 @@ class Journaled:
                     self._lines[entry.address].confirm(entry.received)
                 else:
                     self._peers[entry.address] = Peer(entry.life)
-                    self._lines[entry.address] = Line()
+                    self._lines[entry.address] = NumberedChannel()
             case Shut():
                 peer, line = self._peers[entry.address], self._lines[entry.address]
                 peer.shut = entry.reason
@@ -227,7 +234,7 @@ class Journaled:
                 core.out.record("succession", term=entry.term)
             case Ticked():
                 core.tick(now)
-            case Ended():
+            case RunEnded():
                 core.out.now = now
                 core.end(entry.failure, entry.recoverable)
         self._events += core.out.take_events()
@@ -275,7 +282,7 @@ class Journaled:
             address: (line.received, line.sent, line.confirmed, list(line.kept))
             for address, line in self._lines.items()
         }
-        snapshot = Snapshot(
+        snapshot = JournalSnapshot(
             self.now, sliced(core), self._peers, lines, self._events, self._events_before
         )
         data = records.begin(snapshot)
@@ -295,7 +302,7 @@ class Journaled:
         self.now, self._peers = snapshot.now, snapshot.peers
         self._events, self._events_before = snapshot.events, snapshot.events_before
         for address, (received, sent, confirmed, kept) in snapshot.lines.items():
-            self._lines[address] = Line(received, sent, confirmed, deque(kept))
+            self._lines[address] = NumberedChannel(received, sent, confirmed, deque(kept))
         for entry in inputs:
             self._apply(entry)
         self._unsent.clear()

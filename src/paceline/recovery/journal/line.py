@@ -53,7 +53,7 @@ def _decoder() -> Callable[[bytes], Message]:
 
 
 @dataclass
-class Line:
+class NumberedChannel:
     """One end. A thread may `post` while another calls `take` and `confirm`."""
 
     received: int = 0

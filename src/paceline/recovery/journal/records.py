@@ -57,12 +57,12 @@ class Ticked(_Input):
     pass
 
 
-class Ended(_Input):
+class RunEnded(_Input):
     failure: str | None
     recoverable: bool
 
 
-Input = Heard | Told | Opened | Shut | Succeeded | Ticked | Ended
+Input = Heard | Told | Opened | Shut | Succeeded | Ticked | RunEnded
 
 
 class Peer(Struct):
@@ -74,7 +74,7 @@ class Peer(Struct):
     ceiling: int | None = None  # what earlier coordinators can have sent it, until it is back
 
 
-class Snapshot(Struct):
+class JournalSnapshot(Struct):
     now: float
     core: list[bytes]
     peers: dict[int, Peer]
@@ -83,16 +83,16 @@ class Snapshot(Struct):
     events_before: int
 
 
-def begin(snapshot: Snapshot) -> bytes:
+def begin(snapshot: JournalSnapshot) -> bytes:
     return _HEADER + record(snapshot)
 
 
-def record(content: Snapshot | list[Input]) -> bytes:
+def record(content: JournalSnapshot | list[Input]) -> bytes:
     data = msgspec.msgpack.encode(content)
     return _PREFIX.pack(len(data), zlib.crc32(data)) + data
 
 
-def read(data: bytes) -> tuple[Snapshot, list[Input]]:
+def read(data: bytes) -> tuple[JournalSnapshot, list[Input]]:
     """Ignores a torn tail. Raises `ValueError` if not even the snapshot can be read."""
     if not data.startswith(_HEADER):
         raise ValueError(f"it is not a journal of paceline {__version__}")
@@ -100,7 +100,7 @@ def read(data: bytes) -> tuple[Snapshot, list[Input]]:
     if (first := next(records, None)) is None:
         raise ValueError("its snapshot is damaged")
     try:
-        snapshot = msgspec.msgpack.decode(first, type=Snapshot)
+        snapshot = msgspec.msgpack.decode(first, type=JournalSnapshot)
         decode = msgspec.msgpack.Decoder(list[Input]).decode
         return snapshot, [entry for each in records for entry in decode(each)]
     except MALFORMED as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.report.events import Stages
+from paceline.report.events import StagesEvent
 from paceline.report.page.series import Series, bin_means, thin
 from paceline.report.records import TRAINING_LOSS, Array, Curve, Label, RunRecord
 
@@ -34,7 +34,7 @@ class Digest:
     progress: Series  # samples committed so far
     sent: Series
     received: Series
-    stages: Stages | None  # the median step of those on record
+    stages: StagesEvent | None  # the median step of those on record
 
     @property
     def status(self) -> str:

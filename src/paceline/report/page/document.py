@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paceline.errors import UsageError
 from paceline.report.page import sections, tables
-from paceline.report.page.groups import DRAWN, Group, read_groups
+from paceline.report.page.groups import DRAWN, RunGroup, read_groups
 from paceline.report.page.markup import Content, Markup, badges, join, note, tag
 from paceline.report.page.targets import Target, choose_targets
 from paceline.report.view import counted
@@ -26,7 +26,7 @@ _MEANINGS = {
 
 def write_report(
     folders: Sequence[Path], path: Path, targets: Sequence[tuple[str, float]] = ()
-) -> list[Group]:
+) -> list[RunGroup]:
     """Replaces an earlier report at `path`, all at once, and refuses any other file."""
     _require_free(path)
     groups = read_groups(folders)
@@ -46,7 +46,7 @@ def write_report(
     return groups
 
 
-def render(groups: Sequence[Group], targets: Sequence[Target]) -> str:
+def render(groups: Sequence[RunGroup], targets: Sequence[Target]) -> str:
     drawn = groups[:DRAWN]
     runs = sum(len(group.runs) for group in groups)
     parts: dict[str, Content] = {
@@ -79,7 +79,7 @@ def render(groups: Sequence[Group], targets: Sequence[Target]) -> str:
     return f"{_OPENING}{page}\n"
 
 
-def _header(groups: Sequence[Group], runs: int) -> Markup:
+def _header(groups: Sequence[RunGroup], runs: int) -> Markup:
     labels = sorted({group.label for group in groups})
     subset = (
         f"The figures show the first {DRAWN} groups, and the tables all of them. To draw others, "
@@ -100,7 +100,7 @@ def _header(groups: Sequence[Group], runs: int) -> Markup:
     )
 
 
-def _subject(groups: Sequence[Group]) -> str:
+def _subject(groups: Sequence[RunGroup]) -> str:
     programs = {str(g.settings.get("script") or g.settings.get("module") or "") for g in groups}
     if len(programs) > 1:
         return counted(len(programs), "script")

@@ -30,7 +30,7 @@ _Reading = tuple[dict[str, Any], Digest, Timeline | None]
 
 
 @dataclass(eq=False)
-class Group:
+class RunGroup:
     index: int
     settings: dict[str, Any]
     runs: list[Digest] = field(default_factory=list)
@@ -54,10 +54,10 @@ class Group:
         return f"g{self.index} c{self.index % COLOURS}{' dashed' * (self.index >= COLOURS)}"
 
 
-def read_groups(folders: Sequence[Path]) -> list[Group]:
-    found: dict[str, Group] = {}
+def read_groups(folders: Sequence[Path]) -> list[RunGroup]:
+    found: dict[str, RunGroup] = {}
     for settings, run, activity in _read_all(folders):
-        group = found.setdefault(_canonical(settings), Group(len(found), settings))
+        group = found.setdefault(_canonical(settings), RunGroup(len(found), settings))
         group.runs.append(run)
         group.timeline = group.timeline or activity
     groups = list(found.values())
@@ -104,7 +104,7 @@ def _flags(arguments: Any) -> list[str]:
     return list(map(shlex.join, flags))
 
 
-def _name(groups: list[Group]) -> None:
+def _name(groups: list[RunGroup]) -> None:
     parts = {group: [group.settings["strategy"]] for group in groups}
     for key in dict.fromkeys(key for group in groups for key in group.settings):
         values = [group.settings.get(key) for group in groups]

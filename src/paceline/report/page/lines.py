@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.report.page import units
 from paceline.report.page.axes import SIDE, Axis, frame, rules, stretched
-from paceline.report.page.groups import Group
+from paceline.report.page.groups import RunGroup
 from paceline.report.page.markup import Content, Markup, figure, note, tag
 from paceline.report.page.series import Band
 from paceline.report.records import Array
@@ -19,7 +19,7 @@ _DIVERGED = 3  # a loss that grows to this many times its start leaves the plot
 
 
 class Line(NamedTuple):
-    group: Group
+    group: RunGroup
     band: Band
 
 
@@ -69,11 +69,11 @@ def line_chart(
     )
 
 
-def legend(groups: Sequence[Group]) -> Markup:
+def legend(groups: Sequence[RunGroup]) -> Markup:
     return tag("ul", "legend", (tag("li", g.style, named(g), tabindex=0) for g in groups))
 
 
-def named(group: Group) -> Content:
+def named(group: RunGroup) -> Content:
     """The group's name, after a sample of its line if it has one."""
     sample = tag("svg", f"swatch {group.style}", tag("path", "line", d="M1 5H21"))
     words = ((part, tag("wbr")) for part in re.split(r"(?<=[:,=])", group.name))

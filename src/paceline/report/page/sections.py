@@ -7,7 +7,7 @@ import numpy as np
 from paceline.report.page import units
 from paceline.report.page.axes import Axis
 from paceline.report.page.digest import Digest
-from paceline.report.page.groups import Group
+from paceline.report.page.groups import RunGroup
 from paceline.report.page.lines import Line, legend, line_chart, named
 from paceline.report.page.markup import Content, Markup, figure, note, tag
 from paceline.report.page.series import BINS, Band, Series, band, thin
@@ -23,7 +23,7 @@ _SAMPLES = Axis("samples", whole=True)
 _NO_UPDATES = "These runs have made no update."
 
 
-def learning(groups: Sequence[Group], targets: Sequence[Target]) -> Content:
+def learning(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Content:
     charts = []
     for name in metric_names(groups):
         target = next((target.value for target in targets if target.metric == name), None)
@@ -45,13 +45,13 @@ def learning(groups: Sequence[Group], targets: Sequence[Target]) -> Content:
     )
 
 
-def race(groups: Sequence[Group], targets: Sequence[Target]) -> Content:
+def race(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Content:
     if not targets:
         return note("These runs have no metric to set a target for.")
     return (_race(groups, target) for target in targets)
 
 
-def workers(groups: Sequence[Group]) -> Content:
+def workers(groups: Sequence[RunGroup]) -> Content:
     figures = []
     for group in groups:
         if group.timeline:
@@ -72,7 +72,7 @@ def workers(groups: Sequence[Group]) -> Content:
     )
 
 
-def updates(groups: Sequence[Group]) -> Content:
+def updates(groups: Sequence[RunGroup]) -> Content:
     stale = _lines(groups, lambda run: run.staleness)
     if not stale:
         return note(_NO_UPDATES)
@@ -97,7 +97,7 @@ def updates(groups: Sequence[Group]) -> Content:
     )
 
 
-def traffic(groups: Sequence[Group]) -> Content:
+def traffic(groups: Sequence[RunGroup]) -> Content:
     sent, received = _lines(groups, lambda r: r.sent), _lines(groups, lambda r: r.received)
     charts = [
         line_chart(title, lines, _TIME, Axis(format=units.size, whole=True), from_zero=True)
@@ -115,16 +115,16 @@ def traffic(groups: Sequence[Group]) -> Content:
     )
 
 
-def _charts(groups: Sequence[Group], charts: Sequence[Markup]) -> Content:
+def _charts(groups: Sequence[RunGroup], charts: Sequence[Markup]) -> Content:
     return legend(groups), tag("div", "pair", charts)
 
 
-def _lines(groups: Sequence[Group], read: Callable[[Digest], Series | None]) -> list[Line]:
+def _lines(groups: Sequence[RunGroup], read: Callable[[Digest], Series | None]) -> list[Line]:
     bands = ((g, band([s for s in map(read, g.counted) if s is not None])) for g in groups)
     return [Line(group, found) for group, found in bands if found is not None]
 
 
-def _metric_lines(groups: Sequence[Group], name: str, against: str) -> list[Line]:
+def _metric_lines(groups: Sequence[RunGroup], name: str, against: str) -> list[Line]:
     def read(run: Digest) -> Series | None:
         curve = run.metrics.get(name)
         return curve and Series(getattr(curve, against), curve.values)
@@ -132,7 +132,7 @@ def _metric_lines(groups: Sequence[Group], name: str, against: str) -> list[Line
     return _lines(groups, read)
 
 
-def _staleness_distributions(groups: Sequence[Group]) -> list[Line]:
+def _staleness_distributions(groups: Sequence[RunGroup]) -> list[Line]:
     """Cumulative, so that a synchronous run's one tall bar does not flatten the others."""
     seeds = {
         g: [r.staleness_counts for r in g.counted if r.staleness_counts.x.size] for g in groups
@@ -153,7 +153,7 @@ def _staleness_distributions(groups: Sequence[Group]) -> list[Line]:
     return lines
 
 
-def _race(groups: Sequence[Group], target: Target) -> Markup:
+def _race(groups: Sequence[RunGroup], target: Target) -> Markup:
     times = {group: target.times(group) for group in groups}
     reached = {group: [t for t in times[group] if t is not None] for group in groups}
     x = _TIME.over(0, max((t for group in groups for t in reached[group]), default=0))

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from paceline.report.events import Action, Stages
+from paceline.report.events import StageAction, StagesEvent
 from paceline.report.page import units
 from paceline.report.page.activity import ROWS
 from paceline.report.page.axes import Axis, frame
-from paceline.report.page.groups import Group
+from paceline.report.page.groups import RunGroup
 from paceline.report.page.markup import Markup, figure, note, tag
 from paceline.report.view import counted
 
@@ -17,7 +17,7 @@ _DIGIT = 0.012  # of the plot's width: what a bar needs for each character of it
 _MOST_BARS = 600  # beyond which they are too thin to be told apart
 
 
-def stages_figure(group: Group, step: Stages) -> Markup:
+def stages_figure(group: RunGroup, step: StagesEvent) -> Markup:
     rows = step.actions[:ROWS]
     end = _end(step)
     scale, unit = (1000, "milliseconds") if end < 10 else (1, "seconds")
@@ -46,7 +46,7 @@ def stages_figure(group: Group, step: Stages) -> Markup:
     )
 
 
-def shares(step: Stages) -> dict[str, float]:
+def shares(step: StagesEvent) -> dict[str, float]:
     """Of the time of all processes, by kind of action and for bubbles."""
     total = _end(step) * len(step.actions)
     found: dict[str, float] = defaultdict(float)
@@ -56,12 +56,12 @@ def shares(step: Stages) -> dict[str, float]:
     return found | {"bubbles": 1 - sum(map(_busy, step.actions)) / total}
 
 
-def _end(step: Stages) -> float:
+def _end(step: StagesEvent) -> float:
     """Clocks of different machines agree only roughly."""
     return max(step.seconds, *(action.stop for actions in step.actions for action in actions))
 
 
-def _busy(actions: Sequence[Action]) -> float:
+def _busy(actions: Sequence[StageAction]) -> float:
     seconds = reached = 0.0
     for action in sorted(actions, key=lambda action: action.start):
         seconds += max(0.0, action.stop - max(action.start, reached))
@@ -69,7 +69,7 @@ def _busy(actions: Sequence[Action]) -> float:
     return seconds
 
 
-def _key(step: Stages) -> Markup:
+def _key(step: StagesEvent) -> Markup:
     found = shares(step)
     items = (
         tag("li", "", tag("i", kind), f"{kind} {units.percent(found[kind])}")
@@ -79,14 +79,14 @@ def _key(step: Stages) -> Markup:
     return tag("ul", "key", items)
 
 
-def _label(position: int, actions: Sequence[Action]) -> str:
+def _label(position: int, actions: Sequence[StageAction]) -> str:
     stages = sorted({action.stage for action in actions if action.kind != "loss"})
     if len(stages) == 1:
         return f"process {position}, stage {stages[0]}"
     return f"process {position}, {counted(len(stages), 'stage')}"
 
 
-def _row(position: int, actions: Sequence[Action], x: Axis, scale: int) -> Iterator[Markup]:
+def _row(position: int, actions: Sequence[StageAction], x: Axis, scale: int) -> Iterator[Markup]:
     top, middle = _PITCH * position + (_PITCH - _BAR) // 2, _PITCH * position + _PITCH // 2
     several = len({action.stage for action in actions if action.kind != "loss"}) > 1
     yield tag("text", "y", _label(position, actions), x=-7, y=middle)

@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.report.page import units
 from paceline.report.page.digest import Digest
-from paceline.report.page.groups import Group
+from paceline.report.page.groups import RunGroup
 from paceline.report.page.lines import named
 from paceline.report.page.markup import Content, Markup, badges, join, note, tag
 from paceline.report.page.targets import Target, metric_names
@@ -31,7 +31,7 @@ _COSTS: dict[str, tuple[Callable[[Digest], float], units.Format]] = {
 }
 
 
-def summary(groups: Sequence[Group], targets: Sequence[Target]) -> Content:
+def summary(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Content:
     names = metric_names(groups)
     evaluated = [name for name in names if name != TRAINING_LOSS]
     finals = [name for name in names if name not in evaluated[_METRICS:]]
@@ -42,7 +42,7 @@ def summary(groups: Sequence[Group], targets: Sequence[Target]) -> Content:
         head += [_heading(name, "mean over the run")] * (name in evaluated)
     head += [_heading("time to", str(target)) for target in targets]
 
-    def results(group: Group) -> Iterable[Content]:
+    def results(group: RunGroup) -> Iterable[Content]:
         yield _statuses(group)
         for name in finals:
             curves = [run.metrics[name] for run in group.counted if name in run.metrics]
@@ -51,7 +51,7 @@ def summary(groups: Sequence[Group], targets: Sequence[Target]) -> Content:
                 yield _mean([mean_over_run(curve, horizon) for curve in curves], units.number)
         yield from (time_taken(target.times(group)) for target in targets)
 
-    def costs(group: Group) -> Iterable[Content]:
+    def costs(group: RunGroup) -> Iterable[Content]:
         return (_mean(list(map(read, group.counted)), show) for read, show in _COSTS.values())
 
     partial = any(len(group.counted) < len(group.runs) for group in groups)
@@ -85,7 +85,7 @@ def time_taken(times: Sequence[float | None]) -> Content:
     return units.seconds(mean_interval(reached).mean), " ", tag("small", "", missed)
 
 
-def each_run(groups: Sequence[Group], targets: Sequence[Target]) -> Markup:
+def each_run(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Markup:
     names = metric_names(groups)[:1]
     head = [
         *("seed", "status"),
@@ -111,7 +111,7 @@ def each_run(groups: Sequence[Group], targets: Sequence[Target]) -> Markup:
     return _table("runs", head, rows)
 
 
-def settings(groups: Sequence[Group]) -> Iterable[Content]:
+def settings(groups: Sequence[RunGroup]) -> Iterable[Content]:
     """What all groups share, then what is each one's own."""
     first = groups[0].settings
     shared = {k: v for k, v in first.items() if all(g.settings.get(k) == v for g in groups)}
@@ -121,7 +121,7 @@ def settings(groups: Sequence[Group]) -> Iterable[Content]:
             yield tag("h3", "", named(group)), _definitions(own)
 
 
-def _horizon(groups: Sequence[Group]) -> float:
+def _horizon(groups: Sequence[RunGroup]) -> float:
     """One for all groups, so that their means can be compared."""
     return max(run.limit or run.duration for group in groups for run in group.counted)
 
@@ -135,13 +135,13 @@ def _mean(values: Sequence[float], show: units.Format, unknown: str = units.UNKN
     return show(mean), " ", tag("small", "", f"± {units.margin(margin, mean, show)}")
 
 
-def _statuses(group: Group) -> Content:
+def _statuses(group: RunGroup) -> Content:
     counts = Counter(run.status for run in group.runs if not run.finished)
     others = ", ".join(f"{count} {status}" for status, count in counts.items())
     return str(len(group.runs)), others and (" ", tag("small", "warning", others))
 
 
-def _title(group: Group) -> Markup:
+def _title(group: RunGroup) -> Markup:
     return tag("span", "title", named(group), " ", badges([group.label]))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from paceline.errors import UsageError
 from paceline.report import statistics
 from paceline.report.page.digest import Digest
-from paceline.report.page.groups import Group
+from paceline.report.page.groups import RunGroup
 from paceline.report.records import TRAINING_LOSS
 
 _LEAST_GAIN = 0.25  # of the best run's. One that learnt less would make the target trivial
@@ -37,18 +37,18 @@ class Target(NamedTuple):
         curve = run.metrics.get(self.metric)
         return curve and statistics.time_to_target(curve, self.value, lower=self.lower)
 
-    def times(self, group: Group) -> list[float | None]:
+    def times(self, group: RunGroup) -> list[float | None]:
         """For each counted run that has the metric."""
         return [self.time(run) for run in group.counted if self.metric in run.metrics]
 
 
-def metric_names(groups: Sequence[Group]) -> list[str]:
+def metric_names(groups: Sequence[RunGroup]) -> list[str]:
     """Accuracies first and the training loss last; otherwise in the script's order."""
     names = dict.fromkeys(name for g in groups for run in g.counted for name in run.metrics)
     return sorted(names, key=lambda name: (name == TRAINING_LOSS, "acc" not in name.lower()))
 
 
-def choose_targets(groups: Sequence[Group], asked: Sequence[tuple[str, float]]) -> list[Target]:
+def choose_targets(groups: Sequence[RunGroup], asked: Sequence[tuple[str, float]]) -> list[Target]:
     names = metric_names(groups)
     if not asked:
         default = next(filter(None, (_default(groups, name) for name in names)), None)
@@ -63,7 +63,7 @@ def choose_targets(groups: Sequence[Group], asked: Sequence[tuple[str, float]]) 
     return targets
 
 
-def _default(groups: Sequence[Group], metric: str) -> Target | None:
+def _default(groups: Sequence[RunGroup], metric: str) -> Target | None:
     lower = statistics.lower_is_better(metric)
     bests, gains = [], []
     for run in (run for group in groups for run in group.counted if metric in run.metrics):

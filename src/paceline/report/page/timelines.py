@@ -8,7 +8,7 @@ import numpy as np
 from paceline.report.page import units
 from paceline.report.page.activity import COLUMNS, ROWS, STATES, Row, Spans, Timeline
 from paceline.report.page.axes import SIDE, Axis, frame, stretched
-from paceline.report.page.groups import Group
+from paceline.report.page.groups import RunGroup
 from paceline.report.page.markup import Content, Markup, figure, note, tag
 
 _PITCH, _BAR = 20, 16  # a row's height and its bar's, in the units of the marks
@@ -16,7 +16,7 @@ _NAME = 12  # characters of a worker's name that fit beside its row
 _SIGNS = {"lost": "M-4-4l8 8m0-8l-8 8", "joined": "M-4-5v10l8-5z"}
 
 
-def timeline_figure(group: Group, timeline: Timeline) -> Markup:
+def timeline_figure(group: RunGroup, timeline: Timeline) -> Markup:
     whole = Axis("seconds: the whole run").over(0, timeline.duration)
     if timeline.window == (0, timeline.duration):
         plots = [_plot(timeline, whole, _close_up(timeline, whole))]

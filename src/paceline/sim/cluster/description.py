@@ -15,7 +15,7 @@ Distribution = Literal["constant", "normal", "exponential", "uniform", "lognorma
 LONGEST = 1e9
 
 
-class Link(msgspec.Struct, frozen=True):
+class NetworkLink(msgspec.Struct, frozen=True):
     """A network connection. Its latency is one way."""
 
     bandwidth: float | None = None
@@ -101,7 +101,7 @@ class Machine(msgspec.Struct, frozen=True):
     compute: float | None = None
     speed: float = 1.0
     delay: Delay | None = None
-    link: Link = Link()
+    link: NetworkLink = NetworkLink()
     join: float = 0.0
     die: float | None = None
     memory: int | None = None  # bytes. Only the placement of a split model reads it
@@ -115,7 +115,7 @@ class Cluster(msgspec.Struct, frozen=True):
     """
 
     workers: tuple[Machine, ...]
-    server: Link = Link()
+    server: NetworkLink = NetworkLink()
     server_host: str | None = None  # if it is a worker's. Only the planner reads it
 
     @classmethod

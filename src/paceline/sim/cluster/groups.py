@@ -3,7 +3,7 @@
 from paceline.errors import UsageError
 from paceline.sim.cluster import units
 from paceline.sim.cluster.delays import read_delay
-from paceline.sim.cluster.description import Link, Machine
+from paceline.sim.cluster.description import Machine, NetworkLink
 from paceline.sim.cluster.table import Table
 
 LINK_KEYS = ("bandwidth", "latency")
@@ -22,9 +22,9 @@ GROUP_KEYS = (
 _LONGEST_NAME = 200
 
 
-def read_link(table: Table) -> Link:
+def read_link(table: Table) -> NetworkLink:
     bandwidth = table.values.get("bandwidth", "unlimited")
-    return Link(
+    return NetworkLink(
         units.bytes_per_second(bandwidth, table.where("bandwidth")), table.seconds("latency")
     )
 

@@ -13,7 +13,7 @@ from paceline.sim.measure import run_apart
 from paceline.sim.planner import table
 from paceline.sim.planner.forecast import Setting, rank
 from paceline.sim.planner.observed import Observed
-from paceline.sim.planner.profile import USUAL, Choice, Order, Profile
+from paceline.sim.planner.profile import USUAL, Choice, Profile, ProfileRequest
 from paceline.sim.planner.topology import Topology
 
 
@@ -60,7 +60,7 @@ def measure(job: Job, cluster: Cluster, more: list[Choice]) -> Profile | None:
     """With the threads that a worker would have, if its host were this machine."""
     topology = Topology(cluster)
     choices = list(dict.fromkeys([*USUAL, *more]))
-    order = Order(
+    order = ProfileRequest(
         choices, len(cluster.workers), len(topology.sizes), job.servers, bool(job.parallel)
     )
     threads = machine.thread_environment(max(topology.sizes.values()))

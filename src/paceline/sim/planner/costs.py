@@ -39,7 +39,7 @@ from paceline.comm.server.store import Store
 from paceline.coordinator import messages as m
 from paceline.errors import UsageError
 from paceline.optim.low_rank import LowRank, orthonormal, wire_bytes
-from paceline.sim.planner.profile import Basics, Option, Order, Serving, Travel
+from paceline.sim.planner.profile import Basics, Option, ProfileRequest, ServerCosts, Travel
 from paceline.sim.virtual.coding import bytes_to_all
 from paceline.state.gradients import all_finite
 from paceline.strategies import as_strategy
@@ -53,7 +53,7 @@ Gradient = dict[int, Tensor]
 
 
 class Costs:
-    def __init__(self, context: TrainContext, order: Order) -> None:
+    def __init__(self, context: TrainContext, order: ProfileRequest) -> None:
         self._context = context
         self._order = order
         self._gradients: list[Gradient] = []
@@ -195,14 +195,14 @@ class Costs:
             hops += ring
         return Travel(size, sent, hops, to_all, encode, clear + decode, combine, sliced)
 
-    def _serving(self, context: TrainContext) -> Serving:
+    def _serving(self, context: TrainContext) -> ServerCosts:
         context = dataclasses.replace(context, coded_replies=bool(context.codec))
         layout, replica = context.replica.layout, context.replica
         store = Store(context, range(len(replica.parameters)), replica.live, lambda message: None)
         store.reload(edited=True)
         replies, term = replies_for(context), m.Term(0, 1e-3, 1.0)  # small, so that none diverges
         mirror = _cloned(dict(store.parameters)) if replies else {}
-        times: dict[str, list[float]] = {key: [] for key in Serving.__struct_fields__}
+        times: dict[str, list[float]] = {key: [] for key in ServerCosts.__struct_fields__}
         size = layout.size
 
         def timed(key: str, work: Callable[[], object]) -> None:
@@ -224,7 +224,7 @@ class Costs:
             store.discard()
             timed("update", partial(list, store.apply(m.Update(version + 1, [term], 1.0, 0))))
         typical = {key: _typical(values) for key, values in times.items() if key != "reply_size"}
-        return Serving(reply_size=size, **typical)
+        return ServerCosts(reply_size=size, **typical)
 
 
 def _hops(algorithm: str, members: int) -> int:

@@ -34,7 +34,7 @@ class Spent:
     server_link: float = 0.0  # in its fuller direction
 
 
-class Exchange:
+class ExchangeModel:
     """As it stands, workers step shared weights. Each method takes a time and gives a later one.
 
     `crowding` multiplies a worker's own work, where there are more workers than processors.
@@ -118,7 +118,7 @@ class Exchange:
         return self._profile.hidden(wire, compute)
 
 
-class Allreduce(Exchange):
+class Allreduce(ExchangeModel):
     def _set_up(self) -> None:
         topology, workers = self._topology, len(self.cluster.workers)
         self._network = RingNetwork(self.cluster)
@@ -171,7 +171,7 @@ class Allreduce(Exchange):
         return self._spend("compute", basics.step / (sharers if basics.flat else 1), now)
 
 
-class Servers(Exchange):
+class ServersModel(ExchangeModel):
     def _set_up(self) -> None:
         assert self._option.serving
         self._serving = self._option.serving
@@ -245,7 +245,7 @@ class Servers(Exchange):
         return max(told, self._queue("server", seconds, now))
 
 
-class Gossip(Exchange):
+class GossipModel(ExchangeModel):
     def _set_up(self) -> None:
         self._network = PeerNetwork(self.cluster)
         self._paired = self._strategy._options()["mode"] == "pair"
@@ -272,9 +272,9 @@ class Gossip(Exchange):
         return self._spend("wire", passes * grant.fetch, now)
 
 
-EXCHANGES: dict[m.ExchangeName, type[Exchange]] = {
-    "shared": Exchange,
+EXCHANGES: dict[m.ExchangeName, type[ExchangeModel]] = {
+    "shared": ExchangeModel,
     "allreduce": Allreduce,
-    "server": Servers,
-    "gossip": Gossip,
+    "server": ServersModel,
+    "gossip": GossipModel,
 }

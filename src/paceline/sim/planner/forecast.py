@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from paceline.coordinator import messages as m
 from paceline.sim.cluster.description import Cluster
 from paceline.sim.cluster.pace import Pace
-from paceline.sim.planner.exchanges import EXCHANGES, Exchange
+from paceline.sim.planner.exchanges import EXCHANGES, ExchangeModel
 from paceline.sim.planner.profile import Choice, Option, Profile
 from paceline.sim.planner.topology import Topology
 from paceline.sim.virtual.world import SERVER, World
@@ -85,7 +85,7 @@ class _Pass:
         profile, topology = setting.profile, Topology(setting.cluster)
         self._profile = profile
         self._crowding = setting.crowding
-        self._exchange: Exchange = EXCHANGES[option.exchange](
+        self._exchange: ExchangeModel = EXCHANGES[option.exchange](
             profile, option, topology, setting.servers, setting.crowding
         )
         cluster = self._exchange.cluster

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from paceline.codecs import as_codec
 from paceline.errors import UsageError
 from paceline.report.records import Array, RunRecord
-from paceline.sim.cluster.description import Cluster, Delay, Link, Machine
+from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.planner.forecast import Setting, forecast
 from paceline.sim.planner.profile import Choice, Profile
 from paceline.strategies import Sandblaster, as_strategy
@@ -100,7 +100,7 @@ class Observed:
         setting = Setting(profile, cluster, servers if isinstance(servers, int) else 1)
 
         def at(bandwidth: float) -> Cluster:
-            link = Link(bandwidth)
+            link = NetworkLink(bandwidth)
             workers = tuple(replace(worker, link=link) for worker in cluster.workers)
             return replace(cluster, workers=workers, server=link)
 

@@ -17,7 +17,7 @@ from paceline.coordinator import messages as m
 from paceline.sim.cluster.description import Cluster
 from paceline.sim.measure import be_apart
 from paceline.sim.planner.costs import Costs
-from paceline.sim.planner.profile import Order, Profile
+from paceline.sim.planner.profile import Profile, ProfileRequest
 from paceline.sim.virtual.world import World
 from paceline.worker import placement
 from paceline.worker.passes import Worker
@@ -32,7 +32,7 @@ _BY_PIECE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 class _Probe(World):
     """One worker, whose pass is made long enough by lending the same batches again."""
 
-    def __init__(self, order: Order, result: int) -> None:
+    def __init__(self, order: ProfileRequest, result: int) -> None:
         super().__init__(Cluster.equal(1))
         self._wanted = order
         self._result = result
@@ -173,5 +173,5 @@ def _rising(times: dict[float, float]) -> list[tuple[float, float]]:
 
 
 if __name__ == "__main__":
-    _probe = _Probe(msgspec.json.decode(sys.argv[2], type=Order), int(sys.argv[1]))
+    _probe = _Probe(msgspec.json.decode(sys.argv[2], type=ProfileRequest), int(sys.argv[1]))
     be_apart(placement.Simulation(_probe, "async", None, "none", on_join=_probe.joined))

@@ -37,7 +37,7 @@ USUAL = (
 )
 
 
-class Order(Struct, frozen=True):
+class ProfileRequest(Struct, frozen=True):
     """What is to be measured, and for how many of each."""
 
     choices: list[Choice]
@@ -60,7 +60,7 @@ class Travel(Struct, frozen=True):
     sliced: bool = False  # half of the bytes are sums, which cannot leave during backward
 
 
-class Serving(Struct, frozen=True):
+class ServerCosts(Struct, frozen=True):
     """A lone server's work."""
 
     arrival: float
@@ -78,7 +78,7 @@ class Option(Struct, frozen=True):
     choice: Choice
     exchange: ExchangeName
     travel: Travel
-    serving: Serving | None = None
+    serving: ServerCosts | None = None
 
     def stands_for(self, choice: Choice) -> bool:
         """A plain `sync` that has fallen back on servers is `sync:via=server` too."""

@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from paceline.sim.cluster.description import Cluster, Link
+from paceline.sim.cluster.description import Cluster, NetworkLink
 
 _PAYLOAD = 0.95  # of a link's bytes. The rest is the headers of TCP, IP and Ethernet
 
@@ -30,8 +30,8 @@ class Topology:
     def linked(self, socket: float, to_servers: bool) -> Cluster:
         """The cluster with all workers there for good, and no link faster than a `socket`."""
 
-        def real(link: Link) -> Link:
-            return Link(min(socket, _PAYLOAD * (link.bandwidth or 2 * socket)), link.latency)
+        def real(link: NetworkLink) -> NetworkLink:
+            return NetworkLink(min(socket, _PAYLOAD * (link.bandwidth or 2 * socket)), link.latency)
 
         workers, server = self.cluster.workers, self.cluster.server
         if server.free and self.cluster.server_host:
@@ -39,8 +39,10 @@ class Topology:
         inside = self.one_host and (not to_servers or self.beside_server(0))
         return Cluster(
             tuple(
-                replace(worker, link=real(Link() if inside else worker.link), join=0.0, die=None)
+                replace(
+                    worker, link=real(NetworkLink() if inside else worker.link), join=0.0, die=None
+                )
                 for worker in workers
             ),
-            real(Link() if inside else server),
+            real(NetworkLink() if inside else server),
         )

@@ -10,16 +10,16 @@ from paceline.parallel.pipeline.runner import micro_batches
 from paceline.parallel.pipeline.survey import smoothed
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.choose import explore, regime_of, require_fit
-from paceline.parallel.placement.costs import Device, Placement, Profile, Regime
+from paceline.parallel.placement.costs import Device, ModelProfile, Regime, StagePlacement
 from paceline.parallel.placement.prediction import Prediction, predict
 from paceline.parallel.profile import profile
 from paceline.parallel.splits import Pipeline
 from paceline.report.view import counted
-from paceline.sim.planner.splits.setting import Setting, against, show_time, table
+from paceline.sim.planner.splits.setting import SplitSetting, against, show_time, table
 from paceline.sim.planner.splits.timing import loss_seconds
 
 
-def plan_pipeline(split: Pipeline, setting: Setting) -> tuple[Pipeline, list[str]]:
+def plan_pipeline(split: Pipeline, setting: SplitSetting) -> tuple[Pipeline, list[str]]:
     """The spec that fixes the placement, and the lines that describe it."""
     dreams, devices = split.schedule == "pipedream", setting.devices
     asked = split.micro_batches or (1 if dreams else 4 * split.stages)
@@ -55,7 +55,7 @@ def plan_pipeline(split: Pipeline, setting: Setting) -> tuple[Pipeline, list[str
     # One device needs no micro-batches, and is faster without them.
     uncut = _profile(setting, splitter, setting.call.size) if len(spans) > 1 else costs
     plain = Regime(micro_batches=1, state_factor=setting.state_factor)
-    whole = predict(uncut, [Device()], Placement.of([0, len(names)]), plain)
+    whole = predict(uncut, [Device()], StagePlacement.of([0, len(names)]), plain)
     steps.append(setting.alone(whole.seconds, whole.memory[0], best.seconds))
     count = f"{len(spans)} micro-batch{'es' * (len(spans) > 1)}"
     return spelling.spell(split, best.placement, names), [
@@ -67,7 +67,7 @@ def plan_pipeline(split: Pipeline, setting: Setting) -> tuple[Pipeline, list[str
     ]
 
 
-def _profile(setting: Setting, splitter: Splitter, samples: int) -> Profile:
+def _profile(setting: SplitSetting, splitter: Splitter, samples: int) -> ModelProfile:
     call = setting.call
     args, kwargs = call.inputs(0, samples)
     graph = splitter.graph(args, kwargs)

@@ -14,22 +14,22 @@ from paceline.api.run import Run
 from paceline.errors import PacelineError, UsageError
 from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
-from paceline.parallel.task import Call
+from paceline.parallel.task import PieceTask
 from paceline.worker import placement
 from paceline.worker.passes import Worker
 
 
-class Scene(NamedTuple):
+class RehearsalSetup(NamedTuple):
     worker: Worker
-    call: Call  # of a whole loader batch, or of `micro_batch=` samples
+    call: PieceTask  # of a whole loader batch, or of `micro_batch=` samples
     parallel: str | None  # the script's own
 
 
-def rehearse(job: Job, study: Callable[[Scene], Iterable[str]]) -> int:
+def rehearse(job: Job, study: Callable[[RehearsalSetup], Iterable[str]]) -> int:
     """Prints the study's lines, and the script's go to stderr. Returns only if the script fails."""
     out = sys.stdout
 
-    def end(scene: Callable[[], Scene]) -> NoReturn:
+    def end(scene: Callable[[], RehearsalSetup]) -> NoReturn:
         """Without unwinding, so that no `finally` or `atexit` of the script's saves anything."""
         status = 1
         try:
@@ -55,7 +55,11 @@ def rehearse(job: Job, study: Callable[[Scene], Iterable[str]]) -> int:
 
         def backward(self, x: Any, y: Any, *, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
             model = self._worker.context.replica.model
-            end(lambda: Scene(self._worker, Call(model, x, y, loss_fn), self._parallel))
+            end(
+                lambda: RehearsalSetup(
+                    self._worker, PieceTask(model, x, y, loss_fn), self._parallel
+                )
+            )
 
         def step(self, loss: Tensor | float, **metrics: Tensor | float) -> None:
             end(_without_backward)
@@ -75,7 +79,7 @@ def rehearse(job: Job, study: Callable[[Scene], Iterable[str]]) -> int:
     raise UsageError("the script ended before it called run.backward, so there is nothing to plan.")
 
 
-def _without_backward() -> Scene:
+def _without_backward() -> RehearsalSetup:
     raise UsageError(
         "the script reached run.step without run.backward, which a split model needs. Write "
         "run.step(run.backward(x, y, loss_fn=...))."

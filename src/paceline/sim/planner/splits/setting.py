@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.parallel.placement.costs import Device
-from paceline.parallel.task import Call
+from paceline.parallel.task import PieceTask
 from paceline.sim.cluster.units import show_size
 
 
-class Setting(NamedTuple):
-    call: Call  # one group's piece
+class SplitSetting(NamedTuple):
+    call: PieceTask  # one group's piece
     names: list[str]  # of the group's machines
     devices: list[Device]
     state_factor: float

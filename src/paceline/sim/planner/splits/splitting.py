@@ -13,14 +13,14 @@ from paceline.parallel.task import part
 from paceline.report.view import counted
 from paceline.sim.cluster.description import Cluster
 from paceline.sim.planner.splits.pipelines import plan_pipeline
-from paceline.sim.planner.splits.rehearsal import Scene
-from paceline.sim.planner.splits.setting import Setting
+from paceline.sim.planner.splits.rehearsal import RehearsalSetup
+from paceline.sim.planner.splits.setting import SplitSetting
 from paceline.sim.planner.splits.tensors import plan_tensors
 from paceline.sim.planner.splits.timing import update_seconds
 
 
 def plan_split(
-    scene: Scene, split: Split, processes: int, cluster: Cluster | None
+    scene: RehearsalSetup, split: Split, processes: int, cluster: Cluster | None
 ) -> tuple[Split, list[str]]:
     """The spec to run with, and the lines that describe it. It is made for the first group."""
     worker, call, size = scene.worker, scene.call, split._processes
@@ -34,7 +34,7 @@ def plan_split(
         piece = 0, -(-call.size // groups), call.size
         call = replace(call, x=part(call.x, *piece), y=part(call.y, *piece))
     machines = cluster.workers[:size] if cluster else ()
-    setting = Setting(
+    setting = SplitSetting(
         call,
         [machine.name for machine in machines],
         devices_of(machines) or [Device()] * size,

@@ -12,18 +12,18 @@ from paceline.errors import UsageError
 from paceline.parallel.placement.costs import LEAD, Regime
 from paceline.parallel.placement.prediction import hop_seconds
 from paceline.parallel.splits import Hybrid, TensorSplit
-from paceline.parallel.task import Call
+from paceline.parallel.task import PieceTask
 from paceline.parallel.tensor.dense import Dense, dense_layers, shard_sizes
 from paceline.parallel.tensor.hybrid import share_sizes
 from paceline.parallel.tensor.nests import tensors_in
-from paceline.parallel.tensor.plans import Plan, plan_for
+from paceline.parallel.tensor.plans import TensorPlan, plan_for
 from paceline.parallel.tensor.trial import Trial, call
 from paceline.sim.cluster.units import show_size
-from paceline.sim.planner.splits.setting import Setting, against, table
+from paceline.sim.planner.splits.setting import SplitSetting, against, table
 from paceline.sim.planner.splits.timing import least_seconds, loss_seconds
 
 
-def plan_tensors(split: TensorSplit | Hybrid, setting: Setting) -> list[str]:
+def plan_tensors(split: TensorSplit | Hybrid, setting: SplitSetting) -> list[str]:
     task, devices, size = setting.call, setting.devices, split.size
     model, inputs = task.model, task.inputs(0, task.size)
     plan, layers = plan_for(model, split, inputs), dense_layers(model)
@@ -93,7 +93,7 @@ def plan_tensors(split: TensorSplit | Hybrid, setting: Setting) -> list[str]:
     ]
 
 
-def _whole_pass(task: Call) -> tuple[float, int]:
+def _whole_pass(task: PieceTask) -> tuple[float, int]:
     """The seconds of forward and backward, and the bytes that are saved between them."""
     model, saved = task.model, {}
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
@@ -116,7 +116,7 @@ def _whole_pass(task: Call) -> tuple[float, int]:
 
 
 def _dense_seconds(
-    plan: Plan, layers: dict[str, Dense], uses: list[tuple[str, int]]
+    plan: TensorPlan, layers: dict[str, Dense], uses: list[tuple[str, int]]
 ) -> tuple[float, float]:
     """Of the layers that are split: when whole, and of their largest shards."""
 
@@ -140,7 +140,7 @@ def _dense_seconds(
 
 
 def _hops(
-    plan: Plan, layers: dict[str, Dense], uses: list[tuple[str, int]], task: Call
+    plan: TensorPlan, layers: dict[str, Dense], uses: list[tuple[str, int]], task: PieceTask
 ) -> list[float]:
     """The bytes that a process sends, each time that the group trades."""
     hops: list[float] = []

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.parallel.task import Call
+from paceline.parallel.task import PieceTask
 from paceline.parallel.tensor.nests import mapped
 from paceline.worker.passes import Worker
 
@@ -26,7 +26,7 @@ def least_seconds(job: Callable[[], object]) -> float:
     return min(times[1:])
 
 
-def loss_seconds(call: Call, output: Any, samples: int) -> float:
+def loss_seconds(call: PieceTask, output: Any, samples: int) -> float:
     def leaf(tensor: Tensor) -> Tensor:
         return tensor.detach().requires_grad_(tensor.is_floating_point())
 
