@@ -190,16 +190,16 @@ def test_everything_is_on_the_disk_before_it_is_named_or_replaces_another(tmp_pa
 DYING = """
 import os, signal, sys
 from pathlib import Path
-from paceline.recovery.checkpoint.checkpoint directory import Checkpoint directory
+from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from sealing import add, fill
 
 assert "torch" not in sys.modules
 for fatal in range(10**6):
-    checkpoint directory = Checkpoint directory(Path(sys.argv[1], str(fatal)), keep=1)
-    checkpoint directory.prepare()
-    add(checkpoint directory, 1)
-    sums = fill(checkpoint directory, "t", 2)
-    (checkpoint directory.draft("t") / "late.json").touch()
+    checkpoint_dir = CheckpointDir(Path(sys.argv[1], str(fatal)), keep=1)
+    checkpoint_dir.prepare()
+    add(checkpoint_dir, 1)
+    sums = fill(checkpoint_dir, "t", 2)
+    (checkpoint_dir.draft("t") / "late.json").touch()
     if (pid := os.fork()) == 0:
         calls = iter(range(10**6))
         def watch(frame, event, function):
@@ -208,7 +208,7 @@ for fatal in range(10**6):
             ) and function.__name__ != "fspath" and next(calls) == fatal:
                 os.kill(os.getpid(), signal.SIGKILL)
         sys.setprofile(watch)
-        checkpoint directory.seal("t", 2, sums, {"at": 2})
+        checkpoint_dir.seal("t", 2, sums, {"at": 2})
         sys.setprofile(None)
         os._exit(0)
     print(status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)

@@ -16,14 +16,14 @@ JOB = Job(program="train.py", arguments=["a"], workers=1, seed=0)
 PROCESS_SPEC = ProcessSpec(0, JOB, 0, ("127.0.0.1", 0), Secret(b""), {})
 FORK_SERVER = """
 import os, sys
-from paceline.launcher import fork server
+from paceline.launcher import fork_server
 
-def main(process spec, fds):
-    os.write(fds[0], f"{process spec.job.arguments[-1]}\\n".encode())
+def main(process_spec, fds):
+    os.write(fds[0], f"{process_spec.job.arguments[-1]}\\n".encode())
     os._exit(0)
 
-fork server.child.main = main
-fork server.serve(int(sys.argv[1]), preload=False)
+fork_server.child.main = main
+fork_server.serve(int(sys.argv[1]), preload=False)
 """
 
 
