@@ -1,5 +1,8 @@
 """The allreduce by itself: shared memory against gloo, and the algorithms between hosts."""
 
+import json
+import os
+import secrets
 import statistics
 import time
 from collections.abc import Callable
@@ -40,6 +43,7 @@ def in_one_host(order: dict[str, Any]) -> None:
     from paceline.comm.allreduce.buckets import make_buckets
     from paceline.comm.allreduce.host import Flag, Host, Number, mark
     from paceline.comm.allreduce.reducer import Reducer
+    from paceline.comm.communicator import Communicator
     from paceline.coordinator.rounds import Handle, Reduce
     from paceline.state.layout import Layout
 
@@ -48,22 +52,20 @@ def in_one_host(order: dict[str, Any]) -> None:
     vector = torch.zeros(size)
     layout = Layout([("vector", vector, 0)])
     host = Host(rank, ranks, layout, None)
-    store.set(f"server entry {rank}", msgspec.msgpack.encode(host.handle))
-    handles = {
-        r: msgspec.msgpack.decode(store.get(f"server entry {r}"), type=Handle) for r in ranks
-    }
+    store.set(f"handle {rank}", msgspec.msgpack.encode(host.handle))
+    handles = {r: msgspec.msgpack.decode(store.get(f"handle {r}"), type=Handle) for r in ranks}
     host.meet(handles, flat=False)
     host.reserve_gradients(with_total=True)
     host.mine.gradients.tensors[0].fill_(rank + 1)
     host.mine.numbers[Number.UNIT] = 1.0
     gloo.barrier().wait()
-    reducer, buckets = Reducer(host, None, print), make_buckets(layout, [0])
+    reducer, buckets = Reducer(host, Communicator(None, [None], 0), None), make_buckets(layout, [0])
     serials = itertools.count(1)
 
     def ours() -> None:
         serial = next(serials)
         host.post(Flag.READY, mark(serial))
-        reducer.reduce(Reduce(serial, ranks, [0], 1.0, False), buckets)
+        reducer.reduce(Reduce(serial, ranks, [0], 1.0, False), buckets, serial)
         host.wait(Flag.SUMMED, mark(serial, len(buckets)), ranks, tuple)
 
     repeats = max(30, min(2000, 200_000_000 // size))
@@ -88,27 +90,44 @@ def inside(rounds: int) -> None:
 def by_algorithm(order: dict[str, Any]) -> None:
     import torch
 
-    from paceline.comm.allreduce.executor import NATIVE, Executor
-    from paceline.comm.allreduce.schedules import SCHEDULES
+    from paceline.comm.communicator import Communicator
+    from paceline.comm.schedules import SCHEDULES
+    from paceline.net.addresses import own_host
+    from paceline.net.mesh import Mesh
+    from paceline.net.secret import Secret
 
-    _, gloo = _gloo(order)
-    executors = {name: Executor(gloo, name) for name in (*SCHEDULES, NATIVE)}
+    (store, gloo), rank = _gloo(order), order["rank"]
+    os.environ["PACELINE_INTERFACE"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+    mesh = Mesh(own_host("127.0.0.1"), Secret(order["secret"].encode()), 60)
+    store.set(f"endpoint {rank}", json.dumps(mesh.endpoint))
+    others = [other for other in range(order["workers"]) if other != rank]
+    peers = mesh.connect(1, [tuple(json.loads(store.get(f"endpoint {r}"))) for r in others], False)
+    ours = Communicator(mesh, [*peers[:rank], None, *peers[rank:]], 1)
+    sums = {
+        name or "default": lambda vector, name=name: ours.all_reduce(vector, name).result()
+        for name in (None, *SCHEDULES)
+    }
+    sums["gloo"] = lambda vector: gloo.allreduce([vector]).wait()
     times = {}
     for size in order["sizes"]:
         vector, repeats = torch.zeros(size), max(3, min(60, 4_000_000 // size))
         trials = {
-            name: partial(_milliseconds, repeats, partial(executor.allreduce, vector))
-            for name, executor in executors.items()
+            name: partial(_milliseconds, repeats, partial(add, vector))
+            for name, add in sums.items()
         }
         results = common.in_turn(trials, order["rounds"])
         times[f"{size:,}"] = {name: common.median(values) for name, values in results.items()}
-    if order["rank"] == 0:
+    gloo.barrier().wait()
+    mesh.close()
+    if rank == 0:
         common.report(times)
 
 
 def algorithms(rounds: int) -> None:
     sizes = [1_000, 30_000, 250_000, 4_000_000]
-    measure = partial(contest, by_algorithm, by="ranks", sizes=sizes, rounds=rounds)
+    measure = partial(
+        contest, by_algorithm, by="ranks", sizes=sizes, rounds=rounds, secret=secrets.token_hex()
+    )
     with network.two_hosts("1gbit") as namespaces:
         settings = {"2 at 1 Gbit/s": measure(workers=2, namespaces=namespaces)}
     settings |= {f"{workers} on loopback": measure(workers=workers) for workers in (4, 7)}

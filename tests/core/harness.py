@@ -8,8 +8,9 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from core.allreduce import SUMS, AllreduceWorker
 from core.models import COORDINATOR, Died, Shard, SharedWeights
 from core.stepping import AVERAGING, STEPPING
 from core.workers import WORKERS
@@ -28,6 +29,7 @@ class Scenario:
     servers: int = 2  # if the strategy needs any
     hosts: str = ""  # a letter for each worker; one host by default
     flat: bool = True
+    sums: str | None = None  # one of SUMS. The default follows from the seed
     lone: bool = False  # exchange="local"
     sizes: tuple[int, ...] = (16, 16, 16, 16, 16, 16, 5)
     local: tuple[int, ...] | None = None  # batches that each worker has of its own
@@ -52,7 +54,7 @@ class Scenario:
 
 class Cluster:
     def __init__(self, scenario, seed):
-        self.scenario = scenario
+        self.scenario = scenario = replace(scenario, sums=scenario.sums or SUMS[seed % len(SUMS)])
         self.rng = random.Random(seed)
         self.now = 0.0
         self.events = []
@@ -60,7 +62,6 @@ class Cluster:
         self.died = {}  # worker: position
         self.exit_statuses = []
         self.memory = {}  # what members of an allreduce read from each other
-        self.attempts = {}
         self.shared = SharedWeights()
         self.computed_on = {}  # sample: the version behind its newest gradient
         self.decisions = []  # what the coordinator heard and said, in its own order
@@ -77,7 +78,7 @@ class Cluster:
         )
         servers = scenario.servers if exchange == "server" else 0
         self.coordinator = Coordinator(scenario.workers, servers, timeout=10)
-        kind = WORKERS.get(exchange)
+        kind = WORKERS.get(exchange, AllreduceWorker)
         if strategy._steps_locally:
             kind = (AVERAGING if strategy._policy().averaged else STEPPING)[exchange]
         self.workers = [kind(self, rank) for rank in range(scenario.workers)]
@@ -172,8 +173,6 @@ class Cluster:
             process.running = False
             self.died[process.address] = str(death)
             self.send(process.address, COORDINATOR, m.Gone(process.address, "killed"))
-            for attempt in self.attempts.values():
-                attempt.check()
             return
         process.listening = seconds is None
         if seconds is not None:

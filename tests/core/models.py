@@ -6,7 +6,6 @@ A gradient maps each sample to its coefficient, so an update shows exactly what 
 from collections import defaultdict
 
 from paceline.coordinator import messages as m
-from paceline.coordinator.rounds import Reduced
 
 COORDINATOR = "coordinator"
 UNIT = 2.0  # workers stage half of the summed gradient, so that a forgotten factor shows
@@ -59,7 +58,7 @@ class Process:
     def adopt(self, parts):
         self.state |= {name: blob[0].decode() for name, blob in parts.parts.items()}
 
-    def apply(self, version, gradient):
+    def apply(self, version, gradient, led=True):
         assert version == len(self.log) + 1
         self.log.append(gradient)
 
@@ -122,31 +121,3 @@ class SharedWeights:
     @property
     def log(self):
         return [self.entries[version + 1] for version in range(len(self.entries))]
-
-
-class Attempt:
-    """One allreduce. It ends once every leader has joined and every listed worker has given."""
-
-    def __init__(self, cluster, reduce, generation, leaders):
-        self.reduce = reduce
-        self.joined = set()
-        self.given = {}
-        self.scratch = None
-        self._cluster = cluster
-        self._generation = generation
-        self._leaders = leaders
-        self._answered = set()
-
-    def check(self):
-        from_all = self.joined >= set(self._leaders) and self.given.keys() >= {*self.reduce.workers}
-        broken = self._cluster.died.keys() & {*self._leaders, *self.reduce.workers}
-        if self.scratch is None and from_all:
-            self.scratch = [(UNIT / self.reduce.divisor, given) for given in self.given.values()]
-        if self.scratch is None and not broken:
-            return
-        failure = "a peer hung up" if self.scratch is None else None
-        for leader in self._leaders:
-            if leader in self.joined - self._answered - self._cluster.died.keys():
-                self._answered.add(leader)
-                answer = Reduced(self._generation, self.reduce.attempt, failure)
-                self._cluster.send(leader, COORDINATOR, answer)

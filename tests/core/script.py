@@ -63,10 +63,10 @@ class Script:
             self.say(worker, m.Arrive("pass", {}, plan=m.Plan(list(sizes), 0, [len(sizes)])))
         return self
 
-    def form(self):
+    def form(self, windows=False):
         generation = self.group.generation
         for worker in self.live:
-            self.say(worker, rounds.Offer(generation, None, flat=True))
+            self.say(worker, rounds.Offer(generation, None, flat=True, windows=windows))
         for worker in self.live:
             self.say(worker, rounds.Formed(generation))
         return self

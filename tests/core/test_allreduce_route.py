@@ -45,24 +45,59 @@ def test_nccl_needs_a_gpu_for_each_worker(gpus, nccl, hosts):
     assert (group.nccl, group.hosts) == (nccl, hosts)
 
 
-def test_only_the_first_round_of_a_pass_waits_for_backward():
-    script = in_a_round(hosts="ab")
+def in_a_window(sizes=(16,) * 20, **script):
+    script = Script("sync", **script).join().begin(sizes).form(windows=True)
     finish_round(script)
-    finish_round(script)
-    assert [reduce.early for reduce in script.got(1, rounds.Reduce)] == [False, True, True]
-    assert [entry.divisor for entry in script.got(1, rounds.Apply)] == [16, 16]
+    return script
 
 
-def test_an_amended_gradient_is_reduced_again_and_ends_overlap():
-    script = in_a_round(hosts="ab")
-    finish_round(script)
-    script.hand_over(0, amended=True)
-    script.hand_over(1)
-    for attempt, updates in ((2, 1), (3, 2)):
-        for leader in (0, 1):
-            script.say(leader, rounds.Reduced(script.group.generation, attempt))
-        assert len(script.got(0, rounds.Apply)) == updates
-    assert [reduce.early for reduce in script.got(0, rounds.Reduce)] == [False, True, False]
+def headers(script, batch):
+    spans = [spans for each in script.got(0, rounds.Window) for spans in each.rounds][batch - 1]
+    made = [m.Contribution(w, s.size, float(s.size), 1.0, [0], {}) for w, s in spans.items()]
+    ready = [rounds.GradientReady(each, {}, False) for each in made]
+    return [rounds.RoundHeader(each, False, False, None) for each in ready]
+
+
+def test_only_the_first_round_of_a_pass_is_led():
+    script = in_a_window(hosts="ab")
+    for version in range(2, 21):
+        planned = sum(len(window.rounds) for window in script.got(1, rounds.Window))
+        assert 1 + planned >= min(version + 1, 20), "a worker would have to wait"
+        script.say(0, rounds.Stepped(version, [headers(script, version - 1)]))
+    for worker in (0, 1):
+        script.say(worker, rounds.Stepped(20, [], left=True))
+    assert [len(script.got(1, kind)) for kind in (rounds.Reduce, rounds.Apply)] == [1, 1]
+    assert [(g.span, g.steps) for g in script.got(1, m.Grant)] == [((0, 8, 16), 0), (None, 20)]
+
+
+def test_an_update_that_only_a_lost_worker_has_made_is_made_again():
+    script = in_a_window(workers=3, hosts="abc")
+    script.say(0, rounds.Stepped(2, [headers(script, 1)]))
+    script.kill(0)
+    for worker in (1, 2):
+        script.say(worker, rounds.Stepped(1, [], left=True, holding=True, answers=True))
+    assert script.got(1, rounds.Settle) == [rounds.Settle(1, [])]
+    assert script.coordinator.steps == 1
+
+
+def test_a_survivor_that_is_behind_gets_the_headers_of_one_that_is_ahead():
+    script = in_a_window(workers=3, hosts="abc")
+    script.kill(0)
+    made = headers(script, 1)
+    script.say(1, rounds.Stepped(1, [], left=True, holding=True, answers=True))
+    script.say(2, rounds.Stepped(2, [made], left=True, answers=True))
+    assert [script.got(w, rounds.Settle)[0].headers for w in (1, 2)] == [made, []]
+    assert script.coordinator.steps == 2
+
+
+def test_an_amended_gradient_ends_overlap():
+    script = in_a_window(hosts="ab")
+    for worker in (0, 1):
+        script.say(worker, rounds.Stepped(1, [], left=True, holding=True))
+        script.hand_over(worker, amended=not worker)
+    for leader in (0, 1):
+        script.say(leader, rounds.Reduced(script.group.generation, 2))
+    assert [window.terms.overlap for window in script.got(0, rounds.Window)] == [True, False]
     assert "worker 0 changed a gradient" in script.remarks[0]
 
 

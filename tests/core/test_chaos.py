@@ -17,7 +17,8 @@ from core.chaos.scenario import VARIANTS
 
 from paceline.strategies import STRATEGIES, as_strategy
 
-SEEDS = range(200)
+ALLREDUCE = "^sync(?!.*server)"  # whose windows have the most states
+SEEDS = [n for n in range(1500) if n < 200 or re.search(ALLREDUCE, VARIANTS[n % len(VARIANTS)])]
 
 FAULTS = {
     *("killed worker", "killed server", "raise", "rejoin", "new rank", "late Gone", "old work"),
@@ -33,6 +34,13 @@ FAULTS = {
         "break",
         "missed pass",
         "catchup_source",
+    ),
+    *(
+        "update in a window",
+        "handed-on update",
+        "broken link",
+        "inner step granted ahead",
+        "set aside",
     ),
     *("live join, server", "live join, shared", "live join, gossip"),
     *("killed coordinator", "frozen coordinator", "deposed coordinator", "succession"),

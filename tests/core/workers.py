@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from core.models import COORDINATOR, UNIT, Attempt, Died, Process, combine
+from core.models import COORDINATOR, UNIT, Died, Process, combine
 
 from paceline.coordinator import messages as m
 from paceline.coordinator import rounds
@@ -152,11 +152,11 @@ class Worker(Process):
 
     def _leave_loop(self, exit_status, span):
         self.send(m.Hold())
-        self.left_lease()
         yield self.cluster.rng.random()
         self.reach("holding")
         if exit_status == "raise":
-            self.send(m.Raised("ValueError: bad", False, f"samples {span.start} to {span.stop}"))
+            samples = f"samples {span.start} to {span.stop}"
+            self.send(m.Raised("ValueError: bad", False, samples, span.batch))
             raise Died("raised")
         self.send(m.End(stop=exit_status == "stop"))
         grant = yield from self.next_grant()
@@ -184,9 +184,6 @@ class Worker(Process):
 
     def hand_in(self, contribution, grant):
         self.send(contribution)
-
-    def left_lease(self):
-        pass
 
     def next_grant(self):
         while True:
@@ -273,69 +270,4 @@ class SharedWorker(Worker):
                     return grant
 
 
-class AllreduceWorker(Worker):
-    _owed = None  # the early attempt that waits for this worker's lease
-    _attempt = None
-
-    def hand_in(self, contribution, grant):
-        self.cluster.memory[self.address, grant.version] = self.staged
-        self.left_lease()
-        self.reach("pushing")
-        self.send(rounds.GradientReady(contribution, {}, amended=False))
-
-    def left_lease(self):
-        if owed := self._owed:
-            self._owed = None
-            owed.given[self.address] = self.staged
-            owed.check()
-
-    def next_grant(self):
-        kinds = (m.Grant, rounds.Regroup, rounds.Roster, rounds.Reduce, rounds.Apply)
-        while True:
-            match (yield from self.expect(*kinds)):
-                case rounds.Regroup() as group:
-                    self._group, self._attempt = group, None
-                    self.send(rounds.Offer(group.generation, None, self.scenario.flat))
-                case rounds.Roster(generation):
-                    assert generation == self._group.generation
-                    self.send(rounds.Formed(generation))
-                case rounds.Reduce() as reduce:
-                    self._join(reduce)
-                case rounds.Apply() as entry:
-                    self._apply(entry)
-                case grant:
-                    assert grant.version == len(self.log)
-                    return grant
-
-    def _join(self, reduce):
-        leaders = [host[0] for host in self._group.hosts]
-        fresh = Attempt(self.cluster, reduce, self._group.generation, leaders)
-        attempt = self._attempt = self.cluster.attempts.setdefault(reduce.attempt, fresh)
-        attempt.joined.add(self.address)
-        if self.address in reduce.workers:
-            if reduce.early:
-                self._owed = attempt
-            else:
-                attempt.given[self.address] = self.staged
-        attempt.check()
-
-    def _apply(self, entry):
-        memory = self.cluster.memory
-        gradient = combine((t.factor, memory[t.worker, entry.version - 1]) for t in entry.terms)
-        assert entry.touched == sorted({i for sample in gradient for i in tensors_of(sample)})
-        assert sum(entry.samples) == len(gradient)
-        if entry.divisor is None:
-            assert self.scenario.flat and len(self._group.hosts) == 1
-        else:
-            rescale = entry.divisor / sum(term.weight for term in entry.terms)
-            assert combine((f * rescale, given) for f, given in self._attempt.scratch) == gradient
-            assert set(entry.touched) <= set(self._attempt.reduce.indices)
-        self.apply(entry.version, gradient)
-
-
-WORKERS = {
-    "local": Worker,
-    "server": ServerWorker,
-    "allreduce": AllreduceWorker,
-    "shared": SharedWorker,
-}
+WORKERS = {"local": Worker, "server": ServerWorker, "shared": SharedWorker}

@@ -3,7 +3,7 @@ from collections import defaultdict, deque
 import numpy as np
 import pytest
 
-from paceline.comm.allreduce.schedules import (
+from paceline.comm.schedules import (
     SCHEDULES,
     binary_blocks,
     butterfly,
@@ -17,14 +17,14 @@ POWERS_OF_TWO = [1, 2, 4, 8, 16]
 every_algorithm = pytest.mark.parametrize("algorithm", SCHEDULES.values(), ids=list(SCHEDULES))
 
 
-def interpret(algorithm, inputs, segment=None):
+def interpret(algorithm, inputs):
     """Run every rank's schedule over in-order queues, and return the vectors that result."""
     size, length = inputs.shape
     vectors = inputs.copy()
     links = defaultdict(deque)
 
     def run(rank):
-        for step in algorithm(rank, size, length, segment):
+        for step in algorithm(rank, size, length):
             for message in step.sends:
                 values = vectors[rank, message.start : message.stop].copy()
                 links[rank, message.peer].append((message, values))
@@ -58,56 +58,40 @@ def test_integer_sums_are_exact(algorithm, size):
     random = np.random.default_rng(size)
     for length in {0, 1, 2, size - 1, size, size + 1, 37}:
         inputs = random.integers(-(2**50), 2**50, size=(size, length))
-        for segment in (None, 1, 5):
-            for vector in interpret(algorithm, inputs, segment):
-                assert vector.tolist() == inputs.sum(axis=0).tolist(), (length, segment)
+        for vector in interpret(algorithm, inputs):
+            assert vector.tolist() == inputs.sum(axis=0).tolist(), length
 
 
 @every_algorithm
-def test_every_rank_rounds_alike_with_or_without_segments(algorithm):
+def test_every_rank_rounds_alike(algorithm):
     for size in SIZES:
         inputs = np.random.default_rng(size).normal(size=(size, 37)).astype(np.float32)
-        results = [*interpret(algorithm, inputs), *interpret(algorithm, inputs, segment=5)]
+        results = interpret(algorithm, inputs)
         assert len({vector.tobytes() for vector in results}) == 1
 
 
 @every_algorithm
-def test_an_overwritten_element_never_changes_again(algorithm):
-    # The executor relies on this to receive straight into the vector, steps ahead of time.
-    for size in SIZES:
-        for rank in range(size):
-            overwritten = set()
-            for step in algorithm(rank, size, 37):
-                for message in step.receives:
-                    assert overwritten.isdisjoint(range(message.start, message.stop))
-                    if not message.add:
-                        overwritten.update(range(message.start, message.stop))
-
-
-@every_algorithm
 @pytest.mark.parametrize("length", [0, 3, 37])
-def test_messages_are_neither_empty_nor_too_long_and_go_to_another_rank(algorithm, length):
+def test_messages_are_not_empty_and_go_to_another_rank(algorithm, length):
     for size in SIZES:
         for rank in range(size):
-            for step in algorithm(rank, size, length, 4):
+            for step in algorithm(rank, size, length):
                 assert step.sends or step.receives
                 for message in step.sends + step.receives:
-                    assert 1 <= message.length <= 4
+                    assert message.length
                     assert message.peer in set(range(size)) - {rank}
 
 
-@pytest.mark.parametrize("segment", [None, 2])
-def test_the_costs_of_the_ring(segment):
+def test_the_costs_of_the_ring():
     for size in SIZES:
         for rank in range(size):
-            schedule = ring(rank, size, 3 * size, segment)
+            schedule = ring(rank, size, 3 * size)
             assert (len(schedule), sent(schedule)) == (2 * (size - 1), 2 * 3 * (size - 1))
             assert all(m.peer == (rank + 1) % size for step in schedule for m in step.sends)
 
 
-@pytest.mark.parametrize("segment", [None, 2])
 @pytest.mark.parametrize(("log", "size"), list(enumerate(POWERS_OF_TWO)))
-def test_the_costs_at_powers_of_two(log, size, segment):
+def test_the_costs_at_powers_of_two(log, size):
     length = 48
     for algorithm, steps, elements in [
         (halving_doubling, 2 * log, 2 * length * (size - 1) // size),
@@ -115,7 +99,7 @@ def test_the_costs_at_powers_of_two(log, size, segment):
         (butterfly, log, length * log),
     ]:
         for rank in range(size):
-            schedule = algorithm(rank, size, length, segment)
+            schedule = algorithm(rank, size, length)
             assert (len(schedule), sent(schedule)) == (steps, elements)
 
 
@@ -128,8 +112,8 @@ def test_folding_a_surplus_rank_costs_two_steps(algorithm, steps):
 @pytest.mark.parametrize("size", POWERS_OF_TWO)
 def test_binary_blocks_is_halving_doubling_at_powers_of_two(size):
     for rank in range(size):
-        for arguments in [(0, None), (3, None), (37, None), (37, 5)]:
-            assert binary_blocks(rank, size, *arguments) == halving_doubling(rank, size, *arguments)
+        for length in (0, 3, 37):
+            assert binary_blocks(rank, size, length) == halving_doubling(rank, size, length)
 
 
 @every_algorithm
@@ -140,7 +124,6 @@ def test_binary_blocks_is_halving_doubling_at_powers_of_two(size):
         ((-1, 2, 8), "no rank -1"),
         ((0, 0, 8), "a group of 0"),
         ((0, 2, -1), "-1 elements"),
-        ((0, 2, 8, 0), "segment must be at least 1"),
     ],
 )
 def test_bad_arguments_are_named(algorithm, arguments, message):

@@ -8,7 +8,10 @@ from live import cases
 from live.launching import address
 
 from paceline.api import run as runtime
-from paceline.comm.allreduce import flat, group, reducer, wire, worker
+from paceline.comm import group as groups
+from paceline.comm.allreduce import flat, reducer, worker
+from paceline.comm.allreduce import generation as group
+from paceline.comm.communicator import Communicator
 from paceline.comm.gossip import service
 from paceline.comm.server import client
 
@@ -23,8 +26,10 @@ POSITIONS = {
     "between chunks": (flat._Chunk, "of", False),  # before each of a chunk's reads and writes
     "after the update": (group.AllreduceGroup, "apply", True),
     "summing": (reducer.Reducer, "reduce", False),
-    "on the wire": (wire.Wire, "allreduce", False),
-    "off the wire": (wire.Wire, "allreduce", True),
+    "on the wire": (Communicator, "all_reduce", False),
+    "off the wire": (reducer.Reducer, "reduce", True),
+    "before the header": (groups.GroupExchange, "gather", False),
+    "after the header": (groups.GroupExchange, "gather", True),
     "offering": (group.AllreduceGroup, "__init__", True),
     "forming": (group.AllreduceGroup, "form", True),
     "answering": (service.Service, "_answer", True),  # it has moved, and its peer has not

@@ -213,9 +213,8 @@ def test_payloads_that_outgrow_a_plain_allreduce_are_summed_and_the_run_says_so(
     assert f"5 workers, strategy {EVEN[1]}, codec top-k:ratio=0.75\n" in run.stderr
     assert run.stderr.count("would be faster without it") == 1
     dense = 8 * sum(parameter.numel() for parameter in sgd().model.parameters())
-    headers = 8 * 3 * 48
     for lease in run.events("update")[0]["contributions"]:
-        assert lease["sent"] == pytest.approx(2 * dense * 4 / 5 + headers, abs=16)
+        assert lease["sent"] == 4 * dense  # so few go straight to each of the others
 
 
 @pytest.mark.parametrize(("name", "workers"), [("normed", 3), ("branches", 4), ("sgd", 2)])

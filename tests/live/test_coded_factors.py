@@ -132,7 +132,7 @@ def bytes_received_by_tcp():
 
 
 def metered():
-    """No peer can begin a round before this worker has ended its piece."""
+    """No peer can send more than its header before this worker has ended its piece."""
     case, readings = cases.build("momentum"), []
     loader = cases.shuffled(cases.points(36), batch_size=9)
     with paceline.join(case.model, case.optimizers) as run:
@@ -144,11 +144,11 @@ def metered():
     return readings
 
 
-def test_the_log_has_the_bytes_that_the_kernel_counts(tmp_path):
+def test_the_log_has_the_bytes_that_the_kernel_counts_but_for_headers(tmp_path):
     flags = ["--compress", "factors", "--strategy", "sync:balance=false"]
     run = launch(tmp_path, metered, 3, *flags).finished()
     leases = run.events("update")[2]["contributions"]
     assert sum(lease["sent"] for lease in leases) == sum(lease["received"] for lease in leases)
     for lease in leases:
         readings = run.results[lease["worker"]]
-        assert lease["received"] == readings[3] - readings[2]
+        assert 0 < readings[3] - readings[2] - lease["received"] < 1000 < lease["received"] / 3

@@ -12,22 +12,23 @@ from live.launching import address
 from live.test_coded import BF16, Dense, Power, TopK, assert_explained, build, coded, train
 
 import paceline
-from paceline.comm.allreduce.wire import Wire
 from paceline.comm.coded.peers import Peers
 from paceline.comm.coded.worker import CodedExchange
+from paceline.net.mesh import Mesh
 from paceline.optim.low_rank import Matrix
 
 POSITIONS = {
     "encoded": (CodedExchange, "submit", False),
     "reported": (CodedExchange, "submit", True),
-    "sounding": (Peers, "sound", False),
+    "probing": (Peers, "probe", False),
+    "summed": (Peers, "sum", True),
     "gathering": (Peers, "gather", False),
     "gathered": (Peers, "gather", True),
     "swapping": (Peers, "swap", False),  # twice in a round: the terms, and then the sums
     "swapped": (Peers, "swap", True),
     "between P and Q": (Matrix, "right", False),
-    "applying": (CodedExchange, "_apply", False),
-    "connecting": (Wire, "__init__", True),
+    "applying": (CodedExchange, "apply", False),
+    "connecting": (Mesh, "connect", True),
 }
 
 SCHEMES = {
@@ -57,8 +58,8 @@ def faulty(name, planned, how):
     ("codec", "workers", "planned", "how"),
     [
         (TOP_K, 4, [(1, "gathering", 2), (0, "gathered", 5)], "kill"),
-        (TOP_K, 4, [(3, "sounding", 1), (2, "encoded", 3), (0, "applying", 6)], "kill"),
-        (POWERSGD, 4, [(0, "between P and Q", 5), (2, "off the wire", 10)], "kill"),
+        (TOP_K, 4, [(3, "probing", 1), (2, "encoded", 3), (0, "applying", 6)], "kill"),
+        (POWERSGD, 4, [(0, "between P and Q", 5), (2, "summed", 10)], "kill"),
         (POWERSGD, 4, [(1, "connecting", 1), (3, "reported", 3)], "kill"),
         (FACTORS, 4, [(2, "backward", 2), (0, "gathering", 5)], "kill"),
         (SLICED, 5, [(1, "swapping", 3), (0, "swapping", 8), (4, "swapped", 14)], "kill"),

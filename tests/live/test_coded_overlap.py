@@ -16,7 +16,6 @@ from live.test_resume import interrupt, resume
 from torch import nn
 
 import paceline
-from paceline.comm.allreduce.wire import Wire
 from paceline.comm.coded import peers
 from paceline.comm.server import client
 
@@ -44,22 +43,23 @@ class Net(nn.Module):
 
 def watch_the_wire():
     """An event for a large transfer having ended, and a list of the sizes of all."""
-    through, sizes, trade, send = threading.Event(), [], Wire.trade, client._send
+    through, sizes, trade, send = threading.Event(), [], peers.Peers.swap, client._send
 
     def note(size):
         sizes.append(size)
         if size > LAYER // 4:
             through.set()
 
-    def traded(self, sends, receives):
-        trade(self, sends, receives)
-        note(sum(tensor.nbytes for tensor in sends.values()))
+    def traded(self, parcels):
+        received = trade(self, parcels)
+        note(sum(len(parcel) for worker, parcel in parcels.items() if worker != self.rank))
+        return received
 
     def sent(connection, push, payload):
         send(connection, push, payload)
         note(sum(map(len, push.coded.values())))
 
-    Wire.trade, client._send = traded, sent
+    peers.Peers.swap, client._send = traded, sent
     return through, sizes
 
 
@@ -127,8 +127,8 @@ def test_payloads_leave_during_backward_and_no_bit_changes(tmp_path, codec, work
     assert ahead.stderr.count("worker 1 changed a gradient") == (via == "allreduce")
     for step in (1, 4, 7):  # ordinary ones, in which nothing is sent twice
         assert sent_by(ahead, 0)[step] == pytest.approx(sent_by(behind, 0)[step], rel=0.01)
-    if via == "allreduce":  # the first pass, with what left in vain, but without the sounding
-        traded = ahead.results[0]["bytes"] - peers._SOUNDING_BYTES
+    if via == "allreduce":  # the first pass, with what left in vain
+        traded = ahead.results[0]["bytes"]
         assert sum(sent_by(ahead, 0)[:5]) == pytest.approx(traded, rel=0.01)
 
 

@@ -19,8 +19,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
-from paceline.comm.allreduce import wire
-from paceline.comm.allreduce.executor import AllreduceFailed
+from paceline.comm import nccl as backend
+from paceline.net.mesh import LinkFailed
 from paceline.state import devices
 
 pytestmark = pytest.mark.gpu
@@ -31,11 +31,11 @@ NCCL = "nccl"
 # strategy, servers, hosts. With NCCL for hosts, two workers each pretend to have their own GPU.
 ALONE = ("sync", 1, "a")
 IN_ONE_HOST = ("sync", 1, "aa")
-OVER_GLOO = ("sync", 1, "aab")
+OVER_LINKS = ("sync", 1, "aab")
 OVER_NCCL = ("sync", 1, NCCL)
 NEAR_SERVER = (SERVER, 1, "aa")
 TWO_SHARDS = (SERVER, 2, "ab")  # worker 1 reaches them over TCP
-SETTINGS = [ALONE, IN_ONE_HOST, OVER_GLOO, OVER_NCCL, NEAR_SERVER, TWO_SHARDS]
+SETTINGS = [ALONE, IN_ONE_HOST, OVER_LINKS, OVER_NCCL, NEAR_SERVER, TWO_SHARDS]
 
 
 def pretend_to_have_a_gpu_alone():
@@ -56,13 +56,13 @@ def pretend_to_have_a_gpu_alone():
 
 
 def entry(target, nccl, arguments):
-    groups, form = [], wire.form_backend
+    groups, form = [], backend.form_group
 
     def noting_form(*args):
         groups.append(type(group := form(*args)).__name__)
         return group
 
-    wire.form_backend = noting_form
+    backend.form_group = noting_form
     if nccl:
         pretend_to_have_a_gpu_alone()
     result = globals()[target](**arguments)
@@ -230,7 +230,7 @@ def test_each_exchange(tmp_path, name, setting):
         ("edits", IN_ONE_HOST),
         ("own_optimizer", ALONE),
         ("own_optimizer", OVER_NCCL),
-        ("lars", OVER_GLOO),
+        ("lars", OVER_LINKS),
         ("wide", ("sync:algorithm=ring", 1, "ab")),
         ("wide", ("sync:algorithm=ring", 1, NCCL)),
     ],
@@ -240,7 +240,7 @@ def test_other_models_and_optimizers(tmp_path, name, setting):
     assert_matches_plain(start(tmp_path, train, setting, name=name), name)
 
 
-@pytest.mark.parametrize("setting", [ALONE, OVER_GLOO, OVER_NCCL, TWO_SHARDS], ids=str)
+@pytest.mark.parametrize("setting", [ALONE, OVER_LINKS, OVER_NCCL, TWO_SHARDS], ids=str)
 def test_a_script_on_a_stream_of_its_own(tmp_path, setting):
     assert_matches_plain(start(tmp_path, train, setting, name="wide", side_stream=True), "wide")
 
@@ -249,7 +249,7 @@ def test_a_script_on_a_stream_of_its_own(tmp_path, setting):
     ("setting", "workers", "planned"),
     [
         (IN_ONE_HOST, 2, [(0, "backward", 6)]),
-        (OVER_GLOO, 3, [(2, "on the wire", 9)]),
+        (OVER_LINKS, 3, [(2, "on the wire", 9)]),
         (TWO_SHARDS, 2, [(0, "backward", 6)]),
         (OVER_NCCL, 2, [(1, "forward", 6)]),
         (OVER_NCCL, 3, [(0, "on the wire", 9)]),
@@ -434,17 +434,17 @@ def test_helpers_agree_with_their_plain_loops():
 
 def test_an_nccl_group_of_one_sums_and_can_be_given_up(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    before, failures = dict(os.environ), []
-    store = wire.Rendezvous(lambda key, value: store.deliver(key, value))
-    group = wire.Wire(store, 0, 1, torch.device("cuda", 0), None, 60, failures.append)
-    group.thread.join()
-    assert failures == [None]
+    before, device = dict(os.environ), torch.device("cuda", 0)
+    store = backend.Rendezvous(lambda key, value: store.deliver(key, value))
+    group = backend.Nccl(store, lambda: backend.form_group(store, 0, 1, device), 60)
+    group.connected.result()
     assert dict(os.environ) == before
-    group.allreduce(values := torch.arange(5.0, device="cuda"))
+    group.all_reduce(values := torch.arange(5.0, device="cuda"), None).result()
     assert values.tolist() == [0, 1, 2, 3, 4]
-    group.abandon()
-    with pytest.raises(AllreduceFailed):
-        group.allreduce(values)
+    group.abort()
+    group.join()
+    with pytest.raises(LinkFailed):
+        group.all_reduce(values, None)
 
 
 @pytest.mark.parametrize("flags", ["-n 2", "-n 2 --strategy async"])

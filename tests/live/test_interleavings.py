@@ -12,7 +12,9 @@ from live.launching import address, launch
 from live.test_loop import learn, problem
 
 import paceline
-from paceline.comm.allreduce import flat, group, wire
+from paceline.comm.allreduce import flat
+from paceline.comm.allreduce import generation as group
+from paceline.comm.communicator import Communicator
 from paceline.comm.server import shard
 
 
@@ -39,7 +41,11 @@ def slow_to_read_the_last_sum():
     if address() == 0:
         around(group.AllreduceGroup, "dissolve", after=lambda *_: Path("dissolved").touch())
     else:
-        around(group.AllreduceGroup, "apply", lambda _, u: u.version == 4 and wait_for("dissolved"))
+        around(
+            group.AllreduceGroup,
+            "apply",
+            lambda _, u, *rest: u.version == 4 and wait_for("dissolved"),
+        )
     return cases.train("own_optimizer")
 
 
@@ -84,7 +90,14 @@ def backward_waits_for_its_own_gradients():
     """The first layer's gradient is held up until the last layers' has reached the other side."""
     torch.manual_seed(0)
     model, optimizer, loader = problem(count=32, width=600)
-    around(wire.Wire, "allreduce", after=lambda *_: Path(f"arrived-{run.steps}").touch())
+    all_reduce = Communicator.all_reduce
+
+    def noting(*arguments):
+        steps, future = run.steps, all_reduce(*arguments)
+        future.add_done_callback(lambda _: Path(f"arrived-{steps}").touch())
+        return future
+
+    Communicator.all_reduce = noting
     around(
         shard.Shard,
         "_stage",

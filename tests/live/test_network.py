@@ -62,10 +62,12 @@ def test_gossip_under_tls(tmp_path, tls):
         assert links > 1 and seen == [False]
 
 
-def test_tls_refuses_allreduce(tmp_path, tls):
-    run = launch(tmp_path, cases.train, 2, environment=tls, name="momentum")
-    assert run.status
-    assert "neither authenticated nor encrypted. Use --strategy sync:via=server" in run.stderr
+def test_an_allreduce_under_tls(tmp_path, tls):
+    run = launch(tmp_path, overheard, 2, hosts="bc", environment=tls, name="momentum")
+    results = run.finished().results
+    links, seen = zip(*[result.pop("heard") for result in results.values()], strict=True)
+    assert sum(links) >= 3 and seen == ([False], [False])
+    cases.assert_matches_plain(results, "momentum")
 
 
 def among_strangers():

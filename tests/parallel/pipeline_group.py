@@ -2,15 +2,15 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
 import torch
-import torch.distributed as dist
+from exchange.meshes import connect, meshes
 from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
-from paceline.comm.allreduce.wire import form_backend
 from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
 from paceline.parallel.runners import runner_for
@@ -52,17 +52,8 @@ def together(job, size, *columns):
 
 @pytest.fixture(scope="module")
 def mails():
-    made = []
-
-    @cache
-    def of(size):
-        store = dist.HashStore()
-        made.append(together(lambda n: Mail(form_backend(store, n, size, "127.0.0.1")), size))
-        return made[-1]
-
-    yield of
-    for each in made:
-        together(lambda _, mail: mail.close(), len(each), each)
+    with ExitStack() as stack:
+        yield cache(lambda size: [*map(Mail, connect(stack.enter_context(meshes(size))))])
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from exchange.meshes import communicator_of
 from parallel.tensor_models import (
     ELEMENTWISE,
     MIXING,
@@ -30,8 +31,9 @@ from parallel.tensor_models import (
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from paceline.comm.allreduce.wire import form_backend
 from paceline.errors import UsageError
+from paceline.net.mesh import Mesh
+from paceline.net.secret import new_secret
 from paceline.parallel.absent import release
 from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
@@ -199,8 +201,10 @@ def a_hook_in_one_process(mail):
     return refusal(case)
 
 
-def work(position, path):
-    mail = Mail(form_backend(dist.FileStore(path, SIZE), position, SIZE, "127.0.0.1"))
+def work(position, path, secret):
+    store, mesh = dist.FileStore(path, SIZE), Mesh("127.0.0.1", secret, 60)
+    store.set(str(position), json.dumps(mesh.endpoint))
+    mail = Mail(communicator_of(mesh, [tuple(json.loads(store.get(str(n)))) for n in range(SIZE)]))
     jobs = {name: partial(equal, case=case) for name, case in EQUAL.items()}
     jobs |= {f.__name__: f for f in (under_autocast, a_later_fast_path, masks)}
     jobs |= {f.__name__: f for f in (a_new_path, a_private_stream, a_hook_in_one_process)}
@@ -212,6 +216,8 @@ def work(position, path):
             os._exit(1)
         os.write(1, f"{line}\n".encode())
     assert not dist.is_initialized()
+    store.set(f"done {position}", "")
+    store.wait([f"done {n}" for n in range(SIZE)])
     mail.close()
 
 
@@ -221,4 +227,6 @@ if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(work, (f"{folder}/store",), SIZE, start_method="fork")
+        torch.multiprocessing.start_processes(
+            work, (f"{folder}/store", new_secret()), SIZE, start_method="fork"
+        )

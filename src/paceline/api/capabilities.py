@@ -182,15 +182,6 @@ def require_returnable(context: TrainContext, servers: int) -> None:
         )
 
 
-def require_own_links(exchange: ExchangeName) -> None:
-    """For a run with TLS. Even in one host, allreduce may fall back on gloo, or gain a host."""
-    if exchange == "allreduce":
-        raise UsageError(
-            "PACELINE_TLS is set, but allreduce goes through gloo or NCCL, whose ports are neither "
-            "authenticated nor encrypted. Use --strategy sync:via=server."
-        )
-
-
 def require_known_policy(strategy: Strategy, exchange: ExchangeName, place: Placement) -> None:
     """Only a coordinator in a lone server's process has run the script, and knows its classes."""
     apart = place.servers * place.replicas > 1 or (place.succession and place.succession.etcd)

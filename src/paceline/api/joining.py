@@ -145,8 +145,6 @@ def join(
         require_savable(model)
     if isinstance(place, Placement) and exchange == "server":
         capabilities.require_returnable(context, place.servers)
-    if isinstance(place, Placement) and place.secret.tls:
-        capabilities.require_own_links(exchange)
     if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
         hint = " For servers, use sync:via=server." if exchange == "allreduce" else ""
         remarks.append(f"--replicas has no effect, since {chosen} uses no server here.{hint}")
@@ -298,6 +296,7 @@ def _launched(
 
 def _connect(place: Placement, hello: m.Hello) -> tuple[Link, m.Welcome]:
     link = connect(place, hello)
+    hello.site = hello.site._replace(near=not link.round_trip)
     link.send(hello)
     link.keep_alive(heartbeat_period(place.timeout))
     while not isinstance(welcome := link.receive(), m.Welcome):
@@ -315,10 +314,8 @@ def _exchange(
         return kind(context, link, place.address)
     if settings.exchange == "gossip":
         return GossipExchange(context, link, place.address, place.secret, place.timeout)
-    algorithm = settings.options["algorithm"]
-    if context.codec:
-        return CodedExchange(context, link, place.address, algorithm, place.secret, place.timeout)
-    return AllreduceExchange(context, link, place.address, algorithm, place.secret, place.timeout)
+    group = CodedExchange if context.codec else AllreduceExchange
+    return group(context, link, place.address, place.secret, place.timeout)
 
 
 def _check_arguments(

@@ -287,7 +287,8 @@ class Run:
     def _confess(self, error: BaseException) -> None:
         if self._session.parts:
             current = self._loops.current
-            self._session.confess(error, current.samples if current else None)
+            samples, batch = (current.samples, current.batch) if current else (None, None)
+            self._session.confess(error, samples, batch)
 
 
 class _Batches:

@@ -13,6 +13,7 @@ from paceline.comm.base import Exchange, TrainContext
 from paceline.coordinator.messages import Message
 from paceline.coordinator.pauses import Notice
 from paceline.errors import UsageError
+from paceline.net.addresses import own_host
 from paceline.net.link import Link
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.exchange.follower import follow
@@ -25,7 +26,7 @@ from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import Pipeline, Split
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.strategies import Sync
-from paceline.worker.grouping import gather
+from paceline.worker.grouping import _routed_host, gather
 from paceline.worker.pacing import Pacer
 from paceline.worker.placement import Placement
 
@@ -84,7 +85,9 @@ class SplitGroup:
         size, cluster = split._processes, process.cluster
         rank, position = divmod(process.address, size)
         self._context = context
-        self._ties = ties = Ties(gather(process, size, traits), position, size, process.timeout)
+        links = gather(process, size, traits)
+        host = own_host(_routed_host(process.coordinator))
+        self._ties = ties = Ties(links, position, size, process.secret, process.timeout, host)
         self.place = replace(process, address=rank, workers=process.workers // size)
         """As the coordinator sees it, to which the group is one worker."""
         self._station = station = Station(
@@ -104,8 +107,9 @@ class SplitGroup:
 
     def exchange(self, link: Link) -> Exchange:
         self._lead = lead = Lead(self._ties, link, self.place.address)
-        lead.member = self._member(lead.tell, link.local_host)
-        return SplitExchange(self._context, link, self.place.address, lead)
+        lead.member = self._member(lead.tell)
+        place = self.place
+        return SplitExchange(self._context, link, place.address, place.secret, place.timeout, lead)
 
     def heed_followers(self, give_notice: Callable[[], None]) -> None:
         """One that is told to leave takes its group with it."""
@@ -127,13 +131,11 @@ class SplitGroup:
                 exits.callback(pacer.end)
 
         with ExitStack() as exits:
-            follow(self._member(lead.send, ties.interface), ties, cache(begin))
+            follow(self._member(lead.send), ties, cache(begin))
 
-    def _member(self, tell: Callable[[Message], None], interface: str) -> GroupMember:
+    def _member(self, tell: Callable[[Message], None]) -> GroupMember:
         place, algorithm = self.place, self._context.strategy._options().get("algorithm")
-        lane = Lane(
-            place.address, self._station.mail.position, interface, algorithm, place.timeout, tell
-        )
+        lane = Lane(place.address, self._station.mail.position, self._ties.mesh, algorithm, tell)
         return GroupMember(self._context, self._station, self._runner, lane)
 
 

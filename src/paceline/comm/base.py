@@ -123,6 +123,9 @@ class Exchange(ABC):
     def next_grant(self) -> Grant:
         """Wait for a grant, and bring the weights to its version."""
 
+    def hurry(self) -> None:  # noqa: B027
+        """This worker has asked for a pause, which should not wait for its whole window."""
+
     def fetch_committed(self) -> None:
         """Overwrite the parameters with the committed ones, under a strategy that deviates."""
         raise NotImplementedError

@@ -14,16 +14,17 @@ class Blame:
         self._ledger = ledger
         self._raised: dict[int, int] = {}  # batch: the worker on which it raised
 
-    def judge(self, address: int, raised: Raised, spare: bool) -> str:
+    def judge(self, address: int, raised: Raised, spare: bool, in_window: bool) -> str:
         """Why the process is to be dropped. Raises `RunFailed` if the run cannot go on."""
         ledger = self._ledger
         lease = (ledger.leases.get(address) or ledger.overtaken.get(address)) if ledger else None
-        in_piece = lease is not None and raised.samples is not None
+        batch = lease.span.batch if lease else raised.batch if in_window else None
+        in_piece = batch is not None and raised.samples is not None
         if raised.refusal or not spare or (address == self._team.main and not in_piece):
             raise RunFailed(f"{name_of(address)} raised {raised.error}")
-        if lease is None or not in_piece:
+        if batch is None or not in_piece:
             return f"raised {raised.error}"
-        first = self._raised.setdefault(lease.span.batch, address)
+        first = self._raised.setdefault(batch, address)
         if first != address or len(self._team.live) == 1:
             who = f"worker {address}" if first == address else f"workers {first} and {address}"
             raise RunFailed(f"{raised.samples} raised on {who}: {raised.error}")

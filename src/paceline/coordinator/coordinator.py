@@ -9,6 +9,7 @@ from paceline.coordinator.barrier import Barrier, require_alike
 from paceline.coordinator.blame import Blame
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.founding import found
+from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.live_join import LiveJoin
 from paceline.coordinator.outbox import Outbox, locate
 from paceline.coordinator.overview import progress_of, status_of, waiting_for
@@ -29,7 +30,7 @@ from paceline.coordinator.pauses import (
     SaveSoon,
     Weights,
 )
-from paceline.coordinator.rounds import Cut, GradientReady, Stages
+from paceline.coordinator.rounds import Cut, GradientReady, Stages, Stepped
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.status import Outcome, Status
@@ -68,6 +69,7 @@ class Coordinator:
         self._pause_control = PauseControl(
             self.team, self.server_set, self._admission, recovery, self.out
         )
+        self._restarts = recovery.restarts
         self._cursor = recovery.cursor  # until the first pass
         self._hellos: dict[int, m.Hello] = {}
         self._lives: dict[int, int] = {}  # the latest that is known of each address
@@ -127,12 +129,14 @@ class Coordinator:
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
         if self.outcome is None:
+            self._weigh_links(now)
             progress = (progress_of(self._run_state, self._training), self._barrier, self._finished)
             if (stalled := self._watch.stalled(progress, now)) and (why := self._waiting_for()):
                 self.out.remark(f"waiting for {why} ({stalled:.0f} s so far)")
 
     def end(self, failure: str | None, recoverable: bool = False) -> None:
         if self.outcome is None:
+            self.out.release()
             failure = failure and locate(failure, self.out.processes)
             self.outcome = Outcome(failure, recoverable)
             if failure is None and not self.steps and self._training and self._training.tally.idle:
@@ -195,7 +199,37 @@ class Coordinator:
                     if self._run_state:
                         self._greet(sender)
 
+    def _weigh_links(self, now: float) -> None:
+        costs, training = self._pause_control.link_costs, self._training
+        for worker in costs.due(now):
+            if worker in self._admission.hellos:
+                self._greet(worker)
+        if not (training and self._run_state and self._run_state.policy.balances):
+            return
+        if training.over or training.paused or training.ledger.local:
+            return
+        if not (verdict := costs.verdict()):
+            return
+        settings = self._run_state.founder.settings
+        text = (
+            f"a step takes {verdict.seconds:.2g} s with {m.names_of(verdict.workers)}, and would "
+            f"take {verdict.without:.2g} s without"
+        )
+        if settings.parallel or not self._restarts:  # which could not come back
+            self.out.remark(f"{text}: {SET_ASIDE}", once=True)
+            self._run_state.policy.balances = False
+            return
+        ways = "--strategy local-sgd" if settings.codec else "--compress or --strategy local-sgd"
+        self.out.remark(
+            f"{text}. {ways} would make use of such a link, and --strategy sync:balance=false "
+            f"keeps every worker. The next trial is in {costs.set_aside(verdict, now):.0f} s"
+        )
+        for worker in verdict.workers:
+            self.lose(worker, SET_ASIDE, now)
+
     def _greet(self, joiner: int) -> None:
+        if joiner in self._pause_control.link_costs.aside:
+            return
         self._admission.greet(joiner, self._founding, self.server_set.welcome(late=True))
 
     def _from_joiner(self, joiner: int, message: m.Message) -> None:
@@ -224,6 +258,10 @@ class Coordinator:
                 if contribution := self._run_state.route.receive(sender, message):
                     training.contribute(contribution)
                 if not training.paused:
+                    return
+            case Stepped() if training:
+                training.stepped(sender, message)
+                if not (training.paused or training.over):
                     return
             case m.Norm() | m.Measure() | m.Peek() if self._run_state:
                 self._run_state.route.receive(sender, message)
@@ -261,9 +299,8 @@ class Coordinator:
             case m.Remark():
                 self.out.remark(message.text, message.once)
             case m.Raised():
-                self._lose(
-                    sender, self._blame.judge(sender, message, self.server_set.spare(sender))
-                )
+                spare, in_window = self.server_set.spare(sender), bool(training and training.window)
+                self._lose(sender, self._blame.judge(sender, message, spare, in_window))
             case m.Stuck(seconds, overdue, stack):
                 self.out.remark(f"worker {sender} seems to be stuck here:\n{stack}", once=True)
                 if overdue >= (1 if len(self.team.live) > 1 else LAST_WORKERS_GRACE):
@@ -427,14 +464,19 @@ class Coordinator:
         self.team.lose(address, reason)
         self._watch.forget(address)
         self._resting.discard(address)
-        self.out.record("lost", worker=address, reason=reason)
+        record = self.out.hold if self._training and self._training.window else self.out.record
+        record("lost", worker=address, reason=reason)
         self.out.send(address, m.Dismiss(f"worker {address} was dropped from the run: {reason}"))
         if not self.team.live:
             if not self._finished:
                 kind = RunFailed if reason in (PREEMPTED, DEPARTED) else StateLost
                 raise kind(f"no worker is left. The last, worker {address}: {reason}")
             return
-        self.out.remark(f"worker {address} is lost ({reason}); {len(self.team.live)} go on")
+        if reason == SET_ASIDE:
+            self.out.remark(f"worker {address} waits, since {reason}")
+        else:
+            self.out.remark(f"worker {address} is lost ({reason}); {len(self.team.live)} go on")
+            self._pause_control.link_costs.reconsider()
         if self._barrier:
             self._barrier.lose(address)
         if self._training:

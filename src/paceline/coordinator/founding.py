@@ -48,4 +48,7 @@ def found(
         server_host=numbers[server.site.machine] if server else None,
     )
     log = Log(policy.averaged)
-    return RunState(team, policy, log, route, scale, out, pause_control, first, str(strategy))
+    costs = pause_control.link_costs
+    return RunState(
+        team, policy, log, route, scale, out, pause_control, first, str(strategy), costs
+    )

@@ -1,4 +1,4 @@
-"""Where every sample of a pass is: queued, reserved, leased, or settled.
+"""Where every sample of a pass is: queued, reserved, promised, leased, or settled.
 
 A span moves only through the methods here, and is in one place at a time, or with two workers of
 whom the first to answer counts. That is the whole of the promise that each sample counts once or is
@@ -6,6 +6,7 @@ reported dropped.
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from paceline.coordinator.messages import FLUSH, Span
@@ -19,6 +20,15 @@ class Lease(NamedTuple):
     keep: bool = False  # its gradient stays with the worker for now
 
 
+class Promise(NamedTuple):
+    """A lease that is to follow the one that its worker holds."""
+
+    span: Span
+    keep: bool
+    fetch: bool  # weights must come with it, so the worker is not told of it ahead
+    loss_scale: float | None
+
+
 class Ledger:
     """The ledger of a pass over a dataset that all workers have."""
 
@@ -28,6 +38,7 @@ class Ledger:
         self.sizes = sizes
         self.largest = max(sizes, default=0)
         self.leases: dict[int, Lease] = {}
+        self.promised: dict[int, deque[Promise]] = {}  # it holds no empty queue
         self.overtaken: dict[int, Lease] = {}  # leases that another worker has answered first
         self.next_batch = 0
         self.halted = False  # no more is drawn, so that the pass drains as it does at its end
@@ -133,16 +144,18 @@ class Ledger:
             self._unraced[twin] = None
         elif lease and lease.span != FLUSH:
             self.give_back(lease.span)
-        for span in self._reserved.pop(worker, ()):
+        for span in [*_spans_of(self.promised.pop(worker, ())), *self._reserved.pop(worker, ())]:
             self.give_back(span)
 
     def abandon(self) -> list[Span]:
         """Empty the ledger, and return every span that was not settled."""
         spans = list(dict.fromkeys(lease.span for lease in self.leases.values()))
+        spans += [span for queue in self.promised.values() for span in _spans_of(queue)]
         spans += [span for span, _ in self._returned]
         spans += [span for queue in self._reserved.values() for span in queue]
         spans += [Span(b, 0, self.sizes[b]) for b in range(self.next_batch, len(self.sizes))]
         self.leases.clear()
+        self.promised.clear()
         self._twins.clear()
         self._unraced.clear()
         self._returned.clear()
@@ -166,6 +179,10 @@ class Ledger:
         if twin is not None:
             del self._twins[twin]
         return twin
+
+
+def _spans_of(promises: Iterable[Promise]) -> list[Span]:
+    return [promise.span for promise in promises if promise.span != FLUSH]
 
 
 class LocalLedger(Ledger):

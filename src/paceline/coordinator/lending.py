@@ -2,14 +2,20 @@
 
 A worker that the policy has refused is not asked again until something has changed for it. So a
 contribution costs the same however many workers wait.
+
+A worker on another machine that steps by itself is granted its inner steps ahead: enough of them
+to last until the coordinator's answer to the one in hand can arrive.
 """
 
+import math
 from collections import deque
 
-from paceline.coordinator.ledger import Lease
-from paceline.coordinator.messages import FLUSH, Grant, Span
+from paceline.coordinator.ledger import Lease, Promise
+from paceline.coordinator.messages import FLUSH, Contribution, Grant, Span
 from paceline.coordinator.run_state import RunState
 from paceline.strategies.base import Scene
+
+_MOST_AHEAD = 1024
 
 
 class Dispatcher:
@@ -26,9 +32,39 @@ class Dispatcher:
         self._line = deque(filter(scene.ledger.supplies, self._idle))
         self._laden: list[int] = []  # those that push what they keep, rather than wait
         self._refused: dict[int, None] = {}
+        self._short: dict[int, None] = {}  # workers that may have too few leases ahead
+        self._numbers: dict[int, int] = {}  # of each worker's latest grant
+        self._revoked: dict[int, int] = {}  # leases granted ahead, that will still be answered
+
+    def answered(self, contribution: Contribution) -> None:
+        """The worker goes on with a lease that it has been promised, or else waits for a grant."""
+        run_state, ledger, worker = self._run_state, self._scene.ledger, contribution.worker
+        if contribution.round_trip and contribution.samples:
+            steps = 1.25 * contribution.round_trip / max(contribution.busy, 1e-4)
+            run_state.team.members[worker].ahead = min(1 + math.ceil(steps), _MOST_AHEAD)
+        if self._revoked.get(worker):
+            self._revoked[worker] -= 1
+        elif promised := ledger.promised.get(worker):
+            promise = promised.popleft()
+            if not promised:
+                del ledger.promised[worker]
+            if promise.fetch:
+                self._idle[worker] = None
+                self._grant(*self._enter(worker, promise.span, promise.keep, True))
+            else:
+                self._enter(worker, promise.span, promise.keep, False)
+                self.scales[worker] = promise.loss_scale or 1.0
+        else:
+            self.rest(worker)
+
+    def revoke(self) -> None:
+        """Before the ledger is abandoned."""
+        for worker, promised in self._scene.ledger.promised.items():
+            self._revoked[worker] = sum([not promise.fetch for promise in promised])
 
     def rest(self, worker: int) -> None:
         """The worker waits for a grant."""
+        self._revoked.pop(worker, None)
         if worker not in self._idle:
             self._idle[worker] = None
             if worker in self._keeping:
@@ -49,19 +85,24 @@ class Dispatcher:
     def lose(self, worker: int) -> None:
         self._idle.pop(worker, None)
         self._refused.pop(worker, None)
+        self._revoked.pop(worker, None)
         self.refresh(worker)  # in case it comes back
         if worker in self._line:
             self._line.remove(worker)
 
+    def assume(self, lease: Lease) -> None:
+        """The worker has taken this lease from a window."""
+        worker, scale = lease.worker, self._run_state.loss_scale
+        self.lose(worker)
+        self._scene.ledger.lend(lease)
+        if scale:
+            self.scales[worker] = scale.scale
+
     def lend(self) -> None:
-        run_state, ledger = self._run_state, self._scene.ledger
-        lent = self._serve_laden() + self._serve_line()
-        if lent:
-            whole = len(lent) == len(ledger.leases) and not (run_state.log.buffer or ledger.queued)
-            workers = [lease.worker for lease, _ in lent]
-            run_state.route.lending(workers, whole and run_state.policy.lockstep)
-        for lease, fetch in lent:
+        for lease, fetch in self._serve_laden() + self._serve_line():
             self._grant(lease, fetch)
+        while self._short:  # in turns, so that none takes the whole of a short round
+            self._short = dict.fromkeys(filter(self._promise, self._short))
 
     def dismiss(self, cut: bool, pause: bool = False, idle: bool = False) -> None:
         """Tell the idle workers that the pass is over, or is to `pause`."""
@@ -101,22 +142,55 @@ class Dispatcher:
         line.extendleft(passed_over)
         return lent
 
-    def _lease(self, worker: int, span: Span) -> tuple[Lease, bool]:
-        """Enter a lease in the ledger. Returns it, and whether weights come with it."""
-        run_state, policy = self._run_state, self._run_state.policy
+    def _promise(self, worker: int) -> bool:
+        """Give it one more lease ahead, if it needs that and its last is an inner step."""
+        run_state, scene, policy = self._run_state, self._scene, self._run_state.policy
+        lease, promised = scene.ledger.leases.get(worker), scene.ledger.promised.get(worker, ())
+        inner = promised[-1].keep and not promised[-1].fetch if promised else lease and lease.keep
+        if not inner or len(promised) >= run_state.team.members[worker].ahead:
+            return False
+        span = policy.offer(worker, scene) or FLUSH
+        fetch, keep = self._terms(worker, span)
+        scale = run_state.loss_scale.scale if run_state.loss_scale else None
+        scene.ledger.promised.setdefault(worker, deque()).append(Promise(span, keep, fetch, scale))
+        if not fetch:
+            run_state.out.send(worker, grant := self._grant_for(worker, span, keep, fetch))
+            grant.loss_scale = scale
+            policy.brief(grant, scene)
+        return True
+
+    def _terms(self, worker: int, span: Span) -> tuple[bool, bool]:
+        """Whether weights come with it, and whether its gradient is kept."""
+        policy = self._run_state.policy
         fetch, keep = (policy.flush_fetches, False) if span is FLUSH else policy.terms(worker)
-        if fetch := fetch or worker not in self._read:
+        return fetch or worker not in self._read, keep
+
+    def _lease(self, worker: int, span: Span) -> tuple[Lease, bool]:
+        fetch, keep = self._terms(worker, span)
+        return self._enter(worker, span, keep, fetch)
+
+    def _enter(self, worker: int, span: Span, keep: bool, fetch: bool) -> tuple[Lease, bool]:
+        """Enter a lease in the ledger. Returns it, and whether weights come with it."""
+        run_state = self._run_state
+        if fetch:
             self._read[worker] = run_state.log.version
         lease = Lease(worker, span, self._read[worker], run_state.out.now, keep)
         self._scene.ledger.lend(lease)
+        if keep:
+            self._short[worker] = None
         return lease, fetch
+
+    def _grant_for(self, worker: int, span: Span, keep: bool, fetch: bool) -> Grant:
+        log = self._run_state.log
+        grant = Grant(span, log.version, log.steps, self.metrics, keep=keep, fetch=fetch)
+        self._numbers[worker] = grant.number = self._numbers.get(worker, 0) + 1
+        if self._scene.prefetch:
+            grant.ahead = self._run_state.policy.ahead(worker, self._scene)
+        return grant
 
     def _grant(self, lease: Lease, fetch: bool) -> None:
         run_state, worker, log = self._run_state, lease.worker, self._run_state.log
-        grant = Grant(lease.span, log.version, log.steps, self.metrics)
-        grant.fetch, grant.keep = fetch, lease.keep
-        if self._scene.prefetch:
-            grant.ahead = run_state.policy.ahead(worker, self._scene)
+        grant = self._grant_for(worker, lease.span, lease.keep, fetch)
         if not run_state.route.durable:
             grant.append = worker in log.unfolded
         elif term := log.fold(worker):

@@ -11,6 +11,11 @@ class LossScale:
         self._interval = state["growth_interval"]
         self._clean = state["_growth_tracker"]
 
+    @property
+    def steady(self) -> float:
+        """For how many more updates it holds, unless one overflows."""
+        return self._interval - self._clean
+
     def state(self) -> list[float]:
         return [self.scale, self._clean]
 

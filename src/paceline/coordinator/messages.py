@@ -76,6 +76,7 @@ class Site(NamedTuple):
     host: str  # the same for processes that can share memory
     gpu: str | None = None  # the one device that holds its model
     machine: str = ""  # the same as far as no link lies between, even if no memory is shared
+    near: bool = False  # it is the coordinator's machine
 
 
 class ServerInfo(NamedTuple):
@@ -201,6 +202,7 @@ class Grant(Message):
     workers: int = 1  # that are live, if the update rule depends on it
     pause: bool = False  # without a span: a pause follows, and the pass may go on after it
     idle: bool = False  # without a span: no piece of the pass has had a gradient
+    number: int = 0  # among its worker's leases, since one that is granted ahead may overtake
 
 
 class Contribution(Message):
@@ -239,6 +241,8 @@ class Contribution(Message):
     coding: float = 0.0
     aside: float = 0.0  # in the script, between two pieces
     stalled: float = 0.0  # within `busy`, while the processes of its group waited for each other
+    round_trip: float = 0.0  # seconds to the coordinator and back, or 0 on the same machine
+    kept: bool = False  # it answers a lease whose gradient the worker keeps
 
 
 class Peek(Message):
@@ -360,6 +364,7 @@ class Raised(Message):
     error: str
     refusal: bool  # a UsageError, which every worker would meet
     samples: str | None  # those of the piece that it was working on
+    batch: int | None = None  # of that piece
 
 
 class Stuck(Message):

@@ -28,6 +28,7 @@ class Outbox:
         self.events: list[Event] = []
         self.detailed = True  # whether anyone reads the event of each update
         self.processes: dict[str, tuple[str, int]] = {}  # machine and id, by name as in "worker 1"
+        self._held: list[tuple[str, dict[str, Any]]] = []
         self._said: set[str] = set()
 
     def send(self, address: int, message: Message) -> None:
@@ -38,6 +39,15 @@ class Outbox:
 
     def record(self, kind: str, **fields: Any) -> None:
         self.events.append({"event": kind, "time": round(self.now, 6), **fields})
+
+    def hold(self, kind: str, **fields: Any) -> None:
+        """An event that must follow updates of which the coordinator has yet to hear."""
+        self._held.append((kind, fields))
+
+    def release(self) -> None:
+        held, self._held = self._held, []
+        for kind, fields in held:
+            self.record(kind, **fields)
 
     def remark(self, text: str, once: bool = False) -> None:
         if text not in self._said:

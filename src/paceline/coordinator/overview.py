@@ -55,6 +55,8 @@ def waiting_for(run_state: RunState, training: Training | None, barrier: Barrier
         if blocked_by := run_state.route.blocked_by:
             return f"{names_of(blocked_by)} to take part in the exchange"
         busy = sorted({*training.ledger.leases, *training.holders})
+        if training.window:
+            busy = busy or training.window.awaited or list(team.live)
         return f"{names_of(busy)} to finish a piece" if busy else "the exchange of gradients"
     if barrier is None:
         leaving = [rank for rank in team.live if rank == team.main] or list(team.live)

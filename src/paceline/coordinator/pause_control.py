@@ -7,6 +7,7 @@ from paceline.coordinator import messages as m
 from paceline.coordinator.admission import Admission
 from paceline.coordinator.agreement import Drift
 from paceline.coordinator.catchup import Catchup
+from paceline.coordinator.link_costs import SET_ASIDE, LinkCosts
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.pauses import (
     Cursor,
@@ -39,6 +40,7 @@ class PauseControl:
         self.saving = Saving(recovery, out)
         self.drift = Drift(team, out)
         self.admission = admission
+        self.link_costs = LinkCosts(team)
         self.halt: str | None = None  # why the run is to end after a checkpoint
         self.leavers: set[int] = set()
         self.least = recovery.min_workers
@@ -53,7 +55,11 @@ class PauseControl:
 
     @property
     def short(self) -> bool:
-        return len(self._team.live) < self.least
+        """Workers that have been set aside count, also on their way back."""
+        if len(self._team.live) >= self.least:
+            return False
+        aside = [w for w in self._team.members.values() if w.lost == SET_ASIDE]
+        return len(self._team.live) + len(aside) < self.least
 
     @property
     def urgent(self) -> bool:
@@ -64,9 +70,13 @@ class PauseControl:
         joiners = bool(self.admission.join_requests or self._server_set.newcomers)
         return self.saving.due(steps) or joiners or self.drift.due or self.urgent
 
+    @property
+    def catchup_wanted(self) -> bool:
+        return bool(self.admission.catchup_sources.waiting) and not self.short
+
     def find_catchup_sources(self) -> None:
         """Between two updates."""
-        if self.admission.catchup_sources.waiting and not self.short:
+        if self.catchup_wanted:
             self.admission.catchup_sources.assign(self._team.state_source())
 
     def hear(self, sender: int, message: Heard) -> None:

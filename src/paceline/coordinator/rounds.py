@@ -4,23 +4,29 @@ A *group* is formed when a pass opens and after every loss:
 
     Regroup, Offer, Roster, (Publish)*, Formed
 
-Then each round is
+In a *window* the workers make one update after another among themselves. Each round ends with an
+all-gather of their `RoundHeader`s, and the coordinator hears of it afterwards:
 
-    (Reduce early)?, Grant, GradientReady, (Reduce)?, (Reduced)?, Apply
+    Window, (Stepped | Window)*, Recall?, Stepped(left) from each worker, Settle?
+
+Any other round is *led* by the coordinator. That is the first of a pass, and any that is unusual:
+
+    Grant, GradientReady, (Reduce, Reduced)?, Apply
 
 Workers that share one host and one flat optimizer read each other's gradients while they apply
-them, and need no Reduce. Under a codec each worker is a host of its own, and an early Reduce
-only moves payloads.
+them, and need no Reduce. Under a codec each worker is a host of its own.
 
 The routes of shared weights and of gossip borrow some of these. `Proposal` and `Stages` are for
 split models, which always run by allreduce.
 """
 
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from msgspec import field
+from msgspec import Struct, field
 
-from paceline.coordinator.messages import Contribution, Message, Term
+from paceline.coordinator.messages import Contribution, Grant, Message, Span, Term
 
 
 class Handle(NamedTuple):
@@ -35,7 +41,8 @@ class Regroup(Message):
     generation: int
     hosts: list[list[int]]  # the workers that share memory. The first of each leads it
     nccl: bool
-    reconnect: bool  # whether the leaders need new connections
+    reconnect: bool  # whether the leaders need a new NCCL group
+    linked: bool = False  # whether the workers need links to each other
 
 
 class Offer(Message):
@@ -45,16 +52,20 @@ class Offer(Message):
     failure: str | None = None
     lasting: bool = False  # it stays in the group during a pause
     advances: bool = False  # it can send a codec's payloads ahead of the attempt that sums them
+    endpoints: list[tuple[str, int]] = field(default_factory=list)  # one for each of its processes
+    windows: bool = False  # it can run a window
 
 
 class Roster(Message):
     generation: int
     segments: dict[int, Handle]  # of the receiver's host
     flat: bool
+    endpoints: dict[int, list[tuple[str, int]]] = field(default_factory=dict)
+    redial: bool = False  # some link has failed, so none is to be kept
 
 
 class Publish(Message):
-    """An entry in the store through which the leaders find each other."""
+    """An entry in the store through which the members of an NCCL group find each other."""
 
     generation: int
     key: str
@@ -65,13 +76,29 @@ class Formed(Message):
     generation: int
     sharing_failure: str | None = None
     network_failure: str | None = None
+    relayed: bool = False  # it reaches some peer only through the head
 
 
 class Cut(Message):
-    """No packet has come from these leaders for the timeout."""
+    """The sender could make no link to these workers within the timeout."""
 
-    generation: int  # in which the leaders connected
-    leaders: list[int]
+    generation: int
+    workers: list[int]
+
+
+class PeerHello(Message):
+    """The first word on a link between two workers, each way."""
+
+    endpoint: tuple[str, int]
+    generation: int
+    relayed: bool
+
+
+class PeerFrame(Message):
+    """Any later one. Its payload has buffers of these sizes."""
+
+    key: tuple[int, int, int, int]
+    sizes: list[int]
 
 
 class GradientReady(Message):
@@ -93,6 +120,7 @@ class Reduce(Message):
     early: bool  # the gradients are yet to be computed
     # From each one's GradientReady, under a codec.
     sizes: list[list[int]] = field(default_factory=list)
+    root: int | None = None  # the worker on the head that sums for all, if links are relayed
 
 
 class Reduced(Message):
@@ -115,6 +143,66 @@ class Apply(Message):
     divisor: float | None  # of the Reduce whose scratch holds the sum, if there was one
 
 
+class WindowTerms(Struct, frozen=True):
+    """What holds for all the rounds of a window."""
+
+    start: Grant  # where the run stands before the first
+    epoch_ends: list[int]
+    tally: dict[str, Any]  # its state, so that workers can go on with the epoch's metrics
+    indices: list[int]  # the tensors that are summed
+    weight: float  # what a sample is expected to weigh, or a round of local batches
+    overlap: bool
+    prefetch: int
+    root: int | None  # as in Reduce
+
+
+class Window(Message):
+    """More rounds, in each of which every worker has one span or none. The first has `terms`."""
+
+    rounds: list[dict[int, Span]]
+    final: bool  # no more will follow
+    version: int  # that the coordinator has committed
+    terms: WindowTerms | None = None
+
+
+class RoundHeader(Struct, array_like=True):
+    """What a worker tells all the others at the end of its part in a window's round."""
+
+    ready: GradientReady | None  # None without a span, or if the script has left its loop
+    last: bool  # it has been recalled, so nobody begins another round
+    starved: bool  # it has had to wait for the coordinator
+    traffic: tuple[int, int] | None  # of the round before, as in Reduced
+    payload: bytes = b""  # its gradient, if that is small
+
+
+class Stepped(Message):
+    """The sender has made the updates up to `version`.
+
+    One worker says so after each. Every worker says so when it has `left` the window, and again
+    when it answers an urgent `Recall`.
+    """
+
+    version: int
+    rounds: list[list[RoundHeader]]  # the newest, up to that version
+    left: bool = False
+    holding: bool = False  # it has begun its span of the next round
+    answers: bool = False
+    traffic: tuple[int, int] | None = None
+
+
+class Recall(Message):
+    """End the window after this round or, if `urgent`, stop now and wait for `Settle`."""
+
+    urgent: bool
+
+
+class Settle(Message):
+    """The window ends at `version`. A worker that is one update behind gets the missing headers."""
+
+    version: int
+    headers: list[RoundHeader]
+
+
 class Applied(Message):
     """A worker that steps shared weights by itself has finished a step."""
 
@@ -133,3 +221,33 @@ class Stages(Message):
     seconds: float
     # For each process: kind, stage, micro-batch, start and stop, in seconds from the call's start.
     actions: list[list[tuple[str, int, int, float, float]]]
+
+
+def apply_for(
+    version: int,
+    batches: int,
+    terms: list[Term],
+    samples: list[int],
+    ready: list[GradientReady],
+    divisor: float | None,
+) -> Apply:
+    """The lists are by worker, in the order of their ranks."""
+    weights = {term.worker: term.weight for term in terms}
+    touched, partial = _coverage([each.contribution for each in ready], weights)
+    exact = {index: value for each in reversed(ready) for index, value in each.exact.items()}
+    return Apply(version, batches, terms, samples, touched, partial, exact, divisor)
+
+
+def _coverage(
+    contributions: list[Contribution], weights: Mapping[int, float]
+) -> tuple[list[int], dict[int, float]]:
+    """The tensors that anyone touched, and the weight behind each that not everyone did."""
+    first = contributions[0].touched
+    if all(contribution.touched == first for contribution in contributions):
+        return first, {}
+    counts = Counter(index for contribution in contributions for index in contribution.touched)
+    partial = {index: 0.0 for index, count in counts.items() if count < len(contributions)}
+    for contribution in contributions:
+        for index in partial.keys() & contribution.touched:
+            partial[index] += weights[contribution.worker]
+    return sorted(counts), partial

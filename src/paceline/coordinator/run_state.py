@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from paceline.coordinator.agreement import Draws
 from paceline.coordinator.ledger import Ledger
+from paceline.coordinator.link_costs import LinkCosts
 from paceline.coordinator.log import Log
 from paceline.coordinator.loss_scale import LossScale
 from paceline.coordinator.messages import Hello, Plan
@@ -28,11 +29,13 @@ class RunState:
     pause_control: PauseControl
     founder: Hello
     spec: str  # of the strategy
+    link_costs: LinkCosts
     contributions: int = 0  # committed
     staleness: int = 0  # summed over those
     largest_staleness: int = 0
     lag: float = 0.0  # the mean staleness of about the last contribution of each worker
     too_stale: int = 0  # contributions that were thrown away
+    window_length: int = 3  # the fewest rounds that workers are to have in hand
     timesheet: Timesheet = field(default_factory=Timesheet)
     draws: Draws = field(default_factory=Draws)
 

@@ -13,6 +13,7 @@ class Member:
     lost: str | None = None
     joined: int = 0  # 0 for a founder, and higher for each later arrival
     life: int = 0
+    ahead: int = 0  # inner steps that it is to be granted before it needs them
 
 
 class Team:
@@ -29,6 +30,7 @@ class Team:
         self._joined += 1
         member = self.members.setdefault(rank, Member())
         member.lost, member.strikes, member.joined, member.life = None, 0, self._joined, life
+        member.ahead = 0
         later = [other for other in self.live if other > rank]
         self.live[rank] = member
         for other in later:  # it is kept in the order of the ranks

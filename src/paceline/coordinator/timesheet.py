@@ -29,6 +29,13 @@ class Timesheet:
         self._active = 0 if leases is None else min(leases, workers) or workers
         self._waiting = workers - self._active - self._outside
 
+    def made(self, contributions: list[Contribution], workers: int) -> None:
+        """In a window's round, each worker has waited for the slowest."""
+        busy = [contribution.busy for contribution in contributions]
+        waited = max(busy) * workers - sum(busy)
+        self.times.waiting += waited
+        self.times.exchange -= waited
+
     def report(self, made: Contribution, now: float) -> None:
         if self._began is None:
             return

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from paceline.coordinator.ledger import Lease, Ledger, LocalLedger
 from paceline.coordinator.lending import Dispatcher
 from paceline.coordinator.log import Staged
-from paceline.coordinator.messages import Contribution, Plan, Span
+from paceline.coordinator.messages import Contribution, Grant, Plan, Span, Update
 from paceline.coordinator.pauses import Cursor, Resume
+from paceline.coordinator.rounds import Stepped, WindowTerms
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.tally import Tally
+from paceline.coordinator.window import MadeRound, OpenWindow
 from paceline.errors import RunFailed
 from paceline.strategies.base import Scene
 
@@ -25,12 +27,16 @@ DUPLICATE = "duplicate"
 
 
 class Training:
-    """Every live worker is idle (waits for a grant), holds a lease, or has been told of the end."""
+    """Every live worker is idle (waits for a grant), holds a lease, or has been told of the end.
+
+    While a window is open, all count as idle, and the ledger has only what has been committed.
+    """
 
     def __init__(self, plan: Plan, run_state: RunState, cursor: Cursor | None = None) -> None:
         self.plan = plan
         self.over = False
         self.paused = False  # for a pause
+        self.window: OpenWindow | None = None
         self._ended = False  # by a worker. The pass is over once the route lets it close
         self._idle = False  # as it closed, since a late contribution must not tell workers apart
         self.tally = Tally(plan, run_state.out)
@@ -42,6 +48,8 @@ class Training:
         self._suspect: set[Span] = set()  # spans that have been non-finite once
         self._spoiled: str | None = None  # why this round cannot be committed
         self._kept: dict[int, list[Staged]] = {}  # answered, but the gradients are yet to be pushed
+        # Pushes that have come through servers before the inner steps that they follow.
+        self._early: dict[int, Contribution] = {}
         self._unpushed = 0  # samples that were kept when the pass was ended
         self.scene = Scene(
             run_state.team, self.ledger, run_state.log, plan.prefetch, plan.epoch_ends, self._kept
@@ -75,19 +83,14 @@ class Training:
     def contribute(self, contribution: Contribution) -> None:
         run_state, worker = self._run_state, contribution.worker
         member = run_state.team.live.get(worker)
-        if member is None:
+        if member is None or self._defers("contribution", worker, contribution):
             return
-        member.busy += contribution.busy
-        member.waited += contribution.waited
-        run_state.timesheet.report(contribution, run_state.out.now)
-        member.attends |= contribution.attends
-        if self.tally.hear(contribution):
-            self._dispatcher.metrics = self.tally.metrics_for_scripts()
+        held = self.ledger.leases.get(worker)
+        if held and held.keep and contribution.round_trip and not contribution.kept:
+            self._early[worker] = contribution
+            return
         lease = self.ledger.collect(worker)
-        if lease and contribution.weights:
-            run_state.pause_control.drift.observe(lease.version, contribution.weights)
-        if lease and contribution.draws:
-            run_state.draws.observe(lease.version, contribution)
+        self._observe(contribution, lease)
         if lease is None:  # another worker was first, or the pass was ended while it worked
             if lost := self.ledger.overtaken.pop(worker, None):
                 self._record_waste(
@@ -117,9 +120,13 @@ class Training:
             self.tally.drop(lease.span, contribution.skipped, SKIPPED)
         if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
             pushed[-1].contribution.sent = contribution.sent
+            if contribution.round_trip:
+                pushed[-1].contribution.received = contribution.received
             pushed[-1].contribution.notes |= contribution.notes
             self._stage(pushed)
-        self._dispatcher.rest(worker)
+        self._dispatcher.answered(contribution)
+        if early := self._early.pop(worker, None):
+            self.contribute(early)
         self.advance()
 
     def admit(self, worker: int) -> None:
@@ -136,6 +143,8 @@ class Training:
 
     def end(self, worker: int) -> None:
         """The worker's loop has ended, and with it the pass."""
+        if worker not in self._run_state.team.live or self._defers("end", worker):
+            return
         self.holders.discard(worker)
         if worker in self._dispatcher.told:
             return
@@ -148,8 +157,16 @@ class Training:
         self._dispatcher.rest(worker)
         self.advance()
 
+    def stepped(self, worker: int, stepped: Stepped) -> None:
+        if self.window:
+            self.window.hear(worker, stepped)
+            self.advance()
+
     def lose(self, worker: int) -> None:
         run_state = self._run_state
+        if self.window and self._defers("loss", worker):
+            self.window.stop()
+            return
         if self._main == worker and run_state.team.members[worker].attends and not self.over:
             self._main = None
             run_state.out.remark(
@@ -161,6 +178,7 @@ class Training:
         self._dispatcher.wake()
         self.holders.discard(worker)
         self.ledger.lose(worker)
+        self._early.pop(worker, None)
         self._requeue(self._kept.pop(worker, ()), LOST)
         run_state.policy.regrouped(self.scene)
         if not run_state.route.durable:
@@ -172,10 +190,13 @@ class Training:
 
     def advance(self) -> None:
         """Commit and lend all that can be."""
+        if self.window:
+            self._follow_window(self.window)
         self._advance()
         run_state, ledger = self._run_state, self.ledger
         if run_state.contributions:
             leases = len(ledger.leases) + len(ledger.overtaken)
+            leases = len(run_state.team.live) if self.window else leases
             stepping = not (self.over or self.paused)
             run_state.timesheet.enter(
                 run_state.out.now, len(run_state.team.live), leases if stepping else None
@@ -186,7 +207,7 @@ class Training:
         log = run_state.log
         if not run_state.policy.lockstep and run_state.pause_control.urgent:
             ledger.halted = True
-        while not (self.paused or run_state.route.blocked_by):
+        while not (self.paused or self.window or run_state.route.blocked_by):
             if self.over:
                 dispatcher.dismiss(cut=self._ended, idle=self._idle)
                 return
@@ -195,7 +216,7 @@ class Training:
                     return
                 if run_state.policy.wakes():
                     dispatcher.wake()
-            if self.holders:
+            if self.holders or self._open_window():
                 return
             dispatcher.lend()
             if not ledger.leases:  # ask for everyone before concluding that nothing more can come
@@ -210,8 +231,98 @@ class Training:
             elif not (ledger.drained and self._pause_or_close()):
                 return
 
+    def _open_window(self) -> bool:
+        run_state, ledger, log = self._run_state, self.ledger, self._run_state.log
+        busy = ledger.leases or ledger.queued or ledger.drained or log.buffer or self._spoiled
+        control = run_state.pause_control
+        if busy or control.admission.catchup_sources.copying:
+            return False
+        if not (exchange := run_state.route.window_terms()):
+            return False
+        start = Grant(None, log.version, log.steps, self._dispatcher.metrics)
+        start.loss_scale = run_state.loss_scale.scale if run_state.loss_scale else None
+        indices, weight, overlap, root = exchange
+        ends, prefetch = self.plan.epoch_ends, self.plan.prefetch
+        terms = WindowTerms(
+            start, ends, self.tally.state(), indices, weight, overlap, prefetch, root
+        )
+        window = OpenWindow(run_state, self.scene, terms)
+        window.extend()
+        if window.rounds:
+            self.window = window
+            run_state.route.enter_window()
+        return bool(window.rounds)
+
+    def _follow_window(self, window: OpenWindow) -> None:
+        run_state, ledger = self._run_state, self.ledger
+        if run_state.route.broken:
+            window.stop()
+        for made in window.made():
+            self._enter(made)
+        if not window.ended:
+            window.extend()
+            return
+        for worker, holds in (begun := window.settle()).items():
+            span = window.rounds[0][worker]
+            ledger.next_batch = max(ledger.next_batch, span.batch + 1)
+            if holds:
+                lease = Lease(worker, span, run_state.log.version, run_state.out.now)
+                self._dispatcher.assume(lease)
+            else:
+                ledger.reserve(worker, span)
+        self._dispatcher.wake()
+        self.window = None
+        run_state.out.release()
+        if not begun:
+            self._halt_if_wanted()
+        for kind, worker, _ in window.deferred:
+            if kind == "loss":
+                self.lose(worker)
+        run_state.route.leave_window(progressed=run_state.log.version > window.opened_at)
+        for kind, worker, contribution in window.deferred:
+            if contribution:
+                self.contribute(contribution)
+            elif kind == "end":
+                self.end(worker)
+
+    def _enter(self, made: MadeRound) -> None:
+        """Commit an update that the workers have made already."""
+        run_state, ledger, log = self._run_state, self.ledger, self._run_state.log
+        for contribution in made.contributions:
+            worker, span = contribution.worker, made.spans[contribution.worker]
+            ledger.next_batch = max(ledger.next_batch, span.batch + 1)
+            ledger.lend(lease := Lease(worker, span, log.version, made.began))
+            ledger.collect(worker)
+            self._observe(contribution, lease)
+            run_state.team.members[worker].strikes = 0
+            done = min(made.began + contribution.busy, made.reported)
+            self._stage([log.enter(lease, contribution, done)])
+        run_state.link_costs.observe(made.reported, made.contributions)
+        run_state.timesheet.made(made.contributions, len(run_state.team.live))
+        self._account(*log.commit(), len(made.spans))
+
+    def _defers(self, kind: str, worker: int, contribution: Contribution | None = None) -> bool:
+        if self.window:
+            self.window.deferred.append((kind, worker, contribution))
+        return bool(self.window)
+
+    def _observe(self, contribution: Contribution, lease: Lease | None) -> None:
+        run_state = self._run_state
+        member = run_state.team.members[contribution.worker]
+        member.busy += contribution.busy
+        member.waited += contribution.waited
+        run_state.timesheet.report(contribution, run_state.out.now)
+        member.attends |= contribution.attends
+        if self.tally.hear(contribution):
+            self._dispatcher.metrics = self.tally.metrics_for_scripts()
+        if lease and contribution.weights:
+            run_state.pause_control.drift.observe(lease.version, contribution.weights)
+        if lease and contribution.draws:
+            run_state.draws.observe(lease.version, contribution)
+
     def _open(self) -> None:
         self._run_state.pause_control.saving.opened()
+        self._run_state.link_costs.interrupt()
         self._dispatcher = Dispatcher(self._run_state, self.scene)
         self._dispatcher.metrics = self.tally.metrics_for_scripts()
         self._run_state.policy.opened(self.scene)
@@ -291,6 +402,14 @@ class Training:
         update.measure = run_state.policy.wants_measure()
         update.peer = run_state.policy.peer(buffer[0].lease.worker, self.scene)
         run_state.route.commit(update, buffer)
+        if run_state.policy.balances:
+            run_state.link_costs.observe(run_state.out.now, [s.contribution for s in buffer])
+        self._account(update, buffer, threshold)
+        self._halt_if_wanted()
+        return True
+
+    def _account(self, update: Update, buffer: list[Staged], threshold: int) -> None:
+        run_state = self._run_state
         run_state.policy.updated()
         if run_state.loss_scale and not run_state.policy.own_steps:
             run_state.loss_scale.updated()
@@ -308,8 +427,6 @@ class Training:
                 contributions=[staged.record(update.version - 1) for staged in buffer],
             )
         self.tally.record_epochs(run_state.log.steps)
-        self._halt_if_wanted()
-        return True
 
     def _count(self, answers: list[tuple[Span, Contribution]]) -> None:
         for span, contribution in answers:
@@ -359,6 +476,7 @@ class Training:
         run_state.out.remark(f"worker {worker} gave a non-finite gradient on {where}; {outcome}")
 
     def _abandon(self) -> None:
+        self._dispatcher.revoke()
         for span in self.ledger.abandon():
             self.tally.drop(span, span.size, ENDED)
         while self._kept:

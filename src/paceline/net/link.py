@@ -2,6 +2,7 @@
 
 import select
 import socket
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -18,8 +19,11 @@ from paceline.coordinator.messages import (
     Welcome,
 )
 from paceline.errors import RunFailed
-from paceline.net.addresses import own_host
+from paceline.net.addresses import is_loopback, own_host
 from paceline.net.connection import Connection
+
+_MIN_RTT = 148  # where `struct tcp_info` has it
+_SHORTEST = 1e-6
 
 
 class Channel(Protocol):
@@ -58,6 +62,18 @@ class Link:
     def local_host(self) -> str:
         """Where to listen: on the interface that leads to the peer, unless the user names one."""
         return own_host(self._connection.socket.getsockname()[0])
+
+    @property
+    def round_trip(self) -> float:
+        """The kernel's measure in seconds, or 0 if the peer is on this machine."""
+        try:
+            sock = self._connection.socket
+            if is_loopback(self._peer or "::1") or self._peer == sock.getsockname()[0]:
+                return 0.0
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT + 4)
+        except OSError:  # it is being replaced
+            return _SHORTEST
+        return max(int.from_bytes(info[_MIN_RTT:], sys.byteorder) / 1e6, _SHORTEST)
 
     def locate(self, endpoint: tuple[str, int]) -> tuple[str, int]:
         """A server that listens on all of the peer's addresses is found where the peer is."""

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.status import Status, WorkerStatus
 
 _WINDOW = 5.0  # seconds over which rates are taken
@@ -135,6 +136,6 @@ def _continues(before: Status, status: Status) -> bool:
 
 def _state(worker: WorkerStatus) -> str:
     if worker.lost:
-        return f"lost: {worker.lost}"
+        return f"{'waits' if worker.lost == SET_ASIDE else 'lost'}: {worker.lost}"
     states = ["main"] * worker.main + ["too slow to help, so given nothing"] * worker.benched
     return ", ".join(states)

@@ -35,6 +35,9 @@ class Policy(ABC):
     lockstep = False
     """Whether a buffer is a round, which is committed whole or not at all."""
 
+    balances = False
+    """Whether it cuts each batch by the workers' speeds, so that any of them can be left out."""
+
     duplicates = False
     """Whether it may lend a span that is out with another worker."""
 
@@ -66,6 +69,10 @@ class Policy(ABC):
     def ahead(self, worker: int, scene: Scene) -> list[Span]:
         """The spans that the worker is likely to get next."""
         return scene.ledger.reservations(worker)
+
+    def plan(self, batch: int, scene: Scene) -> dict[int, Span]:
+        """Each worker's one span in the round that begins at `batch`, if that can be told ahead."""
+        return {}
 
     def benched(self) -> set[int]:
         """Workers that are given nothing because they would slow the others."""

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from paceline.coordinator.ledger import Lease
-from paceline.coordinator.messages import Contribution, Grant, Span
+from paceline.coordinator.messages import FLUSH, Contribution, Grant, Span
 from paceline.strategies.base import Policy, Scene, next_whole_batch
 
 
@@ -30,6 +30,8 @@ class OwnStepsPolicy(Policy):
 
     def brief(self, grant: Grant, scene: Scene) -> None:
         taken = scene.log.steps + len(scene.log.buffer) + sum(map(len, scene.kept.values()))
+        # Each batch that is granted ahead follows one that will have been taken by then.
+        taken += sum([p.span != FLUSH for each in scene.ledger.promised.values() for p in each])
         # A scheduler cannot go back. After a death or a break it waits for the count to catch up.
         grant.scheduled = self._scheduled = max(self._scheduled, taken)
         grant.workers = len(scene.team.live)

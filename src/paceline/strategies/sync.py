@@ -52,6 +52,7 @@ class SyncPolicy(Policy):
 
     def __init__(self, options: Sync) -> None:
         self._split = options.split
+        self.balances = options.split and options.balance
         self._shares = Shares(adaptive=options.balance)
         self._width = 1
         self._live: list[int] = []
@@ -86,6 +87,10 @@ class SyncPolicy(Policy):
                 spans.append(Span(batch, *bounds))
         return spans
 
+    def plan(self, batch: int, scene: Scene) -> dict[int, Span]:
+        spans = self._round_at(batch, scene)
+        return dict(spans) if len(dict(spans)) == len(spans) else {}
+
     def benched(self) -> set[int]:
         return self._shares.benched
 
@@ -109,21 +114,25 @@ class SyncPolicy(Policy):
         return len(scene.team.live.keys() - self._shares.benched) > 1
 
     def _open_round(self, scene: Scene) -> None:
-        ledger, team = scene.ledger, scene.team
-        live = self._live
+        ledger = scene.ledger
+        for worker, span in [] if ledger.halted else self._round_at(ledger.next_batch, scene):
+            ledger.next_batch = span.batch + 1
+            ledger.reserve(worker, span)
+
+    def _round_at(self, batch: int, scene: Scene) -> list[tuple[int, Span]]:
+        ledger, team, live = scene.ledger, scene.team, self._live
         if isinstance(ledger, LocalLedger):
-            drawn = [(w, span) for w in sorted(ledger.supplied) if (span := ledger.draw(w))]
+            spans = [(w, Span(b, 0, 0)) for b, w in enumerate(sorted(ledger.supplied), batch)]
         elif not self._split:
             # As many batches after a death as before it, so that the result stays the same.
-            workers = [live[turn % len(live)] for turn in range(team.founders)]
-            drawn = [(worker, span) for worker in workers if (span := ledger.draw(worker))]
-        elif batch := ledger.draw(live[0]):
+            batches = enumerate(range(batch, len(ledger.sizes))[: team.founders])
+            spans = [(live[turn % len(live)], Span(b, 0, ledger.sizes[b])) for turn, b in batches]
+        elif batch < len(ledger.sizes):
             main = team.main
             needed = main if main is not None and team.live[main].attends else None
-            cuts = self._shares.next_round(batch.size, ledger.largest, live, needed)
-            drawn = [(worker, Span(batch.batch, *bounds)) for worker, bounds in cuts.items()]
+            cuts = self._shares.next_round(ledger.sizes[batch], ledger.largest, live, needed)
+            spans = [(worker, Span(batch, *bounds)) for worker, bounds in cuts.items()]
         else:
-            return
-        for worker, span in drawn:
-            ledger.reserve(worker, span)
-        self._width = len(drawn) or self._width
+            spans = []
+        self._width = len(spans) or self._width
+        return spans

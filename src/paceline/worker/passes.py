@@ -16,6 +16,7 @@ from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Hold, Span
 from paceline.errors import RunFailed, UsageError
+from paceline.net.link import Link
 from paceline.optim.products import inner
 from paceline.state import randomness
 from paceline.worker.data.feed import EXHAUSTED, Feed, LocalFeed
@@ -136,6 +137,10 @@ class Pass:
     def samples(self) -> str | None:
         """Those of the piece in hand, for an error message."""
         return self._feed.describe(self._piece) if self._piece else None
+
+    @property
+    def batch(self) -> int | None:
+        return self._piece.batch if self._piece else None
 
     def step(self, metrics: dict[str, float]) -> None:
         self._require_sound()
@@ -306,6 +311,8 @@ class Pass:
         worker.exchange.count_bytes(contribution)
         if worker.recovery:  # it is live
             worker.context.clocks.empty_into(contribution)
+        if isinstance(channel := worker.session.channel, Link):
+            contribution.round_trip, contribution.kept = channel.round_trip, self._grant.keep
         if worker.pace:
             worker.pace(contribution)
         worker.exchange.submit(contribution)
@@ -372,7 +379,9 @@ class Pass:
         return grant
 
     def _next_grant(self) -> Grant:
-        self._grant = grant = self._worker.exchange.next_grant()
+        while (grant := self._worker.exchange.next_grant()).span and self.left:
+            pass  # it was granted ahead, before the coordinator had heard that the loop has ended
+        self._grant = grant
         if self._local and grant.span:
             self._local.granted(self._worker.session.rank, grant)
         return grant

@@ -123,7 +123,8 @@ class Session:
             pass
         self.finished = isinstance(message, m.Left)
 
-    def confess(self, error: BaseException, samples: str | None) -> None:
+    @deaths_unreported()
+    def confess(self, error: BaseException, samples: str | None, batch: int | None = None) -> None:
         """Tell the coordinator why this worker leaves. `samples` are those of the piece in hand."""
         self.is_main = False  # there may be a successor
         told, self._failure = self._failure, self._failure or error
@@ -133,9 +134,9 @@ class Session:
         elif is_loader_death(error) and not samples:  # it is not the script's fault
             message = m.Gone(self.rank, headline(error))
         else:
-            message = m.Raised(headline(error), isinstance(error, UsageError), samples)
+            message = m.Raised(headline(error), isinstance(error, UsageError), samples, batch)
         if not (told or isinstance(error, RunFailed)):
-            with suppress(RunFailed), deaths_unreported():
+            with suppress(RunFailed):
                 self.say_goodbye(message)
 
     def _arrival(self, point: m.Point) -> m.Arrive:

@@ -9,6 +9,7 @@ import sys
 
 from msgspec import structs
 
+from paceline.comm.protocol import GroupProtocol
 from paceline.coordinator.coordinator import Coordinator
 from paceline.coordinator.ledger import Ledger
 from paceline.coordinator.messages import Gone
@@ -20,6 +21,7 @@ from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import Training
 from paceline.coordinator.watch import Watch
+from paceline.coordinator.window import OpenWindow
 from paceline.recovery.journal import records
 from paceline.recovery.journal.journaled import Deposed, Journaled
 from paceline.recovery.journal.line import Numbered
@@ -80,6 +82,22 @@ def keep_the_gradient(monkeypatch):
             real(training, worker)
 
 
+@bug("a window ends where its slowest survivor is", "^sync(?!.*server)")
+def forget_the_last_update(monkeypatch):
+    @wrap(monkeypatch, OpenWindow._furthest)
+    def _(real, window):
+        positions = [window._positions[worker] for worker in window._run_state.team.live]
+        return min(positions, key=lambda position: position.version)
+
+
+@bug("a worker goes on after it has said where it is", "^sync(?!.*server)")
+def ignore_the_recall(monkeypatch):
+    @wrap(monkeypatch, GroupProtocol._report_position)
+    def _(real, protocol, window, answers):
+        real(protocol, window, answers)
+        window.stopped = False
+
+
 @bug("the staleness bound is one too high", "max_staleness")
 def raise_the_staleness_bound(monkeypatch):
     @wrap(monkeypatch, Training._stage)
@@ -103,11 +121,12 @@ def raise_the_bound_on_leads(monkeypatch):
 
 @bug("a round of sync shrinks with the team", "split=false")
 def shrink_the_round(monkeypatch):
-    @wrap(monkeypatch, SyncPolicy._open_round)
-    def _(real, policy, scene):
+    @wrap(monkeypatch, SyncPolicy._round_at)
+    def _(real, policy, batch, scene):
         founders, scene.team.founders = scene.team.founders, len(policy._live)
-        real(policy, scene)
+        spans = real(policy, batch, scene)
         scene.team.founders = founders
+        return spans
 
 
 @bug("a resumed pass begins again")

@@ -34,7 +34,7 @@ class Cluster:
         self.fired = Counter()
         self.processes = {}  # by address and life
         self.members = {}  # by rank, the newest life that has taken part
-        self.memory, self.attempts = {}, {}  # what workers share
+        self.memory = {}  # what workers share
         self.handed, self.stepping = {}, {}  # by rank the last gradient, by version who applies it
         self.disk = Disk()
         self.disrupted = False  # so that the drop of any process is excused
@@ -96,10 +96,6 @@ class Cluster:
     def fetch(self, name):
         return self._stored[int(name)]
 
-    def send(self, rank, receiver, message):
-        """For a leader of an allreduce."""
-        self.members[rank].send(message)
-
     def enrol(self, worker):
         if worker.nth >= self.members.get(worker.address, worker).nth:
             self.members[worker.address] = worker
@@ -129,8 +125,6 @@ class Cluster:
 
     def ended(self, process):
         """The launcher's word may come long after a successor's Hello."""
-        for attempt in self.attempts.values():
-            attempt.check()
         if not (self.outcome or process.dismissed == m.Dismiss(None)):
             gone = m.Gone(process.address, "it has exited", process.nth)
             self._later(self.rng.choice([0.05, 0.5, 4.0]) * self.rng.random(), self._order, gone)

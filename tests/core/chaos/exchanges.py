@@ -1,9 +1,9 @@
 """The model worker's half of each exchange."""
 
-from core import stepping, workers
+from core import allreduce, stepping
 from core.chaos.servers import Attach
 from core.chaos.workers import Worker
-from core.models import Died
+from core.models import COORDINATOR, Died
 
 from paceline.coordinator import messages as m
 from paceline.coordinator import peers, rounds
@@ -15,6 +15,7 @@ class ServerWorker(Worker):
     """It pushes to every replica, and waits for all that it still has a line to."""
 
     tries = 1
+    inner = False  # its next lease may have been granted ahead
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -30,13 +31,19 @@ class ServerWorker(Worker):
 
     def hand_in(self, contribution, grant):
         assert not grant.append
+        self.inner = contribution.kept and bool(contribution.round_trip)
+        if self.inner:
+            self.send(contribution)
+            return
         for server in list(self.lines.values()):
             self.net.send(self, server, server.deliver, self, (contribution, self.staged))
             self.reach("pushing")
 
     def next_grant(self):
-        (grant, log), *others = yield from self._answers(self.lines)
+        inner, self.inner = self.inner, False
+        (grant, log), *others = yield from self._answers(self.lines, inner)
         assert all(other == grant for other, _ in others), f"{self.name}'s shards differ"
+        self.granted = grant.number
         self.log = list(log) if grant.span is None else self.log
         return grant
 
@@ -61,10 +68,19 @@ class ServerWorker(Worker):
             server.dial(self, attach)
         return new
 
-    def _answers(self, server_infos):
+    def _answers(self, server_infos, inner=False):
         """One from each line that lasts. None is the end of a connection."""
         awaited, answers = list(server_infos), []
         while True:
+            for entry in self.inbox if inner else ():
+                if (
+                    entry[0] == COORDINATOR
+                    and isinstance(entry[1], m.Grant)
+                    and entry[1].number == self.granted + 1
+                ):
+                    self.inbox.remove(entry)
+                    self.cluster.faults.fired["inner step granted ahead"] += 1
+                    return [(entry[1], None)]
             self._end_lines()
             if len({server_info.shard for server_info in self.lines}) < self.scenario.servers:
                 self.send(m.Gone(self.address, "its connection to a server failed"))
@@ -98,13 +114,53 @@ class ServerWorker(Worker):
                 self.net.send(self, server, server.deliver, self, None)
 
 
-class AllreduceWorker(Worker, workers.AllreduceWorker):
+class AllreduceWorker(Worker, allreduce.AllreduceWorker):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.set_up()
+
+    @property
+    def endpoint(self):
+        return str(self.address), self.nth
+
+    @property
+    def excused(self):
+        return self.cluster.oracle.excused(self)
+
+    def peer_at(self, endpoint):
+        return self.cluster.processes[int(endpoint[0]), endpoint[1]]
+
+    def send_to(self, peer, frame):
+        self.net.send(self, peer, peer.deliver, self, frame)
+
+    def hear(self, message):
+        if isinstance(message, ServeCatchup):
+            self.send(Catchup(message.joiner, message.life, ("", 0)))
+        else:
+            assert isinstance(message, Catchup), f"{self.name} got {message}"
+
+    def apply(self, version, gradient, led):
+        """In a window it may be the only one to make an update, which its loss then undoes."""
+        assert version == len(self.log) + 1
+        self.log.append(gradient)
+        self.cluster.oracle.confirmed(self, version - (not led))
+        if not led:
+            self.cluster.faults.fired["update in a window"] += 1
+
+    def next_grant(self):
+        grant = yield from super().next_grant()
+        if not self._protocol.in_window:
+            self.cluster.oracle.confirmed(self, grant.version)
+        return grant
+
+    def heard(self, message):
+        if isinstance(message, rounds.Settle) and message.headers:
+            self.cluster.faults.note("handed-on update", f"{self.name} is one update behind")
+        super().heard(message)
+
     def expect(self, *kinds):
         while True:
-            match (yield from super().expect(ServeCatchup, Catchup, *kinds)):
-                case ServeCatchup(joiner, life):
-                    assert m.Grant in kinds, f"{self.name} is to teach, and will not hear of it"
-                    self.send(Catchup(joiner, life, ("", 0)))
+            match (yield from super().expect(Catchup, *kinds)):
                 case Catchup() if Catchup not in kinds:
                     pass
                 case message:
@@ -120,12 +176,6 @@ class AllreduceWorker(Worker, workers.AllreduceWorker):
         self.send(JoinRequest("", by_catchup=True))
         invite = yield from self.expect(Invite)
         return invite if rng.random() < 0.6 else None  # its digest may turn out to differ
-
-    def hand_in(self, contribution, grant):
-        if self.cluster.members[self.address] is self:
-            super().hand_in(contribution, grant)
-        else:  # its memory is not that of its successor
-            self.send(rounds.GradientReady(contribution, {}, amended=False))
 
 
 class SelfStepping(Worker):

@@ -201,6 +201,9 @@ class Faults:
             victim.outage = worker.outage = math.inf
             self._net.send(worker, victim, victim.deliver, worker, None)
             self._net.send(victim, worker, worker.deliver, victim, None)
+        elif hasattr(victim, "severed") and rng.random() < 0.7:
+            self.note("broken link", f"a link of {victim.name} to a peer breaks")
+            victim.severed, victim.outage = True, math.inf
         elif host := victim.host:
             self.note("reset", f"the connection of {victim.name} to {host.name} is reset")
             victim.outage = math.inf

@@ -40,7 +40,7 @@ class Linked(Node, Process):
         self._transmit(self.line.post(message))
 
     def hello(self, host):
-        site, settings = m.Site(host), self.cluster.settings
+        site, settings = m.Site(host, machine=host), self.cluster.settings
         self.send(m.Hello(self.address, self.traits, settings, site, ("", self.address), self.nth))
 
     def received(self, connection, message):

@@ -9,6 +9,7 @@ from core import harness
 from core.chaos.workers import LOCAL_BATCH
 from core.models import combine
 
+from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.pauses import PREEMPTED, Cursor
 
@@ -55,6 +56,7 @@ class Oracle:
         self._verdicts = []
         self._last_save = None
         self._live = self._scenario.workers
+        self._aside = set()  # workers that still count as present
         self._held = False  # a pass has begun with too few workers
 
     @property
@@ -64,6 +66,11 @@ class Oracle:
     def stepped(self, worker, update, gradient):
         (term,) = update.terms
         self.applied(worker, update.version, combine([(term.factor * update.scale, gradient)]))
+
+    def confirmed(self, worker, version):
+        """The worker's updates up to this one can no longer be undone."""
+        for number, update in enumerate(worker.log[:version], 1):
+            self.applied(worker, number, update)
 
     def applied(self, process, version, update):
         if version <= len(self.log):
@@ -121,6 +128,9 @@ class Oracle:
             assert len(sound) <= 1, f"{sound} are main at once"
 
     def dismissed(self, process, reason):
+        if reason and reason.endswith(SET_ASIDE):
+            self._cluster.faults.note("set aside", f"{process.name} is set aside")
+            process.outage = math.inf
         if reason and not self.excused(process):
             self._verdicts.append((process, reason))
         if reason and reason.endswith(f"the run: {PREEMPTED}"):
@@ -134,6 +144,10 @@ class Oracle:
             case "epoch":
                 assert event["epoch"] == len(self._epochs), f"{event} is out of turn"
                 self._epochs.append(event)
+            case "lost" if event["reason"] == SET_ASIDE:
+                self._aside.add(event["worker"])
+            case "joined" if event["worker"] in self._aside:
+                self._aside.remove(event["worker"])
             case "lost":
                 self._losses[len(self._epochs)] += 1
                 self._live -= 1
@@ -169,6 +183,8 @@ class Oracle:
             assert not sound, f"{failure}, but nothing has happened to {sound}"
         elif "and its shard with it" in failure:
             assert self._shard_lost() or cluster.disrupted, f"{failure} It has a replica"
+        elif "but not each other" in failure:
+            assert fired["broken link"] >= 3, failure
         elif "journal lacks" in failure:
             assert fired["full journal"] and fired["succession"], failure
         else:

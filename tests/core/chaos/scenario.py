@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from core import harness
+from core.allreduce import SUMS
 
 from paceline.strategies import as_strategy
 
@@ -19,7 +20,7 @@ VARIANTS = (
     "dc-asgd:adaptive=true",
     "downpour:fetch=3,push=2",
     "local-sgd:steps=2",
-    "diloco:steps=2,balance=false",
+    "diloco:steps=4,balance=false",
     "easgd:steps=2",
     "gossip",
     "hogwild",
@@ -50,6 +51,7 @@ SCALER = {
 @dataclass
 class Scenario(harness.Scenario):
     replicas: int = 1
+    round_trip: float = 0.0  # that workers report
     slowness: tuple[float, ...] = ()  # the mean seconds for a piece, by rank
     save_steps: int | None = None
     save_seconds: float | None = None
@@ -118,6 +120,8 @@ def _shape(scenario, rng):
         replicas=rng.choice([1, 2, 2]) if served else 1,
         hosts="a" if exchange == "shared" else rng.choice(["a", "ab", "aab", "abcde"]),
         flat=rng.random() < 0.7,
+        round_trip=0.0 if exchange == "shared" else rng.choice([0.0, 0.1, 1.0]),
+        sums=rng.choice(SUMS),
         clip=served and rng.random() < 0.3,
         peeks=served and rng.random() < 0.15,
         min_workers=rng.randint(1, scenario.workers) if rng.random() < 0.3 else 1,

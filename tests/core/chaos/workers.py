@@ -79,6 +79,8 @@ class Worker(Linked, workers.Worker):
             self.reach(f"got {type(message).__name__}")
             if isinstance(message, pauses.StateRequest):
                 self.state_requests += [message] if m.Grant in kinds else []
+            elif isinstance(message, m.Grant) and m.Grant not in kinds:
+                assert self._broke and not message.fetch, f"{self.name} got {message}"
             elif not isinstance(message, m.Gone | m.ServerList):
                 assert isinstance(message, kinds), f"{self.name} did not expect {message}"
                 return message
@@ -218,14 +220,15 @@ class Worker(Linked, workers.Worker):
             if not grant.append:
                 self.staged, self.touched = {}, set()
             if span == m.FLUSH:
-                assert self.kept and not grant.keep, f"{self.name} has nothing to flush"
+                ahead = self.scenario.round_trip  # its last batch may have come to nothing
+                assert (self.kept or ahead) and not grant.keep, f"{self.name} has nothing to flush"
                 self.reach("flushing")
-                self.hand_in(m.Contribution(self.address, 0, 0.0, 0.0, [], {}), grant)
+                self._hand_in(m.Contribution(self.address, 0, 0.0, 0.0, [], {}), grant)
                 continue
             self._answer_state_requests()
             if (samples := self._load(span, read)) is None:
                 nothing = m.Contribution(self.address, 0, 0.0, UNIT, [], {}, exhausted=True)
-                self.hand_in(nothing, grant)
+                self._hand_in(nothing, grant)
                 continue
             slowness = self.scenario.slowness[self.address % len(self.scenario.slowness)]
             yield (seconds := slowness * self.cluster.rng.expovariate(1))
@@ -238,11 +241,15 @@ class Worker(Linked, workers.Worker):
             if exit_status in ("break", "raise"):
                 return (yield from self._leave_loop(exit_status, span))
             piece = workers.Piece(self.number, span, samples, None)
-            self.hand_in(self._compute(piece, exit_status, seconds), grant)
+            self._hand_in(self._compute(piece, exit_status, seconds), grant)
             if self.blamed and self.cluster.was_dropped(self):
                 self.cluster.faults.note("old work", f"{self.name} hands in, though it is dropped")
             self.reach("handed in")
         return grant
+
+    def _hand_in(self, contribution, grant):
+        contribution.round_trip, contribution.kept = self.scenario.round_trip, grant.keep
+        self.hand_in(contribution, grant)
 
     def _load(self, span, read):
         batch, positions = span.batch, range(span.start, span.stop)
@@ -259,15 +266,16 @@ class Worker(Linked, workers.Worker):
 
     def _leave_loop(self, exit_status, span):
         self.send(m.Hold())
-        self.left_lease()
         yield self.cluster.rng.random()
         self.reach("holding")
         if exit_status == "raise":
             self.outage = math.inf
-            self.send(m.Raised("ValueError: bad", False, f"samples {span.start} to {span.stop}"))
+            samples = f"samples {span.start} to {span.stop}"
+            self.send(m.Raised("ValueError: bad", False, samples, span.batch))
             raise Died("raised")
         self._broke = True
         self.send(m.End(stop=False))
-        grant = yield from self.next_grant()
+        while (grant := (yield from self.next_grant())).span and not grant.fetch:
+            assert self.scenario.round_trip, f"{self.name} was granted a lease ahead"
         assert not (grant.span or grant.pause), f"{self.name} got {grant} after its End"
         return grant

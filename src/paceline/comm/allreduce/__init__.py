@@ -1,1 +1,1 @@
-"""Allreduce: gradients are summed in shared memory inside a host, and by gloo or NCCL between."""
+"""Allreduce: gradients are summed in shared memory inside a host, and then between hosts."""

@@ -33,7 +33,8 @@ class Flag(IntEnum):
     SUMMED = 2
     NORMED = 3
     APPLIED = 4
-    BELL = 5  # not a flag: the descriptor of the pipe that wakes this worker
+    DECIDED = 5
+    BELL = 6  # not a flag: the descriptor of the pipe that wakes this worker
 
 
 class Number(IntEnum):

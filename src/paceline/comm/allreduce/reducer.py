@@ -7,48 +7,40 @@ With NCCL all of that is queued on a CUDA stream of its own. On the script's str
 peer would hold up backward, and a wait for a dead one would keep the worker from hearing of it.
 """
 
-import queue
-import threading
-from collections.abc import Callable, Container
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Container
+from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 
 from paceline.comm.allreduce.buckets import Bucket
 from paceline.comm.allreduce.host import Flag, Host, Number, mark
-from paceline.comm.allreduce.wire import Wire
+from paceline.comm.communicator import Communicator
 from paceline.coordinator.rounds import Reduce
-from paceline.errors import PacelineError
-
-
-class _Stopped(Exception):
-    pass
+from paceline.net.mesh import LinkFailed
 
 
 class Reducer:
-    """Runs attempts in order. `report` hears of each that the leader ends, and of any failure."""
+    """Runs attempts in order, on the thread of the leaders' communicator."""
 
-    def __init__(
-        self, host: Host, wire: Wire | None, report: Callable[[int, str | None], None]
-    ) -> None:
+    def __init__(self, host: Host, communicator: Communicator, algorithm: str | None) -> None:
+        self.serial = 0  # of the latest attempt. All workers of the host count alike
         self._host = host
-        self._wire = wire
-        self._report = report
-        self._attempts: queue.SimpleQueue[tuple[Reduce, list[Bucket]] | None] = queue.SimpleQueue()
+        self._communicator = communicator
+        self._algorithm = algorithm
         self._stopped = False
         self._stream: torch.cuda.Stream | None = None
         if host.mine.total.memory.is_cuda:
             self._stream = torch.cuda.Stream(host.mine.total.memory.device)
             for block in (host.mine.gradients, host.mine.total):  # it may outlast the group
                 block.memory.record_stream(self._stream)
-        self._sender = ThreadPoolExecutor(1, "paceline-sender")
-        self.thread = threading.Thread(target=self._serve, name="paceline-reducer", daemon=True)
-        self.thread.start()
 
-    def start(self, attempt: Reduce, buckets: list[Bucket]) -> None:
+    def start(self, attempt: Reduce, buckets: list[Bucket]) -> Future[None]:
+        """Only a leader's future waits for the whole sum."""
         self.follow()  # the last step may still be reading the scratch
-        self._attempts.put((attempt, buckets))
+        self.serial += 1
+        return self._communicator.submit(partial(self._on_stream, attempt, buckets, self.serial))
 
     def follow(self) -> None:
         """Sum nothing more until the GPU has done what the calling thread has asked of it."""
@@ -57,11 +49,12 @@ class Reducer:
 
     def stop(self) -> None:
         self._stopped = True
-        self._attempts.put(None)
         self._host.wake()
 
-    def reduce(self, attempt: Reduce, buckets: list[Bucket]) -> None:
-        host, serial = self._host, attempt.attempt
+    def reduce(self, attempt: Reduce, buckets: list[Bucket], serial: int) -> None:
+        host, communicator, algorithm = self._host, self._communicator, self._algorithm
+        if not (algorithm or self._stream):
+            algorithm = communicator.algorithm_for(sum([b.stop - b.start for b in buckets]))
         members, total = host.members, host.leader.total
         contributors = [worker for worker in members if worker in attempt.workers]
         # Nobody may write the scratch while another still uses what the last attempt left there.
@@ -87,32 +80,18 @@ class Reducer:
             host.post(Flag.SUMMED, mark(serial, number))
             if host.leads:
                 host.wait(Flag.SUMMED, mark(serial, number), members, self._check)
-                if self._wire and (self._stream or len(buckets) == 1):
-                    self._wire.allreduce(whole, wait=number == len(buckets))
-                elif self._wire:  # while the next bucket is summed here
-                    travelling.append(self._sender.submit(self._wire.allreduce, whole))
-        for future in travelling:
+                if communicator.others:  # while the next bucket is summed here
+                    travelling.append(communicator.all_reduce(whole, algorithm))
+        for future in travelling[-1:] if self._stream else travelling:
             future.result()
         if self._stream:
             self._stream.synchronize()
 
-    def _serve(self) -> None:
-        with self._sender, torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            self._take_attempts()
-
-    def _take_attempts(self) -> None:
-        while (job := self._attempts.get()) and not self._stopped:
-            try:
-                self.reduce(*job)
-            except _Stopped:
-                return
-            except (PacelineError, RuntimeError) as error:
-                self._report(job[0].attempt, str(error))
-                return
-            if self._host.leads:
-                self._report(job[0].attempt, None)
+    def _on_stream(self, attempt: Reduce, buckets: list[Bucket], serial: int) -> None:
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            self.reduce(attempt, buckets, serial)
 
     def _check(self) -> Container[int]:
         if self._stopped:
-            raise _Stopped
+            raise LinkFailed("the group has been given up")
         return ()

@@ -1,14 +1,17 @@
-"""A worker's side of the allreduce: it follows the coordinator from group to group."""
+"""The plain allreduce: through shared memory inside a host, and between the hosts' leaders."""
 
+from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
+from paceline.comm import nccl
 from paceline.comm.allreduce.buffers import exact_bytes
-from paceline.comm.allreduce.group import AllreduceGroup
-from paceline.comm.allreduce.reducing import ReducingExchange
+from paceline.comm.allreduce.generation import AllreduceGroup
 from paceline.comm.allreduce.replay import DenseSteps
 from paceline.comm.base import Listener, TrainContext
+from paceline.comm.group import GroupExchange, report_reduced
 from paceline.coordinator.catchup import ServeCatchup
-from paceline.coordinator.messages import Contribution, Gone, Grant
+from paceline.coordinator.messages import Contribution, Grant, Message
 from paceline.coordinator.rounds import (
     Apply,
     Formed,
@@ -16,6 +19,7 @@ from paceline.coordinator.rounds import (
     Offer,
     Publish,
     Reduce,
+    Reduced,
     Regroup,
     Roster,
 )
@@ -25,22 +29,23 @@ from paceline.net.shared import SharingError
 from paceline.recovery.catchup.client import CatchupClient
 from paceline.recovery.catchup.replay import Replay
 
+_SMALL_BYTES = 256 << 10  # a larger gradient gains by leaving during backward
 
-class AllreduceExchange(ReducingExchange):
+
+class AllreduceExchange(GroupExchange):
     def __init__(
-        self,
-        context: TrainContext,
-        link: Link,
-        rank: int,
-        algorithm: str | None,
-        secret: Secret,
-        timeout: float,
+        self, context: TrainContext, link: Link, rank: int, secret: Secret, timeout: float
     ) -> None:
-        super().__init__(context, link, rank, algorithm, secret, timeout)
+        super().__init__(context, link, rank, secret, timeout)
         self._group: AllreduceGroup | None = None
+        self._nccl: nccl.Nccl | None = None
         self._formed = False
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
+        # Of a window's round:
+        self._attempt = Reduce(0, [], [], 1.0, False)
+        self._sum: Future[None] | None = None
+        self._packs = self._overlaps = False
 
     def catchup_client(self) -> CatchupClient:
         replay = Replay(self._context, DenseSteps(self._context))
@@ -51,7 +56,7 @@ class AllreduceExchange(ReducingExchange):
         self._context.replica.conform()
 
     def listener(self, unit: float, weight: float) -> Listener | None:
-        if not (self._group and self._group.overlapping):
+        if not (self._group and self._group.overlapping and self._overlaps):
             return None
         self._group.weigh(unit, weight)
         return self._group.produced
@@ -68,34 +73,13 @@ class AllreduceExchange(ReducingExchange):
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]
         self._stage()
-        self._link.send(GradientReady(contribution, exact, self._context.gradients.amended))
+        self._protocol.submit(GradientReady(contribution, exact, self._context.gradients.amended))
 
     def next_grant(self) -> Grant:
-        while not isinstance(message := self._link.receive(), Grant):
-            group = self._group
-            match message:
-                case Apply():
-                    assert group
-                    self._apply(group, message)
-                case Reduce() if group:
-                    group.reduce(message)
-                case Gone():
-                    self._dissolve()
-                case Regroup():
-                    self._offer(message)
-                case Roster() if group:
-                    self._form(group, message)
-                case Publish() if self._wire:
-                    self._wire.store.deliver(message.key, message.value)
-                case ServeCatchup():
-                    self._serve(message)
+        grant = super().next_grant()
         if self._group:
             self._group.confirm()
-        if message.span and self._catchup_source.courses:
-            self._catchup_source.keep_pace()
-        if not message.append:
-            self._forget()
-        return message
+        return grant
 
     @property
     def stays_open(self) -> bool:
@@ -106,34 +90,137 @@ class AllreduceExchange(ReducingExchange):
         self._group.reclaim_state()
 
     def close(self) -> None:
-        self._dissolve()
+        self.dissolve()
         self._context.remote_state.watch()
 
     def leave(self) -> None:
-        self._dissolve(in_step=False)
-        self._retire_wire()
-        self._catchup_source.leave()
-        self._leftovers.join()
+        self.dissolve(in_step=False)
+        if self._nccl:
+            self._nccl.abort()
+            self._nccl.join()
+        super().leave()
 
-    def _apply(self, group: AllreduceGroup, update: Apply) -> None:
-        catchup_source, optimizers = self._catchup_source, self._context.optimizers
-        record = (
-            partial(catchup_source.note, touched=update.touched) if catchup_source.courses else None
-        )
-        self.updated_buffers.update(group.apply(update, record))
-        self._forget()
-        optimizers.schedule(optimizers.steps + update.batches)
+    def offer(self, regroup: Regroup) -> None:
+        self.dissolve()
+        if regroup.reconnect and self._nccl:
+            self._nccl.abort()
+            self._nccl = None
+        context, link, gone = self._context, self._link, self._protocol.overhear
+        try:
+            self._group = AllreduceGroup(context, link, self._rank, regroup, gone)
+        except SharingError as error:
+            link.send(Offer(regroup.generation, None, False, str(error)))
+        else:
+            self._group.offer.endpoints = self._endpoints(regroup)
+            link.send(self._group.offer)
+
+    def form(self, roster: Roster) -> None:
+        if not (group := self._group):
+            return
+        try:
+            group.form(roster)
+        except SharingError as error:
+            self._link.send(Formed(roster.generation, sharing_failure=str(error)))
+            return
+        self._formed = True
+        self._stage()  # a contribution that was made in the last group counts in this one
+        if group.regroup.nccl and len(group.regroup.hosts) > 1 and not self._nccl:
+            self._nccl = self._start_nccl(group.regroup)
+        self._connect(roster, self._nccl.connected if self._nccl else None)
+        if self._nccl:  # which waits for ever on a network that has fallen silent
+            self._tensors.nccl, send = self._nccl, self._link.send
+            self._tensors.on_failure(lambda why: send(Reduced(roster.generation, 0, why)))
+        group.start_reducer(self._tensors, self._algorithm)
+
+    def reduce(self, attempt: Reduce) -> None:
+        if group := self._group:
+            self._route(attempt)
+            future: Future[Any] = group.reduce(attempt)
+            report_reduced(future, Reduced(group.regroup.generation, attempt.attempt), self._tell)
+
+    def apply(self, update: Apply, led: bool) -> None:
+        group, source = self._group, self._catchup_source
+        assert group
+        record = partial(source.note, touched=update.touched) if source.courses else None
+        self.updated_buffers.update(group.apply(update, led, record))
+        self._applied(update)
         if group.broken:  # others may still be reading this worker's gradients
-            self._dissolve()
+            self.dissolve()
 
-    def _serve(self, request: ServeCatchup) -> None:
-        self._context.remote_state.end()
-        self._catchup_source.serve(request)
-        if self._group:
-            self._group.reclaim_state()
+    def dissolve(self, in_step: bool = True) -> None:
+        group, self._group, self._formed = self._group, None, False
+        super().dissolve()
+        if group:
+            group.dissolve(in_step)
+
+    def hear(self, message: Message) -> None:
+        if isinstance(message, Publish) and self._nccl:
+            self._nccl.store.deliver(message.key, message.value)
+        elif isinstance(message, ServeCatchup):
+            self._context.remote_state.end()
+            super().hear(message)
+            if self._group:
+                self._group.reclaim_state()
+        else:
+            super().hear(message)
+
+    def begin_round(self, attempt: Reduce, overlap: bool) -> None:
+        group = self._group
+        assert group
+        self._route(attempt)
+        self._attempt, self._sum = attempt, None
+        self._packs, self._overlaps = self._is_small(group, attempt), overlap
+        if group.reducer and not self._packs:
+            self._sum = group.reduce(attempt)
+
+    def before_headers(self) -> Future[None] | None:
+        assert self._group
+        self._group.all_produced()
+        return None if self._in_pair else self._sum
+
+    def payload(self) -> bytes:
+        assert self._group
+        return self._group.pack(self._attempt) if self._packs and self._weight else b""
+
+    def after_headers(
+        self, attempt: Reduce, payloads: list[bytes]
+    ) -> tuple[Future[None] | None, float | None]:
+        assert self._group
+        if self._packs:
+            self._group.sum_packed(self._attempt, payloads)
+        divisor = self._attempt.divisor if self._group.reducer else None
+        return self._sum if self._in_pair else None, divisor
+
+    @property
+    def _in_pair(self) -> bool:
+        """Of two workers, neither has to catch up with the other after a loss. So their headers
+        need not wait for the sum, which saves a crossing."""
+        hosts = self._regroup.hosts
+        return [len(host) for host in hosts] == [1, 1] and not self._regroup.nccl
+
+    def _is_small(self, group: AllreduceGroup, attempt: Reduce) -> bool:
+        """Whether each worker's gradient is to go with its header."""
+        hosts = self._regroup.hosts
+        if self._algorithm or self._regroup.nccl or not 1 < len(hosts) == self._headers.size:
+            return False
+        size = sum([bucket.stop - bucket.start for bucket in group.buckets(attempt.indices)])
+        return size <= _SMALL_BYTES and self._tensors.algorithm_for(size) == "direct"
+
+    def _tell(self, answer: Message) -> None:
+        """Only a leader's attempt ends with the whole sum."""
+        leads = any(host[0] == self._rank for host in self._regroup.hosts)
+        if leads or (isinstance(answer, Reduced) and answer.failure):
+            self._link.send(answer)
+
+    def _start_nccl(self, regroup: Regroup) -> nccl.Nccl:
+        leaders, send = [host[0] for host in regroup.hosts], self._link.send
+        (device,) = self._context.replica.devices
+        store = nccl.Rendezvous(lambda key, value: send(Publish(regroup.generation, key, value)))
+        place = leaders.index(self._rank), len(leaders)
+        return nccl.Nccl(store, partial(nccl.form_group, store, *place, device), self._timeout)
 
     def _forget(self) -> None:
-        self._context.gradients.reset()
+        super()._forget()
         self._weight, self._buffers = 0.0, []
 
     def _stage(self) -> None:
@@ -143,39 +230,3 @@ class AllreduceExchange(ReducingExchange):
             context.gradients.stage(buffers, zero_the_rest=True)
             self._group.weigh(context.gradients.unit, self._weight)
             self._group.all_produced()
-
-    def _dissolve(self, in_step: bool = True) -> None:
-        group, self._group, self._formed = self._group, None, False
-        if group:
-            group.dissolve(in_step)
-            if group.reducer:
-                self._leftovers.keep(group.reducer.thread)
-
-    def _offer(self, regroup: Regroup) -> None:
-        self._dissolve()
-        if regroup.reconnect:
-            self._retire_wire()
-        try:
-            self._group = AllreduceGroup(self._context, self._link, self._rank, regroup)
-        except SharingError as error:
-            self._link.send(Offer(regroup.generation, None, False, str(error)))
-        else:
-            self._link.send(self._group.offer)
-
-    def _form(self, group: AllreduceGroup, roster: Roster) -> None:
-        regroup = group.regroup
-        connecting = regroup.reconnect and group.host.leads and len(regroup.hosts) > 1
-        try:
-            group.form(roster)
-        except SharingError as error:
-            self._link.send(Formed(roster.generation, sharing_failure=str(error)))
-            return
-        self._formed = True
-        self._stage()  # a contribution that was made in the last group counts in this one
-        if connecting:
-            leaders, devices = [host[0] for host in regroup.hosts], self._context.replica.devices
-            where = next(iter(devices)) if regroup.nccl else self._link.local_host
-            self._lay_wire(regroup.generation, leaders, where, self._algorithm)
-        group.start_reducer(self._wire)
-        if not connecting:
-            self._link.send(Formed(roster.generation))

@@ -1,1 +1,1 @@
-"""Allreduce through a codec: every worker talks to the others by gloo, and steps all weights."""
+"""Allreduce through a codec: every worker talks to the others, and steps all weights."""

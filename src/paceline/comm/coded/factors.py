@@ -139,8 +139,7 @@ class _FactorRound(Round):
         }
         own = [self.own[i].view(torch.uint8).flatten() for i in self.layers if i in self.own]
         packed = torch.cat(own) if own else torch.empty(0, dtype=torch.uint8, device="cpu")
-        data = peers.gather(packed, {worker: sum(each) for worker, each in sizes.items()})
-        data[peers.rank] = packed
+        data = peers.gather(packed)
         pieces = zip(*[data[worker].split(each) for worker, each in sizes.items()], strict=True)
         for (index, (out, _)), piece in zip(self.layers.items(), pieces, strict=True):
             self._blocks[index] = torch.cat(piece).view(out.dtype).view(-1, sum(out.shape))

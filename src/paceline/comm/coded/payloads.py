@@ -147,7 +147,7 @@ class _Gathered(Round):
         self._leases: list[Coded] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
-        theirs = peers.gather(self._packed, self._sizes)
+        theirs = peers.gather(self._packed)
         for worker, size in self._sizes.items():
             if worker == peers.rank:
                 self._leases += self._own

@@ -1,25 +1,19 @@
-"""The collectives of one group, and the count of their bytes.
-
-The count is of all that gloo writes to its sockets. It puts a header on each message, and sender
-and receiver each announce the message with another. TCP's and IP's own headers are left out.
-"""
+"""The collectives of a round under a codec, as calls that wait, and the count of their bytes."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from time import perf_counter
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from paceline.comm.allreduce.executor import message_sizes
-from paceline.comm.allreduce.wire import Wire
+from paceline.comm.communicator import Communicator
+from paceline.state.layout import bytes_of
 
-_HEADER_BYTES = 48
-_SOUNDING_BYTES = 1 << 20
+T = TypeVar("T")
 
-
-def leanest_algorithm(workers: int) -> str:
-    """With a codec the link is slow, so bytes count for more than steps."""
-    return "butterfly" if workers == 2 else "ring"
+_PROBE_BYTES = 1 << 20
 
 
 def ring_bytes(size: int, workers: int) -> int:
@@ -28,73 +22,58 @@ def ring_bytes(size: int, workers: int) -> int:
 
 
 class Peers:
-    """For one thread at a time. A worker that is alone has no wire, and nothing travels."""
+    """For one thread at a time."""
 
-    def __init__(self, wire: Wire | None, members: list[int], rank: int, algorithm: str) -> None:
-        self.wire = wire
+    def __init__(
+        self, communicator: Communicator, members: list[int], rank: int, algorithm: str | None
+    ) -> None:
         self.members = members
         self.rank = rank
-        self.sent = self.received = 0
         self.waited = 0.0  # seconds
+        self._communicator = communicator
         self._algorithm = algorithm
 
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """Bytes sent and received. The headers of frames and of TCP are left out."""
+        return self._communicator.sent, self._communicator.received
+
     def restart_counts(self) -> None:
-        self.sent, self.received, self.waited = 0, 0, 0.0
+        self._communicator.sent, self._communicator.received, self.waited = 0, 0, 0.0
 
     def sum(self, flat: Tensor) -> None:
         """In place, with the same bits on every worker."""
-        if self.wire is None or not len(flat):
-            return
-        start = perf_counter()
-        real = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-        self.wire.allreduce(real)
-        position = self.members.index(self.rank)
-        self._count(start, *message_sizes(self._algorithm, position, len(self.members), real))
+        self._wait(self._communicator.all_reduce(flat, self._algorithm))
 
-    def gather(self, own: Tensor | None, sizes: Mapping[int, int]) -> dict[int, Tensor]:
-        """Send `own` bytes to all others, and get those of the other workers in `sizes`."""
-        theirs = {
-            worker: torch.empty(size, dtype=torch.uint8, device="cpu")
-            for worker, size in sizes.items()
-            if worker != self.rank
+    def gather(self, own: Tensor | None) -> dict[int, Tensor]:
+        """Every worker's bytes."""
+        views = self._wait(self._communicator.all_gather(b"" if own is None else bytes_of(own)))
+        return {
+            worker: torch.frombuffer(view, dtype=torch.uint8)
+            if len(view)
+            else torch.empty(0, dtype=torch.uint8, device="cpu")
+            for worker, view in zip(self.members, views, strict=True)
         }
-        sends = dict.fromkeys(self.members, own) if own is not None and len(own) else {}
-        self._trade(sends, {worker: data for worker, data in theirs.items() if len(data)})
-        return theirs
 
     def swap(self, parcels: Mapping[int, bytearray]) -> dict[int, memoryview]:
-        """Give each member its parcel, which is not empty, and get one of any size from each."""
-        others = [worker for worker in self.members if worker != self.rank]
-        sizes = {worker: torch.zeros(1, dtype=torch.int64, device="cpu") for worker in others}
-        self._trade({w: torch.tensor([len(parcels[w])], device="cpu") for w in others}, sizes)
-        theirs = {w: torch.empty(int(n), dtype=torch.uint8, device="cpu") for w, n in sizes.items()}
-        self._trade({w: torch.frombuffer(parcels[w], dtype=torch.uint8) for w in others}, theirs)
-        received = {worker: data.numpy().data for worker, data in theirs.items()}
-        return received | {self.rank: memoryview(parcels[self.rank])}
+        """Give each member its parcel, and get one of any size from each."""
+        views = self._wait(self._communicator.all_to_all([parcels[w] for w in self.members]))
+        return dict(zip(self.members, views, strict=True))
 
-    def sound(self) -> float | None:
+    def probe(self) -> float | None:
         """Bytes a second, from each worker to its neighbour while all of them send."""
-        if self.wire is None:
+        communicator = self._communicator
+        if not communicator.others:
             return None
-        position, count = self.members.index(self.rank), len(self.members)
-        out, back = torch.zeros(2, _SOUNDING_BYTES, dtype=torch.uint8, device="cpu")
-        self.sum(torch.zeros(count, device="cpu"))  # so that none is timed waiting for another
+        communicator.all_gather(b"").result()  # so that none is timed waiting for another
         start = perf_counter()
-        self.wire.trade({(position + 1) % count: out}, {(position - 1) % count: back})
-        return _SOUNDING_BYTES / (perf_counter() - start)
+        sent = communicator.send(communicator.others[0], [bytes(_PROBE_BYTES)])
+        communicator.recv(communicator.others[-1]).result()
+        sent.result()
+        return _PROBE_BYTES / (perf_counter() - start)
 
-    def _trade(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
-        """By worker. What a worker has for itself is left out."""
-        if self.wire is None:
-            return
-        start, members = perf_counter(), self.members
-        position = members.index(self.rank)
-        others = [*range(position + 1, len(members)), *range(position)]  # no two begin alike
-        out = {other: sends[members[other]] for other in others if members[other] in sends}
-        self.wire.trade(out, {members.index(worker): data for worker, data in receives.items()})
-        self._count(start, [t.nbytes for t in out.values()], [t.nbytes for t in receives.values()])
-
-    def _count(self, start: float, sent: list[int], received: list[int]) -> None:
+    def _wait(self, future: Future[T]) -> T:
+        start = perf_counter()
+        result = future.result()
         self.waited += perf_counter() - start
-        self.sent += sum(sent) + _HEADER_BYTES * (2 * len(sent) + len(received))
-        self.received += sum(received) + _HEADER_BYTES * (2 * len(received) + len(sent))
+        return result

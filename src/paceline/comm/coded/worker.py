@@ -1,9 +1,10 @@
-"""A worker's side of the allreduce under a codec. It follows the coordinator from group to group.
+"""The allreduce under a codec.
 
 What a worker has taken from its leases stays with it until `Apply`. An attempt only reads that, so
 after a loss the next group starts over from the same gradients, and none is applied twice.
 """
 
+from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -14,51 +15,47 @@ from torch import Tensor
 from paceline.codecs.factors import Factors
 from paceline.codecs.powersgd import PowerSGD
 from paceline.comm.allreduce.buffers import exact_bytes, load_buffers
-from paceline.comm.allreduce.reducing import ReducingExchange
 from paceline.comm.base import Listener, TrainContext
 from paceline.comm.coded.advance import BUCKET_BYTES, Advance
-from paceline.comm.coded.courier import Courier
 from paceline.comm.coded.factors import SufficientFactors
 from paceline.comm.coded.method import Method, Round
 from paceline.comm.coded.payloads import Payloads
-from paceline.comm.coded.peers import Peers, leanest_algorithm, ring_bytes
+from paceline.comm.coded.peers import Peers, ring_bytes
 from paceline.comm.coded.power import Power
-from paceline.comm.coded.sums import SumTerm
+from paceline.comm.coded.sums import Sums, SumTerm
 from paceline.comm.compression import Compressor
-from paceline.coordinator.catchup import ServeCatchup
+from paceline.comm.group import GroupExchange, report_reduced
 from paceline.coordinator.messages import Contribution, Grant, Remark
 from paceline.coordinator.rounds import (
     Apply,
-    Formed,
     GradientReady,
     Offer,
-    Publish,
     Reduce,
+    Reduced,
     Regroup,
     Roster,
 )
 from paceline.net.link import Link
+from paceline.net.mesh import LinkFailed
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.client import CatchupClient
 from paceline.recovery.catchup.replay import Replay
 from paceline.state.optimizers import scale_
 
 
-class CodedExchange(ReducingExchange):
+class CodedExchange(GroupExchange):
     def __init__(
-        self,
-        context: TrainContext,
-        link: Link,
-        rank: int,
-        algorithm: str | None,
-        secret: Secret,
-        timeout: float,
+        self, context: TrainContext, link: Link, rank: int, secret: Secret, timeout: float
     ) -> None:
-        super().__init__(context, link, rank, algorithm, secret, timeout)
+        super().__init__(context, link, rank, secret, timeout)
         self._compressor = Compressor(context, torch.initial_seed())
         self._method = self._choose_method()
         self._members = [rank]
-        self._courier: Courier | None = None
+        self._peers = Peers(self._tensors, [rank], rank, None)
+        self._sums = Sums()
+        self._counted = False  # the peers' counts are those of a whole round
+        self._computed = 0.0  # seconds of the last attempt that were not spent waiting
+        self._error: Exception | None = None  # of an attempt, that was not the network's
         self._round: Round | None = None
         self._advances = False
         self._advance: Advance | None = None  # that waits for this worker's gradients
@@ -109,34 +106,12 @@ class CodedExchange(ReducingExchange):
 
     def submit(self, contribution: Contribution) -> None:
         exact = exact_bytes(self._context.replica, self._touched_buffers(contribution))
-        self._link.send(
-            GradientReady(contribution, exact, self._context.gradients.amended, self._sizes)
-        )
+        amended = self._context.gradients.amended
+        self._protocol.submit(GradientReady(contribution, exact, amended, self._sizes))
 
     def next_grant(self) -> Grant:
-        self._end_advance()  # the script may have left its loop
         self._compressor.drop_drafts()
-        while not isinstance(message := self._link.receive(), Grant):
-            match message:
-                case Reduce(early=True):
-                    self._start_early(message)
-                case Reduce():
-                    self._start(message)
-                case Apply():
-                    self._apply(message)
-                case Regroup():
-                    self._offer(message)
-                case Roster():
-                    self._form(message.generation)
-                case Publish() if self._wire:
-                    self._wire.store.deliver(message.key, message.value)
-                case ServeCatchup():
-                    self._catchup_source.serve(message)
-        if message.span and self._catchup_source.courses:
-            self._catchup_source.keep_pace()
-        if not message.append:
-            self._forget()
-        return message
+        return super().next_grant()
 
     def close(self) -> None:
         self._method.close()
@@ -158,10 +133,61 @@ class CodedExchange(ReducingExchange):
     def leave(self) -> None:
         self._method.close()
         self._context.gradients.rehome(None)
-        self._dismiss_courier()
-        self._retire_wire()
-        self._catchup_source.leave()
-        self._leftovers.join()
+        self._end_advance()
+        super().leave()
+
+    def offer(self, regroup: Regroup) -> None:
+        if self._error:
+            raise self._error
+        self.dissolve()
+        self._members = [worker for (worker,) in regroup.hosts]
+        offer = Offer(regroup.generation, None, False, advances=self._advances, windows=True)
+        offer.endpoints = self._endpoints(regroup)
+        self._link.send(offer)
+
+    def form(self, roster: Roster) -> None:
+        self._connect(roster)
+        self._peers = Peers(self._tensors, self._members, self._rank, self._algorithm)
+        self._sums, self._counted = Sums(), False  # an attempt that was given up may have the last
+
+    def dissolve(self) -> None:
+        self._round = None
+        self._end_advance()
+        self._method.regrouped()
+        super().dissolve()
+
+    def reduce(self, attempt: Reduce) -> None:
+        answer = Reduced(self._regroup.generation, attempt.attempt)
+        report_reduced(self._start(attempt), answer, self._link.send)
+
+    def apply(self, update: Apply, led: bool) -> None:
+        assert self._round
+        sums = self._sums.tensors
+        self._commit_buffers(update, sums)
+        if self._catchup_source.courses:
+            self._catchup_source.note(self._round.delivery(sums), update.touched)
+        start = perf_counter()
+        means = self._method.fit_for_step(self._round.finish(sums))
+        self._compressor.spent(perf_counter() - start + self._computed)
+        self._method.step(means)
+        self._applied(update)
+        self._judge()
+
+    def begin_round(self, attempt: Reduce, overlap: bool) -> None:
+        if overlap and len(self._members) > 1:
+            assert isinstance(self._method, Payloads)
+            self._advance = advance = self._method.advance(attempt.indices)
+            self._tensors.submit(partial(self._send_ahead, self._peers, advance))
+
+    def before_headers(self) -> Future[None] | None:
+        self._end_advance()
+        return None
+
+    def after_headers(self, attempt: Reduce, payloads: list[bytes]) -> tuple[Future[Any], float]:
+        return self._start(attempt), attempt.divisor
+
+    def traffic(self) -> tuple[int, int]:
+        return self._peers.traffic
 
     def _choose_method(self) -> Method:
         context, rank = self._context, self._rank
@@ -176,24 +202,17 @@ class CodedExchange(ReducingExchange):
             self._link.send(Remark(text))
 
     def _forget(self) -> None:
-        self._context.gradients.reset()
+        super()._forget()
         self._method.forget()
         self._weight, self._touched, self._sizes, self._round = 0.0, set(), [], None
-
-    def _start_early(self, attempt: Reduce) -> None:
-        assert self._courier and isinstance(self._method, Payloads)
-        self._advance = self._method.advance(attempt.indices)
-        self._courier.start_early(attempt, self._advance)
-        if self._rank not in attempt.workers:
-            self._end_advance()
 
     def _end_advance(self) -> None:
         advance, self._advance = self._advance, None
         if advance:
             advance.end()
 
-    def _start(self, attempt: Reduce) -> None:
-        assert self._courier
+    def _start(self, attempt: Reduce) -> Future[tuple[int, int] | None]:
+        self._route(attempt)
         start, replica = perf_counter(), self._context.replica
         parameters = [index for index in attempt.indices if index < replica.buffers.start]
         self._round = self._method.begin(attempt, parameters, len(self._members))
@@ -205,25 +224,38 @@ class CodedExchange(ReducingExchange):
                 parts[index] = SumTerm(
                     replica.committed[index], value, self._weight / attempt.divisor
                 )
-        self._courier.sums.load(parts)
-        self._courier.start(attempt, self._round, sound=attempt.attempt == 1)
+        self._sums.load(parts)
+        travel = partial(self._travel, self._peers, self._sums, self._round, attempt.attempt == 1)
+        future = self._tensors.submit(travel)
         self._round.prepare()
         self._compressor.spent(perf_counter() - start)
+        return future
 
-    def _apply(self, update: Apply) -> None:
-        context, courier = self._context, self._courier
-        assert courier and self._round
-        sums = courier.sums.tensors
-        self._commit_buffers(update, sums)
-        if self._catchup_source.courses:
-            self._catchup_source.note(self._round.delivery(sums), update.touched)
-        start = perf_counter()
-        means = self._method.fit_for_step(self._round.finish(sums))
-        self._compressor.spent(perf_counter() - start + courier.computed)
-        self._method.step(means)
-        context.optimizers.schedule(context.optimizers.steps + update.batches)
-        self._forget()
-        self._judge(courier)
+    def _send_ahead(self, peers: Peers, advance: Advance) -> None:
+        """Its bytes count with the next round that is summed. If it fails, so will that."""
+        if self._counted:
+            peers.restart_counts()
+        self._counted = False
+        advance.travel(peers)
+
+    def _travel(
+        self, peers: Peers, sums: Sums, round_: Round, probes: bool
+    ) -> tuple[int, int] | None:
+        """On the communicator's thread. All workers must agree on whether it `probes` the link."""
+        if probes:
+            self._bandwidth = peers.probe()
+        if self._counted or probes:
+            peers.restart_counts()
+        self._counted = True
+        start = perf_counter() - peers.waited
+        try:
+            sums.travel(peers)
+            round_.travel(peers, sums.tensors)
+        except Exception as error:  # the worker raises it when the failure makes it regroup
+            self._error = None if isinstance(error, LinkFailed) else error
+            raise
+        self._computed = perf_counter() - start - peers.waited
+        return peers.traffic
 
     def _commit_buffers(self, update: Apply, sums: dict[int, Tensor]) -> None:
         replica = self._context.replica
@@ -233,39 +265,10 @@ class CodedExchange(ReducingExchange):
                 scale_(replica.committed[index], update.divisor / behind)
         self.updated_buffers.update(buffers)
 
-    def _judge(self, courier: Courier) -> None:
-        self._bandwidth = self._bandwidth or courier.bandwidth
-        peers, size = courier.peers, self._context.replica.layout.size
-        if self._bandwidth and peers.wire:
+    def _judge(self) -> None:
+        size, workers = self._context.replica.layout.size, len(self._members)
+        if self._bandwidth and workers > 1:
             # The two directions run side by side, so the time saved is that of one.
-            saved = ring_bytes(size, len(peers.members)) - max(peers.sent, peers.received)
+            saved = ring_bytes(size, workers) - max(self._peers.traffic)
             if remark := self._compressor.judge(2 * size - saved, self._bandwidth):
                 self._remark(remark)
-
-    def _offer(self, regroup: Regroup) -> None:
-        if self._courier and self._courier.error:
-            raise self._courier.error
-        self._dismiss_courier()
-        if regroup.reconnect:
-            self._retire_wire()
-        self._members = [worker for (worker,) in regroup.hosts]
-        self._link.send(Offer(regroup.generation, None, flat=False, advances=self._advances))
-
-    def _form(self, generation: int) -> None:
-        link, members = self._link, self._members
-        algorithm = self._algorithm or leanest_algorithm(len(members))
-        if self._wire is None and len(members) > 1:
-            self._lay_wire(generation, members, link.local_host, algorithm)
-        else:
-            link.send(Formed(generation))
-        self._courier = Courier(
-            Peers(self._wire, members, self._rank, algorithm), generation, link.send
-        )
-
-    def _dismiss_courier(self) -> None:
-        courier, self._courier, self._round = self._courier, None, None
-        self._end_advance()
-        self._method.regrouped()
-        if courier:
-            courier.stop()
-            self._leftovers.keep(courier.thread)

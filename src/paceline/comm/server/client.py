@@ -72,6 +72,8 @@ class ServerExchange(Exchange):
         self._sent: set[int] = set()  # gradients that have left during backward
         self._targets: dict[int, memoryview] = {}
         self._left = False
+        self._number = 0  # of the latest grant
+        self._inner = False  # an inner step has ended, so the next lease may come by the link
         self._compressor = Compressor(context, torch.initial_seed()) if context.codec else None
         self._coded: dict[int, bytes] = {}
         self._fetched: dict[int, Tensor] = {}  # what deltas are added to, if not the parameters
@@ -119,6 +121,10 @@ class ServerExchange(Exchange):
         contribution.sent += sum([len(p) - self._entries[i].size for i, p in self._coded.items()])
 
     def submit(self, contribution: Contribution) -> None:
+        self._inner = contribution.kept and bool(contribution.round_trip)
+        if self._inner:  # it has no tensors, and the servers count the bytes of the next push
+            self._link.send(replace(contribution, sent=0, received=0))
+            return
         gradients = self._context.gradients
         buffers = self._touched_buffers(contribution)
         sent = self._finish_sending()
@@ -156,7 +162,8 @@ class ServerExchange(Exchange):
             self._compressor.drop_drafts()
         self.received = self._shared_bytes = 0
         first_buffer = self._context.replica.buffers.start
-        for pull, near in self._pulls(granted=True):
+        inner, self._inner = self._inner, False
+        for pull, near in self._pulls(granted=True, inner=inner):
             size = sum([self._entries[i].size for i in pull.indices])
             self.received += size
             self._shared_bytes += size if near else 0
@@ -165,6 +172,7 @@ class ServerExchange(Exchange):
             grant = pull.grant or grant
             self.updated_buffers.update([i for i in pull.indices if i >= first_buffer])
         assert grant
+        self._number = grant.number
         if self._compressor:
             self._finish_reply(self._compressor, grant)
         if self._staging.unsettled:
@@ -204,12 +212,18 @@ class ServerExchange(Exchange):
             line.connection.close()
         self._staging.release()
 
-    def _pulls(self, granted: bool) -> Iterator[tuple[Pull, bool]]:
-        """Land a reply from every shard. Yields its parts, and whether their shard is near."""
+    def _pulls(self, granted: bool, inner: bool = False) -> Iterator[tuple[Pull, bool]]:
+        """Land a reply from every shard. Yields its parts, and whether their shard is near.
+
+        After an `inner` step, a lease that the coordinator has granted ahead stands for the reply.
+        """
         self._finish_sending()
         lines = self._lines
         awaited, lacking = set(lines.all), set(self._shards)
         while awaited or lacking:
+            if inner and (ahead := self._granted_ahead()):
+                yield Pull([], ahead), False
+                return
             if not awaited:
                 awaited = {lines.of[shard][0] for shard in lacking}
                 for line in awaited:
@@ -226,6 +240,13 @@ class ServerExchange(Exchange):
                 self._staging.land(pull.indices, in_block=near)
                 yield pull, near
             awaited.intersection_update(lines.all)
+
+    def _granted_ahead(self) -> Grant | None:
+        for position, message in enumerate(self._link.inbox):
+            if isinstance(message, Grant) and message.number == self._number + 1:
+                del self._link.inbox[position]
+                return message
+        return None
 
     def _add_deltas(self, compressor: Compressor, pull: Pull) -> None:
         start, committed = perf_counter(), self._context.replica.committed

@@ -1,10 +1,9 @@
 """The route on which workers sum their gradients among themselves.
 
-A sum goes to scratch, and only `Apply` changes weights. So whatever breaks a round, the survivors
-agree on which updates there were.
+A sum goes to scratch, and changes weights only when it is sure that all survivors can have it. So
+whatever breaks a round, they agree on which updates there were.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 
 from paceline.coordinator.log import Staged
@@ -20,7 +19,6 @@ from paceline.coordinator.messages import (
 )
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.rounds import (
-    Apply,
     Cut,
     Formed,
     GradientReady,
@@ -31,6 +29,7 @@ from paceline.coordinator.rounds import (
     Reduced,
     Regroup,
     Roster,
+    apply_for,
 )
 from paceline.coordinator.routes.base import Route
 from paceline.coordinator.team import Team
@@ -62,10 +61,14 @@ class AllreduceRoute(Route):
         self._handovers: dict[int, GradientReady] = {}
         self._attempts = 0
         self._reduce: Reduce | None = None  # the attempt that may serve this round
+        self._in_window = False
+        self._steady = False  # the last round has made an update, so a window may follow
+        self._relayed = False  # some link of this group is
+        self._redial = False
         self._unreduced: set[int] = set()  # leaders that have not finished the newest attempt
         self._traffic: dict[int, tuple[int, int]] = {}  # of the newest attempt, by worker
         self._expected: set[int] = set()  # tensors that this pass has touched
-        self._weight = 1.0  # of the last update
+        self._weight = 1.0  # of a sample in the last update, or of all of it with local data
         self._proposal: Proposal | None = None
 
     @property
@@ -75,16 +78,15 @@ class AllreduceRoute(Route):
     def open(self) -> None:
         self._in_pass = True
         self._expected.clear()
-        self._connected &= not self._unreduced
+        self._steady = False
         self._regroup()
 
     def reopen(self) -> None:
         """To map its memory again would cost a group more than the checkpoint does."""
         lasting = all(offer.lasting for offer in self._offers.values())
-        if lasting and self._connected and not self._unreduced:
-            self._in_pass = True
-        else:
-            self.open()
+        self._in_pass = True
+        if not (lasting and self._connected):
+            self._regroup()
 
     def receive(self, sender: int, message: Message) -> Contribution | None:
         match message:
@@ -117,14 +119,22 @@ class AllreduceRoute(Route):
                     self._traffic[sender] = message.traffic
         return None
 
-    def lending(self, workers: list[int], whole_round: bool) -> None:
-        self._reduce = None
-        if not (whole_round and self._overlap and self._expected and len(self._hosts) > 1):
-            return
-        if not self._coded or all(offer.advances for offer in self._offers.values()):
-            self._start(workers, self._expected, self._weight, early=True)
-        if self._coded:  # that attempt only moves payloads
-            self._reduce = None
+    def window_terms(self) -> tuple[list[int], float, bool, int | None] | None:
+        offers = self._offers.values()
+        if not (self._steady and self._linked and all(offer.windows for offer in offers)):
+            return None
+        overlap = self._overlap and (not self._coded or all(offer.advances for offer in offers))
+        return sorted(self._expected), self._weight, overlap, self._root
+
+    def enter_window(self) -> None:
+        self._in_window = True
+
+    def leave_window(self, progressed: bool) -> None:
+        broken, self._in_window, self.broken = self.broken, False, False
+        self._steady &= progressed
+        self._failures = min(self._failures, 1) if progressed else self._failures
+        if broken:
+            self._regroup()
 
     def prepare(self, buffer: list[Staged]) -> bool:
         if self._direct:
@@ -134,7 +144,7 @@ class AllreduceRoute(Route):
         attempt = self._reduce
         if not (attempt and attempt.workers == workers and touched.issubset(attempt.indices)):
             weight = sum(staged.term.weight for staged in buffer)
-            self._start(workers, touched, weight or 1.0, early=False)
+            self._start(workers, touched, weight or 1.0)
         return not self._unreduced
 
     def commit(self, update: Update, buffer: list[Staged]) -> None:
@@ -145,20 +155,22 @@ class AllreduceRoute(Route):
             samples[staged.lease.worker] += staged.contribution.samples
         if self._traffic:
             self._book_traffic(buffer)
-        handovers = [self._handovers[worker] for worker in weights]
-        touched, partial = _coverage([h.contribution for h in handovers], weights)
+        ready = [self._handovers[worker] for worker in weights]
         terms = [Term(t.worker, t.factor * update.scale, weights[t.worker]) for t in update.terms]
-        exact = {i: value for h in reversed(handovers) for i, value in h.exact.items()}
         divisor = self._reduce.divisor if self._reduce else None
         counts = list(samples.values())
-        self._broadcast(
-            Apply(update.version, update.batches, terms, counts, touched, partial, exact, divisor)
-        )
-        if not self._direct:
-            self._expected.update(touched)
-            self._weight = sum(weights.values()) or 1.0
+        entry = apply_for(update.version, update.batches, terms, counts, ready, divisor)
+        self._broadcast(entry)
+        self._expected.update(entry.touched)
+        size = sum([staged.lease.span.size for staged in buffer])
+        self._weight = sum(weights.values()) / max(size, 1)
+        self._steady = bool(update.batches and self._weight)
         self._reduce = None
         self._failures = 0
+
+    def finish(self) -> bool:
+        """The script's code between passes must not meet a collective in flight."""
+        return not self._unreduced
 
     def discard(self) -> None:
         self._reduce = None
@@ -170,7 +182,7 @@ class AllreduceRoute(Route):
 
     def lose(self, worker: int) -> None:
         self._broadcast(Gone(worker, ""))
-        self._connected = False
+        self._connected = self._redial = False  # the loss explains any link that has failed
         self._failures = 0
         if self._in_pass:
             self._regroup()
@@ -182,18 +194,35 @@ class AllreduceRoute(Route):
     def cut_off(self, sender: int, cut: Cut) -> dict[int, str]:
         """The smaller side goes. A network that has never worked ends the run instead."""
         live = self._team.live
-        far = [w for host in self._hosts if host[0] in cut.leaders for w in host if w in live]
+        hosts = [host for host in self._hosts if set(host) & set(cut.workers)]
+        far = [worker for host in hosts for worker in host if worker in live]
         if not (far and self._proven and cut.generation > self._admitted):
             return {}
         sides = far, [worker for worker in live if worker not in far]
         gone, kept = sorted(sides, key=lambda side: (len(side), self._team.state_source() in side))
+        if not gone:
+            return {}
         return dict.fromkeys(gone, f"it cannot reach {names_of(kept)}")
+
+    @property
+    def _linked(self) -> bool:
+        """Workers that share memory beside the coordinator lose nothing by being led."""
+        near = all(self._sites[worker].near for worker in self._team.live)
+        return len(self._hosts) > 1 or len(self._team.live) == 1 or not near
+
+    @property
+    def _root(self) -> int | None:
+        near = (host[0] for host in self._hosts if self._sites[host[0]].near)
+        return next(near, None) if self._relayed else None
 
     def _own_gpus(self) -> bool:
         gpus = [site.gpu for site in self._sites.values()]
         return None not in gpus and len(set(gpus)) == len(gpus)
 
     def _regroup(self) -> None:
+        if self._in_window:  # its group must first settle where it has ended
+            self.broken = True
+            return
         by_host: dict[object, list[int]] = {}
         for worker in self._team.live:
             host = self._sites[worker].host
@@ -203,13 +232,13 @@ class AllreduceRoute(Route):
         reconnect = not (self._connected and hosts == self._hosts)
         self._generation += 1
         self._hosts, self._connected = hosts, False
-        self._offers = {}
+        self._offers, self._relayed = {}, False
         self._unformed = set(self._team.live)
         self._reduce = None
         self._unreduced.clear()
         if self._proposal:  # for a joiner
             self._broadcast(self._proposal)
-        self._broadcast(Regroup(self._generation, hosts, self._nccl, reconnect))
+        self._broadcast(Regroup(self._generation, hosts, self._nccl, reconnect, self._linked))
 
     def _offered(self, worker: int, offer: Offer) -> None:
         if offer.failure:
@@ -220,10 +249,12 @@ class AllreduceRoute(Route):
             return
         flat = all(offer.flat for offer in self._offers.values())
         self._direct = flat and len(self._hosts) == 1
+        endpoints = {worker: offer.endpoints for worker, offer in sorted(self._offers.items())}
+        redial, self._redial = self._redial, False
         for host in self._hosts:
             segments = {w: segment for w in host if (segment := self._offers[w].segment)}
             for member in host:
-                self._out.send(member, Roster(self._generation, segments, flat))
+                self._out.send(member, Roster(self._generation, segments, flat, endpoints, redial))
 
     def _formed(self, worker: int, formed: Formed) -> None:
         if formed.network_failure:
@@ -237,6 +268,7 @@ class AllreduceRoute(Route):
                 self._regroup()
         else:
             self._unformed.discard(worker)
+            self._relayed |= formed.relayed
             self._connected = not self._unformed
             self._proven |= self._connected
 
@@ -247,21 +279,24 @@ class AllreduceRoute(Route):
         self._regroup()
 
     def _network_failed(self, worker: int, why: str) -> None:
+        if self.broken:
+            return
         self._failures += 1
         if self._failures >= _TRIES:
             raise RunFailed(
                 f"the workers reach the coordinator but not each other (worker {worker}: {why}). "
-                "Allreduce needs a connection between every two machines; if the network does "
-                "not allow that, use the strategy sync:via=server."
+                "Check any firewall between the machines, and PACELINE_INTERFACE, or use the "
+                "strategy sync:via=server."
             )
-        self._connected = False
+        self._connected, self._redial = False, True
         self._regroup()
 
-    def _start(self, workers: list[int], indices: set[int], divisor: float, early: bool) -> None:
+    def _start(self, workers: list[int], indices: set[int], divisor: float) -> None:
         self._attempts += 1
-        self._reduce = Reduce(self._attempts, sorted(workers), sorted(indices), divisor, early)
-        if not early:
-            self._reduce.sizes = [self._handovers[worker].sizes for worker in sorted(workers)]
+        sizes = [self._handovers[worker].sizes for worker in workers]
+        self._reduce = Reduce(
+            self._attempts, workers, sorted(indices), divisor, False, sizes, self._root
+        )
         self._traffic = {}
         self._unreduced = {host[0] for host in self._hosts}
         self._broadcast(self._reduce)
@@ -275,25 +310,9 @@ class AllreduceRoute(Route):
             )
 
     def _stop_overlap(self, worker: int) -> None:
-        self._reduce = None
         if self._overlap:
             self._overlap = False
             self._out.remark(
                 f"worker {worker} changed a gradient after backward had produced it, so from now "
                 "on gradients leave at run.step. The result is not affected."
             )
-
-
-def _coverage(
-    contributions: list[Contribution], weights: Mapping[int, float]
-) -> tuple[list[int], dict[int, float]]:
-    """The tensors that anyone touched, and the weight behind each that not everyone did."""
-    first = contributions[0].touched
-    if all(contribution.touched == first for contribution in contributions):
-        return first, {}
-    counts = Counter(index for contribution in contributions for index in contribution.touched)
-    partial = {index: 0.0 for index, count in counts.items() if count < len(contributions)}
-    for contribution in contributions:
-        for index in partial.keys() & contribution.touched:
-            partial[index] += weights[contribution.worker]
-    return sorted(counts), partial

@@ -13,6 +13,9 @@ class Route:
     durable = False
     """Whether a staged contribution outlives its worker."""
 
+    broken = False
+    """Whether a window must stop at once, so that its group can be formed again."""
+
     def __init__(self, team: Team, out: Outbox) -> None:
         self._team = team
         self._out = out
@@ -38,8 +41,17 @@ class Route:
         """Take a message of the exchange. Return a contribution once it has arrived whole."""
         return message if isinstance(message, Contribution) else None
 
-    def lending(self, workers: list[int], whole_round: bool) -> None:
-        """These workers are about to get leases: a `whole_round` if they make the next update."""
+    def window_terms(self) -> tuple[list[int], float, bool, int | None] | None:
+        """If workers could make updates by themselves now: those fields of `WindowTerms` that
+        follow from the exchange."""
+        return None
+
+    def enter_window(self) -> None:
+        raise NotImplementedError
+
+    def leave_window(self, progressed: bool) -> None:
+        """Unless it has `progressed`, the next window waits for an update that is led."""
+        raise NotImplementedError
 
     def prepare(self, buffer: list[Staged]) -> bool:
         """Whether the buffer can be committed now. If not, set going whatever it waits for."""

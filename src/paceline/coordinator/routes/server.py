@@ -53,6 +53,8 @@ class ServerRoute(Route):
 
     def receive(self, sender: int, message: Message) -> Contribution | None:
         if isinstance(message, Contribution) and message.worker in self._team.live:
+            if sender >= 0:  # an inner step, which comes straight from its worker
+                return message
             return self._enter(("staged", message.worker), sender, message)
         if isinstance(message, Norm):
             self._enter(("norm", message.version), sender, message)

@@ -26,7 +26,7 @@ def follow(member: GroupMember, ties: Ties, on_work: Callable[[], None]) -> None
     except Exception as error:
         if isinstance(error, RunFailed):
             raise
-        if mail.failure or ties.ended.is_set():  # gloo's own error, in a collective
+        if mail.failure or ties.ended.is_set():  # torch may have wrapped the error
             raise RunFailed(f"the worker's group has broken up: {error}") from None
         text = headline(error)
         ties.links[LEAD].send(Raised(text, isinstance(error, UsageError), None))
@@ -35,13 +35,12 @@ def follow(member: GroupMember, ties: Ties, on_work: Callable[[], None]) -> None
         raise
     finally:
         ties.ended.set()
-        member.lane.close()
         mail.close()
         ties.close()
 
 
 def _exit_soon(reason: str) -> None:
-    """A wait for a frozen lead in one of gloo's collectives cannot be interrupted."""
+    """A follower that is computing would not notice that its lead has gone."""
     timer = threading.Timer(_LAST_WAIT, os._exit, [1])
     timer.daemon = True
     timer.start()

@@ -1,64 +1,45 @@
 """The allreduce among the processes that have the same position in their groups."""
 
-import threading
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from paceline.comm.allreduce.leftovers import Leftovers
-from paceline.comm.allreduce.wire import Rendezvous, Wire
+from paceline.comm.communicator import Communicator, when_all
+from paceline.comm.group import link_to, report_formed, report_reduced
 from paceline.coordinator.messages import Message
-from paceline.coordinator.rounds import Cut, Formed, Publish, Reduced
-from paceline.errors import PacelineError
+from paceline.coordinator.rounds import Reduced, Roster
+from paceline.net.mesh import Mesh
 
 
 class Lane:
-    """It waits on threads only, and has `tell` pass each outcome on to the coordinator."""
+    """It never waits, and has `tell` pass each outcome on to the coordinator."""
 
     def __init__(
         self,
         rank: int,
         position: int,
-        interface: str,
+        mesh: Mesh,
         algorithm: str | None,
-        timeout: float,
         tell: Callable[[Message], None],
     ) -> None:
         self.totals: dict[str, Tensor] = {}  # of the latest attempt, once that has been reported
         self._rank = rank
         self._position = position
-        self._interface = interface
+        self._mesh = mesh
         self._algorithm = algorithm
-        self._timeout = timeout
         self._tell = tell
         self._generation = 0
-        self._wire: Wire | None = None
-        self._thread: threading.Thread | None = None
-        self._leftovers = Leftovers()
+        self._communicator = Communicator(None, [None], 0)
 
-    def regroup(self, generation: int, workers: list[int], reconnect: bool) -> None:
-        self._generation, tell = generation, self._tell
-        if reconnect:
-            self._retire()
-        if not reconnect or len(workers) == 1:
-            tell(Formed(generation))
-            return
-        self._wire = wire = Wire(
-            Rendezvous(lambda k, value: tell(Publish(generation, f"{self._position}/{k}", value))),
-            workers.index(self._rank),
-            len(workers),
-            self._interface,
-            self._algorithm,
-            self._timeout,
-            lambda why: tell(Formed(generation, network_failure=why)),
-        )
-        wire.watch(self._interface, self._rank, workers, lambda far: tell(Cut(generation, far)))
-        self._leftovers.keep(wire.thread)
-
-    def deliver(self, key: str, value: bytes) -> None:
-        if self._wire:
-            self._wire.store.deliver(key, value)
+    def regroup(self, roster: Roster) -> None:
+        self._communicator.abort()
+        self._generation, workers = roster.generation, sorted(roster.endpoints)
+        peers = link_to(self._mesh, roster, workers, self._rank, self._position)
+        self._communicator = Communicator(self._mesh, [peers[w] for w in workers], self._generation)
+        report_formed(self._communicator, workers, self._generation, self._tell)
 
     def reduce(
         self,
@@ -85,26 +66,6 @@ class Lane:
                     torch.mul(terms[name][0].cpu(), terms[name][1], out=total)
                 else:
                     total.zero_()
-        wire, earlier, answer = self._wire, self._thread, Reduced(self._generation, attempt)
-
-        def travel() -> None:
-            if earlier:
-                earlier.join()
-            try:
-                while wire and flats:
-                    wire.allreduce(flats.pop())
-            except PacelineError as error:
-                answer.failure = str(error)
-            self._tell(answer)
-
-        self._thread = threading.Thread(target=travel, name="paceline-lane", daemon=True)
-        self._thread.start()
-        self._leftovers.keep(self._thread)
-
-    def close(self) -> None:
-        self._retire()
-        self._leftovers.join()
-
-    def _retire(self) -> None:
-        wire, self._wire, self._thread = self._wire, None, None
-        self._leftovers.retire(wire)
+        sums = [self._communicator.all_reduce(flat, self._algorithm) for flat in flats]
+        whole: Future[Any] = when_all(sums)
+        report_reduced(whole, Reduced(self._generation, attempt), self._tell)

@@ -13,14 +13,13 @@ from paceline.net.link import Link
 from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
 
-_CAUSE_WAIT = 1.0  # seconds for a tie to say why gloo has failed
-
 
 class Lead:
     member: GroupMember
 
     def __init__(self, ties: Ties, link: Link, rank: int) -> None:
         self.mail = ties.mail
+        self.endpoints = ties.endpoints
         self.samples: Callable[[], str | None] = lambda: None  # that are being computed
         self.give_notice: Callable[[], None] = lambda: link.send(Notice())
         self._ties = ties
@@ -49,10 +48,8 @@ class Lead:
                 self.mail.post(peer, "orders", orders)
             return self.member.obey(*order)
         except BaseException as error:
-            self._failure = self._cause_of(error)
-            if self._failure is error:
-                raise
-            raise self._failure from None
+            self._failure = error
+            raise
 
     def reports(self) -> list[dict[str, Any]]:
         try:
@@ -86,7 +83,6 @@ class Lead:
                 self.mail.post(peer, "orders", [])
         else:
             self._ties.close()
-        self.member.lane.close()
         self.mail.close()
         self._ties.close()
 
@@ -104,9 +100,3 @@ class Lead:
 
     def _lose(self, reason: str) -> None:
         self._link.send(Gone(self._rank, reason))
-
-    def _cause_of(self, error: BaseException) -> BaseException:
-        if isinstance(error, RuntimeError) and "gloo" in str(error).lower():
-            self._ties.ended.wait(_CAUSE_WAIT)
-            return self.mail.failure or error
-        return error

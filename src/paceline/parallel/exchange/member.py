@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.comm.base import TrainContext
+from paceline.coordinator.rounds import Roster
 from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
 from paceline.parallel.exchange import moving
 from paceline.parallel.exchange.lane import Lane
@@ -89,13 +90,8 @@ class GroupMember:
         if not self._leads:
             self.runner.linger()
 
-    def regroup(self, generation: int, workers: list[int], reconnect: bool) -> None:
-        self.lane.regroup(generation, workers, reconnect)
-
-    def deliver(self, key: str, value: bytes) -> None:
-        position, _, key = key.partition("/")
-        if int(position) == self._mail.position:
-            self.lane.deliver(key, value)
+    def regroup(self, roster: bytes) -> None:
+        self.lane.regroup(msgspec.msgpack.decode(roster, type=Roster))
 
     def reduce(
         self, attempt: int, indices: list[int], divisor: float, weight: float, buffers: list[int]

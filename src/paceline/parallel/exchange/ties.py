@@ -1,65 +1,83 @@
-"""The links between a lead and its followers: how they find gloo, and learn of each other's end."""
+"""The control links between a lead and its followers, over which they learn of each other's end."""
 
 import select
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 
-from paceline.comm.allreduce.wire import Rendezvous, form_backend
+from paceline.comm.communicator import Communicator
+from paceline.comm.group import link_to
 from paceline.coordinator.messages import Heartbeat, Message
+from paceline.coordinator.rounds import Roster
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import RunFailed
 from paceline.net.link import Link
-from paceline.net.messages import StoreEntry
+from paceline.net.mesh import PERMANENT, Mesh
 from paceline.net.polling import poll_milliseconds
+from paceline.net.secret import Secret
 from paceline.parallel.base import LEAD
-from paceline.parallel.mail import SOCKETS, Mail
+from paceline.parallel.mail import Mail
 
-_PATIENCE = 30.0  # seconds for gloo to connect, beyond the timeout
+_PATIENCE = 30.0  # seconds for the processes to find each other, beyond the timeout
 
 
 class Ties:
     """A thread listens to each link. It calls `hear` with each message, and `lose` at its end."""
 
-    def __init__(self, links: Mapping[int, Link], position: int, size: int, timeout: float) -> None:
+    def __init__(
+        self,
+        links: Mapping[int, Link],
+        position: int,
+        size: int,
+        secret: Secret,
+        timeout: float,
+        host: str,
+    ) -> None:
         self.links = links
         self.hear: Callable[[int, Message], None] = lambda position, message: None
         self.lose: Callable[[str], None] = lambda reason: None
-        self.store = Rendezvous(self._publish)
-        self.interface = next((link.local_host for link in links.values()), "127.0.0.1")
         self.ended = threading.Event()
-        self._position = position
+        self.mesh = Mesh(host, secret, timeout)
+        self._position, self._size = position, size
         self._timeout = timeout
-        self._mail: Future[Mail] = Future()
+        self._known = {position: [self.mesh.endpoint]}
+        self._settled = threading.Event()  # every endpoint is known, or a process has gone
+        self._mail: Mail | None = None
         for peer, link in links.items():
             link.keep_alive(heartbeat_period(timeout))
             _start(self._listen, peer, link)
-        _start(self._connect, size)
         try:
-            self.mail = self._mail.result(timeout + _PATIENCE)
-        except (RuntimeError, TimeoutError) as error:
+            self.mail = self._mail = Mail(self._connect())
+        except RunFailed:
             self.close()
-            why = str(error) or "no answer"
-            raise RunFailed(
-                f"the processes of a group cannot connect to each other: {why}"
-            ) from None
+            raise
+
+    @property
+    def endpoints(self) -> list[tuple[str, int]]:
+        return [self._known[position][0] for position in range(self._size)]
 
     def close(self) -> None:
         self.ended.set()
         for link in self.links.values():
             link.close()
+        self.mesh.close()
 
-    def _connect(self, size: int) -> None:
-        try:
-            backend = form_backend(self.store, self._position, size, self.interface, SOCKETS)
-            self._mail.set_result(Mail(backend))
-        except RuntimeError as error:
-            self._mail.set_exception(error)
-
-    def _publish(self, key: str, value: bytes) -> None:
-        self.store.deliver(key, value)
-        for link in self.links.values():
-            link.send(StoreEntry(key, value))
+    def _connect(self) -> Communicator:
+        """Each follower tells the lead where it listens, and the lead tells all."""
+        failure = "the processes of a group cannot connect to each other"
+        roster = Roster(PERMANENT, {}, False, self._known)
+        if self._position != LEAD:
+            self.links[LEAD].send(roster)
+        if self._size > 1 and not self._settled.wait(self._timeout + _PATIENCE):
+            raise RunFailed(f"{failure}: no answer")
+        if len(self._known) < self._size:
+            raise RunFailed(f"{failure}: one of them has gone")
+        for link in self.links.values() if self._position == LEAD else ():
+            link.send(roster)
+        peers = link_to(self.mesh, roster, range(self._size), self._position, 0)
+        communicator = Communicator(self.mesh, [peers[n] for n in range(self._size)], PERMANENT)
+        for why in communicator.connected().result().values():
+            raise RunFailed(f"{failure}: {why}")
+        return communicator
 
     def _listen(self, peer: int, link: Link) -> None:
         readable = select.poll()
@@ -76,16 +94,18 @@ class Ties:
         if not self.ended.is_set():
             reason = f"process {peer} of its group {reason}"
             self.lose(reason)
-            self.store.abandon()
-            if self._mail.done() and not self._mail.exception():
-                self._mail.result().fail(RunFailed(f"the worker has ended: {reason}"))
+            if self._mail:
+                self._mail.fail(RunFailed(f"the worker has ended: {reason}"))
             self.ended.set()
+            self._settled.set()
+            if not self._mail:  # it is still connecting
+                self.mesh.close()
 
     def _take(self, peer: int, message: Message) -> None:
-        if isinstance(message, StoreEntry):
-            (self._publish if self._position == LEAD else self.store.deliver)(
-                message.key, message.value
-            )
+        if isinstance(message, Roster):
+            self._known |= message.endpoints
+            if len(self._known) == self._size:
+                self._settled.set()
         elif not isinstance(message, Heartbeat):
             self.hear(peer, message)
 

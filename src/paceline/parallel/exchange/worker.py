@@ -7,20 +7,21 @@ import msgspec
 import torch
 
 from paceline.comm.allreduce.buffers import exact_bytes
-from paceline.comm.base import Exchange, TrainContext
-from paceline.coordinator.messages import Contribution, Grant
+from paceline.comm.base import TrainContext
+from paceline.comm.group import GroupExchange
+from paceline.coordinator.messages import Contribution, Grant, Message
 from paceline.coordinator.rounds import (
     Apply,
     GradientReady,
     Offer,
     Proposal,
-    Publish,
     Reduce,
     Regroup,
     Roster,
     Stages,
 )
 from paceline.net.link import Link
+from paceline.net.secret import Secret
 from paceline.parallel.absent import is_absent
 from paceline.parallel.base import LEAD, Arrangement
 from paceline.parallel.exchange.gradients import GroupGradients
@@ -34,23 +35,28 @@ _TIMELINE_GAP = 30.0  # seconds
 _FIRST_TIMELINE = 3  # the first runs are cold
 
 
-class SplitExchange(Exchange):
+class SplitExchange(GroupExchange):
     """The model stays whole until there is a batch to arrange it by."""
 
-    def __init__(self, context: TrainContext, link: Link, rank: int, lead: Lead) -> None:
-        super().__init__(context)
+    def __init__(
+        self,
+        context: TrainContext,
+        link: Link,
+        rank: int,
+        secret: Secret,
+        timeout: float,
+        lead: Lead,
+    ) -> None:
+        super().__init__(context, link, rank, secret, timeout)
         assert isinstance(context.gradients, GroupGradients)
         self.lead = lead
         self._gradients = context.gradients
         self._gradients.note = lead.note
         self._member = lead.member
-        self._link = link
-        self._rank = rank
         self._arranged = False
         self._whole = True  # the script's model has all its weights
         self._mirrored: set[torch.Tensor] = set()
         self._fixed: dict[str, list[object]] = {}  # samples of the weights that are not stepped
-        self._regroup: Regroup | None = None
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
         self._runs = 0
@@ -96,7 +102,7 @@ class SplitExchange(Exchange):
             self._link.send(Stages(steps, perf_counter() - start, actions))
 
     def count_bytes(self, contribution: Contribution) -> None:
-        if self._regroup and len(self._regroup.hosts) > 1:
+        if len(self._regroup.hosts) > 1:
             super().count_bytes(contribution)
             contribution.received = contribution.sent
 
@@ -106,32 +112,31 @@ class SplitExchange(Exchange):
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]
-        self._link.send(GradientReady(contribution, exact, False))
+        self._protocol.submit(GradientReady(contribution, exact, False))
 
     def next_grant(self) -> Grant:
-        order = self.lead.order
-        while not isinstance(message := self._link.receive(), Grant):
-            match message:
-                case Apply():
-                    self._apply(message)
-                case Reduce(attempt, workers, indices, divisor):
-                    weight = self._weight if self._rank in workers else 0.0
-                    order("reduce", attempt, indices, divisor, weight, self._buffers)
-                case Proposal() if not self._arranged:
-                    self._adopt(message.arrangement)
-                case Regroup():
-                    self._regroup = message
-                    self._link.send(Offer(message.generation, None, flat=True, lasting=True))
-                case Roster() if regroup := self._regroup:
-                    workers = [host[0] for host in regroup.hosts]
-                    order("regroup", regroup.generation, workers, regroup.reconnect)
-                case Publish():
-                    order("deliver", message.key, message.value)
-        if not message.append:
-            self._forget()
-        if message.pause:
+        grant = super().next_grant()
+        if grant.pause:
             self.fetch_committed()
-        return message
+        return grant
+
+    def offer(self, regroup: Regroup) -> None:
+        self._regroup, endpoints = regroup, self.lead.endpoints
+        self._link.send(Offer(regroup.generation, None, True, lasting=True, endpoints=endpoints))
+
+    def form(self, roster: Roster) -> None:
+        self.lead.order("regroup", msgspec.msgpack.encode(roster))
+
+    def reduce(self, attempt: Reduce) -> None:
+        weight = self._weight if self._rank in attempt.workers else 0.0
+        indices, divisor = attempt.indices, attempt.divisor
+        self.lead.order("reduce", attempt.attempt, indices, divisor, weight, self._buffers)
+
+    def hear(self, message: Message) -> None:
+        if not isinstance(message, Proposal):
+            super().hear(message)
+        elif not self._arranged:
+            self._adopt(message.arrangement)
 
     def fetch_committed(self) -> None:
         """The model then stays whole until the group next computes."""
@@ -211,7 +216,7 @@ class SplitExchange(Exchange):
             and (share.holdings[name].members != (LEAD,) or share.tensors[name] is not parameter)
         }
 
-    def _apply(self, update: Apply) -> None:
+    def apply(self, update: Apply, led: bool) -> None:
         context, reduced = self._context, update.divisor is not None
         weight = sum([term.weight for term in update.terms]) or 1.0
         for index in filter(context.replica.buffers.__contains__, update.touched):
@@ -234,11 +239,10 @@ class SplitExchange(Exchange):
             self.lead.order("step", settings, update.touched, factor, reduced, seed)
             # A copy that the script has fetched is now old.
             context.remote_state.lend(self._fetch_state)
-        self._forget()
-        context.optimizers.schedule(context.optimizers.steps + update.batches)
+        self._applied(update)
 
     def _forget(self) -> None:
-        self._gradients.reset()
+        super()._forget()
         self._weight, self._buffers = 0.0, []
 
 

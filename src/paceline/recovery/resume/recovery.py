@@ -216,6 +216,7 @@ class Recovery:
             contribution.weights = self._parts.drift.marks()
         if self._parts.keep and self._session.is_main and self._scores.best_changed():
             self._session.channel.send(SaveSoon(score=True))
+            self._worker.exchange.hurry()
             self._new_best = True
         if self._new_best and (start := perf_counter()) >= self._hand_off_from:
             self._session.channel.send(Handoff(self._parts.encode("keep")))
@@ -313,6 +314,7 @@ class Recovery:
         self._leaving = True
         self._launcher.send(Notice())
         self._session.channel.send(Notice())
+        self._worker.exchange.hurry()
 
     def _request_to_join(self) -> tuple[Cursor, Snapshot]:
         channel, exchange = self._session.channel, self._worker.exchange

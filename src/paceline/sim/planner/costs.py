@@ -4,7 +4,6 @@ It spoils the weights, so the process must end afterwards.
 """
 
 import dataclasses
-import math
 import socket
 import statistics
 from collections.abc import Callable
@@ -24,14 +23,13 @@ from paceline.codecs.dgc import DGC
 from paceline.codecs.factors import Factors
 from paceline.codecs.kernels import compile_for
 from paceline.codecs.powersgd import PowerSGD
-from paceline.comm.allreduce.buckets import make_buckets
 from paceline.comm.allreduce.flat import flat_steppers
-from paceline.comm.allreduce.plans import default_algorithm
 from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.coded.factors import FactorFinder, product
-from paceline.comm.coded.peers import leanest_algorithm, ring_bytes
+from paceline.comm.coded.peers import ring_bytes
 from paceline.comm.coded.slices import is_sliced
 from paceline.comm.coded.taps import pays
+from paceline.comm.communicator import algorithm_for
 from paceline.comm.compression import Compressor
 from paceline.comm.server.ownership import largest_share
 from paceline.comm.server.replies import replies_for
@@ -135,16 +133,14 @@ class Costs:
         whole = _bytes(gradient) + sum(
             [layout.entries[i].size for i in self._context.replica.buffers]
         )
-        rest, ring = whole - dense, _hops(leanest_algorithm(workers), workers)
+        rest = whole - dense
         if codec is None:
-            buckets = make_buckets(layout, [*gradient, *self._context.replica.buffers])
-            algorithms = [default_algorithm(b.stop - b.start, order.hosts) for b in buckets]
-            hops = sum([_hops(algorithm, order.hosts) for algorithm in algorithms])
-            return Travel(whole, ring_bytes(whole, order.hosts), hops)
+            return Travel(whole, ring_bytes(whole, order.hosts), _hops(whole, order.hosts))
         if isinstance(codec, PowerSGD):
             thin = sum([wire_bytes(codec, [g.shape], g.element_size()) for g in gradient.values()])
             seconds = self._time(partial(_power, LowRank(codec)))
-            return Travel(thin + rest, ring_bytes(thin + rest, workers), 2 * ring, encode=seconds)
+            hops = 2 * _hops(thin // 2, workers)
+            return Travel(thin + rest, ring_bytes(thin + rest, workers), hops, encode=seconds)
         if isinstance(codec, Factors):
             seconds, size = self._factors
             blocks = {
@@ -156,7 +152,8 @@ class Costs:
                 lambda g: [product(blocks[i], g[i]) if i in blocks else g[i].clone() for i in g]
             )
             size += ring_bytes(rest, workers)
-            return Travel(size, size, ring + bool(blocks), bool(blocks), seconds, combine=combine)
+            hops = _hops(size, workers) + bool(blocks)
+            return Travel(size, size, hops, bool(blocks), seconds, combine=combine)
         return self._payloads(codec, dense, rest)
 
     def _payloads(self, codec: Codec, dense: int, rest: int) -> Travel:
@@ -183,16 +180,14 @@ class Costs:
         decode += unpacking
         encode, size = _typical(encoding), sum(map(len, payloads.values())) + rest
         sent = bytes_to_all(codec, size, dense + rest, workers)
-        swap = 2 if codec._dense else 1  # hops, since a dense codec's parcel follows its size
-        ring = _hops(leanest_algorithm(workers), workers)
         if sliced := is_sliced(codec, workers):  # a slice of each payload, and then all the sums
-            hops, to_all, combine = 2 * swap, True, 2 * (clear + decode) + encode / workers
+            hops, to_all, combine = 2, True, 2 * (clear + decode) + encode / workers
         elif to_all := sent == size * (workers - 1):
-            hops, combine = swap, clear + workers * decode
+            hops, combine = 1, clear + workers * decode
         else:
-            hops, combine = ring, clear + decode
+            hops, combine = _hops(dense, workers), clear + decode
         if to_all and rest:  # buffers are summed first, in an allreduce of their own
-            hops += ring
+            hops += _hops(rest, workers)
         return Travel(size, sent, hops, to_all, encode, clear + decode, combine, sliced)
 
     def _serving(self, context: TrainContext) -> ServerCosts:
@@ -227,10 +222,9 @@ class Costs:
         return ServerCosts(reply_size=size, **typical)
 
 
-def _hops(algorithm: str, members: int) -> int:
-    doublings = math.ceil(math.log2(members))
-    steps = {"butterfly": doublings, "binary-blocks": 2 * doublings}
-    return steps.get(algorithm, 2 * (members - 1))
+def _hops(size: int, members: int) -> int:
+    """The crossings of a link that it takes to sum so many bytes."""
+    return 0 if members == 1 else 1 if algorithm_for(size, members) == "direct" else 2
 
 
 def _power(low_rank: LowRank, gradient: Gradient) -> None:

@@ -17,7 +17,7 @@ from paceline.strategies import as_strategy
 # Seconds, whatever the model. docs/scale.md has the measurements behind them.
 MESSAGE = 70e-6  # for the coordinator or a server to take or send one, and act on it
 LEASE = 250e-6  # a worker's own bookkeeping
-HOP = 300e-6  # one step of a collective over gloo
+HOP = 300e-6  # one step of a collective
 
 _OVERLAPS_FROM = 2 << 20  # bytes, under a codec
 

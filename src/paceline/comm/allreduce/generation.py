@@ -1,6 +1,7 @@
 """One worker's part in one generation of the group: until the pass ends or a peer is lost."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
+from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
 
@@ -12,20 +13,31 @@ from paceline.comm.allreduce.buffers import load_buffers
 from paceline.comm.allreduce.flat import FlatOptimizer, Recorder, flat_steppers, slot_count
 from paceline.comm.allreduce.host import Flag, Host, Number, mark
 from paceline.comm.allreduce.reducer import Reducer
-from paceline.comm.allreduce.wire import Wire
 from paceline.comm.base import TrainContext, step_whole
-from paceline.coordinator.messages import Gone
-from paceline.coordinator.rounds import Apply, Offer, Reduce, Reduced, Regroup, Roster
+from paceline.comm.communicator import Communicator, add_in_order
+from paceline.coordinator.rounds import Apply, Offer, Reduce, Regroup, Roster
 from paceline.net.link import Link
 from paceline.state.devices import PageLocks, moved
-from paceline.state.layout import Block, return_freed_memory
+from paceline.state.layout import Block, bytes_of, return_freed_memory
 from paceline.state.optimizers import scale_, scale_all_
 
 
 class AllreduceGroup:
-    """Raises `SharingError` from the constructor or from `form`."""
+    """Raises `SharingError` from the constructor or from `form`.
 
-    def __init__(self, context: TrainContext, link: Link, rank: int, regroup: Regroup) -> None:
+    Args:
+        gone: gives the members that are lost, from what has arrived on the link.
+    """
+
+    def __init__(
+        self,
+        context: TrainContext,
+        link: Link,
+        rank: int,
+        regroup: Regroup,
+        gone: Callable[[], Container[int]],
+    ) -> None:
+        self._lost = gone
         self.regroup = regroup
         self._context = context
         self._link = link
@@ -37,7 +49,7 @@ class AllreduceGroup:
         # A worker that is alone has nothing to sum. Like a flat host, it needs no attempt.
         self._lone = regroup.hosts == [[rank]]
         flat = bool(self._steppers) or self._lone
-        self.offer = Offer(regroup.generation, self.host.handle, flat, lasting=True)
+        self.offer = Offer(regroup.generation, self.host.handle, flat, lasting=True, windows=True)
         self._locks = PageLocks()
         self.reducer: Reducer | None = None
         self._flat: FlatOptimizer | None = None
@@ -93,12 +105,9 @@ class AllreduceGroup:
         else:
             self._context.remote_state.end()
 
-    def start_reducer(self, wire: Wire | None) -> None:
-        link, generation = self._link, self.regroup.generation
+    def start_reducer(self, communicator: Communicator, algorithm: str | None) -> None:
         if len(self.regroup.hosts) > 1 or not (self._flat or self._lone):
-            self.reducer = Reducer(
-                self.host, wire, lambda attempt, why: link.send(Reduced(generation, attempt, why))
-            )
+            self.reducer = Reducer(self.host, communicator, algorithm)
 
     def dissolve(self, in_step: bool) -> None:
         """Take everything back into private memory.
@@ -127,15 +136,39 @@ class AllreduceGroup:
         self.host.mine.numbers[Number.UNIT] = unit
         self.host.mine.numbers[Number.WEIGHT] = weight
 
-    def reduce(self, attempt: Reduce) -> None:
+    def buckets(self, indices: list[int]) -> list[Bucket]:
+        if self._buckets[0] != indices:
+            self._buckets = indices, make_buckets(self._layout, indices)
+        return self._buckets[1]
+
+    def reduce(self, attempt: Reduce) -> Future[None]:
         assert self.reducer
-        if self._buckets[0] != attempt.indices:
-            self._buckets = attempt.indices, make_buckets(self._layout, attempt.indices)
-        self.reducer.start(attempt, self._buckets[1])
-        self._early = attempt.attempt if self.host.rank in attempt.workers else None
+        future = self.reducer.start(attempt, self.buckets(attempt.indices))
+        self._early = self.reducer.serial if self.host.rank in attempt.workers else None
         self._produced, self._ready = set(), 0
         if not attempt.early:
             self.all_produced()
+        return future
+
+    def pack(self, attempt: Reduce) -> bytes:
+        """The term of a worker that is alone in its host, as the reducer would make it."""
+        mine, terms = self.host.mine, []
+        for bucket in self.buckets(attempt.indices):
+            factor = mine.numbers[Number.WEIGHT if bucket.of_buffers else Number.UNIT]
+            values = mine.gradients.flat(bucket.start, bucket.stop, bucket.dtype)
+            terms.append(bytes_of(values * (factor / attempt.divisor)))
+        return b"".join(terms)
+
+    def sum_packed(self, attempt: Reduce, packed: list[bytes]) -> None:
+        """Leave in scratch what an allreduce of those terms would."""
+        start, total = 0, self.host.mine.total
+        for bucket in self.buckets(attempt.indices):
+            stop = start + bucket.stop - bucket.start
+            views = [memoryview(bytearray(each[start:stop])) for each in packed if each]
+            whole = total.flat(bucket.start, bucket.stop, bucket.dtype)
+            bytes_of(whole)[:] = views[0]
+            add_in_order(whole, views, 0)
+            start = stop
 
     def produced(self, index: int, gradient: Tensor) -> None:
         self._produced.add(index)
@@ -151,9 +184,13 @@ class AllreduceGroup:
             self._post_ready(mark(self._early))
             self._early = None
 
-    def apply(self, update: Apply, record: Recorder | None = None) -> list[int]:
+    def apply(self, update: Apply, led: bool, record: Recorder | None = None) -> list[int]:
         """Returns the buffers that have changed. `record` is called after them, before the step."""
         context, host = self._context, self.host
+        if self._flat and not led and len(host.members) > 1:
+            # The step writes to the others' weights. If this worker has been dropped without
+            # knowing it, they may have agreed to do without this update.
+            self._barrier(Flag.DECIDED, mark(update.version))
         weight = sum([term.weight for term in update.terms]) or 1.0
         if update.divisor is None:
             blocks = [host.workspaces[term.worker].gradients for term in update.terms]
@@ -212,4 +249,4 @@ class AllreduceGroup:
 
     def _gone(self) -> Container[int]:
         self._link.pump()
-        return {message.address for message in self._link.inbox if isinstance(message, Gone)}
+        return self._lost()

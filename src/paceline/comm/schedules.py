@@ -26,8 +26,7 @@ MPICH", 2005.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Protocol
+from functools import lru_cache
 
 from paceline.errors import UsageError
 
@@ -60,25 +59,13 @@ class Step:
 Schedule = tuple[Step, ...]
 
 
-class Algorithm(Protocol):
-    """Gives the schedule of ``rank``, one of ``size``, for a vector of ``length`` elements.
-
-    ``segment`` is the most elements in one transfer. Longer ranges travel as several in the
-    same step, so that the first can be summed and passed on while the others are still arriving.
-    """
-
-    def __call__(
-        self, rank: int, size: int, length: int, segment: int | None = None
-    ) -> Schedule: ...
+Algorithm = Callable[[int, int, int], Schedule]
+"""Gives the schedule of a rank, from that rank, the group's size and the vector's length."""
 
 
-def ring(rank: int, size: int, length: int, segment: int | None = None) -> Schedule:
-    """Pass ``size`` chunks round a ring twice: once to sum them, once to share the sums.
-
-    What a rank receives in one step it sends in the next, cut at the same places. Each segment thus
-    waits for just one earlier segment, and the ring runs as a pipeline.
-    """
-    _check(rank, size, length, segment)
+def ring(rank: int, size: int, length: int) -> Schedule:
+    """Pass ``size`` chunks round a ring twice: once to sum them, once to share the sums."""
+    _check(rank, size, length)
 
     def chunk(index: int) -> tuple[int, int]:
         index %= size
@@ -90,45 +77,45 @@ def ring(rank: int, size: int, length: int, segment: int | None = None) -> Sched
         send = Transfer((rank + 1) % size, *chunk(rank - hop), add=add)
         receive = Transfer((rank - 1) % size, *chunk(rank - hop - 1), add=add)
         steps.append(Step((send,), (receive,)))
-    return _segmented(steps, segment)
+    return _without_empty(steps)
 
 
-def halving_doubling(rank: int, size: int, length: int, segment: int | None = None) -> Schedule:
+def halving_doubling(rank: int, size: int, length: int) -> Schedule:
     """Trade halves of a shrinking range until each rank owns one sum, then retrace the trades.
 
     Ranks beyond the largest power of two are folded into partners, at the cost of two more steps.
     """
-    _check(rank, size, length, segment)
+    _check(rank, size, length)
 
     def trade(block: range) -> list[Step]:
         halving = _halving(rank, block, length)
         return halving + _retraced(halving)
 
-    return _segmented(_folded(rank, size, length, trade), segment)
+    return _without_empty(_folded(rank, size, length, trade))
 
 
-def butterfly(rank: int, size: int, length: int, segment: int | None = None) -> Schedule:
+def butterfly(rank: int, size: int, length: int) -> Schedule:
     """Trade and add whole vectors with partners ever further away: the fewest steps, the most data.
 
     Ranks beyond the largest power of two are folded into partners, at the cost of two more steps.
     """
-    _check(rank, size, length, segment)
+    _check(rank, size, length)
 
     def trade(block: range) -> list[Step]:
         whole = [Transfer(rank ^ bit, 0, length, add=True) for bit in _bits_below(len(block))]
         return [Step((transfer,), (transfer,)) for transfer in whole]
 
-    return _segmented(_folded(rank, size, length, trade), segment)
+    return _without_empty(_folded(rank, size, length, trade))
 
 
-def binary_blocks(rank: int, size: int, length: int, segment: int | None = None) -> Schedule:
+def binary_blocks(rank: int, size: int, length: int) -> Schedule:
     """Halving and doubling for any ``size``, with no rank left idle.
 
     The ranks form blocks whose sizes are powers of two (13 = 8 + 4 + 1). Each block halves on its
     own. Partial sums then climb from the smallest block to the largest, and the finished sums
     return by the same way.
     """
-    _check(rank, size, length, segment)
+    _check(rank, size, length)
     blocks = _blocks(size)
     position = next(index for index, block in enumerate(blocks) if rank in block)
     block = blocks[position]
@@ -149,7 +136,7 @@ def binary_blocks(rank: int, size: int, length: int, segment: int | None = None)
             for target in range(member, len(larger), len(block))
         )
         summing.append(Step(sends=tuple(parts)))
-    return _segmented(summing + _retraced(summing), segment)
+    return _without_empty(summing + _retraced(summing))
 
 
 SCHEDULES: dict[str, Algorithm] = {
@@ -160,13 +147,16 @@ SCHEDULES: dict[str, Algorithm] = {
 }
 
 
-def _check(rank: int, size: int, length: int, segment: int | None) -> None:
+@lru_cache(256)
+def schedule_for(algorithm: str, rank: int, size: int, length: int) -> Schedule:
+    return SCHEDULES[algorithm](rank, size, length)
+
+
+def _check(rank: int, size: int, length: int) -> None:
     if not 0 <= rank < size:
         raise UsageError(f"a group of {size} has no rank {rank}")
     if length < 0:
         raise UsageError(f"a vector cannot have {length} elements")
-    if segment is not None and segment < 1:
-        raise UsageError(f"segment must be at least 1, or None for no limit, not {segment}")
 
 
 def _blocks(size: int) -> list[range]:
@@ -226,18 +216,9 @@ def _folded(rank: int, size: int, length: int, trade: Callable[[range], list[Ste
     return fold + trade(block) + _retraced(fold)
 
 
-def _segmented(steps: Iterable[Step], segment: int | None) -> Schedule:
-    """Cut transfers to at most ``segment`` elements, and leave out whatever is empty."""
+def _without_empty(steps: Iterable[Step]) -> Schedule:
+    def kept(transfers: tuple[Transfer, ...]) -> tuple[Transfer, ...]:
+        return tuple(transfer for transfer in transfers if transfer.length)
 
-    def cut(transfers: tuple[Transfer, ...]) -> tuple[Transfer, ...]:
-        return tuple(
-            replace(transfer, start=start, stop=stop)
-            for transfer in transfers
-            if transfer.length
-            for start, stop in pairwise(
-                [*range(transfer.start, transfer.stop, segment or transfer.length), transfer.stop]
-            )
-        )
-
-    cut_steps = (Step(cut(step.sends), cut(step.receives)) for step in steps)
-    return tuple(step for step in cut_steps if step.sends or step.receives)
+    trimmed = (Step(kept(step.sends), kept(step.receives)) for step in steps)
+    return tuple(step for step in trimmed if step.sends or step.receives)

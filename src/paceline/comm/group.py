@@ -1,0 +1,212 @@
+"""The worker's half of every allreduce: plain, under a codec, or of a split model.
+
+It drives `GroupProtocol` with the link to the coordinator, and makes each group's communicators.
+"""
+
+import logging
+import os
+import select
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from paceline.comm.base import Exchange, TrainContext
+from paceline.comm.communicator import Communicator
+from paceline.comm.protocol import GroupProtocol
+from paceline.coordinator.catchup import ServeCatchup
+from paceline.coordinator.messages import Grant, Message
+from paceline.coordinator.rounds import Apply, Cut, Formed, Reduce, Reduced, Regroup, Roster
+from paceline.errors import UsageError
+from paceline.net.link import Link
+from paceline.net.mesh import LinkFailed, Mesh, Peer
+from paceline.net.secret import Secret
+from paceline.recovery.catchup.source import CatchupSource
+
+_log = logging.getLogger(__name__)
+
+
+class GroupExchange(Exchange):
+    """A subclass supplies the rest of `protocol.Backend`."""
+
+    def __init__(
+        self, context: TrainContext, link: Link, rank: int, secret: Secret, timeout: float
+    ) -> None:
+        super().__init__(context)
+        self._link = link
+        self._rank = rank
+        self._secret = secret
+        self._timeout = timeout
+        self._algorithm: str | None = context.strategy._options()["algorithm"]
+        self._catchup_source = CatchupSource(context, link, secret, timeout)
+        self._protocol = GroupProtocol(rank, self, link.inbox, link.send)  # type: ignore[arg-type]
+        self._regroup = Regroup(0, [[rank]], False, False)
+        self._mesh: Mesh | None = None
+        self._headers = Communicator(None, [None], 0)  # of all workers
+        self._tensors = Communicator(None, [None], 0)  # of the hosts' leaders
+        self._retired: list[Communicator] = []
+        self._bell = _Bell()
+        self._poller = select.poll()
+        for fd in (link.fd, self._bell.fd):
+            self._poller.register(fd, select.POLLIN)
+
+    def next_grant(self) -> Grant:
+        protocol, watched = self._protocol, None
+        if protocol.in_window:  # it may not wait at all, and must still hear of a recall
+            self._link.pump()
+        steps = protocol.next_grant()
+        try:
+            while True:
+                next(steps)
+                if protocol.awaited and protocol.awaited is not watched:
+                    (watched := protocol.awaited).add_done_callback(self._bell.ring)
+                for fd, _ in self._poller.poll():
+                    (self._bell.hush if fd == self._bell.fd else self._link.pump)()
+        except StopIteration as end:
+            grant: Grant = end.value
+        if grant.span and self._catchup_source.courses:
+            self._catchup_source.keep_pace()
+        if not grant.append:
+            self._forget()
+        return grant
+
+    def hurry(self) -> None:
+        self._protocol.recall()
+
+    def leave(self) -> None:
+        self._retire_communicators()
+        self._catchup_source.leave()
+        if self._mesh:
+            self._mesh.close()
+        for communicator in self._retired:
+            communicator.join()
+
+    def hear(self, message: Message) -> None:
+        if isinstance(message, ServeCatchup):
+            self._catchup_source.serve(message)
+        else:
+            _log.debug("worker %d has no use for %s", self._rank, type(message).__name__)
+
+    def dissolve(self) -> None:
+        self._retire_communicators()
+
+    def gather(self, data: bytes) -> Future[Any]:
+        return self._headers.all_gather(data)
+
+    def payload(self) -> bytes:
+        return b""
+
+    def traffic(self) -> tuple[int, int] | None:
+        return None
+
+    def _forget(self) -> None:
+        """What has been submitted has been applied, or never will be."""
+        self._context.gradients.reset()
+
+    def _applied(self, update: Apply) -> None:
+        self._forget()
+        self._context.optimizers.schedule(self._context.optimizers.steps + update.batches)
+
+    def _endpoints(self, regroup: Regroup) -> list[tuple[str, int]]:
+        """For the offer. A worker listens only once it has peers that it needs links to."""
+        self._regroup = regroup
+        if not regroup.linked or regroup.hosts == [[self._rank]]:
+            return []
+        self._mesh = self._mesh or Mesh(self._link.local_host, self._secret, self._timeout)
+        return [self._mesh.endpoint]
+
+    def _connect(self, roster: Roster, also: Future[None] | None = None) -> None:
+        """Make the group's communicators. The coordinator is told when they are ready."""
+        workers, leaders = sorted(roster.endpoints), [host[0] for host in self._regroup.hosts]
+        mesh, generation = self._mesh, roster.generation
+        if not (mesh and roster.endpoints[self._rank]):
+            workers, mesh = [self._rank], None
+        peers = link_to(mesh, roster, workers, self._rank, 0)
+        self._headers = Communicator(mesh, [peers[worker] for worker in workers], generation)
+        leaders = leaders if self._rank in leaders else [self._rank]
+        self._tensors = Communicator(mesh, [peers[worker] for worker in leaders], generation, 1)
+        report_formed(self._headers, workers, generation, self._link.send, also)
+
+    def _route(self, attempt: Reduce) -> None:
+        """Have the sums go through the head, if the attempt names a worker there."""
+        leaders = [host[0] for host in self._regroup.hosts]
+        self._tensors.root = None if attempt.root is None else leaders.index(attempt.root)
+
+    def _retire_communicators(self) -> None:
+        self._headers.abort()
+        self._tensors.abort()
+        self._retired = [each for each in {*self._retired, self._tensors} if each.working]
+
+    def _require_dense(self) -> None:
+        for index, gradient in self._context.gradients.held.items():
+            if gradient.is_sparse:
+                raise UsageError(
+                    f"{self._context.replica.layout.entries[index].name} has a sparse gradient, "
+                    "which allreduce cannot carry. Use the strategy sync:via=server."
+                )
+
+
+def link_to(
+    mesh: Mesh | None, roster: Roster, workers: Sequence[int], rank: int, position: int
+) -> dict[int, Peer | None]:
+    """Each worker's process at that position, and None for this worker's."""
+    others = [worker for worker in workers if worker != rank]
+    endpoints = [roster.endpoints[worker][position] for worker in others]
+    peers = mesh.connect(roster.generation, endpoints, roster.redial) if mesh else []
+    return {rank: None, **dict(zip(others, peers, strict=True))}
+
+
+def report_formed(
+    communicator: Communicator,
+    workers: Sequence[int],
+    generation: int,
+    tell: Callable[[Message], None],
+    also: Future[None] | None = None,
+) -> None:
+    """Tell the coordinator when every link works and `also` has succeeded, or why not."""
+
+    def linked(connected: Future[dict[int, str]]) -> None:
+        if failures := connected.result():
+            tell(Cut(generation, [workers[position] for position in failures]))
+            tell(Formed(generation, network_failure=next(iter(failures.values()))))
+        elif also:
+            also.add_done_callback(finished)
+        else:
+            finished(connected)
+
+    def finished(future: Future[Any]) -> None:
+        failure = str(error) if (error := future.exception()) else None
+        tell(Formed(generation, network_failure=failure, relayed=communicator.relayed))
+
+    communicator.connected().add_done_callback(linked)
+
+
+def report_reduced(
+    attempt: Future[tuple[int, int] | None], answer: Reduced, tell: Callable[[Message], None]
+) -> None:
+    """Tell the coordinator when a led attempt has ended, and its traffic if that is counted."""
+
+    def finished(_: object) -> None:
+        if error := attempt.exception():
+            answer.failure = str(error) if isinstance(error, LinkFailed) else repr(error)
+        else:
+            answer.traffic = attempt.result()
+        tell(answer)
+
+    attempt.add_done_callback(finished)
+
+
+class _Bell:
+    """Wakes the worker's thread from another. It lives as long as anything that may ring it."""
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def ring(self, _: object) -> None:
+        os.eventfd_write(self.fd, 1)
+
+    def hush(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self.fd)

@@ -1,0 +1,384 @@
+"""Links between the processes that exchange tensors, and the event loop that serves them.
+
+A process sends without waiting for its peer to be ready, and the peer keeps what arrives until it
+is asked for. So a message crosses a far link once, and any number can be in flight.
+
+Work on the links is written as coroutines. One starts on its caller's thread and goes on on the
+mesh's own, always under one lock.
+"""
+
+import logging
+import os
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from paceline.coordinator.messages import Message
+from paceline.coordinator.rounds import PeerFrame, PeerHello
+from paceline.errors import PacelineError, ProtocolError
+from paceline.net import keepalive
+from paceline.net.addresses import Endpoint, listen
+from paceline.net.connection import Connection, keep_from_forks
+from paceline.net.handshake import dial
+from paceline.net.hub import Closed, Hub
+from paceline.net.polling import poll_milliseconds
+from paceline.net.secret import Secret
+
+T = TypeVar("T")
+Key = tuple[int, int, int, int]
+"""Names a message between two peers: the generation, the channel, the operation, and its part."""
+
+PERMANENT = 0
+"""The generation of the links within a split worker, which last as long as its processes."""
+
+_SECOND_DIAL = 1.0  # seconds after which the other end dials too, as the first may be kept out
+_RELAY_DIAL = 2.5  # seconds after which they meet at the head
+
+_log = logging.getLogger(__name__)
+
+
+class LinkFailed(PacelineError):
+    """A peer has died, cannot be reached, or has been given up."""
+
+
+class Pending:
+    """What a coroutine of the mesh awaits."""
+
+    __slots__ = ("done", "error", "resume", "value")
+
+    def __init__(self) -> None:
+        self.done = False
+        self.value: Any = None
+        self.error: Exception | None = None
+        self.resume: Callable[[], None] | None = None
+
+    def __await__(self) -> Generator["Pending", None, Any]:
+        if not self.done:
+            yield self
+        if self.error:
+            raise self.error
+        return self.value
+
+
+class _Link:
+    def __init__(self, peer: "Peer", connection: Connection, relayed: bool) -> None:
+        self.peer, self.connection, self.relayed = peer, connection, relayed
+        self.usable = False  # both ends have taken it up
+        self.sending: Pending | None = None  # of the frame that the socket has not taken whole
+        self.arriving: deque[list[memoryview]] = deque()  # the payloads of frames not yet handled
+        connection.destination = self._allocate
+
+    def _allocate(self, message: Message) -> list[memoryview]:
+        if not isinstance(message, PeerFrame):
+            return []
+        self.arriving.append([np.empty(size, np.uint8).data for size in message.sizes])
+        return self.arriving[-1]
+
+
+class Peer:
+    """Another process. Once it has failed, a later generation makes a new `Peer` for it."""
+
+    def __init__(self, endpoint: Endpoint, since: int) -> None:
+        self.endpoint = endpoint
+        self.since = since  # the generation in which its links were made
+        self.failure: str | None = None
+        self.links: list[_Link] = []
+        self.linked = Pending()
+        self.settled = threading.Event()  # it has a link, or has failed
+        self.on_failure: Callable[[str], None] | None = None
+        self.unsent: deque[tuple[PeerFrame, Sequence[memoryview], Pending]] = deque()
+        self.messages: dict[Key, Pending] = {}  # that have arrived or are awaited, but not both
+
+    @property
+    def relayed(self) -> bool:
+        return all(link.relayed for link in self.links if link.usable)
+
+
+class Mesh:
+    """Args:
+    host: where to listen.
+    timeout: the run's. A link fails a little later, so that the coordinator's verdict comes first.
+    """
+
+    def __init__(self, host: str, secret: Secret, timeout: float) -> None:
+        listener = listen(host)
+        keep_from_forks(listener)
+        self.endpoint: Endpoint = listener.getsockname()[:2]
+        self._secret = secret
+        self._patience = timeout + keepalive.SLACK
+        self._generation = PERMANENT
+        self._peers: dict[Endpoint, Peer] = {}
+        self._links: dict[int, _Link] = {}  # by descriptor
+        self._lock = threading.RLock()
+        self._depth = 0  # of the lock
+        self._ready: deque[Callable[[], None]] = deque()
+        self._closed = False
+        self._poller = select.epoll()
+        self._bell = os.eventfd(0)
+        self._hub = Hub(listener, secret, self._greet)
+        self._hub.watch(self._poller.fileno(), self._serve_links)
+        self._hub.watch(self._bell, lambda: None)
+        self._thread = threading.Thread(target=self._serve, name="paceline-mesh", daemon=True)
+        self._thread.start()
+
+    def connect(self, generation: int, endpoints: Sequence[Endpoint], redial: bool) -> list[Peer]:
+        """Begin a generation with these peers, and give up all that belongs to earlier ones.
+
+        Links that work are kept, unless `redial` is set.
+        """
+        with self._locked():
+            self._generation = generation
+            for peer in list(self._peers.values()):
+                unwanted = redial or not peer.linked.done or peer.endpoint not in endpoints
+                if PERMANENT < peer.since < generation and unwanted:
+                    self._fail(peer, "it has been given up")
+                self._forget(peer, lambda key: PERMANENT < key[0] < generation)
+            peers = [self._peer(endpoint, generation) for endpoint in endpoints]
+        for peer in peers:
+            if not peer.settled.is_set():
+                _start(self._reach, peer)
+        return peers
+
+    def run(self, work: Coroutine[Pending, None, T]) -> Future[T]:
+        """Any thread may call this. Callbacks of the future must not wait."""
+        future: Future[T] = Future()
+
+        def resume() -> None:
+            try:
+                work.send(None).resume = resume
+            except StopIteration as end:
+                future.set_result(end.value)
+            except Exception as error:
+                future.set_exception(error)
+
+        with self._locked():
+            self._ready.append(resume)
+        return future
+
+    def send(self, peer: Peer, key: Key, views: Sequence[memoryview]) -> Pending:
+        """From a coroutine. The memory must stay as it is until the pending is done."""
+        sent = Pending()
+        if peer.failure:
+            self._settle(sent, error=LinkFailed(peer.failure))
+        else:
+            peer.unsent.append((PeerFrame(key, [*map(len, views)]), views, sent))
+            self._flush(peer)
+        return sent
+
+    def receive(self, peer: Peer, key: Key) -> Pending:
+        """From a coroutine. It gives a writable buffer for each view that was sent."""
+        if pending := peer.messages.pop(key, None):
+            return pending
+        pending = Pending()
+        if peer.failure:
+            self._settle(pending, error=LinkFailed(peer.failure))
+        else:
+            peer.messages[key] = pending
+        return pending
+
+    def cancel(self, peers: Sequence[Peer], generation: int, channel: int) -> None:
+        """Fail whatever a channel awaits, and send no more of what it has queued."""
+        with self._locked():
+            for peer in peers:
+                self._forget(peer, lambda key: key[:2] == (generation, channel))
+
+    def close(self) -> None:
+        with self._locked():
+            if self._closed:
+                return
+            self._closed = True
+            for peer in list(self._peers.values()):
+                peer.on_failure = None
+                self._fail(peer, "this process has left the run")
+            os.eventfd_write(self._bell, 1)
+        self._thread.join()
+        self._poller.close()
+        os.close(self._bell)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Coroutines that have become ready run at its end, so none is entered twice."""
+        with self._lock:
+            self._depth += 1
+            try:
+                yield
+                while self._ready and self._depth == 1:
+                    self._ready.popleft()()
+            finally:
+                self._depth -= 1
+
+    def _settle(self, pending: Pending, value: Any = None, error: Exception | None = None) -> None:
+        if not pending.done:
+            pending.done, pending.value, pending.error = True, value, error
+            if pending.resume:
+                self._ready.append(pending.resume)
+                pending.resume = None
+
+    def _peer(self, endpoint: Endpoint, generation: int) -> Peer:
+        if endpoint not in self._peers:
+            self._peers[endpoint] = Peer(endpoint, generation)
+        return self._peers[endpoint]
+
+    def _forget(self, peer: Peer, unwanted: Callable[[Key], bool]) -> None:
+        pendings = [peer.messages.pop(key) for key in list(peer.messages) if unwanted(key)]
+        pendings += [sent for frame, _, sent in peer.unsent if unwanted(frame.key)]
+        peer.unsent = deque(entry for entry in peer.unsent if not unwanted(entry[0].key))
+        for pending in pendings:
+            self._settle(pending, error=LinkFailed("the group has been given up"))
+
+    def _fail(self, peer: Peer, reason: str) -> None:
+        """What has arrived from the peer can still be received."""
+        if peer.failure:
+            return
+        _log.debug("the link to %s has ended: %s", peer.endpoint, reason)
+        peer.failure = reason
+        del self._peers[peer.endpoint]
+        pendings = [peer.linked, *peer.messages.values(), *(sent for *_, sent in peer.unsent)]
+        peer.unsent.clear()
+        for link in list(peer.links):
+            pendings += [link.sending] if link.sending else []
+            self._unlink(link)
+        for pending in pendings:
+            self._settle(pending, error=LinkFailed(reason))
+        peer.settled.set()
+        if peer.on_failure:
+            peer.on_failure(reason)
+
+    def _flush(self, peer: Peer) -> None:
+        """A link takes one frame at a time, so that the others can still be dropped."""
+        relayed = peer.relayed
+        for link in peer.links:
+            stalled, connection = link.sending is not None, link.connection
+            try:
+                while link.sending or (peer.unsent and link.usable and link.relayed == relayed):
+                    if not link.sending:
+                        frame, views, link.sending = peer.unsent.popleft()
+                        connection.queue(frame, views)
+                    if not connection.flush():
+                        break
+                    self._settle(link.sending)
+                    link.sending = None
+            except OSError:
+                pass  # reading finds the end, after whatever the peer has sent
+            if stalled != (link.sending is not None):
+                self._poller.modify(connection.fd, select.EPOLLIN | select.EPOLLOUT * (not stalled))
+
+    def _serve(self) -> None:
+        try:
+            while not self._closed:
+                self._hub.serve(-1)
+        finally:
+            self._hub.close()
+
+    def _serve_links(self) -> None:
+        with self._locked():
+            for fd, events in self._poller.poll(0):
+                if (link := self._links.get(fd)) and events & select.EPOLLOUT:
+                    self._flush(link.peer)
+                if link and events != select.EPOLLOUT:
+                    self._read(link)
+
+    def _read(self, link: _Link) -> None:
+        peer = link.peer
+        try:
+            messages = link.connection.pump()
+        except (OSError, ProtocolError) as error:
+            if link.usable:
+                self._fail(peer, f"the link to a peer broke: {error}")
+            else:
+                self._unlink(link)
+            return
+        for message in messages:
+            if isinstance(message, PeerHello):  # the answer to this end's
+                self._use(link)
+            elif isinstance(message, PeerFrame):
+                views, key = link.arriving.popleft(), message.key
+                if pending := peer.messages.pop(key, None):
+                    self._settle(pending, views)
+                elif not PERMANENT < key[0] < self._generation:
+                    self._settle(peer.messages.setdefault(key, Pending()), views)
+
+    def _reach(self, peer: Peer) -> None:
+        """On a thread. Either end may be behind a router that lets nothing in."""
+        first = self.endpoint < peer.endpoint
+        errors: list[str] = []
+        if first or not peer.settled.wait(_SECOND_DIAL):
+            _start(self._dial, peer, False, errors)
+        if not peer.settled.wait(self._patience):
+            with self._locked():
+                if not peer.linked.done:
+                    self._fail(peer, errors[0] if errors else f"no link in {self._patience:g} s")
+
+    def _dial(self, peer: Peer, relayed: bool, errors: list[str]) -> None:
+        try:
+            connection = Connection(dial(peer.endpoint, self._secret, self._patience))
+            connection.queue(PeerHello(self.endpoint, peer.since, relayed))
+            connection.drain()
+        except (OSError, ProtocolError) as error:
+            errors.append(str(error))
+            return
+        with self._locked():
+            if peer.failure:
+                connection.close()
+            else:
+                self._watch(_Link(peer, connection, relayed))
+
+    def _greet(self, connection: Connection, hello: Message | Closed) -> None:
+        """A peer dials in a later generation only if its links have failed."""
+        if not isinstance(hello, PeerHello):
+            self._hub.drop(connection)
+            return
+        with self._locked():
+            known = self._peers.get(hello.endpoint)
+            if known and known.since < hello.generation:
+                if known.linked.done:
+                    self._fail(known, "the peer has lost its link")
+                known.since = hello.generation
+            if self._closed or (known and known.since > hello.generation):
+                self._hub.drop(connection)
+                return
+            self._hub.release(connection)
+            link = _Link(self._peer(hello.endpoint, hello.generation), connection, hello.relayed)
+            connection.queue(PeerHello(self.endpoint, hello.generation, hello.relayed))
+            with suppress(OSError):
+                connection.drain()
+            self._watch(link)
+            self._use(link)
+
+    def _watch(self, link: _Link) -> None:
+        _notice_silence(link.connection.socket, self._patience)
+        self._links[link.connection.fd] = link
+        self._poller.register(link.connection.fd, select.EPOLLIN)
+        link.peer.links.append(link)
+
+    def _unlink(self, link: _Link) -> None:
+        link.peer.links.remove(link)
+        del self._links[link.connection.fd]
+        self._poller.unregister(link.connection.fd)
+        link.connection.close()
+
+    def _use(self, link: _Link) -> None:
+        _log.debug("linked to %s%s", link.peer.endpoint, " through the head" * link.relayed)
+        link.usable = True
+        self._settle(link.peer.linked)
+        link.peer.settled.set()
+        self._flush(link.peer)
+
+
+def _notice_silence(sock: socket.socket, patience: float) -> None:
+    """A peer's mesh always reads, so only a cut or a freeze stops a link for so long."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(poll_milliseconds(patience)))
+
+
+def _start(target: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, name="paceline-dial", daemon=True).start()
