@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from paceline.codecs import CODECS
-from paceline.codecs.selector import Selector
+from paceline.codecs.sparsifier import Selector
 from paceline.errors import UsageError
 from paceline.strategies import STRATEGIES
 from paceline.strategies.base import Policy, Scene, Strategy, next_whole_batch

@@ -1,11 +1,17 @@
-"""What the options of the codecs that send only some entries have in common."""
+"""The bases of the codecs that send only some entries, be they built in or a script's own."""
+
+from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from paceline.codecs.base import Codec
+from paceline.codecs.base import Codec, Encoder
 from paceline.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Values = Literal["fp32", "fp16", "bf16", "int8", "sign"]
 
@@ -44,3 +50,34 @@ def kept(ratio: float, size: int) -> int:
 def replied(ratio: float, size: int, senders: int) -> int:
     """All that the senders can have touched, and a little more to catch up with."""
     return min(size, math.ceil(1.125 * max(1, senders) * kept(ratio, size)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selector(Sparsifier):
+    """Add the gradient to what is saved up, and send the entries that `select` marks.
+
+    Args:
+        reply: the fraction of the weights that a server's reply may change, for each sender.
+    """
+
+    reply: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_fraction(self, "reply")
+
+    @abstractmethod
+    def select(self, saved: Tensor, steps: int) -> Tensor:
+        """A mask over one tensor's flat `saved` sums, which it must leave as they are."""
+
+    def _encoder(self, like: Tensor, seed: int) -> Encoder:
+        from paceline.codecs import sparse
+
+        return sparse.Marked(self.select, self.values, like)
+
+    def _reply_encoder(self, like: Tensor, seed: int, senders: int) -> Encoder:
+        from paceline.codecs import sparse
+
+        return sparse.Largest(
+            lambda size, steps: replied(self.reply, size, senders), self._reply_values
+        )

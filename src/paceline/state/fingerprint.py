@@ -1,20 +1,27 @@
-"""A cheap way to notice that a script has edited the weights."""
+"""Cheap ways to notice changes that paceline is not told of, in weights and in optimizers."""
 
 import ctypes
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
 
 from paceline.state.layout import flattened
 
 _SAMPLES = 16  # of each tensor
 
+_TORCHS = ("state", "param_groups", "defaults", "_opt_called", "_step_count")
+_DEEPEST = 3
+
 
 class Fingerprint:
-    """Reads a few elements of each tensor, so an edit that spares most of one may go unseen.
+    """Notices that a script has edited the weights.
 
+    It reads a few elements of each tensor, so an edit that spares most of one may go unseen.
     Version counters would not do: `.data` bypasses them, and swapping weights out and back in, as
     for validating an average, moves them. The tensors must be alive whenever it is taken.
     """
@@ -51,3 +58,55 @@ class _OnDevice:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _OnDevice) and torch.equal(self._bytes, other._bytes)
+
+
+class OptimizerAttributes:
+    """Notices an optimizer that keeps state in attributes, which no `state_dict()` holds.
+
+    An attribute that has changed since `join` is taken for state, and any other for a setting.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._watched = [
+            (each, _marks(each))
+            for each in optimizers
+            if not type(each).__module__.startswith("torch.optim.")
+            and type(each).state_dict is Optimizer.state_dict
+            and not each._optimizer_state_dict_post_hooks
+        ]
+
+    def remark(self) -> str | None:
+        """What the user must know, once."""
+        changed = [
+            f"{type(each).__name__}.{name}"
+            for each, before in self._watched
+            for name, mark in _marks(each).items()
+            if mark != before.get(name)
+        ]
+        if not changed:
+            return None
+        self._watched = []
+        return (
+            f"the optimizer's state_dict() lacks {', '.join(changed)}, so a resumed run, a joiner "
+            "or a replaced server starts that afresh. Keep it in self.state or in param_groups."
+        )
+
+
+def _marks(optimizer: Optimizer) -> dict[str, object]:
+    return {
+        name: _mark(value, _DEEPEST)
+        for name, value in vars(optimizer).items()
+        if name not in _TORCHS and not name.startswith(("_optimizer_", "_warned_"))
+    }
+
+
+def _mark(value: object, depth: int) -> object:
+    """It reads no tensor's elements."""
+    if isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, Tensor) and not isinstance(value, Parameter):
+        return id(value), value.is_inference() or value._version
+    if depth and isinstance(value, dict | list | tuple | deque):
+        items = value.values() if isinstance(value, dict) else value
+        return [_mark(item, depth - 1) for item in items]
+    return None

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from paceline.errors import UsageError
 from paceline.optim.lars import LARS
 from paceline.state import devices, tree
-from paceline.state.attributes import OptimizerAttributes
+from paceline.state.fingerprint import OptimizerAttributes
 from paceline.state.randomness import Streams
 
 Options = list[dict[str, Any]]
