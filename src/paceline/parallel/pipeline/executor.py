@@ -1,20 +1,23 @@
-"""Carries out the steps of any schedule."""
+"""Carries out the steps of any schedule, with or without recomputation."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, saved_tensors_hooks
 
+from paceline.errors import UsageError
 from paceline.parallel.base import LEAD, Action, Station
 from paceline.parallel.graph import Graph, Values
-from paceline.parallel.pipeline.parcels import (
+from paceline.parallel.pipeline.schedules import Holders, holder
+from paceline.parallel.pipeline.wiring import (
     Parcel,
+    PipelineNode,
     Slot,
     entered,
     fill_slots,
@@ -22,10 +25,59 @@ from paceline.parallel.pipeline.parcels import (
     unwrap,
     wrap,
 )
-from paceline.parallel.pipeline.replay import Recomputation
-from paceline.parallel.pipeline.schedules import Holders, holder
-from paceline.parallel.pipeline.wiring import PipelineNode
 from paceline.parallel.placement.costs import DATA, LOSS
+from paceline.state import randomness
+
+_SMALL = 1 << 16  # elements. A larger buffer that the pass leaves alone is taken for a constant
+
+
+class Recomputation:
+    """A forward pass that keeps nothing, and its exact repetition.
+
+    `buffers` name those that the pass may write.
+    """
+
+    def __init__(self, model: nn.Module, buffers: Iterable[str]) -> None:
+        paths = (name.rpartition(".") for name in set(buffers))
+        places = ((model.get_submodule(path)._buffers, key) for path, _, key in paths)
+        self._before: list[tuple[Any, str, Tensor]] = [
+            (owner, key, old.detach().clone())
+            for owner, key in places
+            if (old := owner[key]) is not None
+        ]
+        self._stream = randomness.capture()
+
+    @contextmanager
+    def first(self) -> Iterator[None]:
+        """Autograd stays on, so that the same kernels run and `requires_grad` is right."""
+        with saved_tensors_hooks(lambda tensor: None, _missing):
+            yield
+        self._before = [(o, key, old) for o, key, old in self._before if not _constant(o[key], old)]
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Around forward and backward. What they do to buffers and random streams is undone."""
+        present = [(owner, key, owner[key], owner[key].data) for owner, key, _ in self._before]
+        for owner, key, old in self._before:
+            owner[key].data = old
+        try:
+            with randomness.preserved():
+                randomness.restore(self._stream)
+                yield
+        finally:
+            for owner, key, buffer, data in present:
+                owner[key], buffer.data = buffer, data
+
+
+def _constant(now: Tensor, old: Tensor) -> bool:
+    return old.numel() > _SMALL and old.layout == torch.strided and torch.equal(now, old)
+
+
+def _missing(nothing: None) -> NoReturn:
+    raise UsageError(
+        "pipeline:recompute keeps nothing from forward, but a layer calls backward within it, or "
+        "hands on a tensor inside some object. Use tuples and dicts, or leave recompute out."
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Pipelines that drain after each batch, and so give the unsplit model's gradient."""
 
+from collections import defaultdict
 from functools import partial
 from itertools import pairwise
 from weakref import WeakKeyDictionary
@@ -7,14 +8,15 @@ from weakref import WeakKeyDictionary
 import msgspec
 from torch import Tensor
 
-from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Runner, Station, Task
+from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Holding, Runner, Station, Task
 from paceline.parallel.graph import Graph, Splitter, Values
-from paceline.parallel.pipeline import arranging, survey, wiring
+from paceline.parallel.pipeline import survey, wiring
 from paceline.parallel.pipeline.executor import MicroBatch, PipelineExecutor
-from paceline.parallel.pipeline.parcels import unwrap, wrap
 from paceline.parallel.pipeline.schedules import PipelineStep, schedule
+from paceline.parallel.pipeline.wiring import unwrap, wrap
+from paceline.parallel.placement import spelling
 from paceline.parallel.placement.choose import choose, regime_of
-from paceline.parallel.placement.costs import Device, StagePlacement
+from paceline.parallel.placement.costs import Device, LayerCost, ModelProfile, StagePlacement
 from paceline.parallel.splits import Pipeline
 
 Span = tuple[int, int]
@@ -46,9 +48,9 @@ class PipelineRunner(Runner):
             detached = unwrap(sample, station.device, Tensor.detach)
             profile, devices = survey.lead(station, graph, detached)
         else:
-            profile, devices = arranging.untimed(graph), [Device()] * station.mail.size
+            profile, devices = _untimed(graph), [Device()] * station.mail.size
         regime = regime_of(split, station.state_factor, len(spans))
-        return arranging.arrangement(split, graph, choose(profile, devices, split, regime))
+        return _arrangement(split, graph, choose(profile, devices, split, regime))
 
     def adopt(self, arrangement: Arrangement, shares: HeldParameters) -> None:
         self._placement = msgspec.convert(arrangement.detail, StagePlacement)
@@ -124,3 +126,26 @@ def micro_batches(size: int, asked: int) -> list[Span]:
     """None has one sample if that can be avoided, since BatchNorm refuses it."""
     count = max(1, min(asked, size // 2))
     return list(pairwise(-(-size * n // count) for n in range(count + 1)))
+
+
+def _untimed(graph: Graph) -> ModelProfile:
+    """Enough for a cut that is even or spelled out."""
+    sizes = {name: p.numel() * p.element_size() for name, p in graph.model.named_parameters()}
+    layers = tuple(
+        LayerCost(x.name, 0.0, 0.0, {n: sizes[n] for n in x.parameters}, 0, x.inputs, x.outputs)
+        for x in graph.layers
+    )
+    values = (*graph.inputs, *(value for layer in layers for value in layer.outputs))
+    return ModelProfile(layers, dict.fromkeys(values, 0), graph.inputs, graph.outputs)
+
+
+def _arrangement(split: Pipeline, graph: Graph, placement: StagePlacement) -> Arrangement:
+    """What the group needs to know of a placement."""
+    members = defaultdict[str, set[int]](set)
+    for start, stop, devices in placement.stages:
+        for layer in graph.layers[start:stop]:
+            for name in layer.parameters:
+                members[name].update(devices)
+    holdings = {name: Holding(tuple(sorted(held))) for name, held in members.items()}
+    spelled = spelling.spell(split, placement, [layer.name for layer in graph.layers])
+    return Arrangement(holdings, msgspec.to_builtins(placement), str(spelled))
