@@ -4,7 +4,10 @@ Each process calls the model on its share of the samples. The first layer of the
 input for everyone's, so the rest of that same call computes on the whole piece.
 """
 
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,7 +21,9 @@ from paceline.parallel.tensor.boundary import generators, misshapen
 from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.runner import TensorRunner, copied
 from paceline.parallel.tensor.sharded import plain
-from paceline.parallel.tensor.trunk import summing
+from paceline.parallel.tensor.team import TensorGroup
+
+_TERM, _SUMS = "the trunk's gradients", "their sums"
 
 
 def share_sizes(samples: int, size: int) -> list[int]:
@@ -121,5 +126,49 @@ class HybridRunner(TensorRunner):
         mine = (
             team.scatter_sum("the boundary's gradient", pieces) if split else pieces[team.position]
         )
-        with summing({name: self._shares.tensors[name] for name in self._plan.trunk}, team):
+        with _summing({name: self._shares.tensors[name] for name in self._plan.trunk}, team):
             own.backward(mine)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _summing(parameters: Mapping[str, Tensor], team: TensorGroup) -> Iterator[None]:
+    """Around backward. Sums the trunk's gradients, and sends each while the next is computed.
+
+    A network's last convolutions have most of its trunk's weights, and its first most of the work.
+    So little is left to send when backward ends.
+
+    Two processes swap. More each sum a part of every gradient, for the others. All get the same
+    bits, even if some had no gradient for a parameter.
+    """
+    everyone, swap = range(team.size), team.size <= 2
+
+    def send(name: str, parameter: Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None  # a recomputed layer may have a second
+        assert gradient is not None
+        if gradient.is_sparse:
+            raise UsageError(f"{name} has a sparse gradient, and parallel= needs dense ones.")
+        flat = gradient.reshape(-1)
+        for member, part in enumerate([flat] * team.size if swap else flat.tensor_split(team.size)):
+            team.post(member, _TERM, (name, part))
+
+    with ExitStack() as hooks:
+        for name, parameter in parameters.items():
+            if parameter.requires_grad:
+                hook = parameter.register_post_accumulate_grad_hook(partial(send, name))  # type: ignore[no-untyped-call]
+                hooks.callback(hook.remove)
+        yield
+    for member in everyone:
+        team.post(member, _TERM, None)
+    sums: dict[str, Tensor] = {}
+    for member in everyone:
+        while letter := team.take(member, _TERM):
+            name, part = letter[0], letter[1].to(parameters[letter[0]].device)
+            sums[name] = sums[name] + part if name in sums else part
+    if not swap:
+        for member in everyone:
+            team.post(member, _SUMS, sums)
+        parts = [team.take(member, _SUMS) for member in everyone]
+        sums = {n: torch.cat([each[n].to(sums[n].device) for each in parts]) for n in sums}
+    for name, total in sums.items():  # copied, since it may be a term that has yet to leave
+        parameter = parameters[name]
+        parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape))
