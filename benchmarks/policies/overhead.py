@@ -23,7 +23,7 @@ from paceline.coordinator import messages as m
 from paceline.coordinator.coordinator import Coordinator
 from paceline.recipes import mnist, training
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.options import Options
+from paceline.recipes.training import Options
 from paceline.state.layout import keep_freed_memory
 from paceline.strategies import as_strategy
 

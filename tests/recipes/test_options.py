@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline.recipes.options import Options, parse_options
+from paceline.recipes.training import Options, parse_options
 
 DEFAULTS = Options(epochs=3, batch_size=8, lr=0.1, momentum=0.5)
 

@@ -7,8 +7,7 @@ from torch import nn
 from paceline.recipes.data.cifar import read_cifar10
 from paceline.recipes.data.download import RemoteFile, download
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.options import Options
-from paceline.recipes.training import main
+from paceline.recipes.training import Options, main
 
 DEFAULTS = Options(epochs=10, batch_size=64, lr=0.03, momentum=0.5)
 

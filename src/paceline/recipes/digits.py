@@ -5,8 +5,7 @@ from torch import nn
 
 from paceline.extras import require
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.options import Options
-from paceline.recipes.training import main
+from paceline.recipes.training import Options, main
 
 DEFAULTS = Options(epochs=20, batch_size=48, lr=0.05, momentum=0.5)
 

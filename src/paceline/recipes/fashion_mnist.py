@@ -6,8 +6,7 @@ from paceline.recipes.data.download import RemoteFile, download
 from paceline.recipes.data.idx import read_idx_folder
 from paceline.recipes.data.samples import Samples
 from paceline.recipes.mnist import build_model
-from paceline.recipes.options import Options
-from paceline.recipes.training import main
+from paceline.recipes.training import Options, main
 
 DEFAULTS = Options(epochs=8, batch_size=64, lr=0.025, momentum=0.5)
 

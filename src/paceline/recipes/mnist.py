@@ -7,8 +7,7 @@ from torch import nn
 from paceline.recipes.data.download import RemoteFile, download
 from paceline.recipes.data.idx import read_idx_folder
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.options import Options
-from paceline.recipes.training import main
+from paceline.recipes.training import Options, main
 
 # Momentum is low because stale gradients act as momentum of their own.
 DEFAULTS = Options(epochs=6, batch_size=64, lr=0.025, momentum=0.5)

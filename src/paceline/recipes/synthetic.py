@@ -4,8 +4,7 @@ import numpy as np
 from torch import nn
 
 from paceline.recipes.data.samples import Samples
-from paceline.recipes.options import Options
-from paceline.recipes.training import main
+from paceline.recipes.training import Options, main
 
 DEFAULTS = Options(epochs=10, batch_size=64, lr=0.1, momentum=0.5)
 

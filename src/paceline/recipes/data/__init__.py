@@ -1,1 +1,1 @@
-"""Where the recipes' data comes from: one reader a file format, and the download cache."""
+"""Where the recipes' data comes from: the readers of data sets, and the download cache."""
