@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from paceline.parallel.graph import Graph, Layer, Values
-from paceline.parallel.history import leaves_behind
 from paceline.parallel.placement.costs import LayerCost, ModelProfile
 from paceline.parallel.undoing import undone, unwritten
-from paceline.parallel.values import mapped, tensors_in
+from paceline.parallel.values import leaves_behind, mapped, tensors_in
 from paceline.state import randomness
 
 _FEWEST, _MOST = 2, 5  # timed passes, after a cold one

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from paceline.errors import UsageError
-from paceline.parallel.history import leaves_behind
-from paceline.parallel.values import mapped
+from paceline.parallel.values import leaves_behind, mapped
 
 
 def arguments(model: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,25 +1,33 @@
-"""What one layer hands the next, taken apart into its tensors and a form that is plain data.
+"""Finds the tensors within a value, and those behind it in the graph that autograd has recorded.
 
-A class travels as its name. The reader looks for that among the classes that it has already, and
-imports nothing.
+What one layer hands the next is taken apart, so that it can travel. A *nest*, which is a model's
+arguments or output under a split by tensors, is walked with torch's pytree.
 """
 
+import copy
 import dataclasses
 from collections import OrderedDict, deque, namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from paceline.errors import UsageError
 
 _CLASSES: dict[tuple[str, ...], type] = {}
 
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 def taken_apart(value: Any) -> tuple[Any, list[Tensor]]:
-    """Each tensor is listed once. An object of another kind stays in the form as it is."""
+    """The value's form, which is plain data, and its tensors, each listed once.
+
+    A class travels as its name. The reader looks for that among the classes that it has already,
+    and imports nothing. An object of another kind stays in the form as it is.
+    """
     found: dict[int, tuple[int, Tensor]] = {}
     return _form(value, found), [tensor for _, tensor in found.values()]
 
@@ -106,3 +114,46 @@ def _find(name: tuple[str, ...]) -> type:
         f"a layer hands on a {name[0]}.{name[1]}, and the next stage's process has no such class. "
         "Define or import it before join, or use a tuple or a dict."
     )
+
+
+def map_nest(change: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    """Unlike `mapped`, it enters only pytrees and dataclasses, and changes each occurrence."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                object.__setattr__(leaf, field.name, map_nest(change, getattr(leaf, field.name)))
+        return leaf
+
+    return tree_map(visit, nest)
+
+
+def nest_tensors(nest: Any) -> list[Tensor]:
+    """In the order of `map_nest`. Unlike `tensors_in`, it lists a tensor as often as it occurs."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_nest(note, nest)
+    return found
+
+
+def nodes_behind(ends: Iterable[Any]) -> Iterator[Any]:
+    """Those autograd nodes, and each that backward would reach from them. An end may be None."""
+    waiting, seen = list(ends), set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def leaves_behind(ends: Iterable[Tensor]) -> set[Tensor]:
+    """The tensors, other than these, to which backward from these would give a gradient."""
+    nodes = nodes_behind(end.grad_fn for end in ends)
+    return {node.variable for node in nodes if hasattr(node, "variable")}

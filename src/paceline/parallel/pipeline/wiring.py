@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from paceline.parallel.graph import Graph, Layer
-from paceline.parallel.history import nodes_behind
 from paceline.parallel.placement.costs import DATA, LOSS, StagePlacement
-from paceline.parallel.values import put_together, taken_apart
+from paceline.parallel.values import nodes_behind, put_together, taken_apart
 
 Parcel = list[Any]  # the value's form, its tensors, and a note for each
 Slot = list[Tensor | None]  # where backward leaves one gradient

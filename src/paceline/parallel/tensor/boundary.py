@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from paceline.errors import UsageError
 from paceline.parallel.tensor.dense import Dense, overridden
-from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.trial import LayerCall, Trial, call, traceless
 from paceline.parallel.undoing import weights_unwritten
+from paceline.parallel.values import Inputs, map_nest, nest_tensors
 
 _SAMPLES, _SHARE = 5, 2  # of the trials
 _TOLERANCE = 0.03  # kernels round differently for another batch size, in bfloat16 too
@@ -34,7 +34,7 @@ def misshapen(reason: str) -> UsageError:
 
 def find_boundary(model: nn.Module, inputs: Inputs, layers: Mapping[str, Dense]) -> Boundary:
     """The first that will do after the last convolution. Dense layers before it are trunk."""
-    size = next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), 0)
+    size = next((len(tensor) for tensor in nest_tensors(inputs) if tensor.dim()), 0)
     if not size:
         raise misshapen("the model's inputs have no tensor of samples")
     few, share = (_first(inputs, size, count) for count in (_SAMPLES, _SHARE))
@@ -59,7 +59,7 @@ def find_boundary(model: nn.Module, inputs: Inputs, layers: Mapping[str, Dense])
 def _first(inputs: Inputs, size: int, count: int) -> Inputs:
     """Samples are repeated if there are too few."""
     chosen = [index % size for index in range(count)]
-    return mapped(lambda t: t[chosen] if t.shape[:1] == (size,) else t, inputs)  # type: ignore[no-any-return]
+    return map_nest(lambda t: t[chosen] if t.shape[:1] == (size,) else t, inputs)  # type: ignore[no-any-return]
 
 
 def _crossing(trial: Trial, entry: LayerCall, times: int) -> str | None:
@@ -92,7 +92,7 @@ def _unequal(
         with traceless(model), weights_unwritten(model), overridden({layer: forward}):
             streams = generators(next(layer.parameters()).device)
             states = [stream.get_state() for stream in streams]
-            return tensors_in(call(model if training else model.eval(), inputs))
+            return nest_tensors(call(model if training else model.eval(), inputs))
 
     expected = run(few, True)
     try:

@@ -16,12 +16,11 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Task
-from paceline.parallel.history import leaves_behind
 from paceline.parallel.tensor.boundary import generators, misshapen
-from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.runner import TensorRunner, copied
 from paceline.parallel.tensor.sharded import plain
 from paceline.parallel.tensor.team import TensorGroup
+from paceline.parallel.values import Inputs, leaves_behind, map_nest, nest_tensors
 
 _TERM, _SUMS = "the trunk's gradients", "their sums"
 
@@ -59,7 +58,7 @@ class HybridRunner(TensorRunner):
             stream.manual_seed(seed)
         try:
             with self._computing("forward"), self._station.autocast():
-                output = mapped(plain, self._station.model(*args, **kwargs))
+                output = map_nest(plain, self._station.model(*args, **kwargs))
                 self._check(output)
             ends, gradients = self._loss(task, output)
             with self._computing("backward"):
@@ -79,7 +78,7 @@ class HybridRunner(TensorRunner):
         sizes = share_sizes(task.size, self._team.size)
         own, *others = pairwise([0, *accumulate(sizes)])
         inputs = task.inputs(*own)
-        if any(tensor.requires_grad for tensor in tensors_in(inputs)):
+        if any(tensor.requires_grad for tensor in nest_tensors(inputs)):
             raise UsageError(
                 "hybrid gives no gradient to the model's inputs. Detach them, or use "
                 "parallel='tensor'."
@@ -111,7 +110,7 @@ class HybridRunner(TensorRunner):
         if not self._crossing.ends:
             raise misshapen(f"this batch did not reach {self._boundary}")
         in_trunk = leaves_behind(self._crossing.ends[:1])
-        in_head = leaves_behind(tensors_in(output))
+        in_head = leaves_behind(nest_tensors(output))
         trunk = set(self._plan.trunk)
         for name, parameter in self._shares.tensors.items():
             if parameter in (in_head if name in trunk else in_trunk):

@@ -11,8 +11,8 @@ from paceline.parallel.base import Arrangement, Holding
 from paceline.parallel.splits import Hybrid, TensorSplit
 from paceline.parallel.tensor.boundary import find_boundary
 from paceline.parallel.tensor.dense import Dense, Style, dense_layers, shard_sizes
-from paceline.parallel.tensor.nests import Inputs
 from paceline.parallel.tensor.trial import Trial
+from paceline.parallel.values import Inputs
 
 _READ = "its parameters are used without calling it"
 _NARROW = "it is too narrow to give each process a part"

@@ -16,10 +16,10 @@ from paceline.errors import UsageError
 from paceline.parallel.base import LEAD, Action, Arrangement, HeldParameters, Runner, Station, Task
 from paceline.parallel.splits import Hybrid, TensorSplit
 from paceline.parallel.tensor.dense import Dense, Style, dense_layers, overridden
-from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.plans import TensorPlan, named_styles, plan_for
 from paceline.parallel.tensor.sharded import Sharded, joined, part_of, plain
 from paceline.parallel.tensor.team import TensorGroup
+from paceline.parallel.values import Inputs, map_nest, nest_tensors
 
 
 @dataclass
@@ -117,7 +117,7 @@ class TensorRunner(Runner):
     def run(self, task: Task | None) -> None:
         args, kwargs = self._inputs(task)
         with self._computing("forward"), self._station.autocast():
-            output = mapped(plain, self._station.model(*args, **kwargs))
+            output = map_nest(plain, self._station.model(*args, **kwargs))
         ends, gradients = self._loss(task, output)
         with self._computing("backward"):
             torch.autograd.backward(ends, gradients)
@@ -128,30 +128,30 @@ class TensorRunner(Runner):
         if task is None:
             inputs, attached = self._team.from_lead("the inputs", None)
             flags = iter(attached)
-            return mapped(lambda t: t.requires_grad_(next(flags)), self._placed(inputs))  # type: ignore[no-any-return]
-        inputs = mapped(Tensor.contiguous, task.inputs(0, task.size))
-        attached = [tensor.requires_grad for tensor in tensors_in(inputs)]
+            return map_nest(lambda t: t.requires_grad_(next(flags)), self._placed(inputs))  # type: ignore[no-any-return]
+        inputs = map_nest(Tensor.contiguous, task.inputs(0, task.size))
+        attached = [tensor.requires_grad for tensor in nest_tensors(inputs)]
         self._team.from_lead("the inputs", (copied(inputs), attached))
         return self._placed(inputs)
 
     def _placed(self, inputs: Inputs) -> Inputs:
-        return mapped(lambda tensor: tensor.to(self._station.device), inputs)  # type: ignore[no-any-return]
+        return map_nest(lambda tensor: tensor.to(self._station.device), inputs)  # type: ignore[no-any-return]
 
     def _loss(self, task: Task | None, output: Any) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs that the loss depends on, and their gradients, in every process."""
-        ends, held, letter = tensors_in(output), self._shares.tensors, None
+        ends, held, letter = nest_tensors(output), self._shares.tensors, None
         for end in ends:
             self._team.expect_alike("the model's output", end)
         if task is not None:
             start = time.perf_counter()
-            leaves = mapped(lambda t: t.detach().requires_grad_(t.requires_grad), output)
+            leaves = map_nest(lambda t: t.detach().requires_grad_(t.requires_grad), output)
             task.backward(leaves, 0, task.size)
             if any(held[layer.dense.weight].grad is not None for layer in self._layers.values()):
                 raise UsageError(
                     "loss_fn uses an activation that is not among the model's outputs, which the "
                     "other processes cannot follow. Return it from the model."
                 )
-            letter = copied([leaf.grad for leaf in tensors_in(leaves)])
+            letter = copied([leaf.grad for leaf in nest_tensors(leaves)])
             self._station.actions.append(Action("loss", LEAD, 0, start, time.perf_counter()))
         gradients = self._team.from_lead("the loss", letter)
         used = [(end, g) for end, g in zip(ends, gradients, strict=True) if g is not None]
@@ -178,4 +178,4 @@ class TensorRunner(Runner):
 
 def copied(nest: Any) -> Any:
     """To be posted, while the original may be written to."""
-    return mapped(lambda tensor: tensor.detach().to("cpu", copy=True), nest)
+    return map_nest(lambda tensor: tensor.detach().to("cpu", copy=True), nest)

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline.parallel.tensor.dense import Dense, Style, overridden
-from paceline.parallel.tensor.nests import Inputs, mapped, tensors_in
 from paceline.parallel.tensor.sharded import ALIASES, SHAPE_ONLY, aten, elementwise
 from paceline.parallel.undoing import undone, unwritten, weights_unwritten
+from paceline.parallel.values import Inputs, map_nest, nest_tensors
 
 
 @dataclass
@@ -43,7 +43,7 @@ def traceless(model: nn.Module) -> Iterator[None]:
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
     """On copies, since a model may write to its inputs."""
-    args, kwargs = mapped(torch.clone, inputs)
+    args, kwargs = map_nest(torch.clone, inputs)
     return model(*args, **kwargs)
 
 
@@ -74,18 +74,18 @@ class Trial(TorchDispatchMode):
         self.parameters: dict[str, Life] = {}  # those that were used
         forwards = {d.module: partial(self._layer, name, d) for name, d in layers.items()}
         with traceless(model), weights_unwritten(model), overridden(forwards):
-            self._watch(model, mapped(torch.clone, inputs))
+            self._watch(model, map_nest(torch.clone, inputs))
             for life in self._known.values():  # what the model keeps may be used at any time
                 self._gathered |= life.shard_of
         self.paired = self._fed - self._gathered
 
     def _watch(self, model: nn.Module, inputs: Inputs) -> None:
-        for tensor in tensors_in(inputs):
+        for tensor in nest_tensors(inputs):
             self._note(tensor, "an input of the model")
         with self:
             output = model(*inputs[0], **inputs[1])
         self._time += 1
-        for tensor in tensors_in(output):
+        for tensor in nest_tensors(output):
             self._gathered |= self._use(tensor).shard_of
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,14 +96,14 @@ class Trial(TorchDispatchMode):
         operator = func.overloadpacket
         if operator is aten.convolution:
             self.last_convolution = self._time
-        lives = [self._use(tensor) for tensor in tensors_in((args, kwargs))]
+        lives = [self._use(tensor) for tensor in nest_tensors((args, kwargs))]
         shard_of = frozenset[str]().union(*(life.shard_of for life in lives))
         stays = operator in ALIASES or (
             elementwise(func, args, kwargs) and (not func._schema.is_mutable or lives[0].shard_of)
         )
         if not stays and operator not in SHAPE_ONLY:
             self._gathered |= shard_of
-        for tensor in tensors_in(result):
+        for tensor in nest_tensors(result):
             if id(tensor) not in self._names:
                 life = self._note(tensor, f"the result of {operator.__name__}")
                 life.shard_of = shard_of if stays else frozenset()

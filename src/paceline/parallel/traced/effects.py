@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from paceline.parallel.history import nodes_behind
 from paceline.parallel.undoing import CONTAINERS
+from paceline.parallel.values import nodes_behind
 
 _TORCHS = set(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
 _WHOLE = ("GeneratedBackwardFor", "CondAutogradOp")  # a trace holds a custom_op or a cond whole

@@ -15,9 +15,9 @@ from paceline.parallel.splits import Hybrid, TensorSplit
 from paceline.parallel.task import PieceTask
 from paceline.parallel.tensor.dense import Dense, dense_layers, shard_sizes
 from paceline.parallel.tensor.hybrid import share_sizes
-from paceline.parallel.tensor.nests import tensors_in
 from paceline.parallel.tensor.plans import TensorPlan, plan_for
 from paceline.parallel.tensor.trial import Trial, call
+from paceline.parallel.values import nest_tensors
 from paceline.sim.cluster.units import show_size
 from paceline.sim.planner.splits.setting import SplitSetting, against, table
 from paceline.sim.planner.splits.timing import least_seconds, loss_seconds
@@ -58,8 +58,8 @@ def plan_tensors(split: TensorSplit | Hybrid, setting: SplitSetting) -> list[str
             )
 
     hops = _hops(plan, layers, uses, task) if size > 1 else []
-    dealt = sum(t.nbytes for t in tensors_in(inputs)) * share
-    dealt = (size - 1) * (dealt + sum(t.nbytes for t in tensors_in(output)))  # from the lead
+    dealt = sum(t.nbytes for t in nest_tensors(inputs)) * share
+    dealt = (size - 1) * (dealt + sum(t.nbytes for t in nest_tensors(output)))  # from the lead
     compute = max(0.0, whole - dense) * share + shards
     step = max((compute + setting.update * stepped[n]) / d.speed for n, d in enumerate(devices))
     step += loss / devices[LEAD].speed + sum(hop_seconds(h, devices, Regime()) for h in hops)
@@ -102,7 +102,7 @@ def _whole_pass(task: PieceTask) -> tuple[float, int]:
             parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))  # type: ignore[no-untyped-call]
 
     def both() -> None:
-        ends = [t for t in tensors_in(call(model, task.inputs(0, task.size))) if t.requires_grad]
+        ends = [t for t in nest_tensors(call(model, task.inputs(0, task.size))) if t.requires_grad]
         torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
 
     def pack(tensor: Tensor) -> Tensor:

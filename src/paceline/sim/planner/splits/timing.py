@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.parallel.task import PieceTask
-from paceline.parallel.tensor.nests import mapped
+from paceline.parallel.values import map_nest
 from paceline.worker.passes import Worker
 
 _SAMPLE = 32 << 20  # bytes of parameters, since the optimizer's whole state may not fit
@@ -30,7 +30,7 @@ def loss_seconds(call: PieceTask, output: Any, samples: int) -> float:
     def leaf(tensor: Tensor) -> Tensor:
         return tensor.detach().requires_grad_(tensor.is_floating_point())
 
-    return least_seconds(lambda: call.backward(mapped(leaf, output), 0, samples))
+    return least_seconds(lambda: call.backward(map_nest(leaf, output), 0, samples))
 
 
 def update_seconds(worker: Worker) -> float:
