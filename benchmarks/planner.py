@@ -23,8 +23,8 @@ from benchmarks import common, network
 from paceline.launcher.job import Job
 from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.cluster.pace import Pace
-from paceline.sim.planner import choosing, table
-from paceline.sim.planner.forecast import Setting, rank
+from paceline.sim.planner import choosing
+from paceline.sim.planner.forecast import Setting, best_exact, rank
 from paceline.sim.planner.profile import Choice
 
 MODELS = {"cnn": "small_cnn", "mlp": "wide_mlp"}
@@ -167,7 +167,7 @@ class Contest:
         cluster, start = cluster_of(workers, link), time.perf_counter()
         ranked = rank(Setting(choosing.measure(job_for(model), cluster, []), cluster))
         took = time.perf_counter() - start
-        chosen = {*PANEL, *[each.choice for each in ranked[:2]], table.best_exact(ranked).choice}
+        chosen = {*PANEL, *[each.choice for each in ranked[:2]], best_exact(ranked).choice}
         if wanted := self._options.choices:
             chosen = {each.choice for each in ranked if {str(each.choice), "all"} & set(wanted)}
         predicted = {each.choice: each.step for each in ranked if each.choice in chosen}

@@ -1,15 +1,65 @@
-"""What the page keeps of a run: a few kilobytes, however long its log."""
+"""What the page keeps of a run: a few kilobytes and short curves, however long its log."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paceline.report.events import StagesEvent
-from paceline.report.page.series import Series, bin_means, thin
 from paceline.report.records import TRAINING_LOSS, Array, Curve, Label, RunRecord
+
+POINTS = 160
+"""The most points in a line."""
+
+BINS = 100
+
+_LARGEST = 1e100  # beyond this, the arithmetic of a mean or an axis could overflow
+
+
+class Series(NamedTuple):
+    x: Array
+    y: Array
+
+
+class Band(NamedTuple):
+    """The mean over seeds, between the lowest and the highest."""
+
+    x: Array
+    mean: Array
+    low: Array
+    high: Array
+
+
+def _bin_means(*columns: Array) -> list[Array]:
+    """Cut the rows into at most `BINS` stretches, and average each one's finite values."""
+    count = columns[0].size
+    bins = min(count, BINS)
+    index = np.arange(count) * bins // max(count, 1)
+    means = []
+    for column in columns:
+        finite = np.isfinite(column)
+        total = np.bincount(index[finite], column[finite], bins)
+        known = np.bincount(index[finite], minlength=bins)
+        means.append(np.divide(total, known, out=np.full(bins, np.nan), where=known > 0))
+    return means
+
+
+def thin(values: Array) -> Array:
+    """At most `POINTS` of the values, with the first and the last."""
+    return values[np.linspace(0, values.size - 1, min(values.size, POINTS)).round().astype(int)]
+
+
+def band(seeds: Sequence[Series]) -> Band | None:
+    """A seed that ends early holds its last value. Where one is NaN, so is the band."""
+    seeds = [seed for seed in seeds if seed.x.size]
+    if not seeds:
+        return None
+    x = thin(np.unique(np.concatenate([seed.x for seed in seeds])))
+    y = np.array([np.interp(x, seed.x, seed.y.clip(-_LARGEST, _LARGEST)) for seed in seeds])
+    return Band(x, y.mean(axis=0), y.min(axis=0), y.max(axis=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +97,7 @@ def digest(run: RunRecord) -> Digest:
         for name, curve in run.evaluations.items()
     }
     if run.training_loss.time.size:
-        metrics[TRAINING_LOSS] = Curve(*bin_means(*run.training_loss))
+        metrics[TRAINING_LOSS] = Curve(*_bin_means(*run.training_loss))
     work, waste = run.committed, run.discarded
     staleness, counts = np.unique(work.staleness[np.isfinite(work.staleness)], return_counts=True)
     times = np.concatenate([work.time, waste.time])
@@ -68,9 +118,9 @@ def digest(run: RunRecord) -> Digest:
         mean_staleness=run.mean_staleness,
         bytes_moved=run.bytes_moved,
         metrics=metrics,
-        staleness=Series(*bin_means(work.time, work.staleness)),
+        staleness=Series(*_bin_means(work.time, work.staleness)),
         staleness_counts=Series(staleness, counts.astype(float)),
-        k=Series(*bin_means(run.updates.time, run.updates.k)),
+        k=Series(*_bin_means(run.updates.time, run.updates.k)),
         progress=_running_total(work.time, work.samples),
         sent=_running_total(times, np.concatenate([work.sent, waste.sent])),
         received=_running_total(times, np.concatenate([work.received, waste.received])),

@@ -9,9 +9,9 @@ import numpy as np
 
 from paceline.report.page import units
 from paceline.report.page.axes import SIDE, Axis, frame, rules, stretched
+from paceline.report.page.digest import Band
 from paceline.report.page.groups import RunGroup
 from paceline.report.page.markup import Content, Markup, figure, note, tag
-from paceline.report.page.series import Band
 from paceline.report.records import Array
 
 _LOG_RATIO = 20  # a loss that falls by more than this gets a logarithmic axis

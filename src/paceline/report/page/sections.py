@@ -6,11 +6,10 @@ import numpy as np
 
 from paceline.report.page import units
 from paceline.report.page.axes import Axis
-from paceline.report.page.digest import Digest
+from paceline.report.page.digest import BINS, Band, Digest, Series, band, thin
 from paceline.report.page.groups import RunGroup
 from paceline.report.page.lines import Line, legend, line_chart, named
 from paceline.report.page.markup import Content, Markup, figure, note, tag
-from paceline.report.page.series import BINS, Band, Series, band, thin
 from paceline.report.page.stages import stages_figure
 from paceline.report.page.tables import time_taken
 from paceline.report.page.targets import DEFAULT, Target, metric_names

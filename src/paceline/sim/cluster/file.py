@@ -12,8 +12,14 @@ from msgspec.structs import replace
 
 from paceline.errors import UsageError
 from paceline.sim.cluster.description import Cluster, Machine
-from paceline.sim.cluster.groups import GROUP_KEYS, LINK_KEYS, read_group, read_host, read_link
-from paceline.sim.cluster.table import Table
+from paceline.sim.cluster.table import (
+    GROUP_KEYS,
+    LINK_KEYS,
+    Table,
+    read_group,
+    read_host,
+    read_link,
+)
 
 FORMAT = 1
 MOST_WORKERS = 10_000

@@ -1,4 +1,7 @@
-"""From a job to a printed plan."""
+"""From a job to the plan that `paceline plan` prints."""
+
+import shlex
+from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -6,15 +9,17 @@ from msgspec.structs import replace
 from paceline.errors import UsageError
 from paceline.launcher import machine
 from paceline.launcher.job import Job
+from paceline.report.comparison import aligned
 from paceline.report.records import read_run
-from paceline.report.view import View
+from paceline.report.view import View, counted
 from paceline.sim.cluster.description import Cluster
 from paceline.sim.measure import run_apart
-from paceline.sim.planner import table
-from paceline.sim.planner.forecast import Setting, rank
+from paceline.sim.planner.exchanges import Topology
+from paceline.sim.planner.forecast import Forecast, Setting, best_exact, rank
 from paceline.sim.planner.observed import Observed
 from paceline.sim.planner.profile import USUAL, Choice, Profile, ProfileRequest
-from paceline.sim.planner.topology import Topology
+
+_TIE = 1.1
 
 
 def plan(job: Job, here: bool, run: str | None, trial: bool) -> int | None:
@@ -37,13 +42,13 @@ def plan(job: Job, here: bool, run: str | None, trial: bool) -> int | None:
     lines = []
     if observed:
         cluster = observed.fitted(profile)
-        lines = ([] if observed.described else table.observations(cluster)) + observed.remarks
+        lines = ([] if observed.described else _observations(cluster)) + observed.remarks
     processors = (len(machine.gpus()) or 1) if profile.basics.gpu else machine.cores()
     crowding = max(1.0, len(cluster.workers) / processors) if here else 1.0
     setting = Setting(profile, cluster, job.servers, crowding)
     ranked = rank(setting)
-    lines += [*table.facts(setting), "", *table.table(ranked, profile), ""]
-    view.output("\n".join(lines + table.verdict(ranked, setting, job)), is_error=False)
+    lines += [*_facts(setting), "", *_table(ranked, profile), ""]
+    view.output("\n".join(lines + _verdict(ranked, setting, job)), is_error=False)
     if not trial:
         return 0
     from paceline.sim.planner.trial import try_out  # it imports torch
@@ -68,3 +73,90 @@ def measure(job: Job, cluster: Cluster, more: list[Choice]) -> Profile | None:
     found = run_apart(job, "paceline.sim.planner.probe", text, environment=threads)
     profile: Profile | None = msgspec.json.decode(found, type=Profile | None)
     return profile
+
+
+def _facts(setting: Setting) -> list[str]:
+    profile, cluster = setting.profile, setting.cluster
+    batch = f"A batch of {profile.batch:,}" if profile.batch else "A batch"
+    hosts = counted(len(Topology(cluster).sizes), "host")
+    return [
+        f"{batch} takes {_ms(profile.compute(1.0))} ms here, the optimizer "
+        f"{_ms(profile.basics.step)} ms, and one worker alone {_ms(profile.alone)} ms in all.",
+        f"The model has {profile.basics.size / 1e6:,.3g} MB. Predicted for "
+        f"{counted(len(cluster.workers), 'worker')} on {hosts}, in ms for each loader batch:",
+    ]
+
+
+def _observations(cluster: Cluster) -> list[str]:
+    """What has been read from a run."""
+    speeds = [worker.speed for worker in cluster.workers]
+    span = " to ".join(dict.fromkeys(f"{speed:.2g}" for speed in (min(speeds), max(speeds))))
+    line = f"From the run: workers at {span} times the speed here"
+    if late := max(w.delay.probability if w.delay else 0.0 for w in cluster.workers):
+        line += f", late on up to {late:.0%} of their leases"
+    if bandwidth := cluster.workers[0].link.bandwidth:
+        line += f", and links of about {float(f'{bandwidth * 8e-6:.2g}'):,g} Mbit/s"
+    return [f"{line}."]
+
+
+def _table(ranked: Sequence[Forecast], profile: Profile) -> list[str]:
+    rows = [["flags", "step", "compute", "wire", "codec", "waiting", "exact", "limit"]]
+    for each in ranked:
+        times = map(_ms, (each.step, each.compute, each.wire, each.codec, each.waiting))
+        exact = "yes" if each.choice.exact else "no"
+        rows.append([" ".join(_flags(each.choice, profile)), *times, exact, each.limit])
+    return aligned(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows])
+
+
+def _verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str]:
+    profile, fastest = setting.profile, ranked[0]
+    lines = []
+    if exact := best_exact(ranked):
+        lines += ["The best exact choice, which computes what one process would:"]
+        lines += [f"  {_command(exact.choice, setting, job)}"]
+        if profile.by_piece:
+            lines += ["  (apart from batch statistics and random layers, which see each piece)"]
+        if exact.step > profile.alone and len(setting.cluster.workers) > 1:
+            lines += ["  It is slower than one worker alone on this machine."]
+    if exact and exact.step <= _TIE * fastest.step:
+        lines += ["No other choice is predicted to be more than a tenth faster."]
+    else:
+        gain = f"{exact.step / fastest.step:.2g} times as fast" if exact else "the fastest"
+        lines += [
+            f"In batches a second, this is {gain}:",
+            f"  {_command(fastest.choice, setting, job)}",
+            "It changes the mathematics, as all rows without a yes do. They may need more batches "
+            "or another",
+            "learning rate, and speed says nothing of that. Try them with --trial, or with "
+            "paceline compare.",
+        ]
+    reasons: dict[str, list[str]] = {}
+    for name, reason in profile.refused.items():
+        reasons.setdefault(reason, []).append(name)
+    return lines + [f"Left out, {', '.join(names)}: {why}" for why, names in reasons.items()]
+
+
+def _flags(choice: Choice, profile: Profile) -> list[str]:
+    codec = choice.codec or ("none" if "compress" in profile.own else None)
+    return ["--strategy", choice.strategy, *(["--compress", codec] if codec else [])]
+
+
+def _command(choice: Choice, setting: Setting, job: Job) -> str:
+    """On several hosts it is the head's, which prints the command for the others."""
+    topology, workers = Topology(setting.cluster), len(setting.cluster.workers)
+    words = ["paceline", "run", "-n", str(workers)]
+    if not topology.one_host:
+        head = topology.sizes[setting.cluster.server_host or topology.hosts[0]]
+        words[3:] = [str(head), "--listen", "HOST:PORT", "--min-workers", str(workers)]
+    words += _flags(choice, setting.profile)
+    exchange = next(o.exchange for o in setting.profile.options if o.choice == choice)
+    if setting.servers > 1 and exchange == "server":
+        words += ["--servers", str(setting.servers)]
+    if "parallel" in setting.profile.own:
+        words += ["--parallel", "none"]
+    return shlex.join([*words, *["-m"] * job.is_module, job.program, *job.arguments])
+
+
+def _ms(seconds: float) -> str:
+    value = 1000 * seconds
+    return "0" if not value else f"{value:,.{0 if value >= 100 else 1 if value >= 1 else 3}f}"

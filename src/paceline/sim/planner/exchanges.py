@@ -4,15 +4,19 @@ The links are the simulator's. To them this adds what the simulator leaves out: 
 optimizer, copies, overlap, shared hosts, and the processors of the server and the coordinator.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from paceline.codecs import as_codec
 from paceline.coordinator import messages as m
+from paceline.sim.cluster.description import Cluster, NetworkLink
 from paceline.sim.planner.profile import Option, Profile
-from paceline.sim.planner.topology import Topology
 from paceline.sim.virtual.network import PeerNetwork, RingNetwork, ServerNetwork
 from paceline.strategies import as_strategy
+
+_PAYLOAD = 0.95  # of a link's bytes. The rest is the headers of TCP, IP and Ethernet
 
 # Seconds, whatever the model. docs/scale.md has the measurements behind them.
 MESSAGE = 70e-6  # for the coordinator or a server to take or send one, and act on it
@@ -20,6 +24,47 @@ LEASE = 250e-6  # a worker's own bookkeeping
 HOP = 300e-6  # one step of a collective over gloo
 
 _OVERLAPS_FROM = 2 << 20  # bytes, under a codec
+
+
+class Topology:
+    """Which workers share a host, and the links as they carry tensors."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.hosts = [worker.host or rank for rank, worker in enumerate(cluster.workers)]
+        self.sizes = Counter(self.hosts)
+        self.leaders = sorted({host: rank for rank, host in enumerate(self.hosts)}.values())
+
+    @property
+    def one_host(self) -> bool:
+        return len(self.sizes) == 1
+
+    def beside_server(self, worker: int) -> bool:
+        return self.hosts[worker] == self.cluster.server_host
+
+    def neighbours(self, worker: int) -> int:
+        """The workers of its host, itself included."""
+        return self.sizes[self.hosts[worker]]
+
+    def linked(self, socket: float, to_servers: bool) -> Cluster:
+        """The cluster with all workers there for good, and no link faster than a `socket`."""
+
+        def real(link: NetworkLink) -> NetworkLink:
+            return NetworkLink(min(socket, _PAYLOAD * (link.bandwidth or 2 * socket)), link.latency)
+
+        workers, server = self.cluster.workers, self.cluster.server
+        if server.free and self.cluster.server_host:
+            server = workers[self.hosts.index(self.cluster.server_host)].link
+        inside = self.one_host and (not to_servers or self.beside_server(0))
+        return Cluster(
+            tuple(
+                replace(
+                    worker, link=real(NetworkLink() if inside else worker.link), join=0.0, die=None
+                )
+                for worker in workers
+            ),
+            real(NetworkLink() if inside else server),
+        )
 
 
 @dataclass

@@ -1,14 +1,14 @@
 """A choice's time for a loader batch: the real coordinator and policy, in virtual time."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.coordinator import messages as m
 from paceline.sim.cluster.description import Cluster
 from paceline.sim.cluster.pace import Pace
-from paceline.sim.planner.exchanges import EXCHANGES, ExchangeModel
+from paceline.sim.planner.exchanges import EXCHANGES, ExchangeModel, Topology
 from paceline.sim.planner.profile import Choice, Option, Profile
-from paceline.sim.planner.topology import Topology
 from paceline.sim.virtual.world import SERVER, World
 from paceline.strategies import Sync, as_strategy
 from paceline.strategies.base import Strategy
@@ -142,3 +142,7 @@ class _Pass:
     def _arrive(self, made: m.Contribution, grant: m.Grant) -> None:
         taken = self._exchange.arrive(made.worker, grant, self._world.now)
         self._world.at(taken, self._world.tell, SERVER, made)
+
+
+def best_exact(ranked: Sequence[Forecast]) -> Forecast | None:
+    return next((each for each in ranked if each.choice.exact), None)

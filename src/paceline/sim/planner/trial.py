@@ -13,8 +13,7 @@ from paceline.report import statistics
 from paceline.report.comparison import aligned, final, metric_of
 from paceline.report.records import read_run
 from paceline.report.view import View
-from paceline.sim.planner.forecast import Forecast, Setting
-from paceline.sim.planner.table import best_exact
+from paceline.sim.planner.forecast import Forecast, Setting, best_exact
 from paceline.sim.trials import run_trials
 from paceline.strategies import as_strategy
 

@@ -1,11 +1,19 @@
-"""What the plans for all splits start from, and how they are printed."""
+"""What the plans for all splits share: their setting, the times besides layers', and the tables."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from paceline.parallel.placement.costs import Device
 from paceline.parallel.task import PieceTask
+from paceline.parallel.values import map_nest
 from paceline.sim.cluster.units import show_size
+from paceline.worker.passes import Worker
+
+_SAMPLE = 32 << 20  # bytes of parameters, since the optimizer's whole state may not fit
 
 
 class SplitSetting(NamedTuple):
@@ -43,3 +51,34 @@ def table(*rows: Sequence[str]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return ["", *(f"  {line}" for line in lines)]
+
+
+def least_seconds(job: Callable[[], object]) -> float:
+    """Of a few calls, after a cold one."""
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 8 and sum(times[1:]) < 0.2):
+        start = time.perf_counter()
+        job()
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def loss_seconds(call: PieceTask, output: Any, samples: int) -> float:
+    def leaf(tensor: Tensor) -> Tensor:
+        return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+    return least_seconds(lambda: call.backward(map_nest(leaf, output), 0, samples))
+
+
+def update_seconds(worker: Worker) -> float:
+    """For each byte of a parameter. It spoils the model, so it is only for a rehearsal."""
+    worker.guards.remove()
+    worker.context.replica.model.zero_grad()
+    optimizers, size = worker.context.optimizers, 0
+    for parameter in (p for group in optimizers.groups for p in group["params"]):
+        if parameter.requires_grad and (not size or size + parameter.nbytes <= _SAMPLE):
+            parameter.grad = torch.full_like(parameter, 1e-3)
+            size += parameter.nbytes
+    return least_seconds(lambda: [member.step() for member in optimizers.members]) / max(size, 1)
