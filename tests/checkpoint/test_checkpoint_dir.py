@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from paceline.errors import Damaged, UsageError
-from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir, open_checkpoint
+from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
+from paceline.recovery.checkpoint.manifest import open_checkpoint
 
 from .sealing import add, fill, rewrite
 

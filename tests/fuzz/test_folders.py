@@ -11,7 +11,8 @@ from state.trees import random_tree
 
 from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import sections
-from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir, open_checkpoint
+from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
+from paceline.recovery.checkpoint.manifest import open_checkpoint
 from paceline.report.page.document import write_report
 from paceline.report.records import read_run
 

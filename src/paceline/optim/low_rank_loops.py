@@ -1,7 +1,7 @@
 """PowerSGD's three passes for float32 on the CPU, each of which reads a row from memory once.
 
-BLAS is made for square matrices, and is slower with one as thin as P or Q. The
-twins of these methods, and what they mean, are in `low_rank.Products`. Nothing checks its bounds.
+BLAS is made for square matrices, and is slower with one as thin as P or Q. The twins of these
+methods, and what they mean, are in `low_rank.Products`. Nothing checks its bounds.
 """
 
 import numpy as np

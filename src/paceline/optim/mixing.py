@@ -13,8 +13,10 @@ Model = Sequence[Tensor]
 
 
 class Mixing:
-    """Args:
-    parameters: how many of a model's tensors are no buffers.
+    """The operations of gossip on a model, which treat its parameters and its buffers apart.
+
+    Args:
+        parameters: how many of a model's tensors are parameters, which come before its buffers.
     """
 
     def __init__(self, parameters: int) -> None:

@@ -16,8 +16,6 @@ from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint.files import MANIFEST, is_section_file, sync_folder
 from paceline.recovery.checkpoint.manifest import Checkpoint, open_checkpoint, write_manifest
 
-__all__ = ["Checkpoint", "CheckpointDir", "open_checkpoint"]
-
 _SEALED = re.compile(r"([0-9]{6,})-step-[0-9]+")
 _DRAFT = re.compile(r"\.draft-[a-z0-9-]+")
 _REMOVED = re.compile(rf"\.removed-{_SEALED.pattern}")

@@ -87,8 +87,7 @@ def write(frozen: Frozen, folder: Path, name: str) -> dict[str, str]:
 
 
 def read(folder: Path, name: str) -> Any:
-    """Raises `Damaged` for what is malformed. It is the checkpoint directory that verifies
-    checksums."""
+    """Raises `Damaged` for what is malformed. It does not verify checksums."""
     json, tensors = _paths(folder, name)
     text = files.read_json_text(json)
     try:

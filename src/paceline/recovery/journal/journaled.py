@@ -63,9 +63,11 @@ class Storage(Protocol):
 
 
 class Journaled:
-    """Args:
-    fresh: the core to begin with, if nothing has been journaled.
-    served: whether another coordinator is known to have led, so that `fresh` will not do.
+    """The core, behind a journal of its inputs.
+
+    Args:
+        fresh: the core to begin with, if nothing has been journaled.
+        served: whether another coordinator is known to have led, so that `fresh` will not do.
     """
 
     def __init__(

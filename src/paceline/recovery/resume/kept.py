@@ -72,7 +72,7 @@ def large(state: Any) -> list[Tensor]:
 
 
 def complete(earlier: Any, later: Any) -> Any:
-    """An `outline`, with the large tensors of a later state. Where they differ in form, that."""
+    """Fill the gaps in an `outline` with whatever a later state has in the same places."""
     if isinstance(earlier, str) and earlier == _LARGE:
         return later
     if isinstance(earlier, dict) and isinstance(later, dict):

@@ -46,7 +46,7 @@ class Coding:
             self._compressor.forget(worker)
 
     def push(self, contribution: Contribution) -> int:
-        """Leave held what the receiver would decode. Returns the bytes that that saves."""
+        """Hold what the receiver would decode. Returns the bytes that the codec saves."""
         held, saved = self._context.gradients.held, 0
         payloads = self._compressor.encode(contribution) if self._compressor else {}
         for index, payload in payloads.items():

@@ -25,9 +25,11 @@ from paceline.state import tree
 
 
 class VirtualExchange(Exchange):
-    """Args:
-    modelled: the exchange whose timing it has.
-    become: told which worker the script is now, and whether that is the main one.
+    """The exchange of a simulated run.
+
+    Args:
+        modelled: the exchange whose timing it has.
+        become: told which worker the script is now, and whether that is the main one.
     """
 
     def __init__(
