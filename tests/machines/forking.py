@@ -1,6 +1,5 @@
 """As `live.warm`, for commands that run at once. Each leaves its id and its status in files."""
 
-import functools
 import json
 import os
 import signal
@@ -8,6 +7,7 @@ import sys
 from pathlib import Path
 
 from live import warm
+from msgspec.structs import replace
 
 
 def leave(folder, name, value):
@@ -37,7 +37,8 @@ def look_after(arguments, folder, environment):
         if arguments[0] == "lend":
             cli.main = lambda arguments: lend(*arguments[1:])
         if "SERVERS_ELSEWHERE" in environment:  # only an engine can ask for that
-            machines.replace = functools.partial(machines.replace, servers_elsewhere=True)
+            make_job = machines.make_job
+            machines.make_job = lambda *given: replace(make_job(*given), servers_elsewhere=True)
         warm._launch(arguments, folder, environment)
     leave(folder, "pid", pid)
     leave(folder, "status", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))

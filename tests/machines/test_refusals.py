@@ -8,7 +8,7 @@ import pytest
 from machines.conftest import SECRET
 
 from paceline import cli
-from paceline.net import handshake
+from paceline.net import handshake, secret
 
 
 @pytest.fixture
@@ -69,6 +69,8 @@ def test_flags_that_make_no_sense(refused, command, message):
     assert message in refused(command)
 
 
-def test_beyond_loopback_a_head_needs_a_secret(refused, monkeypatch):
+def test_beyond_loopback_a_joiner_needs_a_secret(refused, monkeypatch, tmp_path):
     monkeypatch.delenv("PACELINE_SECRET")
-    assert "the run needs a secret" in refused("run --listen 0.0.0.0:0 train.py")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(secret, "is_loopback", lambda host: False)
+    assert "the run needs a secret" in refused("run --join 127.0.0.1:1 train.py")

@@ -22,7 +22,7 @@ def test_joining_checkpoints_and_the_loss_of_a_server(world, issued):
     flags = f"-n 0 --servers 1 --replicas 2 --checkpoint-every 20steps {SERVER}"
     head = world.head(flags, **issued("head"))
     plain = world.join("plain", head)
-    assert plain.finish() and "uses TLS, and this machine does not" in plain.err
+    assert plain.finish() and "PACELINE_TLS is set at" in plain.err
     first = world.join("b", head, **issued("b"))
     world.goes_on(head, "checkpoint", 1)
     second = world.join("c", head, **issued("c"))

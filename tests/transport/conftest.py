@@ -12,7 +12,7 @@ def stack():
         yield stack
 
 
-@pytest.fixture(params=["plain", "tls"])
+@pytest.fixture(params=["plain", "tls", "self-signed"])
 def served(request, stack, tmp_path):
     file = tls_file(tmp_path / "own.pem") if request.param == "tls" else None
-    return Served(stack, Secret(b"the secret of this run", file))
+    return Served(stack, Secret(b"the secret of this run", file, request.param == "self-signed"))

@@ -13,7 +13,7 @@ from paceline.net.handshake import dial
 from paceline.net.secret import Secret, new_secret
 from paceline.version import __version__
 
-GREETING = b"paceline-wire-2\n" + __version__.encode().ljust(32, b"\0") + bytes(33)
+GREETING = b"paceline-wire-3\n" + __version__.encode().ljust(33, b"\0") + b" " * 16 + bytes(32)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.2", IPV6, "localhost"])
@@ -32,7 +32,7 @@ def test_another_secret(served):
 
 def test_tls_on_one_side(served, tmp_path):
     file = None if served.secret.tls else tls_file(tmp_path / "other.pem")
-    with pytest.raises(ProtocolError, match="does not use TLS" if file else "uses TLS"):
+    with pytest.raises(ProtocolError, match="is set here" if file else "and not here"):
         served.call(dial, served.endpoint, Secret(served.secret.key, file))
 
 

@@ -23,7 +23,7 @@ def test_garbage_gets_the_greeting_and_a_refusal(served):
         stranger = served.stranger()
         served.call(send_regardless, stranger, garbage)
         answer = served.call(read_to_end, stranger)
-        assert len(answer) <= 81 + 32
+        assert len(answer) <= 97 + 32
         assert served.secret.key not in answer
     served.client("proper")
     assert served.heard == [Remark("proper")]

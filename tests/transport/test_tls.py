@@ -41,7 +41,7 @@ def test_a_relay_reads_all_of_a_plain_link_and_nothing_of_one_with_tls(served):
     served.hub.send(served.senders[0], Remark("a word to the dialler"))
     served.until(client.pump)
     for record in relay.up, relay.down:
-        assert (b"a word to the" in record) == (not served.secret.tls)
+        assert (b"a word to the" in record) == (not served.secret.encrypted)
 
 
 def test_machines_may_have_their_own_certificates(sealed, tmp_path, authority):
@@ -76,7 +76,7 @@ def test_a_trusted_certificate_is_not_enough_to_stand_in_between(sealed, tmp_pat
 
     def pass_the_proof_on(listener):
         near, far = listener.accept()[0], socket.create_connection(sealed.endpoint)
-        near.sendall(far.recv(81, socket.MSG_WAITALL))
+        near.sendall(far.recv(97, socket.MSG_WAITALL))
         with Sealed(near, file, True) as near, Sealed(far, file, False) as far:
             near.negotiate()
             far.negotiate()

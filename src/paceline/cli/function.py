@@ -35,6 +35,7 @@ def launch(
     etcd: str | None = None,
     stagger: bool = False,
     tensorboard: bool = False,
+    trust_network: bool = False,
 ) -> Any:
     """Run `function` on this machine as `paceline run` runs a script.
 

@@ -14,7 +14,7 @@ from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.local import launch
 from paceline.launcher.signals import Signals
 from paceline.net.addresses import format_endpoint, is_loopback, parse_endpoint
-from paceline.net.secret import read_secret
+from paceline.net.secret import is_set, own_secret_file, read_secret
 from paceline.report.terminal import best_view
 from paceline.report.view import View, counted
 
@@ -26,8 +26,8 @@ def head(options: argparse.Namespace) -> int:
     if options.cluster is not None:
         raise UsageError("--cluster paces the workers of one machine. Leave out it or --listen.")
     host, port = parse_endpoint(options.listen)
-    secret = read_secret(host)
     job = replace(make_job(options, *script_of(options, "run")), listen=host)
+    secret = replace(read_secret(host, make=True), encrypt=not job.trust_network)
     view = best_view()
 
     def invite(head_server: HeadServer) -> None:
@@ -37,7 +37,11 @@ def head(options: argparse.Namespace) -> int:
         if is_loopback(head_server.endpoint[0]):
             view.note(f"only this machine can reach {where}. To add workers, run:")
         else:
-            needed = " and ".join(name for name in _VARIABLES if os.environ.get(name))
+            names = [name for name in _VARIABLES if os.environ.get(name)]
+            if not is_set():
+                view.note(f"no secret is set, so the run has the one in {own_secret_file()}")
+                names.append("a copy of that file, named in PACELINE_SECRET_FILE")
+            needed = " and ".join(names)
             view.note(f"to add a machine at any time, give it the script and {needed}, and run:")
         view.output(f"  {shlex.join(words)}", is_error=True)
         if job.awaited:

@@ -142,6 +142,11 @@ def add_launch_flags(parser: argparse.ArgumentParser, workers: int, fewest: int 
         help="the members of an etcd cluster, as HOST:PORT,HOST:PORT,... It elects a standby "
         "when the coordinator dies or freezes",
     )
+    parser.add_argument(
+        "--trust-network",
+        action="store_true",
+        help="do not encrypt the links between machines, and let GPUs use NCCL between them",
+    )
 
 
 def add_simulation_flags(parser: argparse.ArgumentParser) -> None:
@@ -213,6 +218,7 @@ def make_job(
         seed=secrets.randbits(31) if given.get("seed") is None else options.seed,
         out=None if out is None else os.path.abspath(os.path.expanduser(out)),
         tensorboard=given.get("tensorboard", False),
+        trust_network=given.get("trust_network", False),
         cluster=cluster,
         simulated=options.simulated,
         **{name: given[name] for name in names if name in given},

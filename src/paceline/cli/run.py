@@ -25,13 +25,14 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--listen",
         metavar="HOST:PORT",
-        help="let other machines add workers at any time, by the command that is printed. Beyond "
-        "loopback, set PACELINE_SECRET_FILE or PACELINE_SECRET on each",
+        help="let other machines add workers at any time, by the command that is printed. They "
+        "need to reach only this port",
     )
     parser.add_argument(
         "--join",
         metavar="HOST:PORT",
-        help="add this machine's workers to the run that listens there. It takes only -n",
+        help="add this machine's workers to the run that listens there, and again whenever the "
+        "link has been lost. It takes only -n",
     )
     ray.add_flags(parser)
     add_script(parser)

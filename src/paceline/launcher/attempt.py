@@ -30,8 +30,9 @@ from paceline.launcher.restarts import Restarts
 from paceline.launcher.servers import Servers
 from paceline.launcher.signals import LAST_CHECKPOINT, Signals
 from paceline.launcher.worker_pool import WorkerPool
-from paceline.net.addresses import endpoint_of, listen
+from paceline.net.addresses import listen
 from paceline.net.messages import Announce, Crashed, Leading, Report
+from paceline.net.peers import open_to_peers
 from paceline.net.secret import new_secret
 from paceline.recovery.journal import files
 from paceline.report.view import View
@@ -77,13 +78,10 @@ class Attempt:
         self._finished_before = launch.finished_at.get(self._checkpoint)
         self._gpus = machine.gpus()
         head_server, salt = launch.head_server, os.urandom(16)
-        self._listener = stack.enter_context(
-            listen(head_server.host if head_server else job.listen)
-        )
-        self._endpoint = endpoint_of(self._listener)
-        bound = self._listener.getsockname()[0]
-        self._wildcard = None if bound == self._endpoint[0] else bound
-        self._secret = head_server.hosting.secret.derive(salt) if head_server else new_secret()
+        self._secret = head_server.begin_attempt(salt) if head_server else new_secret()
+        host = head_server.endpoint[0] if head_server else job.listen
+        self._listener, self._endpoint = open_to_peers(listen(host), self._secret)
+        stack.enter_context(self._listener)
         self._succession = succession_of(job)
         if self._succession:
             stack.callback(files.clear, Path(self._succession.folder))
@@ -288,7 +286,6 @@ class Attempt:
             launcher=os.getpid(),
             succession=self._succession,
             post=post or 0,
-            wildcard=self._wildcard,
             size=self._worker_pool.size,
         )
         self._lives[address] += 1

@@ -17,6 +17,7 @@ from paceline.errors import RunFailed
 from paceline.launcher.job import Job, ProcessSpec
 from paceline.launcher.script import run_script, script_traceback
 from paceline.net.connection import keep_from_forks
+from paceline.net.handover import PeerListener
 from paceline.net.link import Link
 from paceline.net.messages import Crashed
 from paceline.recovery.checkpoint.cursors import cursor_of
@@ -25,7 +26,10 @@ from paceline.worker import placement
 
 
 def main(process_spec: ProcessSpec, fds: list[int]) -> None:
-    """`fds` are standard output and error, a socket to the launcher, and perhaps a listener."""
+    """`fds` are standard output and error, a socket to the launcher, and perhaps a listener.
+
+    In a run with a head, the listener is followed by its inbox.
+    """
     for target, (fd, stream) in enumerate(zip(fds, (sys.stdout, sys.stderr), strict=False), 1):
         os.dup2(fd, target)
         os.close(fd)
@@ -35,9 +39,12 @@ def main(process_spec: ProcessSpec, fds: list[int]) -> None:
     faulthandler.enable(2, all_threads=False)
     os.environ.update(process_spec.environment)
     gc.freeze()  # or each collection walks, and so copies, all that the fork server has imported
-    sockets = [socket.socket(fileno=fd) for fd in fds[2:]]
+    for fd in fds[2:]:
+        os.set_inheritable(fd, False)
+    sockets = [socket.socket(fileno=fds[2])]
+    if fds[3:]:
+        sockets.append(PeerListener(*fds[3:]) if fds[4:] else socket.socket(fileno=fds[3]))
     for sock in sockets:
-        sock.set_inheritable(False)
         keep_from_forks(sock)
 
     job = process_spec.job
@@ -88,7 +95,7 @@ def take_place(
         if process_spec.checkpoint and not joiner
         else None,
         finished_before=None if joiner else process_spec.finished_before,
-        wildcard=process_spec.wildcard,
+        trusted=job.trust_network or not process_spec.secret.encrypted,
         remote_store=process_spec.remote_store,
     )
     if place.listener:

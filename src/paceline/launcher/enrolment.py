@@ -5,16 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import ProtocolError, RunFailed, UsageError
 from paceline.launcher.job import ProcessSpec
-from paceline.net.addresses import Endpoint, format_endpoint, is_loopback, own_host
+from paceline.net.addresses import Endpoint, format_endpoint, own_host
 from paceline.net.call import Call
 from paceline.net.handshake import FIRST_CONTACT
-from paceline.net.head_server_messages import Enrolled, Register, Shutdown, Start
-from paceline.net.secret import Secret
+from paceline.net.head_server_messages import CallBack, Enrolled, Register, Shutdown, Start
+from paceline.net.relay import call_back
+from paceline.net.secret import Head, Secret
 from paceline.net.shared import host_identity, host_name
 from paceline.recovery.resume.remote_store import RemoteStore
 
@@ -45,6 +47,7 @@ class Enrolment:
         self.fd = call.connection.fd
         self.timeout = answer.timeout
         self._secret = secret
+        self._run_secret: Secret | None = None  # of the processes that it has started last
         self._heard = self._spoken = time.monotonic()
 
     def send(self, message: Message) -> None:
@@ -72,24 +75,23 @@ class Enrolment:
         elif now - self._heard > self.timeout + _SLACK:
             silence = f"has been silent for {self.timeout:g} s"
             messages.append(Shutdown(1, f"the head at {self.where} {silence}"))
+        for message in messages:
+            if isinstance(message, CallBack) and self._run_secret:
+                call_back(message, self._run_secret, self.timeout + _SLACK)
         return messages
 
     def process_spec_of(self, start: Start) -> ProcessSpec:
-        """The coordinator is at the address by which this machine has reached the head server.
-
-        But not at loopback, if the head has another: this process's peers could not call back.
-        """
+        """With the key, and the address by which this machine has reached the head."""
         process_spec = msgspec.msgpack.decode(start.process_spec, type=ProcessSpec)
-        head_server, (host, port) = self._call.endpoint, process_spec.coordinator
-        return msgspec.structs.replace(
-            process_spec,
-            coordinator=(host if is_loopback(head_server[0]) else head_server[0], port),
-            wildcard=None,
-            secret=self._secret.derive(start.salt),
-            remote_store=RemoteStore(
-                head_server, self._secret, start.number, self.timeout + _FILES
-            ),
+        sent, head_server = process_spec.secret, self._call.endpoint
+        assert sent.head
+        self._run_secret = replace(
+            self._secret.derive(start.salt),
+            encrypt=sent.encrypt,
+            head=Head(head_server, sent.head.machine),
         )
+        store = RemoteStore(head_server, self._secret, start.number, self.timeout + _FILES)
+        return replace(process_spec, secret=self._run_secret, remote_store=store)
 
     def close(self) -> None:
         with suppress(OSError):

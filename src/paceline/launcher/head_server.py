@@ -15,6 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.status import Status
 from paceline.coordinator.watch import heartbeat_period
@@ -23,6 +25,7 @@ from paceline.launcher.transfers import Transfers
 from paceline.net.addresses import Endpoint, endpoint_of, format_endpoint, listen
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.head_server_messages import (
+    CallBack,
     Deposit,
     Enrolled,
     Leaving,
@@ -34,7 +37,9 @@ from paceline.net.head_server_messages import (
     Withdraw,
 )
 from paceline.net.hub import Closed, Hub
-from paceline.net.secret import Secret
+from paceline.net.relay import Relay
+from paceline.net.secret import HEAD, Head, Secret
+from paceline.net.shared import host_identity
 from paceline.report.progress import Progress
 from paceline.report.view import View, counted
 
@@ -67,7 +72,9 @@ class EnrolledMachine:
 
     offer: Register
     connection: Connection
+    id: str  # in the endpoints of its listeners
     name: str = ""
+    relayed: bool = False  # the user has been told that the relay carries bytes to it
     present: bool = True
     leaving: bool = False
     since: float = field(default_factory=time.monotonic)
@@ -97,7 +104,6 @@ class HeadServer:
             listener.close()
             raise
         keep_from_forks(listener)
-        self.host: str = listener.getsockname()[0]  # as it is bound
         self.hosting = hosting
         self.machines = []
         self.transfers = Transfers(job)
@@ -115,7 +121,9 @@ class HeadServer:
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
         self._closing = False
         self._enrolled: dict[Connection, EnrolledMachine] = {}  # this and the hub are the thread's
-        self._hub = Hub(listener, hosting.secret, self._received)
+        self._ids = map(str, itertools.count())
+        self._relay = Relay(job.timeout + _SLACK, self._ask_to_call_back)
+        self._hub = Hub(listener, hosting.secret, self._received, self._relay)
         self._hub.watch(self._bell, self._post)
         self._thread = threading.Thread(
             target=self._serve, name="paceline-head_server", daemon=True
@@ -127,6 +135,18 @@ class HeadServer:
         counts = {"worker": self.wanted_workers, "server": self.wanted_servers}
         wanted = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
         return f"other machines to bring {wanted}" if wanted else None
+
+    def begin_attempt(self, salt: bytes) -> Secret:
+        """Returns the secret for the head's processes. Earlier ones can no longer use the relay."""
+        secret = replace(self.hosting.secret.derive(salt), head=Head(self.endpoint, HEAD))
+        self._relay.secret = secret
+        return secret
+
+    def remark_on_relay(self) -> None:
+        for machine in self.machines:
+            if machine.id in self._relay.used and not machine.relayed:
+                machine.relayed = True
+                self._view.note(f"the head relays for peers that cannot reach {machine.name}")
 
     def send(self, machine: EnrolledMachine, message: Message) -> None:
         self._send(machine.connection, message)
@@ -206,6 +226,14 @@ class HeadServer:
                 hub.serve(_LAST_WORDS / 10)
         finally:
             hub.close()
+            self._relay.drop()
+
+    def _ask_to_call_back(self, machine_id: str, order: CallBack) -> bool:
+        for connection, machine in self._enrolled.items():
+            if machine.id == machine_id:
+                self._hub.send(connection, order)
+                return True
+        return False
 
     def _post(self) -> None:
         with suppress(BlockingIOError):
@@ -231,10 +259,12 @@ class HeadServer:
         if machine := self._enrolled.get(connection):
             if isinstance(message, Closed):
                 del self._enrolled[connection]
+                self._relay.drop(machine.id)
             if not isinstance(message, Heartbeat | Register | Shutdown):
                 self._pass_on(machine, message)
         elif isinstance(message, Register):
-            self._enrol(EnrolledMachine(message, connection))
+            machine_id = HEAD if message.host == host_identity() else next(self._ids)
+            self._enrol(EnrolledMachine(message, connection, machine_id))
         elif isinstance(message, Deposit | Withdraw):
             self.transfers.serve(message, partial(self._send, connection))
         elif isinstance(message, StatusRequest):

@@ -32,6 +32,7 @@ class Job(Struct, frozen=True, kw_only=True):
     out: str | None = None
     tensorboard: bool = False
     listen: str = "127.0.0.1"
+    trust_network: bool = False
     cluster: Cluster | None = None
     simulated: bool = False
     duration: float | None = None  # virtual seconds after which a simulated run is stopped
@@ -125,7 +126,6 @@ class ProcessSpec(Struct, frozen=True):
     launcher: int = 0  # its process
     succession: Succession | None = None
     post: int = 0  # tells apart coordinators that run at once
-    wildcard: str | None = None  # on which the head listens, for its own processes
     remote_store: RemoteStore | None = None  # for those on other machines
     size: int = 1  # the processes of a worker, once a script has said
 

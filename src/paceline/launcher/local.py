@@ -48,6 +48,9 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
         stack.enter_context(view)
         if this.head_server:
             this.head_server.hosting.listening(this.head_server)
+        if hosting and not (hosting.secret.encrypted or job.trust_network):
+            way = "PACELINE_TRUST_NETWORK=0" if job.engine else "PACELINE_TLS"
+            view.note(f"links are not encrypted, like the cluster's own. To encrypt, set {way}")
         if cluster := job.cluster:
             shared = ", but do not share the server's link" if cluster.server.bandwidth else ""
             view.note(f"this run is paced: workers sleep to match the cluster file{shared}")

@@ -21,6 +21,7 @@ from paceline.launcher import script
 from paceline.launcher.fork_server import kill_group, send_process_spec
 from paceline.launcher.job import ExitStatus, ProcessSpec
 from paceline.net.connection import Connection
+from paceline.net.handover import sockets_of
 
 _LONGEST_LINE = 1 << 16
 # The order in which one turn deals with them.
@@ -126,7 +127,9 @@ class Processes:
             inlet, outlet = os.pipe()
             outlets.append(outlet)
             self._watch(inlet, _OUTPUT, partial(self._read_output, process, inlet, is_error))
-        fds = [*outlets, theirs.fileno(), *([listener.fileno()] if listener else [])]
+        fds = outlets + [
+            sock.fileno() for sock in (theirs, *(sockets_of(listener) if listener else ()))
+        ]
         with theirs, suppress(ConnectionError):  # the next turn finds the fork server gone
             send_process_spec(self._socket, process_spec, fds)
         for outlet in outlets:

@@ -18,7 +18,7 @@ from paceline.launcher.worker_pool import WorkerPool
 from paceline.net.head_server_messages import Ended, Kill, Printed, Said, Start
 from paceline.net.hub import Closed
 from paceline.net.messages import Announce, Crashed, Leading
-from paceline.net.secret import Secret
+from paceline.net.secret import Head, Secret
 
 _RELAYED = msgspec.msgpack.Decoder(Announce | Crashed | Leading | Notice)
 _IDLE = 2.0  # seconds, within which the run may yet go back to a checkpoint and need a machine
@@ -119,6 +119,7 @@ class Remotes:
             if machine.available:
                 self._hire(machine, worker_pool)
                 self._release(machine)
+        head_server.remark_on_relay()
         head_server.wanted_workers = sum(process.address >= 0 for process in self._waiting)
         head_server.wanted_servers = len(self._waiting) - head_server.wanted_workers
         roll = {"the head": [p.name for p in self._processes.running if not p.remote]}
@@ -162,9 +163,9 @@ class Remotes:
         process.machine = machine
         self._on[machine].append(process)
         self._head_server.transfers.entitled.add(process.number)
-        process_spec = msgspec.structs.replace(
-            process.process_spec, secret=Secret(b""), environment={}
-        )
+        head = Head(self._head_server.endpoint, machine.id)
+        keyless = Secret(b"", encrypt=process.process_spec.secret.encrypt, head=head)
+        process_spec = msgspec.structs.replace(process.process_spec, secret=keyless, environment={})
         self._head_server.send(
             machine, Start(process.number, msgspec.msgpack.encode(process_spec), self._salt)
         )

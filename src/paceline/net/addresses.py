@@ -11,6 +11,7 @@ from pathlib import Path
 from paceline.errors import UsageError
 
 Endpoint = tuple[str, int]
+"""A host and a port. In a run with a head, a peer's host is `ADDRESS/MACHINE/NAME`."""
 
 _SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
 _RUNNING = 0x40
@@ -36,7 +37,7 @@ def parse_endpoint(text: str) -> Endpoint:
 
 
 def format_endpoint(endpoint: Endpoint) -> str:
-    host, port = endpoint[:2]
+    host, port = endpoint[0].partition("/")[0], endpoint[1]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

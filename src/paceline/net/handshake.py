@@ -1,13 +1,16 @@
 """Both ends of a connection prove that they know the run's secret, without sending it.
 
-    listener: magic, version, whether TLS, nonce
-    both: TLS's own handshake, if so
+    listener: magic, version, which kind of TLS, its name, nonce
+    both: TLS's own handshake, if any
     dialler: nonce, proof
     listener: proof, or zeros
 
 A proof covers the greeting and the listener's certificate, so nobody in between can change either.
-Every part has a fixed length, so without TLS a stranger makes the listener hold 64 bytes and parse
-none.
+The dialler can therefore follow the listener's choice of TLS. Every part has a fixed length, so
+without TLS a stranger makes the listener hold 64 bytes and parse none.
+
+At the head's port a dialler may answer the greeting with a *relay request*: a target and a proof.
+The next bytes are then the greeting of that target, with which it shakes hands as above.
 """
 
 import errno
@@ -17,8 +20,10 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from paceline.errors import ProtocolError, Unreachable
@@ -31,8 +36,20 @@ FIRST_CONTACT = 5.0
 """Seconds to allow a listener that is never busy, at an address that may be wrong."""
 
 _FAMILY = b"paceline-wire-"
-_MAGIC = _FAMILY + b"2\n"
+_MAGIC = _FAMILY + b"3\n"
 _SIZE = 32
+_NAME = 16  # characters
+_GREETING = len(_MAGIC) + _SIZE + 1 + _NAME + _SIZE
+_PLAIN, _OWN_CERTIFICATE, _SELF_SIGNED = range(3)
+_RELAY = b"R"  # neither a dialler's nonce nor a TLS record starts with it
+
+Prepare = Callable[[socket.socket], None]
+"""Sets a socket's options before it connects."""
+
+
+def new_name() -> str:
+    """For a listener. It tells apart listeners that have the same private address and port."""
+    return secrets.token_hex(_NAME // 2)
 
 
 def dial(endpoint: Endpoint, secret: Secret, timeout: float | None = None) -> socket.socket:
@@ -43,22 +60,28 @@ def dial(endpoint: Endpoint, secret: Secret, timeout: float | None = None) -> so
         ProtocolError: what has answered is not this run.
     """
     deadline = None if timeout is None else time.monotonic() + timeout
-    return shake_hands(_connect(endpoint, deadline), endpoint, secret, deadline)
+    return shake_hands(connect(endpoint, deadline), endpoint, secret, deadline)
 
 
 def shake_hands(
-    sock: socket.socket, endpoint: Endpoint, secret: Secret, deadline: float | None = None
+    sock: socket.socket,
+    endpoint: Endpoint,
+    secret: Secret,
+    deadline: float | None = None,
+    name: str = "",
 ) -> socket.socket:
     """The dialler's half. Use the socket that is returned. If it fails, the socket is closed."""
     where, greeting = format_endpoint(endpoint), b""
     try:
         try:
             greeting = said = _greeting(sock, where, secret, deadline)
-            if secret.tls:
+            if not _is_from(greeting, name):
+                raise Unreachable(f"another process than the one that was dialled has {where}")
+            if greeting[len(_MAGIC) + _SIZE] != _PLAIN:
                 sock = Sealed(sock, secret.tls, listening=False)
                 sock.negotiate()
                 said += sock.binding
-            nonce = secrets.token_bytes(_SIZE)
+            nonce = b"\0" + secrets.token_bytes(_SIZE - 1)
             with suppress(ConnectionError):  # what it said last may say why it has gone
                 sock.sendall(nonce + _proof(secret, b"dialler", said + nonce), socket.MSG_NOSIGNAL)
             proof = _read(sock, _SIZE, deadline)
@@ -76,24 +99,67 @@ def shake_hands(
     return sock
 
 
-class Challenge:
-    """The listener's half, for a socket that must not block. Raises `OSError` on a stranger."""
+def request_relay(
+    target: str, secret: Secret, deadline: float | None, prepare: Prepare | None = None
+) -> socket.socket:
+    """A connection to the head's port that leads on to `target`, or else is closed."""
+    assert secret.head
+    where = format_endpoint(secret.head.endpoint)
+    request = (_RELAY + target.encode()).ljust(_SIZE)
+    with ExitStack() as stack:
+        sock = stack.enter_context(connect(secret.head.endpoint, deadline, prepare))
+        try:
+            said = _greeting(sock, where, secret, deadline) + request
+            sock.sendall(request + _proof(secret, b"relay", said), socket.MSG_NOSIGNAL)
+        except OSError as error:
+            raise _explain(error, where, greeted=False) from None
+        stack.pop_all()
+    return sock
 
-    def __init__(self, sock: socket.socket, secret: Secret) -> None:
-        self._secret = secret
-        self._said = _MAGIC + _version() + bytes([bool(secret.tls)]) + secrets.token_bytes(_SIZE)
-        self._answer = b""
+
+def greets_as(sock: socket.socket, name: str, seconds: float) -> bool:
+    """Whether the listener of that name has greeted within `seconds`. The greeting stays unread."""
+    sock.settimeout(seconds)
+    try:
+        return _is_from(sock.recv(_GREETING, socket.MSG_PEEK), name)
+    except OSError:
+        return False
+
+
+class Challenge:
+    """The listener's half, for a socket that must not block. Raises `OSError` on a stranger.
+
+    Args:
+        relay_secret: what a relay request must prove, if this listener takes those.
+    """
+
+    def __init__(
+        self, sock: socket.socket, secret: Secret, name: str, relay_secret: Secret | None
+    ) -> None:
+        self._secret, self._relay_secret = secret, relay_secret
+        kind = _OWN_CERTIFICATE if secret.tls else _SELF_SIGNED if secret.encrypt else _PLAIN
+        self._said = _MAGIC + _version() + bytes([kind]) + name.encode().ljust(_NAME)
+        self._said += secrets.token_bytes(_SIZE)
+        self._answer = self._first = b""
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.sendall(self._said, socket.MSG_NOSIGNAL)
         self.socket = sock
         self._negotiating: Sealed | None = None
-        if secret.tls:
+        if kind != _PLAIN:
             self.socket = self._negotiating = Sealed(sock, secret.tls, listening=True)
         self.asked = time.monotonic()  # since when it has been the dialler's turn
+        self.target: str | None = None  # of a relay request that has passed
 
     def passed(self) -> bool:
         """Read what has arrived. False, or `BlockingIOError`, while the answer is incomplete."""
+        if self._relay_secret:
+            beneath_tls = partial(socket.socket.recv, self.socket)
+            self._first = self._first or beneath_tls(1, socket.MSG_PEEK)
+            if self._first == _RELAY:
+                if self._proves(beneath_tls, self._relay_secret, b"relay"):
+                    self.target = self._answer[1:_SIZE].decode(errors="replace").rstrip()
+                return self.target is not None
         if sealed := self._negotiating:
             flights = sealed.flights
             try:
@@ -103,27 +169,39 @@ class Challenge:
                     self.asked = time.monotonic()
             self._said += sealed.binding
             self._negotiating, self.asked = None, time.monotonic()
-        data = self.socket.recv(2 * _SIZE - len(self._answer))
-        if not data:
+        try:
+            if not self._proves(self.socket.recv, self._secret, b"dialler"):
+                return False
+        except PermissionError:
+            self.socket.sendall(bytes(_SIZE), socket.MSG_NOSIGNAL)
+            raise
+        said = self._said + self._answer[:_SIZE]
+        self.socket.sendall(_proof(self._secret, b"listener", said), socket.MSG_NOSIGNAL)
+        return True
+
+    def _proves(self, receive: Callable[[int], bytes], secret: Secret, role: bytes) -> bool:
+        if not (data := receive(2 * _SIZE - len(self._answer))):
             raise ConnectionResetError("the connection was closed")
         self._answer += data
         if len(self._answer) < 2 * _SIZE:
             return False
-        said = self._said + self._answer[:_SIZE]
-        if not hmac.compare_digest(self._answer[_SIZE:], _proof(self._secret, b"dialler", said)):
-            self.socket.sendall(bytes(_SIZE), socket.MSG_NOSIGNAL)
-            raise ConnectionRefusedError("no proof of the secret")
-        self.socket.sendall(_proof(self._secret, b"listener", said), socket.MSG_NOSIGNAL)
+        expected = _proof(secret, role, self._said + self._answer[:_SIZE])
+        if not hmac.compare_digest(self._answer[_SIZE:], expected):
+            raise PermissionError("no proof of the secret")
         return True
 
 
-def _connect(endpoint: Endpoint, deadline: float | None) -> socket.socket:
+def connect(
+    endpoint: Endpoint, deadline: float | None, prepare: Prepare | None = None
+) -> socket.socket:
     found = _resolve(endpoint, deadline)
     errors: list[OSError] = []
     for tried, (family, *_, address) in enumerate(found):
         sock = None
         try:
             sock = socket.socket(family)
+            if prepare:
+                prepare(sock)
             left = _left(deadline)
             sock.settimeout(left and left / (len(found) - tried))
             sock.connect(address)
@@ -182,18 +260,21 @@ def _greeting(sock: socket.socket, where: str, secret: Secret, deadline: float |
             f"{where} runs another version of paceline: {named} there, {__version__} here. "
             "Install the same on every machine."
         )
-    rest = _read(sock, 1 + _SIZE, deadline)
-    if rest[0] and not secret.tls:
-        raise ProtocolError(f"{where} uses TLS, and this machine does not. Set PACELINE_TLS here.")
-    if secret.tls and not rest[0]:
-        raise ProtocolError(
-            f"{where} does not use TLS, and this machine does. Set PACELINE_TLS on both or neither."
-        )
+    rest = _read(sock, 1 + _NAME + _SIZE, deadline)
+    if (rest[0] == _OWN_CERTIFICATE) != bool(secret.tls):
+        sides = f"here, and not at {where}" if secret.tls else f"at {where}, and not here"
+        raise ProtocolError(f"PACELINE_TLS is set {sides}. Set it on both machines or on neither.")
     return magic + version + rest
+
+
+def _is_from(greeting: bytes, name: str) -> bool:
+    return greeting[_GREETING - _SIZE - _NAME :][:_NAME] == name.encode().ljust(_NAME)
 
 
 def _explain(error: OSError, where: str, greeted: bool) -> Exception:
     fix = "Every machine's PACELINE_TLS needs the same certificate, or the same authority's."
+    if isinstance(error, Unreachable):
+        return error
     if isinstance(error, ssl.SSLCertVerificationError):
         return ProtocolError(
             f"the certificate of {where} is not trusted here: {error.verify_message}. {fix}"

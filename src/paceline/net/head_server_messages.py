@@ -1,6 +1,7 @@
 """What is said at a head server. The first message of a connection shows what it is for.
 
-an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, Leaving, Heartbeat)*, Shutdown
+an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, Leaving, Heartbeat)*,
+           Shutdown
 files:     (Deposit or Withdraw, Chunk)*
 a viewer:  Look, StatusReply
 """
@@ -27,6 +28,7 @@ class Register(Message):
     servers: int = 0
     script: Script | None = None  # unless it runs whatever the head does
     address: int | None = None  # of a process that is running already, and is its own agent
+    returns: bool = False  # it enrols again by itself after it has lost its link
 
 
 class Enrolled(Message):
@@ -62,6 +64,13 @@ class Ended(Message):
     status: int
 
 
+class CallBack(Message):
+    """The agent is to connect to the head's relay, for a peer of one of its listeners."""
+
+    ticket: str
+    listener: str  # its name
+
+
 class Leaving(Message):
     """The agent has told its processes to leave, and takes no more."""
 
@@ -72,6 +81,7 @@ class Shutdown(Message):
     status: int
     reason: str | None
     final: bool = False  # the head does not want it back
+    temporary: bool = False  # the link is lost or the head is preempted, so the run may go on
 
 
 class Deposit(Message):

@@ -5,15 +5,18 @@ import select
 import socket
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError
+from paceline.net import tls
 from paceline.net.connection import Connection, keep_from_forks
+from paceline.net.handover import PeerListener, sockets_of
 from paceline.net.handshake import Challenge
 from paceline.net.secret import Secret
 
 _MOST_UNPROVEN = 256  # the oldest makes room for a new one
+_MOST_AT_THE_HEAD = 4096  # the same at the head's port, where all machines may dial at once
 _IDLE = 30.0  # seconds for a dialler to answer
 _GRACE = 1.0  # the same, when descriptors have run out
 _REST = 0.1  # seconds without accepting, after that has failed
@@ -26,16 +29,35 @@ class Closed(NamedTuple):
 Receiver = Callable[[Connection, Message | Closed], None]
 
 
+class Relaying(Protocol):
+    """Takes the connections that ask to be led on, and have proved its own secret."""
+
+    secret: Secret | None
+
+    def serve(self, sock: socket.socket, target: str) -> None: ...
+
+
 class Hub:
     """Calls `receiver` with each message, and once with `Closed` when a connection ends."""
 
-    def __init__(self, listener: socket.socket, secret: Secret, receiver: Receiver) -> None:
-        listener.setblocking(False)
-        self._listener = listener
+    def __init__(
+        self,
+        listener: socket.socket,
+        secret: Secret,
+        receiver: Receiver,
+        relay: Relaying | None = None,
+    ) -> None:
+        if secret.encrypted:
+            tls.identity(secret.tls)  # now, and not while the first dialler waits
+        self._listeners = {sock.fileno(): sock for sock in sockets_of(listener)}
+        self._name = listener.name if isinstance(listener, PeerListener) else ""
         self._secret = secret
         self._receiver = receiver
+        self._relay = relay
         self._poller = select.epoll()
-        self._poller.register(listener, select.EPOLLIN)
+        for sock in self._listeners.values():
+            sock.setblocking(False)
+            self._poller.register(sock, select.EPOLLIN)
         self._unproven: dict[int, Challenge] = {}
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_unproven = max(descriptors // 4, 1)  # training needs the others
@@ -88,8 +110,8 @@ class Hub:
                 self._watched[fd]()
             elif fd in self._unproven:
                 self._examine(fd)
-            elif fd == self._listener.fileno():
-                self._accept()
+            elif fd in self._listeners:
+                self._accept(self._listeners[fd])
         if self._unproven or self._resting_until:
             self._tidy()
 
@@ -115,7 +137,8 @@ class Hub:
             self.drop(connection)
         for fd in list(self._unproven):
             self._forget(fd).close()
-        self._listener.close()
+        for sock in self._listeners.values():
+            sock.close()
         self._poller.close()
 
     def _flush(self, connection: Connection) -> None:
@@ -138,22 +161,24 @@ class Hub:
         for message in messages:
             self._receiver(connection, message)
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         try:
-            sock, _ = self._listener.accept()
+            sock, _ = listener.accept()
         except (BlockingIOError, ConnectionError):
             return
         except OSError:  # out of descriptors or memory: the dialler waits in the backlog
             if not self._expire(_GRACE):
-                self._poller.modify(self._listener, 0)
+                self._poller.modify(listener, 0)
                 self._resting_until = time.monotonic() + _REST
             return
+        relay = self._relay
         try:
-            challenge = Challenge(sock, self._secret)
+            challenge = Challenge(sock, self._secret, self._name, relay.secret if relay else None)
         except OSError:
             sock.close()
             return
-        if len(self._unproven) >= min(_MOST_UNPROVEN, self._most_unproven):
+        most = _MOST_AT_THE_HEAD if relay else _MOST_UNPROVEN
+        if len(self._unproven) >= min(most, self._most_unproven):
             self._forget(next(iter(self._unproven))).close()
         keep_from_forks(challenge.socket)
         self._unproven[challenge.socket.fileno()] = challenge
@@ -163,7 +188,8 @@ class Hub:
         self._expire(_IDLE)
         if self._resting_until and time.monotonic() >= self._resting_until:
             self._resting_until = None
-            self._poller.modify(self._listener, select.EPOLLIN)
+            for fd in self._listeners:
+                self._poller.modify(fd, select.EPOLLIN)
 
     def _expire(self, idle: float) -> bool:
         """Close the oldest strangers that have been idle for so long. True if there were any."""
@@ -180,8 +206,13 @@ class Hub:
 
     def _examine(self, fd: int) -> None:
         try:
-            if self._unproven[fd].passed():
-                self.add(Connection(self._forget(fd)))
+            if not (challenge := self._unproven[fd]).passed():
+                return
+            sock = self._forget(fd)
+            if self._relay and challenge.target is not None:
+                self._relay.serve(socket.socket(fileno=sock.detach()), challenge.target)
+            else:
+                self.add(Connection(sock))
         except BlockingIOError:
             pass
         except OSError:

@@ -4,12 +4,13 @@ A *keepalive socket* is a connection that carries nothing but the kernel's keepa
 with data, it does not break because its peer is slow, busy or frozen: the coordinator judges those.
 """
 
-import ipaddress
+import math
 import socket
+from functools import partial
 
-from paceline.net.addresses import Endpoint
+from paceline.net.addresses import Endpoint, is_loopback
 from paceline.net.connection import keep_from_forks
-from paceline.net.handshake import shake_hands
+from paceline.net.peers import dial_peer
 from paceline.net.secret import Secret
 
 SLACK = 1.0
@@ -17,18 +18,33 @@ SLACK = 1.0
 
 
 def needed(host: str) -> bool:
-    return not ipaddress.ip_address(host).is_loopback
+    return not is_loopback(host)
+
+
+def probe(sock: socket.socket, patience: float) -> None:
+    """While it is idle, it fails once the other host has not answered for `patience` seconds.
+
+    The probes also keep a router from forgetting the connection.
+    """
+    period = math.ceil(min(patience / 100, 32767))  # the kernel's limits are that, and 127 probes
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, period)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, period)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, math.ceil(min(patience / period, 127)))
+
+
+def _watch(sock: socket.socket, patience: float) -> None:
+    """As `probe`, and also while it connects or sends."""
+    probe(sock, patience)
+    milliseconds = int(min(patience * 1000, 2**31 - 1))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
 def connect(endpoint: Endpoint, patience: float) -> socket.socket:
     """This and any later call fail once the other host has not answered for `patience` seconds."""
     sock = socket.socket(socket.AF_INET6 if ":" in endpoint[0] else socket.AF_INET)
     try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        milliseconds = int(min(patience * 1000, 2**31 - 1))
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        _watch(sock, patience)
         sock.connect(endpoint)
     except BaseException:
         sock.close()
@@ -36,9 +52,14 @@ def connect(endpoint: Endpoint, patience: float) -> socket.socket:
     return sock
 
 
+def hold(endpoint: Endpoint, secret: Secret, patience: float) -> socket.socket:
+    """A keepalive socket to a peer. If it is relayed, the relay watches the second half."""
+    return dial_peer(endpoint, secret, None, prepare=partial(_watch, patience=patience))
+
+
 def dial(endpoint: Endpoint, secret: Secret, patience: float) -> socket.socket:
     """A connection for data. Only its handshake is watched: a full window would pass for a cut."""
-    sock = shake_hands(connect(endpoint, patience), endpoint, secret)
+    sock = hold(endpoint, secret, patience)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
     return sock

@@ -14,9 +14,10 @@ from paceline.coordinator.messages import Dismiss, Heartbeat, Message
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection
-from paceline.net.handshake import dial
+from paceline.net.handshake import FIRST_CONTACT
 from paceline.net.link import Link
 from paceline.net.messages import Inquiry, Serving
+from paceline.net.peers import dial_peer, has_relay
 from paceline.net.secret import Secret
 from paceline.recovery.journal.etcd import Leader
 from paceline.recovery.journal.line import Numbered, NumberedChannel, Receipt
@@ -184,11 +185,13 @@ class LastingLink(Link):
                         f"no coordinator has answered for {self._patience:g} s: {error}"
                     ) from None
             self._succeeded()
-            waited += min(time.monotonic() - start, 2 * _ANSWER_WITHIN)  # this may have been frozen
+            waited += min(time.monotonic() - start, FIRST_CONTACT)  # this may have been frozen
 
     def _call(self) -> Connection:
         """Until `Reconnect` has been sent, a connection can be given up with no harm."""
-        connection = Connection(dial(self._endpoint, self._secret, _ANSWER_WITHIN))
+        far = has_relay(self._secret)  # a handshake through the head's port is five round trips
+        timeout = FIRST_CONTACT if far else _ANSWER_WITHIN
+        connection = Connection(dial_peer(self._endpoint, self._secret, timeout))
         try:
             connection.queue(Inquiry())
             connection.drain()

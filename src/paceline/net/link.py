@@ -47,9 +47,6 @@ class Link:
         self.dismissed = False
         self.fd = fd  # readable when there is cause to pump, though no message may come of it
         self._connection = connection
-        self._peer = ""
-        with suppress(OSError, IndexError):  # it has gone already, or is on a pair of sockets
-            self._peer = connection.socket.getpeername()[0]
         self._sending = threading.Lock()
         self._readable = select.poll()
         self._readable.register(fd, select.POLLIN)
@@ -58,10 +55,6 @@ class Link:
     def local_host(self) -> str:
         """Where to listen: on the interface that leads to the peer, unless the user names one."""
         return own_host(self._connection.socket.getsockname()[0])
-
-    def locate(self, endpoint: tuple[str, int]) -> tuple[str, int]:
-        """A server that listens on all of the peer's addresses is found where the peer is."""
-        return (self._peer, endpoint[1]) if endpoint[0] in ("0.0.0.0", "::") else endpoint
 
     def send(self, message: Message) -> None:
         # If the peer is gone, the next receive says so, and may find its reason.

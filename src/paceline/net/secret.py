@@ -5,13 +5,15 @@ import os
 import secrets
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from paceline.cache import cache_folder
 from paceline.errors import UsageError
 from paceline.net import tls
-from paceline.net.addresses import is_loopback
+from paceline.net.addresses import Endpoint, is_loopback
 
 _SHORTEST = 16
 _LONGEST = 4096
@@ -21,11 +23,28 @@ _MAKE_ONE = (
 )
 
 
+HEAD = "head"
+"""The id of the head's own machine."""
+
+
+class Head(Struct, frozen=True):
+    """What a process knows of its run's head."""
+
+    endpoint: Endpoint  # its one port, at the address by which this machine reaches it
+    machine: str  # the id that it has given to this machine
+
+
 class Secret(Struct, frozen=True):
     """It may pass between the processes of one machine, but never over paceline's own links."""
 
     key: bytes
     tls: str | None = None  # this machine's file of key and certificates
+    encrypt: bool = False  # listeners use TLS even without that file. Diallers follow the listener
+    head: Head | None = None
+
+    @property
+    def encrypted(self) -> bool:
+        return self.encrypt or bool(self.tls)
 
     def __repr__(self) -> str:
         return f"Secret(..., tls={self.tls!r})"
@@ -35,7 +54,7 @@ class Secret(Struct, frozen=True):
 
     def derive(self, salt: bytes) -> "Secret":
         """Another secret, the same for all who have this one. The salt may be public."""
-        return Secret(hmac.digest(self.key, b"derive" + salt, "sha256"), self.tls)
+        return replace(self, key=hmac.digest(self.key, b"derive" + salt, "sha256"))
 
 
 def new_secret() -> Secret:
@@ -43,8 +62,21 @@ def new_secret() -> Secret:
     return Secret(secrets.token_bytes(32), _tls_file())
 
 
-def read_secret(host: str) -> Secret:
-    """For listening on `host`, or dialling it. Loopback needs none to be set."""
+def own_secret_file() -> Path:
+    """Holds the secret that a user's commands share when none is set."""
+    return cache_folder("secret")
+
+
+def is_set() -> bool:
+    return bool(os.environ.get("PACELINE_SECRET") or os.environ.get("PACELINE_SECRET_FILE"))
+
+
+def read_secret(host: str, make: bool = False) -> Secret:
+    """For listening on `host`, or dialling it.
+
+    If none is set, it is the one in `own_secret_file`. That file is made only for loopback, or with
+    `make`: a new secret would be of no use for dialling another machine.
+    """
     value, file = os.environ.get("PACELINE_SECRET"), os.environ.get("PACELINE_SECRET_FILE")
     if value and file:
         raise UsageError("PACELINE_SECRET and PACELINE_SECRET_FILE are both set. Unset one.")
@@ -52,7 +84,7 @@ def read_secret(host: str) -> Secret:
         key = _checked(os.fsencode(value), "PACELINE_SECRET")
     elif file:
         key = _checked(_read(file), "the file that PACELINE_SECRET_FILE names")
-    elif is_loopback(host):
+    elif make or is_loopback(host) or os.path.exists(own_secret_file()):
         key = _own()
     else:
         raise UsageError(f"{host} is beyond loopback, so the run needs a secret. {_MAKE_ONE}")
@@ -61,7 +93,7 @@ def read_secret(host: str) -> Secret:
 
 def secret_for_ray() -> Secret | None:
     """It passes through Ray in the clear, so it is not the user's own, but follows from that."""
-    if os.environ.get("PACELINE_SECRET") or os.environ.get("PACELINE_SECRET_FILE"):
+    if is_set():
         return read_secret("localhost").derive(b"ray")
     return None
 
@@ -85,8 +117,8 @@ def _checked(key: bytes, source: str) -> bytes:
 
 
 def _own() -> bytes:
-    """One for each user, which keeps a machine's other users out."""
-    file = cache_folder("loopback-secret")
+    """The file is private, which keeps a machine's other users out."""
+    file = own_secret_file()
     try:
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +128,7 @@ def _own() -> bytes:
                     os.link(draft.name, file)
         return _checked(file.read_bytes(), str(file))
     except OSError as error:
-        raise UsageError(f"no secret can be kept for loopback: {error}. {_MAKE_ONE}") from None
+        raise UsageError(f"no secret can be kept: {error}. {_MAKE_ONE}") from None
 
 
 def _tls_file() -> str | None:

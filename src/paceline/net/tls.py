@@ -5,8 +5,10 @@ it. And the socket is read no further than the next record's header, so whatever
 is still the kernel's, and keeps the socket readable.
 """
 
+import datetime
 import functools
 import hashlib
+import os
 import re
 import socket
 import ssl
@@ -33,18 +35,48 @@ class Identity(NamedTuple):
 
 
 @functools.cache
-def identity(file: str) -> Identity:
-    """The file has a key, its certificate, and then any others that vouch for peers."""
+def identity(file: str | None) -> Identity:
+    """The file has a key, its certificate, and then any others that vouch for peers.
+
+    Without a file the process makes a certificate for itself, and accepts any from a listener. The
+    proof of the secret, which covers the listener's certificate, then authenticates both ends.
+    """
+    listening, dialling = map(ssl.SSLContext, (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT))
+    for context in listening, dialling:
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.check_hostname = False  # the handshake ties the certificate to the secret
+        context.verify_mode = ssl.CERT_REQUIRED if file else ssl.CERT_NONE
+    listening.num_tickets = 0
+    certificate = _load(file, listening, dialling) if file else _self_sign(listening)
+    return Identity(listening, dialling, hashlib.sha256(certificate).digest())
+
+
+def _self_sign(context: ssl.SSLContext) -> bytes:
+    """Give the context a new key, which never touches a disk. Returns its certificate."""
+    from cryptography import x509  # a run on one machine does not pay for these imports
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key, now = Ed25519PrivateKey.generate(), datetime.datetime.now(datetime.UTC)
+    name = x509.Name.from_rfc4514_string("CN=paceline")
+    certificate = x509.CertificateBuilder(  # nobody checks its name or its dates
+        name, name, key.public_key(), x509.random_serial_number(), now, now
+    ).sign(key, None)
+    with open(os.memfd_create("paceline-key"), "wb", buffering=0) as memory:
+        memory.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+        memory.write(certificate.public_bytes(Encoding.PEM))
+        context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}")  # it takes only a path
+    return certificate.public_bytes(Encoding.DER)
+
+
+def _load(file: str, *contexts: ssl.SSLContext) -> bytes:
+    """Returns the certificate of the file's key."""
 
     def password() -> NoReturn:  # or OpenSSL would wait at the terminal
         raise UsageError(f"the key in PACELINE_TLS={file} has a password. Store it without one.")
 
-    contexts = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         for context in contexts:
-            context.minimum_version = ssl.TLSVersion.TLSv1_3
-            context.check_hostname = False  # the handshake ties the certificate to the secret
-            context.verify_mode = ssl.CERT_REQUIRED
             context.load_cert_chain(file, password=password)
             context.load_verify_locations(file)
         text = Path(file).read_text(errors="replace")
@@ -56,8 +88,7 @@ def identity(file: str) -> Identity:
         ) from None
     except OSError as error:
         raise UsageError(f"PACELINE_TLS={file} cannot be read: {error.strerror}") from None
-    contexts[0].num_tickets = 0
-    return Identity(*contexts, hashlib.sha256(ssl.PEM_cert_to_DER_cert(own)).digest())
+    return ssl.PEM_cert_to_DER_cert(own)
 
 
 class Sealed(socket.socket):
@@ -65,7 +96,7 @@ class Sealed(socket.socket):
 
     send = sendfile = recv_into = None  # type: ignore[assignment]  # they would bypass TLS
 
-    def __init__(self, sock: socket.socket, file: str, listening: bool) -> None:
+    def __init__(self, sock: socket.socket, file: str | None, listening: bool) -> None:
         own, timeout = identity(file), sock.gettimeout()
         super().__init__(fileno=sock.detach())
         self.settimeout(timeout)

@@ -1,13 +1,11 @@
 """A process's link to the coordinator."""
 
-from functools import partial
-
 from paceline.coordinator.messages import Hello
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net import keepalive
 from paceline.net.lasting import LastingLink
 from paceline.net.link import Link
-from paceline.recovery.journal.etcd import Etcd, Leader
+from paceline.recovery.journal.etcd import Etcd
 from paceline.worker.placement import Placement
 
 _PATIENCE = 30.0  # seconds for a coordinator to answer, beyond the timeout
@@ -18,8 +16,7 @@ def connect(place: Placement, hello: Hello) -> Link:
     succession = place.succession
     servers = place.servers * place.replicas if hello.settings.exchange == "server" else 0
     if succession and succession.covers(servers):
-        etcd = Etcd(succession.etcd, succession.key) if succession.etcd else None
-        leader = partial(_leader, etcd, place) if etcd else None
+        leader = Etcd(succession.etcd, succession.key).leader if succession.etcd else None
         patience = place.timeout + _PATIENCE
         return LastingLink(
             place.coordinator, place.secret, place.address, hello.life, patience, leader
@@ -28,9 +25,3 @@ def connect(place: Placement, hello: Hello) -> Link:
         return Link(keepalive.dial(place.coordinator, place.secret, place.timeout + _PATIENCE))
     except (OSError, ProtocolError) as error:
         raise RunFailed(f"the coordinator cannot be reached: {error}") from None
-
-
-def _leader(etcd: Etcd, place: Placement) -> Leader | None:
-    """All coordinators are on the head, which this machine may know by another address."""
-    leader = etcd.leader()
-    return Leader(leader.term, (place.coordinator[0], leader.endpoint[1])) if leader else None

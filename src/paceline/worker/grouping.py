@@ -14,12 +14,12 @@ from contextlib import ExitStack
 
 from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError, RunFailed
-from paceline.net.addresses import Endpoint, listen, own_host
+from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection
-from paceline.net.handshake import dial
 from paceline.net.hub import Closed, Hub
 from paceline.net.link import Link
 from paceline.net.messages import Announce, Enter, Introduction
+from paceline.net.peers import dial_peer, host_towards, listen_for_peers
 from paceline.net.polling import poll_milliseconds
 from paceline.worker.placement import Placement
 
@@ -39,8 +39,10 @@ def gather(place: Placement, size: int, traits: dict[str, str]) -> dict[int, Lin
         return {}
     if position:
         return {0: _call(place, position, _announce(place, size, traits, None))}
-    with listen(own_host(place.wildcard or _routed_host(place.coordinator))) as listener:
-        _announce(place, size, traits, listener.getsockname()[:2])
+    host = host_towards(place.coordinator, place.secret)
+    listener, endpoint = listen_for_peers(host, place.secret)
+    with listener:
+        _announce(place, size, traits, endpoint)
         return _receive(place, size, listener)
 
 
@@ -51,22 +53,13 @@ def _announce(
     while not isinstance(introduction := place.launcher.receive(), Introduction):
         pass
     place.life = introduction.life
-    host, port = introduction.lead
-    return place.coordinator[0] if host in ("0.0.0.0", "::") else host, port
-
-
-def _routed_host(peer: Endpoint) -> str:
-    """This machine's address on the way there. Nothing is sent."""
-    family, *_, address = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(address)
-        return str(probe.getsockname()[0])
+    return introduction.lead
 
 
 def _call(place: Placement, position: int, lead: Endpoint) -> Link:
     patience = place.timeout + _SLACK
     try:
-        link = Link(dial(lead, place.secret, patience), "its lead")
+        link = Link(dial_peer(lead, place.secret, patience), "its lead")
     except (OSError, ProtocolError) as error:
         raise RunFailed(f"process {position} cannot reach its lead: {error}") from None
     link.send(Enter(place.address, place.life))

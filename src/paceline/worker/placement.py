@@ -46,7 +46,7 @@ class Placement:
     checkpoint_dir: Path | None = None  # where checkpoints are written, if any are
     checkpoint: Path | None = None  # that the run goes on from
     finished_before: Ending | None = None  # how an earlier launch of this script has ended there
-    wildcard: str | None = None  # for a server to listen on, beside the coordinator
+    trusted: bool = True  # tensors may travel unprotected, as through NCCL
     remote_store: RemoteStore | None = None  # if the three paths are another machine's
     on_notice: Callable[[], None] | None = None  # at SIGTERM, if a checkpoint needs this process
     joined: bool = False

@@ -15,7 +15,7 @@ from paceline.coordinator.driver.hosting import CoordinatorHost
 from paceline.coordinator.pauses import Notice, Pause, Paused, Restore, Save, Saved
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import RunFailed, UsageError, headline
-from paceline.net.addresses import listen, own_host
+from paceline.net import listen_for_peers
 from paceline.net.connection import Connection
 from paceline.net.hub import Closed, Hub
 from paceline.net.messages import Attach
@@ -190,8 +190,7 @@ def _move_to_cpu(context: TrainContext) -> None:
 def _serve_with_coordinator(place: Placement, context: TrainContext, hello: m.Hello) -> None:
     host = CoordinatorHost(place)
     host.resident = Server(place, context, host.hub, host.tell)
-    address, port = place.coordinator
-    hello.endpoint = (own_host(place.wildcard) if place.wildcard else address), port
+    hello.endpoint = place.coordinator
     host.tell(hello)
     try:
         host.run()
@@ -203,7 +202,7 @@ def _serve_with_coordinator(place: Placement, context: TrainContext, hello: m.He
 
 def _serve_apart(place: Placement, context: TrainContext, hello: m.Hello) -> None:
     link = connect(place, hello)
-    listener = listen(own_host(place.wildcard) if place.wildcard else link.local_host)
+    listener, hello.endpoint = listen_for_peers(link.local_host, place.secret)
 
     def from_coordinator() -> None:
         link.pump()
@@ -218,7 +217,6 @@ def _serve_apart(place: Placement, context: TrainContext, hello: m.Hello) -> Non
     hub = Hub(listener, place.secret, lambda *arrival: server.from_worker(*arrival))
     hub.watch(link.fd, from_coordinator)
     server = Server(place, context, hub, link.send)
-    hello.endpoint = listener.getsockname()[:2]
     link.send(hello)
     if place.replicas > 1 and place.checkpoint_dir:  # the run can go on without it
         NoticeHandler(lambda: link.send(Notice()))

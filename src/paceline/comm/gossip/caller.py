@@ -10,9 +10,9 @@ from concurrent.futures import Future
 from paceline.comm.gossip.service import blank, payload
 from paceline.coordinator.messages import Gone, Message
 from paceline.errors import ProtocolError
+from paceline.net import dial_peer
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection
-from paceline.net.handshake import dial
 from paceline.net.link import Link
 from paceline.net.messages import Ask, Attach, Model
 from paceline.net.polling import poll_milliseconds
@@ -77,7 +77,7 @@ class Caller:
         def connect() -> None:
             with rope:
                 try:
-                    dialled.set_result(dial(endpoint, self._secret))
+                    dialled.set_result(dial_peer(endpoint, self._secret, None))
                 except Exception as error:
                     dialled.set_exception(error)
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from paceline.coordinator.messages import Message
-from paceline.net.addresses import listen
+from paceline.net import listen_for_peers
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.hub import Closed, Hub
 from paceline.net.messages import Ask, Attach, Attached, Model
@@ -38,8 +38,7 @@ class Service:
         self._layout = layout
         self._mixing = mixing
         self._arriving: dict[Connection, Block] = {}
-        listener = listen(host)
-        self.endpoint: tuple[str, int] = listener.getsockname()[:2]
+        listener, self.endpoint = listen_for_peers(host, secret)
         self._hub = Hub(listener, secret, self._received)
         self._handle, other_end = socket.socketpair()
         keep_from_forks(listener)

@@ -13,7 +13,6 @@ from paceline.coordinator.messages import Gone, Message, ServerInfo
 from paceline.errors import ProtocolError
 from paceline.net import keepalive
 from paceline.net.connection import Connection, Destination
-from paceline.net.handshake import shake_hands
 from paceline.net.link import Link
 from paceline.net.secret import Secret
 
@@ -160,17 +159,13 @@ class Lines:
     def _dial_apart(self, server_info: ServerInfo) -> Future[socket.socket]:
         """On a thread that nobody need wait for, since a frozen server never shakes hands."""
         call: Future[socket.socket] = Future()
-        endpoint, secret, patience = (
-            self._link.locate(server_info.endpoint),
-            self._secret,
-            self._patience,
-        )
+        endpoint, secret, patience = server_info.endpoint, self._secret, self._patience
 
         def run() -> None:
             try:
                 watched = None
                 if keepalive.needed(endpoint[0]):
-                    watched = shake_hands(keepalive.connect(endpoint, patience), endpoint, secret)
+                    watched = keepalive.hold(endpoint, secret, patience)
                 call.set_result(sock := keepalive.dial(endpoint, secret, patience))
             except Exception as error:
                 call.set_exception(error)

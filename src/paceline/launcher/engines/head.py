@@ -84,7 +84,8 @@ def _turn_away(plan: EnginePlan, secret: Secret, starter: int, farewell: Shutdow
 
 
 def main(plan: EnginePlan, starter: int) -> int:
-    view, secret, watch = _View(), read_secret(plan.widest), _Watch(plan, starter)
+    view, watch = _View(), _Watch(plan, starter)
+    secret = msgspec.structs.replace(read_secret(plan.widest), encrypt=plan.encrypt)
     try:
         listen(plan.job.listen, plan.head_server[1]).close()
     except UsageError as error:

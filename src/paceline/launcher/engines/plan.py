@@ -25,6 +25,7 @@ class EnginePlan(Struct, frozen=True):
     job: Job
     head_server: Endpoint  # as tasks dial it. It listens on the job's `listen`
     patience: float
+    encrypt: bool = False  # an engine's network is trusted, unless the user says that it is not
 
     @property
     def widest(self) -> str:
@@ -53,7 +54,8 @@ def plan_for(task: EngineTask, origin: Origin, environment: Mapping[str, str]) -
         engine=task.key,
         started_by=tuple(filter(None, (agent, batch))),
     )
-    return EnginePlan(job, head_server, max(PATIENCE, job.timeout))
+    encrypt = "--trust-network" in variables.given(environment) and not job.trust_network
+    return EnginePlan(job, head_server, max(PATIENCE, job.timeout), encrypt)
 
 
 def _addresses(task: EngineTask, chosen: str | None) -> tuple[str, Endpoint]:

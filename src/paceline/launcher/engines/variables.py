@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from paceline.errors import UsageError
 
-_SWITCHES = ("--resume", "--tensorboard")
+_SWITCHES = ("--resume", "--tensorboard", "--trust-network")
 FLAGS = (
     "--strategy",
     "--compress",

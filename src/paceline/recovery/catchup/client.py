@@ -12,8 +12,8 @@ from paceline.coordinator.messages import Blob, Message
 from paceline.coordinator.pauses import Invite, JoinRequest
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import PacelineError, ProtocolError
+from paceline.net import dial_peer
 from paceline.net.addresses import Endpoint
-from paceline.net.handshake import dial
 from paceline.net.link import Link
 from paceline.net.messages import ChunkAck, ChunkRequest, StateChunk
 from paceline.net.polling import poll_milliseconds
@@ -68,7 +68,7 @@ class CatchupClient:
 
     def _dial(self, endpoint: Endpoint) -> Link:
         try:
-            catchup_source = Link(dial(endpoint, self._secret, self._timeout))
+            catchup_source = Link(dial_peer(endpoint, self._secret, self._timeout))
         except (OSError, ProtocolError) as error:
             raise _Trouble(f"its catch-up source cannot be reached: {error}") from None
         catchup_source.keep_alive(heartbeat_period(self._timeout))

@@ -15,7 +15,7 @@ from paceline.comm.base import TrainContext
 from paceline.coordinator.catchup import Catchup, ServeCatchup
 from paceline.coordinator.messages import Blob, Heartbeat, Message, Remark
 from paceline.errors import PacelineError
-from paceline.net.addresses import listen
+from paceline.net import listen_for_peers
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.hub import Closed, Hub
 from paceline.net.link import Link
@@ -113,9 +113,8 @@ class Course:
         self._lead, self._copied = lead, sum(map(len, state))
         self._appended = 0
         self._sent = self._acknowledged = 0  # of the copy and the records together
-        listener = listen(host)
+        listener, self.endpoint = listen_for_peers(host, secret)
         keep_from_forks(listener)
-        self.endpoint: tuple[str, int] = listener.getsockname()[:2]
         self._hub = Hub(listener, secret, self._received)
         self.thread = threading.Thread(
             target=self._serve, name="paceline-catchup_source", daemon=True
