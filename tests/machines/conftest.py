@@ -120,8 +120,8 @@ class World:
             self._template.stdin.write(json.dumps(order).encode() + b"\n")
         return machine
 
-    def head(self, flags, host="127.0.0.1", **options):
-        command = f"run --listen {host}:0 --seed {SEED} --out {self.run} {flags} train.py"
+    def head(self, flags, host="127.0.0.1", port=0, **options):
+        command = f"run --listen {host}:{port} --seed {SEED} --out {self.run} {flags} train.py"
         return self.start("head", command, **options)
 
     def join(self, name, head, workers=1, **options):

@@ -57,9 +57,9 @@ def test_a_main_worker_elsewhere_checkpoints_resumes_and_saves(world, flags, mon
     os.kill(*head.pids("worker"), signal.SIGKILL)
     head.says("worker 0 is lost")
     world.goes_on(head)
-    head.signal(signal.SIGTERM)
-    assert head.finish() == agent.finish() == 128 + signal.SIGTERM
-    assert "the run has ended at the head: interrupted by SIGTERM" in agent.err
+    head.signal(signal.SIGINT)
+    assert head.finish() == agent.finish() == 128 + signal.SIGINT
+    assert "the run has ended at the head: interrupted by SIGINT" in agent.err
     (checkpoint,) = world.events("checkpoint")
 
     head = world.head(f"-n 0 --min-workers 2 --resume {flags}", BALLAST=size)
@@ -90,15 +90,15 @@ def test_machines_that_leave_freeze_or_cannot_run_the_script_do_no_harm(world):
     for process in frozen:
         with suppress(psutil.NoSuchProcess):  # its launcher has woken first
             process.resume()
-    assert freezing.finish() == 1
-    assert "this machine was dropped: silent for 3 s" in freezing.err
+    freezing.says("this machine was dropped: silent for 3 s")
+    head.says("has joined", times=3)
 
     assert broken.finish() == 1
     logs = "".join(path.read_text() for path in world.run.glob("logs/*"))
     for text in (head.err, broken.err, logs):
         assert "ImportError: a package is missing on broken" in text
     assert "started again" not in head.err
-    world.ends_as_plain(head)
+    world.ends_as_plain(head, freezing)
 
 
 def test_an_agent_carries_on_through_restarts_and_a_return_to_a_checkpoint(world):
@@ -165,8 +165,11 @@ def test_nothing_outlives_a_killed_head_and_nothing_shows_the_secret(world):
     assert len(processes) == 6  # each has a launcher, a fork server and a child
     shown = [" ".join(process.cmdline()).encode() for process in processes]
     head.process.kill()
-    assert agent.process.wait(120) == 1
-    assert f"the head at {head.address} is gone" in agent.err
-    until(lambda: not head.processes() + agent.processes())
+    agent.says(f"the head at {head.address} is gone")
+    until(
+        lambda: [each.pid for each in head.processes() + agent.processes()] == [agent.process.pid]
+    )
+    agent.process.terminate()
+    assert agent.process.wait(120) == 128 + signal.SIGTERM
     shown += [path.read_bytes() for path in world.folder.rglob("*") if path.is_file()]
     assert not any(SECRET.encode() in text for text in shown)

@@ -8,6 +8,7 @@ import pytest
 from machines.conftest import SECRET
 
 from paceline import cli
+from paceline.launcher import redialling
 from paceline.net import handshake, secret
 
 
@@ -18,8 +19,8 @@ def refused(capsys, monkeypatch, tmp_path):
     for name in ("train.py", "other.py"):
         (tmp_path / name).write_text("pass\n")
 
-    def run(command):
-        assert cli.main(command.split()) == 2
+    def run(command, status=2):
+        assert cli.main(command.split()) == status
         return capsys.readouterr().err
 
     return run
@@ -42,7 +43,14 @@ def test_a_joiner_is_told_what_is_wrong(world, refused, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert f"nothing listens at {nowhere}" in refused(f"run --join {nowhere} {script}")
+        assert f"nothing listens at {nowhere}" in refused(f"status {nowhere}")
+        with monkeypatch.context() as patch:
+            patch.setattr(redialling, "_LONGEST_WAIT", 0.0001)
+            said = refused(f"run --join {nowhere} {script}", status=1)
+        assert said.count("keeps calling the head") == 1
+        assert (
+            f"error: the head has not answered for 0.0001 h: nothing listens at {nowhere}" in said
+        )
     assert "the port is in use" in refused(f"run --listen {head.address} {script}")
     head.says("is turned away", times=3)
 
@@ -60,6 +68,7 @@ def test_a_joiner_is_told_what_is_wrong(world, refused, monkeypatch):
         ("run --listen localhost:0 --cluster lab.toml train.py", "--cluster paces"),
         ("run --join localhost:1 --strategy async train.py", "--strategy is for the head"),
         ("run --join localhost:1 --listen localhost:0 train.py", "--listen is for the head"),
+        ("run --join localhost:1 --trust-network train.py", "--trust-network is for the head"),
         ("run --join localhost:1 -n 0 train.py", "no worker"),
         ("status .", "holds no run"),
         ("status runs/a", "neither a run's folder nor HOST:PORT"),

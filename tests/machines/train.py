@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
+from paceline.worker import placement
 
 
 def build():
@@ -51,6 +52,7 @@ if __name__ == "__main__":
         raise ImportError(f"a package is missing on {here}")
     model, optimizer, loader = build()
     Path(f"{paceline.role()}-{os.getpid()}.pid").touch()
+    Path("trusted").write_text(str(placement.current.trusted))
     with paceline.join(model, optimizer) as run:
         print(f"worker {run.rank} is on {here}")
         for _ in run.epochs(10**6):

@@ -69,6 +69,7 @@ def join(options: argparse.Namespace, defaults: argparse.Namespace) -> int:
             view=view,
             leave=lambda: signals.reason,
             hurry=lambda: signals.insistent,
+            returns=True,
         )
     view.note(f"error: {end.reason}" if end.reason else "the run has finished")
     return 128 + signals.number if signals.number else end.status

@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from paceline.launcher.edits import Edits
 from paceline.launcher.enrolment import Enrolment
 from paceline.launcher.job import ProcessSpec, describe_script
 from paceline.launcher.processes import Process, Processes
+from paceline.launcher.redialling import await_head
 from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.net.addresses import Endpoint
 from paceline.net.head_server_messages import Ended, Kill, Leaving, Printed, Said, Shutdown, Start
@@ -40,6 +42,7 @@ def lend(
     view: View | None = None,
     leave: Callable[[], str | None] = lambda: None,
     hurry: Callable[[], bool] = lambda: False,
+    returns: bool = False,
 ) -> Shutdown:
     """Lend this machine to the head at `endpoint`, until its run has ended or goes on without it.
 
@@ -52,23 +55,31 @@ def lend(
             against its own. The default is to run the head's, in the current directory.
         leave: asked each turn. Once it gives a reason, the processes leave after a checkpoint.
         hurry: asked from then on. True gives up on that checkpoint.
+        returns: wait for a head that cannot be reached, at first and whenever the link is lost.
 
     Raises:
         PacelineError: the head cannot be reached, or has refused.
     """
-    gpus = machine.gpus()
+    gpus, view = machine.gpus(), view or View()
     described = describe_script(*script) if script else None
-    with machine.many_open_files(), ExitStack() as stack:
-        head = Enrolment(endpoint, secret, workers=workers, servers=servers, script=described)
-        stack.callback(head.close)
-        agent = _Agent(head, script, gpus, view or View())
-        threads = machine.thread_environment(workers)
-        processes = Processes(agent, threads, preload=not gpus)
-        stack.callback(processes.close)
-        try:
-            return agent.run(processes, leave, hurry)
-        except RunFailed as error:
-            return Shutdown(1, str(error))
+    offer = {"workers": workers, "servers": servers, "script": described, "returns": returns}
+    enrol, trouble = partial(Enrolment, endpoint, secret, **offer), None
+    while True:
+        with machine.many_open_files(), ExitStack() as stack:
+            head = await_head(enrol, trouble, view, leave) if returns else enrol()
+            if isinstance(head, Shutdown):
+                return head
+            stack.callback(head.close)
+            agent = _Agent(head, script, gpus, view)
+            processes = Processes(agent, machine.thread_environment(workers), preload=not gpus)
+            stack.callback(processes.close)
+            try:
+                end = agent.run(processes, leave, hurry)
+            except RunFailed as error:
+                return Shutdown(1, str(error))
+        if not (returns and end.temporary) or leave():
+            return end
+        trouble = end.reason
 
 
 class _Agent:

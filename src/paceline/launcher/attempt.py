@@ -70,6 +70,7 @@ class Launch:
 
 class Attempt:
     def __init__(self, launch: Launch, stack: ExitStack) -> None:
+        self.cut_off = False  # it has failed only because a machine has lost its link
         self._launch = launch
         self._job = job = launch.job
         self._view = launch.view
@@ -145,6 +146,7 @@ class Attempt:
         except RunFailed as error:
             self._fail(str(error))
         culprit = self._culprit or (self._lost if self._recoverable else None)
+        self.cut_off = bool(culprit and culprit.cut_off)
         failure = launch.signals.reason or (self._failure and explain(self._failure, culprit))
         if failure and launch.folder:
             failure = launch.folder.shown(failure)

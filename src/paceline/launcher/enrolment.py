@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.watch import heartbeat_period
-from paceline.errors import ProtocolError, RunFailed, UsageError
+from paceline.errors import ProtocolError, RunFailed, Unreachable, UsageError
 from paceline.launcher.job import ProcessSpec
 from paceline.net.addresses import Endpoint, format_endpoint, own_host
 from paceline.net.call import Call
@@ -37,12 +37,14 @@ class Enrolment:
         self._call = call = Call(endpoint, secret, FIRST_CONTACT)
         try:
             answer = call.ask(Register(host_name(), host_identity(), **offer))
-        except OSError:
-            answer = None
+        except OSError as error:
+            answer = Shutdown(
+                1, f"{self.where} has not taken this machine: {error}", temporary=True
+            )
         if not isinstance(answer, Enrolled):
             self.close()
             if isinstance(answer, Shutdown):
-                raise UsageError(answer.reason)
+                raise (Unreachable if answer.temporary else UsageError)(answer.reason)
             raise RunFailed(f"{self.where} has the secret, but does not answer as a head does")
         self.fd = call.connection.fd
         self.timeout = answer.timeout
@@ -69,12 +71,12 @@ class Enrolment:
             while before != (before := connection.received):
                 messages += connection.pump()
         except (OSError, ProtocolError):
-            messages.append(Shutdown(1, f"the head at {self.where} is gone"))
+            messages.append(Shutdown(1, f"the head at {self.where} is gone", temporary=True))
         if messages:
             self._heard = now
         elif now - self._heard > self.timeout + _SLACK:
             silence = f"has been silent for {self.timeout:g} s"
-            messages.append(Shutdown(1, f"the head at {self.where} {silence}"))
+            messages.append(Shutdown(1, f"the head at {self.where} {silence}", temporary=True))
         for message in messages:
             if isinstance(message, CallBack) and self._run_secret:
                 call_back(message, self._run_secret, self.timeout + _SLACK)

@@ -5,6 +5,7 @@ machine can block it. What they say reaches the launcher's thread through `colle
 """
 
 import itertools
+import math
 import os
 import shlex
 import threading
@@ -80,6 +81,7 @@ class EnrolledMachine:
     since: float = field(default_factory=time.monotonic)
     heard: float = field(default_factory=time.monotonic)
     received: int = 0  # bytes, by then
+    silent_at: float = -math.inf  # when it had last been silent for half of the timeout
 
     @property
     def available(self) -> bool:
@@ -181,9 +183,9 @@ class HeadServer:
                         self._view.note(f"{machine.name} is lost ({message.reason})")
                 yield machine, message
 
-    def conclude(self, status: int, failure: str | None) -> None:
-        """What `close` is to tell the agents."""
-        self._farewell = Shutdown(status, failure, final=True)
+    def conclude(self, status: int, failure: str | None, preempted: bool) -> None:
+        """What `close` is to tell the agents. They wait for a head that was `preempted`."""
+        self._farewell = Shutdown(status, failure, final=True, temporary=preempted)
 
     def close(self) -> None:
         self._closing = True
@@ -246,11 +248,15 @@ class HeadServer:
         for connection, machine in list(self._enrolled.items()):
             if was_stopped or machine.received != connection.received:
                 machine.heard, machine.received = now, connection.received
+            if now - machine.heard > timeout / 2:
+                machine.silent_at = now
             if now - machine.heard <= timeout + _SLACK:
                 self._hub.send(connection, Heartbeat())
                 continue
             reason = f"silent for {timeout:g} s"
-            self._hub.send(connection, Shutdown(1, f"this machine was dropped: {reason}"))
+            self._hub.send(
+                connection, Shutdown(1, f"this machine was dropped: {reason}", temporary=True)
+            )
             self._hub.flush()
             self._hub.drop(connection)
             self._received(connection, Closed(reason))
@@ -273,7 +279,8 @@ class HeadServer:
     def _enrol(self, machine: EnrolledMachine) -> None:
         connection, script = machine.connection, machine.offer.script
         if self._closing:
-            self._hub.send(connection, Shutdown(REFUSED, "the run is over"))
+            temporary = self._farewell.temporary
+            self._hub.send(connection, Shutdown(REFUSED, "the run is over", temporary=temporary))
         elif script and (difference := _difference(self._script, script)):
             where = format_endpoint(self.endpoint)
             refusal = Shutdown(REFUSED, f"{where} runs another job: {difference}")

@@ -1,5 +1,6 @@
 """Runs a job on this machine, again from a checkpoint if need be, and says how it has ended."""
 
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -69,7 +70,9 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
 def _conclude(this: Launch, failure: str | None) -> int:
     status = 128 + this.signals.number if this.signals.number else int(failure is not None)
     if this.head_server:
-        this.head_server.conclude(status, failure and f"the run has ended at the head: {failure}")
+        preempted = bool(failure) and this.signals.number == signal.SIGTERM and this.job.saves
+        reason = failure and f"the run has ended at the head: {failure}"
+        this.head_server.conclude(status, reason, preempted)
     return status
 
 
@@ -122,15 +125,15 @@ def _train(this: Launch) -> str | None:
         if job.saves and this.checkpoints:
             this.checkpoints.prepare()
         with ExitStack() as stack:
-            outcome = Attempt(this, stack).run()
+            outcome = (attempt := Attempt(this, stack)).run()
         possible = job.saves or (this.head_server and not this.trained)
         if job.engine:  # only that can start the workers again
             return outcome.failure
         if not (outcome.failure and outcome.recoverable and possible) or planned_deaths:
             return outcome.failure
-        if this.restarts.left:
+        if attempt.cut_off or this.restarts.left:
             this.view.note(outcome.failure)
-        if not this.restarts.take("the run"):
+        if not (attempt.cut_off or this.restarts.take("the run")):
             return outcome.failure
         if this.folder and this.checkpoints:
             this.tend_folder()

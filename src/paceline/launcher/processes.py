@@ -60,6 +60,11 @@ class Process:
         return True
 
     @property
+    def cut_off(self) -> bool:
+        """Whether its machine has just lost its link. That costs none of the restarts."""
+        return False
+
+    @property
     def ending(self) -> str:
         assert self.status is not None
         if self.status >= 0:

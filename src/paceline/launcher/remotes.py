@@ -48,6 +48,14 @@ class Remote(Process):
         return bool(self.machine and self.machine.available and self.machine.offer.address is None)
 
     @property
+    def cut_off(self) -> bool:
+        """Its link may have come back in time for the agent, and too late for this process."""
+        if not (self.machine and self.machine.offer.returns):
+            return False
+        lately = time.monotonic() - self.machine.silent_at < self.process_spec.job.timeout
+        return self.vanished or lately
+
+    @property
     def ending(self) -> str:
         assert self.machine
         if self.vanished:

@@ -100,9 +100,10 @@ class WorkerPool:
         if len(fit) == len(ranks):  # or a machine has gone, and the rest wait for the next for free
             if any(self._meant(rank, process) for rank, process in ranks.items()):
                 return
-            if not any((process.status or 0) < 0 for process in ended):
+            free = any(process.cut_off for process in ended)
+            if not (free or any((process.status or 0) < 0 for process in ended)):
                 fit = [rank for rank in fit if not self._unable(rank, ranks[rank])]
-            if not (fit and self._restarts.take(name)):
+            if not (fit and (free or self._restarts.take(name))):
                 return
         for rank in fit:
             self.hire(rank)

@@ -6,11 +6,12 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Literal
 
 from paceline.comm.gossip.service import blank, payload
 from paceline.coordinator.messages import Gone, Message
 from paceline.errors import ProtocolError
-from paceline.net import dial_peer
+from paceline.net import dial_peer, has_relay
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection
 from paceline.net.link import Link
@@ -31,16 +32,21 @@ class Caller:
         self._connections: dict[int, Connection] = {}
 
     def meet(self, endpoints: dict[int, Endpoint]) -> None:
-        """A rank may now be another process, even at the same endpoint."""
-        self.close()
+        """A rank may now be another process. Only in a run with a head does its endpoint tell."""
+        for peer in list(self._connections):
+            if not has_relay(self._secret) or endpoints.get(peer) != self.endpoints[peer]:
+                self.forget(peer)
         self.endpoints = endpoints
 
     def call(self, peer: int, ask: Ask, sent: Block | None = None) -> Block | None:
-        """A peer that cannot be reached is reported, so a `Gone` for it is sure to come."""
+        """A peer that cannot be reached is reported, so a `Gone` for it is sure to come.
+
+        A pairing whose connection breaks may also end without an answer, and with the peer kept.
+        """
         if peer not in self.endpoints:
             return None
         try:
-            return self.ask(peer, ask, sent)
+            return self._ask_either_way(peer, ask, sent)
         except (OSError, ProtocolError) as error:
             reason = f"worker {ask.worker} could not reach it: {error}"
             self._link.send(Gone(peer, reason, self.lives.get(peer)))
@@ -49,8 +55,7 @@ class Caller:
 
     def ask(self, peer: int, ask: Ask, sent: Block | None = None) -> Block:
         if peer not in self._connections:
-            self._connections[peer] = self._dial(peer)
-            self._converse(peer, Attach(ask.worker, None), ())
+            self._attach(peer, ask.worker, "any")
         answer = blank(self._layout)
         views = payload(answer)
         connection = self._connections[peer]
@@ -68,7 +73,23 @@ class Caller:
         for peer in list(self._connections):
             self.forget(peer)
 
-    def _dial(self, peer: int) -> Connection:
+    def _ask_either_way(self, peer: int, ask: Ask, sent: Block | None) -> Block | None:
+        """A failure of the direct path is not to cost a peer that the head still reaches."""
+        try:
+            return self.ask(peer, ask, sent)
+        except (OSError, ProtocolError):
+            if not has_relay(self._secret):
+                raise
+        if broken := self._connections.pop(peer, None):
+            broken.close()
+        self._attach(peer, ask.worker, "relay")
+        return None if sent else self.ask(peer, ask)  # the peer may have had the pairing already
+
+    def _attach(self, peer: int, rank: int, way: Literal["any", "relay"]) -> None:
+        self._connections[peer] = self._dial(peer, way)
+        self._converse(peer, Attach(rank, None), ())
+
+    def _dial(self, peer: int, way: Literal["any", "relay"]) -> Connection:
         """On a thread, because a frozen peer accepts the connection and then says nothing."""
         dialled: Future[socket.socket] = Future()
         endpoint = self.endpoints[peer]
@@ -77,7 +98,7 @@ class Caller:
         def connect() -> None:
             with rope:
                 try:
-                    dialled.set_result(dial_peer(endpoint, self._secret, None))
+                    dialled.set_result(dial_peer(endpoint, self._secret, None, way))
                 except Exception as error:
                     dialled.set_exception(error)
 

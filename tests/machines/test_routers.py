@@ -1,0 +1,125 @@
+"""Only the head's one port can be reached, and links come and go."""
+
+import psutil
+import pytest
+import torch
+from live.test_partitions import possible
+from machines import train
+from machines.conftest import SEED, until
+from machines.routers import HEAD, PORT, cut, homes
+from machines.test_joining import SERVER
+from safetensors.torch import load_file
+
+RELAYS = "the head relays for peers that cannot reach"
+
+
+@pytest.fixture(autouse=True)
+def _namespaces():
+    if not possible():
+        pytest.skip("needs root, network namespaces and nft: apt-get install iproute2 nftables")
+
+
+def start_head(world, namespace, flags, **variables):
+    return world.head(flags, "0.0.0.0", PORT, NAMESPACE=namespace, **variables)
+
+
+def join(world, name, namespace, **variables):
+    return world.start(name, f"run --join {HEAD}:{PORT} train.py", NAMESPACE=namespace, **variables)
+
+
+def ends_near_plain(world, head, *others):
+    """For strategies that are not exact: the weights have gone the way that plain PyTorch's do."""
+    world.goes_on(head)
+    (world.folder / "enough").touch()
+    for machine in (head, *others):
+        assert machine.finish() == 0, machine.err
+    epochs = len(world.events("epoch"))
+    start, plain = (train.plain(SEED, steps)["2.weight"] for steps in (0, 4 * epochs))
+    moved = load_file(world.run / "model.safetensors")["2.weight"] - start
+    assert torch.cosine_similarity(moved.flatten(), (plain - start).flatten(), 0) > 0.8
+
+
+@pytest.mark.parametrize("flags", [SERVER, f"{SERVER} --servers 2 --trust-network"])
+def test_the_coordinator_and_servers_are_reached_at_the_one_port(world, flags):
+    with homes(1, 1) as (centre, ([first], [second])):
+        head = start_head(world, centre, f"-n 0 {flags}")
+        founder = join(world, "b", first)
+        world.goes_on(head)
+        joiner = join(world, "c", second)
+        head.says("worker 1 has joined")
+        world.ends_as_plain(head, founder, joiner)
+    assert RELAYS not in head.err and not world.events("lost")
+    assert founder.read("trusted") == str("--trust-network" in flags)
+
+
+def test_local_sgd_takes_a_late_machine(world):
+    with homes(1) as (centre, ([home],)):
+        head = start_head(world, centre, "-n 1 --strategy local-sgd")
+        world.goes_on(head)
+        agent = join(world, "b", home)
+        head.says("worker 1 has joined")
+        ends_near_plain(world, head, agent)
+    assert not world.events("lost")
+
+
+def test_peers_with_the_same_private_address_gossip_through_the_head(world):
+    with homes(1, 1) as (centre, ([first], [second])):
+        head = start_head(world, centre, "-n 0 --strategy gossip")
+        founder = join(world, "b", first)
+        world.goes_on(head)
+        joiner = join(world, "c", second)
+        head.says("worker 1 has joined")
+        head.says(f"{RELAYS} [bc]", times=2)
+        ends_near_plain(world, head, founder, joiner)
+    assert not world.events("lost")
+
+
+def test_peers_gossip_directly_until_their_path_is_cut_and_then_both_stay(world):
+    with homes(2) as (centre, (home,)):
+        head = start_head(world, centre, "-n 0 --min-workers 2 --timeout 2 --strategy gossip")
+        agents = [join(world, name, namespace) for name, namespace in zip("bc", home, strict=True)]
+        world.goes_on(head, count=4)
+        assert RELAYS not in head.err
+        with cut(*home, match="ip saddr 192.168.1.0/24"):
+            head.says(RELAYS)
+            ends_near_plain(world, head, *agents)
+    assert not world.events("lost")
+
+
+def test_a_server_behind_a_router_is_reached_and_its_cut_is_noticed(world):
+    with homes(1, 1, 1) as (centre, ([first], [second], [third])):
+        flags = f"-n 0 --replicas 2 --timeout 3 --max-restarts 0 {SERVER}"
+        head = start_head(world, centre, flags, SERVERS_ELSEWHERE="")
+        assert head.address
+        stores = [
+            world.start(name, f"lend {HEAD}:{PORT} 0 1", NAMESPACE=namespace)
+            for name, namespace in (("s", first), ("t", second))
+        ]
+        agent = join(world, "b", third)
+        head.says(f"{RELAYS} [st]", times=2)
+        world.goes_on(head)
+        with cut(first):
+            head.says("has 1 of 2 replicas")
+            world.ends_as_plain(head, agent, stores[1])
+    assert not world.events("lost")
+
+
+@pytest.mark.parametrize("workers", [1, 0], ids=["beside-the-head", "the-last-worker"])
+def test_a_machine_comes_back_after_a_cut_and_takes_no_restart(world, workers):
+    flags = f"-n {workers} --timeout 2 --max-restarts 0 --checkpoint-every 10steps {SERVER}"
+    with homes(1) as (centre, ([home],)):
+        head = start_head(world, centre, flags)
+        agent = join(world, "b", home)
+        agent.says("runs here")
+        head.says("worker 1 has joined" if workers else "worker 0 is pid")
+        world.goes_on(head, "checkpoint", 1)
+        with cut(home):
+            head.says(r"b is lost \(silent for 2 s\)")
+            agent.says("has been silent for 2 s. This machine keeps calling the head")
+            assert not any(map(psutil.pid_exists, agent.pids("worker")))
+        head.says("worker 1 has joined" if workers else "resuming at step", times=1 + workers)
+        until(lambda: len(agent.pids("worker")) == 2)
+        world.ends_as_plain(head, agent)
+    assert agent.err.count("keeps calling") == 1
+    assert "started again" not in head.err
+    assert [event["worker"] for event in world.events("lost")] == [workers]
