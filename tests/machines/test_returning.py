@@ -1,8 +1,9 @@
-"""A machine waits for a head that has yet to start, or is being restarted."""
+"""A machine comes back after a silence, and waits for a head that has yet to start."""
 
 import signal
 import socket
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -49,6 +50,21 @@ def test_a_signal_ends_a_machine_in_the_middle_of_a_call(world, number):
             agent.signal(number)
             assert agent.finish() == 128 + number
     assert time.monotonic() - start < 4  # the call itself has 5 s
+
+
+def test_a_silence_that_loses_a_worker_but_not_its_machine_takes_no_restart(world):
+    head = world.head(f"-n 1 --timeout 2 --max-restarts 0 {SERVER}")
+    agent = world.join("b", head)
+    head.says("worker 1 has joined")
+    for process in (frozen := agent.processes()):
+        process.suspend()
+    head.says(r"worker 1 is lost \(silent")  # a second before the machine would be
+    for process in frozen:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+    head.says("worker . has joined", times=2)
+    world.ends_as_plain(head, agent)
+    assert "started again" not in head.err
 
 
 def test_a_preempted_head_that_cannot_be_resumed_ends_its_machines(world):

@@ -20,7 +20,9 @@ def _namespaces():
 
 
 def start_head(world, namespace, flags, **variables):
-    return world.head(flags, "0.0.0.0", PORT, NAMESPACE=namespace, **variables)
+    head = world.head(flags, "0.0.0.0", PORT, NAMESPACE=namespace, **variables)
+    assert head.address == f"{HEAD}:{PORT}"
+    return head
 
 
 def join(world, name, namespace, **variables):
@@ -90,7 +92,6 @@ def test_a_server_behind_a_router_is_reached_and_its_cut_is_noticed(world):
     with homes(1, 1, 1) as (centre, ([first], [second], [third])):
         flags = f"-n 0 --replicas 2 --timeout 3 --max-restarts 0 {SERVER}"
         head = start_head(world, centre, flags, SERVERS_ELSEWHERE="")
-        assert head.address
         stores = [
             world.start(name, f"lend {HEAD}:{PORT} 0 1", NAMESPACE=namespace)
             for name, namespace in (("s", first), ("t", second))

@@ -72,14 +72,14 @@ class Served:
 class Relay:
     """Carries one connection and records it. `edit` may change what goes to the listener."""
 
-    def __init__(self, target):
+    def __init__(self, target, near=None):
         self.up, self.down, self.edit = bytearray(), bytearray(), lambda data: data
         self._listener = listen()
         self.endpoint = self._listener.getsockname()
-        threading.Thread(target=self._serve, args=(target,), daemon=True).start()
+        threading.Thread(target=self._serve, args=(target, near), daemon=True).start()
 
-    def _serve(self, target):
-        with self._listener, self._listener.accept()[0] as near, socket.socket() as far:
+    def _serve(self, target, near):
+        with self._listener, near or self._listener.accept()[0] as near, socket.socket() as far:
             far.connect_ex(target)
             back = threading.Thread(target=self._carry, args=(far, near, self.down), daemon=True)
             back.start()

@@ -14,7 +14,7 @@ from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.local import launch
 from paceline.launcher.signals import Signals
 from paceline.net.addresses import format_endpoint, is_loopback, parse_endpoint
-from paceline.net.secret import is_set, own_secret_file, read_secret
+from paceline.net.secret import is_set, own_secret_file, read_secret, secret_for_head_at
 from paceline.report.terminal import best_view
 from paceline.report.view import View, counted
 
@@ -27,7 +27,7 @@ def head(options: argparse.Namespace) -> int:
         raise UsageError("--cluster paces the workers of one machine. Leave out it or --listen.")
     host, port = parse_endpoint(options.listen)
     job = replace(make_job(options, *script_of(options, "run")), listen=host)
-    secret = replace(read_secret(host, make=True), encrypt=not job.trust_network)
+    secret = replace(read_secret(host, own=True), encrypt=not job.trust_network)
     view = best_view()
 
     def invite(head_server: HeadServer) -> None:
@@ -58,7 +58,7 @@ def join(options: argparse.Namespace, defaults: argparse.Namespace) -> int:
     if not (workers := workers_of(options)):
         raise UsageError("-n 0 would bring no worker.")
     endpoint = parse_endpoint(options.join)
-    script, secret, view = script_of(options, "run"), read_secret(endpoint[0]), View()
+    script, secret, view = script_of(options, "run"), secret_for_head_at(endpoint[0]), View()
     with ExitStack() as stack:
         signals = Signals(stack)
         end = lend(

@@ -58,11 +58,11 @@ def _call(where: str) -> "Call":
     from paceline.net.addresses import parse_endpoint
     from paceline.net.call import Call
     from paceline.net.handshake import FIRST_CONTACT
-    from paceline.net.secret import read_secret, secret_for_ray
+    from paceline.net.secret import secret_for_head_at, secret_for_ray
 
     endpoint = parse_endpoint(where)
     try:
-        return Call(endpoint, read_secret(endpoint[0]), FIRST_CONTACT)
+        return Call(endpoint, secret_for_head_at(endpoint[0]), FIRST_CONTACT)
     except ProtocolError:
         if not (secret := secret_for_ray()):
             raise

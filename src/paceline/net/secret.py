@@ -71,11 +71,15 @@ def is_set() -> bool:
     return bool(os.environ.get("PACELINE_SECRET") or os.environ.get("PACELINE_SECRET_FILE"))
 
 
-def read_secret(host: str, make: bool = False) -> Secret:
+def secret_for_head_at(host: str) -> Secret:
+    """If none is set, this may be the head's own machine, or have a copy of its file."""
+    return read_secret(host, own=not is_set() and os.path.exists(own_secret_file()))
+
+
+def read_secret(host: str, own: bool = False) -> Secret:
     """For listening on `host`, or dialling it.
 
-    If none is set, it is the one in `own_secret_file`. That file is made only for loopback, or with
-    `make`: a new secret would be of no use for dialling another machine.
+    If none is set, loopback has the one in `own_secret_file`, and with `own` so has any host.
     """
     value, file = os.environ.get("PACELINE_SECRET"), os.environ.get("PACELINE_SECRET_FILE")
     if value and file:
@@ -84,7 +88,7 @@ def read_secret(host: str, make: bool = False) -> Secret:
         key = _checked(os.fsencode(value), "PACELINE_SECRET")
     elif file:
         key = _checked(_read(file), "the file that PACELINE_SECRET_FILE names")
-    elif make or is_loopback(host) or os.path.exists(own_secret_file()):
+    elif own or is_loopback(host):
         key = _own()
     else:
         raise UsageError(f"{host} is beyond loopback, so the run needs a secret. {_MAKE_ONE}")
