@@ -41,10 +41,12 @@ def test_survivors_write_a_checkpoint_and_the_restart_resumes_from_it(job, host)
     assert job.output.count("paceline: 2 workers, strategy sync") == 2
     assert job.output.count("paceline: finished in") == 1
     assert "warning" not in job.output
+    assert job.output.count("paceline: links are not encrypted") == 2
 
 
 def test_one_node_trains_on_while_the_other_restarts_its_worker(job, hosts):
     flags = ["--nnodes=2", "--max-restarts=1", f"--master-addr={network.ADDRESSES[0]}"]
+    job.environment["PACELINE_TRUST_NETWORK"] = "0"
     nodes = [
         job.start("torchrun", *flags, f"--node-rank={n}", namespace=name, kill=[1], endless=True)
         for n, name in enumerate(hosts)
@@ -56,7 +58,7 @@ def test_one_node_trains_on_while_the_other_restarts_its_worker(job, hosts):
     assert [event["worker"] for event in job.events("lost") + job.events("joined")] == [1, 1]
     assert not job.events("resumed")
     assert nodes[0].output.count("hello from") == 1 and nodes[1].output.count("hello from 1") == 2
-    assert "paceline: " not in nodes[1].output
+    assert "paceline: " not in nodes[1].output and "not encrypted" not in job.output
 
 
 def test_rank_0_moves_to_a_node_without_the_folder(job, host):

@@ -54,6 +54,11 @@ def test_the_first_of_a_list_of_nodes(nodes, first):
     assert slurm.first_node(nodes) == first
 
 
+@pytest.mark.parametrize(("value", "encrypt"), [("", False), ("1", False), ("0", True)])
+def test_an_engines_network_is_trusted_unless_the_user_says_otherwise(value, encrypt):
+    assert plan(TORCHRUN | {"PACELINE_TRUST_NETWORK": value}).encrypt == encrypt
+
+
 def test_torchrun_wins_over_the_srun_that_has_started_it():
     task = engines.find_task(srun(1, 2) | TORCHRUN)
     assert (task.engine, task.rank, task.size, task.local_rank) == ("torchrun", 3, 4, 1)
