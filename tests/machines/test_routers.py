@@ -1,5 +1,8 @@
 """Only the head's one port can be reached, and links come and go."""
 
+import re
+import subprocess
+
 import psutil
 import pytest
 import torch
@@ -88,7 +91,16 @@ def test_peers_gossip_directly_until_their_path_is_cut_and_then_both_stay(world)
     assert not world.events("lost")
 
 
-def test_a_server_behind_a_router_is_reached_and_its_cut_is_noticed(world):
+def relayed_ports(namespace, server):
+    """Those of a server's connections but the first, which leads to the coordinator."""
+    command = ["ip", "netns", "exec", namespace, "ss", "-Htnp", "state", "established"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    found = re.findall(rf":(\d+) +{HEAD}:{PORT} .*pid={server},fd=(\d+)", listing)
+    return [port for port, _ in sorted(found, key=lambda each: int(each[1]))[1:]]
+
+
+@pytest.mark.parametrize("only_relayed", [False, True])
+def test_a_server_behind_a_router_is_reached_and_its_cut_is_noticed(world, only_relayed):
     with homes(1, 1, 1) as (centre, ([first], [second], [third])):
         flags = f"-n 0 --replicas 2 --timeout 3 --max-restarts 0 {SERVER}"
         head = start_head(world, centre, flags, SERVERS_ELSEWHERE="")
@@ -99,8 +111,10 @@ def test_a_server_behind_a_router_is_reached_and_its_cut_is_noticed(world):
         agent = join(world, "b", third)
         head.says(f"{RELAYS} [st]", times=2)
         world.goes_on(head)
-        with cut(first):
+        ports = ", ".join(relayed_ports(first, *stores[0].pids("server")))
+        with cut(first, match=f"tcp dport {{ {ports} }}") if only_relayed else cut(first):
             head.says("has 1 of 2 replicas")
+            assert not (only_relayed and "s is lost" in head.err)
             world.ends_as_plain(head, agent, stores[1])
     assert not world.events("lost")
 

@@ -3,6 +3,8 @@
 import os
 import select
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import closing
@@ -107,6 +109,18 @@ def test_without_a_head_there_is_only_the_direct_way(stack):
     served.call(dial_peer, served.endpoint, served.secret, 60).close()
     with pytest.raises(Unreachable, match="no relay"):
         dial_peer(served.endpoint, served.secret, 60, "relay")
+
+
+def test_a_plain_listener_does_not_import_cryptography():
+    code = """
+import sys
+from paceline.launcher import local
+from paceline.net import hub, listen_for_peers, secret
+plain = secret.new_secret()
+hub.Hub(listen_for_peers("127.0.0.1", plain)[0], plain, print)
+assert "cryptography" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("holder", ["nobody", "a silent service", "another process of the run"])
