@@ -32,14 +32,18 @@ def _address(number: int) -> str:
 
 
 @contextmanager
-def far_hosts(count: int, round_trip_ms: float, mbit: float) -> Iterator[dict[str, str]]:
+def far_hosts(
+    count: int, round_trip_ms: float, mbit: float, stock_buffers: bool = False
+) -> Iterator[dict[str, str]]:
     """Give each host's address, by the name of its namespace.
 
     Any two hosts are `round_trip_ms` apart. Each sends `mbit` Mbit/s in all, and receives at any
-    rate. Traffic within a host is not slowed.
+    rate. Traffic within a host is not slowed. TCP's buffers are as large as the link needs, as on a
+    machine that root has tuned, unless `stock_buffers` is set.
     """
     network.require_root()
     command = [sys.executable, "-m", __name__, str(count), str(round_trip_ms), str(mbit)]
+    command.append(str(4 << 20 if stock_buffers else 1 << 27))
     # Leaving this block closes the relay's input and waits for it. It has a session of its own so
     # that a signal to the whole process group cannot interrupt its cleaning up.
     with subprocess.Popen(
@@ -104,7 +108,7 @@ def _inside(name: str, function: Callable[[], T]) -> T:
         return thread.submit(function).result()
 
 
-def _plug_in(name: str, address: str, mtu: int) -> int:
+def _plug_in(name: str, address: str, mtu: int, buffers: int) -> int:
     """Give a namespace its interface, which lasts as long as the descriptor that is returned."""
 
     def make() -> int:
@@ -118,8 +122,8 @@ def _plug_in(name: str, address: str, mtu: int) -> int:
             subprocess.run(command.split(), check=True)
         # These two settings belong to the namespace. The usual limit of 4 MB would hold a stream to
         # 160 Mbit/s at 200 ms, and the first window must hold its usual 87 packets, or TCP stalls.
-        Path("/proc/sys/net/ipv4/tcp_wmem").write_text(f"4096 16384 {1 << 27}")
-        Path("/proc/sys/net/ipv4/tcp_rmem").write_text(f"4096 {87 * mtu} {1 << 27}")
+        Path("/proc/sys/net/ipv4/tcp_wmem").write_text(f"4096 16384 {buffers}")
+        Path("/proc/sys/net/ipv4/tcp_rmem").write_text(f"4096 {87 * mtu} {buffers * 3 // 2}")
         return device
 
     return _inside(name, make)
@@ -147,7 +151,7 @@ def _carry(devices: dict[bytes, int], round_trip: float, rate: float) -> None:
                 os.write(*packets.popleft()[1:])
 
 
-def _relay(count: int, round_trip_ms: float, mbit: float) -> None:
+def _relay(count: int, round_trip_ms: float, mbit: float, buffers: int) -> None:
     common.unwind_on_signals()
     with suppress(PermissionError):
         os.nice(-10)  # A relay that waited for a core would add to the delay.
@@ -156,7 +160,7 @@ def _relay(count: int, round_trip_ms: float, mbit: float) -> None:
     mtu = min(max(1500, int(rate / 2000)), _LARGEST_PACKET)
     with network.namespaces(count) as names:
         devices = {
-            socket.inet_aton(_address(number)): _plug_in(name, _address(number), mtu)
+            socket.inet_aton(_address(number)): _plug_in(name, _address(number), mtu, buffers)
             for number, name in enumerate(names)
         }
         print(*names, flush=True)
@@ -164,4 +168,4 @@ def _relay(count: int, round_trip_ms: float, mbit: float) -> None:
 
 
 if __name__ == "__main__":
-    _relay(int(sys.argv[1]), float(sys.argv[2]), float(sys.argv[3]))
+    _relay(int(sys.argv[1]), float(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4]))

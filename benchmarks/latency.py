@@ -3,6 +3,9 @@
 The work is paced: a batch of 64 takes 100 ms, mostly asleep, and a part of a batch takes its share.
 Start-up and a warm-up are off the clock. DDP is shown with the better of its bucket sizes.
 
+`sync` is the default, which is encrypted, and sets a machine aside if its link costs too much. That
+happens during the warm-up, and the last column has what it cost. `every-worker` keeps them all.
+
 With no options it runs four cells. Any of --hosts, --models, --rtt and --mbit asks for a grid
 instead, in which the others are 2 hosts, 40kB, 80 ms and 100 Mbit/s, or with --all every value.
 """
@@ -32,13 +35,16 @@ BATCH, WORK, LAYERS = 64, 0.1, 4
 WIDTHS = {"40kB": 50, "4MB": 500, "100MB": 2500}
 LONGEST_STEP, PATIENCE = 10.0, 900.0  # These are seconds, for a step and for a whole run.
 LOCAL_STEPS, POWERSGD_RANK = 16, 4  # These are paceline's defaults.
-ALONE, DDP, SYNC = "alone", "ddp", "sync"
+ALONE, DDP, SYNC, TRUSTED, EVERY = "alone", "ddp", "sync", "trusted", "every-worker"
 FLAGS = {
     SYNC: [],
-    "sync:via=server": ["--strategy", "sync:via=server"],
-    "powersgd": ["--compress", "powersgd"],
+    TRUSTED: ["--trust-network"],
+    EVERY: ["--trust-network", "--strategy", "sync:balance=false"],
+    "server": ["--strategy", "sync:via=server,balance=false"],
+    "powersgd": ["--compress", "powersgd", "--strategy", "sync:balance=false"],
     "local-sgd": ["--strategy", "local-sgd"],
 }
+DECIDING = 24  # These are batches, by the end of which `sync` has judged the link.
 CONTESTANTS = [ALONE, DDP, *FLAGS]
 _PR_SET_PDEATHSIG = 1
 
@@ -115,6 +121,8 @@ def train(order: dict[str, Any]) -> None:
         with paceline.join(model, optimizer) as run:
             for samples in run.batches(loader):
                 stamps.append((run.steps, time.monotonic()))
+                if (run.rank, run.steps) == (order["hosts"] - 1, order.get("kill_at")):
+                    os.kill(os.getpid(), signal.SIGKILL)
                 loss = model(samples)
                 loss.backward()
                 run.step(loss)
@@ -157,7 +165,7 @@ def step_seconds(name: str, cell: Cell) -> float:
     width = WIDTHS[cell.model]
     size = 4 * LAYERS * width * (2 * POWERSGD_RANK if name == "powersgd" else width)
     # A server receives from all the other hosts at once, and then sends to each in turn.
-    served = name in ("sync:via=server", "local-sgd")
+    served = name in ("server", "local-sgd")
     copies = cell.hosts if served else 2 * (cell.hosts - 1) / cell.hosts
     work = WORK if name == "local-sgd" else WORK / cell.hosts
     trips = 1 if served else 4 if name == "powersgd" else 2
@@ -171,6 +179,8 @@ def lengths(name: str, cell: Cell, seconds: float) -> tuple[int, int]:
         batches = LOCAL_STEPS * cell.hosts
         round_seconds = step + (LOCAL_STEPS - 1) * (WORK + cell.rtt / 1000)
         return batches, batches * math.ceil(seconds / round_seconds)
+    if name in (SYNC, TRUSTED):
+        return DECIDING, math.ceil(seconds / min(step, WORK))
     return max(4, math.ceil(seconds / 3 / step)), max(4, math.ceil(seconds / step))
 
 
@@ -199,12 +209,14 @@ def run_on(hosts: dict[str, str], order: dict[str, Any]) -> None:
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             statuses = [process.poll() for process in processes]
+            if "kill_at" in order:  # The last machine is let go once its worker has died.
+                statuses.pop()
             if any(statuses) or None not in statuses:
                 break
             time.sleep(0.1)
         for process in processes:
             process.kill()
-        common.results_of(*processes)
+        common.results_of(*processes[: len(statuses)])
 
 
 def await_listening(head: subprocess.Popen[str]) -> None:
@@ -217,20 +229,65 @@ def await_listening(head: subprocess.Popen[str]) -> None:
     raise SystemExit(f"a contestant failed:\n{output}")
 
 
-def speed(name: str, bucket: float, cell: Cell, hosts: dict[str, str], seconds: float) -> float:
-    """Give a contestant's samples a second."""
-    warm, timed = lengths(name, cell, seconds)
-    order = {"name": name, "hosts": cell.hosts, "width": WIDTHS[cell.model], "bucket": bucket}
-    order["batches"] = warm + timed + 1  # The start of the last batch stops the clock.
+def stamps_of(
+    name: str, cell: Cell, hosts: dict[str, str], batches: int, **more: object
+) -> list[list[tuple[int, float]]]:
+    """Run a contestant, and give what each of its workers has noted. All hosts share a clock."""
+    order = {"name": name, "hosts": cell.hosts, "width": WIDTHS[cell.model], "batches": batches}
     # These files have no names, so nothing is left of them however the benchmark ends.
     with tempfile.TemporaryFile() as stamps, tempfile.TemporaryFile() as store:
         for key, file in {"stamps": stamps, "store": store}.items():
             order[key] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        run_on(hosts, order)
-        noted = [stamp for line in stamps for stamp in json.loads(line)]
-    # All hosts share a clock. An update is timed by the first worker that starts work after it.
-    start, end = (min(at for steps, at in noted if steps == n) for n in (warm, warm + timed))
-    return timed * BATCH / (end - start)
+        run_on(hosts, order | more)
+        return [json.loads(line) for line in stamps]
+
+
+def speed(
+    name: str, bucket: float, cell: Cell, hosts: dict[str, str], seconds: float
+) -> tuple[float, float]:
+    """Give a contestant's samples a second, and the seconds that its warm-up took beyond that."""
+    warm, timed = lengths(name, cell, seconds)
+    # The start of the last batch stops the clock.
+    workers = stamps_of(name, cell, hosts, warm + timed + 1, bucket=bucket)
+    noted = [stamp for stamps in workers for stamp in stamps]
+    # An update is timed by the first worker that starts work after it.
+    first, start, end = (min(at for s, at in noted if s == n) for n in (0, warm, warm + timed))
+    return timed * BATCH / (end - start), start - first - warm * (end - start) / timed
+
+
+def inner_step(cell: Cell, hosts: dict[str, str]) -> float:
+    """Give the mean time of an inner step on the slowest worker, against that of a step alone."""
+
+    def mean_gap(stamps: list[tuple[int, float]], same_round: bool) -> float:
+        pairs = itertools.pairwise(stamps[LOCAL_STEPS:])
+        return statistics.mean(b - a for (s, a), (t, b) in pairs if s == t or not same_round)
+
+    (alone,) = stamps_of(ALONE, cell, hosts, 3 * LOCAL_STEPS)
+    workers = stamps_of("local-sgd", cell, hosts, 4 * LOCAL_STEPS * cell.hosts)
+    return max(mean_gap(stamps, True) for stamps in workers) / mean_gap(alone, False)
+
+
+def pause_after_a_kill(cell: Cell, hosts: dict[str, str]) -> float:
+    """Give the longest time between two updates on any survivor."""
+    gaps = []
+    for stamps in stamps_of(EVERY, cell, hosts, 30, kill_at=20):
+        starts = {steps: at for steps, at in reversed(stamps) if steps > 10}
+        gaps += [starts[steps] - starts[steps - 1] for steps in starts if steps - 1 in starts]
+    return max(gaps)
+
+
+def events(rounds: int) -> None:
+    rows = []
+    for title, measure, cell in [
+        ("inner step of local-sgd / a step alone", inner_step, Cell(rtt=200)),
+        ("seconds between updates at a kill", pause_after_a_kill, Cell(hosts=4, rtt=1)),
+        ("seconds between updates at a kill", pause_after_a_kill, Cell(hosts=4)),
+        ("seconds between updates at a kill", pause_after_a_kill, Cell(hosts=4, rtt=200)),
+    ]:
+        with far_hosts.far_hosts(cell.hosts, cell.rtt, cell.mbit) as hosts:
+            values = [measure(cell, hosts) for _ in range(rounds)]
+        rows.append([title, cell.hosts, cell.rtt, common.spread(values, ".3f")])
+    common.table("40kB, 100 Mbit/s. Paced.", ["what", "hosts", "round trip, ms", "figure"], rows)
 
 
 def buckets(name: str, cell: Cell) -> list[float]:
@@ -240,7 +297,7 @@ def buckets(name: str, cell: Cell) -> list[float]:
 
 def row(cell: Cell, options: argparse.Namespace) -> list[object]:
     names = [name for name in options.contestants if step_seconds(name, cell) <= LONGEST_STEP]
-    with far_hosts.far_hosts(cell.hosts, cell.rtt, cell.mbit) as hosts:
+    with far_hosts.far_hosts(cell.hosts, cell.rtt, cell.mbit, options.stock_buffers) as hosts:
         rtt, mbit = far_hosts.measure(hosts)
         entries = {
             f"{name} {size}": functools.partial(speed, name, size, cell, hosts, options.seconds)
@@ -248,21 +305,24 @@ def row(cell: Cell, options: argparse.Namespace) -> list[object]:
             for size in buckets(name, cell)
         }
         results = common.in_turn(entries, options.rounds) if entries else {}
+    speeds = {key: [rate for rate, _ in trials] for key, trials in results.items()}
     best = {
-        name: max((results[f"{name} {s}"] for s in buckets(name, cell)), key=statistics.median)
+        name: max((speeds[f"{name} {s}"] for s in buckets(name, cell)), key=statistics.median)
         for name in names
     }
     show = common.spread if options.rounds > 1 else common.median
     figures = [show(best[n], ".0f") if n in best else "skipped" for n in options.contestants]
-    for rival in rivals(options):
-        pairs = zip(best.get(SYNC, []), best.get(rival, []), strict=False)
-        ratios = [ours / theirs for ours, theirs in pairs]
+    for ours, rival in comparisons(options):
+        ratios = [a / b for a, b in zip(best.get(ours, []), best.get(rival, []), strict=False)]
         figures.append(show(ratios, ".2f") if ratios else "skipped")
+    lost = [s for name in (SYNC, TRUSTED) for _, s in results.get(f"{name} 200", [])]
+    figures.append(common.median(lost, ".1f") if lost else "")
     return [cell.model, f"{cell.rtt} ({rtt:.1f})", f"{cell.mbit} ({mbit:.0f})", *figures]
 
 
-def rivals(options: argparse.Namespace) -> list[str]:
-    return [name for name in (DDP, ALONE) if {name, SYNC} <= set(options.contestants)]
+def comparisons(options: argparse.Namespace) -> list[tuple[str, str]]:
+    pairs = itertools.product((SYNC, TRUSTED), (DDP, ALONE))
+    return [pair for pair in pairs if set(pair) <= set(options.contestants)]
 
 
 def positive(text: str) -> int:
@@ -281,6 +341,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=1)
     parser.add_argument("--seconds", type=positive, default=3, help="about how long each is timed")
     parser.add_argument("--all", action="store_true", help="the whole grid, which takes hours")
+    parser.add_argument("--events", action="store_true", help="inner steps, and kills")
+    parser.add_argument("--stock-buffers", action="store_true", help="TCP's usual limits")
     options = parser.parse_args()
     chosen = [options.hosts, options.models, options.rtt, options.mbit]
     others = GRID if options.all else [[value] for value in Cell()]
@@ -290,13 +352,16 @@ def main() -> None:
     network.require_root()
     common.unwind_on_signals()
     common.describe_machine()
+    if options.events:
+        events(options.rounds)
+        return
     tcp = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
     header = ["model", "round trip, ms (measured)", "Mbit/s (measured)", *options.contestants]
     for count, group in itertools.groupby(cells, lambda cell: cell.hosts):
         common.table(
             f"{count} hosts, TCP with {tcp}. Samples/s, with {1000 * WORK:.0f} ms of paced work in "
             f"a batch of {BATCH}. Steps of over {LONGEST_STEP:.0f} s are skipped.",
-            [*header, *(f"{SYNC} / {name}" for name in rivals(options))],
+            [*header, *map(" / ".join, comparisons(options)), "seconds lost in the warm-up"],
             (row(cell, options) for cell in group),
         )
 

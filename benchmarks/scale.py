@@ -71,8 +71,10 @@ def across(hosts: dict[str, str], workers: int, strategy: str, steps: int, pace:
     job = script(workers, strategy, steps, pace)
     own, each = (EACH, EACH) if workers > 1 else (0, 1)
     flags = ["--listen", where, "-n", own, "--min-workers", workers, "--servers", SERVERS]
+    flags += ["--trust-network"]
     head = start_in(first, secret, [*flags, "--timeout", 120, "--max-restarts", 0, *job])
     assert head.stdout
+    agents = []
     try:
         said = ""
         while "--join" not in said:
@@ -85,7 +87,8 @@ def across(hosts: dict[str, str], workers: int, strategy: str, steps: int, pace:
         ]
         return float(common.result_of(head, *agents)["rate"])
     finally:
-        head.kill()  # and the agents end with it
+        for process in (head, *agents):
+            process.kill()
 
 
 def namespaces(options: argparse.Namespace) -> None:

@@ -252,7 +252,7 @@ def _launched(
     elif place.address >= 0:
         place.launcher.send(Announce(settings.exchange))
     apart = (context.codec or split) and place.address >= 0  # it shares no memory
-    site = m.Site(str(place.address)) if apart else _site(context.replica)
+    site = m.Site(str(place.address)) if apart else _site(context.replica, place.trusted)
     site = site._replace(machine=_machine(process))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
     hello.process = host_name(), os.getpid()
@@ -377,8 +377,10 @@ def _machine(place: Placement) -> str:
     return str(place.address) if place.cluster and place.cluster.linked else host_identity()
 
 
-def _site(replica: Replica) -> m.Site:
+def _site(replica: Replica, trusted: bool) -> m.Site:
+    """NCCL's ports are neither authenticated nor encrypted, so it needs a `trusted` network."""
     devices = list(replica.devices)
-    if len(devices) == 1 and devices[0].type == "cuda" and torch.distributed.is_nccl_available():
+    on_gpu = len(devices) == 1 and devices[0].type == "cuda"
+    if trusted and on_gpu and torch.distributed.is_nccl_available():
         return m.Site(host_identity(), str(torch.cuda.get_device_properties(devices[0]).uuid))
     return m.Site(host_identity())

@@ -13,8 +13,8 @@ from paceline.comm.base import Exchange, TrainContext
 from paceline.coordinator.messages import Message
 from paceline.coordinator.pauses import Notice
 from paceline.errors import UsageError
-from paceline.net.addresses import own_host
 from paceline.net.link import Link
+from paceline.net.peers import host_towards
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.exchange.follower import follow
 from paceline.parallel.exchange.lane import Lane
@@ -26,7 +26,7 @@ from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import Pipeline, Split
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.strategies import Sync
-from paceline.worker.grouping import _routed_host, gather
+from paceline.worker.grouping import gather
 from paceline.worker.pacing import Pacer
 from paceline.worker.placement import Placement
 
@@ -86,7 +86,7 @@ class SplitGroup:
         rank, position = divmod(process.address, size)
         self._context = context
         links = gather(process, size, traits)
-        host = own_host(_routed_host(process.coordinator))
+        host = host_towards(process.coordinator, process.secret)
         self._ties = ties = Ties(links, position, size, process.secret, process.timeout, host)
         self.place = replace(process, address=rank, workers=process.workers // size)
         """As the coordinator sees it, to which the group is one worker."""

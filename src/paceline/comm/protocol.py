@@ -18,7 +18,6 @@ all-gather. So after a loss the survivors differ by at most one update, and the 
 them has kept let the rest make it too.
 """
 
-import logging
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
@@ -50,7 +49,6 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]
 
 _decode = msgspec.msgpack.Decoder(RoundHeader).decode
-_log = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
@@ -171,7 +169,6 @@ class GroupProtocol:
 
     def _handle(self, message: Message) -> None:
         window, backend = self._window, self._backend
-        _log.debug("worker %d hears %s", self._rank, message)
         match message:
             case Window(rounds, final, version, terms):
                 if terms:

@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import io
+import logging
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ from paceline.errors import RunFailed
 from paceline.launcher.job import Job, ProcessSpec
 from paceline.launcher.script import run_script, script_traceback
 from paceline.net.connection import keep_from_forks
+from paceline.net.handover import PeerListener
 from paceline.net.link import Link
 from paceline.net.messages import Crashed
 from paceline.recovery.checkpoint.cursors import cursor_of
@@ -25,7 +27,10 @@ from paceline.worker import placement
 
 
 def main(process_spec: ProcessSpec, fds: list[int]) -> None:
-    """`fds` are standard output and error, a socket to the launcher, and perhaps a listener."""
+    """`fds` are standard output and error, a socket to the launcher, and perhaps a listener.
+
+    In a run with a head, the listener is followed by its inbox.
+    """
     for target, (fd, stream) in enumerate(zip(fds, (sys.stdout, sys.stderr), strict=False), 1):
         os.dup2(fd, target)
         os.close(fd)
@@ -35,9 +40,12 @@ def main(process_spec: ProcessSpec, fds: list[int]) -> None:
     faulthandler.enable(2, all_threads=False)
     os.environ.update(process_spec.environment)
     gc.freeze()  # or each collection walks, and so copies, all that the fork server has imported
-    sockets = [socket.socket(fileno=fd) for fd in fds[2:]]
+    for fd in fds[2:]:
+        os.set_inheritable(fd, False)
+    sockets = [socket.socket(fileno=fds[2])]
+    if fds[3:]:
+        sockets.append(PeerListener(*fds[3:]) if fds[4:] else socket.socket(fileno=fds[3]))
     for sock in sockets:
-        sock.set_inheritable(False)
         keep_from_forks(sock)
 
     job = process_spec.job
@@ -63,6 +71,7 @@ def take_place(
     process_spec: ProcessSpec, launcher: Link, listener: socket.socket | None
 ) -> placement.Placement:
     job = process_spec.job
+    _log_as_asked(process_spec.name)
     joiner = process_spec.life and (process_spec.address is None or process_spec.address >= 0)
     place = placement.Placement(
         address=process_spec.address or 0,
@@ -88,7 +97,7 @@ def take_place(
         if process_spec.checkpoint and not joiner
         else None,
         finished_before=None if joiner else process_spec.finished_before,
-        wildcard=process_spec.wildcard,
+        trusted=job.trust_network or not process_spec.secret.encrypted,
         remote_store=process_spec.remote_store,
     )
     if place.listener:
@@ -109,11 +118,22 @@ def take_place(
     return place
 
 
+def _log_as_asked(name: str) -> None:
+    """With PACELINE_LOG=debug, each process logs its messages to its standard error."""
+    if os.environ.get("PACELINE_LOG", "").lower() == "debug":
+        handler, logger = logging.StreamHandler(), logging.getLogger("paceline")
+        handler.setFormatter(logging.Formatter(f"%(asctime)s {name} %(name)s: %(message).400s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+        logger.propagate = False
+
+
 def _recovery(job: Job, size: int, checkpoint: Path | None) -> RecoverySettings:
     return RecoverySettings(
         seconds=job.checkpoint_seconds if job.saves else None,
         steps=job.checkpoint_steps if job.saves else None,
         thrifty=job.thrifty,
+        restarts=not job.engine,
         min_workers=max(1, job.min_workers // size),
         cursor=cursor_of(checkpoint) if checkpoint else None,
     )

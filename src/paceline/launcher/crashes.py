@@ -3,6 +3,7 @@
 import signal
 from contextlib import suppress
 
+from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.messages import name_of
 from paceline.coordinator.outbox import locate
 from paceline.coordinator.status import Status
@@ -46,6 +47,7 @@ class Crashes:
 
     def show_traceback(self, process: Process, crash: Crashed, shown: bool) -> None:
         process.crashed = True
+        process.set_aside |= crash.consequence and SET_ASIDE in crash.text
         if process.log:
             with suppress(OSError):
                 process.log.write(crash.text.encode(errors="replace"))

@@ -5,6 +5,7 @@ machine can block it. What they say reaches the launcher's thread through `colle
 """
 
 import itertools
+import math
 import os
 import shlex
 import threading
@@ -15,6 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.status import Status
 from paceline.coordinator.watch import heartbeat_period
@@ -23,6 +26,7 @@ from paceline.launcher.transfers import Transfers
 from paceline.net.addresses import Endpoint, endpoint_of, format_endpoint, listen
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.head_server_messages import (
+    CallBack,
     Deposit,
     Enrolled,
     Leaving,
@@ -34,7 +38,9 @@ from paceline.net.head_server_messages import (
     Withdraw,
 )
 from paceline.net.hub import Closed, Hub
-from paceline.net.secret import Secret
+from paceline.net.relay import Relay
+from paceline.net.secret import HEAD, Head, Secret
+from paceline.net.shared import host_identity
 from paceline.report.progress import Progress
 from paceline.report.view import View, counted
 
@@ -67,12 +73,15 @@ class EnrolledMachine:
 
     offer: Register
     connection: Connection
+    id: str  # in the endpoints of its listeners
     name: str = ""
+    relayed: bool = False  # the user has been told that the relay carries bytes to it
     present: bool = True
     leaving: bool = False
     since: float = field(default_factory=time.monotonic)
     heard: float = field(default_factory=time.monotonic)
     received: int = 0  # bytes, by then
+    silent_at: float = -math.inf  # when it had last been silent for half of the timeout
 
     @property
     def available(self) -> bool:
@@ -97,7 +106,6 @@ class HeadServer:
             listener.close()
             raise
         keep_from_forks(listener)
-        self.host: str = listener.getsockname()[0]  # as it is bound
         self.hosting = hosting
         self.machines = []
         self.transfers = Transfers(job)
@@ -115,7 +123,9 @@ class HeadServer:
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
         self._closing = False
         self._enrolled: dict[Connection, EnrolledMachine] = {}  # this and the hub are the thread's
-        self._hub = Hub(listener, hosting.secret, self._received)
+        self._ids = map(str, itertools.count())
+        self._relay = Relay(job.timeout + _SLACK, self._ask_to_call_back)
+        self._hub = Hub(listener, hosting.secret, self._received, self._relay)
         self._hub.watch(self._bell, self._post)
         self._thread = threading.Thread(
             target=self._serve, name="paceline-head_server", daemon=True
@@ -127,6 +137,18 @@ class HeadServer:
         counts = {"worker": self.wanted_workers, "server": self.wanted_servers}
         wanted = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
         return f"other machines to bring {wanted}" if wanted else None
+
+    def begin_attempt(self, salt: bytes) -> Secret:
+        """Returns the secret for the head's processes. Earlier ones can no longer use the relay."""
+        secret = replace(self.hosting.secret.derive(salt), head=Head(self.endpoint, HEAD))
+        self._relay.secret = secret
+        return secret
+
+    def remark_on_relay(self) -> None:
+        for machine in self.machines:
+            if machine.id in self._relay.used and not machine.relayed:
+                machine.relayed = True
+                self._view.note(f"the head relays for peers that cannot reach {machine.name}")
 
     def send(self, machine: EnrolledMachine, message: Message) -> None:
         self._send(machine.connection, message)
@@ -161,9 +183,9 @@ class HeadServer:
                         self._view.note(f"{machine.name} is lost ({message.reason})")
                 yield machine, message
 
-    def conclude(self, status: int, failure: str | None) -> None:
-        """What `close` is to tell the agents."""
-        self._farewell = Shutdown(status, failure, final=True)
+    def conclude(self, status: int, failure: str | None, preempted: bool) -> None:
+        """What `close` is to tell the agents. They wait for a head that was `preempted`."""
+        self._farewell = Shutdown(status, failure, final=True, temporary=preempted)
 
     def close(self) -> None:
         self._closing = True
@@ -206,6 +228,14 @@ class HeadServer:
                 hub.serve(_LAST_WORDS / 10)
         finally:
             hub.close()
+            self._relay.drop()
+
+    def _ask_to_call_back(self, machine_id: str, order: CallBack) -> bool:
+        for connection, machine in self._enrolled.items():
+            if machine.id == machine_id:
+                self._hub.send(connection, order)
+                return True
+        return False
 
     def _post(self) -> None:
         with suppress(BlockingIOError):
@@ -218,11 +248,15 @@ class HeadServer:
         for connection, machine in list(self._enrolled.items()):
             if was_stopped or machine.received != connection.received:
                 machine.heard, machine.received = now, connection.received
+            if now - machine.heard > timeout / 2:
+                machine.silent_at = now
             if now - machine.heard <= timeout + _SLACK:
                 self._hub.send(connection, Heartbeat())
                 continue
             reason = f"silent for {timeout:g} s"
-            self._hub.send(connection, Shutdown(1, f"this machine was dropped: {reason}"))
+            self._hub.send(
+                connection, Shutdown(1, f"this machine was dropped: {reason}", temporary=True)
+            )
             self._hub.flush()
             self._hub.drop(connection)
             self._received(connection, Closed(reason))
@@ -231,10 +265,12 @@ class HeadServer:
         if machine := self._enrolled.get(connection):
             if isinstance(message, Closed):
                 del self._enrolled[connection]
+                self._relay.drop(machine.id)
             if not isinstance(message, Heartbeat | Register | Shutdown):
                 self._pass_on(machine, message)
         elif isinstance(message, Register):
-            self._enrol(EnrolledMachine(message, connection))
+            machine_id = HEAD if message.host == host_identity() else next(self._ids)
+            self._enrol(EnrolledMachine(message, connection, machine_id))
         elif isinstance(message, Deposit | Withdraw):
             self.transfers.serve(message, partial(self._send, connection))
         elif isinstance(message, StatusRequest):
@@ -243,7 +279,8 @@ class HeadServer:
     def _enrol(self, machine: EnrolledMachine) -> None:
         connection, script = machine.connection, machine.offer.script
         if self._closing:
-            self._hub.send(connection, Shutdown(REFUSED, "the run is over"))
+            temporary = self._farewell.temporary
+            self._hub.send(connection, Shutdown(REFUSED, "the run is over", temporary=temporary))
         elif script and (difference := _difference(self._script, script)):
             where = format_endpoint(self.endpoint)
             refusal = Shutdown(REFUSED, f"{where} runs another job: {difference}")

@@ -21,6 +21,7 @@ from paceline.launcher import script
 from paceline.launcher.fork_server import kill_group, send_process_spec
 from paceline.launcher.job import ExitStatus, ProcessSpec
 from paceline.net.connection import Connection
+from paceline.net.handover import sockets_of
 
 _LONGEST_LINE = 1 << 16
 # The order in which one turn deals with them.
@@ -40,6 +41,7 @@ class Process:
     crashed: bool = False
     vanished: bool = False  # with its machine
     cleared: bool = False  # the launcher has killed it, as stuck or as the rest of a lost group
+    set_aside: bool = False  # for the cost of its link. It is started again for free, and waits
     leaving: bool = False  # it has had notice of preemption
     errors: deque[str] = field(default_factory=lambda: deque(maxlen=20))  # the last lines
     stack: list[str] | None = None  # innermost first, if it has crashed in native code
@@ -57,6 +59,11 @@ class Process:
     def renewable(self) -> bool:
         """Whether another can be started in its place."""
         return True
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether its machine has just lost its link. That costs none of the restarts."""
+        return False
 
     @property
     def ending(self) -> str:
@@ -126,7 +133,9 @@ class Processes:
             inlet, outlet = os.pipe()
             outlets.append(outlet)
             self._watch(inlet, _OUTPUT, partial(self._read_output, process, inlet, is_error))
-        fds = [*outlets, theirs.fileno(), *([listener.fileno()] if listener else [])]
+        fds = outlets + [
+            sock.fileno() for sock in (theirs, *(sockets_of(listener) if listener else ()))
+        ]
         with theirs, suppress(ConnectionError):  # the next turn finds the fork server gone
             send_process_spec(self._socket, process_spec, fds)
         for outlet in outlets:

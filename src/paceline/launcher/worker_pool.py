@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.pauses import OVERDUE, STUCK
 from paceline.coordinator.watch import SILENT
 from paceline.launcher.job import Job
@@ -83,7 +84,9 @@ class WorkerPool:
             case "lost":
                 for rank in self._ranks(event["worker"]):
                     if process := self.members.pop(rank, None):
-                        self._dropped.add(process)
+                        process.set_aside = event["reason"] == SET_ASIDE
+                        if not process.set_aside:
+                            self._dropped.add(process)
                         if event["reason"].startswith(STUCK):  # it would never hear of it
                             process.cleared = True
                             self._processes.signal([process], signal.SIGKILL)
@@ -100,9 +103,10 @@ class WorkerPool:
         if len(fit) == len(ranks):  # or a machine has gone, and the rest wait for the next for free
             if any(self._meant(rank, process) for rank, process in ranks.items()):
                 return
-            if not any((process.status or 0) < 0 for process in ended):
+            free = any(process.cut_off or process.set_aside for process in ended)
+            if not (free or any((process.status or 0) < 0 for process in ended)):
                 fit = [rank for rank in fit if not self._unable(rank, ranks[rank])]
-            if not (fit and self._restarts.take(name)):
+            if not (fit and (free or self._restarts.take(name))):
                 return
         for rank in fit:
             self.hire(rank)

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 
@@ -33,6 +34,7 @@ from paceline.errors import ProtocolError
 from paceline.net.tls import BREAK, Sealed
 
 _PREFIX = struct.Struct("<QQ")
+_TCP_INFO = struct.Struct("=148xI16xQQQ")  # Linux's `struct tcp_info`
 _READ_SIZE = 16 * 1024
 _LONG_PAYLOAD = 64 * 1024
 _VECTORS = 512  # under the kernel's limit for one call
@@ -56,6 +58,20 @@ def _close_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+class TcpInfo(NamedTuple):
+    """What the kernel has measured on a connection, in seconds."""
+
+    round_trip: float  # the shortest
+    busy: float  # with bytes to send or in flight
+    limited: float  # of those, held back by a full buffer at either end
+
+
+def tcp_info(sock: socket.socket) -> TcpInfo:
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    shortest, busy, receiver, sender = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+    return TcpInfo(shortest / 1e6, busy / 1e6, (receiver + sender) / 1e6)
 
 
 class Connection:

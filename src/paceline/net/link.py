@@ -1,8 +1,8 @@
 """A worker's blocking line to the coordinator or to its launcher."""
 
+import logging
 import select
 import socket
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,10 +20,12 @@ from paceline.coordinator.messages import (
 )
 from paceline.errors import RunFailed
 from paceline.net.addresses import is_loopback, own_host
-from paceline.net.connection import Connection
+from paceline.net.connection import Connection, tcp_info
 
-_MIN_RTT = 148  # where `struct tcp_info` has it
-_SHORTEST = 1e-6
+_SHORTEST = 1e-6  # seconds
+_BULKY = {"parts", "state", "data", "keep", "weights", "headers", "traits"}  # left out of the log
+
+_log = logging.getLogger(__name__)
 
 
 class Channel(Protocol):
@@ -51,9 +53,10 @@ class Link:
         self.dismissed = False
         self.fd = fd  # readable when there is cause to pump, though no message may come of it
         self._connection = connection
-        self._peer = ""
+        self._near = True
         with suppress(OSError, IndexError):  # it has gone already, or is on a pair of sockets
-            self._peer = connection.socket.getpeername()[0]
+            here, there = connection.socket.getsockname()[0], connection.socket.getpeername()[0]
+            self._near = here == there or is_loopback(there)
         self._sending = threading.Lock()
         self._readable = select.poll()
         self._readable.register(fd, select.POLLIN)
@@ -65,21 +68,16 @@ class Link:
 
     @property
     def round_trip(self) -> float:
-        """The kernel's measure in seconds, or 0 if the peer is on this machine."""
+        """The shortest so far in seconds, or 0 if the peer is on this machine."""
+        if self._near:
+            return 0.0
         try:
-            sock = self._connection.socket
-            if is_loopback(self._peer or "::1") or self._peer == sock.getsockname()[0]:
-                return 0.0
-            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT + 4)
-        except OSError:  # it is being replaced
+            return max(tcp_info(self._connection.socket).round_trip, _SHORTEST)
+        except OSError:  # the connection is being replaced
             return _SHORTEST
-        return max(int.from_bytes(info[_MIN_RTT:], sys.byteorder) / 1e6, _SHORTEST)
-
-    def locate(self, endpoint: tuple[str, int]) -> tuple[str, int]:
-        """A server that listens on all of the peer's addresses is found where the peer is."""
-        return (self._peer, endpoint[1]) if endpoint[0] in ("0.0.0.0", "::") else endpoint
 
     def send(self, message: Message) -> None:
+        self._note("to", message)
         # If the peer is gone, the next receive says so, and may find its reason.
         with self._sending, suppress(OSError):
             self._connection.queue(message)
@@ -95,6 +93,7 @@ class Link:
         """Move what has arrived into the inbox."""
         messages = self._read()
         for message in messages:
+            self._note("from", message)
             if isinstance(message, Dismiss):
                 self.dismissed = True
                 if message.reason is not None:
@@ -122,6 +121,12 @@ class Link:
             yield
         finally:
             done.set()
+
+    def _note(self, way: str, message: Message) -> None:
+        if _log.isEnabledFor(logging.DEBUG) and not isinstance(message, Heartbeat):
+            names = [name for name in message.__struct_fields__ if name not in _BULKY]
+            fields = ", ".join(f"{name}={getattr(message, name)!r}" for name in names)
+            _log.debug("%s %s: %s(%s)", way, self._to, type(message).__name__, fields)
 
     def _beat_until(self, done: threading.Event, period: float) -> None:
         def beat() -> None:

@@ -12,11 +12,12 @@ import os
 import select
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -24,11 +25,10 @@ from paceline.coordinator.messages import Message
 from paceline.coordinator.rounds import PeerFrame, PeerHello
 from paceline.errors import PacelineError, ProtocolError
 from paceline.net import keepalive
-from paceline.net.addresses import Endpoint, listen
-from paceline.net.connection import Connection, keep_from_forks
-from paceline.net.handshake import dial
+from paceline.net.addresses import Endpoint
+from paceline.net.connection import Connection, tcp_info
 from paceline.net.hub import Closed, Hub
-from paceline.net.polling import poll_milliseconds
+from paceline.net.peers import dial_peer, has_relay, listen_for_peers, on_head
 from paceline.net.secret import Secret
 
 T = TypeVar("T")
@@ -40,6 +40,13 @@ PERMANENT = 0
 
 _SECOND_DIAL = 1.0  # seconds after which the other end dials too, as the first may be kept out
 _RELAY_DIAL = 2.5  # seconds after which they meet at the head
+
+_LONGEST_WAIT = 1e6  # seconds, which every system call accepts
+_FAR = 0.005  # seconds of a round trip, below which one socket's buffers are enough
+_EVIDENCE = 0.2  # seconds of sending, before a link is judged
+_RAMP = 4  # or so many round trips
+_WIDEST = 16  # links to one peer
+_UNSENT = 256 << 10  # bytes that a far link may queue, so that frames go to whichever is free
 
 _log = logging.getLogger(__name__)
 
@@ -70,6 +77,7 @@ class Pending:
 class _Link:
     def __init__(self, peer: "Peer", connection: Connection, relayed: bool) -> None:
         self.peer, self.connection, self.relayed = peer, connection, relayed
+        self.info = tcp_info(connection.socket)  # when it was last judged
         self.usable = False  # both ends have taken it up
         self.sending: Pending | None = None  # of the frame that the socket has not taken whole
         self.arriving: deque[list[memoryview]] = deque()  # the payloads of frames not yet handled
@@ -90,6 +98,8 @@ class Peer:
         self.since = since  # the generation in which its links were made
         self.failure: str | None = None
         self.links: list[_Link] = []
+        self.dialled = False  # this end has made a link, and so can make more
+        self.width = 1  # the links that have been asked for
         self.linked = Pending()
         self.settled = threading.Event()  # it has a link, or has failed
         self.on_failure: Callable[[str], None] | None = None
@@ -108,11 +118,9 @@ class Mesh:
     """
 
     def __init__(self, host: str, secret: Secret, timeout: float) -> None:
-        listener = listen(host)
-        keep_from_forks(listener)
-        self.endpoint: Endpoint = listener.getsockname()[:2]
+        listener, self.endpoint = listen_for_peers(host, secret)
         self._secret = secret
-        self._patience = timeout + keepalive.SLACK
+        self._patience = min(timeout + keepalive.SLACK, _LONGEST_WAIT)
         self._generation = PERMANENT
         self._peers: dict[Endpoint, Peer] = {}
         self._links: dict[int, _Link] = {}  # by descriptor
@@ -282,6 +290,8 @@ class Mesh:
             for fd, events in self._poller.poll(0):
                 if (link := self._links.get(fd)) and events & select.EPOLLOUT:
                     self._flush(link.peer)
+                    if link.peer.dialled:
+                        self._widen(link)
                 if link and events != select.EPOLLOUT:
                     self._read(link)
 
@@ -307,18 +317,23 @@ class Mesh:
 
     def _reach(self, peer: Peer) -> None:
         """On a thread. Either end may be behind a router that lets nothing in."""
-        first = self.endpoint < peer.endpoint
+        own, theirs = ((on_head(at, self._secret), at) for at in (self.endpoint, peer.endpoint))
         errors: list[str] = []
-        if first or not peer.settled.wait(_SECOND_DIAL):
+        deadline = time.monotonic() + self._patience
+        if own < theirs or not peer.settled.wait(_SECOND_DIAL):
             _start(self._dial, peer, False, errors)
-        if not peer.settled.wait(self._patience):
+        relays = own < theirs and has_relay(self._secret) and not theirs[0]
+        if relays and not peer.settled.wait(min(_RELAY_DIAL, self._patience / 3)):
+            _start(self._dial, peer, True, errors)
+        if not peer.settled.wait(deadline - time.monotonic()):
             with self._locked():
                 if not peer.linked.done:
                     self._fail(peer, errors[0] if errors else f"no link in {self._patience:g} s")
 
     def _dial(self, peer: Peer, relayed: bool, errors: list[str]) -> None:
         try:
-            connection = Connection(dial(peer.endpoint, self._secret, self._patience))
+            way: Literal["relay", "direct"] = "relay" if relayed else "direct"
+            connection = Connection(dial_peer(peer.endpoint, self._secret, self._patience, way))
             connection.queue(PeerHello(self.endpoint, peer.since, relayed))
             connection.drain()
         except (OSError, ProtocolError) as error:
@@ -328,7 +343,25 @@ class Mesh:
             if peer.failure:
                 connection.close()
             else:
+                peer.dialled = True
                 self._watch(_Link(peer, connection, relayed))
+
+    def _widen(self, link: _Link) -> None:
+        """Add a link beside one that cannot keep enough bytes in flight.
+
+        The kernel grows a socket's buffers to the bandwidth times the delay, but only up to a limit
+        that takes root to raise. It is usually 4 MB, which at 200 ms is 160 Mbit/s.
+        """
+        peer, info = link.peer, tcp_info(link.connection.socket)
+        busy, limited = info.busy - link.info.busy, info.limited - link.info.limited
+        if busy < max(_EVIDENCE, _RAMP * info.round_trip):
+            return
+        link.info, links = info, sum([each.relayed == link.relayed for each in peer.links])
+        if limited > busy / 2 and info.round_trip > _FAR and peer.width < 2 * links <= _WIDEST:
+            _log.debug("the buffers of %d links to %s are too small", links, peer.endpoint)
+            peer.width = 2 * links
+            for _ in range(links):
+                _start(self._dial, peer, link.relayed, [])
 
     def _greet(self, connection: Connection, hello: Message | Closed) -> None:
         """A peer dials in a later generation only if its links have failed."""
@@ -353,7 +386,10 @@ class Mesh:
             self._use(link)
 
     def _watch(self, link: _Link) -> None:
-        _notice_silence(link.connection.socket, self._patience)
+        sock = link.connection.socket
+        keepalive.watch(sock, self._patience)  # a peer's mesh always reads, unless it is frozen
+        if link.info.round_trip > _FAR:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT)
         self._links[link.connection.fd] = link
         self._poller.register(link.connection.fd, select.EPOLLIN)
         link.peer.links.append(link)
@@ -370,14 +406,6 @@ class Mesh:
         self._settle(link.peer.linked)
         link.peer.settled.set()
         self._flush(link.peer)
-
-
-def _notice_silence(sock: socket.socket, patience: float) -> None:
-    """A peer's mesh always reads, so only a cut or a freeze stops a link for so long."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(poll_milliseconds(patience)))
 
 
 def _start(target: Callable[..., None], *arguments: object) -> None:
