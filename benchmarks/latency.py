@@ -44,7 +44,7 @@ FLAGS = {
     "powersgd": ["--compress", "powersgd", "--strategy", "sync:balance=false"],
     "local-sgd": ["--strategy", "local-sgd"],
 }
-DECIDING = 24  # These are batches, by the end of which `sync` has judged the link.
+DECIDING = 36  # These are batches, by the end of which `sync` has judged the link.
 CONTESTANTS = [ALONE, DDP, *FLAGS]
 _PR_SET_PDEATHSIG = 1
 

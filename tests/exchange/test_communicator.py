@@ -1,5 +1,6 @@
 """Collectives on real links, against sums that torch makes in one process."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -17,7 +18,9 @@ from paceline.comm import communicator as module
 from paceline.comm.communicator import algorithm_for
 from paceline.comm.nccl import Nccl, Rendezvous
 from paceline.comm.schedules import SCHEDULES
+from paceline.net import mesh as mesh_module
 from paceline.net.addresses import listen
+from paceline.net.connection import TcpInfo
 from paceline.net.mesh import LinkFailed
 from paceline.net.secret import new_secret
 
@@ -135,6 +138,19 @@ def test_links_are_made_anew_on_request():
         before = {link for mesh in members for link in mesh._links.values()}
         assert_exact(connect(members, generation=2, redial=True), 5)
         assert not before & {link for mesh in members for link in mesh._links.values()}
+
+
+def test_links_are_added_while_buffers_hold_a_far_link_back(monkeypatch):
+    calls = itertools.count()
+    monkeypatch.setattr(mesh_module, "tcp_info", lambda _: TcpInfo(0.1, *[next(calls)] * 2))
+    with meshes(2) as members:
+        group = connect(members)
+        for _ in range(100):
+            assert_exact(group, 1_000_000)
+            if len(members[0]._links) >= 4:
+                break
+        assert_exact(group, 1_000_000)
+        assert sum(link.connection.received > 0 for link in members[0]._links.values()) >= 4
 
 
 @every_algorithm

@@ -11,7 +11,7 @@ from machines.conftest import SECRET, until
 
 from benchmarks import network
 
-SERVER = "--strategy sync:via=server"
+SERVER = "--strategy sync:via=server,balance=false"  # which sets no machine aside
 
 
 def has_ipv6():

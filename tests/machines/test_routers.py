@@ -1,6 +1,8 @@
 """Only the head's one port can be reached, and links come and go."""
 
+import os
 import re
+import signal
 import subprocess
 
 import psutil
@@ -12,6 +14,8 @@ from machines.conftest import SEED, until
 from machines.routers import HEAD, PORT, cut, homes
 from machines.test_joining import SERVER
 from safetensors.torch import load_file
+
+from benchmarks import network
 
 RELAYS = "the head relays for peers that cannot reach"
 
@@ -55,6 +59,70 @@ def test_the_coordinator_and_servers_are_reached_at_the_one_port(world, flags):
         world.ends_as_plain(head, founder, joiner)
     assert RELAYS not in head.err and not world.events("lost")
     assert founder.read("trusted") == str("--trust-network" in flags)
+
+
+EVEN = "--strategy sync:balance=false"
+
+
+@pytest.mark.parametrize(("flags", "width"), [("-n 1", 2000), ("-n 0 --compress factors", 16)])
+def test_an_allreduce_goes_through_the_head_and_no_machine_is_lost(
+    world, monkeypatch, flags, width
+):
+    """With a worker on the head and a large sum, that worker adds for all."""
+    with homes(1, 1) as (centre, ([first], [second])):
+        monkeypatch.setenv("WIDTH", str(width))
+        variables = {"WIDTH": str(width), "PACELINE_LOG": "debug"}
+        head = start_head(world, centre, f"{flags} {EVEN}", **variables)
+        founder = join(world, "b", first, **variables)
+        head.says("worker 1 has joined" if "-n 1" in flags else "worker 0 is pid")
+        world.goes_on(head)
+        joiner = join(world, "c", second, **variables)
+        head.says(f"worker {1 + ('-n 1' in flags)} has joined")
+        head.says(RELAYS)
+        world.ends_as_plain(head, founder, joiner)
+    assert not world.events("lost")
+    assert ("root=0)" in head.err) == ("-n 1" in flags)
+
+
+def test_workers_sum_directly_until_their_path_is_cut_and_then_all_stay(world):
+    with homes(2) as (centre, (home,)):
+        head = start_head(world, centre, f"-n 1 --min-workers 3 --timeout 2 {EVEN}")
+        agents = [join(world, name, namespace) for name, namespace in zip("bc", home, strict=True)]
+        world.goes_on(head, count=4)
+        assert RELAYS not in head.err
+        with cut(*home, match="ip saddr 192.168.1.0/24"):
+            head.says(RELAYS)
+            world.ends_as_plain(head, *agents)
+    assert not world.events("lost")
+
+
+def test_a_split_model_across_two_routers(world):
+    with homes(1, 1) as (centre, ([first], [second])):
+        flags = "-n 0 --min-workers 2 --parallel pipeline:cut=even,micro_batches=2"
+        head = start_head(world, centre, flags)
+        agents = join(world, "b", first), join(world, "c", second)
+        head.says(RELAYS)
+        world.ends_as_plain(head, *agents)
+
+
+def test_a_machine_whose_link_costs_too_much_waits_and_is_used_when_another_goes(world):
+    with homes(1) as (centre, ([home],)):
+        rate = f"tc qdisc replace dev {network.INTERFACE} root tbf rate 1mbit burst 2k latency 1s"
+        subprocess.run(["ip", "netns", "exec", centre, *rate.split()], check=True)
+        head = start_head(world, centre, "-n 2 --min-workers 3 --max-restarts 1")
+        agent = join(world, "b", home)
+        head.says("worker 2 waits, since its link costs more than its work brings")
+        head.says("--compress or --strategy local-sgd would make use of such a link")
+        agent.says("runs here", times=2)
+        world.goes_on(head, count=8)
+        assert not world.events("joined") and "started again" not in head.err
+        os.kill(int(head.says(r"worker 1 is pid (\d+)")[1]), signal.SIGKILL)
+        head.says("worker 2 has joined")
+        world.goes_on(head)
+        (world.folder / "enough").touch()
+        assert head.finish() == agent.finish() == 0, head.err
+    expected = train.plain(SEED, world.events("end")[-1]["steps"])
+    torch.testing.assert_close(load_file(world.run / "model.safetensors"), expected)
 
 
 def test_local_sgd_takes_a_late_machine(world):

@@ -15,7 +15,8 @@ from paceline.worker import placement
 
 
 def build():
-    layers = nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3)
+    width = int(os.environ.get("WIDTH", "16"))
+    layers = nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 3)
     model = nn.Sequential(*layers).double()
     model.register_buffer("ballast", torch.randn(int(os.environ.get("BALLAST", "1"))))
     data = TensorDataset(torch.randn(64, 8, dtype=torch.float64), torch.randint(3, (64,)))

@@ -222,7 +222,7 @@ class Coordinator:
         ways = "--strategy local-sgd" if settings.codec else "--compress or --strategy local-sgd"
         self.out.remark(
             f"{text}. {ways} would make use of such a link, and --strategy sync:balance=false "
-            f"keeps every worker. The next trial is in {costs.set_aside(verdict, now):.0f} s"
+            f"keeps every worker. It is tried again in {costs.set_aside(verdict, now):.0f} s"
         )
         for worker in verdict.workers:
             self.lose(worker, SET_ASIDE, now)

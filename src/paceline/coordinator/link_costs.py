@@ -3,11 +3,15 @@
 It compares the time that steps take with the time that the main worker's machine would need alone,
 or together with the machines close to it. The other machines' workers are *set aside*: they leave
 the run, are started again, and wait at `join` until they are tried again.
+
+Time for a piece is rarely in proportion to its size. So where the estimate is close, a *trial*
+gives those machines two whole batches, and times them.
 """
 
+import math
 from collections import deque
 from collections.abc import Container
-from statistics import median
+from statistics import fmean
 from typing import NamedTuple
 
 from paceline.coordinator.messages import Contribution
@@ -21,14 +25,22 @@ _WARM_UP = 2  # steps after a change of members, while TCP speeds up
 _FEWEST, _ENOUGH, _REMEMBERED = 3, 12, 64  # steps
 _SHORTEST = 1.5  # seconds of evidence
 _CLOSE = 0.25  # of the longest round trip
-_THRIFT = 40  # times as long is trained as a trial has cost
+_DOUBTFUL = 1.6  # an estimate up to so many times the step's time may be far too high
+_TRIAL_AFTER, _TRIAL_STEPS = 8, 2
+_THRIFT = 40  # times as long is trained as the workers' stay has cost
 _JOIN_STEPS = 6  # a join takes about as long as so many steps with the link
-_SOONEST = 120.0  # seconds until the next trial
+_SOONEST = 120.0  # seconds until they are tried again
+
+
+class _Work(NamedTuple):
+    samples: int
+    busy: float
+    other: float  # seconds in the optimizer, the codec and the script
 
 
 class _Step(NamedTuple):
     seconds: float
-    work: dict[int, tuple[int, float, float]]  # by worker: samples, their seconds, other seconds
+    work: dict[int, _Work]
 
 
 class Verdict(NamedTuple):
@@ -46,47 +58,83 @@ class LinkCosts:
         self._members: list[int] = []
         self._seen = 0  # steps with those
         self._last: float | None = None  # when the last step ended
+        self._room: dict[int, float] = {}  # the largest piece that each worker has memory for
+        self._tried: set[int] | None = None  # the workers of the trial
+        self._trial: list[float] = []  # the seconds that each of its steps would have taken
+        self._unplanned = 0  # of its steps
 
     def interrupt(self) -> None:
         """The time until the next update is not that of a step."""
         self._last = None
 
+    def takers(self) -> set[int] | None:
+        """For each batch that is about to be cut: the workers to cut it among, in a trial."""
+        if not self._unplanned or list(self._team.live) != self._members:
+            return None
+        self._unplanned -= 1
+        return self._tried
+
     def observe(self, now: float, contributions: list[Contribution]) -> None:
         last, self._last = self._last, now
         if (members := list(self._team.live)) != self._members:
             self._members, self._seen = members, 0
+            self._tried, self._trial, self._unplanned = None, [], 0
             self._steps.clear()
         self._seen += 1
         self._round_trips |= {each.worker: each.round_trip for each in contributions}
-        if last is not None and self._seen > _WARM_UP and any(self._round_trips.values()):
-            work = {
-                c.worker: (c.samples, c.busy, c.computing + c.coding + c.aside)
-                for c in contributions
-            }
+        self._room |= {each.worker: each.room for each in contributions if each.room}
+        if not any(self._round_trips.values()):
+            return
+        work = {
+            each.worker: _Work(each.samples, each.busy, each.computing + each.coding + each.aside)
+            for each in contributions
+        }
+        if self._tried and work.keys() <= self._tried and len(self._trial) < _TRIAL_STEPS:
+            self._trial.append(max(own.busy + own.other for own in work.values()))
+        elif last is not None and self._seen > _WARM_UP:
             self._steps.append(_Step(now - last, work))
 
     def verdict(self) -> Verdict | None:
         """The workers that the run is faster without, if it is sure that there are any."""
-        team, steps = self._team, self._steps
-        if len(steps) < _FEWEST or list(team.live) != self._members:
+        live, count = list(self._team.live), len(self._steps)
+        if count < _FEWEST or live != self._members:
             return None
-        seconds, home = median(step.seconds for step in steps), team.hosts[team.state_source()]
-        if seconds * len(steps) < _SHORTEST and len(steps) < _REMEMBERED:
+        # Steps may take turns at being long and short, and one long step may be a mere hiccup.
+        steps = sorted(self._steps, key=lambda step: step.seconds)[:-1]
+        seconds = fmean(step.seconds for step in steps)
+        estimates = [
+            (fmean(_estimate(step, kept) + part * _exchange(step) for step in steps), kept, part)
+            for kept, part in self._options(steps)
+        ]
+        if not estimates:
             return None
+        without, kept, part = min(estimates, key=lambda estimate: estimate[0])
+        exchange = fmean(map(_exchange, steps))
+        if kept == self._tried and len(self._trial) == _TRIAL_STEPS:
+            without = min(without, min(self._trial) + part * exchange)
+        costly = exchange > 2 * (1 - _GAIN) * seconds
+        doubtful = costly and _GAIN * seconds <= without < _DOUBTFUL * seconds
+        if doubtful and self._tried is None and count >= _TRIAL_AFTER:
+            self._tried, self._unplanned = kept, _TRIAL_STEPS
+        if seconds * count < _SHORTEST and count < _REMEMBERED:
+            return None
+        if without >= (_GAIN if count >= _ENOUGH else _PLAIN) * seconds:
+            return None
+        return Verdict([worker for worker in live if worker not in kept], seconds, without)
+
+    def _options(self, steps: list[_Step]) -> list[tuple[set[int], float]]:
+        """Sets of workers that have memory for a batch, and their part of the exchange's time."""
+        team, home = self._team, self._team.hosts[self._team.state_source()]
         distances = {team.hosts[w]: self._round_trips.get(w, 0.0) for w in team.live}
-        farthest = max(distances.values())
-        close = {host: far for host, far in distances.items() if far <= _CLOSE * farthest}
-        options = [({home}, 0.0)]  # machines, and the part of the exchange that they would keep
-        if home in close and len(close) > 1 and farthest:
-            options.append((set(close), _CLOSE))
-        best = Verdict([], seconds, seconds)
-        for hosts, exchange in options:
+        close = {host for host, far in distances.items() if far <= _CLOSE * max(distances.values())}
+        size = max(sum([own.samples for own in step.work.values()]) for step in steps)
+        options = []
+        for hosts, part in [({home}, 0.0), ({home, *close}, _CLOSE)]:
             kept = {worker for worker in team.live if team.hosts[worker] in hosts}
-            without = median(_predict(step, kept, exchange) for step in steps)
-            if without < best.without:
-                best = Verdict([w for w in team.live if w not in kept], seconds, without)
-        bar = _GAIN if len(steps) >= _ENOUGH else _PLAIN
-        return best if best.workers and best.without < bar * seconds else None
+            fits = all(self._room.get(worker, math.inf) * len(kept) >= size for worker in kept)
+            if fits and len(kept) < len(team.live) and (home in close or not part):
+                options.append((kept, part))
+        return options
 
     def set_aside(self, verdict: Verdict, now: float) -> float:
         """Returns the seconds until they are tried again."""
@@ -107,11 +155,13 @@ class LinkCosts:
         self.aside = dict.fromkeys(self.aside, 0.0)
 
 
-def _predict(step: _Step, kept: Container[int], exchange: float) -> float:
-    """A larger share costs less for each sample, so this errs towards keeping machines."""
-    own = [work for worker, work in step.work.items() if worker in kept and work[1] > 0]
-    if not (rate := sum([samples / busy for samples, busy, _ in own])):
-        return step.seconds
-    size = sum([samples for samples, _, _ in step.work.values()])
-    spent = max(busy + other for _, busy, other in step.work.values())
-    return size / rate + max(other for *_, other in own) + exchange * max(0.0, step.seconds - spent)
+def _estimate(step: _Step, kept: Container[int]) -> float:
+    """The seconds that those workers would compute for, if time were in proportion to samples."""
+    own = [work for worker, work in step.work.items() if worker in kept and work.busy > 0]
+    if not (rate := sum([work.samples / work.busy for work in own])):
+        return math.inf
+    return sum([work.samples for work in step.work.values()]) / rate + max(w.other for w in own)
+
+
+def _exchange(step: _Step) -> float:
+    return max(0.0, step.seconds - max(work.busy + work.other for work in step.work.values()))

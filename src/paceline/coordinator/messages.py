@@ -242,6 +242,7 @@ class Contribution(Message):
     aside: float = 0.0  # in the script, between two pieces
     stalled: float = 0.0  # within `busy`, while the processes of its group waited for each other
     round_trip: float = 0.0  # seconds to the coordinator and back, or 0 on the same machine
+    room: float = 0.0  # now and then, about the most samples that its GPU could take in a piece
     kept: bool = False  # it answers a lease whose gradient the worker keeps
 
 

@@ -73,6 +73,11 @@ class Shares:
             self._cuts[size] = _cut(size, self._units, self._needed)
         return self._cuts[size]
 
+    def cut_among(self, workers: set[int], size: int) -> Cuts:
+        """The same, if only these workers were there."""
+        units = {worker: held for worker, held in self._units.items() if worker in workers and held}
+        return _cut(size, units or dict.fromkeys(sorted(workers), 1), self._needed)
+
     def _probing(self, worker: int) -> dict[int, int]:
         """The plan with a unit moved to an idle worker, from whoever can best spare one."""
         spare = {other: held - (other == self._needed) for other, held in self._units.items()}

@@ -52,7 +52,13 @@ class Training:
         self._early: dict[int, Contribution] = {}
         self._unpushed = 0  # samples that were kept when the pass was ended
         self.scene = Scene(
-            run_state.team, self.ledger, run_state.log, plan.prefetch, plan.epoch_ends, self._kept
+            run_state.team,
+            self.ledger,
+            run_state.log,
+            plan.prefetch,
+            plan.epoch_ends,
+            self._kept,
+            run_state.link_costs,
         )
         if cursor:
             self.ledger.next_batch, self.ledger.taken = cursor.batches, dict(cursor.taken)

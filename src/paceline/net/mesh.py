@@ -41,6 +41,8 @@ PERMANENT = 0
 _SECOND_DIAL = 1.0  # seconds after which the other end dials too, as the first may be kept out
 _RELAY_DIAL = 2.5  # seconds after which they meet at the head
 
+_FILLER = 1 << 20  # bytes, for all peers together
+_NOBODYS = (-1, 0, 0, 0)
 _LONGEST_WAIT = 1e6  # seconds, which every system call accepts
 _FAR = 0.005  # seconds of a round trip, below which one socket's buffers are enough
 _EVIDENCE = 0.2  # seconds of sending, before a link is judged
@@ -312,7 +314,7 @@ class Mesh:
                 views, key = link.arriving.popleft(), message.key
                 if pending := peer.messages.pop(key, None):
                     self._settle(pending, views)
-                elif not PERMANENT < key[0] < self._generation:
+                elif key[0] == PERMANENT or key[0] >= self._generation:
                     self._settle(peer.messages.setdefault(key, Pending()), views)
 
     def _reach(self, peer: Peer) -> None:
@@ -403,9 +405,19 @@ class Mesh:
     def _use(self, link: _Link) -> None:
         _log.debug("linked to %s%s", link.peer.endpoint, " through the head" * link.relayed)
         link.usable = True
+        if not link.peer.linked.done and _is_paced(link):
+            filler = memoryview(bytes(_FILLER // len(self._peers)))
+            link.peer.unsent.append((PeerFrame(_NOBODYS, [len(filler)]), [filler], Pending()))
         self._settle(link.peer.linked)
         link.peer.settled.set()
         self._flush(link.peer)
+
+
+def _is_paced(link: _Link) -> bool:
+    """BBR spreads a message out at the highest rate that it has seen. If it only ever sees small
+    ones, that adds an eighth of a round trip to each, so it is first shown a large one."""
+    name = link.connection.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+    return name.startswith(b"bbr") and link.info.round_trip > _FAR
 
 
 def _start(target: Callable[..., None], *arguments: object) -> None:

@@ -4,7 +4,7 @@ On the CPU each of these is the plain loop.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -102,3 +102,15 @@ class PageLocks:
     def release(self) -> None:
         while self._locked:
             torch.cuda.cudart().cudaHostUnregister(self._locked.pop().data_ptr())
+
+
+def headroom(devices: Iterable[torch.device]) -> float:
+    """After backward: how many times its activations would fit on the GPUs. 0 if there is none."""
+    factors = []
+    for device in devices:
+        if device.type == "cuda":
+            held = torch.cuda.memory_allocated(device)
+            activations = max(torch.cuda.max_memory_allocated(device) - held, 1)
+            room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+            factors.append(max(0.9 * room - held, 1) / activations)
+    return min(factors, default=0.0)

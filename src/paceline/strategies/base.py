@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 from paceline.coordinator import spec
 from paceline.coordinator.ledger import Lease, Ledger
+from paceline.coordinator.link_costs import LinkCosts
 from paceline.coordinator.log import Log
 from paceline.coordinator.messages import Contribution, ExchangeName, Grant, Span
 from paceline.coordinator.team import Team
@@ -24,6 +25,7 @@ class Scene:
     prefetch: int
     epoch_ends: list[int]
     kept: Mapping[int, Sized]  # by worker, the batches that it has answered and is yet to push
+    link_costs: LinkCosts
 
 
 class Policy(ABC):

@@ -1,4 +1,4 @@
-"""The stretches of memory in which a gradient is reduced, one after another."""
+"""The stretches of memory in which a gradient is reduced."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ import torch
 from paceline.state.layout import Entry, Layout, aligned
 
 _SMALLEST, _LARGEST = 256 << 10, 4 << 20  # bytes
+_FEWEST = 8  # buckets, where tensors allow, so that the link does not wait long for the first
 _LARGEST_GAP = 64 << 10  # that is cheaper to send than to leave out
 
 
@@ -30,13 +31,13 @@ def make_buckets(layout: Layout, indices: Sequence[int]) -> list[Bucket]:
     entries = [entry for entry in layout.in_memory_order(indices) if entry.averaged]
     runs: list[list[Entry]] = []
     remaining = sum(entry.size for entry in entries)
-    limit = 0
+    limit, largest = 0, min(_LARGEST, remaining // _FEWEST)
     for entry in entries:
         if runs and _joins(runs[-1], entry, limit):
             runs[-1].append(entry)
         else:
             runs.append([entry])
-            limit = max(_SMALLEST, min(_LARGEST, remaining // 2))
+            limit = max(_SMALLEST, min(largest, remaining // 2))
         remaining -= entry.size
     runs.sort(key=lambda run: (run[0].group is None, -min(entry.index for entry in run)))
     return [bucket for run in runs for bucket in _cut(run)]

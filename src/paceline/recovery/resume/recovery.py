@@ -40,6 +40,7 @@ from paceline.recovery.resume.snapshots import Snapshot, Tree
 from paceline.recovery.resume.worker_sections import WorkerSections
 from paceline.recovery.resume.writer import Writer
 from paceline.state import randomness, tree
+from paceline.state.devices import headroom
 from paceline.worker.data.order import Order, Shufflers, generators_of
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
@@ -214,6 +215,8 @@ class Recovery:
         """Before a contribution leaves. It is one that `compares` weights now and then."""
         if compares and self._parts.drift and not self._split:  # a lead has only some weights
             contribution.weights = self._parts.drift.marks()
+        if compares and contribution.samples and not self._split:
+            contribution.room = contribution.samples * headroom(self._context.replica.devices)
         if self._parts.keep and self._session.is_main and self._scores.best_changed():
             self._session.channel.send(SaveSoon(score=True))
             self._worker.exchange.hurry()
