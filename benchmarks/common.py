@@ -42,6 +42,14 @@ def report(value: object) -> None:
     print(RESULT + json.dumps(value), flush=True)
 
 
+def with_every_worker(strategy: str | None) -> str:
+    """Keep `sync` from setting a machine aside, where the benchmark is of the link to it."""
+    strategy = strategy or "sync"
+    if strategy.partition(":")[0] != "sync" or "balance" in strategy:
+        return strategy
+    return f"{strategy}{',' if ':' in strategy else ':'}balance=false"
+
+
 def start(command: Sequence[object], environment: Mapping[str, str] = {}) -> subprocess.Popen[str]:
     return subprocess.Popen(
         [sys.executable, *map(str, command)],

@@ -25,7 +25,7 @@ WORKERS, WARM_UP = 2, 10
 STEPS = {"small_cnn": 60, "wide_mlp": 40, "tiny_mlp": 1500}
 TRANSPORTS = {  # the strategy, and whether every process is told that it has a host to itself
     "shared memory": ("sync", False),
-    "gloo": ("sync", True),
+    "links": ("sync", True),
     "server over TCP": ("sync:via=server", True),
 }
 

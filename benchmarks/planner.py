@@ -21,8 +21,7 @@ from typing import Any
 
 from benchmarks import common, network
 from paceline.launcher.job import Job
-from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
-from paceline.sim.cluster.pace import Pace
+from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink, Pace
 from paceline.sim.planner import choosing
 from paceline.sim.planner.forecast import Setting, best_exact, rank
 from paceline.sim.planner.profile import Choice
@@ -120,7 +119,9 @@ def live(name: str, choice: Choice, spaces: list[str] | None, seconds: float) ->
             network.enter(spaces[0])
         listen = network.ADDRESSES[0] if spaces else "127.0.0.1"
         codec = "dgc:warmup=0" if choice.codec == "dgc" else choice.codec  # as it is predicted
-        flags = {"strategy": choice.strategy, "compress": codec, "listen": listen}
+        even = spaces and workers == "equal"
+        strategy = common.with_every_worker(choice.strategy) if even else choice.strategy
+        flags = {"strategy": strategy, "compress": codec, "listen": listen}
         forked.run(
             Job(program=name, is_module=True, arguments=[], workers=2, seed=0, **flags), work
         )

@@ -29,7 +29,7 @@ TIMEOUT = 2.0
 SETUPS = {
     "servers": ["--strategy", "sync:via=server", "--servers", 2, "--replicas", 2],
     "allreduce": [],
-    "gloo": [],
+    "links": [],
 }
 
 
@@ -40,7 +40,7 @@ def weather(setup: str, task: script.Task, expected: dict[str, torch.Tensor]) ->
     faults = draw(options.seed, options.faults, task.steps, roles, TIMEOUT)
     flags = ["-n", 4, *SETUPS[setup], "--timeout", TIMEOUT, "--max-restarts", 10 * len(faults)]
     flags += ["--checkpoint-every", "100steps", *(["--etcd", options.etcd] if options.etcd else [])]
-    flags += script.arguments(task, folder, apart=setup == "gloo")
+    flags += script.arguments(task, folder, apart=setup == "links")
     command = [sys.executable, "-m", "paceline", "run", *map(str, flags)]
     with (folder / "output").open("w") as output:
         environment = os.environ | common.ONE_THREAD

@@ -98,6 +98,13 @@ def _launch(order: dict[str, Any]) -> int:
 
     if namespaces := order.get("namespaces"):
         network.enter(namespaces[0])
+    if order.get("encrypted"):
+        import trustme
+
+        authority, file = trustme.CA(), f"{order['store']}.pem"
+        authority.issue_cert("paceline").private_key_and_cert_chain_pem.write_to_path(file)
+        authority.cert_pem.write_to_path(file, append=True)
+        os.environ["PACELINE_TLS"] = file
     job = Job(
         program=__spec__.name,
         is_module=True,
@@ -105,6 +112,7 @@ def _launch(order: dict[str, Any]) -> int:
         workers=order["workers"],
         seed=0,
         out=order.get("out"),
+        strategy=common.with_every_worker(order.get("strategy")) if namespaces else None,
         listen=network.ADDRESSES[0] if namespaces else "127.0.0.1",
     )
     return launch(job, View())

@@ -146,7 +146,7 @@ def _pause(train: Any) -> float:
 def after_a_kill(rounds: int) -> None:
     contestants = {
         "paceline, allreduce in one host": partial(_paceline, "sync", "tiny_mlp", "together"),
-        "paceline, allreduce over gloo": partial(_paceline, "sync", "tiny_mlp", "apart"),
+        "paceline, allreduce over TCP": partial(_paceline, "sync", "tiny_mlp", "apart"),
         "paceline, allreduce in one host, wide MLP": partial(
             _paceline, "sync", "wide_mlp", "together"
         ),

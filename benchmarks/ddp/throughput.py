@@ -61,13 +61,17 @@ def gigabit(rounds: int) -> None:
             rates = common.in_turn(
                 {
                     "paceline": partial(measure, by="paceline", **order),
+                    "encrypted": partial(measure, by="paceline", encrypted=True, **order),
                     "ddp": partial(measure, by="ddp", **tuned_ddp(**order)),
                 },
                 rounds,
             )
             medians = [common.median(values, ",.0f") for values in rates.values()]
-            rows.append([name, *medians, common.ratios(*rates.values())])
-    header = ["model", "paceline", "DDP", "ours / DDP"]
+            ratios = [
+                common.ratios(rates[ours], rates["ddp"]) for ours in ("paceline", "encrypted")
+            ]
+            rows.append([name, *medians, *ratios])
+    header = ["model", "plain", "encrypted", "DDP", "plain / DDP", "encrypted / DDP"]
     common.table("1 Gbit/s between two namespaces, 2 workers. Live, samples/s.", header, rows)
 
 

@@ -57,7 +57,7 @@ class Script:
 
 
 def with_paceline(folder: str) -> None:
-    """Its workers share no memory, so they sum over gloo as the others do."""
+    """Its workers share no memory, so they sum over TCP as the others do."""
     import paceline
 
     script = Script(folder, rank := common.launched_address())

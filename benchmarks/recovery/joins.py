@@ -110,6 +110,7 @@ def _train(folder: str, text: str) -> None:
         CatchupClient.catch_up = lambda catchup_client, fixed: JoinRequest(fixed)
     board.sign(common.launched_address())
     options = {key: order.get(key) for key in ("strategy", "compress")}
+    options["strategy"] = common.with_every_worker(options["strategy"])
     with paceline.join(workload.model, workload.optimizer, **options) as run:
         first, start = int(board.steps), time.monotonic()
         for x, y in run.batches(workload.loader(5000)):

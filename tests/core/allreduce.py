@@ -104,7 +104,7 @@ class _Backend:
     def offer(self, regroup):
         worker, self._group = self._worker, regroup
         worker.awaited.clear()
-        offer = rounds.Offer(regroup.generation, None, worker.scenario.flat, windows=True)
+        offer = rounds.Offer(regroup.generation, None, worker.scenario.flat)
         offer.endpoints, offer.advances = [worker.endpoint], True
         worker.send(offer)
 

@@ -12,7 +12,7 @@ class Script:
         self.settings = m.Settings(strategy.name, strategy._options(), strategy._exchanges()[0])
         self.servers = [-1] if self.settings.exchange == "server" else []
         self.coordinator = Coordinator(workers, len(self.servers), timeout=10)
-        self.sites = [m.Site(host, gpu) for host, gpu in zip(hosts, gpus, strict=False)]
+        self.sites = [m.Site(host, gpu, near=True) for host, gpu in zip(hosts, gpus, strict=False)]
         self.now = 0.0
         self.sent = []  # (address, message)
         self.events = []
@@ -63,10 +63,10 @@ class Script:
             self.say(worker, m.Arrive("pass", {}, plan=m.Plan(list(sizes), 0, [len(sizes)])))
         return self
 
-    def form(self, windows=False):
+    def form(self):
         generation = self.group.generation
         for worker in self.live:
-            self.say(worker, rounds.Offer(generation, None, flat=True, windows=windows))
+            self.say(worker, rounds.Offer(generation, None, flat=True))
         for worker in self.live:
             self.say(worker, rounds.Formed(generation))
         return self

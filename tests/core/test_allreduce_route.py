@@ -46,7 +46,7 @@ def test_nccl_needs_a_gpu_for_each_worker(gpus, nccl, hosts):
 
 
 def in_a_window(sizes=(16,) * 20, **script):
-    script = Script("sync", **script).join().begin(sizes).form(windows=True)
+    script = Script("sync", **script).join().begin(sizes).form()
     finish_round(script)
     return script
 

@@ -67,6 +67,7 @@ def dies_in_the_last_gather(name, codec, gathers, how):
         if self._scope[1] == 0 and member == 0:
             calls.append(member)
             if len(calls) == gathers:
+                wait_for(Path(f"made-2-{2 if codec else 3}").exists)
                 Path("fired-1").write_text(str(os.getpid()))
                 os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGSTOP)
         return send(self, member, *arguments)
@@ -75,6 +76,9 @@ def dies_in_the_last_gather(name, codec, gathers, how):
         if getattr(message, "headers", None):
             Path(f"behind-{address()}").touch()
 
+    def commit(_, window, *rest):
+        Path(f"made-{address()}-{window.version + 1}").touch()
+
     def wake(place, run):
         if how == "freeze" and (address(), place, run.steps) == (0, "forward", 4):
             os.kill(int(Path("fired-1").read_text()), signal.SIGCONT)
@@ -82,6 +86,7 @@ def dies_in_the_last_gather(name, codec, gathers, how):
     if address() == 1:
         Communicator._send = sending
     around(GroupProtocol, "_handle", note)
+    around(GroupProtocol, "_commit", commit)
     return (test_coded if codec else cases).train(name, wake)
 
 
@@ -104,7 +109,7 @@ def test_a_survivor_makes_the_update_that_only_another_had_made(tmp_path, name, 
 
 
 def test_the_same_under_a_codec(tmp_path):
-    arguments = {"codec": True, "gathers": 4, "how": "kill"}  # two in a round
+    arguments = {"codec": True, "gathers": 2, "how": "kill"}  # the one that confirms the sums
     flags = ["--compress", "powersgd:rank=2", "--strategy", EVEN]
     run = launch(tmp_path, dies_in_the_last_gather, 3, *flags, name="momentum", **arguments)
     test_coded.assert_explained(run.finished(), "momentum", test_coded.Power(2), 1e-7)

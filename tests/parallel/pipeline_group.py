@@ -11,9 +11,9 @@ from exchange.meshes import connect, meshes
 from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
+from paceline.api.splitting import runner_for
 from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
-from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import as_split
 from paceline.parallel.task import PieceTask
 

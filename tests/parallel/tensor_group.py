@@ -31,13 +31,13 @@ from parallel.tensor_models import (
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from paceline.api.splitting import runner_for
 from paceline.errors import UsageError
 from paceline.net.mesh import Mesh
 from paceline.net.secret import new_secret
 from paceline.parallel.absent import release
 from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
-from paceline.parallel.runners import runner_for
 from paceline.parallel.splits import as_split
 from paceline.parallel.task import PieceTask
 
@@ -216,8 +216,6 @@ def work(position, path, secret):
             os._exit(1)
         os.write(1, f"{line}\n".encode())
     assert not dist.is_initialized()
-    store.set(f"done {position}", "")
-    store.wait([f"done {n}" for n in range(SIZE)])
     mail.close()
 
 

@@ -24,7 +24,7 @@ def test_what_a_peer_sent_before_it_left_can_be_taken_and_then_a_wait_fails():
     with meshes(2) as members:
         one, other = map(Mail, connect(members))
         one.post(1, "label", "last words")
-        one.close()
+        one.drain()
         members[0].close()
         assert other.take(0, "label") == "last words"
         with pytest.raises(RunFailed, match="process 0 of the worker's group is lost"):

@@ -10,7 +10,7 @@ from sim.simulating import CHANGING, ERRATIC, machines, simulate
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
-from paceline.optim.products import inner
+from paceline.optim.rule import inner
 from paceline.worker import passes
 
 

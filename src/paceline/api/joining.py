@@ -19,12 +19,11 @@ from paceline.codecs.base import Codec
 from paceline.codecs.kernels import compile_for
 from paceline.comm.allreduce.worker import AllreduceExchange
 from paceline.comm.base import Exchange, TrainContext
-from paceline.comm.centre import CentreExchange
 from paceline.comm.coded.worker import CodedExchange
 from paceline.comm.gossip.worker import GossipExchange
 from paceline.comm.local import LocalExchange
 from paceline.comm.server.client import ServerExchange
-from paceline.comm.shared import SharedExchange
+from paceline.comm.shared import CentreExchange, SharedExchange
 from paceline.coordinator import messages as m
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import UsageError

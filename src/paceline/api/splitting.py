@@ -15,15 +15,14 @@ from paceline.coordinator.pauses import Notice
 from paceline.errors import UsageError
 from paceline.net.link import Link
 from paceline.net.peers import host_towards
-from paceline.parallel.base import LEAD, Station
+from paceline.parallel.base import LEAD, Runner, Station
 from paceline.parallel.exchange.follower import follow
 from paceline.parallel.exchange.lane import Lane
 from paceline.parallel.exchange.lead import Lead
 from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
 from paceline.parallel.exchange.worker import SplitExchange
-from paceline.parallel.runners import runner_for
-from paceline.parallel.splits import Pipeline, Split
+from paceline.parallel.splits import Hybrid, Pipeline, Split, TensorSplit
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.strategies import Sync
 from paceline.worker.grouping import gather
@@ -149,3 +148,24 @@ def state_factor(optimizers: list[optim.Optimizer]) -> float:
         return bool(options.get("momentum")) + (not isinstance(optimizer, optim.SGD))
 
     return max(map(factor, optimizers))
+
+
+def runner_for(split: Split, station: Station) -> Runner:
+    """Each needs another part of torch that is slow to import."""
+    match split:
+        case Pipeline(schedule="pipedream"):
+            from paceline.parallel.pipeline.dream import DreamRunner
+
+            return DreamRunner(split, station)
+        case Pipeline():
+            from paceline.parallel.pipeline.runner import PipelineRunner
+
+            return PipelineRunner(split, station)
+        case TensorSplit():
+            from paceline.parallel.tensor.runner import TensorRunner
+
+            return TensorRunner(split, station)
+    from paceline.parallel.tensor.hybrid import HybridRunner
+
+    assert isinstance(split, Hybrid)
+    return HybridRunner(split, station)

@@ -17,7 +17,7 @@ from paceline.comm.communicator import Communicator
 from paceline.comm.protocol import GroupProtocol
 from paceline.coordinator.catchup import ServeCatchup
 from paceline.coordinator.messages import Grant, Message
-from paceline.coordinator.rounds import Apply, Cut, Formed, Reduce, Reduced, Regroup, Roster
+from paceline.coordinator.rounds import Apply, Formed, Reduce, Reduced, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.net.link import Link
 from paceline.net.mesh import LinkFailed, Mesh, Peer
@@ -90,6 +90,12 @@ class GroupExchange(Exchange):
 
     def dissolve(self) -> None:
         self._retire_communicators()
+
+    def begin_round(self, attempt: Reduce, overlap: bool) -> None:
+        pass
+
+    def before_headers(self) -> Future[Any] | None:
+        return None
 
     def gather(self, data: bytes) -> Future[Any]:
         return self._headers.all_gather(data)
@@ -168,8 +174,8 @@ def report_formed(
 
     def linked(connected: Future[dict[int, str]]) -> None:
         if failures := connected.result():
-            tell(Cut(generation, [workers[position] for position in failures]))
-            tell(Formed(generation, network_failure=next(iter(failures.values()))))
+            far = [workers[position] for position in failures]
+            tell(Formed(generation, None, next(iter(failures.values())), far))
         elif also:
             also.add_done_callback(finished)
         else:

@@ -14,6 +14,7 @@ from paceline.coordinator.rounds import Applied, Formed, Handle, Offer, Regroup,
 from paceline.errors import UsageError
 from paceline.net import shared
 from paceline.net.link import Channel
+from paceline.state.devices import copy_all
 from paceline.state.layout import Block
 
 
@@ -137,3 +138,26 @@ class SharedExchange(LocalExchange):
         if self._segment:
             self._segment.close()
             self._segment = None
+
+
+class CentreExchange(SharedExchange):
+    """The lock-free centre of elastic averaging, which no worker's parameters live in."""
+
+    def fetch_committed(self) -> None:
+        assert self._block
+        copy_all(self._context.replica.committed, self._block.tensors)
+
+    def _occupy(self, block: Block, furnished: bool) -> None:
+        if not furnished:
+            copy_all(block.tensors, self._context.replica.committed)
+
+    def _read(self, block: Block, grant: Grant) -> None:
+        if grant.fetch:
+            super()._read(block, grant)
+
+    def _apply(self, update: Update) -> None:
+        assert self._block
+        (term,), held = update.terms, self._context.gradients.held
+        for index, change in held.items():
+            self._block.tensors[index].sub_(change, alpha=term.factor * update.scale)
+        self._context.replica.commit_buffers(self._touched[len(held) :])

@@ -30,7 +30,7 @@ from paceline.coordinator.pauses import (
     SaveSoon,
     Weights,
 )
-from paceline.coordinator.rounds import Cut, GradientReady, Stages, Stepped
+from paceline.coordinator.rounds import Formed, GradientReady, Stages, Stepped
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.status import Outcome, Status
@@ -305,8 +305,9 @@ class Coordinator:
                 self.out.remark(f"worker {sender} seems to be stuck here:\n{stack}", once=True)
                 if overdue >= (1 if len(self.team.live) > 1 else LAST_WORKERS_GRACE):
                     self._lose(sender, f"{STUCK} {seconds:.0f} s. If it was slow, raise --timeout")
-            case Cut() if self._run_state:
+            case Formed(unreachable=[_, *_]) if self._run_state:
                 self._lose_all(self._run_state.route.cut_off(sender, message))
+                self._run_state.route.receive(sender, message)  # unless that has ended the group
             case m.Left():
                 self._finished = True
                 del self.team.live[sender]

@@ -8,11 +8,16 @@ from paceline.coordinator.loss_scale import LossScale
 from paceline.coordinator.messages import Hello, server_address
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.pause_control import PauseControl
-from paceline.coordinator.routes.choice import route_for
+from paceline.coordinator.routes.allreduce import AllreduceRoute
+from paceline.coordinator.routes.base import Route
+from paceline.coordinator.routes.gossip import GossipRoute
+from paceline.coordinator.routes.server import ServerRoute
+from paceline.coordinator.routes.shared import SharedRoute
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.team import Team
 from paceline.strategies import STRATEGIES
+from paceline.strategies.base import Policy
 
 
 def found(
@@ -52,3 +57,25 @@ def found(
     return RunState(
         team, policy, log, route, scale, out, pause_control, first, str(strategy), costs
     )
+
+
+def route_for(
+    team: Team,
+    server_set: ServerSet,
+    out: Outbox,
+    hellos: Mapping[int, Hello],
+    policy: Policy,
+    strategy: str,
+) -> Route:
+    settings = hellos[team.elect()].settings
+    if server_set.shards:  # whatever the exchange, if it is simulated
+        return ServerRoute(team, out, server_set, policy.measured)
+    if settings.exchange == "local":
+        return Route(team, out)
+    if settings.exchange == "gossip":
+        return GossipRoute(team, out)
+    sites = {worker: hellos[worker].site for worker in team.live}
+    if settings.exchange == "shared":
+        return SharedRoute(team, out, sites, strategy)
+    overlap = settings.options["overlap"] is not False and not settings.parallel
+    return AllreduceRoute(team, out, sites, overlap, coded=settings.codec is not None)

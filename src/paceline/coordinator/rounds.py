@@ -53,7 +53,6 @@ class Offer(Message):
     lasting: bool = False  # it stays in the group during a pause
     advances: bool = False  # it can send a codec's payloads ahead of the attempt that sums them
     endpoints: list[tuple[str, int]] = field(default_factory=list)  # one for each of its processes
-    windows: bool = False  # it can run a window
 
 
 class Roster(Message):
@@ -76,14 +75,8 @@ class Formed(Message):
     generation: int
     sharing_failure: str | None = None
     network_failure: str | None = None
+    unreachable: list[int] = field(default_factory=list)  # workers, to which it could make no link
     relayed: bool = False  # it reaches some peer only through the head
-
-
-class Cut(Message):
-    """The sender could make no link to these workers within the timeout."""
-
-    generation: int
-    workers: list[int]
 
 
 class PeerHello(Message):

@@ -1,11 +1,11 @@
 """A snapshot of a run, for people to look at. Totals only: a viewer derives rates from two."""
 
-from msgspec import field
+from msgspec import Struct, field
 
-from paceline.coordinator.messages import ExchangeName, Message
+from paceline.coordinator.messages import ExchangeName
 
 
-class WorkerStatus(Message):
+class WorkerStatus(Struct, array_like=True):
     rank: int
     samples: int
     busy: float
@@ -16,7 +16,7 @@ class WorkerStatus(Message):
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
 
 
-class Times(Message):
+class Times(Struct, array_like=True):
     """Seconds of all workers together."""
 
     compute: float = 0.0  # the script's pieces, and the optimizer where workers step it
@@ -28,7 +28,7 @@ class Times(Message):
     outside: float = 0.0  # between passes, and in pauses
 
 
-class Status(Message):
+class Status(Struct, array_like=True):
     time: float
     strategy: str
     workers: list[WorkerStatus]
@@ -50,7 +50,7 @@ class Status(Message):
     first_epoch: int = 0
 
 
-class Outcome(Message):
+class Outcome(Struct, array_like=True):
     """How the run ended: `failure` is None if training finished."""
 
     failure: str | None

@@ -6,7 +6,7 @@ from typing import Any
 from paceline.errors import UsageError
 from paceline.launcher.folder import RunFolder
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
-from paceline.recovery.checkpoint.cursors import cursor_of
+from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.report.view import View
 
 

@@ -21,7 +21,7 @@ from paceline.net.connection import keep_from_forks
 from paceline.net.handover import PeerListener
 from paceline.net.link import Link
 from paceline.net.messages import Crashed
-from paceline.recovery.checkpoint.cursors import cursor_of
+from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.worker import placement
 

@@ -6,9 +6,8 @@ from typing import Self
 
 from paceline.coordinator.messages import Message
 from paceline.net.addresses import Endpoint, format_endpoint
-from paceline.net.connection import Connection
+from paceline.net.connection import Connection, poll_milliseconds
 from paceline.net.handshake import dial
-from paceline.net.polling import poll_milliseconds
 from paceline.net.secret import Secret
 
 

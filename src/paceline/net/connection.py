@@ -25,7 +25,6 @@ import paceline.coordinator.messages
 import paceline.coordinator.pauses
 import paceline.coordinator.peers
 import paceline.coordinator.rounds
-import paceline.coordinator.status
 import paceline.net.head_server_messages
 import paceline.net.messages  # noqa: F401
 from paceline.coordinator import packing
@@ -215,3 +214,8 @@ def _consume(views: deque[memoryview], count: int) -> None:
             views[0] = views[0][count:]
             return
         count -= len(views.popleft())
+
+
+def poll_milliseconds(seconds: float) -> float:
+    """At most about 25 days, since `poll` overflows beyond that."""
+    return min(seconds * 1000, 2**31 - 1)

@@ -40,18 +40,6 @@ def watch(sock: socket.socket, patience: float) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
-def connect(endpoint: Endpoint, patience: float) -> socket.socket:
-    """This and any later call fail once the other host has not answered for `patience` seconds."""
-    sock = socket.socket(socket.AF_INET6 if ":" in endpoint[0] else socket.AF_INET)
-    try:
-        watch(sock, patience)
-        sock.connect(endpoint)
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
 def hold(endpoint: Endpoint, secret: Secret, patience: float) -> socket.socket:
     """A keepalive socket to a peer. If it is relayed, the relay watches the second half."""
     return dial_peer(endpoint, secret, None, prepare=partial(watch, patience=patience))

@@ -146,13 +146,6 @@ class Enter(Message):
     life: int
 
 
-class StoreEntry(Message):
-    """Of the store through which the processes of a group connect. Their lead passes it on."""
-
-    key: str
-    value: bytes
-
-
 class Leading(Message):
     """This worker is now the main one."""
 

@@ -17,9 +17,9 @@ from typing import Literal
 from paceline.errors import Unreachable
 from paceline.net import handshake
 from paceline.net.addresses import Endpoint, listen, own_host
+from paceline.net.connection import poll_milliseconds
 from paceline.net.handover import with_inbox
 from paceline.net.handshake import Prepare, greets_as, request_relay
-from paceline.net.polling import poll_milliseconds
 from paceline.net.secret import HEAD, Secret
 
 _HEAD_START = 0.5  # seconds for a direct connection, before the relay is tried beside it

@@ -8,8 +8,7 @@ from torch import Tensor
 from paceline.coordinator.messages import Update
 from paceline.optim.compensation import Compensation
 from paceline.optim.lbfgs import ShardedLBFGS
-from paceline.optim.products import inner
-from paceline.optim.rule import Rule, Tensors, own_part
+from paceline.optim.rule import Rule, Tensors, inner, own_part
 from paceline.strategies import DCASGD, EASGD, Adaptive, DiLoCo, LocalSGD, Sandblaster
 from paceline.strategies.base import Strategy
 

@@ -15,6 +15,7 @@ from paceline.state import tree
 from paceline.state.layout import bytes_of
 
 _LAST_WAIT = 2.0  # seconds
+_CLOSED = "closed"
 
 
 class PointToPoint(Protocol):
@@ -86,8 +87,15 @@ class Mail:
             self._changed.notify_all()
 
     def close(self) -> None:
+        """It waits for the others to close, since they would take an earlier end for a failure."""
+        for peer in () if self.failure else self.peers:
+            self.post(peer, _CLOSED, None)
+
+        def all_closed() -> bool:
+            return not self._unsent and all((peer, _CLOSED) in self._boxes for peer in self.peers)
+
         with self._changed:
-            self._changed.wait_for(lambda: self.failure or not self._unsent, _LAST_WAIT)
+            self._changed.wait_for(lambda: self.failure or all_closed(), _LAST_WAIT)
         self.fail(RunFailed("the worker's group has been given up"))
         self._communicator.abort()
 

@@ -15,12 +15,11 @@ from contextlib import ExitStack
 from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net.addresses import Endpoint
-from paceline.net.connection import Connection
+from paceline.net.connection import Connection, poll_milliseconds
 from paceline.net.hub import Closed, Hub
 from paceline.net.link import Link
 from paceline.net.messages import Announce, Enter, Introduction
 from paceline.net.peers import dial_peer, host_towards, listen_for_peers
-from paceline.net.polling import poll_milliseconds
 from paceline.worker.placement import Placement
 
 _TURN = 0.1  # seconds

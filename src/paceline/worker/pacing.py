@@ -6,8 +6,7 @@ import threading
 import time
 
 from paceline.coordinator.messages import Contribution
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.cluster.pace import Pace
+from paceline.sim.cluster.description import Cluster, Pace
 
 
 class Pacer:

@@ -17,7 +17,7 @@ from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Hold, Span
 from paceline.errors import RunFailed, UsageError
 from paceline.net.link import Link
-from paceline.optim.products import inner
+from paceline.optim.rule import inner
 from paceline.state import randomness
 from paceline.worker.data.feed import EXHAUSTED, Feed, LocalFeed
 from paceline.worker.evaluation import Evaluator

@@ -19,8 +19,8 @@ from paceline.net import listen_for_peers
 from paceline.net.connection import Connection
 from paceline.net.hub import Closed, Hub
 from paceline.net.messages import Attach
-from paceline.recovery.checkpoint.cursors import cursor_of
 from paceline.recovery.checkpoint.files import section_of
+from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.recovery.resume import snapshots
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.recovery.resume.snapshots import Snapshot

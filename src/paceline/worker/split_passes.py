@@ -18,7 +18,7 @@ class SplitPass(Pass):
         super().__init__(worker, feed, weigh)
         assert isinstance(worker.exchange, SplitExchange)
         self._exchange = worker.exchange
-        self._exchange.lead.samples = lambda: self.samples
+        self._exchange.lead.piece = lambda: (self.samples, self.batch)
         self._deviates = True  # so that the model is whole after a `break`
         self._batch: Any = None
 

@@ -49,7 +49,7 @@ class AllreduceGroup:
         # A worker that is alone has nothing to sum. Like a flat host, it needs no attempt.
         self._lone = regroup.hosts == [[rank]]
         flat = bool(self._steppers) or self._lone
-        self.offer = Offer(regroup.generation, self.host.handle, flat, lasting=True, windows=True)
+        self.offer = Offer(regroup.generation, self.host.handle, flat, lasting=True)
         self._locks = PageLocks()
         self.reducer: Reducer | None = None
         self._flat: FlatOptimizer | None = None

@@ -100,6 +100,9 @@ class SufficientFactors(Method):
                 round_.own[index] = block
         return round_
 
+    def same_course(self, attempt: Reduce, other: Reduce, workers: int) -> bool:
+        return False  # an attempt with the wrong number of rows could not even be made
+
     def replay(self, delivery: Delivery) -> dict[int, Tensor]:
         products = {i: product(block, self.scratch(i)) for i, block in delivery["blocks"].items()}
         return dict(delivery["sums"]) | products

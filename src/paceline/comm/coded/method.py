@@ -77,6 +77,10 @@ class Method(ABC):
     def begin(self, attempt: Reduce, indices: list[int], workers: int) -> Round:
         """`indices` are the parameters that anyone has touched."""
 
+    def same_course(self, attempt: Reduce, other: Reduce, workers: int) -> bool:
+        """Whether `begin` does the same for two attempts that differ only in their sizes."""
+        return True
+
     @abstractmethod
     def replay(self, delivery: Delivery) -> dict[int, Tensor]:
         """What `finish` did and returned, in the same order, on which a clipped step depends."""

@@ -67,20 +67,29 @@ class Payloads(Method):
 
     def begin(self, attempt: Reduce, indices: list[int], workers: int) -> Round:
         advance, self._advance = self._advance, None
-        sizes = {w: size for w, (size,) in zip(attempt.workers, attempt.sizes, strict=True)}
-        own = self._leases if self._rank in sizes else []
+        own = self._leases if self._rank in attempt.workers else []
         if self._codec._dense:
             advance = advance or Advance(self._share, {})
             if not is_sliced(self._codec, workers):
                 scratch = {index: self.scratch(index) for index in indices}
-                return _Swapped(own, list(sizes), scratch, attempt.divisor, advance)
+                return _Swapped(own, attempt.workers, scratch, attempt.divisor, advance)
             shares = [(unit / attempt.divisor, payloads) for unit, payloads in own]
             means = {index: self.scratch(index).contiguous() for index in indices}
             return Sliced(self._codec, shares, means, self._context.optimizers.steps, advance)
-        if workers > 1 and max(sizes.values()) * workers > 2 * self._dense_bytes(indices):
+        if self._outgrows(attempt, workers):
             return _Summed(self._decoded(own, indices, attempt.divisor))
         packed = torch.frombuffer(self._packed, dtype=torch.uint8) if own else None
-        return _Gathered(own, packed, sizes, indices, attempt.divisor, self._apply)
+        return _Gathered(own, packed, attempt.workers, indices, attempt.divisor, self._apply)
+
+    def same_course(self, attempt: Reduce, other: Reduce, workers: int) -> bool:
+        dense = self._codec._dense
+        return dense or self._outgrows(attempt, workers) == self._outgrows(other, workers)
+
+    def _outgrows(self, attempt: Reduce, workers: int) -> bool:
+        """Whether the payloads would be more bytes than a plain allreduce."""
+        largest = max([size for (size,) in attempt.sizes], default=0)
+        parameters = [index for index in attempt.indices if index < len(self._entries)]
+        return workers > 1 and largest * workers > 2 * self._dense_bytes(parameters)
 
     def replay(self, delivery: Delivery) -> dict[int, Tensor]:
         if "sums" in delivery:
@@ -136,22 +145,22 @@ class _Gathered(Round):
         self,
         own: list[Coded],
         packed: Tensor | None,
-        sizes: dict[int, int],
+        workers: list[int],
         indices: list[int],
         total: float,
         apply: Callable[[list[Coded], list[int], float], dict[int, Tensor]],
     ) -> None:
         super().__init__()
-        self._own, self._packed, self._sizes, self._apply = own, packed, sizes, apply
+        self._own, self._packed, self._workers, self._apply = own, packed, workers, apply
         self._indices, self._total = indices, total
         self._leases: list[Coded] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
         theirs = peers.gather(self._packed)
-        for worker, size in self._sizes.items():
+        for worker in self._workers:
             if worker == peers.rank:
                 self._leases += self._own
-            elif size:
+            elif len(theirs[worker]):
                 data = theirs[worker].numpy().data
                 self._leases += msgspec.msgpack.decode(data, type=list[Coded])
 

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from paceline.codecs.factors import Factors
@@ -53,10 +54,16 @@ class CodedExchange(GroupExchange):
         self._members = [rank]
         self._peers = Peers(self._tensors, [rank], rank, None)
         self._sums = Sums()
-        self._counted = False  # the peers' counts are those of a whole round
+        self._counted = False  # the peers' counts are those of the last update
         self._computed = 0.0  # seconds of the last attempt that were not spent waiting
         self._error: Exception | None = None  # of an attempt, that was not the network's
         self._round: Round | None = None
+        self._travelling: Future[Any] | None = None  # the latest attempt
+        # In a window. All workers come to the same values.
+        self._expected = Reduce(0, [], [], 1.0, False)
+        self._last_sizes: list[list[int]] = []
+        self._foreseen = False  # the last round was as expected
+        self._started: Future[Any] | None = None  # the expected attempt
         self._advances = False
         self._advance: Advance | None = None  # that waits for this worker's gradients
         self._bandwidth: float | None = None
@@ -141,14 +148,14 @@ class CodedExchange(GroupExchange):
             raise self._error
         self.dissolve()
         self._members = [worker for (worker,) in regroup.hosts]
-        offer = Offer(regroup.generation, None, False, advances=self._advances, windows=True)
+        offer = Offer(regroup.generation, None, False, advances=self._advances)
         offer.endpoints = self._endpoints(regroup)
         self._link.send(offer)
 
     def form(self, roster: Roster) -> None:
         self._connect(roster)
         self._peers = Peers(self._tensors, self._members, self._rank, self._algorithm)
-        self._sums, self._counted = Sums(), False  # an attempt that was given up may have the last
+        self._counted, self._foreseen, self._last_sizes = False, False, []
 
     def dissolve(self) -> None:
         self._round = None
@@ -171,20 +178,33 @@ class CodedExchange(GroupExchange):
         self._compressor.spent(perf_counter() - start + self._computed)
         self._method.step(means)
         self._applied(update)
+        self._counted = True
         self._judge()
 
     def begin_round(self, attempt: Reduce, overlap: bool) -> None:
+        self._expected = replace(attempt, early=False, sizes=self._last_sizes)
         if overlap and len(self._members) > 1:
             assert isinstance(self._method, Payloads)
             self._advance = advance = self._method.advance(attempt.indices)
             self._tensors.submit(partial(self._send_ahead, self._peers, advance))
 
-    def before_headers(self) -> Future[None] | None:
+    def before_headers(self) -> Future[Any] | None:
+        """If the last round went as expected, this one's payloads do not wait for the headers."""
         self._end_advance()
-        return None
+        foreseeable = self._foreseen and len(self._last_sizes) == len(self._expected.workers)
+        self._started = self._start(self._expected) if foreseeable else None
+        return None if len(self._members) == 2 else self._started
 
-    def after_headers(self, attempt: Reduce, payloads: list[bytes]) -> tuple[Future[Any], float]:
-        return self._start(attempt), attempt.divisor
+    def after_headers(
+        self, attempt: Reduce, payloads: list[bytes]
+    ) -> tuple[Future[Any] | None, float]:
+        expected, method, workers = self._expected, self._method, len(self._members)
+        alike = replace(attempt, sizes=expected.sizes) == expected
+        self._foreseen = alike and method.same_course(attempt, expected, workers)
+        self._last_sizes = attempt.sizes
+        if not (self._started and self._foreseen):
+            return self._start(attempt), attempt.divisor
+        return self._started if workers == 2 else None, attempt.divisor
 
     def traffic(self) -> tuple[int, int]:
         return self._peers.traffic
@@ -224,9 +244,11 @@ class CodedExchange(GroupExchange):
                 parts[index] = SumTerm(
                     replica.committed[index], value, self._weight / attempt.divisor
                 )
+        if self._travelling and not self._travelling.done():  # it is of no use, but has that memory
+            self._sums = Sums()
         self._sums.load(parts)
         travel = partial(self._travel, self._peers, self._sums, self._round, attempt.attempt == 1)
-        future = self._tensors.submit(travel)
+        self._travelling = future = self._tensors.submit(travel)
         self._round.prepare()
         self._compressor.spent(perf_counter() - start)
         return future
@@ -246,7 +268,7 @@ class CodedExchange(GroupExchange):
             self._bandwidth = peers.probe()
         if self._counted or probes:
             peers.restart_counts()
-        self._counted = True
+        self._counted = False
         start = perf_counter() - peers.waited
         try:
             sums.travel(peers)

@@ -13,10 +13,9 @@ from paceline.coordinator.messages import Gone, Message
 from paceline.errors import ProtocolError
 from paceline.net import dial_peer, has_relay
 from paceline.net.addresses import Endpoint
-from paceline.net.connection import Connection
+from paceline.net.connection import Connection, poll_milliseconds
 from paceline.net.link import Link
 from paceline.net.messages import Ask, Attach, Model
-from paceline.net.polling import poll_milliseconds
 from paceline.net.secret import Secret
 from paceline.state.layout import Block, Layout
 

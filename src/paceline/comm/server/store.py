@@ -7,8 +7,7 @@ from torch import Tensor
 from paceline.comm.base import TrainContext
 from paceline.coordinator import messages as m
 from paceline.optim import look_ahead
-from paceline.optim.products import inner
-from paceline.optim.rule import Tensors
+from paceline.optim.rule import Tensors, inner
 from paceline.optim.rules import rule_for
 from paceline.state import tree
 from paceline.state.optimizers import clip_factor, scale_, squared_norm

@@ -19,7 +19,6 @@ from paceline.coordinator.messages import (
 )
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.rounds import (
-    Cut,
     Formed,
     GradientReady,
     Offer,
@@ -52,7 +51,6 @@ class AllreduceRoute(Route):
         self._generation = 0
         self._hosts: list[list[int]] = []
         self._connected = False
-        self._admitted = 0  # up to this generation, a rank may have meant an earlier process
         self._proven = False  # a group has formed
         self._offers: dict[int, Offer] = {}
         self._unformed: set[int] = set()
@@ -121,7 +119,7 @@ class AllreduceRoute(Route):
 
     def window_terms(self) -> tuple[list[int], float, bool, int | None] | None:
         offers = self._offers.values()
-        if not (self._steady and self._linked and all(offer.windows for offer in offers)):
+        if not (self._steady and self._linked):
             return None
         overlap = self._overlap and (not self._coded or all(offer.advances for offer in offers))
         return sorted(self._expected), self._weight, overlap, self._root
@@ -188,15 +186,15 @@ class AllreduceRoute(Route):
             self._regroup()
 
     def admit(self, worker: int, site: Site) -> None:
-        self._sites[worker], self._admitted = site, self._generation
+        self._sites[worker] = site
         self._nccl, self._connected = self._own_gpus(), False
 
-    def cut_off(self, sender: int, cut: Cut) -> dict[int, str]:
+    def cut_off(self, sender: int, formed: Formed) -> dict[int, str]:
         """The smaller side goes. A network that has never worked ends the run instead."""
         live = self._team.live
-        hosts = [host for host in self._hosts if set(host) & set(cut.workers)]
+        hosts = [host for host in self._hosts if set(host) & set(formed.unreachable)]
         far = [worker for host in hosts for worker in host if worker in live]
-        if not (far and self._proven and cut.generation > self._admitted):
+        if not (far and self._proven and formed.generation == self._generation):
             return {}
         sides = far, [worker for worker in live if worker not in far]
         gone, kept = sorted(sides, key=lambda side: (len(side), self._team.state_source() in side))

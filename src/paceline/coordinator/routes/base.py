@@ -3,7 +3,7 @@
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Discard, Grant, Message, Site, Term, Update
 from paceline.coordinator.outbox import Outbox
-from paceline.coordinator.rounds import Cut
+from paceline.coordinator.rounds import Formed
 from paceline.coordinator.team import Team
 
 
@@ -84,7 +84,7 @@ class Route:
     def lose(self, worker: int) -> None:
         """A worker has been lost."""
 
-    def cut_off(self, sender: int, cut: Cut) -> dict[int, str]:
+    def cut_off(self, sender: int, formed: Formed) -> dict[int, str]:
         """The workers that must go so that the rest can reach each other, and why."""
         return {}
 

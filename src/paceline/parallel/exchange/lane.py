@@ -32,13 +32,15 @@ class Lane:
         self._algorithm = algorithm
         self._tell = tell
         self._generation = 0
-        self._communicator = Communicator(None, [None], 0)
+        self._communicator = self.headers = Communicator(None, [None], 0)  # the latter is a lead's
 
     def regroup(self, roster: Roster) -> None:
         self._communicator.abort()
         self._generation, workers = roster.generation, sorted(roster.endpoints)
         peers = link_to(self._mesh, roster, workers, self._rank, self._position)
-        self._communicator = Communicator(self._mesh, [peers[w] for w in workers], self._generation)
+        members = [peers[worker] for worker in workers]
+        self._communicator = Communicator(self._mesh, members, self._generation)
+        self.headers = Communicator(self._mesh, members, self._generation, channel=1)
         report_formed(self._communicator, workers, self._generation, self._tell)
 
     def reduce(

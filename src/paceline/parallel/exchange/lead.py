@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from paceline.coordinator.messages import Gone, Message, Raised
@@ -10,6 +11,7 @@ from paceline.coordinator.pauses import Notice
 from paceline.coordinator.rounds import Formed, Reduced
 from paceline.errors import RunFailed
 from paceline.net.link import Link
+from paceline.net.mesh import LinkFailed
 from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
 
@@ -20,7 +22,8 @@ class Lead:
     def __init__(self, ties: Ties, link: Link, rank: int) -> None:
         self.mail = ties.mail
         self.endpoints = ties.endpoints
-        self.samples: Callable[[], str | None] = lambda: None  # that are being computed
+        # The samples that are being computed, and their batch.
+        self.piece: Callable[[], tuple[str | None, int | None]] = lambda: (None, None)
         self.give_notice: Callable[[], None] = lambda: link.send(Notice())
         self._ties = ties
         self._link = link
@@ -28,6 +31,7 @@ class Lead:
         self._pending: list[tuple[Any, ...]] = []
         self._failure: BaseException | None = None
         self._answers: Counter[tuple[int, int | None]] = Counter()
+        self._awaited: dict[int, Future[None]] = {}  # by attempt, those that are not led
         self._lock = threading.Lock()
         ties.hear, ties.lose = self._hear, self._lose
         if ties.ended.is_set():
@@ -58,6 +62,11 @@ class Lead:
             self._failure = error
             raise
 
+    def expect(self, attempt: int) -> Future[None]:
+        """For an attempt of a window, whose end the coordinator is not to be told of."""
+        self._awaited = {attempt: Future()}
+        return self._awaited[attempt]
+
     def tell(self, message: Message) -> None:
         """From any process's lane. The group has done a thing once all of its processes have."""
         key: tuple[int, int | None] | None = None
@@ -72,7 +81,15 @@ class Lead:
                 if self._answers[key] < self.mail.size:
                     return
                 del self._answers[key]
-        self._link.send(message)
+            future = (
+                self._awaited.pop(message.attempt, None) if isinstance(message, Reduced) else None
+            )
+        if not (future and isinstance(message, Reduced)):
+            self._link.send(message)
+        elif message.failure:
+            future.set_exception(LinkFailed(message.failure))
+        else:
+            future.set_result(None)
 
     def close(self) -> None:
         sound = not (self._failure or self.mail.failure)
@@ -94,7 +111,7 @@ class Lead:
             self.tell(message)
             return
         text = f"{message.error} (in process {position} of its group)"
-        self._link.send(Raised(text, message.refusal, self.samples()))
+        self._link.send(Raised(text, message.refusal, *self.piece()))
         self.mail.fail(RunFailed(f"worker {self._rank} raised {text}"))
         self._ties.close()
 

@@ -10,9 +10,9 @@ from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.rounds import Roster
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import RunFailed
+from paceline.net.connection import poll_milliseconds
 from paceline.net.link import Link
 from paceline.net.mesh import PERMANENT, Mesh
-from paceline.net.polling import poll_milliseconds
 from paceline.net.secret import Secret
 from paceline.parallel.base import LEAD
 from paceline.parallel.mail import Mail

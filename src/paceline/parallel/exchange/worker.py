@@ -1,6 +1,7 @@
 """The exchange of a worker that is a group. To the coordinator it is a host in an allreduce."""
 
 import select
+from concurrent.futures import Future
 from time import perf_counter
 
 import msgspec
@@ -59,6 +60,7 @@ class SplitExchange(GroupExchange):
         self._fixed: dict[str, list[object]] = {}  # samples of the weights that are not stepped
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
+        self._attempts = 0  # of windows. They count down, so that none is taken for a led one
         self._runs = 0
         self._timeline_at = 0.0
 
@@ -122,15 +124,27 @@ class SplitExchange(GroupExchange):
 
     def offer(self, regroup: Regroup) -> None:
         self._regroup, endpoints = regroup, self.lead.endpoints
-        self._link.send(Offer(regroup.generation, None, True, lasting=True, endpoints=endpoints))
+        offer = Offer(regroup.generation, None, True, lasting=True, endpoints=endpoints)
+        self._link.send(offer)
 
     def form(self, roster: Roster) -> None:
         self.lead.order("regroup", msgspec.msgpack.encode(roster))
+        self._headers = self._member.lane.headers
 
     def reduce(self, attempt: Reduce) -> None:
         weight = self._weight if self._rank in attempt.workers else 0.0
         indices, divisor = attempt.indices, attempt.divisor
         self.lead.order("reduce", attempt.attempt, indices, divisor, weight, self._buffers)
+
+    def after_headers(
+        self, attempt: Reduce, payloads: list[bytes]
+    ) -> tuple[Future[None] | None, float | None]:
+        if len(self._regroup.hosts) == 1:
+            return None, None
+        self._attempts = attempt.attempt = self._attempts - 1
+        future = self.lead.expect(attempt.attempt)
+        self.reduce(attempt)
+        return future, attempt.divisor
 
     def hear(self, message: Message) -> None:
         if not isinstance(message, Proposal):

@@ -14,9 +14,9 @@ from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import PacelineError, ProtocolError
 from paceline.net import dial_peer
 from paceline.net.addresses import Endpoint
+from paceline.net.connection import poll_milliseconds
 from paceline.net.link import Link
 from paceline.net.messages import ChunkAck, ChunkRequest, StateChunk
-from paceline.net.polling import poll_milliseconds
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.replay import Held, Replay, digest
 from paceline.recovery.catchup.source import LITTLE, SLICE

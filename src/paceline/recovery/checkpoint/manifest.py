@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from paceline.coordinator.pauses import Cursor
 from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import files
 from paceline.version import __version__
@@ -101,3 +102,10 @@ def _refuse_newer(path: Path, content: object) -> None:
                 f"The checkpoint {path} has format {number}, and paceline {__version__} reads up "
                 f"to format {FORMAT}. Upgrade paceline, or move that checkpoint away."
             )
+
+
+def cursor_of(checkpoint: Path) -> Cursor:
+    try:
+        return msgspec.convert(open_checkpoint(checkpoint).record, Cursor, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise Damaged(f"{checkpoint} does not say where its run stood: {error}") from None

@@ -32,7 +32,7 @@ from paceline.coordinator.tally import metrics_in
 from paceline.errors import ProtocolError
 from paceline.net.link import Link
 from paceline.parallel.exchange.worker import SplitExchange
-from paceline.recovery.checkpoint.cursors import cursor_of
+from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.recovery.resume import kept, schedulers, snapshots
 from paceline.recovery.resume.places import CLOSING, Places
 from paceline.recovery.resume.scores import Scores

@@ -137,3 +137,16 @@ class Cluster(msgspec.Struct, frozen=True):
     def measured(self) -> bool:
         """Whether any compute time is left to be measured from the script."""
         return any(worker.compute is None for worker in self.workers)
+
+
+class Pace:
+    def __init__(self, machine: Machine, seed: int, rank: int) -> None:
+        self._machine = machine
+        self._random = Random(f"{seed} {rank}")
+
+    def busy(self, batches: float, measured: float) -> float:
+        """For a lease of so many loader `batches`, which took the script `measured` seconds."""
+        machine = self._machine
+        compute = measured if machine.compute is None else machine.compute * batches
+        delay = machine.delay.draw(self._random) if machine.delay and batches else 0.0
+        return compute / machine.speed + delay

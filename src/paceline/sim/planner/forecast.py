@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.coordinator import messages as m
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.cluster.pace import Pace
+from paceline.sim.cluster.description import Cluster, Pace
 from paceline.sim.planner.exchanges import EXCHANGES, ExchangeModel, Topology
 from paceline.sim.planner.profile import Choice, Option, Profile
 from paceline.sim.virtual.world import SERVER, World

@@ -13,8 +13,7 @@ from typing import Any
 from paceline.coordinator import messages as m
 from paceline.coordinator.coordinator import Coordinator
 from paceline.errors import RunFailed
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.cluster.pace import Pace
+from paceline.sim.cluster.description import Cluster, Pace
 
 SERVER = m.server_address(0)
 
