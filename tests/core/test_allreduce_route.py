@@ -5,6 +5,8 @@ from core.script import Script
 
 from paceline.coordinator import messages as m
 from paceline.coordinator import rounds
+from paceline.coordinator.link_costs import SET_ASIDE
+from paceline.coordinator.pauses import Paused, Resume
 
 
 def in_a_round(**script):
@@ -139,6 +141,32 @@ def test_a_segment_that_cannot_be_opened_is_tried_twice():
     for hosts in ([[0, 1]], [[0], [1]]):
         script.say(1, rounds.Formed(script.group.generation, sharing_failure="denied"))
         assert script.group.hosts == hosts
+
+
+def test_links_that_were_given_up_for_a_later_group_push_nobody_out():
+    script = in_a_round(workers=4, hosts="abcd")
+    script.kill(3)
+    given_up = rounds.Formed(script.group.generation - 1, None, "given up", unreachable=[1, 2])
+    script.say(0, given_up)
+    assert script.live == [0, 1, 2]
+    script.say(0, rounds.Formed(script.group.generation, None, "no link", unreachable=[2]))
+    assert script.live == [0, 1]
+
+
+def test_a_loop_over_local_data_waits_for_a_worker_that_has_been_set_aside():
+    script = Script("sync", hosts="ab").join().begin([16]).form()
+    finish_round(script)
+    script.say(0, m.End(stop=False))
+    script.coordinator._pause_control.link_costs.aside[1] = 1000.0
+    script.coordinator.lose(1, SET_ASIDE, script.now)
+    script.say(1, m.Hello(1, {}, script.settings, script.sites[1], life=1))
+    script.wait(1, beating=[0, 1])
+    assert len(script.got(1, m.Welcome)) == 1
+    script.say(0, m.Arrive("pass", {}, plan=m.Plan(None, 1, [0])))
+    script.form().wait(1, beating=[0, 1])
+    assert script.got(0, m.Grant)[-1].pause and script.got(1, m.Welcome)[-1].late
+    script.say(0, Paused())
+    assert not script.got(0, Resume)
 
 
 def test_workers_that_cannot_reach_each_other_are_told_to_use_servers():

@@ -18,6 +18,7 @@ from live.test_interleavings import around
 from live.test_server_strategies import train
 
 import paceline
+from paceline.comm.allreduce.generation import AllreduceGroup
 from paceline.comm.communicator import Communicator
 from paceline.comm.protocol import GroupProtocol
 from paceline.comm.server.client import ServerExchange
@@ -127,6 +128,37 @@ def test_the_same_under_a_codec(tmp_path):
 )
 def test_the_worker_that_reports_the_steps_may_die(tmp_path, hosts, name, planned):
     assert_undisturbed(tmp_path, "sync", 1, hosts, name, planned, "kill")
+
+
+def dies_during_a_led_update(version):
+    """Worker 0 waits for worker 1 in their common step, until it has heard of worker 2's loss."""
+
+    def hold(_, update, *rest):
+        if update.version == version and address() == 2:
+            Path("fired-2").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if update.version == version and address() == 1:
+            wait_for(Path("heard").exists)
+
+    overhear = GroupProtocol.overhear
+
+    def noting(protocol):
+        if gone := overhear(protocol):
+            Path("heard").touch()
+        return gone
+
+    GroupProtocol.overhear = noting
+    around(AllreduceGroup, "apply", hold)
+    return cases.train("wide")
+
+
+@pytest.mark.parametrize("version", [1, 5], ids=["the first window", "a later one"])
+def test_a_recall_does_not_overtake_its_window(tmp_path, version):
+    run = launch(
+        tmp_path, dies_during_a_led_update, 3, "--strategy", EVEN, hosts="aab", version=version
+    )
+    assert fired(tmp_path) == [2] and (tmp_path / "heard").exists()
+    cases.assert_matches_plain(run.finished().results, "wide")
 
 
 def left_early(how):

@@ -161,8 +161,11 @@ class GroupProtocol:
         """While `apply` waits for a member of the host. Returns those that have been lost.
 
         That member may wait for a `Settle`, which the coordinator cannot send without this answer.
+        During a led update it does not, and a recall is for a window that is still in the inbox.
         """
-        for message in [each for each in self._inbox if isinstance(each, Recall)]:
+        for message in [
+            each for each in self._inbox if self.in_window and isinstance(each, Recall)
+        ]:
             self._inbox.remove(message)
             self._handle(message)
         return self.gone | {each.address for each in self._inbox if isinstance(each, Gone)}

@@ -206,7 +206,7 @@ class Coordinator:
                 self._greet(worker)
         if not (training and self._run_state and self._run_state.policy.balances):
             return
-        if training.over or training.paused or training.ledger.local:
+        if training.over or training.paused:
             return
         if not (verdict := costs.verdict()):
             return
@@ -246,6 +246,7 @@ class Coordinator:
     def _admit(self, rank: int) -> None:
         assert self._training
         self.team.admit(rank, self._lives.get(rank, 0))
+        self._pause_control.needed.discard(rank)
         self.out.record("joined", worker=rank)
         self._training.admit(rank)
 
@@ -427,6 +428,10 @@ class Coordinator:
     def _open_pass(self, plan: m.Plan, run_state: RunState) -> None:
         if not plan.closing:
             self.out.record("pass", epoch=plan.epoch)
+        if plan.sizes is None and not plan.closing:  # nobody else has a worker's local data
+            run_state.policy.balances = False
+            self._pause_control.needed = set(run_state.link_costs.aside)
+            run_state.link_costs.reconsider()
         self._trained = self._last_trained()
         for server in self._servers if self._cursor else ():
             self.out.send(server, Restore())

@@ -43,6 +43,7 @@ class PauseControl:
         self.link_costs = LinkCosts(team)
         self.halt: str | None = None  # why the run is to end after a checkpoint
         self.leavers: set[int] = set()
+        self.needed: set[int] = set()  # that have been set aside, and have local data for this pass
         self.least = recovery.min_workers
         self.missing: set[int] = set()  # yet to pause
         self.handoff: tuple[int, Handoff] | None = None  # the latest of this pass, and its sender
@@ -56,6 +57,8 @@ class PauseControl:
     @property
     def short(self) -> bool:
         """Workers that have been set aside count, also on their way back."""
+        if not self.needed.isdisjoint(self.admission.hellos):
+            return True
         if len(self._team.live) >= self.least:
             return False
         aside = [w for w in self._team.members.values() if w.lost == SET_ASIDE]
@@ -140,9 +143,8 @@ class PauseControl:
         if self.short and not (last or self._held):
             self._held = True
             saving.ask()
-            self._out.remark(
-                f"the run waits, with {len(team.live)} of at least {self.least} workers"
-            )
+            least = max(self.least, len(team.live) + len(self.needed))
+            self._out.remark(f"the run waits, with {len(team.live)} of at least {least} workers")
         if saving.due(steps):
             if saving.writers:
                 return False

@@ -45,7 +45,7 @@ class Gradients:
         """Use other memory from now on, which must be zero. What is held moves too."""
         if self._homes is not None:
             self.held = {index: gradient.clone() for index, gradient in self.held.items()}
-        self._homes, self._dirty = homes, set()
+        self._homes, self._dirty, self._listener = homes, set(), None
         for hook in self._hooks:
             hook.remove()
         self._hooks = [

@@ -148,7 +148,7 @@ class AllreduceExchange(GroupExchange):
             self.dissolve()
 
     def dissolve(self, in_step: bool = True) -> None:
-        group, self._group, self._formed = self._group, None, False
+        group, self._group, self._formed, self._sum = self._group, None, False, None
         super().dissolve()
         if group:
             group.dissolve(in_step)
