@@ -35,7 +35,7 @@ def test_each_wanted_byte_is_in_one_bucket_that_waits_for_its_tensor(seed):
 
 def test_small_tensors_are_packed_and_the_last_layers_go_first():
     buckets = make_buckets(layout_of([10_000] * 400), range(400))
-    assert len(buckets) < 12
+    assert 8 <= len(buckets) < 16 and buckets[0].stop - buckets[0].start <= 16_000_000 / 8
     firsts = [min(bucket.indices) for bucket in buckets]
     assert firsts == sorted(firsts, reverse=True)
     assert buckets[-1].stop - buckets[-1].start <= 256 * 1024

@@ -124,7 +124,8 @@ def partitioned(centre, name, victim, kind, heals_after):
 
 
 def run(tmp_path, centre, flags, name="momentum", victim=1, kind="everything", heals_after=1):
-    flags = (*flags.split(), "--timeout", TIMEOUT, "--max-restarts", heals_after)
+    flags = ("--strategy", "sync:balance=false", *flags.split())  # nobody is set aside
+    flags = (*flags, "--timeout", TIMEOUT, "--max-restarts", heals_after)
     arguments = {"name": name, "victim": victim, "kind": kind, "heals_after": heals_after}
     launched = launch(
         tmp_path,
@@ -144,8 +145,13 @@ def run(tmp_path, centre, flags, name="momentum", victim=1, kind="everything", h
     ("kind", "victim", "flags", "reason"),
     [
         ("everything", 1, "", "silent for 2 s"),
-        ("everything", 0, "--strategy sync:via=server", "silent for 2 s"),
-        ("servers", 1, "--strategy sync:via=server --servers 2", "no packet has come"),
+        ("everything", 0, "--strategy sync:via=server,balance=false", "silent for 2 s"),
+        (
+            "servers",
+            1,
+            "--strategy sync:via=server,balance=false --servers 2",
+            "no packet has come",
+        ),
     ],
     ids=["from-all", "from-all-with-a-server", "from-servers"],
 )

@@ -64,6 +64,7 @@ def catches_up(namespace):
 @pytest.mark.parametrize(("rate", "codec"), [("200mbit", None), (None, "fp16")])
 def test_the_run_slows_to_a_pace_at_which_a_joiner_catches_up(tmp_path, monkeypatch, rate, codec):
     flags, options = ("--max-restarts", 1, *("--compress", codec) * bool(codec)), {}
+    flags += ("--strategy", "sync:balance=false")  # or so slow a joiner would be set aside
     with ExitStack() as stack:
         far = None
         if rate:

@@ -207,7 +207,7 @@ def far_and_local(name, victim):
     [
         ("local-sgd:steps=4", "learnable", 2, 0),
         ("diloco:steps=3,balance=false", "learnable", 1, None),
-        ("easgd:steps=3,momentum=0.9", "learnable", 1, None),
+        ("easgd:steps=3", "learnable", 1, None),
     ],
 )
 def test_inner_steps_are_granted_ahead_and_the_log_explains_the_weights(

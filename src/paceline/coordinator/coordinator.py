@@ -9,7 +9,7 @@ from paceline.coordinator.barrier import Barrier, require_alike
 from paceline.coordinator.blame import Blame
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.founding import found
-from paceline.coordinator.link_costs import SET_ASIDE
+from paceline.coordinator.link_costs import SET_ASIDE, Verdict
 from paceline.coordinator.live_join import LiveJoin
 from paceline.coordinator.outbox import Outbox, locate
 from paceline.coordinator.overview import progress_of, status_of, waiting_for
@@ -128,8 +128,13 @@ class Coordinator:
         overdue = self._admission.patience.tick(now, between, self.steps)
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
+        try:
+            if self.outcome is None:
+                self._weigh_links(now)
+                self._move_on()
+        except RunFailed as error:
+            self.end(str(error), isinstance(error, StateLost))
         if self.outcome is None:
-            self._weigh_links(now)
             progress = (progress_of(self._run_state, self._training), self._barrier, self._finished)
             if (stalled := self._watch.stalled(progress, now)) and (why := self._waiting_for()):
                 self.out.remark(f"waiting for {why} ({stalled:.0f} s so far)")
@@ -206,26 +211,36 @@ class Coordinator:
                 self._greet(worker)
         if not (training and self._run_state and self._run_state.policy.balances):
             return
-        if training.over or training.paused:
-            return
-        if not (verdict := costs.verdict()):
-            return
         settings = self._run_state.founder.settings
-        text = (
-            f"a step takes {verdict.seconds:.2g} s with {m.names_of(verdict.workers)}, and would "
-            f"take {verdict.without:.2g} s without"
-        )
-        if settings.parallel or not self._restarts:  # which could not come back
-            self.out.remark(f"{text}: {SET_ASIDE}", once=True)
-            self._run_state.policy.balances = False
+        if training.over or training.paused or costs.postponed:
             return
-        ways = "--strategy local-sgd" if settings.codec else "--compress or --strategy local-sgd"
+        if not (verdict := costs.verdict(served=settings.exchange == "server")):
+            return
+        if settings.parallel or not self._restarts:  # where a worker could not come back
+            self.out.remark(f"{verdict}. It would be faster if it were started without them")
+            self._run_state.policy.balances = False
+        elif any(self.team.live[w].attends for w in verdict.workers if w == self.team.main):
+            self.out.remark(f"{verdict}. The main worker is needed until this loop ends")
+            costs.postponed = verdict
+        else:
+            self._set_aside(verdict, self._run_state)
+
+    def _set_aside(self, verdict: Verdict, run_state: RunState) -> None:
+        workers = [worker for worker in verdict.workers if worker in self.team.live]
+        if len(workers) == len(self.team.live):  # the others have been lost meanwhile
+            run_state.link_costs.postponed = None
+            return
+        seconds = run_state.link_costs.set_aside(verdict, self.out.now)
+        ways = "" if run_state.founder.settings.codec else "--compress or "
         self.out.remark(
-            f"{text}. {ways} would make use of such a link, and --strategy sync:balance=false "
-            f"keeps every worker. It is tried again in {costs.set_aside(verdict, now):.0f} s"
+            f"{verdict}. {ways}--strategy local-sgd would make use of such a link, and --strategy "
+            f"sync:balance=false keeps every worker. The next try is in {seconds:.0f} s"
         )
-        for worker in verdict.workers:
-            self.lose(worker, SET_ASIDE, now)
+        if self.team.main in workers:
+            self.out.remark("the main worker's role, and so what the script writes, moves")
+        if len(workers) == len(self.team.live) - 1 and not self._pause_control.saving.enabled:
+            self.out.remark("only one worker has the weights meanwhile. --out would save them")
+        self._lose_all(dict.fromkeys(workers, SET_ASIDE))
 
     def _greet(self, joiner: int) -> None:
         if joiner in self._pause_control.link_costs.aside:
@@ -411,13 +426,23 @@ class Coordinator:
             return
         self._barrier = Barrier(self.team, self._servers, False, self.out)
         self._pause_control.handoff = None
+        opening = self._checking or barrier.main_arrival or arrivals[main]
+        opens = (
+            opening.plan
+            and opening.plan.sizes
+            and not (opening.plan.checks_data and point == "pass")
+        )
+        if opens and (
+            verdict := run_state.link_costs.postponed
+        ):  # all have the main worker's state
+            self._set_aside(verdict, run_state)
+            main = self.team.elect()
         for worker in self.team.live:
             self.out.send(worker, m.Proceed(main, stopped=False))
         if point == "join":
             self._resting = set(self.team.live)
             self._wake(self._barrier)
             return
-        opening = self._checking or barrier.main_arrival or arrivals[main]
         assert opening.plan is not None
         if point == "pass":
             self._admission.traits = arrivals[main].traits
@@ -429,7 +454,7 @@ class Coordinator:
         if not plan.closing:
             self.out.record("pass", epoch=plan.epoch)
         if plan.sizes is None and not plan.closing:  # nobody else has a worker's local data
-            run_state.policy.balances = False
+            run_state.policy.balances, run_state.link_costs.postponed = False, None
             self._pause_control.needed = set(run_state.link_costs.aside)
             run_state.link_costs.reconsider()
         self._trained = self._last_trained()

@@ -76,7 +76,8 @@ class Shares:
     def cut_among(self, workers: set[int], size: int) -> Cuts:
         """The same, if only these workers were there."""
         units = {worker: held for worker, held in self._units.items() if worker in workers and held}
-        return _cut(size, units or dict.fromkeys(sorted(workers), 1), self._needed)
+        needed = self._needed if self._needed in units else None
+        return _cut(size, units or dict.fromkeys(sorted(workers), 1), needed)
 
     def _probing(self, worker: int) -> dict[int, int]:
         """The plan with a unit moved to an idle worker, from whoever can best spare one."""

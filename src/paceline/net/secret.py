@@ -17,6 +17,7 @@ from paceline.net.addresses import Endpoint, is_loopback
 
 _SHORTEST = 16
 _LONGEST = 4096
+_COPY_IT = "If the head has none set, copy its ~/.cache/paceline/secret to the same place here. Or:"
 _MAKE_ONE = (
     "Make one with `(umask 077; openssl rand -hex 32 > FILE)`, copy it to every machine, and set "
     "PACELINE_SECRET_FILE=FILE there. Or put it in PACELINE_SECRET."
@@ -91,7 +92,9 @@ def read_secret(host: str, own: bool = False) -> Secret:
     elif own or is_loopback(host):
         key = _own()
     else:
-        raise UsageError(f"{host} is beyond loopback, so the run needs a secret. {_MAKE_ONE}")
+        raise UsageError(
+            f"{host} is beyond loopback, so the run needs a secret. {_COPY_IT} {_MAKE_ONE}"
+        )
     return Secret(key, _tls_file())
 
 

@@ -131,7 +131,7 @@ class SyncPolicy(Policy):
             main = team.main
             needed = main if main is not None and team.live[main].attends else None
             cuts = self._shares.next_round(ledger.sizes[batch], ledger.largest, live, needed)
-            if takers := scene.link_costs.takers():
+            if ledger.sizes[batch] == ledger.largest and (takers := scene.link_costs.takers()):
                 cuts = self._shares.cut_among(takers, ledger.sizes[batch])
             spans = [(worker, Span(batch, *bounds)) for worker, bounds in cuts.items()]
         else:
