@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -103,6 +104,22 @@ def test_the_result_is_that_of_the_successor_to_a_lost_main_worker(capsys):
     result = paceline.launch(lambda: train(each_piece=die), workers=2, max_restarts=0)
     assert "worker 0 was killed" in capsys.readouterr().err
     torch.testing.assert_close(result, {"model": plain(), "rank": 1})
+
+
+def test_what_the_successor_prints_before_it_takes_over_is_shown(capsys, tmp_path):
+    def die(run):
+        if run.rank == 0 and run.steps == 0:
+            (tmp_path / "pid").write_text(str(os.getpid()))
+        elif run.rank == 0 and run.steps == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif run.steps == 2:
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(int((tmp_path / "pid").read_text())).wait(10)
+        elif run.steps == 3:
+            print(f"rank {run.rank} has the epoch's last batch", flush=True)
+
+    paceline.launch(lambda: train(each_piece=die), workers=2, max_restarts=0)
+    assert capsys.readouterr().out == "rank 1 has the epoch's last batch\nrank 1 is done\n"
 
 
 def test_two_at_once_off_the_main_thread():

@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -40,6 +40,7 @@ from paceline.report.view import View
 _TURN = 0.1  # seconds
 _GRACE = 2.0  # for processes to end by themselves, and again after SIGTERM
 _FIRST_REMARK, _LATER_REMARKS = 10.0, 30.0
+_UNSHOWN = 100_000  # lines
 
 
 @dataclass
@@ -107,6 +108,8 @@ class Attempt:
         self._lives: Counter[int | None] = Counter()
         self._coordinators: Coordinators | None = None
         self._main: Process | None = None
+        # What workers print once the main worker has ended, until one of them takes its role.
+        self._unshown: deque[tuple[Process, str, bool]] = deque(maxlen=_UNSHOWN)
         self._outcome: Outcome | None = None  # the coordinator's
         self._failure: str | None = None
         self._recoverable = False
@@ -181,6 +184,10 @@ class Attempt:
                     self._worker_pool.found(self._job.founders)
             case Leading():
                 self._main = process
+                for printer, line, is_error in self._unshown:
+                    if printer is process:
+                        self._view.output(line, is_error)
+                self._unshown.clear()
             case Notice():
                 process.leaving = True
                 if (process.process_spec.address or 0) < 0:
@@ -194,6 +201,8 @@ class Attempt:
             self._crashes.read(process, line, shown=process is self._main)
         if process is self._main:
             self._view.output(line, is_error)
+        elif self._main and self._main.status is not None and process.announced:
+            self._unshown.append((process, line, is_error))
 
     def ended(self, process: Process) -> None:
         status, member = process.status, process in self._worker_pool.members.values()
