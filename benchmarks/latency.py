@@ -45,6 +45,7 @@ FLAGS = {
     "local-sgd": ["--strategy", "local-sgd"],
 }
 DECIDING = 36  # These are batches, by the end of which `sync` has judged the link.
+KILL_AT = 20  # The victim dies when it is handed this piece.
 CONTESTANTS = [ALONE, DDP, *FLAGS]
 _PR_SET_PDEATHSIG = 1
 
@@ -121,7 +122,8 @@ def train(order: dict[str, Any]) -> None:
         with paceline.join(model, optimizer) as run:
             for samples in run.batches(loader):
                 stamps.append((run.steps, time.monotonic()))
-                if (run.rank, run.steps) == (order["hosts"] - 1, order.get("kill_at")):
+                if os.environ["PACELINE_HOST"] == order.get("victim") and len(stamps) == KILL_AT:
+                    Path(order["stamps"]).write_text(json.dumps(stamps) + "\n")
                     os.kill(os.getpid(), signal.SIGKILL)
                 loss = model(samples)
                 loss.backward()
@@ -193,7 +195,8 @@ def run_on(hosts: dict[str, str], order: dict[str, Any]) -> None:
     with ExitStack() as stack:
         for rank, host in enumerate(list(hosts)[: 1 if name == ALONE else None]):
             if name in FLAGS:
-                listen = ["--listen", head, "--min-workers", len(hosts), "--max-restarts", 0]
+                least = len(hosts) - ("victim" in order)
+                listen = ["--listen", head, "--min-workers", least, "--max-restarts", 0]
                 flags = ["--join", head] if rank else [*listen, *FLAGS[name]]
                 command = ["-m", "paceline", "run", *flags, *module, "train", json.dumps(order)]
             else:
@@ -209,7 +212,7 @@ def run_on(hosts: dict[str, str], order: dict[str, Any]) -> None:
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             statuses = [process.poll() for process in processes]
-            if "kill_at" in order:  # The last machine is let go once its worker has died.
+            if "victim" in order:  # The last machine is let go once its worker has died.
                 statuses.pop()
             if any(statuses) or None not in statuses:
                 break
@@ -268,10 +271,14 @@ def inner_step(cell: Cell, hosts: dict[str, str]) -> float:
 
 
 def pause_after_a_kill(cell: Cell, hosts: dict[str, str]) -> float:
-    """Give the longest time between two updates on any survivor."""
+    """Give the longest time between two updates on any survivor, from the kill on."""
+    batches = math.ceil(10 / step_seconds(EVERY, cell)) + 60  # The victim may join late.
+    victim, *survivors = stamps_of(EVERY, cell, hosts, batches, victim=list(hosts)[-1])
+    if len(victim) != KILL_AT:
+        raise SystemExit("the run ended before the kill")
     gaps = []
-    for stamps in stamps_of(EVERY, cell, hosts, 30, kill_at=20):
-        starts = {steps: at for steps, at in reversed(stamps) if steps > 10}
+    for stamps in survivors:
+        starts = {steps: at for steps, at in reversed(stamps) if steps >= victim[-1][0] - 1}
         gaps += [starts[steps] - starts[steps - 1] for steps in starts if steps - 1 in starts]
     return max(gaps)
 
