@@ -154,8 +154,8 @@ class LinkCosts:
         options = []
         for hosts, part in choices:
             kept = {worker for worker in team.live if team.hosts[worker] in hosts}
-            room = min(self._room.get(worker, math.inf) for worker in kept)
-            if room * len(kept) >= self._largest and len(kept) < len(team.live):
+            room = min((self._room.get(worker, math.inf) for worker in kept), default=0.0)
+            if room * len(kept) >= self._largest and 0 < len(kept) < len(team.live):
                 options.append((kept, part))
         return options
 

@@ -190,6 +190,8 @@ class Server(Linked):
         if worker in self._joining:
             self._joining.remove(worker)
             self._latecomers.add(worker)
+        elif self.nth and grant.number == 1 and any(self._clocks.values()):
+            self._latecomers.add(worker)  # it was already joining when this server was replaced
         self.serving = True
         if grant.span is None:
             self._clocks, self._latecomers = Counter(), set()
