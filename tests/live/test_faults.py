@@ -24,7 +24,7 @@ DEATHS = [
     ("sync", 1, "aaa", "wide_clipped", [(1, "in the norm", 1), (2, "before the update", 4)]),
     ("sync", 1, "aaaa", "momentum", [(0, "forming", 2), (1, "offering", 3), (3, "forward", 8)]),
     ("sync", 1, "aaa", "own_optimizer", [(0, "summing", 3), (2, "handed over", 6)]),
-    ("sync", 1, "abc", "wide", [(1, "on the wire", 9), (0, "off the wire", 22)]),
+    ("sync", 1, "abc", "wide", [(1, "on the wire", 9), (0, "off the wire", 11)]),
     ("sync", 1, "abc", "branches", [(2, "backward", 4), (0, "forming", 2)]),
     ("sync", 1, "aabb", "wide_clipped", [(2, "on the wire", 6), (1, "in a chunk", 40)]),
     ("sync", 1, "aabb", "wide", [(1, "summing", 3), (0, "handed over", 7)]),
