@@ -1,4 +1,4 @@
-"""The collectives of a fixed set of processes. Every exchange between workers runs on these.
+"""The collectives of a fixed set of processes. Allreduce and split models run on these.
 
 Each call returns a future at once, and any number may be in flight. All members must make the same
 collective calls in the same order. A sum has a fixed order, and every member gets the same bits.

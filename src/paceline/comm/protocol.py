@@ -163,11 +163,10 @@ class GroupProtocol:
         That member may wait for a `Settle`, which the coordinator cannot send without this answer.
         During a led update it does not, and a recall is for a window that is still in the inbox.
         """
-        for message in [
-            each for each in self._inbox if self.in_window and isinstance(each, Recall)
-        ]:
-            self._inbox.remove(message)
-            self._handle(message)
+        if self.in_window:
+            for recall in [each for each in self._inbox if isinstance(each, Recall)]:
+                self._inbox.remove(recall)
+                self._handle(recall)
         return self.gone | {each.address for each in self._inbox if isinstance(each, Gone)}
 
     def _handle(self, message: Message) -> None:

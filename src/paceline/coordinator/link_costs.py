@@ -154,8 +154,10 @@ class LinkCosts:
         options = []
         for hosts, part in choices:
             kept = {worker for worker in team.live if team.hosts[worker] in hosts}
-            room = min((self._room.get(worker, math.inf) for worker in kept), default=0.0)
-            if room * len(kept) >= self._largest and 0 < len(kept) < len(team.live):
+            if not 0 < len(kept) < len(team.live):
+                continue
+            room = min(self._room.get(worker, math.inf) for worker in kept)
+            if room * len(kept) >= self._largest:
                 options.append((kept, part))
         return options
 
