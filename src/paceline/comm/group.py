@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+from paceline.comm.allreduce.host import Host, SharedGather
 from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.communicator import Communicator
 from paceline.comm.protocol import GroupProtocol
@@ -45,6 +46,7 @@ class GroupExchange(Exchange):
         self._mesh: Mesh | None = None
         self._headers = Communicator(None, [None], 0)  # of all workers
         self._tensors = Communicator(None, [None], 0)  # of the hosts' leaders
+        self._sole_host: Host | None = None  # in place of both, if all workers share memory
         self._retired: list[Communicator] = []
         self._bell = _Bell()
         self._poller = select.poll()
@@ -59,6 +61,9 @@ class GroupExchange(Exchange):
         try:
             while True:
                 next(steps)
+                if isinstance(protocol.awaited, SharedGather):
+                    protocol.awaited.wait(self._has_news, self._link.fd)
+                    continue
                 if protocol.awaited and protocol.awaited is not watched:
                     (watched := protocol.awaited).add_done_callback(self._bell.ring)
                 for fd, _ in self._poller.poll():
@@ -98,13 +103,17 @@ class GroupExchange(Exchange):
         return None
 
     def gather(self, data: bytes) -> Future[Any]:
-        return self._headers.all_gather(data)
+        return (self._sole_host or self._headers).all_gather(data)
 
     def payload(self) -> bytes:
         return b""
 
     def traffic(self) -> tuple[int, int] | None:
         return None
+
+    def _has_news(self) -> bool:
+        self._link.pump()
+        return bool(self._link.inbox)
 
     def _forget(self) -> None:
         """What has been submitted has been applied, or never will be."""
@@ -117,7 +126,7 @@ class GroupExchange(Exchange):
     def _endpoints(self, regroup: Regroup) -> list[tuple[str, int]]:
         """For the offer. A worker listens only once it has peers that it needs links to."""
         self._regroup = regroup
-        if not regroup.linked or regroup.hosts == [[self._rank]]:
+        if len(regroup.hosts) == 1:
             return []
         self._mesh = self._mesh or Mesh(self._link.local_host, self._secret, self._timeout)
         return [self._mesh.endpoint]

@@ -42,7 +42,6 @@ class Regroup(Message):
     hosts: list[list[int]]  # the workers that share memory. The first of each leads it
     nccl: bool
     reconnect: bool  # whether the leaders need a new NCCL group
-    linked: bool = False  # whether the workers need links to each other
 
 
 class Offer(Message):

@@ -65,6 +65,11 @@ class Segment:
                 "raise --shm-size."
             ) from None
 
+    def write(self, data: bytes, offset: int) -> None:
+        """Beyond the mapping, for a process that reads the file."""
+        self._file.seek(offset)
+        self._file.write(data)
+
     def close(self) -> None:
         self._file.close()
 

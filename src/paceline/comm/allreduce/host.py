@@ -10,6 +10,7 @@ import select
 import time
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from enum import IntEnum
 
@@ -24,6 +25,8 @@ CHUNK_BYTES = 512 * 1024
 
 _HEADER = mmap.PAGESIZE
 _TOKEN = slice(256, 272)
+_MESSAGES = slice(272, 288)  # the lengths of the two latest
+_FAR_OFFSET = 1 << 40  # bytes, more than any segment has
 _SPIN = 100e-6  # seconds; about what it costs to sleep and be woken
 
 
@@ -34,7 +37,8 @@ class Flag(IntEnum):
     NORMED = 3
     APPLIED = 4
     DECIDED = 5
-    BELL = 6  # not a flag: the descriptor of the pipe that wakes this worker
+    GATHERED = 6
+    BELL = 7  # not a flag: the descriptor of the pipe that wakes this worker
 
 
 class Number(IntEnum):
@@ -55,6 +59,7 @@ class Workspace:
         self.header = memoryview(memory)[:_HEADER]
         self.flags = self.header[:128].cast("q")
         self.numbers = self.header[128:256].cast("d")
+        self.lengths = self.header[_MESSAGES].cast("q")
         starts = regions(layout, slots, leads)
         self.gradients = Block.over(layout, memory, starts["gradients"])
         self.total = Block.over(layout, memory, starts["total"]) if leads else self.gradients
@@ -106,10 +111,13 @@ class Host:
         self._memory = memory
         self.mine = Workspace(memory, layout, slots, self.leads)
         self.workspaces = {rank: self.mine}
+        self._files: dict[int, int] = {}  # the descriptors of the others' segments
+        self._gathers = 0
 
         self._bell, self._own_bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._bells: list[int] = []
-        weakref.finalize(self, _close_all, [self._bell, self._own_bell], self._bells)
+        self._opened = [self._bell, self._own_bell]
+        weakref.finalize(self, _close_all, self._opened, self._bells)
         self.mine.flags[Flag.BELL] = self._bell
         self.mine.header[_TOKEN] = shared.handle_of(self._bell).token
 
@@ -139,12 +147,35 @@ class Host:
         """Map the others' workspaces."""
         for worker, handle in handles.items():
             if worker != self.rank:
-                memory, slots = shared.attach(handle), self._slots if flat else None
+                self._files[worker] = fd = shared.reopen(handle, os.O_RDWR)
+                self._opened.append(fd)
+                memory, slots = mmap.mmap(fd, 0), self._slots if flat else None
                 theirs = Workspace(memory, self._layout, slots, worker == self.members[0])
                 bell = Handle(handle.pid, theirs.flags[Flag.BELL], bytes(theirs.header[_TOKEN]))
                 # Opened for reading too, so that ringing a dead worker is no error.
                 self._bells.append(shared.reopen(bell, os.O_RDWR | os.O_NONBLOCK))
                 self.workspaces[worker] = theirs
+
+    def all_gather(self, data: bytes) -> Future[list[bytes]]:
+        """Every member's bytes, of any length. They pass through the segments' files, far beyond
+        what is mapped, in two places by turns, since a member can be one call ahead."""
+        self._gathers += 1
+        turn = self._gathers % 2
+        place = _FAR_OFFSET + (turn << 32)
+
+        def read() -> list[bytes]:
+            return [
+                os.pread(self._files[w], self.workspaces[w].lengths[turn], place)
+                if w != self.rank
+                else data
+                for w in sorted(self.members)
+            ]
+
+        if self._segment:
+            self._segment.write(data, place)
+        self.mine.lengths[turn] = len(data)
+        self.post(Flag.GATHERED, self._gathers)
+        return SharedGather(self, self._gathers, read)
 
     def post(self, flag: Flag, value: int, wake_self: bool = False) -> None:
         self.mine.flags[flag] = value
@@ -192,6 +223,28 @@ class Host:
             if all(worker in gone for worker in behind):
                 return behind
             poller.poll()
+
+
+class SharedGather(Future[list[bytes]]):
+    """No thread completes it. `done` looks at the flags, so callbacks run only then."""
+
+    def __init__(self, host: Host, serial: int, read: Callable[[], list[bytes]]) -> None:
+        super().__init__()
+        self._host, self._serial, self._read = host, serial, read
+
+    def done(self) -> bool:
+        workspaces = self._host.workspaces.values()
+        arrived = all(each.flags[Flag.GATHERED] >= self._serial for each in workspaces)
+        if arrived and not super().done():
+            self.set_result(self._read())
+        return arrived
+
+    def wait(self, interrupted: Callable[[], bool], also: int) -> None:
+        """Until it is done or `interrupted`, which is asked whenever `also` is readable."""
+        members = self._host.members
+        self._host.wait(
+            Flag.GATHERED, self._serial, members, lambda: members if interrupted() else (), also
+        )
 
 
 def _ring(bell: int) -> None:

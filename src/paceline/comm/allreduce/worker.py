@@ -123,6 +123,7 @@ class AllreduceExchange(GroupExchange):
             self._link.send(Formed(roster.generation, sharing_failure=str(error)))
             return
         self._formed = True
+        self._sole_host = group.host if len(group.regroup.hosts) == 1 else None
         self._stage()  # a contribution that was made in the last group counts in this one
         if group.regroup.nccl and len(group.regroup.hosts) > 1 and not self._nccl:
             self._nccl = self._start_nccl(group.regroup)
@@ -149,6 +150,7 @@ class AllreduceExchange(GroupExchange):
 
     def dissolve(self, in_step: bool = True) -> None:
         group, self._group, self._formed, self._sum = self._group, None, False, None
+        self._sole_host = None
         super().dissolve()
         if group:
             group.dissolve(in_step)

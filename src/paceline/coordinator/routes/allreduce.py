@@ -119,7 +119,7 @@ class AllreduceRoute(Route):
 
     def window_terms(self) -> tuple[list[int], float, bool, int | None] | None:
         offers = self._offers.values()
-        if not (self._steady and self._linked):
+        if not self._steady:
             return None
         overlap = self._overlap and (not self._coded or all(offer.advances for offer in offers))
         return sorted(self._expected), self._weight, overlap, self._root
@@ -203,12 +203,6 @@ class AllreduceRoute(Route):
         return dict.fromkeys(gone, f"it cannot reach {names_of(kept)}")
 
     @property
-    def _linked(self) -> bool:
-        """Workers that share memory beside the coordinator lose nothing by being led."""
-        near = all(self._sites[worker].near for worker in self._team.live)
-        return len(self._hosts) > 1 or len(self._team.live) == 1 or not near
-
-    @property
     def _root(self) -> int | None:
         near = (host[0] for host in self._hosts if self._sites[host[0]].near)
         return next(near, None) if self._relayed else None
@@ -236,7 +230,7 @@ class AllreduceRoute(Route):
         self._unreduced.clear()
         if self._proposal:  # for a joiner
             self._broadcast(self._proposal)
-        self._broadcast(Regroup(self._generation, hosts, self._nccl, reconnect, self._linked))
+        self._broadcast(Regroup(self._generation, hosts, self._nccl, reconnect))
 
     def _offered(self, worker: int, offer: Offer) -> None:
         if offer.failure:
