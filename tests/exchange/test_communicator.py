@@ -3,15 +3,14 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 import trustme
+from exchange.gloo_as_nccl import Coalescing
 from exchange.meshes import PROMPTLY, communicator_of, connect, meshes
-from torch.distributed import HashStore, ProcessGroupGloo
+from torch.distributed import HashStore
 from transport.links import tls_file
 
 from paceline.comm import communicator as module
@@ -170,40 +169,10 @@ def test_a_member_that_never_answers_is_named():
         assert list(alone.connected().result(PROMPTLY)) == [1]
 
 
-class Coalescing:
-    """Gloo behind NCCL's calls. It checks the batches' contents, and nothing of CUDA."""
-
-    def __init__(self, store, rank, size):
-        options = ProcessGroupGloo._Options()
-        options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._timeout = timedelta(seconds=PROMPTLY)
-        self.group = ProcessGroupGloo(store, rank, size, options)
-        self.rank, self.size, self.allreduce = (
-            self.group.rank,
-            self.group.size,
-            self.group.allreduce,
-        )
-        self.aborted = threading.Event()
-        self.abort = self.aborted.set
-
-    def _start_coalescing(self):
-        self.batch = []
-
-    def send(self, *args):
-        self.batch.append(self.group.send(*args))
-
-    def recv(self, *args):
-        self.batch.append(self.group.recv(*args))
-
-    def _end_coalescing(self):
-        for work in self.batch:
-            work.wait()
-        return SimpleNamespace(wait=lambda timeout=None: True)
-
-
 def test_the_nccl_back_end_with_gloo_standing_in():
     store, inputs = HashStore(), torch.randint(2**50, (3, 101))
-    ends = [Nccl(Rendezvous(print), partial(Coalescing, store, n, 3), PROMPTLY) for n in range(3)]
+    forms = [partial(Coalescing, store, n, 3) for n in range(3)]
+    ends = [Nccl(Rendezvous(print), form, PROMPTLY, torch.device("cpu")) for form in forms]
     results(end.connected for end in ends)
     with ThreadPoolExecutor(3) as pool:
         for algorithm in (None, *SCHEDULES):

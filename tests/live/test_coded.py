@@ -7,13 +7,17 @@ from collections import defaultdict
 
 import pytest
 import torch
+from exchange.gloo_as_nccl import Coalescing
 from live import cases
-from live.launching import launch
+from live.launching import address, launch
 from sim.simulating import machines, simulate
 from torch import nn
 
 import paceline
+from paceline.api import joining
 from paceline.codecs.powersgd import PowerSGD
+from paceline.comm import nccl
+from paceline.comm.communicator import Communicator
 from paceline.optim.low_rank import LowRank, wire_bytes
 
 EVEN = ("--strategy", "sync:balance=false")
@@ -299,3 +303,28 @@ def test_powersgd_recovers_from_zeros_at_any_scale_and_under_autocast(scale):
         with torch.autocast("cpu"):
             low_rank.compress({0: sent})
         torch.testing.assert_close(sent, gradient, rtol=0, atol=1e-3 * scale)
+
+
+def train_as_if_on_gpus(name):
+    """Gloo stands in for NCCL, and the mesh refuses to carry a payload."""
+    groups, site = [], joining._site
+
+    def form_group(store, position, size, device):
+        groups.append(Coalescing(torch.distributed.FileStore("store"), position, size))
+        return groups[-1]
+
+    def send(self, *arguments, send=Communicator._send):
+        assert not self.nccl
+        return send(self, *arguments)
+
+    nccl.form_group, Communicator._send = form_group, send
+    joining._site = lambda *arguments: site(*arguments)._replace(gpu=f"gpu-{address()}")
+    weights = train(name)
+    assert len(groups) == 1
+    return weights
+
+
+@pytest.mark.parametrize(("codec", "scheme"), [("bf16", BF16()), ("powersgd:rank=1", Power(1))])
+def test_a_codec_goes_through_nccl(tmp_path, codec, scheme):
+    run = coded(tmp_path, codec, 3, "normed", function=train_as_if_on_gpus)
+    assert_explained(run, "normed", scheme)

@@ -436,11 +436,12 @@ def test_an_nccl_group_of_one_sums_and_can_be_given_up(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     before, device = dict(os.environ), torch.device("cuda", 0)
     store = backend.Rendezvous(lambda key, value: store.deliver(key, value))
-    group = backend.Nccl(store, lambda: backend.form_group(store, 0, 1, device), 60)
+    group = backend.Nccl(store, lambda: backend.form_group(store, 0, 1, device), 60, device)
     group.connected.result()
     assert dict(os.environ) == before
     group.all_reduce(values := torch.arange(5.0, device="cuda"), None).result()
     assert values.tolist() == [0, 1, 2, 3, 4]
+    assert [bytes(each) for each in group.all_to_all([memoryview(b"abc")])] == [b"abc"]
     group.abort()
     group.join()
     with pytest.raises(LinkFailed):

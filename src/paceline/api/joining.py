@@ -250,9 +250,9 @@ def _launched(
         place = group.place
     elif place.address >= 0:
         place.launcher.send(Announce(settings.exchange))
-    apart = (context.codec or split) and place.address >= 0  # it shares no memory
-    site = m.Site(str(place.address)) if apart else _site(context.replica, place.trusted)
-    site = site._replace(machine=_machine(process))
+    site = _site(context.replica, place.trusted and not split)._replace(machine=_machine(process))
+    if (context.codec or split) and place.address >= 0:  # its gradients are not summed in place
+        site = site._replace(host=str(place.address))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
     hello.process = host_name(), os.getpid()
     if place.address < 0:

@@ -63,7 +63,7 @@ class Communicator:
         self.position, self.size = peers.index(None), len(peers)
         self.others = [*range(self.position + 1, self.size), *range(self.position)]
         self.root = root
-        self.nccl: Nccl | None = None  # for tensors on a GPU
+        self.nccl: Nccl | None = None  # in place of the mesh, for the jobs of `submit`
         self.sent = self.received = 0  # bytes of payloads
         self._mesh = mesh
         self._peers = {position: peer for position, peer in enumerate(peers) if peer}
@@ -111,6 +111,11 @@ class Communicator:
         flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
         if flat.is_cuda and self.nccl:
             return self.nccl.all_reduce(flat, algorithm)
+        if self.nccl:
+            self.nccl.all_reduce_from_host(flat, algorithm)
+            self.sent += (moved := 2 * flat.nbytes * len(self.others) // self.size)
+            self.received += moved
+            return when_all([])
         algorithm = algorithm or self.algorithm_for(flat.nbytes)
         length = _SEGMENT_BYTES * (1 if algorithm in ("direct", "star") else self.size)
         segments = flat.split(length // flat.itemsize) if len(flat) and self.others else ()
@@ -129,6 +134,13 @@ class Communicator:
     def all_to_all(self, parcels: Sequence[Buffer]) -> Future[list[memoryview]]:
         """Give each member its parcel, and get one from each."""
         views = [memoryview(parcel) for parcel in parcels]
+        if self.nccl:
+            received = self.nccl.all_to_all(views)
+            self.sent += sum([len(views[other]) for other in self.others])
+            self.received += sum([len(received[other]) for other in self.others])
+            done: Future[list[memoryview]] = Future()
+            done.set_result(received)
+            return done
         return self._run(self._all_to_all(next(self._operations), 0, views))
 
     def broadcast(self, flat: Tensor, root: int) -> Future[None]:
@@ -170,10 +182,10 @@ class Communicator:
     def working(self) -> bool:
         return bool(self._thread and self._thread.is_alive())
 
-    def join(self) -> None:
+    def join(self, timeout: float | None = _LAST_WAIT) -> None:
         """After `abort`. A thread that leaves torch while Python exits would abort the process."""
         if self._thread:
-            self._thread.join(_LAST_WAIT)
+            self._thread.join(timeout)
 
     @torch.no_grad()
     def _work(self) -> None:

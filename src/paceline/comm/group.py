@@ -10,15 +10,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from paceline.comm import nccl
 from paceline.comm.allreduce.host import Host, SharedGather
 from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.communicator import Communicator
 from paceline.comm.protocol import GroupProtocol
 from paceline.coordinator.catchup import ServeCatchup
 from paceline.coordinator.messages import Grant, Message
-from paceline.coordinator.rounds import Apply, Formed, Reduce, Reduced, Regroup, Roster
+from paceline.coordinator.rounds import Apply, Formed, Publish, Reduce, Reduced, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.net.link import Link
 from paceline.net.mesh import LinkFailed, Mesh, Peer
@@ -47,6 +49,7 @@ class GroupExchange(Exchange):
         self._headers = Communicator(None, [None], 0)  # of all workers
         self._tensors = Communicator(None, [None], 0)  # of the hosts' leaders
         self._sole_host: Host | None = None  # in place of both, if all workers share memory
+        self._nccl: nccl.Nccl | None = None  # it lasts for as long as the leaders are the same
         self._retired: list[Communicator] = []
         self._bell = _Bell()
         self._poller = select.poll()
@@ -82,6 +85,9 @@ class GroupExchange(Exchange):
     def leave(self) -> None:
         self._retire_communicators()
         self._catchup_source.leave()
+        if self._nccl:
+            self._nccl.abort()
+            self._nccl.join()
         if self._mesh:
             self._mesh.close()
         for communicator in self._retired:
@@ -90,6 +96,8 @@ class GroupExchange(Exchange):
     def hear(self, message: Message) -> None:
         if isinstance(message, ServeCatchup):
             self._catchup_source.serve(message)
+        elif isinstance(message, Publish) and self._nccl:
+            self._nccl.store.deliver(message.key, message.value)
         else:
             _log.debug("worker %d has no use for %s", self._rank, type(message).__name__)
 
@@ -126,12 +134,15 @@ class GroupExchange(Exchange):
     def _endpoints(self, regroup: Regroup) -> list[tuple[str, int]]:
         """For the offer. A worker listens only once it has peers that it needs links to."""
         self._regroup = regroup
+        if regroup.reconnect and self._nccl:
+            self._nccl.abort()
+            self._nccl = None
         if len(regroup.hosts) == 1:
             return []
         self._mesh = self._mesh or Mesh(self._link.local_host, self._secret, self._timeout)
         return [self._mesh.endpoint]
 
-    def _connect(self, roster: Roster, also: Future[None] | None = None) -> None:
+    def _connect(self, roster: Roster) -> None:
         """Make the group's communicators. The coordinator is told when they are ready."""
         workers, leaders = sorted(roster.endpoints), [host[0] for host in self._regroup.hosts]
         mesh, generation = self._mesh, roster.generation
@@ -141,7 +152,23 @@ class GroupExchange(Exchange):
         self._headers = Communicator(mesh, [peers[worker] for worker in workers], generation)
         leaders = leaders if self._rank in leaders else [self._rank]
         self._tensors = Communicator(mesh, [peers[worker] for worker in leaders], generation, 1)
+        also = self._use_nccl(leaders) if self._regroup.nccl and len(leaders) > 1 else None
         report_formed(self._headers, workers, generation, self._link.send, also)
+
+    def _use_nccl(self, leaders: list[int]) -> Future[None]:
+        generation, send = self._regroup.generation, self._link.send
+        if self._nccl:  # its calls must have one order, so the last group's go first
+            for retired in self._retired:
+                self._tensors.submit(partial(retired.join, None))
+        else:
+            (device,) = self._context.replica.devices
+            store = nccl.Rendezvous(lambda key, value: send(Publish(generation, key, value)))
+            form = partial(nccl.form_group, store, leaders.index(self._rank), len(leaders), device)
+            self._nccl = nccl.Nccl(store, form, self._timeout, device)
+        self._tensors.nccl = self._nccl
+        # NCCL itself waits for ever on a network that has fallen silent.
+        self._tensors.on_failure(lambda why: send(Reduced(generation, 0, why)))
+        return self._nccl.connected
 
     def _route(self, attempt: Reduce) -> None:
         """Have the sums go through the head, if the attempt names a worker there."""

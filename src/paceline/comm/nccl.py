@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -77,8 +77,13 @@ class Nccl:
     form: makes the group. It runs on a thread, and `connected` has its outcome.
     """
 
-    def __init__(self, store: Rendezvous, form: Callable[[], Any], timeout: float) -> None:
+    def __init__(
+        self, store: Rendezvous, form: Callable[[], Any], timeout: float, device: torch.device
+    ) -> None:
         self.store = store
+        self._device = device
+        # For what comes from the host. On the script's stream it would hold up backward.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.connected: Future[None] = Future()
         self._group: Any = None
         self._scratch = torch.empty(0, dtype=torch.uint8)
@@ -110,6 +115,30 @@ class Nccl:
                     work.wait(_FOREVER)
 
         return _Queued(wait)
+
+    def all_reduce_from_host(self, flat: torch.Tensor, algorithm: str | None) -> None:
+        """It blocks, like the next."""
+        with self._on_own_stream():
+            staged = flat.to(self._device, copy=True)
+            self.all_reduce(staged, algorithm).result()
+            flat.copy_(staged)
+
+    def all_to_all(self, parcels: Sequence[memoryview]) -> list[memoryview]:
+        sizes, ones = [len(parcel) for parcel in parcels], [1] * len(parcels)
+        data = torch.frombuffer(bytearray().join([*parcels, b"!"]), dtype=torch.uint8)[:-1]
+        with self._on_own_stream():
+            lengths = self._swap(torch.tensor(sizes, device="cpu"), ones, ones).tolist()
+            return [each.numpy().data for each in self._swap(data, sizes, lengths).split(lengths)]
+
+    def _swap(self, data: torch.Tensor, sizes: list[int], lengths: list[int]) -> torch.Tensor:
+        received = torch.empty(sum(lengths), dtype=data.dtype, device=self._device)
+        with self._guarded():
+            work = self._group.alltoall_base(received, data.to(self._device), lengths, sizes)
+            work.wait(_FOREVER)
+            return received.cpu()
+
+    def _on_own_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def abort(self) -> None:
         """It returns at once, although NCCL may take a while."""
@@ -155,7 +184,7 @@ class Nccl:
             yield
         except RuntimeError as error:
             self.abort()
-            raise LinkFailed(f"NCCL's allreduce failed: {error}") from error
+            raise LinkFailed(f"NCCL failed: {error}") from error
         self._require_alive()  # an aborted kernel ends as if it had finished
 
     def _require_alive(self) -> None:

@@ -4,7 +4,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from paceline.comm import nccl
 from paceline.comm.allreduce.buffers import exact_bytes
 from paceline.comm.allreduce.generation import AllreduceGroup
 from paceline.comm.allreduce.replay import DenseSteps
@@ -17,7 +16,6 @@ from paceline.coordinator.rounds import (
     Formed,
     GradientReady,
     Offer,
-    Publish,
     Reduce,
     Reduced,
     Regroup,
@@ -38,7 +36,6 @@ class AllreduceExchange(GroupExchange):
     ) -> None:
         super().__init__(context, link, rank, secret, timeout)
         self._group: AllreduceGroup | None = None
-        self._nccl: nccl.Nccl | None = None
         self._formed = False
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
@@ -95,16 +92,10 @@ class AllreduceExchange(GroupExchange):
 
     def leave(self) -> None:
         self.dissolve(in_step=False)
-        if self._nccl:
-            self._nccl.abort()
-            self._nccl.join()
         super().leave()
 
     def offer(self, regroup: Regroup) -> None:
         self.dissolve()
-        if regroup.reconnect and self._nccl:
-            self._nccl.abort()
-            self._nccl = None
         context, link, gone = self._context, self._link, self._protocol.overhear
         try:
             self._group = AllreduceGroup(context, link, self._rank, regroup, gone)
@@ -125,12 +116,7 @@ class AllreduceExchange(GroupExchange):
         self._formed = True
         self._sole_host = group.host if len(group.regroup.hosts) == 1 else None
         self._stage()  # a contribution that was made in the last group counts in this one
-        if group.regroup.nccl and len(group.regroup.hosts) > 1 and not self._nccl:
-            self._nccl = self._start_nccl(group.regroup)
-        self._connect(roster, self._nccl.connected if self._nccl else None)
-        if self._nccl:  # which waits for ever on a network that has fallen silent
-            self._tensors.nccl, send = self._nccl, self._link.send
-            self._tensors.on_failure(lambda why: send(Reduced(roster.generation, 0, why)))
+        self._connect(roster)
         group.start_reducer(self._tensors, self._algorithm)
 
     def reduce(self, attempt: Reduce) -> None:
@@ -156,9 +142,7 @@ class AllreduceExchange(GroupExchange):
             group.dissolve(in_step)
 
     def hear(self, message: Message) -> None:
-        if isinstance(message, Publish) and self._nccl:
-            self._nccl.store.deliver(message.key, message.value)
-        elif isinstance(message, ServeCatchup):
+        if isinstance(message, ServeCatchup):
             self._context.remote_state.end()
             super().hear(message)
             if self._group:
@@ -213,13 +197,6 @@ class AllreduceExchange(GroupExchange):
         leads = any(host[0] == self._rank for host in self._regroup.hosts)
         if leads or (isinstance(answer, Reduced) and answer.failure):
             self._link.send(answer)
-
-    def _start_nccl(self, regroup: Regroup) -> nccl.Nccl:
-        leaders, send = [host[0] for host in regroup.hosts], self._link.send
-        (device,) = self._context.replica.devices
-        store = nccl.Rendezvous(lambda key, value: send(Publish(regroup.generation, key, value)))
-        place = leaders.index(self._rank), len(leaders)
-        return nccl.Nccl(store, partial(nccl.form_group, store, *place, device), self._timeout)
 
     def _forget(self) -> None:
         super()._forget()

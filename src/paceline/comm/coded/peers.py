@@ -63,7 +63,7 @@ class Peers:
     def probe(self) -> float | None:
         """Bytes a second, from each worker to its neighbour while all of them send."""
         communicator = self._communicator
-        if not communicator.others:
+        if communicator.nccl or not communicator.others:
             return None
         communicator.all_gather(b"").result()  # so that none is timed waiting for another
         start = perf_counter()
