@@ -4,6 +4,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -14,13 +15,13 @@ from torch.distributed import HashStore
 from transport.links import tls_file
 
 from paceline.comm import communicator as module
-from paceline.comm.communicator import algorithm_for
+from paceline.comm.communicator import Communicator, algorithm_for
 from paceline.comm.nccl import Nccl, Rendezvous
 from paceline.comm.schedules import SCHEDULES
 from paceline.net import mesh as mesh_module
 from paceline.net.addresses import listen
 from paceline.net.connection import TcpInfo
-from paceline.net.mesh import LinkFailed
+from paceline.net.mesh import PERMANENT, LinkFailed
 from paceline.net.secret import new_secret
 
 ALGORITHMS = [*SCHEDULES, "direct", "scatter", "star", None]
@@ -120,23 +121,45 @@ def test_the_callers_autograd_mode_does_not_matter(mode, algorithm):
     assert [flat.tolist() for flat in flats] == [[2.0] * 5] * 2
 
 
+def links_of(mesh):
+    return {link for peer in list(mesh._peers.values()) for link in peer.links}
+
+
+def test_a_call_needs_one_end_only_and_neither_ends_with_a_group_nor_ends_one():
+    with meshes(3) as (caller, *members):
+        refused = Communicator(caller, [None, caller.call(members[0].endpoint)], PERMANENT)
+        assert isinstance(refused.recv(1).exception(PROMPTLY), LinkFailed)
+        members[0].on_call = (calls := SimpleQueue()).put
+        connect(members)
+        near = Communicator(caller, [None, peer := caller.call(members[0].endpoint)], PERMANENT)
+        near.send(1, [b"before"])
+        far = Communicator(members[0], [calls.get(timeout=PROMPTLY), None], PERMANENT)
+        group = connect(members, generation=2, redial=True)
+        near.send(1, [b"after"]).result(PROMPTLY)
+        caller.hang_up(peer)
+        assert [bytes(far.recv(0).result(PROMPTLY)[0]) for _ in range(2)] == [b"before", b"after"]
+        assert isinstance(far.recv(0).exception(PROMPTLY), LinkFailed)
+        gathered = [each.all_gather(bytes([each.position])) for each in group]
+        assert [b"".join(each.result(PROMPTLY)) for each in gathered] == [b"\0\1"] * 2
+
+
 def test_a_member_that_goes_away_fails_the_others_who_then_go_on_over_the_same_links():
     with meshes(4) as members:
         *group, _ = connect(members)
         futures = [each.all_reduce(torch.ones(50)) for each in group]
         members[-1].close()
         assert all(isinstance(future.exception(PROMPTLY), LinkFailed) for future in futures)
-        before = [dict(mesh._links) for mesh in members[:-1]]
+        before = [links_of(mesh) for mesh in members[:-1]]
         assert_exact(connect(members[:-1], generation=2), 50)
-        assert [mesh._links for mesh in members[:-1]] == before
+        assert [links_of(mesh) for mesh in members[:-1]] == before
 
 
 def test_links_are_made_anew_on_request():
     with meshes(3) as members:
         assert_exact(connect(members), 5)
-        before = {link for mesh in members for link in mesh._links.values()}
+        before = {link for mesh in members for link in links_of(mesh)}
         assert_exact(connect(members, generation=2, redial=True), 5)
-        assert not before & {link for mesh in members for link in mesh._links.values()}
+        assert not before & {link for mesh in members for link in links_of(mesh)}
 
 
 def test_links_are_added_while_buffers_hold_a_far_link_back(monkeypatch):
@@ -146,10 +169,10 @@ def test_links_are_added_while_buffers_hold_a_far_link_back(monkeypatch):
         group = connect(members)
         for _ in range(100):
             assert_exact(group, 1_000_000)
-            if len(members[0]._links) >= 4:
+            if len(links_of(members[0])) >= 4:
                 break
         assert_exact(group, 1_000_000)
-        assert sum(link.connection.received > 0 for link in members[0]._links.values()) >= 4
+        assert sum(link.connection.received > 0 for link in links_of(members[0])) >= 4
 
 
 @every_algorithm

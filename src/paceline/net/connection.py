@@ -8,7 +8,6 @@ a length on the wire never sizes an allocation.
 import functools
 import operator
 import os
-import select
 import socket
 import struct
 import weakref
@@ -30,6 +29,7 @@ import paceline.net.messages  # noqa: F401
 from paceline.coordinator import packing
 from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError
+from paceline.net.loop import send_heartbeats, wait_for
 from paceline.net.tls import BREAK, Sealed
 
 _PREFIX = struct.Struct("<QQ")
@@ -110,6 +110,7 @@ class Connection:
         try:
             while unsent:
                 _consume(unsent, self.socket.sendmsg(islice(unsent, _VECTORS), (), _QUIET))
+                send_heartbeats()
         except BlockingIOError:
             return False
         return True
@@ -117,9 +118,7 @@ class Connection:
     def drain(self) -> None:
         """Block until everything has been sent."""
         while not self.flush():
-            writable = select.poll()
-            writable.register(self.fd, select.POLLOUT)
-            writable.poll()
+            wait_for(writable=[self.fd])
 
     def detach(self) -> None:
         """Copy whatever is unsent, so that the memory behind it may change."""
@@ -140,6 +139,7 @@ class Connection:
                 while self._unfilled:
                     count = self.socket.recvmsg_into(islice(self._unfilled, self._vectors))[0]
                     _consume(self._unfilled, self._count(count))
+                    send_heartbeats()
                 assert self._message is not None
                 messages.append(self._message)
                 self._message = None

@@ -1,10 +1,11 @@
 """Many connections served by one thread, which no peer can block."""
 
+import math
 import resource
-import select
 import socket
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from paceline.coordinator.messages import Message
@@ -13,6 +14,7 @@ from paceline.net import tls
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.handover import PeerListener, sockets_of
 from paceline.net.handshake import Challenge
+from paceline.net.loop import Loop, Timer
 from paceline.net.secret import Secret
 
 _MOST_UNPROVEN = 256  # the oldest makes room for a new one
@@ -38,7 +40,10 @@ class Relaying(Protocol):
 
 
 class Hub:
-    """Calls `receiver` with each message, and once with `Closed` when a connection ends."""
+    """Calls `receiver` with each message, and once with `Closed` when a connection ends.
+
+    Given a `loop`, it is used only on that loop's thread. Otherwise its owner calls `serve`.
+    """
 
     def __init__(
         self,
@@ -46,36 +51,34 @@ class Hub:
         secret: Secret,
         receiver: Receiver,
         relay: Relaying | None = None,
+        loop: Loop | None = None,
     ) -> None:
         if secret.encrypted:
             tls.identity(secret.tls)  # now, and not while the first dialler waits
-        self._listeners = {sock.fileno(): sock for sock in sockets_of(listener)}
-        for sock in self._listeners.values():
+        self._listeners = sockets_of(listener)
+        for sock in self._listeners:
             keep_from_forks(sock)
+            sock.setblocking(False)
         self._name = listener.name if isinstance(listener, PeerListener) else ""
         self._secret = secret
         self._receiver = receiver
         self._relay = relay
-        self._poller = select.epoll()
-        for sock in self._listeners.values():
-            sock.setblocking(False)
-            self._poller.register(sock, select.EPOLLIN)
+        self._loop, self._shares_loop = loop or Loop(), loop is not None
         self._unproven: dict[int, Challenge] = {}
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_unproven = max(descriptors // 4, 1)  # training needs the others
-        self._resting_until: float | None = None
+        self._tidying: Timer | None = None
         self._connections: dict[int, Connection] = {}
         self._unflushed: dict[Connection, None] = {}
         self._stalled: set[Connection] = set()  # waiting for their sockets to take more
-        self._watched: dict[int, Callable[[], None]] = {}
+        self._listen()
 
     def add(self, connection: Connection) -> None:
         self._connections[connection.fd] = connection
-        self._poller.register(connection.fd, select.EPOLLIN)
+        self._loop.on_readable(connection.fd, partial(self._read, connection))
 
     def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
-        self._watched[fd] = on_readable
-        self._poller.register(fd, select.EPOLLIN)
+        self._loop.on_readable(fd, on_readable)
 
     def send(
         self, connection: Connection, message: Message, payload: Sequence[memoryview] = ()
@@ -83,6 +86,8 @@ class Hub:
         """Queue a message, to leave with the others of this turn."""
         if self._connections.get(connection.fd) is connection:
             connection.queue(message, payload)
+            if self._shares_loop and not self._unflushed:
+                self._loop.soon(self.flush)
             self._unflushed[connection] = None
 
     def flush(self) -> None:
@@ -99,23 +104,7 @@ class Hub:
     def serve(self, timeout: float) -> None:
         """Wait for something to happen, and deal with it."""
         self.flush()
-        if self._unproven or self._resting_until:
-            longest = _REST if self._resting_until else _GRACE
-            timeout = longest if timeout < 0 else min(timeout, longest)
-        for fd, events in self._poller.poll(timeout):
-            if connection := self._connections.get(fd):
-                if events & select.EPOLLOUT:
-                    self._flush(connection)
-                if events != select.EPOLLOUT:
-                    self._read(connection)
-            elif fd in self._watched:
-                self._watched[fd]()
-            elif fd in self._unproven:
-                self._examine(fd)
-            elif fd in self._listeners:
-                self._accept(self._listeners[fd])
-        if self._unproven or self._resting_until:
-            self._tidy()
+        self._loop.turn(math.inf if timeout < 0 else timeout)
 
     @property
     def backlogged(self) -> bool:
@@ -129,7 +118,7 @@ class Hub:
     def release(self, connection: Connection) -> socket.socket:
         """Serve it no longer, and leave it open."""
         del self._connections[connection.fd]
-        self._poller.unregister(connection.fd)
+        self._loop.forget(connection.fd)
         self._unflushed.pop(connection, None)
         self._stalled.discard(connection)
         return connection.socket
@@ -139,9 +128,16 @@ class Hub:
             self.drop(connection)
         for fd in list(self._unproven):
             self._forget(fd).close()
-        for sock in self._listeners.values():
+        for sock in self._listeners:
+            self._loop.forget(sock.fileno())
             sock.close()
-        self._poller.close()
+        self._listeners = []
+        if not self._shares_loop:
+            self._loop.close()
+
+    def _listen(self) -> None:
+        for sock in self._listeners:
+            self._loop.on_readable(sock.fileno(), partial(self._accept, sock))
 
     def _flush(self, connection: Connection) -> None:
         try:
@@ -150,7 +146,8 @@ class Hub:
             stalled = False  # reading will find the end, after whatever the peer said last
         if stalled != (connection in self._stalled):
             self._stalled ^= {connection}
-            self._poller.modify(connection.fd, select.EPOLLIN | (select.EPOLLOUT * stalled))
+            resume = partial(self._flush, connection) if stalled else None
+            self._loop.on_writable(connection.fd, resume)
 
     def _read(self, connection: Connection) -> None:
         try:
@@ -170,8 +167,8 @@ class Hub:
             return
         except OSError:  # out of descriptors or memory: the dialler waits in the backlog
             if not self._expire(_GRACE):
-                self._poller.modify(listener, 0)
-                self._resting_until = time.monotonic() + _REST
+                self._loop.forget(listener.fileno())
+                self._loop.later(_REST, self._listen)
             return
         relay = self._relay
         try:
@@ -183,15 +180,13 @@ class Hub:
         if len(self._unproven) >= min(most, self._most_unproven):
             self._forget(next(iter(self._unproven))).close()
         keep_from_forks(challenge.socket)
-        self._unproven[challenge.socket.fileno()] = challenge
-        self._poller.register(challenge.socket, select.EPOLLIN)
+        self._unproven[fd := challenge.socket.fileno()] = challenge
+        self._loop.on_readable(fd, partial(self._examine, fd))
+        self._tidying = self._tidying or self._loop.later(_GRACE, self._tidy)
 
     def _tidy(self) -> None:
         self._expire(_IDLE)
-        if self._resting_until and time.monotonic() >= self._resting_until:
-            self._resting_until = None
-            for fd in self._listeners:
-                self._poller.modify(fd, select.EPOLLIN)
+        self._tidying = self._loop.later(_GRACE, self._tidy) if self._unproven else None
 
     def _expire(self, idle: float) -> bool:
         """Close the oldest strangers that have been idle for so long. True if there were any."""
@@ -222,5 +217,5 @@ class Hub:
                 self._forget(fd).close()
 
     def _forget(self, fd: int) -> socket.socket:
-        self._poller.unregister(fd)
+        self._loop.forget(fd)
         return self._unproven.pop(fd).socket

@@ -1,22 +1,23 @@
-"""Links between the processes that exchange tensors, and the event loop that serves them.
+"""Links between the processes that exchange tensors.
 
 A process sends without waiting for its peer to be ready, and the peer keeps what arrives until it
 is asked for. So a message crosses a far link once, and any number can be in flight.
 
 Work on the links is written as coroutines. One starts on its caller's thread and goes on on the
-mesh's own, always under one lock.
+event loop's, always under one lock.
+
+A group's links are made from both ends by `connect`. A *call* is a link that one end makes to a
+process that does not expect it, as a joiner does. It has its own socket and outlasts generations.
 """
 
 import logging
-import os
-import select
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -28,6 +29,7 @@ from paceline.net import keepalive
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection, tcp_info
 from paceline.net.hub import Closed, Hub
+from paceline.net.loop import background, in_thread, send_heartbeats
 from paceline.net.peers import dial_peer, has_relay, listen_for_peers, on_head
 from paceline.net.secret import Secret
 
@@ -36,8 +38,10 @@ Key = tuple[int, int, int, int]
 """Names a message between two peers: the generation, the channel, the operation, and its part."""
 
 PERMANENT = 0
-"""The generation of the links within a split worker, which last as long as its processes."""
+"""The generation of calls, and of the links within a split worker, which no group gives up."""
 
+_CALL = -1  # in place of a generation, in the greeting of a call
+_GLANCE = 0.02  # seconds for which the loop waits for the lock before it sends heartbeats
 _SECOND_DIAL = 1.0  # seconds after which the other end dials too, as the first may be kept out
 _RELAY_DIAL = 2.5  # seconds after which they meet at the head
 
@@ -103,7 +107,7 @@ class Peer:
         self.dialled = False  # this end has made a link, and so can make more
         self.width = 1  # the links that have been asked for
         self.linked = Pending()
-        self.settled = threading.Event()  # it has a link, or has failed
+        self.errors: list[str] = []  # of this end's dials
         self.on_failure: Callable[[str], None] | None = None
         self.unsent: deque[tuple[PeerFrame, Sequence[memoryview], Pending]] = deque()
         self.messages: dict[Key, Pending] = {}  # that have arrived or are awaited, but not both
@@ -120,23 +124,19 @@ class Mesh:
     """
 
     def __init__(self, host: str, secret: Secret, timeout: float) -> None:
+        self.on_call: Callable[[Peer], None] | None = None  # without it, calls are refused
         listener, self.endpoint = listen_for_peers(host, secret)
         self._secret = secret
         self._patience = min(timeout + keepalive.SLACK, _LONGEST_WAIT)
         self._generation = PERMANENT
         self._peers: dict[Endpoint, Peer] = {}
-        self._links: dict[int, _Link] = {}  # by descriptor
+        self._calls: set[Peer] = set()
         self._lock = threading.RLock()
         self._depth = 0  # of the lock
         self._ready: deque[Callable[[], None]] = deque()
         self._closed = False
-        self._poller = select.epoll()
-        self._bell = os.eventfd(0)
-        self._hub = Hub(listener, secret, self._greet)
-        self._hub.watch(self._poller.fileno(), self._serve_links)
-        self._hub.watch(self._bell, lambda: None)
-        self._thread = threading.Thread(target=self._serve, name="paceline-mesh", daemon=True)
-        self._thread.start()
+        self._loop = background()
+        self._hub = Hub(listener, secret, self._greet, loop=self._loop)
 
     def connect(self, generation: int, endpoints: Sequence[Endpoint], redial: bool) -> list[Peer]:
         """Begin a generation with these peers, and give up all that belongs to earlier ones.
@@ -151,10 +151,22 @@ class Mesh:
                     self._fail(peer, "it has been given up")
                 self._forget(peer, lambda key: PERMANENT < key[0] < generation)
             peers = [self._peer(endpoint, generation) for endpoint in endpoints]
-        for peer in peers:
-            if not peer.settled.is_set():
-                _start(self._reach, peer)
+            for peer in peers:
+                if not peer.linked.done:
+                    self._reach(peer)
         return peers
+
+    def call(self, endpoint: Endpoint, relayed: bool = False) -> Peer:
+        """Link to a mesh that has `on_call`. Its communicators have the generation `PERMANENT`."""
+        with self._locked():
+            self._calls.add(peer := Peer(endpoint, _CALL))
+            self._dial(peer, relayed)
+        return peer
+
+    def hang_up(self, peer: Peer) -> None:
+        """End a call, from either end."""
+        with self._locked():
+            self._fail(peer, "the call has ended")
 
     def run(self, work: Coroutine[Pending, None, T]) -> Future[T]:
         """Any thread may call this. Callbacks of the future must not wait."""
@@ -204,25 +216,25 @@ class Mesh:
             if self._closed:
                 return
             self._closed = True
-            for peer in list(self._peers.values()):
+            for peer in [*self._peers.values(), *self._calls]:
                 peer.on_failure = None
                 self._fail(peer, "this process has left the run")
-            os.eventfd_write(self._bell, 1)
-        self._thread.join()
-        self._poller.close()
-        os.close(self._bell)
+        self._loop.soon(self._hub.close)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Coroutines that have become ready run at its end, so none is entered twice."""
-        with self._lock:
-            self._depth += 1
-            try:
-                yield
-                while self._ready and self._depth == 1:
-                    self._ready.popleft()()
-            finally:
-                self._depth -= 1
+        while not self._lock.acquire(timeout=_GLANCE):
+            send_heartbeats()
+        self._depth += 1
+        try:
+            yield
+            while self._ready and self._depth == 1:
+                self._ready.popleft()()
+                send_heartbeats()
+        finally:
+            self._depth -= 1
+            self._lock.release()
 
     def _settle(self, pending: Pending, value: Any = None, error: Exception | None = None) -> None:
         if not pending.done:
@@ -249,7 +261,10 @@ class Mesh:
             return
         _log.debug("the link to %s has ended: %s", peer.endpoint, reason)
         peer.failure = reason
-        del self._peers[peer.endpoint]
+        if peer.since == _CALL:
+            self._calls.remove(peer)
+        else:
+            del self._peers[peer.endpoint]
         pendings = [peer.linked, *peer.messages.values(), *(sent for *_, sent in peer.unsent)]
         peer.unsent.clear()
         for link in list(peer.links):
@@ -257,7 +272,6 @@ class Mesh:
             self._unlink(link)
         for pending in pendings:
             self._settle(pending, error=LinkFailed(reason))
-        peer.settled.set()
         if peer.on_failure:
             peer.on_failure(reason)
 
@@ -278,31 +292,25 @@ class Mesh:
             except OSError:
                 pass  # reading finds the end, after whatever the peer has sent
             if stalled != (link.sending is not None):
-                self._poller.modify(connection.fd, select.EPOLLIN | select.EPOLLOUT * (not stalled))
+                resume = None if stalled else partial(self._serve, link, self._write)
+                self._loop.on_writable(connection.fd, resume)
 
-    def _serve(self) -> None:
-        try:
-            while not self._closed:
-                self._hub.serve(-1)
-        finally:
-            self._hub.close()
-
-    def _serve_links(self) -> None:
+    def _serve(self, link: _Link, action: Callable[[_Link], None]) -> None:
         with self._locked():
-            for fd, events in self._poller.poll(0):
-                if (link := self._links.get(fd)) and events & select.EPOLLOUT:
-                    self._flush(link.peer)
-                    if link.peer.dialled:
-                        self._widen(link)
-                if link and events != select.EPOLLOUT:
-                    self._read(link)
+            if link in link.peer.links:  # another thread may have ended it since it became ready
+                action(link)
+
+    def _write(self, link: _Link) -> None:
+        self._flush(link.peer)
+        if link.peer.dialled:
+            self._widen(link)
 
     def _read(self, link: _Link) -> None:
         peer = link.peer
         try:
             messages = link.connection.pump()
-        except (OSError, ProtocolError) as error:
-            if link.usable:
+        except (OSError, ProtocolError, MemoryError) as error:
+            if link.usable or peer.since == _CALL:
                 self._fail(peer, f"the link to a peer broke: {error}")
             else:
                 self._unlink(link)
@@ -316,37 +324,52 @@ class Mesh:
                     self._settle(pending, views)
                 elif key[0] == PERMANENT or key[0] >= self._generation:
                     self._settle(peer.messages.setdefault(key, Pending()), views)
+                # Any other frame is filler, or is stale: its generation has been given up.
+            else:
+                self._fail(peer, f"a peer has sent {type(message).__name__} on a link for tensors")
+            if peer.failure:
+                return
 
     def _reach(self, peer: Peer) -> None:
-        """On a thread. Either end may be behind a router that lets nothing in."""
-        own, theirs = ((on_head(at, self._secret), at) for at in (self.endpoint, peer.endpoint))
-        errors: list[str] = []
-        deadline = time.monotonic() + self._patience
-        if own < theirs or not peer.settled.wait(_SECOND_DIAL):
-            _start(self._dial, peer, False, errors)
-        relays = own < theirs and has_relay(self._secret) and not theirs[0]
-        if relays and not peer.settled.wait(min(_RELAY_DIAL, self._patience / 3)):
-            _start(self._dial, peer, True, errors)
-        if not peer.settled.wait(deadline - time.monotonic()):
-            with self._locked():
-                if not peer.linked.done:
-                    self._fail(peer, errors[0] if errors else f"no link in {self._patience:g} s")
+        """Either end may be behind a router that lets nothing in."""
 
-    def _dial(self, peer: Peer, relayed: bool, errors: list[str]) -> None:
-        try:
-            way: Literal["relay", "direct"] = "relay" if relayed else "direct"
-            connection = Connection(dial_peer(peer.endpoint, self._secret, self._patience, way))
-            connection.queue(PeerHello(self.endpoint, peer.since, relayed))
-            connection.drain()
-        except (OSError, ProtocolError) as error:
-            errors.append(str(error))
-            return
-        with self._locked():
-            if peer.failure:
-                connection.close()
-            else:
-                peer.dialled = True
-                self._watch(_Link(peer, connection, relayed))
+        def unless_linked(seconds: float, action: Callable[[], None]) -> None:
+            def act() -> None:
+                with self._locked():
+                    if not peer.linked.done:
+                        action()
+
+            self._loop.later(seconds, act)
+
+        own, theirs = ((on_head(at, self._secret), at) for at in (self.endpoint, peer.endpoint))
+        unless_linked(0 if own < theirs else _SECOND_DIAL, lambda: self._dial(peer, False))
+        if own < theirs and has_relay(self._secret) and not theirs[0]:
+            unless_linked(min(_RELAY_DIAL, self._patience / 3), lambda: self._dial(peer, True))
+        silence = f"no link in {self._patience:g} s"
+        unless_linked(self._patience, lambda: self._fail(peer, [*peer.errors, silence][0]))
+
+    def _dial(self, peer: Peer, relayed: bool) -> None:
+        """A call has no other end that dials, so it may fall back on the relay at once."""
+        call = peer.since == _CALL
+        way: Literal["relay", "any", "direct"] = "relay" if relayed else "any" if call else "direct"
+
+        def dial() -> None:
+            try:
+                connection = Connection(dial_peer(peer.endpoint, self._secret, self._patience, way))
+                connection.queue(PeerHello(self.endpoint, peer.since, relayed))
+                connection.drain()
+            except (OSError, ProtocolError) as error:
+                with self._locked():
+                    (partial(self._fail, peer) if call else peer.errors.append)(str(error))
+                return
+            with self._locked():
+                if peer.failure:
+                    connection.close()
+                else:
+                    peer.dialled = not call  # a call is never widened at a group's expense
+                    self._watch(_Link(peer, connection, relayed))
+
+        in_thread(dial)
 
     def _widen(self, link: _Link) -> None:
         """Add a link beside one that cannot keep enough bytes in flight.
@@ -363,7 +386,7 @@ class Mesh:
             _log.debug("the buffers of %d links to %s are too small", links, peer.endpoint)
             peer.width = 2 * links
             for _ in range(links):
-                _start(self._dial, peer, link.relayed, [])
+                self._dial(peer, link.relayed)
 
     def _greet(self, connection: Connection, hello: Message | Closed) -> None:
         """A peer dials in a later generation only if its links have failed."""
@@ -371,45 +394,48 @@ class Mesh:
             self._hub.drop(connection)
             return
         with self._locked():
-            known = self._peers.get(hello.endpoint)
+            call = hello.generation == _CALL
+            known = None if call else self._peers.get(hello.endpoint)
             if known and known.since < hello.generation:
                 if known.linked.done:
                     self._fail(known, "the peer has lost its link")
                 known.since = hello.generation
-            if self._closed or (known and known.since > hello.generation):
+            stale = known and known.since > hello.generation
+            if self._closed or stale or (call and not self.on_call):
                 self._hub.drop(connection)
                 return
             self._hub.release(connection)
-            link = _Link(self._peer(hello.endpoint, hello.generation), connection, hello.relayed)
+            peer = (Peer if call else self._peer)(hello.endpoint, hello.generation)
+            link = _Link(peer, connection, hello.relayed)
             connection.queue(PeerHello(self.endpoint, hello.generation, hello.relayed))
             with suppress(OSError):
-                connection.drain()
+                connection.flush()  # a new socket has room for so little
             self._watch(link)
             self._use(link)
+            if call and self.on_call:
+                self._calls.add(peer)
+                self.on_call(peer)
 
     def _watch(self, link: _Link) -> None:
         sock = link.connection.socket
         keepalive.watch(sock, self._patience)  # a peer's mesh always reads, unless it is frozen
         if link.info.round_trip > _FAR:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT)
-        self._links[link.connection.fd] = link
-        self._poller.register(link.connection.fd, select.EPOLLIN)
         link.peer.links.append(link)
+        self._loop.on_readable(link.connection.fd, partial(self._serve, link, self._read))
 
     def _unlink(self, link: _Link) -> None:
         link.peer.links.remove(link)
-        del self._links[link.connection.fd]
-        self._poller.unregister(link.connection.fd)
+        self._loop.forget(link.connection.fd)
         link.connection.close()
 
     def _use(self, link: _Link) -> None:
         _log.debug("linked to %s%s", link.peer.endpoint, " through the head" * link.relayed)
         link.usable = True
-        if not link.peer.linked.done and _is_paced(link):
+        if not link.peer.linked.done and link.peer.since != _CALL and _is_paced(link):
             filler = memoryview(bytes(_FILLER // len(self._peers)))
             link.peer.unsent.append((PeerFrame(_NOBODYS, [len(filler)]), [filler], Pending()))
         self._settle(link.peer.linked)
-        link.peer.settled.set()
         self._flush(link.peer)
 
 
@@ -418,7 +444,3 @@ def _is_paced(link: _Link) -> bool:
     ones, that adds an eighth of a round trip to each, so it is first shown a large one."""
     name = link.connection.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
     return name.startswith(b"bbr") and link.info.round_trip > _FAR
-
-
-def _start(target: Callable[..., None], *arguments: object) -> None:
-    threading.Thread(target=target, args=arguments, name="paceline-dial", daemon=True).start()
