@@ -1,6 +1,8 @@
 """Communicators of one process, on real links over loopback."""
 
+import os
 from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 from paceline.comm.communicator import Communicator
 from paceline.net.mesh import Mesh
@@ -10,12 +12,13 @@ PROMPTLY = 20  # seconds, after which a wait counts as a hang
 
 
 @contextmanager
-def meshes(size, secret=None, timeout=PROMPTLY):
+def meshes(size, secret=None, timeout=PROMPTLY, one_host=False):
     secret = secret or new_secret()
     with ExitStack() as stack:
         made = []
-        for _ in range(size):
-            made.append(Mesh("127.0.0.1", secret, timeout))
+        for number in range(size):
+            with mock.patch.dict(os.environ, PACELINE_HOST=str(0 if one_host else number)):
+                made.append(Mesh("127.0.0.1", secret, timeout))
             stack.callback(made[-1].close)
         yield made
 

@@ -1,5 +1,6 @@
 """Collectives on real links, against sums that torch makes in one process."""
 
+import gc
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,12 @@ from paceline.comm import communicator as module
 from paceline.comm.communicator import Communicator, algorithm_for
 from paceline.comm.nccl import Nccl, Rendezvous
 from paceline.comm.schedules import SCHEDULES
+from paceline.net import arena
 from paceline.net import mesh as mesh_module
 from paceline.net.addresses import listen
 from paceline.net.connection import TcpInfo
-from paceline.net.mesh import PERMANENT, LinkFailed
+from paceline.net.mesh import PERMANENT
+from paceline.net.peer_state import LinkFailed
 from paceline.net.secret import new_secret
 
 ALGORITHMS = [*SCHEDULES, "direct", "scatter", "star", None]
@@ -190,6 +193,39 @@ def test_a_member_that_never_answers_is_named():
     with meshes(1, timeout=0.1) as (mesh,), listen() as frozen:
         alone = communicator_of(mesh, [mesh.endpoint, frozen.getsockname()])
         assert list(alone.connected().result(PROMPTLY)) == [1]
+
+
+def bytes_on_sockets(mesh):
+    return sum(link.connection.queued for peer in mesh._peers.values() for link in peer.links)
+
+
+@every_algorithm
+def test_members_on_one_host_sum_through_shared_memory(algorithm):
+    with meshes(3, one_host=True) as members:
+        group = connect(members)
+        assert_exact(group, 300_000, algorithm)  # which offers the memory
+        before = sum(map(bytes_on_sockets, members))
+        assert_exact(group, 300_001, algorithm)
+        assert sum(map(bytes_on_sockets, members)) - before < 300_000
+
+
+def test_a_message_in_shared_memory_lasts_while_it_is_held_and_then_makes_room(monkeypatch):
+    monkeypatch.setattr(arena, "_SIZE", 1 << 20)
+    with meshes(2, one_host=True) as members:
+        sender, receiver = connect(members)
+
+        def passed(value):
+            before = bytes_on_sockets(members[0])
+            sender.send(1, [b"abc", bytes([value]) * 300_000])
+            return receiver.recv(0).result(PROMPTLY)[1], bytes_on_sockets(members[0]) - before < 999
+
+        held = [passed(value) for value in range(6)]
+        assert [shared for _, shared in held] == [False, True, True, True, False, False]
+        del held[2]
+        gc.collect()
+        held.append(passed(6))
+        assert held[-1][1]
+        assert [set(view) for view, _ in held] == [{0}, {1}, {3}, {4}, {5}, {6}]
 
 
 def test_the_nccl_back_end_with_gloo_standing_in():

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from paceline.comm import nccl as backend
-from paceline.net.mesh import LinkFailed
+from paceline.net.peer_state import LinkFailed
 from paceline.state import devices
 
 pytestmark = pytest.mark.gpu

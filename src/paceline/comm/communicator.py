@@ -1,5 +1,7 @@
 """The collectives of a fixed set of processes. Allreduce and split models run on these.
 
+Bytes go through shared memory inside a host, and over the mesh's links or NCCL between hosts.
+
 Each call returns a future at once, and any number may be in flight. All members must make the same
 collective calls in the same order. A sum has a fixed order, and every member gets the same bits.
 """
@@ -17,7 +19,8 @@ from torch import Tensor
 
 from paceline.comm.nccl import Nccl
 from paceline.comm.schedules import SCHEDULES, schedule_for
-from paceline.net.mesh import Key, LinkFailed, Mesh, Peer, Pending
+from paceline.net.mesh import Mesh
+from paceline.net.peer_state import Key, LinkFailed, Peer, Pending
 from paceline.state.layout import bytes_of
 
 T = TypeVar("T")

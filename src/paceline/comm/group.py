@@ -23,7 +23,8 @@ from paceline.coordinator.messages import Grant, Message
 from paceline.coordinator.rounds import Apply, Formed, Publish, Reduce, Reduced, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.net.link import Link
-from paceline.net.mesh import LinkFailed, Mesh, Peer
+from paceline.net.mesh import Mesh
+from paceline.net.peer_state import LinkFailed, Peer
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.source import CatchupSource
 

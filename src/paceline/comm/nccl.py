@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.comm.schedules import SCHEDULES, Step, schedule_for
-from paceline.net.mesh import LinkFailed
+from paceline.net.peer_state import LinkFailed
 
 _TAG = 0x5041
 _LAST_WAIT = 2.0  # seconds

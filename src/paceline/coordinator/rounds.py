@@ -84,6 +84,7 @@ class PeerHello(Message):
     endpoint: tuple[str, int]
     generation: int
     relayed: bool
+    host: str = ""  # as in Site
 
 
 class PeerFrame(Message):
@@ -91,6 +92,8 @@ class PeerFrame(Message):
 
     key: tuple[int, int, int, int]
     sizes: list[int]
+    offset: int | None = None  # of the payload, if that is in the sender's arena instead
+    arena: Handle | None = None  # shared memory, which the receiver is to open
 
 
 class GradientReady(Message):

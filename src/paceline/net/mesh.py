@@ -14,29 +14,26 @@ import logging
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-import numpy as np
-
 from paceline.coordinator.messages import Message
 from paceline.coordinator.rounds import PeerFrame, PeerHello
-from paceline.errors import PacelineError, ProtocolError
+from paceline.errors import ProtocolError
 from paceline.net import keepalive
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection, tcp_info
 from paceline.net.hub import Closed, Hub
 from paceline.net.loop import background, in_thread, send_heartbeats
+from paceline.net.peer_state import Key, LinkFailed, Peer, PeerLink, Pending
 from paceline.net.peers import dial_peer, has_relay, listen_for_peers, on_head
 from paceline.net.secret import Secret
+from paceline.net.shared import host_identity
 
 T = TypeVar("T")
-Key = tuple[int, int, int, int]
-"""Names a message between two peers: the generation, the channel, the operation, and its part."""
-
 PERMANENT = 0
 """The generation of calls, and of the links within a split worker, which no group gives up."""
 
@@ -57,66 +54,6 @@ _UNSENT = 256 << 10  # bytes that a far link may queue, so that frames go to whi
 _log = logging.getLogger(__name__)
 
 
-class LinkFailed(PacelineError):
-    """A peer has died, cannot be reached, or has been given up."""
-
-
-class Pending:
-    """What a coroutine of the mesh awaits."""
-
-    __slots__ = ("done", "error", "resume", "value")
-
-    def __init__(self) -> None:
-        self.done = False
-        self.value: Any = None
-        self.error: Exception | None = None
-        self.resume: Callable[[], None] | None = None
-
-    def __await__(self) -> Generator["Pending", None, Any]:
-        if not self.done:
-            yield self
-        if self.error:
-            raise self.error
-        return self.value
-
-
-class _Link:
-    def __init__(self, peer: "Peer", connection: Connection, relayed: bool) -> None:
-        self.peer, self.connection, self.relayed = peer, connection, relayed
-        self.info = tcp_info(connection.socket)  # when it was last judged
-        self.usable = False  # both ends have taken it up
-        self.sending: Pending | None = None  # of the frame that the socket has not taken whole
-        self.arriving: deque[list[memoryview]] = deque()  # the payloads of frames not yet handled
-        connection.destination = self._allocate
-
-    def _allocate(self, message: Message) -> list[memoryview]:
-        if not isinstance(message, PeerFrame):
-            return []
-        self.arriving.append([np.empty(size, np.uint8).data for size in message.sizes])
-        return self.arriving[-1]
-
-
-class Peer:
-    """Another process. Once it has failed, a later generation makes a new `Peer` for it."""
-
-    def __init__(self, endpoint: Endpoint, since: int) -> None:
-        self.endpoint = endpoint
-        self.since = since  # the generation in which its links were made
-        self.failure: str | None = None
-        self.links: list[_Link] = []
-        self.dialled = False  # this end has made a link, and so can make more
-        self.width = 1  # the links that have been asked for
-        self.linked = Pending()
-        self.errors: list[str] = []  # of this end's dials
-        self.on_failure: Callable[[str], None] | None = None
-        self.unsent: deque[tuple[PeerFrame, Sequence[memoryview], Pending]] = deque()
-        self.messages: dict[Key, Pending] = {}  # that have arrived or are awaited, but not both
-
-    @property
-    def relayed(self) -> bool:
-        return all(link.relayed for link in self.links if link.usable)
-
-
 class Mesh:
     """Args:
     host: where to listen.
@@ -127,6 +64,7 @@ class Mesh:
         self.on_call: Callable[[Peer], None] | None = None  # without it, calls are refused
         listener, self.endpoint = listen_for_peers(host, secret)
         self._secret = secret
+        self._host = host_identity()
         self._patience = min(timeout + keepalive.SLACK, _LONGEST_WAIT)
         self._generation = PERMANENT
         self._peers: dict[Endpoint, Peer] = {}
@@ -284,7 +222,7 @@ class Mesh:
                 while link.sending or (peer.unsent and link.usable and link.relayed == relayed):
                     if not link.sending:
                         frame, views, link.sending = peer.unsent.popleft()
-                        connection.queue(frame, views)
+                        connection.queue(frame, peer.arenas.send(frame, views))
                     if not connection.flush():
                         break
                     self._settle(link.sending)
@@ -295,17 +233,17 @@ class Mesh:
                 resume = None if stalled else partial(self._serve, link, self._write)
                 self._loop.on_writable(connection.fd, resume)
 
-    def _serve(self, link: _Link, action: Callable[[_Link], None]) -> None:
+    def _serve(self, link: PeerLink, action: Callable[[PeerLink], None]) -> None:
         with self._locked():
             if link in link.peer.links:  # another thread may have ended it since it became ready
                 action(link)
 
-    def _write(self, link: _Link) -> None:
+    def _write(self, link: PeerLink) -> None:
         self._flush(link.peer)
         if link.peer.dialled:
             self._widen(link)
 
-    def _read(self, link: _Link) -> None:
+    def _read(self, link: PeerLink) -> None:
         peer = link.peer
         try:
             messages = link.connection.pump()
@@ -317,7 +255,7 @@ class Mesh:
             return
         for message in messages:
             if isinstance(message, PeerHello):  # the answer to this end's
-                self._use(link)
+                self._use(link, message)
             elif isinstance(message, PeerFrame):
                 views, key = link.arriving.popleft(), message.key
                 if pending := peer.messages.pop(key, None):
@@ -356,7 +294,7 @@ class Mesh:
         def dial() -> None:
             try:
                 connection = Connection(dial_peer(peer.endpoint, self._secret, self._patience, way))
-                connection.queue(PeerHello(self.endpoint, peer.since, relayed))
+                connection.queue(PeerHello(self.endpoint, peer.since, relayed, self._host))
                 connection.drain()
             except (OSError, ProtocolError) as error:
                 with self._locked():
@@ -367,11 +305,11 @@ class Mesh:
                     connection.close()
                 else:
                     peer.dialled = not call  # a call is never widened at a group's expense
-                    self._watch(_Link(peer, connection, relayed))
+                    self._watch(PeerLink(peer, connection, relayed))
 
         in_thread(dial)
 
-    def _widen(self, link: _Link) -> None:
+    def _widen(self, link: PeerLink) -> None:
         """Add a link beside one that cannot keep enough bytes in flight.
 
         The kernel grows a socket's buffers to the bandwidth times the delay, but only up to a limit
@@ -406,17 +344,17 @@ class Mesh:
                 return
             self._hub.release(connection)
             peer = (Peer if call else self._peer)(hello.endpoint, hello.generation)
-            link = _Link(peer, connection, hello.relayed)
-            connection.queue(PeerHello(self.endpoint, hello.generation, hello.relayed))
+            link = PeerLink(peer, connection, hello.relayed)
+            connection.queue(PeerHello(self.endpoint, hello.generation, hello.relayed, self._host))
             with suppress(OSError):
                 connection.flush()  # a new socket has room for so little
             self._watch(link)
-            self._use(link)
+            self._use(link, hello)
             if call and self.on_call:
                 self._calls.add(peer)
                 self.on_call(peer)
 
-    def _watch(self, link: _Link) -> None:
+    def _watch(self, link: PeerLink) -> None:
         sock = link.connection.socket
         keepalive.watch(sock, self._patience)  # a peer's mesh always reads, unless it is frozen
         if link.info.round_trip > _FAR:
@@ -424,14 +362,15 @@ class Mesh:
         link.peer.links.append(link)
         self._loop.on_readable(link.connection.fd, partial(self._serve, link, self._read))
 
-    def _unlink(self, link: _Link) -> None:
+    def _unlink(self, link: PeerLink) -> None:
         link.peer.links.remove(link)
         self._loop.forget(link.connection.fd)
         link.connection.close()
 
-    def _use(self, link: _Link) -> None:
+    def _use(self, link: PeerLink, hello: PeerHello) -> None:
         _log.debug("linked to %s%s", link.peer.endpoint, " through the head" * link.relayed)
         link.usable = True
+        link.peer.arenas.wanted = hello.host == self._host and link.peer.since != _CALL
         if not link.peer.linked.done and link.peer.since != _CALL and _is_paced(link):
             filler = memoryview(bytes(_FILLER // len(self._peers)))
             link.peer.unsent.append((PeerFrame(_NOBODYS, [len(filler)]), [filler], Pending()))
@@ -439,7 +378,7 @@ class Mesh:
         self._flush(link.peer)
 
 
-def _is_paced(link: _Link) -> bool:
+def _is_paced(link: PeerLink) -> bool:
     """BBR spreads a message out at the highest rate that it has seen. If it only ever sees small
     ones, that adds an eighth of a round trip to each, so it is first shown a large one."""
     name = link.connection.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)

@@ -18,7 +18,7 @@ from paceline.comm.allreduce.buckets import Bucket
 from paceline.comm.allreduce.host import Flag, Host, Number, mark
 from paceline.comm.communicator import Communicator
 from paceline.coordinator.rounds import Reduce
-from paceline.net.mesh import LinkFailed
+from paceline.net.peer_state import LinkFailed
 
 
 class Reducer:

@@ -37,7 +37,7 @@ from paceline.coordinator.rounds import (
     Roster,
 )
 from paceline.net.link import Link
-from paceline.net.mesh import LinkFailed
+from paceline.net.peer_state import LinkFailed
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.client import CatchupClient
 from paceline.recovery.catchup.replay import Replay

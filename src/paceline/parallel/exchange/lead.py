@@ -11,7 +11,7 @@ from paceline.coordinator.pauses import Notice
 from paceline.coordinator.rounds import Formed, Reduced
 from paceline.errors import RunFailed
 from paceline.net.link import Link
-from paceline.net.mesh import LinkFailed
+from paceline.net.peer_state import LinkFailed
 from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
 
