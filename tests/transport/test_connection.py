@@ -231,7 +231,7 @@ def test_a_link_that_gives_up_says_why(linked):
     assert peer.pump() == [Gone(3, "no server")]
 
 
-def test_heartbeats_come_from_a_thread(linked):
+def test_heartbeats_come_from_the_loop(linked):
     link, peer = linked
     link.keep_alive(0.01)
     assert select.select([peer.fd], [], [], 60)[0]

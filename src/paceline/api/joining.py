@@ -298,9 +298,7 @@ def _connect(place: Placement, hello: m.Hello) -> tuple[Link, m.Welcome]:
     hello.site = hello.site._replace(near=not link.round_trip)
     link.send(hello)
     link.keep_alive(heartbeat_period(place.timeout))
-    while not isinstance(welcome := link.receive(), m.Welcome):
-        pass
-    return link, welcome
+    return link, link.expect(m.Welcome)
 
 
 def _exchange(

@@ -1,13 +1,13 @@
 """A connection to a head server, on which no wait is for ever."""
 
-import select
 from collections import deque
 from typing import Self
 
 from paceline.coordinator.messages import Message
 from paceline.net.addresses import Endpoint, format_endpoint
-from paceline.net.connection import Connection, poll_milliseconds
+from paceline.net.connection import Connection
 from paceline.net.handshake import dial
+from paceline.net.loop import wait_for
 from paceline.net.secret import Secret
 
 
@@ -27,11 +27,11 @@ class Call:
         self.connection.close()
 
     def ask(self, question: Message) -> Message:
-        connection, poller = self.connection, select.poll()
+        connection = self.connection
         connection.queue(question)
         while not self.inbox:
-            poller.register(connection.fd, select.POLLIN if connection.flush() else select.POLLOUT)
-            if not poller.poll(poll_milliseconds(self._patience)):
+            unsent = [] if connection.flush() else [connection.fd]
+            if not wait_for([connection.fd], unsent, self._patience):
                 where = format_endpoint(self.endpoint)
                 raise TimeoutError(f"{where} has not answered for {self._patience:g} s")
             self.inbox.extend(connection.pump())

@@ -6,10 +6,12 @@ with data, it does not break because its peer is slow, busy or frozen: the coord
 
 import math
 import socket
+from collections.abc import Callable
 from functools import partial
 
 from paceline.net.addresses import Endpoint, is_loopback
 from paceline.net.connection import keep_from_forks
+from paceline.net.loop import background
 from paceline.net.peers import dial_peer
 from paceline.net.secret import Secret
 
@@ -53,12 +55,17 @@ def dial(endpoint: Endpoint, secret: Secret, patience: float) -> socket.socket:
     return sock
 
 
-def breaks(keepalive: socket.socket) -> bool:
-    """Wait for its end. False if the peer has closed it."""
+def on_break(keepalive: socket.socket, callback: Callable[[], None]) -> None:
+    """Close it when it ends, and call back on the event loop unless the peer has closed it."""
+
+    def ended() -> None:
+        with keepalive:
+            try:
+                keepalive.recv(1)
+            except OSError as error:
+                if not isinstance(error, ConnectionError):
+                    callback()
+
     keep_from_forks(keepalive)
-    with keepalive:
-        try:
-            keepalive.recv(1)
-        except OSError as error:
-            return not isinstance(error, ConnectionError)
-    return False
+    keepalive.setblocking(False)
+    background().on_hangup(keepalive.fileno(), ended)

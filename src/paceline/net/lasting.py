@@ -1,21 +1,21 @@
 """A link that outlasts the coordinator: it finds the next one, and loses no message on the way."""
 
-import os
-import select
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from fcntl import ioctl
+from functools import partial
 from termios import FIONREAD
 
-from paceline.coordinator.messages import Dismiss, Heartbeat, Message
+from paceline.coordinator.messages import Heartbeat, Message
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection
 from paceline.net.handshake import FIRST_CONTACT
 from paceline.net.link import Link
+from paceline.net.loop import Loop, background, in_thread, wait_for
 from paceline.net.messages import Inquiry, Serving
 from paceline.net.peers import dial_peer, has_relay
 from paceline.net.secret import Secret
@@ -29,9 +29,9 @@ _REDIAL_AFTER = 0.05
 
 
 class LastingLink(Link):
-    """A thread of its own reconnects, so no call waits for that. It never reads a message.
+    """The event loop sees a connection end and has a thread dial again, so no call waits for that.
 
-    `fd` is an epoll that holds the socket of the moment, so whoever polls it misses nothing.
+    `fd` stands for the socket of the moment, so whoever polls it misses nothing.
 
     Args:
         patience: seconds without any coordinator after which to give up.
@@ -57,31 +57,25 @@ class LastingLink(Link):
         self._reading = threading.Lock()
         self._closed = threading.Event()
         connection = self._reach()
-        self._sockets = select.epoll()
-        self._alarm = os.eventfd(0)
-        self._sockets.register(self._alarm, select.EPOLLIN)
-        self._attach(connection, self._sockets.fileno())
+        self._replacing = threading.Lock()
+        self._sockets = Loop()  # it never turns, and only lends its descriptor
+        self._attach(connection, self._sockets.fd)
         self._host = super().local_host
         self._open(connection)
-        threading.Thread(target=self._keep, name="paceline-link", daemon=True).start()
 
     @property
     def local_host(self) -> str:
         return self._host
 
-    def send(self, message: Message) -> None:
-        self._note("to", message)
-        with self._sending, suppress(OSError):
-            beat = isinstance(message, Heartbeat)
-            line = self._line
-            frame = Receipt(line.received) if beat else line.post(message)
-            try:
-                self._connection.queue(frame)
-            except Exception:  # as for want of memory. Nothing after a gap would be heard
-                if not beat:
-                    line.retract()
-                raise
-            self._connection.drain()
+    def _queue(self, message: Message) -> None:
+        beat, line = isinstance(message, Heartbeat), self._line
+        frame = Receipt(line.received) if beat else line.post(message)
+        try:
+            self._connection.queue(frame)
+        except Exception:  # as for want of memory. Nothing after a gap would be heard
+            if not beat:
+                line.retract()
+            raise
 
     def close(self) -> None:
         with self._reading:
@@ -89,7 +83,7 @@ class LastingLink(Link):
                 return
             self._closed.set()
             self._sockets.close()
-            os.close(self._alarm)
+            background().forget(self._connection.fd)
         super().close()
 
     def _read(self) -> list[Message]:
@@ -102,7 +96,7 @@ class LastingLink(Link):
             except OSError:
                 if self._failure or self.dismissed:
                     raise RunFailed(self._failure or "this process has left the run") from None
-                self._unwatch()
+                self._sockets.forget(self._connection.fd)
                 self._connection.shut_down()
                 return []
             if self._failure and not arrived:
@@ -113,59 +107,65 @@ class LastingLink(Link):
                 elif isinstance(message, Numbered):
                     if (inner := self._line.take(message)) is not None:
                         messages.append(inner)
-                elif isinstance(message, Dismiss):
+                else:  # a dismissal, which needs no number
                     messages.append(message)
         return messages
 
-    def _keep(self) -> None:
-        try:
-            while self._await_change():
-                connection = self._reach()
-                self._connection.shut_down()  # to free a sender
-                with self._sending, self._reading:
-                    if self._closed.is_set():
-                        connection.close()
-                        return
-                    self._unwatch()
-                    self._connection.close()
-                    self._open(connection)
-        except RunFailed as error:
-            self._fail(str(error))
-        else:
-            self._fail("this process has left the run")
-
-    def _fail(self, reason: str) -> None:
-        with self._reading:
-            self._failure = reason
-            if not self._closed.is_set():
-                os.eventfd_write(self._alarm, 1)
-
     def _open(self, connection: Connection) -> None:
-        """What the socket does not take at once leaves with the next heartbeat."""
         self._connection = connection
-        self._sockets.register(connection.fd, select.EPOLLIN)
+        self._sockets.on_readable(connection.fd, self.pump)
         for message in self._line.reconnect(self._address, self._life):
             connection.queue(message)
         with suppress(OSError):
             connection.flush()
+        replace = partial(self._replace, connection)
+        background().on_hangup(connection.fd, lambda: in_thread(replace))
+        if self._leader:
+            self._look(connection, 0, time.monotonic())
 
-    def _unwatch(self) -> None:
-        with suppress(FileNotFoundError):
-            self._sockets.unregister(self._connection.fd)
+    def _look(self, connection: Connection, count: int, heard: float) -> None:
+        """Ask who leads whenever this connection is quiet, for as long as it is the link's."""
+        if self._closed.is_set() or self._failure or connection is not self._connection:
+            return
+        if count != (count := connection.received + _unread(connection)):
+            heard = time.monotonic()
 
-    def _await_change(self) -> bool:
-        """Until the coordinator has gone or been succeeded. False if that no longer matters."""
-        connection, poller = self._connection, select.poll()
-        poller.register(connection.fd, select.POLLRDHUP)
-        count, heard = 0, time.monotonic()
-        while not poller.poll(_LOOK_EVERY * 1000 if self._leader else None):
-            if self._closed.is_set():
-                break
-            if count != (count := connection.received + _unread(connection)):
-                heard = time.monotonic()
-            elif time.monotonic() - heard > _QUIET and self._succeeded():
-                break
-        return not (self._closed.is_set() or self.dismissed)
+        def ask() -> None:
+            if self._succeeded():
+                self._replace(connection)
+
+        def again(_: object = None) -> None:
+            background().later(_LOOK_EVERY, partial(self._look, connection, count, heard))
+
+        if time.monotonic() - heard > _QUIET:
+            in_thread(ask).add_done_callback(again)
+        else:
+            again()
+
+    def _replace(self, old: Connection) -> None:
+        """On a thread, once that connection's coordinator has gone or been succeeded."""
+        with self._replacing:
+            if self._failure or old is not self._connection:
+                return
+            try:
+                if self._closed.is_set() or self.dismissed:
+                    raise RunFailed("this process has left the run")
+                connection = self._reach()
+            except Exception as error:
+                with self._reading:
+                    self._failure = str(error)
+                    self._sockets.soon(self.pump)  # which makes `fd` readable for good
+                return
+            old.shut_down()  # to free a sender
+            with self._sending, self._reading:
+                if self._closed.is_set():
+                    connection.close()
+                    return
+                for loop in self._sockets, background():
+                    loop.forget(old.fd)
+                old.close()
+                self._open(connection)
+            background().soon(self._flush)
 
     def _succeeded(self) -> bool:
         """A leader is published after it has fenced the last, so to leave that one is no loss."""
@@ -197,10 +197,8 @@ class LastingLink(Link):
         try:
             connection.queue(Inquiry())
             connection.drain()
-            poller = select.poll()
-            poller.register(connection.fd, select.POLLIN)
             while not (answers := connection.pump()):
-                if not poller.poll(_ANSWER_WITHIN * 1000):
+                if not wait_for([connection.fd], timeout=_ANSWER_WITHIN):
                     raise TimeoutError("timed out")
             if not isinstance(answers[0], Serving):
                 raise ProtocolError("it keeps no journal")

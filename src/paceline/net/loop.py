@@ -23,6 +23,7 @@ T = TypeVar("T")
 Callback = Callable[[], object]
 
 _LONGEST_WAIT = 2e6  # seconds, beyond which the system calls overflow
+_ENDED = select.EPOLLRDHUP | select.EPOLLHUP | select.EPOLLERR
 
 
 @dataclass(order=True)
@@ -40,7 +41,8 @@ class Bell:
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.close = weakref.finalize(self, os.close, self.fd)
+        self.close.atexit = False
 
     def ring(self, _: object = None) -> None:
         os.eventfd_write(self.fd, 1)
@@ -63,6 +65,7 @@ class Loop:
         self.fd = self._poller.fileno()  # readable when a watched descriptor is ready
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
+        self._hangups: dict[int, Callback] = {}
         self._soon: deque[Callback] = deque()
         self._timers: list[Timer] = []  # a heap
         self._heartbeats: list[Timer] = []
@@ -76,15 +79,23 @@ class Loop:
     def on_writable(self, fd: int, callback: Callback | None) -> None:
         self._watch(self._writers, fd, callback)
 
+    def on_hangup(self, fd: int, callback: Callback) -> None:
+        """Call back once when the socket's peer has gone, whether or not data is left to read."""
+        self._watch(self._hangups, fd, callback)
+
     def forget(self, fd: int) -> None:
         """Call this before the descriptor is closed."""
-        self.on_writable(fd, None)
-        self.on_readable(fd, None)
+        for table in self._writers, self._hangups, self._readers:
+            self._watch(table, fd, None)
 
     def soon(self, callback: Callback) -> None:
         """It takes no lock, so a signal handler may call it."""
-        self._soon.append(callback)
-        self._bell.ring()
+        if not self.closed:
+            self._soon.append(callback)
+            self._bell.ring()
+
+    def when_done(self, future: Future[T], callback: Callable[[Future[T]], object]) -> None:
+        future.add_done_callback(lambda _: self.soon(lambda: callback(future)))
 
     def later(self, seconds: float, callback: Callback) -> Timer:
         timer = Timer(monotonic() + seconds, callback)
@@ -94,9 +105,11 @@ class Loop:
     def heartbeat(self, period: float, callback: Callback) -> Timer:
         """A repeating timer that goes before all else, even in the middle of another callback."""
         timer = Timer(monotonic() + period, callback, period)
-        with self._lock:
+
+        def add() -> None:
             self._heartbeats = [each for each in self._heartbeats if each.callback] + [timer]
-        self._bell.ring()
+
+        self.soon(add)
         return timer
 
     def turn(self, timeout: float = math.inf) -> None:
@@ -107,6 +120,11 @@ class Loop:
         for fd, events in self._poller.poll(max(0, min(timeout, _LONGEST_WAIT))):
             if events != select.EPOLLIN:
                 self._call(self._writers.get(fd), fd)
+            if fd in self._hangups and events & _ENDED:
+                with self._lock:
+                    callback = self._hangups.get(fd)
+                    self._watch(self._hangups, fd, None)
+                self._call(callback)
             if events != select.EPOLLOUT:
                 self._call(self._readers.get(fd), fd)
         for _ in range(len(self._soon)):
@@ -119,6 +137,7 @@ class Loop:
     def close(self) -> None:
         self.closed = True
         self._poller.close()
+        self._bell.close()
 
     def _watch(self, table: dict[int, Callback], fd: int, callback: Callback | None) -> None:
         if self.closed:
@@ -137,7 +156,8 @@ class Loop:
                 self._poller.unregister(fd)
 
     def _events(self, fd: int) -> int:
-        return select.EPOLLIN * (fd in self._readers) | select.EPOLLOUT * (fd in self._writers)
+        events = select.EPOLLIN * (fd in self._readers) | select.EPOLLOUT * (fd in self._writers)
+        return events | select.EPOLLRDHUP * (fd in self._hangups)
 
     def _call(self, callback: Callback | None, fd: int = -1) -> None:
         if callback:

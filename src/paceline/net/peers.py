@@ -8,7 +8,7 @@
 The handshake is always between the two ends, so the relay sees no more than the network does.
 """
 
-import select
+import math
 import socket
 import time
 from contextlib import ExitStack, suppress
@@ -17,9 +17,9 @@ from typing import Literal
 from paceline.errors import Unreachable
 from paceline.net import handshake
 from paceline.net.addresses import Endpoint, listen, own_host
-from paceline.net.connection import poll_milliseconds
 from paceline.net.handover import with_inbox
 from paceline.net.handshake import Prepare, greets_as, request_relay
+from paceline.net.loop import wait_for
 from paceline.net.secret import HEAD, Secret
 
 _HEAD_START = 0.5  # seconds for a direct connection, before the relay is tried beside it
@@ -113,10 +113,8 @@ def _race(
             direct.connect(address)
         if not greets_as(direct, name, head_start):
             relayed = request_relay(f"{machine}/{name}", secret, deadline, prepare)
-            poller = select.poll()
-            for sock in direct, relayed:
-                poller.register(sock, select.POLLIN)
-            poller.poll(deadline and poll_milliseconds(max(0, deadline - time.monotonic())))
+            left = math.inf if deadline is None else deadline - time.monotonic()
+            wait_for([direct.fileno(), relayed.fileno()], timeout=left)
             if not greets_as(direct, name, 0):
                 _relayed.add(machine)
                 return relayed

@@ -7,7 +7,6 @@
 So no coordinator has a part in it, and none needs to know that a worker is several processes.
 """
 
-import select
 import socket
 import time
 from contextlib import ExitStack
@@ -15,15 +14,14 @@ from contextlib import ExitStack
 from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net.addresses import Endpoint
-from paceline.net.connection import Connection, poll_milliseconds
+from paceline.net.connection import Connection
 from paceline.net.hub import Closed, Hub
-from paceline.net.link import Link
+from paceline.net.link import Link, reject
 from paceline.net.messages import Announce, Enter, Introduction
 from paceline.net.peers import dial_peer, host_towards, listen_for_peers
 from paceline.worker.placement import Placement
 
-_TURN = 0.1  # seconds
-_SLACK = 5.0  # beyond the timeout
+_SLACK = 5.0  # seconds beyond the timeout
 
 
 def gather(place: Placement, size: int, traits: dict[str, str]) -> dict[int, Link]:
@@ -49,8 +47,7 @@ def _announce(
     place: Placement, size: int, traits: dict[str, str], endpoint: Endpoint | None
 ) -> Endpoint:
     place.launcher.send(Announce("allreduce", size, traits, endpoint))
-    while not isinstance(introduction := place.launcher.receive(), Introduction):
-        pass
+    introduction = place.launcher.expect(Introduction, reject)
     place.life = introduction.life
     return introduction.lead
 
@@ -62,13 +59,11 @@ def _call(place: Placement, position: int, lead: Endpoint) -> Link:
     except (OSError, ProtocolError) as error:
         raise RunFailed(f"process {position} cannot reach its lead: {error}") from None
     link.send(Enter(place.address, place.life))
-    poller = select.poll()
-    poller.register(link.fd, select.POLLIN)
-    while not link.inbox:  # the lead answers when all are there, and a hub reads no more
-        if not poller.poll(poll_milliseconds(2 * patience)):
-            raise RunFailed(f"the lead of process {position} has been silent for {patience:g} s")
-        link.pump()
-    link.receive()
+    try:  # the lead answers when all are there, and a hub reads no more
+        link.expect(Enter, reject, 2 * patience)
+    except TimeoutError:
+        silence = f"has been silent for {patience:g} s"
+        raise RunFailed(f"the lead of process {position} {silence}") from None
     return link
 
 
@@ -81,18 +76,19 @@ def _receive(place: Placement, size: int, listener: socket.socket) -> dict[int, 
             if 0 < position < size and position not in links:
                 links[position] = Link(hub.release(connection), f"process {position}")
                 stack.callback(links[position].close)
+        hub.drop(connection)  # unless it is now a link, it is stale: that of an earlier group
 
     hub = Hub(listener, place.secret, received)
     try:
         with ExitStack() as stack:
             deadline = time.monotonic() + place.timeout + _SLACK
             while absent := [at for at in range(1, size) if at not in links]:
-                if time.monotonic() > deadline:
+                if (left := deadline - time.monotonic()) < 0:
                     raise RunFailed(
                         f"process {absent[0]} has not reached its lead in {place.timeout:g} s. "
                         "Check any firewall between their machines, and PACELINE_INTERFACE."
                     )
-                hub.serve(_TURN)
+                hub.serve(left)
             stack.pop_all()
     finally:
         hub.close()

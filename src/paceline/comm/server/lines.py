@@ -1,12 +1,11 @@
 """A worker's connections to the servers. No wait for one outlasts the coordinator's verdict."""
 
-import select
 import socket
-import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from paceline.coordinator.messages import Gone, Message, ServerInfo
@@ -14,9 +13,8 @@ from paceline.errors import ProtocolError
 from paceline.net import keepalive
 from paceline.net.connection import Connection, Destination
 from paceline.net.link import Link
+from paceline.net.loop import in_thread, wait_for
 from paceline.net.secret import Secret
-
-_GLANCE = 0.05  # seconds between looks for a verdict, while a thread deals with a server
 
 
 @dataclass(eq=False)
@@ -42,8 +40,6 @@ class Lines:
         self._dialled: set[ServerInfo] = set()
         self._server_infos = link.servers  # as they were when the lines were last held against them
         self._by_fd: dict[int, ReplicaConnection] = {}
-        self._poller = select.poll()
-        self._poller.register(link.fd, select.POLLIN)
 
     def dial(self, shards: int) -> list[ReplicaConnection]:
         """Connect to the servers that are new, and return their lines."""
@@ -52,7 +48,7 @@ class Lines:
             server_info for server_info in self._link.servers if server_info not in self._dialled
         ]
         self._dialled.update(server_infos)
-        calls = {server_info: self._dial_apart(server_info) for server_info in server_infos}
+        calls = {each: in_thread(partial(self._connect, each)) for each in server_infos}
         new: list[ReplicaConnection] = []
         reason = "it was lost"
         for server_info, call in calls.items():
@@ -64,7 +60,6 @@ class Lines:
                 self._report(server_info, reason := str(error))
                 continue
             line.connection.destination = self._destination
-            self._poller.register(line.connection.fd, select.POLLIN)
             self._by_fd[line.connection.fd] = line
             for lines in (self.all, self.of[server_info.shard], new):
                 lines.append(line)
@@ -74,12 +69,9 @@ class Lines:
     def outlasts(self, server_info: ServerInfo, work: Future[Any]) -> bool:
         """Wait for a thread's work with a server. False if that is dropped first."""
         while server_info in self._link.servers:
-            try:
-                work.exception(_GLANCE)
-            except TimeoutError:
-                self._link.pump()
-            else:
+            if work.done():
                 return True
+            self._link.wait(work)
         return False
 
     def ask(self, questions: dict[ReplicaConnection, Message]) -> dict[ReplicaConnection, Message]:
@@ -115,16 +107,11 @@ class Lines:
             except OSError as error:
                 self._broke(line, error)
                 return []
-        for fd in stalled:
-            self._poller.modify(fd, select.POLLIN | select.POLLOUT)
-        ready = self._poller.poll()
-        for fd in stalled:
-            self._poller.modify(fd, select.POLLIN)
         received = []
-        for fd, events in ready:
+        for fd in wait_for([self._link.fd, *self._by_fd], stalled):
             if fd == self._link.fd:
                 self._link.pump()
-            elif events != select.POLLOUT:
+            else:
                 line = self._by_fd[fd]
                 try:
                     received += [(line, message) for message in line.connection.pump()]
@@ -147,7 +134,6 @@ class Lines:
         """Whatever the server has yet to send can then reach no tensor."""
         self.all.remove(line)
         self.of[line.server_info.shard].remove(line)
-        self._poller.unregister(line.connection.fd)
         del self._by_fd[line.connection.fd]
         line.connection.close()
         self._require_every_shard(reason)
@@ -156,24 +142,17 @@ class Lines:
         if not all(self.of):  # the coordinator has the last word on why
             self._link.give_up(self._rank, f"its connection to a server failed: {reason}")
 
-    def _dial_apart(self, server_info: ServerInfo) -> Future[socket.socket]:
+    def _connect(self, server_info: ServerInfo) -> socket.socket:
         """On a thread that nobody need wait for, since a frozen server never shakes hands."""
-        call: Future[socket.socket] = Future()
-        endpoint, secret, patience = server_info.endpoint, self._secret, self._patience
+        way = server_info.endpoint, self._secret, self._patience
+        watched = keepalive.hold(*way) if keepalive.needed(server_info.endpoint[0]) else None
+        sock = keepalive.dial(*way)
 
-        def run() -> None:
-            try:
-                watched = None
-                if keepalive.needed(endpoint[0]):
-                    watched = keepalive.hold(endpoint, secret, patience)
-                call.set_result(sock := keepalive.dial(endpoint, secret, patience))
-            except Exception as error:
-                call.set_exception(error)
-                return
-            if watched and keepalive.breaks(watched):
-                self._cut.add(server_info)
-                with suppress(OSError):  # every wait for the line then ends
-                    sock.shutdown(socket.SHUT_RDWR)
+        def cut() -> None:
+            self._cut.add(server_info)
+            with suppress(OSError):  # every wait for the line then ends
+                sock.shutdown(socket.SHUT_RDWR)
 
-        threading.Thread(target=run, name="paceline-dial", daemon=True).start()
-        return call
+        if watched:
+            keepalive.on_break(watched, cut)
+        return sock

@@ -1,7 +1,6 @@
 """The live coordinator that keeps a journal: it may have a predecessor, and a successor."""
 
 import os
-import select
 import socket
 import time
 from contextlib import suppress
@@ -43,7 +42,7 @@ def _stand_by(place: Placement, succession: Succession) -> Candidate:
     launcher = place.launcher
     while not candidate.elected.wait(TICK):
         launcher.send(Heartbeat())
-        if select.select([launcher.fd], [], [], 0)[0] and isinstance(launcher.receive(), Appoint):
+        if launcher.wait(timeout=0) and launcher.take(Appoint):
             break
     return candidate
 

@@ -1,11 +1,11 @@
 """A process that holds a share of the model for its group's lead, and runs no loop."""
 
 import os
-import threading
 from collections.abc import Callable
 
 from paceline.coordinator.messages import Raised
 from paceline.errors import RunFailed, UsageError, headline
+from paceline.net.loop import background
 from paceline.parallel.base import LEAD
 from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
@@ -41,6 +41,4 @@ def follow(member: GroupMember, ties: Ties, on_work: Callable[[], None]) -> None
 
 def _exit_soon(reason: str) -> None:
     """A follower that is computing would not notice that its lead has gone."""
-    timer = threading.Timer(_LAST_WAIT, os._exit, [1])
-    timer.daemon = True
-    timer.start()
+    background().later(_LAST_WAIT, lambda: os._exit(1))

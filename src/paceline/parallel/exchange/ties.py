@@ -1,17 +1,18 @@
 """The control links between a lead and its followers, over which they learn of each other's end."""
 
-import select
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
+from time import monotonic
 
 from paceline.comm.communicator import Communicator
 from paceline.comm.group import link_to
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.rounds import Roster
 from paceline.coordinator.watch import heartbeat_period
-from paceline.errors import RunFailed
-from paceline.net.connection import poll_milliseconds
-from paceline.net.link import Link
+from paceline.errors import ProtocolError, RunFailed
+from paceline.net.link import Link, reject
+from paceline.net.loop import background, wait_for
 from paceline.net.mesh import PERMANENT, Mesh
 from paceline.net.secret import Secret
 from paceline.parallel.base import LEAD
@@ -21,7 +22,7 @@ _PATIENCE = 30.0  # seconds for the processes to find each other, beyond the tim
 
 
 class Ties:
-    """A thread listens to each link. It calls `hear` with each message, and `lose` at its end."""
+    """The event loop calls `hear` with each message, and `lose` when a link ends or is silent."""
 
     def __init__(
         self,
@@ -33,7 +34,7 @@ class Ties:
         host: str,
     ) -> None:
         self.links = links
-        self.hear: Callable[[int, Message], None] = lambda position, message: None
+        self.hear: Callable[[int, Message], None] = lambda position, message: reject(message)
         self.lose: Callable[[str], None] = lambda reason: None
         self.ended = threading.Event()
         self.mesh = Mesh(host, secret, timeout)
@@ -42,9 +43,13 @@ class Ties:
         self._known = {position: [self.mesh.endpoint]}
         self._settled = threading.Event()  # every endpoint is known, or a process has gone
         self._mail: Mail | None = None
+        self._loop = background()
+        self._heard = dict.fromkeys(links, monotonic())  # of the links that the loop reads
+        self._closing = threading.RLock()
         for peer, link in links.items():
             link.keep_alive(heartbeat_period(timeout))
-            _start(self._listen, peer, link)
+            self._loop.on_readable(link.fd, partial(self._read, peer))
+            self._loop.soon(partial(self._check, peer))
         try:
             self.mail = self._mail = Mail(self._connect())
         except RunFailed:
@@ -57,7 +62,8 @@ class Ties:
 
     def close(self) -> None:
         self.ended.set()
-        for link in self.links.values():
+        for peer, link in self.links.items():
+            self._unwatch(peer)
             link.close()
         self.mesh.close()
 
@@ -79,18 +85,34 @@ class Ties:
             raise RunFailed(f"{failure}: {why}")
         return communicator
 
-    def _listen(self, peer: int, link: Link) -> None:
-        readable = select.poll()
-        readable.register(link.fd, select.POLLIN)
-        reason = f"was silent for {self._timeout:g} s"
+    def _read(self, peer: int) -> None:
+        link = self.links[peer]
         try:
-            while link.inbox or readable.poll(poll_milliseconds(self._timeout)):
-                if not link.inbox:
+            with self._closing:
+                if peer in self._heard and wait_for([link.fd], timeout=0):
+                    self._heard[peer] = monotonic()
                     link.pump()
-                while link.inbox:
-                    self._take(peer, link.inbox.popleft())
-        except (RunFailed, ValueError):
-            reason = "has gone"
+        except (RunFailed, ProtocolError):
+            self._end(peer, "has gone")
+        while link.inbox:
+            self._take(peer, link.inbox.popleft())
+
+    def _check(self, peer: int) -> None:
+        self._read(peer)
+        if (heard := self._heard.get(peer)) is None:
+            return
+        if (left := heard + self._timeout - monotonic()) > 0:
+            self._loop.later(left, partial(self._check, peer))
+        else:
+            self._end(peer, f"was silent for {self._timeout:g} s")
+
+    def _unwatch(self, peer: int) -> None:
+        with self._closing:
+            if self._heard.pop(peer, None) is not None:
+                self._loop.forget(self.links[peer].fd)
+
+    def _end(self, peer: int, reason: str) -> None:
+        self._unwatch(peer)
         if not self.ended.is_set():
             reason = f"process {peer} of its group {reason}"
             self.lose(reason)
@@ -108,7 +130,3 @@ class Ties:
                 self._settled.set()
         elif not isinstance(message, Heartbeat):
             self.hear(peer, message)
-
-
-def _start(target: Callable[..., None], *arguments: object) -> None:
-    threading.Thread(target=target, args=arguments, name="paceline-tie", daemon=True).start()

@@ -1,6 +1,5 @@
 """The exchange of a worker that is a group. To the coordinator it is a host in an allreduce."""
 
-import select
 from concurrent.futures import Future
 from time import perf_counter
 
@@ -149,7 +148,7 @@ class SplitExchange(GroupExchange):
     def hear(self, message: Message) -> None:
         if not isinstance(message, Proposal):
             super().hear(message)
-        elif not self._arranged:
+        elif not self._arranged:  # or else it is stale, as it is repeated for each joiner
             self._adopt(message.arrangement)
 
     def fetch_committed(self) -> None:
@@ -180,10 +179,7 @@ class SplitExchange(GroupExchange):
     def _propose(self, arrangement: Arrangement) -> None:
         link = self._link
         link.send(Proposal(msgspec.msgpack.encode(arrangement), arrangement.summary))
-        while not (chosen := [each for each in link.inbox if isinstance(each, Proposal)]):
-            select.select([link.fd], [], [])
-            link.pump()
-        self._adopt(chosen[0].arrangement)
+        self._adopt(link.expect(Proposal).arrangement)
 
     def _adopt(self, arrangement: bytes) -> None:
         self.lead.order("adopt", arrangement)

@@ -6,9 +6,11 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
+from paceline.net.loop import background
+
 
 class NoticeHandler:
-    """Has `tell` called on a thread when SIGTERM comes, from now until `remove`.
+    """Has `tell` called on the event loop when SIGTERM comes, from now until `remove`.
 
     A handler that the script has installed is called first, and if it returns, the notice is the
     script's to deal with. If it calls `sys.exit`, that is `postponed` until the checkpoint.
@@ -17,6 +19,7 @@ class NoticeHandler:
     def __init__(self, tell: Callable[[], None]) -> None:
         self.postponed: SystemExit | None = None
         self._tell = tell
+        self._loop = background()
         self._owner = os.getpid()
         self._earlier = signal.getsignal(signal.SIGTERM)
         heeded = self._earlier == signal.SIG_DFL or callable(self._earlier)
@@ -38,4 +41,4 @@ class NoticeHandler:
                 return
             except SystemExit as exit:
                 self.postponed = exit
-        threading.Thread(target=self._tell, name="paceline-notice", daemon=True).start()
+        self._loop.soon(self._tell)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from paceline.api.checks.data_check import DataCheck
 from paceline.comm.allreduce.worker import AllreduceExchange
 from paceline.comm.coded.worker import CodedExchange
 from paceline.coordinator import messages as m
+from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.pauses import (
     Answer,
     AskWeights,
@@ -30,7 +32,7 @@ from paceline.coordinator.pauses import (
 )
 from paceline.coordinator.tally import metrics_in
 from paceline.errors import ProtocolError
-from paceline.net.link import Link
+from paceline.net.link import Link, reject
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.recovery.resume import kept, schedulers, snapshots
@@ -52,6 +54,9 @@ _THRIFT = 30  # times as long is trained as is spent on sending keep=, after a f
 _DATASET = ("data", "the dataset's length", "Subset indices")
 # By exchange. Without servers a pause carries the whole state, so a miss is worth another try.
 _LIVE_JOIN_TRIES = {"server": 1, "gossip": 2, "shared": 2}
+# A loss shows in the members of the next group, a joiner's request is asked again as a `Brief`, a
+# catch-up source is no longer needed, and a lease that was granted ahead has been revoked.
+_STALE_IN_A_PAUSE = m.Gone | StateRequest | Catchup | m.Grant
 
 
 class Recovery:
@@ -303,9 +308,8 @@ class Recovery:
     def answer(self) -> None:
         """Between two leases, tell any joiner all that it needs but the weights."""
         channel, exchange = self._session.channel, self._worker.exchange
-        if self._state.served and isinstance(channel, Link) and channel.inbox:
-            for state_request in [each for each in channel.inbox if isinstance(each, StateRequest)]:
-                channel.inbox.remove(state_request)
+        if self._state.served and isinstance(channel, Link):
+            while channel.inbox and (state_request := channel.take(StateRequest)):
                 exchange.state_requests.append(state_request)
         while exchange.state_requests:
             state_request = exchange.state_requests.pop(0)
@@ -332,8 +336,9 @@ class Recovery:
                 return invitation.cursor, Snapshot(run, model)
             join_request = outcome
         channel.send(join_request)
-        while not isinstance(invite := channel.receive(), Invite):
-            pass
+        assert isinstance(channel, Link)
+        # The loss of a catch-up source that this worker has given up is stale.
+        invite = channel.expect(Invite, partial(reject, stale=Catchup))
         parts = {name: tree.decode(blob) for name, blob in invite.parts.items()}
         self._directions = parts.get("directions")
         return invite.cursor, Snapshot(parts["run"], parts.get("model"))
@@ -357,6 +362,8 @@ class Recovery:
                 return False
             elif isinstance(message, Brief):
                 channel.send(m.Parts(self._state.briefing(message, light=self._state.served)))
+            else:
+                reject(message, _STALE_IN_A_PAUSE)
         return not message.over
 
     def _save(self, save: Save, at_exit: bool = False) -> None:
