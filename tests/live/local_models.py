@@ -76,7 +76,8 @@ class Rounds:
                     worker.optimizer.state.clear()
 
     def regroup(self, event):
-        pass
+        if event["event"] == "joined":  # its optimizer starts afresh
+            self.workers.pop(event["worker"], None)
 
     def update(self, pushes):
         model = self.case.model
@@ -88,9 +89,13 @@ class Rounds:
         mean = self.mean(pushes)
         for name, parameter in model.named_parameters():
             parameter.grad = parameter.data - mean[name] if parameter.requires_grad else None
+        self.compress(list(model.parameters()))
         self.outer.step()
         for name, buffer in model.named_buffers():
             buffer.copy_(mean[name])
+
+    def compress(self, parameters):
+        """A subclass does to their pseudo-gradients what its codec would."""
 
     def mean(self, pushes):
         weights = {rank: sum(r["weight"] for r in records) for rank, records in pushes.items()}

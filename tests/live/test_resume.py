@@ -233,6 +233,7 @@ RESIDUALS = [
 ]
 STORES = {
     ("--strategy", "diloco:steps=2"): ["server-0/rule/outer_momentum"],
+    ("--strategy", "diloco:steps=2,via=allreduce"): ["run/rule/outer_momentum"],
     ("--strategy", "easgd:steps=2"): [*ELASTIC, "server-0/rule/outer_momentum"],
     ("--strategy", "adaptive"): ["server-0/rule/open_block", "server-0/rule/last_block"],
     ("--strategy", "gossip"): [],

@@ -25,6 +25,7 @@ import paceline
         ("local-sgd:steps=2", "restarted"),
         ("diloco:steps=2", "adamw"),
         ("diloco:steps=2", "normed"),
+        ("diloco:steps=2,via=allreduce", "normed"),
         ("diloco:steps=1,outer_lr=0.4,outer_momentum=0.5", "frozen_later"),
         ("diloco:steps=2,balance=false", "adagrad"),
     ],

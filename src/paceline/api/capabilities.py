@@ -51,7 +51,8 @@ def _sets(context: TrainContext, option: str) -> bool:
 LIMITS = (
     Limit(
         lambda context: (
-            _uses(context, SparseAdam) or any(layer.sparse for layer in _embeddings(context))
+            (_uses(context, SparseAdam) or any(layer.sparse for layer in _embeddings(context)))
+            and not context.strategy._own_optimizer  # whose pushes are dense
         ),
         ("allreduce",),
         "allreduce cannot carry sparse gradients. Use sync:via=server.",
@@ -64,7 +65,7 @@ LIMITS = (
     ),
     Limit(
         lambda context: context.strategy._own_optimizer and not context.optimizers.stock,
-        ("shared", "gossip", *_SERVERS),
+        ("allreduce", "shared", "gossip", *_SERVERS),
         "under this strategy each worker steps an optimizer of its own, which must be known to "
         "step in place and keep all its state by parameter: one of torch's own but LBFGS, or LARS, "
         "without hooks. Use downpour, whose servers step any optimizer.",
@@ -207,8 +208,7 @@ def choose_exchange(context: TrainContext, servers: int, remarks: list[str]) -> 
             continue
         remarks += [limit.text for limit in limits]
         if exchange == "allreduce" and servers > 1:
-            remarks.append(
-                "--servers has no effect on allreduce. For servers, use sync:via=server."
-            )
+            served = f"{context.strategy.name}:via=server"
+            remarks.append(f"--servers has no effect on allreduce. For servers, use {served}.")
         return exchange
     raise UsageError(refusals[-1])

@@ -22,6 +22,7 @@ from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.coded.worker import CodedExchange
 from paceline.comm.gossip.worker import GossipExchange
 from paceline.comm.local import LocalExchange
+from paceline.comm.outer import OuterAllreduceExchange, OuterCodedExchange
 from paceline.comm.server.client import ServerExchange
 from paceline.comm.shared import CentreExchange, SharedExchange
 from paceline.coordinator import messages as m
@@ -30,6 +31,7 @@ from paceline.errors import UsageError
 from paceline.net.link import Link
 from paceline.net.messages import Announce, Leading
 from paceline.net.shared import host_identity, host_name
+from paceline.optim.rules import rule_for
 from paceline.parallel.exchange.gradients import GroupGradients
 from paceline.parallel.splits import Split, as_split
 from paceline.recovery.resume.kept import require_keepable
@@ -145,11 +147,12 @@ def join(
     if isinstance(place, Placement) and exchange == "server":
         capabilities.require_returnable(context, place.servers)
     if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
-        hint = " For servers, use sync:via=server." if exchange == "allreduce" else ""
+        hint = f" For servers, use {chosen.name}:via=server." if exchange == "allreduce" else ""
         remarks.append(f"--replicas has no effect, since {chosen} uses no server here.{hint}")
     paced = isinstance(place, Placement) and place.cluster is not None
+    outer = rule_for(chosen) if exchange == "allreduce" and chosen._steps_locally else None
     context = dataclasses.replace(
-        context, coded_replies=bool(codec) and exchange == "server", paced=paced
+        context, coded_replies=bool(codec) and exchange == "server", paced=paced, outer=outer
     )
     if codec:
         compile_for(codec)
@@ -312,6 +315,8 @@ def _exchange(
     if settings.exchange == "gossip":
         return GossipExchange(context, link, place.address, place.secret, place.timeout)
     group = CodedExchange if context.codec else AllreduceExchange
+    if context.outer:
+        group = OuterCodedExchange if context.codec else OuterAllreduceExchange
     return group(context, link, place.address, place.secret, place.timeout)
 
 

@@ -26,7 +26,11 @@ def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | N
             else "only a final, finite gradient may change what the codec has saved up"
         )
         return f"{reason}. Leave out overlap=, or use fp16, bf16 or fixed."
+    if isinstance(codec, Factors) and strategy._own_optimizer:
+        return "a change of the weights has no such factors. Use powersgd."
     if codec._collective and exchange != "allreduce":
+        if strategy._own_optimizer:
+            return "that codec is an allreduce of its own. Leave out via=server."
         return "that codec is an allreduce of its own. Use sync, with dense gradients."
     if codec._remembers and strategy._policy().max_staleness is not None:
         return (

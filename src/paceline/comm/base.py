@@ -11,6 +11,7 @@ from torch import Tensor
 from paceline.codecs.base import Codec
 from paceline.coordinator.messages import Contribution, Grant, Welcome
 from paceline.coordinator.pauses import StateRequest
+from paceline.optim.rule import Rule
 from paceline.state.gradients import Gradients
 from paceline.state.optimizers import Optimizers, clip_factor, scale_all_, total_squared_norm
 from paceline.state.remote_state import RemoteOptimizerState
@@ -49,6 +50,7 @@ class TrainContext:
     codec: Codec | None = None
     coded_replies: bool = False  # servers answer through the codec
     paced: bool = False  # the real link is not the one that matters
+    outer: Rule | None = None  # the outer optimizer, if this worker has a copy of it
     clocks: Clocks = field(default_factory=Clocks)
 
     @property

@@ -11,6 +11,7 @@ from paceline.coordinator.pause_control import PauseControl
 from paceline.coordinator.routes.allreduce import AllreduceRoute
 from paceline.coordinator.routes.base import Route
 from paceline.coordinator.routes.gossip import GossipRoute
+from paceline.coordinator.routes.outer import OuterRoute
 from paceline.coordinator.routes.server import ServerRoute
 from paceline.coordinator.routes.shared import SharedRoute
 from paceline.coordinator.run_state import RunState
@@ -77,5 +78,7 @@ def route_for(
     sites = {worker: hellos[worker].site for worker in team.live}
     if settings.exchange == "shared":
         return SharedRoute(team, out, sites, strategy)
+    if policy.own_steps:
+        return OuterRoute(team, out, sites, overlap=False, coded=settings.codec is not None)
     overlap = settings.options["overlap"] is not False and not settings.parallel
     return AllreduceRoute(team, out, sites, overlap, coded=settings.codec is not None)

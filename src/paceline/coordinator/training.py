@@ -126,7 +126,7 @@ class Training:
             self.tally.drop(lease.span, contribution.skipped, SKIPPED)
         if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
             pushed[-1].contribution.sent = contribution.sent
-            if contribution.round_trip:
+            if contribution.round_trip or run_state.founder.settings.exchange == "allreduce":
                 pushed[-1].contribution.received = contribution.received
             pushed[-1].contribution.notes |= contribution.notes
             self._stage(pushed)

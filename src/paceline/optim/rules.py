@@ -14,7 +14,7 @@ from paceline.strategies.base import Strategy
 
 
 class Outer(Rule):
-    """The servers' step when workers push changes of the weights, and not gradients.
+    """The outer step, on servers or on every worker, when workers push changes of the weights.
 
     With D the update's combined push, m = momentum * m + D and w = w - rate * (D + momentum * m).
     That is DiLoCo's outer step (Douillard et al. 2023), and by default plain subtraction. Like an

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from paceline.coordinator import spec
 from paceline.coordinator.ledger import Lease, Ledger
@@ -13,6 +13,10 @@ from paceline.coordinator.link_costs import LinkCosts
 from paceline.coordinator.log import Log
 from paceline.coordinator.messages import Contribution, ExchangeName, Grant, Span
 from paceline.coordinator.team import Team
+from paceline.errors import UsageError
+
+Via = Literal["allreduce", "server"]
+Algorithm = Literal["ring", "halving-doubling", "butterfly", "binary-blocks"]
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,7 @@ class Strategy(ABC):
 
     def __post_init__(self) -> None:
         spec.check_fields(self.name, self)
+        self._exchanges()  # which refuses options that contradict each other
 
     def __str__(self) -> str:
         return spec.render(self.name, self)
@@ -209,6 +214,15 @@ class Relaxed(Strategy):
     @property
     def _looks_ahead(self) -> bool:
         return self.look_ahead
+
+
+def exchanges_for(
+    via: Via | None, algorithm: Algorithm | None, default: tuple[ExchangeName, ...]
+) -> tuple[ExchangeName, ...]:
+    """For a strategy that has those two options."""
+    if algorithm and via == "server":
+        raise UsageError("algorithm= chooses an allreduce. Leave it out, or via=server.")
+    return (via or "allreduce",) if via or algorithm else default
 
 
 def next_whole_batch(worker: int, scene: Scene, stop: float = math.inf) -> Span | None:

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 
 from paceline.coordinator import spec
-from paceline.strategies.base import Policy, Strategy
+from paceline.coordinator.messages import ExchangeName
+from paceline.strategies.base import Algorithm, Policy, Strategy, Via, exchanges_for
 from paceline.strategies.own_steps import RoundsPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSGD(Strategy):
-    """Each worker steps its own optimizer for a round, and the servers average the models.
+    """Each worker steps its own optimizer for a round, and then the models are averaged.
 
     Args:
         steps: the batches in a round, for each worker.
         balance: whether fast workers take over the steps of slow ones, or wait for them.
+        via: how tensors travel. The default is servers, or allreduce for the codec powersgd.
+        algorithm: the allreduce between hosts. The default is chosen by size.
     """
 
     name = "local-sgd"
@@ -24,10 +27,15 @@ class LocalSGD(Strategy):
 
     steps: int = 16
     balance: bool = True
+    via: Via | None = None
+    algorithm: Algorithm | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         spec.require_at_least(self.name, self, steps=1)
+
+    def _exchanges(self) -> tuple[ExchangeName, ...]:
+        return exchanges_for(self.via, self.algorithm, ("server", "allreduce"))
 
     def _policy(self) -> Policy:
         return RoundsPolicy(self.steps, self.balance)
@@ -35,10 +43,10 @@ class LocalSGD(Strategy):
 
 @dataclass(frozen=True, kw_only=True)
 class DiLoCo(LocalSGD):
-    """Local SGD whose servers take the mean change as a gradient, for Nesterov's momentum.
+    """Local SGD whose outer step takes the mean change as a gradient, for Nesterov's momentum.
 
     Args:
-        outer_lr: the rate of the servers' step.
+        outer_lr: the rate of the outer step.
         outer_momentum: its momentum factor.
     """
 

@@ -1,13 +1,11 @@
 """Synchronous SGD, with the loader's batch as the unit: the mathematics of one worker."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from paceline.coordinator.ledger import Lease, LocalLedger
 from paceline.coordinator.messages import Contribution, ExchangeName, Span
 from paceline.coordinator.shares import Shares
-from paceline.errors import UsageError
-from paceline.strategies.base import Policy, Scene, Strategy
+from paceline.strategies.base import Algorithm, Policy, Scene, Strategy, Via, exchanges_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,21 +25,14 @@ class Sync(Strategy):
     use = "you want the result of one process, as you get by default"
     _lockstep = True
 
-    via: Literal["allreduce", "server"] | None = None
+    via: Via | None = None
     split: bool = True
     balance: bool = True
-    algorithm: Literal["ring", "halving-doubling", "butterfly", "binary-blocks"] | None = None
+    algorithm: Algorithm | None = None
     overlap: bool | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.algorithm and self.via == "server":
-            raise UsageError("algorithm= chooses an allreduce. Leave it out, or via=server.")
-
     def _exchanges(self) -> tuple[ExchangeName, ...]:
-        if self.via:
-            return (self.via,)
-        return ("allreduce",) if self.algorithm else ("allreduce", "server")
+        return exchanges_for(self.via, self.algorithm, ("allreduce", "server"))
 
     def _policy(self) -> Policy:
         return SyncPolicy(self)

@@ -287,6 +287,8 @@ class Pass:
                 contribution.made = "buffers"
         if worker.recovery:
             worker.recovery.report(contribution, self._compares)
+        if not self._grant.fetch:  # after steps of its own, its weights are meant to differ
+            contribution.weights = []
         worker.context.clocks.computing += perf_counter() - self._rested
         worker.session.watchdog.enter("waiting")
         self._submit()
@@ -308,11 +310,11 @@ class Pass:
         if span and (contribution.samples or contribution.skipped):
             contribution.batches = self._feed.batches_in(span)
             contribution.share = self._feed.share_of(span)
+        if isinstance(channel := worker.session.channel, Link):
+            contribution.round_trip, contribution.kept = channel.round_trip, self._grant.keep
         worker.exchange.count_bytes(contribution)
         if worker.recovery:  # it is live
             worker.context.clocks.empty_into(contribution)
-        if isinstance(channel := worker.session.channel, Link):
-            contribution.round_trip, contribution.kept = channel.round_trip, self._grant.keep
         if worker.pace:
             worker.pace(contribution)
         worker.exchange.submit(contribution)

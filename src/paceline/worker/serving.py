@@ -162,6 +162,8 @@ class Server:
             snapshot, cursor = Snapshot.read(folder, self._address), cursor_of(folder)
         if cursor.strategy != self._context.strategy.name:
             snapshot.shards = [shard | {"rule": {}} for shard in snapshot.shards]
+        elif rule := snapshot.run.get("rule"):  # the workers have made the outer steps so far
+            snapshot.shards = [{"rule": rule, "version": cursor.version}]
         return snapshot
 
     def _restore(self) -> None:

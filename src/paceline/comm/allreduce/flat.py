@@ -30,7 +30,7 @@ Recorder = Callable[[Delivery], None]
 def flat_steppers(context: TrainContext) -> list[Stepper] | None:
     """The stepper of each group, if all have one."""
     optimizers = context.optimizers
-    if not optimizers.stock:
+    if context.outer or not optimizers.stock:
         return None
     steppers: list[Stepper] = []
     for member in optimizers.members:

@@ -141,7 +141,7 @@ class AllreduceRoute(Route):
         touched = {i for worker in workers for i in self._handovers[worker].contribution.touched}
         attempt = self._reduce
         if not (attempt and attempt.workers == workers and touched.issubset(attempt.indices)):
-            weight = sum(staged.term.weight for staged in buffer)
+            weight = sum(staged.contribution.weight for staged in buffer)
             self._start(workers, touched, weight or 1.0)
         return not self._unreduced
 
@@ -149,7 +149,7 @@ class AllreduceRoute(Route):
         weights: dict[int, float] = dict.fromkeys([term.worker for term in update.terms], 0.0)
         samples = dict.fromkeys(weights, 0)
         for staged in buffer:
-            weights[staged.lease.worker] += staged.term.weight
+            weights[staged.lease.worker] += staged.contribution.weight
             samples[staged.lease.worker] += staged.contribution.samples
         if self._traffic:
             self._book_traffic(buffer)
@@ -277,8 +277,8 @@ class AllreduceRoute(Route):
         if self._failures >= _TRIES:
             raise RunFailed(
                 f"the workers reach the coordinator but not each other (worker {worker}: {why}). "
-                "Check any firewall between the machines, and PACELINE_INTERFACE, or use the "
-                "strategy sync:via=server."
+                "Check any firewall between the machines, and PACELINE_INTERFACE, or go through "
+                "servers, as with the strategy sync:via=server."
             )
         self._connected, self._redial = False, True
         self._regroup()

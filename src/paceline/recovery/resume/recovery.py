@@ -328,7 +328,7 @@ class Recovery:
         join_request = JoinRequest(
             tree.digest(self._context.replica.fixed), self._tries > 0, trouble=self._trouble
         )
-        if isinstance(exchange, AllreduceExchange | CodedExchange):
+        if isinstance(exchange, AllreduceExchange | CodedExchange) and not self._context.outer:
             outcome = exchange.catchup_client().catch_up(join_request.fixed)
             if not isinstance(outcome, JoinRequest):
                 invitation, (model, optimizers) = outcome

@@ -128,5 +128,8 @@ def load_training_state(context: TrainContext, snapshot: Snapshot) -> None:
         own_keys = set(optimizers.own_keys)
         merge_parts(optimizers, parts)
         optimizers.own_keys = own_keys  # this run may have no servers
+    if context.outer:  # the run that is taken over may have had servers
+        states = [each.get("rule", {}) for each in [run, *snapshot.shards]]
+        context.outer.restore(states, {i: p.data for i, p in enumerate(context.replica.parameters)})
     for parameter, trainable in zip(context.replica.parameters, run["trainable"], strict=True):
         parameter.requires_grad_(trainable)

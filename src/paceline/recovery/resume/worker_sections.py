@@ -106,7 +106,8 @@ class WorkerSections:
             digest = replay.digest(replica.named(), snapshots.dump_optimizers(self._context))
             run = self._common(with_optimizers=False)
             return {"run": tree.encode(run), "digest": tree.encode(digest)}
-        parts = {"run": tree.encode(self._common(with_optimizers=not light))}
+        # An outer step's joiner starts its inner optimizer afresh, as it does through servers.
+        parts = {"run": tree.encode(self._common(not (light or self._context.outer)))}
         if not light or brief.fixed != tree.digest(replica.fixed):
             parts["model"] = tree.encode(replica.named())
         return parts
@@ -156,6 +157,7 @@ class WorkerSections:
             "modes": self._parts.modes(),
             "shufflers": self._shufflers.state(between_epochs=self.of_pass["closing"]),
             "codec": self.codec,
+            "rule": context.outer.state() if context.outer else {},
             "exchange": self._worker.exchange.common_state(),
             "metrics": self._worker.metrics.shown or self._worker.metrics.earlier,
         }

@@ -15,7 +15,7 @@ from paceline.comm.compression import Compressor
 from paceline.coordinator.messages import Contribution, Update
 from paceline.coordinator.team import Team
 from paceline.optim.low_rank import LowRank, wire_bytes
-from paceline.optim.rule import Rule, Tensors
+from paceline.optim.rule import Tensors
 
 
 class Coding:
@@ -23,11 +23,8 @@ class Coding:
 
     def __init__(self, context: TrainContext, team: Team) -> None:
         codec = context.codec
-        self.rule: Rule | None = None
-        if isinstance(codec, PowerSGD):
-            self.rule = _LowRankRule(codec)
-        elif codec and not context.coded_replies:
-            self.rule = _SlicedRule(context, team)
+        self._team = team
+        self._low_rank = LowRank(codec) if isinstance(codec, PowerSGD) else None
         self._context = context
         self._finder = FactorFinder(context) if isinstance(codec, Factors) else None
         encodes = codec and not codec._collective
@@ -69,33 +66,15 @@ class Coding:
             return ring_bytes(thin + buffers, workers)
         return bytes_to_all(codec, dense - self.push(contribution), dense, workers)
 
-
-def bytes_to_all(codec: Codec | None, size: int, dense: int, workers: int) -> int:
-    """What a worker sends in an allreduce, for `dense` bytes that it has encoded into `size`."""
-    if codec and is_sliced(codec, workers):
-        return ring_bytes(size, workers)
-    return min(size * (workers - 1), ring_bytes(dense, workers))
-
-
-class _LowRankRule(Rule):
-    """PowerSGD is linear, so one worker with the mean gradient gives what all would together."""
-
-    def __init__(self, options: PowerSGD) -> None:
-        self._low_rank = LowRank(options)
-
     def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
-        self._low_rank.compress(gradients)
+        """What an allreduce under the codec does to the mean, in the place of `Rule.correct`.
 
-
-class _SlicedRule(Rule):
-    """The second rounding of a dense codec, by the owner of each slice of the mean."""
-
-    def __init__(self, context: TrainContext, team: Team) -> None:
-        self._context = context
-        self._team = team
-
-    def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
+        PowerSGD is linear, so one worker with the mean gives what all would together. Under a
+        dense codec, the owner of each slice of the mean rounds it a second time.
+        """
         codec, workers = self._context.codec, len(self._team.live)
+        if self._low_rank:
+            self._low_rank.compress(gradients)
         if not (codec and is_sliced(codec, workers)):
             return
         means = {index: gradient.contiguous() for index, gradient in gradients.items()}
@@ -107,3 +86,10 @@ class _SlicedRule(Rule):
                 decoding.add(payload, piece.of(means).zero_(), 1.0)
         for index, mean in means.items():
             gradients[index].copy_(mean)
+
+
+def bytes_to_all(codec: Codec | None, size: int, dense: int, workers: int) -> int:
+    """What a worker sends in an allreduce, for `dense` bytes that it has encoded into `size`."""
+    if codec and is_sliced(codec, workers):
+        return ring_bytes(size, workers)
+    return min(size * (workers - 1), ring_bytes(dense, workers))

@@ -51,7 +51,8 @@ class VirtualExchange(Exchange):
             lambda said: world.tell(SERVER, said),
         )
         self._coding = Coding(context, world.team)
-        self._store.rule = self._coding.rule or self._store.rule
+        if modelled == "allreduce":
+            self._store.rule.correct = self._coding.correct  # type: ignore[method-assign]
         world.on_answer = self._store.hear
         self._size = sum(entry.size for entry in layout.entries)
         self._network = self._choose_network()
