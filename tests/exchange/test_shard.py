@@ -2,11 +2,13 @@
 
 from unittest.mock import Mock
 
+import pytest
 import torch
 from exchange.contexts import context_for
 
 from paceline.comm.server.shard import Shard
 from paceline.coordinator import messages as m
+from paceline.errors import ProtocolError
 from paceline.net.messages import Again, Attach, Pull, Push
 
 
@@ -16,8 +18,8 @@ class Bench:
     def __init__(self):
         model = torch.nn.Linear(1, 1, bias=False)
         model.weight.data.zero_()
-        self.hub, self.sent = Mock(send=self._send), []
-        self.shard = Shard(context_for(model, "async"), self.hub, lambda message: None)
+        self.hub, self.sent, self.told = Mock(send=self._send), [], []
+        self.shard = Shard(context_for(model, "async"), self.hub, self.told.append)
         self.shard.hold(0, 1)
 
     def attach(self, worker, **options):
@@ -67,7 +69,8 @@ def test_a_joiner_outlives_news_of_its_earlier_life_and_gets_every_tensor():
     joiner = bench.attach(0, life=2, fresh=True)
     woken = bench.attach(0, life=1, fresh=True)
     bench.log(release(0, 0), m.Peek(0), m.Gone(0, ""), release(0, 0, life=2))
-    assert bench.pulls(joiner) == [[0.0]] and not bench.shard.serves(woken)
+    assert bench.pulls(joiner) == [[0.0]]
+    bench.hub.drop.assert_called_with(woken)
 
 
 def test_a_replacement_waits_for_a_worker_to_attach_unless_that_is_lost():
@@ -78,3 +81,15 @@ def test_a_replacement_waits_for_a_worker_to_attach_unless_that_is_lost():
     assert bench.pulls(second) == []
     bench.log(m.Gone(0, ""))
     assert bench.pulls(second) == [None]
+
+
+def test_a_worker_that_speaks_out_of_turn_is_reported_and_a_stranger_is_not():
+    bench = Bench()
+    bench.shard.from_worker(Mock(), Again())
+    bench.shard.from_worker(bench.attach(3, life=1), Again())
+    assert bench.told == [m.Gone(3, "it sent a server Again out of turn", 1)]
+
+
+def test_an_unknown_entry_of_the_log_is_an_error():
+    with pytest.raises(ProtocolError, match="the message Rest has come at a point"):
+        Bench().log(m.Rest(0, False))

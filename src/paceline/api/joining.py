@@ -202,6 +202,7 @@ def _alone(context: TrainContext, settings: m.Settings, scaler: Any) -> Worker:
     channel = SoloChannel()
     channel.send(m.Hello(0, {}, settings, m.Site("")))
     session = Session(channel, 0, None)
+    session.receive(m.Welcome)
     session.join()
     return Worker(
         context, session, LocalExchange(context, channel), Guards(context, scaler, True), scaler

@@ -1,8 +1,8 @@
 """The exchange of a worker that is alone: nothing travels."""
 
 from paceline.comm.base import Exchange, TrainContext, step_whole
-from paceline.coordinator.messages import Contribution, Grant, Update
-from paceline.net.link import Channel
+from paceline.coordinator.messages import Contribution, Discard, Grant, Update
+from paceline.net.link import Channel, reject
 from paceline.state.optimizers import scale_all_
 
 
@@ -23,6 +23,8 @@ class LocalExchange(Exchange):
         while not isinstance(message := self._channel.receive(), Grant):
             if isinstance(message, Update):
                 self._apply(message)
+            else:
+                reject(message, Discard)  # it has no running sum to forget
         return message
 
     def _apply(self, update: Update) -> None:

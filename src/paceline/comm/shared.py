@@ -8,12 +8,12 @@ from typing import Any
 
 from paceline.comm.base import TrainContext
 from paceline.comm.local import LocalExchange
-from paceline.coordinator.messages import Grant, Update
+from paceline.coordinator.messages import Discard, Grant, Update
 from paceline.coordinator.pauses import StateRequest
 from paceline.coordinator.rounds import Applied, Formed, Handle, Offer, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.net import shared
-from paceline.net.link import Channel
+from paceline.net.link import Channel, reject
 from paceline.state.devices import copy_all
 from paceline.state.layout import Block
 
@@ -44,14 +44,17 @@ class SharedExchange(LocalExchange):
                     self._apply(message)
                     self._publish_buffers()
                     self._channel.send(Applied())
-                case Regroup() if message.hosts[0][0] == self._rank:
-                    self._offer(message.generation)
+                case Regroup():
+                    if message.hosts[0][0] == self._rank:
+                        self._offer(message.generation)
                 case Roster() if message.segments:
                     self._move_in(message)
                 case Roster():  # it joins the others at their work
                     self._settle(furnished=True)
                 case StateRequest():
                     self.state_requests.append(message)
+                case _:
+                    reject(message, Discard)  # it has no running sum to forget
         if self._block:
             self._read(self._block, message)
         return message
@@ -77,15 +80,18 @@ class SharedExchange(LocalExchange):
         self.updated_buffers.update(replica.buffers)
 
     def _offer(self, generation: int) -> None:
+        try:
+            offer = Offer(generation, self._make_segment(), False)
+        except shared.SharingError as error:
+            offer = Offer(generation, None, False, str(error))
+        self._channel.send(offer)
+
+    def _make_segment(self) -> Handle:
         self._drop_segment()
         size = self._context.replica.layout.size
-        try:
-            self._segment = shared.Segment(size)
-            self._segment.reserve(0, size)
-        except shared.SharingError as error:
-            self._channel.send(Offer(generation, None, False, str(error)))
-        else:
-            self._channel.send(Offer(generation, self._segment.handle, False))
+        self._segment = shared.Segment(size)
+        self._segment.reserve(0, size)
+        return self._segment.handle
 
     def _move_in(self, roster: Roster) -> None:
         """Every worker writes the same values, and none trains until all have."""

@@ -10,7 +10,7 @@ from paceline.api.checks.drift import DriftCheck
 from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.recovery.resume import kept
-from paceline.state import tree
+from paceline.state import randomness, tree
 from paceline.state.optimizers import portable
 
 
@@ -86,6 +86,8 @@ class SharedParts:
             return tree.encode(self.modes())
         if name == "optimizer":
             return tree.encode(context.optimizers.dump(), "the optimizer's state")
+        if name == "random":
+            return tree.encode(randomness.capture())
         if name == "keep":
             return tree.encode(kept.states_of(self.keep), "keep")
         groups = {"all": self._context.optimizers.settings(), "trainable": self._trainable()}
@@ -94,6 +96,13 @@ class SharedParts:
         # A server's groups may hold the optimizer's own state, so it takes only the edits.
         edits = portable(context.optimizers.changes(self._options))
         return tree.encode(groups | {"edits": edits})
+
+    def agreed_weights(self) -> Blob:
+        """This worker's, for all others to take in a pause, since theirs have drifted."""
+        assert self.drift
+        weights = self.drift.encode(with_optimizers=not self._context.optimizers.stock)
+        self.drift.note_agreement()
+        return weights
 
     def load(self, parts: Mapping[str, Blob], on_server: bool = False) -> None:
         context = self._context

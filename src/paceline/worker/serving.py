@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from paceline.comm.base import TrainContext
+from paceline.comm.server.protocol import ServerProtocol
 from paceline.comm.server.shard import Shard
 from paceline.coordinator import messages as m
 from paceline.coordinator.driver.hosting import CoordinatorHost
-from paceline.coordinator.pauses import Notice, Pause, Paused, Restore, Save, Saved
+from paceline.coordinator.pauses import Notice, Pause, Paused, Save, Saved
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import RunFailed, UsageError, headline
 from paceline.net import listen_for_peers
-from paceline.net.connection import Connection
-from paceline.net.hub import Closed, Hub
-from paceline.net.messages import Attach
+from paceline.net.hub import Hub
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.recovery.resume import snapshots
@@ -42,22 +41,18 @@ def serve(place: Placement, context: TrainContext, hello: m.Hello) -> None:
         _serve_apart(place, context, hello)
 
 
-class Server:
+class Server(ServerProtocol):
     def __init__(
         self, place: Placement, context: TrainContext, hub: Hub, tell: Callable[[m.Message], None]
     ) -> None:
-        self.dismissed = False
-        self._tell = tell
         self._parts = SharedParts(context, keep={})
-        self._digests = self._parts.initial_digests()
+        digests = self._parts.initial_digests()
         self._optimizers = context.optimizers
         _move_to_cpu(context)
-        self._shard = Shard(context, hub, tell)
-        self._address, self._shards = place.address, place.servers
+        super().__init__(place.address, Shard(context, hub, tell), place.servers, digests, tell)
         self._replicated = place.replicas > 1
         self._context = context
         self._seed = randomness.seed_of(randomness.capture())
-        self._number = 0  # of its shard
         context.optimizers.around_step = self._stepping
         self._section = section_of(place.address)
         self._written: deque[Saved] = deque()  # from the writer's thread
@@ -70,49 +65,22 @@ class Server:
         self._resumed = self._read() if place.checkpoint and not place.life else None
 
     def work(self) -> None:
-        self._shard.work()
+        super().work()
         if self._written:
             self._tell(self._written.popleft())
 
-    def from_worker(self, connection: Connection, message: m.Message | Closed) -> None:
-        if self._shard.serves(connection) or isinstance(message, Attach):
-            self._shard.from_worker(connection, message)
+    def _load(self, parts: dict[str, m.Blob]) -> None:
+        self._parts.load(parts, on_server=True)
+        self._optimizers.adapt_to_cpu()
 
-    def from_coordinator(self, message: m.Message) -> None:
-        match message:
-            case m.Welcome(server_infos):
-                (self._number,) = [
-                    server_info.shard
-                    for server_info in server_infos
-                    if server_info.address == self._address
-                ]
-                self._shard.hold(self._number, self._shards)
-                self._tell(m.Arrive("join", self._digests))
-            case m.Parts():
-                self._shard.work()
-                self._parts.load(message.parts, on_server=True)
-                self._optimizers.adapt_to_cpu()
-                self._shard.reload(edited="model" in message.parts)
-            case Pause():
-                self._shard.work()
-                if remark := self._optimizers.attributes.remark():
-                    self._tell(m.Remark(remark, once=True))
-                self._tell(Paused(self._shard.digest() if self._replicated else None))
-            case Save() if self._writer:
-                self._shard.work()
-                self._writer.start(message.token, lambda: {self._section: self._shard.state()})
-            case Restore():
-                self._restore()
-            case m.Copy():
-                self._shard.work()
-                self._donate()
-            case m.Inherit():
-                self._inherit(message.shard, tree.decode(message.state))
-                self._tell(m.Inherited())
-            case m.Dismiss():
-                self.dismissed = True
-            case _:
-                self._shard.from_coordinator(message)
+    def _paused(self) -> Paused:
+        if remark := self._optimizers.attributes.remark():
+            self._tell(m.Remark(remark, once=True))
+        return Paused(self._shard.digest() if self._replicated else None)
+
+    def _save(self, token: str) -> None:
+        assert self._writer
+        self._writer.start(token, lambda: {self._section: self._shard.state()})
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
@@ -129,15 +97,6 @@ class Server:
                     "strategy sync without servers, or make the change between epochs."
                 )
 
-    def _donate(self) -> None:
-        """This may be the shard's last replica, so a failure is only the newcomer's."""
-        try:
-            self._tell(m.Copied(self._copy()))
-            return
-        except Exception as error:
-            failure = _raised(error).error
-        self._tell(m.Copied([], failure))  # the traceback has let go of the copy's memory
-
     def _copy(self) -> m.Blob:
         """In a pause. An optimizer may draw random numbers, which a replica must draw too."""
         copy = {
@@ -148,14 +107,15 @@ class Server:
         }
         return tree.encode(copy, "the optimizer's state")
 
-    def _inherit(self, shard: int, copy: snapshots.Tree) -> None:
+    def _inherit(self, number: int, state: m.Blob) -> None:
+        copy = tree.decode(state)
         run = copy["settings"] | {"optimizers": None}
         snapshots.load_training_state(self._context, Snapshot(run, None))
-        self._shard.hold(shard, self._shards)
+        self._hold(number)
         for index, weight in self._shard.weights.items():
             weight.copy_(copy["weights"][index])
         self._shard.restore([copy["shard"]])
-        self._seed, self._number = copy["seed"], shard
+        self._seed = copy["seed"]
 
     def _read(self) -> Snapshot:
         with self._open_checkpoint() as folder:

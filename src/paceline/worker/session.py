@@ -1,20 +1,27 @@
-"""A worker's dealings with the coordinator outside of passes."""
+"""A worker's dealings with the coordinator outside of passes. It waits only for its channel."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from paceline.api.checks.watchdog import Watchdog
 from paceline.coordinator import messages as m
-from paceline.coordinator.pauses import DEPARTED, Handoff, Save
+from paceline.coordinator.catchup import Catchup
+from paceline.coordinator.pauses import DEPARTED, Handoff, Save, StateRequest
 from paceline.errors import RunFailed, UsageError, headline
-from paceline.net.link import Channel
-from paceline.state import randomness, tree
+from paceline.net.link import Channel, reject
+from paceline.state import tree
 from paceline.state.randomness import Streams
 from paceline.worker.data.loader_signals import deaths_unreported
 from paceline.worker.data.loading import is_loader_death
 from paceline.worker.data.order import Order
 from paceline.worker.parts import SharedParts
+
+M = TypeVar("M", bound=m.Message)
+
+# Left over from a pass or a join: the loss of a peer or of a catch-up source, and a request for
+# state that has been given up. So is an inner step that was granted before the loop had ended.
+_STALE = m.Gone | Catchup | StateRequest
 
 
 class Session:
@@ -46,9 +53,13 @@ class Session:
             self.parts.settle()
         self._resting = True
 
-    def receive(self) -> m.Message:
+    def receive(self, *kinds: type[M]) -> M:
+        """The next message that is not stale, which must be of one of these kinds."""
         with self.watchdog.during("waiting"):
-            return self.channel.receive()
+            while not isinstance(message := self.channel.receive(), kinds):
+                ahead = isinstance(message, m.Grant) and message.span and not message.fetch
+                reject(message, m.Grant if ahead else _STALE)
+        return message
 
     def part_streams(self) -> None:
         """Give the loop body a random stream of its own, apart from the one that orders data."""
@@ -64,7 +75,7 @@ class Session:
         if self._failure:
             raise self._failure
         while self._resting:
-            if isinstance(message := self.receive(), m.Rest):
+            if isinstance(message := self.receive(m.Rest, Handoff), m.Rest):
                 self._resting = False
                 self._learn(message)
             elif isinstance(message, Handoff) and self.parts:
@@ -79,7 +90,7 @@ class Session:
             if order:
                 arrival.digests["order"] = tree.digest(order.state())
             if self.is_main:
-                arrival.parts["random"] = tree.encode(randomness.capture())
+                arrival.parts["random"] = self.parts.encode("random")
                 if order:
                     arrival.parts["order"] = tree.encode(order.state(), "the sampler's output")
         received = self._meet(arrival)
@@ -119,8 +130,8 @@ class Session:
 
     def say_goodbye(self, message: m.Left | m.Raised | m.Gone) -> None:
         self.channel.send(message)
-        while not isinstance(self.receive(), m.Dismiss):
-            pass
+        while not isinstance(self.receive(m.Message), m.Dismiss):
+            pass  # it was sent before the coordinator knew that this worker leaves
         self.finished = isinstance(message, m.Left)
 
     @deaths_unreported()
@@ -154,7 +165,9 @@ class Session:
         """`encode` gives the parts that are asked for, unless they are the training state's."""
         self._send(arrival)
         received: dict[str, m.Blob] = {}
-        while not isinstance(message := self.receive(), m.Proceed):
+        # A Handoff is stale here: the barrier goes by the state that the workers have named.
+        kinds = (m.Proceed, m.Share, m.Parts, Save, Handoff)
+        while not isinstance(message := self.receive(*kinds), m.Proceed):
             if isinstance(message, m.Share) and self.parts:
                 self._send(m.Parts({n: (encode or self.parts.encode)(n) for n in message.names}))
             elif isinstance(message, m.Parts) and self.parts:

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -43,6 +43,8 @@ from paceline.state import tree
 from paceline.state.layout import bytes_of
 
 _SOUNDING_BYTES = 1 << 20
+
+M = TypeVar("M", bound=Message)
 
 
 class ServerExchange(Exchange):
@@ -228,8 +230,8 @@ class ServerExchange(Exchange):
                 awaited = {lines.of[shard][0] for shard in lacking}
                 for line in awaited:
                     line.connection.queue(Again())
-            for line, pull in lines.receive():
-                assert isinstance(pull, Pull)
+            for line, message in lines.receive():
+                pull = _as(Pull, message)
                 if pull.withheld:
                     awaited.remove(line)
                     continue
@@ -288,7 +290,7 @@ class ServerExchange(Exchange):
             standby = line is not self._lines.of[line.server_info.shard][0]
             questions[line] = Attach(self._rank, None, self._life, fresh, standby)
         replies = self._lines.ask(questions).items()
-        return {line: reply.host for line, reply in replies if isinstance(reply, Attached)}
+        return {line: _as(Attached, reply).host for line, reply in replies}
 
     def _attach_late(self) -> None:
         """To any replacements. No answer is awaited, since a grant may be on its way already."""
@@ -312,7 +314,7 @@ class ServerExchange(Exchange):
             self._link.send(Remark(f"worker {self._rank} falls back to TCP: {error}"))
             return None
         for line, reply in replies.items():
-            if isinstance(reply, Attached) and reply.shared:
+            if _as(Attached, reply).shared:
                 self._near.add(line.server_info.shard)
         return segment if self._near else None
 
@@ -367,8 +369,16 @@ class ServerExchange(Exchange):
         self._finish_sending()
         self._attach_late()
         replies = self._lines.ask_shards(self._shards, FetchState())
-        parts = [tree.decode(reply.blob) for reply in replies if isinstance(reply, State)]
+        parts = [tree.decode(_as(State, reply).blob) for reply in replies]
         merge_parts(self._context.optimizers, parts)
+
+
+def _as(kind: type[M], reply: Message) -> M:
+    if not isinstance(reply, kind):
+        raise ProtocolError(
+            f"a server has sent {type(reply).__name__} where {kind.__name__} was due"
+        )
+    return reply
 
 
 def _send(connection: Connection, push: Push, payload: list[memoryview]) -> None:

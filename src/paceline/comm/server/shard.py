@@ -22,6 +22,7 @@ from paceline.errors import ProtocolError
 from paceline.net import shared
 from paceline.net.connection import Connection
 from paceline.net.hub import Closed, Hub
+from paceline.net.link import reject
 from paceline.net.messages import (
     Again,
     Attach,
@@ -117,26 +118,30 @@ class Shard:
         for peer in self._peers.values():
             peer.version = store.version
 
-    def serves(self, connection: Connection) -> bool:
-        return connection in self._by_connection
-
     def from_worker(self, connection: Connection, message: m.Message | Closed) -> None:
+        peer = self._by_connection.get(connection)
         match message:
-            case Push():
-                self._stage(self._by_connection[connection], message)
-            case BandwidthProbe():
-                self._hub.send(connection, BandwidthProbe())
-                self._by_connection[connection].counted = connection.received, connection.queued
             case Attach():
                 self._attach(connection, message)
-            case Again() if withheld := (peer := self._by_connection[connection]).withheld:
+            case _ if peer is None:  # stale: its worker is out of the run, or never attached
+                pass
+            case Push():
+                self._stage(peer, message)
+            case BandwidthProbe():
+                self._hub.send(connection, BandwidthProbe())
+                peer.counted = connection.received, connection.queued
+            case Again() if withheld := peer.withheld:
                 peer.standby, peer.withheld = False, None
                 self._send(peer, withheld.values, withheld.grant)
             case FetchState():
                 part = optimizer_part(self._context.optimizers, self._store.own_keys)
                 self._hub.send(connection, State(tree.encode(part, "the optimizer's state")))
-            case Closed() if closed := self._by_connection.pop(connection, None):
-                self._tell(m.Gone(closed.worker, message.reason, closed.life))
+            case Closed():
+                del self._by_connection[connection]
+                self._tell(m.Gone(peer.worker, message.reason, peer.life))
+            case _:
+                reason = f"it sent a server {type(message).__name__} out of turn"
+                self._tell(m.Gone(peer.worker, reason, peer.life))
 
     def from_coordinator(self, message: m.Message) -> None:
         if isinstance(message, m.Norm | m.Ruling):
@@ -165,6 +170,8 @@ class Shard:
                     self._send(self._peers[message.worker], store.weights, None)
                 case m.Gone():
                     self._forget(message.address)
+                case _:
+                    reject(message, m.Release | m.Peek)  # those are for a worker that has gone
 
     def _reaches(self, entry: m.Release | m.Peek) -> bool:
         """False if its worker is gone, though a successor may have attached."""

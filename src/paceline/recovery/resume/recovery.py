@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -12,31 +11,20 @@ from paceline.api.checks.data_check import DataCheck
 from paceline.comm.allreduce.worker import AllreduceExchange
 from paceline.comm.coded.worker import CodedExchange
 from paceline.coordinator import messages as m
-from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.pauses import (
-    Answer,
-    AskWeights,
     Brief,
     Cursor,
-    Handoff,
-    Invite,
     JoinRequest,
-    Missed,
     Notice,
-    Paused,
-    Resume,
     Save,
     SaveSoon,
-    StateRequest,
-    Weights,
 )
 from paceline.coordinator.tally import metrics_in
-from paceline.errors import ProtocolError
-from paceline.net.link import Link, reject
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.recovery.resume import kept, schedulers, snapshots
 from paceline.recovery.resume.places import CLOSING, Places
+from paceline.recovery.resume.protocol import PauseProtocol
 from paceline.recovery.resume.scores import Scores
 from paceline.recovery.resume.snapshots import Snapshot, Tree
 from paceline.recovery.resume.worker_sections import WorkerSections
@@ -52,14 +40,9 @@ if TYPE_CHECKING:
 
 _THRIFT = 30  # times as long is trained as is spent on sending keep=, after a first second
 _DATASET = ("data", "the dataset's length", "Subset indices")
-# By exchange. Without servers a pause carries the whole state, so a miss is worth another try.
-_LIVE_JOIN_TRIES = {"server": 1, "gossip": 2, "shared": 2}
-# A loss shows in the members of the next group, a joiner's request is asked again as a `Brief`, a
-# catch-up source is no longer needed, and a lease that was granted ahead has been revoked.
-_STALE_IN_A_PAUSE = m.Gone | StateRequest | Catchup | m.Grant
 
 
-class Recovery:
+class Recovery(PauseProtocol):
     def __init__(
         self,
         worker: "Worker",
@@ -69,6 +52,7 @@ class Recovery:
         late: m.Welcome | None,
     ) -> None:
         """`late` is the welcome of a worker that joins a running job."""
+        super().__init__(worker.session, worker.exchange, exchange)
         self.places = Places()
         self.shufflers = Shufflers()
         self.data = DataCheck(worker.session)
@@ -80,8 +64,6 @@ class Recovery:
         self.remote_store = place.remote_store
         self._worker = worker
         self._context = context = worker.context
-        self._session = worker.session
-        self._parts = parts
         self._state = WorkerSections(
             worker, parts, exchange, self.places, self.shufflers, self.data
         )
@@ -89,15 +71,10 @@ class Recovery:
         self._new_best = False  # which the coordinator has yet to get
         self._hand_off_from = perf_counter() - _THRIFT
         self._built = [parameter.requires_grad for parameter in context.replica.parameters]
-        self._session.save_at_exit = lambda save: self._save(save, at_exit=True)
         self._split = isinstance(worker.exchange, SplitExchange)
         self._late = late
         self._launcher = place.launcher
         self._snapshot: Snapshot | None = None
-        self._tries = _LIVE_JOIN_TRIES.get(exchange, 0)  # to join without a pause
-        self._directions: Any = None  # to the weights, if they are with a peer or in shared memory
-        self._trouble: str | None = None  # with those
-        self._leaving = False
         if place.checkpoint and not late:
             with place.open_checkpoint() as folder:
                 self._resume(folder, place)
@@ -177,18 +154,6 @@ class Recovery:
         self._parts.settle()
         return Order(**run["order"]) if run["order"] else None
 
-    def enter(self, traits: dict[str, str]) -> None:
-        """A joiner's way in, in place of the barrier before a pass. It may have `missed` it."""
-        if self._directions:
-            try:  # as late as can be, since a peer's weights grow stale
-                with self._session.watchdog.during("waiting"):
-                    self._worker.exchange.follow(self._directions)
-            except (OSError, ProtocolError) as error:
-                self._miss(f"it could not get the weights from a worker that trains: {error}")
-                return
-        self._session.channel.send(m.Arrive("pass", {}, traits=traits))
-        self._serve()
-
     def seed_of(self, place: list[int]) -> int:
         """That of the pass which has met or been taken over. It is the same on every worker."""
         assert self._session.streams
@@ -227,7 +192,7 @@ class Recovery:
             self._worker.exchange.hurry()
             self._new_best = True
         if self._new_best and (start := perf_counter()) >= self._hand_off_from:
-            self._session.channel.send(Handoff(self._parts.encode("keep")))
+            self.hand_off()
             self._hand_off_from += _THRIFT * (perf_counter() - start)
             self._new_best = False
 
@@ -296,38 +261,18 @@ class Recovery:
         self.cursor = self._snapshot = self._late = None
 
     def attend(self) -> bool:
-        """The exchange is closed. Returns whether the pass goes on."""
-        self._state.hollow, keep = False, self._parts.keep
-        if self._leaving and self._session.is_main and keep:
-            self._session.channel.send(Handoff(self._parts.encode("keep")))
+        self._state.hollow = False
         if remark := self._context.optimizers.attributes.remark():
             self._session.channel.send(m.Remark(remark, once=True))
-        self._session.channel.send(Paused())
-        return self._serve()
-
-    def answer(self) -> None:
-        """Between two leases, tell any joiner all that it needs but the weights."""
-        channel, exchange = self._session.channel, self._worker.exchange
-        if self._state.served and isinstance(channel, Link):
-            while channel.inbox and (state_request := channel.take(StateRequest)):
-                exchange.state_requests.append(state_request)
-        while exchange.state_requests:
-            state_request = exchange.state_requests.pop(0)
-            parts = self._state.briefing(Brief(state_request.fixed), light=True)
-            parts["directions"] = tree.encode(exchange.directions())
-            channel.send(Answer(state_request.number, parts))
+        return super().attend()
 
     def give_notice(self) -> None:
-        self._leaving = True
         self._launcher.send(Notice())
-        self._session.channel.send(Notice())
-        self._worker.exchange.hurry()
+        super().give_notice()
 
     def _request_to_join(self) -> tuple[Cursor, Snapshot]:
-        channel, exchange = self._session.channel, self._worker.exchange
-        join_request = JoinRequest(
-            tree.digest(self._context.replica.fixed), self._tries > 0, trouble=self._trouble
-        )
+        exchange = self._worker.exchange
+        join_request = self._join_request(tree.digest(self._context.replica.fixed))
         if isinstance(exchange, AllreduceExchange | CodedExchange) and not self._context.outer:
             outcome = exchange.catchup_client().catch_up(join_request.fixed)
             if not isinstance(outcome, JoinRequest):
@@ -335,36 +280,12 @@ class Recovery:
                 run = tree.decode(invitation.parts["run"]) | {"optimizers": optimizers}
                 return invitation.cursor, Snapshot(run, model)
             join_request = outcome
-        channel.send(join_request)
-        assert isinstance(channel, Link)
-        # The loss of a catch-up source that this worker has given up is stale.
-        invite = channel.expect(Invite, partial(reject, stale=Catchup))
+        invite = self._await_invite(join_request)
         parts = {name: tree.decode(blob) for name, blob in invite.parts.items()}
-        self._directions = parts.get("directions")
         return invite.cursor, Snapshot(parts["run"], parts.get("model"))
 
-    def _serve(self) -> bool:
-        channel, drift = self._session.channel, self._parts.drift
-        while not isinstance(message := self._session.receive(), Resume):
-            if isinstance(message, Save):
-                self._save(message)
-            elif isinstance(message, AskWeights) and drift:
-                channel.send(
-                    Weights(drift.encode(with_optimizers=not self._context.optimizers.stock))
-                )
-                drift.note_agreement()
-            elif isinstance(message, Weights) and drift:
-                drift.adopt(message.state)
-            elif isinstance(message, Handoff):
-                self._parts.load({"keep": message.keep})
-            elif isinstance(message, Missed):
-                self._miss("its epoch ended, or paused, before it was ready")
-                return False
-            elif isinstance(message, Brief):
-                channel.send(m.Parts(self._state.briefing(message, light=self._state.served)))
-            else:
-                reject(message, _STALE_IN_A_PAUSE)
-        return not message.over
+    def _briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
+        return self._state.briefing(brief, light)
 
     def _save(self, save: Save, at_exit: bool = False) -> None:
         state = self._state
@@ -374,8 +295,8 @@ class Recovery:
             self.writer.start(save.token, whole if state_source else state.of_worker)
 
     def _miss(self, trouble: str) -> None:
-        self.cursor, self._tries = None, self._tries - 1
-        self._trouble = None if self._state.served else trouble
+        self.cursor = None
+        super()._miss(trouble)
 
     def _take(self, cursor: Cursor, snapshot: Snapshot) -> None:
         self.cursor, self._snapshot = cursor, snapshot

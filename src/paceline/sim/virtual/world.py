@@ -150,7 +150,9 @@ class World:
         coordinator = self.coordinator
         for address, message in coordinator.out.take_messages():
             if address == self.team.main and isinstance(message, m.Rest | m.Proceed | m.Dismiss):
-                self._inbox.append(message)
+                # A pass that is cut short is ended more than once, and each End gets a Rest.
+                if not (type(message) is m.Rest and m.Rest in map(type, self._inbox)):
+                    self._inbox.append(message)
             elif isinstance(message, m.Norm | m.Ruling):
                 self.on_answer(message)
             elif address == SERVER:
