@@ -1,23 +1,23 @@
-"""One worker's calls on another's service, when either is not as it should be."""
+"""One worker's calls on another, when either is not as it should be."""
 
 import socket
 import threading
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from paceline.comm.gossip.caller import Caller
-from paceline.comm.gossip.service import Service, blank
+from paceline.comm.gossip.peers import Ask, GossipPeers, blank
 from paceline.coordinator.messages import Gone, Heartbeat
 from paceline.net.addresses import listen
 from paceline.net.link import Link
-from paceline.net.messages import Ask
 from paceline.net.secret import new_secret
 from paceline.optim.mixing import Mixing
 from paceline.state.layout import Layout
 
-LAYOUT = Layout([("w", torch.zeros(3), 0)])
+SIZE = 300_000  # which makes three slices
+LAYOUT = Layout([("w", torch.zeros(SIZE), 0)])
 SECRET = new_secret()
 
 
@@ -30,24 +30,28 @@ def links():
         end.close()
 
 
+def worker(link, secret=SECRET, timeout=60.0):
+    return closing(GossipPeers(LAYOUT, Mixing(1), link, "127.0.0.1", secret, timeout))
+
+
 def pair(link, endpoint, secret=SECRET, timeout=60.0, passes=0, life=0):
     sent = blank(LAYOUT)
     sent.tensors[0].fill_(2.0)
-    with closing(Caller(LAYOUT, link, secret, timeout)) as caller:
-        caller.meet({1: endpoint})
+    with worker(link, secret, timeout) as caller:
+        caller.meet({1: endpoint}, {1: 0})
         return caller.call(1, Ask("pair", 0, passes, life), sent)
 
 
 @pytest.mark.parametrize("fault", [None, "dropped", "an earlier pass", "another secret"])
 def test_only_a_live_worker_of_this_pass_can_move_a_model(links, fault):
-    with closing(Service(LAYOUT, Mixing(1), "127.0.0.1", SECRET)) as service:
-        service.model.tensors[0].fill_(4.0)
-        service.lost = {(0, 0)} if fault == "dropped" else set()
-        service.passes = int(fault == "an earlier pass")
+    with worker(None) as called:
+        called.model.tensors[0].fill_(4.0)
+        called.lost = {(0, 0)} if fault == "dropped" else set()
+        called.passes = int(fault == "an earlier pass")
         secret = new_secret() if fault == "another secret" else SECRET
-        answer = pair(links[0], service.endpoint, secret)
+        answer = pair(links[0], called.endpoint, secret)
     assert (answer is None) == bool(fault)
-    assert service.model.tensors[0].tolist() == [4.0 if fault else 3.0] * 3
+    assert called.model.tensors[0].tolist() == [4.0 if fault else 3.0] * SIZE
 
 
 @pytest.mark.parametrize("dropped", [True, False])
@@ -61,23 +65,31 @@ def test_a_silent_peer_is_waited_for_until_it_is_dropped_or_is_reported(links, d
 
 
 def test_a_peer_may_be_the_first_to_hear_which_pass_it_is(links):
-    with closing(Service(LAYOUT, Mixing(1), "127.0.0.1", SECRET)) as joiner:
+    with worker(None) as joiner:
         assert pair(links[0], joiner.endpoint, passes=5)
 
 
 def test_a_rank_may_pair_again_before_its_peer_has_heard_that_it_is_back(links):
-    with closing(Service(LAYOUT, Mixing(1), "127.0.0.1", SECRET)) as service:
-        service.lost = {(0, 0)}
-        assert pair(links[0], service.endpoint, life=1)
+    with worker(None) as called:
+        called.lost = {(0, 0)}
+        assert pair(links[0], called.endpoint, life=1)
 
 
 def test_a_rank_that_comes_back_is_called_anew(links):
-    with closing(Caller(LAYOUT, links[0], SECRET, 60.0)) as caller:
+    with worker(links[0]) as caller:
         for life in range(2):
-            with closing(Service(LAYOUT, Mixing(1), "127.0.0.1", SECRET)) as service:
-                service.model.tensors[0].fill_(life)
-                caller.meet({1: service.endpoint})
-                assert caller.call(1, Ask("model", 0, 0)).tensors[0].tolist() == [life] * 3
+            with worker(None) as called:
+                called.model.tensors[0].fill_(life)
+                caller.meet({1: called.endpoint}, {1: life})
+                assert caller.call(1, Ask("model", 0, 0)).tensors[0].tolist() == [life] * SIZE
+
+
+def test_an_error_in_answering_ends_the_call_at_once_and_is_logged(links, monkeypatch, caplog):
+    monkeypatch.setattr(GossipPeers, "snapshot", Mock(side_effect=MemoryError))
+    with worker(links[0]) as caller, worker(None) as called:
+        caller.meet({1: called.endpoint}, {1: 0})
+        assert caller.call(1, Ask("model", 0, 0)) is None
+    assert "broke" in links[1].receive().reason and "MemoryError" in caplog.text
 
 
 def test_a_talkative_coordinator_does_not_prolong_the_wait_for_a_silent_peer(links):

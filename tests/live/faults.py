@@ -12,7 +12,7 @@ from paceline.comm import group as groups
 from paceline.comm.allreduce import flat, reducer, worker
 from paceline.comm.allreduce import generation as group
 from paceline.comm.communicator import Communicator
-from paceline.comm.gossip import service
+from paceline.comm.gossip import peers
 from paceline.comm.server import client
 
 # position: the class, the method, and whether the fault comes after it has run
@@ -32,7 +32,7 @@ POSITIONS = {
     "after the header": (groups.GroupExchange, "gather", True),
     "offering": (group.AllreduceGroup, "__init__", True),
     "forming": (group.AllreduceGroup, "form", True),
-    "answering": (service.Service, "_answer", True),  # it has moved, and its peer has not
+    "answering": (peers.GossipPeers, "_answer", True),  # it has moved, and its peer has not
     "saving": (runtime, "save_model", False),
 }
 

@@ -24,9 +24,7 @@ from torch import nn
 from paceline.coordinator.catchup import CatchupRequest
 from paceline.coordinator.messages import Parts
 from paceline.coordinator.pauses import JoinRequest
-from paceline.net.lasting import LastingLink
 from paceline.net.link import Link
-from paceline.net.messages import ChunkRequest
 from paceline.recovery.catchup import source
 from paceline.recovery.catchup.client import CatchupClient
 from paceline.recovery.catchup.replay import Replay
@@ -145,21 +143,16 @@ def rejoins(name, fault):
     vars(cases).update(CASES)
     source.LITTLE = 1 << 30  # or the run would wait for a catch-up client that waits for it
     if fault == "mute catch-up source":
-        received = source.Course._received
-        source.Course._received = lambda course, catchup_client, message: (
-            (course._sent and isinstance(message, ChunkRequest))
-            or received(course, catchup_client, message)
+        hear, study = source.Course._hear, CatchupClient._study
+        source.Course._hear = lambda course, taken, wants_more: hear(
+            course, taken, wants_more and not taken
         )
-        study = CatchupClient._study
-        CatchupClient._study = lambda catchup_client, link: (
-            vars(catchup_client).update(_timeout=0.2) or study(catchup_client, link)
-        )
+        CatchupClient._study = lambda client: vars(client).update(_timeout=0.2) or study(client)
     if fault == "catch-up source dies when asked" and address() == 0:
         WorkerSections.briefing = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hung catch-up client" and placement.current.life:
         Recovery.begin_epoch = lambda _: threading.Event().wait()
     after(Link, "send", sent)
-    after(LastingLink, "send", sent)
     after(Replay, "load", hold)
     after(Replay, "apply", lambda *_: note("replayed"))
     result = cases.train(name, at)

@@ -9,7 +9,7 @@ from live.replaying import CLOSE
 from torch import nn
 
 import paceline
-from paceline.comm.gossip.service import Service
+from paceline.comm.gossip.peers import GossipPeers
 from paceline.comm.gossip.worker import GossipExchange
 
 WORKERS, BATCHES, EPOCHS = 4, 12, 2
@@ -44,13 +44,13 @@ def failing(victim, position, how):
     count = 2 if position == "sharing the mean" else 1  # when one peer has it, and one has not
     fault = Fault(position, count if address() == victim else -1, how)
     if position == "sharing the mean":
-        answer = Service._answer
+        answer = GossipPeers._answer
 
         def answering(self, ask, theirs):
             fault.reached(position if ask.what == "mean" else "")
             return answer(self, ask, theirs)
 
-        Service._answer = answering
+        GossipPeers._answer = answering
     return marking(at=fault.reached)
 
 
@@ -101,8 +101,8 @@ def returning():
     opening = GossipExchange.open
 
     def open_(self):
-        self._service.lost.add((1 - address(), 0))
-        self._service.passes *= address() == 0
+        self._peers.lost.add((1 - address(), 0))
+        self._peers.passes *= address() == 0
         opening(self)
 
     GossipExchange.open = open_

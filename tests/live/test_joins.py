@@ -13,7 +13,6 @@ from live.launching import address, launch
 import paceline
 from paceline.coordinator.catchup import CatchupRequest
 from paceline.coordinator.pauses import JoinRequest
-from paceline.net.lasting import LastingLink
 from paceline.net.link import Link
 from paceline.recovery.resume.recovery import Recovery
 from paceline.report.records import read_run
@@ -120,7 +119,7 @@ def announce_join_request():
 
         return send_and_tell
 
-    Link.send, LastingLink.send = telling(Link.send), telling(LastingLink.send)
+    Link.send = telling(Link.send)
 
 
 @pytest.mark.parametrize("strategy", ["sync", "sync:via=server"])

@@ -16,10 +16,9 @@ from benchmarks import network
 from paceline.comm.gossip.worker import GossipExchange
 from paceline.comm.shared import SharedExchange
 from paceline.coordinator.pauses import Answer
-from paceline.net.lasting import LastingLink
 from paceline.net.link import Link
-from paceline.net.messages import ChunkAck
 from paceline.recovery.catchup import source
+from paceline.recovery.catchup.client import CatchupClient
 from paceline.worker import placement
 
 MODEL = 1_330_000  # bytes, about
@@ -37,8 +36,8 @@ def catches_up(namespace):
     """Once worker 1 has enrolled, nothing but the catch-up source's pace keeps the run from
     ending."""
 
-    def halfway(link, message):
-        if isinstance(message, ChunkAck) and message.count > 1.5 * MODEL:
+    def halfway(client, wants_more):
+        if not wants_more and client._received > 1.5 * MODEL:
             wait_for(lambda: Path("owed").exists() and len(lines(Path(), "owed")) >= 2)
 
     def appended(course, record):
@@ -55,9 +54,8 @@ def catches_up(namespace):
         network.enter(namespace)
     cases.dense, source.LITTLE = dense, 0
     after(source.Course, "append", appended)
-    after(Link, "send", halfway)
+    after(CatchupClient, "_report", halfway)
     after(Link, "send", sent)
-    after(LastingLink, "send", sent)
     return cases.train("dense", at)
 
 
@@ -106,9 +104,8 @@ def steps_in(fault):
     for kind in (GossipExchange, SharedExchange):
         kind.follow = slowly(kind.follow)
     announce_join_request()
-    for kind in (Link, LastingLink):
-        after(kind, "send", sent)
-        after(kind, "send", answered)
+    after(Link, "send", sent)
+    after(Link, "send", answered)
     for parameter in case.model.parameters() if life else ():
         parameter.data.fill_(torch.nan)
     since = None

@@ -43,7 +43,7 @@ class GroupExchange(Exchange):
         self._secret = secret
         self._timeout = timeout
         self._algorithm: str | None = context.strategy._options()["algorithm"]
-        self._catchup_source = CatchupSource(context, link, secret, timeout)
+        self._catchup_source = CatchupSource(context, link, self._listen, timeout)
         self._protocol = GroupProtocol(rank, self, link.inbox, link.send)  # type: ignore[arg-type]
         self._regroup = Regroup(0, [[rank]], False, False)
         self._mesh: Mesh | None = None
@@ -140,8 +140,11 @@ class GroupExchange(Exchange):
             self._nccl = None
         if len(regroup.hosts) == 1:
             return []
+        return [self._listen().endpoint]
+
+    def _listen(self) -> Mesh:
         self._mesh = self._mesh or Mesh(self._link.local_host, self._secret, self._timeout)
-        return [self._mesh.endpoint]
+        return self._mesh
 
     def _connect(self, roster: Roster) -> None:
         """Make the group's communicators. The coordinator is told when they are ready."""

@@ -214,8 +214,3 @@ def _consume(views: deque[memoryview], count: int) -> None:
             views[0] = views[0][count:]
             return
         count -= len(views.popleft())
-
-
-def poll_milliseconds(seconds: float) -> float:
-    """At most about 25 days, since `poll` overflows beyond that."""
-    return min(seconds * 1000, 2**31 - 1)

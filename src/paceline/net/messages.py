@@ -1,6 +1,6 @@
 """Messages that never reach the coordinator's core."""
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import field, msgpack
 
@@ -62,45 +62,6 @@ class State(Message):
     """A shard's part of the optimizers' state."""
 
     blob: Blob
-
-
-# Between two workers that gossip, after Attach and Attached
-
-
-class Ask(Message):
-    """For a peer's model, for the mean that it has made, or to pair with the payload's model."""
-
-    what: Literal["pair", "model", "mean"]
-    worker: int
-    passes: int  # as the coordinator has told the worker
-    life: int = 0
-
-
-class Model(Message):
-    """The answer, as the payload. After a pairing, it is what the worker takes into its own."""
-
-
-# Between a joiner and its catch-up source
-
-
-class ChunkRequest(Message):
-    """Asks for the copy of the state, and from then on for the records of all newer updates."""
-
-
-class StateChunk(Message):
-    """A slice of the copy or of a record."""
-
-    data: bytes
-    ends_leaf: bool
-    ends_blob: bool
-
-
-class ChunkAck(Message):
-    count: int  # bytes of all chunks so far
-
-
-class EndOfChunks(Message):
-    """That was all that the catch-up source had."""
 
 
 # With a coordinator that keeps a journal, besides those of journal/line.py

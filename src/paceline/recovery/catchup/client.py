@@ -1,26 +1,28 @@
-"""A joiner's side of `catchup_source`. Whatever goes wrong with that, it can still take the whole
-state."""
+"""A joiner's side of `source`. Whatever goes wrong there, it can still take the whole state."""
 
 import math
-import select
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import closing
 from time import monotonic
+from typing import Any, TypeVar
 
+from msgspec import msgpack
+
+from paceline.comm.communicator import Communicator
 from paceline.coordinator.catchup import Catchup, CatchupRequest
 from paceline.coordinator.messages import Blob, Message
 from paceline.coordinator.pauses import Invite, JoinRequest
 from paceline.coordinator.watch import heartbeat_period
-from paceline.errors import PacelineError, ProtocolError
-from paceline.net import dial_peer
-from paceline.net.addresses import Endpoint
-from paceline.net.connection import poll_milliseconds
-from paceline.net.link import Link
-from paceline.net.messages import ChunkAck, ChunkRequest, StateChunk
+from paceline.net.link import Link, reject
+from paceline.net.loop import background
+from paceline.net.mesh import PERMANENT, Mesh
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.replay import Held, Replay, digest
-from paceline.recovery.catchup.source import LITTLE, SLICE
+from paceline.recovery.catchup.source import ENDS_BLOB, ENDS_NOTHING, LITTLE, SLICE, SOURCE
 from paceline.state import tree
+
+T = TypeVar("T")
 
 _CLOSE = 2  # updates
 _PATIENCE = 4  # answers that bring it no closer
@@ -46,13 +48,12 @@ class CatchupClient:
     def catch_up(self, fixed: str) -> tuple[Invite, Held] | JoinRequest:
         """The invitation and the state that it lacks, or else the request that asks for it all."""
         self._link.send(CatchupRequest(fixed))
-        while not isinstance(offer := self._link.receive(), Catchup):
-            pass
+        offer = self._link.expect(Catchup, reject)
         if offer.endpoint is None:
             return JoinRequest(fixed, trouble=offer.trouble)
         try:
-            with closing(self._replay), closing(self._dial(offer.endpoint)) as catchup_source:
-                invite = self._follow(catchup_source, fixed)
+            with closing(self._replay), closing(self._call(offer)):
+                invite = self._follow(fixed)
             held = self._replay.result()
             if digest(*held) != tree.decode(invite.parts["digest"]):
                 raise _Trouble(
@@ -66,88 +67,97 @@ class CatchupClient:
             return JoinRequest(fixed, trouble=str(trouble))
         return invite, held
 
-    def _dial(self, endpoint: Endpoint) -> Link:
-        try:
-            catchup_source = Link(dial_peer(endpoint, self._secret, self._timeout))
-        except (OSError, ProtocolError) as error:
-            raise _Trouble(f"its catch-up source cannot be reached: {error}") from None
-        catchup_source.keep_alive(heartbeat_period(self._timeout))
-        return catchup_source
+    def _call(self, offer: Catchup) -> Mesh:
+        """The mesh is not the one with which this worker will be in the group."""
+        assert offer.endpoint
+        mesh = Mesh(self._link.local_host, self._secret, self._timeout)
+        self._source = Communicator(mesh, [None, mesh.call(offer.endpoint)], PERMANENT)
+        self._keep_alive(self._source.send(SOURCE, [msgpack.encode([offer.joiner, offer.life])]))
+        return mesh
 
-    def _follow(self, catchup_source: Link, fixed: str) -> Invite:
-        for state in self._chunks(catchup_source):
+    def _keep_alive(self, last: Future[None]) -> None:
+        """Until the call has ended."""
+
+        def beat() -> None:
+            if not (last.done() and last.exception()):
+                self._keep_alive(self._source.send(SOURCE, []))
+
+        background().later(heartbeat_period(self._timeout), beat)
+
+    def _follow(self, fixed: str) -> Invite:
+        for failure in self._await(self._source.connected()).values():
+            raise _Trouble(f"its catch-up source cannot be reached: {failure}")
+        for state in self._blobs():
             _attempt(self._replay.load, state)
         # It asks to join when it is close, or as close as it will get. The others wait for the
         # rest.
         closest, tries = math.inf, 0
         while tries < _PATIENCE:
-            before, behind = self._received, self._study(catchup_source)
+            before, behind = self._received, self._study()
             if behind <= _CLOSE and self._received - before <= LITTLE:
                 break
             closest, tries = (behind, 0) if behind < closest else (closest, tries + 1)
         self._link.send(JoinRequest(fixed, by_catchup=True))
         self._knocked = True
         while not self._invite:
-            if not (self._study(catchup_source) or self._invite):
-                self._wait(catchup_source, _IDLE)
-        self._study(catchup_source)  # the catch-up source has paused, so these are the last
+            if not (self._study() or self._invite):
+                self._wait(None, _IDLE)
+        self._study()  # the catch-up source has paused, so these are the last
         return self._invite
 
-    def _study(self, catchup_source: Link) -> int:
+    def _study(self) -> int:
         """Replay all that the catch-up source has now. Returns how many updates that was."""
         count = 0
-        for record in self._chunks(catchup_source):
+        for record in self._blobs():
             _attempt(self._replay.apply, record)
             count += 1
         return count
 
-    def _chunks(self, catchup_source: Link) -> Iterator[Blob]:
-        catchup_source.send(ChunkRequest())
+    def _blobs(self) -> Iterator[Blob]:
+        self._report(True)
         told, blob, slices = self._received, [], []
-        while isinstance(chunk := self._receive(catchup_source), StateChunk):
-            # The last of an answer is told by the next ChunkRequest.
-            if self._received - told >= SLICE:
-                catchup_source.send(ChunkAck(told := self._received))
-            self._received += len(chunk.data)
-            slices.append(chunk.data)
-            if chunk.ends_leaf:
+        while buffers := self._await(self._source.recv(SOURCE)):
+            if self._received - told >= SLICE:  # the last of an answer is told by the next request
+                told = self._received
+                self._report(False)
+            ends, data = buffers
+            self._received += len(data)
+            slices.append(data)
+            if ends != ENDS_NOTHING:
                 blob.append(b"".join(slices))
                 slices = []
-            if chunk.ends_blob:
+            if ends == ENDS_BLOB:
                 yield blob
                 blob = []
 
-    def _receive(self, catchup_source: Link) -> Message:
-        heard = monotonic()
-        while not catchup_source.inbox:
-            if self._wait(catchup_source, max(0.0, heard + self._timeout - monotonic())):
-                heard = monotonic()
-            elif monotonic() - heard >= self._timeout:
-                raise _Trouble(f"its catch-up source was silent for {self._timeout:g} s")
-        return catchup_source.inbox.popleft()
+    def _report(self, wants_more: bool) -> None:
+        self._source.send(SOURCE, [msgpack.encode([self._received, wants_more])])
 
-    def _wait(self, catchup_source: Link, seconds: float) -> bool:
-        """Until either has said something. True if the catch-up source has."""
-        link, poller = self._link, select.poll()
-        poller.register(link.fd, select.POLLIN)
-        poller.register(catchup_source.fd, select.POLLIN)
-        ready = dict(poller.poll(0 if link.inbox else poll_milliseconds(seconds)))
-        if link.fd in ready:
-            link.pump()
-        while link.inbox:
-            if trouble := self._hear(link.inbox.popleft()):
+    def _await(self, work: Future[T]) -> T:
+        deadline = monotonic() + self._timeout
+        self._wait(None, 0)
+        while not work.done():
+            if (left := deadline - monotonic()) <= 0:
+                raise _Trouble(f"its catch-up source was silent for {self._timeout:g} s")
+            self._wait(work, left)
+        if work.exception():
+            raise _Trouble("the connection to its catch-up source was lost")
+        return work.result()
+
+    def _wait(self, work: Future[Any] | None, seconds: float) -> None:
+        self._link.wait(work, 0 if self._link.inbox else seconds)
+        while self._link.inbox:
+            if trouble := self._hear(self._link.inbox.popleft()):
                 raise _Trouble(trouble)
-        if catchup_source.fd in ready:
-            try:
-                catchup_source.pump()
-            except PacelineError:
-                raise _Trouble("the connection to its catch-up source was lost") from None
-        return catchup_source.fd in ready
 
     def _hear(self, message: Message) -> str | None:
+        if isinstance(message, Catchup):
+            return message.trouble
         if isinstance(message, Invite):
             self._invite = message
-        return message.trouble if isinstance(message, Catchup) else None
+        else:
+            reject(message)
+        return None
 
 
 def _attempt(action: Callable[[Blob], None], blob: Blob) -> None:

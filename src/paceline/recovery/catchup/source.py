@@ -1,46 +1,60 @@
-"""Serves a joiner a copy of the state and then the records of later updates, from a thread.
+"""Serves a joiner a copy of the state and then the records of later updates.
 
 A record may be as large as the model, and a catch-up client on a slow link would then never catch
 up. So the worker lets records come more slowly than the catch-up client takes bytes, and what that
 lacks only shrinks.
+
+The joiner calls the worker's mesh and sends its rank and life. It then sends the count of bytes
+that it has taken and whether it wants more, or nothing as a heartbeat. An answer is all that the
+source has by then, in slices that each say what they end, and then a message with no buffers.
 """
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
 from time import monotonic
 
+from msgspec import msgpack
+
 from paceline.comm.base import TrainContext
+from paceline.comm.communicator import Buffer, Communicator
 from paceline.coordinator.catchup import Catchup, ServeCatchup
-from paceline.coordinator.messages import Blob, Heartbeat, Message, Remark
+from paceline.coordinator.messages import Blob, Remark
 from paceline.errors import PacelineError
-from paceline.net import listen_for_peers
-from paceline.net.connection import Connection, keep_from_forks
-from paceline.net.hub import Closed, Hub
 from paceline.net.link import Link
-from paceline.net.messages import ChunkAck, ChunkRequest, EndOfChunks, StateChunk
-from paceline.net.secret import Secret
+from paceline.net.loop import background
+from paceline.net.mesh import PERMANENT, Mesh
+from paceline.net.peer_state import Peer
 from paceline.recovery.catchup import replay
 
 SLICE = 256 << 10
-"""Bytes. The most in a chunk, and how much a catch-up client takes before it says so."""
+"""Bytes. The most in a slice, and how much a catch-up client takes before it says so."""
 
 LITTLE = 1 << 20
 """Bytes of records that neither slow the run nor keep a catch-up client from asking to join."""
 
+JOINER, SOURCE = range(2)
+"""Their positions in the communicator."""
+
+ENDS_NOTHING, ENDS_LEAF, ENDS_BLOB = b"0", b"1", b"2"
+
 _SHARE = 2 / 3  # bytes of new records for each byte that the catch-up client has taken
 _LEAD = 0.5  # models of records before that applies, which spares a strong codec altogether
-_LOOK_EVERY = 0.1  # seconds
 _MISHAPS = (OSError, MemoryError, RuntimeError, PacelineError)
 
 
 class CatchupSource:
-    def __init__(self, context: TrainContext, link: Link, secret: Secret, timeout: float) -> None:
+    """`listen` gives the worker's mesh, which need not exist before a joiner comes."""
+
+    def __init__(
+        self, context: TrainContext, link: Link, listen: Callable[[], Mesh], timeout: float
+    ) -> None:
         self.courses: list[Course] = []
         self._context = context
         self._link = link
-        self._secret = secret
+        self._listen = listen
         self._timeout = timeout
 
     def serve(self, request: ServeCatchup) -> None:
@@ -48,13 +62,12 @@ class CatchupSource:
         answer = Catchup(request.joiner, request.life, None)
         lead = _LEAD * self._context.replica.layout.size
         try:
-            state, host = replay.copy_state(self._context, request.fixed), self._link.local_host
-            course = Course(request.joiner, state, lead, host, self._secret, self._timeout)
+            state, mesh = replay.copy_state(self._context, request.fixed), self._listen()
         except _MISHAPS as error:
             answer.trouble = f"its catch-up source could not serve a copy of the state: {error!r}"
         else:
-            self.courses.append(course)
-            answer.endpoint = course.endpoint
+            self.courses.append(Course(request.joiner, request.life, state, lead, self._timeout))
+            mesh.on_call, answer.endpoint = partial(self._take_call, mesh), mesh.endpoint
         self._link.send(answer)
 
     def note(self, delivery: replay.Delivery, touched: Iterable[int]) -> None:
@@ -75,7 +88,7 @@ class CatchupSource:
         """Before a lease: wait for catch-up clients, but for none that takes nothing for the
         timeout."""
         start = monotonic()
-        self.courses = [course for course in self.courses if course.thread.is_alive()]
+        self.courses = [course for course in self.courses if not course.over]
         for course in self.courses:
             if not course.outrun:
                 continue
@@ -88,38 +101,44 @@ class CatchupSource:
 
     def leave(self) -> None:
         for course in self.courses:
-            course.over = True
-        while self.courses:
-            self.courses.pop().thread.join()
+            course.end()
+        self.courses = []
+
+    def _take_call(self, mesh: Mesh, peer: Peer) -> None:
+        communicator = Communicator(mesh, [peer, None], PERMANENT)
+
+        def introduced(receiving: Future[list[memoryview]]) -> None:
+            name = None if receiving.exception() else msgpack.decode(receiving.result()[0])
+            for course in self.courses:
+                if [course.joiner, course.life] == name and not course.over:
+                    course.begin(communicator, partial(mesh.hang_up, peer))
+                    return
+            mesh.hang_up(peer)  # the call is stale, as its course has ended
+
+        background().when_done(communicator.recv(JOINER), introduced)
 
 
 class Course:
-    """For one catch-up client. It ends when that hangs up or is silent for the timeout, or is made
-    `over`."""
+    """For one catch-up client. It ends when that hangs up or is silent for the timeout.
 
-    def __init__(
-        self, joiner: int, state: Blob, lead: float, host: str, secret: Secret, timeout: float
-    ) -> None:
-        self.joiner = joiner
+    The event loop serves it, one slice in a turn, so that the group's links come in between.
+    """
+
+    def __init__(self, joiner: int, life: int, state: Blob, lead: float, timeout: float) -> None:
+        self.joiner, self.life = joiner, life
         self.over = self.awaited = False
         self._state = deque(state)
         self._records: deque[deque[bytes]] = deque()
-        self._answer: Iterator[StateChunk | EndOfChunks] | None = None  # what is left of it
         self._timeout = timeout
         self._heard = self._progressed = monotonic()
         self._progress = threading.Condition()
-        self._catchup_client: Connection | None = None
+        self._hang_up: Callable[[], None] = lambda: None
         # Bytes. Each count is written by one thread only.
         self._lead, self._copied = lead, sum(map(len, state))
         self._appended = 0
-        self._sent = self._acknowledged = 0  # of the copy and the records together
-        listener, self.endpoint = listen_for_peers(host, secret)
-        keep_from_forks(listener)
-        self._hub = Hub(listener, secret, self._received)
-        self.thread = threading.Thread(
-            target=self._serve, name="paceline-catchup_source", daemon=True
-        )
-        self.thread.start()
+        self._acknowledged = 0  # of the copy and the records together
+        self._loop = background()
+        self._loop.soon(self._check)
 
     @property
     def outrun(self) -> bool:
@@ -138,53 +157,53 @@ class Course:
         with self._progress:
             while self.outrun:
                 if (left := max(since, self._progressed) + self._timeout - monotonic()) <= 0:
-                    self.over = True
+                    self.end()
                     return False
                 self._progress.wait(left)
         return True
 
-    def _serve(self) -> None:
-        hub = self._hub
-        try:
-            with suppress(*_MISHAPS):  # the catch-up client finds the connection closed
-                while not self.over and monotonic() - self._heard < self._timeout:
-                    if not hub.backlogged:
-                        self._send_some()
-                    hub.serve(0 if self._answer and not hub.backlogged else _LOOK_EVERY)
-        finally:
-            with self._progress:
-                self.over = True
-                self._progress.notify()
-            hub.close()
-            self._answer = None
-            self._state.clear()
-            self._records.clear()
+    def begin(self, communicator: Communicator, hang_up: Callable[[], None]) -> None:
+        self._communicator, self._hang_up = communicator, hang_up
+        self._loop.when_done(communicator.recv(JOINER), self._received)
 
-    def _send_some(self) -> None:
-        enough = self._sent + SLICE
-        while self._answer and self._catchup_client and self._sent < enough:
-            self._hub.send(self._catchup_client, message := next(self._answer))
-            if isinstance(message, StateChunk):
-                self._sent += len(message.data)
-            else:
-                self._answer = None
-        self._hub.flush()
+    def end(self) -> None:
+        """Any thread may call this."""
+        with self._progress:
+            self.over = True
+            self._progress.notify()
+        self._loop.soon(self._release)
 
-    def _received(self, connection: Connection, message: Message | Closed) -> None:
-        self._catchup_client = self._catchup_client or connection
-        if connection is not self._catchup_client:
-            self._hub.drop(connection)
+    def _release(self) -> None:
+        self._hang_up()
+        self._state.clear()
+        self._records.clear()
+
+    def _check(self) -> None:
+        if (left := self._heard + self._timeout - monotonic()) > 0 and not self.over:
+            self._loop.later(left, self._check)
+        else:
+            self.end()
+
+    def _received(self, receiving: Future[list[memoryview]]) -> None:
+        if self.over or receiving.exception():
+            self.end()
             return
         self._heard = monotonic()
-        if isinstance(message, ChunkRequest):
+        for report in receiving.result():
+            self._hear(*msgpack.decode(report))
+        self._loop.when_done(self._communicator.recv(JOINER), self._received)
+
+    def _hear(self, taken: int, wants_more: bool) -> None:
+        if wants_more:
             # Before the worker is let go, so that a catch-up client that has caught up finds
             # nothing new.
-            self._answer = self._chunks(len(self._records))
-            self._credit(self._sent)
-        elif isinstance(message, ChunkAck):
-            self._credit(message.count)
-        elif not isinstance(message, Heartbeat):
-            self.over = True
+            self._send(self._slices(len(self._records)))
+        self._credit(taken)
+
+    def _send(self, answer: Iterator[list[Buffer]]) -> None:
+        if not self.over and (buffers := next(answer, None)) is not None:
+            sending = self._communicator.send(JOINER, buffers)
+            self._loop.when_done(sending, lambda _: self._send(answer))
 
     def _credit(self, learnt: int) -> None:
         if learnt > self._acknowledged:
@@ -192,13 +211,14 @@ class Course:
                 self._acknowledged, self._progressed = learnt, monotonic()
                 self._progress.notify()
 
-    def _chunks(self, records: int) -> Iterator[StateChunk | EndOfChunks]:
+    def _slices(self, records: int) -> Iterator[list[Buffer]]:
         """Each leaf is let go once it is sent."""
         blobs = [self._state] if self._state else [self._records.popleft() for _ in range(records)]
         for blob in blobs:
             while blob:
-                leaf = blob.popleft()
-                for start in range(0, len(leaf) or 1, SLICE):
-                    ends = start + SLICE >= len(leaf)
-                    yield StateChunk(leaf[start : start + SLICE], ends, ends and not blob)
-        yield EndOfChunks()
+                leaf = memoryview(blob.popleft())
+                while len(leaf) > SLICE:
+                    yield [ENDS_NOTHING, leaf[:SLICE]]
+                    leaf = leaf[SLICE:]
+                yield [ENDS_LEAF if blob else ENDS_BLOB, leaf]
+        yield []
