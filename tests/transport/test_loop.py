@@ -8,13 +8,16 @@ from contextlib import closing
 from queue import SimpleQueue
 
 import pytest
+from msgspec.structs import replace
 
 from paceline.coordinator.messages import Dismiss, Gone, Heartbeat, Remark
 from paceline.errors import ProtocolError
+from paceline.net import listen_for_peers
+from paceline.net.hub import Hub
 from paceline.net.link import Link, reject
 from paceline.net.loop import Loop, background, in_thread, on_loop, wait_for
 from paceline.net.mesh import Mesh
-from paceline.net.secret import new_secret
+from paceline.net.secret import HEAD, Head, new_secret
 
 PROMPTLY = 20  # seconds, after which a wait counts as a hang
 
@@ -111,6 +114,16 @@ def test_heartbeats_go_on_while_the_loop_waits_for_a_busy_mesh(links):
         on_the_loop(lambda: None)
         assert mesh.run(long_sum()).result() == ([Heartbeat()] * 3, False)
         assert left.wait(PROMPTLY)
+
+
+def test_a_hub_that_closes_leaves_no_descriptor_on_a_shared_loop():
+    secret = replace(new_secret(), head=Head(("127.0.0.1", 1), HEAD))  # so it has an inbox
+    with closing(Loop()) as loop:
+        before = set(loop._readers)
+        hub = Hub(listen_for_peers("127.0.0.1", secret)[0], secret, print, loop=loop)
+        assert len(loop._readers) == len(before) + 2
+        hub.close()
+        assert set(loop._readers) == before
 
 
 def test_a_wait_for_one_kind_keeps_the_others_or_hands_them_over(links):

@@ -129,7 +129,8 @@ class Hub:
         for fd in list(self._unproven):
             self._forget(fd).close()
         for sock in self._listeners:
-            self._loop.forget(sock.fileno())
+            self._loop.forget(sock.fileno())  # of all first, as a listener closes its inbox
+        for sock in self._listeners:
             sock.close()
         self._listeners = []
         if not self._shares_loop:
