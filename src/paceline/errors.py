@@ -19,6 +19,10 @@ class StateLost(RunFailed):
     """The only copy of some of the run's state has gone with its process."""
 
 
+class WorkerSetAside(RunFailed):
+    """The run is faster without this worker, which is started again and waits."""
+
+
 class ProtocolError(PacelineError):
     """A peer sent something that the wire format does not allow."""
 

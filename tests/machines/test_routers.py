@@ -16,6 +16,7 @@ from machines.test_joining import SERVER
 from safetensors.torch import load_file
 
 from benchmarks import network
+from paceline.report.records import read_run
 
 RELAYS = "the head relays for peers that cannot reach"
 
@@ -125,9 +126,26 @@ def test_a_machine_whose_link_costs_too_much_waits_and_is_used_when_another_goes
     torch.testing.assert_close(load_file(world.run / "model.safetensors"), expected)
 
 
+def test_a_machine_that_is_still_set_aside_at_the_end_reports_no_failure(world):
+    with homes(1) as (centre, ([home],)):
+        rate = f"tc qdisc replace dev {network.INTERFACE} root tbf rate 1mbit burst 2k latency 1s"
+        subprocess.run(["ip", "netns", "exec", centre, *rate.split()], check=True)
+        head = start_head(world, centre, "-n 1 --min-workers 2 --strategy sync")
+        agent = join(world, "b", home)
+        head.says("worker 1 waits, since its link costs more than its work brings")
+        agent.says("worker 1: it waits, since its link costs more than its work brings")
+        until(lambda: len(agent.pids("worker")) == 2)  # it is at join
+        world.goes_on(head, count=20)
+        (world.folder / "enough").touch()
+        assert head.finish() == agent.finish() == 0, head.err
+    logs = "".join(path.read_text() for path in (world.run / "logs").iterdir())
+    assert "it waits" in logs and "Traceback" not in logs and "left the run" not in agent.err
+    assert [change.kind for change in read_run(world.run).changes] == ["set aside"]
+
+
 def test_local_sgd_takes_a_late_machine(world):
     with homes(1) as (centre, ([home],)):
-        head = start_head(world, centre, "-n 1 --strategy local-sgd")
+        head = start_head(world, centre, "-n 1 --strategy local-sgd:balance=false")
         world.goes_on(head)
         agent = join(world, "b", home)
         head.says("worker 1 has joined")

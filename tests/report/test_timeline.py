@@ -4,6 +4,7 @@ import pytest
 from report.folders import event, piece, steady, update, write_run
 from report.pages import figure, having, report, text
 
+from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.report.page.activity import timeline
 from paceline.report.records import read_run
 
@@ -51,6 +52,12 @@ def test_deaths_joins_and_discarded_work(tmp_path):
     assert pairs(found.rows[2].close_up["discarded"]) == [(4, 7)]
     shown = text(figure(report(tmp_path), "sync"))
     assert "worker 1 lost at 3.00 s: killed" in shown and "worker 2 joined at 4.00 s" in shown
+
+
+def test_a_worker_that_is_set_aside_is_not_called_lost(tmp_path):
+    of(tmp_path, [update(2, 1, piece(1, 0, 2)), event("lost", 3, worker=1, reason=SET_ASIDE)])
+    shown = text(figure(report(tmp_path), "sync"))
+    assert "worker 1 set aside at 3.00 s" in shown and "lost" not in shown
 
 
 def test_work_that_the_time_limit_cut_off_is_not_shown_as_waiting(tmp_path):

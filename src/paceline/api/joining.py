@@ -27,7 +27,7 @@ from paceline.comm.server.client import ServerExchange
 from paceline.comm.shared import CentreExchange, SharedExchange
 from paceline.coordinator import messages as m
 from paceline.coordinator.watch import heartbeat_period
-from paceline.errors import UsageError
+from paceline.errors import RunFailed, UsageError
 from paceline.net.link import Link
 from paceline.net.messages import Announce, Leading
 from paceline.net.shared import host_identity, host_name
@@ -302,7 +302,12 @@ def _connect(place: Placement, hello: m.Hello) -> tuple[Link, m.Welcome]:
     hello.site = hello.site._replace(near=not link.round_trip)
     link.send(hello)
     link.keep_alive(heartbeat_period(place.timeout))
-    return link, link.expect(m.Welcome)
+    try:
+        return link, link.expect(m.Welcome)
+    except RunFailed:
+        if m.Dismiss(None) in link.inbox:  # the run has finished while this worker was set aside
+            raise SystemExit(0) from None
+        raise
 
 
 def _exchange(

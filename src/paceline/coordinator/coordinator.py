@@ -497,13 +497,15 @@ class Coordinator:
         self._resting.discard(address)
         record = self.out.hold if self._training and self._training.window else self.out.record
         record("lost", worker=address, reason=reason)
-        self.out.send(address, m.Dismiss(f"worker {address} was dropped from the run: {reason}"))
+        aside = reason == SET_ASIDE
+        what = "it waits, since" if aside else f"worker {address} was dropped from the run:"
+        self.out.send(address, m.Dismiss(f"{what} {reason}", aside))
         if not self.team.live:
             if not self._finished:
                 kind = RunFailed if reason in (PREEMPTED, DEPARTED) else StateLost
                 raise kind(f"no worker is left. The last, worker {address}: {reason}")
             return
-        if reason == SET_ASIDE:
+        if aside:
             self.out.remark(f"worker {address} waits, since {reason}")
         else:
             self.out.remark(f"worker {address} is lost ({reason}); {len(self.team.live)} go on")

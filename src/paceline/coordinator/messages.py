@@ -392,3 +392,4 @@ class Dismiss(Message):
     """The coordinator's last word to a process: why it must go, or None if all is well."""
 
     reason: str | None
+    set_aside: bool = False  # nothing has failed, and the worker is to be started again

@@ -13,7 +13,6 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.messages import Message, server_address
 from paceline.errors import RunFailed
 from paceline.launcher import machine
@@ -135,8 +134,6 @@ class _Agent:
             if not message.consequence:
                 self._view.note(f"{process.name} raised:")
                 self._view.output(message.text.rstrip(), is_error=True)
-            elif SET_ASIDE in message.text:
-                self._view.note(f"{process.name} waits to be tried again, since {SET_ASIDE}")
             elif not self._reason:
                 self._view.note(
                     f"{process.name}: {message.text.rpartition('RunFailed: ')[2]}".strip()

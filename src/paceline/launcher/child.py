@@ -14,7 +14,7 @@ from pathlib import Path
 from paceline.coordinator.driver.hosting import CoordinatorHost
 from paceline.coordinator.driver.succeeding import coordinate
 from paceline.coordinator.pauses import Notice, RecoverySettings
-from paceline.errors import RunFailed
+from paceline.errors import RunFailed, WorkerSetAside
 from paceline.launcher.job import Job, ProcessSpec
 from paceline.launcher.script import run_script, script_traceback
 from paceline.net.connection import keep_from_forks
@@ -63,7 +63,9 @@ def main(process_spec: ProcessSpec, fds: list[int]) -> None:
     except Exception as error:
         if os.getpid() != pid:  # a process that the script has forked
             raise
-        place.launcher.send(Crashed(script_traceback(error), isinstance(error, RunFailed)))
+        aside = isinstance(error, WorkerSetAside)
+        text = f"{error}\n" if aside else script_traceback(error)
+        place.launcher.send(Crashed(text, isinstance(error, RunFailed), aside))
         raise SystemExit(1) from None
 
 

@@ -3,7 +3,6 @@
 import signal
 from contextlib import suppress
 
-from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.messages import name_of
 from paceline.coordinator.outbox import locate
 from paceline.coordinator.status import Status
@@ -47,7 +46,7 @@ class Crashes:
 
     def show_traceback(self, process: Process, crash: Crashed, shown: bool) -> None:
         process.crashed = True
-        process.set_aside |= crash.consequence and SET_ASIDE in crash.text
+        process.set_aside |= crash.set_aside
         if process.log:
             with suppress(OSError):
                 process.log.write(crash.text.encode(errors="replace"))

@@ -21,7 +21,7 @@ from paceline.coordinator.messages import (
     ServerList,
     Welcome,
 )
-from paceline.errors import ProtocolError, RunFailed
+from paceline.errors import ProtocolError, RunFailed, WorkerSetAside
 from paceline.net.addresses import is_loopback, own_host
 from paceline.net.connection import Connection, tcp_info
 from paceline.net.loop import Bell, Timer, background, on_loop, wait_for
@@ -178,7 +178,7 @@ class Link:
             if isinstance(message, Dismiss):
                 self.dismissed = True
                 if message.reason is not None:
-                    raise RunFailed(message.reason)
+                    raise (WorkerSetAside if message.set_aside else RunFailed)(message.reason)
             elif isinstance(message, Welcome | ServerList):
                 self.servers = message.servers
         self.inbox.extend([message for message in messages if not isinstance(message, ServerList)])

@@ -114,6 +114,7 @@ class Leading(Message):
 class Crashed(Message):
     text: str
     consequence: bool  # it only reports the coordinator's decision
+    set_aside: bool = False  # as in Dismiss. The text is then one sentence, and no traceback
 
 
 class Report(Message):

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.errors import UsageError
 from paceline.parallel.splits import as_split
 from paceline.report import events as e
@@ -63,7 +64,7 @@ class Change(NamedTuple):
 
     time: float
     worker: int
-    kind: Literal["joined", "lost"]
+    kind: Literal["joined", "lost", "set aside"]
     reason: str = ""
 
 
@@ -189,7 +190,12 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
     updates = Updates(time, _column(commits, "steps"), samples, _column(commits, "k"))
     waste = kinds[e.Discarded]
     changes = [Change(event.time - origin, event.worker, "joined") for event in kinds[e.Joined]]
-    changes += [Change(x.time - origin, x.worker, "lost", x.reason) for x in kinds[e.Lost]]
+    changes += [
+        Change(
+            x.time - origin, x.worker, "set aside" if x.reason == SET_ASIDE else "lost", x.reason
+        )
+        for x in kinds[e.Lost]
+    ]
     return RunRecord(
         path=folder,
         settings=settings,

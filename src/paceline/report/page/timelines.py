@@ -13,7 +13,7 @@ from paceline.report.page.markup import Content, Markup, figure, note, tag
 
 _PITCH, _BAR = 20, 16  # a row's height and its bar's, in the units of the marks
 _NAME = 12  # characters of a worker's name that fit beside its row
-_SIGNS = {"lost": "M-4-4l8 8m0-8l-8 8", "joined": "M-4-5v10l8-5z"}
+_SIGNS = {"lost": "M-4-4l8 8m0-8l-8 8", "joined": "M-4-5v10l8-5z", "set aside": "M-3-4v8m6-8v8"}
 
 
 def timeline_figure(group: RunGroup, timeline: Timeline) -> Markup:
