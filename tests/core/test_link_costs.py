@@ -2,31 +2,52 @@
 
 import pytest
 
+from paceline.coordinator.ledger import Lease
 from paceline.coordinator.link_costs import LinkCosts
-from paceline.coordinator.messages import Contribution
+from paceline.coordinator.log import Log
+from paceline.coordinator.messages import FLUSH, Contribution
 from paceline.coordinator.team import Team
 
 BATCH = 60
 
 
 def run(
-    round_trips, exchange, fixed=0.0, room=0.0, steps=80, hiccup_at=None, short=(), speeds=(1, 1, 1)
+    round_trips,
+    exchange,
+    fixed=0.0,
+    room=0.0,
+    steps=200,
+    hiccup_at=None,
+    short=(),
+    speeds=(1, 1, 1),
+    first_batch=BATCH,
+    epoch=50,
+    inner=0,
 ):
-    """A batch is 0.6 s of work, and a piece costs `fixed` more. Gives the verdict and its step."""
+    """A batch is 0.6 s of work, and a piece costs `fixed` more. Gives the verdict and its step.
+
+    An `epoch` is so many steps. With `inner`, a step is a round of so many batches for each worker.
+    """
     team, now = Team(len(round_trips)), 0.0
     team.hosts = {worker: str(worker) for worker in team.live}
     costs = LinkCosts(team)
     for step in range(steps):
+        batch = first_batch if step < epoch else BATCH
+        if not step % epoch:
+            now += 60  # in the script
+            samples = epoch * batch * (inner * len(team.live) or 1)
+            costs.opened(0 if inner else batch, samples)
         takers = [0] if step in short else costs.takers() or team.live
-        size = 2 if step in short else BATCH // len(takers)
+        size = 2 if step in short else batch if inner else batch // len(takers)
         made = [
             Contribution(w, size, size, 1.0, [], {}, busy=fixed + size / 100 / speeds[w])
-            for w in takers
+            for w in [*takers] * (inner or 1)
         ]
         for each in made:
             each.round_trip, each.room = round_trips[each.worker], room
-        now += max(each.busy for each in made) + exchange + 100 * (step == hiccup_at)
-        costs.observe(now, made)
+        update = [Log(True).enter(Lease(c.worker, FLUSH, step, now), c, now) for c in made]
+        now += max(c.busy for c in made) * (inner or 1) + exchange + 100 * (step == hiccup_at)
+        costs.observe(now, update)
         if verdict := costs.verdict():
             return verdict.workers, step
     return [], None
@@ -53,6 +74,13 @@ def run(
             [],
         ),  # an epoch's last batch is no trial
         ((0, 0.08), 0.4, {"speeds": (1, 5)}, [0]),
+        # The first epoch's steps take 4.5 s, and 7 alone. The later, smaller ones need a trial.
+        ((0, 0.08), 0.5, {"fixed": 1.0, "first_batch": 600}, [1]),
+        ((0, 0.08), 0.2, {"epoch": 2}, [1]),  # five round trips add 0.2 s to each of two steps
+        ((0, 0.08), 0.2, {"epoch": 1}, [1]),
+        ((0, 0.08), 2.0, {"inner": 4}, []),  # a round takes 4.4 s together, and 4.8 alone
+        ((0, 0.08), 3.0, {"inner": 4}, [1]),
+        ((0, 0.08), 3.0, {"inner": 4, "epoch": 1, "room": 1}, [1]),  # no piece would grow
     ],
 )
 def test_a_machine_is_set_aside_only_if_the_run_is_faster_without(

@@ -66,6 +66,28 @@ def test_a_joiner_takes_over_the_outer_momentum(tmp_path):
     local_models.assert_explained("adamw", log_of(run), list(run.results.values()), exact=True)
 
 
+def spoils_a_last_step():
+    """Worker 1's second batch ends its first round, so it pushes with a lease that was no good."""
+    batches = []
+
+    def at(place, run):
+        batches.append(place)
+        if address() == 1 and len(batches) == 2:
+            run._worker.context.replica.parameters[0].grad.fill_(torch.nan)
+
+    return replaying.train("scheduled", at)
+
+
+def test_payloads_carry_a_round_whose_last_gradient_was_not_finite(tmp_path):
+    flags = ("--strategy", "diloco:steps=2,balance=false,via=allreduce")
+    run = launch(tmp_path, spoils_a_last_step, 2, *flags, "--compress", "top-k:ratio=1").finished()
+    assert [event["worker"] for event in run.events("non-finite")] == [1]
+    expected = replaying.floats(local_models.Rounds("scheduled", log_of(run)).case.model)
+    assert len(run.results) == 2
+    for result in run.results.values():  # a payload has float32
+        torch.testing.assert_close(result["model"], expected, rtol=0, atol=1e-6)
+
+
 class LowRankRounds(local_models.Rounds):
     """PowerSGD of rank 1 on the mean pseudo-gradient, with error feedback."""
 
@@ -86,7 +108,7 @@ class LowRankRounds(local_models.Rounds):
 
 
 def test_powersgd_compresses_the_pseudo_gradients_live_and_simulated(tmp_path):
-    strategy, codec = "diloco:steps=2", "powersgd:rank=1"
+    strategy, codec = "diloco:steps=2,balance=false", "powersgd:rank=1"
     flags = ("--strategy", strategy, "--compress", codec)
     run = launch(tmp_path, train, 3, *flags, hosts="abc", name="normed", far=True).finished()
     replaying.assert_explained("normed", log_of(run), run.results.values(), True, LowRankRounds)

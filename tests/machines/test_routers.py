@@ -130,9 +130,10 @@ def test_a_machine_that_is_still_set_aside_at_the_end_reports_no_failure(world):
     with homes(1) as (centre, ([home],)):
         rate = f"tc qdisc replace dev {network.INTERFACE} root tbf rate 1mbit burst 2k latency 1s"
         subprocess.run(["ip", "netns", "exec", centre, *rate.split()], check=True)
-        head = start_head(world, centre, "-n 1 --min-workers 2 --strategy sync")
-        agent = join(world, "b", home)
+        head = start_head(world, centre, "-n 1 --min-workers 2 --strategy local-sgd", WIDTH="256")
+        agent = join(world, "b", home, WIDTH="256")
         head.says("worker 1 waits, since its link costs more than its work brings")
+        head.says("--compress or a larger steps= would make use of such a link")
         agent.says("worker 1: it waits, since its link costs more than its work brings")
         until(lambda: len(agent.pids("worker")) == 2)  # it is at join
         world.goes_on(head, count=20)

@@ -3,16 +3,18 @@
 It holds no tensors. Its driver calls `receive` and `tick`, then empties the outbox.
 """
 
+from collections.abc import Callable
+
 from paceline.coordinator import messages as m
 from paceline.coordinator.admission import Admission
 from paceline.coordinator.barrier import Barrier, require_alike
 from paceline.coordinator.blame import Blame
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.founding import found
-from paceline.coordinator.link_costs import SET_ASIDE, Verdict
+from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.live_join import LiveJoin
 from paceline.coordinator.outbox import Outbox, locate
-from paceline.coordinator.overview import progress_of, status_of, waiting_for
+from paceline.coordinator.overview import progress_of, record_end, status_of, waiting_for
 from paceline.coordinator.pause_control import PauseControl
 from paceline.coordinator.pauses import (
     DEPARTED,
@@ -33,6 +35,7 @@ from paceline.coordinator.pauses import (
 from paceline.coordinator.rounds import Formed, GradientReady, Stages, Stepped
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.server_set import ServerSet
+from paceline.coordinator.set_aside import keep_all, set_aside, weigh_links
 from paceline.coordinator.status import Outcome, Status
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import Training
@@ -97,20 +100,7 @@ class Coordinator:
 
     def receive(self, sender: int, message: m.Message, now: float) -> None:
         self.out.now = now
-        if self.outcome is not None:
-            return
-        try:
-            if isinstance(message, m.Hello | m.Gone | Halt | SaveSoon):
-                self._from_anyone(sender, message)
-                self._move_on()
-            elif sender in self._admission.hellos:
-                self._watch.hear(sender, now)
-                self._from_joiner(sender, message)
-            elif sender in self.team.live or sender in self.server_set:
-                self._watch.hear(sender, now)
-                self._handle(sender, message)
-        except RunFailed as error:
-            self.end(str(error), isinstance(error, StateLost))
+        self._attempt(self._dispatch, sender, message)
 
     def lose(self, address: int, reason: str, now: float) -> None:
         """The driver has seen a process exit, or its connection close."""
@@ -128,12 +118,7 @@ class Coordinator:
         overdue = self._admission.patience.tick(now, between, self.steps)
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
-        try:
-            if self.outcome is None:
-                self._weigh_links(now)
-                self._move_on()
-        except RunFailed as error:
-            self.end(str(error), isinstance(error, StateLost))
+        self._attempt(self._weigh_links)
         if self.outcome is None:
             progress = (progress_of(self._run_state, self._training), self._barrier, self._finished)
             if (stalled := self._watch.stalled(progress, now)) and (why := self._waiting_for()):
@@ -144,14 +129,7 @@ class Coordinator:
             self.out.release()
             failure = failure and locate(failure, self.out.processes)
             self.outcome = Outcome(failure, recoverable)
-            if failure is None and not self.steps and self._training and self._training.tally.idle:
-                self.out.remark("no batch has made an update: none had backward() and run.step")
-            if self._run_state and self.steps and (summary := self._run_state.summary()):
-                self.out.remark(summary)
-            ending = {"loops": self._ending} if failure is None else {}
-            self.out.record(
-                "end", finished=failure is None, reason=failure, steps=self.steps, **ending
-            )
+            record_end(self._run_state, self._training, self.out, failure, self._ending)
             for address in [*self._workers(), *self._servers, *self.server_set.newcomers]:
                 self.out.send(address, m.Dismiss(failure))
 
@@ -163,6 +141,25 @@ class Coordinator:
         if self._watch.stalling and self.outcome is None:
             status.waiting = self._waiting_for()
         return status
+
+    def _attempt(self, action: Callable[..., None], *arguments: object) -> None:
+        """Unless the run has ended. A `RunFailed` ends it."""
+        try:
+            if self.outcome is None:
+                action(*arguments)
+        except RunFailed as error:
+            self.end(str(error), isinstance(error, StateLost))
+
+    def _dispatch(self, sender: int, message: m.Message) -> None:
+        if isinstance(message, m.Hello | m.Gone | Halt | SaveSoon):
+            self._from_anyone(sender, message)
+            self._move_on()
+        elif sender in self._admission.hellos:
+            self._watch.hear(sender, self.out.now)
+            self._from_joiner(sender, message)
+        elif sender in self.team.live or sender in self.server_set:
+            self._watch.hear(sender, self.out.now)
+            self._handle(sender, message)
 
     def _last_trained(self) -> Training | None:
         return self._training if self._training and self._training.tally.trained else self._trained
@@ -204,43 +201,14 @@ class Coordinator:
                     if self._run_state:
                         self._greet(sender)
 
-    def _weigh_links(self, now: float) -> None:
-        costs, training = self._pause_control.link_costs, self._training
-        for worker in costs.due(now):
+    def _weigh_links(self) -> None:
+        for worker in self._pause_control.link_costs.due(self.out.now):
             if worker in self._admission.hellos:
                 self._greet(worker)
-        if not (training and self._run_state and self._run_state.policy.balances):
-            return
-        settings = self._run_state.founder.settings
-        if training.over or training.paused or costs.postponed:
-            return
-        if not (verdict := costs.verdict(served=settings.exchange == "server")):
-            return
-        if settings.parallel or not self._restarts:  # where a worker could not come back
-            self.out.remark(f"{verdict}. It would be faster if it were started without them")
-            self._run_state.policy.balances = False
-        elif any(self.team.live[w].attends for w in verdict.workers if w == self.team.main):
-            self.out.remark(f"{verdict}. The main worker is needed until this loop ends")
-            costs.postponed = verdict
-        else:
-            self._set_aside(verdict, self._run_state)
-
-    def _set_aside(self, verdict: Verdict, run_state: RunState) -> None:
-        workers = [worker for worker in verdict.workers if worker in self.team.live]
-        if len(workers) == len(self.team.live):  # the others have been lost meanwhile
-            run_state.link_costs.postponed = None
-            return
-        seconds = run_state.link_costs.set_aside(verdict, self.out.now)
-        ways = "" if run_state.founder.settings.codec else "--compress or "
-        self.out.remark(
-            f"{verdict}. {ways}--strategy local-sgd would make use of such a link, and --strategy "
-            f"sync:balance=false keeps every worker. The next try is in {seconds:.0f} s"
-        )
-        if self.team.main in workers:
-            self.out.remark("the main worker's role, and so what the script writes, moves")
-        if len(workers) == len(self.team.live) - 1 and not self._pause_control.saving.enabled:
-            self.out.remark("only one worker has the weights meanwhile. --out would save them")
-        self._lose_all(dict.fromkeys(workers, SET_ASIDE))
+        run_state, training = self._run_state, self._training
+        if run_state and training and not (training.over or training.paused):
+            self._lose_all(dict.fromkeys(weigh_links(run_state, self._restarts), SET_ASIDE))
+        self._move_on()
 
     def _greet(self, joiner: int) -> None:
         if joiner in self._pause_control.link_costs.aside:
@@ -427,15 +395,10 @@ class Coordinator:
         self._barrier = Barrier(self.team, self._servers, False, self.out)
         self._pause_control.handoff = None
         opening = self._checking or barrier.main_arrival or arrivals[main]
-        opens = (
-            opening.plan
-            and opening.plan.sizes
-            and not (opening.plan.checks_data and point == "pass")
-        )
-        if opens and (
-            verdict := run_state.link_costs.postponed
-        ):  # all have the main worker's state
-            self._set_aside(verdict, run_state)
+        plan = opening.plan
+        opens = plan and plan.sizes and not (plan.checks_data and point == "pass")
+        if opens and (verdict := run_state.link_costs.postponed):  # all have the main one's state
+            self._lose_all(dict.fromkeys(set_aside(verdict, run_state), SET_ASIDE))
             main = self.team.elect()
         for worker in self.team.live:
             self.out.send(worker, m.Proceed(main, stopped=False))
@@ -443,20 +406,18 @@ class Coordinator:
             self._resting = set(self.team.live)
             self._wake(self._barrier)
             return
-        assert opening.plan is not None
+        assert plan is not None
         if point == "pass":
             self._admission.traits = arrivals[main].traits
-        self._checking = opening if opening.plan.checks_data and point == "pass" else None
+        self._checking = opening if plan.checks_data and point == "pass" else None
         if not self._checking:
-            self._open_pass(opening.plan, run_state)
+            self._open_pass(plan, run_state)
 
     def _open_pass(self, plan: m.Plan, run_state: RunState) -> None:
         if not plan.closing:
             self.out.record("pass", epoch=plan.epoch)
-        if plan.sizes is None and not plan.closing:  # nobody else has a worker's local data
-            run_state.policy.balances, run_state.link_costs.postponed = False, None
-            self._pause_control.needed = set(run_state.link_costs.aside)
-            run_state.link_costs.reconsider()
+        if plan.sizes is None and not plan.closing:
+            keep_all(run_state)
         self._trained = self._last_trained()
         for server in self._servers if self._cursor else ():
             self.out.send(server, Restore())

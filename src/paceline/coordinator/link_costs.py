@@ -1,20 +1,21 @@
-"""Finds machines whose links cost a synchronous run more than their work brings.
+"""Finds machines whose links cost more than their work brings, where every update waits for all.
 
 It compares the time that steps take with the time that one machine would need alone, or the main
 worker's together with those close to it. The other machines' workers are *set aside*: they leave
 the run, are started again, and wait at `join` until they are tried again.
 
 Time for a piece is rarely in proportion to its size. So where the estimate is close, a *trial*
-gives those machines two whole batches, and times them.
+gives those machines two whole batches, and times them. Under local SGD a step here is a whole
+round, whose batches are never cut, and so it needs no trial.
 """
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from statistics import fmean
 from typing import NamedTuple
 
-from paceline.coordinator.messages import Contribution, names_of
+from paceline.coordinator.log import Staged
 from paceline.coordinator.team import Team
 
 SET_ASIDE = "its link costs more than its work brings"
@@ -28,6 +29,9 @@ _SHORTEST = 1.5  # seconds of evidence
 _CLOSE = 0.25  # of the longest round trip
 _DOUBTFUL = 1.6  # an estimate up to so many times the step's time may be far too high
 _TRIAL_AFTER, _TRIAL_STEPS = 8, 2
+# Round trips between a pass's last update and the next pass's first lease: the end of the loop, two
+# barriers and, unless there are servers, two to form the group.
+_BOUNDARY, _SERVED_BOUNDARY = 5, 3
 _THRIFT = 40  # times as long is trained as the workers' stay has cost
 _JOIN_STEPS = 6  # a join takes about as long as so many steps with the link
 _SOONEST = 120.0  # seconds until they are tried again
@@ -42,18 +46,14 @@ class _Work(NamedTuple):
 class _Step(NamedTuple):
     seconds: float
     work: dict[int, _Work]
+    batch: int  # the largest of its pass
+    fraction: float  # of its pass's samples
 
 
 class Verdict(NamedTuple):
     workers: list[int]
     seconds: float  # of a step with them
     without: float
-
-    def __str__(self) -> str:
-        return (
-            f"a step takes {self.seconds:.2g} s with {names_of(self.workers)}, and would take "
-            f"{self.without:.2g} s without"
-        )
 
 
 class LinkCosts:
@@ -64,27 +64,31 @@ class LinkCosts:
         self._round_trips: dict[int, float] = {}  # to the coordinator
         self._steps: deque[_Step] = deque(maxlen=_REMEMBERED)
         self._members: list[int] = []
-        self._largest = 0  # batch
         self._seen = 0  # steps with those
+        self._batch, self._samples = 0, 1  # of the present pass
         self._last: float | None = None  # when the last step ended
         self._room: dict[int, float] = {}  # the largest piece that each worker has memory for
         self._tried: set[int] | None = None  # the workers of the trial
+        self._tried_batch = 0  # and the size of its batches
         self._trial: list[float] = []  # the seconds that each of its steps would have taken
         self._unplanned = 0  # of its steps
 
-    def interrupt(self) -> None:
-        """The time until the next update is not that of a step."""
-        self._last = None
+    def opened(self, batch: int, samples: int) -> None:
+        """A pass begins or goes on. `batch` is its largest, or 0 if batches are not cut."""
+        self._batch, self._samples, self._last = batch, samples or 1, None
 
     def takers(self) -> set[int] | None:
         """For each whole batch that is about to be cut: the workers to cut it among, in a trial."""
         if not self._unplanned or list(self._team.live) != self._members:
             return None
+        if self._batch != self._tried_batch:
+            return None
         self._unplanned -= 1
         return self._tried
 
-    def observe(self, now: float, contributions: list[Contribution]) -> None:
-        last, self._last = self._last, now
+    def observe(self, now: float, update: list[Staged]) -> None:
+        began = min(each.lease.granted for each in update) if self._last is None else self._last
+        self._last, contributions = now, [each.contribution for each in update]
         if (members := list(self._team.live)) != self._members:
             self._members, self._seen = members, 0
             self._tried, self._trial, self._unplanned = None, [], 0
@@ -95,16 +99,21 @@ class LinkCosts:
         self._room |= {each.worker: each.room for each in contributions if each.room}
         if not any(self._round_trips.values()):
             return
-        work = {
-            each.worker: _Work(each.samples, each.busy, each.computing + each.coding + each.aside)
-            for each in contributions
-        }
+        work: dict[int, _Work] = {}
+        for each in contributions:
+            other = each.computing + each.coding + each.aside
+            # An inner step's optimizer takes as long again for each batch that a worker takes over.
+            busy, other = (each.busy, other) if self._batch else (each.busy + other, 0.0)
+            own = work.get(each.worker, _Work(0, 0.0, 0.0))
+            work[each.worker] = _Work(
+                own.samples + each.samples, own.busy + busy, own.other + other
+            )
         size = sum([own.samples for own in work.values()])
-        whole, self._largest = size >= self._largest, max(size, self._largest)
+        whole = size == self._batch == self._tried_batch
         if self._tried and work.keys() <= self._tried and whole and len(self._trial) < _TRIAL_STEPS:
             self._trial.append(max(own.busy + own.other for own in work.values()))
-        elif last is not None and self._seen > _WARM_UP:
-            self._steps.append(_Step(now - last, work))
+        elif self._seen > _WARM_UP:
+            self._steps.append(_Step(now - began, work, self._batch, size / self._samples))
 
     def verdict(self, served: bool = False) -> Verdict | None:
         """The workers that the run is faster without, if it is sure that there are any.
@@ -116,24 +125,34 @@ class LinkCosts:
             return None
         # Steps may take turns at being long and short, and one long step may be a mere hiccup.
         steps = sorted(self._steps, key=lambda step: step.seconds)[:-1]
-        seconds = fmean(step.seconds for step in steps)
-        estimates = [
-            (fmean(_estimate(step, kept) + part * _exchange(step) for step in steps), kept, part)
-            for kept, part in self._options(steps, served)
-        ]
+        trips = (_SERVED_BOUNDARY if served else _BOUNDARY) * fmean(s.fraction for s in steps)
+
+        def boundary(workers: Iterable[int]) -> float:
+            """A step's part of the seconds that they spend on their links between two passes."""
+            return trips * max(self._round_trips.get(worker, 0.0) for worker in workers)
+
+        seconds = fmean(step.seconds for step in steps) + boundary(live)
+        exchange = fmean(map(_exchange, steps))
+        estimates = []
+        for kept, part in self._options(steps, served):
+            waiting = part * exchange + boundary(kept)
+            estimates.append((fmean(_estimate(s, kept) for s in steps) + waiting, kept, waiting))
         if not estimates:
             return None
         main = self._team.state_source()
-        without, kept, part = min(
+        without, kept, waiting = min(
             estimates, key=lambda e: e[0] / (1 if main in e[1] else _NEW_MAIN)
         )
-        exchange = fmean(map(_exchange, steps))
-        if kept == self._tried and len(self._trial) == _TRIAL_STEPS:
-            without = min(without, min(self._trial) + part * exchange)
-        costly = exchange > 2 * (1 - _GAIN) * seconds
+        # A trial says nothing about batches of another size.
+        batch = steps[0].batch if len({step.batch for step in steps}) == 1 else 0
+        tried = self._tried if batch == self._tried_batch else None
+        if kept == tried and len(self._trial) == _TRIAL_STEPS:
+            without = min(without, min(self._trial) + waiting)
+        costly = exchange + boundary(live) > 2 * (1 - _GAIN) * seconds
         doubtful = costly and _GAIN * seconds <= without < _DOUBTFUL * seconds
-        if doubtful and self._tried is None and count >= _TRIAL_AFTER:
-            self._tried, self._unplanned = kept, _TRIAL_STEPS
+        if doubtful and batch and tried is None and count >= _TRIAL_AFTER:
+            self._tried, self._tried_batch = kept, batch
+            self._trial, self._unplanned = [], _TRIAL_STEPS
         if seconds * count < _SHORTEST and count < _REMEMBERED:
             return None
         gain = _GAIN if main in kept else _NEW_MAIN
@@ -157,7 +176,7 @@ class LinkCosts:
             if not 0 < len(kept) < len(team.live):
                 continue
             room = min(self._room.get(worker, math.inf) for worker in kept)
-            if room * len(kept) >= self._largest:
+            if room * len(kept) >= max(step.batch for step in self._steps):
                 options.append((kept, part))
         return options
 

@@ -1,9 +1,9 @@
-"""What the coordinator tells people of a run: how it stands, and whom it is waiting for."""
+"""What the coordinator tells people of a run: how it stands, whom it waits for, how it ended."""
 
 from copy import copy
 
 from paceline.coordinator.barrier import Barrier
-from paceline.coordinator.messages import name_of, names_of
+from paceline.coordinator.messages import Ending, name_of, names_of
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.status import Status, WorkerStatus
@@ -38,6 +38,22 @@ def status_of(
         status.k = run_state.policy.threshold(training.scene)
         status.staleness, status.contributions = run_state.staleness, run_state.contributions
     return status
+
+
+def record_end(
+    run_state: RunState | None,
+    training: Training | None,
+    out: Outbox,
+    failure: str | None,
+    ending: Ending | None,
+) -> None:
+    steps = run_state.log.steps if run_state else 0
+    if failure is None and not steps and training and training.tally.idle:
+        out.remark("no batch has made an update: none had backward() and run.step")
+    if run_state and steps and (summary := run_state.summary()):
+        out.remark(summary)
+    loops = {"loops": ending} if failure is None else {}
+    out.record("end", finished=failure is None, reason=failure, steps=steps, **loops)
 
 
 def progress_of(run_state: RunState | None, training: Training | None) -> tuple[int, int] | None:

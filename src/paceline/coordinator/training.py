@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from paceline.coordinator.ledger import Lease, Ledger, LocalLedger
 from paceline.coordinator.lending import Dispatcher
 from paceline.coordinator.log import Staged
-from paceline.coordinator.messages import Contribution, Grant, Plan, Span, Update
+from paceline.coordinator.messages import Contribution, Plan, Span, Update
 from paceline.coordinator.pauses import Cursor, Resume
-from paceline.coordinator.rounds import Stepped, WindowTerms
+from paceline.coordinator.rounds import Stepped
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.tally import Tally
-from paceline.coordinator.window import MadeRound, OpenWindow
+from paceline.coordinator.window import OpenWindow, open_window
 from paceline.errors import RunFailed
 from paceline.strategies.base import Scene
 
@@ -238,47 +238,24 @@ class Training:
                 return
 
     def _open_window(self) -> bool:
-        run_state, ledger, log = self._run_state, self.ledger, self._run_state.log
-        busy = ledger.leases or ledger.queued or ledger.drained or log.buffer or self._spoiled
-        control = run_state.pause_control
-        if busy or control.admission.catchup_sources.copying:
-            return False
-        if not (exchange := run_state.route.window_terms()):
-            return False
-        start = Grant(None, log.version, log.steps, self._dispatcher.metrics)
-        start.loss_scale = run_state.loss_scale.scale if run_state.loss_scale else None
-        indices, weight, overlap, root = exchange
-        ends, prefetch = self.plan.epoch_ends, self.plan.prefetch
-        terms = WindowTerms(
-            start, ends, self.tally.state(), indices, weight, overlap, prefetch, root
-        )
-        window = OpenWindow(run_state, self.scene, terms)
-        window.extend()
-        if window.rounds:
-            self.window = window
-            run_state.route.enter_window()
-        return bool(window.rounds)
+        if not self._spoiled:
+            metrics = self._dispatcher.metrics
+            self.window = open_window(self._run_state, self.scene, self.tally, metrics)
+        return bool(self.window)
 
     def _follow_window(self, window: OpenWindow) -> None:
-        run_state, ledger = self._run_state, self.ledger
-        if run_state.route.broken:
-            window.stop()
-        for made in window.made():
-            self._enter(made)
+        """Commit the updates that the workers have made. At its end, take up what has waited."""
+        run_state = self._run_state
+        for answers in window.made():
+            for staged in answers:
+                self._observe(staged.contribution, staged.lease)
+                self._stage([staged])
+            self._account(*run_state.log.commit(), len(answers))
         if not window.ended:
             window.extend()
             return
-        for worker, holds in (begun := window.settle()).items():
-            span = window.rounds[0][worker]
-            ledger.next_batch = max(ledger.next_batch, span.batch + 1)
-            if holds:
-                lease = Lease(worker, span, run_state.log.version, run_state.out.now)
-                self._dispatcher.assume(lease)
-            else:
-                ledger.reserve(worker, span)
-        self._dispatcher.wake()
+        begun = window.settle(self._dispatcher)
         self.window = None
-        run_state.out.release()
         if not begun:
             self._halt_if_wanted()
         for kind, worker, _ in window.deferred:
@@ -290,22 +267,6 @@ class Training:
                 self.contribute(contribution)
             elif kind == "end":
                 self.end(worker)
-
-    def _enter(self, made: MadeRound) -> None:
-        """Commit an update that the workers have made already."""
-        run_state, ledger, log = self._run_state, self.ledger, self._run_state.log
-        for contribution in made.contributions:
-            worker, span = contribution.worker, made.spans[contribution.worker]
-            ledger.next_batch = max(ledger.next_batch, span.batch + 1)
-            ledger.lend(lease := Lease(worker, span, log.version, made.began))
-            ledger.collect(worker)
-            self._observe(contribution, lease)
-            run_state.team.members[worker].strikes = 0
-            done = min(made.began + contribution.busy, made.reported)
-            self._stage([log.enter(lease, contribution, done)])
-        run_state.link_costs.observe(made.reported, made.contributions)
-        run_state.timesheet.made(made.contributions, len(run_state.team.live))
-        self._account(*log.commit(), len(made.spans))
 
     def _defers(self, kind: str, worker: int, contribution: Contribution | None = None) -> bool:
         if self.window:
@@ -328,7 +289,8 @@ class Training:
 
     def _open(self) -> None:
         self._run_state.pause_control.saving.opened()
-        self._run_state.link_costs.interrupt()
+        batch = 0 if self._run_state.policy.own_steps else self.ledger.largest
+        self._run_state.link_costs.opened(batch, sum(self.ledger.sizes))
         self._dispatcher = Dispatcher(self._run_state, self.scene)
         self._dispatcher.metrics = self.tally.metrics_for_scripts()
         self._run_state.policy.opened(self.scene)
@@ -409,7 +371,7 @@ class Training:
         update.peer = run_state.policy.peer(buffer[0].lease.worker, self.scene)
         run_state.route.commit(update, buffer)
         if run_state.policy.balances:
-            run_state.link_costs.observe(run_state.out.now, [s.contribution for s in buffer])
+            run_state.link_costs.observe(run_state.out.now, buffer)
         self._account(update, buffer, threshold)
         self._halt_if_wanted()
         return True

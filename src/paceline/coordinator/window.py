@@ -7,21 +7,41 @@ worker to have made it, and may die.
 
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from paceline.coordinator.messages import Contribution, Message, Span
+from paceline.coordinator.ledger import Lease
+from paceline.coordinator.lending import Dispatcher
+from paceline.coordinator.log import Staged
+from paceline.coordinator.messages import Contribution, Grant, Message, Span
 from paceline.coordinator.rounds import Recall, RoundHeader, Settle, Stepped, Window, WindowTerms
 from paceline.coordinator.run_state import RunState
+from paceline.coordinator.tally import Tally
 from paceline.strategies.base import Scene
 
 _LONGEST = 2.0  # seconds of planned work, beyond which a window is not lengthened
 
 
-class MadeRound(NamedTuple):
-    spans: dict[int, Span]
-    contributions: list[Contribution]
-    began: float
-    reported: float
+def open_window(
+    run_state: RunState, scene: Scene, tally: Tally, metrics: dict[str, float]
+) -> "OpenWindow | None":
+    """If no round is under way, and the workers can make the next ones by themselves."""
+    ledger, log = scene.ledger, run_state.log
+    busy = ledger.leases or ledger.queued or ledger.drained or log.buffer
+    if busy or run_state.pause_control.admission.catchup_sources.copying:
+        return None
+    if not (exchange := run_state.route.window_terms()):
+        return None
+    start = Grant(None, log.version, log.steps, metrics)
+    start.loss_scale = run_state.loss_scale.scale if run_state.loss_scale else None
+    indices, weight, overlap, root = exchange
+    terms = WindowTerms(
+        start, scene.epoch_ends, tally.state(), indices, weight, overlap, scene.prefetch, root
+    )
+    window = OpenWindow(run_state, scene, terms)
+    window.extend()
+    if not window.rounds:
+        return None
+    run_state.route.enter_window()
+    return window
 
 
 class OpenWindow:
@@ -95,25 +115,26 @@ class OpenWindow:
         live = self._run_state.team.live if self._positions or self.stopped else ()
         return [worker for worker in live if worker not in self._positions]
 
-    def made(self) -> Iterator[MadeRound]:
-        """The rounds that are now certain. The caller commits each."""
+    def made(self) -> Iterator[list[Staged]]:
+        """The rounds that are now certain. The caller stages and commits each."""
+        if self._run_state.route.broken:
+            self.stop()
         if self.ended:
             last = self._furthest().version
         else:
             last = max(self._reports, default=0) - (len(self._members) > 1)
         while (version := self._run_state.log.version + 1) <= last and version in self._reports:
             headers, reported = self._reports.pop(version)
-            began, self._began = self._began, reported
             made = []
             for position, header in enumerate(headers):
                 if header.ready:
                     made.append(contribution := header.ready.contribution)
                     if traffic := self._traffic(version, position):
                         contribution.sent, contribution.received = traffic
-            yield MadeRound(self.rounds.popleft(), made, began, reported)
+            yield self._enter(self.rounds.popleft(), made, reported)
 
-    def settle(self) -> dict[int, bool]:
-        """At its end. If the next round has begun, says whether each worker holds its span."""
+    def settle(self, dispatcher: Dispatcher) -> bool:
+        """At its end. Returns whether the next round has begun, which is then a led one."""
         furthest, live = self._furthest(), self._run_state.team.live
         for worker in live if self.stopped else ():
             behind = self._positions[worker].version < furthest.version
@@ -121,7 +142,33 @@ class OpenWindow:
             self._run_state.out.send(worker, settle)
         level = {w: at for w in live if (at := self._positions[w]).version == furthest.version}
         holders = {worker for worker, position in level.items() if position.holding}
-        return {worker: worker in holders for worker in self.rounds[0]} if holders else {}
+        run_state, ledger = self._run_state, self._scene.ledger
+        for worker, span in self.rounds[0].items() if holders else ():
+            ledger.next_batch = max(ledger.next_batch, span.batch + 1)
+            if worker in holders:
+                dispatcher.assume(Lease(worker, span, run_state.log.version, run_state.out.now))
+            else:
+                ledger.reserve(worker, span)
+        dispatcher.wake()
+        run_state.out.release()
+        return bool(holders)
+
+    def _enter(
+        self, spans: dict[int, Span], made: list[Contribution], reported: float
+    ) -> list[Staged]:
+        """Account for a round as if each span had been lent and answered."""
+        run_state, ledger, log = self._run_state, self._scene.ledger, self._run_state.log
+        began, self._began, answers = self._began, reported, []
+        for contribution in made:
+            worker, span = contribution.worker, spans[contribution.worker]
+            ledger.next_batch = max(ledger.next_batch, span.batch + 1)
+            ledger.lend(lease := Lease(worker, span, log.version, began))
+            ledger.collect(worker)
+            run_state.team.members[worker].strikes = 0
+            answers.append(log.enter(lease, contribution, min(began + contribution.busy, reported)))
+        run_state.link_costs.observe(reported, answers)
+        run_state.timesheet.made(made, len(run_state.team.live))
+        return answers
 
     def _furthest(self) -> Stepped:
         positions = [self._positions[worker] for worker in self._run_state.team.live]

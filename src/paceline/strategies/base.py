@@ -42,7 +42,7 @@ class Policy(ABC):
     """Whether a buffer is a round, which is committed whole or not at all."""
 
     balances = False
-    """Whether it cuts each batch by the workers' speeds, so that any of them can be left out."""
+    """Whether it shares out an update's work by speed, so that any worker can be left out."""
 
     duplicates = False
     """Whether it may lend a span that is out with another worker."""

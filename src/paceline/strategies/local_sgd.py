@@ -14,7 +14,8 @@ class LocalSGD(Strategy):
 
     Args:
         steps: the batches in a round, for each worker.
-        balance: whether fast workers take over the steps of slow ones, or wait for them.
+        balance: whether fast workers take over the steps of slow ones, or wait for them. If
+            true, a machine whose link costs more than its work brings is set aside.
         via: how tensors travel. The default is servers, or allreduce for the codec powersgd.
         algorithm: the allreduce between hosts. The default is chosen by size.
     """

@@ -68,7 +68,7 @@ class RoundsPolicy(OwnStepsPolicy):
 
     def __init__(self, steps: int, balance: bool) -> None:
         super().__init__(steps)
-        self._balance = balance
+        self._balance = self.balances = balance
         self._width = 1
         self._lent = 0  # in this round
         self._fullest = 0.0  # the most batches for each worker that any round has had

@@ -1,0 +1,60 @@
+"""Acts on a verdict of `link_costs`: decides whether its workers may leave now, and says why."""
+
+from paceline.coordinator.link_costs import Verdict
+from paceline.coordinator.messages import names_of
+from paceline.coordinator.run_state import RunState
+
+
+def weigh_links(run_state: RunState, restarts: bool) -> list[int]:
+    """While a pass trains. Returns the workers that are to leave now."""
+    costs, team, settings = run_state.link_costs, run_state.team, run_state.founder.settings
+    if not run_state.policy.balances or costs.postponed:
+        return []
+    if not (verdict := costs.verdict(served=settings.exchange == "server")):
+        return []
+    times = _times(verdict, run_state)
+    if settings.parallel or not restarts:  # where a worker could not come back
+        run_state.out.remark(f"{times}. It would be faster if it were started without them")
+        run_state.policy.balances = False
+    elif any(team.live[worker].attends for worker in verdict.workers if worker == team.main):
+        run_state.out.remark(f"{times}. The main worker is needed until this loop ends")
+        costs.postponed = verdict
+    else:
+        return set_aside(verdict, run_state)
+    return []
+
+
+def set_aside(verdict: Verdict, run_state: RunState) -> list[int]:
+    """Returns the workers that are to leave."""
+    team, out, settings = run_state.team, run_state.out, run_state.founder.settings
+    workers = [worker for worker in verdict.workers if worker in team.live]
+    if len(workers) == len(team.live):  # the others have been lost meanwhile
+        run_state.link_costs.postponed = None
+        return []
+    seconds = run_state.link_costs.set_aside(verdict, out.now)
+    ways = "" if settings.codec else "--compress or "
+    ways += "a larger steps=" if run_state.policy.own_steps else "--strategy local-sgd"
+    out.remark(
+        f"{_times(verdict, run_state)}. {ways[0].upper()}{ways[1:]} would make use of such a link, "
+        f"and --strategy {settings.strategy}:balance=false keeps every worker. The next try is in "
+        f"{seconds:.0f} s"
+    )
+    if team.main in workers:
+        out.remark("the main worker's role, and so what the script writes, moves")
+    if len(workers) == len(team.live) - 1 and not run_state.pause_control.saving.enabled:
+        out.remark("only one worker has the weights meanwhile. --out would save them")
+    return workers
+
+
+def keep_all(run_state: RunState) -> None:
+    """A pass over local data begins. Nobody else has a worker's, so those that wait must return."""
+    run_state.policy.balances, run_state.link_costs.postponed = False, None
+    run_state.pause_control.needed = set(run_state.link_costs.aside)
+    run_state.link_costs.reconsider()
+
+
+def _times(verdict: Verdict, run_state: RunState) -> str:
+    return (
+        f"a {'round' if run_state.policy.own_steps else 'step'} takes {verdict.seconds:.2g} s with "
+        f"{names_of(verdict.workers)}, and would take {verdict.without:.2g} s without"
+    )
