@@ -29,12 +29,6 @@ def links():
         yield near, far
 
 
-def on_the_loop(work):
-    done = Future()
-    background().soon(lambda: done.set_result(work()))
-    return done.result(PROMPTLY)
-
-
 def test_timers_fire_in_their_order_unless_they_are_cancelled():
     fired = []
     with closing(Loop()) as loop:
@@ -64,7 +58,7 @@ def test_a_callback_that_raises_is_reported_and_the_loop_goes_on(monkeypatch):
     monkeypatch.setattr(threading, "excepthook", (reports := SimpleQueue()).put)
     background().soon(lambda: 1 / 0)
     assert reports.get(timeout=PROMPTLY).exc_type is ZeroDivisionError
-    assert on_the_loop(on_loop) and not on_loop()
+    assert background().call(on_loop) and not on_loop()
 
 
 def test_a_forked_child_has_its_own_loop_and_leaves_its_parents_alone():
@@ -74,7 +68,7 @@ def test_a_forked_child_has_its_own_loop_and_leaves_its_parents_alone():
         if (child := os.fork()) == 0:
             try:
                 loop.forget(near.fileno())
-                os._exit(0 if background() is not loop and on_the_loop(on_loop) else 1)
+                os._exit(0 if background() is not loop and background().call(on_loop) else 1)
             finally:
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
@@ -87,11 +81,11 @@ def test_a_forked_child_has_its_own_loop_and_leaves_its_parents_alone():
 def test_the_loop_never_waits_for_a_full_socket_and_the_order_is_kept(links, blocked):
     (near, far), long = links, Remark("x" * (8 << 20))
     if blocked == "the loop":
-        on_the_loop(lambda: near.send(long))
+        background().call(lambda: near.send(long))
     else:
         sending = in_thread(lambda: near.send(long))
         assert wait_for([far.fd], timeout=PROMPTLY) and not sending.done()
-    on_the_loop(lambda: near.send(Remark("after")))
+    background().call(lambda: near.send(Remark("after")))
     assert [far.expect(Remark, timeout=PROMPTLY) for _ in range(2)] == [long, Remark("after")]
 
 
@@ -111,7 +105,7 @@ def test_heartbeats_go_on_while_the_loop_waits_for_a_busy_mesh(links):
             return [far.expect(Heartbeat, timeout=PROMPTLY) for _ in range(3)], left.is_set()
 
         near.keep_alive(0.01)
-        on_the_loop(lambda: None)
+        background().call(lambda: None)
         assert mesh.run(long_sum()).result() == ([Heartbeat()] * 3, False)
         assert left.wait(PROMPTLY)
 

@@ -24,6 +24,7 @@ from paceline.launcher.redialling import await_head
 from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.net.addresses import Endpoint
 from paceline.net.head_server_messages import Ended, Kill, Leaving, Printed, Said, Shutdown, Start
+from paceline.net.link import reject
 from paceline.net.messages import Announce, Crashed, decode_order
 from paceline.net.secret import Secret
 from paceline.report.view import View
@@ -159,6 +160,8 @@ class _Agent:
             for process, number in self._numbers.items():
                 if number == message.number:
                     self._signals.append((process, message.signal))
+        else:
+            reject(message)
 
     def _carry_out(self, processes: Processes) -> None:
         for number, process_spec in list(self._orders.items()):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.coordinator.messages import Ending, Message, server_address
+from paceline.coordinator.messages import Ending, Heartbeat, Message, server_address
 from paceline.coordinator.pauses import PREEMPTED, Halt, Notice, SaveSoon
 from paceline.coordinator.status import Outcome, Status
 from paceline.errors import RunFailed
@@ -31,7 +31,8 @@ from paceline.launcher.servers import Servers
 from paceline.launcher.signals import LAST_CHECKPOINT, Signals
 from paceline.launcher.worker_pool import WorkerPool
 from paceline.net.addresses import listen
-from paceline.net.messages import Announce, Crashed, Leading, Report
+from paceline.net.link import reject
+from paceline.net.messages import Announce, Crashed, Leading, Report, Serving
 from paceline.net.peers import open_to_peers
 from paceline.net.secret import new_secret
 from paceline.recovery.journal import files
@@ -195,6 +196,8 @@ class Attempt:
             case Crashed():
                 shown = bool(self._job.engine) and process.remote  # by the process itself
                 self._crashes.show_traceback(process, message, shown)
+            case _:  # a coordinator's was heard above, or comes from one that has been deposed
+                reject(message, stale=Report | Serving | Heartbeat)
 
     def printed(self, process: Process, line: str, is_error: bool) -> None:
         if is_error:

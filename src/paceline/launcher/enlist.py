@@ -2,24 +2,25 @@
 
 import atexit
 import os
-import select
 import signal
 import socket
 import sys
-import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 
 import msgspec
 
-from paceline.errors import RunFailed
+from paceline.coordinator.messages import Message
+from paceline.errors import ProtocolError, RunFailed
 from paceline.launcher.child import take_place
 from paceline.launcher.enrolment import Enrolment
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.head_server_messages import Ended, Kill, Said, Script, Shutdown, Start
-from paceline.net.link import Link
+from paceline.net.link import Link, reject
+from paceline.net.loop import background, wait_for
 from paceline.net.messages import Crashed, decode_order
 from paceline.net.secret import Secret
 from paceline.worker import placement
@@ -35,7 +36,7 @@ def enlist(
     """Take `rank` in the run whose head server is at `endpoint`, and set `placement.current`.
 
     A founder's rank begins the run, and any other joins it, as does one whose last holder is gone.
-    From here on a thread keeps the head informed. It learns of an uncaught exception and of the
+    From here on the event loop informs the head. That learns of an uncaught exception and of the
     exit, but not of the output. The head never starts the process again, and ends it when the run
     fails or goes back to a checkpoint. It also ends if the head is gone.
 
@@ -50,39 +51,43 @@ def enlist(
     """
     head = Enrolment(endpoint, secret, workers=0, script=script, address=rank)
     try:
-        start = _await_start(head)
+        start, later = _await_start(head)
     except BaseException:
         head.close()
         raise
     ours, theirs = socket.socketpair()
     keep_from_forks(theirs)
     place = placement.current = take_place(head.process_spec_of(start), Link(theirs), None)
-    _Relay(head, start.number, Connection(ours), place.launcher)
+    _Relay(head, start.number, Connection(ours), place.launcher, later)
     return place
 
 
-def _await_start(head: Enrolment) -> Start:
-    while True:
-        for message in head.tend():
-            if isinstance(message, Start):
-                return message
-            if isinstance(message, Shutdown):
-                raise RunFailed(message.reason) if message.status else SystemExit(0)
-        _wait([head.fd])
+def _await_start(head: Enrolment) -> tuple[Start, list[Message]]:
+    """Also returns the messages that have come after it."""
+    while not (messages := head.tend()):
+        wait_for([head.fd], timeout=_TURN)
+    first, *later = messages
+    if isinstance(first, Shutdown):
+        raise RunFailed(first.reason) if first.status else SystemExit(0)
+    if not isinstance(first, Start):
+        raise ProtocolError(f"the head has sent {type(first).__name__} before any process")
+    return first, later
 
 
 class _Relay:
-    def __init__(self, head: Enrolment, number: int, script: Connection, launcher: Link) -> None:
+    def __init__(
+        self, head: Enrolment, number: int, script: Connection, launcher: Link, later: list[Message]
+    ) -> None:
         self._head = head
         self._number = number
         self._script = script
         self._launcher = launcher
         self._pid = os.getpid()
         self._status = 0
-        self._exiting = threading.Event()
+        self._exiting = self._turning = self._closed = False
         self._earlier_hook, sys.excepthook = sys.excepthook, self._confess
-        self._thread = threading.Thread(target=self._relay, name="paceline-relay", daemon=True)
-        self._thread.start()
+        self._loop = loop = background()
+        loop.soon(partial(self._begin, later))
         atexit.register(self._exit)
 
     def _confess(
@@ -96,42 +101,67 @@ class _Relay:
 
     def _exit(self) -> None:
         if os.getpid() == self._pid:
-            self._exiting.set()
-            self._thread.join(_GRACE)
+            with suppress(TimeoutError):
+                self._loop.call(self._leave, _GRACE)
 
-    def _relay(self) -> None:
-        head = self._head
-        while True:
-            exiting, before = self._exiting.is_set(), None
-            while before != (before := self._script.received):
-                for message in self._script.pump():
-                    head.send(Said(self._number, msgspec.msgpack.encode(message)))
-            if exiting:
-                head.send(Ended(self._number, self._status))
-                head.close()
-                return
-            for message in head.tend():
-                if isinstance(message, Kill):
-                    os.kill(self._pid, message.signal)
-                elif isinstance(message, Said):
-                    self._script.queue(decode_order(message.message))
-                    self._script.drain()
-                elif isinstance(message, Shutdown):
-                    head.close()
-                    self._end(message)
-                    return
-            _wait([head.fd, self._script.fd])
+    # On the event loop
+
+    def _begin(self, messages: list[Message]) -> None:
+        self._timer = self._loop.heartbeat(_TURN, self._turn)
+        for message in messages:
+            self._obey(message)
+        for fd in () if self._closed else (self._head.fd, self._script.fd):
+            self._loop.on_readable(fd, self._turn)
+
+    def _turn(self) -> None:
+        """It sends the heartbeats, so it may be called in the middle of itself."""
+        if self._turning or self._closed:
+            return
+        self._turning = True
+        try:
+            self._pass_on()
+            for message in self._head.tend():
+                self._obey(message)
+            self._script.flush()
+        finally:
+            self._turning = False
+
+    def _pass_on(self) -> None:
+        before = None
+        while before != (before := self._script.received):
+            for message in self._script.pump():
+                self._head.send(Said(self._number, msgspec.msgpack.encode(message)))
+
+    def _obey(self, message: Message) -> None:
+        if isinstance(message, Kill):
+            os.kill(self._pid, message.signal)
+        elif isinstance(message, Said):
+            self._script.queue(decode_order(message.message))
+        elif not isinstance(message, Shutdown):
+            reject(message)
+        elif not self._closed:  # the end of the connection may follow the head's farewell
+            self._close()
+            if message.status:
+                self._loop.later(_GRACE, partial(self._end, message))
+
+    def _leave(self) -> None:
+        self._exiting = True
+        if not self._closed:
+            self._timer.cancel()
+            self._pass_on()
+            self._head.send(Ended(self._number, self._status))
+            self._close()
+
+    def _close(self) -> None:
+        self._closed = True
+        self._timer.cancel()
+        for fd in self._head.fd, self._script.fd:
+            self._loop.forget(fd)
+        self._head.close()
 
     def _end(self, farewell: Shutdown) -> None:
-        """It may be waiting for a coordinator whose machine has vanished."""
-        if farewell.status and not self._exiting.wait(_GRACE):
+        """The script may be waiting for a coordinator whose machine has vanished."""
+        if not self._exiting:
             with suppress(OSError):
                 os.write(2, f"paceline: error: {farewell.reason}\n".encode())
             os.kill(self._pid, signal.SIGKILL)
-
-
-def _wait(fds: list[int]) -> None:
-    poller = select.poll()
-    for fd in fds:
-        poller.register(fd, select.POLLIN)
-    poller.poll(_TURN * 1000)

@@ -78,9 +78,10 @@ class Enrolment:
             silence = f"has been silent for {self.timeout:g} s"
             messages.append(Shutdown(1, f"the head at {self.where} {silence}", temporary=True))
         for message in messages:
+            # Before this machine has started a process, a call back is for an earlier attempt.
             if isinstance(message, CallBack) and self._run_secret:
                 call_back(message, self._run_secret, self.timeout + _SLACK)
-        return messages
+        return [message for message in messages if not isinstance(message, CallBack | Heartbeat)]
 
     def process_spec_of(self, start: Start) -> ProcessSpec:
         """With the key, and the address by which this machine has reached the head."""

@@ -1,18 +1,17 @@
 """The head's listener, at which other machines enrol. It outlasts coordinators and attempts.
 
-A thread of its own talks to them, so a launcher that is busy does not pass for a dead one, and no
+The event loop talks to them, so a launcher that is busy does not pass for a dead one, and no
 machine can block it. What they say reaches the launcher's thread through `collect`.
 """
 
 import itertools
 import math
-import os
 import shlex
+import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -28,9 +27,12 @@ from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.head_server_messages import (
     CallBack,
     Deposit,
+    Ended,
     Enrolled,
     Leaving,
+    Printed,
     Register,
+    Said,
     Script,
     Shutdown,
     StatusReply,
@@ -38,6 +40,7 @@ from paceline.net.head_server_messages import (
     Withdraw,
 )
 from paceline.net.hub import Closed, Hub
+from paceline.net.loop import Bell, background
 from paceline.net.relay import Relay
 from paceline.net.secret import HEAD, Head, Secret
 from paceline.net.shared import host_identity
@@ -111,7 +114,8 @@ class HeadServer:
         self.transfers = Transfers(job)
         self.numbers = itertools.count()  # for processes
         self.roll: dict[str, list[str]] = {}  # for viewers
-        self.fd = os.eventfd(0, os.EFD_NONBLOCK)  # readable when there is something to collect
+        self._bell = Bell()
+        self.fd = self._bell.fd  # readable when there is something to collect
         self._job = job
         self._script = job.script
         self._view = view
@@ -119,18 +123,13 @@ class HeadServer:
         self._statuses: list[Status] = []
         self._farewell = Shutdown(1, "its launcher has failed")
         self._inbox: deque[tuple[EnrolledMachine, Message | Closed]] = deque()
-        self._outbox: deque[tuple[Connection, Message]] = deque()
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK)
+        self._vacant = threading.Event()  # it is closing, and all agents have hung up
         self._closing = False
-        self._enrolled: dict[Connection, EnrolledMachine] = {}  # this and the hub are the thread's
+        self._enrolled: dict[Connection, EnrolledMachine] = {}  # this and the hub are the loop's
         self._ids = map(str, itertools.count())
         self._relay = Relay(job.timeout + _SLACK, self._ask_to_call_back)
-        self._hub = Hub(listener, hosting.secret, self._received, self._relay)
-        self._hub.watch(self._bell, self._post)
-        self._thread = threading.Thread(
-            target=self._serve, name="paceline-head_server", daemon=True
-        )
-        self._thread.start()
+        self._loop = background()
+        self._loop.call(partial(self._open, listener))
 
     @property
     def waiting(self) -> str | None:
@@ -164,8 +163,7 @@ class HeadServer:
 
     def collect(self) -> Iterator[tuple[EnrolledMachine, Message | Closed]]:
         """What machines have said of their processes, and the end of each."""
-        with suppress(BlockingIOError):
-            os.eventfd_read(self.fd)
+        self._bell.hush()
         for _ in range(len(self._inbox)):
             machine, message = self._inbox.popleft()
             if isinstance(message, Register):
@@ -188,12 +186,11 @@ class HeadServer:
         self._farewell = Shutdown(status, failure, final=True, temporary=preempted)
 
     def close(self) -> None:
-        self._closing = True
-        os.eventfd_write(self._bell, 1)
-        self._thread.join()
+        self._loop.call(self._say_farewell)
+        self._vacant.wait(_LAST_WORDS)
+        self._loop.call(self._shut)
         self.transfers.close()
-        os.close(self._bell)
-        os.close(self.fd)
+        self._bell.close()
 
     def _welcome(self, machine: EnrolledMachine) -> None:
         offer, taken = machine.offer, {other.name for other in self.machines}
@@ -206,29 +203,25 @@ class HeadServer:
             self._view.note(f"{machine.name} has come, with room for {offered or 'nothing'}")
 
     def _send(self, connection: Connection, message: Message) -> None:
-        self._outbox.append((connection, message))
-        os.eventfd_write(self._bell, 1)
+        self._loop.soon(partial(self._hub.send, connection, message))
 
-    # The head server's own thread
+    # On the event loop
 
-    def _serve(self) -> None:
-        hub, period = self._hub, heartbeat_period(self._job.timeout)
-        try:
-            ticked = time.monotonic()
-            while not self._closing:
-                hub.serve(period / 2)
-                if (away := time.monotonic() - ticked) >= period:
-                    self._tick(was_stopped=away > period + _SLACK)
-                    ticked = time.monotonic()
-            self._post()
-            for connection in self._enrolled:
-                hub.send(connection, self._farewell)
-            deadline = time.monotonic() + _LAST_WORDS
-            while self._enrolled and time.monotonic() < deadline:
-                hub.serve(_LAST_WORDS / 10)
-        finally:
-            hub.close()
-            self._relay.drop()
+    def _open(self, listener: socket.socket) -> None:
+        self._hub = Hub(listener, self.hosting.secret, self._received, self._relay, self._loop)
+        self._tick(time.monotonic())
+
+    def _say_farewell(self) -> None:
+        self._closing = True
+        self._ticking.cancel()
+        for connection in self._enrolled:
+            self._hub.send(connection, self._farewell)
+        if not self._enrolled:
+            self._vacant.set()
+
+    def _shut(self) -> None:
+        self._hub.close()
+        self._relay.drop()
 
     def _ask_to_call_back(self, machine_id: str, order: CallBack) -> bool:
         for connection, machine in self._enrolled.items():
@@ -237,14 +230,10 @@ class HeadServer:
                 return True
         return False
 
-    def _post(self) -> None:
-        with suppress(BlockingIOError):
-            os.eventfd_read(self._bell)
-        while self._outbox:
-            self._hub.send(*self._outbox.popleft())
-
-    def _tick(self, was_stopped: bool) -> None:
+    def _tick(self, due: float) -> None:
         now, timeout = time.monotonic(), self._job.timeout
+        was_stopped, period = now - due > _SLACK, heartbeat_period(timeout)
+        self._ticking = self._loop.later(period, partial(self._tick, now + period))
         for connection, machine in list(self._enrolled.items()):
             if was_stopped or machine.received != connection.received:
                 machine.heard, machine.received = now, connection.received
@@ -266,8 +255,12 @@ class HeadServer:
             if isinstance(message, Closed):
                 del self._enrolled[connection]
                 self._relay.drop(machine.id)
-            if not isinstance(message, Heartbeat | Register | Shutdown):
+                if self._closing and not self._enrolled:
+                    self._vacant.set()
+            if isinstance(message, Said | Printed | Ended | Leaving | Closed):
                 self._pass_on(machine, message)
+            elif not isinstance(message, Heartbeat):
+                self._refuse(connection, message)
         elif isinstance(message, Register):
             machine_id = HEAD if message.host == host_identity() else next(self._ids)
             self._enrol(EnrolledMachine(message, connection, machine_id))
@@ -275,6 +268,13 @@ class HeadServer:
             self.transfers.serve(message, partial(self._send, connection))
         elif isinstance(message, StatusRequest):
             self._hub.send(connection, StatusReply(self._statuses, self.roll, self.waiting))
+        elif not isinstance(message, Closed):
+            self._refuse(connection, message)
+
+    def _refuse(self, connection: Connection, message: Message) -> None:
+        """A caller's mistake costs its connection, and not the run."""
+        self._hub.drop(connection)
+        self._received(connection, Closed(f"it sent {type(message).__name__} out of turn"))
 
     def _enrol(self, machine: EnrolledMachine) -> None:
         connection, script = machine.connection, machine.offer.script
@@ -293,7 +293,7 @@ class HeadServer:
 
     def _pass_on(self, machine: EnrolledMachine, message: Message | Closed) -> None:
         self._inbox.append((machine, message))
-        os.eventfd_write(self.fd, 1)
+        self._bell.ring()
 
 
 def _difference(ours: Script, theirs: Script) -> str | None:

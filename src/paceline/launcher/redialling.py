@@ -1,6 +1,5 @@
 """An agent's wait for a head that has yet to start, is out of reach, or is being restarted."""
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -8,6 +7,7 @@ from concurrent.futures import Future, wait
 from paceline.errors import Unreachable
 from paceline.launcher.enrolment import Enrolment
 from paceline.net.head_server_messages import Shutdown
+from paceline.net.loop import in_thread
 from paceline.report.view import View
 
 _LONGEST_WAIT = 24  # hours, which outlast a night without a link
@@ -52,15 +52,9 @@ def await_head(
 
 def _call_after(seconds: float, enrol: Callable[[], Enrolment]) -> Future[Enrolment]:
     """On a thread, since a call to an address that drops packets takes seconds to fail."""
-    call: Future[Enrolment] = Future()
 
-    def run() -> None:
-        try:
-            call.set_result(enrol())
-        except Exception as error:
-            call.set_exception(error)
+    def call() -> Enrolment:
+        time.sleep(seconds)
+        return enrol()
 
-    timer = threading.Timer(seconds, run)
-    timer.daemon = True
-    timer.start()
-    return call
+    return in_thread(call)

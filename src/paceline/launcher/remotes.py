@@ -211,7 +211,7 @@ class Remotes:
             if isinstance(message, Closed):
                 self._lose(machine)
             elif isinstance(message, Said | Printed | Ended):
-                process = self._all.get(message.number)  # it may be of an earlier attempt
+                process = self._all.get(message.number)  # it is stale if of an earlier attempt
                 if process and process.machine is machine and process.status is None:
                     self._hear(process, message)
 

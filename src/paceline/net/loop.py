@@ -94,6 +94,12 @@ class Loop:
             self._soon.append(callback)
             self._bell.ring()
 
+    def call(self, work: Callable[[], T], timeout: float | None = None) -> T:
+        """Have the loop's thread do it, and wait for the result. Only other threads may."""
+        future: Future[T] = Future()
+        self.soon(lambda: _settle(future, work))
+        return future.result(timeout)
+
     def when_done(self, future: Future[T], callback: Callable[[Future[T]], object]) -> None:
         future.add_done_callback(lambda _: self.soon(lambda: callback(future)))
 
@@ -214,18 +220,18 @@ def send_heartbeats() -> None:
         _background._beat()
 
 
-def in_thread(work: Callable[[], T], name: str = "dial") -> Future[T]:
-    """Make a blocking call on a thread that nobody has to wait for."""
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Make a blocking call, such as a dial, on a thread that nobody has to wait for."""
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=f"paceline-{name}", daemon=True).start()
+    threading.Thread(target=_settle, args=(future, work), name="paceline-dial", daemon=True).start()
     return future
+
+
+def _settle(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
 
 
 def wait_for(

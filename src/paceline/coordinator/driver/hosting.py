@@ -96,7 +96,7 @@ class CoordinatorHost:
                 self._core.end("the launcher is gone")
             else:
                 self.tell(message, sender_of(message))
-        elif address is None:
+        elif address is None:  # without a server here it is stale, as that of a replaced process
             if self.resident:
                 self.resident.from_worker(connection, message)
         elif isinstance(message, Closed):

@@ -109,6 +109,8 @@ class _Host:
                 self._hub.drop(earlier)
             self._connections[peer], self._peers[connection] = connection, peer
             journal.reconnect(message, now)
+        else:  # it has not said who it is, or its connection has been replaced
+            self._hub.drop(connection)
 
     def _from_launcher(self, message: Message | Closed, now: float) -> None:
         if isinstance(message, Closed):
@@ -118,7 +120,7 @@ class _Host:
         elif isinstance(message, Receipt):
             self._reporting = True
             self._journal.confirm_events(message.count, now)
-        elif not isinstance(message, Appoint):
+        elif not isinstance(message, Appoint):  # which is stale once this coordinator leads
             self._journal.tell(sender_of(message), message, now)
 
     def _dispatch(self) -> None:

@@ -75,6 +75,7 @@ def _turn_away(plan: EnginePlan, secret: Secret, starter: int, farewell: Shutdow
             callers.add(connection)
         elif isinstance(message, Closed):
             callers.discard(connection)
+        # Whatever else a caller says is stale, since it has been told to end.
 
     hub = Hub(listen(plan.job.listen, plan.head_server[1]), secret, answer)
     deadline = time.monotonic() + plan.job.timeout
