@@ -15,7 +15,7 @@ import paceline
 from benchmarks import network
 from paceline.comm.gossip.worker import GossipExchange
 from paceline.comm.shared import SharedExchange
-from paceline.coordinator.pauses import Answer
+from paceline.coordinator.pauses import Answer, Paused
 from paceline.net.link import Link
 from paceline.recovery.catchup import source
 from paceline.recovery.catchup.client import CatchupClient
@@ -40,8 +40,16 @@ def catches_up(namespace):
         if not wants_more and client._received > 1.5 * MODEL:
             wait_for(lambda: Path("owed").exists() and len(lines(Path(), "owed")) >= 2)
 
+    def owed(course):
+        return course._copied + course._appended - course._acknowledged
+
+    def paused(link, message):
+        if courses and isinstance(message, Paused):
+            note("owed in the pause", owed(courses[-1]))
+
     def appended(course, record):
-        note("owed", course._copied + course._appended - course._acknowledged)
+        courses.append(course)
+        note("owed", owed(course))
         if course._acknowledged < course._copied:
             note("in transit")
 
@@ -52,7 +60,8 @@ def catches_up(namespace):
 
     if namespace and address() == 1:
         network.enter(namespace)
-    cases.dense, source.LITTLE = dense, 0
+    cases.dense, source.LITTLE, courses = dense, 0, []
+    after(Link, "send", paused)
     after(source.Course, "append", appended)
     after(CatchupClient, "_report", halfway)
     after(Link, "send", sent)
@@ -76,7 +85,7 @@ def test_the_run_slows_to_a_pace_at_which_a_joiner_catches_up(tmp_path, monkeypa
     assert len(lines(tmp_path, "in transit")) >= 2
     owed = [*map(int, lines(tmp_path, "owed"))]
     assert max(owed) < 4.6 * MODEL  # the state, half a model's lead, and one update
-    assert owed[-1] < 1.1 * MODEL  # which is what the pause waits for
+    assert int(lines(tmp_path, "owed in the pause")[0]) < 1.1 * MODEL
     if not codec:
         assert "the run slows down until worker 1 has caught up" in run.stderr
         monkeypatch.setattr(cases, "dense", dense, raising=False)
