@@ -12,6 +12,7 @@ from live.test_windows import pretend_to_be_far
 from sim.simulating import UNEVEN
 from sim.test_codecs import trained
 
+import paceline
 from paceline.worker import placement
 
 
@@ -86,6 +87,27 @@ def test_payloads_carry_a_round_whose_last_gradient_was_not_finite(tmp_path):
     assert len(run.results) == 2
     for result in run.results.values():  # a payload has float32
         torch.testing.assert_close(result["model"], expected, rtol=0, atol=1e-6)
+
+
+def breaks():
+    pretend_to_be_far()
+    case = replaying.build("learnable")
+    with paceline.join(case.model, case.optimizers) as run:
+        for _ in run.epochs(replaying.EPOCHS):
+            for number, batch in enumerate(run.batches(case.loader)):
+                if (address(), number) == (1, 4):  # in its second round, after an inner step
+                    break
+                run.step(run.backward(*batch, loss_fn=torch.nn.functional.cross_entropy))
+    return replaying.floats(case.model)
+
+
+def test_a_break_drops_the_inner_steps_that_were_not_pushed(tmp_path):
+    flags = ("--strategy", "diloco:steps=3,balance=false,via=allreduce")
+    run = launch(tmp_path, breaks, 3, *flags, hosts="bbc").finished()
+    assert all(0 < event["samples"] < 600 for event in run.events("epoch"))
+    log = [event for event in log_of(run) if event["event"] != "epoch"]  # which are not whole
+    expected = replaying.floats(local_models.Rounds("learnable", log).case.model)
+    torch.testing.assert_close(run.results, dict.fromkeys(range(3), expected), **replaying.CLOSE)
 
 
 class LowRankRounds(local_models.Rounds):
