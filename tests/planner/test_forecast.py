@@ -111,6 +111,12 @@ def test_local_sgd_exchanges_once_a_round_and_once_more_at_the_end_of_a_pass():
     assert predict(option, cluster, batches=8).step == near((4 * COMPUTE + 3) / 8)
 
 
+def test_local_sgd_by_allreduce_sums_and_takes_an_outer_step_once_a_round():
+    option = ring(2, "local-sgd:steps=10,via=allreduce")
+    found = predict(option, machines(2, seconds=1.0), step=0.05)
+    assert found.step == near((10 * (COMPUTE + 0.05) + 1 + 0.05) / 20)
+
+
 def test_with_data_of_their_own_workers_take_whole_batches():
     found = predict(ring(2), machines(2, seconds=0.2), batch=None, batches=None)
     assert found.step == near((COMPUTE + 0.2) / 2)

@@ -181,7 +181,7 @@ class Allreduce(ExchangeModel):
 
     def push(self, worker: int, grant: m.Grant, done: float, now: float) -> float:
         self._began = max(self._began, now)
-        if not self._codec:
+        if not (self._codec or grant.keep):
             done = self._spend("wire", self._basics.copy, done)
         if self._wire and not self._basics.gpu:  # sending takes the processor from backward
             early = min(1.0, (done - now) / self._wire) if self._overlaps else 0.0
@@ -205,7 +205,7 @@ class Allreduce(ExchangeModel):
         basics, sharers = self._basics, self._topology.neighbours(worker)
         told = self._queue("coordinator", MESSAGE, now)
         now = self._carried(self._network.pull(worker, 0, told), told)
-        if not grant.version:
+        if not (grant.version and grant.fetch):  # no update lies before an inner step
             return now
         self.spent.wire += self._summed - self._committed
         if self._codec:
