@@ -5,6 +5,7 @@ from core.harness import run
 from core.script import Script
 
 from paceline.coordinator import messages as m
+from paceline.coordinator.pauses import Handoff
 
 ROUTES = pytest.mark.parametrize("strategy", ["sync", "async"])
 EVERYTHING = ("model", "groups", "keep")
@@ -89,6 +90,21 @@ def test_one_worker_leaving_the_block_ends_the_run_for_all(strategy, quitter):
         "groups": newest,
         "keep": newest,
     }
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+def test_a_lost_workers_handoff_comes_before_the_next_barrier_or_never(arrives):
+    """Later it would overwrite the newer `keep=` of the successor."""
+    script = Script("async").join().begin()
+    script.say(0, Handoff([b"old"]))
+    for worker in (0, 1):
+        script.say(worker, m.End(stop=False))
+    if arrives:
+        script.say(0, m.Arrive("pass", {}, plan=m.Plan([16], 1, [1])))
+    script.kill(0)
+    assert len(script.got(1, Handoff)) == (not arrives)
+    script.begin().say(1, m.End(stop=False))
+    assert len(script.got(1, m.Rest)) == 3 and len(script.got(1, Handoff)) == (not arrives)
 
 
 def test_the_others_leave_only_after_the_main_worker():

@@ -393,7 +393,7 @@ class Coordinator:
             self._see_off()
             return
         self._barrier = Barrier(self.team, self._servers, False, self.out)
-        self._pause_control.handoff = None
+        self._pause_control.forget_handoff()
         opening = self._checking or barrier.main_arrival or arrivals[main]
         plan = opening.plan
         opens = plan and plan.sizes and not (plan.checks_data and point == "pass")

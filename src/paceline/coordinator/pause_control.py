@@ -112,6 +112,10 @@ class PauseControl:
             self._out.send(heir, self._owed)
         self._owed = None
 
+    def forget_handoff(self) -> None:
+        """A barrier has given all workers one `keep=`, which an older one must not overwrite."""
+        self.handoff = self._owed = None
+
     def save(self, cursor: Cursor, state_source: int) -> None:
         self.saving.begin(cursor, state_source, list(self._team.live), self._server_set.seniors)
 
