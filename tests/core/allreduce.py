@@ -1,90 +1,76 @@
-"""The model worker of an allreduce. It runs the real `GroupProtocol`, and models only tensors and
-the links between workers."""
+"""The allreduce as a model worker has it: the real `GroupProtocol`, with a back end that imitates
+the tensors and the links between workers."""
 
-from collections import deque
 from concurrent.futures import Future
-from typing import NamedTuple
 
-from core.models import COORDINATOR, UNIT, Died, combine
-from core.workers import Worker, tensors_of
+from core.tensors import combine, tensors_of
+from msgspec.structs import replace
 
+from paceline.comm.base import Exchange
 from paceline.comm.protocol import GroupProtocol
 from paceline.coordinator import rounds
+from paceline.coordinator.catchup import Catchup, ServeCatchup
 
 SUMS = ("with the header", "before the header", "after the header")
 """When the gradients travel: as a small one does, a large one, or one under a codec."""
 
 
-class Frame(NamedTuple):
-    key: tuple
-    worker: int
-    data: object
+class Allreduce(Exchange):
+    severed = False  # its next collective fails
 
+    def __init__(self, worker, context):
+        super().__init__(context)
+        self._protocol = GroupProtocol(worker.address, self, worker.link.inbox, worker.link.send)
+        self._term = {}  # what it adds to the sum
+        self._frames = {}  # by key, then by sender
+        self._awaited = {}  # by key, the senders and the future
 
-class AllreduceWorker(Worker):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.set_up()
-
-    def set_up(self):
-        self._heard = deque()
-        self._protocol = GroupProtocol(self.address, _Backend(self), self._heard, self.send)
-        self.frames = {}  # by key, then by sender
-        self.awaited = {}  # by key, the senders and the future
-        self.severed = False  # its next collective fails
-
-    def hand_in(self, contribution, grant):
-        self.cluster.memory[self.endpoint, grant.version] = self.staged
-        self.reach("pushing")
-        self._protocol.submit(rounds.GradientReady(contribution, {}, amended=False))
+    def submit(self, contribution):
+        """After steps of its own, as in `comm.outer`, the push stands for the whole round."""
+        worker, outer = self.worker, self.cluster.strategy._steps_locally
+        if not contribution.kept:
+            push = contribution
+            if outer:
+                touched = sorted({index for each in worker.staged for index in tensors_of(each)})
+                push = replace(push, samples=1, weight=push.unit, finite=True, touched=touched)
+            self.cluster.memory[worker, len(worker.log)] = worker.staged
+            self._term = {sample: value * push.unit for sample, value in worker.staged.items()}
+            worker.reach("pushing")
+            self._protocol.submit(rounds.GradientReady(push, {}, amended=False))
+        if outer:
+            worker.link.send(contribution)
 
     def next_grant(self):
-        steps = self._protocol.next_grant()
+        worker, steps = self.worker, self._protocol.next_grant()
         try:
             while True:
                 self._pump()
                 next(steps)
                 if not self._pump():
-                    yield None
+                    worker.block()
         except StopIteration as end:
             grant = end.value
-        self.inbox[:0] = [(COORDINATOR, message) for message in self._heard]
-        self._heard.clear()
-        assert grant.version == len(self.log)
+        assert grant.version == len(worker.log)
         if not grant.append:
-            self.staged = {}
+            self._term = {}
+        if not self._protocol.in_window:
+            self.cluster.oracle.confirmed(worker, grant.version)
         return grant
 
-    excused = False
-    """Whether it may have been dropped, so that the others have moved on without it."""
+    def hurry(self):
+        self._protocol.recall()
 
-    @property
-    def endpoint(self):
-        return str(self.address), 0
-
-    def peer_at(self, endpoint):
-        return self.cluster.workers[int(endpoint[0])]
-
-    def send_to(self, peer, frame):
-        self.cluster.send(self.address, peer.address, frame)
-
-    def hear(self, message):
-        raise AssertionError(f"worker {self.address} got {message}")
+    def _arrive(self, key, sender, data):
+        self._frames.setdefault(key, {})[sender] = data
+        self.worker.wake()
 
     def _pump(self):
         """Returns whether anything has happened."""
-        if self.dismissed:
-            raise Died("dismissed")
-        arrived, self.inbox[:] = list(self.inbox), []
-        for _, message in arrived:
-            if isinstance(message, Frame):
-                self.frames.setdefault(message.key, {})[message.worker] = message.data
-            else:
-                self.reach(f"got {type(message).__name__}")
-                self._heard.append(message)
-        waiting = len(self.awaited)
-        for key, (senders, future) in list(self.awaited.items()):
-            frames = self.frames.get(key, {})
+        link, waiting = self.worker.link, len(self._awaited)
+        arrived = bool(link.readable)
+        link.pump()
+        for key, (senders, future) in list(self._awaited.items()):
+            frames = self._frames.get(key, {})
             missing = [peer for peer in senders if peer.address not in frames]
             if not missing:
                 future.set_result([frames[peer.address] for peer in senders])
@@ -92,47 +78,46 @@ class AllreduceWorker(Worker):
                 self.severed = False
                 future.set_exception(OSError("a peer hung up"))
             if future.done():
-                del self.awaited[key]
-        return bool(arrived) or len(self.awaited) < waiting
-
-
-class _Backend:
-    def __init__(self, worker):
-        self._worker = worker
-        self._cluster = worker.cluster
+                del self._awaited[key]
+        return arrived or len(self._awaited) < waiting
 
     def offer(self, regroup):
-        worker, self._group = self._worker, regroup
-        worker.awaited.clear()
-        offer = rounds.Offer(regroup.generation, None, worker.scenario.flat)
-        offer.endpoints, offer.advances = [worker.endpoint], True
-        worker.send(offer)
+        worker, self._group = self.worker, regroup
+        self._awaited.clear()
+        outer = self.cluster.strategy._steps_locally
+        offer = rounds.Offer(regroup.generation, None, worker.scenario.flat and not outer)
+        offer.endpoints, offer.advances = [(str(worker.address), worker.nth)], True
+        worker.link.send(offer)
 
     def form(self, roster):
-        worker, hosts = self._worker, self._group.hosts
+        worker, hosts = self.worker, self._group.hosts
         assert roster.generation == self._group.generation
-        self._peers = {rank: worker.peer_at(at) for rank, (at,) in roster.endpoints.items()}
+        processes = self.cluster.processes
+        self._peers = {rank: processes[rank, nth] for rank, ((_, nth),) in roster.endpoints.items()}
         self._leader = next(host[0] for host in hosts if worker.address in host)
         self._direct = roster.flat and len(hosts) == 1
         shares_memory = len(hosts) < len(self._peers)
         self._sums = SUMS[1] if shares_memory else worker.scenario.sums
         self._in_pair = [len(host) for host in hosts] == [1, 1]
         self._counts = {"sum": 0, "gather": 0}
-        worker.send(rounds.Formed(roster.generation))
+        worker.link.send(rounds.Formed(roster.generation))
 
     def dissolve(self):
-        self._worker.awaited.clear()
+        self._awaited.clear()
 
     def hear(self, message):
-        self._worker.hear(message)
+        if isinstance(message, ServeCatchup):
+            self.worker.link.send(Catchup(message.joiner, message.life, ("", 0)))
+        else:
+            assert isinstance(message, Catchup), f"{self.worker.name} got {message}"
 
     def reduce(self, attempt):
         def report(future):
             failure = str(future.exception()) if future.exception() else None
-            self._worker.send(rounds.Reduced(generation, attempt.attempt, failure))
+            self.worker.link.send(rounds.Reduced(generation, attempt.attempt, failure))
 
         generation, future = self._group.generation, self._sum(attempt)
-        if self._leader == self._worker.address:
+        if self._leader == self.worker.address:
             future.add_done_callback(report)
 
     def begin_round(self, attempt, overlap):
@@ -144,10 +129,10 @@ class _Backend:
         return None if self._in_pair else self._summing
 
     def payload(self):
-        worker, memory = self._worker, self._cluster.memory
+        worker, memory = self.worker, self.cluster.memory
         if self._sums != "with the header" or worker.address not in self._attempt.workers:
             return b""
-        memory[name := b"%d" % len(memory)] = worker.staged
+        memory[name := b"%d" % len(memory)] = self._term
         return name
 
     def gather(self, data):
@@ -159,7 +144,7 @@ class _Backend:
         if self._sums == "after the header":
             return self._sum(attempt), attempt.divisor
         if self._sums == "with the header":
-            terms = [self._cluster.memory[name] for name in payloads if name]
+            terms = [self.cluster.memory[name] for name in payloads if name]
             self._scratch = lambda: (self._attempt, terms)
         return self._summing if self._in_pair else None, self._attempt.divisor
 
@@ -167,30 +152,34 @@ class _Backend:
         return None
 
     def apply(self, entry, led):
-        worker, memory = self._worker, self._cluster.memory
+        worker, memory = self.worker, self.cluster.memory
         assert {term.worker for term in entry.terms} <= self._peers.keys(), "a term is a stranger's"
-        staged = [memory[self._peers[t.worker].endpoint, entry.version - 1] for t in entry.terms]
+        staged = [memory[self._peers[t.worker], entry.version - 1] for t in entry.terms]
         gradient = combine(zip([term.factor for term in entry.terms], staged, strict=True))
         if entry.divisor is None:
             assert self._direct
         else:
             attempt, terms = self._scratch()
-            factor = UNIT / attempt.divisor * entry.divisor / sum(t.weight for t in entry.terms)
+            factor = entry.divisor / attempt.divisor / sum(t.weight for t in entry.terms)
             gradient, expected = combine((factor, term) for term in terms), gradient
-            assert gradient == expected or worker.excused
+            assert gradient == expected or self.cluster.oracle.excused(worker)
             assert set(entry.touched) <= set(attempt.indices)
         assert entry.touched == sorted({i for sample in gradient for i in tensors_of(sample)})
         assert sum(entry.samples) == len(gradient)
         worker.reach("applying")
-        worker.apply(entry.version, gradient, led)
-        worker.staged = {}
+        assert entry.version == len(worker.log) + 1
+        worker.log.append(gradient)
+        # In a window it may be the only one to make an update, which its loss then undoes.
+        self.cluster.oracle.confirmed(worker, entry.version - (not led))
+        self.cluster.fired["update in a window"] += not led
+        self._term = {}
 
     def _sum(self, attempt):
         """The sum lands in the memory of each host's leader."""
-        worker, leaders = self._worker, [host[0] for host in self._group.hosts]
-        term = worker.staged if worker.address in attempt.workers else {}
+        worker, leaders = self.worker, [host[0] for host in self._group.hosts]
+        term = self._term if worker.address in attempt.workers else {}
         future = self._exchange("sum", term, [self._peers[rank] for rank in leaders])
-        memory, key = self._cluster.memory, (self._group.generation, self._counts["sum"])
+        memory, key = self.cluster.memory, (self._group.generation, self._counts["sum"])
         memory[key, worker.address] = future
 
         def scratch():
@@ -204,15 +193,15 @@ class _Backend:
         return future
 
     def _exchange(self, kind, data, receivers):
-        worker = self._worker
+        worker = self.worker
         self._counts[kind] += 1
         key = self._group.generation, kind, self._counts[kind]
-        worker.frames.setdefault(key, {})[worker.address] = data
+        self._frames.setdefault(key, {})[worker.address] = data
         for peer in receivers:
             if peer is not worker:
-                worker.send_to(peer, Frame(key, worker.address, data))
+                worker.net.send(worker, peer, peer.exchange._arrive, key, worker.address, data)
                 worker.reach(f"in a {kind}")
         future = Future()
         if worker in receivers:
-            worker.awaited[key] = list(self._peers.values()), future
+            self._awaited[key] = list(self._peers.values()), future
         return future

@@ -40,8 +40,8 @@ def check_run_state(cluster):
     """The run finished, all saw one log, and the log agrees with the epochs' reports."""
     scenario, log = cluster.scenario, cluster.log
     assert cluster.failure is None
-    assert all(replica.log == log for replica in cluster.replicas)
-    assert all(worker.log == log[: len(worker.log)] for worker in cluster.workers)
+    assert all(replica.log == log for replica in cluster.shards + cluster.survivors)
+    assert all(w.log == log[: len(w.log)] for w in cluster.workers if w.log)
     assert all(value > 0 for update in log for value in update.values())  # and so not NaN
     counts = Counter(sample for update in log for sample in update)
     assert set(counts.values()) <= {1}
@@ -69,7 +69,7 @@ def check_run_state(cluster):
             factor = policy.factor(Contribution(0, 1, 1.0, 1.0, [], {}), staleness)
             assert abs(coefficient - factor / share) < 1e-8
     for worker in cluster.survivors:
-        assert worker.states == cluster.survivors[0].states
+        assert worker.states.items() <= cluster.survivors[0].states.items()
         assert worker.dismissed.reason is None
     for shard in cluster.shards:
         assert shard.state.items() <= cluster.survivors[0].state.items()

@@ -8,7 +8,7 @@ import pytest
 from core.checks import chances, check_run_state, dropped, random_deaths
 from core.harness import run
 from core.script import Script
-from core.workers import loss_of
+from core.tensors import loss_of
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.quasi_newton import Search, Verdict

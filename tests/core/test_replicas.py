@@ -7,6 +7,7 @@ import pytest
 from core.checks import check_run_state, dropped, random_deaths
 from core.replicated import Replicated
 from core.script import Script
+from core.tensors import WIDTH
 from core.test_policies import SERVED, rows
 
 from paceline.coordinator import messages as m
@@ -39,11 +40,13 @@ def check(cluster):
     shards = cluster.scenario.servers
     assert cluster.fallen and not dropped(cluster)
     assert {server.shard for server in cluster.shards} == set(range(shards))
-    for server in cluster.shards if cluster.scenario.clip else ():
-        total = sum(range(shards + 1))
-        assert server.norms == [(v, total * v) for v in range(1, len(cluster.log) + 1)]
+    for server in cluster.shards if cluster.scenario.clip else ():  # each checks what it gets
+        first = (
+            server.norms[0] if server.nth and server.norms else len(cluster.log) * server.nth + 1
+        )
+        assert server.norms == [*range(first, len(cluster.log) + 1)]
     sent = {c["sent"] for update in cluster.recorded("update") for c in update["contributions"]}
-    assert sent <= {0, shards}
+    assert {size // (8 * WIDTH) for size in sent} <= {0, shards}  # a tensor for each shard
 
 
 @rows(SERVED)
@@ -62,7 +65,7 @@ def test_sync_commits_the_same_whenever_servers_die():
         check(cluster := disturbed(seed, row))
         assert cluster.log == undisturbed.log
         positions.update(cluster.fallen)
-    sending = ("Hello", "Arrive", "Contribution", "Norm", "Grant", "Paused", "Inherited")
+    sending = ("Hello", "Arrive", "Contribution", "Norm", "Pull", "Paused", "Inherited")
     getting = ("Welcome", "Update", "Norm", "Release", "Parts", "Pause", "Inherit")
     assert positions.keys() >= {f"sending {name}" for name in sending}
     assert positions.keys() >= {f"got {name}" for name in getting}

@@ -4,8 +4,7 @@ from statistics import mean
 
 import pytest
 from core.checks import buffers, chances, check_run_state, dropped, one_pass, staleness
-from core.harness import run
-from core.models import COORDINATOR
+from core.harness import COORDINATOR, run
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.outbox import Outbox
@@ -58,14 +57,14 @@ def leads(cluster):
     """Each lease's lead as it was granted, from nothing but what the coordinator heard and said."""
     scenario, found = cluster.scenario, {}
     clocks = dict.fromkeys(range(scenario.workers), 0)
-    for sender, receiver, message in cluster.decisions:
+    for _, receiver, message in cluster.decisions:
         match message:
             case m.Update(terms=[term]):
                 clocks[term.worker] += 1
             case m.Contribution(worker, exhausted=True):
                 clocks.pop(worker, None)
-            case m.Gone() if receiver == COORDINATOR:
-                clocks.pop(sender)
+            case m.Gone(worker) if receiver == COORDINATOR:
+                clocks.pop(worker, None)
             case m.Release(worker, grant) if grant.span:
                 lowest = min(clocks.values())
                 found[worker, grant.span] = clocks.setdefault(worker, lowest) - lowest

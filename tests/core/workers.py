@@ -1,273 +1,342 @@
-"""Model workers, one kind for each exchange. Each refuses a message that it does not expect."""
+"""A worker's process. It runs the real `Session`, `PauseProtocol` and exchange.
+
+What it imitates is their caller: the script's loops, and a pass's way from one lease to the next.
+"""
 
 import math
 from typing import NamedTuple
 
-from core.models import COORDINATOR, UNIT, Died, Process, combine
+from core.exchanges import exchange_for
+from core.process import Died, Process
+from core.tensors import UNIT, Inert, Sample, combine, loss_of, tensors_of
 
 from paceline.coordinator import messages as m
-from paceline.coordinator import rounds
+from paceline.coordinator import pauses, rounds
+from paceline.coordinator.catchup import Catchup, CatchupRequest
+from paceline.recovery.resume.protocol import PauseProtocol
+from paceline.worker.session import Session
 
-SMALL_PARTS = ("groups", "keep")
+LOCAL_BATCH = 4
+_AFTER_SENDING = {
+    pauses.JoinRequest: "knocked",
+    pauses.Paused: "paused",
+    pauses.Answer: "answered",
+    rounds.Offer: "offered",
+    rounds.Formed: "formed",
+}
 
 
 class Piece(NamedTuple):
     number: int  # of the pass
     span: m.Span
-    samples: list[tuple]
+    samples: list[Sample]
     loss_scale: float | None
 
 
 class Worker(Process):
-    """As it stands, the lone worker that applies its own updates."""
+    exit_status = None  # of its next piece
+    leaving = False
+    unsaved = False  # it has given notice, and written no checkpoint since
+    inside = False  # the run's block
+    hollow = False  # its weights have yet to come from the servers
 
-    def live(self, like=None):
-        """A worker that joins in the middle of a pass takes the state of one `like` it."""
-        scenario = self.scenario
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.state["keep"] = "initial"
         self.states = {}  # as each pass began, and at the exit
         self.led = []  # the barriers before which it ran the main worker's code
         self.grants = []
-        self.staged, self.touched = {}, set()
-        self._reached = 0
-        self._edited = set()
+        self.staged, self._touched, self._kept = {}, set(), {}
+        self.number = self.taken = 0  # of the pass, and of its local batches in that
+        self.stretch = 0  # of a pass, between two pauses. They are counted through the run
+        self.session = Session(self.link, self.address, self.parts)
+        self.session.streams = Inert()
+        self.exchange = exchange_for(self)
+        self.pauses = _Pauses(self)
 
-        if like:
-            number = max(like.states)
-            self.states, self.state = dict(like.states), dict(like.states[number])
-            yield from self._train(number)
-            number += 1
+    @property
+    def is_main(self):
+        return self.session.is_main
+
+    def live(self):
+        cluster, scenario, session = self.cluster, self.scenario, self.session
+        self.reach("start")
+        self.hello(scenario.hosts)
+        welcome = session.receive(m.Welcome)
+        if welcome.late:
+            self.pauses.join(welcome)
+            self._train()
         else:
-            self.reach("start")
-            self.hello(scenario.hosts[self.address] if scenario.hosts else "a")
-            yield from self.expect(m.Welcome)
-            yield from self._meet("join")
-            number = 0
+            self.exchange.connect(welcome, fresh=False)
+            session.join()
+            self.inside = True
+        checkpoint = None if welcome.late else cluster.checkpoint
         while True:
-            rest = yield from self.expect(m.Rest)
-            yield from self._run_own_code(rest.main, number)
-            if rest.stopped or number == scenario.quits.get(self.address, scenario.passes):
+            session.rest()
+            cluster.oracle.rested(self)
+            if checkpoint:
+                self.take_over(checkpoint.cursor, checkpoint.common)
+                checkpoint = None
+            else:
+                self._run_own_code(self.number)
+            if session.stopped or self.number == scenario.quits.get(self.address, scenario.passes):
                 break
-            proceed = yield from self._meet("pass", self._plan(number))
-            if proceed.stopped:
-                yield from self._run_own_code(proceed.main, "after the loop")
+            session.begin_pass(self._plan(), {}, None)
+            if session.stopped:
+                self._run_own_code("after the loop")
                 break
-            self.states[number] = dict(self.state)
-            yield from self._train(number)
-            number += 1
-        proceed = yield from self._meet("exit")
+            if scenario.checks_data:
+                session.compare_data({})
+            cluster.oracle.began(self)
+            self.states[self.number] = dict(self.state)
+            self._train()
+        session.reach_exit("complete", not (session.is_main or scenario.quits))
+        cluster.oracle.began(self)
         self.states["exit"] = dict(self.state)
-        self.is_main = proceed.main == self.address
-        yield self.cluster.rng.random()
+        self.dawdle(1.0)
         self.reach("saving")
-        self.send(m.Left())
-        yield from self.expect(m.Dismiss)
+        if session.is_main:
+            cluster.oracle.result = list(self.log)
+        while self.writing:
+            self.sleep(0.1)
+        self.leaving = True
+        session.say_goodbye(m.Left())
 
-    def reach(self, position):
-        fatal, count = self.scenario.deaths.get(self.address, (None, 0))
-        if fatal in (position, "any"):
-            self._reached += 1
-            if self._reached == count:
-                raise Died(position)
+    def heard(self, message):
+        if isinstance(message, m.Rest | m.Proceed):
+            self.cluster.oracle.named_main(self, message.main)
+        elif isinstance(message, rounds.Settle) and message.headers:
+            self.cluster.note("handed-on update", f"{self.name} is one update behind")
+        super().heard(message)
 
-    def expect(self, *kinds):
-        while True:
-            message = yield from self.take(lambda sender, message: sender == COORDINATOR)
-            self.reach(f"got {type(message).__name__}")
-            if not isinstance(message, m.Gone):
-                assert isinstance(message, kinds), f"worker {self.address} got {message}"
-                return message
+    def sending(self, message):
+        if isinstance(message, m.Arrive):
+            self.cluster.enrol(self)
+            self.reach(f"before {message.point}")
+        elif isinstance(message, m.Parts):
+            self.dawdle()
 
-    def _run_own_code(self, main, number):
-        yield self.cluster.rng.random() * self.scenario.latency
-        if main == self.address:
+    def sent(self, message):
+        if isinstance(message, m.Arrive):
+            self.reach(f"at {message.point}")
+        elif position := _AFTER_SENDING.get(type(message)):
+            self.reach(position)
+
+    def wrote(self):
+        if self.inside:
+            self.reach("pushing")
+
+    def take_over(self, cursor, common):
+        self.number, self.taken = cursor.place[0], cursor.taken.get(self.address, 0)
+        self.state |= common["state"]
+        self.log = None if common["log"] is None else list(common["log"])
+        self.exchange.weights.set(-1 if self.log is None else len(self.log))
+
+    def _run_own_code(self, number):
+        self.dawdle()
+        if self.session.is_main:
             self.led.append(number)
-            self.state |= dict.fromkeys(self.scenario.edits, f"{number} by {main}")
-            self._edited.update(self.scenario.edits)
+            self.parts.edit(self.scenario.edits, f"{number} by {self.address}")
+        if self.scenario.peeks and self.stretch:
+            self.exchange.read_optimizer()
 
-    def _plan(self, number):
-        scenario = self.scenario
+    def _plan(self):
+        scenario, number = self.scenario, self.number
         ends = [len(scenario.sizes) * (epoch + 1) for epoch in range(scenario.epochs)]
         sizes = None if scenario.local else list(scenario.sizes) * scenario.epochs
-        return m.Plan(sizes, number * scenario.epochs, ends, prefetch=scenario.prefetch)
+        plan = m.Plan(sizes, number * scenario.epochs, ends, prefetch=scenario.prefetch)
+        plan.place, plan.last = [number, 0], number == scenario.passes - 1
+        plan.checks_data = scenario.checks_data
+        return plan
 
-    def _parts(self, names):
-        return {name: [self.state[name].encode()] for name in names}
+    def _train(self):
+        self._broke, going_on = False, True
+        while going_on:
+            self.stretch += 1
+            self.exchange.open()
+            self.last_grant = grant = self._work()
+            self.exchange.close()
+            self.hollow = False
+            self.cluster.oracle.closed(self, grant)
+            going_on = grant.pause and self.pauses.attend()
+        self.session.pass_closed()
+        if not self._broke:
+            self.session.end_pass()
+        self.number, self.taken = self.number + 1, 0
 
-    def _meet(self, point, plan=None):
-        self.reach(f"before {point}")
-        small = self._parts(name for name in SMALL_PARTS if name in self._edited)
-        self.send(m.Arrive(point, dict(self.state), sorted(self._edited), small, plan))
-        self.reach(f"at {point}")
-        while True:
-            match (yield from self.expect(m.Share, m.Parts, m.Proceed)):
-                case m.Share(names):
-                    yield self.cluster.rng.random() * self.scenario.latency
-                    self.send(m.Parts(self._parts(names)))
-                case m.Parts() as parts:
-                    self.adopt(parts)
-                case proceed:
-                    if not proceed.stopped:
-                        self._edited.clear()
-                    return proceed
-
-    def _train(self, number):
-        scenario, rng = self.scenario, self.cluster.rng
-        own = iter(range(scenario.local[self.address] if scenario.local else 0))
-        self.kept, version = {}, None
-        while span := (grant := (yield from self.next_grant())).span:
+    def _work(self):
+        """Answer leases up to a grant without one, which it returns."""
+        cluster, scenario, rank = self.cluster, self.scenario, self.address
+        self._kept, read = {}, None
+        while span := (grant := self.exchange.next_grant()).span:
             self.grants.append(grant)
-            if grant.fetch:
-                version = grant.version
-            assert version is not None, "the first lease of a pass came without weights"
+            read = grant.version if grant.fetch else read
+            assert read is not None, f"{self.name}'s first lease came without weights"
             if not grant.append:
-                self.staged, self.touched = {}, set()
+                self.staged, self._touched = {}, set()
             if span == m.FLUSH:
-                assert self.kept and not grant.keep
+                ahead = scenario.round_trip  # its last batch may have come to nothing
+                assert (self._kept or ahead) and not grant.keep, f"{self.name} has nothing to flush"
                 self.reach("flushing")
-                self.hand_in(m.Contribution(self.address, 0, 0.0, 0.0, [], {}), grant)
+                self._hand_in(m.Contribution(rank, 0, 0.0, 0.0, [], {}), grant)
                 continue
-            samples = [(number, span.batch, i) for i in range(span.start, span.stop)]
-            if scenario.local:
-                if (batch := next(own, None)) is None:
-                    nothing = m.Contribution(self.address, 0, 0.0, UNIT, [], {}, exhausted=True)
-                    self.hand_in(nothing, grant)
-                    continue
-                samples = [(number, (self.address, batch), i) for i in range(4)]
-            piece = Piece(number, span, samples, grant.loss_scale)
-            seconds = scenario.pace(self.address, piece, rng)
-            yield seconds
+            self.pauses.answer()
+            if (samples := self._load(span, read)) is None:
+                self._hand_in(m.Contribution(rank, 0, 0.0, UNIT, [], {}, exhausted=True), grant)
+                continue
+            piece = Piece(self.number, span, samples, grant.loss_scale)
+            slowness = scenario.slowness[rank % len(scenario.slowness)]
+            self.sleep(seconds := slowness * scenario.pace(rank, piece, cluster.rng))
             self.reach("computing")
-            self.cluster.computed_on |= dict.fromkeys(samples, version)
+            cluster.computed_on |= dict.fromkeys(samples, read)
             if scenario.peeks:
-                yield from self.peek(grant)
-            if exit_status := scenario.exit_status(self.address, piece, rng):
-                self.cluster.exit_statuses.append(exit_status)
-            if exit_status in ("break", "stop", "raise"):
-                yield from self._leave_loop(exit_status, span)
-                return
-            self.hand_in(self._compute(piece, exit_status, seconds), grant)
+                self.exchange.peek(grant)
+            status = self.exit_status or scenario.exit_status(rank, piece, cluster.rng)
+            self.exit_status = None
+            if status:
+                cluster.note(status, f"{self.name}'s piece: {status}")
+            if status in ("break", "stop", "raise"):
+                return self._leave_loop(status, span)
+            if status == "new best" and self.session.is_main:
+                self.pauses.hand_off()
+            self._hand_in(self._compute(samples, status, seconds), grant)
+            if self.blamed and cluster.was_dropped(self):
+                cluster.note("old work", f"{self.name} hands in, though it is dropped")
             self.reach("handed in")
-        self.send(m.End(stop=False))
+        return grant
 
-    def _leave_loop(self, exit_status, span):
-        self.send(m.Hold())
-        yield self.cluster.rng.random()
-        self.reach("holding")
-        if exit_status == "raise":
-            samples = f"samples {span.start} to {span.stop}"
-            self.send(m.Raised("ValueError: bad", False, samples, span.batch))
-            raise Died("raised")
-        self.send(m.End(stop=exit_status == "stop"))
-        grant = yield from self.next_grant()
-        assert grant.span is None, f"worker {self.address} was lent {grant.span} after its End"
+    def _load(self, span, read):
+        batch, positions = span.batch, range(span.start, span.stop)
+        if self.scenario.local:
+            batch, positions = (self.address, self.taken), range(LOCAL_BATCH)
+            self.taken += 1
+            if self.taken > self.scenario.local_batches(self.address):
+                self.cluster.oracle.exhausted(self)
+                return None
+        samples = [Sample((self.number, batch, position)) for position in positions]
+        for sample in samples:
+            sample.read = read
+        return samples
 
-    def _compute(self, piece, exit_status, seconds):
-        samples = piece.samples
-        kept = {"skip": [], "half": samples[: len(samples) // 2]}.get(exit_status, samples)
-        self.staged = self.staged | dict.fromkeys(
-            kept, math.nan if exit_status == "nan" else 1 / UNIT
-        )
-        self.touched |= {index for sample in kept for index in tensors_of(sample)}
+    def _compute(self, samples, status, seconds):
+        used = {"skip": [], "half": samples[: len(samples) // 2]}.get(status, samples)
+        self.staged = self.staged | dict.fromkeys(used, math.nan if status == "nan" else 1 / UNIT)
+        self._touched |= {index for sample in used for index in tensors_of(sample)}
         return m.Contribution(
             self.address,
-            len(kept),
-            float(len(kept)),
+            len(used),
+            float(len(used)),
             UNIT,
-            sorted(self.touched),
-            {"loss": float(sum(map(loss_of, kept)))},
-            finite=exit_status != "nan",
-            skipped=len(samples) - len(kept),
+            sorted(self._touched),
+            {"loss": float(sum(map(loss_of, used)))},
+            finite=status != "nan",
+            skipped=len(samples) - len(used),
             attends=self.scenario.attends,
             busy=seconds,
         )
 
-    def hand_in(self, contribution, grant):
-        self.send(contribution)
+    def _hand_in(self, contribution, grant):
+        contribution.round_trip, contribution.kept = self.scenario.round_trip, grant.keep
+        if self.cluster.strategy._steps_locally:
+            (self._keep_mean if self.cluster.averaged else self._keep_sum)(contribution, grant)
+        self.exchange.submit(contribution)
 
-    def next_grant(self):
-        while True:
-            match (yield from self.expect(m.Grant, m.Update, m.Discard)):
-                case m.Update(version, [term], scale):
-                    self.apply(version, combine([(term.factor * scale, self.staged)]))
-                case m.Grant() as grant:
-                    assert grant.version == len(self.log)
-                    return grant
+    def _keep_sum(self, contribution, grant):
+        """Add up the mean gradients of its leases, and push the sum when told to."""
+        if contribution.finite and contribution.weight:
+            self._kept |= combine([(UNIT / contribution.weight, self.staged)])
+        contribution.unit = contribution.weight or 1.0
+        self.staged, self._kept = ({}, self._kept) if grant.keep else (self._kept, {})
 
+    def _keep_mean(self, contribution, grant):
+        """Push the mean over all the samples that it has kept, with their number as the unit."""
+        assert not (grant.fetch and self._kept), "a fetch has overwritten its steps"
+        if contribution.finite:
+            self._kept |= self.staged
+        contribution.unit = float(len(self._kept))
+        self.staged = {} if grant.keep else {sample: 1 / len(self._kept) for sample in self._kept}
+        self._kept = self._kept if grant.keep else {}
 
-def loss_of(sample):
-    number, batch, position = sample
-    return 100 * number + (batch if isinstance(batch, int) else sum(batch)) + position
-
-
-def tensors_of(sample):
-    """Every sample touches tensor 0, and a few touch tensor 1."""
-    return (0, 1) if sample[2] == 9 and sample[1] % 3 == 1 else (0,)
-
-
-class ServerWorker(Worker):
-    def hand_in(self, contribution, grant):
-        assert not grant.append
-        for shard in self.cluster.shards:
-            self.send((contribution, self.staged), shard.address)
-            self.reach("pushing")
-
-    def next_grant(self):
-        grants = []
-        for shard in self.cluster.shards:
-            grants.append((yield from self.take(lambda s, _, shard=shard: s == shard.address)))
-            self.reach("got Grant")
-        assert all(grant == grants[0] for grant in grants)
-        return grants[0]
-
-    def peek(self, grant):
-        self.send(m.Peek(self.address))
-        self.reach("peeking")
-        for shard in self.cluster.shards:
-            version = yield from self.take(lambda s, _, shard=shard: s == shard.address)
-            assert version >= grant.version
+    def _leave_loop(self, status, span):
+        self.link.send(m.Hold())
+        self.dawdle(1.0)
+        self.reach("holding")
+        if status == "raise":
+            self.outage, self.cluster.died[self.address] = math.inf, "raised"
+            samples = f"samples {span.start} to {span.stop}"
+            # Without the decorator, which would change the handler of a signal in this process.
+            Session.confess.__wrapped__(self.session, ValueError("bad"), samples, span.batch)
+            raise Died
+        self._broke = True
+        self.session.stopped |= status == "stop"
+        self.session.end_pass()
+        while (grant := self.exchange.next_grant()).span and not grant.fetch:
+            assert self.scenario.round_trip, f"{self.name} was granted a lease ahead"
+        assert not (grant.span or grant.pause), f"{self.name} got {grant} after its End"
+        return grant
 
 
-class SharedWorker(Worker):
-    home = None  # the segment that it steps
+class _Pauses(PauseProtocol):
+    """In the place of `Recovery`."""
 
-    def posted(self, message):
-        shared, died = self.cluster.shared, self.cluster.died
-        match message:
-            case m.Update(version, [term], scale):
-                shared.entries[version] = combine([(term.factor * scale, self.staged)])
-                shared.writers.add(self.address)
-            case m.Grant(span=None):
-                assert shared.writers <= died.keys(), "it would copy weights that are being stepped"
-            case m.Grant():
-                assert {w.home for w in self.cluster.survivors} <= {self.home}, "not one memory"
+    def __init__(self, worker):
+        super().__init__(worker.session, worker.exchange, worker.cluster.settings.exchange)
+        self._worker, self._cluster = worker, worker.cluster
 
-    def next_grant(self):
-        rng, latency = self.cluster.rng, self.scenario.latency
-        while True:
-            match (yield from self.expect(m.Grant, m.Update, rounds.Regroup, rounds.Roster)):
-                case rounds.Regroup(generation, [[first, *_]]):
-                    if first == self.address:
-                        handle = rounds.Handle(first, generation, b"")
-                        self.send(rounds.Offer(generation, handle, False))
-                        self.reach("offered")
-                case rounds.Roster(generation, segments):
-                    yield rng.random() * latency
-                    (handle,) = segments.values()
-                    if handle.pid in self.cluster.died:
-                        self.send(rounds.Formed(generation, sharing_failure="no such process"))
-                    else:
-                        self.home = handle
-                        self.send(rounds.Formed(generation))
-                    self.reach("formed")
-                case m.Update():
-                    yield rng.random() * latency
-                    self.reach("stepping")
-                    self.cluster.shared.writers.remove(self.address)
-                    self.send(rounds.Applied())
-                case grant:
-                    assert not grant.append
-                    return grant
+    def join(self, welcome):
+        worker, cluster, setup = self._worker, self._cluster, self._worker.scenario.setup
+        worker.inside, self._missed = True, True
+        while self._missed:
+            worker.sleep(setup * cluster.rng.random())
+            request, self._missed = self._join_request(""), False
+            if not (invite := self._catch_up()):
+                worker.calling = cluster.oracle.passes
+                invite = self._await_invite(request)
+            worker.calling, common = None, cluster.fetch(invite.parts["run"][0].decode())
+            worker.take_over(invite.cursor, common)
+            cluster.oracle.invited(worker, invite.cursor, request.early)
+            if not worker.hollow:
+                self._exchange.connect(welcome, fresh=True)
+            live = "directions" in invite.parts
+            worker.stretch, worker.hollow = common["stretch"] - live, worker.log is None
+            worker.sleep(setup * cluster.rng.choice([0.05, 1.0]) * cluster.rng.random())
+            assert self.enter({}) or self._missed, f"{worker.name} is let into a pass that is over"
+        if live:
+            cluster.note(f"live join, {cluster.settings.exchange}", f"{worker.name} steps in")
+        cluster.note("rejoin" if worker.nth else "new rank", f"{worker.name} is in")
 
+    def _catch_up(self):
+        """Returns an invitation, if it gets one by way of a catch-up source."""
+        worker, session = self._worker, self._session
+        if self._cluster.settings.exchange != "allreduce" or self._cluster.strategy._steps_locally:
+            return None
+        worker.link.send(CatchupRequest(""))
+        if not session.receive(Catchup).endpoint:
+            return None
+        self._cluster.note("catchup_source", f"{worker.name} catches up")
+        worker.dawdle(1.0)
+        invite = self._await_invite(pauses.JoinRequest("", by_catchup=True))
+        return invite if self._cluster.rng.random() < 0.6 else None  # its digest may differ
 
-WORKERS = {"local": Worker, "server": ServerWorker, "shared": SharedWorker}
+    def _miss(self, trouble):
+        self._cluster.note("missed pass", f"{self._worker.name} has missed the pass: {trouble}")
+        self._missed = True
+        super()._miss(trouble)
+
+    def _save(self, save, at_exit=False):
+        worker = self._worker
+        worker.unsaved, sections = False, {f"worker {worker.address}": {"taken": worker.taken}}
+        if save.state_source == worker.address and worker.hollow:
+            worker.link.send(pauses.Saved(save.token, failure="no worker has the model at present"))
+            return
+        if save.state_source == worker.address:
+            sections["common"] = self._common(light=False)
+        worker.write(save.token, sections)
+
+    def _briefing(self, brief, light):
+        return {"run": [self._cluster.store(self._common(light)).encode()]}
+
+    def _common(self, light):
+        worker = self._worker
+        log = None if light else list(worker.log)
+        return {"state": dict(worker.state), "log": log, "stretch": worker.stretch}

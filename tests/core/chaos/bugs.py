@@ -1,4 +1,4 @@
-"""Bugs to plant in the core and the journal, which the simulation's checks must notice.
+"""Bugs to plant in the core, the journal, workers and servers, which the simulation's checks must notice.
 
 Each one wraps a real method, and names no identifier in a string, so that a rename carries over.
 They patch classes and not instances, because the journal snapshots all that an instance holds.
@@ -10,6 +10,7 @@ import sys
 from msgspec import structs
 
 from paceline.comm.protocol import GroupProtocol
+from paceline.comm.server.shard import Shard
 from paceline.coordinator.coordinator import Coordinator
 from paceline.coordinator.ledger import Ledger
 from paceline.coordinator.messages import Gone
@@ -27,6 +28,7 @@ from paceline.recovery.journal.journaled import Deposed, Journaled
 from paceline.recovery.journal.line import Numbered
 from paceline.strategies.ssp import SSPPolicy
 from paceline.strategies.sync import SyncPolicy
+from paceline.worker.session import Session
 
 BUGS = {}
 """By title, the function that plants the bug, and a pattern for the strategies concerned."""
@@ -244,3 +246,24 @@ def drop_the_last_input(monkeypatch):
     def _(real, data):
         snapshot, inputs = real(data)
         return snapshot, inputs[:-1]
+
+
+@bug("a server takes a joiner to have the weights", "server|async")
+def send_a_joiner_only_what_is_new(monkeypatch):
+    @wrap(monkeypatch, Shard._attach)
+    def _(real, shard, connection, attach):
+        real(shard, connection, attach)
+        for peer in shard._peers.values():
+            peer.lacks_all, peer.version = False, max(peer.version, 10**6 * attach.fresh)
+
+
+@bug("a standby's kept reply changes with the weights", "async|smooth|softsync|adaptive")
+def keep_no_copy_of_a_reply(monkeypatch):
+    wrap(monkeypatch, Shard._copy_withheld)(do_nothing)
+
+
+@bug("a worker names no edit at a barrier", "server|async")
+def hide_the_edits(monkeypatch):
+    @wrap(monkeypatch, Session._arrival)
+    def _(real, session, point):
+        return structs.replace(real(session, point), edited=[])

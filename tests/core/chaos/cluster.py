@@ -4,67 +4,43 @@ import math
 import random
 from collections import Counter
 
-from core.chaos.exchanges import kind_for
+from core import harness
 from core.chaos.faults import Faults
-from core.chaos.hosts import Disk, Host
-from core.chaos.network import BEAT, TIMEOUT, Network
-from core.chaos.oracle import Oracle
+from core.chaos.hosts import Disk, Host, Line
 from core.chaos.scenario import draw, reshape
-from core.chaos.servers import Server
+from core.network import BEAT, TIMEOUT, Network
+from core.oracle import Oracle
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.coordinator import Coordinator
 from paceline.coordinator.pauses import Halt, RecoverySettings
-from paceline.strategies import as_strategy
 
 _PATIENCE = 12 * TIMEOUT  # with nothing but heartbeats
 _LONGEST = 2000.0  # seconds of one attempt
 _MOST_RANKS = 8
 
 
-class Cluster:
+class Cluster(harness.Processes):
     def __init__(self, scenario, rng, faults, net, oracle):
-        self.scenario, self.rng, self.faults, self.net = scenario, rng, faults, net
-        self.oracle, self.checkpoint = oracle, oracle.checkpoint
-        self.strategy = strategy = as_strategy(scenario.strategy)._resolved(0.5)
-        exchange, clip_norm = strategy._exchanges()[0], 1.0 if scenario.clip else None
-        self.settings = m.Settings(
-            strategy.name, strategy._options(), exchange, clip_norm, scenario.scaler
-        )
-        self.fired = Counter()
-        self.processes = {}  # by address and life
-        self.members = {}  # by rank, the newest life that has taken part
-        self.memory = {}  # what workers share
-        self.handed, self.stepping = {}, {}  # by rank the last gradient, by version who applies it
+        super().__init__(scenario, rng, net, oracle)
+        self.faults, self.checkpoint = faults, oracle.checkpoint
+        self.strike = faults.strike
         self.disk = Disk()
-        self.disrupted = False  # so that the drop of any process is excused
         self.events_taken = 0
         self.outcome = self.halted = None
-        self.moved_at = net.now
-        self._kind = kind_for(strategy, exchange)
-        self._lives = Counter()
-        self._coming = []  # processes that are yet to start
-        self._dropped = set()  # ranks, by the coordinator's word
         self._orders = []  # each new coordinator is told them all
-        self._stored = []
         faults.cluster = self
-        oracle.attend(self)
         self.host = Host(self)
 
     @property
     def running(self):
         return [process for process in self.processes.values() if process.running]
 
-    @property
-    def died(self):
-        return {rank: None for rank, process in self.members.items() if not process.running}
+    def line_for(self, process):
+        return Line(process)
 
-    def run(self):
-        scenario, net = self.scenario, self.net
-        servers = map(m.server_address, range(scenario.servers * scenario.replicas))
-        for address in [*range(scenario.workers), *servers]:
-            self._start(address, self.rng.random() * scenario.latency)
-        self.members = {rank: self.processes[rank, 0] for rank in range(scenario.workers)}
+    def _run_to_the_end(self):
+        net = self.net
         deadline = net.now + _LONGEST
         while not self.outcome or self._waiting():
             net.step()
@@ -73,9 +49,7 @@ class Cluster:
                 who = status.waiting if not self.outcome else [p.name for p in self._waiting()]
                 raise AssertionError(f"the run does not end. It waits for {who}")
         self.oracle.ended(self.outcome)
-        for node in [self.host, *self.processes.values()]:
-            node.running = False
-        return self.outcome
+        self.host.running = False
 
     def new_core(self):
         scenario = self.scenario
@@ -88,38 +62,12 @@ class Cluster:
         )
         return Coordinator(scenario.workers, scenario.servers, TIMEOUT, recovery, scenario.replicas)
 
-    def store(self, value):
-        """A name under which state can travel, or be written."""
-        self._stored.append(value)
-        return str(len(self._stored) - 1)
-
-    def fetch(self, name):
-        return self._stored[int(name)]
-
-    def enrol(self, worker):
-        if worker.nth >= self.members.get(worker.address, worker).nth:
-            self.members[worker.address] = worker
-
-    def was_dropped(self, process):
-        return process.address in self._dropped and self.members.get(process.address) is process
-
-    def committed(self, update):
-        """An update that its worker applies by itself. A successor's replay brings it again."""
-        if update.version > len(self.oracle.log):
-            (term,) = update.terms
-            self.stepping[update.version] = worker = self.members[term.worker]
-            self.oracle.stepped(worker, update, self.handed[term.worker])
-
     def report(self, events, outcome):
         self.events_taken += len(events)
         for event in events:
             if event["event"] != "update" and self.net.transcript:
                 self.net.tell(f"event: { {k: v for k, v in event.items() if k != 'time'} }")
-            if event["event"] == "lost":
-                self._dropped.add(event["worker"])
-            elif event["event"] == "joined":
-                self._dropped.discard(event["worker"])
-            self.oracle.recorded(event)
+            self._record(event)
         self.outcome = self.outcome or outcome
         self._tend()
 
@@ -142,13 +90,13 @@ class Cluster:
             return False
         self._start(rank, self.rng.random())
         if self.rng.random() < 0.1:
-            self.faults.note("misfit", f"worker {rank} has another model")
+            self.note("misfit", f"worker {rank} has another model")
             self.processes[rank, 0].traits, self.processes[rank, 0].outage = {"a": "b"}, math.inf
 
     def halt(self, reason):
         if self.halted:
             return False
-        self.faults.note("halt", reason)
+        self.note("halt", reason)
         self.halted = reason
         self._order(Halt(reason))
 
@@ -161,7 +109,7 @@ class Cluster:
     def _appoint(self, predecessor):
         if self.host is predecessor:
             self.host = Host(self)
-            self.faults.note("succession", f"{self.host.name} takes over")
+            self.note("succession", f"{self.host.name} takes over")
             for order in self._orders:
                 self.net.after(0, self.host, self.host.order, order)
 
@@ -172,16 +120,9 @@ class Cluster:
         if isinstance(message, m.Gone):
             successor = self.processes.get((message.address, message.life + 1))
             if successor and successor.line.received:
-                self.faults.note("late Gone", f"the launcher is late to tell of {message}")
+                self.note("late Gone", f"the launcher is late to tell of {message}")
         self._orders.append(message)
         self.net.after(0, self.host, self.host.order, message)
-
-    def _start(self, address, delay):
-        nth = self._lives[address]
-        self._lives[address] += 1
-        process = (Server if address < 0 else self._kind)(self, address, nth)
-        self.processes[address, nth] = process
-        self.net.after(delay, process, process.start)
 
     def _tend(self):
         """As `WorkerPool.tend`: make room for successors, or give up on `min_workers`."""
@@ -211,11 +152,14 @@ def simulate(seed, transcript=None):
     scenario = draw(seed, rng)
     net, oracle = Network(rng, scenario.latency, transcript), Oracle()
     faults = Faults(rng, net)
+    fired = Counter()
     for _ in range(40):
         net.tell(f"* a run begins at version {len(oracle.rewind())}: {scenario}")
-        if Cluster(scenario, rng, faults, net, oracle).run().failure is None:
-            oracle.finished()
-            return faults.fired
-        faults.fired["resume" if oracle.checkpoint else "fresh start"] += 1
+        cluster = Cluster(scenario, rng, faults, net, oracle).run()
+        fired += cluster.fired
+        if cluster.outcome.failure is None:
+            oracle.finished(fired, harness.run)
+            return fired
+        fired["resume" if oracle.checkpoint else "fresh start"] += 1
         scenario = reshape(scenario, rng)
     raise AssertionError("the run is started again for ever")

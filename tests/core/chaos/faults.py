@@ -6,10 +6,9 @@ A seed allows only some kinds, so that they meet each other, and only so many, s
 import math
 from collections import Counter
 
-from core.chaos.network import HARMLESS, TIMEOUT
+from core.network import HARMLESS, TIMEOUT
 
 from paceline.coordinator.messages import Raised
-from paceline.coordinator.pauses import Notice
 from paceline.recovery.journal.line import Numbered
 
 _KINDS = {  # the chance that a seed allows each
@@ -28,13 +27,13 @@ _KINDS = {  # the chance that a seed allows each
     "fail_write": 0.2,
     "fill_journal": 0.08,
     "spoil": 0.25,
+    "new_best": 0.15,
 }
 FOR_EVER = 1e9
 
 
 class Faults:
     def __init__(self, rng, net):
-        self.fired = Counter()
         self.cluster = None
         self._rng = rng
         self._net = net
@@ -45,17 +44,15 @@ class Faults:
         self._visits = Counter()
 
     def note(self, kind, text):
-        self.fired[kind] += 1
-        self.cluster.fired[kind] += 1
-        self._net.tell(f"* {text}")
+        self.cluster.note(kind, text)
 
     def strike(self, process, position):
         self._calm -= 1
         if self._calm > 0 or not self._left or self.cluster.outcome:
             return
-        rng = self._rng
-        self._visits[position] += 1
-        if rng.random() * self._visits[position] ** self._bias < self._rate:
+        rng, key = self._rng, (process.address < 0, position)
+        self._visits[key] += 1
+        if rng.random() * self._visits[key] ** self._bias < self._rate:
             kind = rng.choice(self._kinds)
             victim = process if rng.random() < 0.6 else rng.choice(self.cluster.running)
             self._net.tell(f"* {process.name} is at '{position}'")
@@ -67,7 +64,7 @@ class Faults:
         net.send(sender, receiver, action, *arguments)
         share = self.cluster.scenario.duplicates
         if share and isinstance(arguments[-1], Numbered) and rng.random() < share:
-            self.fired["duplicate"] += 1
+            self.cluster.fired["duplicate"] += 1
             net.after(rng.random(), sender, net.send, sender, receiver, action, *arguments)
 
     def _kill(self, victim):
@@ -84,7 +81,7 @@ class Faults:
             return False
         if victim.line.sent and self._rng.random() < 0.1:
             self.note("raise", f"{victim.name} raises")
-            victim.send(Raised("OSError: bad", False, None))
+            victim.line.send(Raised("OSError: bad", False, None))
         else:
             self.note(kind, f"{victim.name} is killed")
         victim.kill()
@@ -187,28 +184,29 @@ class Faults:
         cluster.host.doom = doom
 
     def _reconnect(self, victim):
-        if victim.host is None:
+        if victim.line.host is None:
             return False
         self.note("reconnection", f"{victim.name} connects again")
-        victim.connect()
+        victim.line.connect()
 
     def _sever(self, victim):
         """One connection is reset, while both its ends live."""
         rng = self._rng
-        if victim.address < 0 and victim.callers:
-            worker = rng.choice(victim.callers)
+        if victim.address < 0 and (sockets := [s for s in victim.sockets if not s.closed]):
+            sock = rng.choice(sockets)
+            worker = sock.peer.owner
             self.note("reset", f"the connection of {worker.name} to {victim.name} is reset")
             victim.outage = worker.outage = math.inf
-            self._net.send(worker, victim, victim.deliver, worker, None)
-            self._net.send(victim, worker, worker.deliver, victim, None)
-        elif hasattr(victim, "severed") and rng.random() < 0.7:
+            sock.transmit(None)
+            sock.peer.transmit(None)
+        elif self.cluster.settings.exchange == "allreduce" and rng.random() < 0.7:
             self.note("broken link", f"a link of {victim.name} to a peer breaks")
-            victim.severed, victim.outage = True, math.inf
-        elif host := victim.host:
+            victim.exchange.severed, victim.outage = True, math.inf
+        elif host := victim.line.host:
             self.note("reset", f"the connection of {victim.name} to {host.name} is reset")
             victim.outage = math.inf
-            self._net.send(victim, host, host.received, victim, victim.connection, None)
-            victim.connect()
+            self._net.send(victim, host, host.received, victim, victim.line.connection, None)
+            victim.line.connect()
         else:
             return False
 
@@ -218,7 +216,7 @@ class Faults:
         self.note("notice", f"{victim.name} gets SIGTERM")
         victim.outage, victim.unsaved = math.inf, True
         victim.inside = False  # it gets only one
-        victim.send(Notice())
+        victim.pauses.give_notice()
 
     def _halt(self, victim):
         return self.cluster.halt("the launcher was told to stop")
@@ -236,3 +234,9 @@ class Faults:
         if victim.address < 0:
             return False
         victim.exit_status = self._rng.choice(["nan", "skip", "half", "break", "raise"])
+
+    def _new_best(self, victim):
+        """The main worker has a new best score in keep=, which it hands to the coordinator."""
+        if not (mains := [w for w in self.cluster.running if w.address >= 0 and w.is_main]):
+            return False
+        mains[-1].exit_status = "new best"

@@ -1,13 +1,13 @@
-"""A coordinator's process: the real journal and core, driven as `coordinator.driver.succeeding`
-does."""
+"""A coordinator's process, and the lines to it: the real journal, core and numbered messages,
+driven as `coordinator.driver.succeeding` and `net.lasting` do."""
 
 import errno
 
-from core.chaos.network import BEAT, Node
+from core.network import BEAT, Node
 
 from paceline.coordinator import messages as m
 from paceline.recovery.journal.journaled import Deposed, Journaled
-from paceline.recovery.journal.line import Numbered, Reconnect, unpack
+from paceline.recovery.journal.line import Numbered, NumberedChannel, Receipt, Reconnect, unpack
 
 
 class Crash(Exception):
@@ -134,11 +134,11 @@ class Host(Node):
         try:
             deliveries = self.journal.commit()
         except Crash:
-            self._cluster.faults.note("torn journal", f"{self.name} dies as it writes")
+            self._cluster.note("torn journal", f"{self.name} dies as it writes")
             self.exit()
             return False
         except Deposed:
-            self._cluster.faults.note("deposed coordinator", f"{self.name} finds itself fenced")
+            self._cluster.note("deposed coordinator", f"{self.name} finds itself fenced")
             self.exit()
             return False
         while self.journal.own_updates:
@@ -147,10 +147,56 @@ class Host(Node):
             self._survives("sending")
             if self.running and (known := self._connections.get((address, life))):
                 process, connection = known
-                self._cluster.faults.carry(self, process, process.received, connection, message)
+                self._cluster.faults.carry(self, process, process.line.arrive, connection, message)
         return self.running and not self.frozen
 
     def _survives(self, stage):
         if self.doom and self.running:
             self.doom(self, stage)
         return self.running and not self.frozen
+
+
+class Line(NumberedChannel):
+    """A process's end, which leads to whichever coordinator is the newest."""
+
+    def __init__(self, process):
+        super().__init__()
+        self.host, self.connection = None, 0
+        self._process, self._cluster, self._net = process, process.cluster, process.net
+
+    def open(self):
+        self.connect()
+        self._net.after(BEAT * self._cluster.rng.random(), self._process, self._beat)
+
+    def connect(self):
+        """Whatever is still on its way over the last connection is lost."""
+        self.host = self._cluster.host
+        self.connection += 1
+        for message in self.reconnect(self._process.address, self._process.nth):
+            self._transmit(message)
+
+    def send(self, message):
+        self._transmit(self.post(message))
+
+    def close(self):
+        if self.host:
+            self._transmit(None)
+
+    def arrive(self, connection, message):
+        if connection != self.connection:
+            return
+        if isinstance(message, Receipt):
+            self.confirm(message.count)
+        elif not isinstance(message, Numbered) or (message := self.take(message)) is not None:
+            self._net.tell_of(self.host.name, self._process.name, message)
+            self._process.heard(message)
+
+    def _beat(self):
+        self._net.after(BEAT, self._process, self._beat)
+        if self.host is not self._cluster.host:
+            self.connect()
+        self._transmit(Receipt(self.received))
+
+    def _transmit(self, message):
+        process, host = self._process, self.host
+        self._cluster.faults.carry(process, host, host.received, process, self.connection, message)

@@ -38,6 +38,8 @@ VARIANTS = (
     "easgd:mode=lock-free,steps=3",
     "gossip:mode=pull,steps=2",
     "hogwild:max_staleness=1",
+    "local-sgd:steps=2,via=allreduce",
+    "diloco:steps=3,balance=false,via=allreduce",
 )
 SCALER = {
     "scale": 4.0,
@@ -50,23 +52,16 @@ SCALER = {
 
 @dataclass
 class Scenario(harness.Scenario):
-    replicas: int = 1
-    round_trip: float = 0.0  # that workers report
-    slowness: tuple[float, ...] = ()  # the mean seconds for a piece, by rank
+    setup: float = 1.0
     save_steps: int | None = None
     save_seconds: float | None = None
     thrifty: bool = False
-    write_time: float = 0.5
-    min_workers: int = 1
     most_inputs: int = 5000  # between two snapshots of the journal
     duplicates: float = 0.0  # the share of numbered messages that are sent twice
 
     @property
     def saves(self):
         return bool(self.save_steps or self.save_seconds)
-
-    def local_batches(self, rank):
-        return self.local[rank % len(self.local)]
 
     def __str__(self):
         plain = Scenario()
@@ -88,6 +83,7 @@ def draw(seed, rng):
         prefetch=0 if local else rng.choice([0, 0, 2]),
         attends=rng.random() < 0.3,
         edits=rng.choice([(), ("groups", "keep"), ("model",)]),
+        checks_data=not local and rng.random() < 0.3,
         latency=rng.choice([0.01, 0.1, 0.3]),
         slowness=tuple(rng.choice([0.1, 0.3, 0.3, 0.8]) for _ in range(4)),
         save_steps=rng.choice([None, None, 1, 3, 5]),

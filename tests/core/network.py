@@ -41,6 +41,9 @@ class Node:
         self.name = name
         self.unsent, self.backlog = deque(), deque()  # while it is frozen
 
+    def __repr__(self):
+        return self.name
+
     @property
     def blamed(self):
         """Whether something has been done to it that may get it dropped."""
@@ -57,6 +60,10 @@ class Network:
         self._order = itertools.count()
         self._link_free = {}
         self._cuts = []  # each is the nodes of one side, and what waits to cross
+
+    @property
+    def idle(self):
+        return not self._agenda
 
     def tell(self, text):
         if self.transcript:

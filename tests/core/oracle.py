@@ -5,9 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
-from core import harness
-from core.chaos.workers import LOCAL_BATCH
-from core.models import combine
+from core.tensors import combine
+from core.workers import LOCAL_BATCH
 
 from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.messages import Contribution
@@ -53,6 +52,7 @@ class Oracle:
         self._counted = {sample for update in self.log for sample in update}
         self._states, self._logs = {}, {}  # as each pass began
         self._mains = []
+        self._confirmed = Counter()  # updates, by worker
         self._verdicts = []
         self._last_save = None
         self._live = self._scenario.workers
@@ -69,8 +69,9 @@ class Oracle:
 
     def confirmed(self, worker, version):
         """The worker's updates up to this one can no longer be undone."""
-        for number, update in enumerate(worker.log[:version], 1):
-            self.applied(worker, number, update)
+        for index in range(self._confirmed[worker], version):
+            self.applied(worker, index + 1, worker.log[index])
+        self._confirmed[worker] = max(version, self._confirmed[worker])
 
     def applied(self, process, version, update):
         if version <= len(self.log):
@@ -85,12 +86,14 @@ class Oracle:
         fresh = strategy.name in ("sync", "backup", "lbfgs", "local-sgd", "diloco")
         bound = 0 if fresh else getattr(strategy, "max_staleness", None)
         sizes = Counter(sample[:2] for sample in update)
+        # With more than eight workers, adaptive's factor depends on what it has seen.
+        known = strategy.name != "adaptive" or self._scenario.workers <= 8
         for sample, coefficient in update.items():
             staleness = version - 1 - sample.read
             assert bound is None or staleness <= bound, f"{sample} is {staleness} updates stale"
             share = len(update) if policy.averaged else sizes[sample[:2]]
             factor = policy.factor(Contribution(0, 1, 1.0, 1.0, [], {}), staleness)
-            assert math.isclose(coefficient, factor / share, abs_tol=1e-8), (
+            assert not known or math.isclose(coefficient, factor / share, abs_tol=1e-8), (
                 f"{sample} has the weight {coefficient} in update {version}"
             )
 
@@ -109,6 +112,11 @@ class Oracle:
         log = self._logs.setdefault(worker.number, self.log[: len(worker.log)])
         assert worker.log == log, f"{worker.name} begins a pass with another model"
 
+    def rested(self, worker):
+        """No script edits its state within a pass here, so it is still as the pass began."""
+        state = self._states.get(worker.number - 1, worker.state)
+        assert worker.state == state, f"{worker.name} ends a pass with {worker.state}, not {state}"
+
     def closed(self, worker, grant):
         assert len(worker.log) == grant.version, f"{worker.name} is not at {grant.version}"
         self._require_whole(worker, worker.log)
@@ -121,15 +129,16 @@ class Oracle:
             self._require_whole(worker, worker.log)
 
     def named_main(self, worker, main):
-        assert main == worker.address or not worker.is_main, f"{worker.name} is no longer main"
-        if main == worker.address and not worker.is_main:
+        was_main = worker in self._mains
+        assert main == worker.address or not was_main, f"{worker.name} is no longer main"
+        if main == worker.address and not was_main:
             self._mains.append(worker)
             sound = [each.name for each in self._mains if not self.excused(each)]
             assert len(sound) <= 1, f"{sound} are main at once"
 
     def dismissed(self, process, reason):
         if reason and reason.endswith(SET_ASIDE):
-            self._cluster.faults.note("set aside", f"{process.name} is set aside")
+            self._cluster.note("set aside", f"{process.name} is set aside")
             process.outage = math.inf
         if reason and not self.excused(process):
             self._verdicts.append((process, reason))
@@ -152,7 +161,7 @@ class Oracle:
                 self._losses[len(self._epochs)] += 1
                 self._live -= 1
                 if 0 < self._live < self._scenario.min_workers:
-                    self._cluster.faults.fired["too few workers"] += 1
+                    self._cluster.fired["too few workers"] += 1
             case "joined":
                 self._live, self._held = self._live + 1, False
             case "pass":
@@ -190,24 +199,24 @@ class Oracle:
         else:
             assert ("raised" in failure and fired["raise"]) or "non-finite" in failure, failure
 
-    def finished(self):
+    def finished(self, fired, run):
+        """After the last attempt. `fired` counts the faults of all, and `run` is the harness's."""
         scenario, epochs = self._scenario, self._epochs
         assert len(epochs) == scenario.passes * scenario.epochs, "an epoch was never reported"
         counts = Counter(self._epoch_of(sample) for sample in self._counted)
-        fired = self._cluster.faults.fired
         spoiled = any(fired[exit_status] for exit_status in _SPOILERS)
         for event in epochs:
             counted, dropped = counts[event["epoch"]], sum(event["dropped"].values())
             assert event["samples"] == counted, f"{counted} samples were applied in {event}"
             if scenario.local:
-                self._check_local(event, dropped)
+                self._check_local(event, dropped, fired)
             else:
                 assert counted + dropped == sum(scenario.sizes), f"samples are missing in {event}"
                 assert spoiled or not dropped, f"samples were dropped for no cause in {event}"
         if not (spoiled or scenario.local) and all(s.name == "sync" for s in self._strategies):
             split = self._strategies[0].split
             if all(strategy.split == split for strategy in self._strategies):
-                assert self.log == self._undisturbed(split), "sync has computed something else"
+                assert self.log == self._undisturbed(split, run), "sync has computed something else"
 
     def _require_finished(self):
         assert self.result == self.log, "no main worker has saved the whole model"
@@ -221,15 +230,15 @@ class Oracle:
             waited = self.passes - (self.passes if each.calling is None else each.calling)
             assert waited < 3 or self._cluster.fired["succession"], f"{each.name} is never let in"
 
-    def _undisturbed(self, split):
+    def _undisturbed(self, split, run):
         scenario = self._scenario
         shape = {"workers": 1, "lone": True} if split else {"workers": scenario.workers}
         data = {name: getattr(scenario, name) for name in ("sizes", "passes", "epochs")}
-        return harness.run(strategy=f"sync:split={split}", **shape, **data).log
+        return run(strategy=f"sync:split={split}", **shape, **data).log
 
-    def _check_local(self, event, dropped):
+    def _check_local(self, event, dropped, fired):
         """Of local data that was read to its end, only a lost worker's last batch goes untold."""
-        if "epoch ended early" in event["dropped"] or self._cluster.faults.fired["break"]:
+        if "epoch ended early" in event["dropped"] or fired["break"]:
             return
         number, scenario = event["epoch"], self._scenario
         missing = sum(
@@ -269,7 +278,7 @@ class Oracle:
             assert exact, f"{len(applied)} samples of its pass are in the checkpoint of {cursor}"
         checkpoint.epochs = self._epochs[: cursor.epoch + cursor.tally["recorded"]]
         self.checkpoint = checkpoint
-        cluster.faults.fired["checkpoint"] += 1
+        cluster.fired["checkpoint"] += 1
 
     def _require_last_checkpoint(self):
         """A halt loses nothing, unless the disk fails it."""
@@ -295,10 +304,9 @@ class Oracle:
 
     def _shard_lost(self):
         """Whether every replica of some shard has come to harm."""
-        scenario = self._scenario
         servers = [each for each in self._cluster.processes.values() if each.address < 0]
         shards = {each.shard for each in servers if each.serving and not each.blamed}
-        return len(shards) < scenario.servers and any(each.blamed for each in servers)
+        return len(shards) < self._cluster.shard_count and any(each.blamed for each in servers)
 
     def _epoch_of(self, sample):
         scenario, (number, batch, _) = self._scenario, sample
