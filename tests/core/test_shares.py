@@ -14,7 +14,9 @@ def play(shares, costs, rounds, size=256, noise=0.0, seed=0, needed=None, overhe
     rng = random.Random(seed)
     plans, durations = [], []
     for _ in range(rounds):
-        cuts = shares.next_round(size, size, list(range(len(costs))), needed)
+        cuts = shares.next_round(
+            size, size, list(range(len(costs))), [] if needed is None else [needed]
+        )
         pieces = {worker: stop - start for worker, (start, stop) in cuts.items()}
         seconds = {
             worker: (overhead + samples * costs[worker]) * max(0.1, rng.gauss(1, noise))

@@ -61,7 +61,7 @@ from paceline.worker.solo import SoloChannel, SoloWorld
 
 
 def join(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Optimizer | Sequence[Optimizer],
     *,
     strategy: str | Strategy | None = None,
@@ -81,8 +81,8 @@ def join(
     then raises `SystemExit(0)`.
 
     Args:
-        model: the plain model, on its device.
-        optimizer: one, or a list that is stepped together.
+        model: the plain model, on its device, or a list of them.
+        optimizer: one, or a list.
         strategy: a spec such as "smooth-switch:step=500", or an object such as `Async()`. The
             default is "sync". The launcher's `--strategy` wins over it.
         compress: a spec such as "top-k:ratio=0.01", or an object such as `PowerSGD()`. The
@@ -104,7 +104,10 @@ def join(
             "paceline.join was called a second time, and a launch is one run. Train the phases "
             "inside one block, or launch the script once for each."
         )
+    if isinstance(model, list | tuple) and all(isinstance(each, nn.Module) for each in model):
+        model = nn.ModuleList(model)
     _check_arguments(model, clip_norm, scaler, micro_batch, evaluate)
+    assert isinstance(model, nn.Module)
     keep = {} if keep is None else keep
     require_keepable(keep)
     scaler = scaler if scaler and scaler.is_enabled() else None
@@ -176,6 +179,11 @@ def join(
     else:
         worker = _alone(context, settings, scaler)
     worker.micro_batch = micro_batch
+    if isinstance(place, Placement):
+        worker.workers = place.workers // (split._processes if split else 1)
+    if micro_batch:
+        why = "micro_batch= needs run.step. Call that, or accumulate by counting batches"
+        worker.choose_form("run", why)
     worker.attends = bool(keep)  # the main worker's loop may be what updates it
     if worker.session.is_main:
         for remark in remarks:

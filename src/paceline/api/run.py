@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,17 +19,24 @@ from paceline.parallel.task import arguments
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.recovery.resume.places import site_of
 from paceline.state.saving import save_model
+from paceline.worker import endings
 from paceline.worker.data import loader_signals
 from paceline.worker.data import order as orders
 from paceline.worker.loops import Loops
 from paceline.worker.passes import Worker
 from paceline.worker.split_passes import SplitPass
+from paceline.worker.spmd.forms import calls_only_run_step
+
+Value = TypeVar("Value", Tensor, float)
 
 _MOST_IDLE_CALLS = 100_000  # more than any loop over a range of epochs would make
 
 
 class Run:
-    """One worker's handle on a run. `paceline.join` makes it, and it is used in a `with` block."""
+    """One worker's handle on a run, from `paceline.join`.
+
+    The run ends with the script, or with the `with` block if it is used in one.
+    """
 
     def __init__(self, worker: Worker, model_file: Path | None, several: bool = False) -> None:
         self._several = several  # whether it stands for several simulated workers
@@ -39,9 +46,11 @@ class Run:
         self._loops = Loops(worker)
         self._exits = ExitStack()
         self._notice: NoticeHandler | None = None
-        self._closed = False
+        self._entered = self._closed = False
         self._idle_calls = 0  # of `batches`, since the run was stopped
         self._multiples: dict[object, int] = {}  # for each call of `every`, the last one seen
+        if worker.timeout or model_file or several:  # others wait for it to end
+            self._open()
 
     @property
     def rank(self) -> int:
@@ -50,7 +59,7 @@ class Run:
 
     @property
     def is_main(self) -> bool:
-        """True on at most one worker. It moves only between epochs and at the end of the block."""
+        """True on at most one worker. If that is lost, another takes its place."""
         if self._loops.in_pass:
             self._worker.attends = True
         elif self._loops.open:
@@ -62,6 +71,11 @@ class Run:
         """How many loader batches have been committed."""
         self._loops.settle()
         return self._worker.steps
+
+    @property
+    def workers(self) -> int:
+        """How many workers there are now."""
+        return self._worker.workers
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -80,6 +94,7 @@ class Run:
         """Yield the numbers of the run's epochs, until they end or some worker calls `stop`."""
         if not isinstance(epochs, range):
             epochs = range(_whole(epochs, "run.epochs' argument", least=0))
+        self._open()
         self._loops.site = site_of(sys._getframe(1))
         return self._loops.epochs(epochs)
 
@@ -103,8 +118,11 @@ class Run:
             check_data: refuse a worker whose samples differ from the others', or from those that
                 the run had before it was resumed.
         """
+        self._open()
         self._loops.require_open()
         self._loops.site = site_of(sys._getframe(1))
+        if self._worker.form == "unknown" and calls_only_run_step(sys._getframe(1), self):
+            self._worker.choose_form("run")
         self._idle_calls += self._session.stopped
         if self._idle_calls > _MOST_IDLE_CALLS:
             raise UsageError(
@@ -147,12 +165,32 @@ class Run:
         and the other numbers are averaged into `metrics`.
         """
         if self._loops.repeating:
+            self._worker.choose_form("run")
             self._worker.context.gradients.discard()
             self._worker.metrics.suggest(_numbers(loss, metrics))
             return
         if self._loops.current is None:
             raise UsageError("run.step belongs in a loop over run.batches(loader).")
         self._loops.current.step(_numbers(loss, metrics))
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A `backward()` inside only adds to this worker's gradient, and the next outside it
+        exchanges the sum. The result is the same, with less traffic."""
+        before, self._worker.no_sync = self._worker.no_sync, True
+        try:
+            yield
+        finally:
+            self._worker.no_sync = before
+
+    def mean(self, value: Value) -> Value:
+        """From a mean over this worker's rows to the mean over the batch's. Every worker must
+        call it, in the loop's body. A tensor comes back without its gradient."""
+        return self._total(value, "mean")
+
+    def sum(self, value: Value) -> Value:
+        """Likewise for a sum, such as the number of right answers."""
+        return self._total(value, "sum")
 
     def backward(self, x: Any, y: Any, *, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
         """Compute `loss_fn(model(x), y)` and its gradient, scaled if there is a scaler.
@@ -180,7 +218,8 @@ class Run:
         place = caller.f_code, caller.f_lasti, _whole(n, "run.every's argument", least=1)
         if self._loops.repeating:
             return False
-        multiple = self.steps // n
+        current = self._loops.current if self._loops.in_pass else None
+        multiple = (current.steps_made if current else self.steps) // n
         passed = multiple > self._multiples.get(place, max(0, self._loops.first_steps - 1) // n)
         is_main = self.is_main
         if is_main or not self._several:
@@ -197,11 +236,52 @@ class Run:
             self._session.stopped = True
 
     def __enter__(self) -> Self:
-        if self._loops.open or self._closed:
+        if self._entered or self._closed:
             raise UsageError("a run is entered once. Call paceline.join for another.")
-        self._loops.open = True
-        self._worker.guards.install()
-        self._exits.callback(self._worker.guards.remove)
+        self._open()
+        self._entered = True
+        endings.forget(self)
+        return self
+
+    def _total(self, value: Any, name: str) -> Any:
+        current, loops = self._loops.current, self._loops
+        if not (loops.in_pass or loops.repeating):
+            raise UsageError(
+                f"run.{name} is over the rows of a batch, so it belongs in the loop over "
+                f"run.batches. For an epoch's total, add up what it returns there."
+            )
+        try:
+            tensor = torch.as_tensor(value).detach() if isinstance(value, Tensor) else None
+            own = [float(value)] if tensor is None else tensor.double().flatten().tolist()
+        except (TypeError, ValueError):
+            raise UsageError(f"run.{name} takes a number or a tensor, not {value!r:.60}.") from None
+        totals = current.total(own, name == "mean") if current and not loops.repeating else own
+        if tensor is None:
+            return round(totals[0]) if name == "sum" and isinstance(value, int) else totals[0]
+        counts = torch.int64 if name == "sum" else torch.get_default_dtype()
+        dtype = tensor.dtype if tensor.is_floating_point() else counts
+        return (
+            torch.tensor(totals, dtype=torch.float64, device="cpu")
+            .to(tensor.device, dtype)
+            .view(tensor.shape)
+        )
+
+    def _on_optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
+        loops = self._loops
+        if loops.current and loops.in_pass:
+            return loops.current.optimizer_step(number, step)
+        if self._worker.form == "run":
+            self._worker.choose_form("script")
+        return None if loops.repeating else step()
+
+    def _open(self) -> None:
+        if self._loops.open or self._closed:
+            return
+        endings.register(self)
+        worker, self._loops.open = self._worker, True
+        self._exits.enter_context(worker.script.watching_scalers())
+        worker.guards.install(self._on_optimizer_step, partial(worker.choose_form, "script"))
+        self._exits.callback(worker.guards.remove)
         if timeout := self._worker.timeout:
             watchdog, tell = self._session.watchdog, self._session.channel.send
             self._exits.enter_context(watchdog.watching(timeout, tell))
@@ -209,7 +289,6 @@ class Run:
             self._notice = NoticeHandler(recovery.give_notice)
             self._exits.callback(self._notice.remove)
             self._exits.enter_context(loader_signals.ignored_in_loaders())
-        return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None

@@ -11,13 +11,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from paceline.comm import nccl
 from paceline.comm.allreduce.host import Host, SharedGather
+from paceline.comm.averaging import Averager
 from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.communicator import Communicator
-from paceline.comm.protocol import GroupProtocol
+from paceline.comm.protocol import Steps
+from paceline.comm.spmd import SpmdProtocol
 from paceline.coordinator.catchup import ServeCatchup
 from paceline.coordinator.messages import Grant, Message
 from paceline.coordinator.rounds import Apply, Formed, Publish, Reduce, Reduced, Regroup, Roster
@@ -27,6 +29,8 @@ from paceline.net.mesh import Mesh
 from paceline.net.peer_state import LinkFailed, Peer
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.source import CatchupSource
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +48,7 @@ class GroupExchange(Exchange):
         self._timeout = timeout
         self._algorithm: str | None = context.strategy._options()["algorithm"]
         self._catchup_source = CatchupSource(context, link, self._listen, timeout)
-        self._protocol = GroupProtocol(rank, self, link.inbox, link.send)  # type: ignore[arg-type]
+        self.protocol = SpmdProtocol(rank, self, link.inbox, link.send)  # type: ignore[arg-type]
         self._regroup = Regroup(0, [[rank]], False, False)
         self._mesh: Mesh | None = None
         self._headers = Communicator(None, [None], 0)  # of all workers
@@ -58,10 +62,22 @@ class GroupExchange(Exchange):
             self._poller.register(fd, select.POLLIN)
 
     def next_grant(self) -> Grant:
-        protocol, watched = self._protocol, None
+        grant = self.drive(self.protocol.next_grant())
+        if grant.span and self._catchup_source.courses:
+            self._catchup_source.keep_pace()
+        if not grant.append:
+            self.forget()
+        return grant
+
+    def averager(self) -> Averager:
+        """For an SPMD window that has just opened."""
+        raise NotImplementedError
+
+    def drive(self, steps: Steps[T]) -> T:
+        """Run a part of the protocol to its end."""
+        protocol, watched = self.protocol, None
         if protocol.in_window:  # it may not wait at all, and must still hear of a recall
             self._link.pump()
-        steps = protocol.next_grant()
         try:
             while True:
                 next(steps)
@@ -73,15 +89,11 @@ class GroupExchange(Exchange):
                 for fd, _ in self._poller.poll():
                     (self._bell.hush if fd == self._bell.fd else self._link.pump)()
         except StopIteration as end:
-            grant: Grant = end.value
-        if grant.span and self._catchup_source.courses:
-            self._catchup_source.keep_pace()
-        if not grant.append:
-            self._forget()
-        return grant
+            result: T = end.value
+        return result
 
     def hurry(self) -> None:
-        self._protocol.recall()
+        self.protocol.recall()
 
     def leave(self) -> None:
         self._retire_communicators()
@@ -124,12 +136,12 @@ class GroupExchange(Exchange):
         self._link.pump()
         return bool(self._link.inbox)
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         """What has been submitted has been applied, or never will be."""
         self._context.gradients.reset()
 
     def _applied(self, update: Apply) -> None:
-        self._forget()
+        self.forget()
         self._context.optimizers.schedule(self._context.optimizers.steps + update.batches)
 
     def _endpoints(self, regroup: Regroup) -> list[tuple[str, int]]:
@@ -174,10 +186,10 @@ class GroupExchange(Exchange):
         self._tensors.on_failure(lambda why: send(Reduced(generation, 0, why)))
         return self._nccl.connected
 
-    def _route(self, attempt: Reduce) -> None:
-        """Have the sums go through the head, if the attempt names a worker there."""
+    def _route(self, root: int | None) -> None:
+        """Have the sums go through the head, if `root` names a worker there."""
         leaders = [host[0] for host in self._regroup.hosts]
-        self._tensors.root = None if attempt.root is None else leaders.index(attempt.root)
+        self._tensors.root = None if root is None else leaders.index(root)
 
     def _retire_communicators(self) -> None:
         self._headers.abort()

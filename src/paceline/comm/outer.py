@@ -82,7 +82,7 @@ class _OuterSteps(GroupExchange):
         copy_all([live(index) for index in self._committed], list(self._committed.values()))
 
     def _applied(self, update: Apply) -> None:
-        self._forget()  # the batch schedulers have followed the inner steps
+        self.forget()  # the batch schedulers have followed the inner steps
 
     def _copy_weights(self) -> None:
         parameters = self._context.replica.parameters

@@ -88,11 +88,11 @@ class Backend(Protocol):
         """Of the last update, if it was counted."""
 
 
-class _Abandoned(Exception):
+class Abandoned(Exception):
     """No survivor has made this round's update."""
 
 
-class _Window:
+class WindowState:
     """What a worker knows of one, from its first message until the next window begins."""
 
     def __init__(self, terms: WindowTerms) -> None:
@@ -127,7 +127,7 @@ class GroupProtocol:
         self._send = send
         self._generation = 0
         self._members: list[int] = []
-        self._window: _Window | None = None
+        self._window: WindowState | None = None
         self._ready: GradientReady | None = None  # for the window's present round
 
     @property
@@ -174,7 +174,7 @@ class GroupProtocol:
         match message:
             case Window(rounds, final, version, terms):
                 if terms:
-                    self._window = window = _Window(terms)
+                    self._window = window = WindowState(terms)
                 assert window
                 window.rounds += rounds
                 window.final = final
@@ -204,7 +204,7 @@ class GroupProtocol:
             case _:
                 backend.hear(message)
 
-    def _hear_all(self, window: _Window) -> Steps[None]:
+    def _hear_all(self, window: WindowState) -> Steps[None]:
         """Up to any `Settle`, since what follows that is for a worker outside the window."""
         while not window.settle and (self._inbox or window.stopped):
             if self._inbox:
@@ -212,7 +212,7 @@ class GroupProtocol:
             else:
                 yield
 
-    def _go_on(self, window: _Window) -> Steps[Grant | None]:
+    def _go_on(self, window: WindowState) -> Steps[Grant | None]:
         """Finish the round in hand and begin the next. Returns this worker's lease in that."""
         goes_on = not window.begun or (yield from self._finish_round(window))
         yield from self._hear_all(window)
@@ -230,16 +230,17 @@ class GroupProtocol:
         self._backend.begin_round(attempt, terms.overlap)
         return self._grant(window) if self._rank in spans else None
 
-    def _grant(self, window: _Window) -> Grant:
+    def _grant(self, window: WindowState) -> Grant:
         rank, start = self._rank, window.terms.start
         metrics = start.metrics | window.tally.metrics_for_scripts()
-        grant = Grant(window.rounds[0][rank], window.version, window.steps, metrics)
+        grant = Grant(window.rounds[0].get(rank), window.version, window.steps, metrics)
+        grant.workers = len(self._members)
         coming = range(1, min(window.terms.prefetch + 1, len(window.rounds)))
         grant.ahead = [span for n in coming if (span := window.rounds[n].get(rank))]
         grant.loss_scale = start.loss_scale
         return grant
 
-    def _finish_round(self, window: _Window) -> Steps[bool]:
+    def _finish_round(self, window: WindowState) -> Steps[bool]:
         """Returns whether the workers go on with another."""
         backend, spans = self._backend, window.rounds[0]
         try:
@@ -258,14 +259,14 @@ class GroupProtocol:
             yield from self._wait(window, sums)
             if sums and len(self._members) > 2:
                 yield from self._gather(window, b"")
-        except _Abandoned:
+        except Abandoned:
             return False
         self._commit(window, headers, ready, divisor)
         return not any(header.last for header in headers)
 
     def _commit(
         self,
-        window: _Window,
+        window: WindowState,
         headers: list[RoundHeader],
         ready: list[GradientReady],
         divisor: float | None,
@@ -288,7 +289,7 @@ class GroupProtocol:
         self._backend.apply(update, led=False)
         window.traffic = self._backend.traffic()
 
-    def _gather(self, window: _Window, data: bytes) -> Steps[list[RoundHeader]]:
+    def _gather(self, window: WindowState, data: bytes) -> Steps[list[RoundHeader]]:
         gathering = self._backend.gather(data)
         yield from self._wait(window, gathering, supplied=True)
         if window.settle:
@@ -296,14 +297,14 @@ class GroupProtocol:
         return [_decode(each) for each in gathering.result()] if data else []
 
     def _wait(
-        self, window: _Window, future: Future[Any] | None, supplied: bool = False
+        self, window: WindowState, future: Future[Any] | None, supplied: bool = False
     ) -> Steps[None]:
         """Until it has succeeded or, if a `Settle` has `supplied` its result, until that comes."""
         reported = False
         while future:
             yield from self._hear_all(window)
-            if window.settle and window.settle.version == window.version:
-                raise _Abandoned
+            if window.settle and window.settle.version == self._position(window):
+                raise Abandoned
             if window.settle and supplied:
                 return
             if future.done() and not future.exception():
@@ -319,7 +320,11 @@ class GroupProtocol:
             yield
             self.awaited = None
 
-    def _leave(self, window: _Window) -> None:
+    def _position(self, window: WindowState) -> int:
+        """What a `Settle` counts."""
+        return window.version
+
+    def _leave(self, window: WindowState) -> None:
         window.left = True
         if not window.settle:
             self._report_position(window, answers=False)
@@ -327,7 +332,7 @@ class GroupProtocol:
         if ready:
             self._send(ready)
 
-    def _report_position(self, window: _Window, answers: bool) -> None:
+    def _report_position(self, window: WindowState, answers: bool) -> None:
         holding = window.begun and self._rank in window.rounds[0]
         rounds = list(window.unconfirmed) if answers else []
         self._send(Stepped(window.version, rounds, True, holding, answers, window.traffic))

@@ -24,7 +24,9 @@ class Blame:
             raise RunFailed(f"{name_of(address)} raised {raised.error}")
         if batch is None or not in_piece:
             return f"raised {raised.error}"
-        first = self._raised.setdefault(batch, address)
+        first = self._raised.setdefault(
+            ledger.origins.get(batch, batch) if ledger else batch, address
+        )
         if first != address or len(self._team.live) == 1:
             who = f"worker {address}" if first == address else f"workers {first} and {address}"
             raise RunFailed(f"{raised.samples} raised on {who}: {raised.error}")

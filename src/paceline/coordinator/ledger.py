@@ -41,6 +41,7 @@ class Ledger:
         self.promised: dict[int, deque[Promise]] = {}  # it holds no empty queue
         self.overtaken: dict[int, Lease] = {}  # leases that another worker has answered first
         self.next_batch = 0
+        self.origins: dict[int, int] = {}  # for a batch that lost rows have joined, their first
         self.halted = False  # no more is drawn, so that the pass drains as it does at its end
         self.taken: dict[int, int] = {}  # by worker, the batches of local data that it has read
         # Workers with new reservations, for the dispatcher to call.
@@ -105,6 +106,13 @@ class Ledger:
         self._returned.append((span, avoid))
         if avoid is not None:
             self._avoiding.add(span)
+
+    def requeue(self, spans: list[Span], epoch_ends: list[int]) -> list[int]:
+        """Have lost rows join a later batch. Returns that of each span."""
+        targets = requeue(self.sizes, epoch_ends, spans, self.next_batch)
+        for span, target in zip(spans, targets, strict=True):
+            self.origins[target] = self.origins.get(span.batch, span.batch)
+        return targets
 
     def reclaim(self, worker: int, alone: bool) -> Span | None:
         """Take a span that was given back. A worker that is `alone` may take any."""
@@ -179,6 +187,22 @@ class Ledger:
         if twin is not None:
             del self._twins[twin]
         return twin
+
+
+def requeue(sizes: list[int], epoch_ends: list[int], spans: list[Span], batch: int) -> list[int]:
+    """Move rows to the end of `batch`, by editing the first two arguments as every worker does.
+
+    If there is no such batch, or batches cannot be cut, the pass gets longer instead.
+    """
+    whole, targets = max(sizes) == 1, []
+    for span in spans:
+        if whole or batch == len(sizes):
+            sizes.append(0)
+            epoch_ends[-1] += 1
+        targets.append(len(sizes) - 1 if whole else batch)
+        sizes[span.batch] -= span.size
+        sizes[targets[-1]] += span.size
+    return targets
 
 
 def _spans_of(promises: Iterable[Promise]) -> list[Span]:

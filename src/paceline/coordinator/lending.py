@@ -183,6 +183,7 @@ class Dispatcher:
     def _grant_for(self, worker: int, span: Span, keep: bool, fetch: bool) -> Grant:
         log = self._run_state.log
         grant = Grant(span, log.version, log.steps, self.metrics, keep=keep, fetch=fetch)
+        grant.workers = len(self._run_state.team.live)
         self._numbers[worker] = grant.number = self._numbers.get(worker, 0) + 1
         if self._scene.prefetch:
             grant.ahead = self._run_state.policy.ahead(worker, self._scene)
@@ -202,5 +203,6 @@ class Dispatcher:
         del self._idle[worker]
         if run_state.loss_scale:
             grant.loss_scale = self.scales[worker] = run_state.loss_scale.scale
+        grant.workers = len(run_state.team.live)
         run_state.policy.brief(grant, self._scene)
         run_state.route.grant(worker, grant, run_state.lag)

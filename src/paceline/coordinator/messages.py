@@ -114,6 +114,7 @@ class Plan(Struct):
     in_epochs: bool = False  # it is inside a loop over `run.epochs`, which has a closing pass
     closing: bool = False  # it has no batches, and is only for the checkpoint at that loop's end
     checks_data: bool = False  # the workers compare their data before it begins
+    spmd: bool = False  # every worker is to run the loop's body for each batch
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -199,10 +200,11 @@ class Grant(Message):
     keep: bool = False  # report on the lease, but keep its gradient for a later push
     fetch: bool = True  # weights come with this grant
     scheduled: int | None = None  # where the batch schedulers stand, if not at `steps`
-    workers: int = 1  # that are live, if the update rule depends on it
+    workers: int = 1  # that are live
     pause: bool = False  # without a span: a pause follows, and the pass may go on after it
     idle: bool = False  # without a span: no piece of the pass has had a gradient
     number: int = 0  # among its worker's leases, since one that is granted ahead may overtake
+    spmd: bool = False  # without a span: an SPMD window is open, as in `comm.spmd`
 
 
 class Contribution(Message):

@@ -42,6 +42,7 @@ class Regroup(Message):
     hosts: list[list[int]]  # the workers that share memory. The first of each leads it
     nccl: bool
     reconnect: bool  # whether the leaders need a new NCCL group
+    spmd: bool = False  # the script may step its optimizers by itself
 
 
 class Offer(Message):
@@ -149,6 +150,8 @@ class WindowTerms(Struct, frozen=True):
     overlap: bool
     prefetch: int
     root: int | None  # as in Reduce
+    spmd: bool = False
+    main: int | None = None  # in an SPMD window
 
 
 class Window(Message):
@@ -170,6 +173,16 @@ class RoundHeader(Struct, array_like=True):
     payload: bytes = b""  # its gradient, if that is small
 
 
+class SpmdEnd(Struct, array_like=True):
+    """How an SPMD window has ended. All its workers say the same."""
+
+    lost: list[Span] = field(default_factory=list)  # rows that are to join a later batch
+    counted: list[Span] = field(default_factory=list)  # more such, which the log has already
+    cut: bool = False  # a script has left its loop
+    exhausted: bool = False  # the workers' local data has ended
+    driven: bool = False  # the script calls `run.step`, so it needs no more such windows
+
+
 class Stepped(Message):
     """The sender has made the updates up to `version`.
 
@@ -183,6 +196,10 @@ class Stepped(Message):
     holding: bool = False  # it has begun its span of the next round
     answers: bool = False
     traffic: tuple[int, int] | None = None
+    # In an SPMD window:
+    serial: int = 0  # the all-gathers that it has finished
+    latest: list[RoundHeader] = field(default_factory=list)  # of the last of those
+    end: SpmdEnd | None = None
 
 
 class Recall(Message):
@@ -192,7 +209,10 @@ class Recall(Message):
 
 
 class Settle(Message):
-    """The window ends at `version`. A worker that is one update behind gets the missing headers."""
+    """The window ends at `version`. A worker that is one update behind gets the missing headers.
+
+    An SPMD window goes on, and `version` counts its all-gathers.
+    """
 
     version: int
     headers: list[RoundHeader]

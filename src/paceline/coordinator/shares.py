@@ -8,7 +8,7 @@ be faster by more than the noise in the measurements can explain.
 import heapq
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 _UNITS_PER_WORKER = 8
 _SMALLEST_PIECE = 2  # batch norm cannot train on one sample
@@ -31,7 +31,7 @@ class Shares:
         self._units: dict[int, int] = {}
         self._working: list[int] = []  # those that hold any
         self._planned_for: tuple[object, ...] = ()
-        self._needed: int | None = None
+        self._needed: list[int] = []
         self._timings: dict[int, deque[float]] = {}  # seconds a sample, under this plan
         self._costs: dict[int, tuple[float, float]] = {}  # mean and doubt, last known
         self._probe_at: dict[int, int] = {}
@@ -47,8 +47,8 @@ class Shares:
             self._costs[worker] = (seconds / samples, 0.0)
             self._schedule_probes([worker])
 
-    def next_round(self, size: int, largest: int, live: list[int], needed: int | None) -> Cuts:
-        """Cut a batch of `size`. The worker that is `needed` gets a piece however slow it is."""
+    def next_round(self, size: int, largest: int, live: list[int], needed: list[int]) -> Cuts:
+        """Cut a batch of `size`. Workers that are `needed` get a piece however slow they are."""
         self._round += 1
         total = _units_in(largest, len(live))
         if self._planned_for != (total, live):
@@ -57,7 +57,7 @@ class Shares:
         elif needed != self._needed:
             self._needed = needed
             self._cuts.clear()
-            if needed is not None and not self._units[needed]:
+            if not all(self._units[worker] for worker in needed):
                 self._adopt(_allot(total, self._known_costs(live), needed))
         elif self._adaptive and len(live) > 1 and self._round % _review_period(total, live) == 0:
             self._review(total)
@@ -76,12 +76,12 @@ class Shares:
     def cut_among(self, workers: set[int], size: int) -> Cuts:
         """The same, if only these workers were there."""
         units = {worker: held for worker, held in self._units.items() if worker in workers and held}
-        needed = self._needed if self._needed in units else None
+        needed = [worker for worker in self._needed if worker in units]
         return _cut(size, units or dict.fromkeys(sorted(workers), 1), needed)
 
     def _probing(self, worker: int) -> dict[int, int]:
         """The plan with a unit moved to an idle worker, from whoever can best spare one."""
-        spare = {other: held - (other == self._needed) for other, held in self._units.items()}
+        spare = {other: held - (other in self._needed) for other, held in self._units.items()}
         richest = max(spare, key=spare.__getitem__)
         if not spare[richest]:
             return self._units
@@ -152,9 +152,10 @@ def _estimate(timings: deque[float]) -> tuple[float, float]:
     return mean, _CAUTION * math.sqrt(variance / len(values))
 
 
-def _allot(total: int, costs: Mapping[int, float], needed: int | None) -> dict[int, int]:
+def _allot(total: int, costs: Mapping[int, float], needed: Sequence[int]) -> dict[int, int]:
     """Give each unit to whoever would finish it first, which minimises the slowest one's time."""
-    units = {worker: int(worker == needed) for worker in costs}
+    first = set([worker for worker in needed if worker in costs][:total])
+    units = {worker: int(worker in first) for worker in costs}
     heap = [((units[worker] + 1) * cost, worker) for worker, cost in costs.items()]
     heapq.heapify(heap)
     for _ in range(total - sum(units.values())):
@@ -164,7 +165,7 @@ def _allot(total: int, costs: Mapping[int, float], needed: int | None) -> dict[i
     return units
 
 
-def _cut(size: int, units: Mapping[int, int], needed: int | None = None) -> Cuts:
+def _cut(size: int, units: Mapping[int, int], needed: Sequence[int] = ()) -> Cuts:
     total = sum(units.values())
     if size < total * _SMALLEST_PIECE:
         total = max(1, size // _SMALLEST_PIECE)

@@ -29,6 +29,11 @@ class Tally:
         self._epochs = [_Epoch() for _ in plan.epoch_ends]
         self._latest = 0
         self._recorded = 0
+        self.recount()
+
+    def recount(self) -> None:
+        """The plan's sizes have changed."""
+        plan = self._plan
         starts = [0, *plan.epoch_ends]
         self._totals = [
             sum(plan.sizes[start:stop]) if plan.sizes is not None else None
@@ -104,6 +109,10 @@ class Tally:
                 entry = epoch.sums.setdefault(name, [0.0, 0.0])
                 entry[0] += value
                 entry[1] += _weight_of(name, contribution)
+
+    def withdraw(self, span: Span) -> None:
+        """It has been committed, and its gradient was lost before any worker stepped with it."""
+        self._epochs[self._index(span)].samples -= span.size
 
     def drop(self, span: Span, samples: int, reason: str) -> None:
         if samples:

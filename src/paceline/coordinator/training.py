@@ -9,8 +9,9 @@ from paceline.coordinator.messages import Contribution, Plan, Span, Update
 from paceline.coordinator.pauses import Cursor, Resume
 from paceline.coordinator.rounds import Stepped
 from paceline.coordinator.run_state import RunState
+from paceline.coordinator.spmd_window import SpmdWindow
 from paceline.coordinator.tally import Tally
-from paceline.coordinator.window import OpenWindow, open_window
+from paceline.coordinator.window import OpenWindow
 from paceline.errors import RunFailed
 from paceline.strategies.base import Scene
 
@@ -59,7 +60,9 @@ class Training:
             plan.epoch_ends,
             self._kept,
             run_state.link_costs,
+            plan.spmd,
         )
+        run_state.route.spmd = plan.spmd
         if cursor:
             self.ledger.next_batch, self.ledger.taken = cursor.batches, dict(cursor.taken)
             self.tally.restore(cursor.tally)
@@ -239,8 +242,8 @@ class Training:
 
     def _open_window(self) -> bool:
         if not self._spoiled:
-            metrics = self._dispatcher.metrics
-            self.window = open_window(self._run_state, self.scene, self.tally, metrics)
+            kind, metrics = SpmdWindow if self.scene.spmd else OpenWindow, self._dispatcher.metrics
+            self.window = kind.open(self._run_state, self.scene, self.tally, metrics)
         return bool(self.window)
 
     def _follow_window(self, window: OpenWindow) -> None:
@@ -297,6 +300,8 @@ class Training:
 
     def _halt_if_wanted(self) -> None:
         """Only between updates, where no policy has a round open."""
+        if self.scene.spmd:  # a joiner cannot repeat the script's own steps
+            self._run_state.pause_control.admission.catchup_sources.waive()
         self._run_state.pause_control.find_catchup_sources()
         if self._run_state.pause_control.wanted(self._run_state.log.steps):
             self.ledger.halted = True
@@ -470,7 +475,9 @@ class Training:
         self.tally.record_epochs(self._run_state.log.steps, closing=True)
         if (skipped := self.tally.dropped(SKIPPED)) and not self.tally.idle:
             self._run_state.out.remark(
-                f"{skipped} samples were dropped, because their pieces were left without "
+                f"{skipped} samples were dropped, because some worker left the loop's body early"
+                if self.scene.spmd
+                else f"{skipped} samples were dropped, because their pieces were left without "
                 "run.step. To accumulate gradients, use micro_batch=."
             )
         if self._unpushed > self.tally.samples:

@@ -7,6 +7,7 @@ worker to have made it, and may die.
 
 from collections import deque
 from collections.abc import Iterator
+from typing import Self
 
 from paceline.coordinator.ledger import Lease
 from paceline.coordinator.lending import Dispatcher
@@ -20,32 +21,8 @@ from paceline.strategies.base import Scene
 _LONGEST = 2.0  # seconds of planned work, beyond which a window is not lengthened
 
 
-def open_window(
-    run_state: RunState, scene: Scene, tally: Tally, metrics: dict[str, float]
-) -> "OpenWindow | None":
-    """If no round is under way, and the workers can make the next ones by themselves."""
-    ledger, log = scene.ledger, run_state.log
-    busy = ledger.leases or ledger.queued or ledger.drained or log.buffer
-    if busy or run_state.pause_control.admission.catchup_sources.copying:
-        return None
-    if not (exchange := run_state.route.window_terms()):
-        return None
-    start = Grant(None, log.version, log.steps, metrics)
-    start.loss_scale = run_state.loss_scale.scale if run_state.loss_scale else None
-    indices, weight, overlap, root = exchange
-    terms = WindowTerms(
-        start, scene.epoch_ends, tally.state(), indices, weight, overlap, scene.prefetch, root
-    )
-    window = OpenWindow(run_state, scene, terms)
-    window.extend()
-    if not window.rounds:
-        return None
-    run_state.route.enter_window()
-    return window
-
-
 class OpenWindow:
-    def __init__(self, run_state: RunState, scene: Scene, terms: WindowTerms) -> None:
+    def __init__(self, run_state: RunState, scene: Scene, terms: WindowTerms, tally: Tally) -> None:
         self.rounds: deque[dict[int, Span]] = deque()  # that are not committed
         self.opened_at = run_state.log.version
         self.stopped = False  # by an urgent recall
@@ -53,6 +30,7 @@ class OpenWindow:
         self.deferred: list[tuple[str, int, Contribution | None]] = []
         self._run_state = run_state
         self._scene = scene
+        self._tally = tally
         self._terms: WindowTerms | None = terms  # until they have been sent
         self._members = list(run_state.team.live)
         self._next_batch, self._steps = scene.ledger.next_batch, run_state.log.steps
@@ -61,6 +39,30 @@ class OpenWindow:
         self._positions: dict[int, Stepped] = {}  # of the workers that have left
         self._began = run_state.out.now  # when the next round to be committed did
         self._lengthened_at = 0  # the last version that was planned before that
+
+    @classmethod
+    def open(
+        cls, run_state: RunState, scene: Scene, tally: Tally, metrics: dict[str, float]
+    ) -> Self | None:
+        """If no round is under way, and the workers can make the next ones by themselves."""
+        ledger, log = scene.ledger, run_state.log
+        busy = ledger.leases or ledger.queued or ledger.drained or log.buffer
+        if busy or run_state.pause_control.admission.catchup_sources.copying:
+            return None
+        if not (exchange := run_state.route.window_terms()):
+            return None
+        start = Grant(None, log.version, log.steps, metrics)
+        start.loss_scale = run_state.loss_scale.scale if run_state.loss_scale else None
+        indices, weight, overlap, root = exchange
+        terms = WindowTerms(
+            start, scene.epoch_ends, tally.state(), indices, weight, overlap, scene.prefetch, root
+        )
+        window = cls(run_state, scene, terms, tally)
+        window.extend()
+        if not window.rounds:
+            return None
+        run_state.route.enter_window()
+        return window
 
     def extend(self) -> None:
         """Plan more rounds if few are left, or have the workers stop if a pause is wanted."""
@@ -74,10 +76,12 @@ class OpenWindow:
         least = run_state.window_length + self._scene.prefetch
         if self._final or (len(self.rounds) > least and not self._recalled):
             return
-        self._final, new = self._recalled, []
+        self._final = self._recalled
+        new: list[dict[int, Span]] = []
         while not self._final and len(self.rounds) < least + run_state.window_length:
             steady = not scale or len(self.rounds) < scale.steady
             goes_on = steady and not (control.wanted(self._steps) or control.catchup_wanted)
+            goes_on |= bool(self._terms and self._terms.spmd and not new)  # none can be led
             if goes_on and (spans := run_state.policy.plan(self._next_batch, self._scene)):
                 self._steps += len({span.batch for span in spans.values()})
                 self._next_batch = 1 + max(span.batch for span in spans.values())
@@ -97,13 +101,19 @@ class OpenWindow:
             self._broadcast(Recall(urgent=True))
 
     def hear(self, worker: int, stepped: Stepped) -> None:
+        self._note_rounds(stepped)
+        if stepped.left and stepped.answers == self.stopped:
+            self._positions[worker] = stepped
+
+    def _recover(self) -> None:
+        """For a window that outlasts a loss."""
+
+    def _note_rounds(self, stepped: Stepped) -> None:
         first = stepped.version - len(stepped.rounds) + 1
         for version, headers in enumerate(stepped.rounds, first):
             if version > self._run_state.log.version:
                 self._reports.setdefault(version, (headers, self._run_state.out.now))
                 self._lengthen(version, headers)
-        if stepped.left and stepped.answers == self.stopped:
-            self._positions[worker] = stepped
 
     @property
     def ended(self) -> bool:
@@ -119,6 +129,7 @@ class OpenWindow:
         """The rounds that are now certain. The caller stages and commits each."""
         if self._run_state.route.broken:
             self.stop()
+        self._recover()
         if self.ended:
             last = self._furthest().version
         else:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paceline.launcher.job import Job
+from paceline.worker.endings import ending_the_run
 
 
 class StandIn(NamedTuple):
@@ -29,15 +30,18 @@ def run_script(job: Job) -> None:
 
     seed_all(job.seed)
     if stand_in:
-        stand_in.deliver(stand_in.function())
+        with ending_the_run():
+            result = stand_in.function()
+        stand_in.deliver(result)
         return
     sys.argv = [job.program, *job.arguments]
-    if job.is_module:
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(job.program, run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(job.program)))
-        runpy.run_path(os.path.abspath(job.program), run_name="__main__")
+    with ending_the_run():
+        if job.is_module:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(job.program, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(job.program)))
+            runpy.run_path(os.path.abspath(job.program), run_name="__main__")
 
 
 def script_traceback(error: Exception) -> str:

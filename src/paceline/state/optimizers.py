@@ -1,4 +1,4 @@
-"""The script's optimizers and batch schedulers, which only paceline steps during a run."""
+"""The script's optimizers and batch schedulers, and how paceline steps them under `run.step`."""
 
 import threading
 from collections import deque
@@ -28,8 +28,9 @@ _PLAIN = frozenset([type(None), bool, int, float, str, tuple])
 class StepGuard:
     """A hook on every optimizer in the process, which refuses a step in the loop's body.
 
-    Paceline steps none there. Another's parameters would be trained on one worker's samples. That
-    does no harm to a tensor that lasts for one piece, such as an adversarial perturbation.
+    It is lifted for those that `join` was given. Another's parameters would be trained on one
+    worker's samples. That does no harm to a tensor that lasts for one piece, such as an adversarial
+    perturbation.
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
@@ -57,8 +58,8 @@ class StepGuard:
             raise UsageError(
                 f"an optimizer that join was not given ({type(optimizer).__name__}) stepped inside "
                 "the loop over run.batches, where each worker would train a copy of its own on its "
-                "own samples. Pass all optimizers to join as a list, and run.step steps them "
-                "together. To train something on the main worker alone, such as a probe, do so "
+                "own samples. Pass all optimizers to join as a list. "
+                "To train something on the main worker alone, such as a probe, do so "
                 "under run.every."
             )
 
@@ -116,9 +117,18 @@ class Optimizers:
         """Step the parameters that have a gradient, if any has. The others keep `grad=None`."""
         if gradients and self.stock:
             self._step(gradients)
-        elif gradients:  # the script's own code runs, and may draw random numbers
-            with self.around_step(), self.streams.shared() if self.streams else nullcontext():
+        elif gradients:
+            with self.stepping():
                 self._step(gradients)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around a step. Unless that is stock, it may run the script's code and draw numbers."""
+        if not self.streams or self.stock:
+            yield
+            return
+        with self.around_step(), self.streams.shared():
+            yield
 
     def _step(self, gradients: Mapping[Tensor, Tensor]) -> None:
         for parameter, gradient in gradients.items():

@@ -19,7 +19,7 @@ Via = Literal["allreduce", "server"]
 Algorithm = Literal["ring", "halving-doubling", "butterfly", "binary-blocks"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scene:
     """What a policy may look at. It changes nothing here but the ledger's queue."""
 
@@ -30,6 +30,7 @@ class Scene:
     epoch_ends: list[int]
     kept: Mapping[int, Sized]  # by worker, the batches that it has answered and is yet to push
     link_costs: LinkCosts
+    spmd: bool = False  # every worker runs the loop's body in every round
 
 
 class Policy(ABC):

@@ -34,7 +34,6 @@ class OwnStepsPolicy(Policy):
         taken += sum([p.span != FLUSH for each in scene.ledger.promised.values() for p in each])
         # A scheduler cannot go back. After a death or a break it waits for the count to catch up.
         grant.scheduled = self._scheduled = max(self._scheduled, taken)
-        grant.workers = len(scene.team.live)
 
 
 class PeriodicPolicy(OwnStepsPolicy):

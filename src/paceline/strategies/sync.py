@@ -113,14 +113,18 @@ class SyncPolicy(Policy):
     def _round_at(self, batch: int, scene: Scene) -> list[tuple[int, Span]]:
         ledger, team, live = scene.ledger, scene.team, self._live
         if isinstance(ledger, LocalLedger):
-            spans = [(w, Span(b, 0, 0)) for b, w in enumerate(sorted(ledger.supplied), batch)]
+            spans = [
+                (worker, Span(batch if scene.spmd else own, 0, 0))
+                for own, worker in enumerate(sorted(ledger.supplied), batch)
+            ]
         elif not self._split:
             # As many batches after a death as before it, so that the result stays the same.
             batches = enumerate(range(batch, len(ledger.sizes))[: team.founders])
             spans = [(live[turn % len(live)], Span(b, 0, ledger.sizes[b])) for turn, b in batches]
         elif batch < len(ledger.sizes):
             main = team.main
-            needed = main if main is not None and team.live[main].attends else None
+            needed = [main] if main is not None and team.live[main].attends else []
+            needed = live if scene.spmd else needed
             cuts = self._shares.next_round(ledger.sizes[batch], ledger.largest, live, needed)
             if ledger.sizes[batch] == ledger.largest and (takers := scene.link_costs.takers()):
                 cuts = self._shares.cut_among(takers, ledger.sizes[batch])

@@ -9,15 +9,20 @@ from typing import Any
 
 import torch
 
+from paceline.comm.group import GroupExchange
+from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import Plan
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.resume.places import CLOSING, CallSite, Place, Places
 from paceline.state import randomness
+from paceline.strategies import Sync
 from paceline.worker.data import order as orders
 from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
 from paceline.worker.passes import Pass, Worker
+from paceline.worker.solo_passes import SoloPass
 from paceline.worker.split_passes import SplitPass
+from paceline.worker.spmd.passes import SpmdPass
 
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
 
@@ -206,7 +211,7 @@ class Loops:
 
     def require_open(self) -> None:
         if not self.open:
-            raise UsageError("use the run inside its block: with paceline.join(...) as run:")
+            raise UsageError("the run has ended, with its block or at a later paceline.join.")
 
     @property
     def _last_epoch(self) -> int | None:
@@ -306,6 +311,7 @@ class Loops:
     ) -> orders.Order | None:
         worker, recovery = self._worker, self._recovery
         worker.guards.check_structure()
+        plan.spmd = _kind_of_pass(worker) is SpmdPass and worker.form != "run"
         traits = {_SAME_EPOCH: str(plan.epoch)} | traits
         if worker.evaluator and self._session.is_main:
             worker.evaluator.now(worker.steps)
@@ -327,10 +333,21 @@ class Loops:
             self.first_steps = self._worker.steps
         if self._epochs is None:
             self._epoch_of_pass, self._epoch = self._epoch, next_epoch
-        kind = SplitPass if isinstance(self._worker.exchange, SplitExchange) else Pass
-        self.current = this = kind(self._worker, feed, weight)
+        self.current = this = _kind_of_pass(self._worker)(self._worker, feed, weight)
         yield from this.pieces()
         if self._recovery and not this.cut:
             self._recovery.closed()
         self.settle()
         return this.cut
+
+
+def _kind_of_pass(worker: Worker) -> type[Pass]:
+    exchange, strategy, codec = worker.exchange, worker.context.strategy, worker.context.codec
+    if isinstance(exchange, SplitExchange):
+        return SplitPass
+    if not isinstance(strategy, Sync):
+        return Pass
+    if type(exchange) is LocalExchange:
+        return SoloPass
+    averages = isinstance(exchange, GroupExchange) and not (codec and codec._takes_momentum)
+    return SpmdPass if averages and strategy.split else Pass

@@ -1,7 +1,7 @@
 """One worker's way through a pass: take a lease, yield its pieces, hand over what they made."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,11 +25,13 @@ from paceline.worker.halves import local_steps_for
 from paceline.worker.local_steps import LocalSteps
 from paceline.worker.metrics import Metrics
 from paceline.worker.session import Session
+from paceline.worker.spmd.notes import Form
+from paceline.worker.spmd.script_state import ScriptState
 
 if TYPE_CHECKING:
     from paceline.recovery.resume.recovery import Recovery
 
-_COMPARE_EVERY = 16  # updates, between those for which `coordinator.agreement` gets its numbers
+COMPARE_EVERY = 16  # updates, between those for which `coordinator.agreement` gets its numbers
 
 
 @dataclass
@@ -52,13 +54,55 @@ class Worker:
     recovery: "Recovery | None" = None
     sizes: set[int] = field(default_factory=set)  # of the pieces that it has computed
     attends: bool = False  # the loop body has asked which worker is main
+    workers: int = 1  # that are in the run
+    form: Form = "unknown"
+    no_sync: bool = False  # the script is inside `run.no_sync()`
     local: LocalSteps | None = field(init=False)
+    script: ScriptState = field(init=False)
+    _why_form: str = field(init=False, default="")
 
     def __post_init__(self) -> None:
         self.local = local_steps_for(self.context)
+        self.script = ScriptState(self.context.replica)
+        owners = [
+            n for n, each in enumerate(self.context.optimizers.members) for _ in each.param_groups
+        ]
+        self._indices: dict[int | None, list[int]] = defaultdict(list)
+        for entry in self.context.replica.layout.entries:
+            for number in () if entry.group is None else (None, owners[entry.group]):
+                self._indices[number].append(entry.index)
+
+    def choose_form(self, form: Form, why: str = "") -> None:
+        """Raises `UsageError` if the script has shown the other form. `why` it must be "run"."""
+        if self.form == "unknown":
+            self.form, self._why_form = form, why
+        elif form not in (self.form, "unknown"):
+            raise UsageError(
+                f"the script steps its own optimizer or scaler, but {why or self._why_form}."
+                if why or self._why_form
+                else "the script calls run.step, and also steps its optimizer or its scaler. Keep "
+                "one of the two: run.step(loss) takes the place of optimizer.step(), zero_grad() "
+                "and the scaler's unscale_, step and update."
+            )
+
+    def indices_of(self, optimizer: int | None) -> list[int]:
+        """Its parameters, or those of all."""
+        return self._indices[optimizer]
+
+    def step_optimizer(self, number: int, step: Callable[[], Any]) -> Any:
+        """The script's own call, once `.grad` is the whole batch's."""
+        context = self.context
+        self.script.note_step()
+        if context.clip_norm is not None:
+            parameters = [context.replica.parameters[i] for i in self.indices_of(number)]
+            torch.nn.utils.clip_grad_norm_(parameters, context.clip_norm)
+        with self.guards.steps.lifted(), context.optimizers.stepping():
+            return step()
 
 
 class Pass:
+    _keeps_buffers = False  # as the body has left them, when the script leaves its loop
+
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         self.cut = False  # whether some worker ended it early
         self.idle = False  # whether it has ended without a gradient, as validation does
@@ -95,35 +139,7 @@ class Pass:
         worker.metrics.open()
         try:
             self._await_lease(first=True)
-            while self._pieces and not worker.session.stopped:
-                self._started = perf_counter()
-                worker.context.clocks.aside += self._started - self._rested
-                self._piece = piece = self._pieces.popleft()
-                # A new size may bring a compilation, and local data may be slow to begin.
-                usual = piece.size in worker.sizes and (piece.size or self._leases > 1)
-                worker.sizes.add(piece.size)
-                worker.session.watchdog.enter("piece" if usual else "script")
-                batch, self._size = self._feed.load(piece)
-                if batch is EXHAUSTED:
-                    self._contribution.exhausted = True
-                    self._finish_piece()
-                    continue
-                self._begin_piece(batch)
-                worker.guards.steps.begin_piece()
-                yield batch
-                worker.guards.steps.body = None
-                del batch
-                self._require_sound()
-                if self.left:
-                    raise UsageError(
-                        "a loop over run.batches went on after another had begun. Take them one "
-                        "after the other, and iterate a validation loader directly."
-                    )
-                if self._piece:
-                    self._note_gradient()
-                    worker.context.gradients.discard()
-                    self._contribution.skipped += self._size
-                    self._finish_piece()
+            yield from self._run()
         except GeneratorExit:
             self._hold()
             raise
@@ -132,6 +148,66 @@ class Pass:
                 worker.guards.steps.body = None
                 worker.session.watchdog.enter("script")
             self.left = True
+
+    def _run(self) -> Iterator[Any]:
+        worker = self._worker
+        while self._pieces and not worker.session.stopped:
+            self._piece = piece = self._pieces.popleft()
+            self._enter_piece(piece)
+            batch, self._size = self._feed.load(piece)
+            if batch is EXHAUSTED:
+                self._contribution.exhausted = True
+                self._finish_piece()
+                continue
+            self._begin_piece(batch)
+            worker.guards.steps.begin_piece()
+            yield batch
+            del batch
+            self._after_body()
+            if self._piece:
+                self._finish_unstepped()
+
+    def _enter_piece(self, piece: Span) -> None:
+        worker = self._worker
+        self._started = perf_counter()
+        worker.context.clocks.aside += self._started - self._rested
+        # A new size may bring a compilation, and local data may be slow to begin.
+        usual = piece.size in worker.sizes and (piece.size or self._leases > 1)
+        worker.sizes.add(piece.size)
+        worker.session.watchdog.enter("piece" if usual else "script")
+
+    def _after_body(self) -> None:
+        self._worker.guards.steps.body = None
+        self._require_sound()
+        if self.left:
+            raise UsageError(
+                "a loop over run.batches went on after another had begun. Take them one "
+                "after the other, and iterate a validation loader directly."
+            )
+
+    def _finish_unstepped(self) -> None:
+        """The body has ended without `run.step`."""
+        self._note_gradient()
+        self._worker.context.gradients.discard()
+        self._contribution.skipped += self._size
+        self._finish_piece()
+
+    def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
+        """The body has called `step` on that optimizer. `step` makes the real call."""
+        why = (
+            f"under {self._worker.context.strategy} only run.step(loss) can. Call that in its place"
+        )
+        self._worker.choose_form("run", why)
+        self._worker.choose_form("script")
+
+    def total(self, values: list[float], mean: bool) -> list[float]:
+        """Their sums or means over the batch's rows. Here the piece stands for the batch."""
+        return values
+
+    @property
+    def steps_made(self) -> int:
+        """With the batch in hand, if its gradient is in."""
+        return self._worker.steps
 
     @property
     def samples(self) -> str | None:
@@ -144,6 +220,7 @@ class Pass:
 
     def step(self, metrics: dict[str, float]) -> None:
         self._require_sound()
+        self._worker.choose_form("run")
         if self._piece is None or self.left:
             raise UsageError(
                 "run.step was called twice for one piece, or after its loop. Call it once in the "
@@ -226,9 +303,11 @@ class Pass:
         if self._over:
             worker.session.end_pass()
             return
-        worker.context.gradients.discard()
+        if worker.form != "script":
+            worker.context.gradients.discard()
         restore_edits = self._set_edits_aside()  # first: once told, a server may write the weights
-        self._changed_buffers = worker.context.replica.changed_buffers()
+        if not (self._grant.spmd or self._keeps_buffers):
+            self._changed_buffers = worker.context.replica.changed_buffers()
         worker.session.end_pass()
         self._await_lease()
         restore_edits()
@@ -240,16 +319,23 @@ class Pass:
         if self._local and self._resuming:
             self._local.resume(self._contribution.worker, self._grant.fetch)
             self._resuming = False
-        self._weight = float(self._weigh(batch)) if self._weigh else float(self._size)
-        if not 0 <= self._weight < math.inf:
-            raise UsageError(
-                f"weight= gave {self._weight}. It must give the loss's denominator, 0 or more."
-            )
+        self._weight = self._weight_of(batch)
         listener = None
         if self._fresh and self._weight:
             listener = worker.exchange.listener(self._weight / self._loss_scale, self._weight)
         worker.context.gradients.begin(listener)
-        if worker.recovery:
+        self._note_streams()
+
+    def _weight_of(self, batch: Any) -> float:
+        weight = float(self._weigh(batch)) if self._weigh else float(self._size)
+        if not 0 <= weight < math.inf:
+            raise UsageError(
+                f"weight= gave {weight}. It must give the loss's denominator, 0 or more."
+            )
+        return weight
+
+    def _note_streams(self) -> None:
+        if self._worker.recovery:
             self._seed = torch.initial_seed()
             self._origins = randomness.origins() if self._compares else {}
 
@@ -307,17 +393,26 @@ class Pass:
             held, weights = worker.context.gradients.held, worker.context.replica.committed
             contribution.squared = inner(held, held)
             contribution.read = inner(held, dict(enumerate(weights)))
+        self._measure(contribution, span, worker.exchange.count_bytes)
+        worker.exchange.submit(contribution)
+
+    def _measure(
+        self,
+        contribution: Contribution,
+        span: Span | None,
+        count_bytes: Callable[[Contribution], None] = lambda contribution: None,
+    ) -> None:
+        worker = self._worker
         if span and (contribution.samples or contribution.skipped):
             contribution.batches = self._feed.batches_in(span)
             contribution.share = self._feed.share_of(span)
         if isinstance(channel := worker.session.channel, Link):
             contribution.round_trip, contribution.kept = channel.round_trip, self._grant.keep
-        worker.exchange.count_bytes(contribution)
+        count_bytes(contribution)
         if worker.recovery:  # it is live
             worker.context.clocks.empty_into(contribution)
         if worker.pace:
             worker.pace(contribution)
-        worker.exchange.submit(contribution)
 
     def _await_lease(self, first: bool = False) -> None:
         watchdog = self._worker.session.watchdog
@@ -332,6 +427,9 @@ class Pass:
     def _take_lease(self) -> None:
         worker, start = self._worker, perf_counter()
         while (grant := self._follow_run(start)).span is None:
+            if grant.spmd:
+                self._rested = perf_counter()
+                return
             if not self._outlasts(grant):
                 self._close(grant)
                 return
@@ -341,7 +439,7 @@ class Pass:
             worker.on_lease()
         worker.guards.note_weights()
         self._leases += 1
-        self._compares = self._leases <= 2 or not grant.version % _COMPARE_EVERY
+        self._compares = self._leases <= 2 or not grant.version % COMPARE_EVERY
         self._pieces = deque(self._feed.cut(grant.span, grant.ahead))
         self._fresh = len(self._pieces) == 1 and not grant.append
         self._resuming, self._rested = True, perf_counter()
@@ -371,22 +469,27 @@ class Pass:
             context.gradients.reset()
             context.replica.restore_buffers(exchange.updated_buffers.union(self._changed_buffers))
             exchange.updated_buffers.clear()
-        worker.steps = grant.steps
+        worker.steps, worker.workers = grant.steps, grant.workers
         worker.metrics.follow(grant.metrics)
         context.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
         worker.guards.note_settings()
-        if grant.loss_scale is not None:
+        if grant.loss_scale is not None and worker.form != "script":
             self._loss_scale = grant.loss_scale
             worker.scaler.load_state_dict(worker.scaler.state_dict() | {"scale": grant.loss_scale})
         return grant
 
     def _next_grant(self) -> Grant:
-        while (grant := self._worker.exchange.next_grant()).span and self.left:
-            pass  # it was granted ahead, before the coordinator had heard that the loop has ended
+        # Work is granted ahead, before the coordinator has heard that the loop has ended.
+        while ((grant := self._worker.exchange.next_grant()).span or grant.spmd) and self.left:
+            if grant.spmd:
+                self._run_out()
         self._grant = grant
         if self._local and grant.span:
             self._local.granted(self._worker.session.rank, grant)
         return grant
+
+    def _run_out(self) -> None:
+        raise NotImplementedError
 
     def _blank(self, waited: float) -> Contribution:
         return Contribution(

@@ -66,6 +66,12 @@ class Session:
         self.streams = Streams(self.rank)
         self.streams.lead(self.is_main)
 
+    def take_lead(self) -> None:
+        """This worker is main from now on, in the middle of a pass."""
+        if not self.is_main:
+            self.is_main = True
+            self._on_leading()
+
     def become(self, rank: int, is_main: bool) -> None:
         """The script now stands for another virtual worker."""
         self.rank, self.is_main = rank, is_main

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -36,25 +37,32 @@ class Guards:
         self._weights: list[object] = []
         self.note_settings()
 
-    def install(self) -> None:
+    def install(
+        self, on_step: Callable[[int, Callable[[], Any]], Any], on_scaler: Callable[[], None]
+    ) -> None:
+        """`on_step` takes the place of each optimizer's `step`, with its number and the real call.
+        `on_scaler` comes before any call with which a script drives its scaler."""
         remote_state = self._context.remote_state
         self._patches.callback(register_optimizer_step_pre_hook(self.steps).remove)
-        for optimizer in self._context.optimizers.members:
-            self._patch(optimizer, "step", _refuse_step)
+        for number, optimizer in enumerate(self._context.optimizers.members):
+            self._patch(optimizer, "step", _routed(partial(on_step, number), optimizer.step))
             # A wrapper may keep state where the remote state does not see it being read.
             self._patch(
                 optimizer, "state_dict", _preceded(remote_state.recall, optimizer.state_dict)
             )
-        if self._scaler:
+        if scaler := self._scaler:
             for name in ("unscale_", "step", "update"):
-                self._patch(self._scaler, name, _refuse_scaler)
-            self._patch(self._scaler, "scale", _preceded(self._note_scaled, self._scaler.scale))
+                self._patch(scaler, name, _preceded(on_scaler, getattr(scaler, name)))
+            self._patch(scaler, "scale", _preceded(self._note_scaled, scaler.scale))
 
     def remove(self) -> None:
         self._patches.close()
 
     def note_settings(self) -> None:
         self.options = self._context.optimizers.options()
+        self.note_positions()
+
+    def note_positions(self) -> None:
         self._positions = [
             _position(scheduler) for scheduler in self._context.optimizers.schedulers
         ]
@@ -147,21 +155,14 @@ class Guards:
         own[name] = MethodType(function, target)
 
 
-def _refuse_step(optimizer: object, *args: object, **kwargs: object) -> NoReturn:
-    raise UsageError(
-        "the script called optimizer.step() inside a run. Call run.step(loss) in its place, "
-        "which steps for all workers and clears the gradients."
-    )
+def _routed(
+    handler: Callable[[Callable[[], Any]], Any], step: Callable[..., Any]
+) -> Callable[..., Any]:
+    def wrapper(optimizer: object, *args: Any, **kwargs: Any) -> Any:
+        return handler(partial(step, *args, **kwargs))
 
-
-_refuse_step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]  # or schedulers warn
-
-
-def _refuse_scaler(scaler: object, *args: object, **kwargs: object) -> NoReturn:
-    raise UsageError(
-        "run.step(loss) unscales, steps and updates the scaler for all workers. Remove the "
-        "script's own calls, and clip with clip_norm=."
-    )
+    wrapper._wrapped_by_lr_sched = True  # type: ignore[attr-defined]  # or schedulers warn
+    return wrapper
 
 
 def _preceded(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
 
 import torch
@@ -42,7 +42,7 @@ class AllreduceGroup:
         self._context = context
         self._link = link
         self._layout = context.replica.layout
-        self._steppers = flat_steppers(context)
+        self._steppers = None if regroup.spmd else flat_steppers(context)
         members = next(host for host in regroup.hosts if rank in host)
         slots = slot_count(context, self._steppers) if self._steppers else None
         self.host = Host(rank, members, self._layout, slots)
@@ -55,6 +55,7 @@ class AllreduceGroup:
         self._flat: FlatOptimizer | None = None
         self._confirmed = False
         self._buckets: tuple[list[int], list[Bucket]] = ([], [])
+        self._make_buckets = lru_cache(8)(partial(make_buckets, self._layout))
         self._early: int | None = None  # the attempt that waits for this worker's gradients
         self._produced: set[int] = set()
         self._ready = 0  # buckets
@@ -63,6 +64,12 @@ class AllreduceGroup:
     def broken(self) -> bool:
         """Whether a peer went missing in the middle of an update."""
         return bool(self._flat and self._flat.salvaged)
+
+    @property
+    def confirms(self) -> bool:
+        """Whether the workers must tell each other that they have the sum. Of two that are apart,
+        neither has to catch up with the other after a loss, which saves a crossing."""
+        return [len(host) for host in self.regroup.hosts] != [1, 1] or self.regroup.nccl
 
     @property
     def overlapping(self) -> bool:
@@ -74,6 +81,8 @@ class AllreduceGroup:
         devices = context.replica.devices
         gpu = next((device for device in devices if device.type == "cuda"), None)
         stays_on_gpu = gpu and len(devices) == 1 and (self.regroup.nccl or self._lone)
+        if self._lone and self.regroup.spmd:  # its gradients stay where they are
+            return
         if stays_on_gpu:
             zeros = partial(torch.zeros, self._layout.size, dtype=torch.uint8, device=gpu)
             host.mine.gradients = Block(self._layout, zeros())
@@ -89,7 +98,8 @@ class AllreduceGroup:
         if gpu and not stays_on_gpu:
             self._locks.lock(host.mine.gradients.memory)
             self._locks.lock(host.leader.total.memory)
-        context.gradients.rehome(host.mine.gradients, hook_all=several and context.overlap)
+        if not self.regroup.spmd:
+            context.gradients.rehome(host.mine.gradients, hook_all=several and context.overlap)
 
     def confirm(self) -> None:
         """The host's copy of the optimizer's state is known to be whole, so drop this one's."""
@@ -138,8 +148,11 @@ class AllreduceGroup:
 
     def buckets(self, indices: list[int]) -> list[Bucket]:
         if self._buckets[0] != indices:
-            self._buckets = indices, make_buckets(self._layout, indices)
+            self._buckets = indices, self._make_buckets(tuple(indices))
         return self._buckets[1]
+
+    def size_of(self, indices: list[int]) -> int:
+        return sum([bucket.stop - bucket.start for bucket in self.buckets(indices)])
 
     def reduce(self, attempt: Reduce) -> Future[None]:
         assert self.reducer

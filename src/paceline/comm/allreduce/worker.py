@@ -4,9 +4,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from paceline.comm.allreduce.averaging import PlainAverager
 from paceline.comm.allreduce.buffers import exact_bytes
 from paceline.comm.allreduce.generation import AllreduceGroup
 from paceline.comm.allreduce.replay import DenseSteps
+from paceline.comm.averaging import Averager
 from paceline.comm.base import Listener, TrainContext
 from paceline.comm.group import GroupExchange, report_reduced
 from paceline.coordinator.catchup import ServeCatchup
@@ -58,6 +60,19 @@ class AllreduceExchange(GroupExchange):
         self._group.weigh(unit, weight)
         return self._group.produced
 
+    def averager(self) -> Averager:
+        def group() -> AllreduceGroup:
+            assert self._group
+            return self._group
+
+        def is_small(indices: list[int]) -> bool:
+            if len(self._regroup.hosts) > 1:
+                return self._is_small(group(), indices)
+            return group().size_of(indices) <= _SMALL_BYTES // 4
+
+        self._route(self.protocol.root)
+        return PlainAverager(self._context, self.protocol, group, is_small)
+
     def count_bytes(self, contribution: Contribution) -> None:
         super().count_bytes(contribution)
         contribution.received = contribution.sent
@@ -70,7 +85,7 @@ class AllreduceExchange(GroupExchange):
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]
         self._stage()
-        self._protocol.submit(GradientReady(contribution, exact, self._context.gradients.amended))
+        self.protocol.submit(GradientReady(contribution, exact, self._context.gradients.amended))
 
     def next_grant(self) -> Grant:
         grant = super().next_grant()
@@ -96,7 +111,7 @@ class AllreduceExchange(GroupExchange):
 
     def offer(self, regroup: Regroup) -> None:
         self.dissolve()
-        context, link, gone = self._context, self._link, self._protocol.overhear
+        context, link, gone = self._context, self._link, self.protocol.overhear
         try:
             self._group = AllreduceGroup(context, link, self._rank, regroup, gone)
         except SharingError as error:
@@ -121,7 +136,7 @@ class AllreduceExchange(GroupExchange):
 
     def reduce(self, attempt: Reduce) -> None:
         if group := self._group:
-            self._route(attempt)
+            self._route(attempt.root)
             future: Future[Any] = group.reduce(attempt)
             report_reduced(future, Reduced(group.regroup.generation, attempt.attempt), self._tell)
 
@@ -153,16 +168,16 @@ class AllreduceExchange(GroupExchange):
     def begin_round(self, attempt: Reduce, overlap: bool) -> None:
         group = self._group
         assert group
-        self._route(attempt)
+        self._route(attempt.root)
         self._attempt, self._sum = attempt, None
-        self._packs, self._overlaps = self._is_small(group, attempt), overlap
+        self._packs, self._overlaps = self._is_small(group, attempt.indices), overlap
         if group.reducer and not self._packs:
             self._sum = group.reduce(attempt)
 
     def before_headers(self) -> Future[None] | None:
         assert self._group
         self._group.all_produced()
-        return None if self._in_pair else self._sum
+        return self._sum if self._group.confirms else None
 
     def payload(self) -> bytes:
         assert self._group
@@ -175,21 +190,14 @@ class AllreduceExchange(GroupExchange):
         if self._packs:
             self._group.sum_packed(self._attempt, payloads)
         divisor = self._attempt.divisor if self._group.reducer else None
-        return self._sum if self._in_pair else None, divisor
+        return None if self._group.confirms else self._sum, divisor
 
-    @property
-    def _in_pair(self) -> bool:
-        """Of two workers, neither has to catch up with the other after a loss. So their headers
-        need not wait for the sum, which saves a crossing."""
-        hosts = self._regroup.hosts
-        return [len(host) for host in hosts] == [1, 1] and not self._regroup.nccl
-
-    def _is_small(self, group: AllreduceGroup, attempt: Reduce) -> bool:
+    def _is_small(self, group: AllreduceGroup, indices: list[int]) -> bool:
         """Whether each worker's gradient is to go with its header."""
         hosts = self._regroup.hosts
         if self._algorithm or self._regroup.nccl or not 1 < len(hosts) == self._headers.size:
             return False
-        size = sum([bucket.stop - bucket.start for bucket in group.buckets(attempt.indices)])
+        size = group.size_of(indices)
         return size <= _SMALL_BYTES and self._tensors.algorithm_for(size) == "direct"
 
     def _tell(self, answer: Message) -> None:
@@ -198,12 +206,12 @@ class AllreduceExchange(GroupExchange):
         if leads or (isinstance(answer, Reduced) and answer.failure):
             self._link.send(answer)
 
-    def _forget(self) -> None:
-        super()._forget()
+    def forget(self) -> None:
+        super().forget()
         self._weight, self._buffers = 0.0, []
 
     def _stage(self) -> None:
-        if self._group and self._formed:
+        if self._group and self._formed and not self._regroup.spmd:
             context = self._context
             buffers = {index: context.replica.live(index) for index in self._buffers}
             context.gradients.stage(buffers, zero_the_rest=True)

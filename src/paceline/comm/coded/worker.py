@@ -16,8 +16,10 @@ from torch import Tensor
 from paceline.codecs.factors import Factors
 from paceline.codecs.powersgd import PowerSGD
 from paceline.comm.allreduce.buffers import exact_bytes, load_buffers
+from paceline.comm.averaging import Averager, Part, Terms
 from paceline.comm.base import Listener, TrainContext
 from paceline.comm.coded.advance import BUCKET_BYTES, Advance
+from paceline.comm.coded.averaging import CodedAverager
 from paceline.comm.coded.factors import SufficientFactors
 from paceline.comm.coded.method import Method, Round
 from paceline.comm.coded.payloads import Payloads
@@ -111,10 +113,37 @@ class CodedExchange(GroupExchange):
         )
         contribution.sent = contribution.received = size + ring_bytes(buffers, workers)
 
+    def averager(self) -> Averager:
+        return CodedAverager(self._context, self.protocol, self)
+
+    def take_terms(self, terms: Terms, part: Part, rows: int, share: float) -> list[int]:
+        """In an SPMD window, in place of a lease. Returns the sizes of the payloads."""
+        gradients, buffers = self._context.gradients, self._context.replica.buffers
+        if not self._weight:
+            gradients.held = {index: term for index, term in terms.items() if index not in buffers}
+            gradients.unit = part.unit
+            made = Contribution(
+                self._rank, rows, part.weight, part.unit, part.indices, {}, share=share
+            )
+            self.count_bytes(made)
+        self._touched.update(terms)
+        return self._sizes
+
+    def means(self, indices: list[int]) -> Terms:
+        """Of the attempt that has succeeded. Their memory will be used again."""
+        assert self._round
+        sums, buffers = self._sums.tensors, self._context.replica.buffers
+        self._counted = True
+        return self._round.finish(sums) | {i: sums[i] for i in indices if i in buffers}
+
+    @property
+    def on_nccl(self) -> bool:
+        return self._regroup.nccl
+
     def submit(self, contribution: Contribution) -> None:
         exact = exact_bytes(self._context.replica, self._touched_buffers(contribution))
         amended = self._context.gradients.amended
-        self._protocol.submit(GradientReady(contribution, exact, amended, self._sizes))
+        self.protocol.submit(GradientReady(contribution, exact, amended, self._sizes))
 
     def next_grant(self) -> Grant:
         self._compressor.drop_drafts()
@@ -165,7 +194,7 @@ class CodedExchange(GroupExchange):
 
     def reduce(self, attempt: Reduce) -> None:
         answer = Reduced(self._regroup.generation, attempt.attempt)
-        report_reduced(self._start(attempt), answer, self._link.send)
+        report_reduced(self.start(attempt), answer, self._link.send)
 
     def apply(self, update: Apply, led: bool) -> None:
         assert self._round
@@ -192,7 +221,7 @@ class CodedExchange(GroupExchange):
         """If the last round went as expected, this one's payloads do not wait for the headers."""
         self._end_advance()
         foreseeable = self._foreseen and len(self._last_sizes) == len(self._expected.workers)
-        self._started = self._start(self._expected) if foreseeable else None
+        self._started = self.start(self._expected) if foreseeable else None
         return None if len(self._members) == 2 else self._started
 
     def after_headers(
@@ -203,7 +232,7 @@ class CodedExchange(GroupExchange):
         self._foreseen = alike and method.same_course(attempt, expected, workers)
         self._last_sizes = attempt.sizes
         if not (self._started and self._foreseen):
-            return self._start(attempt), attempt.divisor
+            return self.start(attempt), attempt.divisor
         return self._started if workers == 2 else None, attempt.divisor
 
     def traffic(self) -> tuple[int, int]:
@@ -221,8 +250,8 @@ class CodedExchange(GroupExchange):
         if self._rank == self._members[0]:
             self._link.send(Remark(text))
 
-    def _forget(self) -> None:
-        super()._forget()
+    def forget(self) -> None:
+        super().forget()
         self._method.forget()
         self._weight, self._touched, self._sizes, self._round = 0.0, set(), [], None
 
@@ -231,8 +260,8 @@ class CodedExchange(GroupExchange):
         if advance:
             advance.end()
 
-    def _start(self, attempt: Reduce) -> Future[tuple[int, int] | None]:
-        self._route(attempt)
+    def start(self, attempt: Reduce) -> Future[tuple[int, int] | None]:
+        self._route(attempt.root)
         start, replica = perf_counter(), self._context.replica
         parameters = [index for index in attempt.indices if index < replica.buffers.start]
         self._round = self._method.begin(attempt, parameters, len(self._members))

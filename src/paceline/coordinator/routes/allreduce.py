@@ -119,7 +119,7 @@ class AllreduceRoute(Route):
 
     def window_terms(self) -> tuple[list[int], float, bool, int | None] | None:
         offers = self._offers.values()
-        if not self._steady:
+        if not (self._steady or self.spmd):
             return None
         overlap = self._overlap and (not self._coded or all(offer.advances for offer in offers))
         return sorted(self._expected), self._weight, overlap, self._root
@@ -230,7 +230,7 @@ class AllreduceRoute(Route):
         self._unreduced.clear()
         if self._proposal:  # for a joiner
             self._broadcast(self._proposal)
-        self._broadcast(Regroup(self._generation, hosts, self._nccl, reconnect))
+        self._broadcast(Regroup(self._generation, hosts, self._nccl, reconnect, self.spmd))
 
     def _offered(self, worker: int, offer: Offer) -> None:
         if offer.failure:

@@ -16,6 +16,9 @@ class Route:
     broken = False
     """Whether a window must stop at once, so that its group can be formed again."""
 
+    spmd = False
+    """Whether every worker runs the loop's body for each batch of this pass."""
+
     def __init__(self, team: Team, out: Outbox) -> None:
         self._team = team
         self._out = out

@@ -113,7 +113,7 @@ class SplitExchange(GroupExchange):
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]
-        self._protocol.submit(GradientReady(contribution, exact, False))
+        self.protocol.submit(GradientReady(contribution, exact, False))
 
     def next_grant(self) -> Grant:
         grant = super().next_grant()
@@ -251,8 +251,8 @@ class SplitExchange(GroupExchange):
             context.remote_state.lend(self._fetch_state)
         self._applied(update)
 
-    def _forget(self) -> None:
-        super()._forget()
+    def forget(self) -> None:
+        super().forget()
         self._weight, self._buffers = 0.0, []
 
 

@@ -140,6 +140,8 @@ class Recovery(PauseProtocol):
         )
         self._parts.set_modes(run.get("modes", {}))
         self._load(self._snapshot)
+        if script := run.get("script"):
+            self._worker.script.restore(script)
         self._scores.note()
         self.data.records = run.get("samples", {})
         self._session.streams.inherit(run["stream"])
@@ -168,7 +170,10 @@ class Recovery(PauseProtocol):
     def opened(self, traits: dict[str, str], order: Order | None, place: list[int]) -> None:
         """A pass begins, or is taken over."""
         seed = self.seed_of(place)
-        self._state.of_pass = {"data": traits, "order": order and order.state(), "seed": seed}
+        self._state.of_pass, self._state.order = (
+            {"data": traits, "order": None, "seed": seed},
+            order,
+        )
         self._state.of_pass["closing"] = place[-2] == CLOSING
         self._new_best = False
         if not self._state.of_pass["closing"]:

@@ -16,7 +16,7 @@ from paceline.recovery.resume import kept, schedulers, snapshots
 from paceline.recovery.resume.places import Places
 from paceline.recovery.resume.snapshots import Tree
 from paceline.state import randomness, tree
-from paceline.worker.data.order import Shufflers
+from paceline.worker.data.order import Order, Shufflers
 from paceline.worker.parts import SharedParts
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ class WorkerSections:
         self.own_optimizer = worker.context.strategy._own_optimizer or exchange == "shared"
         self.hollow = False  # its weights have yet to come from the servers
         self.of_pass: Tree = {}  # what holds for the whole of the present pass
+        self.order: Order | None = None  # of that pass, in which lost rows may move
         self.opening: Tree | None = None  # how the latest epoch of `run.epochs` began
         self.pass_end = PassEnd(worker.context, parts)
         self._worker, self._context, self._session = worker, worker.context, worker.session
@@ -151,7 +152,8 @@ class WorkerSections:
             "schedulers": schedulers.loose_states(context.optimizers, keep.values()),
             "stream": self._session.streams.run,
             "data": self.of_pass["data"],
-            "order": self.of_pass["order"],
+            "order": self.order.state() if self.order else self.of_pass["order"],
+            "script": self._worker.script.state() if self._worker.form != "run" else None,
             "seed": self.of_pass["seed"],
             "samples": self._data.records,
             "modes": self._parts.modes(),

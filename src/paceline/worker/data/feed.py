@@ -29,6 +29,18 @@ class Feed(Protocol):
     def load(self, piece: Span) -> tuple[Any, int]:
         """A piece, or `EXHAUSTED`, and its number of samples."""
 
+    def load_or_repeat(self, span: Span, ahead: Sequence[Span]) -> tuple[Any, int]:
+        """A whole span. If the data has ended, an earlier batch with a size of 0."""
+
+    def has_more(self) -> bool | None:
+        """None if the coordinator knows where the data ends."""
+
+    def can_repeat(self) -> bool:
+        """Whether `load_or_repeat` has anything to give."""
+
+    def requeue(self, spans: list[Span], batch: int) -> None:
+        """Lost rows join that batch, as in `coordinator.ledger.requeue`."""
+
     def batches_in(self, span: Span) -> float:
         """Its size, in whole loader batches."""
 
@@ -46,16 +58,35 @@ class LocalFeed:
     def __init__(self, batches: Callable[[int], Iterator[Any]], rank: Callable[[], int]) -> None:
         self._batches = cache(batches)
         self._rank = rank
+        self._next: list[Any] = []  # that `has_more` has read
+        self._last: deque[Any] = deque(maxlen=1)
 
     def skip(self, batches: int) -> None:
         if batches:
-            deque(islice(self._batches(self._rank()), batches), maxlen=0)
+            self._last.extend(islice(self._batches(self._rank()), batches))
+
+    def has_more(self) -> bool:
+        self._next = self._next or [next(self._batches(self._rank()), EXHAUSTED)]
+        return self._next[0] is not EXHAUSTED
+
+    def can_repeat(self) -> bool:
+        return self.has_more() or bool(self._last)
+
+    def load_or_repeat(self, span: Span, ahead: Sequence[Span]) -> tuple[Any, int]:
+        if not self.has_more():
+            return copy.deepcopy(self._last[0]), 0
+        batch, size = self.load(span)
+        self._last.append(batch)
+        return batch, size
+
+    def requeue(self, spans: list[Span], batch: int) -> None:
+        raise NotImplementedError  # local rows are lost with their worker
 
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
         return [span]
 
     def load(self, piece: Span) -> tuple[Any, int]:
-        batch = next(self._batches(self._rank()), EXHAUSTED)
+        batch = self._next.pop() if self._next else next(self._batches(self._rank()), EXHAUSTED)
         return batch, length(batch) or 1
 
     def batches_in(self, span: Span) -> float:
@@ -110,6 +141,20 @@ class DatasetFeed:
         if self.seed is not None and self._loader.num_workers:  # or the load has seeded them
             randomness.seed_cpu(randomness.derive(self.seed, "body", *piece))
         return batch, piece.size
+
+    def load_or_repeat(self, span: Span, ahead: Sequence[Span]) -> tuple[Any, int]:
+        self._coming = [span, *ahead]
+        return self.load(span)
+
+    def has_more(self) -> None:
+        return None
+
+    def can_repeat(self) -> bool:
+        return True
+
+    def requeue(self, spans: list[Span], batch: int) -> None:
+        self.order.requeue(spans, batch)
+        self._prefetcher.forget()
 
     def summaries(self, indices: list[Any], seed: int, times: int) -> list[Summary]:
         """Of these samples, loaded up to so many times under one seed. Empty if that fails."""

@@ -18,6 +18,7 @@ from torch.utils.data import (
     Subset,
 )
 
+from paceline.coordinator.ledger import requeue
 from paceline.coordinator.messages import Span
 from paceline.errors import UsageError
 from paceline.state import tree
@@ -35,12 +36,27 @@ class Order:
     def __init__(self, indices: Any, sizes: Any, epoch_ends: list[int]) -> None:
         self._indices = indices  # an array of integers, or a list of whatever the sampler gives
         self.sizes: list[int] = np.asarray(sizes).tolist()
-        self.epoch_ends = epoch_ends
+        self.epoch_ends = list(epoch_ends)
         self._starts = [0, *accumulate(self.sizes)]
 
     def state(self) -> dict[str, Any]:
         sizes = np.asarray(self.sizes, dtype=np.int32)
         return {"indices": self._indices, "sizes": sizes, "epoch_ends": self.epoch_ends}
+
+    def requeue(self, spans: list[Span], batch: int) -> None:
+        """Move these rows to the end of a later batch."""
+        numbers = np.repeat(np.arange(len(self.sizes)), self.sizes)  # each row's batch
+        moved = np.zeros(len(numbers), dtype=np.int64)
+        targets = requeue(self.sizes, self.epoch_ends, spans, batch)
+        for turn, (span, target) in enumerate(zip(spans, targets, strict=True), 1):
+            start = self._starts[span.batch]
+            rows = slice(start + span.start, start + span.stop)
+            numbers[rows], moved[rows] = target, turn
+        places, indices = np.lexsort((moved, numbers)), self._indices
+        self._indices = (
+            [indices[p] for p in places] if isinstance(indices, list) else indices[places]
+        )
+        self._starts = [0, *accumulate(self.sizes)]
 
     def indices(self, span: Span) -> list[Any]:
         start = self._starts[span.batch]

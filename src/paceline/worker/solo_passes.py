@@ -1,0 +1,58 @@
+"""A pass of a script without a launcher. If it steps by itself, its batches are only counted."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from paceline.worker.passes import Pass
+from paceline.worker.spmd.hooks import intercepting_backward
+
+
+class SoloPass(Pass):
+    _stepped = False  # in the body in hand
+    _loss: Tensor | None = None  # of its first backward pass
+
+    def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
+        self._worker.choose_form("script")
+        self._stepped = self._keeps_buffers = True
+        return self._worker.step_optimizer(number, step)
+
+    @property
+    def steps_made(self) -> int:
+        return self._worker.steps + self._stepped
+
+    def _run(self) -> Iterator[Any]:
+        if self._worker.form == "run":
+            yield from super()._run()
+            return
+        with intercepting_backward(self._backward_pass, self._worker.script):
+            yield from super()._run()
+
+    def _backward_pass(self, run: Callable[[], Any], root: Tensor | None) -> Any:
+        if self._piece and self._loss is None:
+            self._loss = root
+        return run()
+
+    def _begin_piece(self, batch: Any) -> None:
+        self._loss = None
+        if self._worker.form == "run":
+            super()._begin_piece(batch)
+        else:
+            self._weight = self._weight_of(batch)
+
+    def _finish_unstepped(self) -> None:
+        worker, made = self._worker, self._contribution
+        if worker.form == "run":
+            super()._finish_unstepped()
+            return
+        if self._stepped or self._loss is not None:
+            made.samples, made.weight, made.made = self._size, self._weight, "gradient"
+            if self._loss is not None:
+                worker.metrics.add({"loss": self._loss.item()}, self._weight, made)
+        else:
+            made.skipped = self._size
+        self._piece, self._stepped = None, False
+        worker.guards.check_structure()
+        self._submit()
+        self._await_lease()

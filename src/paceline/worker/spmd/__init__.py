@@ -1,0 +1,1 @@
+"""The loop in which every worker runs the body for each batch, and the script steps."""

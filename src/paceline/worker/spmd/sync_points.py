@@ -1,0 +1,112 @@
+"""One sync point from top to bottom: exchange notes, compare them, and average the tensors."""
+
+import operator
+from functools import reduce
+from typing import NamedTuple
+
+import msgspec
+
+from paceline.comm.allreduce.buffers import exact_bytes
+from paceline.comm.averaging import Terms, total_weight, union
+from paceline.comm.group import GroupExchange
+from paceline.comm.protocol import Abandoned, Steps
+from paceline.coordinator.rounds import GradientReady, RoundHeader
+from paceline.state.devices import copy_all, differing
+from paceline.state.layout import from_bytes
+from paceline.state.replica import Replica
+from paceline.worker.spmd.notes import Note, skippers
+
+_decode = msgspec.msgpack.Decoder(Note).decode
+
+
+class Meeting(NamedTuple):
+    """All survivors get the same."""
+
+    headers: dict[int, RoundHeader]
+    notes: dict[int, Note]
+    skippers: list[int]
+    weight: float  # of all workers together
+
+    def totals(self) -> list[float]:
+        """Of the notes' values, added in the order of the ranks."""
+        rows = [note.values for note in self.notes.values()]
+        return [reduce(operator.add, column) for column in zip(*rows, strict=True)]
+
+
+class SyncPoints:
+    """It lasts for one window."""
+
+    def __init__(self, exchange: GroupExchange, replica: Replica) -> None:
+        self.averager = exchange.averager()
+        self._exchange = exchange
+        self._protocol = exchange.protocol
+        self._replica = replica
+        self._moving: set[int] = set()  # buffers that some worker has changed in this window
+
+    def meet(
+        self, note: Note, ready: GradientReady | None, gradients: Terms | None = None
+    ) -> Meeting:
+        """With `gradients`, these and the buffers become their means, unless the batch is dropped.
+
+        The note's part must have this worker's unit and weight.
+        """
+        return self._exchange.drive(self._meet(note, ready, gradients))
+
+    def _meet(
+        self, note: Note, ready: GradientReady | None, gradients: Terms | None
+    ) -> Steps[Meeting]:
+        while True:
+            yield from self._protocol.await_group()
+            try:
+                if meeting := (yield from self._attempt(note, ready, gradients)):
+                    return meeting
+            except Abandoned:
+                continue
+
+    def _attempt(
+        self, note: Note, ready: GradientReady | None, gradients: Terms | None
+    ) -> Steps[Meeting | None]:
+        protocol, replica, members = self._protocol, self._replica, self._protocol.members
+        terms: Terms = {}
+        if gradients is not None:
+            buffers = {index: replica.live(index) for index in self._changed_buffers()}
+            note.exact = exact_bytes(replica, buffers) if buffers else {}
+            terms = gradients | {i: value for i, value in buffers.items() if i not in note.exact}
+        note.part = self.averager.describe(terms, note.part.unit, note.part.weight)
+        gathered = yield from protocol.gather(ready, msgspec.msgpack.encode(note))
+        headers = dict(zip(members, gathered, strict=True))
+        notes = {worker: _decode(header.payload) for worker, header in headers.items()}
+        parts = {worker: each.part for worker, each in notes.items()}
+        meeting = Meeting(headers, notes, skippers(notes, protocol.steps), total_weight(parts))
+        if gradients is None or meeting.skippers or not meeting.weight:
+            yield from self.averager.skip(parts, again=False)
+            return meeting
+        if replica.buffers and not self._agree_on_buffers(notes):
+            yield from self.averager.skip(parts, again=True)
+            return None
+        if union(parts):
+            yield from self.averager.average(terms, parts)
+        gradients.update({i: mean for i, mean in terms.items() if i not in replica.buffers})
+        self._load_exact(next(each.exact for each in notes.values() if each.part.weight))
+        return meeting
+
+    def _changed_buffers(self) -> list[int]:
+        replica = self._replica
+        if still := [index for index in replica.buffers if index not in self._moving]:
+            live, before = [replica.live(i) for i in still], [replica.committed[i] for i in still]
+            still = [i for i, moved in zip(still, differing(live, before), strict=True) if moved]
+        for index in (changed := sorted([*self._moving, *still])):
+            replica.require_fit(index)
+        return changed
+
+    def _agree_on_buffers(self, notes: dict[int, Note]) -> bool:
+        """A mean needs every worker's value, also of a buffer that only others have changed."""
+        first = self._replica.buffers.start
+        changed = [{i for i in n.part.indices if i >= first}.union(n.exact) for n in notes.values()]
+        self._moving.update(*changed)
+        return all(each == self._moving for each in changed)
+
+    def _load_exact(self, exact: dict[int, bytes]) -> None:
+        targets = [self._replica.live(index) for index in exact]
+        pairs = zip(exact.values(), targets, strict=True)
+        copy_all(targets, [from_bytes(data, like.dtype, like.shape) for data, like in pairs])
