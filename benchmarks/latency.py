@@ -125,9 +125,9 @@ def train(order: dict[str, Any]) -> None:
                 if os.environ["PACELINE_HOST"] == order.get("victim") and len(stamps) == KILL_AT:
                     Path(order["stamps"]).write_text(json.dumps(stamps) + "\n")
                     os.kill(os.getpid(), signal.SIGKILL)
-                loss = model(samples)
-                loss.backward()
-                run.step(loss)
+                model(samples).backward()
+                optimizer.step()
+                optimizer.zero_grad()
     else:
         if order["name"] == DDP:
             store = dist.FileStore(order["store"], order["hosts"])

@@ -78,16 +78,19 @@ def validate() -> float:
     return correct / held
 
 
-with paceline.join(model, optimizer, batch_scheduler=scheduler, clip_norm=1.0) as run:
-    for epoch in run.epochs(args.epochs):
-        model.train(not args.no_dropout)
-        for batch in run.batches(loader):
-            loss = model(**batch.to(device)).loss
-            loss.backward()
-            run.step(loss)
-        if run.is_main:
-            accuracy = f"  validation accuracy {validate():.2%}" if held else ""
-            print(f"epoch {epoch + 1}  loss {run.metrics['loss']:.4f}{accuracy}")
+run = paceline.join(model, optimizer)
+for epoch in run.epochs(args.epochs):
+    model.train(not args.no_dropout)
+    for batch in run.batches(loader):
+        loss = model(**batch.to(device)).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    if run.is_main:
+        accuracy = f"  validation accuracy {validate():.2%}" if held else ""
+        print(f"epoch {epoch + 1}  loss {run.metrics['loss']:.4f}{accuracy}")
 
 if run.is_main:
     model.save_pretrained(args.save)

@@ -85,16 +85,19 @@ def perplexity() -> float:
     return math.exp(total / sum(map(predicted, batches)))
 
 
-with paceline.join(model, optimizer, batch_scheduler=scheduler, clip_norm=1.0) as run:
-    for epoch in run.epochs(args.epochs):
-        model.train(not args.no_dropout)
-        for batch in run.batches(loader, weight=predicted):
-            loss = loss_of(batch)
-            loss.backward()
-            run.step(loss)
-        if run.is_main:
-            validation = f"  validation perplexity {perplexity():.2f}" if held else ""
-            print(f"epoch {epoch + 1}  loss {run.metrics['loss']:.4f}{validation}")
+run = paceline.join(model, optimizer)
+for epoch in run.epochs(args.epochs):
+    model.train(not args.no_dropout)
+    for batch in run.batches(loader, weight=predicted):
+        loss = loss_of(batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    if run.is_main:
+        validation = f"  validation perplexity {perplexity():.2f}" if held else ""
+        print(f"epoch {epoch + 1}  loss {run.metrics['loss']:.4f}{validation}")
 
 if run.is_main:
     model.save_pretrained(args.save)

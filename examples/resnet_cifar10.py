@@ -115,25 +115,25 @@ def save_best() -> None:
 
 
 keep = {"scheduler": scheduler, "ema": ema, "best": best}
-with paceline.join(model, optimizer, keep=keep) as run:
-    for epoch in run.epochs(args.epochs):
-        for x, y in run.batches(loader):
-            loss = F.cross_entropy(model(x.to(device)), y.to(device))
-            loss.backward()
-            run.step(loss)
-            if run.every(1):
-                ema.update_parameters(model)
-        if run.is_main:
-            score = accuracy(ema, images, held)
-            print(
-                f"epoch {epoch + 1}  rate {scheduler.get_last_lr()[0]:.4f}  "
-                f"loss {run.metrics['loss']:.4f}  validation accuracy {score:.2%}"
-            )
-            if score > best["accuracy"]:
-                weights = copy.deepcopy(ema.module.state_dict())
-                best.update(accuracy=score, epoch=epoch + 1, weights=weights)
-                save_best()
-        scheduler.step()
+run = paceline.join(model, optimizer, keep=keep)
+for epoch in run.epochs(args.epochs):
+    for x, y in run.batches(loader):
+        loss = F.cross_entropy(model(x.to(device)), y.to(device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ema.update_parameters(model)
+    if run.is_main:
+        score = accuracy(ema, images, held)
+        print(
+            f"epoch {epoch + 1}  rate {scheduler.get_last_lr()[0]:.4f}  "
+            f"loss {run.metrics['loss']:.4f}  validation accuracy {score:.2%}"
+        )
+        if score > best["accuracy"]:
+            weights = copy.deepcopy(ema.module.state_dict())
+            best.update(accuracy=score, epoch=epoch + 1, weights=weights)
+            save_best()
+    scheduler.step()
 
 if run.is_main:
     save_best()

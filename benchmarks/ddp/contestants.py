@@ -31,9 +31,14 @@ def train(order: dict[str, Any], workload: Any, steps: int, watch: Watcher) -> N
         with paceline.join(model, optimizer, strategy=order.get("strategy")) as run:
             for _ in run.epochs(epochs):
                 for x, y in run.batches(workload.loader(steps)):
-                    loss = run.backward(x, y, loss_fn=cross_entropy)
+                    loss = cross_entropy(model(x), y)
                     _sleep(pace, order["rank"], len(x))
-                    run.step(loss)
+                    loss.backward()
+                    if order.get("run_step"):
+                        run.step(loss)
+                    else:
+                        optimizer.step()
+                        optimizer.zero_grad()
                     watch(run.steps)
         return
     if order["by"] == "ddp":

@@ -39,6 +39,7 @@ def same_host(rounds: int) -> None:
         rates = common.in_turn(
             {
                 "paceline": partial(measure, by="paceline", **order),
+                "run.step": partial(measure, by="paceline", run_step=True, **order),
                 "ddp": partial(measure, by="ddp", **tuned_ddp(**order)),
                 "alone": partial(measure, by="alone", **order | {"workers": 1}),
             },
@@ -46,8 +47,10 @@ def same_host(rounds: int) -> None:
         )
         ours = rates["paceline"]
         medians = [common.median(values, ",.0f") for values in rates.values()]
-        rows.append([name, *medians, *(common.ratios(ours, rates[p]) for p in ("ddp", "alone"))])
-    header = ["model", "paceline", "DDP", "one process", "ours / DDP", "ours / one process"]
+        ratios = [common.ratios(ours, rates[peer]) for peer in ("run.step", "ddp", "alone")]
+        rows.append([name, *medians, *ratios, common.ratios(rates["run.step"], rates["ddp"])])
+    header = ["model", "paceline", "run.step", "DDP", "one process", "ours / run.step"]
+    header += ["ours / DDP", "ours / one process", "run.step / DDP"]
     common.table("Same host, 2 workers. Live, samples/s.", header, rows)
 
 
@@ -82,6 +85,7 @@ def paced(rounds: int) -> None:
     rates = common.in_turn(
         {
             "paceline": partial(measure, by="paceline", steps=60, warm_up=24),
+            "run.step": partial(measure, by="paceline", run_step=True, steps=60, warm_up=24),
             "ddp": partial(measure, by="ddp", steps=20, warm_up=3),
         },
         rounds,
@@ -89,14 +93,14 @@ def paced(rounds: int) -> None:
     medians = [common.median(values, ",.0f") for values in rates.values()]
     common.table(
         "4 workers at 1, 1, 1 and 4 ms a sample, batch 256. Paced, samples/s.",
-        ["paceline", "DDP", "ours / DDP"],
-        [[*medians, common.ratios(*rates.values())]],
+        ["paceline", "run.step", "DDP", "ours / run.step", "ours / DDP"],
+        [[*medians, *(common.ratios(rates["paceline"], rates[p]) for p in ("run.step", "ddp"))]],
     )
 
 
 def unlaunched(rounds: int) -> None:
     rows = []
-    for name, steps in {"wide_mlp": 100, "tiny_mlp": 3000}.items():
+    for name, steps in {"small_cnn": 60, "wide_mlp": 100, "tiny_mlp": 3000}.items():
         measure = partial(contest, samples_a_second, workload=name, steps=steps, workers=1)
         rates = common.in_turn(
             {

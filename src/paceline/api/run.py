@@ -272,6 +272,7 @@ class Run:
             return loops.current.optimizer_step(number, step)
         if self._worker.form == "run":
             self._worker.choose_form("script")
+        loops.settle()  # after a `break`, gradients from `no_sync` may have yet to be summed
         return None if loops.repeating else step()
 
     def _open(self) -> None:
