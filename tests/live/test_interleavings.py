@@ -79,7 +79,7 @@ def woken_during_the_salvage(position, count):
     return result
 
 
-@pytest.mark.parametrize(("position", "count"), [("handed over", 3), ("in a chunk", 7)])
+@pytest.mark.parametrize(("position", "count"), [("before the update", 3), ("in a chunk", 7)])
 def test_a_worker_that_wakes_cannot_spoil_the_salvage(tmp_path, position, count):
     flags = ["--timeout", 3, "--strategy", "sync:balance=false"]
     run = launch(tmp_path, woken_during_the_salvage, 2, *flags, position=position, count=count)

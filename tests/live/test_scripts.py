@@ -137,7 +137,7 @@ def test_nor_under_other_strategies(tmp_path, strategy):
 
 def test_a_script_that_forgets_to_step_is_still_told(capsys):
     model, optimizer, loader = problem()
-    for backward, text in [(True, "32 samples were dropped"), (False, "no batch has made")]:
+    for backward, text in [(True, "nothing was trained"), (False, "no batch has made")]:
         with paceline.join(model, optimizer) as run:
             for batch in run.batches(loader):
                 if backward:

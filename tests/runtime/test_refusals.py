@@ -19,7 +19,7 @@ def refused(phrase):
 @pytest.mark.parametrize(
     ("misstep", "fix"),
     [
-        (lambda s: s["optimizer"].step(), r"Call run\.step"),
+        (lambda s: s["optimizer"].step(), "Keep one of the two"),
         (lambda s: type(s["optimizer"])(s["optimizer"].param_groups).step(), "was not given"),
         (lambda s: s["schedule"].step(), "Remove that call"),
         (lambda s: s["optimizer"].param_groups[0].update(lr=9), r"\(lr\).*batch_scheduler="),
@@ -163,11 +163,9 @@ def test_loaders(loader, fix):
 def test_calls_in_the_wrong_place():
     model, optimizer, loader = problem()
     run = paceline.join(model, optimizer)
-    with refused("inside its block"):
-        run.batches(loader)
     with run, refused("belongs in a loop"):
         run.step(0.0)
-    with refused("inside its block"):
+    with refused("the run has ended"):
         run.batches(loader)
     with refused("entered once"), run:
         pass

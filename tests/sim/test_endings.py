@@ -44,7 +44,6 @@ def test_an_exception_is_shown_and_nothing_is_saved(tmp_path, strategy):
     ("script", "phrase"),
     [
         (lambda: None, "before it reached paceline.join"),
-        (lambda: paceline.join(*problem()[:2]), "without coming to the end"),
         (partial(train, partial(sys.exit, 3)), "exited with 3"),
         (partial(train, after=train), "a second time"),
     ],

@@ -336,6 +336,9 @@ class Run:
             return
         if loops.behind:
             raise loops.places.missed()
+        if worker.form == "unknown" and worker.steps > loops.first_steps and session.is_main:
+            text = "the script has called backward(), but never optimizer.step() or run.step"
+            session.channel.send(Remark(f"{text}, so nothing was trained"))
         if worker.evaluator and session.is_main:
             worker.evaluator.now(worker.steps)
         saves = bool(worker.recovery and not loops.complete and worker.recovery.can_save_end())

@@ -49,7 +49,7 @@ def record_end(
 ) -> None:
     steps = run_state.log.steps if run_state else 0
     if failure is None and not steps and training and training.tally.idle:
-        out.remark("no batch has made an update: none had backward() and run.step")
+        out.remark("no batch has made an update: none had a call of backward()")
     if run_state and steps and (summary := run_state.summary()):
         out.remark(summary)
     loops = {"loops": ending} if failure is None else {}

@@ -87,9 +87,10 @@ class Board:
         scalars = {f"train/{name}": sums[name] / weights[name] for name in sums if weights[name]}
         scalars["run/staleness"] = sum(piece["staleness"] for piece in pieces) / len(pieces)
         scalars["run/workers"] = self._workers
-        if (seconds := last["time"] - self._since) > 0:
+        arrived = max(piece["arrived"] for piece in pieces)  # a window's updates are logged late
+        if (seconds := arrived - self._since) > 0:
             scalars["run/samples_per_second"] = sum(piece["samples"] for piece in pieces) / seconds
-        self._since = last["time"]
+        self._since = arrived
         self._plot(last, scalars)
 
     def _plot(self, event: Mapping[str, Any], scalars: Mapping[str, float | None]) -> None:

@@ -124,10 +124,10 @@ class Optimizers:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Around a step. Unless that is stock, it may run the script's code and draw numbers."""
-        if not self.streams or self.stock:
+        if self.stock:
             yield
             return
-        with self.around_step(), self.streams.shared():
+        with self.around_step(), self.streams.shared() if self.streams else nullcontext():
             yield
 
     def _step(self, gradients: Mapping[Tensor, Tensor]) -> None:

@@ -2,28 +2,53 @@
 rest. If the code does not show that, the first batch does."""
 
 import dis
+import inspect
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
+from typing import Any
 
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+_LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
+
 
 def calls_only_run_step(frame: FrameType, run: object) -> bool:
-    variables = frame.f_globals | frame.f_locals
-    steppers = [variables.get(name) for name in _stepped_names(frame.f_code)]
-    own_steps = any(isinstance(each, Optimizer | GradScaler) for each in steppers)
-    return any(each is run for each in steppers) and not own_steps
+    """`frame` is calling `run.batches`. A function that its loop calls counts as a part of that, if
+    it has the same names for the run and the optimizer."""
+    variables = _variables(frame)
+    loaded, stepped = _names(frame.f_code, frame.f_lasti)
+    for called in map(variables.get, loaded):
+        if type(called) is FunctionType:
+            stepped |= _names(called.__code__, None)[1]
+    kinds = [type(variables.get(name)) for name in stepped]
+    own_steps = any(issubclass(kind, Optimizer | GradScaler) for kind in kinds)
+    return any(variables.get(name) is run for name in stepped) and not own_steps
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
+    own = frame.f_locals
+    variables = frame.f_globals | dict(own)
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(own) is dict:
+        own.clear()  # before Python 3.13 the frame keeps this copy, and so all that is in it
+    return variables
 
 
 @lru_cache(maxsize=64)
-def _stepped_names(code: CodeType) -> set[str]:
-    """Each `name` in `name.step`."""
-    return {
-        load.argval if isinstance(load.argval, str) else load.argval[-1]
-        for load, attribute in pairwise(dis.get_instructions(code))
-        if attribute.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        and attribute.argval == "step"
-        and load.opname.startswith(("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF"))
-    }
+def _names(code: CodeType, call: int | None) -> tuple[frozenset[str], frozenset[str]]:
+    """All that are loaded, and each `name` in `name.step`, in the first loop after a `call`."""
+    instructions = list(dis.get_instructions(code))
+    loops = [i for i in instructions if i.opname == "FOR_ITER" and call and i.offset > call]
+    if loops:
+        instructions = [i for i in instructions if loops[0].offset < i.offset < loops[0].argval]
+    loads = [
+        (load.argval if isinstance(load.argval, str) else load.argval[-1], then)
+        for load, then in pairwise(instructions)
+        if load.opname.startswith(_LOADS)
+    ]
+    attributes = [
+        (name, then) for name, then in loads if then.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    ]
+    stepped = frozenset(name for name, then in attributes if then.argval == "step")
+    return frozenset(name for name, _ in loads), stepped
