@@ -307,16 +307,17 @@ class GroupProtocol:
                 raise Abandoned
             if window.settle and supplied:
                 return
-            if future.done() and not future.exception():
+            done = future.done()  # only once, since it may change at any moment
+            if done and not future.exception():
                 return
-            if future.done() and not reported:
+            if done and not reported:
                 reported = True
                 self._send(Reduced(self._generation, 0, str(future.exception())))
-            if future.done() and window.settle:  # of two workers, only the other got the sum
+            if done and window.settle:  # of two workers, only the other got the sum
                 self._send(Gone(self._rank, f"it has missed an update: {future.exception()}"))
                 while True:
                     yield
-            self.awaited = None if future.done() else future
+            self.awaited = None if done else future
             yield
             self.awaited = None
 
