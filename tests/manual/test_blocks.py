@@ -63,9 +63,9 @@ def test_python_runs(name, tmp_path, monkeypatch):
         torch.manual_seed(0)
         exec(PREAMBLE + saving, {})
         exec(whole(block), names := {"__name__": "__main__"})
-        if (run := names.get("run")) and "with paceline.join" not in block:
+        if (run := names.get("run")) and "run.batches" not in block:
             loop = PAGES["docs/scripts.md"].blocks("python")[0]
-            exec(re.sub(r"with .* as run:", "with run:", loop), names)
+            exec(loop.partition("\n")[2], names)
     assert run is None or run.metrics["loss"] < LEARNT
 
 
