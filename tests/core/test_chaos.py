@@ -1,4 +1,4 @@
-"""The real core and journal under random faults, and proof that the checks would notice a bug.
+"""The real protocols under random faults, and proof that the checks would notice a bug.
 
 `python tests/chaos.py 10000` runs more seeds.
 """
@@ -41,6 +41,7 @@ FAULTS = {
         "broken link",
         "inner step granted ahead",
         "set aside",
+        "new best",
     ),
     *("live join, server", "live join, shared", "live join, gossip"),
     *("killed coordinator", "frozen coordinator", "deposed coordinator", "succession"),

@@ -1,4 +1,4 @@
-"""Bugs to plant in the core, the journal, workers and servers, which the simulation's checks must notice.
+"""Bugs to plant in the core, the journal, workers and servers, which the checks must notice.
 
 Each one wraps a real method, and names no identifier in a string, so that a rename carries over.
 They patch classes and not instances, because the journal snapshots all that an instance holds.
