@@ -1,6 +1,7 @@
 """A worker is lost while the script steps by itself. The oracle is one process on the same rows."""
 
 import json
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.comm import spmd
+from paceline.coordinator.link_costs import SET_ASIDE
 
 EPOCHS, ROWS, BATCH = 2, 96, 12
 EVEN = ("--strategy", "sync:balance=false")
@@ -167,3 +169,21 @@ def test_a_sample_that_raises_twice_ends_the_run(tmp_path):
     launch(tmp_path, poisoned, 4, *EVEN).failed_with(
         "34", "raised on workers 3 and 2", "a bad sample"
     )
+
+
+def with_a_straggler():
+    model, data, optimizer, _ = build(16)
+    run = paceline.join(model, optimizer)
+    for x, y in run.batches(DataLoader(data, 48), epochs=500):
+        time.sleep(0.12 if address() == 1 else 0.0002 * len(x))
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if run.workers == 2:
+            run.stop()
+
+
+def test_a_worker_that_only_slows_the_rest_waits_outside_the_loop(tmp_path):
+    run = launch(tmp_path, with_a_straggler, 3).finished()
+    assert [(e["worker"], e["reason"]) for e in run.events("lost")] == [(1, SET_ASIDE)]
+    assert "so slow a worker" in run.stderr and len(run.events("update")) < 60

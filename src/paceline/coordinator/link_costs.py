@@ -16,9 +16,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from paceline.coordinator.log import Staged
+from paceline.coordinator.stragglers import Stragglers
 from paceline.coordinator.team import Team
 
-SET_ASIDE = "its link costs more than its work brings"
+SET_ASIDE = "it costs more time than its work brings"
 
 _GAIN = 0.96  # fewer machines must take at most this fraction of the time
 _PLAIN = 0.5  # a fraction that needs little evidence
@@ -54,12 +55,14 @@ class Verdict(NamedTuple):
     workers: list[int]
     seconds: float  # of a step with them
     without: float
+    slow: bool = False  # the workers themselves are to blame, and not their links
 
 
 class LinkCosts:
     def __init__(self, team: Team) -> None:
         self.aside: dict[int, float] = {}  # by worker, when it is to be tried again
         self.postponed: Verdict | None = None  # until the next pass begins
+        self.stragglers = Stragglers()
         self._team = team
         self._round_trips: dict[int, float] = {}  # to the coordinator
         self._steps: deque[_Step] = deque(maxlen=_REMEMBERED)
@@ -93,10 +96,12 @@ class LinkCosts:
             self._members, self._seen = members, 0
             self._tried, self._trial, self._unplanned = None, [], 0
             self._steps.clear()
+            self.stragglers = Stragglers()
             self.postponed = None
         self._seen += 1
         self._round_trips |= {each.worker: each.round_trip for each in contributions}
         self._room |= {each.worker: each.room for each in contributions if each.room}
+        self.stragglers.observe(contributions)
         if not any(self._round_trips.values()):
             return
         work: dict[int, _Work] = {}
@@ -159,6 +164,14 @@ class LinkCosts:
         if without >= (gain if count >= _ENOUGH else _PLAIN) * seconds:
             return None
         return Verdict([worker for worker in live if worker not in kept], seconds, without)
+
+    def too_slow(self) -> Verdict | None:
+        """The same for workers that must each take a share, however slow they are."""
+        workers, seconds, without = self.stragglers.found()
+        kept = [worker for worker in self._team.live if worker not in workers]
+        room = min([self._room.get(worker, math.inf) for worker in kept], default=0)
+        fits = room * len(kept) >= self._batch
+        return Verdict(workers, seconds, without, slow=True) if workers and fits else None
 
     def _options(self, steps: list[_Step], served: bool) -> list[tuple[set[int], float]]:
         """Sets of workers that have memory for a batch, and their part of the exchange's time."""

@@ -10,7 +10,8 @@ def weigh_links(run_state: RunState, restarts: bool) -> list[int]:
     costs, team, settings = run_state.link_costs, run_state.team, run_state.founder.settings
     if not run_state.policy.balances or costs.postponed:
         return []
-    if not (verdict := costs.verdict(served=settings.exchange == "server")):
+    verdict = costs.too_slow() if run_state.route.spmd else None
+    if not (verdict := verdict or costs.verdict(served=settings.exchange == "server")):
         return []
     times = _times(verdict, run_state)
     if settings.parallel or not restarts:  # where a worker could not come back
@@ -34,8 +35,10 @@ def set_aside(verdict: Verdict, run_state: RunState) -> list[int]:
     seconds = run_state.link_costs.set_aside(verdict, out.now)
     ways = "" if settings.codec else "--compress or "
     ways += "a larger steps=" if run_state.policy.own_steps else "--strategy local-sgd"
+    use = f"{ways[0].upper()}{ways[1:]} would make use of such a link"
+    use = "--strategy async would make use of so slow a worker" if verdict.slow else use
     out.remark(
-        f"{_times(verdict, run_state)}. {ways[0].upper()}{ways[1:]} would make use of such a link, "
+        f"{_times(verdict, run_state)}. {use}, "
         f"and --strategy {settings.strategy}:balance=false keeps every worker. The next try is in "
         f"{seconds:.0f} s"
     )

@@ -130,6 +130,11 @@ class Shares:
             self._probe_at[worker] = self._round + max(_PROBE_EVERY, math.ceil(delay / _PROBE_COST))
 
 
+def smallest_share(size: int, workers: int) -> int:
+    """The most rows that one unit has."""
+    return math.ceil(size / _units_in(size, workers))
+
+
 def _review_period(units: int, live: list[int]) -> int:
     """A review looks at every worker, so it is rarer where most of them can have no unit."""
     return _REVIEW_EVERY * max(1, len(live) // (4 * units))
