@@ -3,13 +3,8 @@
 It drives `GroupProtocol` with the link to the coordinator, and makes each group's communicators.
 """
 
-import logging
-import os
-import select
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,19 +15,17 @@ from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.communicator import Communicator
 from paceline.comm.protocol import Steps
 from paceline.comm.spmd import SpmdProtocol
-from paceline.coordinator.catchup import ServeCatchup
+from paceline.coordinator.catchup import Catchup, ServeCatchup
 from paceline.coordinator.messages import Grant, Message
 from paceline.coordinator.rounds import Apply, Formed, Publish, Reduce, Reduced, Regroup, Roster
 from paceline.errors import UsageError
-from paceline.net.link import Link
+from paceline.net.link import Link, reject
 from paceline.net.mesh import Mesh
 from paceline.net.peer_state import LinkFailed, Peer
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.source import CatchupSource
 
 T = TypeVar("T")
-
-_log = logging.getLogger(__name__)
 
 
 class GroupExchange(Exchange):
@@ -56,10 +49,6 @@ class GroupExchange(Exchange):
         self._sole_host: Host | None = None  # in place of both, if all workers share memory
         self._nccl: nccl.Nccl | None = None  # it lasts for as long as the leaders are the same
         self._retired: list[Communicator] = []
-        self._bell = _Bell()
-        self._poller = select.poll()
-        for fd in (link.fd, self._bell.fd):
-            self._poller.register(fd, select.POLLIN)
 
     def next_grant(self) -> Grant:
         grant = self.drive(self.protocol.next_grant())
@@ -75,7 +64,7 @@ class GroupExchange(Exchange):
 
     def drive(self, steps: Steps[T]) -> T:
         """Run a part of the protocol to its end."""
-        protocol, watched = self.protocol, None
+        protocol = self.protocol
         if protocol.in_window:  # it may not wait at all, and must still hear of a recall
             self._link.pump()
         try:
@@ -83,11 +72,8 @@ class GroupExchange(Exchange):
                 next(steps)
                 if isinstance(protocol.awaited, SharedGather):
                     protocol.awaited.wait(self._has_news, self._link.fd)
-                    continue
-                if protocol.awaited and protocol.awaited is not watched:
-                    (watched := protocol.awaited).add_done_callback(self._bell.ring)
-                for fd, _ in self._poller.poll():
-                    (self._bell.hush if fd == self._bell.fd else self._link.pump)()
+                else:
+                    self._link.wait(protocol.awaited)
         except StopIteration as end:
             result: T = end.value
         return result
@@ -112,7 +98,7 @@ class GroupExchange(Exchange):
         elif isinstance(message, Publish) and self._nccl:
             self._nccl.store.deliver(message.key, message.value)
         else:
-            _log.debug("worker %d has no use for %s", self._rank, type(message).__name__)
+            reject(message, Publish | Catchup)  # of an earlier group, or from when it joined
 
     def dissolve(self) -> None:
         self._retire_communicators()
@@ -253,18 +239,3 @@ def report_reduced(
         tell(answer)
 
     attempt.add_done_callback(finished)
-
-
-class _Bell:
-    """Wakes the worker's thread from another. It lives as long as anything that may ring it."""
-
-    def __init__(self) -> None:
-        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        weakref.finalize(self, os.close, self.fd).atexit = False
-
-    def ring(self, _: object) -> None:
-        os.eventfd_write(self.fd, 1)
-
-    def hush(self) -> None:
-        with suppress(BlockingIOError):
-            os.eventfd_read(self.fd)

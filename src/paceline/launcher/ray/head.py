@@ -125,7 +125,9 @@ class _Driver:
                     return host
                 case Failure(reason):
                     raise UsageError(reason)
-                case _:
+                case DriverRemark(text):
+                    self._view.note(text)
+                case None:
                     self._view.note(
                         f"waiting for {self._where} to answer, and to take the working directory"
                     )

@@ -20,12 +20,12 @@ class SharedGradients:
         self.pending: set[int] = set()
         self._parameters = replica.parameters
         self._entries = replica.layout.entries
-        self._earlier: Terms = {}  # set aside during a backward pass and its sync point
+        self._earlier: Terms = {}  # stashed during a backward pass and its sync point
         self._shares: list[float] = []  # this worker's, of each backward pass that is pending
         self._known: dict[int, weakref.ref[Tensor]] = {}  # the tensors that all workers have
         self._note(range(len(self._parameters)))
 
-    def set_aside(self) -> bool:
+    def stash(self) -> bool:
         """Before a backward pass, so that its own gradients can be told. True if there were any."""
         for index, parameter in enumerate(self._parameters):
             if (gradient := parameter.grad) is not None:
@@ -46,7 +46,7 @@ class SharedGradients:
         return terms
 
     def put_back(self, terms: Terms) -> None:
-        """Add the terms to what was set aside, in that memory, as backward itself would."""
+        """Add the terms to what was stashed, in that memory, as backward itself would."""
         earlier, self._earlier, parameters = self._earlier, {}, self._parameters
         for index, term in terms.items():
             if index in earlier:

@@ -70,7 +70,7 @@ class SpmdPass(Pass):
             return run()
         self._require_sound()
         deferred = self._worker.no_sync or bool(gradients.pending)
-        self._worker.script.note_backward(gradients.set_aside())
+        self._worker.script.note_backward(gradients.stash())
         self._in_backward = True
         try:
             with self._sync.averager.overlapping(None if deferred else self._weight):
