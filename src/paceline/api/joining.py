@@ -178,7 +178,7 @@ def join(
         worker = _simulated(SoloWorld(), context, settings, scaler, None)
     else:
         worker = _alone(context, settings, scaler)
-    worker.micro_batch = micro_batch
+    worker.micro_batch, worker.keep = micro_batch, keep
     if isinstance(place, Placement):
         worker.workers = place.workers // (split._processes if split else 1)
     if micro_batch:

@@ -1,7 +1,7 @@
 """`Run`: what a script holds while it trains."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from paceline.worker.loops import Loops
 from paceline.worker.passes import Worker
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.forms import calls_only_run_step
+from paceline.worker.validation import Validation
 
 Value = TypeVar("Value", Tensor, float)
 
@@ -44,6 +45,7 @@ class Run:
         self._session = worker.session
         self._model_file = model_file
         self._loops = Loops(worker)
+        self._validation = Validation(worker, self._loops)
         self._exits = ExitStack()
         self._notice: NoticeHandler | None = None
         self._entered = self._closed = False
@@ -191,6 +193,24 @@ class Run:
     def sum(self, value: Value) -> Value:
         """Likewise for a sum, such as the number of right answers."""
         return self._total(value, "sum")
+
+    def evaluate(
+        self,
+        loader: Iterable[Any],
+        fn: Callable[[Any], Mapping[str, Any]],
+        *,
+        weight: Callable[[Any], Any] | None = None,
+    ) -> dict[str, float]:
+        """The means, over all of the loader's rows, of the numbers that `fn(batch)` names.
+
+        The workers that call it share the batches, in eval mode and without gradients, and all get
+        the result.
+
+        Args:
+            fn: from a batch to its means by name, such as `{"loss": 0.3, "accuracy": 0.9}`.
+            weight: from a batch, the number that those are means over, if not its rows.
+        """
+        return self._validation.evaluate(loader, fn, weight)
 
     def backward(self, x: Any, y: Any, *, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
         """Compute `loss_fn(model(x), y)` and its gradient, scaled if there is a scaler.

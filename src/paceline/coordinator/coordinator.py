@@ -10,6 +10,7 @@ from paceline.coordinator.admission import Admission
 from paceline.coordinator.barrier import Barrier, require_alike
 from paceline.coordinator.blame import Blame
 from paceline.coordinator.catchup import Catchup
+from paceline.coordinator.evaluations import AskBatches, Evaluations
 from paceline.coordinator.founding import found
 from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.live_join import LiveJoin
@@ -89,6 +90,7 @@ class Coordinator:
         self._finished = False  # a main worker has left with the result
         self._blame = Blame(self.team, None)
         self._evaluation: dict[str, float] = {}
+        self._evaluations = Evaluations(self.team, self.out)
 
     @property
     def steps(self) -> int:
@@ -275,6 +277,8 @@ class Coordinator:
                 self._ending = "stopped" if message.stop else self._ending
                 self._resting.add(sender)
                 training.end(sender)
+            case AskBatches():
+                self._evaluations.hear(sender, message)
             case m.Evaluated():
                 self._evaluation = message.metrics
                 self.out.record("evaluation", steps=message.steps, metrics=message.metrics)
@@ -471,6 +475,7 @@ class Coordinator:
         else:
             self.out.remark(f"worker {address} is lost ({reason}); {len(self.team.live)} go on")
             self._pause_control.link_costs.reconsider()
+        self._evaluations.lose(address)
         if self._barrier:
             self._barrier.lose(address)
         if self._training:

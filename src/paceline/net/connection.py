@@ -20,6 +20,7 @@ from typing import NamedTuple
 import msgspec
 
 import paceline.coordinator.catchup
+import paceline.coordinator.evaluations
 import paceline.coordinator.messages
 import paceline.coordinator.pauses
 import paceline.coordinator.peers

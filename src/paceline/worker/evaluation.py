@@ -1,7 +1,8 @@
 """Calls `evaluate=` on the main worker, often enough for a curve and at little cost."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,11 +12,34 @@ from paceline.coordinator.messages import Evaluated
 from paceline.errors import UsageError
 from paceline.net.link import Channel
 from paceline.state import randomness
+from paceline.worker.parts import apply_modes
 
 _SHORTEST_GAP = 1.0  # seconds
 _GAP_PER_SECOND = 20  # so that it takes at most a twentieth of an epoch
 
 Evaluate = Callable[[Any], Mapping[str, Any]]
+
+
+@contextmanager
+def evaluating(roots: Sequence[nn.Module]) -> Iterator[None]:
+    """Eval mode and no gradients. The modes and the random streams are put back afterwards."""
+    modes = [(module, module.training) for root in roots for module in root.modules()]
+    try:
+        for root in roots:
+            root.eval()
+        with torch.no_grad(), randomness.preserved():
+            yield
+    finally:
+        apply_modes(modes)
+
+
+def numbers_by_name(result: Any, source: str) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in result.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise UsageError(
+            f"{source} returned {result!r:.80}. Return numbers by name: {{'accuracy': 0.9}}."
+        ) from None
 
 
 class Evaluator:
@@ -40,20 +64,8 @@ class Evaluator:
             return
         start = time.monotonic()
         fetch()
-        modes = [(module, module.training) for module in self._model.modules()]
-        self._model.eval()
-        try:
-            with torch.no_grad(), randomness.preserved():
-                result = self._evaluate(self._model)
-        finally:
-            for module, training in modes:
-                module.training = training
-        try:
-            metrics = {str(name): float(value) for name, value in result.items()}
-        except (AttributeError, TypeError, ValueError, RuntimeError):
-            raise UsageError(
-                f"evaluate= returned {result!r:.80}. Return numbers by name: {{'accuracy': 0.9}}."
-            ) from None
+        with evaluating([self._model]):
+            metrics = numbers_by_name(self._evaluate(self._model), "evaluate=")
         self._channel.send(Evaluated(steps, metrics))
         end = time.monotonic()
         self._steps, self._due = steps, end + max(_SHORTEST_GAP, _GAP_PER_SECOND * (end - start))

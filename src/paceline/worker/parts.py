@@ -161,8 +161,11 @@ def modes_of(model: nn.Module, keep: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def set_modes(model: nn.Module, keep: Mapping[str, Any], modes: Mapping[str, bool]) -> None:
+    apply_modes([(m, modes[name]) for name, m in _modules(model, keep).items() if name in modes])
+
+
+def apply_modes(modules: list[tuple[nn.Module, bool]]) -> None:
     """Through `train`, parents first, since a module may do more there than set its flag."""
-    modules = [(m, modes[name]) for name, m in _modules(model, keep).items() if name in modes]
     for module, training in modules:
         if module.training != training:
             module.train(training)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -56,6 +56,7 @@ class Worker:
     attends: bool = False  # the loop body has asked which worker is main
     workers: int = 1  # that are in the run
     form: Form = "unknown"
+    keep: Mapping[str, Any] = field(default_factory=dict)
     no_sync: bool = False  # the script is inside `run.no_sync()`
     local: LocalSteps | None = field(init=False)
     script: ScriptState = field(init=False)
