@@ -11,7 +11,7 @@ NAMES = sorted(file.stem for file in SCRIPTS.glob("*.py") if file.stem != "commo
 CHANGES = {
     r"# join (.*)": r"run = paceline.join(\1)",
     r"range\(EPOCHS\)": "run.epochs(EPOCHS)",
-    r"( in | in enumerate\()loader\b": r"\1run.batches(loader)",
+    r"( in (?:enumerate\(|tqdm\()*)loader\b": r"\1run.batches(loader)",
 }
 
 

@@ -27,6 +27,7 @@ from paceline.worker.passes import Worker
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.forms import calls_only_run_step
 from paceline.worker.validation import Validation
+from paceline.worker.variables.following import Follower
 
 Value = TypeVar("Value", Tensor, float)
 
@@ -46,6 +47,7 @@ class Run:
         self._model_file = model_file
         self._loops = Loops(worker)
         self._validation = Validation(worker, self._loops)
+        self._follower = Follower(worker, self._loops, several)
         self._exits = ExitStack()
         self._notice: NoticeHandler | None = None
         self._entered = self._closed = False
@@ -98,7 +100,7 @@ class Run:
             epochs = range(_whole(epochs, "run.epochs' argument", least=0))
         self._open()
         self._loops.site = site_of(sys._getframe(1))
-        return self._loops.epochs(epochs)
+        return self._follower.epochs(self._loops.epochs(epochs))
 
     def batches(
         self,
@@ -137,7 +139,7 @@ class Run:
         if not local:
             loader = orders.require_shareable(loader)
             start = partial(self._loops.shared, loader, epochs, weight, check_data)
-            return _Batches(start, loader, epochs)
+            return _Batches(self._follower, start, loader, epochs)
         if self._worker.micro_batch:
             raise UsageError("micro_batch= cannot cut local batches. Make them smaller instead.")
         factory = loader if callable(loader) and not isinstance(loader, Iterable) else None
@@ -158,7 +160,8 @@ class Run:
             for epoch in range(epochs):
                 yield from factory(rank) if factory and (epoch or rank != own) else first
 
-        return _Batches(lambda: self._loops.local(batches, epochs, weight, first), first, epochs)
+        start = partial(self._loops.local, batches, epochs, weight, first)
+        return _Batches(self._follower, start, first, epochs)
 
     def step(self, loss: Tensor | float, **metrics: Tensor | float) -> None:
         """End a piece, in place of `optimizer.step()` and `optimizer.zero_grad()`.
@@ -391,17 +394,21 @@ class Run:
         if self._session.parts:
             current = self._loops.current
             samples, batch = (current.samples, current.batch) if current else (None, None)
+            error = self._worker.script.variables.rows.explain(error)
             self._session.confess(error, samples, batch)
 
 
 class _Batches:
-    def __init__(self, start: Callable[[], Iterator[Any]], loader: object, epochs: int) -> None:
+    def __init__(
+        self, follower: Follower, start: Callable[[], Iterator[Any]], loader: object, epochs: int
+    ) -> None:
+        self._follower = follower
         self._start = start
         self._loader = loader
         self._epochs = epochs
 
     def __iter__(self) -> Iterator[Any]:
-        return self._start()
+        return self._follower.batches(self._start(), self._loader)
 
     def __len__(self) -> int:
         """The loader's length. A worker's loop may run more or less often."""

@@ -27,6 +27,7 @@ from paceline.worker.metrics import Metrics
 from paceline.worker.session import Session
 from paceline.worker.spmd.notes import Form
 from paceline.worker.spmd.script_state import ScriptState
+from paceline.worker.variables.rows import Group, Share
 
 if TYPE_CHECKING:
     from paceline.recovery.resume.recovery import Recovery
@@ -218,6 +219,18 @@ class Pass:
     @property
     def batch(self) -> int | None:
         return self._piece.batch if self._piece else None
+
+    @property
+    def share(self) -> Share:
+        """Where in its batch the piece in hand lies."""
+        assert self._piece
+        rows, size = self._feed.locate(self._piece)
+        return Share(*rows, size) if size else Share(rows.batch, 0, self._size, 0)
+
+    @property
+    def group(self) -> Group | None:
+        """None unless all workers run the body for the batch in hand."""
+        return None
 
     def step(self, metrics: dict[str, float]) -> None:
         self._require_sound()

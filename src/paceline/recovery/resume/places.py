@@ -34,9 +34,14 @@ class Places:
         self.around: Place = []  # of the epoch that the script is in
         self._loops = 0
 
+    @property
+    def coming(self) -> Place:
+        """That of the next loop to begin."""
+        return [*self.around, self._loops]
+
     def begin(self) -> Place:
-        self._loops += 1
-        return [*self.around, self._loops - 1]
+        place, self._loops = self.coming, self._loops + 1
+        return place
 
     def enter(self, loop: Place, site: CallSite, steps: int) -> int:
         """Returns the run's steps, as the script is to see them after a loop that it skips."""

@@ -139,6 +139,7 @@ class Recovery(PauseProtocol):
             self._context.optimizers, self._parts.keep.values(), run["schedulers"]
         )
         self._parts.set_modes(run.get("modes", {}))
+        self._worker.script.variables.restore(run.get("variables", {}))
         self._load(self._snapshot)
         if script := run.get("script"):
             self._worker.script.restore(script)
@@ -206,7 +207,7 @@ class Recovery(PauseProtocol):
         assert self._session.streams
         if self.writer and not self._state.of_pass["closing"]:
             state = {"stream": self._session.streams.run, "shufflers": self.shufflers.state()}
-            self._state.pass_end.note(state)
+            self._state.pass_end.note(state | {"variables": self._state.variables()})
 
     def can_save_end(self) -> bool:
         """Whether the checkpoint after the last batch can be written now, at the exit."""
@@ -305,6 +306,7 @@ class Recovery(PauseProtocol):
 
     def _take(self, cursor: Cursor, snapshot: Snapshot) -> None:
         self.cursor, self._snapshot = cursor, snapshot
+        self._worker.script.variables.expect(snapshot.run.get("variables", {}))
         self._state.opening, loops = snapshot.run["opening"], snapshot.run["loops"]
         self.places.starts, self.places.site = list(loops["starts"]), loops["site"]
         self._worker.metrics.shown = metrics_in(cursor.tally) or snapshot.run["metrics"]

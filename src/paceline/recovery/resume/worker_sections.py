@@ -138,6 +138,9 @@ class WorkerSections:
             own["optimizers"] = snapshots.dump_optimizers(self._context)
         return {section_of(rank): own}
 
+    def variables(self) -> Tree:
+        return self._worker.script.variables.state(steps_itself=self._worker.form != "run")
+
     def _common(self, with_optimizers: bool) -> Tree:
         context, keep = self._context, self._parts.keep
         assert self._session.streams
@@ -154,6 +157,7 @@ class WorkerSections:
             "data": self.of_pass["data"],
             "order": self.order.state() if self.order else self.of_pass["order"],
             "script": self._worker.script.state() if self._worker.form != "run" else None,
+            "variables": self.variables(),
             "seed": self.of_pass["seed"],
             "samples": self._data.records,
             "modes": self._parts.modes(),

@@ -47,6 +47,9 @@ class Feed(Protocol):
     def share_of(self, span: Span) -> float:
         """Its size, as a part of its own batch."""
 
+    def locate(self, piece: Span) -> tuple[Span, int]:
+        """The rows that were loaded for it, and the size of their batch, or 0 for local data."""
+
     def describe(self, piece: Span) -> str: ...
 
     def close(self) -> None: ...
@@ -94,6 +97,9 @@ class LocalFeed:
 
     def share_of(self, span: Span) -> float:
         return 1.0
+
+    def locate(self, piece: Span) -> tuple[Span, int]:
+        return piece, 0
 
     def describe(self, piece: Span) -> str:
         return "a batch of local data"
@@ -176,6 +182,9 @@ class DatasetFeed:
 
     def share_of(self, span: Span) -> float:
         return span.size / self.order.sizes[span.batch]
+
+    def locate(self, piece: Span) -> tuple[Span, int]:
+        return piece, self.order.sizes[piece.batch]
 
     def describe(self, piece: Span) -> str:
         indices = self.order.indices(piece)

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from paceline.comm.averaging import Part
 from paceline.errors import UsageError
+from paceline.worker.variables.undoing import Changes
 
 Form = Literal["unknown", "script", "run"]
 """Who steps the optimizers: the script itself, or `run.step`."""
@@ -53,6 +54,8 @@ class Note(Struct, array_like=True):
     # Of a backward pass whose sum is put off, or as `SharedGradients.nonzero` at the body's end.
     gradients: list[int] | None = None
     idle: bool = False  # it has no data, and has never had any
+    assigned: Changes = field(default_factory=dict)  # by the body that has ended
+    rows: bytes = b""  # of state by row, as `RowState.payload` gives them
 
 
 def skippers(notes: dict[int, Note], steps: int) -> list[int]:

@@ -31,6 +31,7 @@ from paceline.worker.spmd.hooks import intercepting_backward
 from paceline.worker.spmd.notes import Kind, Note, Step, script_line
 from paceline.worker.spmd.rollback import Rollback
 from paceline.worker.spmd.sync_points import Meeting, SyncPoints
+from paceline.worker.variables.rows import Group, Share
 
 
 class _Batch:
@@ -150,6 +151,23 @@ class SpmdPass(Pass):
         hand = self._hand
         return self._worker.steps + bool(hand and hand.trained and not hand.dropped)
 
+    @property
+    def share(self) -> Share:
+        return super().share._replace(counts=bool(self._size))
+
+    @property
+    def group(self) -> Group | None:
+        if not self._hand:
+            return None
+        spans = {worker: (span.start, span.stop) for worker, span in self._protocol.spans.items()}
+        return Group(spans, self._gather_rows)
+
+    def _gather_rows(self, rows: bytes) -> dict[int, bytes] | None:
+        note = self._note("value")
+        note.rows = rows
+        meeting = self._meet(note)
+        return None if meeting.skippers else {w: each.rows for w, each in meeting.notes.items()}
+
     def _run(self) -> Iterator[Any]:
         worker = self._worker
         while self._grant.spmd:
@@ -262,7 +280,11 @@ class SpmdPass(Pass):
         if self._gradients.pending:
             terms = self._gradients.of(sorted(self._gradients.pending))
             note.part.weight = self._gradients.pending_share
+        rows = self._worker.script.variables.rows
+        note.rows = rows.payload() if kind == "close" else b""
         meeting = self._meet(note, terms)
+        if kind == "close":
+            rows.join({worker: each.rows for worker, each in meeting.notes.items()})
         if not meeting.skippers:
             self._gradients.settle_pending(terms)
             gone = [span for worker, span in self._unsent if worker not in meeting.notes]
@@ -289,7 +311,7 @@ class SpmdPass(Pass):
         assert hand
         if not hand.dropped and (hand.careful or hand.ready is None):
             note = self._note("left" if self.left else "end")
-            note.gradients = self._gradients.nonzero()
+            note.gradients, note.assigned = self._gradients.nonzero(), worker.script.turn.changes()
             self._meet(note)
         if hand.rollback:
             self._gradients.load(hand.rollback.restore())

@@ -1,7 +1,7 @@
 """Undoes the rest of the loop's body, on the workers that go on with a batch that has been dropped.
 
 Their optimizers do not step. But they cannot be made to `continue`, so they still step schedulers,
-update averages and so on, which the worker that has left the body does not.
+update averages, count and so on, which the worker that has left the body does not.
 """
 
 import copy
@@ -30,6 +30,8 @@ class Rollback:
         self._schedulers = schedulers.loose_states(context.optimizers, self._keep.values())
         self._schedulers = copy.deepcopy(self._schedulers)
         self._script = worker.script.state(with_gradients=False)
+        self._turn = worker.script.turn
+        self._variables = self._turn.as_dropped(skipper.assigned if skipper else None)
         if skipper and skipper.gradients is None:
             gradients = {index: gradient.zero_() for index, gradient in gradients.items()}
         elif skipper and skipper.gradients is not None:
@@ -39,6 +41,9 @@ class Rollback:
     def restore(self) -> Terms:
         """Returns the gradients."""
         context = self._worker.context
+        if self._turn is self._worker.script.turn:  # or the script has left its loop
+            for variable, value in self._variables.items():
+                variable.set(value)
         context.replica.load(self._model)
         schedulers.load_loose_states(context.optimizers, self._keep.values(), self._schedulers)
         kept.restore(self._keep, self._kept)

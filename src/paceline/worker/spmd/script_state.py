@@ -1,5 +1,6 @@
 """What a script that steps by itself carries from batch to batch, besides the model, the optimizers
-and their schedulers: its `GradScaler`s, and gradients that it has not finished accumulating."""
+and their schedulers: its `GradScaler`s, gradients that it has not finished accumulating, and its
+own variables."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -10,10 +11,14 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from paceline.state.replica import Replica
+from paceline.worker.variables.saving import Variables
+from paceline.worker.variables.undoing import Turn
 
 
 class ScriptState:
     def __init__(self, replica: Replica) -> None:
+        self.variables = Variables(replica.parameters[0].device)
+        self.turn = Turn()  # of the loop's body in hand
         self._replica = replica
         self._scalers: list[GradScaler] = []  # in the order of their first use
         self._owed: list[dict[str, Any]] = []  # the states of those that have yet to be used

@@ -3,7 +3,7 @@
 import ctypes
 import inspect
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
@@ -20,9 +20,7 @@ def script_frames() -> Iterator[FrameType]:
     """
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        code = frame.f_code
-        passes_on = is_generator(code) and _installed(code.co_filename)
-        if not (passes_on or _is_library(frame.f_globals.get("__name__", ""))):
+        if not (passes_on(frame.f_code) or _is_library(frame.f_globals.get("__name__", ""))):
             yield frame
         frame = frame.f_back
 
@@ -38,6 +36,10 @@ def is_generator(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_GENERATOR)
 
 
+def passes_on(code: CodeType) -> bool:
+    return is_generator(code) and _installed(code.co_filename)
+
+
 def is_scripts(kind: type) -> bool:
     """Whether the user has written this class."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
@@ -49,27 +51,28 @@ def is_local(code: CodeType, name: str) -> bool:
     return in_function and name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
 
 
-def read(frame: FrameType, names: Collection[str], transient: Collection[str]) -> dict[str, Any]:
-    """Those of the variables that are bound.
-
-    Python's copy of them is rid of the `transient` ones, or it would keep their tensors alive.
-    """
-    local, code = frame.f_locals, frame.f_code
-    found = {n: s[n] for s in (frame.f_globals, local) for n in names if n in s}
-    if _SNAPSHOTS and code.co_flags & inspect.CO_OPTIMIZED:
-        for name in transient:
-            local.pop(name, None)
-    return found
+def read(frame: FrameType, name: str, default: object, transient: Collection[str] = ()) -> Any:
+    """Python's copy of a function's variables is rid of the `transient` ones afterwards, since it
+    would keep their tensors alive."""
+    local = frame.f_locals
+    value = local.get(name, default)
+    for each in transient if _SNAPSHOTS and frame.f_code.co_flags & inspect.CO_OPTIMIZED else ():
+        local.pop(each, None)
+    return value
 
 
-def write(frame: FrameType, values: Mapping[str, Any]) -> None:
+def write(frame: FrameType, name: str, value: object) -> None:
     """As a debugger does it."""
     local, code = frame.f_locals, frame.f_code
-    in_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
-    for name, value in values.items():
-        (frame.f_globals if in_function and not is_local(code, name) else local)[name] = value
-    if _SNAPSHOTS and in_function:
+    (local if is_local(code, name) else namespace_of(frame))[name] = value
+    if _SNAPSHOTS:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def namespace_of(frame: FrameType) -> dict[str, Any]:
+    """It has the variables that are not a function's own."""
+    local = frame.f_globals if frame.f_code.co_flags & inspect.CO_OPTIMIZED else frame.f_locals
+    return local if isinstance(local, dict) else frame.f_globals
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,93 @@
+"""Follows the script through its loops, for the other modules of this package."""
+
+import weakref
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from paceline.parallel.task import length
+from paceline.recovery.resume.places import Place
+from paceline.worker.variables.finding import Variable
+from paceline.worker.variables.rows import Share
+from paceline.worker.variables.undoing import Turn
+
+if TYPE_CHECKING:
+    from paceline.worker.loops import Loops
+    from paceline.worker.passes import Worker
+
+
+class Follower:
+    """`several` says that the script stands for several simulated workers."""
+
+    def __init__(self, worker: "Worker", loops: "Loops", several: bool) -> None:
+        self._worker = worker
+        self._loops = loops
+        self._variables = worker.script.variables
+        self._variables.kept = list(worker.keep.values())
+        self._cuts = bool(worker.recovery or worker.micro_batch or several)
+
+    def epochs(self, epochs: Iterator[int]) -> Iterator[int]:
+        return self._epochs(epochs) if self._worker.recovery else epochs
+
+    def batches(self, batches: Iterator[Any], loader: object) -> Iterator[Any]:
+        if not self._cuts:
+            return batches
+        own: list[weakref.ref[Any]] = []  # a strong one would delay the end of the loop at `break`
+        followed = self._batches(batches, getattr(loader, "batch_size", None), own)
+        own.append(weakref.ref(followed))
+        return followed
+
+    def _epochs(self, epochs: Any) -> Iterator[int]:
+        places = self._loops.places
+        place, found = places.coming, self._find()
+        try:
+            with closing(epochs):
+                for epoch in epochs:
+                    self._pass_mark("top", places.around, found := self._find())
+                    yield epoch
+        except GeneratorExit:  # the script's frame has left the loop already
+            self._pass_mark("end", place, found, whole=True)
+            raise
+        self._pass_mark("end", place, self._find(), whole=True)
+
+    def _batches(
+        self, batches: Any, size: int | None, own: list[weakref.ref[Any]]
+    ) -> Generator[Any, None, None]:
+        script, loops = self._worker.script, self._loops
+        rows, indices = self._variables.rows, self._variables.indices
+        place, found = loops.places.coming, self._variables.find(in_batches=True)
+        changing = [v for v in found if v.kind == "watched" or (v.by_batch and v.kind == "state")]
+        rows.open(found)
+        indices.begin(this := object())
+        try:
+            with closing(batches):
+                for batch in batches:
+                    guesses = self._worker.form != "run"
+                    if loops.repeating:
+                        rows.cut(Share(0, 0, length(batch) or 0, size or 0), guesses)
+                    elif current := loops.current:
+                        indices.catch_up(own[0])
+                        rows.enter(current.share, current.group, found, guesses)
+                    script.turn = turn = Turn(changing)
+                    indices.turns += 1
+                    yield batch
+                    while indices.repeats:
+                        yield indices.again(batch)
+                    del batch
+                    rows.leave([each for each in turn.assigned() if each.kind == "watched"])
+        finally:
+            if indices.end(this):  # or another loop has begun
+                rows.close()
+                script.turn = Turn()
+                self._pass_mark("end", place, found)
+
+    def _find(self) -> list[Variable]:
+        return [] if self._worker.form == "run" else self._variables.find(in_batches=False)
+
+    def _pass_mark(
+        self, kind: str, place: Place, variables: list[Variable], whole: bool = False
+    ) -> None:
+        if self._loops.behind:
+            self._variables.recall(kind, place, variables)
+        elif self._worker.recovery and self._worker.form != "run":
+            self._variables.mark(kind, place, variables, whole)
