@@ -20,7 +20,7 @@ from paceline.worker.data.order import Order
 from paceline.worker.spmd.notes import Note
 from paceline.worker.spmd.sync_points import SyncPoints
 
-SIZES = [12] * 9 + [3]
+SIZES = [12, 12, 3] * 3  # only one worker has rows of a small batch
 
 
 class Worker(Averager):

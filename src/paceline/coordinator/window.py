@@ -170,15 +170,16 @@ class OpenWindow:
         """Account for a round as if each span had been lent and answered."""
         run_state, ledger, log = self._run_state, self._scene.ledger, self._run_state.log
         began, self._began, answers = self._began, reported, []
+        ledger.next_batch = max(ledger.next_batch, *[span.batch + 1 for span in spans.values()])
         for contribution in made:
             worker, span = contribution.worker, spans[contribution.worker]
-            ledger.next_batch = max(ledger.next_batch, span.batch + 1)
             ledger.lend(lease := Lease(worker, span, log.version, began))
             ledger.collect(worker)
             run_state.team.members[worker].strikes = 0
             answers.append(log.enter(lease, contribution, min(began + contribution.busy, reported)))
-        run_state.link_costs.observe(reported, answers)
-        run_state.timesheet.made(made, len(run_state.team.live))
+        if made:  # in an SPMD window, all workers that had rows may have been lost
+            run_state.link_costs.observe(reported, answers)
+            run_state.timesheet.made(made, len(run_state.team.live))
         return answers
 
     def _furthest(self) -> Stepped:
@@ -196,7 +197,7 @@ class OpenWindow:
         run_state = self._run_state
         if version > self._lengthened_at and any(header.starved for header in headers):
             self._lengthened_at = run_state.log.version + len(self.rounds) + 1
-            busy = max(header.ready.contribution.busy for header in headers if header.ready)
+            busy = max([h.ready.contribution.busy for h in headers if h.ready], default=0.0)
             if run_state.window_length * max(busy, 1e-3) < _LONGEST / 2:
                 run_state.window_length *= 2
 
