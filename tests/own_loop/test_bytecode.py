@@ -23,7 +23,7 @@ def inside(source, action, where):
         def __next__(self):
             if results:
                 raise StopIteration
-            results.append(action(finding.find((), in_batches=True)))
+            results.append(action(finding.find({}, in_batches=True)))
             return 1
 
     Batches.__next__ = type(Batches.__next__)(

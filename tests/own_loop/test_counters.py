@@ -116,7 +116,7 @@ def test_in_a_worker_that_joins(tmp_path):
     assert_plain(run, joining)
 
 
-def dropping(plain=False, fault=None):
+def dropping(plain=False, fault=None, leaves=False):
     model, optimizer, loader, run = build(plain, fault)
     bad = loader.dataset[17][0]
     before = between = after = skipped = 0
@@ -125,6 +125,8 @@ def dropping(plain=False, fault=None):
             before += 1
             if (x == bad).all(1).any():
                 skipped += 1
+                if leaves:
+                    break
                 continue
             between += 1
             optimizer.zero_grad()
@@ -137,6 +139,11 @@ def dropping(plain=False, fault=None):
 def test_after_a_batch_that_one_worker_has_dropped(tmp_path):
     assert dropping(plain=True)[1:] == (10, 8, 8, 2)
     assert_plain(launch(tmp_path, dropping, 3), dropping)
+
+
+def test_and_after_one_at_which_it_has_left_the_loop(tmp_path):
+    assert dropping(plain=True, leaves=True)[-1] == 2
+    assert_plain(launch(tmp_path, dropping, 3, leaves=True), dropping, leaves=True)
 
 
 def endless(plain=False, fault=None):

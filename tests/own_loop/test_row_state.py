@@ -171,3 +171,39 @@ def sideways():
 
 def test_a_shape_error_says_what_the_cause_may_be(tmp_path):
     launch(tmp_path, sideways, 2).failed_with("The cause may be `h`", "start it as None")
+
+
+def leaving(plain=False):
+    """The shares would change for the small last batch, but one worker leaves before it."""
+    model, optimizer, loader, run = build(plain, 24 * 3 + 12, None)
+    h, step = None, 0
+    for _ in run.epochs(2):
+        for i, (x, y) in enumerate(run.batches(loader)):
+            step += 1
+            optimizer.zero_grad()
+            (F.cross_entropy(output := model(x, h), y) / step).backward()
+            optimizer.step()
+            h = output.detach()
+            if i == 2 and (plain or address() == 1):
+                break
+    return model.state_dict(), step
+
+
+def test_a_worker_may_leave_the_loop_as_the_rows_are_to_move(tmp_path):
+    assert_plain(launch(tmp_path, leaving, 3, *EVEN), leaving)
+
+
+def kept():
+    torch.manual_seed(0)
+    model, loader, state = Stateful(), DataLoader(points(72), 24), {"h": None}
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    run = paceline.join(model, optimizer, keep={"state": state})
+    for _ in run.epochs(2):
+        for x, y in run.batches(loader):
+            F.cross_entropy(output := model(x, state["h"]), y).backward()
+            optimizer.step()
+            state["h"] = output.detach()
+
+
+def test_state_in_keep_is_refused_since_all_would_get_the_main_workers(tmp_path):
+    launch(tmp_path, kept, 2, *EVEN).failed_with("keep['state']['h']", "a plain variable")

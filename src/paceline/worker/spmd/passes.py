@@ -311,7 +311,8 @@ class SpmdPass(Pass):
         assert hand
         if not hand.dropped and (hand.careful or hand.ready is None):
             note = self._note("left" if self.left else "end")
-            note.gradients, note.assigned = self._gradients.nonzero(), worker.script.turn.changes()
+            note.gradients = self._gradients.nonzero()
+            note.assigned = worker.script.turn.changes() if self._size or not self.left else {}
             self._meet(note)
         if hand.rollback:
             self._gradients.load(hand.rollback.restore())

@@ -41,12 +41,12 @@ class Rollback:
     def restore(self) -> Terms:
         """Returns the gradients."""
         context = self._worker.context
-        if self._turn is self._worker.script.turn:  # or the script has left its loop
-            for variable, value in self._variables.items():
-                variable.set(value)
         context.replica.load(self._model)
         schedulers.load_loose_states(context.optimizers, self._keep.values(), self._schedulers)
         kept.restore(self._keep, self._kept)
+        if self._turn.is_open:
+            for variable, value in self._variables.items():
+                variable.set(value)
         context.optimizers.set_options(self._groups)
         self._worker.script.restore(self._script)
         return self._gradients

@@ -6,7 +6,7 @@ A loop's own are in its bytecode. What other code assigns, such as `self.step` i
 
 import argparse
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType, FunctionType, SimpleNamespace
 from typing import Any, Literal
 
@@ -20,10 +20,11 @@ from paceline.worker.variables.logging_only import affects_training
 
 UNBOUND = object()
 
-Kind = Literal["state", "result", "watched"]
+Kind = Literal["state", "result", "watched", "kept"]
 """state: its value may outlast another turn of the loop, like a counter or the best weights so far.
 result: every turn assigns it first, and code after the loop reads it. Only a number is carried.
 watched: an attribute, an entry of a dict, or a variable that another function assigns.
+kept: an entry of a dict in `keep=`. It is restored with that, but it may be state by row.
 """
 
 _OWN_WORDS = frozenset({"is_main", "rank", "every"})  # what follows from these is one worker's own
@@ -72,15 +73,15 @@ def is_number(value: object) -> bool:
     return scalar or isinstance(value, int | float | np.number | np.bool_)
 
 
-def find(kept: Collection[object], in_batches: bool) -> list[Variable]:
+def find(kept: Mapping[str, object], in_batches: bool) -> list[Variable]:
     """Those of the loops in which the script now stands, and of the objects that it names there.
 
     Args:
-        kept: the objects of `keep=`, which are restored in another way.
+        kept: `keep=`, whose objects are restored in another way.
         in_batches: the script is asking for a batch, and not for an epoch.
     """
     found: dict[str, Variable] = {}
-    seen = set(map(id, kept))
+    seen = set(map(id, kept.values()))
     innermost = True  # no loop has come yet, but for those of generators that pass the items on
     for frame in stack.script_frames():
         flow = flow_of(frame.f_code)
@@ -93,6 +94,9 @@ def find(kept: Collection[object], in_batches: bool) -> list[Variable]:
         for variable in _watched(frame, renewed, seen):
             found.setdefault(variable.key, variable)
         innermost &= not loops or stack.is_generator(frame.f_code)
+    for name, each in kept.items() if in_batches else ():
+        for entry in _inside(f"keep:keep[{name!r}]", each, set(), depth=type(each) is dict):
+            found[entry.key] = replace(entry, kind="kept")
     return list(found.values())
 
 

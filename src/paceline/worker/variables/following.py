@@ -23,7 +23,7 @@ class Follower:
         self._worker = worker
         self._loops = loops
         self._variables = worker.script.variables
-        self._variables.kept = list(worker.keep.values())
+        self._variables.kept = worker.keep
         self._cuts = bool(worker.recovery or worker.micro_batch or several)
 
     def epochs(self, epochs: Iterator[int]) -> Iterator[int]:
@@ -56,29 +56,32 @@ class Follower:
         script, loops = self._worker.script, self._loops
         rows, indices = self._variables.rows, self._variables.indices
         place, found = loops.places.coming, self._variables.find(in_batches=True)
-        changing = [v for v in found if v.kind == "watched" or (v.by_batch and v.kind == "state")]
+        changing = [v for v in found if not v.loop or (v.by_batch and v.kind == "state")]
+        script.turn = turn = Turn(changing)
         rows.open(found)
         indices.begin(this := object())
         try:
             with closing(batches):
                 for batch in batches:
                     guesses = self._worker.form != "run"
+                    turn.begin()
                     if loops.repeating:
                         rows.cut(Share(0, 0, length(batch) or 0, size or 0), guesses)
                     elif current := loops.current:
                         indices.catch_up(own[0])
                         rows.enter(current.share, current.group, found, guesses)
-                    script.turn = turn = Turn(changing)
+                    if rows.has_changed_variables():
+                        turn.begin()
                     indices.turns += 1
                     yield batch
                     while indices.repeats:
                         yield indices.again(batch)
                     del batch
-                    rows.leave([each for each in turn.assigned() if each.kind == "watched"])
+                    rows.leave([each for each in turn.assigned() if not each.loop])
         finally:
+            turn.close()
             if indices.end(this):  # or another loop has begun
                 rows.close()
-                script.turn = Turn()
                 self._pass_mark("end", place, found)
 
     def _find(self) -> list[Variable]:

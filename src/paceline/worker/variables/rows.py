@@ -37,6 +37,10 @@ _MOVED = (
     "body assign the state to a plain variable and call optimizer.step(), so that under sync it "
     "moves with the rows"
 )
+_KEPT = (
+    "it is in keep=, so before each epoch all workers take the main worker's rows of it. Hold it "
+    "in a plain variable"
+)
 _UNSAVED = (
     "the run has been resumed or joined where each worker had only its own rows of it. Let the "
     "loop's own body assign the state to a plain variable and call optimizer.step(), under sync "
@@ -80,6 +84,8 @@ class RowState:
         self._spans: Mapping[int, tuple[int, int]] | None = None  # while the rows can be gathered
         self._follows = False  # the last body was of this loop
         self._gathers = False
+        self._changed = False
+        self._kept: dict[str, object] = {}  # what the last body has left in `keep=`
         self._why = _MOVED  # the state cannot be moved
         self._unsaved: dict[str, object] = {}  # what those variables held at the takeover
         self._suspects: list[Variable] = []  # of a shape error in the body in hand
@@ -100,14 +106,20 @@ class RowState:
         """Before a body. `guesses` is as for `cut`."""
         last, self._suspects = self._last, []
         for variable in variables if self._unsaved else ():
-            if variable.key in self._unsaved and variable.get() is self._unsaved[variable.key]:
-                variable.set(_unavailable(variable, _UNSAVED))
+            if variable.key in self._unsaved:
+                restored = variable.kind == "kept" and any(_tensors(variable))
+                if restored or variable.get() is self._unsaved[variable.key]:
+                    variable.set(_unavailable(variable, _UNSAVED))
+                    self._changed = True
         self._unsaved = {}
         if last and group and self._gathers and self._spans not in (None, group.spans):
             if (payloads := group.all_gather(self.payload())) is None:
                 self._pad(last, share)
                 return
             self.join(payloads)
+        if last and not (self._follows or last.whole):
+            kept = [v for v in self._attributes if v.get() is self._kept.get(v.key, UNBOUND)]
+            self._withhold(kept, last, _KEPT)
         if last and share.size:
             jumps = self._follows and not group and share.batch != last.batch + 1
             moves = share[1:4] != last[1:4] and not (share.whole and last.whole)
@@ -139,11 +151,17 @@ class RowState:
             return tensor
 
         if share.size and not share.whole:
-            _replace(self._variables, own_rows)
+            self._replace(self._variables, own_rows)
+
+    def has_changed_variables(self) -> bool:
+        """Since the last call."""
+        changed, self._changed = self._changed, False
+        return changed
 
     def leave(self, assigned: Sequence[Variable]) -> None:
         """A body has ended, and has assigned these of the watched variables."""
         self._attributes = [variable for variable in assigned if variable.key in self._assigned]
+        self._kept = {each.key: each.get() for each in self._attributes if each.kind == "kept"}
         self._assigned, self._suspects = {variable.key for variable in assigned}, []
 
     def payload(self) -> bytes:
@@ -183,7 +201,7 @@ class RowState:
             return tensor if dim == _SHARED else torch.cat(pieces, dim).to(tensor.device)
 
         if not last.whole or not last.counts:
-            _replace(self._variables, whole)
+            self._replace(self._variables, whole)
         self._whole = True
 
     def partial(self) -> list[str]:
@@ -229,18 +247,35 @@ class RowState:
                 self._suspects.append(variable)
             return tensor
 
-        _replace(variables, withheld)
+        self._replace(variables, withheld)
+
+    def _replace(
+        self, variables: Sequence[Variable], change: Callable[[Variable, str, Tensor], Any]
+    ) -> None:
+        for variable in variables:
+            if (value := variable.get()) is UNBOUND or type(value) in (int, float, bool):
+                continue
+            old, structure = tree_flatten(value)
+            new = [
+                change(variable, f"{variable.key}#{number}", leaf)
+                if isinstance(leaf, Tensor) and leaf.ndim
+                else leaf
+                for number, leaf in enumerate(old)
+            ]
+            if any(one is not other for one, other in zip(old, new, strict=True)):
+                variable.set(tree_unflatten(new, structure))
+                self._changed = True
 
     def _pad(self, last: Share, share: Share) -> None:
-        """A worker has left the loop, so this body counts for nothing, but it must not fail."""
+        """A worker has left the loop, so this body will be undone, but it must not fail."""
 
         def zeros(variable: Variable, place: str, tensor: Tensor) -> Tensor:
             if (dim := self._dimension(place, tensor, last.rows)) is None:
                 return tensor
             return tensor.new_zeros(*tensor.shape[:dim], share.rows, *tensor.shape[dim + 1 :])
 
-        _replace(self._attributes + self._variables, zeros)
-        self._last, self._spans = Share(last.batch, -share.rows, 0, share.size), None
+        self._replace(self._attributes + self._variables, zeros)
+        self._spans = None
 
 
 def _usual(tensor: Tensor) -> list[int]:
@@ -274,21 +309,6 @@ def _tensors(variable: Variable) -> Iterator[tuple[str, Tensor]]:
     for number, leaf in enumerate(tree_leaves(variable.get())):
         if isinstance(leaf, Tensor) and leaf.ndim:
             yield f"{variable.key}#{number}", leaf
-
-
-def _replace(variables: Sequence[Variable], change: Callable[[Variable, str, Tensor], Any]) -> None:
-    for variable in variables:
-        if (value := variable.get()) is UNBOUND or type(value) in (int, float, bool):
-            continue
-        old, structure = tree_flatten(value)
-        new = [
-            change(variable, f"{variable.key}#{number}", leaf)
-            if isinstance(leaf, Tensor) and leaf.ndim
-            else leaf
-            for number, leaf in enumerate(old)
-        ]
-        if any(one is not other for one, other in zip(old, new, strict=True)):
-            variable.set(tree_unflatten(new, structure))
 
 
 def _unavailable(variable: Variable, why: str) -> Unavailable:

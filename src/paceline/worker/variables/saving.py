@@ -6,7 +6,7 @@ end of each loop. At the run's loop it gets all the variables as they are now.
 """
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ _DATA = Iterator | DataLoader | Dataset | Sampler  # `run.batches` alone keeps a
 
 class Variables:
     def __init__(self, device: torch.device) -> None:
-        self.kept: Collection[object] = ()  # the objects of `keep=`
+        self.kept: Mapping[str, object] = {}
         self.rows = RowState()
         self.indices = Indices()
         self._device = device
@@ -96,6 +96,8 @@ class Variables:
         values = {}
         for variable in variables:
             value = variable.get()
+            if variable.kind == "kept":
+                continue
             if variable.kind == "watched" and not self._has_changed(variable, value):
                 continue
             if is_number(value):
@@ -131,7 +133,7 @@ class Variables:
         same = value is self._first[variable.key] and not isinstance(value, Unavailable)
         if same or variable.kind != "state" or value is UNBOUND or isinstance(value, _DATA):
             return False
-        return not any(value is each for each in self.kept) and variable.matters
+        return not any(value is each for each in self.kept.values()) and variable.matters
 
 
 def _can_save(value: object) -> bool:

@@ -12,17 +12,31 @@ Changes = dict[str, list[bool | int | float | None]]
 
 
 class Turn:
-    """The variables as one turn of the loop over batches has found them."""
+    """The variables as the latest turn of one loop over batches has found them."""
 
     def __init__(self, variables: Sequence[Variable] = ()) -> None:
         self._variables = variables
-        self._start = [each.get() for each in variables]
+        self._start: list[Any] = []
+        self._left_with: Changes | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._left_with is None
+
+    def begin(self) -> None:
+        self._start = [each.get() for each in self._variables]
+
+    def close(self) -> None:
+        """The script has left the loop."""
+        self._left_with, self._start = self.changes(), []
 
     def assigned(self) -> list[Variable]:
-        pairs = zip(self._variables, self._start, strict=True)
+        pairs = zip(self._variables, self._start, strict=False)
         return [variable for variable, value in pairs if variable.get() is not value]
 
     def changes(self) -> Changes:
+        if self._left_with is not None:
+            return self._left_with
         values = {variable.key: variable.get() for variable in self.assigned()}
         return {key: [value] * _is_plain(value) for key, value in values.items()}
 
@@ -32,7 +46,7 @@ class Turn:
         A sum that both have added to keeps this worker's own term.
         """
         values = {}
-        for variable, start in zip(self._variables, self._start, strict=True):
+        for variable, start in zip(self._variables, self._start, strict=False):
             value = variable.get()
             if skipper is not None and variable.key not in skipper:
                 value = start
