@@ -7,7 +7,7 @@ import torch
 from live.test_loop import learn, problem
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import paceline
 
@@ -117,11 +117,6 @@ def test_a_model_wrapped_in_ddp(monkeypatch):
         torch.distributed.destroy_process_group()
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(())
-
-
 def batched(data):
     return BatchSampler(DistributedSampler(data, 2, 0), 4, drop_last=False)
 
@@ -148,10 +143,10 @@ class OwnIteration(DataLoader):
         (lambda data: DataLoader(data, sampler=DistributedSampler(data, 2, 0)), "shuffle=True"),
         (lambda data: DataLoader(data, None, sampler=batched(data)), "shuffle=True"),
         (lambda data: DataLoader(data, batch_sampler=Wrapping([batched(data)])), "shuffle=True"),
-        (lambda data: DataLoader(Stream()), "local=True"),
-        (lambda data: DataLoader(data, batch_sampler=iter([[0]])), "no length"),
-        (lambda data: OwnIteration(data), "own __iter__"),
-        (lambda data: [data[:4]], "local=True"),
+        (lambda data: OwnIteration(data, sampler=DistributedSampler(data, 2, 0)), "shuffle=True"),
+        (lambda data: enumerate(DataLoader(data, batch_sampler=batched(data))), "shuffle=True"),
+        (lambda data: data, "in a DataLoader"),
+        (lambda data: lambda: iter(data), "Call a generator function"),
     ],
 )
 def test_loaders(loader, fix):

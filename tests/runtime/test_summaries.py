@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.api.checks.summaries import differing, summarize
+from paceline.api.checks.summaries import summarize
+from paceline.coordinator.data_agreement import differing
 from paceline.state import tree
 
 

@@ -114,13 +114,14 @@ class Run:
         """This worker's pieces of an epoch. Leaving the loop ends the epoch for all workers.
 
         Args:
-            loader: a `DataLoader`, built in the same way on every worker.
+            loader: a `DataLoader` or any other iterable of batches, built in the same way on every
+                worker.
             epochs: stream this many epochs, without the pause between them.
             weight: from a piece, the number that its loss is a mean over, if not its samples.
             local: `loader` is any iterable that only this worker has, or a function from `rank`
                 to one. Its batches are not split, and are lost with the worker.
             check_data: refuse a worker whose samples differ from the others', or from those that
-                the run had before it was resumed.
+                the run had before it was resumed. With `local`, refuse workers that have the same.
         """
         self._open()
         self._loops.require_open()
@@ -137,8 +138,13 @@ class Run:
         if weight is not None and not callable(weight):
             raise UsageError("weight= must be a function from a batch to a number.")
         if not local:
-            loader = orders.require_shareable(loader)
-            start = partial(self._loops.shared, loader, epochs, weight, check_data)
+            orders.require_shareable(loader)
+            if isinstance(loader, Iterator) and epochs > 1:
+                raise UsageError(
+                    "an iterator lasts one epoch. Make a new one in each of run.epochs."
+                )
+            loop = self._loops.shared if orders.is_indexed(loader) else self._loops.stream
+            start = partial(loop, loader, epochs, weight, check_data)
             return _Batches(self._follower, start, loader, epochs)
         if self._worker.micro_batch:
             raise UsageError("micro_batch= cannot cut local batches. Make them smaller instead.")
@@ -160,7 +166,7 @@ class Run:
             for epoch in range(epochs):
                 yield from factory(rank) if factory and (epoch or rank != own) else first
 
-        start = partial(self._loops.local, batches, epochs, weight, first)
+        start = partial(self._loops.local, batches, epochs, weight, first, check_data)
         return _Batches(self._follower, start, first, epochs)
 
     def step(self, loss: Tensor | float, **metrics: Tensor | float) -> None:

@@ -238,6 +238,7 @@ class GroupProtocol:
         coming = range(1, min(window.terms.prefetch + 1, len(window.rounds)))
         grant.ahead = [span for n in coming if (span := window.rounds[n].get(rank))]
         grant.loss_scale = start.loss_scale
+        grant.settled = min([span.batch for span in window.rounds[0].values()])
         return grant
 
     def _finish_round(self, window: WindowState) -> Steps[bool]:

@@ -400,7 +400,7 @@ class Coordinator:
         self._pause_control.forget_handoff()
         opening = self._checking or barrier.main_arrival or arrivals[main]
         plan = opening.plan
-        opens = plan and plan.sizes and not (plan.checks_data and point == "pass")
+        opens = plan and (plan.sizes or plan.rows) and not (plan.checks_data and point == "pass")
         if opens and (verdict := run_state.link_costs.postponed):  # all have the main one's state
             self._lose_all(dict.fromkeys(set_aside(verdict, run_state), SET_ASIDE))
             main = self.team.elect()
@@ -415,12 +415,14 @@ class Coordinator:
             self._admission.traits = arrivals[main].traits
         self._checking = opening if plan.checks_data and point == "pass" else None
         if not self._checking:
-            self._open_pass(plan, run_state)
+            # A stream's first batch has been read since the pass was planned.
+            later = arrivals[main].plan if point == "data" else None
+            self._open_pass(later or plan, run_state)
 
     def _open_pass(self, plan: m.Plan, run_state: RunState) -> None:
         if not plan.closing:
             self.out.record("pass", epoch=plan.epoch)
-        if plan.sizes is None and not plan.closing:
+        if plan.sizes is None and not (plan.rows or plan.closing):
             keep_all(run_state)
         self._trained = self._last_trained()
         for server in self._servers if self._cursor else ():

@@ -7,9 +7,12 @@ reported dropped.
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from paceline.coordinator.messages import FLUSH, Span
+from paceline.coordinator.messages import FLUSH, Plan, Span
+
+ENDLESS = 2**53
+"""The number of batches in a stream, until a worker has come to its end."""
 
 
 class Lease(NamedTuple):
@@ -52,6 +55,10 @@ class Ledger:
         self._avoiding: set[Span] = set()  # spans that have been kept from some worker
         # It holds no empty queue. The queue that has gone longest without a taker is first.
         self._reserved: OrderedDict[int, deque[Span]] = OrderedDict()
+
+    @property
+    def samples(self) -> int:
+        return sum(self.sizes)
 
     @property
     def queued(self) -> bool:
@@ -158,9 +165,7 @@ class Ledger:
     def abandon(self) -> list[Span]:
         """Empty the ledger, and return every span that was not settled."""
         spans = list(dict.fromkeys(lease.span for lease in self.leases.values()))
-        spans += [span for queue in self.promised.values() for span in _spans_of(queue)]
-        spans += [span for span, _ in self._returned]
-        spans += [span for queue in self._reserved.values() for span in queue]
+        spans += self._waiting()
         spans += [Span(b, 0, self.sizes[b]) for b in range(self.next_batch, len(self.sizes))]
         self.leases.clear()
         self.promised.clear()
@@ -173,6 +178,16 @@ class Ledger:
 
     def admit(self, worker: int) -> None:
         """A worker has joined."""
+
+    def settled(self, staged: Iterable[Span]) -> int:
+        """As in `Grant`. The `staged` spans have been answered, and may yet come back."""
+        return 0
+
+    def _waiting(self) -> list[Span]:
+        """Those that have been drawn, and are yet to be leased."""
+        spans = [span for queue in self.promised.values() for span in _spans_of(queue)]
+        spans += [span for span, _ in self._returned]
+        return spans + [span for queue in self._reserved.values() for span in queue]
 
     def _visit(self, owner: int) -> deque[Span]:
         """The owner's queue, from which the caller takes one span."""
@@ -259,3 +274,76 @@ class LocalLedger(Ledger):
     def abandon(self) -> list[Span]:
         self.supplied.clear()
         return super().abandon()
+
+
+class _EvenSizes:
+    """Stands for the list of a stream's sizes."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.length = ENDLESS
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, batch: int) -> int:
+        return self.rows
+
+    __iter__ = None  # it might never end
+
+
+class StreamLedger(Ledger):
+    """All workers have the same stream, whose length and sizes only they can find out.
+
+    Every batch is taken to have `rows`, and the workers scale their spans to the rows that it has.
+    Spans may lie beyond the end, and a worker answers those with no samples.
+    """
+
+    def __init__(self, rows: int, lockstep: bool) -> None:
+        super().__init__([rows])
+        self._sizes = _EvenSizes(rows)
+        self.sizes = cast(list[int], self._sizes)
+        self._lockstep = lockstep
+        self._answered = 0  # the batch after the last that a worker has answered for
+
+    @property
+    def samples(self) -> int:
+        return self._sizes.rows * self._sizes.length
+
+    def end_at(self, batch: int) -> None:
+        """The stream has no such batch."""
+        self._sizes.length = min(self._sizes.length, batch)
+        self.next_batch = min(self.next_batch, batch)
+
+    def collect(self, worker: int) -> Lease | None:
+        if lease := super().collect(worker):
+            self._answered = max(self._answered, lease.span.batch + 1)
+        return lease
+
+    def requeue(self, spans: list[Span], epoch_ends: list[int]) -> list[int]:
+        """The workers know which batch has room for the rows, or make one more."""
+        self._sizes.length = ENDLESS
+        for span in spans:
+            self.origins[self.next_batch] = self.origins.get(span.batch, span.batch)
+        return [self.next_batch] * len(spans)
+
+    def settled(self, staged: Iterable[Span]) -> int:
+        leases = [*self.leases.values(), *self.overtaken.values()]
+        spans = [*staged, *(lease.span for lease in leases), *self._waiting()]
+        return min([self.next_batch, *(span.batch for span in spans if span != FLUSH)])
+
+    def abandon(self) -> list[Span]:
+        """Nobody knows how many rows are left, so it returns no spans.
+
+        In lockstep, a batch is lent as the one before it is committed. A script that leaves its
+        loop then has not read it, and may go on from there in a later loop.
+        """
+        self.end_at(min(self._answered, self.next_batch) if self._lockstep else self.next_batch)
+        super().abandon()
+        return []
+
+
+def ledger_for(plan: Plan, workers: list[int], lockstep: bool) -> Ledger:
+    if plan.rows:
+        return StreamLedger(plan.rows, lockstep)
+    return LocalLedger(workers) if plan.sizes is None else Ledger(plan.sizes)

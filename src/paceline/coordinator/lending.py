@@ -9,8 +9,12 @@ to last until the coordinator's answer to the one in hand can arrive.
 
 import math
 from collections import deque
+from collections.abc import Mapping
+from itertools import chain
+from typing import cast
 
 from paceline.coordinator.ledger import Lease, Promise
+from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Span
 from paceline.coordinator.run_state import RunState
 from paceline.strategies.base import Scene
@@ -25,7 +29,7 @@ class Dispatcher:
         self.told: set[int] = set()  # that the pass is over
         self._run_state = run_state
         self._scene = scene
-        self._keeping = scene.kept
+        self._keeping = cast(Mapping[int, list[Staged]], scene.kept)
         self._read: dict[int, int] = {}  # the version that each worker last fetched
         # An idle worker is in one of the other three, unless its local data has ended.
         self._idle = dict.fromkeys(run_state.team.live)
@@ -114,6 +118,7 @@ class Dispatcher:
             grant = Grant(
                 None, log.version, log.steps, self.metrics, cut=cut, pause=pause, idle=idle
             )
+            grant.settled = self._scene.ledger.next_batch
             self._send(worker, grant)
 
     def _serve_laden(self) -> list[tuple[Lease, bool]]:
@@ -185,6 +190,8 @@ class Dispatcher:
         grant = Grant(span, log.version, log.steps, self.metrics, keep=keep, fetch=fetch)
         grant.workers = len(self._run_state.team.live)
         self._numbers[worker] = grant.number = self._numbers.get(worker, 0) + 1
+        staged = chain(log.buffer, *self._keeping.values())
+        grant.settled = self._scene.ledger.settled(each.lease.span for each in staged)
         if self._scene.prefetch:
             grant.ahead = self._run_state.policy.ahead(worker, self._scene)
         return grant

@@ -18,6 +18,13 @@ from msgspec import Struct, field
 Blob = list[bytes]
 """Encoded state. The coordinator passes it on and never looks inside."""
 
+Field = tuple[str, str, float]
+"""The digest of what must be equal, a sketch of what must be close, and how close. The sketch is
+little-endian doubles in hexadecimal."""
+
+Summary = dict[str, Field]
+"""Of a batch, by each field's place in it, such as `batch[1]` or `batch['labels']`."""
+
 Point = Literal["join", "pass", "data", "exit"]
 
 Ending = Literal["complete", "stopped", "left", "open"]
@@ -103,7 +110,7 @@ class Settings(Struct, frozen=True):
 class Plan(Struct):
     """The shape of a pass."""
 
-    sizes: list[int] | None  # samples in each batch; None when workers bring their own data
+    sizes: list[int] | None  # samples in each batch; None for a stream and for local data
     epoch: int  # the number of the first epoch
     epoch_ends: list[int]  # for each epoch of the pass, the batch after its last
     last_epoch: int | None = None  # of the whole run, if known
@@ -114,6 +121,7 @@ class Plan(Struct):
     in_epochs: bool = False  # it is inside a loop over `run.epochs`, which has a closing pass
     closing: bool = False  # it has no batches, and is only for the checkpoint at that loop's end
     checks_data: bool = False  # the workers compare their data before it begins
+    rows: int = 0  # for a stream: the size that each of its batches is taken to have
     spmd: bool = False  # every worker is to run the loop's body for each batch
 
 
@@ -204,7 +212,16 @@ class Grant(Message):
     pause: bool = False  # without a span: a pause follows, and the pass may go on after it
     idle: bool = False  # without a span: no piece of the pass has had a gradient
     number: int = 0  # among its worker's leases, since one that is granted ahead may overtake
+    settled: int = 0  # no batch of a stream before this one will be lent again
     spmd: bool = False  # without a span: an SPMD window is open, as in `comm.spmd`
+
+
+class DataReport(Struct, array_like=True):
+    """What a worker has seen of a stream or of its local data, for `coordinator.data_agreement`."""
+
+    summaries: dict[int, Summary]  # of the batches that have had one since its last report
+    read: int = 0  # batches of a stream
+    ended: bool = False  # and it has no more
 
 
 class Contribution(Message):
@@ -223,7 +240,9 @@ class Contribution(Message):
     weights: list[float] = field(default_factory=list)  # a number for each tensor, before the step
     draws: dict[str, str] = field(default_factory=dict)  # by each state drawn from, the piece
     skipped: int = 0  # samples of pieces that were left without `run.step`
-    exhausted: bool = False  # the worker's local data had ended
+    filtered: int = 0  # samples that the loader's `collate_fn` has dropped
+    data: DataReport | None = None
+    exhausted: bool = False  # the stream or the worker's local data had ended
     attends: bool = False  # the loop body asks for the main worker, so it must keep running
     busy: float = 0.0  # seconds
     waited: float = 0.0  # seconds, before this lease

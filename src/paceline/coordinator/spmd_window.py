@@ -6,7 +6,7 @@ on their last sync point, form a new group, and end the window after the batch i
 
 from msgspec.structs import replace
 
-from paceline.coordinator.ledger import LocalLedger
+from paceline.coordinator.ledger import LocalLedger, StreamLedger
 from paceline.coordinator.lending import Dispatcher
 from paceline.coordinator.messages import Proceed
 from paceline.coordinator.rounds import Recall, Settle, Stepped, Window, WindowTerms
@@ -73,6 +73,8 @@ class SpmdWindow(OpenWindow):
         run_state, ledger, end = self._run_state, self._scene.ledger, self._furthest().end
         assert end
         run_state.out.release()
+        if end.exhausted and isinstance(ledger, StreamLedger):
+            ledger.end_at(ledger.next_batch)
         for span in end.counted:
             self._tally.withdraw(span)
         if spans := end.lost + end.counted:

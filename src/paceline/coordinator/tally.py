@@ -8,6 +8,10 @@ from typing import Any
 from paceline.coordinator.messages import Contribution, Plan, Span
 from paceline.coordinator.outbox import Outbox
 
+FILTERED = "dropped by collate_fn"
+
+_MOST_REMEMBERED = 10_000  # spans, which is more than workers can have with gradients pending
+
 
 @dataclass
 class _Epoch:
@@ -29,6 +33,7 @@ class Tally:
         self._epochs = [_Epoch() for _ in plan.epoch_ends]
         self._latest = 0
         self._recorded = 0
+        self._uneven: dict[Span, tuple[int, int]] = {}  # samples and filtered, if not its size
         self.recount()
 
     def recount(self) -> None:
@@ -104,6 +109,11 @@ class Tally:
         self._latest = max(self._latest, index)
         epoch = self._epochs[index]
         epoch.samples += contribution.samples
+        self.drop(span, contribution.filtered, FILTERED)
+        if contribution.samples != span.size > 0:
+            self._uneven[span] = contribution.samples, contribution.filtered
+            if len(self._uneven) > _MOST_REMEMBERED:
+                del self._uneven[next(iter(self._uneven))]
         if contribution.weight:
             for name, value in contribution.metrics.items():
                 entry = epoch.sums.setdefault(name, [0.0, 0.0])
@@ -112,7 +122,9 @@ class Tally:
 
     def withdraw(self, span: Span) -> None:
         """It has been committed, and its gradient was lost before any worker stepped with it."""
-        self._epochs[self._index(span)].samples -= span.size
+        samples, filtered = self._uneven.pop(span, (span.size, 0))
+        self._epochs[self._index(span)].samples -= samples
+        self.drop(span, -filtered, FILTERED)
 
     def drop(self, span: Span, samples: int, reason: str) -> None:
         if samples:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from paceline.coordinator.ledger import Lease, Ledger, LocalLedger
+from paceline.coordinator.data_agreement import OwnData, SameStream
+from paceline.coordinator.ledger import Lease, LocalLedger, StreamLedger, ledger_for
 from paceline.coordinator.lending import Dispatcher
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Plan, Span, Update
@@ -10,7 +11,7 @@ from paceline.coordinator.pauses import Cursor, Resume
 from paceline.coordinator.rounds import Stepped
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.spmd_window import SpmdWindow
-from paceline.coordinator.tally import Tally
+from paceline.coordinator.tally import FILTERED, Tally
 from paceline.coordinator.window import OpenWindow
 from paceline.errors import RunFailed
 from paceline.strategies.base import Scene
@@ -44,7 +45,8 @@ class Training:
         self._run_state = run_state
         self._main = run_state.team.main
         workers = list(run_state.team.live)
-        self.ledger = LocalLedger(workers) if plan.sizes is None else Ledger(plan.sizes)
+        self.ledger = ledger_for(plan, workers, run_state.policy.lockstep)
+        self._data = OwnData() if self.ledger.local else SameStream()
         self.holders: set[int] = set()  # workers whose loop was left for a cause not yet known
         self._suspect: set[Span] = set()  # spans that have been non-finite once
         self._spoiled: str | None = None  # why this round cannot be committed
@@ -125,8 +127,10 @@ class Training:
             run_state.policy.regrouped(self.scene)
             if run_state.policy.wakes():
                 self._dispatcher.wake()
+        elif contribution.exhausted and isinstance(self.ledger, StreamLedger):
+            self.ledger.end_at(lease.span.batch)
         else:
-            self.tally.drop(lease.span, contribution.skipped, SKIPPED)
+            self._drop(lease, contribution, SKIPPED)
         if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
             pushed[-1].contribution.sent = contribution.sent
             if contribution.round_trip or run_state.founder.settings.exchange == "allreduce":
@@ -287,13 +291,15 @@ class Training:
             self._dispatcher.metrics = self.tally.metrics_for_scripts()
         if lease and contribution.weights:
             run_state.pause_control.drift.observe(lease.version, contribution.weights)
+        if contribution.data:
+            self._data.observe(contribution.worker, contribution.data)
         if lease and contribution.draws:
             run_state.draws.observe(lease.version, contribution)
 
     def _open(self) -> None:
         self._run_state.pause_control.saving.opened()
         batch = 0 if self._run_state.policy.own_steps else self.ledger.largest
-        self._run_state.link_costs.opened(batch, sum(self.ledger.sizes))
+        self._run_state.link_costs.opened(batch, self.ledger.samples)
         self._dispatcher = Dispatcher(self._run_state, self.scene)
         self._dispatcher.metrics = self.tally.metrics_for_scripts()
         self._run_state.policy.opened(self.scene)
@@ -469,6 +475,7 @@ class Training:
 
     def _drop(self, lease: Lease, contribution: Contribution, reason: str) -> None:
         self.tally.drop(lease.span, contribution.samples + contribution.skipped, reason)
+        self.tally.drop(lease.span, contribution.filtered, FILTERED)
 
     def _close(self) -> None:
         self.over, self._idle = True, self.tally.idle

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.coordinator import spec
-from paceline.coordinator.ledger import Lease
+from paceline.coordinator.ledger import ENDLESS, Lease
 from paceline.coordinator.messages import Contribution, Span
 from paceline.coordinator.quasi_newton import Search
 from paceline.strategies.base import Policy, Scene, Strategy, next_whole_batch
@@ -68,7 +68,7 @@ class SandblasterPolicy(Policy):
         return drawn and not (ledger.leases or ledger.queued)
 
     def threshold(self, scene: Scene) -> int:
-        return len(scene.log.buffer) if scene.ledger.local else self._width
+        return len(scene.log.buffer) if self._stop >= ENDLESS else self._width
 
     def opened(self, scene: Scene) -> None:
         self._stop, self._loss, self._weight, self._samples = math.inf, 0.0, 0.0, 0

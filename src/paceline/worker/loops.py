@@ -3,14 +3,18 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
+from functools import cache
 from itertools import islice
 from operator import length_hint
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
+from paceline.api.checks.schedule_length import require_room_for_all
 from paceline.comm.group import GroupExchange
 from paceline.comm.local import LocalExchange
+from paceline.coordinator.ledger import ENDLESS
 from paceline.coordinator.messages import Plan
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
@@ -19,6 +23,8 @@ from paceline.state import randomness
 from paceline.strategies import Sync
 from paceline.worker.data import order as orders
 from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
+from paceline.worker.data.rows import RowFinder, time_first_layer
+from paceline.worker.data.streams import Reader, StreamFeed
 from paceline.worker.passes import Pass, Worker
 from paceline.worker.solo_passes import SoloPass
 from paceline.worker.split_passes import SplitPass
@@ -48,6 +54,7 @@ class Loops:
         )
         self._owed: Iterator[Any] | None = None  # a pass with nothing left, yet to be taken over
         self._spares = SpareBatches()
+        self._following: tuple[Place, StreamFeed] | None = None  # the stream that is taken over
 
     @property
     def in_pass(self) -> bool:
@@ -150,12 +157,64 @@ class Loops:
                 self.rest()
         self.complete |= epochs > 1 and self._epochs is None
 
+    def stream(
+        self, source: Any, epochs: int, weight: Any, check: bool, again: Place | None = None
+    ) -> Iterator[Any]:
+        """Each of its epochs is a pass."""
+        loop, session, recovery = self._begin(again), self._session, self._recovery
+        if recovery:
+            recovery.data.begin_loop()
+            if isinstance(source, DataLoader) and orders.has_length(source):
+                recovery.shufflers.meet(source)
+        if self._skips(loop, epochs):
+            # An iterator would lose the batch that it lent.
+            yield from self._repeat(() if isinstance(source, Iterator) else islice(source, 1))
+            return
+        done = self._done_before(loop, epochs)
+        first = self._epoch
+        last = first + epochs - 1 if epochs > 1 else self._last_epoch
+        traits = {"data": "a stream", "the last epoch": str(last)}
+        while done < epochs and not session.stopped:
+            plan = self._plan(None, first + done, [ENDLESS], last, [*loop, done])
+            plan.last, plan.checks_data = plan.epoch == last, bool(recovery)
+            feed = self._followed(source, check, plan.place)
+            if recovery and recovery.cursor:
+                spare = feed.spare(recovery.cursor.batches, recovery.workers) if feed else None
+                if spare is not None and not again and done + 1 == epochs:
+                    self._leave_if_finished(loop)
+                    yield from self._repeat(spare, self.stream(source, epochs, weight, check, loop))
+                    return
+                recovery.take_over(traits)
+            elif not recovery:
+                feed = self._begin_stream(source, False, plan.place)
+            plan.rows = feed.planned if feed else 1
+            self._meet(plan, traits, None)
+            if recovery and recovery.missed:
+                yield from self.stream(source, epochs, weight, check, loop)
+                return
+            if session.stopped:
+                return
+            # Only now do all workers have the main worker's random stream.
+            feed, self._following = feed or self._begin_stream(source, check, plan.place), None
+            if recovery:
+                recovery.begin_stream(feed.state)
+            if recovery and not recovery.joining:
+                plan.rows = feed.planned
+                session.compare_data({}, plan)
+            done += 1
+            if (yield from self._train(feed, weight, first + done)):
+                return
+            if done < epochs:
+                self.rest()
+        self.complete |= epochs > 1 and self._epochs is None
+
     def local(
         self,
         batches: Callable[[int], Iterator[Any]],
         epochs: int,
         weight: Any,
         loader: object,
+        check: bool,
         again: Place | None = None,
     ) -> Iterator[Any]:
         loop, session, traits = self._begin(again), self._session, {"data": "local"}
@@ -172,18 +231,24 @@ class Loops:
             taken = cursor.taken.get(session.rank, 0)
             if not again and taken >= epochs * length_hint(loader, taken + 1) > 0:
                 self._leave_if_finished(loop)
-                yield from self._repeat(spare, self.local(batches, epochs, weight, loader, loop))
+                yield from self._repeat(
+                    spare, self.local(batches, epochs, weight, loader, check, loop)
+                )
                 return
             self._recovery.take_over(traits)
         plan = self._plan(None, self._epoch, [0], self._last_epoch, [*loop, 0])
         plan.last = epochs > 1 or self._epoch == self._last_epoch
         self._meet(plan, traits, None)
         if self._recovery and self._recovery.missed:
-            yield from self.local(batches, epochs, weight, loader, loop)
+            yield from self.local(batches, epochs, weight, loader, check, loop)
         elif not session.stopped:
             if self._recovery:
                 self._recovery.begin_local(loader)
-            feed = LocalFeed(batches, lambda: session.rank)
+            own = length_hint(loader) * epochs * len(self._epochs or [0])
+            worker, checks = self._worker, check and bool(session.streams)
+            schedulers = worker.context.optimizers.schedulers
+            require_room = cache(lambda: require_room_for_all(schedulers, own, worker.workers))
+            feed = LocalFeed(batches, lambda: session.rank, checks, require_room)
             feed.skip(taken)
             if not (yield from self._train(feed, weight, self._epoch + epochs)):
                 self.complete |= epochs > 1 and self._epochs is None
@@ -304,7 +369,39 @@ class Loops:
             seeds.manual_seed(randomness.derive(seed, "loader", self._session.rank, worker.steps))
         elif self._session.streams:  # in a simulation
             seeds.manual_seed(int(torch.randint(2**62, (), device="cpu")))
-        return DatasetFeed(loader, order, seeds, worker.micro_batch, seed)
+        plain = not (self._session.streams or worker.micro_batch)
+        return DatasetFeed(loader, order, seeds, worker.micro_batch, seed, plain)
+
+    def _begin_stream(self, source: Any, check: bool, place: Place) -> StreamFeed:
+        """The run's random stream goes to the data, and comes back at the end of the pass. The
+        optimizers get a branch of it meanwhile, so that the data can be read again without them."""
+        start, streams = None, self._session.streams
+        if streams and type(source) not in (list, tuple):
+            with streams.shared():
+                start = randomness.capture()
+                randomness.reseed(*place)
+        feed = self._stream_feed(Reader(source, start, check))
+        feed.begin()
+        return feed
+
+    def _followed(self, source: Any, check: bool, place: Place) -> StreamFeed | None:
+        """If the run is in this pass, its stream, read up to there. A joiner may try again."""
+        if not (self._recovery and (position := self._recovery.position)):
+            return None
+        if not (self._following and self._following[0] == place):
+            self._following = place, self._stream_feed(Reader(source, None, check))
+        with self._recovery.data.checking():
+            self._following[1].follow(position, lambda: self._session.watchdog.enter("script"))
+        return self._following[1]
+
+    def _stream_feed(self, reader: Reader) -> StreamFeed:
+        worker, streams = self._worker, self._session.streams
+        strategy = worker.context.strategy
+        splits = bool(streams) and isinstance(strategy, Sync) and strategy.split
+        cuts = splits or bool(worker.micro_batch)
+        keeps = bool(streams) or not isinstance(strategy, Sync)
+        finder = RowFinder(time_first_layer(worker.context.replica.model))
+        return StreamFeed(reader, finder, worker.micro_batch, keeps, cuts, streams)
 
     def _meet(
         self, plan: Plan, traits: dict[str, str], order: orders.Order | None

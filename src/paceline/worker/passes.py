@@ -19,7 +19,7 @@ from paceline.errors import RunFailed, UsageError
 from paceline.net.link import Link
 from paceline.optim.rule import inner
 from paceline.state import randomness
-from paceline.worker.data.feed import EXHAUSTED, Feed, LocalFeed
+from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
 from paceline.worker.evaluation import Evaluator
 from paceline.worker.halves import local_steps_for
 from paceline.worker.local_steps import LocalSteps
@@ -157,8 +157,11 @@ class Pass:
             self._piece = piece = self._pieces.popleft()
             self._enter_piece(piece)
             batch, self._size = self._feed.load(piece)
-            if batch is EXHAUSTED:
-                self._contribution.exhausted = True
+            if self._feed.unfinished:
+                self._pieces.appendleft(piece)
+                self._fresh = False
+            if batch is EXHAUSTED or batch is NO_ROWS:
+                self._contribution.exhausted = batch is EXHAUSTED
                 self._finish_piece()
                 continue
             self._begin_piece(batch)
@@ -420,6 +423,7 @@ class Pass:
         if span and (contribution.samples or contribution.skipped):
             contribution.batches = self._feed.batches_in(span)
             contribution.share = self._feed.share_of(span)
+        self._feed.report(contribution)
         if isinstance(channel := worker.session.channel, Link):
             contribution.round_trip, contribution.kept = channel.round_trip, self._grant.keep
         count_bytes(contribution)
@@ -484,6 +488,7 @@ class Pass:
             context.replica.restore_buffers(exchange.updated_buffers.union(self._changed_buffers))
             exchange.updated_buffers.clear()
         worker.steps, worker.workers = grant.steps, grant.workers
+        self._feed.release(grant.settled)
         worker.metrics.follow(grant.metrics)
         context.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
         worker.guards.note_settings()
@@ -527,6 +532,7 @@ class Pass:
         self._over, self.cut, self.idle = True, grant.cut, grant.idle
         self._worker.metrics.close()
         self._pieces.clear()
+        self._feed.finish(grant.settled, ended=not grant.cut)
         self._feed.close()
         self._worker.session.pass_closed()
 

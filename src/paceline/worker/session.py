@@ -104,7 +104,9 @@ class Session:
             self.streams.lead(False)
         return Order(**tree.decode(received["order"])) if "order" in received else order
 
-    def compare_data(self, own: dict[str, Any]) -> dict[str, Any] | None:
+    def compare_data(
+        self, own: dict[str, Any], plan: m.Plan | None = None
+    ) -> dict[str, Any] | None:
         """The second barrier before a pass. Returns the main worker's record, unless it is this."""
         assert self.streams
 
@@ -112,7 +114,8 @@ class Session:
             return tree.encode(own, "the sampler's output")
 
         parts = {"data": encode("data")} if self.is_main else {}
-        received = self._meet(m.Arrive("data", {"data": str(self.rank)}, parts=parts), encode)
+        arrival = m.Arrive("data", {"data": str(self.rank)}, parts=parts, plan=plan)
+        received = self._meet(arrival, encode)
         self.streams.lead(False)  # it may have become main
         return tree.decode(received["data"]) if received else None
 

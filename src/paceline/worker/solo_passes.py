@@ -41,6 +41,20 @@ class SoloPass(Pass):
         else:
             self._weight = self._weight_of(batch)
 
+    def _finish_piece(self) -> None:
+        """If the script steps by itself, this is only for the end of its data."""
+        if self._worker.form == "run":
+            super()._finish_piece()
+            return
+        self._piece = None
+        self._submit()
+        self._await_lease()
+
+    def _hold(self) -> None:
+        if self._piece and self._stepped and not self.left:  # the batch counts all the same
+            self._finish_unstepped()
+        super()._hold()
+
     def _finish_unstepped(self) -> None:
         worker, made = self._worker, self._contribution
         if worker.form == "run":

@@ -12,8 +12,8 @@ from itertools import islice, pairwise
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from paceline.api.checks.summaries import COLUMNS, Summary, differing, distance
-from paceline.coordinator.messages import Span
+from paceline.coordinator.data_agreement import differing, distance, listed
+from paceline.coordinator.messages import Span, Summary
 from paceline.errors import UsageError
 from paceline.recovery.resume.places import Place
 from paceline.recovery.resume.snapshots import require_fit
@@ -82,7 +82,7 @@ class DataCheck:
         record = self.records.get(_key(loop))
         if not (record and record["probes"] and record["traits"] == traits):
             return  # other traits are refused by name
-        with self._checking():
+        with self.checking():
             probes = [Probe(*probe) for probe in record["probes"]]
             series = feed.summaries(*probes[0][:2], _LOADS)
             own = {"series": series, "random": _changing(series), "probes": _load(feed, probes)}
@@ -96,19 +96,19 @@ class DataCheck:
         """For a loop of the last epoch before the checkpoint, which the script goes through."""
         self.records = dict(records)
         if record := records.get(_key(loop)):
-            with self._checking():
+            with self.checking():
                 require_fit(record["traits"], traits)
             self.verify(loop, traits, feed, joining=False)
 
     def agree(self, loop: Place, traits: dict[str, str], feed: DatasetFeed) -> None:
         """All workers call it before a pass. Raises `UsageError` where the data differs."""
         earlier = self.records.get(key := _key(loop))
-        with self._checking():
+        with self.checking():
             self.records[key] = own = self._measure(earlier, traits, feed)
         if main := self._session.compare_data(own):
             if earlier and own["series"] is earlier["series"]:  # it has been compared before
                 own = own | {"series": []}
-            with self._checking():
+            with self.checking():
                 random_fields = _require_same(main, own, feed, "the main worker's")
             self.records[key] = main | {"random": random_fields}
 
@@ -130,7 +130,7 @@ class DataCheck:
         return record | {"probes": probes, "drawn": self._drawn}
 
     @contextmanager
-    def _checking(self) -> Iterator[None]:
+    def checking(self) -> Iterator[None]:
         """It leaves no trace in the random streams, and the script cannot catch its refusal."""
         try:
             with randomness.preserved():
@@ -213,9 +213,8 @@ def _require_same(theirs: Record, own: Record, feed: DatasetFeed, source: str) -
             feed = feed.restarted(number)
         random_fields |= _differences(own["probes"], _load(feed, own["probes"])).keys()
     if names := sorted(differences.keys() - random_fields):
-        fields = [name for name in names if name.removeprefix(COLUMNS) not in {*names} - {name}]
         raise UsageError(
-            f"this worker's data differs from {source}: {' and '.join(fields[:4])} of the samples "
+            f"this worker's data differs from {source}: {listed({*names})} of the samples "
             f"{differences[names[0]]!r:.200} had other values, under the same random seed. {_FIX}"
         )
     return sorted(random_fields)

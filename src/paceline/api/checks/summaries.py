@@ -6,7 +6,6 @@ the fields' names nor the arithmetic here may change.
 """
 
 import hashlib
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,14 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Field = tuple[str, str, float]
-"""The digest of what must be equal, a sketch of what must be close, and how close. The sketch is
-little-endian doubles in hexadecimal."""
-
-Summary = dict[str, Field]
-"""By the field's place in the batch, such as `batch[1]` or `batch['labels']`."""
-
-COLUMNS = "the columns of "
+from paceline.coordinator.data_agreement import COLUMNS
+from paceline.coordinator.messages import Field, Summary
 
 _SKETCH = 31  # numbers. The distance between two sketches estimates that between their values
 _MOST_VALUES = _SKETCH * 2048  # that are read of one field
@@ -42,21 +35,6 @@ def summarize(batch: Any) -> Summary:
         if (columns := _columns(leaf)) is not None:
             fields[COLUMNS + name].append(columns)
     return {name: _field(leaves) for name, leaves in fields.items()}
-
-
-def distance(this: Field | None, that: Field | None) -> float:
-    if this is None or that is None or this[0] != that[0]:
-        return math.inf
-    return math.dist(*(np.frombuffer(bytes.fromhex(field[1]), "<f8") for field in (this, that)))
-
-
-def differing(these: Summary, those: Summary) -> set[str]:
-    """The names of the fields that differ by more than rounding."""
-    return {
-        name
-        for name, field in (these | those).items()
-        if distance(these.get(name), those.get(name)) > field[2]
-    }
 
 
 def _leaves(node: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """A launched worker's part in pauses, and how it takes over a run that has begun without it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
@@ -156,6 +156,14 @@ class Recovery(PauseProtocol):
             self._worker.local.restore(self._session.rank, own.get("local_steps", {}))
         self._parts.settle()
         return Order(**run["order"]) if run["order"] else None
+
+    @property
+    def position(self) -> Tree | None:
+        """In the stream of the pass that is to be taken over, if it has one."""
+        return self._snapshot.run.get("position") if self._snapshot else None
+
+    def begin_stream(self, position: Callable[[], Tree]) -> None:
+        self._state.of_pass["position"] = position
 
     def seed_of(self, place: list[int]) -> int:
         """That of the pass which has met or been taken over. It is the same on every worker."""

@@ -158,6 +158,7 @@ class WorkerSections:
             "order": self.order.state() if self.order else self.of_pass["order"],
             "script": self._worker.script.state() if self._worker.form != "run" else None,
             "variables": self.variables(),
+            "position": self.of_pass["position"]() if "position" in self.of_pass else None,
             "seed": self.of_pass["seed"],
             "samples": self._data.records,
             "modes": self._parts.modes(),

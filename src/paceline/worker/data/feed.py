@@ -1,68 +1,126 @@
-"""Where a worker's pieces come from: a dataset that all have, or an iterable of its own."""
+"""Where a worker's pieces come from: a dataset that all have, or an iterable of its own.
+
+`worker.data.streams` has the third kind, an iterable that all have.
+"""
 
 import copy
 import math
 import weakref
-from collections import deque
+from abc import ABC, abstractmethod
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
-from typing import Any, Protocol
+from time import perf_counter
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
-from paceline.api.checks.summaries import Summary
-from paceline.coordinator.messages import Span
+from paceline.api.checks.summaries import summarize
+from paceline.coordinator.data_agreement import LOCAL_BATCHES
+from paceline.coordinator.messages import Contribution, DataReport, Span, Summary
+from paceline.errors import UsageError
 from paceline.parallel.task import length
 from paceline.state import randomness
+from paceline.worker.data.collation import Collation, rows_of
 from paceline.worker.data.loading import Prefetcher, Request
 from paceline.worker.data.order import Order, draw, splittable
+from paceline.worker.data.rows import RowFinder, Rows, joined, scaled
 
 EXHAUSTED = object()
+NO_ROWS = object()
+
+_MOST_EXAMINED = 32  # batches, in search of one from which a `collate_fn` keeps something
+_THRIFT = 100  # times as long is trained as it took to examine a `collate_fn`, before the next time
 
 
-class Feed(Protocol):
+class Feed(ABC):
+    @abstractmethod
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
         """The pieces of a new lease. The spans `ahead` are likely to be the next leases."""
 
+    @abstractmethod
     def load(self, piece: Span) -> tuple[Any, int]:
-        """A piece, or `EXHAUSTED`, and its number of samples."""
+        """A piece and its number of samples. It is `EXHAUSTED` if the data has ended, and
+        `NO_ROWS` if the batch has none for this worker."""
 
+    @property
+    def unfinished(self) -> bool:
+        """Whether the last piece was too large to load at once, and is to be loaded again."""
+        return False
+
+    @abstractmethod
     def load_or_repeat(self, span: Span, ahead: Sequence[Span]) -> tuple[Any, int]:
-        """A whole span. If the data has ended, an earlier batch with a size of 0."""
+        """A whole span. If that has no rows, some others with a size of 0."""
+
+    def reaches(self, batch: int) -> bool:
+        """False if all workers' data has ended before that batch."""
+        return True
 
     def has_more(self) -> bool | None:
-        """None if the coordinator knows where the data ends."""
+        """None if the workers need not ask each other."""
+        return None
 
     def can_repeat(self) -> bool:
         """Whether `load_or_repeat` has anything to give."""
+        return True
 
+    @abstractmethod
     def requeue(self, spans: list[Span], batch: int) -> None:
         """Lost rows join that batch, as in `coordinator.ledger.requeue`."""
 
+    def release(self, settled: int) -> None:  # noqa: B027
+        """No batch before that one will be asked for again."""
+
+    @abstractmethod
+    def report(self, contribution: Contribution) -> None:
+        """Add what the coordinator must know of the data that was loaded for it."""
+
+    @abstractmethod
     def batches_in(self, span: Span) -> float:
         """Its size, in whole loader batches."""
 
+    @abstractmethod
     def share_of(self, span: Span) -> float:
         """Its size, as a part of its own batch."""
 
+    @abstractmethod
     def locate(self, piece: Span) -> tuple[Span, int]:
         """The rows that were loaded for it, and the size of their batch, or 0 for local data."""
 
+    @abstractmethod
     def describe(self, piece: Span) -> str: ...
 
+    def finish(self, rounds: int, ended: bool) -> None:  # noqa: B027
+        """The pass is over after so many batches, with which the data has `ended` or not."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
 
-class LocalFeed:
-    """`rank` says whose batches are wanted, which changes if the script stands for several."""
+class LocalFeed(Feed):
+    """Args:
+    rank: says whose batches are wanted, which changes if the script stands for several.
+    checks: whether the first batches are compared with those of other workers.
+    on_lease: is called before each batch that makes a step by itself.
+    """
 
-    def __init__(self, batches: Callable[[int], Iterator[Any]], rank: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        batches: Callable[[int], Iterator[Any]],
+        rank: Callable[[], int],
+        checks: bool = False,
+        on_lease: Callable[[], None] = lambda: None,
+    ) -> None:
         self._batches = cache(batches)
         self._rank = rank
+        self._checks = checks
+        self._on_lease = on_lease
         self._next: list[Any] = []  # that `has_more` has read
         self._last: deque[Any] = deque(maxlen=1)
+        self._loaded: Counter[int] = Counter()  # by rank
+        self._summaries: dict[int, Summary] = {}  # that have yet to be reported
 
     def skip(self, batches: int) -> None:
         if batches:
@@ -86,11 +144,20 @@ class LocalFeed:
         raise NotImplementedError  # local rows are lost with their worker
 
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
+        self._on_lease()
         return [span]
 
     def load(self, piece: Span) -> tuple[Any, int]:
         batch = self._next.pop() if self._next else next(self._batches(self._rank()), EXHAUSTED)
-        return batch, length(batch) or 1
+        number, rows = self._loaded[self._rank()], length(batch)
+        self._loaded[self._rank()] += 1
+        if self._checks and rows and number < LOCAL_BATCHES:  # a bare number only counts steps
+            self._summaries[number] = summarize(batch)
+        return batch, rows or 1
+
+    def report(self, contribution: Contribution) -> None:
+        if self._summaries:
+            contribution.data, self._summaries = DataReport(self._summaries), {}
 
     def batches_in(self, span: Span) -> float:
         return 1.0
@@ -108,12 +175,13 @@ class LocalFeed:
         self._batches.cache_clear()
 
 
-class DatasetFeed:
+class DatasetFeed(Feed):
     """Args:
     seeds: the generator from which the loader seeds its processes.
     most: the most samples in a piece.
     seed: of the pass. With it, each piece is loaded and computed under random streams that follow
         from its place in the pass, so that no two pieces of a run draw the same numbers.
+    plain: whether every piece is a whole batch and a whole update, as in a plain loop.
     """
 
     def __init__(
@@ -123,6 +191,7 @@ class DatasetFeed:
         seeds: torch.Generator,
         most: int | None,
         seed: int | None,
+        plain: bool = False,
     ) -> None:
         self.order = order
         self.whole = not splittable(loader)
@@ -135,41 +204,46 @@ class DatasetFeed:
             _prefetchers[loader] = self._prefetcher
             self._prefetcher.forget()
         self._coming: list[Span] = []
+        own_collate = loader.batch_sampler is not None and loader.collate_fn is not default_collate
+        self._examines = own_collate and self._largest > 1 and not plain
+        self._filtered = 0  # since the last report
+        self._finder = RowFinder()
+        self._collated: dict[int, tuple[Any, int]] = {}  # the latest whole batch, and its rows
 
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
-        pieces = self._pieces(span)
-        self._coming = pieces + [piece for later in ahead for piece in self._pieces(later)]
+        pieces = pieces_of(span, self._most)
+        self._coming = pieces + [each for later in ahead for each in pieces_of(later, self._most)]
         return pieces
 
     def load(self, piece: Span) -> tuple[Any, int]:
         coming, self._coming = self._coming, self._coming[1:]
-        batch = self._prefetcher.take(coming, self._request)
-        if self.seed is not None and self._loader.num_workers:  # or the load has seeded them
-            randomness.seed_cpu(randomness.derive(self.seed, "body", *piece))
-        return batch, piece.size
+        batch, rows = self._take(coming)
+        self._filtered += piece.size - rows
+        return batch if rows or piece.size == self.order.sizes[piece.batch] else NO_ROWS, rows
 
     def load_or_repeat(self, span: Span, ahead: Sequence[Span]) -> tuple[Any, int]:
-        self._coming = [span, *ahead]
-        return self.load(span)
-
-    def has_more(self) -> None:
-        return None
-
-    def can_repeat(self) -> bool:
-        return True
+        batch, rows = self._take([span, *ahead])
+        self._filtered = span.size - rows
+        if rows:
+            return batch, rows
+        # The body must not see an empty batch, and skip it, unless it would in one process.
+        whole = Span(span.batch, 0, self.order.sizes[span.batch])
+        for other in [*pieces_of(whole, max(2, span.size)), whole]:
+            batch, rows = self._take([other, *ahead])
+            if rows > 1:
+                break
+        return batch, 0
 
     def requeue(self, spans: list[Span], batch: int) -> None:
         self.order.requeue(spans, batch)
         self._prefetcher.forget()
 
+    def report(self, contribution: Contribution) -> None:
+        contribution.filtered, self._filtered = self._filtered, 0
+
     def summaries(self, indices: list[Any], seed: int, times: int) -> list[Summary]:
         """Of these samples, loaded up to so many times under one seed. Empty if that fails."""
-        request = Request(indices[0] if self.whole else indices, seed, times)
-        try:
-            found: list[Summary] = self._prefetcher.take([object()], lambda key: request)
-        except Exception:  # training will meet the error, and say which samples cause it
-            return []
-        return found
+        return self._try(Request(indices[0] if self.whole else indices, seed, times)) or []
 
     def restarted(self, seed: int) -> "DatasetFeed":
         """The same data, through new loader processes with other seeds."""
@@ -194,17 +268,80 @@ class DatasetFeed:
     def close(self) -> None:
         self._prefetcher.forget()
 
-    def _request(self, piece: Span) -> Request:
-        indices = self.order.indices(piece)
-        seed = None if self.seed is None else randomness.derive(self.seed, "load", *piece)
-        return Request(indices[0] if self.whole else indices, seed)
+    @cached_property
+    def _collation(self) -> Collation | None:
+        """None for torch's own function. One that has mixed samples once may do so again."""
+        if not self._examines:
+            return None
+        known, due = _collations.get(self._loader, (Collation(), 0.0))
+        if not known.whole and (start := perf_counter()) >= due:
+            batches = map(self.order.drawn_indices, range(len(self.order.sizes))[:_MOST_EXAMINED])
+            requests = (Request(each, 0, examines=True) for each in batches if len(each) > 1)
+            with randomness.preserved():
+                found = next(filter(None, map(self._try, requests)), None)
+            if found:
+                known, end = Collation(found.counter or known.counter, found.whole), perf_counter()
+                _collations[self._loader] = known, end + _THRIFT * (end - start)
+        return known
 
-    def _pieces(self, span: Span) -> list[Span]:
-        if not self._most or span.size <= self._most:
-            return [span]
-        count = math.ceil(span.size / self._most)
-        edges = [span.start + span.size * number // count for number in range(count + 1)]
-        return [Span(span.batch, edges[number], edges[number + 1]) for number in range(count)]
+    def _try(self, request: Request) -> Any:
+        try:
+            return self._prefetcher.take([object()], lambda key: request)
+        except Exception:  # training will meet the error, and say which samples cause it
+            return None
+
+    def _take(self, coming: list[Span]) -> tuple[Any, int]:
+        piece, known = coming[0], self._collation
+        if known and known.whole:
+            batch, rows = self._cut_from_whole(coming, known)
+        else:
+            loaded = self._prefetcher.take(coming, self._request)
+            batch, rows = loaded if known else (loaded, piece.size)
+        # Otherwise the load has seeded them for this piece.
+        if self.seed is not None and (self._loader.num_workers or (known and known.whole)):
+            randomness.seed_cpu(randomness.derive(self.seed, "body", *piece))
+        return batch, rows
+
+    def _cut_from_whole(self, coming: list[Span], known: Collation) -> tuple[Any, int]:
+        """A lost worker's rows are cut from the batch in which they were drawn."""
+        later = [span.batch for each in coming[1:] for span in self.order.as_drawn(each)]
+        parts: list[tuple[Rows, int, int]] = []
+        spans = self.order.as_drawn(coming[0])
+        for span in spans:
+            if span.batch not in self._collated:
+                keys = list(dict.fromkeys([span.batch, *later]))
+                self._collated = {span.batch: self._prefetcher.take(keys, self._whole_request)}
+            size = len(self.order.drawn_indices(span.batch))
+            if len(spans) == 1 and span.size == size:
+                batch, count = self._collated.pop(span.batch)
+                return batch, count
+            batch, count = self._collated[span.batch]
+            if count:
+                rows = rows_of(batch, size, known, self._finder)
+                parts.append((rows, *scaled(span, size, rows.count)))
+        if not all(rows.fits(parts[0][0]) for rows, _, _ in parts):
+            raise UsageError(
+                f"the loader's collate_fn {known.whole}, so the rows of a lost worker cannot be "
+                "collated with another batch, and their shapes do not fit it. Pad all batches to "
+                "one size, or pass iter(loader), under which such rows make a batch of their own."
+            )
+        return joined(parts) if parts else batch, sum(stop - start for _, start, stop in parts)
+
+    def _request(self, piece: Span) -> Request:
+        if known := self._collation:
+            indices = self.order.indices(Span(piece.batch, 0, self.order.sizes[piece.batch]))
+            return Request(indices, self._seed_of(piece), share=(piece, known))
+        indices = self.order.indices(piece)
+        return Request(indices[0] if self.whole else indices, self._seed_of(piece))
+
+    def _whole_request(self, batch: int) -> Request:
+        assert self._collation
+        indices = self.order.drawn_indices(batch)
+        whole = Span(batch, 0, len(indices))
+        return Request(indices, self._seed_of(whole), share=(whole, self._collation))
+
+    def _seed_of(self, piece: Span) -> int | None:
+        return None if self.seed is None else randomness.derive(self.seed, "load", *piece)
 
 
 class SpareBatches:
@@ -222,10 +359,18 @@ class SpareBatches:
             feed, pieces = DatasetFeed(loader, order, seeds, most, None), []
             for size in order.sizes[:1]:
                 share = min(size, max(2, math.ceil(size / workers)))
-                pieces.append(feed.load(feed.cut(Span(0, 0, share), [])[0])[0])
+                pieces.append(feed.load_or_repeat(pieces_of(Span(0, 0, share), most)[0], [])[0])
             feed.close()
             self._loaded[loader] = pieces
         yield from copy.deepcopy(self._loaded[loader])  # the body may change it
+
+
+def pieces_of(span: Span, most: int | None) -> list[Span]:
+    if not most or span.size <= most:
+        return [span]
+    count = math.ceil(span.size / most)
+    edges = [span.start + span.size * number // count for number in range(count + 1)]
+    return [Span(span.batch, edges[number], edges[number + 1]) for number in range(count)]
 
 
 def prefetch_depth(loader: DataLoader[Any]) -> int:
@@ -233,3 +378,6 @@ def prefetch_depth(loader: DataLoader[Any]) -> int:
 
 
 _prefetchers: weakref.WeakKeyDictionary[DataLoader[Any], Prefetcher] = weakref.WeakKeyDictionary()
+# With the time from which each loader's function is to be examined again.
+_collations: weakref.WeakKeyDictionary[DataLoader[Any], tuple[Collation, float]]
+_collations = weakref.WeakKeyDictionary()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.state import tree
 from paceline.worker.data.reachable import reachable
 
 _KINDS = (torch.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
@@ -28,14 +29,14 @@ def own_generators(*owners: object) -> list[Any]:
 @contextmanager
 def seeded(generators: list[Any], seeds: Iterable[int]) -> Iterator[None]:
     """Seeds each for the block, and then puts its state back, since the script may use it too."""
-    states = [_get_state(generator) for generator in generators]
+    states = [get_state(generator) for generator in generators]
     try:
         for generator, seed in zip(generators, seeds, strict=False):
             _seed(generator, seed)
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
-            _set_state(generator, state)
+            set_state(generator, state)
 
 
 def _seed(generator: Any, seed: int) -> None:
@@ -50,7 +51,7 @@ def _seed(generator: Any, seed: int) -> None:
         generator.seed(seed)
 
 
-def _get_state(generator: Any) -> Any:
+def get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.BitGenerator):
         return generator.state
     if isinstance(generator, np.random.RandomState):
@@ -58,10 +59,14 @@ def _get_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.BitGenerator):
         generator.state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def has_moved(generator: Any, state: Any) -> bool:
+    return tree.digest(get_state(generator)) != tree.digest(state)

@@ -13,16 +13,22 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from paceline.api.checks.summaries import Summary, summarize
+from paceline.api.checks.summaries import summarize
+from paceline.coordinator.messages import Span, Summary
 from paceline.state import randomness
-from paceline.worker.data import loader_signals
+from paceline.worker.data import collation, loader_signals
+from paceline.worker.data.collation import Collation
 from paceline.worker.data.generators import own_generators, seeded
+from paceline.worker.data.rows import RowFinder
 
 
 class Request(NamedTuple):
     indices: Any
     seed: int | None = None  # of all random generators during the load. None leaves them alone
     summaries: int = 0  # if not 0, load this many times and return summaries in place of the batch
+    examines: bool = False  # return the `Collation` that these samples show
+    # With this, `indices` are those of a whole batch. Return these rows of it, and their number.
+    share: tuple[Span, Collation] | None = None
 
 
 class _Source(Dataset[Any]):
@@ -63,14 +69,14 @@ class _Source(Dataset[Any]):
 
     def _load(self, request: Request) -> Any:
         if request.seed is None:
-            return self._fetch(request.indices)
+            return self._fetch(request)
         first = self._generators is None
         known = self._find_generators() if self._generators is None else self._generators
         # Workers may find their generators in different orders, and their summaries must agree.
         seeds = itertools.count(request.seed + 1, 0 if request.summaries else 1)
         randomness.seed_cpu(request.seed)
         with seeded(known, seeds):
-            batch = self._fetch(request.indices)
+            batch = self._fetch(request)
         if first and len(self._find_generators()) > len(known):  # the first load has made one
             return self._load(request)
         return batch
@@ -79,13 +85,45 @@ class _Source(Dataset[Any]):
         self._generators = own_generators(self._dataset, self._collate)
         return self._generators
 
-    def _fetch(self, indices: Any) -> Any:
+    def _fetch(self, request: Request) -> Any:
+        if request.share:
+            return self._share(request.indices, *request.share)
+        samples = self._samples(request.indices)
+        if request.examines:
+            return collation.examine(samples, self._collate_seeded)
+        return self._collate(samples)
+
+    def _samples(self, indices: Any) -> Any:
         dataset = self._dataset
         if not self._batched:
-            return self._collate(dataset[indices])
+            return dataset[indices]
         if several := getattr(dataset, "__getitems__", None):
-            return self._collate(several(indices))
-        return self._collate([dataset[index] for index in indices])
+            return several(indices)
+        return [dataset[index] for index in indices]
+
+    def _collate_seeded(self, samples: list[Any], seed: int) -> Any:
+        randomness.seed_cpu(seed)
+        with seeded(self._generators or [], itertools.count(seed + 1)):
+            return self._collate(samples)
+
+    def _share(self, indices: list[Any], span: Span, known: Collation) -> tuple[Any, int]:
+        samples = self._samples(indices[span.start : span.stop])
+        if type(samples) is not list:  # `__getitems__` has made the batch
+            return self._collate(samples), span.size
+        try:
+            batch = self._collate([*samples])
+        except Exception:
+            if span.size == len(indices):
+                raise
+            whole = self._samples(indices)
+            own = whole[span.start : span.stop]  # the function may have changed `samples`
+            if collation.all_dropped(own, whole, self._collate, known.counter):
+                return None, 0
+            # Unless one process would fail too, the size of the share is at fault.
+            batch, why = self._collate([*whole]), f"fails on {span.size} samples"
+            rows = collation.rows_of(batch, len(indices), Collation(None, why), RowFinder())
+            return rows.cut(span.start, span.stop), span.size
+        return batch, collation.count(batch, samples, known.counter)
 
 
 class _Sampler:

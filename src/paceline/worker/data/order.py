@@ -17,6 +17,7 @@ from torch.utils.data import (
     IterableDataset,
     Subset,
 )
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from paceline.coordinator.ledger import requeue
 from paceline.coordinator.messages import Span
@@ -33,20 +34,26 @@ _started: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
 
 class Order:
-    def __init__(self, indices: Any, sizes: Any, epoch_ends: list[int]) -> None:
+    def __init__(self, indices: Any, sizes: Any, epoch_ends: list[int], drawn: Any = None) -> None:
         self._indices = indices  # an array of integers, or a list of whatever the sampler gives
         self.sizes: list[int] = np.asarray(sizes).tolist()
         self.epoch_ends = list(epoch_ends)
         self._starts = [0, *accumulate(self.sizes)]
+        # Once rows have moved: for each, its batch and its place in that, as they were drawn.
+        self._drawn: np.ndarray | None = drawn
 
     def state(self) -> dict[str, Any]:
         sizes = np.asarray(self.sizes, dtype=np.int32)
-        return {"indices": self._indices, "sizes": sizes, "epoch_ends": self.epoch_ends}
+        state = {"indices": self._indices, "sizes": sizes, "epoch_ends": self.epoch_ends}
+        return state if self._drawn is None else state | {"drawn": self._drawn}
 
     def requeue(self, spans: list[Span], batch: int) -> None:
         """Move these rows to the end of a later batch."""
         numbers = np.repeat(np.arange(len(self.sizes)), self.sizes)  # each row's batch
         moved = np.zeros(len(numbers), dtype=np.int64)
+        if self._drawn is None:
+            within = np.arange(len(numbers)) - np.asarray(self._starts)[numbers]
+            self._drawn = np.stack([numbers, within], axis=1).astype(np.int32)
         targets = requeue(self.sizes, self.epoch_ends, spans, batch)
         for turn, (span, target) in enumerate(zip(spans, targets, strict=True), 1):
             start = self._starts[span.batch]
@@ -56,7 +63,25 @@ class Order:
         self._indices = (
             [indices[p] for p in places] if isinstance(indices, list) else indices[places]
         )
-        self._starts = [0, *accumulate(self.sizes)]
+        self._starts, self._drawn = [0, *accumulate(self.sizes)], self._drawn[places]
+
+    def as_drawn(self, span: Span) -> list[Span]:
+        """Where those rows were before any had moved."""
+        if self._drawn is None:
+            return [span]
+        start, spans = self._starts[span.batch], list[Span]()
+        for batch, row in self._drawn[start + span.start : start + span.stop].tolist():
+            follows = spans and (spans[-1].batch, spans[-1].stop) == (batch, row)
+            spans.append(Span(batch, spans.pop().start if follows else row, row + 1))
+        return spans
+
+    def drawn_indices(self, batch: int) -> list[Any]:
+        """Those of a whole batch, before any rows had moved."""
+        if self._drawn is None:
+            return self.indices(Span(batch, 0, self.sizes[batch]))
+        places = np.flatnonzero(self._drawn[:, 0] == batch)
+        found = [self._indices[place] for place in places[np.argsort(self._drawn[places, 1])]]
+        return found if isinstance(self._indices, list) else [*map(int, found)]
 
     def indices(self, span: Span) -> list[Any]:
         start = self._starts[span.batch]
@@ -74,8 +99,10 @@ def generators_of(loader: object) -> list[torch.Generator]:
     return found + [each for each in _in_samplers(loader, torch.Generator) if each not in found]
 
 
-def _in_samplers(loader: DataLoader[Any], kind: type) -> list[Any]:
-    samplers = [loader.sampler, loader.batch_sampler]
+def _in_samplers(loader: DataLoader[Any] | _BaseDataLoaderIter, kind: type) -> list[Any]:
+    is_loader = isinstance(loader, DataLoader)
+    names = ("sampler", "batch_sampler") if is_loader else ("_index_sampler",)
+    samplers = [getattr(loader, name, None) for name in names]
     return reachable(samplers, (kind,), stop_at=(Dataset, DataLoader))
 
 
@@ -190,7 +217,7 @@ def draw(loader: DataLoader[Any], epochs: int) -> tuple[Order, torch.Generator]:
         if len(drawn) == 2 * len(loader) + 1000:
             raise UsageError(
                 f"the sampler goes on far beyond its length, {len(loader)}. Make it end with "
-                "the epoch, or pass local=True to run.batches."
+                "the epoch, or pass iter(loader) to run.batches."
             )
         epoch = [_listed(batch) if splittable(loader) else [batch] for batch in drawn]
         batches += filter(None, epoch)
@@ -209,30 +236,33 @@ def splittable(loader: DataLoader[Any]) -> bool:
     return loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
 
 
-def require_shareable(loader: object) -> DataLoader[Any]:
-    local = "If each worker has its own, pass local=True."
-    if not isinstance(loader, DataLoader):
+def require_shareable(loader: object) -> None:
+    if not isinstance(loader, Iterable):
         raise UsageError(
-            f"run.batches needs a DataLoader, and got a {type(loader).__name__}. Put a progress "
-            f"bar on the outside: tqdm(run.batches(loader)). Other data cannot be shared. {local}"
+            "run.batches needs a DataLoader or another iterable of batches, and got a "
+            f"{type(loader).__name__}. Put a dataset in a DataLoader. Call a generator function."
         )
-    if isinstance(loader.dataset, IterableDataset):
-        raise UsageError(f"an IterableDataset has no indices to share among workers. {local}")
-    if type(loader).__iter__ is not DataLoader.__iter__:
-        raise UsageError(
-            f"{type(loader).__name__} has its own __iter__, which would be bypassed. Use a plain "
-            f"DataLoader. {local}"
-        )
-    if _in_samplers(loader, DistributedSampler):
+    wrapped = reachable([loader], (DataLoader, _BaseDataLoaderIter), stop_at=(Dataset,))
+    if any(_in_samplers(each, DistributedSampler) for each in wrapped):
         raise UsageError(
             "a DistributedSampler would leave out data: paceline splits each batch itself. "
             "Use shuffle=True, with the batch size of all workers together."
         )
+
+
+def is_indexed(loader: object) -> bool:
+    """Whether any of its samples can be loaded by itself. If not, it is read as a stream."""
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        return False
+    return not isinstance(loader.dataset, IterableDataset) and has_length(loader)
+
+
+def has_length(loader: Any) -> bool:
     try:
         len(loader)
     except TypeError:
-        raise UsageError(f"the loader's sampler has no length. Give it one. {local}") from None
-    return loader
+        return False
+    return True
 
 
 def dataset_traits(dataset: object) -> dict[str, str]:

@@ -174,6 +174,9 @@ class SpmdPass(Pass):
             self._open_window()
             with intercepting_backward(self.backward_pass, worker.script):
                 while self._next_batch():
+                    if not self._has_batch():
+                        self._finish_batch()
+                        continue
                     yield self._load_batch()
                     self._after_body()
                     if worker.session.stopped:
@@ -230,6 +233,15 @@ class SpmdPass(Pass):
             self._leases += 1
             self._compares = self._leases <= 2 or not grant.version % COMPARE_EVERY
         return bool(grant)
+
+    def _has_batch(self) -> bool:
+        """A round beyond the end of a stream has none, and the workers only agree on that."""
+        assert self._hand
+        pending = [span for _, span in self._unsent] + self._end.lost + self._end.counted
+        batch = self._hand.grant.settled
+        self._feed.release(min([batch, *(span.batch for span in pending)]))
+        with self._worker.session.watchdog.during("script"):
+            return self._feed.reaches(batch)
 
     def _load_batch(self) -> Any:
         """A worker that has no rows computes some of another's, which count for nothing."""
