@@ -207,3 +207,22 @@ def kept():
 
 def test_state_in_keep_is_refused_since_all_would_get_the_main_workers(tmp_path):
     launch(tmp_path, kept, 2, *EVEN).failed_with("keep['state']['h']", "a plain variable")
+
+
+def streamed(plain=False, fault=None, epochs=3):
+    model, optimizer, loader, run = build(plain, 120, fault)
+    for _ in run.epochs(epochs):
+        h = torch.zeros(24, 8, dtype=torch.float64)
+        for i, (x, y) in enumerate(run.batches(list(loader))):
+            h = model(x, h.detach())
+            optimizer.zero_grad()
+            (F.cross_entropy(h, y) / (1 + i)).backward()
+            optimizer.step()
+    return model.state_dict()
+
+
+def test_a_stream_has_its_state_and_its_index_after_each_kind_of_resume(tmp_path):
+    launch(tmp_path, streamed, 2, "--checkpoint-every", "7steps", fault="power", epochs=2)
+    assert checkpoints(tmp_path)[-1] == 7
+    assert_plain(launch(tmp_path, streamed, 3, "--resume", epochs=2), streamed, epochs=2)
+    assert_plain(launch(tmp_path, streamed, 3, "--resume"), streamed)

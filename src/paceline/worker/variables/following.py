@@ -66,7 +66,7 @@ class Follower:
                     guesses = self._worker.form != "run"
                     turn.begin()
                     if loops.repeating:
-                        rows.cut(Share(0, 0, length(batch) or 0, size or 0), guesses)
+                        rows.cut(Share(0, 0, length(batch) or 0, size or rows.batch_size), guesses)
                     elif current := loops.current:
                         indices.catch_up(own[0])
                         rows.enter(current.share, current.group, found, guesses)

@@ -76,6 +76,7 @@ class Group(NamedTuple):
 class RowState:
     def __init__(self) -> None:
         self.dimensions: dict[str, int] = {}  # along which the rows lie, once that is known
+        self.batch_size = 0  # the largest so far, for the one batch of a stream that is skipped
         self._variables: list[Variable] = []  # of the open loop, which may be such state
         self._attributes: list[Variable] = []  # that each of the last two bodies has assigned
         self._assigned: set[str] = set()  # by the last body
@@ -128,6 +129,7 @@ class RowState:
                 stuck = self._attributes + ([] if self._whole else self._variables)
                 self._withhold(stuck, last, _RESIZED if resized else self._why)
         self.cut(share, guesses)
+        self.batch_size = max(self.batch_size, share.size)
         self._last, self._whole, self._follows = share, share.whole and bool(group), True
         self._spans, self._why = group.spans if group else None, _MOVED
 

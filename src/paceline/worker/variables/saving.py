@@ -69,12 +69,13 @@ class Variables:
             "unsaved": [v.key for v in variables if v.key not in values and self._is_lost(v)],
             "marks": [[kind, list(place), mark] for (kind, place), mark in self._marks.items()],
             "dimensions": dict(self.rows.dimensions),
+            "batch_size": self.rows.batch_size,
             "indices": self.indices.state(),
         }
 
     def expect(self, state: Mapping[str, Any]) -> None:
         """Before the script skips through its loops."""
-        marks = state.get("marks", ())
+        marks, self.rows.batch_size = state.get("marks", ()), state.get("batch_size", 0)
         self._marks = {(kind, tuple(place)): values for kind, place, values in marks}
 
     def restore(self, state: Mapping[str, Any]) -> None:
