@@ -1,11 +1,13 @@
 """Ends a run that the script uses without a `with` block, as the end of such a block would."""
 
 import atexit
+import dis
 import os
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 _unentered: list[tuple[AbstractContextManager[Any], int]] = []  # at most one, and its process
@@ -15,6 +17,9 @@ def register(run: AbstractContextManager[Any]) -> None:
     """A script without a launcher may join again, which ends its earlier run."""
     end()
     _unentered.append((run, os.getpid()))
+    outermost = [frame for frame, _ in traceback.walk_stack(None)][-1]
+    atexit.unregister(_end_at_exit)
+    atexit.register(_end_at_exit, outermost)  # now, so that it runs before those that joining added
 
 
 def forget(run: object) -> None:
@@ -39,12 +44,13 @@ def ending_the_run() -> Iterator[None]:
     end()
 
 
-@atexit.register
-def _end_at_exit() -> None:
-    """Under torchrun or srun. Python tells of an exception, but not of a call of `sys.exit`."""
+def _end_at_exit(outermost: FrameType) -> None:
+    """Under torchrun or srun. Python tells of an exception here, but not of `sys.exit`. That shows
+    in the outermost frame, which has then not reached its return."""
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    returned = dis.opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN")
     try:
-        end(error or SystemExit(0))
+        end(error or (None if returned else SystemExit(0)))
     except SystemExit:
         pass
     except Exception:

@@ -326,6 +326,7 @@ class SpmdPass(Pass):
             note.gradients = self._gradients.nonzero()
             note.assigned = worker.script.turn.changes() if self._size or not self.left else {}
             self._meet(note)
+        self._clock_the_rest()
         if hand.rollback:
             self._gradients.load(hand.rollback.restore())
         self._hand, self._piece = None, None
@@ -371,6 +372,7 @@ class SpmdPass(Pass):
     def _meet(self, note: Note, gradients: Terms | None = None, trains: bool = False) -> Meeting:
         hand, worker, start = self._hand, self._worker, perf_counter()
         accounts = note.kind not in ("value", "step")
+        self._clock_the_rest()
         try:
             worker.session.watchdog.enter("waiting")
             ready = self._account(hand, accounts, gradients or {}) if hand else None
@@ -381,11 +383,19 @@ class SpmdPass(Pass):
             raise
         finally:
             worker.session.watchdog.enter("script")
+        self._rested = perf_counter()
         if hand and hand.ready is None:
-            self._started += perf_counter() - start
+            self._started += self._rested - start
         if hand:
             self._apply(hand, meeting, note, trains, accounts)
         return meeting
+
+    def _clock_the_rest(self) -> None:
+        """The body's time after its first backward pass, which does not decide the shares."""
+        now = perf_counter()
+        if self._hand and self._hand.ready is not None:
+            self._worker.context.clocks.computing += now - self._rested
+        self._rested = now
 
     def _account(self, hand: _Batch, final: bool, gradients: Terms) -> GradientReady | None:
         worker, made, span = self._worker, hand.contribution, hand.grant.span
