@@ -46,6 +46,26 @@ def first_time(name):
     return True
 
 
+def own_loop(exits=False):
+    """Without a `with` block, so that the run ends with the interpreter."""
+    import paceline
+
+    model, optimizer, data = build()
+    run = paceline.join(model, optimizer)
+    if run.is_main:
+        torch.save(model.state_dict(), "first.pt")
+    for epoch in run.epochs(10):
+        for x, y in run.batches(DataLoader(data, 16)):
+            if exits and epoch == 1:
+                sys.exit(0)
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        if epoch == 2:
+            break
+    torch.save({"model": model.state_dict(), "steps": run.steps}, f"result-{run.rank}.pt")
+
+
 def main(kill=(), raises=(), endless=False, split=False, patience=None):
     import paceline
     from paceline.launcher.engines import plan
@@ -77,4 +97,5 @@ def main(kill=(), raises=(), endless=False, split=False, patience=None):
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]) if sys.argv[1:] else {})
+    orders = json.loads(sys.argv[1]) if sys.argv[1:] else {}
+    (own_loop if orders.pop("own_loop", False) else main)(**orders)

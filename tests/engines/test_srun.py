@@ -54,6 +54,18 @@ def test_the_head_runs_a_server_and_refuses_the_folder_to_another_step(job, srun
     assert not job.alive()
 
 
+def test_a_run_without_a_block_ends_with_the_script(job, srun):
+    assert statuses(srun(own_loop=True)) == [0, 0], job.output
+    job.assert_trained_as_plain(0, 1)
+    assert not job.events("lost") and job.events("end")[0]["finished"]
+
+
+def test_an_exit_in_its_loop_does_not_pass_for_the_end(job, srun):
+    statuses(srun(own_loop=True, exits=True))
+    job.until(lambda: not job.alive())
+    assert not job.events("end")[0]["finished"]
+
+
 def test_the_others_outlive_rank_0_which_joins_again(job, srun):
     first, other = srun(kill=[0], endless=True)
     assert first.wait() == -signal.SIGKILL

@@ -1,6 +1,7 @@
 """What a body may do when the script steps by itself, and what is refused."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -208,3 +209,22 @@ def line_of(text):
 )
 def test_what_cannot_be_reconciled_is_an_error_with_each_workers_line(tmp_path, how, phrases):
     launch(tmp_path, astray, 3, how=how).failed_with(*phrases)
+
+
+def exiting():
+    def main():
+        model, optimizer, loader = build()
+        run = paceline.join(model, optimizer)
+        for number, (x, y) in enumerate(run.batches(loader, epochs=9)):
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            if number == 6:
+                break
+
+    sys.exit(main())
+
+
+def test_an_exit_after_a_break_is_the_end_of_a_run_without_a_block(tmp_path):
+    run = launch(tmp_path, exiting, 2).finished()
+    assert not run.events("lost") and run.events("end")[0]["steps"] == 7
+    assert (tmp_path / "run" / "model.safetensors").exists()

@@ -307,7 +307,7 @@ class Run:
     def _open(self) -> None:
         if self._loops.open or self._closed:
             return
-        endings.register(self)
+        endings.register(self, launched=bool(self._worker.timeout))
         worker, self._loops.open = self._worker, True
         self._exits.enter_context(worker.script.watching_scalers())
         worker.guards.install(self._on_optimizer_step, partial(worker.choose_form, "script"))
@@ -328,7 +328,7 @@ class Run:
         try:
             if error is None or (exits and (self._session.stopped or not loops.interrupted)):
                 try:
-                    self._finish(exits)
+                    self._finish(exits and self._entered)  # without a block, as in sys.exit(main())
                 except BaseException as late:
                     self._confess(late)
                     if not (exits and DEPARTED in str(late)):

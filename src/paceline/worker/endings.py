@@ -1,9 +1,10 @@
 """Ends a run that the script uses without a `with` block, as the end of such a block would."""
 
-import atexit
 import dis
+import inspect
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,13 +14,15 @@ from typing import Any
 _unentered: list[tuple[AbstractContextManager[Any], int]] = []  # at most one, and its process
 
 
-def register(run: AbstractContextManager[Any]) -> None:
+def register(run: AbstractContextManager[Any], launched: bool) -> None:
     """A script without a launcher may join again, which ends its earlier run."""
     end()
     _unentered.append((run, os.getpid()))
+    if not launched:
+        return
     outermost = [frame for frame, _ in traceback.walk_stack(None)][-1]
-    atexit.unregister(_end_at_exit)
-    atexit.register(_end_at_exit, outermost)  # now, so that it runs before those that joining added
+    # These run before those of `atexit`, which part from the head, and may still start threads.
+    threading._register_atexit(_end_at_exit, outermost)  # type: ignore[attr-defined]
 
 
 def forget(run: object) -> None:
@@ -44,11 +47,26 @@ def ending_the_run() -> Iterator[None]:
     end()
 
 
+def is_breaking(generator: FrameType) -> bool:
+    """In a generator that is being closed: whether that is surely by `break` or `return`.
+
+    If not, it may be by `sys.exit`, with which a worker only leaves the run.
+    """
+    frame: FrameType | None = generator
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return frame is not None and _instruction(frame) in ("POP_TOP", "POP_ITER")
+
+
+def _instruction(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
 def _end_at_exit(outermost: FrameType) -> None:
     """Under torchrun or srun. Python tells of an exception here, but not of `sys.exit`. That shows
     in the outermost frame, which has then not reached its return."""
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    returned = dis.opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN")
+    returned = _instruction(outermost).startswith("RETURN")
     try:
         end(error or (None if returned else SystemExit(0)))
     except SystemExit:

@@ -1,5 +1,6 @@
 """The script's loops over epochs and batches: where each begins, and which are skipped."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
@@ -25,6 +26,7 @@ from paceline.worker.data import order as orders
 from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
 from paceline.worker.data.rows import RowFinder, time_first_layer
 from paceline.worker.data.streams import Reader, StreamFeed
+from paceline.worker.endings import is_breaking
 from paceline.worker.passes import Pass, Worker
 from paceline.worker.solo_passes import SoloPass
 from paceline.worker.split_passes import SplitPass
@@ -68,7 +70,8 @@ class Loops:
     @property
     def interrupted(self) -> bool:
         """Whether an exception that arrives now has come out of a loop."""
-        return bool(self.current or self._epochs or self._left_epochs)
+        in_batches = self.current and not self.current.broken_off
+        return bool(in_batches or self._epochs or self._left_epochs)
 
     def epochs(self, epochs: range) -> Iterator[int]:
         loop, outer = self._begin(), self._epochs
@@ -98,7 +101,7 @@ class Loops:
                 self._close_loop(last)
             self.complete = outer is None
         except GeneratorExit:
-            self._left_epochs, self.complete = True, False
+            self._left_epochs, self.complete = not is_breaking(sys._getframe()), False
             if closed := self.places.closed(loop):  # the run's state is yet to be taken over
                 self._owed = map(self._close_loop, [closed])
             raise

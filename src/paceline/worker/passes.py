@@ -1,6 +1,7 @@
 """One worker's way through a pass: take a lease, yield its pieces, hand over what they made."""
 
 import math
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from paceline.net.link import Link
 from paceline.optim.rule import inner
 from paceline.state import randomness
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
+from paceline.worker.endings import is_breaking
 from paceline.worker.evaluation import Evaluator
 from paceline.worker.halves import local_steps_for
 from paceline.worker.local_steps import LocalSteps
@@ -109,6 +111,7 @@ class Pass:
         self.cut = False  # whether some worker ended it early
         self.idle = False  # whether it has ended without a gradient, as validation does
         self.left = False  # whether the script is no longer in the loop
+        self.broken_off = False  # surely by `break`, and not by an exception
         self._worker = worker
         self._feed = feed
         self._weigh = weigh
@@ -143,6 +146,7 @@ class Pass:
             self._await_lease(first=True)
             yield from self._run()
         except GeneratorExit:
+            self.broken_off = is_breaking(sys._getframe())
             self._hold()
             raise
         finally:
