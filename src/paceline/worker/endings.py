@@ -53,9 +53,13 @@ def is_breaking(generator: FrameType) -> bool:
     If not, it may be by `sys.exit`, with which a worker only leaves the run.
     """
     frame: FrameType | None = generator
-    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+    while frame and (frame.f_code.co_flags & inspect.CO_GENERATOR or _is_plumbing(frame)):
         frame = frame.f_back
     return frame is not None and _instruction(frame) in ("POP_TOP", "POP_ITER")
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(("paceline.worker", "contextlib"))
 
 
 def _instruction(frame: FrameType) -> str:
