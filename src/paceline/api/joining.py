@@ -45,7 +45,7 @@ from paceline.state.optimizers import Optimizers
 from paceline.state.remote_state import RemoteOptimizerState
 from paceline.state.replica import Replica
 from paceline.state.saving import require_savable
-from paceline.strategies import as_strategy
+from paceline.strategies import Sync, as_strategy
 from paceline.strategies.base import Strategy
 from paceline.version import __version__
 from paceline.worker import placement
@@ -178,7 +178,7 @@ def join(
         worker = _simulated(SoloWorld(), context, settings, scaler, None)
     else:
         worker = _alone(context, settings, scaler)
-    worker.micro_batch, worker.keep = micro_batch, keep
+    worker.micro_batch, worker.keep, worker.setting = micro_batch, keep, _setting(chosen, settings)
     if isinstance(place, Placement):
         worker.workers = place.workers // (split._processes if split else 1)
     if micro_batch:
@@ -191,6 +191,13 @@ def join(
     if placement.rehearsal:
         return placement.rehearsal(worker, str(parallel) if parallel else None)
     return Run(worker, place.model_file if place else None, isinstance(place, Simulation))
+
+
+def _setting(strategy: Strategy, settings: m.Settings) -> str:
+    """As a user would write it, with the servers that sparse gradients have brought."""
+    if isinstance(strategy, Sync) and settings.exchange == "server":
+        strategy = dataclasses.replace(strategy, via="server")
+    return " with ".join(filter(None, [str(strategy), settings.codec, settings.parallel]))
 
 
 def _split_of(

@@ -24,6 +24,7 @@ from paceline.net.mesh import Mesh
 from paceline.net.peer_state import LinkFailed, Peer
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.source import CatchupSource
+from paceline.state import schedulers
 
 T = TypeVar("T")
 
@@ -128,6 +129,7 @@ class GroupExchange(Exchange):
 
     def _applied(self, update: Apply) -> None:
         self.forget()
+        schedulers.follow(self._context.optimizers, update.schedulers)
         self._context.optimizers.schedule(self._context.optimizers.steps + update.batches)
 
     def _endpoints(self, regroup: Regroup) -> list[tuple[str, int]]:

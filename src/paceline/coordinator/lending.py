@@ -38,6 +38,7 @@ class Dispatcher:
         self._refused: dict[int, None] = {}
         self._short: dict[int, None] = {}  # workers that may have too few leases ahead
         self._numbers: dict[int, int] = {}  # of each worker's latest grant
+        self._scheduling: set[int] = set()  # workers that have been told of the body's schedulers
         self._revoked: dict[int, int] = {}  # leases granted ahead, that will still be answered
 
     def answered(self, contribution: Contribution) -> None:
@@ -90,6 +91,7 @@ class Dispatcher:
         self._idle.pop(worker, None)
         self._refused.pop(worker, None)
         self._revoked.pop(worker, None)
+        self._scheduling.discard(worker)
         self.refresh(worker)  # in case it comes back
         if worker in self._line:
             self._line.remove(worker)
@@ -161,7 +163,7 @@ class Dispatcher:
         if not fetch:
             run_state.out.send(worker, grant := self._grant_for(worker, span, keep, fetch))
             grant.loss_scale = scale
-            policy.brief(grant, scene)
+            self._brief(worker, grant)
         return True
 
     def _terms(self, worker: int, span: Span) -> tuple[bool, bool]:
@@ -211,5 +213,11 @@ class Dispatcher:
         if run_state.loss_scale:
             grant.loss_scale = self.scales[worker] = run_state.loss_scale.scale
         grant.workers = len(run_state.team.live)
-        run_state.policy.brief(grant, self._scene)
+        self._brief(worker, grant)
         run_state.route.grant(worker, grant, run_state.lag)
+
+    def _brief(self, worker: int, grant: Grant) -> None:
+        self._run_state.policy.brief(grant, self._scene)
+        if (schedulers := self._run_state.log.schedulers) and worker not in self._scheduling:
+            self._scheduling.add(worker)
+            grant.schedulers = schedulers

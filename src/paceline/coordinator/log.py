@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.coordinator.ledger import Lease
-from paceline.coordinator.messages import Contribution, Term, Update
+from paceline.coordinator.messages import Blob, Contribution, Term, Update
 
 
 @dataclass(slots=True)
@@ -45,6 +45,8 @@ class Log:
         self.steps = 0
         self.buffer: list[Staged] = []
         self.unfolded: dict[int, Staged] = {}  # by worker
+        self.schedulers: Blob | None = None  # those of the loop's body, once they are announced
+        self.schedulers_sent = False  # with an update
         self._averaged = averaged
 
     def enter(self, lease: Lease, contribution: Contribution, now: float) -> Staged:

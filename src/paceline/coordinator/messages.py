@@ -214,6 +214,7 @@ class Grant(Message):
     number: int = 0  # among its worker's leases, since one that is granted ahead may overtake
     settled: int = 0  # no batch of a stream before this one will be lent again
     spmd: bool = False  # without a span: an SPMD window is open, as in `comm.spmd`
+    schedulers: Blob | None = None  # the first time after a contribution has announced them
 
 
 class DataReport(Struct, array_like=True):
@@ -265,6 +266,8 @@ class Contribution(Message):
     round_trip: float = 0.0  # seconds to the coordinator and back, or 0 on the same machine
     room: float = 0.0  # now and then, about the most samples that its GPU could take in a piece
     kept: bool = False  # it answers a lease whose gradient the worker keeps
+    schedulers: Blob | None = None  # that the loop's body steps, as in `state.schedulers`
+    indivisible: bool = False  # if another piece of its batch is skipped, the batch is dropped
 
 
 class Peek(Message):
@@ -318,6 +321,7 @@ class Update(Message):
     batches: int
     measure: bool = False  # the policy wants the rule's measure afterwards
     peer: int | None = None  # whom its worker is to average with, if workers gossip
+    schedulers: Blob | None = None  # the first time after a contribution has announced them
 
 
 class Norm(Message):

@@ -137,6 +137,7 @@ class Apply(Message):
     partial: dict[int, float]  # the weight behind each tensor that not all terms touched
     exact: dict[int, bytes]
     divisor: float | None  # of the Reduce whose scratch holds the sum, if there was one
+    schedulers: list[bytes] | None = None  # as in `Update`
 
 
 class WindowTerms(Struct, frozen=True):

@@ -287,6 +287,7 @@ class Training:
         member.waited += contribution.waited
         run_state.timesheet.report(contribution, run_state.out.now)
         member.attends |= contribution.attends
+        run_state.log.schedulers = run_state.log.schedulers or contribution.schedulers
         if self.tally.hear(contribution):
             self._dispatcher.metrics = self.tally.metrics_for_scripts()
         if lease and contribution.weights:
@@ -358,6 +359,7 @@ class Training:
     def _settle(self) -> bool:
         """Commit the buffer, or drop it if it is spoiled. False if the route needs more time."""
         run_state = self._run_state
+        self._spoiled = self._spoiled or (SKIPPED if self._lacks_rows() else None)
         if self._spoiled or all(
             each.contribution.made == "nothing" for each in run_state.log.buffer
         ):
@@ -380,12 +382,22 @@ class Training:
         update, buffer = run_state.log.commit()
         update.measure = run_state.policy.wants_measure()
         update.peer = run_state.policy.peer(buffer[0].lease.worker, self.scene)
+        if run_state.log.schedulers and not run_state.log.schedulers_sent:
+            update.schedulers, run_state.log.schedulers_sent = run_state.log.schedulers, True
         run_state.route.commit(update, buffer)
         if run_state.policy.balances:
             run_state.link_costs.observe(run_state.out.now, buffer)
         self._account(update, buffer, threshold)
         self._halt_if_wanted()
         return True
+
+    def _lacks_rows(self) -> bool:
+        """Whether the buffer is only a part of a batch that counts whole or not at all."""
+        buffer, ledger = self._run_state.log.buffer, self.ledger
+        if ledger.local or not any(staged.contribution.indivisible for staged in buffer):
+            return False
+        rows = sum([staged.lease.span.size for staged in buffer])
+        return rows < ledger.sizes[buffer[0].lease.span.batch]
 
     def _account(self, update: Update, buffer: list[Staged], threshold: int) -> None:
         run_state = self._run_state
@@ -485,7 +497,7 @@ class Training:
                 f"{skipped} samples were dropped, because some worker left the loop's body early"
                 if self.scene.spmd
                 else f"{skipped} samples were dropped, because their pieces were left without "
-                "run.step. To accumulate gradients, use micro_batch=."
+                "run.step or optimizer.step(). To accumulate gradients, use micro_batch=."
             )
         if self._unpushed > self.tally.samples:
             self._run_state.out.remark(

@@ -98,6 +98,8 @@ def be_apart(place: placement.Simulation) -> None:
 
 
 class _Stopwatch(World):
+    measures = True
+
     def __init__(self, result: int) -> None:
         super().__init__(Cluster.equal(1))
         self._result = result

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -76,6 +76,10 @@ class Optimizers:
             for member in self.members
         )
         self.steps = 0  # committed batches that the schedulers have been told of
+        self.adopted: dict[str, Any] = {}  # by name: see `state.schedulers`
+        self.unfound: list[str] = []  # the names of adopted schedulers that this process lacks
+        self.searched = False  # a body has had its chance to show which are to be adopted
+        self.advancing = False  # it is paceline that steps a scheduler now
         self.streams: Streams | None = None  # a worker's. The step draws from the run's
         self.around_step: Callable[[], AbstractContextManager[object]] = nullcontext  # unless stock
         self.own_keys: set[str] = set()  # entries of the groups where a server's step keeps state
@@ -157,11 +161,31 @@ class Optimizers:
 
     def schedule(self, steps: int) -> None:
         """Bring the batch schedulers to `steps` committed batches."""
-        if self.schedulers:
-            for _ in range(steps - self.steps):
-                for scheduler in self.schedulers:
-                    scheduler.step()
+        if self.unfound and steps > self.steps:
+            raise UsageError(
+                f"the loop steps a {self.unfound[0]}, which this process lacks. A server runs the "
+                "script only as far as paceline.join, so make the scheduler before that call."
+            )
+        self.advance(self.batch_schedulers, steps - self.steps)
         self.steps = max(steps, self.steps)
+
+    @property
+    def batch_schedulers(self) -> list[Any]:
+        """All that paceline steps."""
+        return [*self.schedulers, *self.adopted.values()]
+
+    def advance(self, schedulers: Collection[Any], batches: int) -> None:
+        self.advancing = True
+        try:
+            for _ in range(batches if schedulers else 0):
+                for scheduler in schedulers:
+                    scheduler.step()
+        finally:
+            self.advancing = False
+
+    def release_schedulers(self) -> None:
+        """The script's own calls step the adopted schedulers from now on."""
+        self.adopted, self.unfound, self.searched = {}, [], False
 
     def options(self) -> Options:
         """A snapshot of the groups' settings, which later changes leave alone."""

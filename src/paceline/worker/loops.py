@@ -20,17 +20,20 @@ from paceline.coordinator.messages import Plan
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.resume.places import CLOSING, CallSite, Place, Places
+from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.state import randomness
-from paceline.strategies import Sync
+from paceline.strategies import Sandblaster, Sync
 from paceline.worker.data import order as orders
 from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
 from paceline.worker.data.rows import RowFinder, time_first_layer
 from paceline.worker.data.streams import Reader, StreamFeed
 from paceline.worker.endings import is_breaking
 from paceline.worker.passes import Pass, Worker
+from paceline.worker.pushes.passes import PiecePass, PushPass
 from paceline.worker.solo_passes import SoloPass
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.passes import SpmdPass
+from paceline.worker.virtual_passes import VirtualPass
 
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
 
@@ -433,7 +436,9 @@ class Loops:
             self.first_steps = self._worker.steps
         if self._epochs is None:
             self._epoch_of_pass, self._epoch = self._epoch, next_epoch
-        self.current = this = _kind_of_pass(self._worker)(self._worker, feed, weight)
+        self.current = this = _kind_of_pass(self._worker, feed)(self._worker, feed, weight)
+        if not isinstance(this, PushPass):  # the checkpoint may be of another strategy
+            self._worker.context.optimizers.release_schedulers()
         yield from this.pieces()
         if self._recovery and not this.cut:
             self._recovery.closed()
@@ -441,13 +446,17 @@ class Loops:
         return this.cut
 
 
-def _kind_of_pass(worker: Worker) -> type[Pass]:
+def _kind_of_pass(worker: Worker, feed: Feed | None = None) -> type[Pass]:
     exchange, strategy, codec = worker.exchange, worker.context.strategy, worker.context.codec
+    cuts = isinstance(strategy, Sync) and strategy.split
     if isinstance(exchange, SplitExchange):
         return SplitPass
-    if not isinstance(strategy, Sync):
-        return Pass
     if type(exchange) is LocalExchange:
         return SoloPass
-    averages = isinstance(exchange, GroupExchange) and not (codec and codec._takes_momentum)
-    return SpmdPass if averages and strategy.split else Pass
+    if cuts and isinstance(exchange, GroupExchange) and not (codec and codec._takes_momentum):
+        return SpmdPass
+    if isinstance(exchange, VirtualExchange) and worker.form != "run":
+        plain = cuts and exchange.modelled == "allreduce" and not codec
+        if exchange.world.measures or (plain and not isinstance(feed, LocalFeed)):
+            return VirtualPass
+    return PiecePass if cuts or isinstance(strategy, Sandblaster) else PushPass

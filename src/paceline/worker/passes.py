@@ -19,7 +19,8 @@ from paceline.coordinator.messages import FLUSH, Contribution, Grant, Hold, Span
 from paceline.errors import RunFailed, UsageError
 from paceline.net.link import Link
 from paceline.optim.rule import inner
-from paceline.state import randomness
+from paceline.state import randomness, schedulers
+from paceline.strategies import Sync
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
 from paceline.worker.endings import is_breaking
 from paceline.worker.evaluation import Evaluator
@@ -61,6 +62,7 @@ class Worker:
     form: Form = "unknown"
     keep: Mapping[str, Any] = field(default_factory=dict)
     no_sync: bool = False  # the script is inside `run.no_sync()`
+    setting: str = ""  # the strategy with its codec and its split, for error messages
     local: LocalSteps | None = field(init=False)
     script: ScriptState = field(init=False)
     _why_form: str = field(init=False, default="")
@@ -203,14 +205,19 @@ class Pass:
 
     def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
         """The body has called `step` on that optimizer. `step` makes the real call."""
-        why = (
-            f"under {self._worker.context.strategy} only run.step(loss) can. Call that in its place"
-        )
-        self._worker.choose_form("run", why)
-        self._worker.choose_form("script")
+        self._worker.choose_form("script")  # which is refused if the script calls `run.step`
+        raise UsageError("optimizer.step() belongs in the body of the loop over run.batches.")
 
     def total(self, values: list[float], mean: bool) -> list[float]:
-        """Their sums or means over the batch's rows. Here the piece stands for the batch."""
+        """Their sums or means over the batch's rows, if the body has all of those."""
+        worker, strategy = self._worker, self._worker.context.strategy
+        alone = type(worker.exchange) is LocalExchange
+        if worker.micro_batch or (isinstance(strategy, Sync) and strategy.split and not alone):
+            raise UsageError(
+                f"run.mean and run.sum are over a whole batch, and under {worker.setting} this "
+                "loop's body runs once for each piece of one. Read the mean from run.metrics, "
+                "which has the loss and any number that is passed to run.step."
+            )
         return values
 
     @property
@@ -494,6 +501,7 @@ class Pass:
         worker.steps, worker.workers = grant.steps, grant.workers
         self._feed.release(grant.settled)
         worker.metrics.follow(grant.metrics)
+        schedulers.follow(context.optimizers, grant.schedulers)
         context.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
         worker.guards.note_settings()
         if grant.loss_scale is not None and worker.form != "script":

@@ -1,6 +1,6 @@
 """A pass of a worker whose model is split among a group of processes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +9,48 @@ from torch import Tensor
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import PieceTask
+from paceline.state.replica import Replica
 from paceline.worker.data.feed import Feed
-from paceline.worker.passes import Pass, Worker
+from paceline.worker.passes import Worker
+from paceline.worker.pushes.gradients import BodyGradients
+from paceline.worker.pushes.passes import PiecePass
 
 
-class SplitPass(Pass):
+class _SpreadGradients(BodyGradients):
+    """The group holds the gradients, and `.grad` has stand-ins that refuse any use themselves."""
+
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica)
+        self._replica = replica
+        self._stand_ins: set[int] = set()  # those that the script has yet to step with
+        self._unstepped = False  # the last body that had a gradient
+
+    def begin_body(self) -> None:
+        self.carried, self.used, self._stand_ins = self._unstepped, False, set()
+
+    def present(self, indices: Iterable[int] | None = None) -> dict[int, Tensor]:
+        here = self._replica.present.keys()
+        return super().present(here if indices is None else here & set(indices))
+
+    def before_backward(self) -> None:
+        """`zero_grad` takes only the stand-ins away, and the group keeps the gradients."""
+        self.used |= not self._stand_ins <= self.present().keys()
+
+    def after_backward(self) -> None:
+        self._stand_ins, self._unstepped = set(self.present()), True
+
+    def before_step(self) -> None:
+        self.before_backward()
+
+    def take(self, indices: Sequence[int], scale: Tensor | None) -> None:
+        self._stand_ins.difference_update(indices)
+        self._unstepped = False
+
+    def put_away(self) -> None:
+        pass
+
+
+class SplitPass(PiecePass):
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         super().__init__(worker, feed, weigh)
         assert isinstance(worker.exchange, SplitExchange)
@@ -39,7 +76,9 @@ class SplitPass(Pass):
         try:
             worker.guards.check_weights()
             with worker.guards.steps.lifted():  # pipedream steps here
-                self._exchange.backward(call, worker.steps)
+                self._backward_pass(lambda: self._exchange.backward(call, worker.steps), None)
+            if self._body:
+                self._body.losses[-1] = call.loss
             worker.guards.note_weights()
             return call.loss
         except BaseException as error:
@@ -51,6 +90,13 @@ class SplitPass(Pass):
             self._worker.guards.check_weights()
             self._exchange.fetch_committed()
             self._worker.guards.note_weights()
+
+    def _body_gradients(self) -> BodyGradients:
+        return _SpreadGradients(self._worker.context.replica)
+
+    def _has_gradient(self, indices: list[int]) -> bool:
+        """Another process may have it."""
+        return True
 
     def _begin_piece(self, batch: Any) -> None:
         self._batch = batch

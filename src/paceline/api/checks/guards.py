@@ -63,17 +63,24 @@ class Guards:
         self.note_positions()
 
     def note_positions(self) -> None:
-        self._positions = [
-            _position(scheduler) for scheduler in self._context.optimizers.schedulers
-        ]
+        self._positions = list(map(_position, self._context.optimizers.batch_schedulers))
 
     def check_structure(self) -> None:
         optimizers = self._context.optimizers
-        if [_position(scheduler) for scheduler in optimizers.schedulers] != self._positions:
+        # A pass may begin by adopting or releasing schedulers, which come last.
+        positions = zip(optimizers.batch_schedulers, self._positions, strict=False)
+        moved = [each for each, position in positions if _position(each) != position]
+        if moved and moved[0] in optimizers.schedulers:
             raise UsageError(
                 "the script stepped the batch_scheduler, which paceline does for every committed "
                 "batch. Remove that call. A scheduler that is stepped once an epoch needs no "
                 "batch_scheduler=."
+            )
+        if moved:
+            raise UsageError(
+                f"the script stepped its {type(moved[0]).__name__} both in the loop over "
+                f"run.batches and outside it. Under {self._context.strategy} paceline steps it "
+                "once for each batch of the run. Remove the call outside the loop."
             )
         if self._count_parameters() != self._structure:
             raise UsageError(
@@ -89,9 +96,10 @@ class Guards:
         if optimizers.options() != self.options and any(edits := optimizers.changes(self.options)):
             keys = ", ".join(sorted({key for group in edits for key in group}))
             raise UsageError(
-                f"param_groups was edited in the middle of an epoch ({keys}), where other workers "
-                "would not see it. Pass the schedule to join as batch_scheduler= (LambdaLR takes "
-                "any function), or edit between epochs."
+                f"param_groups was edited in the middle of an epoch ({keys}), where under "
+                f"{self._context.strategy} other workers would not see it. Use a scheduler "
+                "(LambdaLR takes any function), and pass it to join as batch_scheduler= or step it "
+                "after every optimizer.step(). Or edit between epochs."
             )
 
     def check_scaled(self) -> None:
@@ -126,9 +134,9 @@ class Guards:
                     parameter.data = data.copy_(parameter.data)
         if not self.shared and self._fingerprint.take() != self._weights:
             raise UsageError(
-                "the script changed the weights in the middle of an epoch, where other workers "
-                "would not see it. Edit them between epochs, or apply a constraint with "
-                "optimizer.register_step_post_hook before join."
+                "the script changed the weights in the middle of an epoch, where under "
+                f"{self._context.strategy} other workers would not see it. Edit them between "
+                "epochs, or apply a constraint with optimizer.register_step_post_hook before join."
             )
         if self._context.remote_state.edited():
             raise UsageError(
@@ -153,6 +161,12 @@ class Guards:
         else:
             self._patches.callback(own.pop, name, None)
         own[name] = MethodType(function, target)
+
+
+def arguments_of(step: Callable[[], Any]) -> list[Any]:
+    """What the script passed to the call of an optimizer's `step` that `on_step` was given."""
+    assert isinstance(step, partial)
+    return [*step.args, *step.keywords.values()]
 
 
 def _routed(

@@ -9,7 +9,7 @@ from paceline.coordinator import messages as m
 from paceline.optim import look_ahead
 from paceline.optim.rule import Tensors, inner
 from paceline.optim.rules import rule_for
-from paceline.state import tree
+from paceline.state import schedulers, tree
 from paceline.state.optimizers import clip_factor, scale_, squared_norm
 
 
@@ -112,6 +112,7 @@ class Store:
         Yields after each stage but the last, with the indices that are finished.
         """
         context = self._context
+        schedulers.follow(context.optimizers, update.schedulers)
         whole, self._whole = self._whole, None
         answer, self._answer = self._answer, None
         touched = self._touched(update)

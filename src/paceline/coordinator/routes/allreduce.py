@@ -158,6 +158,7 @@ class AllreduceRoute(Route):
         divisor = self._reduce.divisor if self._reduce else None
         counts = list(samples.values())
         entry = apply_for(update.version, update.batches, terms, counts, ready, divisor)
+        entry.schedulers = update.schedulers
         self._broadcast(entry)
         self._expected.update(entry.touched)
         size = sum([staged.lease.span.size for staged in buffer])

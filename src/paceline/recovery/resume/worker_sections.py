@@ -16,6 +16,7 @@ from paceline.recovery.resume import kept, schedulers, snapshots
 from paceline.recovery.resume.places import Places
 from paceline.recovery.resume.snapshots import Tree
 from paceline.state import randomness, tree
+from paceline.state.schedulers import loose
 from paceline.worker.data.order import Order, Shufflers
 from paceline.worker.parts import SharedParts
 
@@ -69,7 +70,7 @@ class PassEnd:
         )
 
     def _search(self) -> dict[str, list[weakref.ref[Any]]]:
-        found = schedulers.loose(self._context.optimizers, self._parts.keep.values())
+        found = loose(self._context.optimizers, self._parts.keep.values())
         return {name: [weakref.ref(each) for each in alike] for name, alike in found.items()}
 
 

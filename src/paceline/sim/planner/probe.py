@@ -19,6 +19,7 @@ from paceline.sim.measure import be_apart
 from paceline.sim.planner.costs import Costs
 from paceline.sim.planner.profile import Profile, ProfileRequest
 from paceline.sim.virtual.world import World
+from paceline.state.schedulers import loose
 from paceline.worker import placement
 from paceline.worker.passes import Worker
 
@@ -31,6 +32,8 @@ _BY_PIECE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 class _Probe(World):
     """One worker, whose pass is made long enough by lending the same batches again."""
+
+    measures = True
 
     def __init__(self, order: ProfileRequest, result: int) -> None:
         super().__init__(Cluster.equal(1))
@@ -120,7 +123,8 @@ class _Probe(World):
 
     @property
     def _scheduled(self) -> bool:
-        return bool(self._worker.context.optimizers.schedulers)
+        optimizers = self._worker.context.optimizers
+        return bool(optimizers.schedulers or (self._worker.form != "run" and loose(optimizers, ())))
 
     def _again(self, span: m.Span) -> m.Span:
         assert self._sizes

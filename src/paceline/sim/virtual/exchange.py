@@ -40,8 +40,8 @@ class VirtualExchange(Exchange):
         become: Callable[[int, bool], None],
     ) -> None:
         super().__init__(context)
-        self._world = world
-        self._modelled = modelled
+        self.world = world
+        self.modelled = modelled
         self._become = become
         layout = context.replica.layout
         self._store = Store(
@@ -74,24 +74,24 @@ class VirtualExchange(Exchange):
         if self._states and self._state_digest != self._digest_state():
             self._states.clear()  # all take the script's edit
         elif self._states:  # the script may have loaded the same again
-            self._states[self._world.rank] = [
+            self._states[self.world.rank] = [
                 each.state for each in self._context.optimizers.members
             ]
 
     def count_bytes(self, contribution: m.Contribution) -> None:
-        if self._modelled != "shared":
+        if self.modelled != "shared":
             super().count_bytes(contribution)
-        if self._modelled != "allreduce":
+        if self.modelled != "allreduce":
             contribution.sent -= self._coding.push(contribution)
             return
-        wire = self._coding.allreduce(contribution, len(self._world.team.live))
+        wire = self._coding.allreduce(contribution, len(self.world.team.live))
         self._wire_bytes = max(self._wire_bytes, wire)
         contribution.sent = contribution.received = (
             wire if self._context.codec else contribution.sent
         )
 
     def submit(self, contribution: m.Contribution) -> None:
-        world, held = self._world, self._context.gradients.held
+        world, held = self.world, self._context.gradients.held
         tensors = {i: value.clone() for i, value in self._touched_buffers(contribution).items()}
         tensors |= {index: held[index] for index in contribution.touched if index in held}
         self._store.staged[world.rank] = tensors
@@ -101,7 +101,7 @@ class VirtualExchange(Exchange):
         world.at(done, self._push, contribution)
 
     def next_grant(self) -> m.Grant:
-        world, store = self._world, self._store
+        world, store = self.world, self._store
         if self._swapped:
             self._point_at(store.parameters)
             self._swapped = False
@@ -158,15 +158,15 @@ class VirtualExchange(Exchange):
         return tree.digest([state["state"] for state in self._context.optimizers.dump()])
 
     def _choose_network(self) -> Network:
-        world, layout = self._world, self._context.replica.layout
-        if self._modelled == "shared":
+        world, layout = self.world, self._context.replica.layout
+        if self.modelled == "shared":
             return Network()
-        if self._modelled == "allreduce":
+        if self.modelled == "allreduce":
             return RingNetwork(world.cluster)
         return ServerNetwork(world.cluster, largest_share(layout, world.servers))
 
     def _push(self, contribution: m.Contribution) -> None:
-        world = self._world
+        world = self.world
         if contribution.worker in world.team.live:
             arrival = self._network.push(contribution.worker, contribution.sent, world.now)
             if arrival > world.now:
@@ -175,12 +175,12 @@ class VirtualExchange(Exchange):
                 self._arrive(contribution)
 
     def _arrive(self, contribution: m.Contribution) -> None:
-        if contribution.worker in self._world.team.live:
+        if contribution.worker in self.world.team.live:
             self._store.probe(contribution)
-            self._world.tell(SERVER, contribution)
+            self.world.tell(SERVER, contribution)
 
     def _update(self, update: m.Update) -> None:
-        if self._modelled == "shared":
+        if self.modelled == "shared":
             self._use_state_of(update.terms[0].worker)
         ready = self._store.ready(update)
         assert ready, "the coordinator answers at once"
@@ -188,11 +188,11 @@ class VirtualExchange(Exchange):
             pass
         self._context.optimizers.own_keys |= self._store.own_keys
         size, self._wire_bytes = self._wire_bytes, 0
-        self._network.updated(self._world.team.live, size, self._world.now)
+        self._network.updated(self.world.team.live, size, self.world.now)
 
     def _release(self, release: m.Release) -> bool:
         """Start a worker's download. Returns whether the script has a lease to work on."""
-        world, worker, grant = self._world, release.worker, release.grant
+        world, worker, grant = self.world, release.worker, release.grant
         stale = self._versions[worker] != grant.version or self._context.deviates
         self.received = self._size if grant.fetch and stale else 0
         offered = self._fetch(release) if grant.fetch else None
@@ -216,8 +216,8 @@ class VirtualExchange(Exchange):
         return True
 
     def _enter(self, worker: int) -> None:
-        self._world.rank = worker
-        self._become(worker, worker == self._world.team.main)
+        self.world.rank = worker
+        self._become(worker, worker == self.world.team.main)
         self.updated_buffers.update(self._context.replica.buffers)
 
     def _fetch(self, release: m.Release) -> Tensors:
@@ -227,7 +227,7 @@ class VirtualExchange(Exchange):
         if self._replies and release.grant.span is None:
             self._replies.clear()
         elif self._replies:
-            senders, held = len(self._world.team.live), self._versions[worker]
+            senders, held = len(self.world.team.live), self._versions[worker]
             offered, deltas = self._replies.reply(
                 worker, held, store.parameters, release.grant, offered, senders
             )
@@ -257,12 +257,12 @@ class VirtualExchange(Exchange):
             replica.parameters[index].data = replica.committed[index] = value
 
     def _use_state_of(self, worker: int) -> None:
-        if self._modelled != "shared" and not self._context.strategy._own_optimizer:
+        if self.modelled != "shared" and not self._context.strategy._own_optimizer:
             return
         members = self._context.optimizers.members
         if not self._states:  # all begin with the state that the script has built
             same = {id(parameter): parameter for parameter in self._context.replica.parameters}
-            for rank in range(len(self._world.cluster.workers)):
+            for rank in range(len(self.world.cluster.workers)):
                 self._states[rank] = [copy.deepcopy(each.state, same.copy()) for each in members]
         for member, state in zip(members, self._states[worker], strict=True):
             member.state = state

@@ -33,7 +33,7 @@ class VirtualGossip(VirtualExchange):
     def open(self) -> None:
         super().open()
         committed = [*self._store.weights.values()]
-        self._models = {worker: _cloned(committed) for worker in self._world.team.live}
+        self._models = {worker: _cloned(committed) for worker in self.world.team.live}
 
     def count_bytes(self, contribution: m.Contribution) -> None:
         if contribution.worker in self._met:
@@ -46,7 +46,7 @@ class VirtualGossip(VirtualExchange):
         super().fetch_committed()
 
     def settle(self) -> None:
-        models = [self._models[w] for w in self._world.team.live if w in self._models]
+        models = [self._models[w] for w in self.world.team.live if w in self._models]
         if models:
             mean = [*self._store.weights.values()]
             copy_all(mean, models[0])
@@ -66,7 +66,7 @@ class VirtualGossip(VirtualExchange):
         given = None
         if peer is not None:
             self._met.add(worker)
-            self._links.meet(worker, peer, self._size, self._paired, self._world.now)
+            self._links.meet(worker, peer, self._size, self._paired, self.world.now)
             if self._paired:
                 mixing.give(self._model(peer), given := _cloned(model))
         mixing.step(model, pushed)
@@ -78,7 +78,7 @@ class VirtualGossip(VirtualExchange):
     def _release(self, release: m.Release) -> bool:
         if release.grant.span is None and self._models:
             self.settle()
-            self._links.gather(list(self._world.team.live), self._size, self._world.now)
+            self._links.gather(list(self.world.team.live), self._size, self.world.now)
             self._models, self._snapshots = {}, {}
         return super()._release(release)
 

@@ -27,6 +27,9 @@ class World:
         duration: the time at which the run is stopped.
     """
 
+    measures = False
+    """Whether the run only times the script's body, on one worker."""
+
     def __init__(
         self,
         cluster: Cluster,

@@ -1,0 +1,235 @@
+"""A simulated pass of `sync`, in which the script steps its own optimizers.
+
+One script stands for all the workers, so the body runs once for each batch, on the whole batch,
+exactly as it would in one process. Every lease of that batch is then answered without tensors, and
+takes the virtual time of its worker's share and of its bytes.
+
+A script that turns out to call `run.step` has its first batch done in this way too. Each lease of
+that batch is then answered with the whole batch's gradient, and the rest is a plain `Pass`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor
+
+from paceline.coordinator.messages import Span
+from paceline.sim.virtual.exchange import VirtualExchange
+from paceline.worker.data.feed import EXHAUSTED, Feed
+from paceline.worker.passes import Pass, Worker
+from paceline.worker.spmd.hooks import intercepting_backward
+
+
+@dataclass
+class _Batch:
+    """The one in hand."""
+
+    number: int
+    size: int
+    weight: float
+    holder: tuple[int, bool]  # the worker of its first lease, and whether that is the main one
+    began: float
+    loss: Tensor | None = None  # of its first backward pass
+    trained: bool = False
+    carried: bool = False  # its gradient was added to one that an earlier batch had left
+    sent: list[int] = field(default_factory=list)  # the gradients of all its allreduces
+    uncounted: float = 0.0  # seconds in the body that are no part of forward and backward
+
+
+class VirtualPass(Pass):
+    def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
+        super().__init__(worker, feed, weigh)
+        assert isinstance(worker.exchange, VirtualExchange)
+        self._world = worker.exchange.world
+        self._hand: _Batch | None = None
+        self._unsent: set[int] = set()  # gradients that `run.no_sync()` has held back
+        self._in_backward = False
+
+    def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
+        hand, worker, start = self._hand, self._worker, perf_counter()
+        if hand is None:
+            return super().optimizer_step(number, step)
+        worker.choose_form("script")
+        parameters, earlier = worker.context.replica.parameters, hand.trained
+        if not hand.trained:  # the script has assigned the gradients
+            self._unsent.update(
+                i for i in worker.indices_of(number) if parameters[i].grad is not None
+            )
+            self._sample_gradients()
+        self._send(hand)
+        hand.trained = True
+        try:
+            return worker.step_optimizer(number, step)
+        finally:
+            hand.uncounted += (perf_counter() - start) * earlier  # or a closure has done the work
+
+    def step(self, metrics: dict[str, float]) -> None:
+        hand, worker = self._hand, self._worker
+        if hand is None or self.left:
+            return super().step(metrics)
+        worker.choose_form("run")
+        worker.guards.check_scaled()
+        replica = worker.context.replica
+        gradients = {each: each.grad for each in replica.parameters if each.grad is not None}
+        buffers = {index: replica.live(index).clone() for index in replica.changed_buffers()}
+        worker.context.gradients.reset()
+        self._started += hand.uncounted
+
+        def answer(span: Span) -> None:
+            if hand.carried:  # `run.step` would have dropped the earlier gradient
+                self._finish_unstepped()
+                return
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient.detach().clone()
+            for index, value in buffers.items():
+                replica.live(index).copy_(value)
+            self._count_piece(metrics)
+            self._finish_piece()
+
+        with worker.guards.steps.lifted():
+            self._answer_leases(hand, answer)
+
+    def total(self, values: list[float], mean: bool) -> list[float]:
+        return values if self._hand else super().total(values, mean)
+
+    @property
+    def steps_made(self) -> int:
+        return self._worker.steps + bool(self._hand and self._hand.trained)
+
+    def end(self) -> None:
+        left, self.left = self.left, False  # or it would take no grant
+        self._leave_body()
+        self.left = left
+        super().end()
+
+    def _run(self) -> Iterator[Any]:
+        worker = self._worker
+        with intercepting_backward(self._backward_pass, worker.script):
+            while self._pieces and worker.form != "run" and not worker.session.stopped:
+                if (batch := self._load_batch()) is EXHAUSTED:
+                    continue
+                yield batch
+                del batch
+                self._after_body()
+                if self._hand:
+                    self._finish_batch(self._hand)
+        yield from super()._run()
+
+    def _load_batch(self) -> Any:
+        worker, session, span = self._worker, self._worker.session, self._pieces[0]
+        if not self._world.measures:  # which lends a part of a batch in order to time that
+            span = Span(span.batch, 0, self._feed.locate(span)[1])
+            self._feed.cut(span, [])
+        self._piece = span
+        self._enter_piece(span)
+        batch, self._size = self._feed.load(span)
+        if batch is EXHAUSTED:
+            self._pieces.clear()
+            self._contribution.exhausted = True
+            self._submit()
+            self._await_lease()
+            return batch
+        holder = session.rank, session.is_main
+        self._hand = _Batch(span.batch, self._size, self._weight_of(batch), holder, self._started)
+        main = self._world.team.main
+        session.become(session.rank if main is None else main, True)
+        worker.guards.steps.begin_piece()
+        return batch
+
+    def _backward_pass(self, run: Callable[[], Any], root: Tensor | None) -> Any:
+        hand, worker = self._hand, self._worker
+        if hand is None or self._in_backward:
+            return run()
+        if worker.form == "unknown" and not hand.trained:
+            left = [each.grad for each in worker.context.replica.parameters]
+            hand.carried = any(each.to_dense().any() for each in left if each is not None)
+        before, self._in_backward = self._gradient_stamps(), True
+        try:
+            result = run()
+        finally:
+            self._in_backward = False
+        stamps = zip(before, self._gradient_stamps(), strict=True)
+        if made := [index for index, (old, new) in enumerate(stamps) if old != new]:
+            hand.loss = hand.loss if hand.trained else root
+            hand.trained, start = True, perf_counter()
+            self._unsent.update(made)
+            if not worker.no_sync:
+                self._send(hand)
+            self._sample_gradients()
+            hand.uncounted += perf_counter() - start
+        return result
+
+    def _send(self, hand: _Batch) -> None:
+        hand.sent += sorted(self._unsent)
+        self._unsent.clear()
+
+    def _sample_gradients(self) -> None:
+        """The planner times codecs and servers on the gradients that are held."""
+        context = self._worker.context
+        for index, parameter in enumerate(context.replica.parameters):
+            if self._world.measures and parameter.grad is not None:
+                context.gradients.held[index] = parameter.grad.detach().clone()
+
+    def _finish_batch(self, hand: _Batch) -> None:
+        worker, replica = self._worker, self._worker.context.replica
+        seconds = perf_counter() - hand.began - hand.uncounted
+        metrics = {} if hand.loss is None else {"loss": hand.loss.item()}
+        worker.guards.check_structure()
+        buffers = replica.changed_buffers() if hand.trained or worker.form == "script" else []
+        replica.commit_buffers(buffers)
+
+        def answer(span: Span) -> None:
+            made, self._piece = self._contribution, None
+            made.busy, made.attends = seconds, worker.attends
+            if hand.trained:
+                made.samples, made.made = self._size, "gradient"
+                made.weight = made.unit = self._weight
+                made.touched = hand.sent + buffers
+                worker.metrics.add(metrics, self._weight, made)
+            else:
+                made.skipped = self._size
+            self._measure(made, span, worker.exchange.count_bytes)
+            made.touched = []  # the script has made the update already
+            worker.exchange.submit(made)
+            self._await_lease()
+
+        self._answer_leases(hand, answer)
+        evaluator = worker.evaluator
+        if evaluator and (self._over or evaluator.due(worker.steps)):
+            evaluator.now(worker.steps)
+
+    def _answer_leases(self, hand: _Batch, answer: Callable[[Span], None]) -> None:
+        """Every lease of the batch, with those that are lent again after a death."""
+        self._hand = None
+        self._worker.session.become(*hand.holder)
+        try:
+            while True:
+                self._piece = span = self._pieces.popleft()
+                self._size = hand.size if self._world.measures else span.size
+                self._weight = hand.weight * self._size / hand.size
+                answer(span)
+                if self._world.measures or not self._pieces or self._pieces[0].batch != hand.number:
+                    return
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def _leave_body(self) -> None:
+        """The script has left its loop. A batch that it has trained on still counts."""
+        worker, hand = self._worker, self._hand
+        if hand is None or self._failure:
+            return
+        if hand.trained and worker.form == "script":
+            self._finish_batch(hand)
+        else:
+            self._hand = None
+            worker.session.become(*hand.holder)
+
+    def _hold(self) -> None:
+        if not self.left:
+            with suppress(Exception):  # the next call on the run raises it again
+                self._leave_body()
+        super()._hold()
