@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from live.interrupting import checkpoints, cut_power
-from live.launching import launch
+from live.interrupting import checkpoints, cut_power, die
+from live.launching import TESTS, launch
 from own_loop import porting
 from own_loop.scripts.common import mlp, points
 from sim.simulating import CHANGING, ERRATIC, UNEVEN, cluster, machines, simulate
@@ -17,6 +17,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import paceline
+from paceline.launcher.job import Job
+from paceline.sim.planner import choosing
 
 WHOLE = ["async", "ssp", "softsync", "dc-asgd", "adaptive", "smooth-switch", "backup", "hogwild"]
 WHOLE += ["downpour:push=2,fetch=3", "local-sgd:steps=2", "diloco:steps=2,via=allreduce", "gossip"]
@@ -167,6 +169,109 @@ def test_the_schedule_goes_on_after_a_resume(tmp_path):
     assert_plain(run.finished().results.values())
 
 
+def descend(victim=None, cut_at=None):
+    """Every gradient is 1, so the weight is the sum of the rates, in whatever order they come."""
+    model = nn.Embedding(1, 1, sparse=True, _weight=torch.zeros(1, 1, dtype=torch.float64))
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
+    run = paceline.join(model, optimizer)
+    for _ in run.epochs(3):
+        for rows in run.batches(DataLoader([0] * 72, 6)):
+            die(run, victim, 3) if cut_at is None else cut_power(run, cut_at)
+            optimizer.zero_grad()
+            model(rows).mean().backward()
+            optimizer.step()
+            schedule.step()
+    return -model.weight.item(), schedule.last_epoch
+
+
+def assert_all_rates_once(run, workers):
+    assert len(run.finished().results) == workers
+    for total, steps in run.results.values():
+        assert (total, steps) == (pytest.approx(sum(0.9**n for n in range(36)), abs=1e-12), 36)
+
+
+@pytest.mark.parametrize("strategy", ["async", "sync"])
+def test_servers_use_each_rate_once_through_a_death_and_a_join(tmp_path, strategy):
+    """The sparse gradient takes `sync` through a server."""
+    flags = ("--strategy", strategy, "--max-restarts", 1, "--min-workers", 2)
+    run = launch(tmp_path, descend, 2, *flags, victim=1)
+    assert_all_rates_once(run, 2)
+    assert (tmp_path / "fired-1").exists() and len(run.events("joined")) == 1
+
+
+def test_and_across_a_resume_under_another_strategy(tmp_path):
+    launch(tmp_path, descend, 2, "--strategy", "sync", "--checkpoint-every", "15steps", cut_at=15)
+    assert (tmp_path / "fired-power").exists()
+    (tmp_path / "resumed").touch()
+    run = launch(tmp_path, descend, 3, "--strategy", "async", "--resume", cut_at=15)
+    assert_all_rates_once(run, 3)
+
+
+def split(how, plain=False):
+    torch.manual_seed(0)
+    model, loader = mlp(), DataLoader(points(48), 12)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run = None if plain else paceline.join(model, optimizer, parallel="pipeline:stages=2")
+    for number, (x, y) in enumerate(loader if plain else run.batches(loader)):
+        optimizer.param_groups[0]["lr"] = 0.5 / (1 + number)
+        if plain:
+            F.cross_entropy(model(x), y).backward()
+        else:
+            run.backward(x, y, loss_fn=F.cross_entropy)
+        if how == "accumulates" and number % 2 == 0:
+            optimizer.param_groups[0]["lr"] = 0.1
+            continue
+        if how == "clips":
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def test_a_lone_group_takes_a_rate_that_is_set_by_hand(tmp_path):
+    assert_close(launch(tmp_path, split, 2, how="").finished().results[0], split("", plain=True))
+
+
+@pytest.mark.parametrize(("how", "fix"), [("clips", "clip_norm="), ("accumulates", "micro_batch=")])
+def test_a_split_refuses_what_needs_the_gradient(tmp_path, how, fix):
+    launch(tmp_path, split, 2, how=how).failed_with(fix)
+
+
+def with_momentum(form):
+    torch.manual_seed(0)
+    model, loader = mlp(), DataLoader(points(97), 12)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+    schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
+    run = paceline.join(model, optimizer, batch_scheduler=schedule if form == "run" else None)
+    for x, y in run.batches(loader, epochs=2):
+        loss = run.backward(x, y, loss_fn=F.cross_entropy)
+        if form == "run":
+            run.step(loss)
+        else:
+            optimizer.step(), optimizer.zero_grad(), schedule.step()
+    return model.state_dict()
+
+
+def test_dgc_steps_as_it_does_under_run_step(tmp_path):
+    flags, results = ("--strategy", "sync:balance=false", "--compress", "dgc"), []
+    for form in ("script", "run"):
+        (folder := tmp_path / form).mkdir()
+        results.append(launch(folder, with_momentum, 2, *flags, form=form).finished().results)
+    assert_close(*results)
+
+
+def test_the_planner_measures_a_script_with_dependent_steps(tmp_path, monkeypatch):
+    script = tmp_path / "gan.py"
+    script.write_text(f"import paceline\n{porting.source('clamped_gan', ported=True)}")
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=":")
+    profile = choosing.measure(Job(program=str(script), arguments=[], workers=3, seed=0), THREE, [])
+    assert [part for part, _ in profile.curve] == [3 / 24, 8 / 24, 16 / 24, 1]
+    sync = next(option for option in profile.options if str(option.choice) == "sync")
+    parameters = [*mlp(4, 4).parameters(), *mlp(4, 1).parameters()]
+    assert sync.travel.size == sum(each.nbytes for each in parameters)
+
+
 def misstep(how):
     torch.manual_seed(0)
     model, loader = mlp(), DataLoader(points(96), 12)
@@ -189,6 +294,8 @@ def misstep(how):
                 run.mean(loss)
             if how == "sets the rate":
                 optimizer.param_groups[0]["lr"] = 0.1 / (2 + number)
+            if how == "steps after the loop":
+                continue
             scaler.step(optimizer)
             scaler.update()
             if how == "steps twice":
@@ -203,12 +310,15 @@ def misstep(how):
                 model[0].weight.data.clamp_(-0.01, 0.01)
             if how == "teaches" or (how == "teaches on main" and run.every(1)):
                 teacher[0].weight.data.lerp_(model[0].weight.data, 0.1)
+        if how == "steps after the loop":
+            optimizer.step()
         if how == "schedules twice":
             schedule.step()
 
 
 ANYWHERE = {
     "accumulates": "micro_batch=",
+    "steps after the loop": "Step in the loop's body",
     "never clears": "Call zero_grad()",
     "sets the rate": "LambdaLR",
     "steps twice": "as a GAN does",

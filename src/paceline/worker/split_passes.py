@@ -98,6 +98,10 @@ class SplitPass(PiecePass):
         """Another process may have it."""
         return True
 
+    def _owns_settings(self) -> bool:
+        """A lone group runs the body once for each batch, and steps with its lead's settings."""
+        return self._worker.workers == 1 and not self._worker.context.optimizers.batch_schedulers
+
     def _begin_piece(self, batch: Any) -> None:
         self._batch = batch
         super()._begin_piece(batch)

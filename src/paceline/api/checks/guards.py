@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -25,6 +26,7 @@ class Guards:
     ) -> None:
         self.shared = shared
         self.steps = StepGuard(context.replica.parameters)
+        self.unstepped = False  # the last gradient of a loop was dropped, for want of a step
         self._context = context
         self._scaler = scaler
         self._alone = alone
@@ -45,7 +47,8 @@ class Guards:
         remote_state = self._context.remote_state
         self._patches.callback(register_optimizer_step_pre_hook(self.steps).remove)
         for number, optimizer in enumerate(self._context.optimizers.members):
-            self._patch(optimizer, "step", _routed(partial(on_step, number), optimizer.step))
+            step = partial(self._real_step, optimizer.step)
+            self._patch(optimizer, "step", _routed(partial(on_step, number), step))
             # A wrapper may keep state where the remote state does not see it being read.
             self._patch(
                 optimizer, "state_dict", _preceded(remote_state.recall, optimizer.state_dict)
@@ -144,6 +147,15 @@ class Guards:
                 "between epochs."
             )
 
+    def _real_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.unstepped and not (args or kwargs or self._context.gradients.present):
+            raise UsageError(
+                "optimizer.step() came after the loop over run.batches, and under "
+                f"{self._context.strategy} a gradient does not outlast its batch. Step in the "
+                "loop's body, or use the default sync."
+            )
+        return step(*args, **kwargs)
+
     def _present_addresses(self) -> list[int]:
         replica = self._context.replica
         return [replica.parameters[index].data_ptr() for index in replica.present]
@@ -163,17 +175,27 @@ class Guards:
         own[name] = MethodType(function, target)
 
 
+@dataclass
+class _Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
 def arguments_of(step: Callable[[], Any]) -> list[Any]:
     """What the script passed to the call of an optimizer's `step` that `on_step` was given."""
-    assert isinstance(step, partial)
-    return [*step.args, *step.keywords.values()]
+    assert isinstance(step, _Call)
+    return [*step.args, *step.kwargs.values()]
 
 
 def _routed(
     handler: Callable[[Callable[[], Any]], Any], step: Callable[..., Any]
 ) -> Callable[..., Any]:
     def wrapper(optimizer: object, *args: Any, **kwargs: Any) -> Any:
-        return handler(partial(step, *args, **kwargs))
+        return handler(_Call(step, args, kwargs))
 
     wrapper._wrapped_by_lr_sched = True  # type: ignore[attr-defined]  # or schedulers warn
     return wrapper

@@ -189,6 +189,9 @@ class PushPass(Pass):
             guards.check_structure()
             self._contribution.schedulers = self._schedulers.adopt_stepped()
             guards.note_positions()
+            guards.unstepped = False
+            if self._owns_settings():
+                guards.note_settings()
             self._gradients.hand_over()
             with guards.steps.lifted():
                 self._count_piece({})
@@ -197,6 +200,10 @@ class PushPass(Pass):
         except BaseException as error:
             self._failure = error
             raise
+
+    def _owns_settings(self) -> bool:
+        """Whether a rate that the body has set by hand is the one that the update will use."""
+        return False
 
     def _after_body(self) -> None:
         super()._after_body()
@@ -212,6 +219,7 @@ class PushPass(Pass):
             return
         if not body.stepped:
             self._note_gradient()
+            self._worker.guards.unstepped |= self._worker.context.gradients.present
         elif not body.pushed:
             self._push(body)
         self._gradients.put_away()
