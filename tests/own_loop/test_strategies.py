@@ -387,6 +387,25 @@ def test_a_piece_that_is_skipped_drops_its_batch(tmp_path):
     assert len(run.events("update")) == 2
 
 
+def streamed(plain=False):
+    """The last batch has fewer rows than there are workers."""
+    torch.manual_seed(0)
+    model, batches = mlp(), list(DataLoader(points(37), 12))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in batches if plain else paceline.join(model, optimizer).batches(iter(batches)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("strategy", ["sync", "sync:via=server"])
+def test_a_simulated_stream(tmp_path, strategy):
+    run = simulate(tmp_path, streamed, cluster({}, {"die": 0.5}, {}), strategy).finished()
+    assert_close(run.result, streamed(plain=True))
+    assert sum(each["samples"] for each in run.contributions()) == 37
+
+
 def leaving(plain=False):
     """The loop is left before the first push has learnt of all the schedulers."""
     torch.manual_seed(0)

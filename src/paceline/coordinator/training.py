@@ -48,6 +48,7 @@ class Training:
         self.ledger = ledger_for(plan, workers, run_state.policy.lockstep)
         self._data = OwnData() if self.ledger.local else SameStream()
         self.holders: set[int] = set()  # workers whose loop was left for a cause not yet known
+        self._skipped: int | None = None  # the latest batch of which a piece had no step
         self._suspect: set[Span] = set()  # spans that have been non-finite once
         self._spoiled: str | None = None  # why this round cannot be committed
         self._kept: dict[int, list[Staged]] = {}  # answered, but the gradients are yet to be pushed
@@ -131,6 +132,7 @@ class Training:
             self.ledger.end_at(lease.span.batch)
         else:
             self._drop(lease, contribution, SKIPPED)
+            self._skipped = lease.span.batch if contribution.skipped else self._skipped
         if lease and not lease.keep and (pushed := self._kept.pop(worker, None)):
             pushed[-1].contribution.sent = contribution.sent
             if contribution.round_trip or run_state.founder.settings.exchange == "allreduce":
@@ -393,11 +395,10 @@ class Training:
 
     def _lacks_rows(self) -> bool:
         """Whether the buffer is only a part of a batch that counts whole or not at all."""
-        buffer, ledger = self._run_state.log.buffer, self.ledger
-        if ledger.local or not any(staged.contribution.indivisible for staged in buffer):
-            return False
-        rows = sum([staged.lease.span.size for staged in buffer])
-        return rows < ledger.sizes[buffer[0].lease.span.batch]
+        return any(
+            staged.contribution.indivisible and staged.lease.span.batch == self._skipped
+            for staged in self._run_state.log.buffer
+        )
 
     def _account(self, update: Update, buffer: list[Staged], threshold: int) -> None:
         run_state = self._run_state

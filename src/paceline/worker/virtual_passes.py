@@ -18,7 +18,8 @@ from torch import Tensor
 
 from paceline.coordinator.messages import Span
 from paceline.sim.virtual.exchange import VirtualExchange
-from paceline.worker.data.feed import EXHAUSTED, Feed
+from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed
+from paceline.worker.data.rows import scaled
 from paceline.worker.passes import Pass, Worker
 from paceline.worker.spmd.hooks import intercepting_backward
 
@@ -27,8 +28,8 @@ from paceline.worker.spmd.hooks import intercepting_backward
 class _Batch:
     """The one in hand."""
 
-    number: int
-    size: int
+    span: Span  # as the coordinator counts its rows
+    size: int  # the rows that it has
     weight: float
     holder: tuple[int, bool]  # the worker of its first lease, and whether that is the main one
     began: float
@@ -109,7 +110,7 @@ class VirtualPass(Pass):
         worker = self._worker
         with intercepting_backward(self._backward_pass, worker.script):
             while self._pieces and worker.form != "run" and not worker.session.stopped:
-                if (batch := self._load_batch()) is EXHAUSTED:
+                if (batch := self._load_batch()) is EXHAUSTED or batch is NO_ROWS:
                     continue
                 yield batch
                 del batch
@@ -121,19 +122,20 @@ class VirtualPass(Pass):
     def _load_batch(self) -> Any:
         worker, session, span = self._worker, self._worker.session, self._pieces[0]
         if not self._world.measures:  # which lends a part of a batch in order to time that
-            span = Span(span.batch, 0, self._feed.locate(span)[1])
+            span = Span(span.batch, 0, round(span.size / self._feed.share_of(span)))
             self._feed.cut(span, [])
         self._piece = span
         self._enter_piece(span)
         batch, self._size = self._feed.load(span)
-        if batch is EXHAUSTED:
+        if batch is EXHAUSTED or batch is NO_ROWS:
+            self._piece, self._contribution.exhausted = None, batch is EXHAUSTED
             self._pieces.clear()
-            self._contribution.exhausted = True
+            self._feed.report(self._contribution)
             self._submit()
             self._await_lease()
             return batch
         holder = session.rank, session.is_main
-        self._hand = _Batch(span.batch, self._size, self._weight_of(batch), holder, self._started)
+        self._hand = _Batch(span, self._size, self._weight_of(batch), holder, self._started)
         main = self._world.team.main
         session.become(session.rank if main is None else main, True)
         worker.guards.steps.begin_piece()
@@ -208,10 +210,12 @@ class VirtualPass(Pass):
         try:
             while True:
                 self._piece = span = self._pieces.popleft()
-                self._size = hand.size if self._world.measures else span.size
-                self._weight = hand.weight * self._size / hand.size
+                start, stop = scaled(span, hand.span.size, hand.size)
+                self._size = hand.size if self._world.measures else stop - start
+                self._weight = hand.weight * self._size / max(hand.size, 1)
                 answer(span)
-                if self._world.measures or not self._pieces or self._pieces[0].batch != hand.number:
+                more = self._pieces and self._pieces[0].batch == hand.span.batch
+                if self._world.measures or not more:
                     return
         except BaseException as error:
             self._failure = error
