@@ -5,7 +5,7 @@ import dis
 import inspect
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, NoneType
 from typing import Any
 
 from torch.amp import GradScaler
@@ -22,8 +22,9 @@ def calls_only_run_step(frame: FrameType, run: object) -> bool:
     for called in map(variables.get, loaded):
         if type(called) is FunctionType:
             stepped |= _names(called.__code__, None)[1]
+    # A name that is not bound yet may be an optimizer's, as in a loop over several.
     kinds = [type(variables.get(name)) for name in stepped]
-    own_steps = any(issubclass(kind, Optimizer | GradScaler) for kind in kinds)
+    own_steps = any(issubclass(kind, Optimizer | GradScaler | NoneType) for kind in kinds)
     return any(variables.get(name) is run for name in stepped) and not own_steps
 
 
@@ -51,4 +52,6 @@ def _names(code: CodeType, call: int | None) -> tuple[frozenset[str], frozenset[
         (name, then) for name, then in loads if then.opname in ("LOAD_ATTR", "LOAD_METHOD")
     ]
     stepped = frozenset(name for name, then in attributes if then.argval == "step")
+    for inner in [each.argval for each in instructions if isinstance(each.argval, CodeType)]:
+        stepped |= _names(inner, None)[1]
     return frozenset(name for name, _ in loads), stepped
