@@ -228,3 +228,22 @@ def test_an_exit_after_a_break_is_the_end_of_a_run_without_a_block(tmp_path):
     run = launch(tmp_path, exiting, 2).finished()
     assert not run.events("lost") and run.events("end")[0]["steps"] == 7
     assert (tmp_path / "run" / "model.safetensors").exists()
+
+
+def clipped_in_two(plain=False):
+    model, _, loader = build()
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.5) for layer in model[::2]]
+    run = None if plain else paceline.join(model, optimizers, clip_norm=0.1)
+    for x, y in loader if plain else run.batches(loader):
+        F.cross_entropy(model(x), y).backward()
+        if plain:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+def test_clip_norm_holds_for_the_gradients_of_all_optimizers_together(tmp_path):
+    assert_close(same_on_all(launch(tmp_path, clipped_in_two, 2)), clipped_in_two(plain=True))
+    assert_close(clipped_in_two(), clipped_in_two(plain=True))

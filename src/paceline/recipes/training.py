@@ -143,20 +143,20 @@ def train(
     optimizer = torch.optim.SGD(model.parameters(), lr=options.lr, momentum=options.momentum)
     scheduler = warmup_then_decay(optimizer, batches=options.epochs * len(loader))
 
-    with paceline.join(
+    run = paceline.join(
         model,
         optimizer,
         batch_scheduler=scheduler,
         evaluate=lambda committed: evaluate(committed, test_set),
-    ) as run:
-        for epoch in run.epochs(options.epochs):
-            for x, y in run.batches(loader):
-                loss = F.nll_loss(model(x.to(options.device)), y.to(options.device))
-                loss.backward()
-                run.step(loss)
-            if run.is_main:
-                means = "".join(f"  {name} {value:.4f}" for name, value in run.metrics.items())
-                print(f"epoch {epoch + 1}/{options.epochs}{means}", flush=True)
+    )
+    for epoch in run.epochs(options.epochs):
+        for x, y in run.batches(loader):
+            optimizer.zero_grad()
+            F.nll_loss(model(x.to(options.device)), y.to(options.device)).backward()
+            optimizer.step()
+        if run.is_main:
+            means = "".join(f"  {name} {value:.4f}" for name, value in run.metrics.items())
+            print(f"epoch {epoch + 1}/{options.epochs}{means}", flush=True)
 
     if run.is_main:
         print(f"test accuracy: {evaluate(model.eval(), test_set)['accuracy']:.2%}", flush=True)

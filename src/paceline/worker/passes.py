@@ -98,10 +98,8 @@ class Worker:
     def step_optimizer(self, number: int, step: Callable[[], Any]) -> Any:
         """The script's own call, once `.grad` is the whole batch's."""
         context = self.context
-        self.script.note_step()
-        if context.clip_norm is not None:
-            parameters = [context.replica.parameters[i] for i in self.indices_of(number)]
-            torch.nn.utils.clip_grad_norm_(parameters, context.clip_norm)
+        if self.script.note_step(number) and context.clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(context.replica.parameters, context.clip_norm)
         with self.guards.steps.lifted(), context.optimizers.stepping():
             return step()
 

@@ -30,6 +30,7 @@ class SoloPass(Pass):
             yield from super()._run()
 
     def _backward_pass(self, run: Callable[[], Any], root: Tensor | None) -> Any:
+        self._worker.script.note_backward(accumulates=False)
         if self._piece and self._loss is None:
             self._loss = root
         return run()

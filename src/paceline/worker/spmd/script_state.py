@@ -24,6 +24,7 @@ class ScriptState:
         self._owed: list[dict[str, Any]] = []  # the states of those that have yet to be used
         self._scaled: tuple[weakref.ref[Tensor], Tensor] | None = None  # the last loss, and before
         self._fresh = False  # no optimizer has stepped since the last backward pass
+        self._stepped: set[int] = set()  # the optimizers that have, with the present gradients
         self._adds_to_used = False  # the script has left gradients in place beyond a step
 
     @contextmanager
@@ -54,8 +55,11 @@ class ScriptState:
         self._adds_to_used |= accumulates and not self._fresh
         self._fresh = True
 
-    def note_step(self) -> None:
-        self._fresh = False
+    def note_step(self, optimizer: int) -> bool:
+        """Returns whether it is the first with these gradients."""
+        first = self._fresh or not self._stepped or optimizer in self._stepped
+        self._fresh, self._stepped = False, {optimizer} if first else self._stepped | {optimizer}
+        return first
 
     def state(self, with_gradients: bool = True) -> dict[str, Any]:
         """Gradients that the script has stepped with, and is going to clear, are left out."""

@@ -30,7 +30,7 @@ class Follower:
         return self._epochs(epochs) if self._worker.recovery else epochs
 
     def batches(self, batches: Iterator[Any], loader: object) -> Iterator[Any]:
-        if not self._cuts:
+        if not self._cuts or self._worker.session.stopped:
             return batches
         own: list[weakref.ref[Any]] = []  # a strong one would delay the end of the loop at `break`
         followed = self._batches(batches, getattr(loader, "batch_size", None), own)
