@@ -12,7 +12,7 @@ model, loader = mlp(), batches(data)
 average = torch.optim.swa_utils.AveragedModel(model)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
-# join model, optimizer, keep={"average": average}
+# join model, optimizer
 for _ in range(EPOCHS):
     for x, y in loader:
         optimizer.zero_grad()

@@ -9,7 +9,7 @@ from own_loop.scripts.common import EPOCHS, batches, mlp
 model, loader = mlp(), batches()
 teacher = copy.deepcopy(model).requires_grad_(False)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
-# join model, optimizer, keep={"teacher": teacher}
+# join model, optimizer
 for _ in range(EPOCHS):
     for x, y in loader:
         logits = model(x)

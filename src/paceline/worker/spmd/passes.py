@@ -434,6 +434,8 @@ class SpmdPass(Pass):
         has_rows = any(each.contribution.samples for each in (hand.ready or {}).values())
         hand.dropped = bool(meeting.skippers) or (trains and not has_rows)
         hand.trained |= trains and not hand.dropped
+        if hand.dropped:  # the workers that have left the body have not had its backward pass
+            self._unshared.clear()
         if hand.dropped and own.kind not in ("end", "left"):
             gradients = self._gradients.copy(during_backward=trains)
             like = notes[meeting.skippers[0]] if meeting.skippers else None

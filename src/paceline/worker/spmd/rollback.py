@@ -30,6 +30,7 @@ class Rollback:
         self._schedulers = schedulers.loose_states(context.optimizers, self._keep.values())
         self._schedulers = copy.deepcopy(self._schedulers)
         self._script = worker.script.state(with_gradients=False)
+        self._tensors = copy.deepcopy(worker.script.variables.tensors.state(self._keep))
         self._turn = worker.script.turn
         self._variables = self._turn.as_dropped(skipper.assigned if skipper else None)
         if skipper and skipper.gradients is None:
@@ -44,6 +45,7 @@ class Rollback:
         context.replica.load(self._model)
         schedulers.load_loose_states(context.optimizers, self._keep.values(), self._schedulers)
         kept.restore(self._keep, self._kept)
+        self._worker.script.variables.tensors.restore(self._keep, self._tensors)
         if self._turn.is_open:
             for variable, value in self._variables.items():
                 variable.set(value)

@@ -17,7 +17,7 @@ from paceline.worker.variables.undoing import Turn
 
 class ScriptState:
     def __init__(self, replica: Replica) -> None:
-        self.variables = Variables(replica.parameters[0].device)
+        self.variables = Variables(replica.model, replica.parameters[0].device)
         self.turn = Turn()  # of the loop's body in hand
         self._replica = replica
         self._scalers: list[GradScaler] = []  # in the order of their first use

@@ -139,7 +139,7 @@ def _watched(frame: FrameType, renewed: Collection[str], seen: set[int]) -> Iter
 
 def _inside(key: str, value: object, seen: set[int], depth: int) -> Iterator[Variable]:
     kind = type(value)  # `isinstance` would wake lazy proxies
-    if id(value) in seen or not depth or not (kind is dict or _is_record(kind)):
+    if id(value) in seen or not depth or not (kind is dict or is_record(kind)):
         return
     seen.add(id(value))
     holders = {key: value if kind is dict else getattr(value, "__dict__", {})}
@@ -161,7 +161,7 @@ def _inside(key: str, value: object, seen: set[int], depth: int) -> Iterator[Var
                 yield from _inside(entry_key, entry, seen, depth - 1)
 
 
-def _is_record(kind: type) -> bool:
+def is_record(kind: type) -> bool:
     """Data is left alone, since a resumed run reads it again up to its position."""
     if issubclass(kind, nn.Module | argparse.Namespace | SimpleNamespace):
         return True

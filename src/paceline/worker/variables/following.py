@@ -56,6 +56,7 @@ class Follower:
         script, loops = self._worker.script, self._loops
         rows, indices = self._variables.rows, self._variables.indices
         place, found = loops.places.coming, self._variables.find(in_batches=True)
+        self._watch_tensors()
         changing = [v for v in found if not v.loop or (v.by_batch and v.kind == "state")]
         script.turn = turn = Turn(changing)
         rows.open(found)
@@ -85,7 +86,12 @@ class Follower:
                 self._pass_mark("end", place, found)
 
     def _find(self) -> list[Variable]:
+        self._watch_tensors()
         return [] if self._worker.form == "run" else self._variables.find(in_batches=False)
+
+    def _watch_tensors(self) -> None:
+        if self._worker.recovery and self._worker.form != "run":
+            self._variables.tensors.watch(self._variables.kept)
 
     def _pass_mark(
         self, kind: str, place: Place, variables: list[Variable], whole: bool = False

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset, Sampler
 
@@ -21,6 +21,7 @@ from paceline.worker.variables import finding
 from paceline.worker.variables.finding import UNBOUND, Variable, is_number
 from paceline.worker.variables.indices import Indices
 from paceline.worker.variables.rows import RowState
+from paceline.worker.variables.tensors import ChangedTensors
 from paceline.worker.variables.unavailable import Unavailable
 
 Tree = dict[str, Any]
@@ -29,10 +30,11 @@ _DATA = Iterator | DataLoader | Dataset | Sampler  # `run.batches` alone keeps a
 
 
 class Variables:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.kept: Mapping[str, object] = {}
         self.rows = RowState()
         self.indices = Indices()
+        self.tensors = ChangedTensors(model)
         self._device = device
         self._marks: dict[tuple[str, tuple[int, ...]], Tree] = {}
         self._first: dict[str, object] = {}  # the value that each had when it was first seen
@@ -66,6 +68,7 @@ class Variables:
         values = self._values(variables, whole=True)
         return state | {
             "values": values,
+            "tensors": self.tensors.state(self.kept),
             "unsaved": [v.key for v in variables if v.key not in values and self._is_lost(v)],
             "marks": [[kind, list(place), mark] for (kind, place), mark in self._marks.items()],
             "dimensions": dict(self.rows.dimensions),
@@ -85,6 +88,7 @@ class Variables:
             _refuse_renamed(variables, state["values"])
             self._assign(variables, state["values"])
             self.indices.restore(state["indices"])
+            self.tensors.restore(self.kept, state["tensors"])
         for variable in variables:
             # The code at the top of the epoch may just have made it anew.
             anew = not variable.by_batch and variable.get() is not self._first[variable.key]
