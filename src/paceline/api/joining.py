@@ -53,11 +53,11 @@ from paceline.worker.connecting import connect
 from paceline.worker.evaluation import Evaluate, Evaluator
 from paceline.worker.pacing import Pacer
 from paceline.worker.parts import SharedParts
-from paceline.worker.passes import Worker
 from paceline.worker.placement import Placement, Simulation
 from paceline.worker.serving import serve
 from paceline.worker.session import Session
 from paceline.worker.solo import SoloChannel, SoloWorld
+from paceline.worker.worker import Worker
 
 
 def join(

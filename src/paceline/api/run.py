@@ -23,11 +23,11 @@ from paceline.worker import endings
 from paceline.worker.data import loader_signals
 from paceline.worker.data import order as orders
 from paceline.worker.loops import Loops
-from paceline.worker.passes import Worker
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.forms import calls_only_run_step
 from paceline.worker.validation import Validation
 from paceline.worker.variables.following import Follower
+from paceline.worker.worker import Worker
 
 Value = TypeVar("Value", Tensor, float)
 

@@ -28,12 +28,13 @@ from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches
 from paceline.worker.data.rows import RowFinder, time_first_layer
 from paceline.worker.data.streams import Reader, StreamFeed
 from paceline.worker.endings import is_breaking
-from paceline.worker.passes import Pass, Worker
+from paceline.worker.passes import Pass
 from paceline.worker.pushes.passes import PiecePass, PushPass
 from paceline.worker.solo_passes import SoloPass
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.passes import SpmdPass
 from paceline.worker.virtual_passes import VirtualPass
+from paceline.worker.worker import Worker
 
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
 

@@ -2,18 +2,15 @@
 
 import math
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from paceline.api.checks.guards import Guards
-from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Hold, Span
 from paceline.errors import RunFailed, UsageError
@@ -22,86 +19,12 @@ from paceline.optim.rule import inner
 from paceline.state import randomness, schedulers
 from paceline.strategies import Sync
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
+from paceline.worker.edits import postpone_edits
 from paceline.worker.endings import is_breaking
-from paceline.worker.evaluation import Evaluator
-from paceline.worker.halves import local_steps_for
-from paceline.worker.local_steps import LocalSteps
-from paceline.worker.metrics import Metrics
-from paceline.worker.session import Session
-from paceline.worker.spmd.notes import Form
-from paceline.worker.spmd.script_state import ScriptState
 from paceline.worker.variables.rows import Group, Share
-
-if TYPE_CHECKING:
-    from paceline.recovery.resume.recovery import Recovery
+from paceline.worker.worker import Worker
 
 COMPARE_EVERY = 16  # updates, between those for which `coordinator.agreement` gets its numbers
-
-
-@dataclass
-class Worker:
-    """What outlasts a pass."""
-
-    context: TrainContext
-    session: Session
-    exchange: Exchange
-    guards: Guards
-    scaler: Any
-    micro_batch: int | None = None
-    evaluator: Evaluator | None = None
-    pace: Callable[[Contribution], None] | None = None  # sets the time that a lease took
-    on_lease: Callable[[], None] | None = None
-    on_exit: Callable[[], None] | None = None
-    timeout: float | None = None  # under a launcher
-    steps: int = 0
-    metrics: Metrics = field(default_factory=Metrics)
-    recovery: "Recovery | None" = None
-    sizes: set[int] = field(default_factory=set)  # of the pieces that it has computed
-    attends: bool = False  # the loop body has asked which worker is main
-    workers: int = 1  # that are in the run
-    form: Form = "unknown"
-    keep: Mapping[str, Any] = field(default_factory=dict)
-    no_sync: bool = False  # the script is inside `run.no_sync()`
-    setting: str = ""  # the strategy with its codec and its split, for error messages
-    local: LocalSteps | None = field(init=False)
-    script: ScriptState = field(init=False)
-    _why_form: str = field(init=False, default="")
-
-    def __post_init__(self) -> None:
-        self.local = local_steps_for(self.context)
-        self.script = ScriptState(self.context.replica)
-        owners = [
-            n for n, each in enumerate(self.context.optimizers.members) for _ in each.param_groups
-        ]
-        self._indices: dict[int | None, list[int]] = defaultdict(list)
-        for entry in self.context.replica.layout.entries:
-            for number in () if entry.group is None else (None, owners[entry.group]):
-                self._indices[number].append(entry.index)
-
-    def choose_form(self, form: Form, why: str = "") -> None:
-        """Raises `UsageError` if the script has shown the other form. `why` it must be "run"."""
-        if self.form == "unknown":
-            self.form, self._why_form = form, why
-        elif form not in (self.form, "unknown"):
-            raise UsageError(
-                f"the script steps its own optimizer or scaler, but {why or self._why_form}."
-                if why or self._why_form
-                else "the script calls run.step, and also steps its optimizer or its scaler. Keep "
-                "one of the two: run.step(loss) takes the place of optimizer.step(), zero_grad() "
-                "and the scaler's unscale_, step and update."
-            )
-
-    def indices_of(self, optimizer: int | None) -> list[int]:
-        """Its parameters, or those of all."""
-        return self._indices[optimizer]
-
-    def step_optimizer(self, number: int, step: Callable[[], Any]) -> Any:
-        """The script's own call, once `.grad` is the whole batch's."""
-        context = self.context
-        if self.script.note_step(number) and context.clip_norm is not None:
-            torch.nn.utils.clip_grad_norm_(context.replica.parameters, context.clip_norm)
-        with self.guards.steps.lifted(), context.optimizers.stepping():
-            return step()
 
 
 class Pass:
@@ -331,7 +254,9 @@ class Pass:
             return
         if worker.form != "script":
             worker.context.gradients.discard()
-        restore_edits = self._set_edits_aside()  # first: once told, a server may write the weights
+        restore_edits = postpone_edits(
+            worker, self._model_when_left
+        )  # first: once told, a server may write the weights
         if not (self._grant.spmd or self._keeps_buffers):
             self._changed_buffers = worker.context.replica.changed_buffers()
         worker.session.end_pass()
@@ -555,35 +480,3 @@ class Pass:
                 with suppress(RunFailed):  # which the next call on the run will meet too
                     self._load_committed()
             self._model_when_left = worker.context.replica.digest()
-
-    def _set_edits_aside(self) -> Callable[[], None]:
-        """What the script changed after its `break` is an edit between epochs, and must stand."""
-        context, guards = self._worker.context, self._worker.guards
-        guards.check_structure()
-        options = context.optimizers.changes(guards.options)
-        context.optimizers.set_options(
-            [
-                {k: old[k] for k in edits if k in old}
-                for edits, old in zip(options, guards.options, strict=True)
-            ]
-        )
-        model = states = None
-        if self._model_when_left and self._model_when_left != context.replica.digest():
-            model = {name: tensor.clone() for name, tensor in context.replica.named().items()}
-            for parameter, data in zip(
-                context.replica.parameters, context.replica.committed, strict=False
-            ):
-                parameter.data = data
-        if context.remote_state.edited():
-            states = [optimizer.state for optimizer in context.optimizers.members]
-
-        def restore() -> None:
-            context.optimizers.set_options(options)
-            if model:
-                context.replica.load(model)
-            if parts := self._worker.session.parts:
-                parts.known_edits |= {n for n, v in (("model", model), ("optimizer", states)) if v}
-            for optimizer, state in zip(context.optimizers.members, states or (), strict=False):
-                optimizer.state = state
-
-        return restore

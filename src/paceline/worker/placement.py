@@ -19,7 +19,7 @@ from paceline.sim.cluster.description import Cluster
 if TYPE_CHECKING:
     from paceline.api.run import Run
     from paceline.sim.virtual.world import World
-    from paceline.worker.passes import Worker
+    from paceline.worker.worker import Worker
 
 
 @dataclass

@@ -11,9 +11,9 @@ from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import PieceTask
 from paceline.state.replica import Replica
 from paceline.worker.data.feed import Feed
-from paceline.worker.passes import Worker
 from paceline.worker.pushes.gradients import BodyGradients
 from paceline.worker.pushes.passes import PiecePass
+from paceline.worker.worker import Worker
 
 
 class _SpreadGradients(BodyGradients):

@@ -22,7 +22,7 @@ from paceline.worker.variables.stack import script_frames
 
 if TYPE_CHECKING:
     from paceline.worker.loops import Loops
-    from paceline.worker.passes import Worker
+    from paceline.worker.worker import Worker
 
 Score = Callable[[int, Any], BatchResult]
 

@@ -20,8 +20,9 @@ from paceline.coordinator.messages import Span
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed
 from paceline.worker.data.rows import scaled
-from paceline.worker.passes import Pass, Worker
+from paceline.worker.passes import Pass
 from paceline.worker.spmd.hooks import intercepting_backward
+from paceline.worker.worker import Worker
 
 
 @dataclass

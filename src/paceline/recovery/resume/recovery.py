@@ -36,7 +36,7 @@ from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
 
 if TYPE_CHECKING:
-    from paceline.worker.passes import Worker
+    from paceline.worker.worker import Worker
 
 _THRIFT = 30  # times as long is trained as is spent on sending keep=, after a first second
 _DATASET = ("data", "the dataset's length", "Subset indices")

@@ -21,7 +21,7 @@ from paceline.worker.data.order import Order, Shufflers
 from paceline.worker.parts import SharedParts
 
 if TYPE_CHECKING:
-    from paceline.worker.passes import Worker
+    from paceline.worker.worker import Worker
 
 _SEARCH_EVERY = 10.0  # seconds. A search for schedulers goes through all of Python's objects
 

@@ -21,7 +21,7 @@ from paceline.sim.planner.profile import Profile, ProfileRequest
 from paceline.sim.virtual.world import World
 from paceline.state.schedulers import loose
 from paceline.worker import placement
-from paceline.worker.passes import Worker
+from paceline.worker.worker import Worker
 
 _SAMPLED = 3  # the first leases, which are cold. They give gradients, and no times
 _MOST_ROUNDS = 12  # over all the sizes

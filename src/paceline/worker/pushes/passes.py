@@ -21,10 +21,11 @@ from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.strategies import Sandblaster, Sync
 from paceline.worker.data.feed import Feed
-from paceline.worker.passes import Pass, Worker
+from paceline.worker.passes import Pass
 from paceline.worker.pushes.gradients import BodyGradients, WatchedGradients
 from paceline.worker.pushes.schedulers import BodySchedulers
 from paceline.worker.spmd.hooks import intercepting_backward
+from paceline.worker.worker import Worker
 
 _USE_SYNC = "use the default sync, in which every worker runs the body once for each batch"
 

@@ -25,13 +25,14 @@ from paceline.errors import UsageError
 from paceline.state.gradients import all_finite
 from paceline.state.optimizers import scale_all_
 from paceline.worker.data.feed import Feed
-from paceline.worker.passes import COMPARE_EVERY, Pass, Worker
+from paceline.worker.passes import COMPARE_EVERY, Pass
 from paceline.worker.spmd.gradients import SharedGradients
 from paceline.worker.spmd.hooks import intercepting_backward
 from paceline.worker.spmd.notes import Kind, Note, Step, script_line
 from paceline.worker.spmd.rollback import Rollback
 from paceline.worker.spmd.sync_points import Meeting, SyncPoints
 from paceline.worker.variables.rows import Group, Share
+from paceline.worker.worker import Worker
 
 
 class _Batch:

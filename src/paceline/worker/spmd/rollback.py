@@ -12,7 +12,7 @@ from paceline.recovery.resume import kept, schedulers
 from paceline.worker.spmd.notes import Note
 
 if TYPE_CHECKING:
-    from paceline.worker.passes import Worker
+    from paceline.worker.worker import Worker
 
 
 class Rollback:

@@ -13,7 +13,7 @@ from paceline.worker.variables.undoing import Turn
 
 if TYPE_CHECKING:
     from paceline.worker.loops import Loops
-    from paceline.worker.passes import Worker
+    from paceline.worker.worker import Worker
 
 
 class Follower:

@@ -16,7 +16,7 @@ from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
 from paceline.parallel.task import PieceTask
 from paceline.worker import placement
-from paceline.worker.passes import Worker
+from paceline.worker.worker import Worker
 
 
 class RehearsalSetup(NamedTuple):

@@ -11,7 +11,7 @@ from paceline.parallel.placement.costs import Device
 from paceline.parallel.task import PieceTask
 from paceline.parallel.values import map_nest
 from paceline.sim.cluster.units import show_size
-from paceline.worker.passes import Worker
+from paceline.worker.worker import Worker
 
 _SAMPLE = 32 << 20  # bytes of parameters, since the optimizer's whole state may not fit
 

@@ -1,0 +1,42 @@
+"""What a script changes after its `break` is an edit between epochs, and must outlast the pass."""
+
+from collections.abc import Callable
+
+from paceline.worker.worker import Worker
+
+
+def postpone_edits(worker: Worker, model_when_left: str | None) -> Callable[[], None]:
+    """Take them out, and return a function that puts them back once the pass has closed.
+
+    Args:
+        model_when_left: the model's digest at the `break`.
+    """
+    context, guards = worker.context, worker.guards
+    guards.check_structure()
+    options = context.optimizers.changes(guards.options)
+    context.optimizers.set_options(
+        [
+            {k: old[k] for k in edits if k in old}
+            for edits, old in zip(options, guards.options, strict=True)
+        ]
+    )
+    model = states = None
+    if model_when_left and model_when_left != context.replica.digest():
+        model = {name: tensor.clone() for name, tensor in context.replica.named().items()}
+        for parameter, data in zip(
+            context.replica.parameters, context.replica.committed, strict=False
+        ):
+            parameter.data = data
+    if context.remote_state.edited():
+        states = [optimizer.state for optimizer in context.optimizers.members]
+
+    def restore() -> None:
+        context.optimizers.set_options(options)
+        if model:
+            context.replica.load(model)
+        if parts := worker.session.parts:
+            parts.known_edits |= {n for n, v in (("model", model), ("optimizer", states)) if v}
+        for optimizer, state in zip(context.optimizers.members, states or (), strict=False):
+            optimizer.state = state
+
+    return restore

@@ -1,0 +1,87 @@
+"""What a worker keeps from one pass to the next."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from paceline.api.checks.guards import Guards
+from paceline.comm.base import Exchange, TrainContext
+from paceline.coordinator.messages import Contribution
+from paceline.errors import UsageError
+from paceline.worker.evaluation import Evaluator
+from paceline.worker.halves import local_steps_for
+from paceline.worker.local_steps import LocalSteps
+from paceline.worker.metrics import Metrics
+from paceline.worker.session import Session
+from paceline.worker.spmd.notes import Form
+from paceline.worker.spmd.script_state import ScriptState
+
+if TYPE_CHECKING:
+    from paceline.recovery.resume.recovery import Recovery
+
+
+@dataclass
+class Worker:
+    context: TrainContext
+    session: Session
+    exchange: Exchange
+    guards: Guards
+    scaler: Any
+    micro_batch: int | None = None
+    evaluator: Evaluator | None = None
+    pace: Callable[[Contribution], None] | None = None  # sets the time that a lease took
+    on_lease: Callable[[], None] | None = None
+    on_exit: Callable[[], None] | None = None
+    timeout: float | None = None  # under a launcher
+    steps: int = 0
+    metrics: Metrics = field(default_factory=Metrics)
+    recovery: "Recovery | None" = None
+    sizes: set[int] = field(default_factory=set)  # of the pieces that it has computed
+    attends: bool = False  # the loop body has asked which worker is main
+    workers: int = 1  # that are in the run
+    form: Form = "unknown"
+    keep: Mapping[str, Any] = field(default_factory=dict)
+    no_sync: bool = False  # the script is inside `run.no_sync()`
+    setting: str = ""  # the strategy with its codec and its split, for error messages
+    local: LocalSteps | None = field(init=False)
+    script: ScriptState = field(init=False)
+    _why_form: str = field(init=False, default="")
+
+    def __post_init__(self) -> None:
+        self.local = local_steps_for(self.context)
+        self.script = ScriptState(self.context.replica)
+        owners = [
+            n for n, each in enumerate(self.context.optimizers.members) for _ in each.param_groups
+        ]
+        self._indices: dict[int | None, list[int]] = defaultdict(list)
+        for entry in self.context.replica.layout.entries:
+            for number in () if entry.group is None else (None, owners[entry.group]):
+                self._indices[number].append(entry.index)
+
+    def choose_form(self, form: Form, why: str = "") -> None:
+        """Raises `UsageError` if the script has shown the other form. `why` it must be "run"."""
+        if self.form == "unknown":
+            self.form, self._why_form = form, why
+        elif form not in (self.form, "unknown"):
+            raise UsageError(
+                f"the script steps its own optimizer or scaler, but {why or self._why_form}."
+                if why or self._why_form
+                else "the script calls run.step, and also steps its optimizer or its scaler. Keep "
+                "one of the two: run.step(loss) takes the place of optimizer.step(), zero_grad() "
+                "and the scaler's unscale_, step and update."
+            )
+
+    def indices_of(self, optimizer: int | None) -> list[int]:
+        """Its parameters, or those of all."""
+        return self._indices[optimizer]
+
+    def step_optimizer(self, number: int, step: Callable[[], Any]) -> Any:
+        """The script's own call, once `.grad` is the whole batch's."""
+        context = self.context
+        if self.script.note_step(number) and context.clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(context.replica.parameters, context.clip_norm)
+        with self.guards.steps.lifted(), context.optimizers.stepping():
+            return step()
