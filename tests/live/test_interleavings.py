@@ -12,6 +12,7 @@ from live.launching import address, launch
 from live.test_loop import learn, problem
 
 import paceline
+from paceline.comm import protocol
 from paceline.comm.allreduce import flat
 from paceline.comm.allreduce import generation as group
 from paceline.comm.communicator import Communicator
@@ -38,6 +39,8 @@ def around(owner, name, before=lambda *arguments: None, after=lambda *arguments:
 
 
 def slow_to_read_the_last_sum():
+    """In a led round. A window does not end until every worker has left it."""
+    protocol._is_usual = lambda ready, terms: False
     if address() == 0:
         around(group.AllreduceGroup, "dissolve", after=lambda *_: Path("dissolved").touch())
     else:
@@ -51,6 +54,7 @@ def slow_to_read_the_last_sum():
 
 def test_a_leader_that_has_left_the_pass_still_holds_the_sum(tmp_path):
     run = launch(tmp_path, slow_to_read_the_last_sum, 2).finished()
+    assert not run.events("lost")
     cases.assert_matches_plain(run.results, "own_optimizer")
 
 

@@ -1,6 +1,7 @@
 """All workers hold the same model, or the run says which tensor differs."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -129,22 +130,24 @@ def test_in_a_long_pass_an_unlike_processor_is_brought_back_on_the_way(tmp_path)
     first, second = run.results.values()
     pairs = zip(first["snapshots"], second["snapshots"], strict=True)
     equal = [torch.equal(*pair) for pair in pairs]
-    assert equal == [True, False] + [True] * (len(equal) - 2)
+    back = equal.index(True, 1)  # the coordinator hears of it within the window in hand
+    assert 1 < back < 16 and equal == [True] + [False] * (back - 1) + [True] * (len(equal) - back)
     torch.testing.assert_close(first["model"], second["model"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
-        ({"by": 3e-4}, 2),
-        ({"by": 0.02, "unlike": True}, 2),
-        ({"by": 0.02, "where": [1, 2]}, 20),  # which no sample of the tensor shows
+        ({"by": 3e-4}, range(2, 16)),
+        ({"by": 0.02, "unlike": True}, range(2, 16)),
+        ({"by": 0.02, "where": [1, 2]}, [20]),  # which no sample of the tensor shows
     ],
     ids=str,
 )
 def test_a_larger_difference_is_an_error_that_names_the_tensor(tmp_path, options, steps):
     run = launch(tmp_path, drifting, 2, *EVEN, **options)
-    run.failed_with("2.weight differs from the main worker's", f"after {steps} steps", "hooks")
+    run.failed_with("2.weight differs from the main worker's", "hooks")
+    assert int(re.findall(r"after (\d+) steps", run.stderr)[-1]) in steps
     assert not (tmp_path / "run" / "model.safetensors").exists()
 
 

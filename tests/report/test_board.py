@@ -66,6 +66,7 @@ def test_a_run_and_its_resumption_make_one_curve(tmp_path, monkeypatch):
 
 def update(steps, seconds, loss, weight):
     piece = {"samples": 1, "weight": weight, "staleness": 0, "sums": {"loss": loss * weight}}
+    piece["arrived"] = seconds
     return {"event": "update", "time": seconds, "steps": steps, "contributions": [piece]}
 
 
