@@ -34,11 +34,11 @@ def train(order: dict[str, Any], workload: Any, steps: int, watch: Watcher) -> N
                     loss = cross_entropy(model(x), y)
                     _sleep(pace, order["rank"], len(x))
                     loss.backward()
-                    if order.get("run_step"):
-                        run.step(loss)
-                    else:
+                    if order.get("own_loop"):
                         optimizer.step()
                         optimizer.zero_grad()
+                    else:
+                        run.step(loss)
                     watch(run.steps)
         return
     if order["by"] == "ddp":

@@ -38,8 +38,8 @@ def same_host(rounds: int) -> None:
         measure = partial(contest, samples_a_second)
         rates = common.in_turn(
             {
-                "paceline": partial(measure, by="paceline", **order),
-                "run.step": partial(measure, by="paceline", run_step=True, **order),
+                "paceline": partial(measure, by="paceline", own_loop=True, **order),
+                "run.step": partial(measure, by="paceline", **order),
                 "ddp": partial(measure, by="ddp", **tuned_ddp(**order)),
                 "alone": partial(measure, by="alone", **order | {"workers": 1}),
             },
@@ -84,8 +84,8 @@ def paced(rounds: int) -> None:
     measure = partial(contest, samples_a_second, **order)
     rates = common.in_turn(
         {
-            "paceline": partial(measure, by="paceline", steps=60, warm_up=24),
-            "run.step": partial(measure, by="paceline", run_step=True, steps=60, warm_up=24),
+            "paceline": partial(measure, by="paceline", own_loop=True, steps=60, warm_up=24),
+            "run.step": partial(measure, by="paceline", steps=60, warm_up=24),
             "ddp": partial(measure, by="ddp", steps=20, warm_up=3),
         },
         rounds,
@@ -104,7 +104,7 @@ def unlaunched(rounds: int) -> None:
         measure = partial(contest, samples_a_second, workload=name, steps=steps, workers=1)
         rates = common.in_turn(
             {
-                "paceline": partial(measure, by="paceline", unlaunched=True),
+                "paceline": partial(measure, by="paceline", own_loop=True, unlaunched=True),
                 "plain": partial(measure, by="alone"),
             },
             rounds,
