@@ -9,8 +9,10 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from live import cases
@@ -226,7 +228,8 @@ def preempted(handler=False, context=None, where="piece"):
             assert sum(validation) == 6
         if place == where and run.steps >= 7 and address() == 0 and once("signal"):
             for process in [*reversed(launcher().children(recursive=True)), launcher()]:
-                process.terminate()
+                with suppress(psutil.NoSuchProcess):  # another worker's loader may be ending
+                    process.terminate()
             wait_for(lambda: said("writing a checkpoint"))
 
     train(at, num_workers=1, multiprocessing_context=context)
