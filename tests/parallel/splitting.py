@@ -29,6 +29,7 @@ class Problem:
     optimizer: torch.optim.Optimizer | None = None
     options: dict = field(default_factory=dict)  # for join
     between: Callable = lambda epoch: None
+    each_step: Callable = lambda: None
     within: Callable = lambda run: None  # after each run.step, and not in the plain loop
 
     def __post_init__(self):
@@ -69,6 +70,7 @@ def train(problem, parallel=None):
         for epoch in run.epochs(this.epochs):
             for batch in run.batches(this.loader, weight=this.weight):
                 run.step(run.backward(*this.unpack(batch), loss_fn=this.loss_fn))
+                this.each_step()
                 this.within(run)
             losses[epoch] = run.metrics["loss"]
             this.between(epoch)
@@ -87,6 +89,7 @@ def plain(build):
             if this.clip_norm:
                 nn.utils.clip_grad_norm_(this.model.parameters(), this.clip_norm)
             this.optimizer.step()
+            this.each_step()
             if scheduler := this.options.get("batch_scheduler"):
                 scheduler.step()
             weight = float(this.weight(batch)) if this.weight else len(y)

@@ -15,7 +15,6 @@ from torch.optim import lr_scheduler
 import paceline
 from paceline.parallel.absent import is_absent
 from paceline.parallel.exchange.share import ParameterShare
-from paceline.parallel.exchange.writes import Writes
 from paceline.parallel.task import arguments
 from paceline.state.optimizers import Optimizers
 from paceline.state.replica import Replica
@@ -120,19 +119,6 @@ def resetting_each_step():
 )
 def test_the_script_resets_what_forward_has_written(tmp_path, build, parallel):
     check(tmp_path, build, parallel, 2)
-
-
-def test_writes_too_large_for_the_lead_get_a_warning_unless_they_stop():
-    model = nn.Sequential(nn.Identity())
-    (writes := Writes(model)).overlook()
-
-    def written():
-        model[0].hidden, model[0].ready = torch.zeros(1 << 19), True
-        return writes.changes()
-
-    assert not written() and not written() and not writes.changes()
-    with pytest.warns(UserWarning, match=r"keeps writing to 0\.hidden"):
-        written()
 
 
 def looking(parallel):

@@ -92,6 +92,7 @@ class Station:
     actions: list[Action] = field(default_factory=list)  # of the latest `run`, which appends them
     stalled: float = 0.0  # seconds within those, in which it waited for another process
     mode: Hashable = None  # differs if modules' modes or attributes, or autocast, do
+    unread: set[tuple[nn.Module, str]] = field(default_factory=set)  # attributes, by any trace
     autocast_type: torch.dtype | None = None  # around the script's call
 
     def autocast(self) -> AbstractContextManager[Any]:

@@ -67,7 +67,7 @@ class PieceTask:
     batch: Any = None  # as the loop got it
     weigh: Callable[[Any], Any] | None = None
     scale: Callable[[Tensor], Tensor] | None = None
-    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    surrounding: Callable[[], AbstractContextManager[Any]] = nullcontext  # of `loss_fn`
     mirrored: Container[Tensor] = ()  # parameters whose holders must get the same gradient
 
     def __post_init__(self) -> None:
@@ -104,7 +104,7 @@ class PieceTask:
     def backward(self, output: Any, start: int, stop: int, whole: bool = False) -> None:
         if stop - start < self.size and self.y is not None:
             self._require_rows(self.y, "run.backward's y")
-        with self.autocast():
+        with self.surrounding():
             loss = self.loss_fn(mapped(_writable, output), part(self.y, start, stop, self.size))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UsageError("loss_fn= must return one number, a mean, as a tensor.")

@@ -1,7 +1,5 @@
 """Takes back what a forward pass does to a model, when the pass only serves to split it."""
 
-import random
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,7 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-CONTAINERS = (dict, list, set, deque)
+from paceline.parallel.objects import (
+    COMPOSITES,
+    CONTAINERS,
+    fields_of,
+    generator_state,
+    has_fields,
+    is_generator,
+    items_of,
+    set_fields,
+    set_generator_state,
+)
 
 _STANDARD = ("builtins", "collections")
 _DEEPEST = 4
@@ -23,7 +31,7 @@ Undo = Callable[[], object]
 
 @contextmanager
 def undone(model: nn.Module) -> Iterator[None]:
-    """Put back the modules' attributes, and what their containers, arrays and generators held.
+    """Put back the modules' attributes, and what their containers and other objects held.
 
     It leaves the values of parameters and buffers, and the global random streams.
     """
@@ -94,13 +102,13 @@ def _undos(value: Any, skipped: set[int], depth: int) -> Iterator[Undo]:
     elif type(value) is np.ndarray:
         if value.flags.writeable and value.nbytes <= _LARGE:
             yield partial(np.copyto, value, value.copy())
-    elif isinstance(value, torch.Generator | np.random.RandomState):
-        stream: Any = value
-        yield partial(stream.set_state, stream.get_state())
-    elif isinstance(value, np.random.Generator):
-        yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    elif type(value) is random.Random:
-        yield partial(value.setstate, value.getstate())
+    elif is_generator(value):
+        yield partial(set_generator_state, value, generator_state(value))
+    elif depth and has_fields(type(value)) and not isinstance(value, nn.Module):
+        yield partial(set_fields, value, fields := fields_of(value))
+        yield from _undos(dict(fields), skipped, depth)
+    elif isinstance(value, COMPOSITES):
+        yield from _undos(items_of(value), skipped, depth)
 
 
 def _refill(container: Any, contents: Any) -> None:

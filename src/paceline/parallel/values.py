@@ -41,7 +41,7 @@ def put_together(form: Any, tensors: Sequence[Tensor]) -> Any:
     if len(form) == 1:
         return form[0]
     name, items, fields = form
-    kind: Any = _CLASSES.get(name) or _CLASSES.setdefault(name, _find(name))
+    kind: Any = class_named(name)
     if issubclass(kind, tuple):
         builtin = kind is torch.Size or hasattr(kind, "n_sequence_fields")  # such as max's result
         parts = put_together(items, tensors)
@@ -81,15 +81,23 @@ def _form(node: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
     else:
         return (node,)
     kind = dict if isinstance(node, Mapping) and not isinstance(node, dict) else type(node)
-    _CLASSES[name := _name(kind)] = kind
     fields = {} if kind is dict else _fields(node)
-    return name, items, {key: _form(item, found) for key, item in fields.items()}
+    return class_name(kind), items, {key: _form(item, found) for key, item in fields.items()}
 
 
 def _fields(node: Any) -> dict[str, Any]:
     if hasattr(type(node), "__slots__") and dataclasses.is_dataclass(node):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return getattr(node, "__dict__", {})
+
+
+def class_name(kind: type) -> tuple[str, ...]:
+    _CLASSES[name := _name(kind)] = kind
+    return name
+
+
+def class_named(name: tuple[str, ...]) -> type:
+    return _CLASSES.get(name) or _CLASSES.setdefault(name, _find(name))
 
 
 def _name(kind: type) -> tuple[str, ...]:

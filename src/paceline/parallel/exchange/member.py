@@ -35,7 +35,7 @@ class GroupMember:
         self.runner = runner
         self.lane = lane
         self.sums = GradientSums()
-        self.modes = Modes(station, context.replica, context.optimizers)
+        self.modes = Modes(station, context.replica, context.optimizers, not runner.same_stream)
         self.task: Task | None = None  # on the lead
         self._context = context
         self._mail = station.mail
@@ -76,12 +76,11 @@ class GroupMember:
         gradients = {} if self.runner.steps else collect(share, self._mail)
         self.sums.add(gradients)
         actions = self.station.actions if timed else []
-        apart = not (self._leads or self.runner.same_stream)  # or the lead has run every module
         report = {
             "touched": [share.indices[name] for name in gradients],
             "finite": all_finite(gradients.values()),
             "buffers": self.modes.changed_buffers(),
-            "attributes": self.modes.changed_attributes() if apart else {},
+            "attributes": self.modes.attributes.writes(),
             "computed": sum([a.stop - a.start for a in self.station.actions])
             - self.station.stalled,
             "actions": [[*each[:3], each.start - start, each.stop - start] for each in actions],
@@ -151,6 +150,9 @@ class GroupMember:
         return_freed_memory()
         moving.gather_weights(self.share, self._mail)
 
+    def gather_attributes(self, *wanted: Any) -> None:
+        self.modes.attributes.gather(*wanted)
+
     def scatter_state(self) -> None:
         moving.scatter_state(self.share, self._mail, self._context.optimizers)
 
@@ -176,4 +178,8 @@ class GroupMember:
                 torch.cuda.manual_seed(seed)
             np.random.seed(seed % 2**32)
             random.seed(seed)
-            yield
+            self.modes.attributes.running = True
+            try:
+                yield
+            finally:
+                self.modes.attributes.running = False

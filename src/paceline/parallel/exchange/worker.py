@@ -1,6 +1,9 @@
 """The exchange of a worker that is a group. To the coordinator it is a host in an allreduce."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 
 import msgspec
@@ -53,6 +56,7 @@ class SplitExchange(GroupExchange):
         self._gradients = context.gradients
         self._gradients.note = lead.note
         self._member = lead.member
+        self._member.modes.attributes.fetch = partial(self._fetch_attributes, whole=False)
         self._arranged = False
         self._whole = True  # the script's model has all its weights
         self._mirrored: set[torch.Tensor] = set()
@@ -74,7 +78,7 @@ class SplitExchange(GroupExchange):
     def backward(self, call: PieceTask, steps: int) -> None:
         member, lead = self._member, self.lead
         self._gradients.require_none()
-        member.task, call.autocast = call, member.station.autocast
+        member.task, call.surrounding = call, self._around_loss
         try:
             if not self._arranged:
                 self._propose(lead.order("arrange", member.modes.news(), _seed()))
@@ -86,13 +90,12 @@ class SplitExchange(GroupExchange):
             lead.order("run", member.modes.news(), _seed(), timed)
         finally:
             member.task = None
-        member.modes.note_attributes()
         self._fixed = self._sample_fixed()
         reports = lead.reports()
         computed = sum([report["computed"] for report in reports]) / len(reports)
         self._context.clocks.stalled += perf_counter() - start - computed
         member.modes.merge_buffers([report["buffers"] for report in reports])
-        member.modes.merge_attributes([report["attributes"] for report in reports])
+        member.modes.attributes.merge([report["attributes"] for report in reports])
         touched = {index for report in reports for index in report["touched"]}
         self._gradients.produced(touched, all(report["finite"] for report in reports))
         if member.runner.steps:
@@ -156,6 +159,7 @@ class SplitExchange(GroupExchange):
         if not self._whole:
             self._pass_on_edits()
             self.lead.order("gather_weights")
+            self._fetch_attributes(whole=True)
             self._whole, self._fixed = True, self._sample_fixed()
 
     @property
@@ -202,6 +206,15 @@ class SplitExchange(GroupExchange):
 
     def _fetch_state(self) -> None:
         self.lead.order("gather_state")
+
+    def _fetch_attributes(self, whole: bool) -> None:
+        if wanted := self._member.modes.attributes.wanted(whole):
+            self.lead.order("gather_attributes", *wanted)
+
+    @contextmanager
+    def _around_loss(self) -> Iterator[None]:
+        with self._member.station.autocast(), self._member.modes.attributes.in_loss():
+            yield
 
     def _shed(self) -> None:
         self._pass_on_edits()

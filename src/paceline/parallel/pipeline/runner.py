@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from torch import Tensor
 
+from paceline.parallel.access import striking_off
 from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Holding, Runner, Station, Task
 from paceline.parallel.graph import Graph, Splitter, Values
 from paceline.parallel.pipeline import survey, wiring
@@ -107,7 +108,7 @@ class PipelineRunner(Runner):
 
     def _trace(self, task: Task, span: Span) -> tuple[Graph, Values]:
         args, kwargs = task.inputs(*span)
-        with self._station.autocast():
+        with self._station.autocast(), striking_off(self._station.unread):
             graph = self._splitter.graph(args, kwargs, self._station.mode)
         inputs = graph.flatten(args, kwargs)
         self._check(inputs)

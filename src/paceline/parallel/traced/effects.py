@@ -4,14 +4,15 @@ import random
 from typing import Any
 
 import numpy as np
-from torch import Tensor, device, is_inference_mode_enabled, nn
+from torch import Generator, Tensor, device, is_inference_mode_enabled, nn
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from paceline.parallel.undoing import CONTAINERS
+from paceline.parallel.objects import CONTAINERS, fields_of, generator_state, is_generator
 from paceline.parallel.values import nodes_behind
+from paceline.state import tree
 
 _TORCHS = set(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
 _WHOLE = ("GeneratedBackwardFor", "CondAutogradOp")  # a trace holds a custom_op or a cond whole
@@ -114,15 +115,13 @@ def _mark(value: Any, depth: int = _DEEPEST) -> object:
         return repr(value)
     if isinstance(value, np.ndarray):
         return hash(value.tobytes())
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate()
-    if isinstance(value, np.random.RandomState):
-        return _mark(value.get_state())
-    if isinstance(value, np.random.Generator):
-        return _mark(value.bit_generator.state)
+    if is_generator(value) and not isinstance(value, Generator):
+        return tree.digest(generator_state(value))
     if depth and isinstance(value, (*CONTAINERS, tuple)):
         items = value.values() if isinstance(value, dict) else value
         return [_mark(item, depth - 1) for item in items]
+    if depth and not isinstance(value, nn.Module) and (fields := fields_of(value)):
+        return Same(value), _mark(fields, depth)
     return Same(value)
 
 
