@@ -57,6 +57,7 @@ from paceline.worker.placement import Placement, Simulation
 from paceline.worker.serving import serve
 from paceline.worker.session import Session
 from paceline.worker.solo import SoloChannel, SoloWorld
+from paceline.worker.spmd.collectives import refusal
 from paceline.worker.worker import Worker
 
 
@@ -138,6 +139,8 @@ def join(
     )
     exchange: m.ExchangeName = "local"
     if split and isinstance(place, Placement):
+        if any(isinstance(each, nn.SyncBatchNorm) and each.training for each in model.modules()):
+            raise refusal("SyncBatchNorm", f"parallel={split}")
         groups = place.workers // split._processes
         remarks += splitting.require_splittable(context, split, scaler is not None, groups)
     if place or chosen._needs_server:
@@ -297,8 +300,8 @@ def _launched(
     late = welcome if welcome.late else None
     try:
         worker.recovery = Recovery(worker, parts, place, settings.exchange, late)
-    except UsageError as refusal:  # or it would pass for a lost worker, and be started again
-        session.confess(refusal, None)
+    except UsageError as error:  # or it would pass for a lost worker, and be started again
+        session.confess(error, None)
         raise
     worker.timeout = place.timeout
     if split:

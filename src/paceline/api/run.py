@@ -22,9 +22,12 @@ from paceline.state.saving import save_model
 from paceline.worker import endings
 from paceline.worker.data import loader_signals
 from paceline.worker.data import order as orders
+from paceline.worker.evaluation import is_evaluating
 from paceline.worker.loops import Loops
 from paceline.worker.split_passes import SplitPass
-from paceline.worker.spmd.forms import calls_only_run_step
+from paceline.worker.spmd.collectives import Collectives, require_rows
+from paceline.worker.spmd.forms import calls_only_run_step, mentions_gather
+from paceline.worker.spmd.sync_batch_norm import synchronizing, syncs_batch_norm
 from paceline.worker.validation import Validation
 from paceline.worker.variables.following import Follower
 from paceline.worker.worker import Worker
@@ -44,6 +47,7 @@ class Run:
         self._several = several  # whether it stands for several simulated workers
         self._worker = worker
         self._session = worker.session
+        self._cuts = bool(worker.recovery or worker.micro_batch or several)  # or it may, at least
         self._model_file = model_file
         self._loops = Loops(worker)
         self._validation = Validation(worker, self._loops)
@@ -128,6 +132,10 @@ class Run:
         self._loops.site = site_of(sys._getframe(1))
         if self._worker.form == "unknown" and calls_only_run_step(sys._getframe(1), self):
             self._worker.choose_form("run")
+        if not self._worker.gathers and self._cuts:
+            model = self._worker.context.replica.model
+            found = syncs_batch_norm(model) or mentions_gather(sys._getframe(1), self, model)
+            self._worker.gathers = found
         self._idle_calls += self._session.stopped
         if self._idle_calls > _MOST_IDLE_CALLS:
             raise UsageError(
@@ -203,6 +211,15 @@ class Run:
         """Likewise for a sum, such as the number of right answers."""
         return self._total(value, "sum")
 
+    def gather(self, tensor: Tensor) -> Tensor:
+        """All workers' rows of the tensor, in the batch's order and with gradients.
+
+        Every worker must call it. One that has the whole batch, as in validation, gets `tensor`.
+        """
+        if torch.compiler.is_compiling():
+            return torch._disable_dynamo(self._gather)(tensor)
+        return self._gather(tensor)
+
     def evaluate(
         self,
         loader: Iterable[Any],
@@ -272,6 +289,17 @@ class Run:
         endings.forget(self)
         return self
 
+    def _gather(self, tensor: Tensor) -> Tensor:
+        require_rows(tensor)
+        collectives = self._collectives("run.gather")
+        return collectives.gather(tensor) if collectives else tensor
+
+    def _collectives(self, user: str) -> Collectives | None:
+        loops = self._loops
+        if not (loops.current and loops.in_pass) or loops.repeating or is_evaluating():
+            return None
+        return loops.current.collectives(user)
+
     def _total(self, value: Any, name: str) -> Any:
         current, loops = self._loops.current, self._loops
         if not (loops.in_pass or loops.repeating):
@@ -310,6 +338,8 @@ class Run:
         endings.register(self, launched=bool(self._worker.timeout))
         worker, self._loops.open = self._worker, True
         self._exits.enter_context(worker.script.watching_scalers())
+        if self._cuts and not isinstance(worker.exchange, SplitExchange):
+            self._exits.enter_context(synchronizing(self._collectives))
         worker.guards.install(self._on_optimizer_step, partial(worker.choose_form, "script"))
         self._exits.callback(worker.guards.remove)
         if timeout := self._worker.timeout:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from paceline.worker.parts import apply_modes
 
 _SHORTEST_GAP = 1.0  # seconds
 _GAP_PER_SECOND = 20  # so that it takes at most a twentieth of an epoch
+_evaluating = ContextVar("evaluating", default=False)
 
 Evaluate = Callable[[Any], Mapping[str, Any]]
 
@@ -24,13 +26,19 @@ Evaluate = Callable[[Any], Mapping[str, Any]]
 def evaluating(roots: Sequence[nn.Module]) -> Iterator[None]:
     """Eval mode and no gradients. The modes and the random streams are put back afterwards."""
     modes = [(module, module.training) for root in roots for module in root.modules()]
+    token = _evaluating.set(True)
     try:
         for root in roots:
             root.eval()
         with torch.no_grad(), randomness.preserved():
             yield
     finally:
+        _evaluating.reset(token)
         apply_modes(modes)
+
+
+def is_evaluating() -> bool:
+    return _evaluating.get()
 
 
 def numbers_by_name(result: Any, source: str) -> dict[str, float]:

@@ -415,7 +415,7 @@ class Loops:
     ) -> orders.Order | None:
         worker, recovery = self._worker, self._recovery
         worker.guards.check_structure()
-        plan.spmd = _kind_of_pass(worker) is SpmdPass and worker.form != "run"
+        plan.spmd = _kind_of_pass(worker) is SpmdPass and worker.runs_every_batch
         traits = {_SAME_EPOCH: str(plan.epoch)} | traits
         if worker.evaluator and self._session.is_main:
             worker.evaluator.now(worker.steps)
@@ -456,7 +456,7 @@ def _kind_of_pass(worker: Worker, feed: Feed | None = None) -> type[Pass]:
         return SoloPass
     if cuts and isinstance(exchange, GroupExchange) and not (codec and codec._takes_momentum):
         return SpmdPass
-    if isinstance(exchange, VirtualExchange) and worker.form != "run":
+    if isinstance(exchange, VirtualExchange) and worker.runs_every_batch:
         plain = cuts and exchange.modelled == "allreduce" and not codec
         if exchange.world.measures or (plain and not isinstance(feed, LocalFeed)):
             return VirtualPass

@@ -21,6 +21,7 @@ from paceline.strategies import Sync
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
 from paceline.worker.edits import postpone_edits
 from paceline.worker.endings import is_breaking
+from paceline.worker.spmd.collectives import Collectives, refusal
 from paceline.worker.variables.rows import Group, Share
 from paceline.worker.worker import Worker
 
@@ -131,15 +132,25 @@ class Pass:
 
     def total(self, values: list[float], mean: bool) -> list[float]:
         """Their sums or means over the batch's rows, if the body has all of those."""
-        worker, strategy = self._worker, self._worker.context.strategy
-        alone = type(worker.exchange) is LocalExchange
-        if worker.micro_batch or (isinstance(strategy, Sync) and strategy.split and not alone):
+        worker = self._worker
+        if self._has_pieces():
             raise UsageError(
                 f"run.mean and run.sum are over a whole batch, and under {worker.setting} this "
                 "loop's body runs once for each piece of one. Read the mean from run.metrics, "
                 "which has the loss and any number that is passed to run.step."
             )
         return values
+
+    def collectives(self, user: str) -> Collectives | None:
+        """For `user`, which needs all of the batch's rows. None if this worker has them."""
+        if self._has_pieces():
+            raise refusal(user, self._worker.setting, bool(self._worker.micro_batch))
+        return None
+
+    def _has_pieces(self) -> bool:
+        worker, strategy = self._worker, self._worker.context.strategy
+        cuts = isinstance(strategy, Sync) and strategy.split
+        return bool(worker.micro_batch) or (cuts and type(worker.exchange) is not LocalExchange)
 
     @property
     def steps_made(self) -> int:

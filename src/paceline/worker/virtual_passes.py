@@ -5,7 +5,8 @@ exactly as it would in one process. Every lease of that batch is then answered w
 takes the virtual time of its worker's share and of its bytes.
 
 A script that turns out to call `run.step` has its first batch done in this way too. Each lease of
-that batch is then answered with the whole batch's gradient, and the rest is a plain `Pass`.
+that batch is then answered with the whole batch's gradient, and the rest is a plain `Pass`, unless
+the body has collectives.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed
 from paceline.worker.data.rows import scaled
 from paceline.worker.passes import Pass
+from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.hooks import intercepting_backward
 from paceline.worker.worker import Worker
 
@@ -97,6 +99,10 @@ class VirtualPass(Pass):
     def total(self, values: list[float], mean: bool) -> list[float]:
         return values if self._hand else super().total(values, mean)
 
+    def collectives(self, user: str) -> Collectives | None:
+        self._worker.gathers |= bool(self._hand)
+        return None if self._worker.gathers else super().collectives(user)
+
     @property
     def steps_made(self) -> int:
         return self._worker.steps + bool(self._hand and self._hand.trained)
@@ -110,7 +116,7 @@ class VirtualPass(Pass):
     def _run(self) -> Iterator[Any]:
         worker = self._worker
         with intercepting_backward(self._backward_pass, worker.script):
-            while self._pieces and worker.form != "run" and not worker.session.stopped:
+            while self._pieces and worker.runs_every_batch and not worker.session.stopped:
                 if (batch := self._load_batch()) is EXHAUSTED or batch is NO_ROWS:
                     continue
                 yield batch

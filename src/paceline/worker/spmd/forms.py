@@ -1,13 +1,18 @@
 """Tells from the loop's code that a script calls `run.step`, so that its first batch is like the
-rest. If the code does not show that, the first batch does."""
+rest. If the code does not show that, the first batch does. It also tells whether the script may
+call `run.gather`, for which every worker has to run the body."""
 
 import dis
 import inspect
+import linecache
+import re
+import sys
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, NoneType
 from typing import Any
 
+from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -26,6 +31,26 @@ def calls_only_run_step(frame: FrameType, run: object) -> bool:
     kinds = [type(variables.get(name)) for name in stepped]
     own_steps = any(issubclass(kind, Optimizer | GradScaler | NoneType) for kind in kinds)
     return any(variables.get(name) is run for name in stepped) and not own_steps
+
+
+def mentions_gather(frame: FrameType, run: object, model: nn.Module) -> bool:
+    """In the file of the loop, of a function or an object that it names, or of a layer."""
+    variables = _variables(frame)
+    named = map(variables.get, _names(frame.f_code, frame.f_lasti)[0])
+    sources = {e if type(e) is FunctionType else type(e) for e in [*named, *model.modules()]}
+    modules = {str(each.__module__) for each in sources}
+    files = {
+        getattr(sys.modules.get(name), "__file__", None)
+        for name in modules
+        if name.partition(".")[0] not in ("torch", "paceline")
+    }
+    names = "|".join({"run", *(name for name, value in variables.items() if value is run)})
+    return any(_mentions(file, names) for file in [frame.f_code.co_filename, *files] if file)
+
+
+@lru_cache(maxsize=256)
+def _mentions(file: str, names: str) -> bool:
+    return bool(re.search(rf"(\b|_)({names})\.gather\b", "".join(linecache.getlines(file))))
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:

@@ -16,19 +16,27 @@ from paceline.worker.variables.undoing import Changes
 Form = Literal["unknown", "script", "run"]
 """Who steps the optimizers: the script itself, or `run.step`."""
 
-Kind = Literal["gradient", "no_sync", "weigh", "value", "step", "end", "left", "open", "close"]
+Kind = Literal[
+    "gradient", "no_sync", "weigh", "value", "collective", "step", "end", "left", "open", "close"
+]
 
 _DOINGS: dict[Kind, str] = {
     "gradient": "is in backward()",
     "no_sync": "is in backward() under run.no_sync()",
     "weigh": "is in backward()",
     "value": "is in run.mean or run.sum",
+    "collective": "is in",
     "step": "is in optimizer.step()",
     "end": "has ended the body",
     "left": "has left the loop",
     "open": "is about to begin a batch",
     "close": "has ended the body",
 }
+_COLLECTIVES = (
+    "That also holds for run.gather, whose tensors may differ only in their number of rows, and "
+    "for a SyncBatchNorm in training mode. Pad other dimensions to one size, and validate with "
+    "run.evaluate."
+)
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 
 
@@ -38,6 +46,18 @@ class Step(Struct, array_like=True):
     optimizer: int
     rates: list[float]
     line: str
+
+
+class Parcel(Struct, array_like=True):
+    """A worker's part in a collective."""
+
+    name: str  # which must be the same on all
+    rows: int | None = None  # of its tensor, if it has one
+    data: bytes = b""
+    follows: bool = False  # the data is too large for a header
+    differentiable: bool = False
+    unit: float = 0.0  # of a cotangent
+    reached: list[int] = field(default_factory=list)  # by the backward pass that is to begin
 
 
 class Note(Struct, array_like=True):
@@ -56,6 +76,9 @@ class Note(Struct, array_like=True):
     idle: bool = False  # it has no data, and has never had any
     assigned: Changes = field(default_factory=dict)  # by the body that has ended
     rows: bytes = b""  # of state by row, as `RowState.payload` gives them
+    parcel: Parcel | None = None
+    gathers: bool = False  # as in `Worker`
+    alike: dict[int, str] = field(default_factory=dict)  # digests of buffers that need no mean
 
 
 def skippers(notes: dict[int, Note], steps: int) -> list[int]:
@@ -84,6 +107,8 @@ def _same_past(one: Note, other: Note) -> bool:
 
 
 def _same_call(one: Note, other: Note) -> bool:
+    if one.parcel and other.parcel:
+        return one.parcel.name == other.parcel.name
     same_value = (one.line, len(one.values)) == (other.line, len(other.values))
     return one.kind == other.kind and (one.kind != "value" or same_value)
 
@@ -100,6 +125,7 @@ def _disagreement(notes: dict[int, Note], steps: int) -> str:
     for worker, note in notes.items():
         done = [f"stepped at {step.line} with lr {step.rates[0]:.6g}" for step in note.steps]
         way = f"{' and '.join(done) or 'stepped no optimizer'}, and {_DOINGS[note.kind]}"
+        way += f" {note.parcel.name}" if note.parcel else ""
         way += f" at {note.line}" if note.line else ""
         ways.setdefault(way + " in a later batch" * (note.version > earliest), []).append(worker)
     lines = [
@@ -115,5 +141,6 @@ def _disagreement(notes: dict[int, Note], steps: int) -> str:
             "run.steps or run.mean(loss), which are the same on all, and not by a worker's own "
             "rows, random numbers or run.is_main. To drop a batch, `continue` before backward(). "
             "A counter or a schedule that a late worker needs belongs in keep=.",
+            *[_COLLECTIVES] * any(note.parcel for note in notes.values()),
         ]
     )

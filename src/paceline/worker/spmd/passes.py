@@ -6,7 +6,7 @@
     4. When the body has ended, commit the batch. Only a body without `backward()` has to wait here.
 
 A script that turns out to call `run.step` has its first batch done in this way too. All workers
-then leave the window, and go on as a plain `Pass`.
+then leave the window, and go on as a plain `Pass`, unless the body has collectives.
 """
 
 import math
@@ -26,11 +26,12 @@ from paceline.state.gradients import all_finite
 from paceline.state.optimizers import scale_all_
 from paceline.worker.data.feed import Feed
 from paceline.worker.passes import COMPARE_EVERY, Pass
+from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.gradients import SharedGradients
 from paceline.worker.spmd.hooks import intercepting_backward
-from paceline.worker.spmd.notes import Kind, Note, Step, script_line
+from paceline.worker.spmd.notes import Kind, Note, Parcel, Step, script_line
 from paceline.worker.spmd.rollback import Rollback
-from paceline.worker.spmd.sync_points import Meeting, SyncPoints
+from paceline.worker.spmd.sync_points import Meeting, SyncPoints, Transfer
 from paceline.worker.variables.rows import Group, Share
 from paceline.worker.worker import Worker
 
@@ -46,6 +47,16 @@ class _Batch:
         self.careful = False  # the workers also meet at each step, and at the body's end
         self.dropped = False
         self.rollback: Rollback | None = None  # if the body goes on after that
+        self.stepped = False
+        self.collectives: Collectives | None = None  # unless this worker is alone
+        self.gathered = False  # its rows have met in one of those
+        self.spoiled = False  # and a worker was then lost, so that it is to be redone
+        self.buffers: Terms = {}  # as the body found them, if it may have to be
+
+    @property
+    def coupled(self) -> bool:
+        """Whether the body has used a differentiable collective."""
+        return bool(self.collectives and self.collectives.coupled)
 
 
 class SpmdPass(Pass):
@@ -64,6 +75,7 @@ class SpmdPass(Pass):
         self._end = SpmdEnd()
         self._last = False  # no batch follows in this window
         self._in_backward = False
+        self._unit = 0.0  # what this worker's gradient counts for, in the backward pass in hand
 
     def backward_pass(self, run: Callable[[], Any], root: Tensor | None) -> Any:
         """Stands in for the autograd engine while the body runs."""
@@ -71,6 +83,10 @@ class SpmdPass(Pass):
         if hand is None or hand.dropped or self._in_backward or self.left:
             return run()
         self._require_sound()
+        if hand.collectives:
+            run = hand.collectives.completed(run)
+        if hand.dropped:
+            return run()
         deferred = self._worker.no_sync or bool(gradients.pending)
         self._worker.script.note_backward(gradients.stash())
         self._in_backward = True
@@ -83,7 +99,7 @@ class SpmdPass(Pass):
             raise
         finally:
             self._in_backward = False
-        if not terms:  # it was of another model
+        if not terms or hand.dropped:  # it was of another model, or a collective has failed
             gradients.put_back(terms)
             return result
         loss = None if root is None else root.item()
@@ -106,6 +122,7 @@ class SpmdPass(Pass):
         self._before_step(hand, number)
         if hand.dropped:
             return None
+        hand.stepped = True
         optimizer = worker.context.optimizers.members[number]
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         self._steps.append(Step(number, rates, script_line()))
@@ -129,6 +146,7 @@ class SpmdPass(Pass):
             hand.dropped |= not all_finite(terms.values())
             if not hand.dropped:
                 step_whole(worker.context, terms)
+            hand.stepped = True
             worker.context.gradients.discard()
             self._finish_batch()
 
@@ -147,6 +165,16 @@ class SpmdPass(Pass):
             total / (meeting.weight or math.nan) if mean else total for total in meeting.totals()
         ]
 
+    def collectives(self, user: str) -> Collectives | None:
+        if not self._in_window:
+            return super().collectives(user)
+        if self._hand is None and user == "run.gather":
+            raise UsageError(
+                "run.gather came after run.step, which ends the batch. Call it before."
+            )
+        self._worker.gathers = True
+        return self._hand.collectives if self._hand else None
+
     @property
     def steps_made(self) -> int:
         hand = self._hand
@@ -162,6 +190,17 @@ class SpmdPass(Pass):
             return None
         spans = {worker: (span.start, span.stop) for worker, span in self._protocol.spans.items()}
         return Group(spans, self._gather_rows)
+
+    def _collect(self, parcel: Parcel, transfer: Transfer) -> dict[int, Parcel] | None:
+        hand, spans = self._hand, self._protocol.spans
+        if hand is None or hand.dropped or self.left:
+            return None
+        self._require_sound()
+        hand.gathered, note = True, self._note("collective")
+        note.parcel = parcel
+        notes = self._meet(note, transfer).notes
+        order = sorted(notes, key=lambda worker: spans[worker].start if worker in spans else 0)
+        return None if hand.dropped else {w: each for w in order if (each := notes[w].parcel)}
 
     def _gather_rows(self, rows: bytes) -> dict[int, bytes] | None:
         note = self._note("value")
@@ -205,7 +244,7 @@ class SpmdPass(Pass):
     def _open_window(self) -> None:
         context = self._worker.context
         context.replica.open()
-        self._sync = SyncPoints(self._exchange, context.replica)
+        self._sync = SyncPoints(self._exchange, context.replica, self._worker.session.rank)
         self._gradients = SharedGradients(context.replica)
         self._in_window, self._last, self._end = True, False, SpmdEnd()
         self._steps, self._unshared, self._unsent = [], set(), []
@@ -221,7 +260,7 @@ class SpmdPass(Pass):
         if (idle := [w for w, each in notes.items() if each.idle]) and not self._end.exhausted:
             why = f"{names_of(idle)} has no data to run the loop's body on. Give each worker some"
             self._worker.choose_form("run", why)
-            self._last = True
+            self._worker.gathers, self._last = False, True
 
     def _next_batch(self) -> bool:
         worker, start = self._worker, perf_counter()
@@ -257,6 +296,12 @@ class SpmdPass(Pass):
         self._size = hand.contribution.samples = size if own else 0
         self._weight = hand.contribution.weight = self._weight_of(batch) if self._size else 0.0
         self._sync.averager.rows, self._sync.averager.share = self._size, self._feed.share_of(span)
+        self._unit, replica = self._weight, worker.context.replica
+        if worker.workers > 1:
+            rank, unit = worker.session.rank, lambda: self._unit
+            hand.collectives = Collectives(rank, self.share, self._collect, unit)
+        if worker.gathers:
+            hand.buffers = {index: replica.live(index).clone() for index in replica.buffers}
         self._note_streams()
         worker.guards.steps.begin_piece()
         return batch
@@ -330,13 +375,24 @@ class SpmdPass(Pass):
         self._clock_the_rest()
         if hand.rollback:
             self._gradients.load(hand.rollback.restore())
+        if worker.form == "run" and worker.gathers:
+            hand.dropped |= hand.trained and not hand.stepped
+            worker.context.gradients.discard()
+        if hand.spoiled or (hand.dropped and worker.form == "run"):
+            self._restore_buffers(hand)
         self._hand, self._piece = None, None
-        if hand.ready is not None and (hand.trained or not self._end.cut):
+        # The next window begins with the first batch that has not been committed.
+        again = hand.spoiled and self._feed.has_more() is None
+        if hand.ready is not None and not again and (hand.trained or not self._end.cut):
             self._commit(hand, hand.ready)
         self._show(self._protocol.standing())
         self._rested = perf_counter()
         if worker.evaluator and worker.session.is_main and worker.evaluator.due(worker.steps):
             worker.evaluator.now(worker.steps)
+
+    def _restore_buffers(self, hand: _Batch) -> None:
+        for index, value in hand.buffers.items():
+            self._worker.context.replica.live(index).copy_(value)
 
     def _commit(self, hand: _Batch, ready: dict[int, GradientReady]) -> None:
         """Every worker comes to the same account of the batch."""
@@ -367,17 +423,20 @@ class SpmdPass(Pass):
     def _note(self, kind: Kind) -> Note:
         line = "" if kind in ("end", "left", "open", "close") else script_line()
         note = Note(kind, self._protocol.version, line, self._steps, form=self._worker.form)
-        note.more, self._steps = self._feed.has_more(), []
+        note.more, note.gathers, self._steps = self._feed.has_more(), self._worker.gathers, []
         return note
 
-    def _meet(self, note: Note, gradients: Terms | None = None, trains: bool = False) -> Meeting:
+    def _meet(
+        self, note: Note, load: Terms | Transfer | None = None, trains: bool = False
+    ) -> Meeting:
+        gradients = None if isinstance(load, Transfer) else load
         hand, worker, start = self._hand, self._worker, perf_counter()
-        accounts = note.kind not in ("value", "step")
+        accounts = note.kind not in ("value", "collective", "step")
         self._clock_the_rest()
         try:
             worker.session.watchdog.enter("waiting")
             ready = self._account(hand, accounts, gradients or {}) if hand else None
-            meeting = self._sync.meet(note, ready, gradients)
+            meeting = self._sync.meet(note, ready, load)
             self._learn(meeting)
         except BaseException as error:  # the others are past this point, so there is no way back
             self._failure = error
@@ -420,7 +479,8 @@ class SpmdPass(Pass):
         self._end.cut |= any(note.kind == "left" for note in notes)
         self._end.exhausted = all(note.more is False for note in notes)
         recalled = any(header.last for header in meeting.headers.values())
-        self._end.driven |= any(note.form == "run" for note in notes)
+        stays = any(note.gathers for note in notes)
+        self._end.driven |= any(note.form == "run" for note in notes) and not stays
         self._last |= recalled or self._end.cut or self._end.exhausted or self._end.driven
 
     def _apply(
@@ -428,18 +488,23 @@ class SpmdPass(Pass):
     ) -> None:
         notes, worker = meeting.notes, self._worker
         ready = {w: header.ready for w, header in meeting.headers.items() if header.ready}
-        if accounts or meeting.skippers:
+        lost = hand.gathered and not notes.keys() >= self._protocol.spans.keys()
+        if accounts or meeting.skippers or lost:
             # A later account has the metrics of `run.step`. A worker lost since still counts.
             hand.ready = (hand.ready or {}) | ready
-        hand.careful |= any(note.form == "unknown" or not note.finite for note in notes.values())
+        hand.careful |= any(note.form != "script" or not note.finite for note in notes.values())
         has_rows = any(each.contribution.samples for each in (hand.ready or {}).values())
-        hand.dropped = bool(meeting.skippers) or (trains and not has_rows)
+        hand.spoiled = lost and not (hand.trained or hand.stepped or meeting.skippers)
+        hand.dropped = bool(meeting.skippers) or (trains and not has_rows) or hand.spoiled
+        self._last |= hand.spoiled
         hand.trained |= trains and not hand.dropped
         if hand.dropped:  # the workers that have left the body have not had its backward pass
             self._unshared.clear()
-        if hand.dropped and own.kind not in ("end", "left"):
-            gradients = self._gradients.copy(during_backward=trains)
+        if hand.dropped and (hand.spoiled or own.kind not in ("end", "left")):
+            gradients = self._gradients.copy(during_backward=trains or self._in_backward)
             like = notes[meeting.skippers[0]] if meeting.skippers else None
+            if hand.spoiled:  # as if a worker had left the body at its very start
+                like = Note("end", own.version, gradients=list(gradients))
             hand.rollback = Rollback(worker, gradients, like)
 
     def _follow_members(self) -> None:

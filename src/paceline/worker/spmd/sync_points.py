@@ -1,22 +1,32 @@
 """One sync point from top to bottom: exchange notes, compare them, and average the tensors."""
 
 import operator
+from concurrent.futures import Future
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from paceline.comm.allreduce.buffers import exact_bytes
-from paceline.comm.averaging import Terms, total_weight, union
+from paceline.comm.averaging import Part, Terms, total_weight, union
 from paceline.comm.group import GroupExchange
 from paceline.comm.protocol import Abandoned, Steps
 from paceline.coordinator.rounds import GradientReady, RoundHeader
+from paceline.state import tree
 from paceline.state.devices import copy_all, differing
 from paceline.state.layout import from_bytes
 from paceline.state.replica import Replica
 from paceline.worker.spmd.notes import Note, skippers
 
 _decode = msgspec.msgpack.Decoder(Note).decode
+_HEADER_BYTES = 1 << 20  # of all workers' parcels. More go beside the headers, and not through them
+
+
+class Transfer(NamedTuple):
+    """The data of a collective."""
+
+    data: memoryview
+    cuts: dict[int, slice] | None  # what each worker needs of everyone's, if not the whole
 
 
 class Meeting(NamedTuple):
@@ -36,48 +46,86 @@ class Meeting(NamedTuple):
 class SyncPoints:
     """It lasts for one window."""
 
-    def __init__(self, exchange: GroupExchange, replica: Replica) -> None:
+    def __init__(self, exchange: GroupExchange, replica: Replica, rank: int) -> None:
         self.averager = exchange.averager()
         self._exchange = exchange
         self._protocol = exchange.protocol
         self._replica = replica
-        self._moving: set[int] = set()  # buffers that some worker has changed in this window
+        self._rank = rank
+        self._moving: set[int] = set()  # buffers that workers have changed differently
 
     def meet(
-        self, note: Note, ready: GradientReady | None, gradients: Terms | None = None
+        self, note: Note, ready: GradientReady | None, load: Terms | Transfer | None = None
     ) -> Meeting:
-        """With `gradients`, these and the buffers become their means, unless the batch is dropped.
+        """With gradients, these and the buffers become their means, unless the batch is dropped.
+        With a `Transfer`, the notes' parcels get their data.
 
         The note's part must have this worker's unit and weight.
         """
-        return self._exchange.drive(self._meet(note, ready, gradients))
+        return self._exchange.drive(self._meet(note, ready, load))
 
     def _meet(
-        self, note: Note, ready: GradientReady | None, gradients: Terms | None
+        self, note: Note, ready: GradientReady | None, load: Terms | Transfer | None
     ) -> Steps[Meeting]:
         while True:
             yield from self._protocol.await_group()
             try:
-                if meeting := (yield from self._attempt(note, ready, gradients)):
+                if isinstance(load, Transfer):
+                    return (yield from self._carry(note, ready, load))
+                if meeting := (yield from self._attempt(note, ready, load)):
                     return meeting
             except Abandoned:
                 continue
 
-    def _attempt(
-        self, note: Note, ready: GradientReady | None, gradients: Terms | None
-    ) -> Steps[Meeting | None]:
-        protocol, replica, members = self._protocol, self._replica, self._protocol.members
-        terms: Terms = {}
-        if gradients is not None:
-            buffers = {index: replica.live(index) for index in self._changed_buffers()}
-            note.exact = exact_bytes(replica, buffers) if buffers else {}
-            terms = gradients | {i: value for i, value in buffers.items() if i not in note.exact}
-        note.part = self.averager.describe(terms, note.part.unit, note.part.weight)
+    def _gather(
+        self, note: Note, ready: GradientReady | None
+    ) -> Steps[tuple[Meeting, dict[int, Part]]]:
+        protocol, members = self._protocol, self._protocol.members
         gathered = yield from protocol.gather(ready, msgspec.msgpack.encode(note))
         headers = dict(zip(members, gathered, strict=True))
         notes = {worker: _decode(header.payload) for worker, header in headers.items()}
         parts = {worker: each.part for worker, each in notes.items()}
-        meeting = Meeting(headers, notes, skippers(notes, protocol.steps), total_weight(parts))
+        return Meeting(headers, notes, skippers(notes, protocol.steps), total_weight(parts)), parts
+
+    def _carry(self, note: Note, ready: GradientReady | None, load: Transfer) -> Steps[Meeting]:
+        """It may come during backward, and so leaves alone a sum that has begun there."""
+        own, members = note.parcel, self._protocol.members
+        assert own
+        own.follows = len(load.data) * len(members) > _HEADER_BYTES
+        own.data = b"" if own.follows else bytes(load.data)
+        meeting, parts = yield from self._gather(note, ready)
+        if any(part.early for part in parts.values()):  # of a worker whose backward has raised
+            yield from self.averager.skip(parts, again=False)
+        if meeting.skippers:
+            return meeting
+        parcels = [each.parcel for each in meeting.notes.values() if each.parcel]
+        started: list[Future[Any]] = []
+
+        def start() -> Future[Any]:
+            started.append(self._exchange.gather(bytes(load.data) if own.follows else b""))
+            return started[0]
+
+        if any(parcel.follows for parcel in parcels):
+            yield from self._protocol.finish_sum(start, confirms=len(members) > 2)
+        cut = slice(None) if load.cuts is None else load.cuts.get(self._rank, slice(0))
+        for position, parcel in enumerate(parcels):
+            parcel.data = (started[0].result()[position] if parcel.follows else parcel.data)[cut]
+        return meeting
+
+    def _attempt(
+        self, note: Note, ready: GradientReady | None, gradients: Terms | None
+    ) -> Steps[Meeting | None]:
+        replica = self._replica
+        terms: Terms = {}
+        if gradients is not None:
+            buffers = {index: replica.live(index) for index in self._changed_buffers()}
+            note.exact = exact_bytes(replica, buffers) if buffers else {}
+            floats = {i: value for i, value in buffers.items() if i not in note.exact}
+            note.alike = {i: tree.digest(v) for i, v in floats.items() if i not in self._moving}
+            terms = gradients | {i: value for i, value in floats.items() if i not in note.alike}
+        note.part = self.averager.describe(terms, note.part.unit, note.part.weight)
+        meeting, parts = yield from self._gather(note, ready)
+        notes = meeting.notes
         if gradients is None or meeting.skippers or not meeting.weight:
             yield from self.averager.skip(parts, again=False)
             return meeting
@@ -100,8 +148,12 @@ class SyncPoints:
         return changed
 
     def _agree_on_buffers(self, notes: dict[int, Note]) -> bool:
-        """A mean needs every worker's value, also of a buffer that only others have changed."""
-        first = self._replica.buffers.start
+        """A mean needs every worker's value, also of a buffer that only others have changed. One
+        that all have written alike is left as it is, since a mean would round it."""
+        first, digests = self._replica.buffers.start, [each.alike for each in notes.values()]
+        self._moving.update(
+            i for one in digests for i in one if any(each.get(i) != one[i] for each in digests)
+        )
         changed = [{i for i in n.part.indices if i >= first}.union(n.exact) for n in notes.values()]
         self._moving.update(*changed)
         return all(each == self._moving for each in changed)
