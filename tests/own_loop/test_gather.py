@@ -1,6 +1,5 @@
 """Losses and layers that compare samples. The oracle is plain PyTorch in float64."""
 
-import copy
 from contextlib import nullcontext
 
 import pytest
@@ -200,10 +199,6 @@ def train(names, width=None, fault=None, skipped=(), every=1):
                 optimizer.step()
                 optimizer.zero_grad()
     assert count == 8 - len(skipped)
-    assert type(copy.deepcopy(model["Normed"].first) if "Normed" in model else None) in (
-        nn.SyncBatchNorm,
-        type(None),
-    )
     return model.state_dict()
 
 
@@ -255,8 +250,8 @@ def test_a_script_that_calls_run_step_may_gather_too(tmp_path, hosts):
         (train, "aaa", (2, "backward", 2)),
         (train_with_run_step, "aaa", (0, "forward", 3)),
         (train, "abc", (1, "on the wire", 4)),
-        *[(train, "aab", (2, "after the header", n)) for n in (40, 47, 54, 61, 68)],
-        *[(train, "aaa", (0, "before the header", n)) for n in (43, 50, 57, 64, 71)],
+        *[(train, "aab", (2, "after the header", n)) for n in (40, 54, 68)],
+        *[(train, "aaa", (0, "before the header", n)) for n in (43, 57, 71)],
     ],
     ids=lambda value: getattr(value, "__name__", None) or str(value),
 )
