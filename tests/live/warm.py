@@ -7,6 +7,8 @@ thing.
 
 import atexit
 import functools
+import gc
+import importlib
 import json
 import os
 import select
@@ -18,6 +20,13 @@ from pathlib import Path
 import psutil
 
 _LIMIT = 120  # seconds
+_PRELOADED = (
+    "torch._dynamo",
+    "paceline.api.joining",
+    "paceline.cli",
+    "paceline.launcher.local",
+    "paceline.report.terminal",
+)
 
 
 def _environment():
@@ -103,10 +112,19 @@ def _launch(arguments, folder, environment):
     os._exit(cli.main(arguments))
 
 
-if __name__ == "__main__":
-    import pytest  # noqa: F401
-    import torch._dynamo  # noqa: F401
+def preload(*modules):
+    """Import what each launch, or each of its processes, would otherwise import for itself."""
+    gc.disable()
+    for module in (*_PRELOADED, *modules):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
 
+
+if __name__ == "__main__":
+    preload("pytest", "numba")
+    # Or each process of a run with a codec would take longer over this than over its training.
+    sys.modules["numba"].core.registry.cpu_target.target_context.refresh()
     for line in sys.stdin:
         if (pid := os.fork()) == 0:
             _launch(*json.loads(line))

@@ -79,10 +79,8 @@ def look_after(arguments, folder, environment):
 
 
 if __name__ == "__main__":
-    import cryptography.x509  # noqa: F401
-    import torch._dynamo  # noqa: F401
+    warm.preload("cryptography.x509")
 
-    import paceline.api.joining  # noqa: F401
     from benchmarks import network
     from paceline import cli
     from paceline.cli import machines

@@ -6,6 +6,7 @@ when its socket to the launcher closes, which happens however the launcher ends.
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import select
@@ -128,8 +129,11 @@ def main() -> None:
 
 def serve(fd: int, preload: bool) -> None:
     if preload:  # not with GPUs: a process that has touched CUDA cannot fork
+        gc.disable()  # collections would take a quarter of the imports' time, and free little
         for module in ("paceline.api.joining", "torch._dynamo"):
             importlib.import_module(module)
+        gc.freeze()
+        gc.enable()
     with socket.socket(fileno=fd) as launcher:
         orders = _tend(launcher)
     if orders is None:
