@@ -40,7 +40,7 @@ from paceline.optim.low_rank import LowRank, orthonormal, wire_bytes
 from paceline.sim.planner.profile import Basics, Option, ProfileRequest, ServerCosts, Travel
 from paceline.sim.virtual.coding import bytes_to_all
 from paceline.state.gradients import all_finite
-from paceline.strategies import as_strategy
+from paceline.strategies import Sync, as_strategy
 
 _KEPT_BYTES = 256 << 20  # of gradients, beyond which one is enough
 _CACHE_BYTES = 64 << 20
@@ -95,8 +95,8 @@ class Costs:
             gpu=any(device.type != "cpu" for device in context.replica.devices),
         )
 
-    def options(self) -> tuple[list[Option], dict[str, str]]:
-        """The choices that `join` would allow, and why it would refuse the others."""
+    def options(self, gathers: bool) -> tuple[list[Option], dict[str, str]]:
+        """The choices that a run would allow, and why it would refuse the others."""
         options: list[Option] = []
         refused = {}
         for choice in self._order.choices:
@@ -106,6 +106,10 @@ class Costs:
                 exchange = choose_exchange(context, self._order.servers, [])
             except UsageError as error:
                 refused[str(choice)] = str(error)
+                continue
+            cuts = isinstance(strategy, Sync) and strategy.split
+            if gathers and cuts and (exchange == "server" or (codec and codec._takes_momentum)):
+                refused[str(choice)] = "run.gather and SyncBatchNorm need all rows of a batch"
                 continue
             if any(option.stands_for(choice) for option in options):
                 continue
