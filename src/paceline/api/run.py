@@ -114,6 +114,7 @@ class Run:
         weight: Callable[[Any], Any] | None = None,
         local: bool = False,
         check_data: bool = True,
+        per_worker: bool = False,
     ) -> "_Batches":
         """This worker's pieces of an epoch. Leaving the loop ends the epoch for all workers.
 
@@ -121,11 +122,14 @@ class Run:
             loader: a `DataLoader` or any other iterable of batches, built in the same way on every
                 worker.
             epochs: stream this many epochs, without the pause between them.
-            weight: from a piece, the number that its loss is a mean over, if not its samples.
+            weight: from a piece, the number that its loss is a mean over. By default that is read
+                from the loss.
             local: `loader` is any iterable that only this worker has, or a function from `rank`
                 to one. Its batches are not split, and are lost with the worker.
             check_data: refuse a worker whose samples differ from the others', or from those that
                 the run had before it was resumed. With `local`, refuse workers that have the same.
+            per_worker: each piece has a loss of its own, as under DDP, and their gradients are
+                averaged. A loss that compares the rows of a batch is then not refused.
         """
         self._open()
         self._loops.require_open()
@@ -152,7 +156,7 @@ class Run:
                     "an iterator lasts one epoch. Make a new one in each of run.epochs."
                 )
             loop = self._loops.shared if orders.is_indexed(loader) else self._loops.stream
-            start = partial(loop, loader, epochs, weight, check_data)
+            start = partial(self._begin, per_worker, loop, loader, epochs, weight, check_data)
             return _Batches(self._follower, start, loader, epochs)
         if self._worker.micro_batch:
             raise UsageError("micro_batch= cannot cut local batches. Make them smaller instead.")
@@ -299,6 +303,12 @@ class Run:
         if not (loops.current and loops.in_pass) or loops.repeating or is_evaluating():
             return None
         return loops.current.collectives(user)
+
+    def _begin(
+        self, per_worker: bool, loop: Callable[..., Iterator[Any]], *args: Any
+    ) -> Iterator[Any]:
+        self._worker.per_worker = per_worker
+        return loop(*args)
 
     def _total(self, value: Any, name: str) -> Any:
         current, loops = self._loops.current, self._loops

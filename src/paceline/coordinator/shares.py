@@ -36,6 +36,7 @@ class Shares:
         self._costs: dict[int, tuple[float, float]] = {}  # mean and doubt, last known
         self._probe_at: dict[int, int] = {}
         self._round = 0
+        self._all_equal = adaptive  # so far, the shares of each batch have been
         self._cuts: dict[int, Cuts] = {}  # by batch size
 
     def observe(self, worker: int, samples: int, seconds: float) -> None:
@@ -65,7 +66,18 @@ class Shares:
                 if due <= self._round:
                     self._probe_at[worker] = self._round + _PROBE_EVERY * len(self._probe_at)
                     return _cut(size, self._probing(worker), needed)
-        return self.cut(size)
+        return self._uneven_once(self.cut(size)) if needed == live else self.cut(size)
+
+    def _uneven_once(self, cuts: Cuts) -> Cuts:
+        """Move one row in the first batch on which all workers run the body. Two sizes let them
+        tell a loss that is divided by `len(x)` from one that is divided by a constant."""
+        if not self._all_equal or len(cuts) < 2:
+            return cuts
+        self._all_equal = False
+        (first, (start, edge)), (second, (_, stop)), *_ = cuts.items()
+        if len({b - a for a, b in cuts.values()}) > 1 or stop - edge <= _SMALLEST_PIECE:
+            return cuts
+        return cuts | {first: (start, edge + 1), second: (edge + 1, stop)}
 
     def cut(self, size: int) -> Cuts:
         """Each worker's positions in a batch of `size`, under the present plan."""

@@ -67,6 +67,10 @@ class Gradients:
         self._armed = not self.held
         self._listener = listener
 
+    def listen(self, listener: Callable[[int, Tensor], None] | None) -> None:
+        """In place of the one that `begin` was given, before any gradient exists."""
+        self._listener = listener
+
     def absorb(self, unit: float) -> None:
         """Add the piece's gradient, which times `unit` is that of its summed loss."""
         first = not self.held

@@ -18,6 +18,9 @@ from paceline.net.link import Link
 from paceline.optim.rule import inner
 from paceline.state import randomness, schedulers
 from paceline.strategies import Sync
+from paceline.worker.cutting.pieces import PieceTurn
+from paceline.worker.cutting.turns import Turn
+from paceline.worker.cutting.weighing import Piece
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
 from paceline.worker.edits import postpone_edits
 from paceline.worker.endings import is_breaking
@@ -44,6 +47,8 @@ class Pass:
         self._piece: Span | None = None  # being loaded or computed
         self._size = 0
         self._weight = 0.0
+        self._turn = Turn(worker.cutting, None, 0, 0.0)
+        self._cut: PieceTurn | None = None  # while the body runs on a part of a batch
         self._loss_scale = 1.0
         self._started = self._rested = 0.0  # when the piece began, and the script last had a turn
         self._fresh = True  # the lease is one piece, and the start of a contribution
@@ -70,11 +75,13 @@ class Pass:
             self._await_lease(first=True)
             yield from self._run()
         except GeneratorExit:
+            self._stop_weighing()
             self.broken_off = is_breaking(sys._getframe())
             self._hold()
             raise
         finally:
             if not self.left:  # or another pass may have begun
+                self._stop_weighing()
                 worker.guards.steps.body = None
                 worker.session.watchdog.enter("script")
             self.left = True
@@ -94,6 +101,7 @@ class Pass:
                 continue
             self._begin_piece(batch)
             worker.guards.steps.begin_piece()
+            self._weigh_piece(batch)
             yield batch
             del batch
             self._after_body()
@@ -111,6 +119,9 @@ class Pass:
 
     def _after_body(self) -> None:
         self._worker.guards.steps.body = None
+        if not self.left:
+            self._finish_turn()
+            self._stop_weighing()
         self._require_sound()
         if self.left:
             raise UsageError(
@@ -240,7 +251,12 @@ class Pass:
             raise self._failure
 
     def _count_piece(self, metrics: dict[str, float]) -> None:
-        worker, contribution, weight = self._worker, self._contribution, self._weight
+        worker, contribution, turn = self._worker, self._contribution, self._turn
+        self._finish_turn()
+        if self._cut and self._cut.redo:
+            self._redo_in_two()
+            return
+        weight = turn.weighing.weight if turn.weighing else self._weight
         contribution.samples += self._size
         self._note_gradient()
         if weight:
@@ -248,7 +264,58 @@ class Pass:
             contribution.weight += weight
         else:  # a mean of nothing, which is NaN
             worker.context.gradients.discard()
-        worker.metrics.add(metrics, weight, contribution)
+        turn.add_metrics(metrics, worker.metrics, contribution)
+
+    def _new_turn(self, batch: Any, is_cut: bool) -> Turn:
+        """Just before the body, since all of torch's operations may be recorded from then on."""
+        worker, share = self._worker, self.share
+        piece = Piece(self._size or share.rows, share.rows, share.size)
+        cut = piece if is_cut and share.size and share.rows else None
+        given = self._weigh is not None
+        turn = Turn(worker.cutting, cut, worker.steps, self._weight, given, worker.per_worker)
+        if turn.record(batch):  # which takes longer, and puts off any compilation
+            worker.session.watchdog.enter("script")
+            worker.sizes.clear()
+        return turn
+
+    def _weigh_piece(self, batch: Any) -> None:
+        worker = self._worker
+        is_cut = self._has_pieces() and bool(worker.micro_batch or not self.share.whole)
+        if not is_cut:
+            self._turn = Turn(worker.cutting, None, 0, self._weight)
+            return
+        self._turn = turn = self._new_turn(batch, is_cut)
+        parameters = worker.cutting.parameters
+        self._cut = PieceTurn(turn, worker.script, parameters, self._can_redo, self._on_weight)
+
+    def _on_weight(self, weight: float | None) -> None:
+        if weight != self._weight:
+            self._worker.context.gradients.listen(self._listener(weight))
+
+    def _can_redo(self) -> bool:
+        least = 4 if self._worker.cutting.has_batch_norm else 2
+        return self._size >= least and not self._contribution.samples
+
+    def _redo_in_two(self) -> None:
+        piece, context = self._piece, self._worker.context
+        assert piece
+        context.gradients.discard()
+        context.replica.restore_buffers(context.replica.changed_buffers())
+        middle = piece.start + piece.size // 2
+        later = [piece._replace(start=middle), *[each for each in self._pieces if each != piece]]
+        self._pieces = deque([*self._feed.cut(piece._replace(stop=middle), later), *later])
+        self._fresh = False
+
+    def _finish_turn(self) -> None:
+        if self._cut:
+            self._turn.finish(shares_initial=False, micro_batch=bool(self._worker.micro_batch))
+            self._started += self._turn.take_seconds()
+
+    def _stop_weighing(self) -> None:
+        if self._cut:
+            self._cut.close()
+        self._worker.cutting.check.close()
+        self._cut = None
 
     def _note_gradient(self) -> None:
         if self._worker.context.gradients.present:
@@ -257,6 +324,7 @@ class Pass:
     def end(self) -> None:
         """Tell the coordinator that the loop has ended, and end the pass for all if it has not."""
         worker = self._worker
+        self._stop_weighing()
         self._require_sound()
         self.left = True
         self._piece = worker.guards.steps.body = None
@@ -282,11 +350,13 @@ class Pass:
             self._local.resume(self._contribution.worker, self._grant.fetch)
             self._resuming = False
         self._weight = self._weight_of(batch)
-        listener = None
-        if self._fresh and self._weight:
-            listener = worker.exchange.listener(self._weight / self._loss_scale, self._weight)
-        worker.context.gradients.begin(listener)
+        worker.context.gradients.begin(self._listener(self._weight))
         self._note_streams()
+
+    def _listener(self, weight: float | None) -> Callable[[int, Tensor], None] | None:
+        if not (self._fresh and weight):
+            return None
+        return self._worker.exchange.listener(weight / self._loss_scale, weight)
 
     def _weight_of(self, batch: Any) -> float:
         weight = float(self._weigh(batch)) if self._weigh else float(self._size)

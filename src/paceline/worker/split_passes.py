@@ -10,6 +10,7 @@ from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import PieceTask
 from paceline.state.replica import Replica
+from paceline.worker.cutting.turns import Turn
 from paceline.worker.data.feed import Feed
 from paceline.worker.pushes.gradients import BodyGradients
 from paceline.worker.pushes.passes import PiecePass
@@ -105,6 +106,10 @@ class SplitPass(PiecePass):
     def _begin_piece(self, batch: Any) -> None:
         self._batch = batch
         super()._begin_piece(batch)
+
+    def _weigh_piece(self, batch: Any) -> None:
+        """`run.backward` weighs each micro-batch."""
+        self._turn = Turn(self._worker.cutting, None, 0, self._weight)
 
     def _finish_piece(self) -> None:
         self._batch = None

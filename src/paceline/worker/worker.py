@@ -9,8 +9,9 @@ import torch
 
 from paceline.api.checks.guards import Guards
 from paceline.comm.base import Exchange, TrainContext
-from paceline.coordinator.messages import Contribution
+from paceline.coordinator.messages import Contribution, Remark
 from paceline.errors import UsageError
+from paceline.worker.cutting.turns import Cutting
 from paceline.worker.evaluation import Evaluator
 from paceline.worker.halves import local_steps_for
 from paceline.worker.local_steps import LocalSteps
@@ -47,6 +48,8 @@ class Worker:
     keep: Mapping[str, Any] = field(default_factory=dict)
     no_sync: bool = False  # the script is inside `run.no_sync()`
     setting: str = ""  # the strategy with its codec and its split, for error messages
+    per_worker: bool = False  # the loop in hand wants a loss over each worker's own rows
+    cutting: Cutting = field(init=False)
     local: LocalSteps | None = field(init=False)
     script: ScriptState = field(init=False)
     _why_form: str = field(init=False, default="")
@@ -54,6 +57,7 @@ class Worker:
     def __post_init__(self) -> None:
         self.local = local_steps_for(self.context)
         self.script = ScriptState(self.context.replica)
+        self.cutting = Cutting(self.context.replica, self._remark)
         owners = [
             n for n, each in enumerate(self.context.optimizers.members) for _ in each.param_groups
         ]
@@ -79,6 +83,10 @@ class Worker:
                 "one of the two: run.step(loss) takes the place of optimizer.step(), zero_grad() "
                 "and the scaler's unscale_, step and update."
             )
+
+    def _remark(self, text: str) -> None:
+        if self.session.is_main:
+            self.session.channel.send(Remark(text))
 
     def indices_of(self, optimizer: int | None) -> list[int]:
         """Its parameters, or those of all."""

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,24 +12,41 @@ from torch import Tensor
 
 from paceline.worker.spmd.script_state import ScriptState
 
-Handler = Callable[[Callable[[], Any], Tensor | None], Any]
-"""Is given a function that runs the backward pass, and the loss if that is one number."""
+
+class Backward(partial[Any]):
+    """A call of the autograd engine, whose first arguments are the roots and their cotangents."""
+
+    nodes: Sequence[Any] = ()  # of the roots, before any scaler, if each is one number
+
+    def summed(self) -> Any:
+        """The node of a root whose cotangent is all ones, as if it were of `root.sum()`."""
+        roots, cotangents = self.args[:2]
+        ones = len(roots) == 1 and isinstance(roots[0], Tensor) and bool((cotangents[0] == 1).all())
+        return roots[0].grad_fn if ones else None
+
+
+Handler = Callable[[Backward, Tensor | None], Any]
+"""Is given the backward pass to run, and the loss if that is one number."""
 
 
 @contextmanager
-def intercepting_backward(handler: Handler, script: ScriptState) -> Iterator[None]:
+def intercepting_backward(
+    handler: Handler, script: ScriptState, on_grad: Handler | None = None
+) -> Iterator[None]:
     """On this thread. `Tensor.backward` and `autograd.backward` both end in the function that is
-    replaced, however the script has imported them. `autograd.grad` is left alone."""
+    replaced, however the script has imported them. So does `autograd.grad`, for `on_grad`."""
     engine, thread = torch.autograd._engine_run_backward, threading.get_ident()
 
     def run_backward(roots: Any, *arguments: Any, **options: Any) -> Any:
-        run = partial(engine, roots, *arguments, **options)
-        if not options.get("accumulate_grad") or threading.get_ident() != thread:
+        run = Backward(engine, roots, *arguments, **options)
+        chosen = handler if options.get("accumulate_grad") else on_grad
+        if not chosen or threading.get_ident() != thread:
             return run()
-        root = script.unscaled(roots[0]) if len(roots) == 1 else None
-        if isinstance(root, Tensor) and root.numel() == 1 and root.is_floating_point():
-            return handler(run, root.detach())
-        return handler(run, None)
+        losses = [script.unscaled(root) for root in roots]
+        if not all(_is_a_number(loss) for loss in losses):
+            return chosen(run, None)
+        run.nodes = [loss.grad_fn for loss in losses if loss.grad_fn]
+        return chosen(run, losses[0].detach() if len(losses) == 1 else None)
 
     if "torch._dynamo" in sys.modules:  # a compiled function may call backward()
         run_backward = torch.compiler.disable(run_backward)
@@ -39,3 +56,7 @@ def intercepting_backward(handler: Handler, script: ScriptState) -> Iterator[Non
     finally:
         if torch.autograd._engine_run_backward is run_backward:
             torch.autograd._engine_run_backward = engine
+
+
+def _is_a_number(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and value.is_floating_point()

@@ -17,13 +17,24 @@ Form = Literal["unknown", "script", "run"]
 """Who steps the optimizers: the script itself, or `run.step`."""
 
 Kind = Literal[
-    "gradient", "no_sync", "weigh", "value", "collective", "step", "end", "left", "open", "close"
+    "gradient",
+    "no_sync",
+    "weigh",
+    "terms",
+    "value",
+    "collective",
+    "step",
+    "end",
+    "left",
+    "open",
+    "close",
 ]
 
 _DOINGS: dict[Kind, str] = {
     "gradient": "is in backward()",
     "no_sync": "is in backward() under run.no_sync()",
     "weigh": "is in backward()",
+    "terms": "is in backward()",
     "value": "is in run.mean or run.sum",
     "collective": "is in",
     "step": "is in optimizer.step()",
@@ -76,6 +87,8 @@ class Note(Struct, array_like=True):
     idle: bool = False  # it has no data, and has never had any
     assigned: Changes = field(default_factory=dict)  # by the body that has ended
     rows: bytes = b""  # of state by row, as `RowState.payload` gives them
+    terms: bytes = b""  # of its loss, as `cutting.losses.Report`
+    initial: dict[str, bytes] = field(default_factory=dict)  # what the first batch has set
     parcel: Parcel | None = None
     gathers: bool = False  # as in `Worker`
     alike: dict[int, str] = field(default_factory=dict)  # digests of buffers that need no mean
@@ -107,6 +120,8 @@ def _same_past(one: Note, other: Note) -> bool:
 
 
 def _same_call(one: Note, other: Note) -> bool:
+    if "terms" in (one.kind, other.kind):  # the other joins in, whether it has asked or not
+        return {one.kind, other.kind} <= {"terms", "gradient", "no_sync", "weigh"}
     if one.parcel and other.parcel:
         return one.parcel.name == other.parcel.name
     same_value = (one.line, len(one.values)) == (other.line, len(other.values))

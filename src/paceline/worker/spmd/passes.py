@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
+from paceline.api.checks.guards import arguments_of
 from paceline.comm.averaging import Part, Terms
 from paceline.comm.base import step_whole
 from paceline.comm.group import GroupExchange
@@ -24,11 +25,12 @@ from paceline.coordinator.rounds import GradientReady, SpmdEnd
 from paceline.errors import UsageError
 from paceline.state.gradients import all_finite
 from paceline.state.optimizers import scale_all_
+from paceline.worker.cutting.meetings import SharedTurn
 from paceline.worker.data.feed import Feed
 from paceline.worker.passes import COMPARE_EVERY, Pass
 from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.gradients import SharedGradients
-from paceline.worker.spmd.hooks import intercepting_backward
+from paceline.worker.spmd.hooks import Backward, intercepting_backward
 from paceline.worker.spmd.notes import Kind, Note, Parcel, Step, script_line
 from paceline.worker.spmd.rollback import Rollback
 from paceline.worker.spmd.sync_points import Meeting, SyncPoints, Transfer
@@ -62,6 +64,7 @@ class _Batch:
 class SpmdPass(Pass):
     _sync: SyncPoints
     _gradients: SharedGradients
+    _losses: SharedTurn
 
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         super().__init__(worker, feed, weigh)
@@ -77,22 +80,23 @@ class SpmdPass(Pass):
         self._in_backward = False
         self._unit = 0.0  # what this worker's gradient counts for, in the backward pass in hand
 
-    def backward_pass(self, run: Callable[[], Any], root: Tensor | None) -> Any:
+    def backward_pass(self, backward: Backward, root: Tensor | None) -> Any:
         """Stands in for the autograd engine while the body runs."""
         hand, gradients = self._hand, self._gradients
         if hand is None or hand.dropped or self._in_backward or self.left:
-            return run()
+            return backward()
         self._require_sound()
-        if hand.collectives:
-            run = hand.collectives.completed(run)
-        if hand.dropped:
+        run = hand.collectives.completed(backward) if hand.collectives else backward
+        weighing = self._losses.weigh(backward, hand.coupled) if not hand.dropped else None
+        if hand.dropped or not weighing:
             return run()
+        turn, self._unit = self._turn, weighing.weight
         deferred = self._worker.no_sync or bool(gradients.pending)
         self._worker.script.note_backward(gradients.stash())
         self._in_backward = True
         try:
-            with self._sync.averager.overlapping(None if deferred else self._weight):
-                result = run()
+            with self._sync.averager.overlapping(None if deferred or turn.taped else self._unit):
+                result = turn.run(run, weighing)
             terms = gradients.of()
         except BaseException:
             gradients.forget_backward()
@@ -102,11 +106,22 @@ class SpmdPass(Pass):
         if not terms or hand.dropped:  # it was of another model, or a collective has failed
             gradients.put_back(terms)
             return result
-        loss = None if root is None else root.item()
-        if loss is not None and hand.ready is None:
-            self._worker.metrics.add({"loss": loss}, self._weight, hand.contribution)
-        self._share(terms, deferred, finite=loss is None or math.isfinite(loss))
+        self._losses.done(terms.values())
+        self._started += turn.take_seconds()
+        with turn.check.paused():
+            loss = None if root is None else root.item()
+            if loss is not None:
+                turn.note_value(loss)
+            if loss is not None and hand.ready is None:
+                turn.add_metrics({"loss": loss}, self._worker.metrics, hand.contribution)
+            self._share(terms, deferred, finite=loss is None or math.isfinite(loss))
         return result
+
+    def _grad_pass(self, backward: Backward, root: Tensor | None) -> Any:
+        """`autograd.grad`, whose result the script may assign to `.grad`."""
+        if self._hand is None or self._hand.dropped or self._in_backward or self.left:
+            return backward()
+        return self._losses.grad(backward)
 
     def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
         hand, worker = self._hand, self._worker
@@ -119,7 +134,8 @@ class SpmdPass(Pass):
                 "gradient. Step it afterwards."
             )
         worker.choose_form("script")
-        self._before_step(hand, number)
+        with self._turn.check.paused():
+            self._before_step(hand, number)
         if hand.dropped:
             return None
         hand.stepped = True
@@ -127,7 +143,8 @@ class SpmdPass(Pass):
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         self._steps.append(Step(number, rates, script_line()))
         self._unshared.add(number)
-        return worker.step_optimizer(number, step)
+        with self._turn.check.paused(not any(arguments_of(step))):  # a closure has a loss
+            return worker.step_optimizer(number, step)
 
     def step(self, metrics: dict[str, float]) -> None:
         hand, worker = self._hand, self._worker
@@ -138,7 +155,8 @@ class SpmdPass(Pass):
         worker.guards.check_scaled()
         hand.contribution.metrics.clear()
         worker.metrics.follow(hand.grant.metrics)
-        worker.metrics.add(metrics, self._weight, hand.contribution)
+        self._turn.add_metrics(metrics, worker.metrics, hand.contribution)
+        self._finish_turn()
         self._before_step(hand, None)
         with worker.guards.steps.lifted():
             terms = self._gradients.of()
@@ -156,8 +174,11 @@ class SpmdPass(Pass):
             return values if hand else super().total(values, mean)
         note = self._note("value")
         factor = self._weight if mean else float(bool(self._size))
+        if mean and len(values) == 1:  # it may be the loss, which need not be over rows
+            value, factor = self._turn.as_mean(values[0])
+            values = [value]
         note.values = [value * factor if factor else 0.0 for value in values]
-        note.part.weight = self._weight
+        note.part.weight = factor
         meeting = self._meet(note)
         if hand.dropped:
             return values
@@ -196,6 +217,7 @@ class SpmdPass(Pass):
         if hand is None or hand.dropped or self.left:
             return None
         self._require_sound()
+        self._turn.note_gather()
         hand.gathered, note = True, self._note("collective")
         note.parcel = parcel
         notes = self._meet(note, transfer).notes
@@ -212,7 +234,7 @@ class SpmdPass(Pass):
         worker = self._worker
         while self._grant.spmd:
             self._open_window()
-            with intercepting_backward(self.backward_pass, worker.script):
+            with intercepting_backward(self.backward_pass, worker.script, self._grad_pass):
                 while self._next_batch():
                     if not self._has_batch():
                         self._finish_batch()
@@ -304,10 +326,25 @@ class SpmdPass(Pass):
             hand.buffers = {index: replica.live(index).clone() for index in replica.buffers}
         self._note_streams()
         worker.guards.steps.begin_piece()
+        self._turn = self._new_turn(batch, is_cut=worker.workers > 1)
+        self._losses = SharedTurn(self._turn, self._compare_terms)
         return batch
 
+    def _finish_turn(self) -> None:
+        self._turn.finish(shares_initial=True)
+
+    def _compare_terms(self, report: bytes) -> list[bytes] | None:
+        """Every worker's, unless the batch is dropped. Some may have had to be called in."""
+        while self._hand and not self._hand.dropped:
+            note = self._note("terms")
+            note.terms = report
+            notes = self._meet(note).notes.values()
+            if all(each.kind == "terms" for each in notes):
+                return [each.terms for each in notes]
+        return None
+
     def _share(self, terms: Terms, deferred: bool, finite: bool = True) -> None:
-        hand, gradients, weight = self._hand, self._gradients, self._weight
+        hand, gradients, weight = self._hand, self._gradients, self._unit
         assert hand
         for term in () if weight else terms.values():
             term.zero_()  # a mean of nothing is NaN
@@ -317,7 +354,13 @@ class SpmdPass(Pass):
         note.finite, note.part = finite, Part(unit=weight, weight=weight)
         if deferred:
             note.gradients, note.values = sorted(terms), [gradients.pending_share]
+        note.initial = self._losses.initial()
         meeting = self._meet(note, None if deferred else terms, trains=True)
+        if meeting.asks_for_terms:
+            self._unit = self._losses.weigh_afterwards(terms.values())
+            if not hand.dropped:
+                return self._share(terms, deferred, finite)
+        self._losses.shared(terms.values(), [each.initial for each in meeting.notes.values()])
         if hand.dropped or not deferred:
             gradients.put_back(terms)
         else:
@@ -360,7 +403,9 @@ class SpmdPass(Pass):
         if terms := gradients.of(
             indices if number in self._unshared else gradients.unknown(indices)
         ):
-            self._share(gradients.own_memory(terms), deferred=False)
+            terms = gradients.own_memory(terms)
+            self._unit = self._losses.weigh_assigned(terms.values(), self._unit)
+            self._share(terms, deferred=False)
         elif hand.careful:
             self._meet(self._note("step"))
 
@@ -431,12 +476,13 @@ class SpmdPass(Pass):
     ) -> Meeting:
         gradients = None if isinstance(load, Transfer) else load
         hand, worker, start = self._hand, self._worker, perf_counter()
-        accounts = note.kind not in ("value", "collective", "step")
+        accounts = note.kind not in ("value", "collective", "terms", "step")
         self._clock_the_rest()
         try:
             worker.session.watchdog.enter("waiting")
             ready = self._account(hand, accounts, gradients or {}) if hand else None
-            meeting = self._sync.meet(note, ready, load)
+            with self._turn.check.paused():
+                meeting = self._sync.meet(note, ready, load)
             self._learn(meeting)
         except BaseException as error:  # the others are past this point, so there is no way back
             self._failure = error
@@ -447,7 +493,9 @@ class SpmdPass(Pass):
         if hand and hand.ready is None:
             self._started += self._rested - start
         if hand:
-            self._apply(hand, meeting, note, trains, accounts)
+            settled = not meeting.asks_for_terms
+            with self._turn.check.paused():
+                self._apply(hand, meeting, note, trains and settled, accounts and settled)
         return meeting
 
     def _clock_the_rest(self) -> None:

@@ -39,7 +39,7 @@ class ScriptState:
                     scaler.load_state_dict(self._owed.pop(0))
             scaled = scale(scaler, loss)
             if isinstance(loss, Tensor):
-                self._scaled = weakref.ref(scaled), loss.detach()
+                self._scaled = weakref.ref(scaled, self._forget_loss), loss
             return scaled
 
         GradScaler.scale = noting  # type: ignore[method-assign,assignment]
@@ -50,6 +50,10 @@ class ScriptState:
 
     def unscaled(self, loss: Any) -> Any:
         return self._scaled[1] if self._scaled and self._scaled[0]() is loss else loss
+
+    def _forget_loss(self, scaled: object) -> None:
+        """Or its graph would outlive the script's own use of it."""
+        self._scaled = None
 
     def note_backward(self, accumulates: bool) -> None:
         self._adds_to_used |= accumulates and not self._fresh

@@ -37,6 +37,11 @@ class Meeting(NamedTuple):
     skippers: list[int]
     weight: float  # of all workers together
 
+    @property
+    def asks_for_terms(self) -> bool:
+        """Whether a worker cannot weigh its loss alone. Nothing else has then been settled."""
+        return not self.skippers and any(note.kind == "terms" for note in self.notes.values())
+
     def totals(self) -> list[float]:
         """Of the notes' values, added in the order of the ranks."""
         rows = [note.values for note in self.notes.values()]
@@ -126,7 +131,7 @@ class SyncPoints:
         note.part = self.averager.describe(terms, note.part.unit, note.part.weight)
         meeting, parts = yield from self._gather(note, ready)
         notes = meeting.notes
-        if gradients is None or meeting.skippers or not meeting.weight:
+        if gradients is None or meeting.skippers or meeting.asks_for_terms or not meeting.weight:
             yield from self.averager.skip(parts, again=False)
             return meeting
         if replica.buffers and not self._agree_on_buffers(notes):

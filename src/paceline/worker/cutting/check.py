@@ -1,0 +1,269 @@
+"""Records a few turns of the loop's body, and refuses what a cut would change.
+
+The first is recorded, then one after the autograd graph has changed, and others as time allows.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from paceline.errors import UsageError
+from paceline.worker.cutting import origins, state
+from paceline.worker.cutting.inputs import inputs_of
+from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
+from paceline.worker.cutting.state import Write
+from paceline.worker.cutting.tape import Level, Storage, Tape, recording
+from paceline.worker.cutting.weighing import Weighed
+
+PER_WORKER = (
+    "For a loss over each worker's own rows, as under DDP, pass per_worker=True to run.batches."
+)
+
+_THRIFT = 1000  # times as long is trained as a check took, before the next of the same graph
+_THRIFT_AFTER_CHANGE = 200
+_MOST_ATTEMPTS = 4  # turns that are recorded in a row, while the check is not done
+
+
+class CutCheck:
+    def __init__(self, model: nn.Module, remark: Callable[[str], None]) -> None:
+        self.initialised: set[str] = set()  # by the first batch, with one worker's values for all
+        self._remark = remark
+        self.tape: Tape | None = None
+        self.compiled = False  # if so, a recorded turn may need more memory than the others
+        self._model = model
+        self._exits = ExitStack()
+        self._dimensions: list[int | None] = []
+        self._needed: set[Storage] = set()
+        self._attempts = _MOST_ATTEMPTS
+        self._done = False  # a gradient of the turn in hand has been compared
+        self._written: set[str] = set()  # from a batch, in an earlier turn
+        self._running_means = False
+        self._first = True  # no recorded turn has had a backward pass
+        self._began = self._ended = self._cost = 0.0
+        self._nodes = 0  # the autograd nodes that had been made when the turn began
+        self._graphs: set[int] = set()  # the numbers of nodes of the turns that have been checked
+        self._changed = False
+
+    @property
+    def has_running_means(self) -> bool:
+        """Other than batch norm's."""
+        return self._running_means
+
+    def insist(self) -> None:
+        """The next turn is to be recorded."""
+        self._attempts = max(self._attempts, 1)
+
+    def begin(self, batch: Any, rows: int, may_record: bool) -> bool:
+        """A turn begins. Returns whether it is recorded."""
+        self._began, self._nodes = perf_counter(), torch.autograd._get_sequence_nr()
+        thrift = _THRIFT_AFTER_CHANGE if self._changed else _THRIFT
+        due = not self.compiled and self._began - self._ended > thrift * self._cost
+        if not (may_record and (self._attempts or due)):
+            return False
+        tensors, self._dimensions, from_python = inputs_of(batch, rows)
+        self.tape, self._done, self._needed = Tape(tensors, rows, from_python), False, set()
+        self._exits.enter_context(recording(self.tape))
+        return True
+
+    def paused(self, really: bool = True) -> Any:
+        return self.tape.paused() if self.tape and really else nullcontext()
+
+    def compare(
+        self, terms: list[Weighed], gradients: list[Tensor], given: bool, per_worker: bool
+    ) -> None:
+        """After a backward pass. With `given` the script has said what the piece weighs."""
+        if not (tape := self.tape):
+            return
+        self._done = True
+        with tape.paused(), suppress(Inconclusive):
+            replay = self._replay(tape, terms, gradients, given)
+            self._needed |= replay.reads
+            if per_worker or not (difference := replay.coupling()):
+                return
+            # In a square tensor the rows may lie along the second dimension.
+            other = self._replay(tape, terms, gradients, given, squares=1)
+            if other.dimensions == replay.dimensions or other.coupling():
+                raise _coupled(replay, difference.size)
+
+    def measure(self, terms: list[Weighed], gradients: list[Tensor]) -> str:
+        """A sentence on the error, if only these terms' denominators were accounted for."""
+        with self.paused(), suppress(Inconclusive):
+            if self.tape and (found := self._replay(self.tape, terms, gradients, False).coupling()):
+                return f" {_differs(found.size)}"
+        return ""
+
+    def _replay(
+        self,
+        tape: Tape,
+        terms: list[Weighed],
+        gradients: list[Tensor],
+        given: bool,
+        squares: int = 0,
+    ) -> Replay:
+        views = [view for each in gradients if (view := tape.find(each))]
+        views = [view for view in views if view.storage.level == Level.BATCH]
+        constants = [*_counts(tape, terms, given), *self._hold_initial(tape)]
+        return Replay(tape, self._all_dimensions(tape, squares), views, constants)
+
+    def initial(self) -> list[Write]:
+        """The tensors that the first batch has set, to which a mean would not do justice."""
+        if not (self.tape and self._first):
+            return []
+        return [
+            write
+            for write in state.writes(self._model, self.tape, set())
+            if write.from_batch and write.name not in self.initialised
+            if not state.can_be_averaged(self.tape, write, exactly=True)
+        ]
+
+    def finish(self, per_worker: bool, shares_initial: bool, micro_batch: bool) -> None:
+        """The body has ended, or has called `run.step`."""
+        nodes = torch.autograd._get_sequence_nr() - self._nodes
+        if not (tape := self.tape):
+            self._changed |= nodes not in self._graphs
+            return
+        self.stop()
+        unsettled = self._judge_state(tape, per_worker, shares_initial, micro_batch)
+        self._graphs.add(nodes)
+        self._ended, self._changed = perf_counter(), False
+        self._cost = self._ended - self._began
+        if self.initialised and not unsettled:
+            self._remark(
+                f"{', '.join(sorted(self.initialised)[:3])} was set from one worker's rows of the "
+                "first batch. For a whole batch's values, run one through the model before join"
+            )
+            self.initialised = set()
+        self._first &= not self._done
+        self._attempts = 1 if unsettled else 0 if self._done else max(0, self._attempts - 1)
+        self._needed = set()
+
+    def stop(self) -> None:
+        """Recording ends. The script may still be inside a dispatch mode of its own."""
+        tape, self.tape = self.tape, None
+        if tape:
+            tape.recording = False
+            if _get_current_dispatch_mode() is tape:
+                self.close()
+
+    def close(self) -> None:
+        self.tape = None
+        self._exits.close()
+
+    def _all_dimensions(self, tape: Tape, squares: int = 0) -> list[int | None]:
+        places = self._dimensions + [0] * (len(tape.inputs) - len(self._dimensions))
+        return [
+            squares if place == 0 and view.shape[1:2] == (tape.rows,) else place
+            for place, (view, _) in zip(places, tape.inputs, strict=True)
+        ]
+
+    def _hold_initial(self, tape: Tape) -> Iterator[Storage]:
+        for write in state.writes(self._model, tape, set()) if self._first else ():
+            if write.from_batch and write.tensor is not None:
+                write.view.storage.kept = write.tensor.untyped_storage()
+                yield write.view.storage
+
+    def _judge_state(
+        self, tape: Tape, per_worker: bool, shares_initial: bool, micro_batch: bool
+    ) -> bool:
+        """Returns whether the next turn must show if a tensor was only being initialised."""
+        unsettled = False
+        for write in state.writes(self._model, tape, self._needed):
+            if write.role == "other" and (per_worker or not write.from_batch):
+                continue
+            if not write.from_batch:
+                if state.counts_rows(tape, write):
+                    raise _counter(write, tape.rows)
+                drifts = write.role == "parameter" and not (shares_initial or write.steps)
+                if (micro_batch or drifts) and not per_worker:
+                    raise _repeated(write)
+                continue
+            first = self._first and write.name not in self._written
+            self._written.add(write.name)
+            unsettled |= first
+            if first and (shares_initial or write.role == "other"):
+                continue
+            if not state.can_be_averaged(tape, write, exactly=not (first or per_worker)):
+                raise _unshared(write, self._spread(tape, write), first, per_worker)
+            self._running_means |= not first
+            if micro_batch and not (first or per_worker):
+                raise _repeated(write)
+        return unsettled
+
+    def _spread(self, tape: Tape, write: Write) -> float:
+        with suppress(Inconclusive):
+            return Replay(tape, self._all_dimensions(tape), [write.view], []).spread()
+        return 0.0
+
+
+def _counts(tape: Tape, terms: list[Weighed], all_counts: bool) -> Iterator[Storage]:
+    """The denominators that the piece's weight accounts for."""
+    for operation in tape.operations if all_counts else ():
+        for view in operation.reads[1:] if operation.name.startswith("div") else ():
+            if view.shape.numel() == 1 and origins.count_of(view.storage):
+                yield view.storage
+        if total := total_weight(operation):
+            yield total.storage
+    for each in terms:
+        operands = [each.term.total, *[factor.operand for factor in each.term.factors]]
+        for place, seen in enumerate(map(tape.find, operands)):
+            if seen and seen.shape.numel() == 1 and (not place or origins.count_of(seen.storage)):
+                yield seen.storage
+
+
+def _coupled(replay: Replay, size: float) -> UsageError:
+    culprit = None
+    with suppress(Inconclusive):
+        culprit = replay.first_coupled()
+    where = f" at {culprit.line} (in {culprit.name})" if culprit else ""
+    return UsageError(
+        f"the rows of a batch affect each other{where}, and each worker has only some of them. "
+        f"{_differs(size)} Before that line, pass each tensor through run.gather, which gives "
+        f"all workers' rows. {PER_WORKER}"
+    )
+
+
+def _differs(size: float) -> str:
+    return (
+        f"The gradient of a batch that is cut in two differs from the whole's by {_percent(size)}."
+    )
+
+
+def _unshared(write: Write, spread: float, first: bool, per_worker: bool) -> UsageError:
+    measured = f" Two halves of a batch leave it {_percent(spread)} apart." if spread else ""
+    fixes = ["Compute it from run.gather(tensor), which gives all workers' rows."]
+    if first:
+        fixes.append("If it is set only once, run a batch through the model before join.")
+    if write.role != "parameter":
+        how = ["register it with persistent=False"] * (write.role == "buffer")
+        how += ["pass per_worker=True to run.batches"] * (not per_worker)
+        fixes.append(f"For each worker to keep its own, {' and '.join(how)}.")
+    return UsageError(
+        f"{write.name} is set from the rows of a batch at {write.operation.line}, and each worker "
+        f"has only some of them. It is no running mean, so the workers' values cannot be "
+        f"combined.{measured} {' '.join(fixes)}"
+    )
+
+
+def _counter(write: Write, rows: int) -> UsageError:
+    return UsageError(
+        f"{write.name} counts {rows} at {write.operation.line}, which is the number of this "
+        "worker's rows and not of the batch's. Count with run.sum(len(x))."
+    )
+
+
+def _repeated(write: Write) -> UsageError:
+    return UsageError(
+        f"{write.name} is changed at {write.operation.line} each time that the loop's body runs, "
+        "and here that may be several times for a batch, or never. Let the script call "
+        "optimizer.step() under the default sync, where the body runs once for each batch, or "
+        "make the change in optimizer.register_step_post_hook."
+    )
+
+
+def _percent(part: float) -> str:
+    return f"{100 * part:.2g}%" if part < 0.995 else f"{100 * part:.0f}%"

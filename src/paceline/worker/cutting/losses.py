@@ -1,0 +1,183 @@
+"""The losses that a script has called `backward()` on, and what has been learned of each."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+from torch import Tensor
+
+from paceline.worker.cutting import compiled, readings, terms, weighing
+from paceline.worker.cutting.readings import Reading
+from paceline.worker.cutting.rules import Rule, Unclear, learn
+from paceline.worker.cutting.tape import Tape
+from paceline.worker.cutting.terms import Node, Term
+from paceline.worker.cutting.weighing import Piece, Weighed, Weighing
+
+Signature = tuple[tuple[str, ...], ...]
+
+_MOST_REMEMBERED = 256  # forms, of which a loop over time steps may make any number
+
+
+@dataclass
+class Form:
+    """A loss with certain kinds of terms, at one line of the script."""
+
+    signature: Signature
+    trains: bool  # whether it reaches the run's parameters
+    plain: bool  # it is one mean, and needs no rule
+    order: list[int]  # in which its groups of terms were computed
+    rules: list[Rule] | None = None
+    evidence: list[Reading] = field(default_factory=list)
+    taped: bool = False  # it has been seen on a tape
+    fresh: bool = False  # the rules do not yet follow from that
+    awaited: bool = False  # a tape of it has been asked for
+
+    @property
+    def sure(self) -> bool:
+        return len({reading.rows for reading in self.evidence}) > 1
+
+    def learn(self, new: Sequence[Reading]) -> None:
+        """Raises `Unclear`."""
+        evidence = sorted([*self.evidence, *new], key=lambda reading: reading.batch)
+        rules = learn(evidence)
+        if self.rules and [r.degree for r in rules] != [r.degree for r in self.rules]:
+            raise Unclear(
+                "all pieces had one size at first, and paceline has mistaken a number in it for "
+                "the number of rows, or that number for a constant"
+            )
+        best = {(each.rows, any(g.facts for g in each.groups)): each for each in evidence}
+        ranked = sorted(best.items(), key=lambda item: not item[0][1])
+        self.rules, self.evidence, self.fresh = rules, [each for _, each in ranked[:3]], False
+
+
+class Report(msgspec.Struct, array_like=True):
+    """What a worker tells the others of its loss."""
+
+    signature: Signature
+    reading: Reading | None  # unless it has no rows
+    evidence: list[Reading]
+    learns: bool
+    insists: bool  # on weights by rows
+
+
+@dataclass
+class Loss:
+    """The one in hand."""
+
+    form: Form
+    groups: list[list[Term]]
+    piece: Piece
+    line: str
+    batch: int
+    tape: Tape | None
+    compiled: bool = False
+
+    @property
+    def learns(self) -> bool:
+        form, rows = self.form, self.piece.rows
+        new_size = not form.sure and all(reading.rows != rows for reading in form.evidence)
+        return not form.plain and (form.rules is None or form.fresh or new_size)
+
+    def weighed(self) -> list[Weighed]:
+        if self.form.rules is None or self.form.plain:
+            (term,) = self.groups[0]
+            return [Weighed(term, term.denominator, 0, False)]
+        return weighing.weighed(self.groups, self.form.rules, self.piece.rows)
+
+    def reading(self) -> Reading:
+        rules = self.form.rules if not self.learns else None
+        needed = [
+            each[: 1 if rules and rules[n].free else None] for n, each in enumerate(self.groups)
+        ]
+        return Reading(self.batch, self.piece.rows, [readings.group(g, self.tape) for g in needed])
+
+    def report(self, counts: bool, by_rows: bool) -> bytes:
+        reading = self.reading() if counts else None
+        insists = by_rows or self.piece.rows != self.piece.planned
+        report = Report(self.form.signature, reading, self.form.evidence, self.learns, insists)
+        return msgspec.msgpack.encode(report)
+
+    def settle(self, own: bytes, reports: list[bytes]) -> Weighing:
+        """From all workers' reports. Raises `Unclear`."""
+        mine, *everyone = map(_decode, [own, *filter(None, reports)])
+        mixed = any(each.reading and each.signature != mine.signature for each in everyone)
+        if mine.reading and mixed and not all(map(_is_mean_over_rows, everyone)):
+            raise Unclear("it has other terms on another worker, as after `if mask.any():`")
+        everyone = [each for each in everyone if each.signature == mine.signature]
+        present = [each.reading for each in everyone if each.reading]
+        if present and (self.form.rules is None or any(each.learns for each in everyone)):
+            self.form.evidence = []
+            self.form.learn([earlier for each in everyone for earlier in each.evidence] + present)
+        if not (mine.reading and self.form.rules):
+            return Weighing(0.0)
+        if mixed:
+            return Weighing(float(self.piece.rows), by_rows=True)
+        found = self.weighed()
+        sizes = {tuple(group.count for group in each.groups) for each in present}
+        simple = len(found) <= 1 == len(sizes)
+        if (simple or all(t.steady for t in found)) and not any(r.insists for r in everyone):
+            return self.alone(found)
+        return self._marked(weighing.together(self.groups, self.form.rules, mine.reading, present))
+
+    def alone(self, found: list[Weighed], weight: float | None = None) -> Weighing:
+        return self._marked(weighing.alone(found, self.piece, weight))
+
+    def _marked(self, found: Weighing) -> Weighing:
+        found.free = any(rule.free for rule in self.form.rules or ())
+        return found
+
+
+class Losses:
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters = parameters
+        self._forms: dict[tuple[str, Signature], Form] = {}
+        self._taped: dict[str, Form] = {}  # the latest at each line
+
+    def read(
+        self, nodes: Sequence[Node], line: str, piece: Piece, batch: int, tape: Tape | None
+    ) -> Loss:
+        """Raises `Unclear`."""
+        groups = terms.read(nodes)
+        signature = tuple(group[0].names for group in groups)
+        form = self._forms.get((line, signature))
+        is_compiled = any("CompiledFunction" in names for names in signature)
+        eager = self._taped.get(line) if is_compiled and not (form or tape) else None
+        if eager and eager.rules and eager.evidence:
+            seen = compiled.Eager(eager.signature, eager.order, eager.rules, eager.evidence[0])
+            if aligned := compiled.aligned(groups, seen, piece.rows):
+                return Loss(eager, aligned, piece, line, batch, None, True)
+        if not form:
+            if len(self._forms) >= _MOST_REMEMBERED:
+                del self._forms[next(iter(self._forms))]
+            trains, numbers = terms.reaches(nodes, self._parameters), [*map(_number, groups)]
+            order = sorted(range(len(groups)), key=numbers.__getitem__)
+            self._forms[line, signature] = form = Form(signature, trains, _is_plain(groups), order)
+        if tape and not form.taped:
+            form.taped = form.fresh = True
+            self._taped[line] = form
+        return Loss(form, groups, piece, line, batch, tape, is_compiled)
+
+
+def _decode(report: bytes) -> Report:
+    return msgspec.msgpack.decode(report, type=Report)
+
+
+def _is_mean_over_rows(report: Report) -> bool:
+    """Such losses have the same weights whatever their terms."""
+    if not (reading := report.reading):
+        return True
+    for rule, group in zip(learn([*report.evidence, reading]), reading.groups, strict=True):
+        full = group.weighted and group.members[0].denominator == math.prod(group.shape)
+        if rule.degree != 1 or (rule.counted and not (rule.steady or full)):
+            return False
+    return True
+
+
+def _is_plain(groups: list[list[Term]]) -> bool:
+    first, *others = [term for group in groups for term in group]
+    return first.kind == "mean" and not (others or first.factors or first.summed)
+
+
+def _number(group: list[Term]) -> int:
+    return group[0].reduction._sequence_nr()

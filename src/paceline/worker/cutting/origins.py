@@ -1,0 +1,91 @@
+"""What a tape shows of the way in which a value has come from the batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from paceline.worker.cutting.replay import is_dynamic
+from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, View
+
+_COPIES = ("_to_copy", "clone", "copy")
+_LINEAR = (*_COPIES, "add", "sub", "mul", "div", "lerp", "neg")
+_STATISTICS = ("mean", "sum", "std", "var", "min", "max", "amin", "amax", "aminmax", "norm")
+
+
+def count_of(storage: Storage) -> Literal["sum", "mean"] | None:
+    """If it is a sum or a mean over the rows, as a denominator such as `mask.sum()` is."""
+    if storage.level < Level.BATCH or not storage.writers:
+        return None
+    first, *later = storage.writers
+    if not all(map(_keeps_a_count, later)):
+        return None
+    if first.name in ("sum", "count_nonzero", "mean"):
+        return "mean" if first.name == "mean" else "sum"
+    kinds = {count_of(view.storage) for view in _from_batch(first)}
+    return kinds.pop() if len(kinds) == 1 and _keeps_a_count(first) else None
+
+
+def divides(tape: Tape, operations: list[Operation]) -> bool:
+    """Whether these, or those that lead to them from a tensor with rows, take a mean."""
+    for operation in _earlier(operations, lambda view: not tape.has_rows(view)):
+        averages = any(word in operation.name for word in ("mean", "avg", "nll_loss", "div"))
+        if averages:
+            return True
+    return False
+
+
+def follows_a_selection(operations: list[Operation]) -> bool:
+    """Whether the number of elements that they reduce may depend on values, as in `x[mask]`."""
+    return any(map(is_dynamic, _earlier(operations, lambda view: True)))
+
+
+def is_running_mean(tape: Tape, storage: Storage) -> bool:
+    """Whether it is linear in means over the rows, so that the workers' mean of it is right."""
+
+    def holds(storage: Storage, divisors: list[object]) -> bool:
+        return bool(storage.writers) and all(by(each, divisors) for each in storage.writers)
+
+    def by(operation: Operation, divisors: list[object]) -> bool:
+        name, inputs = operation.name.rstrip("_"), _from_batch(operation)
+        inputs = [view for view in inputs if view not in operation.changes]
+        if name in ("mean", "sum") and inputs and tape.has_rows(inputs[0]):
+            reduced = inputs[0].shape.numel() // max(1, operation.writes[0].shape.numel())
+            over_rows = reduced % tape.rows == 0
+            return over_rows and (name == "mean" or reduced in divisors)
+        if name == "div":
+            divisors = [*divisors, operation.args[1]]
+        linear = name in _LINEAR and (len(inputs) < 2 or name not in ("mul", "div"))
+        return not inputs or (linear and all(holds(view.storage, divisors) for view in inputs))
+
+    return holds(storage, [])
+
+
+def is_statistic(tape: Tape, storage: Storage) -> bool:
+    """Whether only reductions lead to it from the rows, so that it has no rows or places."""
+    steps = list(_earlier(storage.writers, lambda view: not tape.has_rows(view)))
+    first = [each for each in steps if any(map(tape.has_rows, _from_batch(each)))]
+    return all(each.name.partition("_")[0] in _STATISTICS for each in first)
+
+
+def _keeps_a_count(operation: Operation) -> bool:
+    """A small number that is added, or a floor of 1, only keeps a script from dividing by 0."""
+    name = operation.name.rstrip("_")
+    numbers = [each for each in operation.args[1:] if isinstance(each, int | float)]
+    if name == "add":
+        return all(abs(number) <= 1e-4 for number in numbers)
+    if name in ("clamp", "clamp_min"):
+        return len(numbers) == 1 and numbers[0] == operation.args[1] and numbers[0] <= 1
+    return name in _COPIES or (name == "mul" and len(_from_batch(operation)) == 1)
+
+
+def _from_batch(operation: Operation) -> list[View]:
+    return [view for view in operation.reads if view.storage.level == Level.BATCH]
+
+
+def _earlier(operations: list[Operation], follows: Callable[[View], bool]) -> Iterator[Operation]:
+    waiting, seen = list(operations), set(operations)
+    while waiting:
+        yield (operation := waiting.pop())
+        for view in filter(follows, _from_batch(operation)):
+            new = set(view.storage.writers) - seen
+            seen |= new
+            waiting += new

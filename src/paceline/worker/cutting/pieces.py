@@ -1,0 +1,68 @@
+"""Weighs the losses of a piece where workers cannot meet in the body, as under `run.step`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from paceline.worker.cutting.turns import Turn
+from paceline.worker.cutting.weighing import Weighing
+from paceline.worker.spmd.hooks import Backward, intercepting_backward
+from paceline.worker.spmd.script_state import ScriptState
+
+
+class PieceTurn:
+    """It stands in for the autograd engine until `close`.
+
+    Args:
+        can_redo: whether the piece could be done again as two.
+        on_weight: hears the piece's weight before its first backward pass, or None if the gradient
+            must not leave during that pass.
+    """
+
+    def __init__(
+        self,
+        turn: Turn,
+        script: ScriptState,
+        parameters: list[Tensor],
+        can_redo: Callable[[], bool],
+        on_weight: Callable[[float | None], None],
+    ) -> None:
+        self.turn = turn
+        self.redo = False  # two sizes must show how the loss depends on the rows
+        self._parameters, self._can_redo, self._on_weight = parameters, can_redo, on_weight
+        self._in_backward = False
+        self._exits = ExitStack()
+        self._exits.callback(turn.check.close)
+        self._exits.enter_context(intercepting_backward(self._backward_pass, script))
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def _backward_pass(self, backward: Backward, root: Tensor | None) -> Any:
+        turn = self.turn
+        if self._in_backward or self.redo or turn.over:
+            return backward()
+        loss = turn.read(backward)
+        if loss is None and backward.nodes and turn.reads:  # it is of another model
+            return backward()
+        found = turn.as_a_piece(loss, self._can_redo) if loss else turn.without_loss(backward)
+        self.redo = found is None
+        if not turn.weighing:
+            self._on_weight(found.weight if found and not turn.check.tape else None)
+        self._in_backward = True
+        try:
+            result = turn.run(backward, found or Weighing(0.0))
+        finally:
+            self._in_backward = False
+        if found:
+            # A stand-in for `.grad` has the gradient as its value.
+            taped = self._parameters if turn.taped else []
+            gradients: list[Any] = [getattr(each.grad, "value", each.grad) for each in taped]
+            turn.done(loss, found, gradients)
+            if loss:
+                turn.require_one_weight(loss, gradients)
+            if root is not None and found.factor != 1:
+                turn.note_value(root.item())
+        return result

@@ -1,0 +1,97 @@
+"""What a piece has shown of its loss, in plain numbers that can go to other workers."""
+
+import math
+
+from msgspec import Struct
+from torch import Tensor
+
+from paceline.worker.cutting import origins
+from paceline.worker.cutting.tape import Level, Tape, View
+from paceline.worker.cutting.terms import Factor, Kind, Term
+
+
+class Facts(Struct, array_like=True):
+    """Of a term, from a tape."""
+
+    level: int
+    counts: list[int]  # its factors that are counts over the rows, such as `mask.sum()`
+    from_batch: list[int]  # its other factors that are one number from the batch
+    selects: bool  # the number of its elements may depend on values
+    divides: bool  # the operations of an opaque term take a mean
+
+
+class Member(Struct, array_like=True):
+    denominator: float
+    divisors: list[float]  # of its factors
+    empty: bool
+
+
+class Group(Struct, array_like=True):
+    """Terms that are alike. What is said of one term is said of the first."""
+
+    kind: Kind
+    count: int
+    members: list[Member]
+    shape: list[int]
+    summed: list[int]
+    weighted: bool  # its denominator depends on the labels
+    facts: Facts | None
+
+
+class Reading(Struct, array_like=True):
+    batch: int  # the run's steps before it
+    rows: int
+    groups: list[Group]
+
+
+def member(term: Term) -> Member:
+    divisors = [factor.divisor for factor in term.factors]
+    return Member(term.denominator, divisors, 1 in divisors and term.is_empty())
+
+
+def group(terms: list[Term], tape: Tape | None) -> Group:
+    if not terms:  # they are inside a compiled function
+        return Group("compiled", 0, [], [], [], False, None)
+    first, members = terms[0], [member(term) for term in terms]
+    weighted, facts = first.total is not None, _facts(first, tape) if tape else None
+    return Group(first.kind, len(terms), members, [*first.shape], first.summed, weighted, facts)
+
+
+def _facts(term: Term, tape: Tape) -> Facts:
+    operations = tape.of_node(term.reduction)[: None if term.kind == "custom" else 1]
+    levels = [view.storage.level for each in operations for view in each.reads]
+    counts, from_batch = [], []
+    for place, factor in enumerate(term.factors):
+        views = [view for view in _views(factor, tape) if view.storage.level == Level.BATCH]
+        kinds = {origins.count_of(view.storage) for view in views}
+        if "sum" in kinds or ("mean" in kinds and term.kind == "mean"):
+            counts.append(place)
+        elif views:
+            from_batch.append(place)
+    divides = term.kind in ("opaque", "custom") and origins.divides(tape, operations)
+    selects = origins.follows_a_selection(operations)
+    level = max(levels, default=Level.FREE)
+    if level == Level.SIZED and tape.gathered and tape.rows not in term.shape:
+        level = Level.FREE
+    return Facts(int(level), counts, from_batch, selects, divides)
+
+
+def _views(factor: Factor, tape: Tape) -> list[View]:
+    """The values on the tape that it may be. A Python number can only be told by its value."""
+    operand = factor.operand
+    if isinstance(operand, Tensor) and operand.numel() != 1:
+        return []
+    if view := tape.find(operand):
+        return [view]
+    divisor = factor.divisor
+    return [
+        view
+        for value, view in tape.items
+        if view.dtype.itemsize > 1
+        and isinstance(value, int | float)
+        and any(math.isclose(max(value, 1), each, rel_tol=1e-5) for each in _both_ways(divisor))
+    ]
+
+
+def _both_ways(divisor: float) -> tuple[float, float]:
+    return divisor, 1 / divisor if divisor else math.inf

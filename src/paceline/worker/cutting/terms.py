@@ -1,0 +1,203 @@
+"""Reads a loss from its autograd graph, as a sum of terms that each reduce over something."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+Node = Any
+Kind = Literal["mean", "sum", "opaque", "custom", "compiled"]
+
+_UNCHANGED = frozenset(
+    [
+        "Neg",
+        "View",
+        "UnsafeView",
+        "ReshapeAlias",
+        "Squeeze",
+        "Unsqueeze",
+        "Clone",
+        "ToCopy",
+        "Alias",
+        "Expand",
+        "Rsub",
+    ]
+)
+_PASSED = _UNCHANGED | {"Add", "Sub", "MaskedFill", "Where", "Transpose", "Permute", "T"}
+_LONGEST = 8  # nodes that are followed from a reduction towards the model
+
+
+@dataclass(slots=True)
+class Factor:
+    """A number that a term is multiplied or divided by."""
+
+    operand: Tensor | float
+    divides: bool
+
+    @property
+    def divisor(self) -> float:
+        """Of one that has many elements, the largest stands for all."""
+        operand = self.operand
+        if isinstance(operand, Tensor):
+            signed = operand.is_signed() and operand.numel() > 1
+            operand = (operand.abs() if signed else operand).max().item() if operand.numel() else 0
+        return abs(operand) if self.divides else 1 / abs(operand) if operand else math.inf
+
+
+@dataclass(slots=True)
+class Term:
+    node: Node  # whose gradient takes the term's factor. If it is None, `total` takes that
+    reduction: Node
+    kind: Kind
+    names: tuple[str, ...]
+    factors: list[Factor]
+    path: tuple[int, ...]  # terms that share all their factors have the same
+    size: float = 1  # the product of the numbers of elements that its means are over
+    total: Tensor | None = None  # in place of `size`, if labels have weights or may be ignored
+    shape: tuple[int, ...] = ()  # of the last tensor that is reduced
+    summed: list[int] = field(default_factory=list)  # the sizes of dimensions that sums remove
+    source: Node = None  # at which the reading has stopped
+
+    @property
+    def denominator(self) -> float:
+        return self.size if self.total is None else self.total.item()
+
+    def is_empty(self) -> bool:
+        """Whether a mask has left nothing, in which case scripts divide by 1 and not by 0."""
+        masks = [f.operand for f in self.factors if isinstance(f.operand, Tensor)]
+        return not math.prod(self.shape) or any(m.ndim and not m.any() for m in masks)
+
+
+def read(nodes: Iterable[Node]) -> list[list[Term]]:
+    """The terms in groups. Those of a group are alike, as when a loop has added them up."""
+    groups: dict[object, list[Term]] = {}
+    seen = set()
+    for term in _terms(nodes):
+        if term.node not in seen:
+            seen.add(term.node)
+            groups.setdefault((term.names, term.path), []).append(term)
+    return list(groups.values())
+
+
+def reaches(nodes: Iterable[Node], leaves: Iterable[Tensor]) -> bool:
+    """A reentrant checkpoint or a compiled graph may hide them, and is taken to reach them."""
+    wanted, waiting, seen = set(map(id, leaves)), list(nodes), set()
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        if id(getattr(node, "variable", None)) in wanted or "Checkpoint" in node.name():
+            return True
+        seen.add(node)
+        waiting += _inputs(node)
+    return False
+
+
+def _terms(nodes: Iterable[Node]) -> Iterator[Term]:
+    """Follows the arithmetic on single numbers."""
+    waiting: list[tuple[Node, list[Factor], tuple[int, ...]]] = [(n, [], ()) for n in nodes]
+    while waiting:
+        node, factors, path = waiting.pop()
+        name, inputs = _name(node), _inputs(node)
+        if name in ("Add", "Sub") or name in _UNCHANGED:
+            pass
+        elif name in ("Mul", "Div") and (factor := _factor(node, name)):
+            factors, path = [*factors, factor], (*path, id(node))
+        elif name in ("Mean", "Sum") and (parts := _numbers_under(node)):
+            if name == "Mean":
+                factors, path = [*factors, Factor(len(parts), True)], (*path, id(node))
+            inputs = parts
+        else:
+            yield _term(node, name, factors, path)
+            continue
+        waiting += [(each, factors, path) for each in reversed(inputs)]
+
+
+def _term(node: Node, name: str, factors: list[Factor], path: tuple[int, ...]) -> Term:
+    if name in ("Mul", "Div") and (scaled := _scaled_by_a_parameter(node)):
+        scaled.node, scaled.factors = node, factors + scaled.factors
+        return scaled
+    term = Term(node, node, "opaque", (f"{len(factors)}", name), list(factors), path)
+    if name in ("Mean", "Sum"):
+        _follow(term)
+    elif reduction := getattr(node, "_saved_reduction", 0):
+        term.kind, term.shape = "mean" if reduction == 1 else "sum", node._saved_target.shape
+        term.source = _inputs(node)[0]
+        if reduction == 1:
+            term.size, term.total = (
+                math.prod(term.shape),
+                getattr(node, "_saved_total_weight", None),
+            )
+    elif isinstance(node, BackwardCFunction):
+        term.kind = "compiled" if name == "CompiledFunction" else "custom"
+    elif name == "AccumulateGrad":
+        term.kind = "mean"
+    return term
+
+
+def _follow(term: Term) -> None:
+    """Through the linear operations before a reduction, which may divide as well."""
+    node, names = term.node, []
+    term.kind = "sum"
+    for _ in range(_LONGEST):
+        name = _name(node)
+        if name in ("Mean", "Sum"):
+            term.shape = shape = node._saved_self_sym_sizes
+            dims = getattr(node, "_saved_dim", None) or range(len(shape))
+            sizes = [shape[dim if dim < 2**63 else dim - 2**64] for dim in dims] if shape else []
+            if name == "Mean":
+                term.kind, term.size = "mean", term.size * math.prod(sizes)
+            else:
+                term.summed += sizes
+        elif name in ("Mul", "Div") and (factor := _factor(node, name)):
+            term.factors.append(factor)
+        elif name not in _PASSED:
+            break
+        names.append(name)
+        node = _inputs(node)[0]
+    term.source = node
+    term.names = (term.names[0], *names, *[_name(each) for each in (node, *_inputs(node))])
+
+
+def _scaled_by_a_parameter(node: Node) -> Term | None:
+    """As when the weights of several losses are learned."""
+    first, second = _inputs(node) if len(_inputs(node)) == 2 else (None, None)
+    options = [(first, second), (second, first)][: 2 if _name(node) == "Mul" else 1]
+    for loss, scale in options if first else ():
+        if _is_parameter(scale) and len(terms := list(_terms([loss]))) == 1:
+            return terms[0]
+    return None
+
+
+def _is_parameter(node: Node, depth: int = 6) -> bool:
+    """Or a short function of some, with no reduction."""
+    if (name := _name(node)) == "AccumulateGrad":
+        return True
+    reduces = name in ("Mean", "Sum") or hasattr(node, "_saved_reduction")
+    return not reduces and depth > 0 and all(_is_parameter(n, depth - 1) for n in _inputs(node))
+
+
+def _factor(node: Node, name: str) -> Factor | None:
+    first, *second = [each for each, _ in node.next_functions]
+    if first and not any(second):
+        return Factor(node._saved_other, name == "Div")
+    return Factor(node._saved_self, False) if name == "Mul" and not first else None
+
+
+def _numbers_under(node: Node) -> list[Node]:
+    """If it reduces one number, or several that have been stacked."""
+    shape, (below,) = node._saved_self_sym_sizes, _inputs(node)
+    if not shape:
+        return [below]
+    stacked = _name(below) == "Stack" and len(shape) == 1
+    return _inputs(below) if stacked and len(_inputs(below)) == shape[0] else []
+
+
+def _inputs(node: Node) -> list[Node]:
+    return [each for each, _ in node.next_functions if each]
+
+
+def _name(node: Node) -> str:
+    return type(node).__name__.partition("Backward")[0]

@@ -1,0 +1,234 @@
+"""One turn of the loop's body on a part of a batch: how its losses are weighed, and checked."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor, nn
+
+from paceline.coordinator.messages import Contribution
+from paceline.errors import UsageError
+from paceline.state.replica import Replica
+from paceline.worker.cutting import rules, weighing
+from paceline.worker.cutting.check import PER_WORKER, CutCheck
+from paceline.worker.cutting.losses import Loss, Losses
+from paceline.worker.cutting.terms import Term
+from paceline.worker.cutting.weighing import Piece, Weighed, Weighing
+from paceline.worker.metrics import Metrics
+from paceline.worker.spmd.hooks import Backward
+from paceline.worker.spmd.notes import script_line
+
+_BATCH_NORM = nn.modules.batchnorm._BatchNorm
+
+
+class Cutting:
+    """What a worker has learned of the script, which lasts from one pass to the next."""
+
+    def __init__(self, replica: Replica, remark: Callable[[str], None]) -> None:
+        self.model = replica.model
+        self.parameters: list[Tensor] = list(replica.parameters)
+        self.losses = Losses(self.parameters)
+        self.check = CutCheck(replica.model, remark)
+        modules = list(replica.model.modules())
+        self.has_batch_norm = any(isinstance(each, _BATCH_NORM) for each in modules)
+        self.has_buffers = any(
+            not isinstance(each, _BATCH_NORM) and next(each.buffers(False), None) is not None
+            for each in modules
+        )
+
+
+class Turn:
+    """Args:
+    piece: None if the batch is not cut, so that there is nothing to do.
+    weight: of the piece, by its rows or by the script's `weight=`.
+    given: whether by the latter.
+    """
+
+    def __init__(
+        self,
+        cutting: Cutting,
+        piece: Piece | None,
+        batch: int,
+        weight: float,
+        given: bool = False,
+        per_worker: bool = False,
+    ) -> None:
+        self.weighing: Weighing | None = None  # of the latest backward pass
+        self.check = cutting.check
+        self.reads = bool(piece) and not (given or per_worker)
+        self.over = False
+        self.counts = bool(weight)  # or the worker has no rows, and computes some of another's
+        self._seconds = 0.0  # that the check has taken
+        self._cutting, self._piece, self._batch = cutting, piece, batch
+        self._weight, self._given, self._per_worker = weight, given, per_worker
+        self._earlier: list[Weighed] = []  # the terms of its backward passes so far
+        self._losses: dict[float, Weighing] = {}  # by their values
+
+    @property
+    def taped(self) -> bool:
+        return self.check.tape is not None
+
+    def take_seconds(self) -> float:
+        """They say nothing of the worker's speed."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def note_gather(self) -> None:
+        if self.check.tape:
+            self.check.tape.gathered = True
+
+    def are_parameters(self, tensors: Iterable[Any]) -> bool:
+        return set(map(id, tensors)) <= set(map(id, self._cutting.parameters))
+
+    def tensor(self, name: str) -> Tensor:
+        """A parameter or a buffer."""
+        path, _, key = name.rpartition(".")
+        return getattr(self._cutting.model.get_submodule(path), key)
+
+    def record(self, batch: Any) -> bool:
+        """Begins the check, if one is due."""
+        if not (piece := self._piece):
+            return False
+        wanted = self.counts and (self._cutting.has_buffers or not self._per_worker)
+        return self.check.begin(batch, piece.rows, wanted and piece.planned < piece.batch)
+
+    def read(self, backward: Backward) -> Loss | None:
+        """None if there is no single number to weigh, or no need to."""
+        if not (self.reads and self._piece and backward.nodes):
+            return None
+        line, check = script_line(), self.check
+        with check.paused(), _explaining(line):
+            loss = self._cutting.losses.read(
+                backward.nodes, line, self._piece, self._batch, check.tape
+            )
+            if loss.form.plain and loss.form.fresh:  # in case it is compiled later
+                loss.form.learn([loss.reading()])
+        check.compiled |= loss.compiled
+        if not (loss.form.taped or loss.form.awaited or not loss.form.trains):
+            loss.form.awaited = True
+            check.insist()
+        return loss if loss.form.trains else None
+
+    def without_loss(self, backward: Backward) -> Weighing:
+        """A pass from a tensor goes on where an earlier one has stopped, or else is of its sum."""
+        piece = self._piece if self.reads else None
+        if self.weighing and not backward.nodes:
+            return Weighing(self.weighing.weight, by_rows=self.weighing.by_rows)
+        if piece and self._weight and (node := backward.summed()):
+            term = Term(node, node, "sum", (), [], ())
+            return weighing.alone([Weighed(term, None, 0, True)], piece)
+        return Weighing(self._weight, by_rows=True)
+
+    def without_others(self, loss: Loss, by_rows: bool) -> Weighing | None:
+        """Where workers can meet, the weighing if that is not needed. `by_rows` asks for weights in
+        proportion to the rows."""
+        if loss.learns:
+            return None
+        with self.check.paused():
+            terms = loss.weighed()
+            if not weighing.always_alike(terms, loss.piece):
+                return None
+        found = loss.alone(terms)
+        return None if by_rows and not found.by_rows else found
+
+    def with_others(self, loss: Loss, own: bytes, reports: list[bytes]) -> Weighing:
+        with self.check.paused(), _explaining(loss.line):
+            return loss.settle(own, reports)
+
+    def as_a_piece(self, loss: Loss, can_redo: Callable[[], bool]) -> Weighing | None:
+        """Where workers cannot meet. None if the piece must be done again in two of other sizes."""
+        with self.check.paused(), _explaining(loss.line):
+            if loss.learns:
+                reading, form = loss.reading(), loss.form
+                if not form.evidence and rules.needs_two_sizes(reading) and can_redo():
+                    form.evidence = [reading]
+                    self.check.insist()
+                    return None
+                form.learn([reading])
+            terms = loss.weighed()
+            self._earlier += terms
+        return loss.alone(terms, self.weighing.weight if self.weighing else None)
+
+    def run(self, backward: Callable[[], Any], found: Weighing) -> Any:
+        hooks = found.apply()
+        try:
+            return backward()
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def done(self, loss: Loss | None, found: Weighing, gradients: Iterable[Tensor]) -> None:
+        """After a backward pass that has made these gradients."""
+        self.weighing = found
+        if self.check.tape:
+            start = perf_counter()
+            self.compare(loss, gradients)
+            self._seconds += perf_counter() - start
+
+    def compare(self, loss: Loss | None, gradients: Iterable[Tensor]) -> None:
+        with self.check.paused():
+            terms = loss.weighed() if loss else []
+        self.check.compare(terms, list(gradients), self._given, self._per_worker)
+
+    def require_one_weight(self, loss: Loss, gradients: Iterable[Tensor]) -> None:
+        """After `as_a_piece` and the backward pass."""
+        if not weighing.alike_here(self._earlier, loss.piece):
+            measured = self.check.measure(self._earlier[:1], list(gradients))
+            raise UsageError(_several_denominators(self._earlier, loss, measured))
+
+    def note_value(self, value: float) -> None:
+        """Of the latest loss, by which it is known if the script logs it."""
+        if self.weighing and self._piece:
+            self._losses[value] = self.weighing
+
+    def as_mean(self, value: float, unless: Weighing | None = None) -> tuple[float, float]:
+        """A number and a weight whose mean over the pieces is the batch's."""
+        found = self._losses.get(value) if not math.isnan(value) else self.weighing
+        if not (found := found or unless):
+            return value, self._weight
+        factor = 1.0 if found.factor is None or found is unless else found.factor
+        weight = self._weight if found.by_rows else found.weight
+        return value * factor if factor else 0.0, weight
+
+    def add_metrics(self, values: dict[str, float], metrics: Metrics, to: Contribution) -> None:
+        """Only the loss has the weight of the gradient. An accuracy is still over the rows."""
+        if "loss" in values and self.weighing and self._piece:
+            loss, weight = self.as_mean(values["loss"], self.weighing)
+            metrics.add({"loss": loss}, weight, to)
+            values = {name: value for name, value in values.items() if name != "loss"}
+        metrics.add(values, self._weight, to)
+
+    def finish(self, shares_initial: bool, micro_batch: bool = False) -> None:
+        over, self.over = self.over, True
+        if self._piece and not over:
+            self.check.finish(self._per_worker, shares_initial, micro_batch)
+
+
+@contextmanager
+def _explaining(line: str) -> Iterator[None]:
+    try:
+        yield
+    except rules.Unclear as unclear:
+        raise UsageError(unweighable(line, str(unclear))) from None
+
+
+def unweighable(line: str, why: str) -> str:
+    return (
+        f"paceline cannot weigh a worker's part of the loss of backward() at {line}: {why}. If the "
+        "loss is one mean, pass run.batches weight=, a function from a batch to its denominator. "
+        f"{PER_WORKER}"
+    )
+
+
+def _several_denominators(terms: list[Weighed], loss: Loss, measured: str) -> str:
+    counts = dict.fromkeys(
+        f"{each.count:g}" if each.count is not None else "none" for each in terms
+    )
+    return (
+        f"the terms of the loss at {loss.line} have different denominators "
+        f"({', '.join(list(counts)[:4])} in a piece of {loss.piece.rows} rows), so no one weight "
+        f"makes the pieces add up to the batch.{measured} Let the script call optimizer.step() "
+        f"under the default sync, where the workers add up each denominator first. {PER_WORKER}"
+    )
