@@ -141,7 +141,7 @@ class Cluster(harness.Processes):
 
     def _waiting(self):
         """Those that have yet to hear of the end, though nothing keeps them from it."""
-        if self.disrupted or self.fired["full journal"]:
+        if self.disrupted or (self.fired["full journal"] and self.fired["succession"]):
             return []
         return [each for each in self.running if each.line.received and not each.blamed]
 
