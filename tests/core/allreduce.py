@@ -135,6 +135,9 @@ class Allreduce(Exchange):
         memory[name := b"%d" % len(memory)] = self._term
         return name
 
+    def crossing_bytes(self):
+        return 0
+
     def gather(self, data):
         return self._exchange("gather", data, self._peers.values())
 

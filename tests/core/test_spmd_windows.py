@@ -30,7 +30,7 @@ class Worker(Averager):
         self.run, self.rank, self.inbox = run, rank, deque()
         self.protocol = SpmdProtocol(rank, self, self.inbox, lambda said: run.post(rank, -1, said))
         self.sync = SyncPoints(
-            Inert(protocol=self.protocol, averager=lambda: self), Inert(buffers=())
+            Inert(protocol=self.protocol, averager=lambda: self), Inert(buffers=()), rank
         )
         self.order = Order(np.arange(sum(SIZES)), SIZES, [len(SIZES)])
         self.frames, self.awaited = defaultdict(dict), {}
@@ -68,6 +68,9 @@ class Worker(Averager):
         self.last |= any(header.last for header in meeting.headers.values())
         self.history.append((note.version, list(meeting.headers), terms and terms[0]))
         return meeting
+
+    def crossing_bytes(self):
+        return 0
 
     def describe(self, terms, unit, weight):
         return Part(list(terms), unit, weight)

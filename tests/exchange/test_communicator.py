@@ -24,7 +24,7 @@ from paceline.net import mesh as mesh_module
 from paceline.net.addresses import listen
 from paceline.net.connection import TcpInfo
 from paceline.net.mesh import PERMANENT
-from paceline.net.peer_state import LinkFailed
+from paceline.net.peer_state import LinkFailed, Meter
 from paceline.net.secret import new_secret
 
 ALGORITHMS = [*SCHEDULES, "direct", "scatter", "star", None]
@@ -113,6 +113,25 @@ def test_short_vectors_take_one_crossing_and_long_ones_the_fewest_bytes():
     cases = [(40e3, 4), (4e6, 2), (1e9, 2), (4e6, 4), (40e3, 4, True), (4e5, 4, True)]
     expected = ["direct", "direct", "scatter", "scatter", "direct", "star"]
     assert [algorithm_for(*case) for case in cases] == expected
+
+
+def test_the_measured_link_decides_what_is_short():
+    slow_and_near, fast_and_far = 4_000, 12_500_000
+    assert algorithm_for(40e3, 4, crossing=slow_and_near) == "scatter"
+    assert algorithm_for(4e6, 4, crossing=fast_and_far) == "direct"
+    assert algorithm_for(1e8, 4, crossing=10**10) == "scatter"  # it would take too much memory
+
+
+def test_the_meter_times_only_bytes_that_are_on_their_way():
+    meter = Meter()
+    for second in range(9):
+        assert bool(meter.rate) == (second >= 5)
+        meter.read("a", 100, False, second)  # a header alone
+        meter.read("a", 16_000, True, second + 0.1)
+        meter.read("b", 10_000, True, second + 0.11)
+        meter.read("a", 10_000, False, second + 0.12)
+        meter.read("b", 10_000, False, second + (0.9 if second == 3 else 0.13))
+    assert meter.rate == pytest.approx(1e6)
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])

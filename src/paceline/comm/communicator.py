@@ -26,24 +26,28 @@ from paceline.state.layout import bytes_of
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
-_SPARE_BYTES = 256 << 10  # that one link may carry in addition, to save a crossing
-_SWAP_BYTES = 32 << 20  # beyond this, two members would have to hold too much for each other
+_CROSSING_BYTES = 256 << 10  # that a crossing is worth, until that has been measured
+_SWAP_BYTES = 32 << 20  # beyond this, members would have to hold too much for each other
 _SEGMENT_BYTES = 512 << 10  # the first is summed and passed on while the others are on their way
 _POINT_TO_POINT = -1  # in place of the number of a collective
 _LAST_WAIT = 2.0  # seconds
 
 
-def algorithm_for(nbytes: int, size: int, relayed: bool = False) -> str:
+def algorithm_for(nbytes: int, size: int, relayed: bool = False, crossing: int = 0) -> str:
     """How `size` members are to sum so many bytes in a step, if the user has not chosen.
 
     direct: each sends all to all. It crosses a link once.
     scatter: each sums a slice for all. It crosses twice, with the fewest bytes.
     star: a member on the head sums for all, where the head would otherwise have to relay.
+
+    The busiest link may carry `crossing` more bytes to save a crossing. All members must pass the
+    same, so it is the least that any has measured, as the last headers have told.
     """
+    fits = nbytes * (size - 1) <= _SWAP_BYTES
     if size <= 2:
-        return "direct" if nbytes <= _SWAP_BYTES else "scatter"
+        return "direct" if fits else "scatter"
     direct, fewest = ((size - 1) ** 2, size - 1) if relayed else (size - 1, 2 * (size - 1) / size)
-    if nbytes * (direct - fewest) <= _SPARE_BYTES:
+    if fits and nbytes * (direct - fewest) <= (crossing or _CROSSING_BYTES):
         return "direct"
     return "star" if relayed else "scatter"
 
@@ -102,10 +106,12 @@ class Communicator:
         for peer in self._peers.values():
             peer.on_failure = callback
 
-    def algorithm_for(self, nbytes: int) -> str:
-        return algorithm_for(nbytes, self.size, self.root is not None)
+    def algorithm_for(self, nbytes: int, crossing: int = 0) -> str:
+        return algorithm_for(nbytes, self.size, self.root is not None, crossing)
 
-    def all_reduce(self, flat: Tensor, algorithm: str | None = None) -> Future[None]:
+    def all_reduce(
+        self, flat: Tensor, algorithm: str | None = None, crossing: int = 0
+    ) -> Future[None]:
         """Replace a contiguous vector with its sum. Partial sums are rounded to its type.
 
         Leave it alone until the future is done. After a failure its contents mean nothing.
@@ -119,7 +125,7 @@ class Communicator:
             self.sent += (moved := 2 * flat.nbytes * len(self.others) // self.size)
             self.received += moved
             return when_all([])
-        algorithm = algorithm or self.algorithm_for(flat.nbytes)
+        algorithm = algorithm or self.algorithm_for(flat.nbytes, crossing)
         length = _SEGMENT_BYTES * (1 if algorithm in ("direct", "star") else self.size)
         segments = flat.split(length // flat.itemsize) if len(flat) and self.others else ()
         return when_all(

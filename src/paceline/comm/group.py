@@ -116,6 +116,9 @@ class GroupExchange(Exchange):
     def payload(self) -> bytes:
         return b""
 
+    def crossing_bytes(self) -> int:
+        return self._mesh.crossing_bytes() if self._mesh and self._tensors.size > 2 else 0
+
     def traffic(self) -> tuple[int, int] | None:
         return None
 

@@ -76,6 +76,8 @@ class Backend(Protocol):
 
     def payload(self) -> bytes: ...
 
+    def crossing_bytes(self) -> int: ...
+
     def gather(self, data: bytes) -> Future[Sequence[Any]]:
         """Every worker's bytes, in the order of the ranks."""
 
@@ -106,6 +108,7 @@ class WindowState:
         self.settle: Settle | None = None
         self.unconfirmed: deque[list[RoundHeader]] = deque()  # rounds that the log may lack
         self.starved = False
+        self.crossing = 0  # from the last round's headers
         self.traffic: tuple[int, int] | None = None
         self.tally = Tally(Plan(None, 0, terms.epoch_ends), Outbox())
         self.tally.restore(terms.tally)
@@ -226,7 +229,8 @@ class GroupProtocol:
         window.begun = True
         terms, spans = window.terms, window.rounds[0]
         divisor = terms.weight * max(1, sum([span.size for span in spans.values()]))
-        attempt = Reduce(0, sorted(spans), terms.indices, divisor, True, root=terms.root)
+        attempt = Reduce(0, sorted(spans), terms.indices, divisor, True, [], terms.root)
+        attempt.crossing = window.crossing
         self._backend.begin_round(attempt, terms.overlap)
         return self._grant(window) if self._rank in spans else None
 
@@ -250,12 +254,12 @@ class GroupProtocol:
             if window.settle:  # nobody can be ahead, for want of this worker's header
                 return False
             own = RoundHeader(self._ready, window.recalled, window.starved, window.traffic)
-            own.payload = backend.payload()
+            own.payload, own.crossing = backend.payload(), backend.crossing_bytes()
             headers = yield from self._gather(window, msgspec.msgpack.encode(own))
             ready = [header.ready for header in headers if header.ready]
             if len(ready) < len(spans) or not all(_is_usual(r, window.terms) for r in ready):
                 return False
-            attempt = _attempt_for(ready, window.terms)
+            attempt = _attempt_for(ready, window)
             sums, divisor = backend.after_headers(attempt, [h.payload for h in headers])
             yield from self._wait(window, sums)
             if sums and len(self._members) > 2:
@@ -276,6 +280,7 @@ class GroupProtocol:
         batches = len({span.batch for span in spans.values()})
         window.version, window.steps = window.version + 1, window.steps + batches
         window.begun, window.starved, self._ready = False, False, None
+        window.crossing = least_crossing(headers)
         if window.unconfirmed:
             window.unconfirmed[-1] = _without_payloads(window.unconfirmed[-1])
         window.unconfirmed.append(headers)
@@ -340,6 +345,10 @@ class GroupProtocol:
         self._send(Stepped(window.version, rounds, True, holding, answers, window.traffic))
 
 
+def least_crossing(headers: list[RoundHeader]) -> int:
+    return min([header.crossing for header in headers if header.crossing], default=0)
+
+
 def _is_usual(ready: GradientReady, terms: WindowTerms) -> bool:
     made = ready.contribution
     sound = made.finite and made.samples and made.weight and made.made == "gradient"
@@ -347,12 +356,13 @@ def _is_usual(ready: GradientReady, terms: WindowTerms) -> bool:
     return bool(sound) and expected and not ready.amended
 
 
-def _attempt_for(ready: list[GradientReady], terms: WindowTerms) -> Reduce:
+def _attempt_for(ready: list[GradientReady], window: WindowState) -> Reduce:
     """As the coordinator would order it in a led round."""
     made = [each.contribution for each in ready]
     indices = sorted({index for each in made for index in each.touched})
     weight, sizes = sum([each.weight for each in made]), [each.sizes for each in ready]
-    return Reduce(0, [each.worker for each in made], indices, weight, False, sizes, terms.root)
+    workers = [each.worker for each in made]
+    return Reduce(0, workers, indices, weight, False, sizes, window.terms.root, window.crossing)
 
 
 def _without_payloads(headers: list[RoundHeader]) -> list[RoundHeader]:

@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from paceline.comm.protocol import Abandoned, GroupProtocol, Steps, WindowState
+from paceline.comm.protocol import Abandoned, GroupProtocol, Steps, WindowState, least_crossing
 from paceline.coordinator.messages import Gone, Grant, Message, Proceed, Span
 from paceline.coordinator.rounds import GradientReady, RoundHeader, SpmdEnd, Stepped, Window
 
@@ -44,6 +44,11 @@ class SpmdProtocol(GroupProtocol):
     @property
     def steps(self) -> int:
         return self._open.steps
+
+    @property
+    def crossing(self) -> int:
+        """As in `Reduce`, from the last all-gather."""
+        return least_crossing(self._latest)
 
     @property
     def formed(self) -> bool:
@@ -74,6 +79,7 @@ class SpmdProtocol(GroupProtocol):
         """Every member's header. Raises `Abandoned` if no survivor has them all."""
         window = self._open
         own = RoundHeader(ready, window.recalled, window.starved, None, payload)
+        own.crossing = self._backend.crossing_bytes()
         yield from self._complete(self._gather(window, msgspec.msgpack.encode(own)))
         return self._latest
 

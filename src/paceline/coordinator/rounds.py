@@ -117,6 +117,7 @@ class Reduce(Message):
     # From each one's GradientReady, under a codec.
     sizes: list[list[int]] = field(default_factory=list)
     root: int | None = None  # the worker on the head that sums for all, if links are relayed
+    crossing: int = 0  # as in RoundHeader, and the same on all workers
 
 
 class Reduced(Message):
@@ -172,6 +173,7 @@ class RoundHeader(Struct, array_like=True):
     starved: bool  # it has had to wait for the coordinator
     traffic: tuple[int, int] | None  # of the round before, as in Reduced
     payload: bytes = b""  # its gradient, if that is small
+    crossing: int = 0  # the bytes that take it as long as a crossing of its links, if it knows
 
 
 class SpmdEnd(Struct, array_like=True):

@@ -18,6 +18,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
+from time import monotonic
 from typing import Any, Literal, TypeVar
 
 from paceline.coordinator.messages import Message
@@ -28,7 +29,7 @@ from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection, tcp_info
 from paceline.net.hub import Closed, Hub
 from paceline.net.loop import background, in_thread, send_heartbeats
-from paceline.net.peer_state import Key, LinkFailed, Peer, PeerLink, Pending
+from paceline.net.peer_state import Key, LinkFailed, Meter, Peer, PeerLink, Pending
 from paceline.net.peers import dial_peer, has_relay, listen_for_peers, on_head
 from paceline.net.secret import Secret
 from paceline.net.shared import host_identity
@@ -46,6 +47,7 @@ _FILLER = 1 << 20  # bytes, for all peers together
 _NOBODYS = (-1, 0, 0, 0)
 _LONGEST_WAIT = 1e6  # seconds, which every system call accepts
 _FAR = 0.005  # seconds of a round trip, below which one socket's buffers are enough
+_HANDLING = 0.001  # seconds that a crossing costs beside the link's delay
 _EVIDENCE = 0.2  # seconds of sending, before a link is judged
 _RAMP = 4  # or so many round trips
 _WIDEST = 16  # links to one peer
@@ -73,8 +75,16 @@ class Mesh:
         self._depth = 0  # of the lock
         self._ready: deque[Callable[[], None]] = deque()
         self._closed = False
+        self._meter = Meter()
         self._loop = background()
         self._hub = Hub(listener, secret, self._greet, loop=self._loop)
+
+    def crossing_bytes(self) -> int:
+        """How many bytes take as long as one crossing of the longest link, or 0 if unknown."""
+        with self._locked():
+            links = [link for peer in self._peers.values() for link in peer.links]
+            trip = max([link.info.round_trip * (1 + link.relayed) for link in links], default=0.0)
+            return int(self._meter.rate * (trip / 2 + _HANDLING))
 
     def connect(self, generation: int, endpoints: Sequence[Endpoint], redial: bool) -> list[Peer]:
         """Begin a generation with these peers, and give up all that belongs to earlier ones.
@@ -244,15 +254,18 @@ class Mesh:
             self._widen(link)
 
     def _read(self, link: PeerLink) -> None:
-        peer = link.peer
+        peer, connection = link.peer, link.connection
+        before = connection.received
         try:
-            messages = link.connection.pump()
+            messages = connection.pump()
         except (OSError, ProtocolError, MemoryError) as error:
             if link.usable or peer.since == _CALL:
                 self._fail(peer, f"the link to a peer broke: {error}")
             else:
                 self._unlink(link)
             return
+        unfinished = len(link.arriving) > len(messages)
+        self._meter.read(link, connection.received - before, unfinished, monotonic())
         for message in messages:
             if isinstance(message, PeerHello):  # the answer to this end's
                 self._use(link, message)
@@ -364,6 +377,7 @@ class Mesh:
 
     def _unlink(self, link: PeerLink) -> None:
         link.peer.links.remove(link)
+        self._meter.forget(link)
         self._loop.forget(link.connection.fd)
         link.connection.close()
 

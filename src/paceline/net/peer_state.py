@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ from paceline.net.connection import Connection, tcp_info
 
 Key = tuple[int, int, int, int]
 """Names a message between two peers: the generation, the channel, the operation, and its part."""
+
+
+_FASTEST = 125e6  # bytes a second, beyond which the processor's time for them counts as much
+_TIMED = 16 << 10  # fewer bytes may all come in one packet
+_FEWEST, _REMEMBERED = 5, 9  # rates
 
 
 class LinkFailed(PacelineError):
@@ -38,6 +44,36 @@ class Pending:
         if self.error:
             raise self.error
         return self.value
+
+
+class Meter:
+    """Times how fast bytes arrive on all links together, while some frame has arrived in part.
+
+    The rest of such a frame is on its way, so neither the delay nor a late sender is counted.
+    """
+
+    def __init__(self) -> None:
+        self._rates: deque[float] = deque(maxlen=_REMEMBERED)
+        self._unfinished: set[object] = set()  # links
+        self._since, self._first, self._later = 0.0, 0, 0
+
+    @property
+    def rate(self) -> float:
+        """Bytes a second, or 0 if that is not known yet."""
+        return median(self._rates) if len(self._rates) >= _FEWEST else 0.0
+
+    def read(self, link: object, nbytes: int, unfinished: bool, now: float) -> None:
+        if self._unfinished:
+            self._later += nbytes
+        else:
+            self._since, self._first, self._later = now, nbytes, 0
+        (self._unfinished.add if unfinished else self._unfinished.discard)(link)
+        if not self._unfinished and self._first + self._later >= _TIMED:
+            seconds = now - self._since
+            self._rates.append(min(self._later / seconds, _FASTEST) if seconds else _FASTEST)
+
+    def forget(self, link: object) -> None:
+        self._unfinished.discard(link)
 
 
 class PeerLink:

@@ -27,7 +27,7 @@ from paceline.state.optimizers import scale_all_
 class PlainAverager(Averager):
     """Args:
     group: gives that of the present generation.
-    is_small: whether these tensors are to go inside a header.
+    is_small: whether an attempt's terms are to go inside a header.
     """
 
     def __init__(
@@ -35,12 +35,13 @@ class PlainAverager(Averager):
         context: TrainContext,
         protocol: SpmdProtocol,
         group: Callable[[], AllreduceGroup],
-        is_small: Callable[[list[int]], bool],
+        is_small: Callable[[Reduce], bool],
     ) -> None:
         self._replica = replica = context.replica
         self._protocol, self._group, self._is_small = protocol, group, is_small
         self._on_cpu = all(device.type == "cpu" for device in replica.devices)
-        # All workers have the same of these three, since they follow from the headers.
+        # All workers have the same of these four, since they follow from the headers.
+        self._crossing = 0
         self._divisor = 0.0  # the last total weight, so that no term is scaled far from its mean
         self._last: tuple[int, ...] = ()
         self._following: dict[tuple[int, ...], list[int] | None] = {}  # None if it has varied
@@ -61,7 +62,7 @@ class PlainAverager(Averager):
     @contextmanager
     def overlapping(self, weight: float | None) -> Iterator[None]:
         expected = self._following.get(self._last) if self._hooks else None
-        usable = expected and self._protocol.formed and not self._is_small(expected)
+        usable = expected and self._protocol.formed and not self._is_small(self._attempt(expected))
         self._weight = weight if usable and self._group().reducer else None
         try:
             yield
@@ -70,6 +71,7 @@ class PlainAverager(Averager):
 
     def describe(self, terms: Terms, unit: float, weight: float) -> Part:
         group, part = self._group(), Part(sorted(terms), unit, weight)
+        attempt = self._attempt(part.indices)
         if self._early and self._early[0] is not group:
             self._early, self._sent = None, {}
         if self._early:
@@ -78,9 +80,9 @@ class PlainAverager(Averager):
             part.early, part.spoiled = True, bool(weight) and any(changed)
             self._stage({i: term for i, term in terms.items() if i not in sent}, unit, weight)
             group.all_produced()
-        elif terms and group.reducer and self._divisor and self._is_small(part.indices):
+        elif terms and group.reducer and self._divisor and self._is_small(attempt):
             self._stage(terms, unit, weight)
-            part.packed = group.pack(self._attempt(part.indices))
+            part.packed = group.pack(attempt)
         elif self._in_pair(group):
             self._stage(terms, unit, weight)
         return part
@@ -111,7 +113,7 @@ class PlainAverager(Averager):
             self._deliver(terms, indices, group.host.leader.total.tensors, 1.0)
         if self._following.setdefault(self._last, indices) != indices:
             self._following[self._last] = None
-        self._last, self._divisor = tuple(indices), total
+        self._last, self._divisor, self._crossing = tuple(indices), total, self._protocol.crossing
 
     def skip(self, parts: dict[int, Part], again: bool) -> Steps[None]:
         """A sum that any worker has begun must be finished by all."""
@@ -143,7 +145,8 @@ class PlainAverager(Averager):
             raise
 
     def _attempt(self, indices: list[int], divisor: float = 0.0, early: bool = False) -> Reduce:
-        return Reduce(0, self._protocol.members, indices, divisor or self._divisor, early)
+        members, divisor = self._protocol.members, divisor or self._divisor
+        return Reduce(0, members, indices, divisor, early, crossing=self._crossing)
 
     def _begin_early(self) -> Future[None]:
         expected = self._following[self._last]

@@ -54,7 +54,8 @@ class Reducer:
     def reduce(self, attempt: Reduce, buckets: list[Bucket], serial: int) -> None:
         host, communicator, algorithm = self._host, self._communicator, self._algorithm
         if not (algorithm or self._stream):
-            algorithm = communicator.algorithm_for(sum([b.stop - b.start for b in buckets]))
+            size = sum([bucket.stop - bucket.start for bucket in buckets])
+            algorithm = communicator.algorithm_for(size, attempt.crossing)
         members, total = host.members, host.leader.total
         contributors = [worker for worker in members if worker in attempt.workers]
         # Nobody may write the scratch while another still uses what the last attempt left there.

@@ -65,10 +65,10 @@ class AllreduceExchange(GroupExchange):
             assert self._group
             return self._group
 
-        def is_small(indices: list[int]) -> bool:
+        def is_small(attempt: Reduce) -> bool:
             if len(self._regroup.hosts) > 1:
-                return self._is_small(group(), indices)
-            return group().size_of(indices) <= _SMALL_BYTES // 4
+                return self._is_small(group(), attempt)
+            return group().size_of(attempt.indices) <= _SMALL_BYTES // 4
 
         self._route(self.protocol.root)
         return PlainAverager(self._context, self.protocol, group, is_small)
@@ -170,7 +170,7 @@ class AllreduceExchange(GroupExchange):
         assert group
         self._route(attempt.root)
         self._attempt, self._sum = attempt, None
-        self._packs, self._overlaps = self._is_small(group, attempt.indices), overlap
+        self._packs, self._overlaps = self._is_small(group, attempt), overlap
         if group.reducer and not self._packs:
             self._sum = group.reduce(attempt)
 
@@ -192,13 +192,13 @@ class AllreduceExchange(GroupExchange):
         divisor = self._attempt.divisor if self._group.reducer else None
         return None if self._group.confirms else self._sum, divisor
 
-    def _is_small(self, group: AllreduceGroup, indices: list[int]) -> bool:
-        """Whether each worker's gradient is to go with its header."""
+    def _is_small(self, group: AllreduceGroup, attempt: Reduce) -> bool:
+        """Whether each worker's gradient is to go with its header, which saves two crossings."""
         hosts = self._regroup.hosts
         if self._algorithm or self._regroup.nccl or not 1 < len(hosts) == self._headers.size:
             return False
-        size = group.size_of(indices)
-        return size <= _SMALL_BYTES and self._tensors.algorithm_for(size) == "direct"
+        size, spare = group.size_of(attempt.indices), 2 * attempt.crossing
+        return size <= _SMALL_BYTES and self._tensors.algorithm_for(size, spare) == "direct"
 
     def _tell(self, answer: Message) -> None:
         """Only a leader's attempt ends with the whole sum."""

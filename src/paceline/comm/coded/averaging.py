@@ -33,7 +33,7 @@ class CodedAverager(Averager):
         taken = {worker: part for worker, part in parts.items() if part.indices and part.weight}
         sizes = [part.sizes for part in taken.values()]
         attempt = Reduce(0, list(taken), union(parts), total_weight(parts), False, sizes)
-        attempt.root = protocol.root
+        attempt.root, attempt.crossing = protocol.root, protocol.crossing
         confirms = len(protocol.members) > 2 or exchange.on_nccl
         yield from protocol.finish_sum(lambda: exchange.start(attempt), confirms)
         self._traffic = max(exchange.traffic())

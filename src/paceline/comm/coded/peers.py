@@ -30,6 +30,7 @@ class Peers:
         self.members = members
         self.rank = rank
         self.waited = 0.0  # seconds
+        self.crossing = 0  # of the attempt that is travelling
         self._communicator = communicator
         self._algorithm = algorithm
 
@@ -43,7 +44,7 @@ class Peers:
 
     def sum(self, flat: Tensor) -> None:
         """In place, with the same bits on every worker."""
-        self._wait(self._communicator.all_reduce(flat, self._algorithm))
+        self._wait(self._communicator.all_reduce(flat, self._algorithm, self.crossing))
 
     def gather(self, own: Tensor | None) -> dict[int, Tensor]:
         """Every worker's bytes."""

@@ -276,7 +276,7 @@ class CodedExchange(GroupExchange):
         if self._travelling and not self._travelling.done():  # it is of no use, but has that memory
             self._sums = Sums()
         self._sums.load(parts)
-        travel = partial(self._travel, self._peers, self._sums, self._round, attempt.attempt == 1)
+        travel = partial(self._travel, self._peers, self._sums, self._round, attempt)
         self._travelling = future = self._tensors.submit(travel)
         self._round.prepare()
         self._compressor.spent(perf_counter() - start)
@@ -290,10 +290,11 @@ class CodedExchange(GroupExchange):
         advance.travel(peers)
 
     def _travel(
-        self, peers: Peers, sums: Sums, round_: Round, probes: bool
+        self, peers: Peers, sums: Sums, round_: Round, attempt: Reduce
     ) -> tuple[int, int] | None:
-        """On the communicator's thread. All workers must agree on whether it `probes` the link."""
-        if probes:
+        """On the communicator's thread."""
+        peers.crossing = attempt.crossing
+        if probes := attempt.attempt == 1:
             self._bandwidth = peers.probe()
         if self._counted or probes:
             peers.restart_counts()
