@@ -91,3 +91,44 @@ def test_a_machine_is_set_aside_only_if_the_run_is_faster_without(
 
 def test_a_hopeless_link_is_judged_in_a_few_steps():
     assert run((0, 0.2), 10.0) == ([1], 4)
+
+
+def run_without_rounds(near, far, bound, epoch, fetch):
+    """Two workers whose leases take so many seconds, and whose gradients are updates one by one."""
+    team, now = Team(2), 0.0
+    team.hosts = {0: "near", 1: "far"}
+    costs = LinkCosts(team)
+    for _ in range(2000 // epoch):
+        costs.opened(0, epoch * BATCH)
+        leases, free = [[], []], [now, now]
+        for _ in range(epoch):
+            if len(leases[0]) > len(leases[1]) + bound and free[0] <= free[1]:
+                free[0] = free[1] + 1e-9
+            worker = free.index(min(free))
+            leases[worker].append((free[worker] + (near, far)[worker], free[worker], worker))
+            free[worker] = leases[worker][-1][0]
+        for now, granted, worker in sorted(leases[0] + leases[1]):
+            made = Contribution(worker, BATCH, BATCH, 1.0, [], {}, busy=0.01)
+            made.round_trip = 0.001 * worker
+            costs.observe(
+                now, [Log(False).enter(Lease(worker, FLUSH, 0, granted), made, now)], True
+            )
+            if verdict := costs.verdict(served=True, anchored=True):
+                return verdict.workers
+        costs.ended(0, now)
+        costs.ended(1, now + fetch)
+    return []
+
+
+@pytest.mark.parametrize(
+    ("near", "far", "bound", "epoch", "fetch", "expected"),
+    [
+        (0.1, 0.5, 1000, 200, 0.2, []),  # nobody waits, so a slow link still adds a fifth
+        (0.1, 0.5, 1, 200, 0.2, [1]),  # the near worker is held to the far one's pace
+        (0.1, 0.15, 1, 200, 0.0, []),  # though the computing takes only 0.01 s of that
+        (0.1, 3.0, 1000, 10, 0.0, [1]),  # each epoch waits for the far worker's only batch
+        (0.1, 0.15, 1000, 10, 1.0, [1]),  # or for it to fetch the epoch's weights
+    ],
+)
+def test_the_same_under_strategies_without_rounds(near, far, bound, epoch, fetch, expected):
+    assert run_without_rounds(near, far, bound, epoch, fetch) == expected

@@ -66,7 +66,14 @@ def own_loop(exits=False):
     torch.save({"model": model.state_dict(), "steps": run.steps}, f"result-{run.rank}.pt")
 
 
-def main(kill=(), raises=(), endless=False, split=False, patience=None):
+def slow_link():
+    from paceline.comm.group import GroupExchange
+
+    gather = GroupExchange.gather
+    GroupExchange.gather = lambda *arguments: time.sleep(0.1) or gather(*arguments)
+
+
+def main(kill=(), raises=(), endless=False, split=False, patience=None, slow=None):
     import paceline
     from paceline.launcher.engines import plan
 
@@ -74,6 +81,9 @@ def main(kill=(), raises=(), endless=False, split=False, patience=None):
     rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
     returned = endless and (Path(f"killed-{rank}").exists() or Path("stop").exists())
     model, optimizer, data = build()
+    if rank == slow:
+        first_time("set aside") or first_time("waiting")
+        slow_link()
     if split:
         data, _ = random_split(data, [48, 16])
     with paceline.join(model, optimizer) as run:

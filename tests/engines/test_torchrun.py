@@ -61,6 +61,24 @@ def test_one_node_trains_on_while_the_other_restarts_its_worker(job, hosts):
     assert "paceline: " not in nodes[1].output and "not encrypted" not in job.output
 
 
+def test_a_node_that_slows_the_run_waits_and_its_torchrun_sees_no_failure(job, hosts):
+    flags = ["--nnodes=2", "--max-restarts=0", f"--master-addr={network.ADDRESSES[0]}"]
+    nodes = [
+        job.start("torchrun", *flags, f"--node-rank={n}", namespace=name, slow=1, endless=True)
+        for n, name in enumerate(hosts)
+    ]
+    job.until((job.folder / "waiting").exists)
+    epochs = len(job.events("epoch"))
+    job.until(lambda: len(job.events("epoch")) > epochs + 20)
+    (job.folder / "returned").touch()
+
+    assert [node.wait() for node in nodes] == [0, 0], job.output
+    assert not job.alive()
+    job.assert_trained_as_plain(0)
+    assert "worker 1 waits, since it costs more time" in nodes[0].output
+    assert "Traceback" not in job.output and not job.events("joined")
+
+
 def test_rank_0_moves_to_a_node_without_the_folder(job, host):
     """The node that is left has had no failure of its own to count."""
     flags = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-id=moving"]

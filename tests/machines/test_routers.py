@@ -144,6 +144,32 @@ def test_a_machine_that_is_still_set_aside_at_the_end_reports_no_failure(world):
     assert [change.kind for change in read_run(world.run).changes] == ["set aside"]
 
 
+@pytest.mark.parametrize(
+    ("workers", "flags"),
+    [
+        (1, "--strategy ssp:bound=1"),
+        (1, "--strategy gossip"),
+        (1, "--strategy sync:split=false"),
+        (2, "--parallel pipeline:cut=even,micro_batches=2"),
+    ],
+)
+def test_other_strategies_and_splits_set_a_machine_aside_too(world, workers, flags):
+    with homes(1) as (centre, ([home],)):
+        rate = f"tc qdisc replace dev {network.INTERFACE} root tbf rate 1mbit burst 2k latency 1s"
+        subprocess.run(["ip", "netns", "exec", centre, *rate.split()], check=True)
+        flags = f"-n {workers} --min-workers {2 * workers} --max-restarts 0 {flags}"
+        head = start_head(world, centre, flags, WIDTH="256")
+        command = f"run --join {HEAD}:{PORT} -n {workers} train.py"
+        agent = world.start("b", command, NAMESPACE=home, WIDTH="256")
+        head.says("worker 1 waits, since it costs more time than its work brings")
+        until(lambda: len(agent.pids("worker")) == 2 * workers)  # they are at join
+        world.goes_on(head, count=20)
+        (world.folder / "enough").touch()
+        assert head.finish() == agent.finish() == 0, head.err + agent.err
+    assert "Traceback" not in head.err + agent.err and "started again" not in head.err
+    assert [change.kind for change in read_run(world.run).changes] == ["set aside"]
+
+
 def test_local_sgd_takes_a_late_machine(world):
     with homes(1) as (centre, ([home],)):
         head = start_head(world, centre, "-n 1 --strategy local-sgd:balance=false")
@@ -156,7 +182,7 @@ def test_local_sgd_takes_a_late_machine(world):
 
 def test_peers_with_the_same_private_address_gossip_through_the_head(world):
     with homes(1, 1) as (centre, ([first], [second])):
-        head = start_head(world, centre, "-n 0 --strategy gossip")
+        head = start_head(world, centre, "-n 0 --strategy gossip:balance=false")
         founder = join(world, "b", first)
         world.goes_on(head)
         joiner = join(world, "c", second)
@@ -168,7 +194,8 @@ def test_peers_with_the_same_private_address_gossip_through_the_head(world):
 
 def test_peers_gossip_directly_until_their_path_is_cut_and_then_both_stay(world):
     with homes(2) as (centre, (home,)):
-        head = start_head(world, centre, "-n 0 --min-workers 2 --timeout 2 --strategy gossip")
+        flags = "-n 0 --min-workers 2 --timeout 2 --strategy gossip:balance=false"
+        head = start_head(world, centre, flags)
         agents = [join(world, name, namespace) for name, namespace in zip("bc", home, strict=True)]
         world.goes_on(head, count=4)
         assert RELAYS not in head.err

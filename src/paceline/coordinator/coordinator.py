@@ -73,7 +73,6 @@ class Coordinator:
         self._pause_control = PauseControl(
             self.team, self.server_set, self._admission, recovery, self.out
         )
-        self._restarts = recovery.restarts
         self._cursor = recovery.cursor  # until the first pass
         self._hellos: dict[int, m.Hello] = {}
         self._lives: dict[int, int] = {}  # the latest that is known of each address
@@ -190,6 +189,8 @@ class Coordinator:
                     self._lose(sender, "it has been started again")
                     self.out.retract(sender)  # that dismissal would reach the new life
                 self._lives[sender], self.team.hosts[sender] = message.life, message.site.machine
+                if message.pinned:
+                    self.team.pinned.add(sender)
                 if message.process:
                     self.out.processes[m.name_of(sender)] = message.process
                 self._watch.hear(sender, self.out.now)
@@ -209,7 +210,7 @@ class Coordinator:
                 self._greet(worker)
         run_state, training = self._run_state, self._training
         if run_state and training and not (training.over or training.paused):
-            self._lose_all(dict.fromkeys(weigh_links(run_state, self._restarts), SET_ASIDE))
+            self._lose_all(dict.fromkeys(weigh_links(run_state), SET_ASIDE))
         self._move_on()
 
     def _greet(self, joiner: int) -> None:

@@ -18,7 +18,7 @@ from paceline.coordinator.run_state import RunState
 from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.team import Team
 from paceline.strategies import STRATEGIES
-from paceline.strategies.base import Policy
+from paceline.strategies.base import Balanced, Policy
 
 
 def found(
@@ -33,6 +33,7 @@ def found(
     settings = first.settings
     strategy = STRATEGIES[settings.strategy](**settings.options)
     policy = strategy._policy()
+    policy.balances |= isinstance(strategy, Balanced) and strategy.balance
     scale = LossScale(settings.scaler) if settings.scaler else None
     server_set.server_info()
     route = route_for(team, server_set, out, hellos, policy, str(strategy))

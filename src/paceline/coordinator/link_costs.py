@@ -1,12 +1,12 @@
-"""Finds machines whose links cost more than their work brings, where every update waits for all.
+"""Finds machines whose links cost more than their work brings.
 
 It compares the time that steps take with the time that one machine would need alone, or the main
 worker's together with those close to it. The other machines' workers are *set aside*: they leave
 the run, are started again, and wait at `join` until they are tried again.
 
 Time for a piece is rarely in proportion to its size. So where the estimate is close, a *trial*
-gives those machines two whole batches, and times them. Under local SGD a step here is a whole
-round, whose batches are never cut, and so it needs no trial.
+gives those machines two whole batches, and times them. If batches are not cut there is no trial,
+and a step here lasts until every worker has had a part in some update.
 """
 
 import math
@@ -65,11 +65,13 @@ class LinkCosts:
         self.stragglers = Stragglers()
         self._team = team
         self._round_trips: dict[int, float] = {}  # to the coordinator
+        self._endings: dict[int, tuple[float, float]] = {}  # how long the last two have taken
         self._steps: deque[_Step] = deque(maxlen=_REMEMBERED)
         self._members: list[int] = []
         self._seen = 0  # steps with those
         self._batch, self._samples = 0, 1  # of the present pass
         self._last: float | None = None  # when the last step ended
+        self._open = _Step(0.0, {}, 0, 0.0)  # the updates that are not yet a step
         self._room: dict[int, float] = {}  # the largest piece that each worker has memory for
         self._tried: set[int] | None = None  # the workers of the trial
         self._tried_batch = 0  # and the size of its batches
@@ -80,6 +82,11 @@ class LinkCosts:
         """A pass begins or goes on. `batch` is its largest, or 0 if batches are not cut."""
         self._batch, self._samples, self._last = batch, samples or 1, None
 
+    def ended(self, worker: int, now: float) -> None:
+        """It has heard that the pass is over, which from servers takes a copy of the weights."""
+        if self._last is not None:
+            self._endings[worker] = self._endings.get(worker, (0.0, 0.0))[1], now - self._last
+
     def takers(self) -> set[int] | None:
         """For each whole batch that is about to be cut: the workers to cut it among, in a trial."""
         if not self._unplanned or list(self._team.live) != self._members:
@@ -89,57 +96,68 @@ class LinkCosts:
         self._unplanned -= 1
         return self._tried
 
-    def observe(self, now: float, update: list[Staged]) -> None:
+    def observe(self, now: float, update: list[Staged], served: bool = False) -> None:
+        """If it is `served`, a worker would have its own exchange with the servers in any case."""
         began = min(each.lease.granted for each in update) if self._last is None else self._last
         self._last, contributions = now, [each.contribution for each in update]
         if (members := list(self._team.live)) != self._members:
             self._members, self._seen = members, 0
             self._tried, self._trial, self._unplanned = None, [], 0
             self._steps.clear()
+            self._open = _Step(0.0, {}, 0, 0.0)
             self.stragglers = Stragglers()
             self.postponed = None
-        self._seen += 1
         self._round_trips |= {each.worker: each.round_trip for each in contributions}
         self._room |= {each.worker: each.room for each in contributions if each.room}
         self.stragglers.observe(contributions)
         if not any(self._round_trips.values()):
+            self._seen += 1
             return
-        work: dict[int, _Work] = {}
-        for each in contributions:
-            other = each.computing + each.coding + each.aside
-            # An inner step's optimizer takes as long again for each batch that a worker takes over.
-            busy, other = (each.busy, other) if self._batch else (each.busy + other, 0.0)
+        seconds, work = self._open.seconds + now - began, self._open.work
+        for staged, each in zip(update, contributions, strict=True):
+            busy, other = each.busy, each.computing + each.coding + each.aside
+            if not self._batch:  # all of it comes again with each batch that a worker takes over
+                busy, other = max(busy + other, served * (staged.arrived - staged.lease.granted)), 0
             own = work.get(each.worker, _Work(0, 0.0, 0.0))
             work[each.worker] = _Work(
                 own.samples + each.samples, own.busy + busy, own.other + other
             )
         size = sum([own.samples for own in work.values()])
+        step = self._open = _Step(seconds, work, self._batch, size / self._samples)
+        if not (self._batch or len(work) == len(members) or size >= self._samples):
+            return
+        self._open, self._seen = _Step(0.0, {}, 0, 0.0), self._seen + 1
         whole = size == self._batch == self._tried_batch
         if self._tried and work.keys() <= self._tried and whole and len(self._trial) < _TRIAL_STEPS:
             self._trial.append(max(own.busy + own.other for own in work.values()))
         elif self._seen > _WARM_UP:
-            self._steps.append(_Step(now - began, work, self._batch, size / self._samples))
+            self._steps.append(step)
 
-    def verdict(self, served: bool = False) -> Verdict | None:
+    def verdict(self, served: bool = False, anchored: bool = False) -> Verdict | None:
         """The workers that the run is faster without, if it is sure that there are any.
 
-        If it is `served`, no machine but the main worker's could do without its link.
+        If it is `anchored`, as servers make it, the main worker's machine is never among them.
         """
         live, count = list(self._team.live), len(self._steps)
         if count < _FEWEST or live != self._members:
             return None
         # Steps may take turns at being long and short, and one long step may be a mere hiccup.
         steps = sorted(self._steps, key=lambda step: step.seconds)[:-1]
-        trips = (_SERVED_BOUNDARY if served else _BOUNDARY) * fmean(s.fraction for s in steps)
+        trips, fraction = (
+            _SERVED_BOUNDARY if served else _BOUNDARY,
+            fmean(s.fraction for s in steps),
+        )
 
         def boundary(workers: Iterable[int]) -> float:
             """A step's part of the seconds that they spend on their links between two passes."""
-            return trips * max(self._round_trips.get(worker, 0.0) for worker in workers)
+            trip = max(self._round_trips.get(worker, 0.0) for worker in workers)
+            ending = max(min(self._endings.get(worker, (0.0,))) for worker in workers) * served
+            return fraction * ((trips - 1) * trip + max(trip, ending))
 
         seconds = fmean(step.seconds for step in steps) + boundary(live)
         exchange = fmean(map(_exchange, steps))
         estimates = []
-        for kept, part in self._options(steps, served):
+        for kept, part in self._options(steps, anchored):
             waiting = part * exchange + boundary(kept)
             estimates.append((fmean(_estimate(s, kept) for s in steps) + waiting, kept, waiting))
         if not estimates:
@@ -173,7 +191,7 @@ class LinkCosts:
         fits = room * len(kept) >= self._batch
         return Verdict(workers, seconds, without, slow=True) if workers and fits else None
 
-    def _options(self, steps: list[_Step], served: bool) -> list[tuple[set[int], float]]:
+    def _options(self, steps: list[_Step], anchored: bool) -> list[tuple[set[int], float]]:
         """Sets of workers that have memory for a batch, and their part of the exchange's time."""
         team, home = self._team, self._team.hosts[self._team.state_source()]
         distances = {team.hosts[w]: self._round_trips.get(w, 0.0) for w in team.live}
@@ -182,7 +200,7 @@ class LinkCosts:
         for worker, own in steps[len(steps) // 2].work.items():
             rates[team.hosts[worker]] += own.samples / max(own.busy, 1e-6)
         choices = [({home}, 0.0), *[(close, _CLOSE)] * (home in close)]
-        choices += [] if served else [({max(rates, key=rates.__getitem__)}, 0.0)]
+        choices += [] if anchored else [({max(rates, key=rates.__getitem__)}, 0.0)]
         options = []
         for hosts, part in choices:
             kept = {worker for worker in team.live if team.hosts[worker] in hosts}

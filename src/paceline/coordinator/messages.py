@@ -140,6 +140,7 @@ class Hello(Message):
     endpoint: tuple[str, int] | None = None  # where a server listens
     life: int = 0  # how many processes have had this address before
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
+    pinned: bool = False  # it must not be set aside
 
 
 class Welcome(Message):

@@ -42,7 +42,6 @@ class RecoverySettings(Struct, frozen=True, kw_only=True):
     steps: int | None = None
     thrifty: bool = False  # the seconds are more if a pause takes long, as on a slow link
     min_workers: int = 1
-    restarts: bool = True  # the launcher can start a worker again
     cursor: Cursor | None = None  # to go on from
 
 

@@ -5,16 +5,17 @@ from paceline.coordinator.messages import names_of
 from paceline.coordinator.run_state import RunState
 
 
-def weigh_links(run_state: RunState, restarts: bool) -> list[int]:
+def weigh_links(run_state: RunState) -> list[int]:
     """While a pass trains. Returns the workers that are to leave now."""
     costs, team, settings = run_state.link_costs, run_state.team, run_state.founder.settings
     if not run_state.policy.balances or costs.postponed:
         return []
     verdict = costs.too_slow() if run_state.route.spmd else None
-    if not (verdict := verdict or costs.verdict(served=settings.exchange == "server")):
+    anchored = settings.exchange == "server" or team.state_source() in team.pinned
+    if not (verdict := verdict or costs.verdict(settings.exchange == "server", anchored)):
         return []
     times = _times(verdict, run_state)
-    if settings.parallel or not restarts:  # where a worker could not come back
+    if not team.pinned.isdisjoint(verdict.workers):
         run_state.out.remark(f"{times}. It would be faster if it were started without them")
         run_state.policy.balances = False
     elif any(team.live[worker].attends for worker in verdict.workers if worker == team.main):
@@ -34,7 +35,7 @@ def set_aside(verdict: Verdict, run_state: RunState) -> list[int]:
         return []
     seconds = run_state.link_costs.set_aside(verdict, out.now)
     ways = "" if settings.codec else "--compress or "
-    ways += "a larger steps=" if run_state.policy.own_steps else "--strategy local-sgd"
+    ways += "a larger steps=" if "steps" in settings.options else "--strategy local-sgd"
     use = f"{ways[0].upper()}{ways[1:]} would make use of such a link"
     use = "--strategy async would make use of so slow a worker" if verdict.slow else use
     out.remark(
@@ -57,7 +58,7 @@ def keep_all(run_state: RunState) -> None:
 
 
 def _times(verdict: Verdict, run_state: RunState) -> str:
-    return (
-        f"a {'round' if run_state.policy.own_steps else 'step'} takes {verdict.seconds:.2g} s with "
-        f"{names_of(verdict.workers)}, and would take {verdict.without:.2g} s without"
-    )
+    names, seconds, without = names_of(verdict.workers), verdict.seconds, verdict.without
+    if not run_state.policy.cuts:
+        return f"training takes {seconds / without:.2f} times as long with {names} as without"
+    return f"a step takes {seconds:.2g} s with {names}, and would take {without:.2g} s without"

@@ -162,6 +162,7 @@ class Training:
             return
         self.holders.discard(worker)
         if worker in self._dispatcher.told:
+            self._run_state.link_costs.ended(worker, self._run_state.out.now)
             return
         if not self.over:
             self._ended = True
@@ -301,7 +302,7 @@ class Training:
 
     def _open(self) -> None:
         self._run_state.pause_control.saving.opened()
-        batch = 0 if self._run_state.policy.own_steps else self.ledger.largest
+        batch = self.ledger.largest if self._run_state.policy.cuts else 0
         self._run_state.link_costs.opened(batch, self.ledger.samples)
         self._dispatcher = Dispatcher(self._run_state, self.scene)
         self._dispatcher.metrics = self.tally.metrics_for_scripts()
@@ -388,7 +389,8 @@ class Training:
             update.schedulers, run_state.log.schedulers_sent = run_state.log.schedulers, True
         run_state.route.commit(update, buffer)
         if run_state.policy.balances:
-            run_state.link_costs.observe(run_state.out.now, buffer)
+            served = run_state.founder.settings.exchange == "server"
+            run_state.link_costs.observe(run_state.out.now, buffer, served)
         self._account(update, buffer, threshold)
         self._halt_if_wanted()
         return True

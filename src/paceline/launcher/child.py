@@ -63,10 +63,13 @@ def main(process_spec: ProcessSpec, fds: list[int]) -> None:
     except Exception as error:
         if os.getpid() != pid:  # a process that the script has forked
             raise
-        aside = isinstance(error, WorkerSetAside)
-        text = f"{error}\n" if aside else script_traceback(error)
-        place.launcher.send(Crashed(text, isinstance(error, RunFailed), aside))
+        place.launcher.send(crash_of(error, script_traceback(error)))
         raise SystemExit(1) from None
+
+
+def crash_of(error: BaseException, traceback: str) -> Crashed:
+    aside = isinstance(error, WorkerSetAside)
+    return Crashed(f"{error}\n" if aside else traceback, isinstance(error, RunFailed), aside)
 
 
 def take_place(
@@ -101,6 +104,7 @@ def take_place(
         finished_before=None if joiner else process_spec.finished_before,
         trusted=job.trust_network or not process_spec.secret.encrypted,
         remote_store=process_spec.remote_store,
+        in_engine=bool(job.engine),
     )
     if place.listener:
         place.workers //= process_spec.size
@@ -135,7 +139,6 @@ def _recovery(job: Job, size: int, checkpoint: Path | None) -> RecoverySettings:
         seconds=job.checkpoint_seconds if job.saves else None,
         steps=job.checkpoint_steps if job.saves else None,
         thrifty=job.thrifty,
-        restarts=not job.engine,
         min_workers=max(1, job.min_workers // size),
         cursor=cursor_of(checkpoint) if checkpoint else None,
     )

@@ -14,14 +14,14 @@ import msgspec
 
 from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError, RunFailed
-from paceline.launcher.child import take_place
+from paceline.launcher.child import crash_of, take_place
 from paceline.launcher.enrolment import Enrolment
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.head_server_messages import Ended, Kill, Said, Script, Shutdown, Start
 from paceline.net.link import Link, reject
 from paceline.net.loop import background, wait_for
-from paceline.net.messages import Crashed, decode_order
+from paceline.net.messages import decode_order
 from paceline.net.secret import Secret
 from paceline.worker import placement
 from paceline.worker.placement import Placement
@@ -95,8 +95,7 @@ class _Relay:
     ) -> None:
         if os.getpid() == self._pid:
             self._status = 1
-            text = "".join(traceback.format_exception(kind, error, trace))
-            self._launcher.send(Crashed(text, isinstance(error, RunFailed)))
+            self._launcher.send(crash_of(error, "".join(traceback.format_exception(error))))
         self._earlier_hook(kind, error, trace)
 
     def _exit(self) -> None:

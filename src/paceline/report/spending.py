@@ -89,7 +89,8 @@ def _for_exchange(status: Status) -> str:
 
 def _for_waiting(status: Status) -> str:
     name, _, options = status.strategy.partition(":")
-    if "balance=false" in options or (name == "sync" and "split=false" in options):
+    uneven = "balance=false" in options and name in ("sync", "local-sgd", "diloco")
+    if uneven or (name == "sync" and "split=false" in options):
         return f"--strategy {name}, which gives slow workers less"
     if status.parallel or name == "lbfgs":
         return "a larger batch, which evens out more"

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import Span
-from paceline.strategies.base import Policy, Scene, Strategy, next_whole_batch
+from paceline.strategies.base import Balanced, Policy, Scene, next_whole_batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Backup(Strategy):
+class Backup(Balanced):
     """Average the first fresh gradients. A late worker's batch goes back in the queue.
 
     Args:

@@ -43,7 +43,10 @@ class Policy(ABC):
     """Whether a buffer is a round, which is committed whole or not at all."""
 
     balances = False
-    """Whether it shares out an update's work by speed, so that any worker can be left out."""
+    """Whether a machine that slows the run may be set aside."""
+
+    cuts = False
+    """Whether it cuts each batch among the workers."""
 
     duplicates = False
     """Whether it may lend a span that is out with another worker."""
@@ -195,7 +198,18 @@ class Strategy(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Relaxed(Strategy):
+class Balanced(Strategy):
+    """A strategy that can do without any of its workers.
+
+    Args:
+        balance: whether a machine whose link costs more than its work brings is set aside.
+    """
+
+    balance: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relaxed(Balanced):
     """A strategy that admits stale gradients.
 
     Args:

@@ -5,12 +5,12 @@ from typing import Literal
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import ExchangeName
-from paceline.strategies.base import Policy, Strategy
+from paceline.strategies.base import Balanced, Policy
 from paceline.strategies.own_steps import PeriodicPolicy, RoundsPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
-class EASGD(Strategy):
+class EASGD(Balanced):
     """Each worker trains a model of its own, which is tied to a centre as if by a spring.
 
     Args:

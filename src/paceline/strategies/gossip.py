@@ -6,12 +6,12 @@ from typing import Literal
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import ExchangeName
-from paceline.strategies.base import Policy, Scene, Strategy
+from paceline.strategies.base import Balanced, Policy, Scene
 from paceline.strategies.own_steps import PeriodicPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gossip(Strategy):
+class Gossip(Balanced):
     """Each worker trains a model of its own, and averages it with a random peer's.
 
     Args:

@@ -14,11 +14,11 @@ from paceline.coordinator import spec
 from paceline.coordinator.ledger import ENDLESS, Lease
 from paceline.coordinator.messages import Contribution, Span
 from paceline.coordinator.quasi_newton import Search
-from paceline.strategies.base import Policy, Scene, Strategy, next_whole_batch
+from paceline.strategies.base import Balanced, Policy, Scene, next_whole_batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sandblaster(Strategy):
+class Sandblaster(Balanced):
     """Full-batch L-BFGS with a backtracking line search, in place of the script's optimizer.
 
     Args:

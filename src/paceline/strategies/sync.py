@@ -42,8 +42,7 @@ class SyncPolicy(Policy):
     lockstep = Sync._lockstep
 
     def __init__(self, options: Sync) -> None:
-        self._split = options.split
-        self.balances = options.split and options.balance
+        self.cuts, self.balances = options.split, options.balance
         self._shares = Shares(adaptive=options.balance)
         self._width = 1
         self._live: list[int] = []
@@ -68,7 +67,7 @@ class SyncPolicy(Policy):
     def ahead(self, worker: int, scene: Scene) -> list[Span]:
         ledger, team = scene.ledger, scene.team
         first = ledger.next_batch
-        if not self._split:
+        if not self.cuts:
             turn, stride = self._turns[worker], team.founders
             batches = range(first + turn, len(ledger.sizes), stride)[: scene.prefetch]
             return [Span(batch, 0, ledger.sizes[batch]) for batch in batches]
@@ -117,7 +116,7 @@ class SyncPolicy(Policy):
                 (worker, Span(batch if scene.spmd else own, 0, 0))
                 for own, worker in enumerate(sorted(ledger.supplied), batch)
             ]
-        elif not self._split:
+        elif not self.cuts:
             # As many batches after a death as before it, so that the result stays the same.
             batches = enumerate(range(batch, len(ledger.sizes))[: team.founders])
             spans = [(live[turn % len(live)], Span(b, 0, ledger.sizes[b])) for turn, b in batches]

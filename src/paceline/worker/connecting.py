@@ -1,5 +1,7 @@
 """A process's link to the coordinator."""
 
+import torch
+
 from paceline.coordinator.messages import Hello
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net import keepalive
@@ -12,7 +14,8 @@ _PATIENCE = 30.0  # seconds for a coordinator to answer, beyond the timeout
 
 
 def connect(place: Placement, hello: Hello) -> Link:
-    """The caller says `hello`."""
+    """The caller says `hello`, which this completes."""
+    hello.pinned = _is_pinned(place, split=bool(hello.settings.parallel))
     succession = place.succession
     servers = place.servers * place.replicas if hello.settings.exchange == "server" else 0
     if succession and succession.covers(servers):
@@ -25,3 +28,14 @@ def connect(place: Placement, hello: Hello) -> Link:
         return Link(keepalive.dial(place.coordinator, place.secret, place.timeout + _PATIENCE))
     except (OSError, ProtocolError) as error:
         raise RunFailed(f"the coordinator cannot be reached: {error}") from None
+
+
+def _is_pinned(place: Placement, split: bool) -> bool:
+    """Under torchrun and srun a worker that is set aside runs its script again by itself.
+
+    Rank 0 cannot, since the head is its child, nor can a part of a group. Of a split model it is
+    not known whether all GPUs of the other groups have room for larger pieces.
+    """
+    if place.in_engine:
+        return split or place.address == 0 or torch.distributed.is_initialized()
+    return split and torch.cuda.is_available()

@@ -11,7 +11,7 @@ from types import TracebackType
 import msgspec
 import torch
 
-from paceline.errors import ProtocolError, RunFailed, Unreachable
+from paceline.errors import ProtocolError, RunFailed, Unreachable, WorkerSetAside
 from paceline.launcher import machine
 from paceline.launcher.engines import slurm, torchrun
 from paceline.launcher.engines.origin import Origin
@@ -59,7 +59,13 @@ def _enlist(task: EngineTask, plan: EnginePlan, origin: Origin) -> Placement:
     secret = read_secret(plan.widest)
     if task.cores and machine.thread_environment(1):
         torch.set_num_threads(min(task.cores, torch.get_num_threads()))
-    _shorten_consequences(task.rank)
+    _shorten_consequences(task.rank, origin)
+    if origin.again:
+        try:
+            return enlist(plan.head_server, secret, task.rank, script=plan.job.script)
+        except Unreachable as error:
+            _say(f"worker {task.rank} ends, as the run has ended or cannot be reached: {error}")
+            raise SystemExit(0) from None
     head: _Head | None = None
     started, where = time.monotonic(), format_endpoint(plan.head_server)
     remark_at = _FIRST_REMARK
@@ -122,12 +128,14 @@ class _Head:
             os._exit(1)  # the engine must hear of it, as when the model was not written
 
 
-def _shorten_consequences(rank: int) -> None:
+def _shorten_consequences(rank: int, origin: Origin) -> None:
     """The end of the run reaches every task. A line from each is enough."""
     earlier = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if isinstance(error, RunFailed):
+        if isinstance(error, WorkerSetAside):
+            origin.run_again()
+        elif isinstance(error, RunFailed):
             _say(f"worker {rank} ends: {error}")
         else:
             earlier(kind, error, trace)

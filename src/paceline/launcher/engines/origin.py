@@ -1,10 +1,14 @@
-"""How this process was started, so that the head can start servers in the same way."""
+"""How this process was started, so that servers and the process itself can start the same way."""
 
+import atexit
 import os
 import sys
 from contextlib import suppress
+from typing import NoReturn
 
 from paceline.errors import UsageError
+
+_AGAIN = "_PACELINE_RUNS_AGAIN"  # has the id of the process
 
 
 class Origin:
@@ -15,6 +19,17 @@ class Origin:
         with suppress(OSError):  # it has been removed
             self.folder = os.getcwd()
         self._argv = list(sys.argv)
+        self._environment = dict(os.environ)
+        self.again = os.environ.get(_AGAIN) == str(os.getpid())
+
+    def run_again(self) -> NoReturn:
+        """In this very process, so that its engine sees no exit."""
+        atexit._run_exitfuncs()  # which tell the head, and end any data loader's processes
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        os.chdir(self.folder or ".")
+        os.execve(sys.executable, sys.orig_argv, self._environment | {_AGAIN: str(os.getpid())})
 
     def script(self) -> tuple[str, bool, list[str]]:
         """The program, whether it is a module, and its arguments."""
