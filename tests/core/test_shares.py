@@ -117,6 +117,31 @@ def test_pieces_tile_the_batch_and_are_never_one_sample(costs):
             assert all(stop - start >= min(2, size) for start, stop in shares.cut(size).values())
 
 
+@pytest.mark.parametrize("needed", [None, 1])
+@pytest.mark.parametrize("costs", [[1, 30], [1, 3, 50, 1, 2], [1, 5, 5], [1] * 9], ids=str)
+def test_batch_norm_keeps_its_rows_unless_an_even_cut_has_fewer(costs, needed):
+    for largest in (12, 33, 64, 100, 256):
+        shares, least = Shares(adaptive=True), max(2, min(16, largest // len(costs)))
+        shares.least_rows = 16
+        plans, durations = play(shares, costs, 300, size=largest, needed=needed)
+        assert all(sum(p.values()) == largest and min(p.values()) >= least for p in plans)
+        assert len(plans[0]) == min(len(costs), largest // 2)
+        assert sorted(durations)[150] <= durations[0]
+        for size in range(1, largest + 1):
+            starts, stops = zip(*shares.cut(size).values(), strict=True)
+            assert (*starts, size) == (0, *stops)
+            assert all(b - a >= min(least, size) for a, b in shares.cut(size).values())
+
+
+def test_a_slow_worker_gets_the_least_share_or_none_whichever_is_quicker():
+    for cost, expected in (7.5, {0: 112, 1: 16}), (10, {0: 128}):
+        shares = Shares(adaptive=True)
+        shares.least_rows = 16
+        play(shares, [1, cost], 60, size=128)
+        sizes = {worker: stop - start for worker, (start, stop) in shares.cut(128).items()}
+        assert sizes == expected
+
+
 @pytest.mark.parametrize("strategy", ["sync", "sync:via=server"])
 def test_a_run_with_a_slow_worker_is_about_three_times_as_fast_as_with_equal_shares(strategy):
     def last_rounds(strategy):

@@ -113,6 +113,12 @@ class GroupExchange(Exchange):
     def gather(self, data: bytes) -> Future[Any]:
         return (self._sole_host or self._headers).all_gather(data)
 
+    def scatter(self, data: memoryview, cuts: list[slice]) -> Future[Any]:
+        """Each member gets its cut of every member's bytes. All must pass the same cuts."""
+        if self._sole_host:
+            return self._sole_host.all_gather(data, cuts[self.protocol.members.index(self._rank)])
+        return self._headers.all_to_all([data[cut] for cut in cuts])
+
     def payload(self) -> bytes:
         return b""
 

@@ -64,6 +64,7 @@ class LinkCosts:
         self.postponed: Verdict | None = None  # until the next pass begins
         self.stragglers = Stragglers()
         self._team = team
+        self._least_rows = 0
         self._round_trips: dict[int, float] = {}  # to the coordinator
         self._endings: dict[int, tuple[float, float]] = {}  # how long the last two have taken
         self._steps: deque[_Step] = deque(maxlen=_REMEMBERED)
@@ -78,8 +79,9 @@ class LinkCosts:
         self._trial: list[float] = []  # the seconds that each of its steps would have taken
         self._unplanned = 0  # of its steps
 
-    def opened(self, batch: int, samples: int) -> None:
+    def opened(self, batch: int, samples: int, least_rows: int = 0) -> None:
         """A pass begins or goes on. `batch` is its largest, or 0 if batches are not cut."""
+        self._least_rows = least_rows
         self._batch, self._samples, self._last = batch, samples or 1, None
 
     def ended(self, worker: int, now: float) -> None:
@@ -109,7 +111,7 @@ class LinkCosts:
             self.postponed = None
         self._round_trips |= {each.worker: each.round_trip for each in contributions}
         self._room |= {each.worker: each.room for each in contributions if each.room}
-        self.stragglers.observe(contributions)
+        self.stragglers.observe(contributions, self._least_rows)
         if not any(self._round_trips.values()):
             self._seen += 1
             return

@@ -123,6 +123,7 @@ class Plan(Struct):
     checks_data: bool = False  # the workers compare their data before it begins
     rows: int = 0  # for a stream: the size that each of its batches is taken to have
     spmd: bool = False  # every worker is to run the loop's body for each batch
+    least_rows: int = 0  # that the model needs in a share, for its batch norm
 
 
 class Message(Struct, tag=True, array_like=True):

@@ -184,6 +184,7 @@ class SpmdEnd(Struct, array_like=True):
     cut: bool = False  # a script has left its loop
     exhausted: bool = False  # the workers' local data has ended
     driven: bool = False  # the script calls `run.step`, so it needs no more such windows
+    overflowed: float = 0.0  # the loss scale of `run.step` at which the last batch has
 
 
 class Stepped(Message):

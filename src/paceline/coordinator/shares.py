@@ -27,6 +27,8 @@ Cuts = dict[int, tuple[int, int]]
 class Shares:
     def __init__(self, adaptive: bool) -> None:
         self.benched: set[int] = set()
+        self.least_rows = 0  # in a share, unless an even cut of the largest batch has fewer
+        self._least = 1, _SMALLEST_PIECE  # units and rows, under this plan
         self._adaptive = adaptive
         self._units: dict[int, int] = {}
         self._working: list[int] = []  # those that hold any
@@ -52,20 +54,21 @@ class Shares:
         """Cut a batch of `size`. Workers that are `needed` get a piece however slow they are."""
         self._round += 1
         total = _units_in(largest, len(live))
-        if self._planned_for != (total, live):
-            self._planned_for, self._needed = (total, live), needed
-            self._adopt(_allot(total, self._known_costs(live), needed))
+        self._least = _least_share(largest, len(live), self.least_rows)
+        if self._planned_for != (total, live, self._least):
+            self._planned_for, self._needed = (total, live, self._least), needed
+            self._adopt(_allot(total, self._known_costs(live), needed, self._least[0]))
         elif needed != self._needed:
             self._needed = needed
             self._cuts.clear()
             if not all(self._units[worker] for worker in needed):
-                self._adopt(_allot(total, self._known_costs(live), needed))
+                self._adopt(_allot(total, self._known_costs(live), needed, self._least[0]))
         elif self._adaptive and len(live) > 1 and self._round % _review_period(total, live) == 0:
             self._review(total)
             for worker, due in self._probe_at.items():
                 if due <= self._round:
                     self._probe_at[worker] = self._round + _PROBE_EVERY * len(self._probe_at)
-                    return _cut(size, self._probing(worker), needed)
+                    return _cut(size, self._probing(worker), needed, *self._least)
         return self._uneven_once(self.cut(size)) if needed == live else self.cut(size)
 
     def _uneven_once(self, cuts: Cuts) -> Cuts:
@@ -82,17 +85,20 @@ class Shares:
     def cut(self, size: int) -> Cuts:
         """Each worker's positions in a batch of `size`, under the present plan."""
         if size not in self._cuts:
-            self._cuts[size] = _cut(size, self._units, self._needed)
+            self._cuts[size] = _cut(size, self._units, self._needed, *self._least)
         return self._cuts[size]
 
     def cut_among(self, workers: set[int], size: int) -> Cuts:
         """The same, if only these workers were there."""
         units = {worker: held for worker, held in self._units.items() if worker in workers and held}
         needed = [worker for worker in self._needed if worker in units]
-        return _cut(size, units or dict.fromkeys(sorted(workers), 1), needed)
+        return _cut(size, units or dict.fromkeys(sorted(workers), 1), needed, *self._least)
 
     def _probing(self, worker: int) -> dict[int, int]:
         """The plan with a unit moved to an idle worker, from whoever can best spare one."""
+        if (least := self._least[0]) > 1:
+            costs = {other: 1 / held if held else math.inf for other, held in self._units.items()}
+            return _allot(sum(self._units.values()), costs, [*self._working, worker], least)
         spare = {other: held - (other in self._needed) for other, held in self._units.items()}
         richest = max(spare, key=spare.__getitem__)
         if not spare[richest]:
@@ -115,7 +121,8 @@ class Shares:
                 self._costs[worker] = _estimate(self._timings[worker])
         costs = {worker: self._costs[worker] for worker in self._units if worker in self._costs}
         better = dict.fromkeys(self._units, 0)
-        better |= _allot(total, {worker: cost for worker, (cost, _) in costs.items()}, self._needed)
+        means = {worker: cost for worker, (cost, _) in costs.items()}
+        better |= _allot(total, means, self._needed, self._least[0])
         gain = _GAIN
         if _unevenness(better) < _unevenness(self._units):
             # A plan that a passing disturbance has brought in must not need as much to go again.
@@ -138,13 +145,21 @@ class Shares:
     def _schedule_probes(self, workers: list[int]) -> None:
         usual = max(self._units[w] * self._costs.get(w, (0.0,))[0] for w in self._working)
         for worker in workers:
-            delay = self._costs[worker][0] / usual - 1 if usual and worker in self._costs else 0.0
+            seconds = self._least[0] * self._costs.get(worker, (0.0,))[0]
+            delay = seconds / usual - 1 if usual else 0.0
             self._probe_at[worker] = self._round + max(_PROBE_EVERY, math.ceil(delay / _PROBE_COST))
 
 
-def smallest_share(size: int, workers: int) -> int:
-    """The most rows that one unit has."""
-    return math.ceil(size / _units_in(size, workers))
+def smallest_share(size: int, workers: int, least_rows: int) -> int:
+    """The most rows that a worker has who holds the fewest units."""
+    return math.ceil(size * _least_share(size, workers, least_rows)[0] / _units_in(size, workers))
+
+
+def _least_share(size: int, workers: int, least_rows: int) -> tuple[int, int]:
+    """In units and in rows."""
+    if (rows := min(least_rows, size // workers)) <= _SMALLEST_PIECE:
+        return 1, _SMALLEST_PIECE
+    return math.ceil(rows * _units_in(size, workers) / size), rows
 
 
 def _review_period(units: int, live: list[int]) -> int:
@@ -169,23 +184,34 @@ def _estimate(timings: deque[float]) -> tuple[float, float]:
     return mean, _CAUTION * math.sqrt(variance / len(values))
 
 
-def _allot(total: int, costs: Mapping[int, float], needed: Sequence[int]) -> dict[int, int]:
-    """Give each unit to whoever would finish it first, which minimises the slowest one's time."""
+def _allot(
+    total: int, costs: Mapping[int, float], needed: Sequence[int], least: int = 1
+) -> dict[int, int]:
+    """Give each unit to whoever would finish it first, which minimises the slowest one's time.
+
+    Those who would get fewer than the `least` get that many or none, whichever is quicker.
+    """
     first = set([worker for worker in needed if worker in costs][:total])
-    units = {worker: int(worker in first) for worker in costs}
+    units = {worker: least * (worker in first) for worker in costs}
     heap = [((units[worker] + 1) * cost, worker) for worker, cost in costs.items()]
     heapq.heapify(heap)
     for _ in range(total - sum(units.values())):
         worker = heap[0][1]
         units[worker] += 1
         heapq.heapreplace(heap, ((units[worker] + 1) * costs[worker], worker))
-    return units
+    teams = [[worker for worker, held in units.items() if held >= n] for n in (1, least)]
+    if teams[0] == teams[1]:
+        return units
+    plans = [_allot(total, {w: costs[w] for w in team}, team, least) for team in teams if team]
+    best = min(plans, key=lambda plan: max([held * costs[w] for w, held in plan.items()]))
+    return dict.fromkeys(costs, 0) | best
 
 
-def _cut(size: int, units: Mapping[int, int], needed: Sequence[int] = ()) -> Cuts:
+def _cut(size: int, units: Mapping[int, int], needed: Sequence[int], least: int, rows: int) -> Cuts:
+    """If the `least` units would be fewer than so many `rows`, fewer workers get a piece."""
     total = sum(units.values())
-    if size < total * _SMALLEST_PIECE:
-        total = max(1, size // _SMALLEST_PIECE)
+    if size * least < total * rows:
+        total = max(1, size // rows)
         units = _allot(total, {worker: 1 / held for worker, held in units.items() if held}, needed)
     cuts: Cuts = {}
     start = counted = 0

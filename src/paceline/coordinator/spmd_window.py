@@ -83,6 +83,9 @@ class SpmdWindow(OpenWindow):
             run_state.out.record("requeued", spans=spans, batches=targets)
         if end.exhausted and isinstance(ledger, LocalLedger):
             ledger.supplied.clear()
+        if end.overflowed and (scale := run_state.loss_scale):
+            scale.scale = end.overflowed  # that batch has counted towards its growth
+            scale.overflowed(end.overflowed)
         if end.driven:  # a new group can step the optimizer in parts
             self._scene.spmd, run_state.route.spmd, run_state.route.broken = False, False, True
         dispatcher.wake()

@@ -16,10 +16,13 @@ class Stragglers:
         self._streaks: dict[int, tuple[int, float]] = {}  # by worker: its steps and their seconds
         self._without = 0.0
 
-    def observe(self, made: list[Contribution]) -> None:
+    def observe(self, made: list[Contribution], least_rows: int) -> None:
         rows = sum([each.samples for each in made])
-        least = smallest_share(rows, len(made)) if made else 0
+        least = smallest_share(rows, len(made), least_rows) if made else 0
         others = [each for each in made if each.samples > least and each.busy > 0]
+        if not others and least_rows and len(made) > 1:  # batch norm may allow only an even cut
+            quickest = min([each.busy for each in made])
+            others = [each for each in made if each.samples and 0 < each.busy <= _SLOWER * quickest]
         if not others:  # as in a short last batch, which says nothing either way
             return
         self._without = rows / sum([each.samples / each.busy for each in others])

@@ -64,6 +64,7 @@ class Training:
             self._kept,
             run_state.link_costs,
             plan.spmd,
+            plan.least_rows,
         )
         run_state.route.spmd = plan.spmd
         if cursor:
@@ -303,7 +304,7 @@ class Training:
     def _open(self) -> None:
         self._run_state.pause_control.saving.opened()
         batch = self.ledger.largest if self._run_state.policy.cuts else 0
-        self._run_state.link_costs.opened(batch, self.ledger.samples)
+        self._run_state.link_costs.opened(batch, self.ledger.samples, self.plan.least_rows)
         self._dispatcher = Dispatcher(self._run_state, self.scene)
         self._dispatcher.metrics = self.tally.metrics_for_scripts()
         self._run_state.policy.opened(self.scene)

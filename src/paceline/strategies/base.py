@@ -31,6 +31,7 @@ class Scene:
     kept: Mapping[int, Sized]  # by worker, the batches that it has answered and is yet to push
     link_costs: LinkCosts
     spmd: bool = False  # every worker runs the loop's body in every round
+    least_rows: int = 0  # as in `Plan`
 
 
 class Policy(ABC):

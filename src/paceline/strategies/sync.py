@@ -88,7 +88,7 @@ class SyncPolicy(Policy):
         return False  # the next round's reservations call those who have a part in it
 
     def opened(self, scene: Scene) -> None:
-        self._live = list(scene.team.live)
+        self._live, self._shares.least_rows = list(scene.team.live), scene.least_rows
         self._turns = {worker: turn for turn, worker in enumerate(self._live)}
 
     def regrouped(self, scene: Scene) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from enum import IntEnum
+from typing import Any
 
 import torch
 
@@ -156,20 +157,19 @@ class Host:
                 self._bells.append(shared.reopen(bell, os.O_RDWR | os.O_NONBLOCK))
                 self.workspaces[worker] = theirs
 
-    def all_gather(self, data: bytes) -> Future[list[bytes]]:
-        """Every member's bytes, of any length. They pass through the segments' files, far beyond
+    def all_gather(self, data: Any, cut: slice = slice(None)) -> Future[list[bytes]]:
+        """That cut of every member's bytes. They pass through the segments' files, far beyond
         what is mapped, in two places by turns, since a member can be one call ahead."""
         self._gathers += 1
         turn = self._gathers % 2
         place = _FAR_OFFSET + (turn << 32)
 
+        def bytes_of(worker: int) -> bytes:
+            start, stop, _ = cut.indices(self.workspaces[worker].lengths[turn])
+            return os.pread(self._files[worker], stop - start, place + start)
+
         def read() -> list[bytes]:
-            return [
-                os.pread(self._files[w], self.workspaces[w].lengths[turn], place)
-                if w != self.rank
-                else data
-                for w in sorted(self.members)
-            ]
+            return [data[cut] if w == self.rank else bytes_of(w) for w in sorted(self.members)]
 
         if self._segment:
             self._segment.write(data, place)

@@ -16,6 +16,7 @@ from paceline.state import tree
 from paceline.state.devices import copy_all, differing
 from paceline.state.layout import from_bytes
 from paceline.state.replica import Replica
+from paceline.worker.spmd.batch_norm import RunningVariances
 from paceline.worker.spmd.notes import Note, skippers
 
 _decode = msgspec.msgpack.Decoder(Note).decode
@@ -53,6 +54,7 @@ class SyncPoints:
 
     def __init__(self, exchange: GroupExchange, replica: Replica, rank: int) -> None:
         self.averager = exchange.averager()
+        self.variances = RunningVariances(replica)
         self._exchange = exchange
         self._protocol = exchange.protocol
         self._replica = replica
@@ -81,6 +83,8 @@ class SyncPoints:
                     return meeting
             except Abandoned:
                 continue
+            finally:
+                self.variances.undo()
 
     def _gather(
         self, note: Note, ready: GradientReady | None
@@ -105,16 +109,19 @@ class SyncPoints:
             return meeting
         parcels = [each.parcel for each in meeting.notes.values() if each.parcel]
         started: list[Future[Any]] = []
+        cuts = [slice(None) if load.cuts is None else load.cuts.get(w, slice(0)) for w in members]
 
         def start() -> Future[Any]:
-            started.append(self._exchange.gather(bytes(load.data) if own.follows else b""))
+            started.append(
+                self._exchange.scatter(load.data if own.follows else load.data[:0], cuts)
+            )
             return started[0]
 
         if any(parcel.follows for parcel in parcels):
             yield from self._protocol.finish_sum(start, confirms=len(members) > 2)
-        cut = slice(None) if load.cuts is None else load.cuts.get(self._rank, slice(0))
+        cut = cuts[members.index(self._rank)]
         for position, parcel in enumerate(parcels):
-            parcel.data = (started[0].result()[position] if parcel.follows else parcel.data)[cut]
+            parcel.data = started[0].result()[position] if parcel.follows else parcel.data[cut]
         return meeting
 
     def _attempt(
@@ -126,6 +133,8 @@ class SyncPoints:
             buffers = {index: replica.live(index) for index in self._changed_buffers()}
             note.exact = exact_bytes(replica, buffers) if buffers else {}
             floats = {i: value for i, value in buffers.items() if i not in note.exact}
+            self._moving.update(self.variances.buffers.intersection(floats))
+            note.pooled = self.variances.prepare()
             note.alike = {i: tree.digest(v) for i, v in floats.items() if i not in self._moving}
             terms = gradients | {i: value for i, value in floats.items() if i not in note.alike}
         note.part = self.averager.describe(terms, note.part.unit, note.part.weight)
@@ -140,6 +149,7 @@ class SyncPoints:
         if union(parts):
             yield from self.averager.average(terms, parts)
         gradients.update({i: mean for i, mean in terms.items() if i not in replica.buffers})
+        self.variances.finish([(n.part.weight / meeting.weight, n.pooled) for n in notes.values()])
         self._load_exact(next(each.exact for each in notes.values() if each.part.weight))
         return meeting
 
@@ -161,7 +171,8 @@ class SyncPoints:
         )
         changed = [{i for i in n.part.indices if i >= first}.union(n.exact) for n in notes.values()]
         self._moving.update(*changed)
-        return all(each == self._moving for each in changed)
+        pooled = self.variances.agree([each.pooled for each in notes.values()])
+        return pooled and all(each == self._moving for each in changed)
 
     def _load_exact(self, exact: dict[int, bytes]) -> None:
         targets = [self._replica.live(index) for index in exact]
