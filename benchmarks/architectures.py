@@ -54,6 +54,7 @@ class Architecture:
     data: Callable[[], Batch]
     library: str = "transformers"
     couples: bool = False  # its loss compares the rows of a batch, so the refusal is right
+    two_means: bool = False  # over different numbers, which only the script's own loop can weigh
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         if self.library == "transformers":
@@ -206,6 +207,7 @@ ARCHITECTURES = {
     "bert-pretraining": Architecture(
         BERT("BertForPreTraining"),
         text(labels=some_tokens, next_sentence_label=partial(classes, count=2)),
+        two_means=True,
     ),
     "bert-sequences": Architecture(
         BERT("BertForSequenceClassification", num_labels=CLASSES), text(labels=classes)
@@ -214,7 +216,9 @@ ARCHITECTURES = {
         BERT("BertForTokenClassification", num_labels=CLASSES), text(labels=tags)
     ),
     "bert-answers": Architecture(
-        BERT("BertForQuestionAnswering"), text(start_positions=positions, end_positions=positions)
+        BERT("BertForQuestionAnswering"),
+        text(start_positions=positions, end_positions=positions),
+        two_means=True,
     ),
     "t5": Architecture(
         hugging_face("T5ForConditionalGeneration", **T5, **START), text(labels=targets)
@@ -312,13 +316,14 @@ def _let_paceline_step(
 def outcome(name: str, setting: str, form: str, backend: str = "aot_eager") -> tuple[str, str]:
     """A cell of the table, and the run's output if that cell is not as it should be."""
     architecture, output = ARCHITECTURES[name], io.StringIO()
+    inexact = architecture.couples or (architecture.two_means and form == "run.step")
     job = partial(train, architecture, SETTINGS[setting], form, backend)
     try:
         with redirect_stdout(output), redirect_stderr(output):
             distance = paceline.launch(job, workers=2, max_restarts=0, timeout=900)
     except paceline.RunFailed as error:
         refused = "UsageError" in f"{output.getvalue()}{error}"
-        right = refused and architecture.couples
+        right = refused and inexact
         return "refused" if refused else "failed", "" if right else f"{output.getvalue()}{error}"
     cell = f"{distance:.0e}" if setting == "float64" or distance else "runs"
     if architecture.couples:
@@ -338,6 +343,8 @@ def main() -> None:
     common.unwind_on_signals()
     common.describe_machine()
     torch.set_num_threads(1)
+    for module in ("paceline.api.joining", "torch._dynamo"):  # or each launch would
+        importlib.import_module(module)
     names, faults = options.names or list(ARCHITECTURES), []
     for library in sorted({ARCHITECTURES[name].library for name in names}):
         if not importlib.util.find_spec(library):

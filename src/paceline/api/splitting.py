@@ -28,6 +28,7 @@ from paceline.strategies import Sync
 from paceline.worker.grouping import gather
 from paceline.worker.pacing import Pacer
 from paceline.worker.placement import Placement
+from paceline.worker.split_losses import counts_of
 
 # Those that step each element by itself, and so a shard as they would the whole.
 _ELEMENTWISE: tuple[type, ...] = (optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam)
@@ -94,6 +95,7 @@ class SplitGroup:
             next(iter(context.replica.devices), torch.device("cpu")),
             ties.mail,
             state_factor(context.optimizers.members),
+            count=counts_of,
         )
         if cluster:
             station.machines = cluster.workers[rank * size :][:size]

@@ -36,6 +36,9 @@ class Arrangement(Struct, frozen=True):
     summary: str  # one line, for the user
 
 
+Counts = Mapping[Tensor, Any]
+
+
 class Task(Protocol):
     """One call of `run.backward`."""
 
@@ -47,11 +50,14 @@ class Task(Protocol):
     def share(self, start: int, stop: int) -> float:
         """Their part of the loss's denominator. If it is 0 their loss is NaN, so leave them out."""
 
-    def backward(self, output: Any, start: int, stop: int, whole: bool = False) -> None:
+    def backward(
+        self, output: Any, start: int, stop: int, whole: bool = False, counts: Counts | None = None
+    ) -> None:
         """Compute their loss from the model's output, note it, and call backward on it.
 
         It is weighted by their share, unless they make a `whole` update. The output's tensors
         must be leaves, detached from the model's graph: they get their gradient in `.grad`.
+        `counts` has what `Station.count` has said of them, while they had that graph.
         """
 
 
@@ -92,6 +98,7 @@ class Station:
     actions: list[Action] = field(default_factory=list)  # of the latest `run`, which appends them
     stalled: float = 0.0  # seconds within those, in which it waited for another process
     mode: Hashable = None  # differs if modules' modes or attributes, or autocast, do
+    count: Callable[[Tensor], Any] = lambda output: None  # of a loss that forward has computed
     unread: set[tuple[nn.Module, str]] = field(default_factory=set)  # attributes, by any trace
     autocast_type: torch.dtype | None = None  # around the script's call
 
@@ -141,6 +148,10 @@ class Runner(ABC):
         The group then sums those of a parameter with several holders. Afterwards the model must be
         a plain one again: no hook, no replaced module or `forward`.
         """
+
+    def cuts(self, size: int) -> bool:
+        """Whether one gradient of so many samples comes from several calls of the loss."""
+        return False
 
     def linger(self) -> None:  # noqa: B027
         """On a follower, after each `run`: do the work that the lead need not wait for."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from paceline.errors import UsageError
+from paceline.parallel.base import Counts
 from paceline.parallel.values import leaves_behind, mapped
 
 
@@ -34,18 +35,18 @@ def length(batch: Any) -> int | None:
     return None
 
 
-def part(batch: Any, start: int, stop: int, size: int) -> Any:
+def part(batch: Any, rows: slice | list[int], size: int) -> Any:
     """Those rows of every tensor, array or column of plain values that has `size` of them."""
-    if stop - start == size and not isinstance(batch, Mapping):
+    if rows == slice(0, size) and not isinstance(batch, Mapping):
         return batch
     if isinstance(batch, Tensor | np.ndarray):
-        return batch[start:stop] if batch.shape[:1] == (size,) else batch
+        return batch[rows] if batch.shape[:1] == (size,) else batch
     if isinstance(batch, Mapping):
-        return {key: part(value, start, stop, size) for key, value in batch.items()}
+        return {key: part(value, rows, size) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
         if len(batch) == size and _is_column(batch):
-            return batch[start:stop]
-        values = [part(value, start, stop, size) for value in batch]
+            return batch[rows] if isinstance(rows, slice) else type(batch)(batch[n] for n in rows)
+        values = [part(value, rows, size) for value in batch]
         return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
     return batch
 
@@ -75,6 +76,7 @@ class PieceTask:
             raise UsageError("under parallel=, run.backward's x must hold a tensor of samples.")
         self.size = size
         self._total = float(self.weigh(self.batch)) if self.weigh else float(size)
+        self.written: set[int] = set()  # the numbers of the buffers that the run has changed
         self._losses: list[Tensor] = []
         self._shares: dict[tuple[int, int], float] = {}
 
@@ -90,8 +92,13 @@ class PieceTask:
             )
         return torch.stack(self._losses).sum()
 
+    @property
+    def unit(self) -> float:
+        """What turns the gradients that it has left into those of `loss`."""
+        return 1.0
+
     def inputs(self, start: int, stop: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return arguments(self.model, part(self.x, start, stop, self.size))
+        return arguments(self.model, part(self.x, slice(start, stop), self.size))
 
     def share(self, start: int, stop: int) -> float:
         if not self._total:
@@ -99,25 +106,41 @@ class PieceTask:
         if not self.weigh or stop - start == self.size:
             return (stop - start) / self.size
         self._require_rows(self.batch, "the batch that weight= is given")
-        return float(self.weigh(part(self.batch, start, stop, self.size))) / self._total
+        return float(self.weigh(part(self.batch, slice(start, stop), self.size))) / self._total
 
-    def backward(self, output: Any, start: int, stop: int, whole: bool = False) -> None:
-        if stop - start < self.size and self.y is not None:
-            self._require_rows(self.y, "run.backward's y")
+    def backward(
+        self, output: Any, start: int, stop: int, whole: bool = False, counts: Counts | None = None
+    ) -> None:
         with self.surrounding():
-            loss = self.loss_fn(mapped(_writable, output), part(self.y, start, stop, self.size))
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise UsageError("loss_fn= must return one number, a mean, as a tensor.")
+            loss = self.loss_of(output, slice(start, stop), counts or {})
         if self.mirrored:
             self._refuse_mirrored(
                 loss,
                 "loss_fn= uses the model's weights, and only one of their holders computes it. Use "
                 "the optimizer's weight_decay, or return the term from forward.",
             )
+        if share := self._note(loss, start, stop):
+            loss = loss if whole or share == 1 else loss * share
+            (self.scale(loss) if self.scale else loss).backward()
+
+    def loss_of(self, output: Any, rows: slice, counts: Counts) -> Tensor:
+        if rows != slice(0, self.size) and self.y is not None:
+            self._require_rows(self.y, "run.backward's y")
+        output = mapped(lambda leaf: self._for_loss(leaf, rows, counts.get(leaf)), output)
+        loss = self.loss_fn(output, part(self.y, rows, self.size))
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise UsageError("loss_fn= must return one number, as a tensor.")
+        return loss
+
+    def _for_loss(self, leaf: Tensor, rows: slice, counts: Any) -> Tensor:
+        """The same memory, but a `loss_fn` may overwrite it, as in `logits /= 2`."""
+        return _Alias.apply(leaf) if leaf.requires_grad else leaf  # type: ignore[no-untyped-call]
+
+    def _note(self, loss: Tensor, start: int, stop: int) -> float:
+        """Returns what to multiply the loss of those samples by."""
         self._shares[start, stop] = share = self.share(start, stop)
         self._losses.append(loss.detach().reshape(()) * share)
-        loss = loss if whole or share == 1 else loss * share
-        (self.scale(loss) if self.scale else loss).backward()
+        return share
 
     def refuse_mirrored_inputs(self) -> None:
         for value in tree_leaves(self.inputs(0, self.size)) if self.mirrored else ():
@@ -139,11 +162,6 @@ class PieceTask:
     def _refuse_mirrored(self, end: Tensor, complaint: str) -> None:
         if any(leaf in self.mirrored for leaf in leaves_behind([end])):
             raise UsageError(complaint)
-
-
-def _writable(leaf: Tensor) -> Tensor:
-    """The same memory, but a `loss_fn` may overwrite it, as in `logits /= 2`."""
-    return _Alias.apply(leaf) if leaf.requires_grad else leaf  # type: ignore[no-untyped-call]
 
 
 class _Alias(torch.autograd.Function):

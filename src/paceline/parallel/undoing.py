@@ -1,8 +1,9 @@
 """Takes back what a forward pass does to a model, when the pass only serves to split it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from paceline.parallel.objects import (
     COMPOSITES,
     CONTAINERS,
+    SHORT,
     fields_of,
     generator_state,
     has_fields,
@@ -40,6 +42,31 @@ def undone(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             for undo in _undos(vars(module), state, _DEEPEST):
                 stack.callback(undo)
+        yield
+
+
+@contextmanager
+def function_undone(function: Any) -> Iterator[None]:
+    """Put back the variables that it names, what they held, and the buffers of such modules."""
+    with ExitStack() as stack:
+        values = [function, *items_of(function)]
+        for each in [each for each in values if isinstance(each, FunctionType)]:
+            names = each.__globals__.keys() & set(each.__code__.co_names)
+            stack.callback(
+                each.__globals__.update, named := {n: each.__globals__[n] for n in names}
+            )
+            values += named.values()
+            for cell in each.__closure__ or ():
+                with suppress(ValueError):  # it is empty
+                    stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                    values.append(cell.cell_contents)
+        for value in values:
+            if isinstance(value, nn.Module):
+                stack.enter_context(unwritten(value.buffers()))
+                stack.enter_context(undone(value))
+            elif not isinstance(value, CONTAINERS) or len(value) <= SHORT:
+                for undo in _undos(value, set(), 2):
+                    stack.callback(undo)
         yield
 
 

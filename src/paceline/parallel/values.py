@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_map
 
 from paceline.errors import UsageError
@@ -149,6 +150,24 @@ def nest_tensors(nest: Any) -> list[Tensor]:
 
     map_nest(note, nest)
     return found
+
+
+def forgetting() -> saved_tensors_hooks:
+    """Around a forward pass whose graph can be read but not run. It keeps only single numbers."""
+
+    def pack(tensor: Tensor) -> Tensor | torch.Size:
+        return tensor.detach() if tensor.numel() == 1 or tensor.is_nested else tensor.shape
+
+    def unpack(saved: Tensor | torch.Size) -> Tensor:
+        if torch._C._current_graph_task_id() >= 0:
+            raise UsageError(
+                "pipeline:recompute keeps nothing from forward, but a layer calls backward within "
+                "it, or hands on a tensor inside some object. Use tuples and dicts, or leave "
+                "recompute out."
+            )
+        return saved if isinstance(saved, Tensor) else torch.ones((), device="cpu").expand(saved)
+
+    return saved_tensors_hooks(pack, unpack)
 
 
 def nodes_behind(ends: Iterable[Any]) -> Iterator[Any]:

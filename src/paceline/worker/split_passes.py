@@ -1,7 +1,10 @@
 """A pass of a worker whose model is split among a group of processes."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +13,16 @@ from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import PieceTask
 from paceline.state.replica import Replica
+from paceline.worker.cutting.check import PER_WORKER
 from paceline.worker.cutting.turns import Turn
+from paceline.worker.cutting.weighing import Piece, Weighing
 from paceline.worker.data.feed import Feed
 from paceline.worker.pushes.gradients import BodyGradients
 from paceline.worker.pushes.passes import PiecePass
+from paceline.worker.split_check import SplitCheck
+from paceline.worker.split_losses import WeighedTask
+from paceline.worker.split_trial import Cuts
+from paceline.worker.spmd.notes import script_line
 from paceline.worker.worker import Worker
 
 
@@ -68,16 +77,17 @@ class SplitPass(PiecePass):
                 "under parallel=, run.backward belongs in a loop over run.batches, before run.step."
             )
         scale = worker.scaler.scale if worker.scaler else None
-        call = PieceTask(
-            worker.context.replica.model, x, y, loss_fn, self._batch, self._weigh, scale
-        )
+        model = worker.context.replica.model
+        call = PieceTask(model, x, y, loss_fn, self._batch, self._weigh, scale)
         if not self._weight:  # a mean of nothing, and still a step of training
             self._contribution.made = "gradient"
             return scale(call.loss) if scale else call.loss
         try:
             worker.guards.check_weights()
-            with worker.guards.steps.lifted():  # pipedream steps here
-                self._backward_pass(lambda: self._exchange.backward(call, worker.steps), None)
+            if any(cuts := self._cuts(call.size)):
+                call = self._compute_in_parts(call, cuts)
+            else:
+                self._compute(call)
             if self._body:
                 self._body.losses[-1] = call.loss
             worker.guards.note_weights()
@@ -85,6 +95,59 @@ class SplitPass(PiecePass):
         except BaseException as error:
             self._failure = error
             raise
+
+    def _cuts(self, size: int) -> Cuts:
+        """None count under `per_worker=True`, or where each micro-batch makes its own update."""
+        worker, share, runner = self._worker, self.share, self._exchange.lead.member.runner
+        if worker.per_worker or runner.steps:
+            return Cuts(False, False)
+        partial = share.rows < share.size
+        in_turn = runner.cuts(size) or (partial and bool(worker.micro_batch))
+        return Cuts(in_turn, partial and worker.workers > 1)
+
+    def _compute(self, call: PieceTask) -> None:
+        with self._worker.guards.steps.lifted():  # pipedream steps here
+            self._backward_pass(lambda: self._exchange.backward(call, self._worker.steps), None)
+
+    def _compute_in_parts(self, plain: PieceTask, cuts: Cuts) -> WeighedTask:
+        worker, share, size = self._worker, self.share, plain.size
+        check = worker.split_check = worker.split_check or SplitCheck(worker.context.replica)
+        piece = Piece(size, share.rows, share.size) if share.size else Piece(size, size, size)
+        given = {each.name: getattr(plain, each.name) for each in fields(plain)}
+        call = WeighedTask(
+            **given, losses=check.losses, piece=piece, line=script_line(), step=worker.steps
+        )
+        check.before(call, cuts, self._whole_model)
+        self._compute(call)
+        check.after(call, cuts, self._whole_model)
+        if not self._weigh and (share.size or not call.weight):
+            self._note_weight(call, cuts)
+        return call
+
+    def _note_weight(self, call: WeighedTask, cuts: Cuts) -> None:
+        first = self._turn.weighing
+        if not (first and first.weight):
+            worker = self._worker
+            self._turn = Turn(worker.cutting, call.piece, worker.steps, self._weight)
+            self._turn.weighing = Weighing(call.weight)
+            return
+        counts = first.weight, call.weight
+        by_rows = all(count % call.size == 0 for count in counts)
+        if call.piece.planned < call.piece.batch and not (by_rows or math.isclose(*counts)):
+            raise UsageError(
+                f"the loss of run.backward at {call.line} is a mean over {call.weight:g}, and an "
+                f"earlier one of the same piece over {first.weight:g}, so no one weight makes the "
+                f"pieces add up to the batch. Use one group, and no micro_batch=. {PER_WORKER}"
+            )
+
+    @contextmanager
+    def _whole_model(self) -> Iterator[None]:
+        """For a check, whose time must not count against this group's speed."""
+        start, watchdog = perf_counter(), self._worker.session.watchdog
+        watchdog.enter("script")
+        with self._exchange.whole():
+            yield
+        self._started += perf_counter() - start
 
     def show_committed(self) -> None:
         if not self._over:

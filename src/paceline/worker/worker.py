@@ -17,6 +17,7 @@ from paceline.worker.halves import local_steps_for
 from paceline.worker.local_steps import LocalSteps
 from paceline.worker.metrics import Metrics
 from paceline.worker.session import Session
+from paceline.worker.split_check import SplitCheck
 from paceline.worker.spmd.notes import Form
 from paceline.worker.spmd.script_state import ScriptState
 
@@ -49,6 +50,7 @@ class Worker:
     no_sync: bool = False  # the script is inside `run.no_sync()`
     setting: str = ""  # the strategy with its codec and its split, for error messages
     per_worker: bool = False  # the loop in hand wants a loss over each worker's own rows
+    split_check: SplitCheck | None = None
     cutting: Cutting = field(init=False)
     local: LocalSteps | None = field(init=False)
     script: ScriptState = field(init=False)

@@ -31,6 +31,7 @@ class GroupGradients(Gradients):
         super().__init__(replica)
         self._replica = replica
         self._piece: set[int] | None = None
+        self._piece_unit = 1.0
         self._stand_ins: dict[int, Tensor] = {}
         self._piece_finite = self._held_finite = True
 
@@ -38,7 +39,11 @@ class GroupGradients(Gradients):
     def present(self) -> bool:
         return self._piece is not None
 
-    def produced(self, touched: set[int], finite: bool) -> None:
+    def produced(self, touched: set[int], finite: bool, unit: float) -> None:
+        """The run's gradients times `unit` are those of the piece's loss."""
+        if self._piece is None:
+            self._piece_unit = unit
+        self.note("add", unit / self._piece_unit)
         self._piece = touched | (self._piece or set())
         self._piece_finite &= finite
         for index in self._piece & self._replica.present.keys():
@@ -63,6 +68,7 @@ class GroupGradients(Gradients):
         if self._piece is None:
             raise UsageError(_ALONE)
         self.require_none()
+        unit *= self._piece_unit
         self.note("absorb", unit)
         self.unit = self.unit or unit
         self.held.update(dict.fromkeys(self._piece, _ELSEWHERE))

@@ -42,7 +42,7 @@ class GroupMember:
         self._leads = station.mail.position == LEAD
 
     def obey(self, name: str, *arguments: Any) -> Any:
-        owner = self.sums if name in ("absorb", "discard", "reset") else self
+        owner = self.sums if name in ("add", "absorb", "discard", "reset") else self
         return getattr(owner, name)(*arguments)
 
     def arrange(self, news: News, seed: int) -> Arrangement | None:
@@ -74,7 +74,7 @@ class GroupMember:
         if timed and not self._leads:  # so that the timeline shows it
             self.runner.linger()
         gradients = {} if self.runner.steps else collect(share, self._mail)
-        self.sums.add(gradients)
+        self.sums.latest = gradients
         actions = self.station.actions if timed else []
         report = {
             "touched": [share.indices[name] for name in gradients],

@@ -16,12 +16,14 @@ class GradientSums:
     """`held` times `unit` is the gradient of the summed loss, as in `Gradients`."""
 
     def __init__(self) -> None:
+        self.latest: Named = {}  # of a run
         self.piece: Named = {}
         self.held: Named = {}
         self.unit = 0.0
 
-    def add(self, gradients: Named) -> None:
-        _accumulate(self.piece, gradients, 1.0)
+    def add(self, factor: float) -> None:
+        _accumulate(self.piece, self.latest, factor)
+        self.latest = {}
 
     def absorb(self, unit: float) -> None:
         self.unit = self.unit or unit

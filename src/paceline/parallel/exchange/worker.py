@@ -97,7 +97,8 @@ class SplitExchange(GroupExchange):
         member.modes.merge_buffers([report["buffers"] for report in reports])
         member.modes.attributes.merge([report["attributes"] for report in reports])
         touched = {index for report in reports for index in report["touched"]}
-        self._gradients.produced(touched, all(report["finite"] for report in reports))
+        self._gradients.produced(touched, all(report["finite"] for report in reports), call.unit)
+        call.written = {number for report in reports for number in report["buffers"]}
         if member.runner.steps:
             self._context.remote_state.lend(self._fetch_state)
         if timed:
@@ -161,6 +162,15 @@ class SplitExchange(GroupExchange):
             self.lead.order("gather_weights")
             self._fetch_attributes(whole=True)
             self._whole, self._fixed = True, self._sample_fixed()
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """The model, while the script has no turn."""
+        was_whole = self._whole
+        self.fetch_committed()
+        yield
+        if not was_whole:
+            self._shed()
 
     @property
     def stays_open(self) -> bool:

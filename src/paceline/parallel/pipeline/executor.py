@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge
 
-from paceline.errors import UsageError
 from paceline.parallel.base import LEAD, Action, Station
 from paceline.parallel.graph import Graph, Values
 from paceline.parallel.pipeline.schedules import Holders, holder
@@ -19,6 +18,7 @@ from paceline.parallel.pipeline.wiring import (
     Parcel,
     PipelineNode,
     Slot,
+    counts_in,
     entered,
     fill_slots,
     repeatable,
@@ -26,6 +26,7 @@ from paceline.parallel.pipeline.wiring import (
     wrap,
 )
 from paceline.parallel.placement.costs import DATA, LOSS
+from paceline.parallel.values import forgetting
 from paceline.state import randomness
 
 _SMALL = 1 << 16  # elements. A larger buffer that the pass leaves alone is taken for a constant
@@ -50,7 +51,7 @@ class Recomputation:
     @contextmanager
     def first(self) -> Iterator[None]:
         """Autograd stays on, so that the same kernels run and `requires_grad` is right."""
-        with saved_tensors_hooks(lambda tensor: None, _missing):
+        with forgetting():
             yield
         self._before = [(o, key, old) for o, key, old in self._before if not _constant(o[key], old)]
 
@@ -71,13 +72,6 @@ class Recomputation:
 
 def _constant(now: Tensor, old: Tensor) -> bool:
     return old.numel() > _SMALL and old.layout == torch.strided and torch.equal(now, old)
-
-
-def _missing(nothing: None) -> NoReturn:
-    raise UsageError(
-        "pipeline:recompute keeps nothing from forward, but a layer calls backward within it, or "
-        "hands on a tensor inside some object. Use tuples and dicts, or leave recompute out."
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,18 +124,21 @@ class PipelineExecutor:
         self._flights[stage, micro] = flight
         self._post("values", stage, micro, results)
 
-    def loss(self, micro: MicroBatch, backward: Callable[[Any], None]) -> None:
-        """On the lead. `backward` is given the model's output."""
+    def loss(self, micro: MicroBatch, backward: Callable[..., None]) -> None:
+        """On the lead. `backward` is given the model's output, and its `counts`."""
         reads = micro.parts[LOSS].reads
         parcels = {source: self._take("values", source, LOSS, micro) for source in reads}
         values: dict[int, Any] = {}
         leaves: dict[int, list[Tensor]] = {source: [] for source in reads}
+        counts: dict[Tensor, Any] = {}
         with self._timed("loss", len(self._holders) - 1, micro):
             for source, numbers in reads.items():
                 attach = partial(_leaf, leaves=leaves[source])
                 given = unwrap(parcels[source], self._station.device, attach)
                 values.update(zip(numbers, given, strict=True))
-            backward(micro.graph.unflatten([values[number] for number in micro.graph.outputs]))
+                counts.update(zip(leaves[source], counts_in(parcels[source]), strict=True))
+            output = micro.graph.unflatten([values[number] for number in micro.graph.outputs])
+            backward(output, counts=counts)
         self._answer(LOSS, micro, {s: [[leaf.grad] for leaf in own] for s, own in leaves.items()})
 
     def backward(self, stage: int, micro: MicroBatch, last: bool = False) -> None:
@@ -208,7 +205,8 @@ class PipelineExecutor:
         parcels = {}
         for reader, numbers in micro.parts[stage].gives.items():
             given = [values[number] for number in numbers]
-            parcels[reader], flight.edges[reader] = wrap(given, self._station.device)
+            count = self._station.count if reader == LOSS else None
+            parcels[reader], flight.edges[reader] = wrap(given, self._station.device, count)
         return parcels
 
     def _owed(

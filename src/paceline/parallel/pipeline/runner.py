@@ -87,6 +87,9 @@ class PipelineRunner(Runner):
         if task:
             executor.unfeed(micros)
 
+    def cuts(self, size: int) -> bool:
+        return not self.steps and len(micro_batches(size, self._asked())) > 1
+
     def _begin(self, task: Task | None) -> tuple[list[MicroBatch], list[Span]]:
         """The lead cuts the batch up, and sends it off. Only it learns the spans."""
         mail, mode = self._station.mail, self._station.mode

@@ -63,7 +63,9 @@ def needs(parts: dict[int, PipelineNode]) -> list[list[int]]:
     return [[s for s in part.reads if s != DATA] for stage, part in parts.items() if stage >= 0]
 
 
-def wrap(value: Any, device: torch.device) -> tuple[Parcel, list[GradientEdge]]:
+def wrap(
+    value: Any, device: torch.device, count: Callable[[Tensor], Any] | None = None
+) -> tuple[Parcel, list[GradientEdge]]:
     """Also gives the places where gradients come back in, which keep no output alive."""
     notes, edges = [], []
 
@@ -73,7 +75,8 @@ def wrap(value: Any, device: torch.device) -> tuple[Parcel, list[GradientEdge]]:
         order = None  # of its dims in memory, on which a later `view` or a kernel's speed depends
         if tensor.layout == torch.strided and not tensor.is_contiguous():
             order = sorted(range(tensor.dim()), key=lambda dim: -(tensor.stride()[dim] or 2**62))
-        notes.append([tensor.requires_grad, order, tensor.is_cpu and device.type != "cpu"])
+        stays = tensor.is_cpu and device.type != "cpu"
+        notes.append([tensor.requires_grad, order, stays, count and count(tensor)])
         return tensor.detach().permute(order) if order else tensor.detach()
 
     form, tensors = taken_apart(value)
@@ -87,13 +90,18 @@ def unwrap(
     form, tensors, notes = parcel
 
     def restore(tensor: Tensor, note: list[Any]) -> Tensor:
-        awaited, order, stays = note
+        awaited, order, stays, _ = note
         tensor = tensor.to(tensor.device if stays else device, copy=copy)
         if order:
             tensor = tensor.permute([order.index(dim) for dim in range(len(order))])
         return attach(tensor.detach()) if awaited else tensor.detach()
 
     return put_together(form, list(map(restore, tensors, notes)))
+
+
+def counts_in(parcel: Parcel) -> list[Any]:
+    """What `count` has said of each tensor whose gradient is awaited."""
+    return [counts for awaited, *_, counts in parcel[2] if awaited]
 
 
 def entered(tensor: Tensor, slots: list[Slot]) -> Tensor:

@@ -145,7 +145,8 @@ class TensorRunner(Runner):
         if task is not None:
             start = time.perf_counter()
             leaves = map_nest(lambda t: t.detach().requires_grad_(t.requires_grad), output)
-            task.backward(leaves, 0, task.size)
+            counts = dict(zip(nest_tensors(leaves), map(self._station.count, ends), strict=True))
+            task.backward(leaves, 0, task.size, counts=counts)
             if any(held[layer.dense.weight].grad is not None for layer in self._layers.values()):
                 raise UsageError(
                     "loss_fn uses an activation that is not among the model's outputs, which the "

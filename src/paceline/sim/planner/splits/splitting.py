@@ -62,7 +62,7 @@ def plan_split(
     if threads := thread_environment(processes).get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))
     if groups > 1 and call.size != worker.micro_batch:
-        piece = 0, -(-call.size // groups), call.size
+        piece = slice(0, -(-call.size // groups)), call.size
         call = replace(call, x=part(call.x, *piece), y=part(call.y, *piece))
     machines = cluster.workers[:size] if cluster else ()
     setting = SplitSetting(
