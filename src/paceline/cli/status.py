@@ -25,14 +25,15 @@ def register(commands: Any) -> None:
 def execute(options: argparse.Namespace) -> int:
     from rich.console import Console  # none of these is needed for --help
 
-    from paceline.net.head_server_messages import StatusReply, StatusRequest
+    from paceline.net.head_server_messages import StatusReply
+    from paceline.net.messages import Inquiry
     from paceline.report.progress import Progress
     from paceline.report.terminal import panel
 
     where = _address_of(options.run)
     with _call(where) as call:
         try:
-            glance = call.ask(StatusRequest())
+            glance = call.ask(Inquiry())
         except OSError:
             glance = None
     if not isinstance(glance, StatusReply):

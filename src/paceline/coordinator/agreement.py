@@ -3,9 +3,9 @@
 Some contributions carry a few numbers about both, and the coordinator compares them.
 """
 
-from paceline.coordinator.messages import Contribution
+from paceline.coordinator.messages import Contribution, Share
 from paceline.coordinator.outbox import Outbox
-from paceline.coordinator.pauses import AskWeights, Weights
+from paceline.coordinator.pauses import Weights
 from paceline.coordinator.team import Team
 from paceline.errors import RunFailed
 
@@ -42,7 +42,7 @@ class Drift:
         """In a pause. True when there is nothing more to wait for."""
         if self.due and self.asked not in self._team.live:
             self.asked, self._asked_at = self._team.state_source(), self._out.now
-            self._out.send(self.asked, AskWeights())
+            self._out.send(self.asked, Share(["weights"]))
         return not self.due
 
     def take(self, sender: int, weights: Weights) -> None:

@@ -1,4 +1,4 @@
-"""The one decider: who is in the run, which phase it is in, and when it has ended.
+"""The one decider: who is in the run, what each message is for, and when the run has ended.
 
 It holds no tensors. Its driver calls `receive` and `tick`, then empties the outbox.
 """
@@ -7,8 +7,6 @@ from collections.abc import Callable
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.admission import Admission
-from paceline.coordinator.barrier import Barrier, require_alike
-from paceline.coordinator.blame import Blame
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.evaluations import AskBatches, Evaluations
 from paceline.coordinator.founding import found
@@ -27,16 +25,16 @@ from paceline.coordinator.pauses import (
     Notice,
     Paused,
     RecoverySettings,
-    Restore,
     Resume,
     Saved,
     SaveSoon,
     Weights,
 )
+from paceline.coordinator.phases import Phases
 from paceline.coordinator.rounds import Formed, GradientReady, Stages, Stepped
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.server_set import ServerSet
-from paceline.coordinator.set_aside import keep_all, set_aside, weigh_links
+from paceline.coordinator.set_aside import weigh_links
 from paceline.coordinator.status import Outcome, Status
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import Training
@@ -73,21 +71,14 @@ class Coordinator:
         self._pause_control = PauseControl(
             self.team, self.server_set, self._admission, recovery, self.out
         )
-        self._cursor = recovery.cursor  # until the first pass
+        self._cursor = recovery.cursor
         self._hellos: dict[int, m.Hello] = {}
         self._lives: dict[int, int] = {}  # the latest that is known of each address
         self._founding: dict[str, str] = {}  # the traits of every Hello
         self._run_state: RunState | None = None
-        self._barrier: Barrier | None = None
-        self._training: Training | None = None
-        self._trained: Training | None = None  # the last pass before that one that made updates
-        self._checking: m.Arrive | None = None  # the pass that begins once the data is compared
-        self._ending: m.Ending | None = None  # known once the run has been stopped
-        self._saves_at_exit = False
-        self._resting: set[int] = set()  # workers that wait for a Rest
-        self._leaving: set[int] | None = None  # workers that have been told to leave
-        self._finished = False  # a main worker has left with the result
-        self._blame = Blame(self.team, None)
+        self._phases = Phases(
+            self.team, self._servers, self._pause_control, self._live_join, self.out, self._lose
+        )
         self._evaluation: dict[str, float] = {}
         self._evaluations = Evaluations(self.team, self.out)
 
@@ -96,8 +87,8 @@ class Coordinator:
         return self._run_state.log.steps if self._run_state else 0
 
     @property
-    def _stopped(self) -> bool:
-        return self._ending is not None
+    def _training(self) -> Training | None:
+        return self._phases.training
 
     def receive(self, sender: int, message: m.Message, now: float) -> None:
         self.out.now = now
@@ -115,13 +106,17 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         self.out.now = now
-        between = bool(self._barrier) and (self._training is None or self._training.over)
+        between = bool(self._phases.barrier) and (self._training is None or self._training.over)
         overdue = self._admission.patience.tick(now, between, self.steps)
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
         self._attempt(self._weigh_links)
         if self.outcome is None:
-            progress = (progress_of(self._run_state, self._training), self._barrier, self._finished)
+            progress = (
+                progress_of(self._run_state, self._training),
+                self._phases.barrier,
+                self._phases.finished,
+            )
             if (stalled := self._watch.stalled(progress, now)) and (why := self._waiting_for()):
                 self.out.remark(f"waiting for {why} ({stalled:.0f} s so far)")
 
@@ -130,13 +125,13 @@ class Coordinator:
             self.out.release()
             failure = failure and locate(failure, self.out.processes)
             self.outcome = Outcome(failure, recoverable)
-            record_end(self._run_state, self._training, self.out, failure, self._ending)
+            record_end(self._run_state, self._training, self.out, failure, self._phases.ending)
             for address in [*self._workers(), *self._servers, *self.server_set.newcomers]:
                 self.out.send(address, m.Dismiss(failure))
 
     def status(self) -> Status:
         status = status_of(
-            self.team, self._run_state, self._last_trained() or self._training, self.out
+            self.team, self._run_state, self._phases.last_trained() or self._training, self.out
         )
         status.evaluation = self._evaluation
         if self._watch.stalling and self.outcome is None:
@@ -161,9 +156,6 @@ class Coordinator:
         elif sender in self.team.live or sender in self.server_set:
             self._watch.hear(sender, self.out.now)
             self._handle(sender, message)
-
-    def _last_trained(self) -> Training | None:
-        return self._training if self._training and self._training.tally.trained else self._trained
 
     def _from_anyone(self, sender: int, message: m.Hello | m.Gone | Halt | SaveSoon) -> None:
         match message:
@@ -267,16 +259,15 @@ class Coordinator:
                 self._live_join.take(sender, message, training)
             case m.Parts() if training and training.paused:
                 self._admission.take(sender, message)
-            case m.Arrive() if self._barrier:
-                self._arrive(sender, message, self._barrier)
-            case m.Parts() if self._barrier:
-                self._barrier.take(sender, message)
+            case m.Arrive() if self._phases.barrier:
+                self._phases.arrive(sender, message, self._phases.barrier)
+            case m.Parts() if self._phases.barrier:
+                self._phases.barrier.take(sender, message)
             case m.Hold() if training:
                 if not training.over:
                     training.holders.add(sender)
             case m.End() if training:
-                self._ending = "stopped" if message.stop else self._ending
-                self._resting.add(sender)
+                self._phases.rest(sender, message.stop)
                 training.end(sender)
             case AskBatches():
                 self._evaluations.hear(sender, message)
@@ -289,7 +280,7 @@ class Coordinator:
                 self.out.remark(message.text, message.once)
             case m.Raised():
                 spare, in_window = self.server_set.spare(sender), bool(training and training.window)
-                self._lose(sender, self._blame.judge(sender, message, spare, in_window))
+                self._lose(sender, self._phases.blame.judge(sender, message, spare, in_window))
             case m.Stuck(seconds, overdue, stack):
                 self.out.remark(f"worker {sender} seems to be stuck here:\n{stack}", once=True)
                 if overdue >= (1 if len(self.team.live) > 1 else LAST_WORKERS_GRACE):
@@ -298,7 +289,7 @@ class Coordinator:
                 self._lose_all(self._run_state.route.cut_off(sender, message))
                 self._run_state.route.receive(sender, message)  # unless that has ended the group
             case m.Left():
-                self._finished = True
+                self._phases.finished = True
                 del self.team.live[sender]
                 self._watch.forget(sender)
                 self.out.send(sender, m.Dismiss(None))
@@ -308,40 +299,19 @@ class Coordinator:
                     training.advance()
         self._move_on()
 
-    def _arrive(self, sender: int, arrival: m.Arrive, barrier: Barrier) -> None:
-        leaves = arrival.point == "exit" and not self._stopped
-        others_go_on = len(self.team.live) > 1 or barrier.main_arrival
-        if (leaves and arrival.unsure and others_go_on) or (
-            self._checking and arrival.point != "data"
-        ):
-            self._lose(sender, DEPARTED)
-            return
-        barrier.arrive(sender, arrival)
-        if leaves:
-            self._ending, self._saves_at_exit = arrival.ending, arrival.saves
-
     def _move_on(self) -> None:
         """Take every step from phase to phase that has become possible."""
         if self.outcome is not None:
             return
-        training, pause_control = self._training, self._pause_control
+        pause_control = self._pause_control
         while pause_control.leavers and not (pause_control.saving.busy or pause_control.halt):
             self._lose(min(pause_control.leavers), PREEMPTED)
-        self._live_join.advance(training)
+        self._live_join.advance(self._training)
         if self._run_state is None:
             if len(self._hellos) >= len(self.team.live) + len(self._servers) and not self._absent():
                 self._welcome()
-        elif self._leaving is not None:
-            self._see_off()
-        elif training and training.paused:
-            if pause_control.advance(self.steps, training.cursor, training.ledger.spent):
-                training.resume()
-            elif pause_control.halt and not pause_control.saving.busy:
-                raise RunFailed(pause_control.halt)
-        elif self._barrier and (training is None or training.over):
-            self._wake(self._barrier)
-            if self._barrier.complete:
-                self._conclude(self._barrier, self._run_state)
+        elif self._phases.advance(self._run_state):
+            self.end(None)
 
     def _absent(self) -> list[int]:
         return [a for a in [*self.team.live, *self._servers] if a not in self._hellos]
@@ -350,9 +320,7 @@ class Coordinator:
         hellos = {address: self._hellos[address] for address in [*self.team.live, *self._servers]}
         self._run_state = found(hellos, self.team, self.server_set, self._pause_control, self.out)
         self._founding = self._run_state.founder.traits
-        if self._cursor:
-            self._run_state.restore(self._cursor)
-        self._barrier = Barrier(self.team, self._servers, True, self.out)
+        self._phases.begin(self._run_state, self._cursor)
         for address in hellos:
             self.out.send(address, self.server_set.welcome())
         for joiner in list(self._admission.hellos):
@@ -360,92 +328,6 @@ class Coordinator:
 
     def _workers(self) -> list[int]:
         return [*self.team.live, *self._admission.hellos]
-
-    def _wake(self, barrier: Barrier) -> None:
-        """Let the main worker run its code between passes, and the others once it is through.
-
-        So if it dies in that code, a successor has yet to run it, and nothing is left out.
-        """
-        if self._resting:
-            main = self.team.elect()
-            self._pause_control.hand_off()
-            waking = self._resting.copy() if barrier.main_arrival else self._resting & {main}
-            self._resting -= waking
-            for worker in sorted(waking):
-                self.out.send(worker, m.Rest(main, self._stopped))
-
-    def _conclude(self, barrier: Barrier, run_state: RunState) -> None:
-        arrivals = barrier.arrivals
-        main = self.team.elect()
-        point = "exit" if self._stopped else arrivals[main].point
-        if self._stopped and (
-            starting := [w for w, arrival in arrivals.items() if arrival.point == "pass"]
-        ):
-            for worker in starting:  # they will come again, at the exit
-                barrier.send_back(worker)
-                self.out.send(worker, m.Proceed(main, stopped=True))
-            return
-        require_alike({address: arrival.traits for address, arrival in sorted(arrivals.items())})
-        if self._saves_at_exit and self._training and arrivals[main].saves:
-            if self._pause_control.saving.writers:
-                return
-            self._saves_at_exit = False
-            self._pause_control.save(self._training.cursor(), main)
-        if not barrier.align():
-            return
-        if point == "exit":
-            self._barrier, self._leaving = None, set()
-            self._see_off()
-            return
-        self._barrier = Barrier(self.team, self._servers, False, self.out)
-        self._pause_control.forget_handoff()
-        opening = self._checking or barrier.main_arrival or arrivals[main]
-        plan = opening.plan
-        opens = plan and (plan.sizes or plan.rows) and not (plan.checks_data and point == "pass")
-        if opens and (verdict := run_state.link_costs.postponed):  # all have the main one's state
-            self._lose_all(dict.fromkeys(set_aside(verdict, run_state), SET_ASIDE))
-            main = self.team.elect()
-        for worker in self.team.live:
-            self.out.send(worker, m.Proceed(main, stopped=False))
-        if point == "join":
-            self._resting = set(self.team.live)
-            self._wake(self._barrier)
-            return
-        assert plan is not None
-        if point == "pass":
-            self._admission.traits = arrivals[main].traits
-        self._checking = opening if plan.checks_data and point == "pass" else None
-        if not self._checking:
-            # A stream's first batch has been read since the pass was planned.
-            later = arrivals[main].plan if point == "data" else None
-            self._open_pass(later or plan, run_state)
-
-    def _open_pass(self, plan: m.Plan, run_state: RunState) -> None:
-        if not plan.closing:
-            self.out.record("pass", epoch=plan.epoch)
-        if plan.sizes is None and not (plan.rows or plan.closing):
-            keep_all(run_state)
-        self._trained = self._last_trained()
-        for server in self._servers if self._cursor else ():
-            self.out.send(server, Restore())
-        self._training, self._cursor = Training(plan, run_state, self._cursor), None
-        self._blame = Blame(self.team, self._training.ledger)
-        run_state.route.open()
-        self._training.advance()
-        self._live_join.advance(self._training)
-
-    def _see_off(self) -> None:
-        """The main worker leaves first, so that another can save the result if it dies."""
-        assert self._leaving is not None
-        if not self.team.live:
-            if not self._pause_control.saving.writers:
-                self.end(None)
-            return
-        main = self.team.elect()
-        for worker in self.team.live if self._finished else [main]:
-            if worker not in self._leaving:
-                self._leaving.add(worker)
-                self.out.send(worker, m.Proceed(main, stopped=True))
 
     def _lose_all(self, reasons: dict[int, str]) -> None:
         for address, reason in reasons.items():
@@ -462,14 +344,14 @@ class Coordinator:
             return
         self.team.lose(address, reason)
         self._watch.forget(address)
-        self._resting.discard(address)
+        self._phases.resting.discard(address)
         record = self.out.hold if self._training and self._training.window else self.out.record
         record("lost", worker=address, reason=reason)
         aside = reason == SET_ASIDE
         what = "it waits, since" if aside else f"worker {address} was dropped from the run:"
         self.out.send(address, m.Dismiss(f"{what} {reason}", aside))
         if not self.team.live:
-            if not self._finished:
+            if not self._phases.finished:
                 kind = RunFailed if reason in (PREEMPTED, DEPARTED) else StateLost
                 raise kind(f"no worker is left. The last, worker {address}: {reason}")
             return
@@ -479,8 +361,8 @@ class Coordinator:
             self.out.remark(f"worker {address} is lost ({reason}); {len(self.team.live)} go on")
             self._pause_control.link_costs.reconsider()
         self._evaluations.lose(address)
-        if self._barrier:
-            self._barrier.lose(address)
+        if self._phases.barrier:
+            self._phases.barrier.lose(address)
         if self._training:
             self._training.lose(address)
         if self._run_state:
@@ -489,12 +371,12 @@ class Coordinator:
             self._training.advance()
 
     def _lose_server(self, server: int, reason: str) -> None:
-        if not (self.server_set.spare(server) or self._finished):
+        if not (self.server_set.spare(server) or self._phases.finished):
             raise StateLost(f"{m.name_of(server)} was lost ({reason}), and its shard with it.")
         self.server_set.lose(server, reason, self._workers())
         self._watch.forget(server)
-        if self._barrier:
-            self._barrier.lose(server)
+        if self._phases.barrier:
+            self._phases.barrier.lose(server)
         if self._run_state and self._training:
             for contribution in self._run_state.route.lose_server(server):
                 self._training.contribute(contribution)
@@ -504,4 +386,4 @@ class Coordinator:
             return f"{m.names_of(self._absent())} to reach paceline.join"
         if quiet := self._watch.quiet(self.out.now):
             return f"{m.names_of(quiet)}, silent, to answer within {self._watch.timeout:g} s"
-        return waiting_for(self._run_state, self._training, self._barrier)
+        return waiting_for(self._run_state, self._training, self._phases.barrier)

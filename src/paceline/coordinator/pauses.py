@@ -2,7 +2,7 @@
 
 Grant(pause), Paused                  each worker
 Pause, Paused                         then each server
-AskWeights, Weights                   if the workers' weights have drifted apart
+Share, Weights                        if the workers' weights have drifted apart
 Save, and later Saved                 every process, if a checkpoint is due
 Brief, Parts, Invite, Arrive(pass)    for each joiner that has said Hello and JoinRequest
 Resume                                each worker
@@ -71,10 +71,6 @@ class SaveSoon(Message):
     """Asks for a checkpoint before the next one is due."""
 
     score: bool = False  # a score in `keep=` has changed, and the run is to wait for the writers
-
-
-class AskWeights(Message):
-    pass
 
 
 class Weights(Message):

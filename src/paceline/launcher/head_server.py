@@ -36,11 +36,11 @@ from paceline.net.head_server_messages import (
     Script,
     Shutdown,
     StatusReply,
-    StatusRequest,
     Withdraw,
 )
 from paceline.net.hub import Closed, Hub
 from paceline.net.loop import Bell, background
+from paceline.net.messages import Inquiry
 from paceline.net.relay import Relay
 from paceline.net.secret import HEAD, Head, Secret
 from paceline.net.shared import host_identity
@@ -266,7 +266,7 @@ class HeadServer:
             self._enrol(EnrolledMachine(message, connection, machine_id))
         elif isinstance(message, Deposit | Withdraw):
             self.transfers.serve(message, partial(self._send, connection))
-        elif isinstance(message, StatusRequest):
+        elif isinstance(message, Inquiry):
             self._hub.send(connection, StatusReply(self._statuses, self.roll, self.waiting))
         elif not isinstance(message, Closed):
             self._refuse(connection, message)

@@ -3,7 +3,7 @@
 an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, Leaving, Heartbeat)*,
            Shutdown
 files:     (Deposit or Withdraw, Chunk)*
-a viewer:  Look, StatusReply
+a viewer:  Inquiry, StatusReply
 """
 
 from msgspec import Struct
@@ -103,10 +103,6 @@ class Withdraw(Message):
 class Chunk(Message):
     data: bytes = b""  # none at the end
     failure: str | None = None
-
-
-class StatusRequest(Message):
-    pass
 
 
 class StatusReply(Message):

@@ -54,21 +54,11 @@ class BandwidthProbe(Message):
     filler: bytes = b""
 
 
-class FetchState(Message):
-    pass
-
-
-class State(Message):
-    """A shard's part of the optimizers' state."""
-
-    blob: Blob
-
-
 # With a coordinator that keeps a journal, besides those of journal/line.py
 
 
 class Inquiry(Message):
-    """The first word on a connection. The answer is `Serving`."""
+    """The first word on a connection. The answer is `Serving`, or a head's `StatusReply`."""
 
 
 class Serving(Message):

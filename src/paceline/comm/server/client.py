@@ -23,7 +23,16 @@ from paceline.comm.server.lines import Lines, ReplicaConnection
 from paceline.comm.server.ownership import BUCKET_BYTES, owners
 from paceline.comm.server.staging import Staging
 from paceline.comm.server.states import merge_parts
-from paceline.coordinator.messages import Contribution, Grant, Message, Peek, Remark, Welcome
+from paceline.coordinator.messages import (
+    Contribution,
+    Grant,
+    Message,
+    Parts,
+    Peek,
+    Remark,
+    Share,
+    Welcome,
+)
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net import shared
 from paceline.net.connection import Connection
@@ -33,10 +42,8 @@ from paceline.net.messages import (
     Attach,
     Attached,
     BandwidthProbe,
-    FetchState,
     Pull,
     Push,
-    State,
 )
 from paceline.net.secret import Secret
 from paceline.state import tree
@@ -368,8 +375,8 @@ class ServerExchange(Exchange):
             )
         self._finish_sending()
         self._attach_late()
-        replies = self._lines.ask_shards(self._shards, FetchState())
-        parts = [tree.decode(_as(State, reply).blob) for reply in replies]
+        replies = self._lines.ask_shards(self._shards, Share(["optimizer"]))
+        parts = [tree.decode(_as(Parts, reply).parts["optimizer"]) for reply in replies]
         merge_parts(self._context.optimizers, parts)
 
 

@@ -18,6 +18,7 @@ from paceline.comm.server.replies import Delta, replies_for
 from paceline.comm.server.states import Part, merge_parts, optimizer_part
 from paceline.comm.server.store import Store
 from paceline.coordinator import messages as m
+from paceline.coordinator.messages import Parts, Share
 from paceline.errors import ProtocolError
 from paceline.net import shared
 from paceline.net.connection import Connection
@@ -28,10 +29,8 @@ from paceline.net.messages import (
     Attach,
     Attached,
     BandwidthProbe,
-    FetchState,
     Pull,
     Push,
-    State,
 )
 from paceline.optim.rule import Tensors
 from paceline.state import tree
@@ -133,9 +132,11 @@ class Shard:
             case Again() if withheld := peer.withheld:
                 peer.standby, peer.withheld = False, None
                 self._send(peer, withheld.values, withheld.grant)
-            case FetchState():
+            case Share([name]):
                 part = optimizer_part(self._context.optimizers, self._store.own_keys)
-                self._hub.send(connection, State(tree.encode(part, "the optimizer's state")))
+                self._hub.send(
+                    connection, Parts({name: tree.encode(part, "the optimizer's state")})
+                )
             case Closed():
                 del self._by_connection[connection]
                 self._tell(m.Gone(peer.worker, message.reason, peer.life))

@@ -10,7 +10,6 @@ from paceline.comm.base import Exchange
 from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import (
     Answer,
-    AskWeights,
     Brief,
     Handoff,
     Invite,
@@ -104,14 +103,14 @@ class PauseProtocol(ABC):
 
     def _serve(self) -> bool:
         channel, drift = self._session.channel, self._parts.drift
-        kinds = (Resume, Save, Handoff, Missed, Brief, *((AskWeights, Weights) if drift else ()))
+        kinds = (Resume, Save, Handoff, Missed, Brief, *((m.Share, Weights) if drift else ()))
         while True:
             match self._session.receive(*kinds):
                 case Resume(over):
                     return not over
                 case Save() as save:
                     self._save(save)
-                case AskWeights() if drift:
+                case m.Share() if drift:
                     channel.send(Weights(self._parts.agreed_weights()))
                 case Weights(state) if drift:
                     drift.adopt(state)
