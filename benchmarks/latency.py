@@ -120,7 +120,7 @@ def train(order: dict[str, Any]) -> None:
         import paceline
 
         with paceline.join(model, optimizer) as run:
-            for samples in run.batches(loader):
+            for samples in run.batches(loader, per_worker=True):  # as under DDP
                 stamps.append((run.steps, time.monotonic()))
                 if os.environ["PACELINE_HOST"] == order.get("victim") and len(stamps) == KILL_AT:
                     Path(order["stamps"]).write_text(json.dumps(stamps) + "\n")
