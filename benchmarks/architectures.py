@@ -43,6 +43,7 @@ SETTINGS = {
     "float32": Setting(),
     "bf16": Setting(torch.bfloat16),
     "autocast": Setting(autocast=True),
+    "compiled-float64": Setting(torch.float64, compiled=True),
     "compiled": Setting(compiled=True),
     "compiled-autocast": Setting(autocast=True, compiled=True),
 }
@@ -325,7 +326,7 @@ def outcome(name: str, setting: str, form: str, backend: str = "aot_eager") -> t
         refused = "UsageError" in f"{output.getvalue()}{error}"
         right = refused and inexact
         return "refused" if refused else "failed", "" if right else f"{output.getvalue()}{error}"
-    cell = f"{distance:.0e}" if setting == "float64" or distance else "runs"
+    cell = f"{distance:.0e}" if setting.endswith("float64") or distance else "runs"
     if architecture.couples:
         return cell, "It should have been refused."
     return cell, "" if distance < EXACT else "The weights are wrong."
