@@ -20,7 +20,7 @@ from benchmarks import workloads
 from benchmarks.common import describe_machine, pin, table
 from paceline.codecs import as_codec, decoding, kernels
 from paceline.codecs.base import Codec, Context
-from paceline.codecs.powersgd import PowerSGD
+from paceline.codecs.collective import PowerSGD
 from paceline.comm.coded.factors import product
 from paceline.comm.coded.taps import Taps, pays
 from paceline.optim.low_rank import LowRank, orthonormal

@@ -40,9 +40,8 @@ def in_one_host(order: dict[str, Any]) -> None:
     import msgspec
     import torch
 
-    from paceline.comm.allreduce.buckets import make_buckets
     from paceline.comm.allreduce.host import Flag, Host, Number, mark
-    from paceline.comm.allreduce.reducer import Reducer
+    from paceline.comm.allreduce.reducer import Reducer, make_buckets
     from paceline.comm.communicator import Communicator
     from paceline.coordinator.rounds import Handle, Reduce
     from paceline.state.layout import Layout

@@ -4,7 +4,7 @@ import pytest
 from core.script import Script
 
 from paceline.coordinator import messages as m
-from paceline.coordinator import peers, rounds
+from paceline.coordinator import rounds
 from paceline.coordinator.pauses import (
     Answer,
     Brief,
@@ -15,6 +15,7 @@ from paceline.coordinator.pauses import (
     Resume,
     StateRequest,
 )
+from paceline.coordinator.routes import gossip
 
 
 def come_back(script, rank, life=1):
@@ -73,19 +74,19 @@ def push(script, worker):
 
 def test_nobody_waits_for_a_peer_that_has_yet_to_listen():
     script = Script("gossip", workers=1).join().begin([16] * 5)
-    script.say(0, peers.Listening(("", 0)))
+    script.say(0, gossip.Listening(("", 0)))
     for rank in (1, 2):
         invite(script, rank)
         script.say(rank, m.Arrive("pass", {}))
-    script.say(1, peers.Listening(("", 1)))
-    assert script.got(0, peers.PeerList)[-1].endpoints.keys() == {0, 1}
-    assert not script.got(2, peers.PeerList)
+    script.say(1, gossip.Listening(("", 1)))
+    assert script.got(0, gossip.PeerList)[-1].endpoints.keys() == {0, 1}
+    assert not script.got(2, gossip.PeerList)
     for worker in (0, 0, 0, 1):
         push(script, worker)
     assert [update.peer for update in script.got(0, m.Update)] == [1, 1, 1]
     script.kill(2)
     push(script, 0)
-    assert script.got(0, peers.Gather)
+    assert script.got(0, gossip.Gather)
 
 
 def test_a_joiner_is_turned_back_from_shared_memory_that_is_being_left():

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from paceline.comm.allreduce.buckets import make_buckets
+from paceline.comm.allreduce.reducer import make_buckets
 from paceline.state.layout import Layout
 
 

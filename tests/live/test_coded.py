@@ -15,7 +15,7 @@ from torch import nn
 
 import paceline
 from paceline.api import joining
-from paceline.codecs.powersgd import PowerSGD
+from paceline.codecs.collective import PowerSGD
 from paceline.comm import nccl
 from paceline.comm.communicator import Communicator
 from paceline.optim.low_rank import LowRank, wire_bytes

@@ -8,7 +8,7 @@ import pytest
 from machines.conftest import SECRET
 
 from paceline import cli
-from paceline.launcher import redialling
+from paceline.launcher import enrolment
 from paceline.net import handshake, secret
 
 
@@ -45,7 +45,7 @@ def test_a_joiner_is_told_what_is_wrong(world, refused, monkeypatch):
         nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
         assert f"nothing listens at {nowhere}" in refused(f"status {nowhere}")
         with monkeypatch.context() as patch:
-            patch.setattr(redialling, "_LONGEST_WAIT", 0.0001)
+            patch.setattr(enrolment, "_LONGEST_WAIT", 0.0001)
             said = refused(f"run --join {nowhere} {script}", status=1)
         assert said.count("keeps calling the head") == 1
         assert (

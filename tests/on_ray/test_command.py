@@ -6,7 +6,7 @@ import pytest
 
 from paceline.cli import main
 from paceline.launcher.job import Job
-from paceline.launcher.ray import shipping
+from paceline.launcher.ray import head
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +67,6 @@ def test_a_script_that_would_not_be_shipped_is_refused(capsys):
 
 def test_a_run_in_the_working_directory_itself_keeps_only_its_own_files_back(project):
     job = Job(program="train.py", arguments=[], workers=1, seed=0, out=str(project))
-    excludes = shipping.excludes(job)
+    excludes = head.excludes(job)
     assert {"/checkpoints", "/logs", "/model.safetensors"} <= set(excludes)
     assert not {"/", "/.", "/train.py"} & set(excludes)

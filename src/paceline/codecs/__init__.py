@@ -1,15 +1,12 @@
 """Codecs by name. A new one is a file here, a row below, and a row in the codec tests."""
 
 from paceline.codecs.base import Codec
-from paceline.codecs.bf16 import BF16
+from paceline.codecs.collective import Factors, PowerSGD
 from paceline.codecs.dgc import DGC
-from paceline.codecs.factors import Factors
 from paceline.codecs.fixed import Fixed
-from paceline.codecs.fp16 import FP16
+from paceline.codecs.half import BF16, FP16
 from paceline.codecs.onebit import OneBit
-from paceline.codecs.powersgd import PowerSGD
-from paceline.codecs.strom import Strom
-from paceline.codecs.threshold import Threshold
+from paceline.codecs.threshold import Strom, Threshold
 from paceline.codecs.topk import TopK
 from paceline.coordinator import spec
 

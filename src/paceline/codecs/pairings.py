@@ -1,7 +1,7 @@
 """Which codec goes with which strategy. `join` refuses by it, and the manual shows it."""
 
 from paceline.codecs.base import Codec
-from paceline.codecs.factors import Factors
+from paceline.codecs.collective import Factors
 from paceline.coordinator.messages import ExchangeName
 from paceline.strategies import DCASGD, EASGD, Sandblaster
 from paceline.strategies.base import Strategy

@@ -3,7 +3,7 @@
 Every worker keeps a copy of the committed weights and of the outer optimizer's state. At the end of
 a round it hands its pseudo-gradient to the usual allreduce, with or without a codec, in the place
 of a gradient. All get the same sum and make the same outer step, and the next round begins from
-that copy. `coordinator.routes.outer` is the coordinator's half.
+that copy. `coordinator.routes.allreduce` is the coordinator's half.
 """
 
 from collections.abc import Mapping

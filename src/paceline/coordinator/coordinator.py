@@ -9,7 +9,6 @@ from paceline.coordinator import messages as m
 from paceline.coordinator.admission import Admission
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.evaluations import AskBatches, Evaluations
-from paceline.coordinator.founding import found
 from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.live_join import LiveJoin
 from paceline.coordinator.outbox import Outbox, locate
@@ -32,7 +31,7 @@ from paceline.coordinator.pauses import (
 )
 from paceline.coordinator.phases import Phases
 from paceline.coordinator.rounds import Formed, GradientReady, Stages, Stepped
-from paceline.coordinator.run_state import RunState
+from paceline.coordinator.run_state import RunState, found
 from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.set_aside import weigh_links
 from paceline.coordinator.status import Outcome, Status

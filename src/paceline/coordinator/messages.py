@@ -260,7 +260,7 @@ class Contribution(Message):
     present: float = 0.0  # with those that a worker would read as it arrives. The shards add it
     notes: dict[str, int | float] = field(default_factory=dict)  # further fields for the event log
     life: int | None = None  # its worker's, if a server passes it on
-    # Seconds that a live worker has spent since its last contribution, for `coordinator.timesheet`:
+    # Seconds that a live worker has spent since its last contribution, for `coordinator.status`:
     computing: float = 0.0  # beyond `busy`, as in the optimizer
     coding: float = 0.0
     aside: float = 0.0  # in the script, between two pieces

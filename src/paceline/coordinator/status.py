@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from paceline.coordinator.messages import ExchangeName
+from paceline.coordinator.messages import Contribution, ExchangeName
 
 
 class WorkerStatus(Struct, array_like=True):
@@ -55,3 +55,48 @@ class Outcome(Struct, array_like=True):
 
     failure: str | None
     recoverable: bool = False  # state was lost, and a checkpoint would bring it back
+
+
+class Timesheet:
+    """Where the workers' time goes, from the first update on. What comes before is start-up.
+
+    Each worker is on a lease, waits for those who are, or is outside the steps of a pass.
+    Workers say what they did on their leases. The rest of a lease went to the exchange, as does
+    the time in a pass when nobody has one.
+    """
+
+    def __init__(self) -> None:
+        self.times = Times()
+        self._began: float | None = None
+        self._since = 0.0
+        self._active = self._waiting = self._outside = 0  # workers
+
+    def enter(self, now: float, workers: int, leases: int | None) -> None:
+        """From now on. `leases` is None outside a pass, and in a pause."""
+        if self._began is None:
+            self._began = now
+        times, seconds, self._since = self.times, now - self._since, now
+        times.exchange += seconds * self._active
+        times.waiting += seconds * self._waiting
+        times.outside += seconds * self._outside
+        self._outside = workers if leases is None else 0
+        self._active = 0 if leases is None else min(leases, workers) or workers
+        self._waiting = workers - self._active - self._outside
+
+    def made(self, contributions: list[Contribution], workers: int) -> None:
+        """In a window's round, each worker has waited for the slowest."""
+        busy = [contribution.busy for contribution in contributions]
+        waited = max(busy) * workers - sum(busy)
+        self.times.waiting += waited
+        self.times.exchange -= waited
+
+    def report(self, made: Contribution, now: float) -> None:
+        if self._began is None:
+            return
+        times, total = self.times, made.busy + made.computing + made.coding + made.aside
+        part = min(1.0, (now - self._began) / total) if total > 0 else 0.0  # if it began before
+        times.compute += part * (made.busy + made.computing - made.stalled)
+        times.codec += part * made.coding
+        times.aside += part * made.aside
+        times.stalled += part * made.stalled
+        times.exchange -= part * total

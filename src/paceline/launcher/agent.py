@@ -16,11 +16,9 @@ from msgspec.structs import replace
 from paceline.coordinator.messages import Message, server_address
 from paceline.errors import RunFailed
 from paceline.launcher import machine
-from paceline.launcher.edits import Edits
-from paceline.launcher.enrolment import Enrolment
-from paceline.launcher.job import ProcessSpec, describe_script
+from paceline.launcher.enrolment import Enrolment, await_head
+from paceline.launcher.job import Edits, ProcessSpec, describe_script
 from paceline.launcher.processes import Process, Processes
-from paceline.launcher.redialling import await_head
 from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.net.addresses import Endpoint
 from paceline.net.head_server_messages import Ended, Kill, Leaving, Printed, Said, Shutdown, Start

@@ -19,14 +19,12 @@ from paceline.launcher import machine
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.coordinators import Coordinators, succession_of
 from paceline.launcher.crashes import Crashes, explain
-from paceline.launcher.edits import Edits
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.groups import Groups
 from paceline.launcher.head_server import HeadServer
-from paceline.launcher.job import Job, ProcessSpec
-from paceline.launcher.processes import Process, Processes
+from paceline.launcher.job import Edits, Job, ProcessSpec
+from paceline.launcher.processes import Process, Processes, Restarts
 from paceline.launcher.remotes import Remotes
-from paceline.launcher.restarts import Restarts
 from paceline.launcher.servers import Servers
 from paceline.launcher.signals import LAST_CHECKPOINT, Signals
 from paceline.launcher.worker_pool import WorkerPool

@@ -9,13 +9,11 @@ from pathlib import Path
 
 from paceline.coordinator.messages import Message, server_address
 from paceline.launcher.job import Job
-from paceline.launcher.processes import Process, Processes
-from paceline.launcher.restarts import Restarts
+from paceline.launcher.processes import Process, Processes, Restarts
 from paceline.net.messages import Appoint, Report, Serving
 from paceline.recovery.journal import files
 from paceline.recovery.journal.etcd import LEASE
-from paceline.recovery.journal.line import Receipt
-from paceline.recovery.journal.succession import Succession
+from paceline.recovery.journal.line import Receipt, Succession
 from paceline.report.view import View
 
 _SLACK = 1.0  # seconds, beyond the timeout

@@ -10,8 +10,9 @@ from paceline.coordinator.messages import Ending, name_of
 from paceline.net.addresses import Endpoint
 from paceline.net.head_server_messages import Script
 from paceline.net.secret import Secret
-from paceline.recovery.journal.succession import Succession
+from paceline.recovery.journal.line import Succession
 from paceline.recovery.resume.remote_store import RemoteStore
+from paceline.report.view import View
 from paceline.sim.cluster.description import Cluster
 
 
@@ -149,3 +150,27 @@ class ExitStatus(Struct, frozen=True):
     name: str
     pid: int
     status: int | None
+
+
+class Edits:
+    """Each process reads the script when it starts, so one that starts late may run another."""
+
+    """Sees only the script's own file, and not what that imports."""
+
+    def __init__(self, program: str, is_module: bool, view: View) -> None:
+        self._program = program
+        self._is_module = is_module
+        self._view = view
+        self._known = self._digest()
+
+    def remark(self, name: str) -> None:
+        """Before the process `name` starts on this machine. Each edit is told once."""
+        if (digest := self._digest()) != self._known:
+            self._known = digest
+            self._view.note(
+                f"warning: {self._program} has been edited since the run began. From {name} on, "
+                "processes that start run the new text, and any others keep to the old"
+            )
+
+    def _digest(self) -> str | None:
+        return describe_script(self._program, self._is_module, []).digest

@@ -10,11 +10,10 @@ from paceline.errors import UsageError
 from paceline.launcher import machine, script
 from paceline.launcher.attempt import Attempt, Launch
 from paceline.launcher.checkpoints import Checkpoints
-from paceline.launcher.edits import Edits
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.head_server import HeadServer, Hosting
-from paceline.launcher.job import Job
-from paceline.launcher.restarts import Restarts
+from paceline.launcher.job import Edits, Job
+from paceline.launcher.processes import Restarts
 from paceline.launcher.signals import Signals
 from paceline.net.addresses import format_endpoint
 from paceline.recovery.journal.etcd import Etcd

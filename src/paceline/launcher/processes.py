@@ -22,6 +22,7 @@ from paceline.launcher.fork_server import kill_group, send_process_spec
 from paceline.launcher.job import ExitStatus, ProcessSpec
 from paceline.net.connection import Connection
 from paceline.net.handover import sockets_of
+from paceline.report.view import View
 
 _LONGEST_LINE = 1 << 16
 # The order in which one turn deals with them.
@@ -235,3 +236,26 @@ class Processes:
         process.pid, process.status = exit_status.pid, exit_status.status
         if exit_status.status is not None:
             self._observer.ended(process)
+
+
+class Restarts:
+    """How many more times a launch may start something again."""
+
+    def __init__(self, most: int, view: View) -> None:
+        self._most = most
+        self._used = 0
+        self._view = view
+
+    @property
+    def left(self) -> bool:
+        return self._used < self._most
+
+    def take(self, name: str) -> bool:
+        """Whether `name` may be started again. The user is told either way."""
+        if not self.left:
+            if self._most:
+                self._view.note(f"{name} is not started again: --max-restarts is {self._most}")
+            return False
+        self._used += 1
+        self._view.note(f"{name} is started again ({self._used} of at most {self._most} restarts)")
+        return True

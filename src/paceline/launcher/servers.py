@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.coordinator.messages import server_address
-from paceline.launcher.processes import Process, Processes
-from paceline.launcher.restarts import Restarts
+from paceline.launcher.processes import Process, Processes, Restarts
 
 
 class Servers:

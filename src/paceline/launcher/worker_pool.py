@@ -13,8 +13,7 @@ from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.pauses import OVERDUE, STUCK
 from paceline.coordinator.watch import SILENT
 from paceline.launcher.job import Job
-from paceline.launcher.processes import Process, Processes
-from paceline.launcher.restarts import Restarts
+from paceline.launcher.processes import Process, Processes, Restarts
 from paceline.parallel.splits import as_split
 
 

@@ -23,8 +23,8 @@ import paceline.coordinator.catchup
 import paceline.coordinator.evaluations
 import paceline.coordinator.messages
 import paceline.coordinator.pauses
-import paceline.coordinator.peers
 import paceline.coordinator.rounds
+import paceline.coordinator.routes.gossip
 import paceline.net.head_server_messages
 import paceline.net.messages  # noqa: F401
 from paceline.coordinator import packing

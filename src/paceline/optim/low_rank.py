@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from paceline.codecs.powersgd import PowerSGD
+from paceline.codecs.collective import PowerSGD
 
 if TYPE_CHECKING:
     from paceline.optim.low_rank_loops import LowRankKernels

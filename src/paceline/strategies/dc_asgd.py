@@ -1,4 +1,4 @@
-"""Delay-compensated asynchronous SGD (Zheng et al. 2017). Its rule is `optim.compensation`."""
+"""Delay-compensated asynchronous SGD (Zheng et al. 2017). Its rule is `optim.rules`."""
 
 from dataclasses import dataclass
 

@@ -12,7 +12,7 @@ from paceline.coordinator.pauses import RecoverySettings
 from paceline.net.addresses import Endpoint
 from paceline.net.link import Link
 from paceline.net.secret import Secret
-from paceline.recovery.journal.succession import Succession
+from paceline.recovery.journal.line import Succession
 from paceline.recovery.resume.remote_store import RemoteStore
 from paceline.sim.cluster.description import Cluster
 

@@ -8,11 +8,10 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from paceline.comm.allreduce.buckets import Bucket, make_buckets
 from paceline.comm.allreduce.buffers import load_buffers
 from paceline.comm.allreduce.flat import FlatOptimizer, Recorder, flat_steppers, slot_count
 from paceline.comm.allreduce.host import Flag, Host, Number, mark
-from paceline.comm.allreduce.reducer import Reducer
+from paceline.comm.allreduce.reducer import Bucket, Reducer, make_buckets
 from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.communicator import Communicator, add_in_order
 from paceline.coordinator.rounds import Apply, Offer, Reduce, Regroup, Roster

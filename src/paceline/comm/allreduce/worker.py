@@ -6,10 +6,11 @@ from typing import Any
 
 from paceline.comm.allreduce.averaging import PlainAverager
 from paceline.comm.allreduce.buffers import exact_bytes
+from paceline.comm.allreduce.flat import FlatOptimizer, flat_steppers, slot_count
 from paceline.comm.allreduce.generation import AllreduceGroup
-from paceline.comm.allreduce.replay import DenseSteps
+from paceline.comm.allreduce.host import Host
 from paceline.comm.averaging import Averager
-from paceline.comm.base import Listener, TrainContext
+from paceline.comm.base import Listener, TrainContext, step_whole
 from paceline.comm.group import GroupExchange, report_reduced
 from paceline.coordinator.catchup import ServeCatchup
 from paceline.coordinator.messages import Contribution, Grant, Message
@@ -27,7 +28,7 @@ from paceline.net.link import Link
 from paceline.net.secret import Secret
 from paceline.net.shared import SharingError
 from paceline.recovery.catchup.client import CatchupClient
-from paceline.recovery.catchup.replay import Replay
+from paceline.recovery.catchup.replay import Delivery, Replay
 
 _SMALL_BYTES = 256 << 10  # a larger gradient gains by leaving during backward
 
@@ -217,3 +218,41 @@ class AllreduceExchange(GroupExchange):
             context.gradients.stage(buffers, zero_the_rest=True)
             self._group.weigh(context.gradients.unit, self._weight)
             self._group.all_produced()
+
+
+class DenseSteps:
+    """A group's way of stepping may change whenever it forms, so each delivery names its own."""
+
+    def __init__(self, context: TrainContext) -> None:
+        self._context = context
+        self._flat: FlatOptimizer | None = None
+
+    def repeat(self, delivery: Delivery) -> None:
+        context, replica = self._context, self._context.replica
+        if "chunks" in delivery:
+            self._flat = self._flat or self._flatten()
+            self._flat.repeat(delivery["touched"], delivery["chunks"])
+            replica.mirror()
+            return
+        self.close()
+        means = {
+            index: replica.layout.entries[index].conform(mean.to(replica.parameters[index].device))
+            for index, mean in delivery["means"].items()
+        }
+        step_whole(context, means)
+
+    def close(self) -> None:
+        flat, self._flat = self._flat, None
+        if flat:
+            flat.export()
+            self._context.replica.unhouse()
+
+    def _flatten(self) -> FlatOptimizer:
+        context = self._context
+        if not (steppers := flat_steppers(context)):
+            raise ValueError("its device or optimizer cannot step as the others' do")
+        host = Host(0, [0], context.replica.layout, slot_count(context, steppers))
+        flat = FlatOptimizer(context, host, steppers)
+        for member in context.optimizers.members:
+            member.state.clear()
+        return flat

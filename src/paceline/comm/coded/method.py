@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.comm.base import TrainContext, step_whole
-from paceline.comm.coded.peers import Peers
-from paceline.comm.coded.sums import SumTerm
+from paceline.comm.coded.peers import Peers, SumTerm
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
 from paceline.recovery.catchup.replay import Delivery as Delivery

@@ -16,9 +16,8 @@ from paceline.codecs import decoding
 from paceline.comm.base import TrainContext
 from paceline.comm.coded.advance import Advance, Coded, pack
 from paceline.comm.coded.method import Delivery, Method, Round
-from paceline.comm.coded.peers import Peers, ring_bytes
+from paceline.comm.coded.peers import Peers, SumTerm, ring_bytes
 from paceline.comm.coded.slices import Sliced, Stretch, cut, decode, is_sliced
-from paceline.comm.coded.sums import SumTerm
 from paceline.comm.compression import Compressor
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce

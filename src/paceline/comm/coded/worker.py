@@ -13,21 +13,20 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from paceline.codecs.factors import Factors
-from paceline.codecs.powersgd import PowerSGD
+from paceline.codecs.collective import Factors, PowerSGD
 from paceline.comm.allreduce.buffers import exact_bytes, load_buffers
-from paceline.comm.averaging import Averager, Part, Terms
+from paceline.comm.averaging import Averager, Part, Terms, total_weight, union
 from paceline.comm.base import Listener, TrainContext
 from paceline.comm.coded.advance import BUCKET_BYTES, Advance
-from paceline.comm.coded.averaging import CodedAverager
 from paceline.comm.coded.factors import SufficientFactors
 from paceline.comm.coded.method import Method, Round
 from paceline.comm.coded.payloads import Payloads
-from paceline.comm.coded.peers import Peers, ring_bytes
+from paceline.comm.coded.peers import Peers, Sums, SumTerm, ring_bytes
 from paceline.comm.coded.power import Power
-from paceline.comm.coded.sums import Sums, SumTerm
 from paceline.comm.compression import Compressor
 from paceline.comm.group import GroupExchange, report_reduced
+from paceline.comm.protocol import Steps
+from paceline.comm.spmd import SpmdProtocol
 from paceline.coordinator.messages import Contribution, Grant, Remark
 from paceline.coordinator.rounds import (
     Apply,
@@ -43,6 +42,7 @@ from paceline.net.peer_state import LinkFailed
 from paceline.net.secret import Secret
 from paceline.recovery.catchup.client import CatchupClient
 from paceline.recovery.catchup.replay import Replay
+from paceline.state.devices import copy_all
 from paceline.state.optimizers import scale_
 
 
@@ -324,3 +324,42 @@ class CodedExchange(GroupExchange):
             saved = ring_bytes(size, workers) - max(self._peers.traffic)
             if remark := self._compressor.judge(2 * size - saved, self._bandwidth):
                 self._remark(remark)
+
+
+class CodedAverager(Averager):
+    """The means of a sync point under a codec. Terms are encoded once, however often it begins."""
+
+    def __init__(
+        self, context: TrainContext, protocol: SpmdProtocol, exchange: CodedExchange
+    ) -> None:
+        self._replica, self._protocol, self._exchange = context.replica, protocol, exchange
+        self._traffic = 0  # of the last sum
+
+    def describe(self, terms: Terms, unit: float, weight: float) -> Part:
+        part = Part(sorted(terms), unit, weight)
+        if terms and weight:
+            part.sizes = self._exchange.take_terms(terms, part, max(1, self.rows), self.share)
+        return part
+
+    def average(self, terms: Terms, parts: dict[int, Part]) -> Steps[None]:
+        protocol, exchange = self._protocol, self._exchange
+        taken = {worker: part for worker, part in parts.items() if part.indices and part.weight}
+        sizes = [part.sizes for part in taken.values()]
+        attempt = Reduce(0, list(taken), union(parts), total_weight(parts), False, sizes)
+        attempt.root, attempt.crossing = protocol.root, protocol.crossing
+        confirms = len(protocol.members) > 2 or exchange.on_nccl
+        yield from protocol.finish_sum(lambda: exchange.start(attempt), confirms)
+        self._traffic = max(exchange.traffic())
+        means = exchange.means(attempt.indices)
+        for index in means.keys() - terms.keys():
+            terms[index] = torch.empty_like(self._replica.live(index))
+        copy_all([terms[index] for index in means], list(means.values()))
+        exchange.forget()
+
+    def traffic(self, terms: Terms) -> int:
+        return self._traffic
+
+    def skip(self, parts: dict[int, Part], again: bool) -> Steps[None]:
+        if not again:
+            self._exchange.forget()
+        yield from ()

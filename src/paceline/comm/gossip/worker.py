@@ -12,8 +12,8 @@ from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.gossip.peers import Ask, GossipPeers
 from paceline.coordinator.messages import Contribution, Discard, Gone, Grant, Update
 from paceline.coordinator.pauses import StateRequest
-from paceline.coordinator.peers import Gather, Gathered, Listening, PeerList
 from paceline.coordinator.rounds import Applied
+from paceline.coordinator.routes.gossip import Gather, Gathered, Listening, PeerList
 from paceline.net.link import Link, reject
 from paceline.net.secret import Secret
 from paceline.optim.mixing import Mixing

@@ -20,9 +20,8 @@ from paceline.codecs import decoding
 from paceline.comm.base import Exchange, Listener, TrainContext
 from paceline.comm.compression import Compressor
 from paceline.comm.server.lines import Lines, ReplicaConnection
-from paceline.comm.server.ownership import BUCKET_BYTES, owners
+from paceline.comm.server.ownership import BUCKET_BYTES, merge_parts, owners
 from paceline.comm.server.staging import Staging
-from paceline.comm.server.states import merge_parts
 from paceline.coordinator.messages import (
     Contribution,
     Grant,

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from paceline.codecs import decoding
 from paceline.comm.base import TrainContext
-from paceline.comm.server.ownership import buckets, owners
+from paceline.comm.server.ownership import Part, buckets, merge_parts, optimizer_part, owners
 from paceline.comm.server.replies import Delta, replies_for
-from paceline.comm.server.states import Part, merge_parts, optimizer_part
 from paceline.comm.server.store import Store
 from paceline.coordinator import messages as m
 from paceline.coordinator.messages import Parts, Share

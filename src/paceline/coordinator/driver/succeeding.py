@@ -15,8 +15,7 @@ from paceline.net.messages import Appoint, Inquiry, Report, Serving
 from paceline.recovery.journal.etcd import Candidate, Etcd, Leader
 from paceline.recovery.journal.files import JournalFiles
 from paceline.recovery.journal.journaled import Deposed, Journaled
-from paceline.recovery.journal.line import Receipt, Reconnect
-from paceline.recovery.journal.succession import Succession
+from paceline.recovery.journal.line import Receipt, Reconnect, Succession
 from paceline.worker.placement import Placement
 
 

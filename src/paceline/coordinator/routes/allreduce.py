@@ -309,3 +309,21 @@ class AllreduceRoute(Route):
                 f"worker {worker} changed a gradient after backward had produced it, so from now "
                 "on gradients leave at run.step. The result is not affected."
             )
+
+
+class OuterRoute(AllreduceRoute):
+    """The route of local SGD and DiLoCo by allreduce. `comm.outer` is the workers' half.
+
+    Every lease is answered with a plain `Contribution`. A worker's last in a round is preceded by a
+    `GradientReady` for its pseudo-gradient. The coordinator leads the sum, since only it knows when
+    a round has ended and who has taken part.
+    """
+
+    def receive(self, sender: int, message: Message) -> Contribution | None:
+        if isinstance(message, Contribution):
+            return message
+        super().receive(sender, message)
+        return None
+
+    def window_terms(self) -> None:
+        return None

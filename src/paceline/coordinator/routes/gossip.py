@@ -2,15 +2,43 @@
 
 A pass closes once every worker holds the same mean. None takes it up before its last grant, so
 after a loss the survivors still have their own models, and begin the mean again.
+
+    Listening, PeerList                 when a pass opens, and when a joiner steps in
+    Contribution, Update, Applied       for each push, with its own worker alone
+    Gather, Gathered                    when it closes: with the root, and then with the rest
+
+Every worker hears `Gone` for each loss, which ends any wait for that peer.
 """
 
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Gone, Message, Update
 from paceline.coordinator.outbox import Outbox
-from paceline.coordinator.peers import Gather, Gathered, Listening, PeerList
 from paceline.coordinator.rounds import Applied
 from paceline.coordinator.routes.base import Route
 from paceline.coordinator.team import Team
+
+
+class Listening(Message):
+    """The worker's model for this pass can be read at its endpoint."""
+
+    endpoint: tuple[str, int]
+
+
+class PeerList(Message):
+    endpoints: dict[int, tuple[str, int]]
+    passes: int  # that have been opened, this one included
+    lives: dict[int, int]
+
+
+class Gather(Message):
+    """The root is to average all models, or another worker to fetch that mean from it."""
+
+    attempt: int
+    root: int
+
+
+class Gathered(Message):
+    attempt: int
 
 
 class GossipRoute(Route):

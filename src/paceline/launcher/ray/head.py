@@ -1,6 +1,7 @@
 """Runs a job whose workers are Ray's actors. This process is the head."""
 
 import os
+import re
 import select
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -17,7 +19,6 @@ from paceline.extras import require
 from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.job import Job
 from paceline.launcher.local import launch
-from paceline.launcher.ray import shipping
 from paceline.launcher.ray.messages import (
     LARGEST,
     Connected,
@@ -29,11 +30,14 @@ from paceline.launcher.ray.messages import (
 )
 from paceline.net.addresses import format_endpoint, own_host, parse_endpoint
 from paceline.net.secret import new_secret, secret_for_ray
+from paceline.report.events import EVENTS, SETTINGS
 from paceline.report.view import View
 
 _REMARK_AFTER = 10.0  # seconds
 _LONGEST_START = 300.0  # with the upload of the working directory
 _GRACE = 5.0
+
+_OF_A_RUN = ("checkpoints", "journal", "logs", "model.safetensors", EVENTS, SETTINGS)
 
 
 def launch_on_ray(job: Job, demand: Demand, view: View) -> int:
@@ -43,9 +47,9 @@ def launch_on_ray(job: Job, demand: Demand, view: View) -> int:
         address=_checked(demand.address),
         shards=job.servers if elsewhere else 0,
         replicas=job.replicas,
-        excludes=shipping.excludes(job),
+        excludes=excludes(job),
     )
-    program, known = shipping.shipped_program(job), secret_for_ray()
+    program, known = shipped_program(job), secret_for_ray()
     secret = known or new_secret()
     require("ray", "--ray")
     with ExitStack() as stack:
@@ -159,3 +163,36 @@ class _Driver:
             self._process.wait(_GRACE if self._connected else 0)
         self._process.kill()
         self._process.wait()
+
+
+def shipped_program(job: Job) -> str:
+    if job.is_module:
+        return job.program
+    if (inside := _inside(Path(job.program))) is None:
+        raise UsageError(
+            f"only the working directory is shipped to Ray's nodes, and {job.program} is outside "
+            "it. Run the command in a folder that holds the script."
+        )
+    return str(inside)
+
+
+def excludes(job: Job) -> tuple[str, ...]:
+    """The run's folder, those of earlier runs beside it, and paceline's files of secrets."""
+    names = ("PACELINE_SECRET_FILE", "PACELINE_TLS")
+    paths = [Path(file).expanduser() for name in names if (file := os.environ.get(name))]
+    if job.out:
+        out = Path(job.out)
+        runs = {out, *(log.parent for log in out.parent.glob(f"*/{EVENTS}"))}
+        for run in sorted(runs):
+            has_code = _inside(run) == Path() or run in Path(job.program).absolute().parents
+            paths += [run / name for name in _OF_A_RUN] if has_code else [run]
+    found = [inside for path in paths if (inside := _inside(path))]
+    return tuple("/" + re.sub(r"[][\\*? ]", r"\\\g<0>", str(path)) for path in found)
+
+
+def _inside(path: Path) -> Path | None:
+    """Its name in the working directory. Ray follows the links that it finds there."""
+    for whole in (Path(os.path.abspath(path)), path.resolve()):
+        if whole.is_relative_to(Path.cwd()):
+            return whole.relative_to(Path.cwd())
+    return None

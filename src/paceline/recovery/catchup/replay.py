@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from paceline.comm.base import TrainContext
-from paceline.comm.server.states import merge_parts, optimizer_part
+from paceline.comm.server.ownership import merge_parts, optimizer_part
 from paceline.coordinator.messages import Blob
 from paceline.state import tree
 

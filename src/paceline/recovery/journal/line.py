@@ -11,11 +11,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec import Struct
 
 import paceline.coordinator.coordinator  # noqa: F401  It imports every kind of message that it speaks
 from paceline.coordinator import packing
 from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError
+
+
+class Succession(Struct, frozen=True):
+    """What the processes of a run are told of how one coordinator follows another."""
+
+    folder: str  # of the journal
+    etcd: tuple[str, ...] = ()
+    key: str = ""  # in etcd
+    apart: bool = False  # even a lone server has a process of its own
+
+    def covers(self, servers: int) -> bool:
+        """Whether the coordinator can be replaced. Otherwise it shares a lone server's process."""
+        return bool(self.etcd) or self.apart or servers != 1
 
 
 class Numbered(Message):

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.comm.base import TrainContext
-from paceline.comm.server.states import merge_parts
+from paceline.comm.server.ownership import merge_parts
 from paceline.coordinator.pauses import Cursor
 from paceline.errors import UsageError
 from paceline.recovery.checkpoint import sections

@@ -19,10 +19,9 @@ from torch import Tensor
 from paceline.api.capabilities import choose_exchange
 from paceline.codecs import as_codec, decoding
 from paceline.codecs.base import Codec
+from paceline.codecs.collective import Factors, PowerSGD
 from paceline.codecs.dgc import DGC
-from paceline.codecs.factors import Factors
 from paceline.codecs.kernels import compile_for
-from paceline.codecs.powersgd import PowerSGD
 from paceline.comm.allreduce.flat import flat_steppers
 from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.coded.factors import FactorFinder, product

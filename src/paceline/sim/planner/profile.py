@@ -5,7 +5,7 @@ from bisect import bisect_left
 from msgspec import Struct
 
 from paceline.codecs import CODECS, as_codec
-from paceline.codecs.factors import Factors
+from paceline.codecs.collective import Factors
 from paceline.coordinator.messages import ExchangeName
 from paceline.strategies import Sync, as_strategy
 

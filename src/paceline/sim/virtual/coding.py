@@ -5,8 +5,7 @@ from torch import Tensor
 
 from paceline.codecs import decoding
 from paceline.codecs.base import Codec
-from paceline.codecs.factors import Factors
-from paceline.codecs.powersgd import PowerSGD
+from paceline.codecs.collective import Factors, PowerSGD
 from paceline.comm.base import TrainContext
 from paceline.comm.coded.factors import FactorFinder
 from paceline.comm.coded.peers import ring_bytes

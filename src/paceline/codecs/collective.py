@@ -1,4 +1,4 @@
-"""The options of PowerSGD. Its arithmetic is in `optim.low_rank`."""
+"""The options of codecs that need a protocol of their own, which is in `comm.coded`."""
 
 from dataclasses import dataclass
 
@@ -24,3 +24,12 @@ class PowerSGD(Codec):
     def __post_init__(self) -> None:
         super().__post_init__()
         spec.require_at_least(self.name, self, rank=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Factors(Codec):
+    """Send a linear layer's inputs and output errors, where they are smaller than its gradient."""
+
+    name = "factors"
+    use = "the model is mostly wide linear layers, batches are small, and you want no loss at all"
+    _collective = True
