@@ -169,6 +169,37 @@ def test_in_a_while_loop_that_calls_next(tmp_path):
     assert_plain(launch(tmp_path, endless, 2, "--resume"), endless)
 
 
+def accumulating(plain=False, fault=None, form="at the top"):
+    """As nanoGPT, with random batches. It may also fetch each batch at the end of the last."""
+    model, optimizer, loader, run = build(plain, fault)
+
+    def get_batch():
+        return loader.dataset[torch.randint(len(loader.dataset), (12,))]
+
+    def backward(batch, weight):
+        x, y = batch or next(data)
+        (weight * F.cross_entropy(model(x), y)).backward()
+
+    data = iter(run.batches(iter(get_batch, None)))
+    step, batch = 0, next(data) if form == "at the end" else None
+    while step < 6:
+        optimizer.param_groups[0]["lr"], weight = 0.1 / (1 + step), 1 + step
+        for part in range(3):
+            backward(batch, weight + part)
+            batch = batch and next(data)
+        optimizer.step()
+        optimizer.zero_grad()
+        step += 1
+    return model.state_dict(), step
+
+
+@pytest.mark.parametrize(("form", "steps"), [("at the top", 7), ("at the end", 9)])
+def test_and_in_one_that_calls_it_several_times_for_a_step(tmp_path, form, steps):
+    interrupt(tmp_path, accumulating, steps, form=form)
+    run = launch(tmp_path, accumulating, 2, "--resume", form=form)
+    assert_plain(run, accumulating, form=form)
+
+
 def edited(fault=None, version="step"):
     model, optimizer, loader, run = build(False, fault)
     source = f"""

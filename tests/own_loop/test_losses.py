@@ -71,24 +71,25 @@ def rows_of_each_batch(run):
     for trained in epochs:
         assert sorted(row for batch in trained for row in batch) == list(range(ROWS))
     assert [event["samples"] for event in run.events("epoch")] == [ROWS] * EPOCHS
-    return [batch for trained in epochs for batch in trained]
+    return [batch for trained in epochs for batch in enumerate(trained)]
 
 
 def assert_explained(run, width, every=1):
     model, data, optimizer, schedule = build(width)
     batches = rows_of_each_batch(run)
-    for number, rows in enumerate(batches, 1):
+    for number, (place, rows) in enumerate(batches, 1):
         x, y = data[rows]
         F.cross_entropy(model(x), y).backward()
         if number % every == 0:
             optimizer.step()
             optimizer.zero_grad()
-            schedule.step()
+            if place < ROWS // BATCH:  # or the batch has only lost rows
+                schedule.step()
     first, *others = run.results.values()
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
     torch.testing.assert_close(first, model.state_dict(), rtol=0, atol=1e-10)
-    return batches
+    return [rows for _, rows in batches]
 
 
 def logged(run):
@@ -118,7 +119,7 @@ def test_the_batch_goes_on_and_the_lost_rows_join_the_next(tmp_path, hosts, widt
     assert len(assert_explained(run, width)) == EPOCHS * ROWS // BATCH
 
 
-def test_rows_that_are_lost_from_the_last_batch_make_another(tmp_path):
+def test_rows_that_are_lost_from_the_last_batch_make_another_that_steps_no_scheduler(tmp_path):
     run = launch(tmp_path, train, 3, *EVEN, width=16, fault=(2, "forward", 8)).finished()
     assert [len(rows) for rows in assert_explained(run, 16)][6:10] == [12, 8, 4, 12]
 

@@ -1,5 +1,6 @@
 """State that is carried by row gives one process's weights, or is refused in words."""
 
+import signal
 import time
 from types import SimpleNamespace
 
@@ -44,6 +45,8 @@ def build(plain, rows, fault):
             cut_power(run, 7)
         elif fault == "loss":
             die(run, 1, 6)
+        elif fault == "notice":
+            die(run, 0, 3, signal.SIGTERM)
 
     model.register_forward_pre_hook(interfere)
     return model, optimizer, loader, run
@@ -85,6 +88,12 @@ def test_the_rows_move_with_the_shares(tmp_path):
     run = launch(tmp_path, train, 3, hosts="aab", fault="slow", rows=24 * 30, epochs=1)
     assert_plain(run, rows=24 * 30, epochs=1)
     assert len(shares(run)) > 1
+
+
+def test_a_worker_that_is_told_to_leave_takes_no_rows_along(tmp_path):
+    run = launch(tmp_path, train, 3, fault="notice", rows=24 * 30, epochs=1)
+    assert_plain(run, rows=24 * 30, epochs=1)
+    assert [event["worker"] for event in run.events("lost")] == [0] and not run.events("requeued")
 
 
 @pytest.mark.parametrize("arguments", [{"form": "run"}, {"attribute": True}], ids=str)

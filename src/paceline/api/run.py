@@ -35,6 +35,7 @@ from paceline.worker.worker import Worker
 Value = TypeVar("Value", Tensor, float)
 
 _MOST_IDLE_CALLS = 100_000  # more than any loop over a range of epochs would make
+_MOST_PRIVATE_STEPS = 10  # before the first loop, without a remark
 
 
 class Run:
@@ -56,6 +57,7 @@ class Run:
         self._notice: NoticeHandler | None = None
         self._entered = self._closed = False
         self._idle_calls = 0  # of `batches`, since the run was stopped
+        self._private_steps = 0
         self._multiples: dict[object, int] = {}  # for each call of `every`, the last one seen
         if worker.timeout or model_file or several:  # others wait for it to end
             self._open()
@@ -340,7 +342,26 @@ class Run:
         if self._worker.form == "run":
             self._worker.choose_form("script")
         loops.settle()  # after a `break`, gradients from `no_sync` may have yet to be summed
+        if self._worker.workers > 1 and not (self._worker.steps or loops.behind):
+            self._note_private_step()
         return None if loops.repeating else step()
+
+    def _note_private_step(self) -> None:
+        """An optimizer steps outside a loop over `batches`, and none of those has trained yet."""
+        if self._loops.has_been_idle:
+            raise UsageError(
+                "optimizer.step() came after a loop over run.batches that had no backward(), so "
+                "it would train on one worker's rows alone. Train in the body of that loop, and "
+                "do not collect its batches first."
+            )
+        self._private_steps += 1
+        if self._private_steps == _MOST_PRIVATE_STEPS and self._session.is_main:
+            text = (
+                "the script steps its optimizer outside any loop over run.batches, so every worker "
+                "trains a model of its own. Take the batches from run.batches, which accepts any "
+                "iterable, such as iter(get_batch, None)"
+            )
+            self._session.channel.send(Remark(text))
 
     def _open(self) -> None:
         if self._loops.open or self._closed:
@@ -407,7 +428,8 @@ class Run:
             raise loops.places.missed()
         if worker.form == "unknown" and worker.steps > loops.first_steps and session.is_main:
             text = "the script has called backward(), but never optimizer.step() or run.step"
-            session.channel.send(Remark(f"{text}, so nothing was trained"))
+            result = "so nothing was trained, unless it changes the weights by hand"
+            session.channel.send(Remark(f"{text}, {result}"))
         if worker.evaluator and session.is_main:
             worker.evaluator.now(worker.steps)
         saves = bool(worker.recovery and not loops.complete and worker.recovery.can_save_end())
@@ -455,6 +477,12 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Any]:
         return self._follower.batches(self._start(), self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        """The loader's, so that a function can be given this in its place and read `dataset`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
 
     def __len__(self) -> int:
         """The loader's length. A worker's loop may run more or less often."""

@@ -53,6 +53,7 @@ class PauseControl:
         self._out = out
         self._servers_asked = False
         self._held = False  # for want of workers
+        self._spmd = False  # a worker that left after this pause would take its rows along
 
     @property
     def short(self) -> bool:
@@ -127,7 +128,8 @@ class PauseControl:
         self.saving.lose(address)
         self.admission.lose(address)
 
-    def begin(self) -> None:
+    def begin(self, spmd: bool) -> None:
+        self._spmd = spmd
         self.missing, self._servers_asked, self._held = set(self._team.live), False, False
 
     def advance(self, steps: int, cursor: Callable[[], Cursor], last: bool) -> bool:
@@ -153,9 +155,8 @@ class PauseControl:
             if saving.writers:
                 return False
             self.save(cursor(), team.state_source())
-        if not self.halt and (
-            (saving.awaited and saving.writers) or not self._server_set.replace()
-        ):
+        awaited = saving.awaited or (self.leavers and self._spmd)
+        if not self.halt and ((awaited and saving.writers) or not self._server_set.replace()):
             return False
         if self.halt or (last and not self.admission.busy):
             return not self.halt

@@ -337,7 +337,7 @@ class Training:
             if ledger.spent:  # from which a longer run can go on
                 pause_control.saving.ask()
             self.paused = True
-            pause_control.begin()
+            pause_control.begin(self.scene.spmd)
             self._dispatcher.dismiss(cut=False, pause=True)
         return True
 

@@ -6,9 +6,11 @@ A worker of a relaxed strategy runs the body for only some of the batches. So pa
 
 import gc
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
+from unittest import mock
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -35,6 +37,16 @@ def loose(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, list[LRSc
             name = f"{type(each).__name__} of optimizer {optimizers.members.index(each.optimizer)}"
             named.setdefault(name, []).append(each)
     return named
+
+
+@contextmanager
+def held_still(optimizers: Optimizers) -> Iterator[None]:
+    """The script's schedulers ignore `step`. It is replaced in their classes, since their own
+    attributes are their `state_dict()`."""
+    with ExitStack() as patches:
+        for alike in loose(optimizers, ()).values():
+            patches.enter_context(mock.patch.object(type(alike[0]), "step", lambda *_, **__: None))
+        yield
 
 
 def adopted_states(optimizers: Optimizers) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from itertools import islice
 from operator import length_hint
 from typing import Any
@@ -22,6 +22,7 @@ from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.resume.places import CLOSING, CallSite, Place, Places
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.state import randomness
+from paceline.state.schedulers import held_still
 from paceline.strategies import Sandblaster, Sync
 from paceline.worker.data import order as orders
 from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
@@ -49,6 +50,7 @@ class Loops:
         self.complete = False  # the last loop that trained knew its epochs, and has run them all
         self.nothing_left = False  # the run had finished before, and the script asks for no more
         self.repeating = False  # the script has a batch that does not count: see `_repeat`
+        self.has_been_idle = False  # a loop over batches has ended without a gradient
         self._worker = worker
         self._session = worker.session
         self._recovery = worker.recovery
@@ -60,6 +62,7 @@ class Loops:
         )
         self._owed: Iterator[Any] | None = None  # a pass with nothing left, yet to be taken over
         self._spares = SpareBatches()
+        self._feed_in_use: Feed | None = None  # by `current`
         self._following: tuple[Place, StreamFeed] | None = None  # the stream that is taken over
 
     @property
@@ -135,6 +138,8 @@ class Loops:
                 self._leave_if_finished(loop)
                 yield from self._repeat(spare, self.shared(loader, epochs, weight, check, loop))
                 return
+            spare_of = partial(self._spares.of, loader, recovery.workers, self._worker.micro_batch)
+            yield from self._to_the_runs_call(spare_of)
         done = self._done_before(loop, epochs)
         first = self._epoch
         last = first + epochs - 1 if epochs > 1 else self._last_epoch
@@ -191,6 +196,8 @@ class Loops:
                     self._leave_if_finished(loop)
                     yield from self._repeat(spare, self.stream(source, epochs, weight, check, loop))
                     return
+                if feed:
+                    yield from self._to_the_runs_call(partial(feed.last_piece, recovery.workers))
                 recovery.take_over(traits)
             elif not recovery:
                 feed = self._begin_stream(source, False, plan.place)
@@ -260,6 +267,12 @@ class Loops:
             if not (yield from self._train(feed, weight, self._epoch + epochs)):
                 self.complete |= epochs > 1 and self._epochs is None
 
+    def around_body(self) -> AbstractContextManager[None]:
+        """A batch of lost rows must not step a schedule, whose length may be fixed."""
+        current, feed = self.current, self._feed_in_use
+        added = isinstance(current, SpmdPass) and feed and feed.is_added(current.share.batch)
+        return held_still(self._worker.context.optimizers) if added else nullcontext()
+
     def settle(self) -> None:
         """If the script has left a loop over batches, end that pass."""
         if self._owed and not self.repeating:
@@ -267,11 +280,12 @@ class Loops:
             deque(owed, maxlen=0)
         if self.current and self.current.left:
             self.current.end()
+            self.has_been_idle |= self.current.idle
             if not self.current.idle:
                 self.complete = False
             elif self._epochs is None:  # validation is no epoch
                 self._epoch = self._epoch_of_pass
-            self.current = None
+            self.current = self._feed_in_use = None
 
     def rest(self) -> None:
         self.require_open()
@@ -319,6 +333,12 @@ class Loops:
             self._worker.context.gradients.discard()
         then, self._owed = self._owed, None
         yield from then or ()
+
+    def _to_the_runs_call(self, spare: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        """A script that calls `next` gets spare batches until it is at the same call as the run."""
+        indices = self._worker.script.variables.indices
+        while self.behind and indices.needs_spare():
+            yield from self._repeat(spare())
 
     def _leave_if_finished(self, loop: Place) -> None:
         """The checkpoint is from the end of this loop. The script's later code has run too."""
@@ -438,6 +458,7 @@ class Loops:
         if self._epochs is None:
             self._epoch_of_pass, self._epoch = self._epoch, next_epoch
         self.current = this = _kind_of_pass(self._worker, feed)(self._worker, feed, weight)
+        self._feed_in_use = feed
         if not isinstance(this, PushPass):  # the checkpoint may be of another strategy
             self._worker.context.optimizers.release_schedulers()
         yield from this.pieces()

@@ -70,6 +70,10 @@ class Feed(ABC):
     def requeue(self, spans: list[Span], batch: int) -> None:
         """Lost rows join that batch, as in `coordinator.ledger.requeue`."""
 
+    def is_added(self, batch: int) -> bool:
+        """Whether it has only lost rows, and so is no batch of the loader's."""
+        return False
+
     def release(self, settled: int) -> None:  # noqa: B027
         """No batch before that one will be asked for again."""
 
@@ -237,6 +241,9 @@ class DatasetFeed(Feed):
     def requeue(self, spans: list[Span], batch: int) -> None:
         self.order.requeue(spans, batch)
         self._prefetcher.forget()
+
+    def is_added(self, batch: int) -> bool:
+        return self.order.is_added(batch)
 
     def report(self, contribution: Contribution) -> None:
         contribution.filtered, self._filtered = self._filtered, 0

@@ -65,6 +65,10 @@ class Order:
         )
         self._starts, self._drawn = [0, *accumulate(self.sizes)], self._drawn[places]
 
+    def is_added(self, batch: int) -> bool:
+        """Moved rows come last in a batch, so the first row tells."""
+        return self._drawn is not None and self._drawn[self._starts[batch], 0] != batch
+
     def as_drawn(self, span: Span) -> list[Span]:
         """Where those rows were before any had moved."""
         if self._drawn is None:

@@ -187,7 +187,8 @@ class RowFinder:
             if len(seconds) == 1 and () not in seconds:
                 raise UnclearRows(
                     f"the model's {self._time_first} has batch_first=False, so they may lie along "
-                    "the second dimension, and no field with one value for each row says otherwise"
+                    "the second dimension. If they lie along the first, add a field with one value "
+                    "for each row, such as torch.arange(len(x))"
                 )
         return rows
 

@@ -156,6 +156,7 @@ class StreamFeed(Feed):
         self._rounds: dict[int, list[Span]] = {}  # a round after the end has none
         self._losses: dict[int, list[Span]] = {}  # by the round from which they are due
         self._due: list[Span] = []
+        self._added: set[int] = set()  # the rounds that have only lost rows
         self._next_round = self._next_batch = self._settled = 0
         self._past_end = False  # the round that was last asked for
         self._pieces: deque[Span] = deque()  # real rows of a round, that remain of the lease
@@ -193,8 +194,10 @@ class StreamFeed(Feed):
 
     def spare(self, number: int, workers: int) -> list[Any] | None:
         """If the stream has ended before that round, a piece of its last batch."""
-        if self._round(number):
-            return None
+        return None if self._round(number) else self.last_piece(workers)
+
+    def last_piece(self, workers: int) -> list[Any]:
+        """Of the batch that was read last, if any."""
         if not ((last := self._last) and last.rows and self._cuts):
             return [last.value] if last else []
         return [last.rows.cut(0, min(max(2, last.size // workers), self._most or last.size))]
@@ -237,6 +240,9 @@ class StreamFeed(Feed):
         lost = [part for span in spans for part in self._parts(self._real(span))]
         self._losses.setdefault(batch, []).extend(part for part in lost if part.size)
         self._past_end = False
+
+    def is_added(self, batch: int) -> bool:
+        return batch in self._added
 
     def release(self, settled: int) -> None:
         self._settled = max(self._settled, settled)
@@ -320,6 +326,7 @@ class StreamFeed(Feed):
         if misfits:
             parts = [span for span in misfits if span is misfits[0] or self._fit(span, misfits[0])]
             self._due = [span for span in self._due if span not in parts]
+            self._added.add(self._next_round)
             return parts
         if not batch:
             return []

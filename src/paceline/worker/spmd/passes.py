@@ -32,6 +32,7 @@ from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.gradients import SharedGradients
 from paceline.worker.spmd.hooks import Backward, intercepting_backward
 from paceline.worker.spmd.notes import Kind, Note, Parcel, Step, script_line
+from paceline.worker.spmd.read_ahead import ReadAhead
 from paceline.worker.spmd.rollback import Rollback
 from paceline.worker.spmd.sync_points import Meeting, SyncPoints, Transfer
 from paceline.worker.variables.rows import Group, Share
@@ -78,6 +79,7 @@ class SpmdPass(Pass):
         self._end = SpmdEnd()
         self._last = False  # no batch follows in this window
         self._in_backward = False
+        self._read_ahead = ReadAhead()
         self._unit = 0.0  # what this worker's gradient counts for, in the backward pass in hand
 
     def backward_pass(self, backward: Backward, root: Tensor | None) -> Any:
@@ -106,6 +108,7 @@ class SpmdPass(Pass):
         if not terms or hand.dropped:  # it was of another model, or a collective has failed
             gradients.put_back(terms)
             return result
+        self._read_ahead.check(backward.nodes, terms.values(), turn.check.tape)
         self._losses.done(terms.values())
         self._started += turn.take_seconds()
         with turn.check.paused():
@@ -328,6 +331,7 @@ class SpmdPass(Pass):
         worker.guards.steps.begin_piece()
         self._turn = self._new_turn(batch, is_cut=worker.workers > 1)
         self._losses = SharedTurn(self._turn, self._compare_terms)
+        self._read_ahead.begin_batch()
         return batch
 
     def _finish_turn(self) -> None:

@@ -135,6 +135,11 @@ class Flow:
                 statement.words.add(argument)
         return found
 
+    def read_after(self, number: int, names: Iterable[str]) -> list[str]:
+        """Those whose present value may yet be read."""
+        everything = range(len(self.operations))
+        return sorted(name for name in names if self._is_read(name, [number], everything))
+
     def statement_at(self, number: int) -> Statement:
         return next(each for each in self.statements if each.last >= number)
 

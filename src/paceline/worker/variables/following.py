@@ -74,7 +74,8 @@ class Follower:
                     if rows.has_changed_variables():
                         turn.begin()
                     indices.turns += 1
-                    yield batch
+                    with loops.around_body():
+                        yield batch
                     while indices.repeats:
                         yield indices.again(batch)
                     del batch

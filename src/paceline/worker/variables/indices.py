@@ -4,6 +4,9 @@ Nothing can set the count of an `enumerate`, `zip` or `islice`. So once the firs
 of them, they are given that batch again, as often as the run has had batches in this loop, and the
 loop's variables are assigned the last result. That has to happen between two instructions of the
 script, which only a debugger's trace function can do. It is set for that one moment.
+
+A script that calls `next(batches)` may do so in several places, or in a short loop of its own, as
+for accumulation. It is brought to the run's call by spare batches, which do not count.
 """
 
 import copy
@@ -15,13 +18,15 @@ from types import FrameType, GeneratorType
 from typing import Any
 
 from paceline.errors import UsageError
+from paceline.recovery.resume.places import site_of
 from paceline.worker.variables import stack
 from paceline.worker.variables.bytecode import Flow, Loop, Pattern, flow_of, names_in
-from paceline.worker.variables.finding import named
+from paceline.worker.variables.finding import Variable, named
 from paceline.worker.variables.logging_only import affects_training
 
 _LIMITS = {"range", "trange", "islice"}
 _COUNTS = {"enumerate", "count", *_LIMITS}
+_MOST_SPARES = 256
 _FIX = (
     "Write `for i, batch in enumerate(run.batches(loader))`, or count in a variable of your own "
     "with `step += 1`. Both are restored. run.steps is right too."
@@ -35,6 +40,8 @@ class Indices:
         self.repeats = 0  # how often it is yet to yield its batch again
         self._copies = False  # something on the way may change a batch in place
         self._saved: Mapping[str, Any] | None = None
+        self._expected: Mapping[str, Any] = {}  # by a process that has yet to take over the run
+        self._spares = 0
 
     @property
     def open(self) -> bool:
@@ -50,7 +57,18 @@ class Indices:
         return is_latest
 
     def state(self) -> dict[str, Any]:
-        return {"turns": self.turns * self.open, "outer": _outer_indices() if self.open else {}}
+        outer, calls = (_outer_indices(), _calls()) if self.open else ({}, {})
+        return {"turns": self.turns * self.open, "outer": outer, "calls": calls}
+
+    def expect(self, state: Mapping[str, Any]) -> None:
+        self._expected = state
+
+    def needs_spare(self) -> bool:
+        """Whether the script is at another call of `next` than the run, and may get there soon."""
+        indices = self._expected.get("outer", {})
+        far = any(indices.get(k, i) - i > _MOST_SPARES for k, i in _outer_indices().items())
+        self._spares += 1
+        return not far and self._spares <= 2 * _MOST_SPARES and bool(_misplaced(self._expected))
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._saved = state if self.open else None
@@ -61,9 +79,8 @@ class Indices:
             return
         saved, self._saved = self._saved, None
         skipped, self.turns = max(0, saved["turns"] - self.turns), saved["turns"]
-        for key, value in _outer_indices().items():
-            if saved["outer"].get(key, value) != value:
-                raise _restarted(f"`{key.partition(':')[2]}`")
+        if what := _misplaced(saved):
+            raise _restarted(what)
         frames = list(stack.script_frames())
         if not frames:
             return
@@ -110,11 +127,51 @@ def _loop_at(frame: FrameType) -> tuple[Flow, Loop | None]:
     return flow, loops[0] if asks else None
 
 
+def _frames_around_next() -> list[FrameType]:
+    """The script's, if it is asking for a batch by `next(batches)` and not by a `for`."""
+    frames = [each for each in stack.script_frames() if not stack.is_generator(each.f_code)]
+    return frames if frames and not _loop_at(frames[0])[1] else []
+
+
+def of_this_turn() -> Iterator[Variable]:
+    """Those that the script has set on its way to `next(batches)`, and is yet to read, such as a
+    weight that it derives from its counter. Only a number is carried."""
+    inner: list[Variable] = []
+    for frame in _frames_around_next():
+        flow = flow_of(frame.f_code)
+        loops = flow.loops_around(number := flow.at(frame.f_lasti))
+        names = loops[-1].assigned if loops else frame.f_code.co_varnames
+        inner += [named(frame, name, "result") for name in flow.read_after(number, names)]
+        if loops:
+            yield from inner
+            return
+
+
+def _calls() -> dict[str, int]:
+    """The statement at which each frame stands, up to the loop, by a name that changes when its
+    function is edited. The instruction would not do, since Python specialises a frequent call."""
+    found = {}
+    for frame in _frames_around_next():
+        flow, (name, checksum, offset) = flow_of(frame.f_code), site_of(frame)
+        found[f"{name}:{checksum}"] = flow.statement_at(flow.at(offset)).first
+        if flow.loops_around(flow.at(offset)):
+            break
+    return found
+
+
+def _misplaced(run: Mapping[str, Any]) -> str | None:
+    """What differs between the script's call of `next` and that in the run's state."""
+    for key, index in _outer_indices().items():
+        if run.get("outer", {}).get(key, index) != index:
+            return f"`{key.partition(':')[2]}`"
+    moved = any(run.get("calls", {}).get(key, at) != at for key, at in _calls().items())
+    return "the loop's body, which calls next() in several places," if moved else None
+
+
 def _outer_indices() -> dict[str, int]:
     """Those of the loops around a `next(batches)`, such as `for step in range(n)`."""
-    frames = [each for each in stack.script_frames() if not stack.is_generator(each.f_code)]
     found = {}
-    for frame in frames if frames and not _loop_at(frames[0])[1] else ():
+    for frame in _frames_around_next():
         flow = flow_of(frame.f_code)
         for loop in flow.loops_around(flow.at(frame.f_lasti)):
             for name in names_in(target[0]) if (target := flow.target_of(loop)) else ():

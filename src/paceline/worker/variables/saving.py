@@ -19,7 +19,7 @@ from paceline.recovery.resume.places import Place
 from paceline.state import tree
 from paceline.worker.variables import finding
 from paceline.worker.variables.finding import UNBOUND, Variable, is_number
-from paceline.worker.variables.indices import Indices
+from paceline.worker.variables.indices import Indices, of_this_turn
 from paceline.worker.variables.rows import RowState
 from paceline.worker.variables.tensors import ChangedTensors
 from paceline.worker.variables.unavailable import Unavailable
@@ -68,6 +68,7 @@ class Variables:
         values = self._values(variables, whole=True)
         return state | {
             "values": values,
+            "turn": self._values([*of_this_turn()] if self.indices.open else [], whole=False),
             "tensors": self.tensors.state(self.kept),
             "unsaved": [v.key for v in variables if v.key not in values and self._is_lost(v)],
             "marks": [[kind, list(place), mark] for (kind, place), mark in self._marks.items()],
@@ -80,12 +81,14 @@ class Variables:
         """Before the script skips through its loops."""
         marks, self.rows.batch_size = state.get("marks", ()), state.get("batch_size", 0)
         self._marks = {(kind, tuple(place)): values for kind, place, values in marks}
+        self.indices.expect(state.get("indices", {}))
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """The script has come to the run's loop."""
         variables = self.find(self.indices.open)
         if "values" in state:
             _refuse_renamed(variables, state["values"])
+            self._assign([*of_this_turn()], state.get("turn", {}))
             self._assign(variables, state["values"])
             self.indices.restore(state["indices"])
             self.tensors.restore(self.kept, state["tensors"])
