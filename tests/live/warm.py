@@ -108,7 +108,8 @@ def _launch(arguments, folder, environment):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for fd, name in enumerate(("stdout", "stderr"), 1):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), fd)
-    processes.start_fork_server = fork_fork_server
+    if arguments[0] != "check":  # which forks its own
+        processes.start_fork_server = fork_fork_server
     os._exit(cli.main(arguments))
 
 

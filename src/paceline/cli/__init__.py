@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from paceline.cli import compare, demo, plan, report, run, simulate, status, strategies
+from paceline.cli import check, compare, demo, plan, report, run, simulate, status, strategies
 from paceline.errors import PacelineError
 from paceline.version import __version__
 
@@ -17,7 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"paceline {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, status, simulate, compare, plan, strategies, report, demo):
+    for command in (run, check, status, simulate, compare, plan, strategies, report, demo):
         command.register(commands)
     return parser
 

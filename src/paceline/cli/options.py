@@ -106,7 +106,7 @@ def add_launch_flags(parser: argparse.ArgumentParser, workers: int, fewest: int 
     )
     parser.add_argument(
         "--timeout",
-        type=_time(least=1),
+        type=duration(least=1),
         default=30.0,
         metavar="TIME",
         help="how long a process may be frozen or cut off before it counts as lost (default: 30s)",
@@ -153,13 +153,13 @@ def add_simulation_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--for",
         dest="duration",
-        type=_time(least=1e-6),
+        type=duration(least=1e-6),
         metavar="TIME",
         help="stop at this virtual time, such as 100s or 5min (default: when the script does)",
     )
     parser.add_argument(
         "--evaluate-every",
-        type=_time(least=1e-6),
+        type=duration(least=1e-6),
         metavar="TIME",
         help="how often join's evaluate= is called (default: 20 times in the run)",
     )
@@ -322,7 +322,7 @@ def _cluster_of(options: argparse.Namespace) -> Cluster | None:
     return cluster
 
 
-def _time(least: float) -> Callable[[str], float]:
+def duration(least: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             seconds = units.seconds(text, "it")
@@ -343,4 +343,4 @@ def _interval(text: str) -> tuple[float | None, int | None]:
         return None, whole(1, 2**62)(counted[1])
     if text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} needs a unit: write {text}s or {text}steps")
-    return _time(least=0.001)(text), None
+    return duration(least=0.001)(text), None
