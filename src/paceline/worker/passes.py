@@ -120,7 +120,7 @@ class Pass:
     def _after_body(self) -> None:
         self._worker.guards.steps.body = None
         if not self.left:
-            self._finish_turn()
+            self._end_turn()
             self._stop_weighing()
         self._require_sound()
         if self.left:
@@ -252,7 +252,7 @@ class Pass:
 
     def _count_piece(self, metrics: dict[str, float]) -> None:
         worker, contribution, turn = self._worker, self._contribution, self._turn
-        self._finish_turn()
+        self._end_turn()
         if self._cut and self._cut.redo:
             self._redo_in_two()
             return
@@ -306,10 +306,9 @@ class Pass:
         self._pieces = deque([*self._feed.cut(piece._replace(stop=middle), later), *later])
         self._fresh = False
 
-    def _finish_turn(self) -> None:
-        if self._cut:
-            self._turn.finish(shares_initial=False, micro_batch=bool(self._worker.micro_batch))
-            self._started += self._turn.take_seconds()
+    def _end_turn(self) -> None:
+        self._turn.finish(shares_initial=not self._cut, micro_batch=bool(self._worker.micro_batch))
+        self._started += self._turn.take_seconds()
 
     def _stop_weighing(self) -> None:
         if self._cut:

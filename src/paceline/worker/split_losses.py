@@ -76,7 +76,7 @@ class WeighedTask(PieceTask):
         return self._guess / self.weight if self.weight else 1.0
 
     def read(self, loss: Tensor, piece: Piece, tape: Tape | None = None) -> Loss:
-        return self.losses.read([loss.grad_fn], self._site, piece, self.step, tape)
+        return self.losses.read([loss.grad_fn], (self._site, 0), piece, self.step, tape)
 
     def loss_of(self, output: Any, rows: slice, counts: Counts) -> Tensor:
         nodes = torch.autograd._get_sequence_nr()

@@ -17,7 +17,7 @@ from paceline.worker.cutting import origins, state
 from paceline.worker.cutting.inputs import inputs_of
 from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
 from paceline.worker.cutting.state import Write
-from paceline.worker.cutting.tape import Level, Storage, Tape, recording
+from paceline.worker.cutting.tape import Level, Storage, Tape, View, recording
 from paceline.worker.cutting.weighing import Weighed
 
 PER_WORKER = (
@@ -26,6 +26,7 @@ PER_WORKER = (
 
 _THRIFT = 1000  # times as long is trained as a check took, before the next of the same graph
 _THRIFT_AFTER_CHANGE = 200
+_MOST_EXPECTED = 6
 _MOST_ATTEMPTS = 4  # turns that are recorded in a row, while the check is not done
 
 
@@ -48,6 +49,7 @@ class CutCheck:
         self._nodes = 0  # the autograd nodes that had been made when the turn began
         self._graphs: set[int] = set()  # the numbers of nodes of the turns that have been checked
         self._changed = False
+        self._expected: list[int] = []
 
     @property
     def has_running_means(self) -> bool:
@@ -58,9 +60,19 @@ class CutCheck:
         """The next turn is to be recorded."""
         self._attempts = max(self._attempts, 1)
 
-    def begin(self, batch: Any, rows: int, may_record: bool) -> bool:
+    def expect(self, steps: int) -> None:
+        """A new loss is likely in the batch after so many steps. Only the first few get a check at
+        once, since a script may have any number of them."""
+        self._changed = True
+        if len(self._expected) < _MOST_EXPECTED:
+            self._expected.append(steps)
+
+    def begin(self, batch: Any, steps: int, rows: int, may_record: bool) -> bool:
         """A turn begins. Returns whether it is recorded."""
         self._began, self._nodes = perf_counter(), torch.autograd._get_sequence_nr()
+        if steps in self._expected:
+            self._expected = [-1 if each == steps else each for each in self._expected]
+            self.insist()
         thrift = _THRIFT_AFTER_CHANGE if self._changed else _THRIFT
         due = not self.compiled and self._began - self._ended > thrift * self._cost
         if not (may_record and (self._attempts or due)):
@@ -108,7 +120,8 @@ class CutCheck:
         views = [view for each in gradients if (view := tape.find(each))]
         views = [view for view in views if view.storage.level == Level.BATCH]
         constants = [*_counts(tape, terms, given), *self._hold_initial(tape)]
-        return Replay(tape, self._all_dimensions(tape, squares), views, constants)
+        values = [*_doubtful_values(tape, terms)]
+        return Replay(tape, self._all_dimensions(tape, squares), views, constants, values)
 
     def initial(self) -> list[Write]:
         """The tensors that the first batch has set, to which a mean would not do justice."""
@@ -215,15 +228,28 @@ def _counts(tape: Tape, terms: list[Weighed], all_counts: bool) -> Iterator[Stor
                 yield seen.storage
 
 
+def _doubtful_values(tape: Tape, terms: list[Weighed]) -> Iterator[View]:
+    """Those of the terms that do not simply reduce the rows. Such a term may have so small a factor
+    that its part of the gradient is lost in the rounding of the rest."""
+    for term in (each.term for each in terms):
+        if term.kind != "custom" and not hasattr(term.reduction, "_saved_reduction"):
+            for operation in tape.of_node(term.reduction)[:1]:
+                of_means = term.kind == "mean" and operation.name == "sum"
+                if of_means or all(view.shape[:1] != (tape.rows,) for view in operation.reads):
+                    yield from (v for v in operation.writes[:1] if v.storage.level == Level.BATCH)
+
+
 def _coupled(replay: Replay, size: float) -> UsageError:
     culprit = None
     with suppress(Inconclusive):
         culprit = replay.first_coupled()
     where = f" at {culprit.line} (in {culprit.name})" if culprit else ""
+    divides = culprit and (culprit.name.startswith("div") or total_weight(culprit))
+    weight = " If the loss is one mean and that is its denominator, pass weight= to run.batches."
     return UsageError(
         f"the rows of a batch affect each other{where}, and each worker has only some of them. "
         f"{_differs(size)} Before that line, pass each tensor through run.gather, which gives "
-        f"all workers' rows. {PER_WORKER}"
+        f"all workers' rows.{weight * bool(divides)} {PER_WORKER}"
     )
 
 

@@ -16,6 +16,9 @@ from paceline.worker.cutting.weighing import Piece, Weighed, Weighing
 
 Signature = tuple[tuple[str, ...], ...]
 
+Site = tuple[str, int]
+"""A line of the script, and how many backward passes the turn has made from there before."""
+
 _MOST_REMEMBERED = 256  # forms, of which a loop over time steps may make any number
 
 
@@ -31,7 +34,8 @@ class Form:
     evidence: list[Reading] = field(default_factory=list)
     taped: bool = False  # it has been seen on a tape
     fresh: bool = False  # the rules do not yet follow from that
-    awaited: bool = False  # a tape of it has been asked for
+    partial: bool = False  # a turn has several, each over some of its rows
+    seen: list[int] = field(default_factory=list)  # the first batches that had it, until taped
 
     @property
     def sure(self) -> bool:
@@ -79,7 +83,18 @@ class Loss:
         new_size = not form.sure and all(reading.rows != rows for reading in form.evidence)
         return not form.plain and (form.rules is None or form.fresh or new_size)
 
+    @property
+    def covers_piece(self) -> bool:
+        """Whether some term may be over all of the piece's rows."""
+        shapes = [group[0].shape for group in self.groups if group]
+        rows = self.piece.rows
+        return any(size >= rows and size % rows == 0 for shape in shapes for size in shape[:1])
+
     def weighed(self) -> list[Weighed]:
+        if self.form.partial:
+            rules = self.form.rules or [Rule(power=1)] * len(self.groups)
+            rules = [Rule(rule.free, power=min(rule.degree, 1)) for rule in rules]
+            return weighing.weighed(self.groups, rules, self.piece.rows)
         if self.form.rules is None or self.form.plain:
             (term,) = self.groups[0]
             return [Weighed(term, term.denominator, 0, False)]
@@ -131,18 +146,19 @@ class Loss:
 class Losses:
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
-        self._forms: dict[tuple[str, Signature], Form] = {}
-        self._taped: dict[str, Form] = {}  # the latest at each line
+        self._forms: dict[tuple[Site, Signature], Form] = {}
+        self._taped: dict[Site, Form] = {}  # the latest at each
 
     def read(
-        self, nodes: Sequence[Node], line: str, piece: Piece, batch: int, tape: Tape | None
+        self, nodes: Sequence[Node], site: Site, piece: Piece, batch: int, tape: Tape | None
     ) -> Loss:
         """Raises `Unclear`."""
         groups = terms.read(nodes)
         signature = tuple(group[0].names for group in groups)
-        form = self._forms.get((line, signature))
+        line, first = site[0], self._forms.get(((site[0], 0), signature))
+        form = first if first and first.partial else self._forms.get((site, signature))
         is_compiled = any("CompiledFunction" in names for names in signature)
-        eager = self._taped.get(line) if is_compiled and not (form or tape) else None
+        eager = self._taped.get(site) if is_compiled and not (form or tape) else None
         if eager and eager.rules and eager.evidence:
             seen = compiled.Eager(eager.signature, eager.order, eager.rules, eager.evidence[0])
             if aligned := compiled.aligned(groups, seen, piece.rows):
@@ -152,10 +168,10 @@ class Losses:
                 del self._forms[next(iter(self._forms))]
             trains, numbers = terms.reaches(nodes, self._parameters), [*map(_number, groups)]
             order = sorted(range(len(groups)), key=numbers.__getitem__)
-            self._forms[line, signature] = form = Form(signature, trains, _is_plain(groups), order)
+            self._forms[site, signature] = form = Form(signature, trains, _is_plain(groups), order)
         if tape and not form.taped:
             form.taped = form.fresh = True
-            self._taped[line] = form
+            self._taped[site] = form
         return Loss(form, groups, piece, line, batch, tape, is_compiled)
 
 

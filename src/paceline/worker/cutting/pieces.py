@@ -42,12 +42,16 @@ class PieceTurn:
 
     def _backward_pass(self, backward: Backward, root: Tensor | None) -> Any:
         turn = self.turn
-        if self._in_backward or self.redo or turn.over:
+        if self._in_backward or turn.over:
             return backward()
         loss = turn.read(backward)
-        if loss is None and backward.nodes and turn.reads:  # it is of another model
+        if loss:
+            turn.note_form(loss)
+        if self.redo or (loss is None and backward.nodes and turn.reads):  # or of another model
             return backward()
         found = turn.as_a_piece(loss, self._can_redo) if loss else turn.without_loss(backward)
+        if found and not loss and turn.weighing:  # a piece has one weight
+            found.weight = turn.weighing.weight
         self.redo = found is None
         if not turn.weighing:
             self._on_weight(found.weight if found and not turn.check.tape else None)

@@ -17,6 +17,7 @@ from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, View
 
 _SAMPLE = 4096  # elements of each result
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 1e-4}
+_AFTER_HALF = 3e-4  # for one number, in which the rounding of many has averaged out
 _DYNAMIC = ("_pack_padded_sequence", "_ctc_loss", "_cudnn_ctc_loss", "masked_scatter")
 _SWAPS = ((False, False), (True, True), (False, True), (True, False))
 
@@ -28,15 +29,17 @@ class Inconclusive(Exception):
 class Difference(NamedTuple):
     size: float  # as a part of the result
     tolerance: float  # for rounding
+    coupled: bool
 
     def __bool__(self) -> bool:
-        return self.size > self.tolerance
+        return self.coupled
 
 
 class Replay:
     """Args:
     dimensions: for each of the tape's inputs, the one that has the rows, if that is known.
     constants: values that are to stay as they were recorded, such as a mean's denominator.
+    values: single numbers, each of which must add up by itself.
     """
 
     def __init__(
@@ -45,8 +48,10 @@ class Replay:
         dimensions: list[int | None],
         results: list[View],
         constants: Iterable[Storage],
+        values: Iterable[View] = (),
     ) -> None:
         self._tape, self.dimensions, self._results = tape, dimensions, results
+        self._values = list(values)
         self._constants: dict[Storage, UntypedStorage] = {}
         for storage in constants:
             self._hold(storage)
@@ -67,8 +72,16 @@ class Replay:
         """Of all results together."""
         if not self._results or self._tape.rows < 2:
             raise Inconclusive("there is nothing to swap")
-        samples = [torch.cat([*self._run(swaps, self._results).values()]) for swaps in _SWAPS]
-        return Difference(_interaction(samples), self._tolerance())
+        runs = [self._run(swaps, self._results + self._values) for swaps in _SWAPS]
+        values = {v: [run.pop(v) for run in runs] for v in set(self._values) if v in runs[0]}
+        samples, tolerance = [torch.cat([*run.values()]) for run in runs], self._tolerance()
+        whole, largest = samples[0].norm(), max(sample.norm() for sample in samples)
+        size = _interaction(samples)
+        coupled = size > tolerance or any(
+            _interaction(each) > max(_TOLERANCES.get(view.dtype, 0), min(tolerance, _AFTER_HALF))
+            for view, each in values.items()
+        )
+        return Difference(size * float(largest / whole) if whole else size, tolerance, coupled)
 
     def spread(self) -> float:
         """How far apart the results of the two halves are."""
@@ -78,19 +91,20 @@ class Replay:
     def first_coupled(self) -> Operation | None:
         views = [v for each in self._operations for v in each.writes if v.storage.floating]
         runs = [self._run(swaps, views, final=False) for swaps in _SWAPS]
-        tolerance = self._tolerance() / 4
-        for operation in self._operations:
-            found = [[run[view] for run in runs] for view in operation.writes if view in runs[0]]
-            if _moves_rows(operation) or any(_interaction(each) > tolerance for each in found):
-                return operation
-        return None
+        sizes = {
+            operation: max(_interaction([run[view] for run in runs]) for view in written)
+            for operation in self._operations
+            if (written := [view for view in operation.writes if view in runs[0]])
+        }
+        least = min(self._tolerance(), max(sizes.values(), default=0)) / 4
+        return next((op for op, size in sizes.items() if _moves_rows(op) or size > least), None)
 
     def _tolerance(self) -> float:
         dtypes = {view.dtype for each in self._operations for view in each.writes if view.shape}
         return max([_TOLERANCES.get(dtype, 1e-8) for dtype in dtypes], default=1e-8)
 
     def _needed(self) -> list[Operation]:
-        wanted, needed = {view.storage for view in self._results}, []
+        wanted, needed = {view.storage for view in self._results + self._values}, []
         for operation in reversed(self._tape.operations):
             written = {view.storage for view in operation.writes} - self._constants.keys()
             if not wanted.isdisjoint(written):

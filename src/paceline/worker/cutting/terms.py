@@ -124,7 +124,7 @@ def _term(node: Node, name: str, factors: list[Factor], path: tuple[int, ...]) -
         _follow(term)
     elif reduction := getattr(node, "_saved_reduction", 0):
         term.kind, term.shape = "mean" if reduction == 1 else "sum", node._saved_target.shape
-        term.source = _inputs(node)[0]
+        term.source, term.names = _inputs(node)[0], (term.names[0], f"{name} {term.kind}")
         if reduction == 1:
             term.size, term.total = (
                 math.prod(term.shape),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -20,6 +21,7 @@ from paceline.worker.metrics import Metrics
 from paceline.worker.spmd.hooks import Backward
 from paceline.worker.spmd.notes import script_line
 
+_MOST_COMPARISONS = 4  # in one turn, which may have a backward pass for each row
 _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 
@@ -64,6 +66,9 @@ class Turn:
         self._cutting, self._piece, self._batch = cutting, piece, batch
         self._weight, self._given, self._per_worker = weight, given, per_worker
         self._earlier: list[Weighed] = []  # the terms of its backward passes so far
+        self._read: list[Loss] = []
+        self._compared: list[Weighed] = []
+        self._comparisons = 0
         self._losses: dict[float, Weighing] = {}  # by their values
 
     @property
@@ -92,34 +97,44 @@ class Turn:
         if not (piece := self._piece):
             return False
         wanted = self.counts and (self._cutting.has_buffers or not self._per_worker)
-        return self.check.begin(batch, piece.rows, wanted and piece.planned < piece.batch)
+        return self.check.begin(
+            batch, self._batch, piece.rows, wanted and piece.planned < piece.batch
+        )
 
     def read(self, backward: Backward) -> Loss | None:
         """None if there is no single number to weigh, or no need to."""
         if not (self.reads and self._piece and backward.nodes):
             return None
-        line, check = script_line(), self.check
+        line, check, losses = script_line(), self.check, self._cutting.losses
+        site = line, sum(earlier.line == line for earlier in self._read)
         with check.paused(), _explaining(line):
-            loss = self._cutting.losses.read(
-                backward.nodes, line, self._piece, self._batch, check.tape
-            )
-            if loss.form.plain and loss.form.fresh:  # in case it is compiled later
-                loss.form.learn([loss.reading()])
+            loss = losses.read(backward.nodes, site, self._piece, self._batch, check.tape)
+            form = loss.form
+            if form.plain and form.fresh:  # in case it is compiled later
+                form.learn([loss.reading()])
+        self._read.append(loss)
         check.compiled |= loss.compiled
-        if not (loss.form.taped or loss.form.awaited or not loss.form.trains):
-            loss.form.awaited = True
-            check.insist()
-        return loss if loss.form.trains else None
+        if form.trains and not form.taped and len(form.seen) < 3 and self._batch not in form.seen:
+            # A term may be there only in every tenth batch, as a lazy regulariser is.
+            check.expect(2 * self._batch - form.seen[-1] if form.seen else self._batch + 1)
+            form.seen.append(self._batch)
+        return loss if form.trains else None
 
     def without_loss(self, backward: Backward) -> Weighing:
-        """A pass from a tensor goes on where an earlier one has stopped, or else is of its sum."""
-        piece = self._piece if self.reads else None
-        if self.weighing and not backward.nodes:
-            return Weighing(self.weighing.weight, by_rows=self.weighing.by_rows)
-        if piece and self._weight and (node := backward.summed()):
-            term = Term(node, node, "sum", (), [], ())
-            return weighing.alone([Weighed(term, None, 0, True)], piece)
-        return Weighing(self._weight, by_rows=True)
+        """A pass from a tensor is of its sum, or else goes on where an earlier one has stopped."""
+        if backward.nodes or not (self.reads and self._piece):
+            return Weighing(self._weight, by_rows=True)
+        with self.check.paused():
+            node = backward.summed()
+        if node:
+            return weighing.alone(
+                [Weighed(Term(node, node, "sum", (), [], ()), None, 0, True)], self._piece
+            )
+        return (
+            replace(self.weighing, factors=[])
+            if self.weighing
+            else Weighing(self._weight, by_rows=True)
+        )
 
     def without_others(self, loss: Loss, by_rows: bool) -> Weighing | None:
         """Where workers can meet, the weighing if that is not needed. `by_rows` asks for weights in
@@ -136,6 +151,15 @@ class Turn:
     def with_others(self, loss: Loss, own: bytes, reports: list[bytes]) -> Weighing:
         with self.check.paused(), _explaining(loss.line):
             return loss.settle(own, reports)
+
+    def note_form(self, loss: Loss) -> None:
+        """A body that cuts its piece further, with a backward pass for each part, has weighed those
+        parts by itself. Only the second pass shows that."""
+        first = next(each for each in self._read if each.line == loss.line)
+        alike = first is not loss and first.form.signature == loss.form.signature
+        if alike and not (first.form.partial or first.covers_piece):
+            loss.form, first.form.partial, self._earlier = first.form, True, []
+            self.weighing = self.weighing and Weighing(self._weight, by_rows=True)
 
     def as_a_piece(self, loss: Loss, can_redo: Callable[[], bool]) -> Weighing | None:
         """Where workers cannot meet. None if the piece must be done again in two of other sizes."""
@@ -169,8 +193,10 @@ class Turn:
 
     def compare(self, loss: Loss | None, gradients: Iterable[Tensor]) -> None:
         with self.check.paused():
-            terms = loss.weighed() if loss else []
-        self.check.compare(terms, list(gradients), self._given, self._per_worker)
+            self._compared += loss.weighed() if loss else []
+        self._comparisons += 1
+        if self._comparisons <= _MOST_COMPARISONS:
+            self.check.compare(self._compared, list(gradients), self._given, self._per_worker)
 
     def require_one_weight(self, loss: Loss, gradients: Iterable[Tensor]) -> None:
         """After `as_a_piece` and the backward pass."""
@@ -186,10 +212,9 @@ class Turn:
     def as_mean(self, value: float, unless: Weighing | None = None) -> tuple[float, float]:
         """A number and a weight whose mean over the pieces is the batch's."""
         found = self._losses.get(value) if not math.isnan(value) else self.weighing
-        if not (found := found or unless):
-            return value, self._weight
-        factor = 1.0 if found.factor is None or found is unless else found.factor
-        weight = self._weight if found.by_rows else found.weight
+        factor = found.factor if found and found.factor is not None else 1.0
+        found = found or unless
+        weight = found.weight if found and not found.by_rows else self._weight
         return value * factor if factor else 0.0, weight
 
     def add_metrics(self, values: dict[str, float], metrics: Metrics, to: Contribution) -> None:
@@ -202,6 +227,7 @@ class Turn:
 
     def finish(self, shares_initial: bool, micro_batch: bool = False) -> None:
         over, self.over = self.over, True
+        self._read, self._earlier, self._compared = [], [], []  # which hold the autograd graph
         if self._piece and not over:
             self.check.finish(self._per_worker, shares_initial, micro_batch)
 

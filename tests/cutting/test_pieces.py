@@ -1,0 +1,243 @@
+"""Losses under `micro_batch=`, which cuts a batch without a launcher."""
+
+import contextlib
+import io
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cutting import table
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+import paceline
+from paceline.worker.cutting.replay import Replay
+
+MICRO = {"micro_batch": 8}
+# A piece's buffers would change once for each piece, which is refused by itself.
+WITHOUT_BUFFERS = [name for name in table.TABLE if name not in ("running_mean", "batch_counter")]
+
+
+def assert_exact(loss, wrap=None, **options):
+    cut = table.train(loss, "run.step", wrap, MICRO, **options)
+    torch.testing.assert_close(cut, table.train(loss, "plain"), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("name", WITHOUT_BUFFERS)
+def test_the_table(name):
+    if (expected := table.TABLE[name].run_step) == "exact":
+        assert_exact(name)
+    else:
+        with pytest.raises(paceline.UsageError, match=expected):
+            table.train(name, "run.step", joining=MICRO)
+
+
+@pytest.mark.parametrize("name", ["running_mean", "batch_counter"])
+def test_a_buffer_that_would_change_once_a_piece_is_refused(name):
+    with pytest.raises(paceline.UsageError, match="each time that the loop's body runs"):
+        table.train(name, "run.step", joining=MICRO)
+
+
+def test_the_refusal_has_the_line_the_fixes_and_the_true_difference():
+    """With two equal halves, the measure is that of the gradients of the halves themselves."""
+    model, _, loader = table.build()
+    x, *others = (each[:6] for each in loader.dataset.tensors)
+
+    def gradient(rows):
+        loss = table.rmse(model, table.Batch(x[rows], *[each[rows] for each in others]))
+        used = [*model.body.parameters(), *model.head.parameters()]
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, used)])
+
+    whole, cut = gradient(slice(6)), (gradient(slice(3)) + gradient(slice(3, 6))) / 2
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with (
+        pytest.raises(paceline.UsageError) as refusal,
+        paceline.join(model, optimizer, micro_batch=6) as run,
+    ):
+        for batch in run.batches(DataLoader(loader.dataset, 12)):
+            loss = table.rmse(model, table.Batch(*batch))
+            loss.backward()
+            run.step(loss)
+    message, line = str(refusal.value), table.rmse.__code__.co_firstlineno + 2
+    assert f"table.py:{line} (in sqrt)" in message
+    assert "run.gather" in message and "per_worker=True" in message
+    said = float(message.partition("whole's by ")[2].partition("%")[0])
+    assert said == pytest.approx(100 * float((cut - whole).norm() / whole.norm()), rel=0.05)
+
+
+def test_per_worker_gives_the_mean_of_the_pieces_own_losses():
+    def by_pieces(model, b):
+        parts = zip(*(each.chunk(2) for each in vars(b).values()), strict=True)
+        return sum(table.contrastive(model, table.Batch(*part)) for part in parts) / 2
+
+    cut = table.train("contrastive", "run.step", joining=MICRO, per_worker=True)
+    torch.testing.assert_close(cut, table.train(by_pieces, "plain"), rtol=0, atol=1e-10)
+
+
+class FusedLoss(torch.autograd.Function):
+    """A mean over tokens that the graph does not show."""
+
+    @staticmethod
+    def forward(context, errors, mask):
+        context.save_for_backward(errors * mask, mask.sum())
+        return (errors * mask).square().sum() / mask.sum()
+
+    @staticmethod
+    def backward(context, gradient):
+        errors, count = context.saved_tensors
+        return gradient * 2 * errors / count, None
+
+
+def fused(model, b):
+    return FusedLoss.apply(model.steps(b)[..., 0] - 1, b.mask)
+
+
+def test_a_custom_function_is_refused_until_weight_gives_its_denominator():
+    with pytest.raises(paceline.UsageError, match="weight="):
+        table.train(fused, "run.step", joining=MICRO)
+    assert_exact(fused, weight=lambda batch: (batch[2] >= 0).sum())
+
+
+def test_weight_does_not_let_a_contrastive_loss_through():
+    with pytest.raises(paceline.UsageError, match=table.COUPLED):
+        table.train("contrastive", "run.step", joining=MICRO, weight=lambda batch: len(batch[0]))
+
+
+def test_a_count_from_python_that_cannot_be_added_up_is_refused():
+    def over_the_longest(model, b):
+        return model(b).square().sum() / (len(b.x) + max(b.mask.sum(1).tolist()))
+
+    with pytest.raises(paceline.UsageError, match="in different parts of one batch"):
+        table.train(over_the_longest, "run.step", joining=MICRO)
+
+
+@pytest.mark.parametrize("batches", [range(3, 6), range(1, 6, 2)], ids=["later", "at times"])
+def test_a_term_that_couples_rows_is_found_when_it_appears(batches):
+    calls = iter(range(1000))
+
+    def later(model, b):
+        return table.variance(model, b) if next(calls) // 2 in batches else table.mean(model, b)
+
+    with pytest.raises(paceline.UsageError, match=table.COUPLED):
+        table.train(later, "run.step", joining=MICRO)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_body_may_cut_its_piece_further(rows):
+    def train(cut):
+        model, optimizer, loader = table.build()
+        run = paceline.join(model, optimizer, **MICRO) if cut else None
+        for batch in run.batches(loader) if cut else loader:
+            for part in zip(*(each.split(rows) for each in batch), strict=True):
+                loss = table.mean(model, table.Batch(*part)) * len(part[0]) / len(batch[0])
+                loss.backward()
+            run.step(loss) if cut else (optimizer.step(), optimizer.zero_grad())
+        return model.state_dict()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpoints(reentrant):
+    def loss(model, b):
+        hidden = checkpoint(torch.tanh, model.body(b.x), use_reentrant=reentrant)
+        return F.cross_entropy(model.head(hidden).flatten(0, 1), b.tokens.flatten())
+
+    assert_exact(loss)
+
+
+@pytest.mark.parametrize("name", ["ignored", "summed", "means"])
+def test_a_loss_inside_a_compiled_function(name):
+    torch.compiler.reset()
+    assert_exact(name, lambda loss: torch.compile(loss, backend="aot_eager", dynamic=True))
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv1d(5, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.3), nn.InstanceNorm1d(8)
+        )
+        self.rnn = nn.LSTM(4, 8, batch_first=True)
+        self.attention = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.2, batch_first=True)
+        self.head = nn.Linear(8, 4)
+        self.generator = torch.Generator().manual_seed(1)
+
+    def forward(self, x, lengths):
+        x = self.features(x + torch.randn(x.shape, generator=self.generator) * random.random())
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        x, _ = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], True, total_length=8)
+        return self.head(self.attention(x).mean(1))
+
+
+def noisy(precision, per_worker):
+    torch.manual_seed(0)
+    random.seed(0)
+    model, turns = Noisy(), []
+    data = TensorDataset(torch.randn(32, 5, 6), torch.randint(1, 9, (32,)), torch.arange(32) % 4)
+    with (
+        paceline.join(model, torch.optim.SGD(model.parameters(), 0.1), **MICRO) as run,
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        for x, lengths, y in run.batches(DataLoader(data, 16), per_worker=per_worker):
+            with torch.autocast("cpu", precision, enabled=precision != torch.float32):
+                loss = F.cross_entropy(model(x, lengths), y)
+            print(turns.append(len(x)), loss.item())
+            loss.backward()
+            run.step(loss)
+    streams = torch.get_rng_state(), model.generator.get_state(), random.random()
+    return model.state_dict(), streams, turns, output.getvalue()
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_the_check_passes_random_layers_and_leaves_no_trace(precision, monkeypatch):
+    *unchecked, printed = noisy(precision, per_worker=True)
+    measured, coupling = [], Replay.coupling
+    monkeypatch.setattr(Replay, "coupling", lambda r: measured.append(coupling(r)) or measured[-1])
+    *checked, printed_too = noisy(precision, per_worker=False)
+    assert measured and 0 < measured[0].size < measured[0].tolerance / 3
+    torch.testing.assert_close(checked, unchecked, rtol=0, atol=0)
+    assert printed == printed_too
+
+
+def faint(model, b):
+    routes = (model(b) + 3 * b.target).float().softmax(1)
+    load = F.one_hot(routes.argmax(1), table.CLASSES).float().mean(0)
+    return table.mean(model, b) + 0.001 * (load * routes.mean(0)).sum()
+
+
+@pytest.mark.parametrize("loss", ["contrastive", faint])
+def test_coupled_rows_are_refused_in_half_precision(loss):
+    def half(loss):
+        def within(model, b):
+            weights = {name: each.bfloat16() for name, each in model.named_parameters()}
+            b.x, b.target = b.x.bfloat16(), b.target.bfloat16()
+            return loss(lambda b: torch.func.functional_call(model, weights, b), b)
+
+        return within
+
+    with pytest.raises(paceline.UsageError, match=table.COUPLED):
+        table.train(loss, "run.step", half, MICRO)
+
+
+@pytest.mark.parametrize("steps", [5, 8])
+def test_rows_along_the_second_dimension(steps):
+    """With eight steps a piece is square, and either dimension could have its rows."""
+
+    def train(cut, loss_of):
+        torch.manual_seed(0)
+        model, data = nn.GRU(3, 2).double(), torch.randn(32, steps, 3, dtype=torch.float64)
+        optimizer = torch.optim.SGD(model.parameters(), 0.3)
+        loader = DataLoader(data, 16, collate_fn=lambda rows: torch.stack(rows, 1))
+        run = paceline.join(model, optimizer, **MICRO) if cut else None
+        for x in run.batches(loader) if cut else loader:
+            (loss := loss_of(model(x)[0])).backward()
+            run.step(loss) if cut else (optimizer.step(), optimizer.zero_grad())
+        return model.state_dict()
+
+    cut, plain = (train(each, lambda y: y.square().mean()) for each in (True, False))
+    torch.testing.assert_close(cut, plain, rtol=0, atol=1e-10)
+    with pytest.raises(paceline.UsageError, match=table.COUPLED):
+        train(True, lambda y: y.std())
