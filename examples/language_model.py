@@ -88,7 +88,7 @@ def perplexity() -> float:
 run = paceline.join(model, optimizer)
 for epoch in run.epochs(args.epochs):
     model.train(not args.no_dropout)
-    for batch in run.batches(loader, weight=predicted):
+    for batch in run.batches(loader):
         loss = loss_of(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -336,3 +336,14 @@ def train(loss, form, wrap=None, joining=None, **options):
             loss(model, Batch(*batch)).backward()
             optimizer.step()
     return model.state_dict()
+
+
+def as_markdown():
+    """For the manual."""
+    lines = ["| Loss or layer | The script steps | `run.step` |", "|---|---|---|"]
+    for each in TABLE.values():
+        cells = [
+            "exact" if cell == "exact" else "refused" for cell in (each.own_loop, each.run_step)
+        ]
+        lines.append(f"| {each.title} | {' | '.join(cells)} |")
+    return "\n".join(lines)
