@@ -1,5 +1,7 @@
 """Losses and layers that compare samples. The oracle is plain PyTorch in float64."""
 
+import copy
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -146,8 +148,21 @@ class Penalised(SimClr):
         return (slope * len(a) / len(z)).square().sum(1).mean()
 
 
+class NormedPenalty(Normed):
+    """The gradient of a sum over each worker's own rows, through batch norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.block[1].eps = self.block[5].eps = 0.5  # or two rows would have a huge gradient
+
+    def forward(self, gather, a, b, labels):
+        a = a.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(self.block(a).tanh().sum(), a, create_graph=True)
+        return slope.square().mean()
+
+
 CASES = [SimClr, Clip, LocalAnchors, Dice, Selected, SometimesUsed, MoCo, Large, Penalised]
-CASES += [Normed, Checkpointed, Reentrant]
+CASES += [Normed, Checkpointed, Reentrant, NormedPenalty]
 NAMES = [case.__name__ for case in CASES]
 
 
@@ -278,3 +293,116 @@ def test_a_codec_leaves_gathered_rows_alone(tmp_path):
 def test_without_a_launcher_nothing_changes():
     names = ["SimClr", "Normed"]
     torch.testing.assert_close(train(names), plain(names), rtol=0, atol=0)
+
+
+def misused(how):
+    model, optimizer, loader = build(["SimClr"])
+    run = paceline.join(model, optimizer)
+    for a, _, _ in run.batches(loader):
+        z = model["SimClr"].net(a)
+        if how == "widths":
+            run.gather(z[:, : 2 + run.rank])
+        elif how == "only one" and run.is_main:
+            run.gather(z)
+        z.mean().backward()
+        run.step(0.0)
+        if how == "late":
+            run.gather(z)
+
+
+@pytest.mark.parametrize(
+    ("how", "phrases"),
+    [
+        ("widths", ["float64 [rows, 2] at test_gather.py", "float64 [rows, 3]", "Pad other"]),
+        ("only one", ["worker 0: ", "is in run.gather", "worker 1: ", "is in backward()"]),
+        ("late", ["run.gather came after run.step"]),
+    ],
+)
+def test_workers_that_gather_differently_are_told_where(tmp_path, how, phrases):
+    launch(tmp_path, misused, 2, how=how).failed_with(*phrases)
+
+
+def test_a_body_that_runs_on_pieces_is_refused(tmp_path):
+    run = launch(tmp_path, train, 2, "--strategy", "sync:via=server", names=["Dice"])
+    run.failed_with("run.gather needs all rows", "sync:via=server", "Use the default sync")
+
+
+@pytest.mark.parametrize(("name", "user"), [("Dice", "run.gather"), ("Normed", "SyncBatchNorm")])
+def test_micro_batches_are_refused(name, user):
+    with pytest.raises(paceline.UsageError, match=f"{user} needs all rows.*micro_batch="):
+        train_with_run_step([name], micro_batch=4)
+
+
+@pytest.mark.parametrize("value", [torch.tensor(1.0), [torch.ones(2)], torch.ones(2).to_sparse()])
+def test_only_a_dense_tensor_has_rows(value):
+    model, optimizer, _ = build(["Dice"])
+    with paceline.join(model, optimizer) as run, pytest.raises(paceline.UsageError, match="takes"):
+        run.gather(value)
+
+
+def compiled():
+    """The model has been compiled before `join` too, with torch's own `forward`."""
+    model, optimizer, loader = build(["Normed", "LocalAnchors"])
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    cases = [torch.compile(case, backend="aot_eager", dynamic=True) for case in model.values()]
+    before = copy.deepcopy(model.state_dict())
+    cases[0](None, *next(iter(loader)))
+    model.load_state_dict(before)
+    run = paceline.join(model, optimizer)
+    for batch in run.batches(loader, epochs=2):
+        cases[0](None, *batch).backward()
+        cases[1](run.gather, *batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def test_under_torch_compile(tmp_path):
+    assert_exact(launch(tmp_path, compiled, 2), plain(["Normed", "LocalAnchors"]))
+
+
+def scaled():
+    """The third batch overflows."""
+    model, optimizer, loader = build(["Normed"])
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    scaler = torch.amp.GradScaler("cpu", 2.0**10, growth_interval=2)
+    run, scales = paceline.join(model, optimizer, scaler=scaler), []
+    for number, (a, b, labels) in enumerate(run.batches(loader, epochs=2)):
+        loss = model["Normed"](None, a * (torch.inf if number == 2 else 1), b, labels)
+        scaler.scale(loss).backward()
+        scales.append(scaler.get_scale())
+        run.step(loss)
+    return model.state_dict(), scales
+
+
+def test_run_step_drops_a_batch_that_overflows_and_lowers_the_scale(tmp_path):
+    expected = plain(["Normed"], skipped=[2])
+    for state, scales in launch(tmp_path, scaled, 2).finished().results.values():
+        torch.testing.assert_close(state, expected, rtol=0, atol=1e-10)
+        assert scales == [1024, 1024, 2048, 1024, 1024, 2048, 2048, 4096]
+
+
+def with_plain_batch_norm(form):
+    """Only the first layer has the same input as in one process. The rows are sorted."""
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    x = torch.randn(150, 2, 3) + torch.arange(150.0)[:, None, None] % 50 / 10
+    layers = [nn.BatchNorm1d(2), nn.BatchNorm1d(6, momentum=None)]
+    model = nn.ModuleList(layers)
+    optimizer, loader = torch.optim.SGD(model.parameters(), 0.01), DataLoader(x, 50)
+    run, sizes = paceline.join(model, optimizer) if form else None, set()
+    for rows in run.batches(loader, epochs=12) if run else [*loader] * 12:
+        time.sleep(0.002 * len(rows) * (address() == 1))
+        sizes.add(len(rows))
+        (model[0](rows).square().mean() + model[1](rows.flatten(1)).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return dict(model.named_buffers()), sizes
+
+
+@pytest.mark.parametrize("flags", [(), ("--compress", "fp16")], ids=["plain", "coded"])
+def test_plain_batch_norm_has_enough_rows_and_the_whole_batchs_statistics(tmp_path, flags):
+    run = launch(tmp_path, with_plain_batch_norm, 2, *flags, form="script").finished()
+    for buffers, _ in run.results.values():
+        torch.testing.assert_close(buffers, with_plain_batch_norm(None)[0], rtol=0, atol=1e-10)
+    assert 16 <= min(run.results[1][1]) < 20

@@ -222,8 +222,6 @@ class Run:
 
         Every worker must call it. One that has the whole batch, as in validation, gets `tensor`.
         """
-        if torch.compiler.is_compiling():
-            return torch._disable_dynamo(self._gather)(tensor)
         return self._gather(tensor)
 
     def evaluate(
@@ -295,6 +293,7 @@ class Run:
         endings.forget(self)
         return self
 
+    @torch._disable_dynamo  # unlike `torch.compiler.disable`, it imports nothing until it is called
     def _gather(self, tensor: Tensor) -> Tensor:
         require_rows(tensor)
         collectives = self._collectives("run.gather")
@@ -370,7 +369,9 @@ class Run:
         worker, self._loops.open = self._worker, True
         self._exits.enter_context(worker.script.watching_scalers())
         if self._cuts and not isinstance(worker.exchange, SplitExchange):
-            self._exits.enter_context(synchronizing(self._collectives))
+            self._exits.enter_context(
+                synchronizing(worker.context.replica.model, self._collectives)
+            )
         worker.guards.install(self._on_optimizer_step, partial(worker.choose_form, "script"))
         self._exits.callback(worker.guards.remove)
         if timeout := self._worker.timeout:

@@ -33,6 +33,7 @@ from paceline.worker.passes import Pass
 from paceline.worker.pushes.passes import PiecePass, PushPass
 from paceline.worker.solo_passes import SoloPass
 from paceline.worker.split_passes import SplitPass
+from paceline.worker.spmd.batch_norm import least_rows
 from paceline.worker.spmd.passes import SpmdPass
 from paceline.worker.virtual_passes import VirtualPass
 from paceline.worker.worker import Worker
@@ -56,6 +57,7 @@ class Loops:
         self._recovery = worker.recovery
         self._epoch = 0
         self._epoch_of_pass = 0
+        self._least_rows = 0
         self._epochs: range | None = None  # inside a loop over `epochs`
         self._left_epochs = (
             False  # by `break` or by an exception. A later call shows it was `break`
@@ -436,6 +438,9 @@ class Loops:
         worker, recovery = self._worker, self._recovery
         worker.guards.check_structure()
         plan.spmd = _kind_of_pass(worker) is SpmdPass and worker.runs_every_batch
+        # It never falls, since the script may return to training mode only inside the loop.
+        self._least_rows = max(self._least_rows, least_rows(worker.context.replica.model))
+        plan.least_rows = self._least_rows
         traits = {_SAME_EPOCH: str(plan.epoch)} | traits
         if worker.evaluator and self._session.is_main:
             worker.evaluator.now(worker.steps)

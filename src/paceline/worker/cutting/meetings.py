@@ -59,6 +59,15 @@ class SharedTurn:
             turn.compare(loss, result)
         return result
 
+    def unit_of(self, backward: Backward) -> float:
+        """What this worker's root counts for, if `autograd.grad` may pass through a collective.
+        A root with many elements stands for its sum, as in a gradient penalty."""
+        names = [node.name() for node in backward.nodes]
+        if not names or (names == ["SumBackward0"] and not self._turn.reads):
+            return float(self._turn.counts)
+        found = self.weigh(backward, coupled=True)
+        return found.weight * (found.factor or 1.0)
+
     def weigh_assigned(self, gradients: Iterable[Tensor], weight: float) -> float:
         """For gradients that the script has assigned. Scales them, and returns their weight."""
         calls, self._unassigned = self._unassigned, []

@@ -142,25 +142,22 @@ class Collectives:
                 roots, cotangents = (*roots, *extra), (*cotangents, *map(torch.zeros_like, extra))
         return partial(run.func, roots, cotangents, *rest, **run.keywords)
 
-    def reduce(self, link: Link, cotangent: Tensor) -> Tensor:
+    def reduce(self, link: Link, cotangent: Tensor, factor: float) -> Tensor:
         """From each worker's cotangent of the result, to this worker's of its term."""
-        unit = self._unit() if self._share.counts else 0.0
-        parcel = Parcel(link.name, unit=unit)
-        parcels = self._trade(parcel, cotangent if unit else None, link.places)
-        dtype = torch.promote_types(cotangent.dtype, torch.float32)
-        total = torch.zeros(link.own, dtype=dtype, device="cpu")
-        for each in parcels.values() if unit and self._rank in link.places else ():
-            if each.unit:
-                total.add_(from_bytes(each.data, cotangent.dtype, link.own), alpha=each.unit / unit)
-        return total.to(cotangent.device, cotangent.dtype)
+        parcels = self._trade(
+            Parcel(link.name, factor=factor), cotangent if factor else None, link.places
+        )
+        places = dict.fromkeys(parcels if self._rank in link.places else (), slice(None))
+        return _summed(parcels, places, link.own, cotangent, factor)
 
-    def spread(self, link: Link, term: Tensor) -> Tensor:
+    def spread(self, link: Link, term: Tensor, factor: float) -> Tensor:
         """The derivative of `reduce`, for a second backward pass through the first."""
-        parcels = self._trade(Parcel(f"the derivative of {link.name}"), term)
-        whole = torch.zeros(link.whole, dtype=term.dtype, device="cpu")
-        for worker in [worker for worker in link.places if worker in parcels]:
-            whole[link.places[worker]] += _unpacked(parcels[worker], term)
-        return whole.to(term.device)
+        parcels = self._trade(Parcel(f"the derivative of {link.name}", factor=factor), term)
+        return _summed(parcels, link.places, link.whole, term, factor)
+
+    def factor_after(self, factor: float) -> float:
+        """For the backward pass in hand through a collective that has had that factor."""
+        return self._unit() / factor if factor and self._share.counts else 0.0
 
     def _trade(
         self, parcel: Parcel, tensor: Tensor | None, places: dict[int, slice] | None = None
@@ -196,6 +193,22 @@ def _unpacked(parcel: Parcel, like: Tensor) -> Tensor:
     return from_bytes(parcel.data, like.dtype, [parcel.rows or 0, *like.shape[1:]])
 
 
+def _summed(
+    parcels: dict[int, Parcel],
+    places: dict[int, slice],
+    shape: torch.Size,
+    like: Tensor,
+    own: float,
+) -> Tensor:
+    """Each worker's tensor in its place, times its factor, over this worker's `own` factor."""
+    total = torch.zeros(shape, dtype=torch.promote_types(like.dtype, torch.float32), device="cpu")
+    for worker, parcel in parcels.items() if own else ():
+        if parcel.factor and worker in places:
+            rows = total[places[worker]]
+            rows.add_(from_bytes(parcel.data, like.dtype, rows.shape), alpha=parcel.factor / own)
+    return total.to(like.device, like.dtype)
+
+
 class _Attached(Function):
     """Its second result is a handle, from which a backward pass can be made to reach it."""
 
@@ -203,7 +216,8 @@ class _Attached(Function):
     def forward(
         ctx: Any, source: Tensor, anchor: Tensor, owner: Collectives, link: Link, box: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        ctx.maps, ctx.chain = (partial(owner.reduce, link), partial(owner.spread, link)), link.chain
+        ctx.maps = partial(owner.reduce, link), partial(owner.spread, link)
+        ctx.owner, ctx.chain = owner, link.chain
         if link.chain:
             ctx.save_for_backward(source, *box)
         return box[0], box[0].new_zeros((), dtype=torch.float32)
@@ -212,17 +226,19 @@ class _Attached(Function):
     def backward(ctx: Any, cotangent: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # first, since a checkpoint may have to repeat collectives
         with _disable_current_modes():
-            gradient = _Linear.apply(cotangent, *ctx.maps)
+            gradient = _Linear.apply(cotangent, ctx.owner, ctx.maps, 1.0)
         return ctx.chain(gradient, *saved) if ctx.chain else gradient, None, None, None, None
 
 
 class _Linear(Function):
+    """`reduce` or `spread`, which are each other's derivatives."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, function: Any, derivative: Any) -> Any:
-        ctx.maps = derivative, function
-        return function(tensor)
+    def forward(ctx: Any, tensor: Tensor, owner: Collectives, maps: Any, earlier: float) -> Any:
+        ctx.owner, ctx.maps, ctx.factor = owner, maps[::-1], owner.factor_after(earlier)
+        return maps[0](tensor, ctx.factor)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         with _disable_current_modes():
-            return _Linear.apply(cotangent, *ctx.maps), None, None
+            return _Linear.apply(cotangent, ctx.owner, ctx.maps, ctx.factor), None, None, None

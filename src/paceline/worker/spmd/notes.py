@@ -67,7 +67,7 @@ class Parcel(Struct, array_like=True):
     data: bytes = b""
     follows: bool = False  # the data is too large for a header
     differentiable: bool = False
-    unit: float = 0.0  # of a cotangent
+    factor: float = 0.0  # by which its cotangent counts
     reached: list[int] = field(default_factory=list)  # by the backward pass that is to begin
 
 

@@ -124,7 +124,12 @@ class SpmdPass(Pass):
         """`autograd.grad`, whose result the script may assign to `.grad`."""
         if self._hand is None or self._hand.dropped or self._in_backward or self.left:
             return backward()
-        return self._losses.grad(backward)
+        before = self._unit
+        self._unit = self._losses.unit_of(backward) if self._hand.coupled else before
+        try:
+            return self._losses.grad(backward)
+        finally:
+            self._unit = before
 
     def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
         hand, worker = self._hand, self._worker
@@ -164,7 +169,10 @@ class SpmdPass(Pass):
         with worker.guards.steps.lifted():
             terms = self._gradients.of()
             scale_all_(list(terms.values()), 1 / self._loss_scale)
-            hand.dropped |= not all_finite(terms.values())
+            if not (hand.dropped or all_finite(terms.values())):
+                hand.dropped = True
+                if worker.scaler:  # the next window brings a lower scale
+                    self._end.overflowed, self._last = self._loss_scale, True
             if not hand.dropped:
                 step_whole(worker.context, terms)
             hand.stepped = True
@@ -237,7 +245,8 @@ class SpmdPass(Pass):
         worker = self._worker
         while self._grant.spmd:
             self._open_window()
-            with intercepting_backward(self.backward_pass, worker.script, self._grad_pass):
+            hooks = intercepting_backward(self.backward_pass, worker.script, self._grad_pass)
+            with hooks, self._sync.variances.watching():
                 while self._next_batch():
                     if not self._has_batch():
                         self._finish_batch()

@@ -19,10 +19,14 @@ def syncs_batch_norm(model: nn.Module) -> bool:
 
 
 @contextmanager
-def synchronizing(collectives: Callable[[str], Collectives | None]) -> Iterator[None]:
+def synchronizing(
+    model: nn.Module, collectives: Callable[[str], Collectives | None]
+) -> Iterator[None]:
     """The class's `forward` is replaced, so that copies of a model and saved ones have no trace of
     it. Where there are no `collectives`, this worker has the whole batch."""
     plain = nn.SyncBatchNorm.forward
+    if syncs_batch_norm(model):
+        torch.compiler.reset()  # code that has been compiled already would not notice
 
     @torch.compiler.disable(reason="SyncBatchNorm waits for the other workers")  # type: ignore[untyped-decorator]
     def training(layer: nn.SyncBatchNorm, x: Tensor) -> Tensor:
