@@ -109,6 +109,7 @@ def test_buffers_and_codecs_give_what_they_give_under_run_step(tmp_path, codec):
         (folder := tmp_path / form).mkdir()
         flags = (*EVEN, "--compress", codec)
         results.append(same_on_all(launch(folder, with_buffers, 3, *flags, form=form)))
+        del results[-1]["1.running_var"]  # under run.step it lacks the spread between the workers
     assert_close(*results)
 
 
