@@ -79,3 +79,10 @@ def test_the_override(monkeypatch):
         monkeypatch.setenv("PACELINE_INTERFACE", wrong)
         with pytest.raises(UsageError, match=r"neither .* lo \(127\.0\.0\.1"):
             own_host("127.0.0.1")
+
+
+def test_only_a_listener_may_leave_out_its_host():
+    assert parse_endpoint(":7000", "0.0.0.0") == ("0.0.0.0", 7000)
+    for arguments in [(":7000",), ("7000", "0.0.0.0")]:
+        with pytest.raises(UsageError, match="is not HOST:PORT"):
+            parse_endpoint(*arguments)

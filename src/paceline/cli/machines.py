@@ -25,7 +25,7 @@ _VARIABLES = ("PACELINE_SECRET", "PACELINE_SECRET_FILE", "PACELINE_TLS")
 def head(options: argparse.Namespace) -> int:
     if options.cluster is not None:
         raise UsageError("--cluster paces the workers of one machine. Leave out it or --listen.")
-    host, port = parse_endpoint(options.listen)
+    host, port = parse_endpoint(options.listen, default_host="0.0.0.0")
     job = replace(make_job(options, *script_of(options, "run")), listen=host)
     secret = replace(read_secret(host, own=True), encrypt=not job.trust_network)
     view = best_view()

@@ -18,9 +18,10 @@ _RUNNING = 0x40
 _UNUSABLE = 0x48  # an IPv6 address that is tentative, or a duplicate
 
 
-def parse_endpoint(text: str) -> Endpoint:
-    """`HOST:PORT`, with an IPv6 address in brackets."""
-    host, _, port = text.rpartition(":")
+def parse_endpoint(text: str, default_host: str = "") -> Endpoint:
+    """`HOST:PORT`, with an IPv6 address in brackets. With a default it may be `:PORT`."""
+    host, colon, port = text.rpartition(":")
+    host = host or (default_host if colon else "")
     bracketed = host.startswith("[") and host.endswith("]")
     host = host[1:-1] if bracketed else host
     address = _address(host)
