@@ -10,6 +10,10 @@ from paceline.errors import RunFailed
 SERVER_PARTS = ("model", "optimizer", "groups")
 
 
+def first_difference(one: Mapping[str, str], other: Mapping[str, str]) -> str | None:
+    return next((key for key in {**one, **other} if one.get(key) != other.get(key)), None)
+
+
 def require_alike(traits: Mapping[int, Mapping[str, str]]) -> None:
     """Fail the run, naming the first trait on which two processes differ."""
     require_same({name_of(address): own for address, own in traits.items()})
@@ -18,14 +22,13 @@ def require_alike(traits: Mapping[int, Mapping[str, str]]) -> None:
 def require_same(traits: Mapping[str, Mapping[str, str]]) -> None:
     (first, expected), *others = traits.items()
     for name, actual in others:
-        for key in {**expected, **actual}:
-            if expected.get(key) != actual.get(key):
-                raise RunFailed(
-                    f"{first} and {name} differ in {key}: "
-                    f"{expected.get(key, 'absent')} against {actual.get(key, 'absent')}. Every "
-                    "process must build the same model, settings and dataset; seed any random "
-                    "split, and pass local=True to run.batches for data that only one worker has."
-                )
+        if key := first_difference(expected, actual):
+            raise RunFailed(
+                f"{first} and {name} differ in {key}: "
+                f"{expected.get(key, 'absent')} against {actual.get(key, 'absent')}. Every "
+                "process must build the same model, settings and dataset; seed any random "
+                "split, and pass local=True to run.batches for data that only one worker has."
+            )
 
 
 class Barrier:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.comm.base import TrainContext
 from paceline.comm.server.ownership import merge_parts
+from paceline.coordinator.barrier import first_difference
 from paceline.coordinator.pauses import Cursor
 from paceline.errors import UsageError
 from paceline.recovery.checkpoint import sections
@@ -67,13 +68,12 @@ def describe(context: TrainContext, keep: Mapping[str, Any]) -> dict[str, str]:
 
 
 def require_fit(saved: Mapping[str, str], present: Mapping[str, str]) -> None:
-    for key in {**present, **saved}:
-        if saved.get(key) != present.get(key):
-            raise UsageError(
-                f"the checkpoint is from another script: {key} is {saved.get(key, 'absent'):.200} "
-                f"there, and {present.get(key, 'absent'):.200} here. Resume with the model and the "
-                "data that the run had, or choose another --out."
-            )
+    if key := first_difference(present, saved):
+        raise UsageError(
+            f"the checkpoint is from another script: {key} is {saved.get(key, 'absent'):.200} "
+            f"there, and {present.get(key, 'absent'):.200} here. Resume with the model and the "
+            "data that the run had, or choose another --out."
+        )
 
 
 def left_behind(
