@@ -1,5 +1,7 @@
 """Losses and buffers on real workers, beyond the table. The oracle is plain PyTorch in float64."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,7 +141,9 @@ def test_where_workers_cannot_meet_such_a_model_must_see_a_batch_before_join(tmp
 
 
 def two_heads(model, b):
-    return table.ignored(model, b) + table.class_weights(model, b)
+    """The two counts are equal on some workers, and not on others."""
+    scores = model.steps(b)
+    return F.cross_entropy(scores[:, 0], b.y) + F.cross_entropy(scores[:, 1], b.tokens[:, 1])
 
 
 def compiled(form):
@@ -162,3 +166,34 @@ def with_a_term_that_some_workers_lack():
 
 def test_a_term_that_some_workers_lack_is_refused(tmp_path):
     launch(tmp_path, with_a_term_that_some_workers_lack, 2).failed_with("other terms on another")
+
+
+def taught(form, on_all):
+    """The teacher is no part of the model."""
+    model, optimizer, loader = table.build()
+    teacher = copy.deepcopy(model).requires_grad_(False)
+
+    def follow(*_):
+        for own, students in zip(teacher.parameters(), model.parameters(), strict=True):
+            own.lerp_(students.detach(), 0.01)
+
+    if on_all:
+        optimizer.register_step_post_hook(follow)
+    run = paceline.join(model, optimizer)
+    for batch in run.batches(loader, epochs=12) if form == "run.step" else ():
+        b = table.Batch(*batch)
+        (loss := table.mean(model, b) + F.mse_loss(model(b), teacher(b))).backward()
+        run.step(loss)
+        follow() if not on_all and run.every(1) else None
+    for batch in run.batches(loader, epochs=12) if form == "own loop" else ():
+        b = table.Batch(*batch)
+        (table.mean(model, b) + F.mse_loss(model(b), teacher(b))).backward()
+        optimizer.step()
+        follow() if not on_all and run.is_main else None
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_teacher_that_only_the_main_worker_updates_ends_the_run(tmp_path, form):
+    launch(tmp_path, taught, 2, form=form, on_all=False).failed_with("such as a teacher's")
+    (tmp_path / "all").mkdir()
+    launch(tmp_path / "all", taught, 2, form=form, on_all=True).finished()

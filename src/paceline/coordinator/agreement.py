@@ -21,6 +21,7 @@ class Drift:
         self._team = team
         self._out = out
         self._first: tuple[int, list[float]] = (-1, [])  # the newest version, and its first sample
+        self._teachers: tuple[int, int, bool, int] = (-1, 0, False, 0)  # the last that was heard
         self._suspected = False
         self._asked_at = self._not_before = 0.0
 
@@ -37,6 +38,21 @@ class Drift:
             self._first = version, sample
         elif any(abs(a - b) > _NOTICEABLE for a, b in zip(sample, self._first[1], strict=False)):
             self._suspected = True
+
+    def observe_teachers(self, version: int, contribution: Contribution) -> None:
+        """Parameters that the loss depends on, and that the script moves by itself."""
+        assert contribution.teachers
+        (since, changed), worker = contribution.teachers, contribution.worker
+        *span, also_changed, other = self._teachers
+        self._teachers = version, since, changed, worker
+        if span == [version, since] and changed != also_changed:
+            mover, still = (worker, other) if changed else (other, worker)
+            raise RunFailed(
+                f"the loss depends on parameters that no optimizer steps, such as a teacher's, and "
+                f"worker {mover} has changed them while worker {still} has not. Code under "
+                "run.every or run.is_main runs only on the main worker. Update them on every "
+                "worker: after optimizer.step(), or in optimizer.register_step_post_hook."
+            )
 
     def repair(self) -> bool:
         """In a pause. True when there is nothing more to wait for."""

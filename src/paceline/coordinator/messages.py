@@ -242,6 +242,7 @@ class Contribution(Message):
     # Now and then, for `coordinator.agreement`:
     weights: list[float] = field(default_factory=list)  # a number for each tensor, before the step
     draws: dict[str, str] = field(default_factory=dict)  # by each state drawn from, the piece
+    teachers: tuple[int, bool] | None = None  # a step, and whether any has changed since then
     skipped: int = 0  # samples of pieces that were left without `run.step`
     filtered: int = 0  # samples that the loader's `collate_fn` has dropped
     data: DataReport | None = None

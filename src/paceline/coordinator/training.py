@@ -296,6 +296,8 @@ class Training:
             self._dispatcher.metrics = self.tally.metrics_for_scripts()
         if lease and contribution.weights:
             run_state.pause_control.drift.observe(lease.version, contribution.weights)
+        if lease and contribution.teachers:
+            run_state.pause_control.drift.observe_teachers(lease.version, contribution)
         if contribution.data:
             self._data.observe(contribution.worker, contribution.data)
         if lease and contribution.draws:

@@ -71,6 +71,7 @@ class Pass:
     def pieces(self) -> Iterator[Any]:
         worker = self._worker
         worker.metrics.open()
+        worker.cutting.check.teachers.forget()
         try:
             self._await_lease(first=True)
             yield from self._run()
@@ -402,8 +403,7 @@ class Pass:
             contribution.touched = sorted(gradients.held) + buffers
             if buffers and contribution.made == "nothing":
                 contribution.made = "buffers"
-        if worker.recovery:
-            worker.recovery.report(contribution, self._compares)
+        self._report(contribution)
         if not self._grant.fetch:  # after steps of its own, its weights are meant to differ
             contribution.weights = []
         worker.context.clocks.computing += perf_counter() - self._rested
@@ -413,6 +413,14 @@ class Pass:
         evaluator = worker.evaluator
         if evaluator and worker.session.is_main and (self._over or evaluator.due(worker.steps)):
             evaluator.now(worker.steps, self.show_committed)
+
+    def _report(self, contribution: Contribution) -> None:
+        """Add what the coordinator compares among the workers."""
+        worker = self._worker
+        if worker.recovery:
+            worker.recovery.report(contribution, self._compares)
+            if self._compares and worker.context.strategy._lockstep:
+                contribution.teachers = worker.cutting.check.teachers.changed(worker.steps)
 
     def _submit(self) -> None:
         worker, contribution, span = self._worker, self._contribution, self._grant.span

@@ -18,6 +18,7 @@ from paceline.worker.cutting.inputs import inputs_of
 from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
 from paceline.worker.cutting.state import Write
 from paceline.worker.cutting.tape import Level, Storage, Tape, View, recording
+from paceline.worker.cutting.teachers import Teachers
 from paceline.worker.cutting.weighing import Weighed
 
 PER_WORKER = (
@@ -31,7 +32,8 @@ _MOST_ATTEMPTS = 4  # turns that are recorded in a row, while the check is not d
 
 
 class CutCheck:
-    def __init__(self, model: nn.Module, remark: Callable[[str], None]) -> None:
+    def __init__(self, model: nn.Module, teachers: Teachers, remark: Callable[[str], None]) -> None:
+        self.teachers = teachers
         self.initialised: set[str] = set()  # by the first batch, with one worker's values for all
         self._remark = remark
         self.tape: Tape | None = None
@@ -95,6 +97,8 @@ class CutCheck:
         with tape.paused(), suppress(Inconclusive):
             replay = self._replay(tape, terms, gradients, given)
             self._needed |= replay.reads
+            if not per_worker:
+                self.teachers.add(p for s, p in tape.parameters.items() if s in self._needed)
             if per_worker or not (difference := replay.coupling()):
                 return
             # In a square tensor the rows may lie along the second dimension.

@@ -54,17 +54,16 @@ def _stand_ins(term: Term, eager: Eager, hidden: list[int], rows: int) -> dict[i
             raise Unclear(f"its terms have counts that cannot be read, {_OUTSIDE}")
         return {first: [_with_count(term, eager, first, per_row * rows, rows)]}
     counts = [each.item() for each in saved]
-    if counted == with_rows and max(counts) <= 1.01 * min(counts):
-        return {first: [_with_count(term, eager, first, counts[0], rows)]}
-    totals: list[Tensor] = [each for each in saved if each.is_floating_point()]
     members = [place for place in counted for _ in range(groups[place].count)]
-    if counted == with_rows and len(totals) == len(saved) == len(members):
+    by_labels = all(groups[place].weighted and not rules[place].factors for place in with_rows)
+    if by_labels and 1 < len(members) == len(saved) and all(t.is_floating_point() for t in saved):
         found: dict[int, list[Term]] = {place: [] for place in counted}
-        for place, total in zip(members, totals, strict=True):
+        for place, total in zip(members, saved, strict=True):
             stand_in = _with_count(term, eager, place, total.item(), rows)
             found[place].append(replace(stand_in, node=None, total=total))
-        if all(groups[place].weighted and not rules[place].factors for place in counted):
-            return found
+        return found
+    if counted == with_rows and max(counts) <= 1.01 * min(counts):
+        return {first: [_with_count(term, eager, first, counts[0], rows)]}
     if all(count % rows == 0 for count in counts):
         return {first: [_with_count(term, eager, first, counts[0], rows)]}
     raise Unclear(f"its terms have different denominators, {_OUTSIDE}")

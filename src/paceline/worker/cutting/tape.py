@@ -84,6 +84,7 @@ class Tape(TorchDispatchMode):
         self.operations: list[Operation] = []
         self.inputs: list[tuple[View, Tensor]] = []
         self.items: list[tuple[float, View]] = []  # numbers that the script has read with `item`
+        self.parameters: dict[Storage, Tensor] = {}
         self.recording = True
         self.gathered = False  # the body has also had other workers' rows
         self._from_python = from_python
@@ -96,6 +97,9 @@ class Tape(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if self.recording and isinstance(func, OpOverload):
             name, is_view, changed = _traits(func)
+            for argument in args:
+                if type(argument) is torch.nn.Parameter and is_plain(argument):
+                    self.parameters[self.view(argument).storage] = argument
             if name == "lift_fresh":
                 self._lift(result)
             elif not is_view:

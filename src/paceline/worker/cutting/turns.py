@@ -15,6 +15,7 @@ from paceline.state.replica import Replica
 from paceline.worker.cutting import rules, weighing
 from paceline.worker.cutting.check import PER_WORKER, CutCheck
 from paceline.worker.cutting.losses import Loss, Losses
+from paceline.worker.cutting.teachers import Teachers
 from paceline.worker.cutting.terms import Term
 from paceline.worker.cutting.weighing import Piece, Weighed, Weighing
 from paceline.worker.metrics import Metrics
@@ -32,7 +33,7 @@ class Cutting:
         self.model = replica.model
         self.parameters: list[Tensor] = list(replica.parameters)
         self.losses = Losses(self.parameters)
-        self.check = CutCheck(replica.model, remark)
+        self.check = CutCheck(replica.model, Teachers(self.parameters), remark)
         modules = list(replica.model.modules())
         self.has_batch_norm = any(isinstance(each, _BATCH_NORM) for each in modules)
         self.has_buffers = any(

@@ -164,7 +164,7 @@ class SpmdPass(Pass):
         hand.contribution.metrics.clear()
         worker.metrics.follow(hand.grant.metrics)
         self._turn.add_metrics(metrics, worker.metrics, hand.contribution)
-        self._finish_turn()
+        self._end_turn()
         self._before_step(hand, None)
         with worker.guards.steps.lifted():
             terms = self._gradients.of()
@@ -343,9 +343,6 @@ class SpmdPass(Pass):
         self._read_ahead.begin_batch()
         return batch
 
-    def _finish_turn(self) -> None:
-        self._turn.finish(shares_initial=True)
-
     def _compare_terms(self, report: bytes) -> list[bytes] | None:
         """Every worker's, unless the batch is dropped. Some may have had to be called in."""
         while self._hand and not self._hand.dropped:
@@ -519,13 +516,12 @@ class SpmdPass(Pass):
         self._rested = now
 
     def _account(self, hand: _Batch, final: bool, gradients: Terms) -> GradientReady | None:
-        worker, made, span = self._worker, hand.contribution, hand.grant.span
+        made, span = hand.contribution, hand.grant.span
         if hand.ready is None and final:
             made.busy, made.unit = perf_counter() - self._started, made.weight
             self._note_draws(self._piece)
             self._piece = None  # what the body raises from now on is not the fault of its rows
-            if worker.recovery:
-                worker.recovery.report(made, self._compares)
+            self._report(made)
             made.sent = made.received = self._sync.averager.traffic(gradients)
             self._measure(made, span)
         wanted = span and (hand.ready is None or hand.careful)
