@@ -279,6 +279,33 @@ def test_a_batch_that_loses_a_worker_is_redone_whole(tmp_path, function, hosts, 
     assert [event["samples"] for event in run.events("epoch")] == [ROWS] * 2
 
 
+def train_on_local_data(fault):
+    mine = faults.Fault(*fault[1:], "kill") if fault[0] == address() else None
+    model, optimizer, loader = build(["LocalAnchors"])
+    run = paceline.join(model, optimizer)
+    own = [[column[run.rank :: 3].clone() for column in batch] for batch in list(loader)[:3]]
+    for a, b, labels in run.batches(own, local=True):
+        loss = model["LocalAnchors"](run.gather, a.mul_(2), b, labels)
+        mine and mine.reached("forward")
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("lost_in", [2, 3])
+def test_the_survivors_redo_their_local_batches(tmp_path, lost_in):
+    model, optimizer, loader = build(["LocalAnchors"])
+    for number, (a, b, _) in enumerate(list(loader)[:3], 1):
+        rows = [row for row in range(BATCH) if number < lost_in or row % 3 != 1]
+        model["LocalAnchors"](lambda rows: rows, 2 * a[rows], b[rows], None).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    run = launch(tmp_path, train_on_local_data, 3, fault=(1, "forward", lost_in))
+    assert_exact(run, model.state_dict())
+    assert faults.fired(tmp_path) == [1]
+
+
 def test_a_worker_may_continue_and_gradients_may_be_put_off(tmp_path):
     arguments = {"names": ["LocalAnchors", "SimClr"], "width": 4000, "skipped": [2, 5], "every": 2}
     assert_exact(launch(tmp_path, train, 2, hosts="ab", **arguments), plain(**arguments))

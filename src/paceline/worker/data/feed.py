@@ -26,7 +26,7 @@ from paceline.state import randomness
 from paceline.worker.data.collation import Collation, rows_of
 from paceline.worker.data.loading import Prefetcher, Request
 from paceline.worker.data.order import Order, draw, splittable
-from paceline.worker.data.rows import RowFinder, Rows, joined, scaled
+from paceline.worker.data.rows import RowFinder, Rows, copied, joined, scaled
 
 EXHAUSTED = object()
 NO_ROWS = object()
@@ -73,6 +73,12 @@ class Feed(ABC):
     def is_added(self, batch: int) -> bool:
         """Whether it has only lost rows, and so is no batch of the loader's."""
         return False
+
+    def keep_a_copy(self) -> None:  # noqa: B027
+        """Of what `load_or_repeat` has just given, which the body may change before `put_back`."""
+
+    def put_back(self) -> None:  # noqa: B027
+        """That batch is to be given again."""
 
     def release(self, settled: int) -> None:  # noqa: B027
         """No batch before that one will be asked for again."""
@@ -121,7 +127,7 @@ class LocalFeed(Feed):
         self._rank = rank
         self._checks = checks
         self._on_lease = on_lease
-        self._next: list[Any] = []  # that `has_more` has read
+        self._next: list[Any] = []  # that `has_more` has read, and then any that is put back
         self._last: deque[Any] = deque(maxlen=1)
         self._loaded: Counter[int] = Counter()  # by rank
         self._summaries: dict[int, Summary] = {}  # that have yet to be reported
@@ -132,7 +138,7 @@ class LocalFeed(Feed):
 
     def has_more(self) -> bool:
         self._next = self._next or [next(self._batches(self._rank()), EXHAUSTED)]
-        return self._next[0] is not EXHAUSTED
+        return self._next[-1] is not EXHAUSTED
 
     def can_repeat(self) -> bool:
         return self.has_more() or bool(self._last)
@@ -143,6 +149,13 @@ class LocalFeed(Feed):
         batch, size = self.load(span)
         self._last.append(batch)
         return batch, size
+
+    def keep_a_copy(self) -> None:
+        self._last.append(copied(self._last[0]))
+
+    def put_back(self) -> None:
+        self._next.append(self._last[0])
+        self._loaded[self._rank()] -= 1
 
     def requeue(self, spans: list[Span], batch: int) -> None:
         raise NotImplementedError  # local rows are lost with their worker

@@ -336,6 +336,7 @@ class SpmdPass(Pass):
             hand.collectives = Collectives(rank, self.share, self._collect, unit)
         if worker.gathers:
             hand.buffers = {index: replica.live(index).clone() for index in replica.buffers}
+            self._feed.keep_a_copy()
         self._note_streams()
         worker.guards.steps.begin_piece()
         self._turn = self._new_turn(batch, is_cut=worker.workers > 1)
@@ -436,9 +437,10 @@ class SpmdPass(Pass):
         if hand.spoiled or (hand.dropped and worker.form == "run"):
             self._restore_buffers(hand)
         self._hand, self._piece = None, None
-        # The next window begins with the first batch that has not been committed.
-        again = hand.spoiled and self._feed.has_more() is None
-        if hand.ready is not None and not again and (hand.trained or not self._end.cut):
+        if hand.spoiled:  # the next window begins with the first batch that is not committed
+            if self._size:
+                self._feed.put_back()
+        elif hand.ready is not None and (hand.trained or not self._end.cut):
             self._commit(hand, hand.ready)
         self._show(self._protocol.standing())
         self._rested = perf_counter()
@@ -546,7 +548,7 @@ class SpmdPass(Pass):
         notes, worker = meeting.notes, self._worker
         ready = {w: header.ready for w, header in meeting.headers.items() if header.ready}
         lost = hand.gathered and not notes.keys() >= self._protocol.spans.keys()
-        if accounts or meeting.skippers or lost:
+        if accounts or meeting.skippers:
             # A later account has the metrics of `run.step`. A worker lost since still counts.
             hand.ready = (hand.ready or {}) | ready
         hand.careful |= any(note.form != "script" or not note.finite for note in notes.values())
