@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from core.script import Script
 from core.tensors import Inert
+from torch import nn
 
 from paceline.comm.averaging import Averager, Part
 from paceline.comm.spmd import SpmdProtocol
@@ -30,7 +31,9 @@ class Worker(Averager):
         self.run, self.rank, self.inbox = run, rank, deque()
         self.protocol = SpmdProtocol(rank, self, self.inbox, lambda said: run.post(rank, -1, said))
         self.sync = SyncPoints(
-            Inert(protocol=self.protocol, averager=lambda: self), Inert(buffers=()), rank
+            Inert(protocol=self.protocol, averager=lambda: self),
+            Inert(buffers=(), model=nn.Module()),
+            rank,
         )
         self.order = Order(np.arange(sum(SIZES)), SIZES, [len(SIZES)])
         self.frames, self.awaited = defaultdict(dict), {}

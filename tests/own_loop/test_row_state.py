@@ -90,6 +90,22 @@ def test_the_rows_move_with_the_shares(tmp_path):
     assert len(shares(run)) > 1
 
 
+def in_one_line(plain=False):
+    model, optimizer, loader, run = build(plain, 24 * 6, "slow")
+    h = None
+    for x, y in run.batches(loader):
+        h = model(x, h if h is None else h.detach())
+        F.cross_entropy(h, y).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def test_also_if_a_conditional_expression_assigns_the_state(tmp_path):
+    run = launch(tmp_path, in_one_line, 2)
+    assert_plain(run, in_one_line)
+    assert len(shares(run)) > 1
+
+
 def test_a_worker_that_is_told_to_leave_takes_no_rows_along(tmp_path):
     run = launch(tmp_path, train, 3, fault="notice", rows=24 * 30, epochs=1)
     assert_plain(run, rows=24 * 30, epochs=1)

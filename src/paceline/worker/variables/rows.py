@@ -302,9 +302,14 @@ def _row_dimension(pieces: list[Tensor], rows: list[int]) -> int | None:
 def _only_counts(variable: Variable) -> bool:
     """As in `step += 1`."""
     assert variable.flow and variable.loop
-    body, name = variable.loop.body, variable.name
-    statements = [each for each in variable.flow.statements if each.last in body]
-    return all(each.reads <= {name} for each in statements if name in each.writes)
+    flow, body, name = variable.flow, variable.loop.body, variable.name
+    writes = [each for each in flow.statements if each.last in body and name in each.writes]
+    # A jump into a statement brings it a value from elsewhere, as in `h = f(x, a if b else h)`.
+    targets = {target for n in body for target in flow.next[n] if target != n + 1}
+    return all(
+        each.reads <= {name} and targets.isdisjoint(range(each.first + 1, each.last + 1))
+        for each in writes
+    )
 
 
 def _tensors(variable: Variable) -> Iterator[tuple[str, Tensor]]:
