@@ -1,7 +1,10 @@
 """Losses under `micro_batch=`, which cuts a batch without a launcher."""
 
 import contextlib
+import copy
 import io
+import json
+import math
 import random
 
 import pytest
@@ -11,6 +14,7 @@ from cutting import table
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 import paceline
 from paceline.worker.cutting.replay import Replay
@@ -241,3 +245,50 @@ def test_rows_along_the_second_dimension(steps):
     torch.testing.assert_close(cut, plain, rtol=0, atol=1e-10)
     with pytest.raises(paceline.UsageError, match=table.COUPLED):
         train(True, lambda y: y.std())
+
+
+def test_a_body_may_do_anything_else_while_it_is_recorded(tmp_path):
+    scripted = torch.jit.trace(torch.tanh, torch.zeros(2))
+
+    def busy(model, b):
+        twin = copy.deepcopy(model)
+        torch.save(twin.state_dict(), tmp_path / "model.pt")
+        twin.load_state_dict(torch.load(tmp_path / "model.pt"))
+        with torch.inference_mode():
+            assert twin(b).numpy().shape == torch.tensor(b.target.tolist()).shape
+        torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(b.x)
+        torch.eye(3).to_sparse() @ torch.ones(3, 2)
+        with FlopCounterMode(display=False):
+            scores = scripted(model(b))
+        return F.cross_entropy(scores, b.y)
+
+    assert_exact(busy)
+
+
+def test_a_check_is_made_again_if_the_gradient_has_overflowed():
+    calls = iter(range(1000))
+
+    def overflowing(model, b):
+        return table.contrastive(model, b) * (math.inf if next(calls) < 2 else 1.0)
+
+    with pytest.raises(paceline.UsageError, match=table.COUPLED):
+        table.train(overflowing, "run.step", joining=MICRO)
+    assert next(calls) > 2
+
+
+def test_a_batch_that_the_body_turns_into_tensors():
+    def train(loss_of, cut):
+        model, optimizer, loader = table.build()
+        rows = loader.dataset.tensors[0][:, 0].tolist()
+        loader = DataLoader(rows, 16, collate_fn=lambda rows: {"rows": [*map(json.dumps, rows)]})
+        run = paceline.join(model, optimizer, **MICRO) if cut else None
+        for batch in run.batches(loader) if cut else loader:
+            x = torch.tensor([*map(json.loads, batch["rows"])], dtype=torch.float64)
+            (loss := loss_of(model.body(x))).backward()
+            run.step(loss) if cut else (optimizer.step(), optimizer.zero_grad())
+        return model.state_dict()
+
+    cut, plain = (train(lambda y: y.square().sum() / 99, each) for each in (True, False))
+    torch.testing.assert_close(cut, plain, rtol=0, atol=1e-10)
+    with pytest.raises(paceline.UsageError, match=table.COUPLED):
+        train(lambda y: y.std(), True)

@@ -9,6 +9,7 @@ from cutting import table
 from live.launching import launch
 from sim import simulating
 from torch import nn
+from torch.utils.data import DataLoader
 
 import paceline
 
@@ -197,3 +198,15 @@ def test_a_teacher_that_only_the_main_worker_updates_ends_the_run(tmp_path, form
     launch(tmp_path, taught, 2, form=form, on_all=False).failed_with("such as a teacher's")
     (tmp_path / "all").mkdir()
     launch(tmp_path / "all", taught, 2, form=form, on_all=True).finished()
+
+
+def one_row_each():
+    model, optimizer, loader = table.build()
+    with paceline.join(model, optimizer, micro_batch=1) as run:
+        for batch in run.batches(DataLoader(loader.dataset, 2)):
+            (loss := table.mean(model, table.Batch(*batch))).backward()
+            run.step(loss)
+
+
+def test_the_run_says_when_the_check_cannot_be_made(tmp_path):
+    assert launch(tmp_path, one_row_each, 1).finished().stderr.count("has only one row") == 1

@@ -4,7 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from time import perf_counter
 from typing import Any
 
@@ -25,6 +25,7 @@ from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
 from paceline.worker.edits import postpone_edits
 from paceline.worker.endings import is_breaking
 from paceline.worker.spmd.collectives import Collectives, refusal
+from paceline.worker.spmd.hooks import Backward, intercepting_backward
 from paceline.worker.variables.rows import Group, Share
 from paceline.worker.worker import Worker
 
@@ -88,6 +89,14 @@ class Pass:
             self.left = True
 
     def _run(self) -> Iterator[Any]:
+        def weighed(backward: Backward, root: Tensor | None) -> Any:
+            return self._cut.backward_pass(backward, root) if self._cut else backward()
+
+        hooks = intercepting_backward(weighed, self._worker.script)
+        with hooks if self._has_pieces() else nullcontext():
+            yield from self._run_pieces()
+
+    def _run_pieces(self) -> Iterator[Any]:
         worker = self._worker
         while self._pieces and not worker.session.stopped:
             self._piece = piece = self._pieces.popleft()
@@ -274,7 +283,7 @@ class Pass:
         cut = piece if is_cut and share.size and share.rows else None
         given = self._weigh is not None
         turn = Turn(worker.cutting, cut, worker.steps, self._weight, given, worker.per_worker)
-        if turn.record(batch):  # which takes longer, and puts off any compilation
+        if turn.record(batch, worker.workers):  # which takes longer, and puts off any compilation
             worker.session.watchdog.enter("script")
             worker.sizes.clear()
         return turn
@@ -287,7 +296,7 @@ class Pass:
             return
         self._turn = turn = self._new_turn(batch, is_cut)
         parameters = worker.cutting.parameters
-        self._cut = PieceTurn(turn, worker.script, parameters, self._can_redo, self._on_weight)
+        self._cut = PieceTurn(turn, parameters, self._can_redo, self._on_weight)
 
     def _on_weight(self, weight: float | None) -> None:
         if weight != self._weight:
@@ -312,8 +321,6 @@ class Pass:
         self._started += self._turn.take_seconds()
 
     def _stop_weighing(self) -> None:
-        if self._cut:
-            self._cut.close()
         self._worker.cutting.check.close()
         self._cut = None
 

@@ -4,7 +4,7 @@ The first is recorded, then one after the autograd graph has changed, and others
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from paceline.errors import UsageError
-from paceline.worker.cutting import origins, state
+from paceline.worker.cutting import origins, refusals, state
 from paceline.worker.cutting.inputs import inputs_of
 from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
 from paceline.worker.cutting.state import Write
@@ -21,13 +21,10 @@ from paceline.worker.cutting.tape import Level, Storage, Tape, View, recording
 from paceline.worker.cutting.teachers import Teachers
 from paceline.worker.cutting.weighing import Weighed
 
-PER_WORKER = (
-    "For a loss over each worker's own rows, as under DDP, pass per_worker=True to run.batches."
-)
-
 _THRIFT = 1000  # times as long is trained as a check took, before the next of the same graph
 _THRIFT_AFTER_CHANGE = 200
 _MOST_EXPECTED = 6
+_MOST_FAILURES = 3
 _MOST_ATTEMPTS = 4  # turns that are recorded in a row, while the check is not done
 
 
@@ -37,7 +34,6 @@ class CutCheck:
         self.initialised: set[str] = set()  # by the first batch, with one worker's values for all
         self._remark = remark
         self.tape: Tape | None = None
-        self.compiled = False  # if so, a recorded turn may need more memory than the others
         self._model = model
         self._exits = ExitStack()
         self._dimensions: list[int | None] = []
@@ -52,6 +48,8 @@ class CutCheck:
         self._graphs: set[int] = set()  # the numbers of nodes of the turns that have been checked
         self._changed = False
         self._expected: list[int] = []
+        self._steps = 0  # of the run, before the turn in hand
+        self._failures = 0  # checks that were inconclusive, until one has not been
 
     @property
     def has_running_means(self) -> bool:
@@ -69,15 +67,16 @@ class CutCheck:
         if len(self._expected) < _MOST_EXPECTED:
             self._expected.append(steps)
 
-    def begin(self, batch: Any, steps: int, rows: int, may_record: bool) -> bool:
-        """A turn begins. Returns whether it is recorded."""
+    def begin(self, batch: Any, steps: int, workers: int, rows: int | None) -> bool:
+        """A turn begins. Returns whether it is recorded, which it is not without `rows`."""
+        self._steps = steps
         self._began, self._nodes = perf_counter(), torch.autograd._get_sequence_nr()
         if steps in self._expected:
             self._expected = [-1 if each == steps else each for each in self._expected]
             self.insist()
-        thrift = _THRIFT_AFTER_CHANGE if self._changed else _THRIFT
-        due = not self.compiled and self._began - self._ended > thrift * self._cost
-        if not (may_record and (self._attempts or due)):
+        thrift = _THRIFT_AFTER_CHANGE if self._changed else _THRIFT * workers  # all wait for each
+        due = self._began - self._ended > thrift * self._cost and not _has_compiled()
+        if not (rows and (self._attempts or due)):
             return False
         tensors, self._dimensions, from_python = inputs_of(batch, rows)
         self.tape, self._done, self._needed = Tape(tensors, rows, from_python), False, set()
@@ -94,7 +93,7 @@ class CutCheck:
         if not (tape := self.tape):
             return
         self._done = True
-        with tape.paused(), suppress(Inconclusive):
+        with tape.paused(), self._trying_again():
             replay = self._replay(tape, terms, gradients, given)
             self._needed |= replay.reads
             if not per_worker:
@@ -104,13 +103,29 @@ class CutCheck:
             # In a square tensor the rows may lie along the second dimension.
             other = self._replay(tape, terms, gradients, given, squares=1)
             if other.dimensions == replay.dimensions or other.coupling():
-                raise _coupled(replay, difference.size)
+                raise refusals.coupled(replay, difference.size)
+
+    @contextmanager
+    def _trying_again(self) -> Iterator[None]:
+        """A scaler's first gradients overflow, for one, and a model may begin with none."""
+        try:
+            yield
+            self._failures = _MOST_FAILURES + 1
+        except Inconclusive as cause:
+            self._failures += 1
+            if self._failures < _MOST_FAILURES:
+                self._expected.append(self._steps + 4**self._failures)
+            elif self._failures == _MOST_FAILURES:
+                self._remark(
+                    f"it could not be checked whether the rows of a batch affect each other, since "
+                    f"{cause}. `paceline check` compares a run with one process"
+                )
 
     def measure(self, terms: list[Weighed], gradients: list[Tensor]) -> str:
         """A sentence on the error, if only these terms' denominators were accounted for."""
         with self.paused(), suppress(Inconclusive):
             if self.tape and (found := self._replay(self.tape, terms, gradients, False).coupling()):
-                return f" {_differs(found.size)}"
+                return f" {refusals.differs(found.size)}"
         return ""
 
     def _replay(
@@ -194,10 +209,10 @@ class CutCheck:
                 continue
             if not write.from_batch:
                 if state.counts_rows(tape, write):
-                    raise _counter(write, tape.rows)
+                    raise refusals.counter(write, tape.rows)
                 drifts = write.role == "parameter" and not (shares_initial or write.steps)
                 if (micro_batch or drifts) and not per_worker:
-                    raise _repeated(write)
+                    raise refusals.repeated(write)
                 continue
             first = self._first and write.name not in self._written
             self._written.add(write.name)
@@ -205,16 +220,21 @@ class CutCheck:
             if first and (shares_initial or write.role == "other"):
                 continue
             if not state.can_be_averaged(tape, write, exactly=not (first or per_worker)):
-                raise _unshared(write, self._spread(tape, write), first, per_worker)
+                raise refusals.unshared(write, self._spread(tape, write), first, per_worker)
             self._running_means |= not first
             if micro_batch and not (first or per_worker):
-                raise _repeated(write)
+                raise refusals.repeated(write)
         return unsettled
 
     def _spread(self, tape: Tape, write: Write) -> float:
         with suppress(Inconclusive):
             return Replay(tape, self._all_dimensions(tape), [write.view], []).spread()
         return 0.0
+
+
+def _has_compiled() -> bool:
+    """A turn that runs eagerly may need more memory than the script has left for it."""
+    return bool(torch._dynamo.utils.counters["stats"].get("unique_graphs"))
 
 
 def _counts(tape: Tape, terms: list[Weighed], all_counts: bool) -> Iterator[Storage]:
@@ -243,57 +263,3 @@ def _doubtful_values(tape: Tape, terms: list[Weighed]) -> Iterator[View]:
                     yield from (v for v in operation.writes[:1] if v.storage.level == Level.BATCH)
 
 
-def _coupled(replay: Replay, size: float) -> UsageError:
-    culprit = None
-    with suppress(Inconclusive):
-        culprit = replay.first_coupled()
-    where = f" at {culprit.line} (in {culprit.name})" if culprit else ""
-    divides = culprit and (culprit.name.startswith("div") or total_weight(culprit))
-    weight = " If the loss is one mean and that is its denominator, pass weight= to run.batches."
-    return UsageError(
-        f"the rows of a batch affect each other{where}, and each worker has only some of them. "
-        f"{_differs(size)} Before that line, pass each tensor through run.gather, which gives "
-        f"all workers' rows.{weight * bool(divides)} {PER_WORKER}"
-    )
-
-
-def _differs(size: float) -> str:
-    return (
-        f"The gradient of a batch that is cut in two differs from the whole's by {_percent(size)}."
-    )
-
-
-def _unshared(write: Write, spread: float, first: bool, per_worker: bool) -> UsageError:
-    measured = f" Two halves of a batch leave it {_percent(spread)} apart." if spread else ""
-    fixes = ["Compute it from run.gather(tensor), which gives all workers' rows."]
-    if first:
-        fixes.append("If it is set only once, run a batch through the model before join.")
-    if write.role != "parameter":
-        how = ["register it with persistent=False"] * (write.role == "buffer")
-        how += ["pass per_worker=True to run.batches"] * (not per_worker)
-        fixes.append(f"For each worker to keep its own, {' and '.join(how)}.")
-    return UsageError(
-        f"{write.name} is set from the rows of a batch at {write.operation.line}, and each worker "
-        f"has only some of them. It is no running mean, so the workers' values cannot be "
-        f"combined.{measured} {' '.join(fixes)}"
-    )
-
-
-def _counter(write: Write, rows: int) -> UsageError:
-    return UsageError(
-        f"{write.name} counts {rows} at {write.operation.line}, which is the number of this "
-        "worker's rows and not of the batch's. Count with run.sum(len(x))."
-    )
-
-
-def _repeated(write: Write) -> UsageError:
-    return UsageError(
-        f"{write.name} is changed at {write.operation.line} each time that the loop's body runs, "
-        "and here that may be several times for a batch, or never. Let the script call "
-        "optimizer.step() under the default sync, where the body runs once for each batch, or "
-        "make the change in optimizer.register_step_post_hook."
-    )
-
-
-def _percent(part: float) -> str:
-    return f"{100 * part:.2g}%" if part < 0.995 else f"{100 * part:.0f}%"

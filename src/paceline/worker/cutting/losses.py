@@ -75,7 +75,6 @@ class Loss:
     line: str
     batch: int
     tape: Tape | None
-    compiled: bool = False
 
     @property
     def learns(self) -> bool:
@@ -162,7 +161,7 @@ class Losses:
         if eager and eager.rules and eager.evidence:
             seen = compiled.Eager(eager.signature, eager.order, eager.rules, eager.evidence[0])
             if aligned := compiled.aligned(groups, seen, piece.rows):
-                return Loss(eager, aligned, piece, line, batch, None, True)
+                return Loss(eager, aligned, piece, line, batch, None)
         if not form:
             if len(self._forms) >= _MOST_REMEMBERED:
                 del self._forms[next(iter(self._forms))]
@@ -172,7 +171,7 @@ class Losses:
         if tape and not form.taped:
             form.taped = form.fresh = True
             self._taped[site] = form
-        return Loss(form, groups, piece, line, batch, tape, is_compiled)
+        return Loss(form, groups, piece, line, batch, tape)
 
 
 def _decode(report: bytes) -> Report:

@@ -1,30 +1,25 @@
 """Weighs the losses of a piece where workers cannot meet in the body, as under `run.step`."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
 from paceline.worker.cutting.turns import Turn
 from paceline.worker.cutting.weighing import Weighing
-from paceline.worker.spmd.hooks import Backward, intercepting_backward
-from paceline.worker.spmd.script_state import ScriptState
+from paceline.worker.spmd.hooks import Backward
 
 
 class PieceTurn:
-    """It stands in for the autograd engine until `close`.
-
-    Args:
-        can_redo: whether the piece could be done again as two.
-        on_weight: hears the piece's weight before its first backward pass, or None if the gradient
-            must not leave during that pass.
+    """Args:
+    can_redo: whether the piece could be done again as two.
+    on_weight: hears the piece's weight before its first backward pass, or None if the gradient
+        must not leave during that pass.
     """
 
     def __init__(
         self,
         turn: Turn,
-        script: ScriptState,
         parameters: list[Tensor],
         can_redo: Callable[[], bool],
         on_weight: Callable[[float | None], None],
@@ -33,14 +28,8 @@ class PieceTurn:
         self.redo = False  # two sizes must show how the loss depends on the rows
         self._parameters, self._can_redo, self._on_weight = parameters, can_redo, on_weight
         self._in_backward = False
-        self._exits = ExitStack()
-        self._exits.callback(turn.check.close)
-        self._exits.enter_context(intercepting_backward(self._backward_pass, script))
 
-    def close(self) -> None:
-        self._exits.close()
-
-    def _backward_pass(self, backward: Backward, root: Tensor | None) -> Any:
+    def backward_pass(self, backward: Backward, root: Tensor | None) -> Any:
         turn = self.turn
         if self._in_backward or turn.over:
             return backward()

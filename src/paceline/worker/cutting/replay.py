@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from paceline.errors import headline
 from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, View
 
 _SAMPLE = 4096  # elements of each result
@@ -23,7 +24,7 @@ _SWAPS = ((False, False), (True, True), (False, True), (True, False))
 
 
 class Inconclusive(Exception):
-    """The tape cannot be run on other rows."""
+    """Its text says why the tape cannot be run on other rows."""
 
 
 class Difference(NamedTuple):
@@ -70,12 +71,18 @@ class Replay:
 
     def coupling(self) -> Difference:
         """Of all results together."""
-        if not self._results or self._tape.rows < 2:
-            raise Inconclusive("there is nothing to swap")
+        if not self._results:  # as after `run.gather`, whose rows are constants on the tape
+            return Difference(0.0, 0.0, False)
+        if self._tape.rows < 2:
+            raise Inconclusive("a piece has only one row")
+        if all(dimension is None for dimension in self.dimensions):
+            raise Inconclusive("it is not clear where the batch has its rows")
         runs = [self._run(swaps, self._results + self._values) for swaps in _SWAPS]
         values = {v: [run.pop(v) for run in runs] for v in set(self._values) if v in runs[0]}
         samples, tolerance = [torch.cat([*run.values()]) for run in runs], self._tolerance()
         whole, largest = samples[0].norm(), max(sample.norm() for sample in samples)
+        if not all(each.isfinite().all() for each in samples) or not largest:
+            raise Inconclusive("the gradient is zero or not finite")
         size = _interaction(samples)
         coupled = size > tolerance or any(
             _interaction(each) > max(_TOLERANCES.get(view.dtype, 0), min(tolerance, _AFTER_HALF))
@@ -148,7 +155,7 @@ class Replay:
                         if last:
                             memory.pop(storage, None)
         except Exception as error:  # such as a lack of memory, or a shape that depends on the rows
-            raise Inconclusive(str(error)) from None
+            raise Inconclusive(f"running it again has failed ({headline(error)})") from None
         if not samples:
             raise Inconclusive("nothing follows from the batch")
         return samples

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from paceline.coordinator.messages import Contribution
 from paceline.errors import UsageError
 from paceline.state.replica import Replica
-from paceline.worker.cutting import rules, weighing
-from paceline.worker.cutting.check import PER_WORKER, CutCheck
+from paceline.worker.cutting import refusals, rules, weighing
+from paceline.worker.cutting.check import CutCheck
 from paceline.worker.cutting.losses import Loss, Losses
 from paceline.worker.cutting.teachers import Teachers
 from paceline.worker.cutting.terms import Term
@@ -93,14 +93,13 @@ class Turn:
         path, _, key = name.rpartition(".")
         return getattr(self._cutting.model.get_submodule(path), key)
 
-    def record(self, batch: Any) -> bool:
+    def record(self, batch: Any, workers: int) -> bool:
         """Begins the check, if one is due."""
         if not (piece := self._piece):
             return False
         wanted = self.counts and (self._cutting.has_buffers or not self._per_worker)
-        return self.check.begin(
-            batch, self._batch, piece.rows, wanted and piece.planned < piece.batch
-        )
+        rows = piece.rows if wanted and piece.planned < piece.batch else None
+        return self.check.begin(batch, self._batch, workers, rows)
 
     def read(self, backward: Backward) -> Loss | None:
         """None if there is no single number to weigh, or no need to."""
@@ -114,7 +113,6 @@ class Turn:
             if form.plain and form.fresh:  # in case it is compiled later
                 form.learn([loss.reading()])
         self._read.append(loss)
-        check.compiled |= loss.compiled
         if form.trains and not form.taped and len(form.seen) < 3 and self._batch not in form.seen:
             # A term may be there only in every tenth batch, as a lazy regulariser is.
             check.expect(2 * self._batch - form.seen[-1] if form.seen else self._batch + 1)
@@ -203,7 +201,7 @@ class Turn:
         """After `as_a_piece` and the backward pass."""
         if not weighing.alike_here(self._earlier, loss.piece):
             measured = self.check.measure(self._earlier[:1], list(gradients))
-            raise UsageError(_several_denominators(self._earlier, loss, measured))
+            raise UsageError(refusals.several_denominators(self._earlier, loss, measured))
 
     def note_value(self, value: float) -> None:
         """Of the latest loss, by which it is known if the script logs it."""
@@ -238,24 +236,6 @@ def _explaining(line: str) -> Iterator[None]:
     try:
         yield
     except rules.Unclear as unclear:
-        raise UsageError(unweighable(line, str(unclear))) from None
+        raise UsageError(refusals.unweighable(line, str(unclear))) from None
 
 
-def unweighable(line: str, why: str) -> str:
-    return (
-        f"paceline cannot weigh a worker's part of the loss of backward() at {line}: {why}. If the "
-        "loss is one mean, pass run.batches weight=, a function from a batch to its denominator. "
-        f"{PER_WORKER}"
-    )
-
-
-def _several_denominators(terms: list[Weighed], loss: Loss, measured: str) -> str:
-    counts = dict.fromkeys(
-        f"{each.count:g}" if each.count is not None else "none" for each in terms
-    )
-    return (
-        f"the terms of the loss at {loss.line} have different denominators "
-        f"({', '.join(list(counts)[:4])} in a piece of {loss.piece.rows} rows), so no one weight "
-        f"makes the pieces add up to the batch.{measured} Let the script call optimizer.step() "
-        f"under the default sync, where the workers add up each denominator first. {PER_WORKER}"
-    )

@@ -1,0 +1,89 @@
+"""What a user is told when a batch cannot be cut: the line, the measured difference and the fix."""
+
+from contextlib import suppress
+
+from paceline.errors import UsageError
+from paceline.worker.cutting.losses import Loss
+from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
+from paceline.worker.cutting.state import Write
+from paceline.worker.cutting.weighing import Weighed
+
+PER_WORKER = (
+    "For a loss over each worker's own rows, as under DDP, pass per_worker=True to run.batches."
+)
+
+
+def coupled(replay: Replay, size: float) -> UsageError:
+    culprit = None
+    with suppress(Inconclusive):
+        culprit = replay.first_coupled()
+    where = f" at {culprit.line} (in {culprit.name})" if culprit else ""
+    divides = culprit and (culprit.name.startswith("div") or total_weight(culprit))
+    weight = " If the loss is one mean and that is its denominator, pass weight= to run.batches."
+    return UsageError(
+        f"the rows of a batch affect each other{where}, and each worker has only some of them. "
+        f"{differs(size)} Before that line, pass each tensor through run.gather, which gives "
+        f"all workers' rows.{weight * bool(divides)} {PER_WORKER}"
+    )
+
+
+def differs(size: float) -> str:
+    return (
+        f"The gradient of a batch that is cut in two differs from the whole's by {_percent(size)}."
+    )
+
+
+def unshared(write: Write, spread: float, first: bool, per_worker: bool) -> UsageError:
+    measured = f" Two halves of a batch leave it {_percent(spread)} apart." if spread else ""
+    fixes = ["Compute it from run.gather(tensor), which gives all workers' rows."]
+    if first:
+        fixes.append("If it is set only once, run a batch through the model before join.")
+    if write.role != "parameter":
+        how = ["register it with persistent=False"] * (write.role == "buffer")
+        how += ["pass per_worker=True to run.batches"] * (not per_worker)
+        fixes.append(f"For each worker to keep its own, {' and '.join(how)}.")
+    return UsageError(
+        f"{write.name} is set from the rows of a batch at {write.operation.line}, and each worker "
+        f"has only some of them. It is no running mean, so the workers' values cannot be "
+        f"combined.{measured} {' '.join(fixes)}"
+    )
+
+
+def counter(write: Write, rows: int) -> UsageError:
+    return UsageError(
+        f"{write.name} counts {rows} at {write.operation.line}, which is the number of this "
+        "worker's rows and not of the batch's. Count with run.sum(len(x))."
+    )
+
+
+def repeated(write: Write) -> UsageError:
+    return UsageError(
+        f"{write.name} is changed at {write.operation.line} each time that the loop's body runs, "
+        "and here that may be several times for a batch, or never. Let the script call "
+        "optimizer.step() under the default sync, where the body runs once for each batch, or "
+        "make the change in optimizer.register_step_post_hook."
+    )
+
+
+def _percent(part: float) -> str:
+    return f"{100 * part:.2g}%" if part < 0.995 else f"{100 * part:.0f}%"
+
+
+def unweighable(line: str, why: str) -> str:
+    return (
+        f"paceline cannot weigh a worker's part of the loss of backward() at {line}: {why}. If the "
+        "loss is one mean, pass run.batches weight=, a function from a batch to its denominator. "
+        f"{PER_WORKER}"
+    )
+
+
+def several_denominators(terms: list[Weighed], loss: Loss, measured: str) -> str:
+    counts = dict.fromkeys(
+        f"{each.count:g}" if each.count is not None else "none" for each in terms
+    )
+    return (
+        f"the terms of the loss at {loss.line} have different denominators "
+        f"({', '.join(list(counts)[:4])} in a piece of {loss.piece.rows} rows), so no one weight "
+        f"makes the pieces add up to the batch.{measured} Let the script call optimizer.step() "
+        f"under the default sync, where the workers add up each denominator first. {PER_WORKER}"
+    )
