@@ -7,6 +7,7 @@ steps, timers add up the functions that read and weigh the loss.
 
 import argparse
 import functools
+import itertools
 import statistics
 import sys
 import time
@@ -47,10 +48,10 @@ def work(name: str, form: str, steps: int) -> None:
             cross_entropy(model(x), y).backward()
             optimizer.step()
             optimizer.zero_grad()
-    turns_ = [(b[0] - a[0], b[1] - a[1], a[2]) for a, b in zip(stamps, stamps[1:], strict=False)]
-    median, total = statistics.median(each[0] for each in turns_), stamps[-1][0] - stamps[0][0]
-    checks = [seconds - median for seconds, _, recorded in turns_ if recorded]
-    reading = sum(timed for _, timed, recorded in turns_ if not recorded)
+    timed_steps = [(b[0] - a[0], b[1] - a[1], a[2]) for a, b in itertools.pairwise(stamps)]
+    median, total = statistics.median(each[0] for each in timed_steps), stamps[-1][0] - stamps[0][0]
+    checks = [seconds - median for seconds, _, recorded in timed_steps if recorded]
+    reading = sum(timed for _, timed, recorded in timed_steps if not recorded)
     if run.is_main:
         common.report([median, len(checks), sum(checks) / total, reading / total])
 

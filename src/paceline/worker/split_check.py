@@ -13,9 +13,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from paceline.errors import UsageError, headline
 from paceline.state.replica import Replica
-from paceline.worker.cutting.check import PER_WORKER
 from paceline.worker.cutting.losses import Losses
-from paceline.worker.cutting.turns import unweighable
+from paceline.worker.cutting.refusals import PER_WORKER, unweighable
 from paceline.worker.split_losses import WeighedTask
 from paceline.worker.split_trial import BUFFER_FIXES, Cuts, Differs, LossFails, Trial
 

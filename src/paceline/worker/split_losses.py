@@ -17,10 +17,9 @@ from paceline.parallel.undoing import function_undone
 from paceline.parallel.values import put_together, taken_apart, tensors_in
 from paceline.state import randomness, tree
 from paceline.worker.cutting import rules, terms, weighing
-from paceline.worker.cutting.check import PER_WORKER
 from paceline.worker.cutting.losses import Loss, Losses
+from paceline.worker.cutting.refusals import PER_WORKER, unweighable
 from paceline.worker.cutting.tape import Tape, recording
-from paceline.worker.cutting.turns import unweighable
 from paceline.worker.cutting.weighing import Piece, Weighing
 
 UNCUT = "Or leave the batch whole, with one group and either tensor or pipeline:micro_batches=1."

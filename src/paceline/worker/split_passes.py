@@ -13,7 +13,7 @@ from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import PieceTask
 from paceline.state.replica import Replica
-from paceline.worker.cutting.check import PER_WORKER
+from paceline.worker.cutting.refusals import PER_WORKER
 from paceline.worker.cutting.turns import Turn
 from paceline.worker.cutting.weighing import Piece, Weighing
 from paceline.worker.data.feed import Feed

@@ -22,7 +22,8 @@ from paceline.parallel.tensor.trial import traceless
 from paceline.parallel.undoing import function_undone, weights_unwritten
 from paceline.parallel.values import forgetting, put_together, taken_apart, tensors_in
 from paceline.state import randomness, tree
-from paceline.worker.cutting.check import PER_WORKER, _counts, _percent
+from paceline.worker.cutting.check import counts_on
+from paceline.worker.cutting.refusals import PER_WORKER, percent
 from paceline.worker.cutting.replay import Inconclusive, Replay
 from paceline.worker.cutting.tape import Operation, Tape, is_plain
 from paceline.worker.cutting.weighing import Piece, Weighing
@@ -163,7 +164,7 @@ class Trial:
                 if change > self._tolerance and _distance(value, result) > rounding:
                     raise Differs(
                         f"forward changes {name}{self._line_of(name)}, and the change from a batch "
-                        f"that is cut in two differs from that of the whole by {_percent(change)}. "
+                        f"that is cut in two differs from that of the whole by {percent(change)}. "
                         f"{BUFFER_FIXES}"
                     )
             self.settled.add(name)
@@ -195,7 +196,7 @@ class Trial:
                 for n in used:
                     own = [gradients[n] for gradients in got]
                     worst = max(worst, _error(wanted[n], own, whole.tensors[n], pieces[n]))
-            measured = f" Two parts are {_percent(worst)} off." if worst > self._tolerance else ""
+            measured = f" Two parts are {percent(worst)} off." if worst > self._tolerance else ""
             for each in reads:
                 task.require_one_weight(each, measured)
         except UsageError as error:
@@ -208,7 +209,7 @@ class Trial:
             raise Differs(
                 f"the loss that the model computes at {task.line} is no mean over rows or labels. "
                 "For a batch that is cut in two it differs from that of the whole by "
-                f"{_percent(worst)}. Return the logits, and compute it in loss_fn. {UNCUT} "
+                f"{percent(worst)}. Return the logits, and compute it in loss_fn. {UNCUT} "
                 f"{PER_WORKER}"
             )
         raise self._coupled("gradient" if copied.issuperset(used) else "loss", worst)
@@ -235,7 +236,7 @@ class Trial:
         return Differs(
             f"the rows of a batch affect each other {where}, and parallel= gives the model and "
             f"loss_fn only some of them at a time. The {what} of a batch that is cut in two "
-            f"differs from that of the whole by {_percent(size)}. Make the loss a mean or a sum "
+            f"differs from that of the whole by {percent(size)}. Make the loss a mean or a sum "
             f"of what each row gives by itself. {UNCUT} {PER_WORKER}"
         )
 
@@ -249,7 +250,7 @@ class Trial:
         """The first operation at which rows meet other than to be added up."""
         with suppress(Inconclusive, RuntimeError), self._undone():
             tape, loss = self._record()
-            constants = list(_counts(tape, [], holds_counts))
+            constants = list(counts_on(tape, [], holds_counts))
             replay = Replay(tape, [0] * len(tape.inputs), [tape.view(loss)], constants)
             if found := replay.first_coupled():
                 earlier = tape.operations[: tape.operations.index(found)] if in_model else []

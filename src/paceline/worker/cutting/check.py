@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from paceline.errors import UsageError
 from paceline.worker.cutting import origins, refusals, state
 from paceline.worker.cutting.inputs import inputs_of
 from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
@@ -138,7 +137,7 @@ class CutCheck:
     ) -> Replay:
         views = [view for each in gradients if (view := tape.find(each))]
         views = [view for view in views if view.storage.level == Level.BATCH]
-        constants = [*_counts(tape, terms, given), *self._hold_initial(tape)]
+        constants = [*counts_on(tape, terms, given), *self._hold_initial(tape)]
         values = [*_doubtful_values(tape, terms)]
         return Replay(tape, self._all_dimensions(tape, squares), views, constants, values)
 
@@ -237,7 +236,7 @@ def _has_compiled() -> bool:
     return bool(torch._dynamo.utils.counters["stats"].get("unique_graphs"))
 
 
-def _counts(tape: Tape, terms: list[Weighed], all_counts: bool) -> Iterator[Storage]:
+def counts_on(tape: Tape, terms: list[Weighed], all_counts: bool) -> Iterator[Storage]:
     """The denominators that the piece's weight accounts for."""
     for operation in tape.operations if all_counts else ():
         for view in operation.reads[1:] if operation.name.startswith("div") else ():
@@ -261,5 +260,3 @@ def _doubtful_values(tape: Tape, terms: list[Weighed]) -> Iterator[View]:
                 of_means = term.kind == "mean" and operation.name == "sum"
                 if of_means or all(view.shape[:1] != (tape.rows,) for view in operation.reads):
                     yield from (v for v in operation.writes[:1] if v.storage.level == Level.BATCH)
-
-

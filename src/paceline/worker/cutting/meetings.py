@@ -13,7 +13,8 @@ from paceline.errors import UsageError
 from paceline.state.layout import bytes_of, from_bytes
 from paceline.state.optimizers import scale_all_
 from paceline.worker.cutting.losses import Loss
-from paceline.worker.cutting.turns import Turn, unweighable
+from paceline.worker.cutting.refusals import unweighable
+from paceline.worker.cutting.turns import Turn
 from paceline.worker.cutting.weighing import Weighing
 from paceline.worker.spmd.hooks import Backward
 

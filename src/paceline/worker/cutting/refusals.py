@@ -29,12 +29,12 @@ def coupled(replay: Replay, size: float) -> UsageError:
 
 def differs(size: float) -> str:
     return (
-        f"The gradient of a batch that is cut in two differs from the whole's by {_percent(size)}."
+        f"The gradient of a batch that is cut in two differs from the whole's by {percent(size)}."
     )
 
 
 def unshared(write: Write, spread: float, first: bool, per_worker: bool) -> UsageError:
-    measured = f" Two halves of a batch leave it {_percent(spread)} apart." if spread else ""
+    measured = f" Two halves of a batch leave it {percent(spread)} apart." if spread else ""
     fixes = ["Compute it from run.gather(tensor), which gives all workers' rows."]
     if first:
         fixes.append("If it is set only once, run a batch through the model before join.")
@@ -65,7 +65,7 @@ def repeated(write: Write) -> UsageError:
     )
 
 
-def _percent(part: float) -> str:
+def percent(part: float) -> str:
     return f"{100 * part:.2g}%" if part < 0.995 else f"{100 * part:.0f}%"
 
 

@@ -237,5 +237,3 @@ def _explaining(line: str) -> Iterator[None]:
         yield
     except rules.Unclear as unclear:
         raise UsageError(refusals.unweighable(line, str(unclear))) from None
-
-
