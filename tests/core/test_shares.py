@@ -6,6 +6,8 @@ from itertools import pairwise
 import pytest
 from core.harness import run
 
+from paceline.coordinator.link_costs import Stragglers
+from paceline.coordinator.messages import Contribution
 from paceline.coordinator.shares import Shares
 
 
@@ -168,3 +170,16 @@ def test_a_benched_worker_still_applies_the_log_and_steps_in_for_the_dead(victim
     assert cluster.died.keys() == set(victims)
     assert 1 not in [c["worker"] for c in cluster.recorded("update")[17]["contributions"]]
     assert [len(update) for update in cluster.workers[1].log] == [48] * 30
+
+
+@pytest.mark.parametrize("shares", [(16, 16), (48, 16)], ids=str)
+def test_a_worker_that_is_too_slow_for_batch_norms_least_share_is_found(shares):
+    for cost, expected in (0.02, [1]), (0.002, []):
+        stragglers = Stragglers()
+        made = [
+            Contribution(worker, rows, rows, rows, [], {}, busy=rows * seconds)
+            for worker, (rows, seconds) in enumerate(zip(shares, [0.001, cost], strict=True))
+        ]
+        for _ in range(100):
+            stragglers.observe(made, least_rows=16)
+        assert stragglers.found()[0] == expected
