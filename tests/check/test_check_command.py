@@ -73,6 +73,7 @@ def test_a_constant_factor_is_named(check):
         ("", "--compress fp16", 0, ["not compared"]),
         ("forgetful", "", 1, ["a resume     FAILED", "the learning rate", "keep="]),
         ("forgetful", "--strategy async", 1, ["under sync   FAILED", "the learning rate"]),
+        ("drifting", "", 1, ["a resume     FAILED", "the data. batch[0]"]),
         ("own-loss", "", 1, ["after step 4 6.weight differs", "between two epochs"]),
         ("numpy", "", 3, ["no verdict", "cannot make equal"]),
         ("crash", "", 1, ["3 workers    FAILED", "too few rows", "train.py"]),

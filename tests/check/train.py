@@ -53,6 +53,8 @@ for epoch in run.epochs(100_000):
     history.append(epoch)
     if "forgetful" in FAULTS:
         optimizer.param_groups[0]["lr"] = 1e-2 / len(history)
+    if "drifting" in FAULTS:
+        data.offset += 0.002
     for x, y in run.batches(loader):
         if "crash" in FAULTS and len(x) < 20:
             raise ValueError("too few rows")

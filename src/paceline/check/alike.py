@@ -20,8 +20,10 @@ from paceline.check.records import Change
 from paceline.state import randomness
 from paceline.worker.data import generators
 from paceline.worker.data.loading import Request, _Source
+from paceline.worker.spmd.batch_norm import RunningVariances
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+_SCALE = 128.0
 _CALLS = 1000  # of one line get the same values. A loop that draws until it succeeds gets others
 
 
@@ -54,6 +56,8 @@ class Alike:
         patches += [(F, "scaled_dot_product_attention", self._attention)]
         wrap_everywhere([*patches, (F, "batch_norm", self._batch_norm)])
         wrap(nn.RNNBase, "__init__", self._recurrent)
+        wrap(torch.amp.GradScaler, "__init__", self._scaler)
+        wrap(RunningVariances, "prepare", self._pool_variances)
         wrap(_Source, "_fetch", self._fetch)
         wrap(_Source, "_samples", self._samples)
 
@@ -100,6 +104,13 @@ class Alike:
             self._note("dropout")
         layer.dropout = 0.0
 
+    def _scaler(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+        """A mean over fewer rows overflows sooner, so workers would skip more first steps."""
+        original(scaler, *args, **kwargs)
+        if scaler.is_enabled() and scaler._init_scale > _SCALE:
+            self._note("scaler")
+            scaler._init_scale = _SCALE
+
     def _batch_norm(self, original: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Unlike the running statistics, a sample's own keep a deep network stable."""
         given = dict(zip(("", " ", "weight", "bias", "training"), args, strict=False)) | kwargs
@@ -107,6 +118,10 @@ class Alike:
             return original(input, *args, **kwargs)
         self._note("batch norm")
         return F.group_norm(input, 1, given.get("weight"), given.get("bias")).to(input.dtype)
+
+    def _pool_variances(self, original: Any, variances: RunningVariances) -> Any:
+        """No layer has added to its running statistics."""
+        return original(variances) if self.syncs_batch_norm else {}
 
     def _fetch(self, original: Any, source: _Source, request: Request) -> Any:
         with self.rows(not request.examines):  # for a `collate_fn` that masks tokens, say

@@ -39,6 +39,7 @@ _CHANGES: dict[Change, str] = {
         "Batch norm normalised each sample by itself. In a real run it sees one worker's rows, as "
         "under DDP, so the weights then differ from those of one process."
     ),
+    "scaler": "The GradScaler began with a low scale, so that no step was skipped.",
     "launch": "The function of the first paceline.launch was checked, without its keywords.",
 }
 
@@ -143,7 +144,8 @@ class _Check:
         trial = self._launch(job)
         self._note_files(trial)
         self._require_finished(trial)
-        self._notes += [f"The run said: {each['text']}" for each in trial.logged("remark")]
+        if not trial.logged("lost"):
+            self._notes += [f"The run said: {each['text']}" for each in trial.logged("remark")]
         if reason := trial.facts.inexact:
             self._require_sound(trial, trial)
             _say(self._stage, f"ran with finite weights. They are not compared, since {reason}")
@@ -175,9 +177,8 @@ class _Check:
         self._require_sound(trial, several)
         if not facts.inexact and (text := comparison.workers_differ(Course(trial), self._epsilon)):
             self._fail(f"{done}, and {text}")
-        why = " Its rows joined the next batch, which rightly changes the weights" * facts.requeues
-        kept = "" if "data of its own" in facts.inexact else ", and no sample was lost"
-        _say(self._stage, f"{done}{kept}.{why}".rstrip("."))
+        why = ". Its rows joined the next batch, which rightly changes the weights" * facts.requeues
+        _say(self._stage, done if facts.local else f"{done}, and no sample was lost{why}")
 
     def _with_a_resume(self, several: Trial) -> None:
         self._stage = "a resume"
@@ -189,7 +190,7 @@ class _Check:
             self._compare(trial, f"{done}, and ", "a resumed run")
             return
         self._require_sound(trial, several)
-        if "data of its own" in several.facts.inexact or self._undecided:
+        if several.facts.local or self._undecided:
             _say(self._stage, f"{done}, and ran to the end")
             return
         _say(self._stage, f"{done}, and no sample was lost")
@@ -253,9 +254,10 @@ class _Check:
             )
             return
         text = f"the weights agree to {percent(found.largest)} of their change"
+        text += ", which is rounding" * (found.largest > 1e-3)
         text = text if found.largest else "the weights are equal"
-        if found.resolution > 0.01:
-            text += f". Rounding would hide a difference under {percent(found.resolution)}"
+        if found.resolution > 0.02:
+            text += f". Rounding could hide a fault of under {percent(found.resolution)} of a step"
         _say(self._stage, done + text)
 
     def _require_finished(self, trial: Trial) -> None:
@@ -269,7 +271,7 @@ class _Check:
         """What holds under every strategy."""
         if spoilt := comparison.not_finite(Course(trial)):
             self._fail(f"{spoilt}, though it is in one process")
-        if trial.facts.left_early or "data of its own" in trial.facts.inexact:
+        if trial.facts.left_early or trial.facts.local:
             return
         these, those = (
             {e["epoch"]: e["samples"] + sum(e["dropped"].values()) for e in each.logged("epoch")}
@@ -318,9 +320,10 @@ class _Check:
         _say(self._stage, f"no verdict: {reason}")
 
     def _fail(self, reason: str, details: str = "", status: int = FAILED) -> NoReturn:
+        if "paceline.errors." in reason:  # the traceback would repeat the message
+            reason = reason.replace("paceline.errors.", "")
+            details = details.partition("\npaceline.errors.")[0]
         _say(self._stage, f"{'FAILED' if status == FAILED else 'no verdict'}: {reason}")
-        if (last := details.rpartition("\n"))[0] and last[2].strip() in reason:
-            details = last[0]
         if details:
             print("", textwrap.indent(details, "    "), sep="\n")
         raise _Verdict(status)

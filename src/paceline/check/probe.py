@@ -115,7 +115,7 @@ class Probe:
         worker = run._worker
         context, replica = worker.context, worker.context.replica
         self._names = dict(zip(replica.parameters, replica.named(), strict=False))
-        facts.joined, facts.setting, facts.inexact = True, worker.setting, _inexact(worker)
+        facts.joined, facts.inexact = True, _inexact(worker)
         if self._orders.alone:  # the order of samples is then drawn as under a launcher
             worker.session.part_streams()
             context.optimizers.streams = worker.session.streams
@@ -145,7 +145,7 @@ class Probe:
         return original(reader)
 
     def _local(self, original: Any, loops: Loops, batches: Any, *args: Any) -> Any:
-        self._facts.inexact = "each worker has data of its own"
+        self._facts.local, self._facts.inexact = True, "each worker has data of its own"
         return original(loops, lambda rank: islice(batches(rank), self._orders.batches), *args)
 
     def _begin_loop(self, original: Any, *args: Any) -> Any:
@@ -182,8 +182,7 @@ class Probe:
             facts.left_early = True
             raise
         finally:
-            facts.steps_itself = worker.form == "script"
-            facts.requeues = facts.steps_itself and isinstance(this, SpmdPass)
+            facts.requeues = worker.runs_every_batch and isinstance(this, SpmdPass)
             if worker.steps >= self._orders.steps:
                 worker.session.stopped = facts.stopped = True
                 self._stopped_at = time.monotonic()

@@ -11,7 +11,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-Change = Literal["dropout", "batch norm", "augmentation", "draws", "launch"]
+Change = Literal["dropout", "batch norm", "augmentation", "draws", "scaler", "launch"]
 """Something in the script for which the check has put something else."""
 
 Kind = Literal["weight", "buffer", "other", "gradient", "update's gradient"]
@@ -53,11 +53,10 @@ class Facts(Struct, tag=True):
 
     rank: int
     joined: bool = False
-    setting: str = ""
     parallel: str | None = None  # the script's own
     inexact: str = ""  # why the weights are not meant to be those of one process
     requeues: bool = False  # a lost worker's rows join the next batch
-    steps_itself: bool = False
+    local: bool = False  # each worker has data of its own
     epsilon: float = 0.0  # of the coarsest type in which the model has computed
     shortened: bool = False  # some epoch had more batches
     left_early: bool = False  # the script has broken out of a loop over batches

@@ -35,7 +35,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _GRACE = 5.0  # seconds for the processes of a trial that was cut off to end
 _LAST_LINES = 24
 _PLUMBING = re.compile(
-    r'  File "(<frozen runpy>|.*/(runpy|contextlib)\.py|.*/paceline/(?!recipes))'
+    r'  File "(<frozen runpy>|.*/(runpy|contextlib|eval_frame)\.py|.*/paceline/(?!recipes))'
 )
 
 
