@@ -45,7 +45,7 @@ def report(value: object) -> None:
 def with_every_worker(strategy: str | None) -> str:
     """Keep a strategy from setting a machine aside, where the benchmark is of the link to it."""
     strategy = strategy or "sync"
-    if strategy.partition(":")[0] not in ("sync", "local-sgd", "diloco") or "balance" in strategy:
+    if "balance" in strategy:
         return strategy
     return f"{strategy}{',' if ':' in strategy else ':'}balance=false"
 
