@@ -7,7 +7,8 @@ from core.script import Script
 from paceline.coordinator import messages as m
 from paceline.coordinator.loss_scale import LossScale
 from paceline.coordinator.pauses import Halt, Paused
-from paceline.coordinator.training import OVERFLOW, STRIKES
+from paceline.coordinator.tally import OVERFLOW
+from paceline.coordinator.training import STRIKES
 
 ROUTES = pytest.mark.parametrize("strategy", ["sync", "sync:via=server", "async"])
 SCALER = {

@@ -12,7 +12,7 @@ from core.tensors import loss_of
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.quasi_newton import Search, Verdict
-from paceline.coordinator.training import DUPLICATE
+from paceline.coordinator.tally import DUPLICATE
 
 
 def answer(script, worker, finite=True):

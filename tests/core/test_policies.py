@@ -7,7 +7,7 @@ from core.checks import chances, check_run_state, check_whole_batches, dropped, 
 from core.harness import run
 
 from paceline.coordinator.messages import FLUSH
-from paceline.coordinator.training import ENDED, LOST, NON_FINITE, OVERFLOW, SKIPPED, TOO_STALE
+from paceline.coordinator.tally import ENDED, LOST, NON_FINITE, OVERFLOW, SKIPPED, TOO_STALE
 from paceline.strategies import STRATEGIES, as_strategy
 from paceline.strategies.smooth_switch import SmoothSwitch
 

@@ -10,8 +10,8 @@ from paceline.coordinator import messages as m
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.routes.server import ServerRoute
 from paceline.coordinator.server_set import ServerSet
+from paceline.coordinator.tally import TOO_STALE
 from paceline.coordinator.team import Team
-from paceline.coordinator.training import TOO_STALE
 
 
 def slow_worker_0(worker, piece, rng):

@@ -172,7 +172,7 @@ class Arrive(Message):
 
 
 class Share(Message):
-    """Asks the main worker for parts that another process lacks."""
+    """Asks the main worker for parts that another process lacks, or a shard for its own."""
 
     names: list[str]
 

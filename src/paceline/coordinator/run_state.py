@@ -7,7 +7,7 @@ from paceline.coordinator.agreement import Draws
 from paceline.coordinator.barrier import require_alike
 from paceline.coordinator.ledger import Ledger
 from paceline.coordinator.link_costs import LinkCosts
-from paceline.coordinator.log import Log
+from paceline.coordinator.log import Log, Staged
 from paceline.coordinator.loss_scale import LossScale
 from paceline.coordinator.messages import Hello, Plan, server_address
 from paceline.coordinator.outbox import Outbox
@@ -53,6 +53,10 @@ class RunState:
         self.staleness += staleness
         self.largest_staleness = max(self.largest_staleness, staleness)
         self.lag += (staleness - self.lag) / len(self.team.live)
+
+    def record_waste(self, staged: Staged, reason: str) -> None:
+        if self.out.detailed:
+            self.out.record("discarded", reason=reason, **staged.record(self.log.version))
 
     def cursor(self, plan: Plan, ledger: Ledger, tally: Tally) -> Cursor:
         return Cursor(

@@ -7,7 +7,16 @@ from typing import Any
 
 from paceline.coordinator.messages import Contribution, Plan, Span
 from paceline.coordinator.outbox import Outbox
+from paceline.errors import RunFailed
 
+# Why samples or gradients are dropped
+NON_FINITE = "non-finite gradient"
+OVERFLOW = "loss scale overflow"
+SKIPPED = "left without run.step"
+ENDED = "epoch ended early"
+LOST = "worker lost with its local data"
+TOO_STALE = "too stale"
+DUPLICATE = "duplicate"
 FILTERED = "dropped by collate_fn"
 
 _MOST_REMEMBERED = 10_000  # spans, which is more than workers can have with gradients pending
@@ -129,6 +138,31 @@ class Tally:
     def drop(self, span: Span, samples: int, reason: str) -> None:
         if samples:
             self._epochs[self._index(span)].dropped[reason] += samples
+
+    def explain_drops(self, spmd: bool, unpushed: int) -> None:
+        """As the pass closes. `unpushed` samples were still with workers when it was ended."""
+        if (skipped := self.dropped(SKIPPED)) and not self.idle:
+            self._out.remark(
+                f"{skipped} samples were dropped, because some worker left the loop's body early"
+                if spmd
+                else f"{skipped} samples were dropped, because their pieces were left without "
+                "run.step or optimizer.step(). To accumulate gradients, use micro_batch=."
+            )
+        if unpushed > self.samples:
+            self._out.remark(
+                f"the loop was left before workers had pushed their work on {unpushed} "
+                "samples, which is most of it. Let it run to its end, or have them push more often."
+            )
+        if late := self.dropped(TOO_STALE):
+            self._out.remark(
+                f"{late} samples were dropped, because their gradients came too late and no other "
+                "worker has that data. To use a slow worker's local data, let gradients be staler."
+            )
+        if self.dropped(NON_FINITE) and not self.samples:
+            raise RunFailed(
+                f"every batch of epoch {self.epoch} gave a non-finite gradient. Lower the "
+                "learning rate, set clip_norm= or look at the data."
+            )
 
     def record_epochs(self, steps: int, closing: bool = False) -> None:
         """Record each epoch that is settled, in order; all of them when the pass is `closing`."""

@@ -11,21 +11,23 @@ from paceline.coordinator.pauses import Cursor, Resume
 from paceline.coordinator.rounds import Stepped
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.spmd_window import SpmdWindow
-from paceline.coordinator.tally import FILTERED, Tally
+from paceline.coordinator.tally import (
+    DUPLICATE,
+    ENDED,
+    FILTERED,
+    LOST,
+    NON_FINITE,
+    OVERFLOW,
+    SKIPPED,
+    TOO_STALE,
+    Tally,
+)
 from paceline.coordinator.window import OpenWindow
 from paceline.errors import RunFailed
 from paceline.strategies.base import Scene
 
 STRIKES = 8
 """Non-finite contributions in a row from one worker that end the run."""
-
-NON_FINITE = "non-finite gradient"
-OVERFLOW = "loss scale overflow"
-SKIPPED = "left without run.step"
-ENDED = "epoch ended early"
-LOST = "worker lost with its local data"
-TOO_STALE = "too stale"
-DUPLICATE = "duplicate"
 
 
 class Training:
@@ -106,7 +108,7 @@ class Training:
         self._observe(contribution, lease)
         if lease is None:  # another worker was first, or the pass was ended while it worked
             if lost := self.ledger.overtaken.pop(worker, None):
-                self._record_waste(
+                run_state.record_waste(
                     run_state.log.enter(lost, contribution, run_state.out.now), DUPLICATE
                 )
         elif not contribution.finite:
@@ -350,7 +352,7 @@ class Training:
         if policy.max_staleness is not None and staleness > policy.max_staleness:
             run_state.too_stale += len(pushed)
             for staged in pushed:
-                self._record_waste(staged, TOO_STALE)
+                run_state.record_waste(staged, TOO_STALE)
             worker = pushed[0].lease.worker
             self._requeue(pushed, TOO_STALE, avoid=worker)
             self._dispatcher.refresh(worker)  # or its next gradients would be too stale as well
@@ -431,11 +433,6 @@ class Training:
             self.tally.drop(span, contribution.skipped, SKIPPED)
         self._dispatcher.metrics = self.tally.metrics_for_scripts()
 
-    def _record_waste(self, staged: Staged, reason: str) -> None:
-        run_state = self._run_state
-        if run_state.out.detailed:
-            run_state.out.record("discarded", reason=reason, **staged.record(run_state.log.version))
-
     def _reject(self, lease: Lease, contribution: Contribution) -> None:
         """Keep a non-finite gradient from the weights, and find out whose fault it is."""
         run_state, worker, span = self._run_state, lease.worker, lease.span
@@ -498,25 +495,4 @@ class Training:
     def _close(self) -> None:
         self.over, self._idle = True, self.tally.idle
         self.tally.record_epochs(self._run_state.log.steps, closing=True)
-        if (skipped := self.tally.dropped(SKIPPED)) and not self.tally.idle:
-            self._run_state.out.remark(
-                f"{skipped} samples were dropped, because some worker left the loop's body early"
-                if self.scene.spmd
-                else f"{skipped} samples were dropped, because their pieces were left without "
-                "run.step or optimizer.step(). To accumulate gradients, use micro_batch=."
-            )
-        if self._unpushed > self.tally.samples:
-            self._run_state.out.remark(
-                f"the loop was left before workers had pushed their work on {self._unpushed} "
-                "samples, which is most of it. Let it run to its end, or have them push more often."
-            )
-        if late := self.tally.dropped(TOO_STALE):
-            self._run_state.out.remark(
-                f"{late} samples were dropped, because their gradients came too late and no other "
-                "worker has that data. To use a slow worker's local data, let gradients be staler."
-            )
-        if self.tally.dropped(NON_FINITE) and not self.tally.samples:
-            raise RunFailed(
-                f"every batch of epoch {self.tally.epoch} gave a non-finite gradient. Lower the "
-                "learning rate, set clip_norm= or look at the data."
-            )
+        self.tally.explain_drops(self.scene.spmd, self._unpushed)
