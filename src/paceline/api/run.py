@@ -347,7 +347,7 @@ class Run:
 
     def _note_private_step(self) -> None:
         """An optimizer steps outside a loop over `batches`, and none of those has trained yet."""
-        if self._loops.has_been_idle:
+        if self._loops.has_been_idle and self._worker.context.gradients.present:
             raise UsageError(
                 "optimizer.step() came after a loop over run.batches that had no backward(), so "
                 "it would train on one worker's rows alone. Train in the body of that loop, and "
