@@ -148,7 +148,9 @@ class Overlay:
         return copy if self._is_removed(real) else real
 
     def _is_removed(self, real: str) -> bool:
-        return any(self._marker(str(each)).exists() for each in (real, *Path(real).parents))
+        removed = {*os.listdir(self._removed)}
+        paths = (real, *Path(real).parents) if removed else ()
+        return any(self._marker(str(each)).name in removed for each in paths)
 
     def _marker(self, real: str) -> Path:
         return self._removed / hashlib.sha256(os.fsencode(real)).hexdigest()

@@ -166,7 +166,9 @@ class Probe:
                     with _disable_current_modes():  # paceline may be recording the body
                         moment = self._moment = self._observe(this, batch)
                     if self._orders.alike:
-                        randomness.seed_all(randomness.derive(*moment.place))
+                        on_gpu = torch.cuda.is_initialized()
+                        seed = randomness.seed_all if on_gpu else randomness.seed_cpu
+                        seed(randomness.derive(*moment.place))
                         this._note_streams()
                     try:
                         with self._alike.rows(), self._noting_types():
