@@ -66,14 +66,30 @@ def own_loop(exits=False):
     torch.save({"model": model.state_dict(), "steps": run.steps}, f"result-{run.rank}.pt")
 
 
-def slow_link():
+def far_apart():
+    """Rank 1 has a slow link. There is no `with` block, and the loader has a lasting process."""
+    import paceline
     from paceline.comm.group import GroupExchange
 
-    gather = GroupExchange.gather
-    GroupExchange.gather = lambda *arguments: time.sleep(0.1) or gather(*arguments)
+    if os.environ["RANK"] == "1":
+        first_time("set aside") or first_time("waiting")
+        gather = GroupExchange.gather
+        GroupExchange.gather = lambda *arguments: time.sleep(0.1) or gather(*arguments)
+    model, optimizer, data = build()
+    loader = DataLoader(data, 16, num_workers=1, persistent_workers=True)
+    run = paceline.join(model, optimizer)
+    if run.is_main:
+        torch.save(model.state_dict(), "first.pt")
+    for _ in run.epochs(10**6):
+        for x, y in run.batches(loader):
+            time.sleep(0.02)
+            run.step(run.backward(x, y, loss_fn=F.cross_entropy))
+        if run.is_main and Path("returned").exists():
+            run.stop()
+    torch.save({"model": model.state_dict(), "steps": run.steps}, f"result-{run.rank}.pt")
 
 
-def main(kill=(), raises=(), endless=False, split=False, patience=None, slow=None):
+def main(kill=(), raises=(), endless=False, split=False, patience=None):
     import paceline
     from paceline.launcher.engines import plan
 
@@ -81,9 +97,6 @@ def main(kill=(), raises=(), endless=False, split=False, patience=None, slow=Non
     rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
     returned = endless and (Path(f"killed-{rank}").exists() or Path("stop").exists())
     model, optimizer, data = build()
-    if rank == slow:
-        first_time("set aside") or first_time("waiting")
-        slow_link()
     if split:
         data, _ = random_split(data, [48, 16])
     with paceline.join(model, optimizer) as run:
@@ -108,4 +121,5 @@ def main(kill=(), raises=(), endless=False, split=False, patience=None, slow=Non
 
 if __name__ == "__main__":
     orders = json.loads(sys.argv[1]) if sys.argv[1:] else {}
-    (own_loop if orders.pop("own_loop", False) else main)(**orders)
+    script = own_loop if orders.pop("own_loop", False) else main
+    (far_apart if orders.pop("far", False) else script)(**orders)

@@ -64,7 +64,7 @@ def test_one_node_trains_on_while_the_other_restarts_its_worker(job, hosts):
 def test_a_node_that_slows_the_run_waits_and_its_torchrun_sees_no_failure(job, hosts):
     flags = ["--nnodes=2", "--max-restarts=0", f"--master-addr={network.ADDRESSES[0]}"]
     nodes = [
-        job.start("torchrun", *flags, f"--node-rank={n}", namespace=name, slow=1, endless=True)
+        job.start("torchrun", *flags, f"--node-rank={n}", namespace=name, far=True)
         for n, name in enumerate(hosts)
     ]
     job.until((job.folder / "waiting").exists)

@@ -134,7 +134,7 @@ def _shorten_consequences(rank: int, origin: Origin) -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if isinstance(error, WorkerSetAside):
-            origin.run_again()
+            atexit.register(origin.run_again)  # by when a run without a block has been ended
         elif isinstance(error, RunFailed):
             _say(f"worker {rank} ends: {error}")
         else:

@@ -23,7 +23,8 @@ class Origin:
         self.again = os.environ.get(_AGAIN) == str(os.getpid())
 
     def run_again(self) -> NoReturn:
-        """In this very process, so that its engine sees no exit."""
+        """At exit, and in this very process, so that its engine sees none."""
+        atexit.unregister(self.run_again)
         atexit._run_exitfuncs()  # which tell the head, and end any data loader's processes
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):
