@@ -292,3 +292,41 @@ def test_a_batch_that_the_body_turns_into_tensors():
     torch.testing.assert_close(cut, plain, rtol=0, atol=1e-10)
     with pytest.raises(paceline.UsageError, match=table.COUPLED):
         train(lambda y: y.std(), True)
+
+
+EDITS = {
+    "norm": lambda model, rows: nn.utils.clip_grad_norm_(model.parameters(), 100.0),
+    "value": lambda model, rows: nn.utils.clip_grad_value_(model.parameters(), 100.0),
+    "rows": lambda model, rows: model.head.weight.grad.div_(rows),
+    "linear": lambda model, rows: model.head.weight.grad.mul_(0.3).add_(model.head.weight.data),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_only_a_linear_edit_of_a_pieces_gradient_is_allowed(edit):
+    def train(cut):
+        model, optimizer, loader = table.build()
+        run = paceline.join(model, optimizer, **MICRO) if cut else None
+        for batch in run.batches(loader) if cut else loader:
+            (loss := table.mean(model, table.Batch(*batch))).backward()
+            EDITS[edit](model, len(batch[0]))
+            run.step(loss) if cut else (optimizer.step(), optimizer.zero_grad())
+        return model.state_dict()
+
+    if edit == "linear":
+        torch.testing.assert_close(train(True), train(False), rtol=0, atol=1e-10)
+    else:
+        with pytest.raises(paceline.UsageError, match=r"clips or normalises \.grad at test_pieces"):
+            train(True)
+
+
+def test_accumulation_by_leaving_out_run_step_is_refused():
+    model, optimizer, loader = table.build()
+    with (
+        pytest.raises(paceline.UsageError, match="many turns"),
+        paceline.join(model, optimizer) as run,
+    ):
+        for turn, batch in enumerate(run.batches(DataLoader(loader.dataset, 2))):
+            (loss := table.mean(model, table.Batch(*batch))).backward()
+            if turn % 3 == 2:
+                run.step(loss)

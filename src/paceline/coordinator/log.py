@@ -19,6 +19,10 @@ class Staged:
     def record(self, version: int) -> dict[str, Any]:
         """For the event log, as it meets the weights of `version`."""
         lease, contribution = self.lease, self.contribution
+        rescaled = {  # an event has one weight for all its metrics
+            name: contribution.metrics[name] * contribution.weight / weight
+            for name, weight in contribution.metric_weights.items()
+        }
         return {
             "worker": lease.worker,
             "span": lease.span,
@@ -32,7 +36,7 @@ class Staged:
             "waited": round(contribution.waited, 6),
             "sent": contribution.sent,
             "received": contribution.received,
-            "sums": contribution.metrics,
+            "sums": contribution.metrics | rescaled,
             **contribution.notes,
         }
 

@@ -7,16 +7,19 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 from typing import Any
+
+from paceline.errors import UsageError
 
 _unentered: list[tuple[AbstractContextManager[Any], int]] = []  # at most one, and its process
 
 
 def register(run: AbstractContextManager[Any], launched: bool) -> None:
     """A script without a launcher may join again, which ends its earlier run."""
-    end()
+    with suppress(UsageError):  # which the script has been given already
+        end()
     _unentered.append((run, os.getpid()))
     if not launched:
         return

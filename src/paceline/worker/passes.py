@@ -17,6 +17,7 @@ from paceline.errors import RunFailed, UsageError
 from paceline.net.link import Link
 from paceline.optim.rule import inner
 from paceline.state import randomness, schedulers
+from paceline.state.gradients import all_finite
 from paceline.strategies import Sync
 from paceline.worker.cutting.pieces import PieceTurn
 from paceline.worker.cutting.turns import Turn
@@ -65,6 +66,7 @@ class Pass:
         self._own: list[Tensor] = []  # the tensors to compute on, while the committed are shown
         self._gradients_when_shown: list[object] = []
         self._leases = 0
+        self._stepped_pieces = self._unstepped = 0  # that have had a gradient
         self._compares = False  # this lease is one whose weights and draws are compared
         self._origins: dict[str, tuple[object, bool]] = {}  # of the streams, as the piece began
         self._seed: int | None = None  # of torch's stream, likewise
@@ -142,9 +144,24 @@ class Pass:
     def _finish_unstepped(self) -> None:
         """The body has ended without `run.step`."""
         self._note_gradient()
+        self._refuse_accumulation()
         self._worker.context.gradients.discard()
         self._contribution.skipped += self._size
         self._finish_piece()
+
+    def _refuse_accumulation(self) -> None:
+        """A few pieces may be left out, as for a loss that is not finite, but not half."""
+        gradients = [each.grad for each in self._worker.cutting.parameters if each.grad is not None]
+        counts = not self._turn.weighing or self._turn.weighing.weight
+        if self._worker.form == "run" and counts and gradients and all_finite(gradients):
+            self._unstepped += 1
+            if self._stepped_pieces >= 2 and self._unstepped >= max(4, self._stepped_pieces):
+                raise UsageError(
+                    "the loop calls backward() in many turns without run.step, and those gradients "
+                    "are dropped. To accumulate, give the loader the larger batch, pass "
+                    "micro_batch= to join and call run.step in every turn. Or call "
+                    "optimizer.step() in its place, and count batches as in one process."
+                )
 
     def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
         """The body has called `step` on that optimizer. `step` makes the real call."""
@@ -266,6 +283,7 @@ class Pass:
         if self._cut and self._cut.redo:
             self._redo_in_two()
             return
+        self._stepped_pieces += 1
         weight = turn.weighing.weight if turn.weighing else self._weight
         contribution.samples += self._size
         self._note_gradient()

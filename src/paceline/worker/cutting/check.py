@@ -3,7 +3,7 @@
 The first is recorded, then one after the autograd graph has changed, and others as time allows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from time import perf_counter
 from typing import Any
@@ -39,6 +39,7 @@ class CutCheck:
         self._needed: set[Storage] = set()
         self._attempts = _MOST_ATTEMPTS
         self._done = False  # a gradient of the turn in hand has been compared
+        self._gradients: tuple[set[Storage], int] = set(), 0  # and the operations up to them
         self._written: set[str] = set()  # from a batch, in an earlier turn
         self._running_means = False
         self._first = True  # no recorded turn has had a backward pass
@@ -141,6 +142,12 @@ class CutCheck:
         values = [*_doubtful_values(tape, terms)]
         return Replay(tape, self._all_dimensions(tape, squares), views, constants, values)
 
+    def note_gradients(self, gradients: Iterable[Tensor]) -> None:
+        """After each backward pass, if they are of the piece alone until the turn ends."""
+        if tape := self.tape:
+            found = {view.storage for each in gradients if (view := tape.find(each))}
+            self._gradients = found, len(tape.operations)
+
     def initial(self) -> list[Write]:
         """The tensors that the first batch has set, to which a mean would not do justice."""
         if not (self.tape and self._first):
@@ -159,6 +166,10 @@ class CutCheck:
             self._changed |= nodes not in self._graphs
             return
         self.stop()
+        (gradients, made), self._gradients = self._gradients, (set(), 0)
+        for operation in tape.operations[made:] if gradients and not per_worker else ():
+            if origins.depends_on_the_piece(tape, operation, gradients):
+                raise refusals.edited(operation.line)
         unsettled = self._judge_state(tape, per_worker, shares_initial, micro_batch)
         self._graphs.add(nodes)
         self._ended, self._changed = perf_counter(), False

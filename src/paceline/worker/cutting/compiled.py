@@ -62,7 +62,12 @@ def _stand_ins(term: Term, eager: Eager, hidden: list[int], rows: int) -> dict[i
             stand_in = _with_count(term, eager, place, total.item(), rows)
             found[place].append(replace(stand_in, node=None, total=total))
         return found
-    if counted == with_rows and max(counts) <= 1.01 * min(counts):
+    eagerly = [rules[place].count(each) for place in counted for each in groups[place].members]
+    if len(saved) < len(members) and max(eagerly) > 1.01 * min(eagerly):
+        # The others are over a few rows. They can only have been whole if no label is ignored.
+        if not all(_was_full(eager, place) for place in counted) or any(c % rows for c in counts):
+            raise Unclear(f"some of its terms have counts that cannot be read, {_OUTSIDE}")
+    elif counted == with_rows and max(counts) <= 1.01 * min(counts):
         return {first: [_with_count(term, eager, first, counts[0], rows)]}
     if all(count % rows == 0 for count in counts):
         return {first: [_with_count(term, eager, first, counts[0], rows)]}

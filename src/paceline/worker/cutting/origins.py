@@ -66,6 +66,17 @@ def is_statistic(tape: Tape, storage: Storage) -> bool:
     return all(each.name.partition("_")[0] in _STATISTICS for each in first)
 
 
+def depends_on_the_piece(tape: Tape, operation: Operation, gradients: set[Storage]) -> bool:
+    """Whether it changes one of these in a way that the sum of the pieces would not undergo."""
+    if not any(view.storage in gradients for view in operation.changes):
+        return False
+    name = operation.name.removeprefix("_foreach_").rstrip("_")
+    if name not in ("mul", "div"):
+        return name.startswith(("clamp", "sign"))
+    others = [view for view in _from_batch(operation) if view.storage not in gradients]
+    return bool(others) or (tape.rows > 1 and operation.args[1] in (tape.rows, 1 / tape.rows))
+
+
 def _keeps_a_count(operation: Operation) -> bool:
     """A small number that is added, or a floor of 1, only keeps a script from dividing by 0."""
     name = operation.name.rstrip("_")

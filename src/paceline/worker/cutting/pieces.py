@@ -54,6 +54,8 @@ class PieceTurn:
             taped = self._parameters if turn.taped else []
             gradients: list[Any] = [getattr(each.grad, "value", each.grad) for each in taped]
             turn.done(loss, found, gradients)
+            if turn.reads:  # with `weight=` the script may divide by its own denominator
+                turn.check.note_gradients(gradients)
             if loss:
                 turn.require_one_weight(loss, gradients)
             if root is not None and found.factor != 1:

@@ -49,6 +49,14 @@ def unshared(write: Write, spread: float, first: bool, per_worker: bool) -> Usag
     )
 
 
+def edited(line: str) -> UsageError:
+    return UsageError(
+        f"the script clips or normalises .grad at {line}, and before run.step that is the gradient "
+        "of one piece, not of the batch. Pass clip_norm= to join, or let the script call "
+        f"optimizer.step() under the default sync, where .grad is the whole batch's. {PER_WORKER}"
+    )
+
+
 def counter(write: Write, rows: int) -> UsageError:
     return UsageError(
         f"{write.name} counts {rows} at {write.operation.line}, which is the number of this "

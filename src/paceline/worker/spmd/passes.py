@@ -116,6 +116,7 @@ class SpmdPass(Pass):
             if loss is not None:
                 turn.note_value(loss)
             if loss is not None and hand.ready is None:
+                hand.contribution.weight = turn.as_mean(loss)[1]
                 turn.add_metrics({"loss": loss}, self._worker.metrics, hand.contribution)
             self._share(terms, deferred, finite=loss is None or math.isfinite(loss))
         return result
