@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paceline.worker.cutting.readings import Reading
+from paceline.worker.cutting.readings import Member, Reading
 from paceline.worker.cutting.rules import Rule, Unclear
 from paceline.worker.cutting.terms import Factor, Term
 
+_FEW = 64
 _OUTSIDE = "and lie inside a compiled function. Compute the loss outside that function"
 
 
@@ -45,33 +46,53 @@ def _stand_ins(term: Term, eager: Eager, hidden: list[int], rows: int) -> dict[i
     if len({rules[place].degree for place in hidden}) > 1:
         raise Unclear(f"some of its terms are sums and some are not, {_OUTSIDE}")
     with_rows = [place for place in hidden if not rules[place].free]
-    counted = [place for place in with_rows if _has_saved_count(eager, place)]
-    first = (counted or with_rows or hidden)[0]
-    saved = _saved_counts(term, eager, counted) if counted else []
-    per_row = rules[first].count(groups[first].members[0]) / eager.reading.rows
-    if not saved:  # the compiler computes a count again if that is over very few elements
-        if not all(_was_full(eager, place) for place in counted):
-            raise Unclear(f"its terms have counts that cannot be read, {_OUTSIDE}")
-        return {first: [_with_count(term, eager, first, per_row * rows, rows)]}
+    members = [(place, each) for place in with_rows for each in groups[place].members]
+    counted = [(place, each) for place, each in members if _has_saved_count(eager, place)]
+    saved = _saved_counts(term, eager, [place for place, _ in counted]) if counted else []
     counts = [each.item() for each in saved]
-    members = [place for place in counted for _ in range(groups[place].count)]
-    by_labels = all(groups[place].weighted and not rules[place].factors for place in with_rows)
-    if by_labels and 1 < len(members) == len(saved) and all(t.is_floating_point() for t in saved):
-        found: dict[int, list[Term]] = {place: [] for place in counted}
-        for place, total in zip(members, saved, strict=True):
-            stand_in = _with_count(term, eager, place, total.item(), rows)
-            found[place].append(replace(stand_in, node=None, total=total))
+    eagerly = [rules[place].count(each) for place, each in counted]
+
+    def by_rows(place: int, member: Member) -> Term:
+        return _with_count(
+            term, eager, place, rules[place].count(member) * rows / eager.reading.rows, rows
+        )
+
+    alike = len(counted) == len(members) and all(
+        max(c) <= 1.01 * min(c) for c in (counts, eagerly) if c
+    )
+    if len(saved) < len(counted) and not (saved and alike):
+        counted = [
+            (place, each) for place, each in counted if not _is_recomputed(eager, place, each)
+        ]
+    if not counted:
+        first = members[0] if members else (hidden[0], groups[hidden[0]].members[0])
+        return {first[0]: [by_rows(*first)]}
+    by_labels = all(groups[place].weighted and not rules[place].factors for place, _ in counted)
+    can_scale = (
+        by_labels and rules[hidden[0]].degree == 1 and all(t.is_floating_point() for t in saved)
+    )
+    if len(members) > 1 and len(saved) == len(counted) and can_scale:
+        # Each term gets its factor through its own count.
+        found: dict[int, list[Term]] = {place: [] for place in with_rows}
+        totals = {id(member): total for (_, member), total in zip(counted, saved, strict=True)}
+        for place, member in members:
+            total = totals.get(id(member))
+            one = (
+                by_rows(place, member)
+                if total is None
+                else _with_count(term, eager, place, total.item(), rows)
+            )
+            found[place].append(replace(one, node=None, total=total))
         return found
-    eagerly = [rules[place].count(each) for place in counted for each in groups[place].members]
-    if len(saved) < len(members) and max(eagerly) > 1.01 * min(eagerly):
-        # The others are over a few rows. They can only have been whole if no label is ignored.
-        if not all(_was_full(eager, place) for place in counted) or any(c % rows for c in counts):
-            raise Unclear(f"some of its terms have counts that cannot be read, {_OUTSIDE}")
-    elif counted == with_rows and max(counts) <= 1.01 * min(counts):
-        return {first: [_with_count(term, eager, first, counts[0], rows)]}
-    if all(count % rows == 0 for count in counts):
-        return {first: [_with_count(term, eager, first, counts[0], rows)]}
-    raise Unclear(f"its terms have different denominators, {_OUTSIDE}")
+    if saved and (alike or (len(saved) >= len(counted) and not any(c % rows for c in counts))):
+        return {counted[0][0]: [_with_count(term, eager, counted[0][0], counts[0], rows)]}
+    raise Unclear(f"its terms have denominators that cannot be told apart or read, {_OUTSIDE}")
+
+
+def _is_recomputed(eager: Eager, place: int, member: Member) -> bool:
+    """The compiler does not save a count over very few elements. It is then taken to stay that of
+    all elements, if it was so eagerly."""
+    return eager.rules[place].count(member) == member.size <= _FEW
 
 
 def _saved_counts(term: Term, eager: Eager, counted: list[int]) -> list[Tensor]:
@@ -86,12 +107,8 @@ def _saved_counts(term: Term, eager: Eager, counted: list[int]) -> list[Tensor]:
         eager.rules[place].count(g.members[0]) for place, g in zip(counted, groups, strict=True)
     ]
     expects_whole = all(float(count).is_integer() for count in counts)
-    return whole if expects_whole and (whole or _was_full(eager, counted[0])) else saved
-
-
-def _was_full(eager: Eager, place: int) -> bool:
-    group = eager.reading.groups[place]
-    return eager.rules[place].count(group.members[0]) == math.prod(group.shape)
+    were_full = counts == [math.prod(group.shape) for group in groups]
+    return whole if expects_whole and (whole or were_full) else saved
 
 
 def _has_saved_count(eager: Eager, place: int) -> bool:

@@ -24,6 +24,7 @@ class Member(Struct, array_like=True):
     denominator: float
     divisors: list[float]  # of its factors
     empty: bool
+    size: int = 0  # of what it reduces
 
 
 class Group(Struct, array_like=True):
@@ -46,7 +47,9 @@ class Reading(Struct, array_like=True):
 
 def member(term: Term) -> Member:
     divisors = [factor.divisor for factor in term.factors]
-    return Member(term.denominator, divisors, 1 in divisors and term.is_empty())
+    return Member(
+        term.denominator, divisors, 1 in divisors and term.is_empty(), math.prod(term.shape)
+    )
 
 
 def group(terms: list[Term], tape: Tape | None) -> Group:
