@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 import time
 from pathlib import Path
@@ -61,7 +62,7 @@ for epoch in run.epochs(100_000):
         if "hang" in FAULTS and run.steps == 2 and run.rank == 1:
             Path(os.environ["HANGING"]).touch()
             time.sleep(1000)
-        noise = torch.randn_like(x)
+        noise = torch.randn_like(x) * np.random.rand() * random.random()
         if "numpy" in FAULTS:
             noise = torch.from_numpy(np.random.normal(size=x.shape)).float()
         with torch.autocast("cpu", enabled="bf16" in FAULTS):
