@@ -132,7 +132,10 @@ def test_batch_norm_keeps_its_rows_unless_an_even_cut_has_fewer(costs, needed):
         for size in range(1, largest + 1):
             starts, stops = zip(*shares.cut(size).values(), strict=True)
             assert (*starts, size) == (0, *stops)
-            assert all(b - a >= min(least, size) for a, b in shares.cut(size).values())
+            rows = [b - a for a, b in shares.cut(size).values()]
+            most = max(b - a for a, b in shares.cut(largest).values())
+            assert max(rows) <= max(3, most + 1)  # or a short batch could run out of memory
+            assert min(rows) >= min(least, size) or size > most
 
 
 def test_a_slow_worker_gets_the_least_share_or_none_whichever_is_quicker():

@@ -82,7 +82,7 @@ def test_an_allreduce_goes_through_the_head_and_no_machine_is_lost(
         head.says(RELAYS)
         world.ends_as_plain(head, founder, joiner)
     assert not world.events("lost")
-    assert ("root=0)" in head.err) == ("-n 1" in flags)
+    assert ("root=0," in head.err) == ("-n 1" in flags)
 
 
 def test_workers_sum_directly_until_their_path_is_cut_and_then_all_stay(world):

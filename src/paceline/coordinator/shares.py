@@ -37,7 +37,7 @@ class Shares:
         self._timings: dict[int, deque[float]] = {}  # seconds a sample, under this plan
         self._costs: dict[int, tuple[float, float]] = {}  # mean and doubt, last known
         self._probe_at: dict[int, int] = {}
-        self._round = 0
+        self._round = self._largest = 0
         self._all_equal = adaptive  # so far, the shares of each batch have been
         self._cuts: dict[int, Cuts] = {}  # by batch size
 
@@ -52,7 +52,7 @@ class Shares:
 
     def next_round(self, size: int, largest: int, live: list[int], needed: list[int]) -> Cuts:
         """Cut a batch of `size`. Workers that are `needed` get a piece however slow they are."""
-        self._round += 1
+        self._round, self._largest = self._round + 1, largest
         total = _units_in(largest, len(live))
         self._least = _least_share(largest, len(live), self.least_rows)
         if self._planned_for != (total, live, self._least):
@@ -85,7 +85,12 @@ class Shares:
     def cut(self, size: int) -> Cuts:
         """Each worker's positions in a batch of `size`, under the present plan."""
         if size not in self._cuts:
-            self._cuts[size] = _cut(size, self._units, self._needed, *self._least)
+            cuts, full = (
+                _cut(n, self._units, self._needed, *self._least) for n in (size, self._largest)
+            )
+            if _most_rows(cuts) > _most_rows(full):  # for which its worker may lack the memory
+                cuts = _cut(size, self._units, self._needed, 1, _SMALLEST_PIECE)
+            self._cuts[size] = cuts
         return self._cuts[size]
 
     def cut_among(self, workers: set[int], size: int) -> Cuts:
@@ -170,6 +175,10 @@ def _review_period(units: int, live: list[int]) -> int:
 def _units_in(size: int, workers: int) -> int:
     most = max(1, size // _SMALLEST_PIECE)
     return most if most < workers else workers * min(_UNITS_PER_WORKER, most // workers)
+
+
+def _most_rows(cuts: Cuts) -> int:
+    return max([stop - start for start, stop in cuts.values()], default=0)
 
 
 def _unevenness(units: Mapping[int, int]) -> int:

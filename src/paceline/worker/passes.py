@@ -151,9 +151,8 @@ class Pass:
 
     def _refuse_accumulation(self) -> None:
         """A few pieces may be left out, as for a loss that is not finite, but not half."""
-        gradients = [each.grad for each in self._worker.cutting.parameters if each.grad is not None]
         counts = not self._turn.weighing or self._turn.weighing.weight
-        if self._worker.form == "run" and counts and gradients and all_finite(gradients):
+        if self._worker.form == "run" and counts and self._has_finite_gradient():
             self._unstepped += 1
             if self._stepped_pieces >= 2 and self._unstepped >= max(4, self._stepped_pieces):
                 raise UsageError(
@@ -162,6 +161,10 @@ class Pass:
                     "micro_batch= to join and call run.step in every turn. Or call "
                     "optimizer.step() in its place, and count batches as in one process."
                 )
+
+    def _has_finite_gradient(self) -> bool:
+        gradients = [each.grad for each in self._worker.cutting.parameters if each.grad is not None]
+        return bool(gradients) and all_finite(gradients)
 
     def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
         """The body has called `step` on that optimizer. `step` makes the real call."""

@@ -162,6 +162,10 @@ class SplitPass(PiecePass):
         """Another process may have it."""
         return True
 
+    def _has_finite_gradient(self) -> bool:
+        """Only the processes that hold it could tell whether it is finite."""
+        return self._worker.context.gradients.present
+
     def _owns_settings(self) -> bool:
         """A lone group runs the body once for each batch, and steps with its lead's settings."""
         return self._worker.workers == 1 and not self._worker.context.optimizers.batch_schedulers

@@ -16,7 +16,7 @@ PER_WORKER = (
 def coupled(replay: Replay, size: float) -> UsageError:
     culprit = None
     with suppress(Inconclusive):
-        culprit = replay.first_coupled()
+        culprit = replay.first_coupled(surely=True)
     where = f" at {culprit.line} (in {culprit.name})" if culprit else ""
     divides = culprit and (culprit.name.startswith("div") or total_weight(culprit))
     weight = " If the loss is one mean and that is its denominator, pass weight= to run.batches."

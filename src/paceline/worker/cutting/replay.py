@@ -95,7 +95,8 @@ class Replay:
         one, other = (torch.cat([*self._run(s, self._results).values()]) for s in _SWAPS[2:])
         return float((one - other).norm() / (one.norm() + other.norm()).clamp(min=1e-300) * 2)
 
-    def first_coupled(self) -> Operation | None:
+    def first_coupled(self, surely: bool = False) -> Operation | None:
+        """If rows are `surely` coupled, however faintly, it finds the likeliest operation."""
         views = [v for each in self._operations for v in each.writes if v.storage.floating]
         runs = [self._run(swaps, views, final=False) for swaps in _SWAPS]
         sizes = {
@@ -103,7 +104,7 @@ class Replay:
             for operation in self._operations
             if (written := [view for view in operation.writes if view in runs[0]])
         }
-        least = min(self._tolerance(), max(sizes.values(), default=0)) / 4
+        least = min(self._tolerance(), max(sizes.values(), default=0) if surely else 1) / 4
         return next((op for op, size in sizes.items() if _moves_rows(op) or size > least), None)
 
     def _tolerance(self) -> float:
