@@ -33,12 +33,14 @@ class PieceTurn:
         turn = self.turn
         if self._in_backward or turn.over:
             return backward()
-        loss = turn.read(backward)
-        if loss:
+        usual = turn.as_usual(backward)
+        loss, found = usual or (turn.read(backward), None)
+        if loss and not usual:
             turn.note_form(loss)
         if self.redo or (loss is None and backward.nodes and turn.reads):  # or of another model
             return backward()
-        found = turn.as_a_piece(loss, self._can_redo) if loss else turn.without_loss(backward)
+        if not usual:
+            found = turn.as_a_piece(loss, self._can_redo) if loss else turn.without_loss(backward)
         if found and not loss and turn.weighing:  # a piece has one weight
             found.weight = turn.weighing.weight
         self.redo = found is None
@@ -54,9 +56,9 @@ class PieceTurn:
             taped = self._parameters if turn.taped else []
             gradients: list[Any] = [getattr(each.grad, "value", each.grad) for each in taped]
             turn.done(loss, found, gradients)
-            if turn.reads:  # with `weight=` the script may divide by its own denominator
+            if taped and turn.reads:  # with `weight=` the script may divide by its own denominator
                 turn.check.note_gradients(gradients)
-            if loss:
+            if loss and not usual:
                 turn.require_one_weight(loss, gradients)
             if root is not None and found.factor != 1:
                 turn.note_value(root.item())
