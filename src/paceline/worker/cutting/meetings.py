@@ -35,12 +35,9 @@ class SharedTurn:
         """Other workers' gradients pass through a `coupled` one, so its weight must not be 0. Nor
         could a worker be called to a meeting from inside its backward pass, so all meet first."""
         turn = self._turn
+        self._loss = loss = turn.read(backward)
         self._by_rows = coupled or turn.check.has_running_means
-        usual = None if self._by_rows else turn.as_usual(backward)
-        self._loss = loss = usual[0] if usual else turn.read(backward)
-        if usual:
-            self._weighing = usual[1]
-        elif loss:
+        if loss:
             known = None if coupled else turn.without_others(loss, self._by_rows)
             self._weighing = known or self._meet()
         else:

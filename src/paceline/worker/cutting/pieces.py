@@ -33,14 +33,12 @@ class PieceTurn:
         turn = self.turn
         if self._in_backward or turn.over:
             return backward()
-        usual = turn.as_usual(backward)
-        loss, found = usual or (turn.read(backward), None)
-        if loss and not usual:
+        loss = turn.read(backward)
+        if loss:
             turn.note_form(loss)
         if self.redo or (loss is None and backward.nodes and turn.reads):  # or of another model
             return backward()
-        if not usual:
-            found = turn.as_a_piece(loss, self._can_redo) if loss else turn.without_loss(backward)
+        found = turn.as_a_piece(loss, self._can_redo) if loss else turn.without_loss(backward)
         if found and not loss and turn.weighing:  # a piece has one weight
             found.weight = turn.weighing.weight
         self.redo = found is None
@@ -56,9 +54,9 @@ class PieceTurn:
             taped = self._parameters if turn.taped else []
             gradients: list[Any] = [getattr(each.grad, "value", each.grad) for each in taped]
             turn.done(loss, found, gradients)
-            if taped and turn.reads:  # with `weight=` the script may divide by its own denominator
+            if turn.reads:  # with `weight=` the script may divide by its own denominator
                 turn.check.note_gradients(gradients)
-            if loss and not usual:
+            if loss:
                 turn.require_one_weight(loss, gradients)
             if root is not None and found.factor != 1:
                 turn.note_value(root.item())

@@ -14,7 +14,7 @@ from paceline.errors import UsageError
 from paceline.state.replica import Replica
 from paceline.worker.cutting import refusals, rules, weighing
 from paceline.worker.cutting.check import CutCheck
-from paceline.worker.cutting.losses import Form, Loss, Losses
+from paceline.worker.cutting.losses import Loss, Losses
 from paceline.worker.cutting.teachers import Teachers
 from paceline.worker.cutting.terms import Term
 from paceline.worker.cutting.weighing import Piece, Weighed, Weighing
@@ -33,7 +33,6 @@ class Cutting:
         self.model = replica.model
         self.parameters: list[Tensor] = list(replica.parameters)
         self.losses = Losses(self.parameters)
-        self.usual: dict[tuple[str, type], Form] = {}  # for `Turn.as_usual`
         self.check = CutCheck(replica.model, Teachers(self.parameters), remark)
         modules = list(replica.model.modules())
         self.has_batch_norm = any(isinstance(each, _BATCH_NORM) for each in modules)
@@ -102,21 +101,6 @@ class Turn:
         rows = piece.rows if wanted and piece.planned < piece.batch else None
         return self.check.begin(batch, self._batch, workers, rows)
 
-    def as_usual(self, backward: Backward) -> tuple[Loss, Weighing] | None:
-        """A quick way for a turn's first loss, if that is a known one of torch's means."""
-        if self._read or self.check.tape or not (self.reads and self._piece and backward.nodes):
-            return None
-        line, (node, *others) = script_line(), backward.nodes
-        form = self._cutting.usual.get((line, type(node)))
-        if others or not form or form.partial or node._saved_reduction != 1:
-            return None
-        shape, total = node._saved_target.shape, getattr(node, "_saved_total_weight", None)
-        term = Term(node, node, "mean", form.signature[0], [], (), shape.numel(), total, shape)
-        loss, weight = Loss(form, [[term]], self._piece, line, self._batch, None), term.denominator
-        self._read.append(loss)
-        self._earlier.append(Weighed(term, weight, 0, False))
-        return loss, Weighing(float(weight), [(term, 1.0)])
-
     def read(self, backward: Backward) -> Loss | None:
         """None if there is no single number to weigh, or no need to."""
         if not (self.reads and self._piece and backward.nodes):
@@ -128,10 +112,6 @@ class Turn:
             form = loss.form
             if form.plain and form.fresh:  # in case it is compiled later
                 form.learn([loss.reading()])
-        node, term = backward.nodes[0], loss.groups[0][0] if loss.groups[0] else None
-        is_torchs = term and term.node is node and hasattr(node, "_saved_reduction")
-        if is_torchs and check.tape and form.plain and form.trains and not self._read:
-            self._cutting.usual[line, type(node)] = form
         self._read.append(loss)
         if form.trains and not form.taped and len(form.seen) < 3 and self._batch not in form.seen:
             # A term may be there only in every tenth batch, as a lazy regulariser is.
