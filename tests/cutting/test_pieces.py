@@ -326,7 +326,7 @@ def test_accumulation_by_leaving_out_run_step_is_refused():
         pytest.raises(paceline.UsageError, match="many turns"),
         paceline.join(model, optimizer) as run,
     ):
-        for turn, batch in enumerate(run.batches(DataLoader(loader.dataset, 2))):
+        for turn, batch in enumerate(run.batches(DataLoader(loader.dataset, 6))):
             (loss := table.mean(model, table.Batch(*batch))).backward()
-            if turn % 3 == 2:
+            if turn % 4 == 3:
                 run.step(loss)

@@ -144,23 +144,22 @@ class Pass:
     def _finish_unstepped(self) -> None:
         """The body has ended without `run.step`."""
         self._note_gradient()
-        self._refuse_accumulation()
+        counts = not self._turn.weighing or self._turn.weighing.weight
+        if self._worker.form == "run" and counts and self._has_finite_gradient():
+            self._unstepped += 1
         self._worker.context.gradients.discard()
         self._contribution.skipped += self._size
         self._finish_piece()
 
     def _refuse_accumulation(self) -> None:
         """A few pieces may be left out, as for a loss that is not finite, but not half."""
-        counts = not self._turn.weighing or self._turn.weighing.weight
-        if self._worker.form == "run" and counts and self._has_finite_gradient():
-            self._unstepped += 1
-            if self._stepped_pieces >= 2 and self._unstepped >= max(4, self._stepped_pieces):
-                raise UsageError(
-                    "the loop calls backward() in many turns without run.step, and those gradients "
-                    "are dropped. To accumulate, give the loader the larger batch, pass "
-                    "micro_batch= to join and call run.step in every turn. Or call "
-                    "optimizer.step() in its place, and count batches as in one process."
-                )
+        if self._stepped_pieces >= 2 and self._unstepped >= max(4, self._stepped_pieces):
+            raise UsageError(
+                "the loop calls backward() in many turns without run.step, and those gradients "
+                "are dropped. To accumulate, give the loader the larger batch, pass "
+                "micro_batch= to join and call run.step in every turn. Or call "
+                "optimizer.step() in its place, and count batches as in one process."
+            )
 
     def _has_finite_gradient(self) -> bool:
         gradients = [each.grad for each in self._worker.cutting.parameters if each.grad is not None]
@@ -287,6 +286,7 @@ class Pass:
             self._redo_in_two()
             return
         self._stepped_pieces += 1
+        self._refuse_accumulation()
         weight = turn.weighing.weight if turn.weighing else self._weight
         contribution.samples += self._size
         self._note_gradient()
