@@ -16,6 +16,7 @@ import torch
 from live import cases
 from live.interrupting import checkpoints, cut_power, die, once, said, wait_for
 from live.launching import address, launch
+from live.speeds import report_seconds_a_row
 from live.test_loop import CLOSE, learn, sgd_step
 from live.test_resume import interrupt, resume
 from torch.utils.data import DataLoader, Dataset, TensorDataset, get_worker_info
@@ -120,11 +121,11 @@ def test_a_timeout_after_a_break_is_raised_and_the_next_epoch_is_whole(tmp_path)
 
 
 def changing_shares():
-    model, optimizer, x, y = problem(640)
-    loader, pieces = DataLoader(TensorDataset(x, y, torch.arange(640)), 32, num_workers=2), []
+    model, optimizer, x, y = problem(960)
+    loader, pieces = DataLoader(TensorDataset(x, y, torch.arange(960)), 32, num_workers=2), []
     with paceline.join(model, optimizer) as run:
+        report_seconds_a_row(run, 1, 3)
         for x, y, ids in run.batches(loader):
-            time.sleep(0.002 * len(x) * run.rank)
             pieces.append(ids.tolist())
             learn(run, (x, y))
     return pieces

@@ -1,12 +1,12 @@
 """Whatever order a relaxed run took, replaying its log in plain PyTorch gives its weights."""
 
 import copy
-import time
 
 import pytest
 import torch
 from live import cases
 from live.launching import launch
+from live.speeds import report_seconds_a_row
 from live.test_loop import CLOSE, learn, problem, sgd_step
 from torch.utils.data import DataLoader
 
@@ -95,11 +95,11 @@ def test_without_splitting_an_update_takes_a_batch_from_each_worker(tmp_path):
 
 
 def paced():
-    """Sleep stands in for compute. Worker 2 is hopeless, and worker 1 four times slower."""
+    """Worker 2 is hopeless, and worker 1 four times slower."""
     model, optimizer, loader = problem(count=48 * 40)
     with paceline.join(model, optimizer) as run:
+        report_seconds_a_row(run, 1, 4, 50)
         for batch in run.batches(DataLoader(loader.dataset, 48)):
-            time.sleep(len(batch[0]) * (0.001, 0.004, 0.05)[run.rank] * (run.steps < 30))
             learn(run, batch)
     return model.state_dict()
 

@@ -1,7 +1,6 @@
 """Turns a plain PyTorch script of `scripts/` into a paceline one, by changing three lines."""
 
 import re
-import time
 from pathlib import Path
 
 import torch
@@ -40,7 +39,3 @@ def execute(name, ported=True, on_forward=None):
     finally:
         handle.remove()
     return variables["result"]
-
-
-def slowly(seconds_a_row):
-    return lambda run, rows: time.sleep(seconds_a_row * rows)

@@ -1,7 +1,6 @@
 """Losses and layers that compare samples. The oracle is plain PyTorch in float64."""
 
 import copy
-import time
 from contextlib import nullcontext
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from live import faults
 from live.launching import address, launch
+from live.speeds import report_seconds_a_row
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -418,8 +418,9 @@ def with_plain_batch_norm(form):
     model = nn.ModuleList(layers)
     optimizer, loader = torch.optim.SGD(model.parameters(), 0.01), DataLoader(x, 50)
     run, sizes = paceline.join(model, optimizer) if form else None, set()
+    if run:
+        report_seconds_a_row(run, 1, 3)
     for rows in run.batches(loader, epochs=12) if run else [*loader] * 12:
-        time.sleep(0.002 * len(rows) * (address() == 1))
         sizes.add(len(rows))
         (model[0](rows).square().mean() + model[1](rows.flatten(1)).square().mean()).backward()
         optimizer.step()

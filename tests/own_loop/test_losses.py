@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from live import faults
 from live.interrupting import die
 from live.launching import address, launch
+from live.speeds import report_seconds_a_row
 from own_loop.scripts.common import mlp, points
 from torch.utils.data import DataLoader
 
@@ -175,8 +176,9 @@ def test_a_sample_that_raises_twice_ends_the_run(tmp_path):
 def with_a_straggler():
     model, data, optimizer, _ = build(16)
     run = paceline.join(model, optimizer)
+    report_seconds_a_row(run, 1, 300, 1)
     for x, y in run.batches(DataLoader(data, 48), epochs=500):
-        time.sleep(0.12 if address() == 1 else 0.0002 * len(x))
+        time.sleep(0.12 * (address() == 1))  # the coordinator looks for such a worker by the clock
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
         optimizer.zero_grad()

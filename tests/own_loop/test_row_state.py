@@ -1,7 +1,6 @@
 """State that is carried by row gives one process's weights, or is refused in words."""
 
 import signal
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from live.interrupting import checkpoints, cut_power, die
 from live.launching import address, launch
+from live.speeds import report_seconds_a_row
 from own_loop.scripts.common import points
 from torch import nn
 from torch.utils.data import DataLoader
@@ -40,7 +40,7 @@ def build(plain, rows, fault):
 
     def interfere(module, arguments):
         if fault == "slow":
-            time.sleep(0.002 * len(arguments[0]) * (address() == 1))
+            report_seconds_a_row(run, 1, 4, 1)
         elif fault == "power":
             cut_power(run, 7)
         elif fault == "loss":

@@ -3,14 +3,19 @@
 import pytest
 import torch
 from live.interrupting import checkpoints, cut_power
-from live.launching import address, launch
+from live.launching import launch
+from live.speeds import report_seconds_a_row
 from own_loop import porting
 
 every_script = pytest.mark.parametrize("name", porting.NAMES)
 
 
-def ported(name, slow=None):
-    return porting.execute(name, on_forward=porting.slowly(0.002) if slow == address() else None)
+def ported(name):
+    return porting.execute(name)
+
+
+def with_a_slow_worker(name):
+    return porting.execute(name, on_forward=lambda run, rows: report_seconds_a_row(run, 1, 4, 1))
 
 
 def assert_plain(run, name):
@@ -28,7 +33,7 @@ def test_without_a_launcher_the_bits_are_the_same(name):
 
 @every_script
 def test_three_workers_of_which_one_is_slow(tmp_path, name):
-    run = launch(tmp_path, ported, 3, name=name, slow=1)
+    run = launch(tmp_path, with_a_slow_worker, 3, name=name)
     assert_plain(run, name)
     samples = [0, 0, 0]
     for update in run.events("update"):

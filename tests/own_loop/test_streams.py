@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from live import faults
 from live.interrupting import checkpoints, cut_power, die
 from live.launching import address, launch
-from own_loop import porting
+from live.speeds import report_seconds_a_row
 from own_loop.scripts.common import mlp, points
 from sim.simulating import CHANGING, UNEVEN, machines, simulate
 from torch import nn
@@ -553,9 +553,10 @@ def recurrent(plain=False):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     batches = (torch.randn(12, 5, 3, dtype=torch.float64) for _ in range(40))
     run = None if plain else paceline.join(model, optimizer)
-    batches = batches if plain else run.batches(batches)
+    if run:
+        report_seconds_a_row(run, 1, 3)
+        batches = run.batches(batches)
     for x in batches:
-        plain or porting.slowly(0.002 * (address() == 1))(run, len(x))
         output, hidden = model(x, hidden)
         hidden = hidden.detach()
         optimizer.zero_grad()
