@@ -23,13 +23,16 @@ def run(
     first_batch=BATCH,
     epoch=50,
     inner=0,
+    pinned=(),
 ):
     """A batch is 0.6 s of work, and a piece costs `fixed` more. Gives the verdict and its step.
 
     An `epoch` is so many steps. With `inner`, a step is a round of so many batches for each worker.
+    If the verdict's workers have to stay to the end, it gives the reason in the place of the step.
     """
     team, now = Team(len(round_trips)), 0.0
     team.hosts = {worker: str(worker) for worker in team.live}
+    team.pinned = dict(pinned)
     costs = LinkCosts(team)
     for step in range(steps):
         batch = first_batch if step < epoch else BATCH
@@ -48,9 +51,9 @@ def run(
         update = [Log(True).enter(Lease(c.worker, FLUSH, step, now), c, now) for c in made]
         now += max(c.busy for c in made) * (inner or 1) + exchange + 100 * (step == hiccup_at)
         costs.observe(now, update)
-        if verdict := costs.verdict():
+        if (verdict := costs.verdict()) and not verdict.obstacle:
             return verdict.workers, step
-    return [], None
+    return (verdict.workers, verdict.obstacle) if verdict else ([], None)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,6 @@ def run(
         ((0, 0), 5.0, {}, []),  # no link is to blame
         ((0, 0.001, 0.2), 0.4, {}, [2]),
         ((0, 0.2, 0.2), 0.6, {}, [1, 2]),
-        ((0, 0.08), 5.0, {"room": 59}, []),  # the batch would not fit on one GPU
         ((0, 0.08), 5.0, {"room": 60}, [1]),
         # Doubling a piece's 1.3 s gives 2.6, but the whole batch takes only 1.6.
         ((0, 0.08), 0.5, {"fixed": 1.0}, [1]),
@@ -86,7 +88,26 @@ def run(
 def test_a_machine_is_set_aside_only_if_the_run_is_faster_without(
     round_trips, exchange, options, expected
 ):
-    assert run(round_trips, exchange, **options)[0] == expected
+    workers, step = run(round_trips, exchange, **options)
+    assert workers == expected and not isinstance(step, str)
+
+
+RANK_0, ALL = {0: "rank 0"}, dict.fromkeys((0, 1), "process group")
+
+
+@pytest.mark.parametrize(
+    ("exchange", "options", "expected"),
+    [
+        (5.0, {"room": 59}, ([1], "memory")),  # the batch would not fit on one GPU
+        (5.0, {"pinned": ALL}, ([1], "process group")),
+        (0.2, {"pinned": ALL, "room": 59}, ([], None)),  # the link pays, so there is nothing to say
+        (0.2, {"pinned": RANK_0, "speeds": (1, 5)}, ([0], "rank 0")),  # 0.5 s, and 0.12 without
+        (5.0, {"pinned": RANK_0, "speeds": (1, 5)}, ([1], 4)),  # the second best is still a gain
+        (5.0, {"pinned": {1: "rank 0"}}, ([0], 4)),  # rank 0 has died once, and is no longer main
+    ],
+)
+def test_a_machine_that_has_to_stay_is_named_unless_the_others_can_go(exchange, options, expected):
+    assert run((0, 0.08), exchange, **options) == expected
 
 
 def test_a_hopeless_link_is_judged_in_a_few_steps():
@@ -113,7 +134,7 @@ def run_without_rounds(near, far, bound, epoch, fetch):
             costs.observe(
                 now, [Log(False).enter(Lease(worker, FLUSH, 0, granted), made, now)], True
             )
-            if verdict := costs.verdict(served=True, anchored=True):
+            if verdict := costs.verdict(served=True):
                 return verdict.workers
         costs.ended(0, now)
         costs.ended(1, now + fetch)

@@ -86,6 +86,12 @@ class Job:
             assert time.monotonic() < deadline, self.output
             time.sleep(0.02)
 
+    def train_without(self, *ranks):
+        """Wait until they have been set aside and run their script again, and the rest go on."""
+        self.until(lambda: all((self.folder / f"waiting-{rank}").exists() for rank in ranks))
+        epochs = len(self.events("epoch"))
+        self.until(lambda: len(self.events("epoch")) > epochs + 20)
+
     def alive(self):
         found, forks = [], {each.pid for each in self._started}
         for process in psutil.process_iter():

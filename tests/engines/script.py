@@ -66,13 +66,24 @@ def own_loop(exits=False):
     torch.save({"model": model.state_dict(), "steps": run.steps}, f"result-{run.rank}.pt")
 
 
-def far_apart():
-    """Rank 1 has a slow link. There is no `with` block, and the loader has a lasting process."""
+def far_apart(far, grouped=False, late=()):
+    """Those ranks have a slow link. There is no `with` block, and the loader has a lasting process.
+
+    The `late` ones do not come back to `join` until the run is over.
+    """
     import paceline
     from paceline.comm.group import GroupExchange
+    from paceline.net.link import Link
 
-    if os.environ["RANK"] == "1":
-        first_time("set aside") or first_time("waiting")
+    rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
+    if grouped:
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    if rank in far:
+        if not first_time(f"begun-{rank}") and first_time(f"waiting-{rank}") and rank in late:
+            while not Path("over").exists():
+                time.sleep(0.02)
+        os.environ["PACELINE_HOST"], Link.round_trip = "far", property(lambda link: 0.001)
         gather = GroupExchange.gather
         GroupExchange.gather = lambda *arguments: time.sleep(0.1) or gather(*arguments)
     model, optimizer, data = build()
@@ -122,4 +133,4 @@ def main(kill=(), raises=(), endless=False, split=False, patience=None):
 if __name__ == "__main__":
     orders = json.loads(sys.argv[1]) if sys.argv[1:] else {}
     script = own_loop if orders.pop("own_loop", False) else main
-    (far_apart if orders.pop("far", False) else script)(**orders)
+    (far_apart if "far" in orders else script)(**orders)

@@ -90,3 +90,18 @@ def test_the_others_finish_when_a_task_is_killed(job, slurm):
     assert not job.alive()
     job.assert_trained_as_plain(0, 1)
     assert [event["worker"] for event in job.events("lost")] == [2]
+
+
+@pytest.mark.parametrize("far", [[1], [2, 3]], ids=["whole", "split"])
+def test_a_node_that_slows_the_run_waits_and_srun_sees_no_failure(job, slurm, far):
+    job.environment["PACELINE_PARALLEL"] = "tensor" * (len(far) > 1)
+    tasks = f"--ntasks-per-node={len(far)}"
+    srun = slurm("srun", "--nodes=2", tasks, "--kill-on-bad-exit=1", far=far)
+    job.train_without(*far)
+    (job.folder / "returned").touch()
+
+    assert srun.wait(PATIENCE) == 0, job.output
+    assert not job.alive()
+    job.assert_trained_as_plain(0)
+    assert "worker 1 waits, since it costs more time" in job.output
+    assert "Traceback" not in job.output and not job.events("joined")

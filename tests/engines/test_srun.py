@@ -90,6 +90,45 @@ def test_tasks_make_groups_that_fall_and_come_back_whole(job, srun):
     assert [event["worker"] for event in job.events("lost") + job.events("joined")] == [1, 1]
 
 
+def test_a_group_that_is_set_aside_comes_back_when_another_is_lost(job, srun):
+    job.environment["PACELINE_PARALLEL"] = "tensor"
+    tasks = srun(6, far=[4, 5])
+    job.train_without(4, 5)
+    assert "A larger batch would make use of such a link" in job.output
+    os.kill(tasks[3].pid, signal.SIGKILL)
+    job.until(lambda: job.events("joined"))
+    (job.folder / "returned").touch()
+
+    assert statuses(tasks) == [0, 0, 1, -signal.SIGKILL, 0, 0], job.output
+    job.until(lambda: not job.alive())
+    job.assert_trained_as_plain(0)
+    assert job.events("joined")[0]["worker"] == 2 and "Traceback" not in job.output
+
+
+def test_a_group_that_is_half_way_back_at_the_end_reports_no_failure(job, srun):
+    job.environment["PACELINE_PARALLEL"] = "tensor"
+    tasks = srun(4, far=[2, 3], late=[3])
+    job.train_without(2, 3)
+    job.until(lambda: "worker 1 is waiting for" in job.output)
+    (job.folder / "returned").touch()
+    assert statuses(tasks[:3]) == [0] * 3, job.output
+    (job.folder / "over").touch()
+    assert tasks[3].wait() == 0, job.output
+    job.assert_trained_as_plain(0)
+
+
+def test_tasks_with_a_process_group_stay_and_are_told_why(job, srun):
+    job.environment["GLOO_SOCKET_IFNAME"] = "lo"
+    tasks = srun(far=[1], grouped=True)
+    job.until(lambda: "so the link costs more time than the work brings" in job.output)
+    (job.folder / "returned").touch()
+
+    assert statuses(tasks) == [0, 0], job.output
+    job.assert_trained_as_plain(0, 1)
+    assert "PACELINE_COMPRESS or PACELINE_STRATEGY local-sgd would make use" in job.output
+    assert job.output.count("remove init_process_group") == 1 and not job.events("lost")
+
+
 def test_a_requeued_job_resumes_by_itself(job, srun):
     tasks = srun(endless=True)
     job.until(lambda: len(job.events("epoch")) >= 2)

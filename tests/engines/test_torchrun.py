@@ -61,15 +61,16 @@ def test_one_node_trains_on_while_the_other_restarts_its_worker(job, hosts):
     assert "paceline: " not in nodes[1].output and "not encrypted" not in job.output
 
 
-def test_a_node_that_slows_the_run_waits_and_its_torchrun_sees_no_failure(job, hosts):
+@pytest.mark.parametrize("far", [[1], [2, 3]], ids=["whole", "split"])
+def test_a_node_that_slows_the_run_waits_and_its_torchrun_sees_no_failure(job, hosts, far):
     flags = ["--nnodes=2", "--max-restarts=0", f"--master-addr={network.ADDRESSES[0]}"]
+    flags.append(f"--nproc-per-node={len(far)}")
+    job.environment["PACELINE_PARALLEL"] = "tensor" * (len(far) > 1)
     nodes = [
-        job.start("torchrun", *flags, f"--node-rank={n}", namespace=name, far=True)
+        job.start("torchrun", *flags, f"--node-rank={n}", namespace=name, far=far)
         for n, name in enumerate(hosts)
     ]
-    job.until((job.folder / "waiting").exists)
-    epochs = len(job.events("epoch"))
-    job.until(lambda: len(job.events("epoch")) > epochs + 20)
+    job.train_without(*far)
     (job.folder / "returned").touch()
 
     assert [node.wait() for node in nodes] == [0, 0], job.output

@@ -24,7 +24,7 @@ def run(words, folder, output, environment, namespace):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for fd in (1, 2):
         os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND), fd)
-    sys.argv = words
+    sys.argv, sys.orig_argv = words, [sys.executable, *words]
     if words[0] == "torchrun":
         torch.distributed.run.main()
     else:

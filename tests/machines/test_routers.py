@@ -170,6 +170,23 @@ def test_other_strategies_and_splits_set_a_machine_aside_too(world, workers, fla
     assert [change.kind for change in read_run(world.run).changes] == ["set aside"]
 
 
+@pytest.mark.parametrize(
+    ("headroom", "micro_batch", "stays"), [(1.05, 0, True), (10, 0, False), (1.05, 8, False)]
+)
+def test_a_far_group_stays_if_a_gpu_of_the_other_has_no_room(world, headroom, micro_batch, stays):
+    variables = {"WIDTH": "256", "HEADROOM": str(headroom), "MICRO_BATCH": str(micro_batch)}
+    with homes(1) as (centre, ([home],)):
+        rate = f"tc qdisc replace dev {network.INTERFACE} root tbf rate 1mbit burst 2k latency 1s"
+        subprocess.run(["ip", "netns", "exec", centre, *rate.split()], check=True)
+        flags = "-n 2 --min-workers 4 --parallel pipeline:cut=even,micro_batches=2"
+        head = start_head(world, centre, flags, **variables)
+        command = f"run --join {HEAD}:{PORT} -n 2 train.py"
+        agent = world.start("b", command, NAMESPACE=home, **variables)
+        head.says("Pass micro_batch= to join" if stays else "worker 1 waits, since")
+        world.ends_as_plain(head, agent)
+    assert bool(world.events("lost")) != stays
+
+
 def test_local_sgd_takes_a_late_machine(world):
     with homes(1) as (centre, ([home],)):
         head = start_head(world, centre, "-n 1 --strategy local-sgd:balance=false")

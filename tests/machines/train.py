@@ -51,10 +51,16 @@ if __name__ == "__main__":
         keep_out_of(world / "run")
     if Path("broken").exists():
         raise ImportError(f"a package is missing on {here}")
+    if "HEADROOM" in os.environ:  # as if a split's last process had a GPU with so much
+        from paceline.parallel.exchange import member
+
+        last = placement.current.address % 2
+        member.headroom = lambda devices: float(os.environ["HEADROOM"]) if last else 100.0
+    micro_batch = int(os.environ.get("MICRO_BATCH", "0")) or None
     model, optimizer, loader = build()
     Path(f"{paceline.role()}-{os.getpid()}.pid").touch()
     Path("trusted").write_text(str(placement.current.trusted))
-    with paceline.join(model, optimizer) as run:
+    with paceline.join(model, optimizer, micro_batch=micro_batch) as run:
         print(f"worker {run.rank} is on {here}")
         for _ in run.epochs(10**6):
             for x, y in run.batches(loader):

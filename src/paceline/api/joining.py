@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -280,7 +280,7 @@ def _launched(
     if place.address < 0:
         serve(place, context, hello)
         raise SystemExit(0)
-    link, welcome = _connect(place, hello)
+    link, welcome = _connect(place, hello, group.release if split else None)
     exchange = group.exchange(link) if split else _exchange(place, context, settings, link)
     parts = SharedParts(
         context, keep, DriftCheck(context) if settings.exchange == "allreduce" else None
@@ -315,7 +315,9 @@ def _launched(
     return worker
 
 
-def _connect(place: Placement, hello: m.Hello) -> tuple[Link, m.Welcome]:
+def _connect(
+    place: Placement, hello: m.Hello, release: Callable[[], None] | None
+) -> tuple[Link, m.Welcome]:
     link = connect(place, hello)
     hello.site = hello.site._replace(near=not link.round_trip)
     link.send(hello)
@@ -324,6 +326,8 @@ def _connect(place: Placement, hello: m.Hello) -> tuple[Link, m.Welcome]:
         return link, link.expect(m.Welcome)
     except RunFailed:
         if m.Dismiss(None) in link.inbox:  # the run has finished while this worker was set aside
+            if release:
+                release()
             raise SystemExit(0) from None
         raise
 

@@ -88,6 +88,7 @@ class SplitGroup:
         links = gather(process, size, traits)
         host = host_towards(process.coordinator, process.secret)
         self._ties = ties = Ties(links, position, size, process.secret, process.timeout, host)
+        self.release = ties.release
         self.place = replace(process, address=rank, workers=process.workers // size)
         """As the coordinator sees it, to which the group is one worker."""
         self._station = station = Station(

@@ -12,6 +12,7 @@ from paceline.codecs.base import Codec
 from paceline.coordinator.messages import Contribution, Grant, Welcome
 from paceline.coordinator.pauses import StateRequest
 from paceline.optim.rule import Rule
+from paceline.state.devices import headroom
 from paceline.state.gradients import Gradients
 from paceline.state.optimizers import Optimizers, clip_factor, scale_all_, total_squared_norm
 from paceline.state.remote_state import RemoteOptimizerState
@@ -103,6 +104,10 @@ class Exchange(ABC):
     def listener(self, unit: float, weight: float) -> Listener | None:
         """Who should hear of each gradient, when a whole contribution is about to be one piece."""
         return None
+
+    def headroom(self, due: bool) -> float:
+        """How many times the last piece would fit on the GPUs. 0 unless it has been measured."""
+        return headroom(self._context.replica.devices) if due else 0.0
 
     def count_bytes(self, contribution: Contribution) -> None:
         """Note what a lease will have cost in tensors, once it has been submitted."""

@@ -181,7 +181,7 @@ class Coordinator:
                     self.out.retract(sender)  # that dismissal would reach the new life
                 self._lives[sender], self.team.hosts[sender] = message.life, message.site.machine
                 if message.pinned:
-                    self.team.pinned.add(sender)
+                    self.team.pinned[sender] = message.pinned
                 if message.process:
                     self.out.processes[m.name_of(sender)] = message.process
                 self._watch.hear(sender, self.out.now)

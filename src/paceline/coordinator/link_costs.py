@@ -16,7 +16,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from paceline.coordinator.log import Staged
-from paceline.coordinator.messages import Contribution
+from paceline.coordinator.messages import Contribution, Obstacle
 from paceline.coordinator.shares import smallest_share
 from paceline.coordinator.team import Team
 
@@ -93,12 +93,14 @@ class Verdict(NamedTuple):
     seconds: float  # of a step with them
     without: float
     slow: bool = False  # the workers themselves are to blame, and not their links
+    obstacle: Obstacle | None = None  # why they have to stay all the same
 
 
 class LinkCosts:
     def __init__(self, team: Team) -> None:
         self.aside: dict[int, float] = {}  # by worker, when it is to be tried again
         self.postponed: Verdict | None = None  # until the next pass begins
+        self.explained: set[Obstacle] = set()  # to the user
         self.stragglers = Stragglers()
         self._team = team
         self._least_rows = 0
@@ -172,10 +174,10 @@ class LinkCosts:
         elif self._seen > _WARM_UP:
             self._steps.append(step)
 
-    def verdict(self, served: bool = False, anchored: bool = False) -> Verdict | None:
+    def verdict(self, served: bool = False) -> Verdict | None:
         """The workers that the run is faster without, if it is sure that there are any.
 
-        If it is `anchored`, as servers make it, the main worker's machine is never among them.
+        It names some that have to stay only if there are none that may go.
         """
         live, count = list(self._team.live), len(self._steps)
         if count < _FEWEST or live != self._members:
@@ -195,43 +197,54 @@ class LinkCosts:
 
         seconds = fmean(step.seconds for step in steps) + boundary(live)
         exchange = fmean(map(_exchange, steps))
-        estimates = []
-        for kept, part in self._options(steps, anchored):
+        costly = exchange + boundary(live) > 2 * (1 - _GAIN) * seconds
+        main, largest = self._team.state_source(), max(step.batch for step in self._steps)
+        options = []
+        for kept, part in self._options(steps, served):
             waiting = part * exchange + boundary(kept)
-            estimates.append((fmean(_estimate(s, kept) for s in steps) + waiting, kept, waiting))
-        if not estimates:
-            return None
-        main = self._team.state_source()
-        without, kept, waiting = min(
-            estimates, key=lambda e: e[0] / (1 if main in e[1] else _NEW_MAIN)
-        )
+            without = fmean(_estimate(step, kept) for step in steps) + waiting
+            options.append((without, kept, waiting, self._obstacle(kept, largest)))
+        options.sort(key=lambda each: each[0] / (1 if main in each[1] else _NEW_MAIN))
+        free = [each for each in options if not each[3]]
         # A trial says nothing about batches of another size.
         batch = steps[0].batch if len({step.batch for step in steps}) == 1 else 0
-        tried = self._tried if batch == self._tried_batch else None
-        if kept == tried and len(self._trial) == _TRIAL_STEPS:
-            without = min(without, min(self._trial) + waiting)
-        costly = exchange + boundary(live) > 2 * (1 - _GAIN) * seconds
-        doubtful = costly and _GAIN * seconds <= without < _DOUBTFUL * seconds
-        if doubtful and batch and tried is None and count >= _TRIAL_AFTER:
-            self._tried, self._tried_batch = kept, batch
-            self._trial, self._unplanned = [], _TRIAL_STEPS
-        if seconds * count < _SHORTEST and count < _REMEMBERED:
-            return None
-        gain = _GAIN if main in kept else _NEW_MAIN
-        if without >= (gain if count >= _ENOUGH else _PLAIN) * seconds:
-            return None
-        return Verdict([worker for worker in live if worker not in kept], seconds, without)
+        for without, kept, waiting, obstacle in free[:1] + [each for each in options if each[3]]:
+            tried = self._tried if batch == self._tried_batch else None
+            if kept == tried and len(self._trial) == _TRIAL_STEPS:
+                without = min(without, min(self._trial) + waiting)
+            doubtful = costly and _GAIN * seconds <= without < _DOUBTFUL * seconds
+            if doubtful and batch and tried is None and count >= _TRIAL_AFTER and not obstacle:
+                self._tried, self._tried_batch = kept, batch
+                self._trial, self._unplanned = [], _TRIAL_STEPS
+            if seconds * count < _SHORTEST and count < _REMEMBERED:
+                return None
+            gain = _GAIN if main in kept else _NEW_MAIN
+            if without < (gain if count >= _ENOUGH else _PLAIN) * seconds:
+                workers = [worker for worker in live if worker not in kept]
+                return Verdict(workers, seconds, without, obstacle=obstacle)
+        return None
 
     def too_slow(self) -> Verdict | None:
         """The same for workers that must each take a share, however slow they are."""
         workers, seconds, without = self.stragglers.found()
-        kept = [worker for worker in self._team.live if worker not in workers]
-        room = min([self._room.get(worker, math.inf) for worker in kept], default=0)
-        fits = room * len(kept) >= self._batch
-        return Verdict(workers, seconds, without, slow=True) if workers and fits else None
+        kept = {worker for worker in self._team.live if worker not in workers}
+        if not (workers and kept):
+            return None
+        return Verdict(workers, seconds, without, True, self._obstacle(kept, self._batch))
 
-    def _options(self, steps: list[_Step], anchored: bool) -> list[tuple[set[int], float]]:
-        """Sets of workers that have memory for a batch, and their part of the exchange's time."""
+    def _obstacle(self, kept: set[int], batch: int) -> Obstacle | None:
+        """What would keep those workers from going on alone."""
+        for worker, obstacle in self._team.pinned.items():
+            if worker in self._team.live and worker not in kept:
+                return obstacle
+        room = min(self._room.get(worker, math.inf) for worker in kept)
+        return "memory" if room * len(kept) < batch else None
+
+    def _options(self, steps: list[_Step], served: bool) -> list[tuple[set[int], float]]:
+        """Sets of workers that might go on alone, and their part of the exchange's time.
+
+        With servers the main worker's machine is always among them.
+        """
         team, home = self._team, self._team.hosts[self._team.state_source()]
         distances = {team.hosts[w]: self._round_trips.get(w, 0.0) for w in team.live}
         close = {host for host, far in distances.items() if far <= _CLOSE * max(distances.values())}
@@ -239,16 +252,11 @@ class LinkCosts:
         for worker, own in steps[len(steps) // 2].work.items():
             rates[team.hosts[worker]] += own.samples / max(own.busy, 1e-6)
         choices = [({home}, 0.0), *[(close, _CLOSE)] * (home in close)]
-        choices += [] if anchored else [({max(rates, key=rates.__getitem__)}, 0.0)]
-        options = []
-        for hosts, part in choices:
-            kept = {worker for worker in team.live if team.hosts[worker] in hosts}
-            if not 0 < len(kept) < len(team.live):
-                continue
-            room = min(self._room.get(worker, math.inf) for worker in kept)
-            if room * len(kept) >= max(step.batch for step in self._steps):
-                options.append((kept, part))
-        return options
+        if not served:
+            pinned = [team.hosts[worker] for worker in team.pinned if worker in team.live]
+            choices += [({host}, 0.0) for host in (max(rates, key=rates.__getitem__), *pinned[:1])]
+        options = [({w for w in team.live if team.hosts[w] in hosts}, p) for hosts, p in choices]
+        return [(kept, part) for kept, part in options if 0 < len(kept) < len(team.live)]
 
     def set_aside(self, verdict: Verdict, now: float) -> float:
         """Returns the seconds until they are tried again."""

@@ -132,6 +132,8 @@ class Message(Struct, tag=True, array_like=True):
 
 # Joining
 
+Obstacle = Literal["rank 0", "process group", "memory"]
+
 
 class Hello(Message):
     address: int
@@ -141,7 +143,7 @@ class Hello(Message):
     endpoint: tuple[str, int] | None = None  # where a server listens
     life: int = 0  # how many processes have had this address before
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
-    pinned: bool = False  # it must not be set aside
+    pinned: Obstacle | None = None  # why it must not be set aside
 
 
 class Welcome(Message):

@@ -1,8 +1,23 @@
 """Acts on a verdict of `link_costs`: decides whether its workers may leave now, and says why."""
 
 from paceline.coordinator.link_costs import Verdict
-from paceline.coordinator.messages import names_of
+from paceline.coordinator.messages import Obstacle, Settings, names_of
 from paceline.coordinator.run_state import RunState
+
+_OBSTACLES: dict[Obstacle, str] = {
+    "rank 0": (
+        "a script under torchrun or srun may count on its rank 0. Make the fastest machine the "
+        "job's first node, or start the script with `paceline run`"
+    ),
+    "process group": (
+        "the script has a process group of torch's, which no process can leave and enter again. "
+        "paceline needs none, so remove init_process_group"
+    ),
+    "memory": (
+        "the GPUs of the others may not have the memory for larger pieces. Pass micro_batch= to "
+        "join, which keeps pieces small"
+    ),
+}
 
 
 def weigh_links(run_state: RunState) -> list[int]:
@@ -10,19 +25,17 @@ def weigh_links(run_state: RunState) -> list[int]:
     costs, team, settings = run_state.link_costs, run_state.team, run_state.founder.settings
     if not run_state.policy.balances or costs.postponed:
         return []
-    verdict = costs.too_slow() if run_state.route.spmd else None
-    anchored = settings.exchange == "server" or team.state_source() in team.pinned
-    if not (verdict := verdict or costs.verdict(settings.exchange == "server", anchored)):
-        return []
-    times = _times(verdict, run_state)
-    if not team.pinned.isdisjoint(verdict.workers):
-        run_state.out.remark(f"{times}. It would be faster if it were started without them")
-        run_state.policy.balances = False
-    elif any(team.live[worker].attends for worker in verdict.workers if worker == team.main):
-        run_state.out.remark(f"{times}. The main worker is needed until this loop ends")
-        costs.postponed = verdict
-    else:
-        return set_aside(verdict, run_state)
+    slow = costs.too_slow() if run_state.route.spmd else None
+    for verdict in filter(None, [slow, costs.verdict(settings.exchange == "server")]):
+        if verdict.obstacle:
+            _explain(verdict, verdict.obstacle, run_state)
+        elif any(team.live[worker].attends for worker in verdict.workers if worker == team.main):
+            times = _times(verdict, run_state)
+            run_state.out.remark(f"{times}. The main worker is needed until this loop ends")
+            costs.postponed = verdict
+            break
+        else:
+            return set_aside(verdict, run_state)
     return []
 
 
@@ -34,12 +47,8 @@ def set_aside(verdict: Verdict, run_state: RunState) -> list[int]:
         run_state.link_costs.postponed = None
         return []
     seconds = run_state.link_costs.set_aside(verdict, out.now)
-    ways = "" if settings.codec else "--compress or "
-    ways += "a larger steps=" if "steps" in settings.options else "--strategy local-sgd"
-    use = f"{ways[0].upper()}{ways[1:]} would make use of such a link"
-    use = "--strategy async would make use of so slow a worker" if verdict.slow else use
     out.remark(
-        f"{_times(verdict, run_state)}. {use}, "
+        f"{_times(verdict, run_state)}. {_advice(verdict, settings)}, "
         f"and --strategy {settings.strategy}:balance=false keeps every worker. The next try is in "
         f"{seconds:.0f} s"
     )
@@ -55,6 +64,27 @@ def keep_all(run_state: RunState) -> None:
     run_state.policy.balances, run_state.link_costs.postponed = False, None
     run_state.pause_control.needed = set(run_state.link_costs.aside)
     run_state.link_costs.reconsider()
+
+
+def _explain(verdict: Verdict, obstacle: Obstacle, run_state: RunState) -> None:
+    if obstacle not in run_state.link_costs.explained:
+        run_state.link_costs.explained.add(obstacle)
+        cost = "waiting for it" if verdict.slow else "the link"
+        run_state.out.remark(
+            f"{_times(verdict, run_state)}, so {cost} costs more time than the work brings. "
+            f"{_advice(verdict, run_state.founder.settings)}. Nobody is set aside, because "
+            f"{_OBSTACLES[obstacle]}"
+        )
+
+
+def _advice(verdict: Verdict, settings: Settings) -> str:
+    if verdict.slow:
+        return "--strategy async would make use of so slow a worker"
+    if settings.parallel:  # which goes with no codec, and no other strategy
+        return "A larger batch would make use of such a link"
+    ways = "" if settings.codec or settings.exchange == "gossip" else "--compress or "
+    ways += "a larger steps=" if "steps" in settings.options else "--strategy local-sgd"
+    return f"{ways[0].upper()}{ways[1:]} would make use of such a link"
 
 
 def _times(verdict: Verdict, run_state: RunState) -> str:

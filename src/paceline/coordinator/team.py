@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from paceline.coordinator.messages import Obstacle
+
 
 @dataclass
 class Member:
@@ -23,7 +25,7 @@ class Team:
         self.founders = workers
         self.main: int | None = 0
         self.hosts: dict[int, str] = {}  # of every process that has said, by address
-        self.pinned: set[int] = set()  # workers that must not be set aside
+        self.pinned: dict[int, Obstacle] = {}  # workers that must not be set aside
         self._joined = 0
 
     def admit(self, rank: int, life: int = 0) -> None:

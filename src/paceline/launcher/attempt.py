@@ -403,6 +403,7 @@ class Attempt:
         if self._failure and told:  # let them say why, and clean up
             self._wait(lambda: not self._worker_pool.unfinished)
         elif self._job.engine and not self._failure:  # SIGTERM to a joiner would fail the job
+            self._groups.dismiss_waiting()
             self._wait(lambda: all(process.status is not None for process in workers))
         processes.signal([p for p in processes.running if p not in workers], signal.SIGKILL)
         processes.signal(workers, signal.SIGTERM)

@@ -25,6 +25,7 @@ from paceline.report.view import View
 
 _GRACE = 2.0  # seconds for a broken group to say why, and to end by itself
 _ENGINES_GRACE = 10.0  # Slurm may end the head with a rank 0 that is killed
+_LONGEST_PIECE = 600.0  # a group hears that it is set aside only between two pieces
 _FIRST_REMARK, _LATER_REMARKS = 10.0, 60.0
 
 
@@ -143,6 +144,11 @@ class Groups:
                 self._remark_at[worker] = now + _LATER_REMARKS
                 self._remark(worker)
 
+    def dismiss_waiting(self) -> None:
+        """The run has finished without those whose group is not yet whole."""
+        for process in self._waiting:
+            process.send(Dismiss(None))
+
     def _worker_of(self, process: Process) -> int:
         return (process.process_spec.address or 0) // self._worker_pool.size
 
@@ -187,6 +193,8 @@ class Groups:
 
     def _break(self, worker: int, group: _Group) -> None:
         grace = _ENGINES_GRACE if self._job.engine else _GRACE
+        if self._job.engine and group.processes[0].set_aside:  # a kill would fail the job
+            grace = max(grace, self._job.timeout) + _LONGEST_PIECE
         group.kill_at = min(group.kill_at, time.monotonic() + grace)
         self._worker_pool.breaking.add(worker)
 

@@ -73,7 +73,7 @@ class Link:
 
     def _attach(self, connection: Connection, fd: int) -> None:
         self.inbox: deque[Message] = deque()
-        self.dismissed = False
+        self.dismissed: Dismiss | None = None
         self.fd = fd  # readable when there is cause to pump, though no message may come of it
         self._connection = connection
         self._near = True
@@ -176,7 +176,7 @@ class Link:
         for message in messages:
             self._note("from", message)
             if isinstance(message, Dismiss):
-                self.dismissed = True
+                self.dismissed = message
                 if message.reason is not None:
                     raise (WorkerSetAside if message.set_aside else RunFailed)(message.reason)
             elif isinstance(message, Welcome | ServerList):

@@ -2,7 +2,7 @@
 
 import torch
 
-from paceline.coordinator.messages import Hello
+from paceline.coordinator.messages import Hello, Obstacle
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net import keepalive
 from paceline.net.lasting import LastingLink
@@ -15,7 +15,7 @@ _PATIENCE = 30.0  # seconds for a coordinator to answer, beyond the timeout
 
 def connect(place: Placement, hello: Hello) -> Link:
     """The caller says `hello`, which this completes."""
-    hello.pinned = _is_pinned(place, split=bool(hello.settings.parallel))
+    hello.pinned = _obstacle(place) if place.in_engine else None
     succession = place.succession
     servers = place.servers * place.replicas if hello.settings.exchange == "server" else 0
     if succession and succession.covers(servers):
@@ -30,12 +30,11 @@ def connect(place: Placement, hello: Hello) -> Link:
         raise RunFailed(f"the coordinator cannot be reached: {error}") from None
 
 
-def _is_pinned(place: Placement, split: bool) -> bool:
+def _obstacle(place: Placement) -> Obstacle | None:
     """Under torchrun and srun a worker that is set aside runs its script again by itself.
 
-    Rank 0 cannot, since the head is its child, nor can a part of a group. Of a split model it is
-    not known whether all GPUs of the other groups have room for larger pieces.
+    It may then never get past `join`, so whatever the script leaves to rank 0 would not be done.
     """
-    if place.in_engine:
-        return split or place.address == 0 or torch.distributed.is_initialized()
-    return split and torch.cuda.is_available()
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "process group"
+    return "rank 0" if place.address == 0 else None

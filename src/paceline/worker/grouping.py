@@ -11,7 +11,7 @@ import socket
 import time
 from contextlib import ExitStack
 
-from paceline.coordinator.messages import Message
+from paceline.coordinator.messages import Dismiss, Message
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net.addresses import Endpoint
 from paceline.net.connection import Connection
@@ -47,9 +47,15 @@ def _announce(
     place: Placement, size: int, traits: dict[str, str], endpoint: Endpoint | None
 ) -> Endpoint:
     place.launcher.send(Announce("allreduce", size, traits, endpoint))
-    introduction = place.launcher.expect(Introduction, reject)
+    introduction = place.launcher.expect(Introduction, _end_if_dismissed)
     place.life = introduction.life
     return introduction.lead
+
+
+def _end_if_dismissed(message: Message) -> None:
+    if isinstance(message, Dismiss):  # the run has finished before this group was whole
+        raise SystemExit(0)
+    reject(message)
 
 
 def _call(place: Placement, position: int, lead: Endpoint) -> Link:

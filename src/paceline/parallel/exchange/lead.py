@@ -94,14 +94,12 @@ class Lead:
     def close(self) -> None:
         sound = not (self._failure or self.mail.failure)
         self._failure = RunFailed("the run has ended, and the model's other processes with it")
-        self._ties.ended.set()
         if sound:
-            for peer in self.mail.peers:
-                self.mail.post(peer, "orders", [])
+            dismissal = self._link.dismissed
+            self._ties.release(dismissal.reason if dismissal and dismissal.set_aside else None)
         else:
             self._ties.close()
-        self.mail.close()
-        self._ties.close()
+            self.mail.close()
 
     def _hear(self, position: int, message: Message) -> None:
         if isinstance(message, Notice):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paceline.comm.base import TrainContext
 from paceline.coordinator.rounds import Roster
+from paceline.errors import WorkerSetAside
 from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
 from paceline.parallel.exchange import moving
 from paceline.parallel.exchange.lane import Lane
@@ -20,6 +21,7 @@ from paceline.parallel.exchange.modes import Modes, News
 from paceline.parallel.exchange.share import ParameterShare
 from paceline.parallel.exchange.sums import GradientSums, collect
 from paceline.state import randomness
+from paceline.state.devices import headroom
 from paceline.state.gradients import all_finite
 from paceline.state.layout import return_freed_memory
 from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
@@ -79,6 +81,7 @@ class GroupMember:
         report = {
             "touched": [share.indices[name] for name in gradients],
             "finite": all_finite(gradients.values()),
+            "headroom": headroom([self.station.device]) if timed else 0.0,
             "buffers": self.modes.changed_buffers(),
             "attributes": self.modes.attributes.writes(),
             "computed": sum([a.stop - a.start for a in self.station.actions])
@@ -159,6 +162,9 @@ class GroupMember:
     def gather_state(self) -> None:
         self.runner.flush()
         moving.gather_state(self.share, self._mail, self._context.optimizers)
+
+    def set_aside(self, reason: str) -> None:
+        raise WorkerSetAside(reason)
 
     def _total(self, mine: float) -> float:
         members = range(self._mail.size)

@@ -60,6 +60,14 @@ class Ties:
     def endpoints(self) -> list[tuple[str, int]]:
         return [self._known[position][0] for position in range(self._size)]
 
+    def release(self, set_aside: str | None = None) -> None:
+        """The lead leaves in good order. It tells the others if the group is set aside, and why."""
+        self.ended.set()
+        for peer in self.mail.peers:
+            self.mail.post(peer, "orders", [("set_aside", set_aside)] if set_aside else [])
+        self.mail.close()
+        self.close()
+
     def close(self) -> None:
         self.ended.set()
         for peer, link in self.links.items():

@@ -66,6 +66,7 @@ class SplitExchange(GroupExchange):
         self._attempts = 0  # of windows. They count down, so that none is taken for a led one
         self._runs = 0
         self._timeline_at = 0.0
+        self._headroom = 0.0  # of the fullest process, if the last piece has measured it
 
     def open(self) -> None:
         """The script, or a barrier, may have changed anything."""
@@ -99,12 +100,16 @@ class SplitExchange(GroupExchange):
         touched = {index for report in reports for index in report["touched"]}
         self._gradients.produced(touched, all(report["finite"] for report in reports), call.unit)
         call.written = {number for report in reports for number in report["buffers"]}
+        self._headroom = min([report["headroom"] for report in reports])
         if member.runner.steps:
             self._context.remote_state.lend(self._fetch_state)
         if timed:
             self._timeline_at = start + _TIMELINE_GAP
             actions = [report["actions"] for report in reports]
             self._link.send(Stages(steps, perf_counter() - start, actions))
+
+    def headroom(self, due: bool) -> float:
+        return self._headroom
 
     def count_bytes(self, contribution: Contribution) -> None:
         if len(self._regroup.hosts) > 1:
