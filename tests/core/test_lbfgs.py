@@ -11,7 +11,7 @@ from core.script import Script
 from core.tensors import loss_of
 
 from paceline.coordinator import messages as m
-from paceline.coordinator.quasi_newton import Search, Verdict
+from paceline.coordinator.quasi_newton import LineSearchResult, Search
 from paceline.coordinator.tally import DUPLICATE
 
 
@@ -158,11 +158,11 @@ def sharded(function, w, history, shards, verdicts):
         gram = sum(part @ part.T for part in np.array_split(basis, shards, axis=1))
         verdict, *coefficients = search.rule(float(loss), gram.flatten().tolist())
         verdicts.append(verdict)
-        if verdict == Verdict.TAKE_AND_REMEMBER:
+        if verdict == LineSearchResult.TAKE_AND_REMEMBER:
             pairs = [*pairs, step, g - old][-2 * history :]
-        if verdict == Verdict.START_AGAIN:
+        if verdict == LineSearchResult.START_AGAIN:
             pairs, old = [], None
-        elif verdict != Verdict.REFUSE:
+        elif verdict != LineSearchResult.REFUSE:
             w, old = w + step, g
         step = coefficients @ basis
 
@@ -170,7 +170,11 @@ def sharded(function, w, history, shards, verdicts):
 @pytest.mark.parametrize(("history", "shards"), [(1, 1), (3, 2), (10, 5)])
 @pytest.mark.parametrize(
     ("function", "verdict"),
-    [(quadratic, Verdict.TAKE_AND_REMEMBER), (rosenbrock, Verdict.REFUSE), (wavy, Verdict.TAKE)],
+    [
+        (quadratic, LineSearchResult.TAKE_AND_REMEMBER),
+        (rosenbrock, LineSearchResult.REFUSE),
+        (wavy, LineSearchResult.TAKE),
+    ],
 )
 def test_the_search_tries_the_points_that_plain_lbfgs_does(function, verdict, history, shards):
     start, verdicts = np.random.default_rng(0).normal(size=8), []
@@ -194,7 +198,9 @@ def test_the_search_starts_again_if_no_step_is_short_enough(loss):
     search.rule(1.0, [1.0])
     basis = np.array([[-1.0], [0.0], [1.0], [1.0]])
     rulings = [search.rule(loss, (basis @ basis.T).flatten().tolist()) for _ in range(8)]
-    assert [ruling[0] for ruling in rulings] == [Verdict.REFUSE] * 7 + [Verdict.START_AGAIN]
+    assert [ruling[0] for ruling in rulings] == [LineSearchResult.REFUSE] * 7 + [
+        LineSearchResult.START_AGAIN
+    ]
     assert all(0.1 <= ruling[1] <= 0.5 for ruling in rulings[:-1])
 
 
@@ -202,13 +208,16 @@ def test_a_pair_whose_length_underflows_is_not_remembered():
     search = Search(3)
     search.rule(1.0, [1.0])
     basis = np.array([[-1.0], [-1e-170], [1e-170], [2e-170]])
-    assert search.rule(0.0, (basis @ basis.T).flatten().tolist())[0] == Verdict.TAKE
+    assert search.rule(0.0, (basis @ basis.T).flatten().tolist())[0] == LineSearchResult.TAKE
 
 
 def test_a_trial_that_lost_samples_is_refused_however_low_its_loss():
     basis = np.array([[-1.0], [-0.5], [0.5], [1.0]])
     products = (basis @ basis.T).flatten().tolist()
-    for samples, verdict in ((100, Verdict.TAKE_AND_REMEMBER), (90, Verdict.REFUSE)):
+    for samples, verdict in (
+        (100, LineSearchResult.TAKE_AND_REMEMBER),
+        (90, LineSearchResult.REFUSE),
+    ):
         search = Search(3)
         search.rule(1.0, [1.0], 100)
         assert search.rule(0.1, products, samples)[0] == verdict

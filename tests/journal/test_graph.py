@@ -10,7 +10,7 @@ from core.harness import Cluster, Scenario
 from core.test_policies import ROWS, SCALER, rows
 
 from paceline.coordinator.messages import Span
-from paceline.coordinator.quasi_newton import Verdict
+from paceline.coordinator.quasi_newton import LineSearchResult
 from paceline.coordinator.team import Member, Team
 from paceline.recovery.journal import graph
 
@@ -44,7 +44,14 @@ def test_the_loss_scale_and_suspect_spans_are_kept():
 def test_containers_keep_their_types_sharing_and_cycles():
     team, draws = Team(2), random.Random(5)
     draws.gauss()
-    shared = [Span(1, 2, 3), (4.5, b"6"), frozenset({7}), range(8), Verdict(1), float("inf")]
+    shared = [
+        Span(1, 2, 3),
+        (4.5, b"6"),
+        frozenset({7}),
+        range(8),
+        LineSearchResult(1),
+        float("inf"),
+    ]
     kinds = [deque([1], 3), Counter(a=2), OrderedDict(b=1), defaultdict(list, c=[1]), {(1, 2)}]
     team.extra = [team, team.elect, shared, shared, kinds, draws]
     copy = graph.decode(graph.encode(team))

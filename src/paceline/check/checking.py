@@ -16,7 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from paceline.check import comparison
-from paceline.check.comparison import Comparison, Course, percent
+from paceline.check.comparison import Comparison, Moments, percent
 from paceline.check.records import Change, Orders
 from paceline.check.trials import STOPPED, Trial, preload, run_trial
 from paceline.errors import UsageError
@@ -44,7 +44,7 @@ _CHANGES: dict[Change, str] = {
 }
 
 
-class _Verdict(Exception):
+class _CheckEnded(Exception):
     def __init__(self, status: int) -> None:
         self.status = status
 
@@ -63,7 +63,7 @@ def check(job: Job, steps: int, timeout: float, workers_given: bool) -> int:
 
 class _Check:
     _reference: Trial
-    _one: Course
+    _one: Moments
 
     def __init__(self, job: Job, orders: Orders, scratch: Path, workers_given: bool) -> None:
         self._job, self._orders, self._scratch = job, orders, scratch
@@ -81,7 +81,7 @@ class _Check:
             self._with_a_kill(several)
             self._with_a_resume(several)
             status = NO_VERDICT if self._undecided else 0
-        except _Verdict as verdict:
+        except _CheckEnded as verdict:
             status = verdict.status
         print()
         for note in [*(_CHANGES[each] for each in sorted(self._changes)), *self._notes]:
@@ -105,7 +105,7 @@ class _Check:
                 self._fail(trial.failure, trial.output)
             if not trial.facts.joined:
                 self._fail("the script ended without a call of paceline.join", trial.output)
-            self._reference, self._one, orders = trial, Course(trial), self._orders
+            self._reference, self._one, orders = trial, Moments(trial), self._orders
             updates = sum(any("gradient" in k for k in each.tensors) for each in trial.moments)
             enough = trial.steps >= wanted and updates >= 2
             more = trial.facts.shortened or trial.facts.stopped
@@ -175,7 +175,7 @@ class _Check:
             self._compare(trial, f"{done}, and ", "a worker that joins")
             return
         self._require_sound(trial, several)
-        if not facts.inexact and (text := comparison.workers_differ(Course(trial), self._epsilon)):
+        if not facts.inexact and (text := comparison.workers_differ(Moments(trial), self._epsilon)):
             self._fail(f"{done}, and {text}")
         why = ". Its rows joined the next batch, which rightly changes the weights" * facts.requeues
         _say(self._stage, done if facts.local else f"{done}, and no sample was lost{why}")
@@ -213,7 +213,7 @@ class _Check:
         return trial, f"stopped and resumed after step {saved[-1]['steps']}"
 
     def _compare(self, trial: Trial, done: str, newcomer: str | None = None) -> None:
-        one, other, epsilon = self._one, Course(trial), self._epsilon
+        one, other, epsilon = self._one, Moments(trial), self._epsilon
         if one.at(one.places[0]).tensors["weight"] != other.at(other.places[0]).tensors["weight"]:
             self._cannot_tell("the model starts from other weights each time, whatever the seed")
             return
@@ -269,7 +269,7 @@ class _Check:
 
     def _require_sound(self, trial: Trial, uninterrupted: Trial) -> None:
         """What holds under every strategy."""
-        if spoilt := comparison.not_finite(Course(trial)):
+        if spoilt := comparison.not_finite(Moments(trial)):
             self._fail(f"{spoilt}, though it is in one process")
         if trial.facts.left_early or trial.facts.local:
             return
@@ -302,9 +302,9 @@ class _Check:
         return self._reference.facts.epsilon or float(np.finfo(np.float32).eps)
 
     @cached_property
-    def _control(self) -> Course:
+    def _control(self) -> Moments:
         nudge = comparison.nudge_for(self._epsilon)
-        return Course(self._launch(self._job, alone=True, nudge=nudge))
+        return Moments(self._launch(self._job, alone=True, nudge=nudge))
 
     def _launch(self, job: Job, resume: bool = False, **changes: object) -> Trial:
         orders = replace(self._orders, **changes)
@@ -326,7 +326,7 @@ class _Check:
         _say(self._stage, f"{'FAILED' if status == FAILED else 'no verdict'}: {reason}")
         if details:
             print("", textwrap.indent(details, "    "), sep="\n")
-        raise _Verdict(status)
+        raise _CheckEnded(status)
 
 
 def _say(subject: str, text: str) -> None:

@@ -42,7 +42,7 @@ class Comparison:
     first: Gap | None = None  # that is not
 
 
-class Course:
+class Moments:
     """A trial's moments, in their order."""
 
     def __init__(self, trial: Trial) -> None:
@@ -85,7 +85,7 @@ def nudge_for(epsilon: float) -> float:
     return max(min(100 * epsilon, 1e-4), epsilon / 4)
 
 
-def compare(one: Course, other: Course, control: Course | None, epsilon: float) -> Comparison:
+def compare(one: Moments, other: Moments, control: Moments | None, epsilon: float) -> Comparison:
     floor, found = floor_for(epsilon), Comparison()
     noise = {gaps[0][:2]: gaps for gaps in _gaps(one, control, epsilon)} if control else {}
     allowed: dict[tuple[Kind, str], float] = defaultdict(float)
@@ -105,7 +105,7 @@ def compare(one: Course, other: Course, control: Course | None, epsilon: float) 
     return found
 
 
-def _gaps(one: Course, other: Course, epsilon: float) -> Iterator[list[Gap]]:
+def _gaps(one: Moments, other: Moments, epsilon: float) -> Iterator[list[Gap]]:
     silent = _without_gradient(one, floor_for(epsilon) / 10)
     for place in filter(other.pieces.__contains__, one.places):
         for kind in _KINDS:
@@ -129,7 +129,7 @@ def _gaps(one: Course, other: Course, epsilon: float) -> Iterator[list[Gap]]:
                 yield gaps
 
 
-def _without_gradient(one: Course, share: float) -> set[str]:
+def _without_gradient(one: Moments, share: float) -> set[str]:
     """The weights whose gradient is only rounding, like a bias before a softmax. Adam makes whole
     steps of that."""
     loud: dict[str, bool] = defaultdict(bool)
@@ -141,7 +141,7 @@ def _without_gradient(one: Course, share: float) -> set[str]:
     return {name for name, is_loud in loud.items() if not is_loud}
 
 
-def describe(gap: Gap, one: Course) -> str:
+def describe(gap: Gap, one: Moments) -> str:
     steps, size = one.at(gap.place).steps, _relative([gap])
     if "gradient" in gap.kind:
         return f"at step {steps + 1} the gradient of {gap.name} differs by {percent(size)}"
@@ -153,7 +153,7 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{share:.1%}" if share >= 1e-3 else f"{share:.0e}"
 
 
-def draws_differ(one: Course, other: Course, gap: Gap) -> bool:
+def draws_differ(one: Moments, other: Moments, gap: Gap) -> bool:
     """Whether the body has taken a number of values from a generator that depends on its rows."""
     return any(
         piece.rows and piece.draws not in ("", one.at(place).draws)
@@ -162,7 +162,7 @@ def draws_differ(one: Course, other: Course, gap: Gap) -> bool:
     )
 
 
-def inputs_differ(one: Course, other: Course, gap: Gap) -> str | None:
+def inputs_differ(one: Moments, other: Moments, gap: Gap) -> str | None:
     """The first thing that has gone into the steps up to the gap, and was not the same."""
     for place in _until(gap, one, other):
         this, data = one.at(place), other.data(place)
@@ -187,7 +187,7 @@ def inputs_differ(one: Course, other: Course, gap: Gap) -> str | None:
     return None
 
 
-def likely_cause(one: Course, other: Course, gap: Gap, epsilon: float) -> str:
+def likely_cause(one: Moments, other: Moments, gap: Gap, epsilon: float) -> str:
     """For a trial that was not interrupted."""
     if cause := inputs_differ(one, other, gap):
         return cause
@@ -237,7 +237,7 @@ def likely_cause(one: Course, other: Course, gap: Gap, epsilon: float) -> str:
     return cause
 
 
-def workers_differ(course: Course, epsilon: float) -> str | None:
+def workers_differ(course: Moments, epsilon: float) -> str | None:
     """Under `sync` all have the same model at each batch, a joiner too."""
     for place in course.places:
         first, *rest = course.pieces[place]
@@ -249,7 +249,7 @@ def workers_differ(course: Course, epsilon: float) -> str | None:
     return None
 
 
-def not_finite(course: Course) -> str | None:
+def not_finite(course: Moments) -> str | None:
     for place in course.places:
         for name, value in course.values(place, "weight").items():
             if not np.isfinite(value).all():
@@ -257,7 +257,7 @@ def not_finite(course: Course) -> str | None:
     return None
 
 
-def _factor(one: Course, other: Course, gap: Gap, floor: float) -> float | None:
+def _factor(one: Moments, other: Moments, gap: Gap, floor: float) -> float | None:
     """Uneven shares bend such a gradient a little."""
     these, those = one.moves(gap.place, gap.kind), other.moves(gap.place, gap.kind)
     this, that = (np.concatenate([each[n] for n in those if n in these]) for each in (these, those))
@@ -267,7 +267,7 @@ def _factor(one: Course, other: Course, gap: Gap, floor: float) -> float | None:
     return factor if factor > 0 and rest < 0.35 * _norm([that - this]) else None
 
 
-def _until(gap: Gap, one: Course, other: Course) -> list[Place]:
+def _until(gap: Gap, one: Moments, other: Moments) -> list[Place]:
     places = one.places[: one.places.index(gap.place) + 1]
     return [place for place in places if place in other.pieces]
 

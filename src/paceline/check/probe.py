@@ -25,7 +25,7 @@ from paceline.check import records
 from paceline.check.alike import Alike
 from paceline.check.overlay import Overlay
 from paceline.check.patching import wrap
-from paceline.check.records import Change, Facts, Kind, Moment, Orders, Write
+from paceline.check.records import Change, FileWrite, Kind, Moment, Orders, ScriptFacts
 from paceline.coordinator.messages import Plan, Span
 from paceline.launcher import script
 from paceline.launcher.job import Job
@@ -47,13 +47,13 @@ _PATIENCE = 2.0  # seconds for which a stopped script may go on asking for batch
 _LIBRARIES = ("transformers", "torchvision", "sklearn", "scipy", "pandas")
 
 
-class Probe:
+class Recorder:
     def __init__(self, job: Job, orders: Orders, folder: Path, scratch: Path) -> None:
         place = placement.current
         assert isinstance(place, placement.Placement)
         self._job, self._orders, self._folder = job, orders, folder / "records"
         self._life = place.life
-        self._facts = Facts(place.address)
+        self._facts = ScriptFacts(place.address)
         self._overlay = Overlay(folder, scratch, self._note_write)
         self._alike = Alike(self._note_change)
         self._stack = open(folder / f"stack-{os.getpid()}", "w")  # noqa: SIM115
@@ -286,7 +286,7 @@ class Probe:
             self._paths.add(path)
             files = ((each.f_code.co_filename, each.f_lineno) for each in script_frames())
             lines = (f"{Path(file).name}:{n}" for file, n in files if "-packages/" not in file)
-            records.write(self._folder, Write(path, self._facts.rank, next(lines, "")))
+            records.write(self._folder, FileWrite(path, self._facts.rank, next(lines, "")))
 
     def _report(self) -> None:
         records.write(self._folder, self._facts)

@@ -48,7 +48,7 @@ class Moment(Struct, tag=True):
     draws: str = ""  # a digest of the global generators at the first backward()
 
 
-class Facts(Struct, tag=True):
+class ScriptFacts(Struct, tag=True):
     """What a process has learnt of the script. It is written again when it changes."""
 
     rank: int
@@ -66,13 +66,13 @@ class Facts(Struct, tag=True):
     libraries: list[str] = []  # slow ones that it has imported, and that a fork can inherit
 
 
-class Write(Struct, tag=True):
+class FileWrite(Struct, tag=True):
     path: str
     rank: int
     line: str
 
 
-Record = Moment | Facts | Write
+Record = Moment | ScriptFacts | FileWrite
 
 
 def write(folder: Path, record: Record) -> None:

@@ -20,8 +20,8 @@ import torch._dynamo  # noqa: F401  # once, for the forks of all trials
 from msgspec.structs import replace
 
 from paceline.check import records
-from paceline.check.probe import Probe
-from paceline.check.records import Facts, Moment, Orders, Write
+from paceline.check.probe import Recorder
+from paceline.check.records import FileWrite, Moment, Orders, ScriptFacts
 from paceline.coordinator.pause_control import PauseControl
 from paceline.coordinator.pauses import Halt
 from paceline.coordinator.shares import Shares
@@ -43,9 +43,9 @@ _PLUMBING = re.compile(
 class Trial:
     failure: str | None
     output: str  # the end of what the script printed, or where it stood still
-    facts: Facts  # of all its processes together
+    facts: ScriptFacts  # of all its processes together
     moments: list[Moment]
-    writes: list[Write]
+    writes: list[FileWrite]
     events: list[dict[str, Any]]
 
     @property
@@ -73,13 +73,13 @@ def run_trial(job: Job, orders: Orders, folder: Path, scratch: Path) -> Trial:
             stack.enter_context(_coordinating(orders))
             stack.enter_context(redirect_stdout(printed))
             stack.enter_context(redirect_stderr(printed))
-            forked.run(job, lambda: Probe(job, orders, folder, scratch).run())
+            forked.run(job, lambda: Recorder(job, orders, folder, scratch).run())
     except RunFailed as error:
         failure = str(error)
     except _Stalled:
         failure, stalled = f"it made no step for {orders.timeout:g} s, which is --timeout", True
     found = records.read(folder / "records")
-    facts = _merged([each for each in found if isinstance(each, Facts)])
+    facts = _merged([each for each in found if isinstance(each, ScriptFacts)])
     if orders.alone and not stalled:  # the launcher knows only that nobody has joined its run
         failure = None if facts.ended else str(failure).partition(" before it ")[0]
         failure = failure and failure.replace("worker 0", "it")
@@ -89,7 +89,7 @@ def run_trial(job: Job, orders: Orders, folder: Path, scratch: Path) -> Trial:
         _stack_in(folder) if stalled else _last_lines(printed.getvalue()),
         facts,
         [each for each in found if isinstance(each, Moment)],
-        [each for each in found if isinstance(each, Write)],
+        [each for each in found if isinstance(each, FileWrite)],
         [*map(msgspec.json.decode, log.read_bytes().split(b"\n")[:-1])] if log.exists() else [],
     )
 
@@ -154,8 +154,8 @@ def _leaving_no_process() -> Iterator[None]:
                     time.sleep(0.01)
 
 
-def _merged(all_facts: list[Facts]) -> Facts:
-    merged = Facts(0)
+def _merged(all_facts: list[ScriptFacts]) -> ScriptFacts:
+    merged = ScriptFacts(0)
     for facts in all_facts:
         for name, value in msgspec.structs.asdict(facts).items():
             known = getattr(merged, name)

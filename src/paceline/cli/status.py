@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.errors import ProtocolError, RunFailed, UsageError
 
 if TYPE_CHECKING:
-    from paceline.net.call import Call
+    from paceline.net.call import HeadCall
 
 
 def register(commands: Any) -> None:
@@ -55,19 +55,19 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _call(where: str) -> "Call":
+def _call(where: str) -> "HeadCall":
     from paceline.net.addresses import parse_endpoint
-    from paceline.net.call import Call
+    from paceline.net.call import HeadCall
     from paceline.net.handshake import FIRST_CONTACT
     from paceline.net.secret import secret_for_head_at, secret_for_ray
 
     endpoint = parse_endpoint(where)
     try:
-        return Call(endpoint, secret_for_head_at(endpoint[0]), FIRST_CONTACT)
+        return HeadCall(endpoint, secret_for_head_at(endpoint[0]), FIRST_CONTACT)
     except ProtocolError:
         if not (secret := secret_for_ray()):
             raise
-    return Call(endpoint, secret, FIRST_CONTACT)
+    return HeadCall(endpoint, secret, FIRST_CONTACT)
 
 
 def _address_of(run: str) -> str:

@@ -50,7 +50,7 @@ def weighted_means(results: Mapping[int, BatchResult]) -> dict[str, float]:
     return {name: total / (weights[name] or math.nan) for name, total in sums.items()}
 
 
-class _Evaluation:
+class _DealtBatches:
     def __init__(self, count: int) -> None:
         self.count = count
         self.free = list(range(count))
@@ -68,7 +68,7 @@ class Evaluations:
     def __init__(self, team: Team, out: Outbox) -> None:
         self._team = team
         self._out = out
-        self._open: dict[str, _Evaluation] = {}
+        self._open: dict[str, _DealtBatches] = {}
         self._means: dict[str, dict[str, float]] = {}
 
     def hear(self, worker: int, ask: AskBatches) -> None:
@@ -77,7 +77,7 @@ class Evaluations:
                 self._out.send(worker, Deal(ask.key, means=self._means[ask.key]))
             return
         if ask.key not in self._open:
-            self._open[ask.key] = _Evaluation(ask.count)
+            self._open[ask.key] = _DealtBatches(ask.count)
         evaluation = self._open[ask.key]
         for batch, result in ask.results.items():
             evaluation.holders.pop(batch, None)

@@ -75,15 +75,15 @@ class Stragglers:
         return sorted(sure), max(sure.values(), default=0.0), self._without
 
 
-class _Work(NamedTuple):
+class _TimedWork(NamedTuple):
     samples: int
     busy: float
     other: float  # seconds in the optimizer, the codec and the script
 
 
-class _Step(NamedTuple):
+class _TimedStep(NamedTuple):
     seconds: float
-    work: dict[int, _Work]
+    work: dict[int, _TimedWork]
     batch: int  # the largest of its pass
     fraction: float  # of its pass's samples
 
@@ -106,12 +106,12 @@ class LinkCosts:
         self._least_rows = 0
         self._round_trips: dict[int, float] = {}  # to the coordinator
         self._endings: dict[int, tuple[float, float]] = {}  # how long the last two have taken
-        self._steps: deque[_Step] = deque(maxlen=_REMEMBERED)
+        self._steps: deque[_TimedStep] = deque(maxlen=_REMEMBERED)
         self._members: list[int] = []
         self._seen = 0  # steps with those
         self._batch, self._samples = 0, 1  # of the present pass
         self._last: float | None = None  # when the last step ended
-        self._open = _Step(0.0, {}, 0, 0.0)  # the updates that are not yet a step
+        self._open = _TimedStep(0.0, {}, 0, 0.0)  # the updates that are not yet a step
         self._room: dict[int, float] = {}  # the largest piece that each worker has memory for
         self._tried: set[int] | None = None  # the workers of the trial
         self._tried_batch = 0  # and the size of its batches
@@ -145,7 +145,7 @@ class LinkCosts:
             self._members, self._seen = members, 0
             self._tried, self._trial, self._unplanned = None, [], 0
             self._steps.clear()
-            self._open = _Step(0.0, {}, 0, 0.0)
+            self._open = _TimedStep(0.0, {}, 0, 0.0)
             self.stragglers = Stragglers()
             self.postponed = None
         self._round_trips |= {each.worker: each.round_trip for each in contributions}
@@ -159,15 +159,15 @@ class LinkCosts:
             busy, other = each.busy, each.computing + each.coding + each.aside
             if not self._batch:  # all of it comes again with each batch that a worker takes over
                 busy, other = max(busy + other, served * (staged.arrived - staged.lease.granted)), 0
-            own = work.get(each.worker, _Work(0, 0.0, 0.0))
-            work[each.worker] = _Work(
+            own = work.get(each.worker, _TimedWork(0, 0.0, 0.0))
+            work[each.worker] = _TimedWork(
                 own.samples + each.samples, own.busy + busy, own.other + other
             )
         size = sum([own.samples for own in work.values()])
-        step = self._open = _Step(seconds, work, self._batch, size / self._samples)
+        step = self._open = _TimedStep(seconds, work, self._batch, size / self._samples)
         if not (self._batch or len(work) == len(members) or size >= self._samples):
             return
-        self._open, self._seen = _Step(0.0, {}, 0, 0.0), self._seen + 1
+        self._open, self._seen = _TimedStep(0.0, {}, 0, 0.0), self._seen + 1
         whole = size == self._batch == self._tried_batch
         if self._tried and work.keys() <= self._tried and whole and len(self._trial) < _TRIAL_STEPS:
             self._trial.append(max(own.busy + own.other for own in work.values()))
@@ -240,7 +240,7 @@ class LinkCosts:
         room = min(self._room.get(worker, math.inf) for worker in kept)
         return "memory" if room * len(kept) < batch else None
 
-    def _options(self, steps: list[_Step], served: bool) -> list[tuple[set[int], float]]:
+    def _options(self, steps: list[_TimedStep], served: bool) -> list[tuple[set[int], float]]:
         """Sets of workers that might go on alone, and their part of the exchange's time.
 
         With servers the main worker's machine is always among them.
@@ -278,7 +278,7 @@ class LinkCosts:
         self.aside = dict.fromkeys(self.aside, 0.0)
 
 
-def _estimate(step: _Step, kept: Container[int]) -> float:
+def _estimate(step: _TimedStep, kept: Container[int]) -> float:
     """The seconds that those workers would compute for, if time were in proportion to samples."""
     own = [work for worker, work in step.work.items() if worker in kept and work.busy > 0]
     if not (rate := sum([work.samples / work.busy for work in own])):
@@ -286,5 +286,5 @@ def _estimate(step: _Step, kept: Container[int]) -> float:
     return sum([work.samples for work in step.work.values()]) / rate + max(w.other for w in own)
 
 
-def _exchange(step: _Step) -> float:
+def _exchange(step: _TimedStep) -> float:
     return max(0.0, step.seconds - max(work.busy + work.other for work in step.work.values()))

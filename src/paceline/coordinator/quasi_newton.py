@@ -20,7 +20,7 @@ _MOST_REFUSALS = 8  # in a row. After that the loss that trials are held against
 _FLATTEST = 1e-10  # the least cosine between s and y for which a pair is remembered
 
 
-class Verdict(IntEnum):
+class LineSearchResult(IntEnum):
     REFUSE = 0
     TAKE = 1
     TAKE_AND_REMEMBER = 2
@@ -49,7 +49,7 @@ class Search:
         gram = [products[row * size : (row + 1) * size] for row in range(size)]
         if size == 1:
             self._loss, self._samples, self._refusals = loss, samples, 0
-            return [Verdict.TAKE.value, *_direction(gram, 0, [])]
+            return [LineSearchResult.TAKE.value, *_direction(gram, 0, [])]
 
         s, y, g, h = range(size - 4, size)
         slope = gram[s][h]
@@ -60,15 +60,15 @@ class Search:
             self._refusals += 1
             step = [0.0] * size
             if self._refusals >= _MOST_REFUSALS:
-                return [Verdict.START_AGAIN.value, *step]
+                return [LineSearchResult.START_AGAIN.value, *step]
             step[s] = _shrinkage(slope, loss - self._loss)
-            return [Verdict.REFUSE.value, *step]
+            return [LineSearchResult.REFUSE.value, *step]
 
         self.taken += 1
         self._loss, self._refusals = loss, 0
         curved = gram[s][y] > _FLATTEST * math.sqrt(gram[s][s]) * math.sqrt(gram[y][y]) > 0
         pairs = list(range(0, s + curved, 2))[-self._history :]
-        verdict = Verdict.TAKE_AND_REMEMBER if curved else Verdict.TAKE
+        verdict = LineSearchResult.TAKE_AND_REMEMBER if curved else LineSearchResult.TAKE
         return [verdict.value, *_direction(gram, g, pairs)]
 
 

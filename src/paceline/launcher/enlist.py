@@ -58,7 +58,7 @@ def enlist(
     ours, theirs = socket.socketpair()
     keep_from_forks(theirs)
     place = placement.current = take_place(head.process_spec_of(start), Link(theirs), None)
-    _Relay(head, start.number, Connection(ours), place.launcher, later)
+    _OwnAgent(head, start.number, Connection(ours), place.launcher, later)
     return place
 
 
@@ -74,7 +74,7 @@ def _await_start(head: Enrolment) -> tuple[Start, list[Message]]:
     return first, later
 
 
-class _Relay:
+class _OwnAgent:
     def __init__(
         self, head: Enrolment, number: int, script: Connection, launcher: Link, later: list[Message]
     ) -> None:

@@ -14,7 +14,7 @@ from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import ProtocolError, RunFailed, Unreachable, UsageError
 from paceline.launcher.job import ProcessSpec
 from paceline.net.addresses import Endpoint, format_endpoint, own_host
-from paceline.net.call import Call
+from paceline.net.call import HeadCall
 from paceline.net.handshake import FIRST_CONTACT
 from paceline.net.head_server_messages import CallBack, Enrolled, Register, Shutdown, Start
 from paceline.net.loop import in_thread
@@ -42,7 +42,7 @@ class Enrolment:
     def __init__(self, endpoint: Endpoint, secret: Secret, **offer: Any) -> None:
         self.where = format_endpoint(endpoint)
         own_host("127.0.0.1")  # so that a wrong PACELINE_INTERFACE is refused now
-        self._call = call = Call(endpoint, secret, FIRST_CONTACT)
+        self._call = call = HeadCall(endpoint, secret, FIRST_CONTACT)
         try:
             answer = call.ask(Register(host_name(), host_identity(), **offer))
         except OSError as error:

@@ -38,7 +38,7 @@ _TURN = 0.05  # seconds
 _replaced: list[object] = []  # the caller's streams, which would close once nothing held them
 
 
-class _Verdict(msgspec.Struct):
+class _LaunchFailure(msgspec.Struct):
     failure: str
     refused: bool = False
 
@@ -56,7 +56,7 @@ def run(job: Job, function: Callable[[], object]) -> Any:
         if launcher.signal:
             signal.raise_signal(launcher.signal)  # it was only put off
         if _size(verdict):
-            ending = _read(verdict, _Verdict)
+            ending = _read(verdict, _LaunchFailure)
             raise (UsageError if ending.refused else RunFailed)(ending.failure)
         if launcher.status:
             raise RunFailed(
@@ -241,7 +241,7 @@ def _be_launcher(
     _open_streams(outlets)
     _forget_handlers()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    script.stand_in = script.StandIn(
+    script.stand_in = script.FunctionScript(
         function, partial(_deliver, result, verdict), partial(_fork_fork_server, _descriptors())
     )
     view = best_view()
@@ -249,16 +249,16 @@ def _be_launcher(
         _require_gpus_usable()
         status = local.launch(job, view)
     except PacelineError as error:
-        _write(verdict, _Verdict(str(error), isinstance(error, UsageError)))
+        _write(verdict, _LaunchFailure(str(error), isinstance(error, UsageError)))
         return 2
     if view.failure and not _size(verdict):
-        _write(verdict, _Verdict(view.failure))
+        _write(verdict, _LaunchFailure(view.failure))
     elif not view.finished:
         text = (
             f"the run in {job.out} has finished already, and has no checkpoint from which to "
             f"call the function again. Its weights are in {job.model_file}."
         )
-        _write(verdict, _Verdict(text, refused=True))
+        _write(verdict, _LaunchFailure(text, refused=True))
     return status
 
 
@@ -356,7 +356,7 @@ def _deliver(result: BinaryIO, verdict: BinaryIO, value: object) -> None:
     try:
         blob = tree.encode(_without_modules(value), "the result")
     except UsageError as error:
-        _write(verdict, _Verdict(f"training finished, but {error}", refused=True))
+        _write(verdict, _LaunchFailure(f"training finished, but {error}", refused=True))
     else:
         _write(result, blob)
 

@@ -30,7 +30,7 @@ _FIRST_REMARK, _LATER_REMARKS = 10.0, 60.0
 
 
 @dataclass
-class _Group:
+class _FormedGroup:
     processes: list[Process]
     culprit: Process | None = None  # the first to end, unless that was a follower's good end
     dropped: bool = False  # by the coordinator
@@ -59,7 +59,7 @@ class Groups:
         self._misfit: str | None = None
         self._waiting: dict[Process, Announce] = {}
         self._remark_at: dict[int, float] = {}  # by worker, as are the next
-        self._formed: dict[int, _Group] = {}
+        self._formed: dict[int, _FormedGroup] = {}
         self._lives: Counter[int] = Counter()
         self._given_up: set[int] = set()  # before they were whole, and not yet reported lost
 
@@ -171,7 +171,7 @@ class Groups:
             except RunFailed as error:
                 return self._refuse(follower, str(error))
         assert said.endpoint
-        self._formed[worker] = _Group(processes)
+        self._formed[worker] = _FormedGroup(processes)
         self._remark_at.pop(worker, None)
         for process in processes:
             del self._waiting[process]
@@ -191,7 +191,7 @@ class Groups:
             self._processes.signal([process], signal.SIGKILL)
         return None
 
-    def _break(self, worker: int, group: _Group) -> None:
+    def _break(self, worker: int, group: _FormedGroup) -> None:
         grace = _ENGINES_GRACE if self._job.engine else _GRACE
         if self._job.engine and group.processes[0].set_aside:  # a kill would fail the job
             grace = max(grace, self._job.timeout) + _LONGEST_PIECE

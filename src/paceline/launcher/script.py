@@ -11,7 +11,7 @@ from paceline.launcher.job import Job
 from paceline.worker.endings import ending_the_run
 
 
-class StandIn(NamedTuple):
+class FunctionScript(NamedTuple):
     """A function in place of a script. Only a fork of the process that has it can call it."""
 
     function: Callable[[], object]
@@ -19,7 +19,7 @@ class StandIn(NamedTuple):
     fork_fork_server: Callable[[int, dict[str, str], bool], Any]
 
 
-stand_in: StandIn | None = None
+stand_in: FunctionScript | None = None
 """Set in the launcher that `paceline.launch` forks."""
 
 

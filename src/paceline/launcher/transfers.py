@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from paceline.launcher.job import Job
-from paceline.net.head_server_messages import Chunk, Deposit, Withdraw
+from paceline.net.head_server_messages import Deposit, FileChunk, Withdraw
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.recovery.checkpoint.files import MANIFEST, is_section_file
 from paceline.recovery.resume.remote_store import CHUNK
@@ -24,7 +24,7 @@ class Transfers:
         self._threads = ThreadPoolExecutor(4, "paceline-transfer")
         self._partial: set[Path] = set()
 
-    def serve(self, request: Deposit | Withdraw, answer: Callable[[Chunk], None]) -> None:
+    def serve(self, request: Deposit | Withdraw, answer: Callable[[FileChunk], None]) -> None:
         self._threads.submit(lambda: answer(self._attempt(request)))
 
     def close(self) -> None:
@@ -33,18 +33,18 @@ class Transfers:
             with suppress(OSError):
                 path.unlink()
 
-    def _attempt(self, request: Deposit | Withdraw) -> Chunk:
+    def _attempt(self, request: Deposit | Withdraw) -> FileChunk:
         try:
             if self._job.out is None:
                 raise ValueError("the run has no folder")
             if isinstance(request, Withdraw):
-                return Chunk(self._read(request))
+                return FileChunk(self._read(request))
             self._write(request)
         except OSError as error:
-            return Chunk(failure=error.strerror or str(error))
+            return FileChunk(failure=error.strerror or str(error))
         except (ValueError, OverflowError) as error:
-            return Chunk(failure=str(error))
-        return Chunk()
+            return FileChunk(failure=str(error))
+        return FileChunk()
 
     def _read(self, request: Withdraw) -> bytes:
         named = request.name == MANIFEST or is_section_file(request.name)

@@ -11,7 +11,7 @@ from paceline.net.loop import wait_for
 from paceline.net.secret import Secret
 
 
-class Call:
+class HeadCall:
     """Raises as `dial` does, and later `OSError`, as when nothing moves for `patience` seconds."""
 
     def __init__(self, endpoint: Endpoint, secret: Secret, patience: float) -> None:

@@ -2,7 +2,7 @@
 
 an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, Leaving, Heartbeat)*,
            Shutdown
-files:     (Deposit or Withdraw, Chunk)*
+files:     (Deposit or Withdraw, FileChunk)*
 a viewer:  Inquiry, StatusReply
 """
 
@@ -100,7 +100,7 @@ class Withdraw(Message):
     offset: int
 
 
-class Chunk(Message):
+class FileChunk(Message):
     data: bytes = b""  # none at the end
     failure: str | None = None
 

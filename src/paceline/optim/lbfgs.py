@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.coordinator.quasi_newton import Verdict
+from paceline.coordinator.quasi_newton import LineSearchResult
 from paceline.optim.rule import Rule, Tensors, own_part
 
 _CHUNK = 1 << 16  # elements of each vector that are widened to float64 at a time
@@ -51,14 +51,14 @@ class ShardedLBFGS(Rule):
     def obey(self, ruling: list[float], weights: Tensors) -> None:
         verdict, *coefficients = ruling
         basis, self._basis = self._basis, []
-        if verdict == Verdict.START_AGAIN:
+        if verdict == LineSearchResult.START_AGAIN:
             self.reset(weights)
             return
-        if verdict != Verdict.REFUSE:
+        if verdict != LineSearchResult.REFUSE:
             for index, step in self._step.items():
                 weights[index].add_(step)
             self._gradient = basis[0 if self._gradient is None else -2]
-        if verdict == Verdict.TAKE_AND_REMEMBER:
+        if verdict == LineSearchResult.TAKE_AND_REMEMBER:
             self._pairs.append((basis[-4], basis[-3]))
         self._step = {index: torch.zeros_like(value) for index, value in weights.items()}
         for coefficient, vector in zip(coefficients, basis, strict=True):

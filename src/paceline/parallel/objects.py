@@ -103,7 +103,7 @@ def set_generator_state(value: Any, state: Any) -> None:
         (value.setstate if isinstance(value, random.Random) else value.set_state)(state)
 
 
-class Watch:
+class ValueWatch:
     """Notices changes in place within a value, apart from the objects whose ids are `skipped`.
 
     Unless it is `thorough` it is quick. It then knows a large tensor by its version, and looks at

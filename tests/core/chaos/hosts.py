@@ -21,7 +21,7 @@ class Disk:
         self.full = False
 
 
-class Storage:
+class JournalStorage:
     """`JournalFiles`, in memory."""
 
     def __init__(self, disk):
@@ -74,7 +74,7 @@ class Tapped(Journaled):
 
 class Host(Node):
     def __init__(self, cluster):
-        self.storage = Storage(cluster.disk)
+        self.storage = JournalStorage(cluster.disk)
         super().__init__(f"coordinator {self.storage.term}")
         self.doom = None  # called with the stage of each commit, and may end or freeze the process
         self.journal = Tapped(self.storage, cluster.new_core(), cluster.scenario.most_inputs)

@@ -78,7 +78,7 @@ class Payloads(Method):
         if self._outgrows(attempt, workers):
             return _Summed(self._decoded(own, indices, attempt.divisor))
         packed = torch.frombuffer(self._packed, dtype=torch.uint8) if own else None
-        return _Gathered(own, packed, attempt.workers, indices, attempt.divisor, self._apply)
+        return _GatherRound(own, packed, attempt.workers, indices, attempt.divisor, self._apply)
 
     def same_course(self, attempt: Reduce, other: Reduce, workers: int) -> bool:
         dense = self._codec._dense
@@ -139,7 +139,7 @@ def _delivery(leases: list[Coded], indices: list[int], total: float) -> Delivery
     return {"leases": msgspec.msgpack.encode(leases), "indices": indices, "total": total}
 
 
-class _Gathered(Round):
+class _GatherRound(Round):
     def __init__(
         self,
         own: list[Coded],

@@ -44,7 +44,7 @@ class _Withheld:
 
 
 @dataclass
-class _Peer:
+class _Client:
     worker: int
     life: int
     connection: Connection
@@ -68,8 +68,8 @@ class Shard:
         self._deviating = context.deviates
         self._replies = replies_for(context)
         self._overlap = context.overlap and self._store.stock and not self._deviating
-        self._peers: dict[int, _Peer] = {}
-        self._by_connection: dict[Connection, _Peer] = {}
+        self._peers: dict[int, _Client] = {}
+        self._by_connection: dict[Connection, _Client] = {}
         self._log: deque[m.Message] = deque()
         self._raw: dict[int, tuple[object, memoryview]] = {}  # the last tensor sent, and its bytes
 
@@ -203,7 +203,7 @@ class Shard:
                 self._drop(connection)
                 return
             self._drop(earlier.connection)
-        peer = _Peer(
+        peer = _Client(
             attach.worker,
             attach.life,
             connection,
@@ -233,7 +233,7 @@ class Shard:
         if not attach.quiet:
             self._hub.send(connection, Attached(shared.host_identity(), peer.weights is not None))
 
-    def _stage(self, peer: _Peer, push: Push) -> None:
+    def _stage(self, peer: _Client, push: Push) -> None:
         tensors, store, connection = peer.slot.tensors, self._store, peer.connection
         try:
             if not store.owned.issuperset(push.coded):
@@ -320,7 +320,7 @@ class Shard:
         self._send(peer, values, release.grant, deltas)
 
     def _send(
-        self, peer: _Peer, values: Tensors, grant: m.Grant | None, deltas: Iterable[Delta] = ()
+        self, peer: _Client, values: Tensors, grant: m.Grant | None, deltas: Iterable[Delta] = ()
     ) -> None:
         if peer.standby:
             peer.withheld = _Withheld(values, grant)

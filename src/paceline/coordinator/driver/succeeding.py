@@ -33,7 +33,7 @@ def coordinate(place: Placement, succession: Succession) -> None:
             f"the journal in {succession.folder} cannot be opened: {error.strerror}"
         ) from None
     with suppress(Deposed):
-        _Host(place, journal, files.term, files.age).run()
+        _JournaledHost(place, journal, files.term, files.age).run()
 
 
 def _stand_by(place: Placement, succession: Succession) -> Candidate:
@@ -46,7 +46,7 @@ def _stand_by(place: Placement, succession: Succession) -> Candidate:
     return candidate
 
 
-class _Host:
+class _JournaledHost:
     def __init__(self, place: Placement, journal: Journaled, term: int, now: float) -> None:
         assert place.listener is not None
         self._journal = journal

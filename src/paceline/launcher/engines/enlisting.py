@@ -66,7 +66,7 @@ def _enlist(task: EngineTask, plan: EnginePlan, origin: Origin) -> Placement:
         except Unreachable as error:
             _say(f"worker {task.rank} ends, as the run has ended or cannot be reached: {error}")
             raise SystemExit(0) from None
-    head: _Head | None = None
+    head: _HeadProcess | None = None
     started, where = time.monotonic(), format_endpoint(plan.head_server)
     remark_at = _FIRST_REMARK
     while True:
@@ -79,7 +79,7 @@ def _enlist(task: EngineTask, plan: EnginePlan, origin: Origin) -> Placement:
             trouble = str(error)
         # A rank 0 that has been started again finds its head, if the others have trained on.
         if task.rank == 0 and head is None:
-            head = _Head(plan, origin, task.sole)
+            head = _HeadProcess(plan, origin, task.sole)
         if head and head.process.poll() is not None:
             raise RunFailed("the run could not begin: its head has ended")
         if (waited := time.monotonic() - started) > plan.patience:
@@ -93,7 +93,7 @@ def _enlist(task: EngineTask, plan: EnginePlan, origin: Origin) -> Placement:
         time.sleep(_RETRY)
 
 
-class _Head:
+class _HeadProcess:
     """Made before `enlist` succeeds, so that the head hears of the exit before it is waited for."""
 
     def __init__(self, plan: EnginePlan, origin: Origin, sole: bool) -> None:

@@ -27,14 +27,14 @@ _DESERTED = 2.0  # seconds without a task, within which the coordinator gives it
 _TURN = 0.1
 
 
-class _View(View):
+class _EngineView(View):
     """Never a panel, as the tasks write to the same terminal."""
 
     def note(self, text: str) -> None:
         super().note(reworded(text).removesuffix(". Ctrl-C leaves without one"))
 
 
-class _Watch:
+class _TaskWatch:
     def __init__(self, plan: EnginePlan, starter: int) -> None:
         self.begun = False
         self._plan = plan
@@ -85,7 +85,7 @@ def _turn_away(plan: EnginePlan, secret: Secret, starter: int, farewell: Shutdow
 
 
 def main(plan: EnginePlan, starter: int) -> int:
-    view, watch = _View(), _Watch(plan, starter)
+    view, watch = _EngineView(), _TaskWatch(plan, starter)
     secret = msgspec.structs.replace(read_secret(plan.widest), encrypt=plan.encrypt)
     try:
         listen(plan.job.listen, plan.head_server[1]).close()

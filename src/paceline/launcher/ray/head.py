@@ -53,7 +53,7 @@ def launch_on_ray(job: Job, demand: Demand, view: View) -> int:
     secret = known or new_secret()
     require("ray", "--ray")
     with ExitStack() as stack:
-        driver = _Driver(demand, view, stack)
+        driver = _DriverProcess(demand, view, stack)
         job = replace(
             job,
             program=program,
@@ -93,7 +93,7 @@ def _checked(address: str) -> str:
     return address
 
 
-class _Driver:
+class _DriverProcess:
     """The launcher's hold on the process that is connected to Ray."""
 
     def __init__(self, demand: Demand, view: View, stack: ExitStack) -> None:

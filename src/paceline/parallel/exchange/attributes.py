@@ -16,7 +16,7 @@ from paceline.errors import UsageError
 from paceline.parallel import access
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.exchange.changes import MISSING, Changed, Changes, Place
-from paceline.parallel.exchange.copies import Copies, Stuck
+from paceline.parallel.exchange.copies import Copies, Unsendable
 from paceline.parallel.objects import SHORT, flat
 from paceline.parallel.sequential import segments_of
 from paceline.state import tree
@@ -187,7 +187,7 @@ class Attributes:
             return _Value(cache, [], None)
         try:
             names, form = self._copies.describe(place, value)
-        except Stuck as stuck:
+        except Unsendable as stuck:
             return _stuck(stuck)
         return _Value(cache, names, tree.encode(form))
 
@@ -235,7 +235,7 @@ class Attributes:
                     self._stale[place] = entry
                 else:
                     self._set(place, _Value(*entry))
-            except Stuck as stuck:
+            except Unsendable as stuck:
                 self._stale[place] = _stuck(stuck)
         self._listen(entries.keys() & self._stale.keys())
         if entries:
@@ -297,5 +297,5 @@ class Attributes:
         return f"the attribute {self._paths[place[0]]}.{place[1]}".replace(" .", " ")
 
 
-def _stuck(stuck: Stuck) -> str:
+def _stuck(stuck: Unsendable) -> str:
     return f"holds {stuck}, and that cannot reach other processes. {_IN_INIT}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from paceline.parallel.objects import Watch, flat, same_items
+from paceline.parallel.objects import ValueWatch, flat, same_items
 from paceline.parallel.traced.effects import derived
 
 Place = tuple[int, str]  # a module's number, and the attribute's name
@@ -24,8 +24,8 @@ class Changes:
     """
 
     def __init__(self, modules: list[nn.Module], fixed: Container[int]) -> None:
-        self.watches: dict[Place, Watch] = {}  # of the values that are not flat
-        self.thorough: dict[Place, Watch] = {}  # of those that a quick watch sees only in part
+        self.watches: dict[Place, ValueWatch] = {}  # of the values that are not flat
+        self.thorough: dict[Place, ValueWatch] = {}  # of those that a quick watch sees only in part
         self._modules, self._fixed = modules, fixed
         self._seen: list[dict[str, Any]] = [{} for _ in modules]
         self._unversioned: set[Place] = set()  # large, and changed in ways that no version shows
@@ -36,7 +36,7 @@ class Changes:
     def quick(self) -> Changed:
         """Since the last call."""
         found: Changed = {}
-        verdicts: dict[Watch, set[int]] = {}
+        verdicts: dict[ValueWatch, set[int]] = {}
         for place, watch in self.watches.items():
             if watch not in verdicts:
                 verdicts[watch] = watch.changed()
@@ -59,17 +59,19 @@ class Changes:
         self._watch(found)
         for place, watch in self.watches.items():
             if (watch.long or watch.large) and place not in self.thorough:
-                self.thorough[place] = Watch(watch.value, self._fixed, thorough=True)
+                self.thorough[place] = ValueWatch(watch.value, self._fixed, thorough=True)
         return found
 
     def _watch(self, places: Changed | set[Place]) -> None:
-        made: dict[int, Watch] = {}  # many modules may hold one object, such as a configuration
+        made: dict[
+            int, ValueWatch
+        ] = {}  # many modules may hold one object, such as a configuration
         for place in places:
             self.watches.pop(place, None)
             self.thorough.pop(place, None)
             if (value := self.value(place)) is not MISSING and not flat(value):
                 if id(value) not in made:
-                    made[id(value)] = Watch(value, self._fixed, place in self._unversioned)
+                    made[id(value)] = ValueWatch(value, self._fixed, place in self._unversioned)
                 self.watches[place] = made[id(value)]
 
 

@@ -27,7 +27,7 @@ from paceline.state import tree
 _ATOMS = (np.generic, bytes, complex, range, torch.dtype, torch.device, PurePath)
 
 
-class Stuck(Exception):
+class Unsendable(Exception):
     """It cannot travel. The text says what it is."""
 
 
@@ -62,7 +62,7 @@ class Copies:
                 return ["again", numbers[id(node)]]
             common = self._common_names.get(id(node))
             if id(node) in self._trained:
-                raise Stuck("a trained tensor that is not a parameter of the model")
+                raise Unsendable("a trained tensor that is not a parameter of the model")
             if id(node) in self._fixed:
                 return ["common", common]
             if isinstance(node, enum.Enum):
@@ -88,7 +88,7 @@ class Copies:
         try:
             described = form(value)
         except RecursionError:
-            raise Stuck("objects that are nested too deeply") from None
+            raise Unsendable("objects that are nested too deeply") from None
         self._named[place] = named
         return list(named), described
 
@@ -109,10 +109,10 @@ class Copies:
                 case ["common", name] if name in self._common:
                     return self._common[name]
                 case ["common", _]:
-                    raise Stuck("an object that this process did not have at join")
+                    raise Unsendable("an object that this process did not have at join")
                 case ["global", module, name]:
                     if (found := _global(module, name)) is None:
-                        raise Stuck(f"{name}, which was defined or imported after join")
+                        raise Unsendable(f"{name}, which was defined or imported after join")
                     return found
                 case ["member", kind, member]:
                     return _class(kind)(value(member))
@@ -140,7 +140,7 @@ class Copies:
         try:
             rebuilt = value(form)
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-            raise Stuck(f"an object that cannot be copied ({error})") from None
+            raise Unsendable(f"an object that cannot be copied ({error})") from None
         self._named[place] = named
         return rebuilt
 
@@ -152,7 +152,7 @@ def _global_name(node: Any) -> tuple[str, str]:
         if name and _global(module, name) is node:
             return module, name
     what = "a lambda or an inner function" if callable(node) else f"a {type(node).__name__}"
-    raise Stuck(f"{what} that was made after join")
+    raise Unsendable(f"{what} that was made after join")
 
 
 def _global(module: str, name: str) -> Any:
@@ -166,7 +166,7 @@ def _class(name: tuple[str, ...]) -> Any:
     try:
         return class_named(name)
     except UsageError:
-        raise Stuck(f"a {name[1]}, whose class was defined or imported after join") from None
+        raise Unsendable(f"a {name[1]}, whose class was defined or imported after join") from None
 
 
 def _composite(kind: Any, items: list[Any]) -> Any:

@@ -32,7 +32,7 @@ from paceline.state.gradients import all_finite
 Gradients = dict[str, Tensor]
 
 
-class _Update(NamedTuple):
+class _DueUpdate(NamedTuple):
     micro: MicroBatch
     settings: Any  # the optimizers', when its batch came
     users: dict[str, list[int]]  # the stages of each parameter
@@ -63,14 +63,14 @@ class DreamRunner(PipelineRunner):
         position = self._station.mail.position
         self._own = [s for s, held in enumerate(self._holders) if held == position]
         # For every stage, held here or not, the updates that it has yet to make.
-        self._due = [deque[_Update]() for _ in self._holders]
+        self._due = [deque[_DueUpdate]() for _ in self._holders]
 
     def run(self, task: Task | None) -> None:
         micros, spans = self._begin(task)
         settings = self._shares.settings()
         for micro in micros:
             self._catch_up()
-            update = _Update(micro, settings, self._users(micro.graph))
+            update = _DueUpdate(micro, settings, self._users(micro.graph))
             for stage, due in enumerate(self._due):
                 due.append(update)
                 if stage in self._own:
@@ -159,7 +159,7 @@ class DreamRunner(PipelineRunner):
             mail.post(process, ("sum", stage), sums)
         self._step(gradients, update)
 
-    def _borrowers(self, owner: int, update: _Update) -> dict[int, set[str]]:
+    def _borrowers(self, owner: int, update: _DueUpdate) -> dict[int, set[str]]:
         """The other processes that hold weights of that stage, with their names."""
         borrowers = defaultdict(set)
         for name, (first, *later) in update.users.items():
@@ -172,7 +172,7 @@ class DreamRunner(PipelineRunner):
         gradients = self._station.mail.take(self._holders[stage], label)
         return {name: g.to(self._shares.tensors[name].device) for name, g in gradients.items()}
 
-    def _step(self, gradients: Gradients, update: _Update) -> None:
+    def _step(self, gradients: Gradients, update: _DueUpdate) -> None:
         if gradients:
             self._stash.protect(self._shares.tensors[name] for name in gradients)
             self._shares.step(gradients, update.settings)
@@ -183,7 +183,7 @@ def _sum(one: Tensor, other: Tensor) -> Tensor:
 
 
 @dataclass(eq=False)
-class _Saved:
+class _SavedTensor:
     tensor: Tensor
     version: int
 
@@ -195,7 +195,7 @@ class Stash:
     """
 
     def __init__(self) -> None:
-        self._saved = WeakSet[_Saved]()
+        self._saved = WeakSet[_SavedTensor]()
 
     def watching(self) -> saved_tensors_hooks:
         """Around a forward pass."""
@@ -214,14 +214,14 @@ class Stash:
                 new = new.conj() if old.is_conj() else new
                 saved.tensor, saved.version = new, new._version
 
-    def _pack(self, tensor: Tensor) -> _Saved:
-        saved = _Saved(tensor.detach(), tensor._version)
+    def _pack(self, tensor: Tensor) -> _SavedTensor:
+        saved = _SavedTensor(tensor.detach(), tensor._version)
         if tensor.layout == strided:
             self._saved.add(saved)
         return saved
 
 
-def _unpack(saved: _Saved) -> Tensor:
+def _unpack(saved: _SavedTensor) -> Tensor:
     if saved.tensor._version != saved.version:  # which autograd does not check under hooks
         raise RuntimeError(
             f"a tensor of shape {tuple(saved.tensor.shape)} that backward needs has been modified "

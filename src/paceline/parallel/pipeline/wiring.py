@@ -107,13 +107,13 @@ def counts_in(parcel: Parcel) -> list[Any]:
 def entered(tensor: Tensor, slots: list[Slot]) -> Tensor:
     """Unlike a leaf it may be overwritten, and it is freed unless a layer saves it."""
     slots.append([None])
-    return _Entry.apply(_ANCHOR, [tensor], slots[-1])  # type: ignore[no-any-return, no-untyped-call]
+    return _StageInput.apply(_ANCHOR, [tensor], slots[-1])  # type: ignore[no-any-return, no-untyped-call]
 
 
 def repeatable(edges: list[GradientEdge]) -> bool:
     """Whether backward may run twice. A function in Python, or a compiled one, may mind that."""
     nodes = nodes_behind(edge.node for edge in edges)
-    return all(getattr(node, "_forward_cls", _Entry) is _Entry for node in nodes)
+    return all(getattr(node, "_forward_cls", _StageInput) is _StageInput for node in nodes)
 
 
 def fill_slots(edges: list[GradientEdge], gradients: list[Tensor]) -> None:
@@ -122,7 +122,7 @@ def fill_slots(edges: list[GradientEdge], gradients: list[Tensor]) -> None:
         torch.autograd.backward(edges, gradients, retain_graph=True, inputs=[_ANCHOR])
 
 
-class _Entry(torch.autograd.Function):
+class _StageInput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, box: list[Tensor], slot: Slot) -> Tensor:
         ctx.set_materialize_grads(False)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paceline.errors import UsageError
 from paceline.parallel.tensor.dense import Dense, overridden
-from paceline.parallel.tensor.trial import LayerCall, Trial, call, traceless
+from paceline.parallel.tensor.trial import LayerCall, StyleTrial, call, traceless
 from paceline.parallel.undoing import weights_unwritten
 from paceline.parallel.values import Inputs, map_nest, nest_tensors
 
@@ -38,7 +38,7 @@ def find_boundary(model: nn.Module, inputs: Inputs, layers: Mapping[str, Dense])
     if not size:
         raise misshapen("the model's inputs have no tensor of samples")
     few, share = (_first(inputs, size, count) for count in (_SAMPLES, _SHARE))
-    trial = Trial(model, few, layers, {})
+    trial = StyleTrial(model, few, layers, {})
     counts = Counter(call.layer for call in trial.calls)
     reasons = []
     for entry in trial.calls:
@@ -62,7 +62,7 @@ def _first(inputs: Inputs, size: int, count: int) -> Inputs:
     return map_nest(lambda t: t[chosen] if t.shape[:1] == (size,) else t, inputs)  # type: ignore[no-any-return]
 
 
-def _crossing(trial: Trial, entry: LayerCall, times: int) -> str | None:
+def _crossing(trial: StyleTrial, entry: LayerCall, times: int) -> str | None:
     if times > 1:
         return f"{entry.layer} is called {times} times"
     if len(entry.shape) < 2 or entry.shape[0] != _SAMPLES:

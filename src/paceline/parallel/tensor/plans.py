@@ -11,7 +11,7 @@ from paceline.parallel.base import Arrangement, Holding
 from paceline.parallel.splits import Hybrid, TensorSplit
 from paceline.parallel.tensor.boundary import find_boundary
 from paceline.parallel.tensor.dense import Dense, Style, dense_layers, shard_sizes
-from paceline.parallel.tensor.trial import Trial
+from paceline.parallel.tensor.trial import StyleTrial
 from paceline.parallel.values import Inputs
 
 _READ = "its parameters are used without calling it"
@@ -68,7 +68,7 @@ def plan_for(model: nn.Module, split: TensorSplit | Hybrid, inputs: Inputs) -> T
         return _default(model, inputs, layers, split.size)
     whole = {n: _NARROW for n, s in styles.items() if _narrow(layers[n], s, split.size)}
     styles = {name: style for name, style in styles.items() if name not in whole}
-    trial = Trial(model, inputs, {name: layers[name] for name in styles}, styles)
+    trial = StyleTrial(model, inputs, {name: layers[name] for name in styles}, styles)
     for name, style in styles.items():
         if trial.read.intersection(layers[name].parameters):
             raise _refusal(name, style, _READ)
@@ -117,7 +117,7 @@ def _default(
             fixed[name] = options[0]
     while True:  # without a layer, others may pair differently
         layers = {name: dense for name, dense in layers.items() if name not in whole}
-        trial = Trial(model, inputs, layers, fixed)
+        trial = StyleTrial(model, inputs, layers, fixed)
         called = {call.layer for call in trial.calls}
         read = [n for n, dense in layers.items() if trial.read.intersection(dense.parameters)]
         whole |= {name: "the first batch did not reach it" for name in layers if name not in called}

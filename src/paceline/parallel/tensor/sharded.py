@@ -42,7 +42,7 @@ def elementwise(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 @dataclass
-class _Memory:
+class _SharedData:
     """Aliases share it. Once gathered it stays so, and views and writes go to the whole."""
 
     team: TensorGroup
@@ -60,11 +60,11 @@ class _Memory:
 
 
 class Sharded(Tensor):
-    memory: _Memory
+    memory: _SharedData
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, memory: _Memory) -> "Sharded":
+    def __new__(cls, memory: _SharedData) -> "Sharded":
         held = memory.tensor
         shape = (*held.shape[:-1], memory.width)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=held.dtype, device=held.device)
@@ -90,7 +90,9 @@ class Sharded(Tensor):
             team, width = shards[0].team, shards[0].width
             if operator is aten.native_dropout:  # CUDA's
                 scales, mask = func(_blank(first).fill_(1), *args[1:], **kwargs)
-                return Sharded(_Memory(team, width, first.memory.part() * team.part(scales))), mask
+                return Sharded(
+                    _SharedData(team, width, first.memory.part() * team.part(scales))
+                ), mask
 
             def part(tensor: Tensor) -> Tensor:
                 if tensor.shape[-1:] != (width,):  # it is broadcast
@@ -99,7 +101,7 @@ class Sharded(Tensor):
 
             args, kwargs = tree_map_only(Tensor, part, (args, kwargs))
             result = func(*args, **kwargs)
-            return first if writes else Sharded(_Memory(team, width, result))
+            return first if writes else Sharded(_SharedData(team, width, result))
         args, kwargs = tree_map_only(Sharded, _whole, (args, kwargs))
         result = func(*args, **kwargs)
         return first if writes and result is args[0] else result
@@ -135,7 +137,7 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, team: TensorGroup, width: int, lazily: bool) -> Tensor:
         ctx.team = team
-        memory = _Memory(team, width, part.detach())
+        memory = _SharedData(team, width, part.detach())
         return Sharded(memory) if lazily else memory.whole()
 
     @staticmethod
@@ -144,7 +146,7 @@ class _Join(torch.autograd.Function):
         return part_of(gradient, ctx.team), None, None, None
 
 
-class _Part(torch.autograd.Function):
+class _TakeShard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, team: TensorGroup) -> Tensor:
         ctx.how = team, tensor.shape[-1], _apart(tensor)
@@ -162,7 +164,7 @@ def joined(part: Tensor, team: TensorGroup, width: int, lazily: bool) -> Tensor:
 
 
 def part_of(tensor: Tensor, team: TensorGroup) -> Tensor:
-    return _Part.apply(tensor, team)  # type: ignore[no-any-return, no-untyped-call]
+    return _TakeShard.apply(tensor, team)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def plain(tensor: Tensor) -> Tensor:

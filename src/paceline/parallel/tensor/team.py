@@ -32,7 +32,7 @@ class TensorGroup:
         self.waited = 0.0  # seconds, in all
         self._together = False
         self._probes: list[tuple[str, Tensor]] = []
-        self._group = _Group(self)
+        self._group = _MailProcessGroup(self)
         self.mesh = DeviceMesh(
             station.device.type,
             list(range(self.size)),
@@ -142,7 +142,7 @@ def _unlike(name: str) -> UsageError:
     )
 
 
-class _Group(dist.ProcessGroup):
+class _MailProcessGroup(dist.ProcessGroup):
     """As much of one as DTensor needs for these layers."""
 
     def __init__(self, team: TensorGroup) -> None:

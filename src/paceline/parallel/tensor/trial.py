@@ -47,7 +47,7 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
     return model(*args, **kwargs)
 
 
-class Trial(TorchDispatchMode):
+class StyleTrial(TorchDispatchMode):
     """A layer without a style is taken as a row if it would be given shards, else as a column."""
 
     def __init__(

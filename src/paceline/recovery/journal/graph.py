@@ -28,18 +28,18 @@ _FACTORIES = _MAPPINGS | {kind.__name__: kind for kind in (list, set, deque, int
 
 def encode(root: object) -> bytes:
     """Raises `TypeError` for what is not data, such as a lambda or a generator."""
-    return msgspec.msgpack.encode(_Encoder().node(root))
+    return msgspec.msgpack.encode(_GraphEncoder().node(root))
 
 
 def decode(data: bytes) -> Any:
     """Raises `ValueError` for what `encode` cannot have made."""
     try:
-        return _Decoder().value(msgspec.msgpack.decode(data))
+        return _GraphDecoder().value(msgspec.msgpack.decode(data))
     except (*MALFORMED, LookupError, AttributeError) as error:
         raise ValueError(f"not a snapshot: {error}") from None
 
 
-class _Encoder:
+class _GraphEncoder:
     def __init__(self) -> None:
         self._numbers: dict[int, int] = {}
 
@@ -86,7 +86,7 @@ class _Encoder:
         return [value if type(value) in _PLAIN else self.node(value) for value in values]
 
 
-class _Decoder:
+class _GraphDecoder:
     def __init__(self) -> None:
         self._made: list[Any] = []
 

@@ -24,11 +24,11 @@ from paceline.recovery.journal.line import (
     unpack,
 )
 from paceline.recovery.journal.records import (
+    Correspondent,
     Heard,
     Input,
     JournalSnapshot,
     Opened,
-    Peer,
     RunEnded,
     Shut,
     Succeeded,
@@ -47,7 +47,7 @@ class Deposed(PacelineError):
     """Another coordinator has taken over."""
 
 
-class Storage(Protocol):
+class JournalStorage(Protocol):
     """One coordinator's hold on the journal. To make it is to fence all earlier ones."""
 
     def read(self) -> bytes | None: ...
@@ -72,7 +72,7 @@ class Journaled:
 
     def __init__(
         self,
-        storage: Storage,
+        storage: JournalStorage,
         fresh: Coordinator,
         most_inputs: int = _MOST_INPUTS,
         served: bool = False,
@@ -81,7 +81,7 @@ class Journaled:
         self.now = 0.0  # of the last input
         self._storage = storage
         self._most_inputs = most_inputs
-        self._peers: dict[int, Peer] = {}
+        self._peers: dict[int, Correspondent] = {}
         self._lines: dict[int, NumberedChannel] = {}
         self._events: list[Event] = []
         self._events_before = 0
@@ -223,7 +223,7 @@ class Journaled:
                     known.ceiling = None
                     self._lines[entry.address].confirm(entry.received)
                 else:
-                    self._peers[entry.address] = Peer(entry.life)
+                    self._peers[entry.address] = Correspondent(entry.life)
                     self._lines[entry.address] = NumberedChannel()
             case Shut():
                 peer, line = self._peers[entry.address], self._lines[entry.address]

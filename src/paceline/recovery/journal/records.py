@@ -65,7 +65,7 @@ class RunEnded(_Input):
 Input = Heard | Told | Opened | Shut | Succeeded | Ticked | RunEnded
 
 
-class Peer(Struct):
+class Correspondent(Struct):
     """What the coordinator knows of the newest life of a process."""
 
     life: int
@@ -77,7 +77,7 @@ class Peer(Struct):
 class JournalSnapshot(Struct):
     now: float
     core: list[bytes]
-    peers: dict[int, Peer]
+    peers: dict[int, Correspondent]
     lines: dict[int, tuple[int, int, int, list[list[bytes]]]]
     events: list[dict[str, Any]]  # that the launcher has not confirmed
     events_before: int

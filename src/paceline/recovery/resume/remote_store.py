@@ -11,8 +11,8 @@ from msgspec import Struct
 from paceline.coordinator.messages import Message
 from paceline.errors import PacelineError, RunFailed
 from paceline.net.addresses import Endpoint
-from paceline.net.call import Call
-from paceline.net.head_server_messages import Chunk, Deposit, Withdraw
+from paceline.net.call import HeadCall
+from paceline.net.head_server_messages import Deposit, FileChunk, Withdraw
 from paceline.net.secret import Secret
 from paceline.recovery.checkpoint import files
 from paceline.recovery.checkpoint.manifest import open_checkpoint
@@ -66,13 +66,13 @@ class RemoteStore(Struct, frozen=True):
                 ) from None
             yield folder
 
-    def _call(self) -> Call:
+    def _call(self) -> HeadCall:
         try:
-            return Call(self.head_server, self.secret, self.patience)
+            return HeadCall(self.head_server, self.secret, self.patience)
         except PacelineError as error:
             raise OSError(str(error)) from None
 
-    def _send(self, call: Call, token: str | None, name: str, chunks: Iterator[bytes]) -> None:
+    def _send(self, call: HeadCall, token: str | None, name: str, chunks: Iterator[bytes]) -> None:
         offset = 0
         for data in chunks:
             _ask(call, Deposit(self.number, token, name, offset, data))
@@ -80,7 +80,7 @@ class RemoteStore(Struct, frozen=True):
         _ask(call, Deposit(self.number, token, name, offset, b""))
 
 
-def _fetch(call: Call, folder: Path, name: str) -> str:
+def _fetch(call: HeadCall, folder: Path, name: str) -> str:
     """Returns the checksum."""
     with (folder / name).open("w+b") as file:
         while data := _ask(call, Withdraw(folder.name, name, file.tell())):
@@ -89,9 +89,9 @@ def _fetch(call: Call, folder: Path, name: str) -> str:
         return files.checksum_of(file)
 
 
-def _ask(call: Call, question: Message) -> bytes:
+def _ask(call: HeadCall, question: Message) -> bytes:
     answer = call.ask(question)
-    if not isinstance(answer, Chunk):
+    if not isinstance(answer, FileChunk):
         raise OSError(f"the head has answered with a {type(answer).__name__}")
     if answer.failure:
         raise OSError(f"at the head: {answer.failure}")

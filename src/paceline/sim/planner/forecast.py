@@ -66,11 +66,13 @@ def forecast(setting: Setting, option: Option) -> Forecast:
         short = round_ * max(_LEASES // round_, 1 if round_ > workers else 8)
 
     if batches > 2 * short:
-        readings = zip(*_Pass(setting, option, strategy, 0).play(2 * short), strict=True)
+        readings = zip(*_ForecastPass(setting, option, strategy, 0).play(2 * short), strict=True)
         totals = [end + (last - half) * (batches / short - 2) for half, last, end in readings]
     else:
         seeds = range(max(1, 2 * short // max(batches, workers)))
-        passes = [_Pass(setting, option, strategy, seed).play(batches)[-1] for seed in seeds]
+        passes = [
+            _ForecastPass(setting, option, strategy, seed).play(batches)[-1] for seed in seeds
+        ]
         totals = [sum(column) / len(passes) for column in zip(*passes, strict=True)]
     step, *parts, server, coordinator, link = [total / batches for total in totals]
     compute, wire, codec = [part / max(workers, sum(parts) / step) for part in parts]
@@ -79,7 +81,7 @@ def forecast(setting: Setting, option: Option) -> Forecast:
     return Forecast(option.choice, step, compute, wire, codec, waiting, shared)
 
 
-class _Pass:
+class _ForecastPass:
     def __init__(self, setting: Setting, option: Option, strategy: Strategy, seed: int) -> None:
         profile, topology = setting.profile, Topology(setting.cluster)
         self._profile = profile

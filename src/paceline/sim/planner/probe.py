@@ -30,7 +30,7 @@ _ENOUGH_SECONDS = 4.0
 _BY_PIECE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
-class _Probe(World):
+class _MeasuringWorld(World):
     """One worker, whose pass is made long enough by lending the same batches again."""
 
     measures = True
@@ -177,5 +177,7 @@ def _rising(times: dict[float, float]) -> list[tuple[float, float]]:
 
 
 if __name__ == "__main__":
-    _probe = _Probe(msgspec.json.decode(sys.argv[2], type=ProfileRequest), int(sys.argv[1]))
+    _probe = _MeasuringWorld(
+        msgspec.json.decode(sys.argv[2], type=ProfileRequest), int(sys.argv[1])
+    )
     be_apart(placement.Simulation(_probe, "async", None, "none", on_join=_probe.joined))

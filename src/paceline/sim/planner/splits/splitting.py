@@ -33,7 +33,7 @@ from paceline.parallel.task import PieceTask, part
 from paceline.parallel.tensor.dense import Dense, dense_layers, shard_sizes
 from paceline.parallel.tensor.hybrid import share_sizes
 from paceline.parallel.tensor.plans import TensorPlan, plan_for
-from paceline.parallel.tensor.trial import Trial, call
+from paceline.parallel.tensor.trial import StyleTrial, call
 from paceline.parallel.values import nest_tensors
 from paceline.report.view import counted
 from paceline.sim.cluster.description import Cluster
@@ -152,7 +152,7 @@ def _plan_tensors(split: TensorSplit | Hybrid, setting: SplitSetting) -> list[st
     model, inputs = task.model, task.inputs(0, task.size)
     plan, layers = plan_for(model, split, inputs), dense_layers(model)
     with torch.no_grad():
-        calls = Trial(model, inputs, {n: layers[n] for n in plan.styles}, plan.styles).calls
+        calls = StyleTrial(model, inputs, {n: layers[n] for n in plan.styles}, plan.styles).calls
         output = call(model, inputs)
     uses = [(each.layer, each.shape[:-1].numel()) for each in calls]
     whole, saved = _whole_pass(task)
