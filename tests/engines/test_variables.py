@@ -129,7 +129,7 @@ def test_bad_variables_are_refused_by_name(more, phrase):
 
 def test_several_machines_need_a_secret(monkeypatch):
     monkeypatch.setattr(
-        "paceline.launcher.engines.origin.Origin.script", lambda self: ORIGIN.script()
+        "paceline.launcher.engines.task.Origin.script", lambda self: ORIGIN.script()
     )
     # Nothing may be dialled.
     monkeypatch.setattr("paceline.launcher.engines.enlisting.enlist", None)

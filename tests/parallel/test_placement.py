@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from benchmarks.reinforce import reinforce
 from paceline.errors import UsageError
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.chain import Chain
@@ -20,7 +21,6 @@ from paceline.parallel.placement.costs import (
     StagePlacement,
 )
 from paceline.parallel.placement.prediction import predict
-from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline, as_split
 from paceline.sim.cluster.description import NetworkLink

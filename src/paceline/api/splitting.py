@@ -16,10 +16,9 @@ from paceline.errors import UsageError
 from paceline.net.link import Link
 from paceline.net.peers import host_towards
 from paceline.parallel.base import LEAD, Runner, Station
-from paceline.parallel.exchange.follower import follow
 from paceline.parallel.exchange.lane import Lane
 from paceline.parallel.exchange.lead import Lead
-from paceline.parallel.exchange.member import GroupMember
+from paceline.parallel.exchange.member import GroupMember, follow
 from paceline.parallel.exchange.ties import Ties
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.splits import Hybrid, Pipeline, Split, TensorSplit

@@ -12,8 +12,7 @@ from functools import partial
 
 from paceline.errors import UsageError
 from paceline.launcher.engines import slurm, torchrun, variables
-from paceline.launcher.engines.origin import Origin
-from paceline.launcher.engines.task import EngineTask
+from paceline.launcher.engines.task import EngineTask, Origin
 from paceline.worker import placement
 
 _OTHERS = (  # a rank, and how many there are, from launchers that paceline cannot work with

@@ -14,9 +14,8 @@ import torch
 from paceline.errors import ProtocolError, RunFailed, Unreachable, WorkerSetAside
 from paceline.launcher import machine
 from paceline.launcher.engines import slurm, torchrun
-from paceline.launcher.engines.origin import Origin
 from paceline.launcher.engines.plan import EnginePlan, plan_for
-from paceline.launcher.engines.task import EngineTask
+from paceline.launcher.engines.task import EngineTask, Origin
 from paceline.launcher.enlist import enlist
 from paceline.net.addresses import format_endpoint
 from paceline.net.secret import read_secret

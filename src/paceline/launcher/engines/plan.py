@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from paceline.cli.options import make_job
 from paceline.errors import UsageError
 from paceline.launcher.engines import slurm, torchrun, variables
-from paceline.launcher.engines.origin import Origin
-from paceline.launcher.engines.task import EngineTask
+from paceline.launcher.engines.task import EngineTask, Origin
 from paceline.launcher.folder import earlier_settings
 from paceline.launcher.job import Job
 from paceline.net.addresses import Endpoint, is_loopback, parse_endpoint

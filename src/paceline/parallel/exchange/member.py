@@ -1,7 +1,8 @@
 """What every process of a group does on the lead's orders, the lead included."""
 
+import os
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import Any
@@ -12,19 +13,24 @@ import torch
 from torch import Tensor
 
 from paceline.comm.base import TrainContext
+from paceline.coordinator.messages import Raised
 from paceline.coordinator.rounds import Roster
-from paceline.errors import WorkerSetAside
+from paceline.errors import RunFailed, UsageError, WorkerSetAside, headline
+from paceline.net.loop import background
 from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
 from paceline.parallel.exchange import moving
 from paceline.parallel.exchange.lane import Lane
 from paceline.parallel.exchange.modes import Modes, News
 from paceline.parallel.exchange.share import ParameterShare
 from paceline.parallel.exchange.sums import GradientSums, collect
+from paceline.parallel.exchange.ties import Ties
 from paceline.state import randomness
 from paceline.state.devices import headroom
 from paceline.state.gradients import all_finite
 from paceline.state.layout import return_freed_memory
 from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
+
+_LAST_WAIT = 5.0  # seconds
 
 
 class GroupMember:
@@ -189,3 +195,34 @@ class GroupMember:
                 yield
             finally:
                 self.modes.attributes.running = False
+
+
+def follow(member: GroupMember, ties: Ties, on_work: Callable[[], None]) -> None:
+    """Returns when the lead has left the run in good order."""
+    mail = ties.mail
+    ties.lose = _exit_soon
+    try:
+        while orders := mail.take(LEAD, "orders"):
+            on_work()
+            for order in orders:
+                member.obey(*order)
+            del orders, order
+    except Exception as error:
+        if isinstance(error, RunFailed):
+            raise
+        if mail.failure or ties.ended.is_set():  # torch may have wrapped the error
+            raise RunFailed(f"the worker's group has broken up: {error}") from None
+        text = headline(error)
+        ties.links[LEAD].send(Raised(text, isinstance(error, UsageError), None))
+        ties.lose = lambda reason: None
+        ties.ended.wait(_LAST_WAIT)  # the coordinator should hear the cause before the consequence
+        raise
+    finally:
+        ties.ended.set()
+        mail.close()
+        ties.close()
+
+
+def _exit_soon(reason: str) -> None:
+    """A follower that is computing would not notice that its lead has gone."""
+    background().later(_LAST_WAIT, lambda: os._exit(1))
