@@ -190,7 +190,7 @@ def train():
 
 
 def test_the_head_gives_up_on_a_rank_that_never_comes(monkeypatch):
-    watch = head._Watch(plan(TORCHRUN), os.getppid())
+    watch = head._TaskWatch(plan(TORCHRUN), os.getppid())
     machines = [SimpleNamespace(offer=SimpleNamespace(address=rank)) for rank in (0, 1, 3)]
     head_server = SimpleNamespace(machines=machines, wanted_workers=1)
     watch.turn(head_server)
@@ -203,7 +203,7 @@ def test_the_head_gives_up_on_a_rank_that_never_comes(monkeypatch):
 def test_the_head_waits_only_so_long_with_too_few_workers(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(head, "time", clock)
-    watch = head._Watch(plan(TORCHRUN | {"PACELINE_MIN_WORKERS": "3"}), os.getppid())
+    watch = head._TaskWatch(plan(TORCHRUN | {"PACELINE_MIN_WORKERS": "3"}), os.getppid())
 
     def turn(now, workers):
         clock.monotonic = lambda: now
