@@ -50,7 +50,7 @@ def _time_the_checks() -> Stopwatch:
     from paceline.api.checks import data_check, drift, guards, watchdog
     from paceline.recovery.resume import recovery
     from paceline.state import randomness
-    from paceline.worker import parts, passes
+    from paceline.worker import parts, reports
 
     watch = Stopwatch()
     watch.add(data_check.DataCheck, "agree", "verify")
@@ -58,7 +58,7 @@ def _time_the_checks() -> Stopwatch:
     watch.add(drift.DriftCheck, "encode", "adopt")
     watch.add(guards.Guards, "check_weights", "note_weights", "check_settings", "note_settings")
     watch.add(parts.SharedParts, "settle", "digests", "edited")
-    watch.add(passes.Pass, "_note_draws")
+    watch.add(reports.Reports, "add_draws")
     watch.add(watchdog.Watchdog, "enter")
     watch.add(randomness, "origins", "derive", "seed_cpu")
     return watch

@@ -24,11 +24,12 @@ def work(name: str, form: str, steps: int) -> None:
 
     import paceline
     from benchmarks import workloads
-    from paceline.worker import passes
+    from paceline.worker import passes, piecewise
     from paceline.worker.cutting import meetings, turns
 
     watch, workload = Stopwatch(), workloads.build(name)
-    watch.add(passes.Pass, "_weigh_piece", "_new_turn", "_end_turn", "_stop_weighing", "_on_weight")
+    watch.add(passes.Pass, "_new_turn", "_end_turn")
+    watch.add(piecewise.PiecewisePass, "_weigh_piece", "_stop_weighing", "_on_weight")
     watch.add(turns.Turn, "read", "note_form", "as_a_piece", "done", "require_one_weight")
     watch.add(turns.Turn, "note_value", "as_mean")
     watch.add(meetings.SharedTurn, "weigh", "initial", "shared")

@@ -7,7 +7,7 @@ from pathlib import Path
 from live import cases
 from live.launching import address
 
-from paceline.api import run as runtime
+from paceline.api import lifetime
 from paceline.comm import group as groups
 from paceline.comm.allreduce import flat, reducer, worker
 from paceline.comm.allreduce import generation as group
@@ -33,7 +33,7 @@ POSITIONS = {
     "offering": (group.AllreduceGroup, "__init__", True),
     "forming": (group.AllreduceGroup, "form", True),
     "answering": (peers.GossipPeers, "_answer", True),  # it has moved, and its peer has not
-    "saving": (runtime, "save_model", False),
+    "saving": (lifetime, "save_model", False),
 }
 
 

@@ -1,9 +1,8 @@
 """`Run`: what a script holds while it trains."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -11,17 +10,14 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from paceline.coordinator.messages import Ending, Left, Remark
-from paceline.coordinator.pauses import DEPARTED
-from paceline.errors import RunFailed, UsageError
+from paceline.api.batches import Batches, BatchesFactory
+from paceline.api.lifetime import Lifetime
+from paceline.api.numbers import metrics_of, total_like, whole
+from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import arguments
-from paceline.recovery.resume.notice import NoticeHandler
 from paceline.recovery.resume.places import site_of
-from paceline.state.saving import save_model
 from paceline.worker import endings
-from paceline.worker.data import loader_signals
-from paceline.worker.data import order as orders
 from paceline.worker.evaluation import is_evaluating
 from paceline.worker.loops import Loops
 from paceline.worker.split_passes import SplitPass
@@ -33,9 +29,6 @@ from paceline.worker.variables.following import Follower
 from paceline.worker.worker import Worker
 
 Value = TypeVar("Value", Tensor, float)
-
-_MOST_IDLE_CALLS = 100_000  # more than any loop over a range of epochs would make
-_MOST_PRIVATE_STEPS = 10  # before the first loop, without a remark
 
 
 class Run:
@@ -49,15 +42,11 @@ class Run:
         self._worker = worker
         self._session = worker.session
         self._cuts = bool(worker.recovery or worker.micro_batch or several)  # or it may, at least
-        self._model_file = model_file
         self._loops = Loops(worker)
         self._validation = Validation(worker, self._loops)
         self._follower = Follower(worker, self._loops, several)
-        self._exits = ExitStack()
-        self._notice: NoticeHandler | None = None
-        self._entered = self._closed = False
-        self._idle_calls = 0  # of `batches`, since the run was stopped
-        self._private_steps = 0
+        self._batches = BatchesFactory(worker, self._loops, self._follower, several)
+        self._lifetime = Lifetime(worker, self._loops, model_file)
         self._multiples: dict[object, int] = {}  # for each call of `every`, the last one seen
         if worker.timeout or model_file or several:  # others wait for it to end
             self._open()
@@ -103,7 +92,7 @@ class Run:
     def epochs(self, epochs: int | range) -> Iterator[int]:
         """Yield the numbers of the run's epochs, until they end or some worker calls `stop`."""
         if not isinstance(epochs, range):
-            epochs = range(_whole(epochs, "run.epochs' argument", least=0))
+            epochs = range(whole(epochs, "run.epochs' argument", least=0))
         self._open()
         self._loops.site = site_of(sys._getframe(1))
         return self._follower.epochs(self._loops.epochs(epochs))
@@ -117,7 +106,7 @@ class Run:
         local: bool = False,
         check_data: bool = True,
         per_worker: bool = False,
-    ) -> "_Batches":
+    ) -> Batches:
         """This worker's pieces of an epoch. Leaving the loop ends the epoch for all workers.
 
         Args:
@@ -142,46 +131,7 @@ class Run:
             model = self._worker.context.replica.model
             found = syncs_batch_norm(model) or mentions_gather(sys._getframe(1), self, model)
             self._worker.gathers = found
-        self._idle_calls += self._session.stopped
-        if self._idle_calls > _MOST_IDLE_CALLS:
-            raise UsageError(
-                "the run has been stopped, and the script keeps asking for batches. Loop over "
-                "run.epochs, or end the loop when run.stopped is true."
-            )
-        _whole(epochs, "epochs=", least=1)
-        if weight is not None and not callable(weight):
-            raise UsageError("weight= must be a function from a batch to a number.")
-        if not local:
-            orders.require_shareable(loader)
-            if isinstance(loader, Iterator) and epochs > 1:
-                raise UsageError(
-                    "an iterator lasts one epoch. Make a new one in each of run.epochs."
-                )
-            loop = self._loops.shared if orders.is_indexed(loader) else self._loops.stream
-            start = partial(self._begin, per_worker, loop, loader, epochs, weight, check_data)
-            return _Batches(self._follower, start, loader, epochs)
-        if self._worker.micro_batch:
-            raise UsageError("micro_batch= cannot cut local batches. Make them smaller instead.")
-        factory = loader if callable(loader) and not isinstance(loader, Iterable) else None
-        first = factory(self.rank) if factory else loader
-        if self._several and not factory:
-            raise UsageError(
-                "one script stands for all the simulated workers, so with local=True it must say "
-                "what each has. Pass a function from a rank to that worker's batches."
-            )
-        if not isinstance(first, Iterable):
-            raise UsageError(f"local=True needs an iterable, not a {type(first).__name__}.")
-        if isinstance(first, Iterator) and epochs > 1 and not factory:
-            raise UsageError("an iterator lasts one epoch. Pass a function from rank to a new one.")
-
-        own = self.rank
-
-        def batches(rank: int) -> Iterator[Any]:
-            for epoch in range(epochs):
-                yield from factory(rank) if factory and (epoch or rank != own) else first
-
-        start = partial(self._loops.local, batches, epochs, weight, first, check_data)
-        return _Batches(self._follower, start, first, epochs)
+        return self._batches.make(loader, epochs, weight, local, check_data, per_worker)
 
     def step(self, loss: Tensor | float, **metrics: Tensor | float) -> None:
         """End a piece, in place of `optimizer.step()` and `optimizer.zero_grad()`.
@@ -192,11 +142,11 @@ class Run:
         if self._loops.repeating:
             self._worker.choose_form("run")
             self._worker.context.gradients.discard()
-            self._worker.metrics.suggest(_numbers(loss, metrics))
+            self._worker.metrics.suggest(metrics_of(loss, metrics))
             return
         if self._loops.current is None:
             raise UsageError("run.step belongs in a loop over run.batches(loader).")
-        self._loops.current.step(_numbers(loss, metrics))
+        self._loops.current.step(metrics_of(loss, metrics))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -265,7 +215,7 @@ class Run:
         The model is then the committed one. Each place that calls it keeps its own count.
         """
         caller = sys._getframe(1)
-        place = caller.f_code, caller.f_lasti, _whole(n, "run.every's argument", least=1)
+        place = caller.f_code, caller.f_lasti, whole(n, "run.every's argument", least=1)
         if self._loops.repeating:
             return False
         current = self._loops.current if self._loops.in_pass else None
@@ -286,12 +236,15 @@ class Run:
             self._session.stopped = True
 
     def __enter__(self) -> Self:
-        if self._entered or self._closed:
-            raise UsageError("a run is entered once. Call paceline.join for another.")
+        self._lifetime.enter()
         self._open()
-        self._entered = True
         endings.forget(self)
         return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._lifetime.exit(error)
 
     @torch._disable_dynamo  # unlike `torch.compiler.disable`, it imports nothing until it is called
     def _gather(self, tensor: Tensor) -> Tensor:
@@ -305,12 +258,6 @@ class Run:
             return None
         return loops.current.collectives(user)
 
-    def _begin(
-        self, per_worker: bool, loop: Callable[..., Iterator[Any]], *args: Any
-    ) -> Iterator[Any]:
-        self._worker.per_worker = per_worker
-        return loop(*args)
-
     def _total(self, value: Any, name: str) -> Any:
         current, loops = self._loops.current, self._loops
         if not (loops.in_pass or loops.repeating):
@@ -318,194 +265,14 @@ class Run:
                 f"run.{name} is over the rows of a batch, so it belongs in the loop over "
                 f"run.batches. For an epoch's total, add up what it returns there."
             )
-        try:
-            tensor = torch.as_tensor(value).detach() if isinstance(value, Tensor) else None
-            own = [float(value)] if tensor is None else tensor.double().flatten().tolist()
-        except (TypeError, ValueError):
-            raise UsageError(f"run.{name} takes a number or a tensor, not {value!r:.60}.") from None
-        totals = current.total(own, name == "mean") if current and not loops.repeating else own
-        if tensor is None:
-            return round(totals[0]) if name == "sum" and isinstance(value, int) else totals[0]
-        counts = torch.int64 if name == "sum" else torch.get_default_dtype()
-        dtype = tensor.dtype if tensor.is_floating_point() else counts
-        return (
-            torch.tensor(totals, dtype=torch.float64, device="cpu")
-            .to(tensor.device, dtype)
-            .view(tensor.shape)
-        )
-
-    def _on_optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
-        loops = self._loops
-        if loops.current and loops.in_pass:
-            return loops.current.optimizer_step(number, step)
-        if self._worker.form == "run":
-            self._worker.choose_form("script")
-        loops.settle()  # after a `break`, gradients from `no_sync` may have yet to be summed
-        if self._worker.workers > 1 and not (self._worker.steps or loops.behind):
-            self._note_private_step()
-        return None if loops.repeating else step()
-
-    def _note_private_step(self) -> None:
-        """An optimizer steps outside a loop over `batches`, and none of those has trained yet."""
-        if self._loops.has_been_idle and self._worker.context.gradients.present:
-            raise UsageError(
-                "optimizer.step() came after a loop over run.batches that had no backward(), so "
-                "it would train on one worker's rows alone. Train in the body of that loop, and "
-                "do not collect its batches first."
-            )
-        self._private_steps += 1
-        if self._private_steps == _MOST_PRIVATE_STEPS and self._session.is_main:
-            text = (
-                "the script steps its optimizer outside any loop over run.batches, so every worker "
-                "trains a model of its own. Take the batches from run.batches, which accepts any "
-                "iterable, such as iter(get_batch, None)"
-            )
-            self._session.channel.send(Remark(text))
+        if current is None or loops.repeating:
+            return total_like(value, name, lambda own: own)
+        return total_like(value, name, lambda own: current.total(own, name == "mean"))
 
     def _open(self) -> None:
-        if self._loops.open or self._closed:
+        if not self._lifetime.unopened:
             return
-        endings.register(self, launched=bool(self._worker.timeout))
-        worker, self._loops.open = self._worker, True
-        self._exits.enter_context(worker.script.watching_scalers())
-        if self._cuts and not isinstance(worker.exchange, SplitExchange):
-            self._exits.enter_context(
-                synchronizing(worker.context.replica.model, self._collectives)
-            )
-        worker.guards.install(self._on_optimizer_step, partial(worker.choose_form, "script"))
-        self._exits.callback(worker.guards.remove)
-        if timeout := self._worker.timeout:
-            watchdog, tell = self._session.watchdog, self._session.channel.send
-            self._exits.enter_context(watchdog.watching(timeout, tell))
-        if (recovery := self._worker.recovery) and recovery.writer:
-            self._notice = NoticeHandler(recovery.give_notice)
-            self._exits.callback(self._notice.remove)
-            self._exits.enter_context(loader_signals.ignored_in_loaders())
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        worker, loops = self._worker, self._loops
-        exits = isinstance(error, SystemExit) and not error.code
-        try:
-            if error is None or (exits and (self._session.stopped or not loops.interrupted)):
-                try:
-                    self._finish(exits and self._entered)  # without a block, as in sys.exit(main())
-                except BaseException as late:
-                    self._confess(late)
-                    if not (exits and DEPARTED in str(late)):
-                        raise
-            else:
-                self._confess(error)
-        finally:
-            if loops.current:  # its generator may be collected with nobody left to tell
-                loops.current.left = True
-            loops.open, self._closed, loops.current = False, True, None
-            self._exits.close()
-            worker.exchange.leave()
-            with suppress(RunFailed):
-                worker.context.remote_state.end()
-            self._session.channel.close()
-        if self._notice and self._notice.postponed and isinstance(error, RunFailed | None):
-            raise self._notice.postponed
-        if loops.nothing_left and error is None:  # the code after the block has run before
-            raise SystemExit(0)
-
-    def _finish(self, exits: bool) -> None:
-        """`exits` says that the script has called `sys.exit(0)`, where it may have been done."""
-        worker, session, loops = self._worker, self._session, self._loops
-        loops.repeating = False
-        loops.rest()
-        before = worker.recovery.finished_before if worker.recovery else None
-        if before and (session.stopped if loops.behind else worker.steps == loops.first_steps):
-            loops.nothing_left = True
-        if before and loops.nothing_left:
-            if session.is_main:
-                session.channel.send(Remark("the run has finished already"))
-            session.reach_exit(before)
-            session.say_goodbye(Left())
-            return
-        if loops.behind:
-            raise loops.places.missed()
-        if worker.form == "unknown" and worker.steps > loops.first_steps and session.is_main:
-            text = "the script has called backward(), but never optimizer.step() or run.step"
-            result = "so nothing was trained, unless it changes the weights by hand"
-            session.channel.send(Remark(f"{text}, {result}"))
-        if worker.evaluator and session.is_main:
-            worker.evaluator.now(worker.steps)
-        saves = bool(worker.recovery and not loops.complete and worker.recovery.can_save_end())
-        ending: Ending = "open" if saves or exits else "complete" if loops.complete else "left"
-        session.reach_exit(ending, bool(session.parts) and (exits or not session.is_main), saves)
-        session.watchdog.enter("waiting")  # a large model may be long on its way to the head
-        if worker.on_exit:
-            worker.on_exit()
-        if session.is_main and self._model_file:
-            self._save(self._model_file)
-        worker.context.remote_state.end()
-        if worker.recovery and worker.recovery.writer:
-            worker.recovery.writer.wait()
-        session.say_goodbye(Left())
-
-    def _save(self, file: Path) -> None:
-        worker = self._worker
-        remote_store = worker.recovery.remote_store if worker.recovery else None
-        try:
-            with (
-                remote_store.delivering(file) if remote_store else nullcontext(file) as path,
-                worker.session.watchdog.during("script"),
-            ):
-                save_model(worker.context.replica.model, path)
-        except OSError as error:  # the script may still save the model elsewhere
-            cause = error.strerror or error
-            worker.session.channel.send(Remark(f"{file.name} could not be written: {cause}"))
-
-    def _confess(self, error: BaseException) -> None:
-        if self._session.parts:
-            current = self._loops.current
-            samples, batch = (current.samples, current.batch) if current else (None, None)
-            error = self._worker.script.variables.rows.explain(error)
-            self._session.confess(error, samples, batch)
-
-
-class _Batches:
-    def __init__(
-        self, follower: Follower, start: Callable[[], Iterator[Any]], loader: object, epochs: int
-    ) -> None:
-        self._follower = follower
-        self._start = start
-        self._loader = loader
-        self._epochs = epochs
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._follower.batches(self._start(), self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        """The loader's, so that a function can be given this in its place and read `dataset`."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        """The loader's length. A worker's loop may run more or less often."""
-        if not isinstance(self._loader, Sized):
-            raise TypeError(f"a {type(self._loader).__name__} has no length")
-        return len(self._loader) * self._epochs
-
-
-def _whole(value: object, name: str, least: int) -> int:
-    index = getattr(value, "__index__", None)
-    if index is None or isinstance(value, bool) or index() < least:
-        raise UsageError(f"{name} is {value!r}, but must be a whole number, at least {least}.")
-    return int(index())
-
-
-def _numbers(loss: Any, metrics: dict[str, Any]) -> dict[str, float]:
-    return {name: _number(name, value) for name, value in {"loss": loss, **metrics}.items()}
-
-
-def _number(name: str, value: Any) -> float:
-    try:
-        return float(value.item() if isinstance(value, Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        what = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise UsageError(f"run.step's {name} must be one number, a mean, and is {what}.") from None
+        worker, model = self._worker, self._worker.context.replica.model
+        endings.register(self, launched=bool(worker.timeout))
+        syncs = self._cuts and not isinstance(worker.exchange, SplitExchange)
+        self._lifetime.open(synchronizing(model, self._collectives) if syncs else nullcontext())

@@ -169,8 +169,8 @@ class Recorder:
                         on_gpu = torch.cuda.is_initialized()
                         seed = randomness.seed_all if on_gpu else randomness.seed_cpu
                         seed(randomness.derive(*moment.place))
-                        this._note_streams()
-                        this._origins = {}  # or the workers' equal draws would be refused
+                        this._reports.note_streams()
+                        this._reports._origins = {}  # or the workers' equal draws would be refused
                     try:
                         with self._alike.rows(), self._noting_types():
                             yield batch

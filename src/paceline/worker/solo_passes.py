@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.worker.passes import Pass
+from paceline.worker.piecewise import PiecewisePass
 from paceline.worker.spmd.hooks import intercepting_backward
 
 
-class SoloPass(Pass):
+class SoloPass(PiecewisePass):
     _stepped = False  # in the body in hand
     _loss: Tensor | None = None  # of its first backward pass
 
@@ -48,8 +48,7 @@ class SoloPass(Pass):
             super()._finish_piece()
             return
         self._piece = None
-        self._submit()
-        self._await_lease()
+        self._hand_over()
 
     def _hold(self) -> None:
         if self._piece and self._stepped and not self.left:  # the batch counts all the same
@@ -69,5 +68,4 @@ class SoloPass(Pass):
             made.skipped = self._size
         self._piece, self._stepped = None, False
         worker.guards.check_structure()
-        self._submit()
-        self._await_lease()
+        self._hand_over()

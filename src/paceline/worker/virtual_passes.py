@@ -5,12 +5,11 @@ exactly as it would in one process. Every lease of that batch is then answered w
 takes the virtual time of its worker's share and of its bytes.
 
 A script that turns out to call `run.step` has its first batch done in this way too. Each lease of
-that batch is then answered with the whole batch's gradient, and the rest is a plain `Pass`, unless
-the body has collectives.
+that batch is then answered with the whole batch's gradient, and the rest goes piece by piece,
+unless the body has collectives.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -19,9 +18,10 @@ from torch import Tensor
 
 from paceline.coordinator.messages import Span
 from paceline.sim.virtual.exchange import VirtualExchange
+from paceline.worker.committed import gradient_stamps
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed
 from paceline.worker.data.rows import scaled
-from paceline.worker.passes import Pass
+from paceline.worker.piecewise import PiecewisePass
 from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.hooks import intercepting_backward
 from paceline.worker.worker import Worker
@@ -43,7 +43,7 @@ class _Batch:
     uncounted: float = 0.0  # seconds in the body that are no part of forward and backward
 
 
-class VirtualPass(Pass):
+class VirtualPass(PiecewisePass):
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         super().__init__(worker, feed, weigh)
         assert isinstance(worker.exchange, VirtualExchange)
@@ -107,12 +107,6 @@ class VirtualPass(Pass):
     def steps_made(self) -> int:
         return self._worker.steps + bool(self._hand and self._hand.trained)
 
-    def end(self) -> None:
-        left, self.left = self.left, False  # or it would take no grant
-        self._leave_body()
-        self.left = left
-        super().end()
-
     def _run(self) -> Iterator[Any]:
         worker = self._worker
         with intercepting_backward(self._backward_pass, worker.script):
@@ -131,15 +125,13 @@ class VirtualPass(Pass):
         if not self._world.measures:  # which lends a part of a batch in order to time that
             span = Span(span.batch, 0, round(span.size / self._feed.share_of(span)))
             self._feed.cut(span, [])
-        self._piece = span
         self._enter_piece(span)
         batch, self._size = self._feed.load(span)
         if batch is EXHAUSTED or batch is NO_ROWS:
             self._piece, self._contribution.exhausted = None, batch is EXHAUSTED
             self._pieces.clear()
             self._feed.report(self._contribution)
-            self._submit()
-            self._await_lease()
+            self._hand_over()
             return batch
         holder = session.rank, session.is_main
         self._hand = _Batch(span, self._size, self._weight_of(batch), holder, self._started)
@@ -155,12 +147,12 @@ class VirtualPass(Pass):
         if worker.form == "unknown" and not hand.trained:
             left = [each.grad for each in worker.context.replica.parameters]
             hand.carried = any(each.to_dense().any() for each in left if each is not None)
-        before, self._in_backward = self._gradient_stamps(), True
+        before, self._in_backward = gradient_stamps(worker.context.replica), True
         try:
             result = run()
         finally:
             self._in_backward = False
-        stamps = zip(before, self._gradient_stamps(), strict=True)
+        stamps = zip(before, gradient_stamps(worker.context.replica), strict=True)
         if made := [index for index, (old, new) in enumerate(stamps) if old != new]:
             hand.loss = hand.loss if hand.trained else root
             hand.trained, start = True, perf_counter()
@@ -200,7 +192,7 @@ class VirtualPass(Pass):
                 worker.metrics.add(metrics, self._weight, made)
             else:
                 made.skipped = self._size
-            self._measure(made, span, worker.exchange.count_bytes)
+            self._reports.add_measures(made, span, worker.exchange.count_bytes)
             made.touched = []  # the script has made the update already
             worker.exchange.submit(made)
             self._await_lease()
@@ -238,9 +230,3 @@ class VirtualPass(Pass):
         else:
             self._hand = None
             worker.session.become(*hand.holder)
-
-    def _hold(self) -> None:
-        if not self.left:
-            with suppress(Exception):  # the next call on the run raises it again
-                self._leave_body()
-        super()._hold()

@@ -6,7 +6,7 @@ honour is refused.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -21,7 +21,7 @@ from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.strategies import Sandblaster, Sync
 from paceline.worker.data.feed import Feed
-from paceline.worker.passes import Pass
+from paceline.worker.piecewise import PiecewisePass
 from paceline.worker.pushes.gradients import BodyGradients, WatchedGradients
 from paceline.worker.pushes.schedulers import BodySchedulers
 from paceline.worker.spmd.hooks import intercepting_backward
@@ -42,7 +42,7 @@ class _Body:
     misplaced: bool = False  # a backward pass has run on the weights that `run.every` loaded
 
 
-class PushPass(Pass):
+class PushPass(PiecewisePass):
     """A worker has a whole batch, so that the script may clip or unscale its gradient."""
 
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
@@ -84,12 +84,6 @@ class PushPass(Pass):
             self._body.kept = {}
         super().show_committed()
 
-    def end(self) -> None:
-        left, self.left = self.left, False  # or it would take no grant
-        self._leave_body()
-        self.left = left
-        super().end()
-
     def _body_gradients(self) -> BodyGradients:
         return BodyGradients(self._worker.context.replica)
 
@@ -116,7 +110,7 @@ class PushPass(Pass):
         if body.stepped:
             self._refuse_dependent_steps()
         body.losses.append(root)
-        body.misplaced |= bool(self._own)
+        body.misplaced |= self._committed.shown
         self._gradients.before_backward()
         self._in_backward = True
         try:
@@ -185,7 +179,7 @@ class PushPass(Pass):
 
     def _push(self, body: _Body) -> None:
         guards = self._worker.guards
-        body.pushed, body.gradients, self._loss_scale = True, {}, 1.0
+        body.pushed, body.gradients, self._leases.loss_scale = True, {}, 1.0
         try:
             guards.check_structure()
             self._contribution.schedulers = self._schedulers.adopt_stepped()
@@ -224,12 +218,6 @@ class PushPass(Pass):
         elif not body.pushed:
             self._push(body)
         self._gradients.put_away()
-
-    def _hold(self) -> None:
-        if not self.left:
-            with suppress(Exception):  # the next call on the run raises it again
-                self._leave_body()
-        super()._hold()
 
     def _kept_models(self) -> dict[str, str]:
         return {
@@ -308,12 +296,6 @@ class PiecePass(PushPass):
 
     def _has_gradient(self, indices: list[int]) -> bool:
         return bool(self._gradients.present(indices))
-
-    def _gradient_stamps(self) -> list[object]:
-        """Those of the gradients behind the stand-ins, which `run.step` takes out."""
-        present = self._worker.context.replica.parameters
-        gradients = [getattr(each.grad, "value", each.grad) for each in present]
-        return [None if each is None else (id(each), each._version) for each in gradients]
 
 
 def _has_tensors(state: Any) -> bool:

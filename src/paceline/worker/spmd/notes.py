@@ -94,6 +94,11 @@ class Note(Struct, array_like=True):
     gathers: bool = False  # as in `Worker`
     alike: dict[int, str] = field(default_factory=dict)  # digests of buffers that need no mean
 
+    @property
+    def accounts(self) -> bool:
+        """Whether the batch's contributions go with it, if they have not gone before."""
+        return self.kind not in ("value", "collective", "terms", "step")
+
 
 def skippers(notes: dict[int, Note], steps: int) -> list[int]:
     """The workers that have left the body while others have not, so that the batch is dropped.

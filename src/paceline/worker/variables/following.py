@@ -9,7 +9,7 @@ from paceline.parallel.task import length
 from paceline.recovery.resume.places import Place
 from paceline.worker.variables.finding import Variable
 from paceline.worker.variables.rows import Share
-from paceline.worker.variables.undoing import Turn
+from paceline.worker.variables.undoing import Assignments
 
 if TYPE_CHECKING:
     from paceline.worker.loops import Loops
@@ -58,30 +58,30 @@ class Follower:
         place, found = loops.places.coming, self._variables.find(in_batches=True)
         self._watch_tensors()
         changing = [v for v in found if not v.loop or (v.by_batch and v.kind == "state")]
-        script.turn = turn = Turn(changing)
+        script.turn = assignments = Assignments(changing)
         rows.open(found)
         indices.begin(this := object())
         try:
             with closing(batches):
                 for batch in batches:
                     guesses = self._worker.form != "run"
-                    turn.begin()
+                    assignments.begin()
                     if loops.repeating:
                         rows.cut(Share(0, 0, length(batch) or 0, size or rows.batch_size), guesses)
                     elif current := loops.current:
                         indices.catch_up(own[0])
                         rows.enter(current.share, current.group, found, guesses)
                     if rows.has_changed_variables():
-                        turn.begin()
+                        assignments.begin()
                     indices.turns += 1
                     with loops.around_body():
                         yield batch
                     while indices.repeats:
                         yield indices.again(batch)
                     del batch
-                    rows.leave([each for each in turn.assigned() if not each.loop])
+                    rows.leave([each for each in assignments.assigned() if not each.loop])
         finally:
-            turn.close()
+            assignments.close()
             if indices.end(this):  # or another loop has begun
                 rows.close()
                 self._pass_mark("end", place, found)

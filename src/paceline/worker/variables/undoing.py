@@ -11,8 +11,8 @@ Changes = dict[str, list[bool | int | float | None]]
 """The variables that a body has assigned, each with its value if that is a plain one."""
 
 
-class Turn:
-    """The variables as the latest turn of one loop over batches has found them."""
+class Assignments:
+    """What the latest turn of one loop over batches has assigned to its variables."""
 
     def __init__(self, variables: Sequence[Variable] = ()) -> None:
         self._variables = variables
