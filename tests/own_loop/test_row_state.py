@@ -117,13 +117,14 @@ def test_where_they_cannot_move_fixed_shares_work(tmp_path, arguments):
     assert_plain(launch(tmp_path, train, 3, *EVEN, fault="slow", **arguments), **arguments)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "name"), [({"form": "run"}, "`h`"), ({"attribute": True}, "`model.hidden`")]
-)
-def test_and_shares_that_follow_speed_are_refused(tmp_path, arguments, name):
-    run = launch(tmp_path, train, 3, fault="slow", epochs=20, **arguments)
-    run.failed_with(BY_ROW, "sync:balance=false")
-    assert f"{name} {BY_ROW}" in run.stderr
+def test_and_shares_that_follow_speed_are_refused(tmp_path):
+    run = launch(tmp_path, train, 3, fault="slow", epochs=20, form="run")
+    run.failed_with(f"`h` {BY_ROW}", "sync:balance=false")
+
+
+def test_state_in_an_attribute_is_named_although_the_second_batch_moves_its_rows(tmp_path):
+    run = launch(tmp_path, train, 3, attribute=True)
+    run.failed_with("The cause may be `model.hidden`", "sync:balance=false")
 
 
 def test_a_strategy_that_deals_out_whole_batches_is_refused(tmp_path):

@@ -79,7 +79,7 @@ class RowState:
         self.batch_size = 0  # the largest so far, for the one batch of a stream that is skipped
         self._variables: list[Variable] = []  # of the open loop, which may be such state
         self._attributes: list[Variable] = []  # that each of the last two bodies has assigned
-        self._assigned: set[str] = set()  # by the last body
+        self._assigned: dict[str, Variable] = {}  # by the last body
         self._last: Share | None = None  # of the last body
         self._whole = True  # the variables have all of that batch's rows
         self._spans: Mapping[int, tuple[int, int]] | None = None  # while the rows can be gathered
@@ -128,6 +128,12 @@ class RowState:
             if jumps or moves:
                 stuck = self._attributes + ([] if self._whole else self._variables)
                 self._withhold(stuck, last, _RESIZED if resized else self._why)
+                # One body does not show that an attribute is such state, and no cache.
+                self._suspects += [
+                    variable
+                    for variable in self._assigned.values()
+                    if any(last.rows in tensor.shape for _, tensor in _tensors(variable))
+                ]
         self.cut(share, guesses)
         self.batch_size = max(self.batch_size, share.size)
         self._last, self._whole, self._follows = share, share.whole and bool(group), True
@@ -164,7 +170,7 @@ class RowState:
         """A body has ended, and has assigned these of the watched variables."""
         self._attributes = [variable for variable in assigned if variable.key in self._assigned]
         self._kept = {each.key: each.get() for each in self._attributes if each.kind == "kept"}
-        self._assigned, self._suspects = {variable.key for variable in assigned}, []
+        self._assigned, self._suspects = {variable.key: variable for variable in assigned}, []
 
     def payload(self) -> bytes:
         """This worker's rows, for `join`."""
