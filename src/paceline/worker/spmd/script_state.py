@@ -30,7 +30,7 @@ class ScriptState:
     @contextmanager
     def watching_scalers(self) -> Iterator[None]:
         """Nothing else leads from an optimizer to its scaler."""
-        scale = GradScaler.scale
+        kind, scale = GradScaler, GradScaler.scale  # it may end after the module has been cleared
 
         def noting(scaler: GradScaler, loss: Any) -> Any:
             if scaler.is_enabled() and scaler not in self._scalers:
@@ -42,11 +42,11 @@ class ScriptState:
                 self._scaled = weakref.ref(scaled, self._forget_loss), loss
             return scaled
 
-        GradScaler.scale = noting  # type: ignore[method-assign,assignment]
+        kind.scale = noting  # type: ignore[method-assign,assignment]
         try:
             yield
         finally:
-            GradScaler.scale = scale  # type: ignore[method-assign]
+            kind.scale = scale  # type: ignore[method-assign]
 
     def unscaled(self, loss: Any) -> Any:
         return self._scaled[1] if self._scaled and self._scaled[0]() is loss else loss
