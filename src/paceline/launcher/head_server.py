@@ -26,9 +26,9 @@ from paceline.net.addresses import Endpoint, endpoint_of, format_endpoint, liste
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.head_server_messages import (
     CallBack,
-    Deposit,
     Ended,
     Enrolled,
+    FileRequest,
     Leaving,
     Printed,
     Register,
@@ -36,7 +36,6 @@ from paceline.net.head_server_messages import (
     Script,
     Shutdown,
     StatusReply,
-    Withdraw,
 )
 from paceline.net.hub import Closed, Hub
 from paceline.net.loop import Bell, background
@@ -111,7 +110,7 @@ class HeadServer:
         keep_from_forks(listener)
         self.hosting = hosting
         self.machines = []
-        self.transfers = Transfers(job)
+        self.transfers = Transfers(job, self._remark)
         self.numbers = itertools.count()  # for processes
         self.roll: dict[str, list[str]] = {}  # for viewers
         self._bell = Bell()
@@ -123,6 +122,7 @@ class HeadServer:
         self._statuses: list[Status] = []
         self._farewell = Shutdown(1, "its launcher has failed")
         self._inbox: deque[tuple[EnrolledMachine, Message | Closed]] = deque()
+        self._remarks: deque[str] = deque()
         self._vacant = threading.Event()  # it is closing, and all agents have hung up
         self._closing = False
         self._enrolled: dict[Connection, EnrolledMachine] = {}  # this and the hub are the loop's
@@ -164,6 +164,8 @@ class HeadServer:
     def collect(self) -> Iterator[tuple[EnrolledMachine, Message | Closed]]:
         """What machines have said of their processes, and the end of each."""
         self._bell.hush()
+        while self._remarks:
+            self._view.note(self._remarks.popleft())
         for _ in range(len(self._inbox)):
             machine, message = self._inbox.popleft()
             if isinstance(message, Register):
@@ -201,6 +203,11 @@ class HeadServer:
             room = {"worker": offer.workers, "server": offer.servers}
             offered = " and ".join(counted(count, noun) for noun, count in room.items() if count)
             self._view.note(f"{machine.name} has come, with room for {offered or 'nothing'}")
+
+    def _remark(self, text: str) -> None:
+        """From any thread."""
+        self._remarks.append(text)
+        self._bell.ring()
 
     def _send(self, connection: Connection, message: Message) -> None:
         self._loop.soon(partial(self._hub.send, connection, message))
@@ -264,7 +271,7 @@ class HeadServer:
         elif isinstance(message, Register):
             machine_id = HEAD if message.host == host_identity() else next(self._ids)
             self._enrol(EnrolledMachine(message, connection, machine_id))
-        elif isinstance(message, Deposit | Withdraw):
+        elif isinstance(message, FileRequest):
             self.transfers.serve(message, partial(self._send, connection))
         elif isinstance(message, Inquiry):
             self._hub.send(connection, StatusReply(self._statuses, self.roll, self.waiting))

@@ -8,8 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import msgpack
+
+from paceline.launcher.deliveries import Deliveries
 from paceline.launcher.job import Job
-from paceline.net.head_server_messages import Deposit, FileChunk, Withdraw
+from paceline.net.head_server_messages import (
+    Deliver,
+    Deposit,
+    FileChunk,
+    FileRequest,
+    Listing,
+    Withdraw,
+)
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.recovery.checkpoint.files import MANIFEST, is_section_file
 from paceline.recovery.resume.remote_store import CHUNK
@@ -18,23 +28,32 @@ from paceline.recovery.resume.remote_store import CHUNK
 class Transfers:
     """The disk is used on threads of its own. A caller has one request open at a time."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, tell: Callable[[str], None]) -> None:
         self.entitled: set[int] = set()  # a process of an earlier attempt would spoil a draft
         self._job = job
         self._threads = ThreadPoolExecutor(4, "paceline-transfer")
         self._partial: set[Path] = set()
+        self._deliveries = Deliveries(Path(job.out) if job.out else None, tell)
 
-    def serve(self, request: Deposit | Withdraw, answer: Callable[[FileChunk], None]) -> None:
+    def serve(self, request: FileRequest, answer: Callable[[FileChunk], None]) -> None:
         self._threads.submit(lambda: answer(self._attempt(request)))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        self._deliveries.close()
         for path in self._partial:
             with suppress(OSError):
                 path.unlink()
 
-    def _attempt(self, request: Deposit | Withdraw) -> FileChunk:
+    def _attempt(self, request: FileRequest) -> FileChunk:
         try:
+            if not (isinstance(request, Withdraw) or request.number in self.entitled):
+                raise ValueError("this process is no longer part of the run")
+            if isinstance(request, Listing):
+                return FileChunk(msgpack.encode(self._deliveries.begin(request)))
+            if isinstance(request, Deliver):
+                self._deliveries.write(request)
+                return FileChunk()
             if self._job.out is None:
                 raise ValueError("the run has no folder")
             if isinstance(request, Withdraw):
@@ -55,8 +74,6 @@ class Transfers:
             return file.read(CHUNK)
 
     def _write(self, request: Deposit) -> None:
-        if request.number not in self.entitled:
-            raise ValueError("this process is no longer part of the run")
         model = self._job.model_file if request.token is None else None
         if model:
             path = model.with_name(f".{model.name}.{request.number}")

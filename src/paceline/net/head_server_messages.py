@@ -3,8 +3,11 @@
 an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, Leaving, Heartbeat)*,
            Shutdown
 files:     (Deposit or Withdraw, FileChunk)*
+a folder:  Listing, FileChunk, (Deliver, FileChunk)*
 a viewer:  Inquiry, StatusReply
 """
+
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -98,6 +101,34 @@ class Withdraw(Message):
     checkpoint: str
     name: str
     offset: int
+
+
+class Stamp(NamedTuple):
+    """Files that have the same are taken to be equal."""
+
+    size: int
+    modified: int  # nanoseconds
+
+
+class Listing(Message):
+    """A folder that a script has written. The answer has the names of the files to deliver."""
+
+    number: int  # of the sender
+    machine: str
+    folder: str  # relative, if it is inside the sender's working directory
+    files: dict[str, Stamp]
+
+
+class Deliver(Message):
+    """Part of a file of the sender's latest listing."""
+
+    number: int
+    name: str
+    offset: int
+    data: bytes  # none at the end
+
+
+FileRequest = Deposit | Withdraw | Listing | Deliver
 
 
 class FileChunk(Message):

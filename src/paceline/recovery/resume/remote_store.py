@@ -1,19 +1,21 @@
 """The run's folder, for a process on another machine: files travel through the head server."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from paceline.coordinator.messages import Message
 from paceline.errors import PacelineError, RunFailed
 from paceline.net.addresses import Endpoint
 from paceline.net.call import HeadCall
-from paceline.net.head_server_messages import Deposit, FileChunk, Withdraw
+from paceline.net.head_server_messages import Deliver, Deposit, FileChunk, Listing, Stamp, Withdraw
 from paceline.net.secret import Secret
+from paceline.net.shared import host_name
 from paceline.recovery.checkpoint import files
 from paceline.recovery.checkpoint.manifest import open_checkpoint
 
@@ -31,7 +33,7 @@ class RemoteStore(Struct, frozen=True):
         with self._call() as call:
             for name, data in contents.items():
                 chunks = (bytes(data[at : at + CHUNK]) for at in range(0, len(data), CHUNK))
-                self._send(call, token, name, chunks)
+                _send(call, partial(Deposit, self.number, token, name), chunks)
         return {name: files.checksum(data) for name, data in contents.items()}
 
     @contextmanager
@@ -42,7 +44,16 @@ class RemoteStore(Struct, frozen=True):
             with path.open("rb") as file:
                 path.unlink()  # so that a death leaves little behind
                 with self._call() as call:
-                    self._send(call, None, path.name, iter(partial(file.read, CHUNK), b""))
+                    _send(call, partial(Deposit, self.number, None, path.name), _chunks(file))
+
+    def deliver(self, folder: Path, stamps: dict[str, Stamp]) -> None:
+        """Send those of a script's files that the head lacks. Raises `OSError`."""
+        name = folder.relative_to(here) if folder.is_relative_to(here := Path.cwd()) else folder
+        with self._call() as call:
+            answer = _ask(call, Listing(self.number, host_name(), str(name), stamps))
+            for wanted in stamps.keys() & msgpack.decode(answer, type=list[str]):
+                with (folder / wanted).open("rb") as file:
+                    _send(call, partial(Deliver, self.number, wanted), _chunks(file))
 
     @contextmanager
     def borrowing(self, checkpoint: Path, address: int) -> Iterator[Path]:
@@ -72,12 +83,17 @@ class RemoteStore(Struct, frozen=True):
         except PacelineError as error:
             raise OSError(str(error)) from None
 
-    def _send(self, call: HeadCall, token: str | None, name: str, chunks: Iterator[bytes]) -> None:
-        offset = 0
-        for data in chunks:
-            _ask(call, Deposit(self.number, token, name, offset, data))
-            offset += len(data)
-        _ask(call, Deposit(self.number, token, name, offset, b""))
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    return iter(partial(file.read, CHUNK), b"")
+
+
+def _send(call: HeadCall, part: Callable[[int, bytes], Message], chunks: Iterator[bytes]) -> None:
+    offset = 0
+    for data in chunks:
+        _ask(call, part(offset, data))
+        offset += len(data)
+    _ask(call, part(offset, b""))
 
 
 def _fetch(call: HeadCall, folder: Path, name: str) -> str:
