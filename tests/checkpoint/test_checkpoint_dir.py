@@ -67,7 +67,7 @@ def test_what_others_have_put_there_is_left_alone(checkpoint_dir, tmp_path):
     (annotated / "notes.json").touch()
     linked.rename(tmp_path / "archive")
     linked.symlink_to(tmp_path / "archive")
-    rewrite(newer, format=2)
+    rewrite(newer, format=3)
     shutil.copytree(annotated, checkpoint_dir.path / "best")
     (checkpoint_dir.path / ".draft of a paper").mkdir()
     (checkpoint_dir.path / "000000-step-0").touch()
@@ -103,7 +103,7 @@ def test_any_damage_falls_back_with_a_warning(checkpoint_dir, name):
     for data in variants(whole):
         path.unlink()  # some file systems flush a file that is overwritten
         path.write_bytes(data)
-        if not any(b'"format": %d,' % number in data for number in range(2, 10)):
+        if not any(b'"format": %d,' % number in data for number in range(3, 10)):
             check()
     (checkpoint_dir.path / "outside").write_bytes(whole)
     for make in (lambda _: None, os.mkfifo, lambda path: path.symlink_to("../outside"), os.mkdir):
@@ -145,8 +145,8 @@ def test_a_run_never_starts_afresh_because_all_are_damaged(checkpoint_dir):
 
 def test_a_newer_format_is_refused_by_name_however_it_is_laid_out(checkpoint_dir):
     add(checkpoint_dir, 1)
-    (add(checkpoint_dir, 2) / "checkpoint.json").write_text('{"format": 2}')
-    with pytest.raises(UsageError, match=r"000002-step-2 has format 2, .* up to format 1"):
+    (add(checkpoint_dir, 2) / "checkpoint.json").write_text('{"format": 3}')
+    with pytest.raises(UsageError, match=r"000002-step-2 has format 3, .* up to format 2"):
         checkpoint_dir.newest(pytest.fail)
 
 

@@ -76,7 +76,10 @@ class Parts:
 
     initial_digests = digests
 
-    def encode(self, name):
+    def frozen(self):
+        return ""
+
+    def encode(self, name, shared=""):
         return _RANDOM if name == "random" else [self._state[name].encode()]
 
     def load(self, parts):
@@ -92,6 +95,7 @@ class Weights:
         self._arrays = [tensor.numpy() for tensor in tensors]
         replica = Inert(layout=_layout(shards), parameters=tensors, committed=tensors, devices=())
         replica.live, replica.buffers = tensors.__getitem__, range(99, 99)
+        replica.as_built = set
         optimizers = Inert(stock=True, members=[], groups=[], own_keys=set(), steps=0, dump=list)
         optimizers.step = step
         clip_norm = 1e9 if cluster.scenario.clip else None  # norms are summed, but none is cut

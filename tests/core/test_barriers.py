@@ -76,7 +76,7 @@ def test_a_death_while_state_is_being_copied_harms_nobody(strategy):
     script.kill(1)
     script.say(0, m.Parts({"model": [b"late"]}))
     script.begin()
-    assert script.got(0, m.Proceed) == [m.Proceed(0, stopped=False)] * 2
+    assert [(each.main, each.stopped) for each in script.got(0, m.Proceed)] == [(0, False)] * 2
 
 
 @ROUTES

@@ -30,6 +30,7 @@ from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import RunFailed, UsageError
 from paceline.net.link import Link
 from paceline.net.messages import Announce, Leading
+from paceline.net.secret import HEAD
 from paceline.net.shared import host_identity, host_name
 from paceline.optim.rules import rule_for
 from paceline.parallel.exchange.gradients import GroupGradients
@@ -39,6 +40,7 @@ from paceline.recovery.resume.recovery import Recovery
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.sim.virtual.gossip import VirtualGossip
 from paceline.sim.virtual.world import World
+from paceline.state.frozen import LARGE
 from paceline.state.gradients import Gradients
 from paceline.state.layout import keep_freed_memory
 from paceline.state.optimizers import Optimizers
@@ -155,6 +157,11 @@ def join(
     if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
         hint = f" For servers, use {chosen.name}:via=server." if exchange == "allreduce" else ""
         remarks.append(f"--replicas has no effect, since {chosen} uses no server here.{hint}")
+    if isinstance(place, Placement) and replica.mostly_dormant and replica.layout.size >= LARGE:
+        remarks.append(
+            "most of the optimizer's parameters are frozen, and buffers for gradients have room "
+            "for them all. Unless they are trained later, give it only those with requires_grad"
+        )
     paced = isinstance(place, Placement) and place.cluster is not None
     outer = rule_for(chosen) if exchange == "allreduce" and chosen._steps_locally else None
     context = dataclasses.replace(
@@ -277,6 +284,7 @@ def _launched(
         site = site._replace(host=str(place.address))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
     hello.process = host_name(), os.getpid()
+    hello.away = bool(place.secret.head and place.secret.head.machine != HEAD)
     if place.address < 0:
         serve(place, context, hello)
         raise SystemExit(0)

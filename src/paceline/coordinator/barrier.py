@@ -61,6 +61,12 @@ class Barrier:
             edited |= self._parts.keys() & self.main_arrival.edited
         return edited
 
+    @property
+    def frozen(self) -> str:
+        """The summary of the frozen parameters that all who are here have alike."""
+        words = [set(arrival.frozen.split()) for arrival in self.arrivals.values()]
+        return " ".join(sorted(set.intersection(*words)))
+
     def arrive(self, address: int, arrival: Arrive) -> None:
         self.arrivals[address] = arrival
         if address == self._team.main and (self.main_arrival is None or address in self._sent_back):
@@ -111,7 +117,7 @@ class Barrier:
         if lacking:
             if self._asked is None:
                 self._asked = main
-                self._out.send(main, Share(sorted(lacking)))
+                self._out.send(main, Share(sorted(lacking), self.frozen))
             return False
         for address, names in needs.items():
             if names:

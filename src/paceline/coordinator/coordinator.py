@@ -180,6 +180,7 @@ class Coordinator:
                     self._lose(sender, "it has been started again")
                     self.out.retract(sender)  # that dismissal would reach the new life
                 self._lives[sender], self.team.hosts[sender] = message.life, message.site.machine
+                self.team.away[sender] = message.away
                 if message.pinned:
                     self.team.pinned[sender] = message.pinned
                 if message.process:
@@ -224,7 +225,8 @@ class Coordinator:
         assert self._training
         self.team.admit(rank, self._lives.get(rank, 0))
         self._pause_control.needed.discard(rank)
-        self.out.record("joined", worker=rank)
+        process = self.out.processes.get(m.name_of(rank))
+        self.out.record("joined", worker=rank, machine=process and process[0])
         self._training.admit(rank)
 
     def _handle(self, sender: int, message: m.Message) -> None:

@@ -144,6 +144,7 @@ class Hello(Message):
     life: int = 0  # how many processes have had this address before
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
     pinned: Obstacle | None = None  # why it must not be set aside
+    away: bool = False  # it is not on the head's machine
 
 
 class Welcome(Message):
@@ -171,12 +172,14 @@ class Arrive(Message):
     ending: Ending = "stopped"  # at the exit, like the next two
     unsure: bool = False  # as far as this worker knows, the others may want to train on
     saves: bool = False  # it can still write the checkpoint of the last pass's end
+    frozen: str = ""  # the summary of its frozen parameters, which has a word for each
 
 
 class Share(Message):
     """Asks the main worker for parts that another process lacks, or a shard for its own."""
 
     names: list[str]
+    frozen: str = ""  # the words that all summaries at the barrier have
 
 
 class Parts(Message):
@@ -186,6 +189,7 @@ class Parts(Message):
 class Proceed(Message):
     main: int
     stopped: bool
+    frozen: str | None = None  # as in Share, at the first barrier of several processes
 
 
 class Rest(Message):
@@ -273,6 +277,8 @@ class Contribution(Message):
     kept: bool = False  # it answers a lease whose gradient the worker keeps
     schedulers: Blob | None = None  # that the loop's body steps, as in `state.schedulers`
     indivisible: bool = False  # if another piece of its batch is skipped, the batch is dropped
+    tokens: int = 0  # this and the next are for the view
+    lr: float | None = None
 
 
 class Peek(Message):

@@ -140,8 +140,9 @@ class Phases:
             for worker in set_aside(verdict, run_state):
                 self._lose(worker, SET_ASIDE)
             main = self._team.elect()
+        alike = barrier.frozen if point == "join" and len(arrivals) > 1 else None
         for worker in self._team.live:
-            self._out.send(worker, m.Proceed(main, stopped=False))
+            self._out.send(worker, m.Proceed(main, stopped=False, frozen=alike))
         if point == "join":
             self.resting = set(self._team.live)
             self._wake(self.barrier)

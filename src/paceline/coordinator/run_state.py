@@ -100,7 +100,7 @@ def found(
     out: Outbox,
 ) -> RunState:
     require_alike({address: hello.traits for address, hello in hellos.items()})
-    first = hellos[team.elect()]
+    first = hellos[team.choose_first_main()]
     settings = first.settings
     strategy = STRATEGIES[settings.strategy](**settings.options)
     policy = strategy._policy()

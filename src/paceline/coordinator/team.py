@@ -8,12 +8,14 @@ from paceline.coordinator.messages import Obstacle
 @dataclass
 class Member:
     samples: int = 0
+    tokens: int = 0
     busy: float = 0.0
     waited: float = 0.0
     strikes: int = 0  # non-finite contributions in a row
     attends: bool = False
     lost: str | None = None
     joined: int = 0  # 0 for a founder, and higher for each later arrival
+    earlier: int = -1  # its samples before that arrival
     life: int = 0
     ahead: int = 0  # inner steps that it is to be granted before it needs them
 
@@ -26,6 +28,8 @@ class Team:
         self.main: int | None = 0
         self.hosts: dict[int, str] = {}  # of every process that has said, by address
         self.pinned: dict[int, Obstacle] = {}  # workers that must not be set aside
+        self.away: dict[int, bool] = {}  # whether each is on another machine than the head
+        self._heir: int | None = None
         self._joined = 0
 
     def admit(self, rank: int, life: int = 0) -> None:
@@ -33,7 +37,7 @@ class Team:
         self._joined += 1
         member = self.members.setdefault(rank, Member())
         member.lost, member.strikes, member.joined, member.life = None, 0, self._joined, life
-        member.ahead = 0
+        member.ahead, member.earlier = 0, member.samples
         later = [other for other in self.live if other > rank]
         self.live[rank] = member
         for other in later:  # it is kept in the order of the ranks
@@ -41,8 +45,13 @@ class Team:
 
     def lose(self, rank: int, reason: str) -> None:
         self.live.pop(rank).lost = reason
-        if self.main == rank:
-            self.main = None
+        if self.main == rank or (self.main is None and self._heir == rank):
+            self.main, self._heir = None, min(self.live, key=self._precedence, default=None)
+
+    def choose_first_main(self) -> int:
+        """When all founders have said where they are."""
+        self.main = min(self.live, key=self._precedence)
+        return self.main
 
     def elect(self) -> int:
         """Return the main worker, naming a successor if there is none. Only between passes."""
@@ -50,7 +59,13 @@ class Team:
         return self.main
 
     def state_source(self) -> int:
-        """The main worker or its successor, who is the one that has served longest."""
-        if self.main is None:
-            return min(self.live, key=lambda rank: self.live[rank].joined)
-        return self.main
+        """The main worker or its successor, who is chosen at the loss and stays the same."""
+        if self.main is not None:
+            return self.main
+        return self._heir if self._heir in self.live else min(self.live, key=self._precedence)
+
+    def _precedence(self, rank: int) -> tuple[bool, int]:
+        """The head's workers come first, since what they save is where the user is, and then those
+        that have served longest. A joiner may lack the weights until it has trained."""
+        member = self.live[rank]
+        return self.away.get(rank, False) or member.samples <= member.earlier, member.joined

@@ -15,6 +15,7 @@ from paceline.coordinator.driver.hosting import CoordinatorHost
 from paceline.coordinator.driver.succeeding import coordinate
 from paceline.coordinator.pauses import Notice, RecoverySettings
 from paceline.errors import RunFailed, WorkerSetAside
+from paceline.launcher import script
 from paceline.launcher.job import Job, ProcessSpec
 from paceline.launcher.script import run_script, script_traceback
 from paceline.net.connection import keep_from_forks
@@ -104,6 +105,7 @@ def take_place(
         finished_before=None if joiner else process_spec.finished_before,
         trusted=job.trust_network or not process_spec.secret.encrypted,
         remote_store=process_spec.remote_store,
+        inherits=script.stand_in is not None,
         in_engine=bool(job.engine),
     )
     if place.listener:

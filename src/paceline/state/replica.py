@@ -1,6 +1,6 @@
 """The model's tensors, as one process holds them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import compress, pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.state.devices import copy_all, differing
+from paceline.state.frozen import Frozen
 from paceline.state.layout import Block, Layout
 
 
@@ -38,6 +39,9 @@ class Replica:
             names.setdefault(parameter, f"<optimizer parameter {number}>")
         self.parameters = [p for p in names if p in group_of]
         self.fixed = {name: p for p, name in names.items() if p not in group_of}
+        self.frozen = Frozen(
+            {name: p for p, name in names.items() if not (p in group_of and p.requires_grad)}
+        )
 
         buffers: dict[Tensor, tuple[str, nn.Module, str]] = {}
         for prefix, module in model.named_modules():
@@ -74,6 +78,26 @@ class Replica:
         named = {entry.name: self.live(entry.index) for entry in self.layout.entries}
         return named | {name: parameter.data for name, parameter in self.fixed.items()}
 
+    def dormant(self) -> set[int]:
+        """The optimizer's parameters that were frozen at `join`, and are so now."""
+        return {
+            index
+            for index, parameter in enumerate(self.parameters)
+            if not parameter.requires_grad
+            and self.layout.entries[index].name in self.frozen.parameters
+        }
+
+    def as_built(self) -> set[int]:
+        """Those of the dormant parameters that have never changed."""
+        if dormant := self.dormant():
+            self.frozen.digests()
+        return {i for i in dormant if self.layout.entries[i].name not in self.frozen.changed}
+
+    @property
+    def mostly_dormant(self) -> bool:
+        sizes = (self.layout.entries[index].size for index in self.dormant())
+        return 2 * sum(sizes) > self.layout.size
+
     @property
     def devices(self) -> set[torch.device]:
         return {self.live(entry.index).device for entry in self.layout.entries}
@@ -108,16 +132,19 @@ class Replica:
                 "register a cache with persistent=False."
             )
 
-    def house(self, block: Block, furnished: bool = False) -> None:
+    def house(self, block: Block, furnished: bool = False, staying: Container[int] = ()) -> None:
         """Move the parameters' memory into a block, where other processes can write it.
 
         A parameter of which the script holds a view stays where it is, or the view would go stale.
         It is *mirrored*: copied from the block after each update. A `furnished` block keeps its
-        own values.
+        own values. Those that are `staying` are mirrored too, and are not copied to the block.
         """
         self._home, self.mirrored = block, set()
         for index, home in enumerate(block.tensors[: len(self.parameters)]):
             if home.data_ptr() != self.committed[index].data_ptr():
+                if index in staying:
+                    self.mirrored.add(index)
+                    continue
                 if not furnished:
                     home.copy_(self.committed[index])
                 if _viewed(self.committed[index]):
@@ -179,11 +206,17 @@ class Replica:
         copy_all(targets, sources)
 
     def digest(self) -> str:
-        return tree.digest(self.named())
+        return tree.digest(self.outline())
 
-    def load(self, values: dict[str, Tensor]) -> None:
+    def outline(self) -> dict[str, Tensor | str]:
+        """By name, with each frozen parameter's digest in its place."""
+        return {**self.named(), **self.frozen.digests()}
+
+    def load(self, values: Mapping[str, Tensor]) -> None:
+        """They may lack frozen parameters."""
         for name, tensor in self.named().items():
-            tensor.copy_(values[name])
+            if name in values or name not in self.frozen.parameters:
+                tensor.copy_(values[name])
 
     def overwrite(self, index: int, value: Tensor) -> None:
         """A parameter, also within a pass."""

@@ -1,6 +1,7 @@
 """The final model as a safetensors file."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,12 +27,15 @@ def require_savable(model: nn.Module) -> None:
             ) from None
 
 
-def save_model(model: nn.Module, path: Path) -> None:
+def save_model(model: nn.Module, path: Path, omitted: Iterable[Tensor] = ()) -> None:
     """Under the model's own keys. A tied tensor is stored under each, so that it loads strictly."""
+    left_out = set(map(id, omitted))
+    named = model.named_parameters(remove_duplicate=False)
+    skipped = {name for name, parameter in named if id(parameter) in left_out}
     tensors: dict[str, Tensor] = {}
     storages = set()
     for key, value in model.state_dict().items():
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and key not in skipped:
             tensor = value.detach().to_dense().cpu().contiguous()
             storage = tensor.untyped_storage().data_ptr()
             tensors[key] = tensor.clone() if storage in storages else tensor

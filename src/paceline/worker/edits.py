@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from paceline.state.frozen import without
 from paceline.worker.worker import Worker
 
 
@@ -21,8 +22,10 @@ def postpone_edits(worker: Worker, model_when_left: str | None) -> Callable[[], 
         ]
     )
     model = states = None
+    frozen = context.replica.frozen
     if model_when_left and model_when_left != context.replica.digest():
-        model = {name: tensor.clone() for name, tensor in context.replica.named().items()}
+        named = without(context.replica.named(), frozen.parameters.keys() - frozen.changed)
+        model = {name: tensor.clone() for name, tensor in named.items()}
         for parameter, data in zip(
             context.replica.parameters, context.replica.committed, strict=False
         ):

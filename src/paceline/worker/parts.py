@@ -11,6 +11,7 @@ from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.recovery.resume import kept
 from paceline.state import randomness, tree
+from paceline.state.frozen import without
 from paceline.state.optimizers import portable
 
 
@@ -76,10 +77,17 @@ class SharedParts:
         }
         return [name for name, edited in edits.items() if edited or name in self.known_edits]
 
-    def encode(self, name: str) -> Blob:
+    def frozen(self) -> str:
+        """Their summary, as of the last call of `initial_digests` or `edited`."""
+        return self._context.replica.frozen.summary()
+
+    def encode(self, name: str, shared: str = "") -> Blob:
+        """`shared` is the summary of the frozen parameters that all at the barrier have alike."""
         context = self._context
         if name == "model":
-            return tree.encode(context.replica.named())
+            frozen = context.replica.frozen
+            held = frozen.among(shared) - frozen.changed  # servers are only at the first barrier
+            return tree.encode(without(context.replica.named(), held))
         if name == "weights" and self.drift:
             return self.drift.encode(with_optimizers=False)
         if name == "modes":
@@ -133,14 +141,11 @@ class SharedParts:
 
     def _model_digests(self) -> dict[str, str]:
         replica = self._context.replica
-        frozen = [
-            p.data
-            for p, trained in zip(replica.parameters, self._trained, strict=True)
-            if not trained
-        ]
+        outline, pairs = replica.outline(), zip(replica.layout.entries, self._trained, strict=False)
+        frozen = [*(entry.name for entry, trained in pairs if not trained), *replica.fixed]
         return {
             "trained": tree.digest([p.data for p in compress(replica.parameters, self._trained)]),
-            "frozen": tree.digest([frozen, replica.fixed]),
+            "frozen": tree.digest([outline[name] for name in frozen]),
             "buffers": tree.digest([replica.live(index) for index in replica.buffers]),
         }
 

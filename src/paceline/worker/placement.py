@@ -48,6 +48,7 @@ class Placement:
     finished_before: Ending | None = None  # how an earlier launch of this script has ended there
     trusted: bool = True  # tensors may travel unprotected, as through NCCL
     remote_store: RemoteStore | None = None  # if the three paths are another machine's
+    inherits: bool = False  # it is a fork of a caller, which may have built the model
     in_engine: bool = False  # torchrun or srun has started it
     on_notice: Callable[[], None] | None = None  # at SIGTERM, if a checkpoint needs this process
     joined: bool = False

@@ -49,7 +49,8 @@ class Server(ServerProtocol):
         digests = self._parts.initial_digests()
         self._optimizers = context.optimizers
         _move_to_cpu(context)
-        super().__init__(place.address, Shard(context, hub, tell), place.servers, digests, tell)
+        shard, frozen = Shard(context, hub, tell), self._parts.frozen()
+        super().__init__(place.address, shard, place.servers, digests, tell, frozen)
         self._replicated = place.replicas > 1
         self._context = context
         self._seed = randomness.seed_of(randomness.capture())
@@ -120,6 +121,8 @@ class Server(ServerProtocol):
     def _read(self) -> Snapshot:
         with self._open_checkpoint() as folder:
             snapshot, cursor = Snapshot.read(folder, self._address), cursor_of(folder)
+        # The workers refuse another base model, and the first barrier has given this one theirs.
+        snapshot.model = self._context.replica.named() | dict(snapshot.model or {})
         if cursor.strategy != self._context.strategy.name:
             snapshot.shards = [shard | {"rule": {}} for shard in snapshot.shards]
         elif rule := snapshot.run.get("rule"):  # the workers have made the outer steps so far

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from paceline.api.checks.watchdog import Watchdog
@@ -40,6 +41,7 @@ class Session:
         self.is_main = False
         self.stopped = False
         self.finished = False
+        self.built_alike: str | None = None  # as the first barrier's Proceed has said
         self._on_leading = on_leading
         self.streams: Streams | None = None
         self.watchdog = Watchdog()
@@ -48,7 +50,9 @@ class Session:
         self._resting = False  # a Rest is due
 
     def join(self) -> None:
-        self._meet(m.Arrive("join", self.parts.initial_digests() if self.parts else {}))
+        arrival = m.Arrive("join", self.parts.initial_digests() if self.parts else {})
+        arrival.frozen = self.parts.frozen() if self.parts else ""
+        self._meet(arrival)
         if self.parts:
             self.parts.settle()
         self._resting = True
@@ -163,7 +167,7 @@ class Session:
         if not self.parts:
             return m.Arrive(point, {})
         edited = self.parts.edited()
-        arrival = m.Arrive(point, self.parts.digests(), edited)
+        arrival = m.Arrive(point, self.parts.digests(), edited, frozen=self.parts.frozen())
         if self.is_main:
             arrival.parts["groups"] = self.parts.encode("groups")
         return arrival
@@ -178,7 +182,8 @@ class Session:
         kinds = (m.Proceed, m.Share, m.Parts, Save, Handoff)
         while not isinstance(message := self.receive(*kinds), m.Proceed):
             if isinstance(message, m.Share) and self.parts:
-                self._send(m.Parts({n: (encode or self.parts.encode)(n) for n in message.names}))
+                give = encode or partial(self.parts.encode, shared=message.frozen)
+                self._send(m.Parts({name: give(name) for name in message.names}))
             elif isinstance(message, m.Parts) and self.parts:
                 received = message.parts
                 self.parts.load(received)
@@ -186,6 +191,8 @@ class Session:
                 self.save_at_exit(message)
         if "random" in received and self.streams:
             self.streams.inherit(tree.decode(received["random"]))
+        if arrival.point == "join":
+            self.built_alike = message.frozen
         self._learn(message)
         return received
 

@@ -41,7 +41,9 @@ class AllreduceGroup:
         self._context = context
         self._link = link
         self._layout = context.replica.layout
-        self._steppers = None if regroup.spmd else flat_steppers(context)
+        # A flat optimizer would move frozen parameters to shared memory, and make state for them.
+        whole = regroup.spmd or context.replica.mostly_dormant
+        self._steppers = None if whole else flat_steppers(context)
         members = next(host for host in regroup.hosts if rank in host)
         slots = slot_count(context, self._steppers) if self._steppers else None
         self.host = Host(rank, members, self._layout, slots)

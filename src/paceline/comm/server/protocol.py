@@ -19,12 +19,13 @@ class ServerProtocol(ABC):
         shards: int,
         digests: dict[str, str],
         tell: Callable[[m.Message], None],
+        frozen: str = "",
     ) -> None:
         self.dismissed = False
         self.from_worker = shard.from_worker
         self._address, self._shard, self._shards = address, shard, shards
         self._number = 0  # of its shard
-        self._digests = digests
+        self._arrival = m.Arrive("join", digests, frozen=frozen)
         self._tell = tell
 
     def work(self) -> None:
@@ -36,7 +37,7 @@ class ServerProtocol(ABC):
         match message:
             case m.Welcome(server_infos):
                 self._hold(next(s.shard for s in server_infos if s.address == self._address))
-                self._tell(m.Arrive("join", self._digests))
+                self._tell(self._arrival)
             case m.Parts(parts):
                 self._load(parts)
                 self._shard.reload(edited="model" in parts)

@@ -71,6 +71,7 @@ class Shard:
         self._peers: dict[int, _Client] = {}
         self._by_connection: dict[Connection, _Client] = {}
         self._log: deque[m.Message] = deque()
+        self._as_built: set[int] = set()  # frozen, so that even a joiner has them
         self._raw: dict[int, tuple[object, memoryview]] = {}  # the last tensor sent, and its bytes
 
     def hold(self, index: int, count: int) -> None:
@@ -82,6 +83,7 @@ class Shard:
     def reload(self, edited: bool) -> None:
         """The optimizers, or the model if it was `edited`, have been given other contents."""
         self._store.reload(edited)
+        self._as_built = self._context.replica.as_built()
         for index, parameter in enumerate(self._context.replica.parameters):
             if index not in self._store.owned:
                 for optimizer in self._context.optimizers.members:
@@ -322,6 +324,9 @@ class Shard:
     def _send(
         self, peer: _Client, values: Tensors, grant: m.Grant | None, deltas: Iterable[Delta] = ()
     ) -> None:
+        if self._as_built:
+            held = self._as_built - self._store.updated_at.keys()
+            values = {index: value for index, value in values.items() if index not in held}
         if peer.standby:
             peer.withheld = _Withheld(values, grant)
             self._hub.send(peer.connection, Pull([], withheld=True))

@@ -70,7 +70,7 @@ class Staging:
     def settle(self) -> None:
         """Move the parameters into the segment. Only with a grant in hand: no server writes."""
         assert self._weights
-        self._replica.house(self._weights)
+        self._replica.house(self._weights, staying=self._replica.dormant())
 
     def release(self) -> None:
         if self._locks:

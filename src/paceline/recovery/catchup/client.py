@@ -54,7 +54,7 @@ class CatchupClient:
         try:
             with closing(self._replay), closing(self._call(offer)):
                 invite = self._follow(fixed)
-            held = self._replay.result()
+            held = self._replay.result(fixed)
             if digest(*held) != tree.decode(invite.parts["digest"]):
                 raise _Trouble(
                     "its replay did not lead to the run's weights and optimizer state, as after an "

@@ -35,13 +35,12 @@ def digest(model: dict[str, Tensor], optimizers: list[dict[str, Any]]) -> str:
 
 
 def copy_state(context: TrainContext, fixed: str) -> Blob:
-    """Within a pass. `fixed` is the digest of the unstepped parameters that the reader has."""
+    """Within a pass. `fixed` is the summary of the frozen parameters that the reader has."""
     replica = context.replica
     # A step may have rebound a parameter, and forward may have changed a buffer.
     values = [p.data for p in replica.parameters] + replica.committed[replica.buffers.start :]
     model = {entry.name: values[entry.index] for entry in replica.layout.entries}
-    if fixed != tree.digest(replica.fixed):
-        model = replica.named() | model
+    model = replica.frozen.lacking(replica.named() | model, fixed)
     return tree.encode({"model": model, "optimizers": optimizer_part(context.optimizers, set())})
 
 
@@ -63,7 +62,7 @@ class Replay:
     def load(self, blob: Blob) -> None:
         context, state = self._context, tree.decode(blob)
         blob.clear()
-        context.replica.load(context.replica.named() | state["model"])
+        context.replica.load(state["model"])
         context.remote_state.cancel()
         merge_parts(context.optimizers, [state["optimizers"]])
         context.replica.open()
@@ -85,6 +84,8 @@ class Replay:
     def close(self) -> None:
         self._steps.close()
 
-    def result(self) -> Held:
+    def result(self, fixed: str) -> Held:
         """After `close`. In memory of its own, since the script has yet to run up to the pass."""
-        return copy.deepcopy((self._context.replica.named(), self._context.optimizers.dump()))
+        replica = self._context.replica
+        model = replica.frozen.lacking(replica.named(), fixed)
+        return copy.deepcopy((model, self._context.optimizers.dump()))

@@ -13,7 +13,7 @@ from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import files
 from paceline.version import __version__
 
-FORMAT = 1
+FORMAT = 2
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -36,6 +36,7 @@ class Checkpoint:
     steps: int
     record: dict[str, Any]
     files: dict[str, File]
+    format: int
 
     @property
     def sections(self) -> list[str]:
@@ -88,7 +89,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     for name in manifest.files:
         if not files.is_section_file(name):
             raise Damaged(f"{source} lists {name!r:.200}, which is not the file of a section")
-    return Checkpoint(path, manifest.steps, manifest.record, manifest.files)
+    return Checkpoint(path, manifest.steps, manifest.record, manifest.files, manifest.format)
 
 
 def _head(body: bytes) -> bytes:

@@ -23,6 +23,7 @@ from paceline.coordinator.tally import metrics_in
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.recovery.resume import kept, schedulers, snapshots
+from paceline.recovery.resume.base_model import BaseModel
 from paceline.recovery.resume.places import CLOSING, Places
 from paceline.recovery.resume.protocol import PauseProtocol
 from paceline.recovery.resume.scores import Scores
@@ -31,6 +32,8 @@ from paceline.recovery.resume.worker_sections import WorkerSections
 from paceline.recovery.resume.writer import Writer
 from paceline.state import randomness, tree
 from paceline.state.devices import headroom
+from paceline.state.frozen import without
+from paceline.state.reserve import Reserve
 from paceline.worker.data.order import Order, Shufflers, generators_of
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
@@ -64,8 +67,9 @@ class Recovery(PauseProtocol):
         self.remote_store = place.remote_store
         self._worker = worker
         self._context = context = worker.context
+        self.base_model = BaseModel(context.replica, worker.session.built_alike, not place.inherits)
         self._state = WorkerSections(
-            worker, parts, exchange, self.places, self.shufflers, self.data
+            worker, parts, exchange, self.places, self.shufflers, self.data, self.base_model
         )
         self._scores = Scores(parts.keep)
         self._new_best = False  # which the coordinator has yet to get
@@ -75,6 +79,7 @@ class Recovery(PauseProtocol):
         self._late = late
         self._launcher = place.launcher
         self._snapshot: Snapshot | None = None
+        self._reserve: Reserve | None = None  # of the frozen parameters that the snapshot lacks
         if place.checkpoint and not late:
             with place.open_checkpoint() as folder:
                 self._resume(folder, place)
@@ -141,6 +146,7 @@ class Recovery(PauseProtocol):
         self._parts.set_modes(run.get("modes", {}))
         self._worker.script.variables.restore(run.get("variables", {}))
         self._load(self._snapshot)
+        self._drop_reserve()
         if script := run.get("script"):
             self._worker.script.restore(script)
         self._scores.note()
@@ -285,15 +291,17 @@ class Recovery(PauseProtocol):
         super().give_notice()
 
     def _request_to_join(self) -> tuple[Cursor, Snapshot]:
-        exchange = self._worker.exchange
-        join_request = self._join_request(tree.digest(self._context.replica.fixed))
+        exchange, frozen = self._worker.exchange, self._context.replica.frozen
+        frozen.digests()
+        join_request = self._join_request(frozen.summary())
         if isinstance(exchange, AllreduceExchange | CodedExchange) and not self._context.outer:
             outcome = exchange.catchup_client().catch_up(join_request.fixed)
             if not isinstance(outcome, JoinRequest):
                 invitation, (model, optimizers) = outcome
                 run = tree.decode(invitation.parts["run"]) | {"optimizers": optimizers}
                 return invitation.cursor, Snapshot(run, model)
-            join_request = outcome
+            frozen.digests()  # the replay may have changed some
+            join_request = JoinRequest(frozen.summary(), trouble=outcome.trouble)
         invite = self._await_invite(join_request)
         parts = {name: tree.decode(blob) for name, blob in invite.parts.items()}
         return invite.cursor, Snapshot(parts["run"], parts.get("model"))
@@ -314,6 +322,10 @@ class Recovery(PauseProtocol):
 
     def _take(self, cursor: Cursor, snapshot: Snapshot) -> None:
         self.cursor, self._snapshot = cursor, snapshot
+        self.base_model.inherit(snapshot.run["base_model"])
+        self._drop_reserve()
+        frozen = self._context.replica.frozen
+        self._reserve = Reserve(frozen, without(frozen.latest, snapshot.model or {}))
         self._worker.script.variables.expect(snapshot.run.get("variables", {}))
         self._state.opening, loops = snapshot.run["opening"], snapshot.run["loops"]
         self.places.starts, self.places.site = list(loops["starts"]), loops["site"]
@@ -325,6 +337,11 @@ class Recovery(PauseProtocol):
         )  # for the next such checkpoint
         if not self._state.own_optimizer:
             snapshot.own.pop("optimizers", None)
+
+    def _drop_reserve(self) -> None:
+        reserve, self._reserve = self._reserve, None
+        if reserve:
+            reserve.close()
 
     def _own_state(self) -> Tree:
         """What belongs to a strategy or a codec is of no use under another."""
@@ -342,6 +359,8 @@ class Recovery(PauseProtocol):
             context.optimizers, self._parts.keep.values(), run["schedulers"]
         )
         kept.restore(self._parts.keep, run["keep"])
+        if self._reserve:
+            self._reserve.restore()
         snapshots.load_training_state(context, snapshot)
         self._worker.guards.note_settings()
 
@@ -364,12 +383,14 @@ class Recovery(PauseProtocol):
         snapshots.require_fit(
             snapshot.run["fit"], snapshots.describe(self._context, self._parts.keep)
         )
+        unfrozen = self.base_model.require(snapshot.run["base_model"])
+        snapshot.model = {**(snapshot.model or {}), **unfrozen}
         remarks = snapshots.left_behind(snapshot, cursor, self._context, place.workers)
         for remark in remarks if self._session.is_main else ():
             self._session.channel.send(m.Remark(remark))
         self._take(cursor, snapshot)
         if len(cursor.place) > 2:
             self._preview(snapshot)
-        elif snapshot.model is not None:
-            self._context.replica.load(dict(snapshot.model))
+        else:
+            self._context.replica.load(snapshot.model)
             self._scores.show_best(copy.deepcopy(snapshot.run["keep"]))

@@ -1,6 +1,6 @@
 """What a checkpoint holds of the training state, section by section. A joiner is given the same.
 
-The keys are part of checkpoint format 1, which docs/run-folder.md describes.
+The keys are part of the checkpoint format, which docs/run-folder.md describes.
 """
 
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ Tree = dict[str, Any]
 @dataclass
 class Snapshot:
     run: Tree  # what all workers have in common, but for the model
-    model: Mapping[str, Tensor] | None  # None if it will come from the servers
+    model: Mapping[str, Tensor] | None  # None if it comes from elsewhere. It may lack frozen ones
     own: Tree = field(default_factory=dict)  # of the worker that reads it
     shards: list[Tree] = field(default_factory=list)
 
@@ -39,14 +39,22 @@ class Snapshot:
 
     @classmethod
     def read(cls, folder: Path, address: int) -> "Snapshot":
-        names = open_checkpoint(folder).sections
+        checkpoint = open_checkpoint(folder)
+        names = checkpoint.sections
         mine = address >= 0 and section_of(address) in names
         return cls(
-            sections.read(folder, "run"),
+            _migrated(sections.read(folder, "run"), checkpoint.format),
             sections.read(folder, "model"),
             sections.read(folder, section_of(address)) if mine else {},
             [sections.read(folder, name) for name in sorted(names) if name.startswith("server-")],
         )
+
+
+def _migrated(run: Tree, format: int) -> Tree:
+    """The section "run" as the present format has it."""
+    if format < 2:  # it stored every frozen parameter
+        run = run | {"base_model": {"digests": {}, "source": None, "seed": None}}
+    return run
 
 
 def describe(context: TrainContext, keep: Mapping[str, Any]) -> dict[str, str]:
@@ -120,7 +128,7 @@ def load_training_state(context: TrainContext, snapshot: Snapshot) -> None:
     """The model, the optimizers and their schedule, in a worker or a server."""
     run, optimizers = snapshot.run, context.optimizers
     if snapshot.model is not None:
-        context.replica.load(dict(snapshot.model))
+        context.replica.load(snapshot.model)
     context.remote_state.cancel()
     schedulers.load_batch_states(optimizers, run["batch_schedulers"])
     optimizers.set_options(run["groups"])

@@ -13,9 +13,11 @@ from paceline.errors import RunFailed
 from paceline.recovery.catchup import replay
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.resume import kept, schedulers, snapshots
+from paceline.recovery.resume.base_model import BaseModel
 from paceline.recovery.resume.places import Places
 from paceline.recovery.resume.snapshots import Tree
 from paceline.state import randomness, tree
+from paceline.state.frozen import without
 from paceline.state.schedulers import loose
 from paceline.worker.data.order import Order, Shufflers
 from paceline.worker.parts import SharedParts
@@ -83,6 +85,7 @@ class WorkerSections:
         places: Places,
         shufflers: Shufflers,
         data: DataCheck,
+        base_model: BaseModel,
     ) -> None:
         self.served = exchange == "server"
         self.own_optimizer = worker.context.strategy._own_optimizer or exchange == "shared"
@@ -93,6 +96,7 @@ class WorkerSections:
         self.pass_end = PassEnd(worker.context, parts)
         self._worker, self._context, self._session = worker, worker.context, worker.session
         self._parts, self._places, self._shufflers, self._data = parts, places, shufflers, data
+        self._base_model = base_model
         self._remarked = False
 
     def of_state_source_at_exit(self) -> dict[str, Any]:
@@ -104,14 +108,17 @@ class WorkerSections:
     def briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
         """A `light` one is small: the joiner gets the weights elsewhere, and no optimizer state."""
         replica = self._context.replica
+        lacking = replica.frozen.lacking(replica.named(), brief.fixed)
+        self._base_model.doubt(brief.fixed)
         if brief.by_catchup:
-            digest = replay.digest(replica.named(), snapshots.dump_optimizers(self._context))
+            digest = replay.digest(lacking, snapshots.dump_optimizers(self._context))
             run = self._common(with_optimizers=False)
             return {"run": tree.encode(run), "digest": tree.encode(digest)}
         # An outer step's joiner starts its inner optimizer afresh, as it does through servers.
         parts = {"run": tree.encode(self._common(not (light or self._context.outer)))}
-        if not light or brief.fixed != tree.digest(replica.fixed):
-            parts["model"] = tree.encode(replica.named())
+        # Fixed parameters are on no server and in no shared memory, and others may be left out.
+        if not light or lacking.keys() & replica.frozen.parameters:
+            parts["model"] = tree.encode(lacking)
         return parts
 
     def of_state_source(self) -> dict[str, Any]:
@@ -123,9 +130,9 @@ class WorkerSections:
             self._remarked = True
             text = f"checkpoints cannot tell the script's schedulers apart ({twins[0]})"
             self._session.channel.send(m.Remark(f"{text}. Pass them to join in keep=."))
-        return {"model": self._context.replica.named(), "run": run} | self.of_worker(
-            state_source=True
-        )
+        run["base_model"] = record = self._base_model.record()
+        model = without(self._context.replica.named(), record["digests"])
+        return {"model": model, "run": run} | self.of_worker(state_source=True)
 
     def of_worker(self, state_source: bool = False) -> dict[str, object]:
         worker, rank = self._worker, self._session.rank
@@ -146,6 +153,7 @@ class WorkerSections:
         context, keep = self._context, self._parts.keep
         assert self._session.streams
         return snapshots.settings_of(context) | {
+            "base_model": self._base_model.state(),
             "fit": snapshots.describe(context, keep),
             "optimizers": snapshots.dump_optimizers(context) if with_optimizers else None,
             "keep": kept.states_of(keep),

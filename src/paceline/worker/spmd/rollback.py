@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from paceline.comm.averaging import Terms
 from paceline.recovery.resume import kept, schedulers
+from paceline.state.frozen import without
+from paceline.state.reserve import Reserve
 from paceline.worker.spmd.notes import Note
 
 if TYPE_CHECKING:
@@ -24,7 +26,10 @@ class Rollback:
     def __init__(self, worker: "Worker", gradients: Terms, skipper: Note | None) -> None:
         self._worker, context = worker, worker.context
         self._keep = worker.session.parts.keep if worker.session.parts else {}
-        self._model = {name: tensor.clone() for name, tensor in context.replica.named().items()}
+        frozen = context.replica.frozen
+        named = without(context.replica.named(), frozen.parameters)
+        self._model = {name: tensor.clone() for name, tensor in named.items()}
+        self._reserve = Reserve(frozen, frozen.digests())
         self._groups = copy.deepcopy(context.optimizers.settings())
         self._kept = copy.deepcopy(kept.states_of(self._keep))
         self._schedulers = schedulers.loose_states(context.optimizers, self._keep.values())
@@ -42,6 +47,8 @@ class Rollback:
     def restore(self) -> Terms:
         """Returns the gradients."""
         context = self._worker.context
+        self._reserve.close()
+        self._reserve.restore()
         context.replica.load(self._model)
         schedulers.load_loose_states(context.optimizers, self._keep.values(), self._schedulers)
         kept.restore(self._keep, self._kept)

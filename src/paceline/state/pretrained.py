@@ -1,0 +1,91 @@
+"""What paceline knows of transformers and PEFT: where a base model's files are, and which files
+`from_pretrained` needs. It imports neither, since a script that has such a model has done so."""
+
+import copy
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from paceline.state.frozen import digest_of
+
+
+def transformers_in(model: nn.Module) -> list[Any]:
+    return _outermost(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def adapted_in(model: nn.Module) -> Any:
+    """The model's one part that has PEFT's adapters, if it has exactly one."""
+    found = _outermost(model, "peft.peft_model", "PeftModel") or [
+        each for each in transformers_in(model) if getattr(each, "_hf_peft_config_loaded", False)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def find_in_files(
+    model: nn.Module, tensors: Mapping[str, Tensor], digests: Mapping[str, str]
+) -> dict[str, Path]:
+    """Which of the digests are those of tensors in the files that the model names as its source.
+
+    It goes by contents, since loading renames tensors and changes their types. `tensors` give the
+    shapes and the types. Returns the folder for each name that it has found.
+    """
+    sought: dict[Any, dict[Any, dict[str, list[str]]]] = defaultdict(lambda: defaultdict(dict))
+    for name, digest in digests.items():
+        tensor = tensors[name]
+        sought[tuple(tensor.shape)][tensor.dtype].setdefault(digest, []).append(name)
+    found: dict[str, Path] = {}
+    for folder in _sources(model):
+        for path in sorted(folder.glob("*.safetensors")) if len(found) < len(digests) else ():
+            with suppress(OSError, SafetensorError, RuntimeError), safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    for dtype, names in sought[tuple(file.get_slice(key).get_shape())].items():
+                        digest = digest_of(file.get_tensor(key).to(dtype))
+                        found |= dict.fromkeys(names.pop(digest, ()), folder)
+    return found
+
+
+def write_config(transformer: Any, folder: Path) -> None:
+    """As `save_pretrained` does, but without the weights and with no change to the model."""
+    config = copy.deepcopy(transformer.config)
+    config.dtype = str(transformer.dtype).removeprefix("torch.")
+    config.architectures = [type(transformer).__name__]
+    config.save_pretrained(folder)
+    if transformer.can_generate():
+        with suppress(ValueError):  # transformers saves none whose options contradict each other
+            transformer.generation_config.save_pretrained(folder)
+
+
+def write_adapters(adapted: Any, folder: Path) -> None:
+    """Without the model card."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        adapted.save_pretrained(scratch)
+        for path in list(Path(scratch).rglob("adapter_*")):
+            if path.is_file():
+                (target := folder / path.relative_to(scratch)).parent.mkdir(exist_ok=True)
+                path.rename(target)
+
+
+def _outermost(model: nn.Module, library: str, name: str) -> list[Any]:
+    if (kind := getattr(sys.modules.get(library), name, None)) is None:
+        return []
+    if isinstance(model, kind):
+        return [model]
+    found = (each for child in model.children() for each in _outermost(child, library, name))
+    return list(dict.fromkeys(found))
+
+
+def _sources(model: nn.Module) -> Iterator[Path]:
+    """A name on the Hub stands for each of its revisions in the cache."""
+    for name in dict.fromkeys(str(each.name_or_path or "") for each in transformers_in(model)):
+        if name and Path(name).is_dir():
+            yield Path(name).absolute()
+        elif name and (hub := sys.modules.get("huggingface_hub.constants")):
+            cached = Path(hub.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+            yield from sorted(cached.glob("*"))
