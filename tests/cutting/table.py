@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
@@ -51,18 +53,29 @@ class Row:
     loss: Callable
     own_loop: str  # "exact", or words of the refusal
     run_step: str
+    collate: Callable | None
 
 
 TABLE = {}
 COUPLED, DENOMINATORS, NO_MEAN = "affect each other", "different denominators", "no running mean"
+PLACED = "according to its place"
 
 
-def row(title, own_loop="exact", run_step=None):
+def row(title, own_loop="exact", run_step=None, collate=None):
     def add(loss):
-        TABLE[loss.__name__] = Row(title, loss, own_loop, run_step or own_loop)
+        TABLE[loss.__name__] = Row(title, loss, own_loop, run_step or own_loop, collate)
         return loss
 
     return add
+
+
+def to_the_longest(samples):
+    """Few samples are long, so that the longest of a piece is seldom that of its batch."""
+    x, y, tokens, target = zip(*samples, strict=True)
+    lengths = [1 + int((each[1:, 5] > 0.8).sum()) for each in x]
+    x, tokens = ([t[:n] for t, n in zip(each, lengths, strict=True)] for each in (x, tokens))
+    padded = pad_sequence(x, True), pad_sequence(tokens, True, -100)
+    return padded[0], torch.stack(y), padded[1], torch.stack(target)
 
 
 def token_losses(model, b):
@@ -174,6 +187,41 @@ def masked_rarely(model, b):
     return (token_losses(model, b) * mask).sum() / max(mask.sum().item(), 1)
 
 
+@row("the same with a count that is taken in NumPy or from `.tolist()`")
+def counted_in_numpy(model, b):
+    return (token_losses(model, b) * b.mask).sum() / int(b.mask.numpy().sum())
+
+
+@row("a model that does not mask the padding of its `collate_fn`", collate=to_the_longest)
+def unmasked(model, b):
+    return F.cross_entropy(model(b), b.y)
+
+
+@row("`(losses * mask).mean()`, which counts that padding", collate=to_the_longest)
+def mean_with_padding(model, b):
+    return (token_losses(model, b) * b.mask).mean()
+
+
+@row("targets that NumPy computes from each row, and numbers that are only logged")
+def by_row_in_numpy(model, b):
+    scores = model(b)
+    logged = (scores.argmax(1) == b.y).sum().item(), scores.mean().item(), b.y.tolist()
+    target = torch.from_numpy(np.sort(b.target.numpy(), 1) - b.target.numpy().mean(1)[:, None])
+    return F.mse_loss(scores, target) * bool(logged)
+
+
+@row("pseudo-labels above a fixed confidence")
+def confident(model, b):
+    scores = model.steps(b).flatten(0, 1)
+    confidence, labels = scores.detach().softmax(1).max(1)
+    return F.cross_entropy(scores[confidence > 0.28], labels[confidence > 0.28])
+
+
+@row("`scores[torch.arange(len(x)), y]`")
+def picked(model, b):
+    return -model(b).log_softmax(1)[torch.arange(len(b.x)), b.y].mean()
+
+
 @row("`losses[mask].mean()`")
 def selected(model, b):
     return token_losses(model, b)[b.mask].mean()
@@ -252,6 +300,72 @@ def normalised(model, b):
     return (F.cross_entropy(model(b), b.y, reduction="none") * advantage).mean()
 
 
+@row("the same through `.item()`", COUPLED)
+def normalised_by_items(model, b):
+    return F.mse_loss(
+        model(b), (b.target - b.target.mean().item()) / (b.target.std().item() + 1e-8)
+    )
+
+
+@row("the same in NumPy", COUPLED)
+def normalised_in_numpy(model, b):
+    returns = np.tanh(b.target.numpy()).cumsum(1)[:, -1]
+    advantage = torch.from_numpy((returns - returns.mean()) / (returns.std() + 1e-8))
+    return (F.cross_entropy(model(b), b.y, reduction="none") * advantage).mean()
+
+
+@row("a sum over a mean of the batch", COUPLED)
+def relative(model, b):
+    return (model(b) - b.target).abs().sum() / b.target.abs().mean() / 50
+
+
+@row("a loss that is scaled by a statistic from NumPy", COUPLED)
+def scaled_in_numpy(model, b):
+    return F.mse_loss(model(b), b.target) / float(b.target.numpy().std())
+
+
+@row("two losses that are balanced by their `.item()`s", COUPLED)
+def balanced_by_items(model, b):
+    first, second = mean(model, b), F.mse_loss(model(b), b.target)
+    return first + 0.5 * first.item() / second.item() * second
+
+
+@row("`pos_weight` or class weights from the batch's labels", COUPLED)
+def weighted_by_labels(model, b):
+    positive = b.x[..., 0] > 0.5
+    count = sum(positive.flatten().tolist())
+    weight = torch.tensor((positive.numel() - count) / count, dtype=b.x.dtype)
+    scores = model.steps(b)[..., 0]
+    return F.binary_cross_entropy_with_logits(scores, positive.to(b.x.dtype), pos_weight=weight)
+
+
+@row("`losses[losses > losses.median()]`", COUPLED)
+def above_the_median(model, b):
+    losses = F.cross_entropy(model(b), b.y, reduction="none")
+    return losses[losses > losses.median()].mean()
+
+
+@row("other treatment for `x[: len(x) // 2]`", PLACED)
+def first_half(model, b):
+    scores, half = model(b), len(b.x) // 2
+    return F.cross_entropy(torch.cat([2 * scores[:half], scores[half:]]), b.y)
+
+
+@row("a weight by `torch.arange(len(x))`", PLACED)
+def by_place(model, b):
+    return (F.cross_entropy(model(b), b.y, reduction="none") * (torch.arange(len(b.x)) % 2)).mean()
+
+
+@row("`x[0]` as a reference for all rows", COUPLED)
+def anchored(model, b):
+    return F.mse_loss(model(b) - model(b)[0], b.target)
+
+
+@row("negatives from `x.roll(1, 0)`", COUPLED)
+def rolled(model, b):
+    return F.triplet_margin_loss(model(b), b.target, b.target.roll(1, 0))
+
+
 @row("mixup in the loop's body", COUPLED)
 def mixup(model, b):
     b.x = 0.7 * b.x + 0.3 * b.x.flip(0)
@@ -308,20 +422,21 @@ def private_statistic(model, b):
     return loss
 
 
-def build():
+def build(collate=None):
     torch.manual_seed(0)
     model, x = Net().double(), torch.randn(ROWS, STEPS, 6, dtype=torch.float64)
     tokens = x[..., :CLASSES].argmax(2)
     tokens[torch.arange(STEPS) >= torch.randint(1, STEPS + 1, (ROWS, 1))] = -100
     data = TensorDataset(x, x[:, 0, :CLASSES].argmax(1), tokens, x[:, 1, :CLASSES].clone())
-    return model, torch.optim.SGD(model.parameters(), 0.2), DataLoader(data, BATCH, shuffle=True)
+    loader = DataLoader(data, BATCH, shuffle=True, collate_fn=collate)
+    return model, torch.optim.SGD(model.parameters(), 0.2), loader
 
 
 def train(loss, form, wrap=None, joining=None, **options):
     """`form` is "plain", "own loop" or "run.step". Returns the model's state."""
-    loss = TABLE[loss].loss if isinstance(loss, str) else loss
+    loss, collate = (TABLE[loss].loss, TABLE[loss].collate) if loss in TABLE else (loss, None)
     loss = wrap(loss) if wrap else loss
-    model, optimizer, loader = build()
+    model, optimizer, loader = build(collate)
     if form == "run.step":
         with paceline.join(model, optimizer, **joining or {}) as run:
             for batch in run.batches(loader, epochs=2, **options):

@@ -6,7 +6,10 @@ import io
 import json
 import math
 import random
+from dataclasses import replace
+from itertools import count
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,6 +131,109 @@ def test_a_term_that_couples_rows_is_found_when_it_appears(batches):
         table.train(later, "run.step", joining=MICRO)
 
 
+def annealed(model, b):
+    """A constant varies from turn to turn, and does not follow what is logged."""
+    scores = model(b)
+    logged = (scores.argmax(1) == b.y).sum().item(), scores.detach().numpy(), scores.std().item()
+    return F.cross_entropy(scores, b.y) + random.random() * bool(logged) * scores.square().mean()
+
+
+def in_chunks(model, b):
+    hidden = [F.dropout(model.body(each), 0.3) for each in b.x.split(3)]
+    return F.cross_entropy(model.head(torch.cat(hidden)).mean(1), b.y)
+
+
+def with_noise_from_numpy(model, b):
+    return in_chunks(model, replace(b, x=b.x + torch.from_numpy(np.random.randn(*b.x.shape))))
+
+
+def some_rows_erased(model, b):
+    for row in range(len(b.x)):
+        if random.random() < 0.3:
+            b.x[row, 0] = 0
+    return table.mean(model, b)
+
+
+def with_stratified_noise(model, b):
+    times = (torch.rand(()) + torch.arange(len(b.x)) / len(b.x)) % 1
+    return table.mean(model, replace(b, x=b.x * times[:, None, None]))
+
+
+@pytest.mark.parametrize(
+    "loss", [annealed, in_chunks, with_noise_from_numpy, some_rows_erased, with_stratified_noise]
+)
+def test_noise_is_not_taken_for_a_row_or_its_place(loss):
+    random.seed(0)
+    np.random.seed(0)
+    weights = table.train(loss, "run.step", joining=MICRO)["head.weight"]
+    assert weights.isfinite().all() and not weights.equal(table.build()[0].head.weight)
+
+
+def above_its_own_mean(model, b):
+    losses = table.token_losses(model, b)
+    return losses[losses > losses.mean(1, keepdim=True)].mean()
+
+
+def by_listed_lengths(model, b):
+    rows = zip(model.steps(b), b.mask.sum(1).tolist(), strict=True)
+    return F.cross_entropy(torch.stack([scores[:n].sum(0) / n for scores, n in rows]), b.y)
+
+
+def by_offsets(model, b):
+    last = torch.arange(len(b.x)) * table.STEPS + b.mask.sum(1) - 1
+    return F.cross_entropy(model.steps(b).flatten(0, 1)[last], b.y)
+
+
+def over_a_logged_count(model, b):
+    """The constant equals the number of hits in some pieces."""
+    scores = model(b)
+    (scores.argmax(1) == b.y).sum().item()
+    return F.cross_entropy(scores, b.y, reduction="sum") / 2
+
+
+def over_the_confident(model, b):
+    losses = table.token_losses(model, b)
+    chosen = model.steps(b).detach().amax(2) > 0.3
+    return (losses * chosen).sum() / max(chosen.sum().item(), 1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [above_its_own_mean, by_listed_lengths, by_offsets, over_a_logged_count, over_the_confident],
+)
+def test_what_only_looks_like_rows_that_meet_is_exact(loss):
+    assert_exact(loss)
+
+
+def with_tallied_weights(model, b):
+    counts = np.bincount(b.y.numpy(), minlength=table.CLASSES)
+    return F.cross_entropy(model(b), b.y, weight=torch.tensor(1 / (counts + 1)))
+
+
+def below_a_percentile(model, b):
+    losses = F.cross_entropy(model(b), b.y, reduction="none")
+    return losses[losses < np.percentile(losses.detach().numpy(), 70)].mean()
+
+
+def co_teaching(model, b):
+    losses = F.cross_entropy(model(b), b.y, reduction="none")
+    return losses[np.argsort(losses.detach().numpy())[: len(losses) // 2]].mean()
+
+
+def with_labels_by_place(model, b):
+    half = len(b.x) // 2
+    labels = torch.cat([torch.ones(half), torch.zeros(len(b.x) - half)]).double()
+    return F.binary_cross_entropy_with_logits(F.dropout(model(b))[:, 0], labels)
+
+
+@pytest.mark.parametrize(
+    "loss", [with_tallied_weights, below_a_percentile, co_teaching, with_labels_by_place]
+)
+def test_further_ways_for_rows_to_meet_are_refused(loss):
+    with pytest.raises(paceline.UsageError, match=f"{table.COUPLED}|{table.PLACED}"):
+        table.train(loss, "run.step", joining=MICRO)
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 def test_a_body_may_cut_its_piece_further(rows):
     def train(cut):
@@ -156,6 +262,25 @@ def test_activation_checkpoints(reentrant):
 def test_a_loss_inside_a_compiled_function(name):
     torch.compiler.reset()
     assert_exact(name, lambda loss: torch.compile(loss, backend="aot_eager", dynamic=True))
+
+
+def test_a_count_that_the_compiler_has_not_saved_is_refused_once_it_matters():
+    def over_few(model, b):
+        return (model(b)[:, 0].square() * b.y).sum() / b.y.sum()
+
+    def masking_from(turn):
+        def wrap(loss):
+            torch.compiler.reset()
+            compiled, calls = torch.compile(loss, backend="aot_eager", dynamic=True), count()
+            return lambda model, b: compiled(model, replace(b, y=(b.y > 1) | (next(calls) < turn)))
+
+        return wrap
+
+    cut = table.train(over_few, "run.step", masking_from(99), MICRO)
+    plain = table.train(over_few, "plain", masking_from(99))
+    torch.testing.assert_close(cut, plain, rtol=0, atol=1e-10)
+    with pytest.raises(paceline.UsageError, match="none is saved"):
+        table.train(over_few, "run.step", masking_from(4), MICRO)
 
 
 class Noisy(nn.Module):
@@ -212,7 +337,12 @@ def faint(model, b):
     return table.mean(model, b) + 0.001 * (load * routes.mean(0)).sum()
 
 
-@pytest.mark.parametrize("loss", ["contrastive", faint])
+def faint_in_the_model(model, b):
+    scores = model(b)
+    return F.cross_entropy(scores * (1 + 0.05 * scores.mean(0)), b.y)
+
+
+@pytest.mark.parametrize("loss", ["contrastive", faint, faint_in_the_model])
 def test_coupled_rows_are_refused_in_half_precision(loss):
     def half(loss):
         def within(model, b):

@@ -399,7 +399,8 @@ class Loops:
         elif self._session.streams:  # in a simulation
             seeds.manual_seed(int(torch.randint(2**62, (), device="cpu")))
         plain = not (self._session.streams or worker.micro_batch)
-        return DatasetFeed(loader, order, seeds, worker.micro_batch, seed, plain)
+        on_padding = None if worker.per_worker else worker.cutting.check.note_padding
+        return DatasetFeed(loader, order, seeds, worker.micro_batch, seed, plain, on_padding)
 
     def _begin_stream(self, source: Any, check: bool, place: Place) -> StreamFeed:
         """The run's random stream goes to the data, and comes back at the end of the pass. The

@@ -26,7 +26,7 @@ _MOST_EXTRA = 16  # trials that do not wait for that
 
 class SplitCheck:
     def __init__(self, replica: Replica) -> None:
-        self.losses = Losses([])
+        self.losses = Losses()
         self._buffers = [replica.layout.entries[index].name for index in replica.buffers]
         self._settled = {  # a cut has been seen to leave these right, or may change them
             name

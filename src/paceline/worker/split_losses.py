@@ -16,9 +16,9 @@ from paceline.parallel.task import PieceTask, part
 from paceline.parallel.undoing import function_undone
 from paceline.parallel.values import put_together, taken_apart, tensors_in
 from paceline.state import randomness, tree
-from paceline.worker.cutting import rules, terms, weighing
+from paceline.worker.cutting import terms, weighing
 from paceline.worker.cutting.losses import Loss, Losses
-from paceline.worker.cutting.refusals import PER_WORKER, unweighable
+from paceline.worker.cutting.refusals import explaining, several_denominators
 from paceline.worker.cutting.tape import Tape, recording
 from paceline.worker.cutting.weighing import Piece, Weighing
 
@@ -91,22 +91,17 @@ class WeighedTask(PieceTask):
         return replace(self, x=x, y=y, weigh=None)
 
     def weighing_of(self, *parts: Loss) -> list[Weighing]:
-        try:
+        with explaining(self.line):
             for loss in parts:
                 if loss.learns:
                     loss.form.learn([each.reading() for each in parts if each.form is loss.form])
-        except rules.Unclear as unclear:
-            raise UsageError(unweighable(self.line, str(unclear))) from None
         return [loss.alone(_weighed(loss)) for loss in parts]
 
     def require_one_weight(self, loss: Loss, measured: str = "") -> None:
         if not weighing.alike_here(found := _weighed(loss), loss.piece):
-            counts = dict.fromkeys(f"{each.count or loss.piece.rows:g}" for each in found)
+            fix = f"Divide all terms by one count. {UNCUT}"
             raise UsageError(
-                f"the terms of the loss at {self.line} have different denominators "
-                f"({', '.join(list(counts)[:4])} in {loss.piece.rows} rows), so no one weight "
-                f"makes the parts of a batch add up to the whole.{measured} Divide all terms by "
-                f"one count. {UNCUT} {PER_WORKER}"
+                several_denominators(found, replace(loss, line=self.line), measured, fix)
             )
 
     def _for_loss(self, leaf: Tensor, rows: slice, counts: Any) -> Tensor:
@@ -190,8 +185,7 @@ class Taped(NamedTuple):
             with recording(tape):
                 loss = output.loss(leaves)
             drew = stream != tree.digest(randomness.capture())
-        seeded = torch.Tag.nondeterministic_seeded
-        drew |= any(seeded in each.function.tags for each in tape.operations)
+        drew |= any(each.is_random for each in tape.operations)
         return cls(loss, leaves, tape, drew)
 
     def gradients(self, factor: float) -> list[Tensor]:

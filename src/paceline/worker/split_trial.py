@@ -3,28 +3,24 @@
 It makes no gradient for the weights and keeps no activations, since a split model's do not fit.
 """
 
-import io
 import math
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from paceline.errors import UsageError, headline
 from paceline.parallel.objects import is_generator
-from paceline.parallel.tensor.trial import traceless
 from paceline.parallel.undoing import function_undone, weights_unwritten
 from paceline.parallel.values import forgetting, put_together, taken_apart, tensors_in
 from paceline.state import randomness, tree
 from paceline.worker.cutting.check import counts_on
-from paceline.worker.cutting.refusals import PER_WORKER, percent
-from paceline.worker.cutting.replay import Inconclusive, Replay
+from paceline.worker.cutting.dry_runs import dry_run
+from paceline.worker.cutting.refusals import PER_WORKER, affect_each_other, differs, percent
+from paceline.worker.cutting.replay import Inconclusive, Replay, tolerance_of
 from paceline.worker.cutting.tape import Operation, Tape, is_plain
 from paceline.worker.cutting.weighing import Piece, Weighing
 from paceline.worker.split_losses import UNCUT, Output, Taped, WeighedTask, by_labels, counts_of
@@ -36,8 +32,7 @@ BUFFER_FIXES = (
 )
 
 _TAPED_ROWS = 8  # on which the line of a refusal is looked for
-_TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-4}
-_DROPOUTS = {getattr(F, name) for name in dir(F) if "dropout" in name}
+_WITH_HALF = 2  # times a replay's tolerance, since the parts are rounded in other shapes
 
 State = dict[str, Tensor]
 
@@ -74,7 +69,8 @@ class Trial:
         kind, dtype = weight.device.type, weight.dtype
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         # A float64 model may compute a part in float32, and a GPU rounds float32 to TF32.
-        self._tolerance = max(_TOLERANCES.get(dtype, 1e-5), 5e-3 * (kind == "cuda"))
+        rounding = tolerance_of([dtype]) * (_WITH_HALF if dtype.itemsize == 2 else 1)
+        self._tolerance = max(rounding, 5e-3 if kind == "cuda" else 1e-5)
 
     def run(self) -> bool:
         """Returns whether the rows have had a loss to compare."""
@@ -96,15 +92,11 @@ class Trial:
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(randomness.preserved())
-            stack.enter_context(traceless(self._model))
-            stack.enter_context(function_undone(self._task.loss_fn))
-            stack.enter_context(weights_unwritten(self._model))
-            stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(_RowByRow())
+        with (
+            dry_run(self._model),
+            function_undone(self._task.loss_fn),
+            weights_unwritten(self._model),
+        ):
             yield
 
     def _task_of(self, rows: range) -> WeighedTask:
@@ -233,12 +225,9 @@ class Trial:
     def _coupled(self, what: str, size: float) -> Differs:
         where = self._culprit(True, what == "output") or self._culprit(holds_counts=False)
         where = where or f"in run.backward at {self._task.line}"
-        return Differs(
-            f"the rows of a batch affect each other {where}, and parallel= gives the model and "
-            f"loss_fn only some of them at a time. The {what} of a batch that is cut in two "
-            f"differs from that of the whole by {percent(size)}. Make the loss a mean or a sum "
-            f"of what each row gives by itself. {UNCUT} {PER_WORKER}"
-        )
+        cut = "parallel= gives the model and loss_fn only some of them at a time"
+        fix = f"Make the loss a mean or a sum of what each row gives by itself. {UNCUT}"
+        return Differs(affect_each_other(f" {where}", differs(size, what), fix, cut))
 
     def _record(self) -> tuple[Tape, Tensor]:
         task = self._task_of(range(_TAPED_ROWS))
@@ -290,20 +279,6 @@ def _crosses_rows(operation: Operation) -> bool:
     first, (_, dims, *_) = operation.reads[0], [*operation.args, None]
     of_rows = first.shape[:1] == (_TAPED_ROWS,) and first.storage.floating
     return of_rows and (not dims or (isinstance(dims, list) and 0 in dims))
-
-
-class _RowByRow(TorchFunctionMode):
-    """Leaves dropout out. Batch norm sees a part by design, so here each row has its own."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _DROPOUTS:
-            return args[0]
-        if func is F.batch_norm:
-            return F.layer_norm(args[0], args[0].shape[1:]) + args[0].tanh()
-        if func is F.scaled_dot_product_attention and "dropout_p" in kwargs:
-            kwargs = kwargs | {"dropout_p": 0.0}
-        return func(*args, **kwargs)
 
 
 def _state_of(model: nn.Module) -> State:

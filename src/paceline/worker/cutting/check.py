@@ -12,13 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from paceline.worker.cutting import origins, refusals, state
+from paceline.errors import UsageError
+from paceline.worker.cutting import masking, origins, places, readings, refusals, selections, state
 from paceline.worker.cutting.inputs import inputs_of
 from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
+from paceline.worker.cutting.round_trips import RoundTrips
 from paceline.worker.cutting.state import Write
-from paceline.worker.cutting.tape import Level, Storage, Tape, View, recording
+from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, View, recording
 from paceline.worker.cutting.teachers import Teachers
 from paceline.worker.cutting.weighing import Weighed
+from paceline.worker.data.padding import Padding
+from paceline.worker.spmd.notes import script_line
 
 _THRIFT = 1000  # times as long is trained as a check took, before the next of the same graph
 _THRIFT_AFTER_CHANGE = 200
@@ -33,7 +37,14 @@ class CutCheck:
         self.initialised: set[str] = set()  # by the first batch, with one worker's values for all
         self._remark = remark
         self.tape: Tape | None = None
+        self.in_full = True  # or the turn is recorded only for the values of its constants
         self._model = model
+        self._names: list[str] = []  # of the tape's inputs
+        self._padding: Padding | None = None  # of the loader in hand
+        self._round_trips = RoundTrips()
+        self._lines: list[str] = []  # of the turn's backward passes
+        self._placed: UsageError | None = None  # if a row's place counts in this turn
+        self._was_placed = False  # in the one that was checked before
         self._exits = ExitStack()
         self._dimensions: list[int | None] = []
         self._needed: set[Storage] = set()
@@ -60,6 +71,13 @@ class CutCheck:
         """The next turn is to be recorded."""
         self._attempts = max(self._attempts, 1)
 
+    def note_padding(self, padding: Padding | None) -> None:
+        """Before each piece is loaded. It counts as not masked until a recorded turn shows it."""
+        self._padding = padding
+        if padding and padding.masked is None:
+            padding.masked = False
+            self.insist()
+
     def expect(self, steps: int) -> None:
         """A new loss is likely in the batch after so many steps. Only the first few get a check at
         once, since a script may have any number of them."""
@@ -76,11 +94,13 @@ class CutCheck:
             self.insist()
         thrift = _THRIFT_AFTER_CHANGE if self._changed else _THRIFT * workers  # all wait for each
         due = self._began - self._ended > thrift * self._cost and not _has_compiled()
-        if not (rows and (self._attempts or due)):
+        if not (rows and (self._attempts or due or self._round_trips.wants_a_turn)):
             return False
+        self.in_full = bool(self._attempts or due)
         tensors, self._dimensions, from_python = inputs_of(batch, rows)
-        self.tape, self._done, self._needed = Tape(tensors, rows, from_python), False, set()
-        self._exits.enter_context(recording(self.tape))
+        self.tape, self._names = Tape([*tensors.values()], rows, from_python), [*tensors]
+        self._done, self._needed, self._lines, self._placed = False, set(), [], None
+        self._exits.enter_context(recording(self.tape, self._model if self._padding else None))
         return True
 
     def paused(self, really: bool = True) -> Any:
@@ -92,18 +112,44 @@ class CutCheck:
         """After a backward pass. With `given` the script has said what the piece weighs."""
         if not (tape := self.tape):
             return
+        self._lines.append(script_line())
+        with tape.paused():
+            counts = _counts_in_python(tape, terms, given)
+            linked = None if per_worker else self._round_trips.linked(tape, counts)
+        self.in_full |= bool(linked)
+        if not self.in_full:
+            return
         self._done = True
         with tape.paused(), self._trying_again():
-            replay = self._replay(tape, terms, gradients, given)
+            replay = self._replay(tape, terms, gradients, given, linked)
             self._needed |= replay.reads
-            if not per_worker:
-                self.teachers.add(p for s, p in tape.parameters.items() if s in self._needed)
-            if per_worker or not (difference := replay.coupling()):
+            if per_worker:
+                return
+            self.teachers.add(p for s, p in tape.parameters.items() if s in self._needed)
+            if not (refusal := self._judge(tape, replay)):
                 return
             # In a square tensor the rows may lie along the second dimension.
-            other = self._replay(tape, terms, gradients, given, squares=1)
-            if other.dimensions == replay.dimensions or other.coupling():
-                raise refusals.coupled(replay, difference.size)
+            other = self._replay(tape, terms, gradients, given, linked, squares=1)
+            if other.dimensions == replay.dimensions or self._judge(tape, other):
+                error, at_once = refusal
+                if at_once:
+                    raise error
+                self._placed = self._placed or error
+
+    def _judge(self, tape: Tape, replay: Replay) -> tuple[UsageError, bool] | None:
+        """A refusal, and whether it holds whatever the rest of the turn does."""
+
+        def replay_of(views: list[View]) -> Replay:
+            held = self._hold_initial(tape)
+            return Replay(tape, replay.dimensions, views, held, recorded=replay.recorded)
+
+        if difference := replay.coupling():
+            return refusals.coupled(replay, difference.size), True
+        if found := selections.shared_threshold(tape, replay, replay_of):
+            return refusals.selected(*found), True
+        if (where := places.culprit(tape, replay)) and (difference := replay.reordering()):
+            return refusals.placed(where, difference.size), False
+        return None
 
     @contextmanager
     def _trying_again(self) -> Iterator[None]:
@@ -134,13 +180,14 @@ class CutCheck:
         terms: list[Weighed],
         gradients: list[Tensor],
         given: bool,
+        linked: list[Operation] | None = None,
         squares: int = 0,
     ) -> Replay:
         views = [view for each in gradients if (view := tape.find(each))]
         views = [view for view in views if view.storage.level == Level.BATCH]
         constants = [*counts_on(tape, terms, given), *self._hold_initial(tape)]
         values = [*_doubtful_values(tape, terms)]
-        return Replay(tape, self._all_dimensions(tape, squares), views, constants, values)
+        return Replay(tape, self._all_dimensions(tape, squares), views, constants, values, linked)
 
     def note_gradients(self, gradients: Iterable[Tensor]) -> None:
         """After each backward pass, if they are of the piece alone until the turn ends."""
@@ -159,18 +206,32 @@ class CutCheck:
             if not state.can_be_averaged(self.tape, write, exactly=True)
         ]
 
-    def finish(self, per_worker: bool, shares_initial: bool, micro_batch: bool) -> None:
-        """The body has ended, or has called `run.step`."""
+    def finish(self, per_worker: bool, shares_initial: bool, micro_batch: bool) -> float:
+        """The body has ended, or has called `run.step`. Returns the seconds that this has taken."""
         nodes = torch.autograd._get_sequence_nr() - self._nodes
         if not (tape := self.tape):
             self._changed |= nodes not in self._graphs
-            return
+            return 0.0
         self.stop()
-        (gradients, made), self._gradients = self._gradients, (set(), 0)
+        self._round_trips.end_turn()
+        start, (gradients, made), self._gradients = perf_counter(), self._gradients, (set(), 0)
+        if not self.in_full:
+            self._changed |= nodes not in self._graphs
+            self._cost += start - self._began
+            return 0.0
+        # A body may go on to the other rows, or have picked a row at random.
+        placed = self._placed if len(set(self._lines)) == len(self._lines) else None
+        if placed and self._was_placed:
+            raise placed
+        self._was_placed = bool(placed)
         for operation in tape.operations[made:] if gradients and not per_worker else ():
             if origins.depends_on_the_piece(tape, operation, gradients):
                 raise refusals.edited(operation.line)
         unsettled = self._judge_state(tape, per_worker, shares_initial, micro_batch)
+        if self._padding and self._done:
+            self._padding.masked = not self._written and masking.is_masked(
+                self._model, tape, self._names, self._needed, self._padding
+            )
         self._graphs.add(nodes)
         self._ended, self._changed = perf_counter(), False
         self._cost = self._ended - self._began
@@ -181,8 +242,11 @@ class CutCheck:
             )
             self.initialised = set()
         self._first &= not self._done
-        self._attempts = 1 if unsettled else 0 if self._done else max(0, self._attempts - 1)
+        self._attempts = (
+            1 if unsettled or placed else 0 if self._done else max(0, self._attempts - 1)
+        )
         self._needed = set()
+        return self._ended - start
 
     def stop(self) -> None:
         """Recording ends. The script may still be inside a dispatch mode of its own."""
@@ -197,10 +261,10 @@ class CutCheck:
         self._exits.close()
 
     def _all_dimensions(self, tape: Tape, squares: int = 0) -> list[int | None]:
-        places = self._dimensions + [0] * (len(tape.inputs) - len(self._dimensions))
+        dimensions = self._dimensions + [0] * (len(tape.inputs) - len(self._dimensions))
         return [
             squares if place == 0 and view.shape[1:2] == (tape.rows,) else place
-            for place, (view, _) in zip(places, tape.inputs, strict=True)
+            for place, (view, _) in zip(dimensions, tape.inputs, strict=True)
         ]
 
     def _hold_initial(self, tape: Tape) -> Iterator[Storage]:
@@ -255,11 +319,19 @@ def counts_on(tape: Tape, terms: list[Weighed], all_counts: bool) -> Iterator[St
                 yield view.storage
         if total := total_weight(operation):
             yield total.storage
-    for each in terms:
-        operands = [each.term.total, *[factor.operand for factor in each.term.factors]]
-        for place, seen in enumerate(map(tape.find, operands)):
-            if seen and seen.shape.numel() == 1 and (not place or origins.count_of(seen.storage)):
-                yield seen.storage
+    for term in (each.term for each in terms):
+        if seen := tape.find(term.total):
+            yield seen.storage
+        for factor in term.factors:
+            yield from (view.storage for view in readings.counted(term, factor, tape))
+
+
+def _counts_in_python(tape: Tape, terms: list[Weighed], all_counts: bool) -> set[float]:
+    """Likewise, as the numbers that the script may multiply or divide by."""
+    counts = [n for n, view in tape.items if origins.count_of(view.storage)] if all_counts else []
+    for term in (each.term for each in terms) if tape.items else ():
+        counts += [each.divisor for each in term.factors if readings.counted(term, each, tape)]
+    return {*counts, *[1 / each for each in counts if each]}
 
 
 def _doubtful_values(tape: Tape, terms: list[Weighed]) -> Iterator[View]:

@@ -4,10 +4,10 @@ The function's graph is one closed node. But its backward pass must divide by th
 it has usually saved them, as tensors of one number.
 """
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from paceline.worker.cutting.readings import Member, Reading
@@ -61,9 +61,14 @@ def _stand_ins(term: Term, eager: Eager, hidden: list[int], rows: int) -> dict[i
         max(c) <= 1.01 * min(c) for c in (counts, eagerly) if c
     )
     if len(saved) < len(counted) and not (saved and alike):
-        counted = [
-            (place, each) for place, each in counted if not _is_recomputed(eager, place, each)
-        ]
+        recomputed = [pair for pair in counted if _is_recomputed(eager, *pair)]
+        if any(
+            _leaves_some_out(term, each.size * rows / eager.reading.rows) for _, each in recomputed
+        ):
+            raise Unclear(
+                f"its terms have counts over so few elements that none is saved, {_OUTSIDE}"
+            )
+        counted = [pair for pair in counted if pair not in recomputed]
     if not counted:
         first = members[0] if members else (hidden[0], groups[hidden[0]].members[0])
         return {first[0]: [by_rows(*first)]}
@@ -95,6 +100,16 @@ def _is_recomputed(eager: Eager, place: int, member: Member) -> bool:
     return eager.rules[place].count(member) == member.size <= _FEW
 
 
+def _leaves_some_out(term: Term, size: float) -> bool:
+    """The compiler has saved the mask or the labels in place of such a count. Another tensor of
+    their size may have been saved too, so one that has left nothing out suffices."""
+    saved = [each for each in term.node.saved_tensors if each is not None and each.numel() == size]
+    masks = [each for each in saved if bool(((each == 0) | (each == 1)).all())]
+    full = [bool(each.all()) or not each.any() for each in masks if each.dtype != torch.int64]
+    full += [bool((each >= 0).all()) for each in saved if each.dtype == torch.int64 and not full]
+    return bool(full) and not any(full)
+
+
 def _saved_counts(term: Term, eager: Eager, counted: list[int]) -> list[Tensor]:
     """Other single numbers may have been saved too, such as a temperature or a constant 0."""
     saved = [each for each in term.node.saved_tensors if each is not None and not each.ndim]
@@ -107,7 +122,7 @@ def _saved_counts(term: Term, eager: Eager, counted: list[int]) -> list[Tensor]:
         eager.rules[place].count(g.members[0]) for place, g in zip(counted, groups, strict=True)
     ]
     expects_whole = all(float(count).is_integer() for count in counts)
-    were_full = counts == [math.prod(group.shape) for group in groups]
+    were_full = counts == [group.members[0].size for group in groups]
     return whole if expects_whole and (whole or were_full) else saved
 
 

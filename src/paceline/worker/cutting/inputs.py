@@ -9,10 +9,13 @@ from paceline.worker.cutting.tape import is_plain
 from paceline.worker.data.rows import RowFinder, UnclearRows, parse
 
 
-def inputs_of(batch: Any, rows: int) -> tuple[list[Tensor], list[int | None], bool]:
+def tensors_of(batch: Any) -> dict[str, Tensor]:
+    return {node.name: node.value for node in parse(batch).walk() if is_plain(node.value)}
+
+
+def inputs_of(batch: Any, rows: int) -> tuple[dict[str, Tensor], list[int | None], bool]:
     """Also whether it has other data, of which the body may make further tensors."""
-    leaves = [node for node in parse(batch).walk() if not node.rebuild]
-    tensors = {node.name: node.value for node in leaves if is_plain(node.value)}
+    leaves, tensors = [node for node in parse(batch).walk() if not node.rebuild], tensors_of(batch)
     others = any(node.is_array or node.is_sequence for node in leaves if node.name not in tensors)
     try:
         found = RowFinder().rows(batch)
@@ -28,7 +31,7 @@ def inputs_of(batch: Any, rows: int) -> tuple[list[Tensor], list[int | None], bo
         places = {
             name: places[name] if t.is_floating_point() else None for name, t in tensors.items()
         }
-    return [*tensors.values()], [*places.values()], others or not tensors
+    return tensors, [*places.values()], others or not tensors
 
 
 def _only_place(shape: torch.Size, rows: int) -> int | None:

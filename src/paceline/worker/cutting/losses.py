@@ -1,11 +1,9 @@
 """The losses that a script has called `backward()` on, and what has been learned of each."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
-from torch import Tensor
 
 from paceline.worker.cutting import compiled, readings, terms, weighing
 from paceline.worker.cutting.readings import Reading
@@ -143,8 +141,8 @@ class Loss:
 
 
 class Losses:
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: frozenset[int] = frozenset()) -> None:
+        self._parameters = parameters  # by identity
         self._forms: dict[tuple[Site, Signature], Form] = {}
         self._taped: dict[Site, Form] = {}  # the latest at each
 
@@ -183,8 +181,7 @@ def _is_mean_over_rows(report: Report) -> bool:
     if not (reading := report.reading):
         return True
     for rule, group in zip(learn([*report.evidence, reading]), reading.groups, strict=True):
-        full = group.weighted and group.members[0].denominator == math.prod(group.shape)
-        if rule.degree != 1 or (rule.counted and not (rule.steady or full)):
+        if rule.degree != 1 or (rule.counted and not (rule.steady or group.is_full)):
             return False
     return True
 

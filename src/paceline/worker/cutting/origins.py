@@ -24,6 +24,21 @@ def count_of(storage: Storage) -> Literal["sum", "mean"] | None:
     return kinds.pop() if len(kinds) == 1 and _keeps_a_count(first) else None
 
 
+def may_be_a_metric(tape: Tape, count: Storage) -> bool:
+    """Whether it follows from the weights and counts something of no other use, such as hits."""
+    earlier = set(_earlier(count.writers, lambda view: True))
+    if not any(view.storage in tape.parameters for each in earlier for view in each.reads):
+        return False
+    own = set(_earlier(count.writers, lambda view: all(map(_only_counts, view.storage.writers))))
+    counted = {view.storage for each in own for view in each.reads if view.shape}
+    others = (each for each in tape.operations if not _only_counts(each))
+    return not any(view.storage in counted for each in others for view in each.reads)
+
+
+def _only_counts(operation: Operation) -> bool:
+    return operation.name in (*_COPIES, "sum", "count_nonzero", "mean")
+
+
 def divides(tape: Tape, operations: list[Operation]) -> bool:
     """Whether these, or those that lead to them from a tensor with rows, take a mean."""
     for operation in _earlier(operations, lambda view: not tape.has_rows(view)):

@@ -15,7 +15,8 @@ class Facts(Struct, array_like=True):
 
     level: int
     counts: list[int]  # its factors that are counts over the rows, such as `mask.sum()`
-    from_batch: list[int]  # its other factors that are one number from the batch
+    by_value: bool  # one of those is a Python number, which may equal a count by chance
+    metrics: list[int]  # those of them that equal only a count that may just be logged
     selects: bool  # the number of its elements may depend on values
     divides: bool  # the operations of an opaque term take a mean
 
@@ -37,6 +38,11 @@ class Group(Struct, array_like=True):
     summed: list[int]
     weighted: bool  # its denominator depends on the labels
     facts: Facts | None
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it is a mean over labels, none of which is ignored or weighted."""
+        return self.weighted and self.members[0].denominator == self.members[0].size
 
 
 class Reading(Struct, array_like=True):
@@ -63,20 +69,24 @@ def group(terms: list[Term], tape: Tape | None) -> Group:
 def _facts(term: Term, tape: Tape) -> Facts:
     operations = tape.of_node(term.reduction)[: None if term.kind == "custom" else 1]
     levels = [view.storage.level for each in operations for view in each.reads]
-    counts, from_batch = [], []
-    for place, factor in enumerate(term.factors):
-        views = [view for view in _views(factor, tape) if view.storage.level == Level.BATCH]
-        kinds = {origins.count_of(view.storage) for view in views}
-        if "sum" in kinds or ("mean" in kinds and term.kind == "mean"):
-            counts.append(place)
-        elif views:
-            from_batch.append(place)
+    found = {place: counted(term, factor, tape) for place, factor in enumerate(term.factors)}
+    counts = [place for place, views in found.items() if views]
+    by_value = [place for place in counts if not tape.find(term.factors[place].operand)]
+    metrics = [
+        p for p in by_value if all(origins.may_be_a_metric(tape, v.storage) for v in found[p])
+    ]
     divides = term.kind in ("opaque", "custom") and origins.divides(tape, operations)
     selects = origins.follows_a_selection(operations)
     level = max(levels, default=Level.FREE)
     if level == Level.SIZED and tape.gathered and tape.rows not in term.shape:
         level = Level.FREE
-    return Facts(int(level), counts, from_batch, selects, divides)
+    return Facts(int(level), counts, bool(by_value), metrics, selects, divides)
+
+
+def counted(term: Term, factor: Factor, tape: Tape) -> list[View]:
+    """The counts over the rows that a factor of the term may be, if any."""
+    kinds = ("sum", "mean") if term.kind == "mean" else ("sum",)
+    return [view for view in _views(factor, tape) if origins.count_of(view.storage) in kinds]
 
 
 def _views(factor: Factor, tape: Tape) -> list[View]:

@@ -1,15 +1,23 @@
 """What a user is told when a batch cannot be cut: the line, the measured difference and the fix."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from paceline.errors import UsageError
 from paceline.worker.cutting.losses import Loss
 from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
+from paceline.worker.cutting.rules import Unclear
 from paceline.worker.cutting.state import Write
+from paceline.worker.cutting.tape import Operation
 from paceline.worker.cutting.weighing import Weighed
 
 PER_WORKER = (
     "For a loss over each worker's own rows, as under DDP, pass per_worker=True to run.batches."
+)
+_GATHER = "Before that line, pass each tensor through run.gather, which gives all workers' rows."
+_STEP = (
+    "Let the script call optimizer.step() under the default sync, where the workers add up each "
+    "denominator first."
 )
 
 
@@ -20,17 +28,32 @@ def coupled(replay: Replay, size: float) -> UsageError:
     where = f" at {culprit.line} (in {culprit.name})" if culprit else ""
     divides = culprit and (culprit.name.startswith("div") or total_weight(culprit))
     weight = " If the loss is one mean and that is its denominator, pass weight= to run.batches."
+    return UsageError(affect_each_other(where, differs(size), _GATHER + weight * bool(divides)))
+
+
+def selected(comparison: Operation, spread: float) -> UsageError:
+    where = f" at {comparison.line} (in {comparison.name})"
+    measured = f"Two halves of a batch put what is compared there {percent(spread)} apart."
+    return UsageError(affect_each_other(where, measured, _GATHER))
+
+
+def affect_each_other(
+    where: str, measured: str, fix: str, cut: str = "each worker has only some of them"
+) -> str:
+    return f"the rows of a batch affect each other{where}, and {cut}. {measured} {fix} {PER_WORKER}"
+
+
+def placed(where: str, size: float) -> UsageError:
     return UsageError(
-        f"the rows of a batch affect each other{where}, and each worker has only some of them. "
-        f"{differs(size)} Before that line, pass each tensor through run.gather, which gives "
-        f"all workers' rows.{weight * bool(divides)} {PER_WORKER}"
+        f"a row is treated according to its place in the batch at {where}, and each worker counts "
+        f"from its own first row. The gradient changes by {percent(size)} if the rows change "
+        "places. Decide by a field of the sample, or pass each tensor through run.gather before "
+        f"that line, which gives all workers' rows in the batch's order. {PER_WORKER}"
     )
 
 
-def differs(size: float) -> str:
-    return (
-        f"The gradient of a batch that is cut in two differs from the whole's by {percent(size)}."
-    )
+def differs(size: float, what: str = "gradient") -> str:
+    return f"The {what} of a batch that is cut in two differs from the whole's by {percent(size)}."
 
 
 def unshared(write: Write, spread: float, first: bool, per_worker: bool) -> UsageError:
@@ -85,13 +108,20 @@ def unweighable(line: str, why: str) -> str:
     )
 
 
-def several_denominators(terms: list[Weighed], loss: Loss, measured: str) -> str:
+@contextmanager
+def explaining(line: str) -> Iterator[None]:
+    try:
+        yield
+    except Unclear as unclear:
+        raise UsageError(unweighable(line, str(unclear))) from None
+
+
+def several_denominators(terms: list[Weighed], loss: Loss, measured: str, fix: str = _STEP) -> str:
     counts = dict.fromkeys(
         f"{each.count:g}" if each.count is not None else "none" for each in terms
     )
     return (
         f"the terms of the loss at {loss.line} have different denominators "
         f"({', '.join(list(counts)[:4])} in a piece of {loss.piece.rows} rows), so no one weight "
-        f"makes the pieces add up to the batch.{measured} Let the script call optimizer.step() "
-        f"under the default sync, where the workers add up each denominator first. {PER_WORKER}"
+        f"makes the pieces add up to the batch.{measured} {fix} {PER_WORKER}"
     )

@@ -4,6 +4,8 @@ The first half of the places in a piece gets either its own rows or others, and 
 half. If each row adds its own part to a result, then f(own, own) + f(other, other) equals
 f(own, other) + f(other, own). That holds with dropout too, since each place gets the same random
 numbers all four times. No shape changes, so the sizes that the script has computed stay right.
+
+What the script computes in half precision is replayed in float32, or rounding would hide much.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,11 +16,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from paceline.errors import headline
-from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, View
+from paceline.worker.cutting.tape import Level, Number, Operation, Storage, Tape, View
 
 _SAMPLE = 4096  # elements of each result
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 1e-4}
 _AFTER_HALF = 3e-4  # for one number, in which the rounding of many has averaged out
+_HALF = (torch.bfloat16, torch.float16)
 _DYNAMIC = ("_pack_padded_sequence", "_ctc_loss", "_cudnn_ctc_loss", "masked_scatter")
 _SWAPS = ((False, False), (True, True), (False, True), (True, False))
 
@@ -41,6 +44,7 @@ class Replay:
     dimensions: for each of the tape's inputs, the one that has the rows, if that is known.
     constants: values that are to stay as they were recorded, such as a mean's denominator.
     values: single numbers, each of which must add up by itself.
+        recorded: in place of the tape's operations.
     """
 
     def __init__(
@@ -50,79 +54,128 @@ class Replay:
         results: list[View],
         constants: Iterable[Storage],
         values: Iterable[View] = (),
+        recorded: list[Operation] | None = None,
     ) -> None:
         self._tape, self.dimensions, self._results = tape, dimensions, results
-        self._values = list(values)
+        self._values, self.recorded = list(values), recorded or tape.operations
         self._constants: dict[Storage, UntypedStorage] = {}
         for storage in constants:
             self._hold(storage)
-        self._operations = self._needed()
-        self._fix_shapes()
-        self._operations = self._needed()
-        self._last_use = {
-            view.storage: operation
-            for operation in self._operations
-            for view in operation.reads + operation.writes
-        }
+        self.operations = self._needed()
+        if self._fix_shapes():
+            self.operations = self._needed()
+        views = {each: each.reads + each.writes for each in self.operations}
+        self._last_use = {view.storage: each for each, own in views.items() for view in own}
+        self._touched = {each: {view.storage for view in own} for each, own in views.items()}
+        self._dtypes = {v.dtype for each in self.operations for v in each.writes if v.shape}
+        types = {(view.storage, view.dtype) for own in views.values() for view in own}
+        # Unless some bits are read as another type.
+        self._widens = len(types) == len(self._last_use) and any(t in _HALF for _, t in types)
+        self._still = False  # every place gets the same random numbers
 
     @property
     def reads(self) -> set[Storage]:
         return set(self._last_use)
 
+    @property
+    def tolerance(self) -> float:
+        return tolerance_of(map(self._replayed, self._dtypes))
+
+    def holds(self, storage: Storage) -> bool:
+        return storage in self._constants
+
     def coupling(self) -> Difference:
         """Of all results together."""
         if not self._results:  # as after `run.gather`, whose rows are constants on the tape
             return Difference(0.0, 0.0, False)
-        if self._tape.rows < 2:
-            raise Inconclusive("a piece has only one row")
-        if all(dimension is None for dimension in self.dimensions):
-            raise Inconclusive("it is not clear where the batch has its rows")
-        runs = [self._run(swaps, self._results + self._values) for swaps in _SWAPS]
+        runs = self.with_halves_exchanged()
         values = {v: [run.pop(v) for run in runs] for v in set(self._values) if v in runs[0]}
-        samples, tolerance = [torch.cat([*run.values()]) for run in runs], self._tolerance()
-        whole, largest = samples[0].norm(), max(sample.norm() for sample in samples)
+        samples, tolerance = [torch.cat([*run.values()]) for run in runs], self.tolerance
+        whole, largest = samples[0].norm(), max(each.norm() for each in samples)
         if not all(each.isfinite().all() for each in samples) or not largest:
             raise Inconclusive("the gradient is zero or not finite")
-        size = _interaction(samples)
+        size, least = _interaction(samples), min(tolerance, _AFTER_HALF)
         coupled = size > tolerance or any(
-            _interaction(each) > max(_TOLERANCES.get(view.dtype, 0), min(tolerance, _AFTER_HALF))
+            _interaction(each) > max(tolerance_of([self._replayed(view.dtype)]), least)
             for view, each in values.items()
         )
         return Difference(size * float(largest / whole) if whole else size, tolerance, coupled)
 
+    def with_halves_exchanged(self) -> list[dict[View, Tensor]]:
+        """Samples of the results and the values, from the four runs."""
+        if self._tape.rows < 2:
+            raise Inconclusive("a piece has only one row")
+        if all(dimension is None for dimension in self.dimensions):
+            raise Inconclusive("it is not clear where the batch has its rows")
+        try:
+            return [self._run(order, self._results + self._values) for order in self._orders()]
+        except Inconclusive:
+            if not self._widens:
+                raise
+        self._widens = False  # some kernel needs half precision, or the memory does not suffice
+        return self.with_halves_exchanged()
+
+    def reordering(self) -> Difference:
+        """What it does to the results if the rows change places."""
+        own = self._orders()[0]
+        self._still = True
+        try:
+            runs = [self._run(order, self._results) for order in (own, own.roll(self._edge))]
+        finally:
+            self._still = False
+        one, other = (torch.cat([*run.values()]) for run in runs)
+        size, tolerance = float((one - other).norm() / one.norm()), self.tolerance
+        tolerance = max(tolerance, min(10 * tolerance, 1e-3))  # a ReLU may have tipped
+        return Difference(size, tolerance, size > tolerance)
+
     def spread(self) -> float:
         """How far apart the results of the two halves are."""
-        one, other = (torch.cat([*self._run(s, self._results).values()]) for s in _SWAPS[2:])
+        one, other = (
+            torch.cat([*self._run(o, self._results).values()]) for o in self._orders()[2:]
+        )
         return float((one - other).norm() / (one.norm() + other.norm()).clamp(min=1e-300) * 2)
 
     def first_coupled(self, surely: bool = False) -> Operation | None:
         """If rows are `surely` coupled, however faintly, it finds the likeliest operation."""
-        views = [v for each in self._operations for v in each.writes if v.storage.floating]
-        runs = [self._run(swaps, views, final=False) for swaps in _SWAPS]
+        views = [v for each in self.operations for v in each.writes if v.storage.floating]
+        runs = [self._run(order, views, final=False) for order in self._orders()]
         sizes = {
             operation: max(_interaction([run[view] for run in runs]) for view in written)
-            for operation in self._operations
+            for operation in self.operations
             if (written := [view for view in operation.writes if view in runs[0]])
         }
-        least = min(self._tolerance(), max(sizes.values(), default=0) if surely else 1) / 4
+        least = min(self.tolerance, max(sizes.values(), default=0) if surely else 1) / 4
         return next((op for op, size in sizes.items() if _moves_rows(op) or size > least), None)
 
-    def _tolerance(self) -> float:
-        dtypes = {view.dtype for each in self._operations for view in each.writes if view.shape}
-        return max([_TOLERANCES.get(dtype, 1e-8) for dtype in dtypes], default=1e-8)
+    @property
+    def _edge(self) -> int:
+        """Between the halves. It is odd, so that it parts neighbours that form a pair."""
+        return (self._tape.rows // 2 - 1) | 1
+
+    def _orders(self) -> list[Tensor]:
+        """For each run, the row that each place gets."""
+        places = torch.arange(self._tape.rows, device="cpu")
+        others, first = places.roll(len(places) // 2), places < self._edge
+        return [others.where(torch.where(first, *swaps), places) for swaps in _SWAPS]
+
+    def _replayed(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if self._widens and dtype in _HALF else dtype
+
+    def _in_replay(self, view: View) -> View:
+        return view._replace(dtype=torch.float32) if self._widens and view.dtype in _HALF else view
 
     def _needed(self) -> list[Operation]:
         wanted, needed = {view.storage for view in self._results + self._values}, []
-        for operation in reversed(self._tape.operations):
+        for operation in reversed(self.recorded):
             written = {view.storage for view in operation.writes} - self._constants.keys()
             if not wanted.isdisjoint(written):
                 wanted.update(view.storage for view in operation.reads)
                 needed.append(operation)
         return needed[::-1]
 
-    def _fix_shapes(self) -> None:
+    def _fix_shapes(self) -> bool:
         """Integers that decide a shape stay as they were, and so do those that they come from."""
-        waiting = [v.storage for op in self._operations if is_dynamic(op) for v in op.reads]
+        waiting = [v.storage for op in self.operations if is_dynamic(op) for v in op.reads]
         seen = set()
         while waiting:
             storage = waiting.pop()
@@ -131,28 +184,27 @@ class Replay:
             seen.add(storage)
             self._hold(storage)
             waiting += [view.storage for each in storage.writers for view in each.reads]
+        return bool(seen)
 
     def _hold(self, storage: Storage) -> None:
         if (memory := storage.kept if storage.external is None else storage.external) is not None:
             self._constants[storage] = memory
 
-    def _run(
-        self, swaps: tuple[bool, bool], wanted: Iterable[View], final: bool = True
-    ) -> dict[View, Tensor]:
+    def _run(self, order: Tensor, wanted: Iterable[View], final: bool = True) -> dict[View, Tensor]:
         """Samples of these values, as they are in the end or as they are first written."""
         due: dict[Storage, list[View]] = {}
         for view in wanted:
             due.setdefault(view.storage, []).append(view)
-        memory, samples = self._inputs(swaps), {}
+        memory, samples = self._inputs(order), {}
         try:
             with self._isolated():
-                for operation in self._operations:
+                for operation in self.operations:
                     self._execute(operation, memory)
-                    for storage in {v.storage for v in operation.reads + operation.writes}:
+                    for storage in self._touched[operation]:
                         last = self._last_use[storage] is operation
                         if storage in memory and (last or not final):
                             for view in due.pop(storage, ()):
-                                samples[view] = _sample(view.of(memory[storage]))
+                                samples[view] = sample(self._in_replay(view).of(memory[storage]))
                         if last:
                             memory.pop(storage, None)
         except Exception as error:  # such as a lack of memory, or a shape that depends on the rows
@@ -161,13 +213,8 @@ class Replay:
             raise Inconclusive("nothing follows from the batch")
         return samples
 
-    def _inputs(self, swaps: tuple[bool, bool]) -> dict[Storage, UntypedStorage]:
+    def _inputs(self, order: Tensor) -> dict[Storage, UntypedStorage]:
         memory: dict[Storage, UntypedStorage] = {}
-        rows = self._tape.rows
-        edge = (rows // 2 - 1) | 1  # it is odd, so that it parts neighbours that form a pair
-        places = torch.arange(rows, device="cpu")
-        swapped = torch.where(places < edge, *swaps)
-        order = torch.where(swapped, places.roll(rows // 2), places)
         for (view, values), dimension in zip(self._tape.inputs, self.dimensions, strict=True):
             if view.storage in self._constants:
                 continue
@@ -175,31 +222,40 @@ class Replay:
                 values = values.index_select(dimension, order.to(values.device))
             if view.storage not in memory:
                 memory[view.storage] = torch.empty(0, device=values.device).untyped_storage()
-            view.of(memory[view.storage]).copy_(values)  # which makes the storage large enough
+            self._in_replay(view).of(memory[view.storage]).copy_(values)  # which enlarges it
         return memory
 
     def _execute(self, operation: Operation, memory: dict[Storage, UntypedStorage]) -> None:
         def tensor(value: Any) -> Any:
             if isinstance(value, list):
                 return [tensor(each) for each in value]
+            if isinstance(value, Number):
+                return tensor(value.view).item()
             if not isinstance(value, View):
-                return value
-            if (found := memory.get(value.storage)) is None:
-                found = self._constants.get(value.storage, value.storage.external)
+                return self._replayed(value) if isinstance(value, torch.dtype) else value
+            if (found := memory.get(value.storage)) is not None:
+                return self._in_replay(value).of(found)
+            return value.of(outside(value)).to(self._replayed(value.dtype))
+
+        def outside(view: View) -> UntypedStorage:
+            found = self._constants.get(view.storage, view.storage.external)
             assert found is not None
-            return value.of(found)
+            return found
 
         for view in operation.changes:  # the script's own tensors must stay as they are
             if view.storage not in memory:
-                memory[view.storage] = tensor(view).untyped_storage().clone()
+                found = outside(view)
+                flat = torch.empty(0, dtype=view.dtype, device=found.device).set_(found)
+                flat = flat.to(self._replayed(view.dtype), copy=True)
+                memory[view.storage] = flat.untyped_storage()
         args = tensor(operation.args)
         kwargs = {key: tensor(value) for key, value in operation.kwargs.items()}
-        outputs = _call(operation, args, kwargs)
+        outputs = (_call_without_noise if self._still else _call)(operation, args, kwargs)
         if (total := total_weight(operation)) and total.storage in self._constants:
             outputs[0] = (outputs[0] * outputs[1]).nan_to_num(0.0) / tensor(total)
         for made, output in zip(operation.results, outputs, strict=False):
             if made and output is not None and made.storage not in self._constants:
-                memory[made.storage] = _laid_out(output, made)
+                memory[made.storage] = _laid_out(output, self._in_replay(made))
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -213,11 +269,16 @@ class Replay:
             yield
 
 
+def tolerance_of(dtypes: Iterable[torch.dtype]) -> float:
+    """For the rounding of a gradient that is computed in these, as a part of it."""
+    return max([_TOLERANCES.get(dtype, 1e-8) for dtype in dtypes], default=1e-8)
+
+
 def is_dynamic(operation: Operation) -> bool:
     """Whether the shape of its result depends on values."""
     if operation.name in ("index", "index_put", "index_put_"):
         return any(view.dtype in (torch.bool, torch.uint8) for view in operation.reads[1:])
-    tagged = torch.Tag.dynamic_output_shape in operation.function.tags
+    tagged = torch.Tag.dynamic_output_shape in operation.tags
     return tagged or operation.name.rstrip("_") in _DYNAMIC
 
 
@@ -250,6 +311,22 @@ def _call(operation: Operation, args: list[Any], kwargs: dict[str, Any]) -> list
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
+def _call_without_noise(operation: Operation, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    schema = getattr(operation.function, "_schema", None)
+    names = [each.name for each in schema.arguments] if schema else []
+    rates = {"dropout", "dropout_p", "p" if "dropout" in operation.name else ""} & set(names)
+    for rate in rates:
+        if (place := names.index(rate)) < len(args):
+            args[place] = 0.0
+        else:
+            kwargs[rate] = 0.0
+    outputs = _call(operation, args, kwargs)
+    for each in outputs if operation.is_random and not rates else ():
+        if isinstance(each, Tensor) and each.numel() and operation.name != "randperm":
+            each.fill_(1 if "bernoulli" in operation.name else each.flatten()[0].item())
+    return outputs
+
+
 def _in_place_of_batch_norm(operation: Operation, args: list[Any]) -> list[Any]:
     """Its statistics are each worker's own by design, so here it only keeps values in range."""
     if "backward" not in operation.name:
@@ -268,7 +345,7 @@ def _laid_out(tensor: Tensor, view: View) -> UntypedStorage:
     return view.of(tensor.new_empty(0).untyped_storage()).copy_(tensor).untyped_storage()
 
 
-def _sample(tensor: Tensor) -> Tensor:
+def sample(tensor: Tensor) -> Tensor:
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
     return flat[:: (len(flat) // _SAMPLE) | 1].to("cpu", torch.float64, copy=True)
 
@@ -276,5 +353,5 @@ def _sample(tensor: Tensor) -> Tensor:
 def _interaction(samples: list[Tensor]) -> float:
     """NaN, which is no difference, if a value is not finite."""
     own, other, *mixed = samples
-    scale = torch.stack([sample.norm() for sample in samples]).max()
+    scale = torch.stack([each.norm() for each in samples]).max()
     return float((own + other - mixed[0] - mixed[1]).norm() / (2 * scale)) if scale else 0.0

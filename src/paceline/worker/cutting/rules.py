@@ -7,6 +7,8 @@ do. Where there has been only one size, the likelier reading is taken, and is ch
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from operator import mul
 
 from paceline.worker.cutting.readings import Facts, Group, Member, Reading
 from paceline.worker.cutting.tape import Level
@@ -45,6 +47,11 @@ def learn(readings: Sequence[Reading]) -> list[Rule]:
     return [_rule(_Evidence(readings, number)) for number in range(len(readings[-1].groups))]
 
 
+def sizes_by_rows(shape: Sequence[int], rows: int) -> set[int]:
+    """What a count over a tensor may be if no label is ignored: its rows, places or elements."""
+    return {size for size in (rows, *accumulate(shape, mul)) if size % rows == 0}
+
+
 def needs_two_sizes(reading: Reading) -> bool:
     return any(_Evidence([reading], number).doubtful for number in range(len(reading.groups)))
 
@@ -64,6 +71,9 @@ class _Evidence:
         taped = [group.facts for group in self.groups if group.facts]
         self.facts: Facts | None = taped[-1] if taped else None
         self.counts = [p for p in self.places if taped and all(p in f.counts for f in taped)]
+        for place in self.facts.metrics if self.facts else ():
+            if place in self.counts and len(set(self.divisors(place))) == 1:
+                self.counts.remove(place)  # it is likelier to be a constant
 
     def divisors(self, place: int) -> list[float]:
         return [group.members[0].divisors[place] for group in self.groups]
@@ -107,6 +117,8 @@ class _Evidence:
         last, level = self.last, self.facts.level if self.facts else Level.SIZED
         if level == Level.FREE:
             return False
+        if self.facts and self.facts.by_value:
+            return True
         numbers = [self.divisors(place)[-1] for place in self.places if place not in self.counts]
         numbers = [number for number in numbers if number not in (0, 1)]
         if last.count > 1 and self.may_be_rows(last.count):
@@ -185,6 +197,5 @@ def _likely_power(evidence: _Evidence, counts: list[int]) -> int:
     divisors = [evidence.divisors(place)[-1] for place in evidence.places if place not in counts]
     if last.kind == "mean" and not evidence.by_row:
         return -1 if rows > 1 and 1 / rows in divisors else 0
-    sizes = {rows, *[math.prod(last.shape[: n + 1]) for n in range(len(last.shape))]}
-    sizes = {size for size in sizes if size % rows == 0}
+    sizes = sizes_by_rows(last.shape, rows)
     return int(not counts and any(round(each, 6) in sizes for each in divisors))

@@ -6,22 +6,30 @@ only make views need no record, and a write through any view is seen.
 
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
+from paceline.parallel.values import tensors_in
+from paceline.worker.data.rows import parse
 from paceline.worker.spmd.notes import script_line
 
 _MOST_OPERATIONS = 200_000  # a body that also validates may have any number
 _MOST_KEPT = 2**20  # elements of an integer tensor
+_MOST_COPIED = 2**16  # elements of a tensor that goes to Python or NumPy, or comes from there
+_COUNTED = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64)
 
 
 class Level(IntEnum):
@@ -53,6 +61,40 @@ class View(NamedTuple):
         return empty.set_(memory, self.offset, self.shape, self.stride)
 
 
+@dataclass(frozen=True)
+class Number:
+    """An argument that is a Python number, which a replay reads from a tensor."""
+
+    view: View
+
+
+class Exit(NamedTuple):
+    """Values of the batch that have left torch. As an *entry*, values that have come into it."""
+
+    values: Tensor  # in float64. Empty if they are too many
+    place: int  # the operations before it
+    view: View
+    line: str
+
+
+class Slice(NamedTuple):
+    """Views of some rows of a tensor that has them along its first dimension."""
+
+    whole: View
+    in_a_loop: bool  # it seems, since one of them is a single row other than the first or last
+    name: str
+    line: str
+
+
+class Call(NamedTuple):
+    """Of the model."""
+
+    arguments: tuple[Any, Any]  # by position and by name
+    views: dict[int, View]  # of their tensors, by identity
+    outputs: list[View | None]
+    operations: range
+
+
 @dataclass(eq=False)
 class Operation:
     function: OpOverload
@@ -64,10 +106,19 @@ class Operation:
     changes: list[View]  # in place
     node: int  # the number of the autograd node that was made last
     line: str
+    backward: bool
 
-    @property
+    @cached_property
     def writes(self) -> list[View]:
         return [view for view in self.results if view] + self.changes
+
+    @property
+    def tags(self) -> list[torch.Tag]:
+        return getattr(self.function, "tags", [])
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.tags
 
 
 class Tape(TorchDispatchMode):
@@ -84,6 +135,10 @@ class Tape(TorchDispatchMode):
         self.operations: list[Operation] = []
         self.inputs: list[tuple[View, Tensor]] = []
         self.items: list[tuple[float, View]] = []  # numbers that the script has read with `item`
+        self.exits: list[Exit] = []
+        self.entries: list[Exit] = []  # after the first exit, or made of the batch's other data
+        self.slices: list[Slice] = []
+        self.calls: list[Call] = []
         self.parameters: dict[Storage, Tensor] = {}
         self.recording = True
         self.gathered = False  # the body has also had other workers' rows
@@ -104,6 +159,8 @@ class Tape(TorchDispatchMode):
                 self._lift(result)
             elif not is_view:
                 self._record(func, name, changed, args, kwargs or {}, result)
+            elif name in ("select", "slice", "split", "split_with_sizes", "unbind"):
+                self._note_slice(name, args, result)
         return result
 
     def paused(self) -> Any:
@@ -140,12 +197,66 @@ class Tape(TorchDispatchMode):
         view.storage.level = Level.BATCH
         self.inputs.append((view, tensor.detach().clone()))
 
-    def _lift(self, tensor: Tensor) -> None:
-        if not is_plain(tensor) or not self.has_rows(view := self.view(tensor)):
+    @property
+    def is_active(self) -> bool:
+        """On this thread, and not paused."""
+        return self.recording and self in _get_current_dispatch_mode_stack()
+
+    def note_exit(self, tensor: Tensor) -> None:
+        """Before `tolist` or `numpy`. The script may then divide by the sum, which is a count."""
+        noted = self._note_exit(tensor) and tensor.ndim
+        if noted and tensor.dtype in _COUNTED:
+            count = tensor.detach().sum()
+            with self.paused():
+                if tensor.numel() and tensor.min() >= 0:
+                    self.items.append((count.item(), self.view(count)))
+
+    def note_call(self, forward: Callable[[], Any], arguments: tuple[Any, Any]) -> Any:
+        leaves = [node.value for node in parse(arguments).walk() if is_plain(node.value)]
+        views, start = {id(each): self.view(each) for each in leaves}, len(self.operations)
+        outputs = [*map(self.find, tensors_in(result := forward()))]
+        self.calls.append(Call(arguments, views, outputs, range(start, len(self.operations))))
+        return result
+
+    def _note_exit(self, tensor: Tensor) -> bool:
+        view = self.find(tensor)
+        if not view or view.storage.level < Level.BATCH or _in_backward():
+            return False
+        if view.shape or view.dtype != torch.bool:  # that only decides a branch
+            self.exits.append(self._copied(tensor, view))
+        return True
+
+    def _copied(self, tensor: Tensor, view: View) -> Exit:
+        fits = tensor.numel() <= _MOST_COPIED and not tensor.is_complex()
+        with self.paused():
+            values = tensor.detach() if fits else torch.empty(0)
+            values = values.to("cpu", torch.float64, copy=True)
+        return Exit(values, len(self.operations), view, script_line(sys._getframe(2)))
+
+    def _note_slice(self, name: str, args: Any, result: Any) -> None:
+        view, dim = self.find(args[0]), [*args, 0, 0][2 if "split" in name else 1]
+        if not (view and view.storage.level) or dim or view.shape[0] != self.rows or _in_backward():
             return
-        if self._from_python and len(tensor) == self.rows and not view.storage.level:
+        parts = result if isinstance(result, list | tuple) else [result]
+        rows = [part.numel() * self.rows // max(1, args[0].numel()) for part in parts]
+        if min(rows) < self.rows:
+            ends = view.offset, view.offset + (self.rows - 1) * view.stride[0]
+            offsets = [part.storage_offset() for part, n in zip(parts, rows, strict=True) if n == 1]
+            in_a_loop = any(offset not in ends for offset in offsets)
+            self.slices.append(Slice(view, in_a_loop, name, script_line(sys._getframe(2))))
+
+    def _lift(self, tensor: Tensor) -> None:
+        if not is_plain(tensor):
+            return
+        view = self.view(tensor)
+        by_row = view.shape[:1] == (self.rows,) and not view.storage.level
+        is_input = by_row and (self._from_python or bool(self.exits and view.storage.floating))
+        if is_input:
             self._add_input(tensor)
-        view.storage.level = max(view.storage.level, Level.SIZED)
+        if (self.exits or (is_input and view.storage.floating)) and not _in_backward():
+            self.entries += [e for e in [self._copied(tensor, view)] if e.values.numel()]
+        if self.has_rows(view):
+            view.storage.level = max(view.storage.level, Level.SIZED)
 
     def _record(
         self, func: OpOverload, name: str, changed: list[Any], args: Any, kwargs: Any, result: Any
@@ -156,6 +267,7 @@ class Tape(TorchDispatchMode):
         options = {key: self._noted(value, reads) for key, value in kwargs.items()}
         if name == "_local_scalar_dense":
             self.items += [(result, view) for view in reads]
+            self._note_exit(args[0])
             return
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         results = [self._fresh(each) for each in outputs]
@@ -163,7 +275,9 @@ class Tape(TorchDispatchMode):
         for place, key in changed:
             self._noted(args[place] if place < len(args) else kwargs.get(key), changes)
         node, line = torch.autograd._get_sequence_nr() - 1, script_line(sys._getframe(2))
-        operation = Operation(func, name, noted, options, reads, results, changes, node, line)
+        operation = Operation(
+            func, name, noted, options, reads, results, changes, node, line, _in_backward()
+        )
         level = max([view.storage.level for view in reads], default=Level.FREE)
         if shapes_only:
             level = min(level, Level.SIZED)
@@ -193,10 +307,49 @@ class Tape(TorchDispatchMode):
 
 
 @contextmanager
-def recording(tape: Tape) -> Iterator[None]:
-    """A compiled model runs eagerly meanwhile, or its operations could not be seen."""
-    with torch.compiler.set_stance("force_eager"), tape:
+def recording(tape: Tape, model: nn.Module | None = None) -> Iterator[None]:
+    """A compiled model runs eagerly meanwhile, or its operations could not be seen.
+
+    The calls of `model` are noted. A hook would end up in the script's copies of it.
+    """
+
+    def leaving(original: Any) -> Any:
+        def leave(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tape.is_active:
+                tape.note_exit(tensor)
+            return original(tensor, *args, **kwargs)
+
+        return leave
+
+    def calling(original: Any) -> Any:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if module is model and tape.is_active:
+                return tape.note_call(lambda: original(module, *args, **kwargs), (args, kwargs))
+            return original(module, *args, **kwargs)
+
+        return call
+
+    with ExitStack() as stack:
+        for name in ("tolist", "numpy"):  # which make no operation
+            stack.enter_context(_wrapped(Tensor, name, leaving))
+        if model is not None:
+            stack.enter_context(_wrapped(nn.Module, "_call_impl", calling))
+        with torch.compiler.set_stance("force_eager"), tape:
+            yield
+
+
+@contextmanager
+def _wrapped(owner: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    own = vars(owner).get(name)
+    setattr(owner, name, wrap(getattr(owner, name)))
+    try:
         yield
+    finally:
+        setattr(owner, name, own) if own else delattr(owner, name)
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
 
 def is_plain(value: Any) -> bool:

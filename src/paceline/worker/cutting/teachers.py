@@ -12,8 +12,8 @@ from paceline.state.fingerprint import Fingerprint
 
 
 class Teachers:
-    def __init__(self, stepped: Iterable[Tensor]) -> None:
-        self._stepped = set(map(id, stepped))
+    def __init__(self, stepped: frozenset[int]) -> None:
+        self._stepped = stepped  # by identity
         self._parameters: dict[int, weakref.ref[Tensor]] = {}
         self._last: tuple[int, list[object]] | None = None
 

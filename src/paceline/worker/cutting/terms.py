@@ -82,9 +82,9 @@ def read(nodes: Iterable[Node]) -> list[list[Term]]:
     return list(groups.values())
 
 
-def reaches(nodes: Iterable[Node], leaves: Iterable[Tensor]) -> bool:
-    """A reentrant checkpoint or a compiled graph may hide them, and is taken to reach them."""
-    wanted, waiting, seen = set(map(id, leaves)), list(nodes), set()
+def reaches(nodes: Iterable[Node], wanted: frozenset[int]) -> bool:
+    """Leaves of these identities. A reentrant checkpoint hides them, and is taken to reach them."""
+    waiting, seen = list(nodes), set()
     while waiting:
         if (node := waiting.pop()) in seen:
             continue

@@ -1,8 +1,7 @@
 """One turn of the loop's body on a part of a batch: how its losses are weighed, and checked."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -31,9 +30,10 @@ class Cutting:
 
     def __init__(self, replica: Replica, remark: Callable[[str], None]) -> None:
         self.model = replica.model
-        self.parameters: list[Tensor] = list(replica.parameters)
-        self.losses = Losses(self.parameters)
-        self.check = CutCheck(replica.model, Teachers(self.parameters), remark)
+        self.parameters: list[Tensor] = replica.parameters
+        self.identities = frozenset(map(id, self.parameters))
+        self.losses = Losses(self.identities)
+        self.check = CutCheck(replica.model, Teachers(self.identities), remark)
         modules = list(replica.model.modules())
         self.has_batch_norm = any(isinstance(each, _BATCH_NORM) for each in modules)
         self.has_buffers = any(
@@ -86,7 +86,7 @@ class Turn:
             self.check.tape.gathered = True
 
     def are_parameters(self, tensors: Iterable[Any]) -> bool:
-        return set(map(id, tensors)) <= set(map(id, self._cutting.parameters))
+        return self._cutting.identities.issuperset(map(id, tensors))
 
     def tensor(self, name: str) -> Tensor:
         """A parameter or a buffer."""
@@ -107,9 +107,11 @@ class Turn:
             return None
         line, check, losses = script_line(), self.check, self._cutting.losses
         site = line, sum(earlier.line == line for earlier in self._read)
-        with check.paused(), _explaining(line):
+        with check.paused(), refusals.explaining(line):
             loss = losses.read(backward.nodes, site, self._piece, self._batch, check.tape)
             form = loss.form
+            if form.fresh:
+                check.in_full = True
             if form.plain and form.fresh:  # in case it is compiled later
                 form.learn([loss.reading()])
         self._read.append(loss)
@@ -148,7 +150,7 @@ class Turn:
         return None if by_rows and not found.by_rows else found
 
     def with_others(self, loss: Loss, own: bytes, reports: list[bytes]) -> Weighing:
-        with self.check.paused(), _explaining(loss.line):
+        with self.check.paused(), refusals.explaining(loss.line):
             return loss.settle(own, reports)
 
     def note_form(self, loss: Loss) -> None:
@@ -162,7 +164,7 @@ class Turn:
 
     def as_a_piece(self, loss: Loss, can_redo: Callable[[], bool]) -> Weighing | None:
         """Where workers cannot meet. None if the piece must be done again in two of other sizes."""
-        with self.check.paused(), _explaining(loss.line):
+        with self.check.paused(), refusals.explaining(loss.line):
             if loss.learns:
                 reading, form = loss.reading(), loss.form
                 if not form.evidence and rules.needs_two_sizes(reading) and can_redo():
@@ -228,12 +230,4 @@ class Turn:
         over, self.over = self.over, True
         self._read, self._earlier, self._compared = [], [], []  # which hold the autograd graph
         if self._piece and not over:
-            self.check.finish(self._per_worker, shares_initial, micro_batch)
-
-
-@contextmanager
-def _explaining(line: str) -> Iterator[None]:
-    try:
-        yield
-    except rules.Unclear as unclear:
-        raise UsageError(refusals.unweighable(line, str(unclear))) from None
+            self._seconds += self.check.finish(self._per_worker, shares_initial, micro_batch)

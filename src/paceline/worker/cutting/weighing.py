@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from paceline.worker.cutting.readings import Member, Reading, member
-from paceline.worker.cutting.rules import Rule
+from paceline.worker.cutting.rules import Rule, sizes_by_rows
 from paceline.worker.cutting.terms import Term
 
 
@@ -105,9 +105,7 @@ def alike_here(terms: Sequence[Weighed], piece: Piece) -> bool:
 
 def is_full(each: Weighed, rows: int) -> bool:
     """Whether its count is that of all its elements or places, with none ignored."""
-    shape = each.term.shape
-    sizes = {rows, *[math.prod(shape[: n + 1]) for n in range(len(shape))]}
-    return each.count in {size for size in sizes if size % rows == 0}
+    return each.count in sizes_by_rows(each.term.shape, rows)
 
 
 def together(

@@ -1,8 +1,9 @@
 """What a script's own `collate_fn` does to a batch, and how to load a share of one in spite of it.
 
 Most such functions treat each sample by itself, and a worker collates only its own. Some drop
-samples, and a share then weighs the rows that are left. Others mix samples or need a certain number
-of them. Every worker then collates the whole batch, and cuts its rows out of the result.
+samples, and a share then weighs the rows that are left. Some pad, for which see `padding`. Others
+mix samples or need a certain number of them. Every worker then collates the whole batch, and cuts
+its rows out of the result.
 """
 
 import math
@@ -13,19 +14,28 @@ from typing import Any, NamedTuple
 
 from paceline.errors import UsageError
 from paceline.state import tree
-from paceline.worker.data.rows import RowFinder, Rows, UnclearRows, copied, parse
+from paceline.worker.data import padding as paddings
+from paceline.worker.data.padding import Padding
+from paceline.worker.data.rows import (
+    Dimension,
+    RowFinder,
+    Rows,
+    UnclearRows,
+    copied,
+    is_order,
+    parse,
+)
 
 _LEAST_TRIALS, _MOST_TRIALS = 3, 24  # for mixing, which may be left to chance
 _SECONDS = 0.1  # after which no more than the least are made
 
 Collate = Callable[[list[Any]], Any]
-Dimension = tuple[str, int]
-"""A field of a batch, and one of its dimensions. A list has one."""
 
 
 class Collation(NamedTuple):
     counter: Dimension | None = None  # whose size is the number of samples that were kept
     whole: str = ""  # why only whole batches may be collated
+    padding: Padding | None = None
 
 
 def examine(samples: Any, collate: Callable[[list[Any], int], Any]) -> Collation | None:
@@ -59,8 +69,9 @@ def examine(samples: Any, collate: Callable[[list[Any], int], Any]) -> Collation
     for these, those in zip(counts[::2], counts[1::2], strict=True):
         if counter and these is not None and those is not None and these + those != kept:
             return Collation(counter, "keeps a number of rows that depends on the batch's size")
-    mixes = bool(counter) and _mixes(samples, attempt, kept)
-    return Collation(counter, "mixes the samples of a batch" if mixes else "")
+    if counter and _mixes(samples, attempt, kept):
+        return Collation(counter, "mixes the samples of a batch")
+    return Collation(counter, padding=paddings.examine(samples, attempt))
 
 
 def count(batch: Any, samples: list[Any], counter: Dimension | None) -> int:
@@ -162,15 +173,9 @@ def _changed(these: Rows, those: Rows) -> int:
     shapes = [{name: getattr(each, "shape", ()) for name, each in c.items()} for c in pair]
     if shapes[0] != shapes[1]:  # the longest sample has gone, so every row has less padding
         return 0
-    names = [name for name in pair[0] if not any(_is_order(each[name]) for each in pair)]
+    names = [name for name in pair[0] if not any(is_order(each[name]) for each in pair)]
     first, second = (
         Counter(tree.digest([each[name][row] for name in names]) for row in range(these.count))
         for each in pair
     )
     return (first - second).total()
-
-
-def _is_order(column: Any) -> bool:
-    """Whether it numbers the rows, as the indices that undo a sort do."""
-    flat = getattr(column, "ndim", 0) == 1 and "int" in str(column.dtype)
-    return flat and sorted(column.tolist()) == list(range(len(column)))

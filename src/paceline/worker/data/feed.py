@@ -8,7 +8,8 @@ import math
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
 from time import perf_counter
@@ -26,6 +27,7 @@ from paceline.state import randomness
 from paceline.worker.data.collation import Collation, rows_of
 from paceline.worker.data.loading import Prefetcher, Request
 from paceline.worker.data.order import Order, draw, splittable
+from paceline.worker.data.padding import Padding
 from paceline.worker.data.rows import RowFinder, Rows, copied, joined, scaled
 
 EXHAUSTED = object()
@@ -199,6 +201,8 @@ class DatasetFeed(Feed):
     seed: of the pass. With it, each piece is loaded and computed under random streams that follow
         from its place in the pass, so that no two pieces of a run draw the same numbers.
     plain: whether every piece is a whole batch and a whole update, as in a plain loop.
+    on_padding: hears how the loader pads, and may find that masked. Unless it does, each piece is
+        padded as far as its batch. Without it, none is.
     """
 
     def __init__(
@@ -209,6 +213,7 @@ class DatasetFeed(Feed):
         most: int | None,
         seed: int | None,
         plain: bool = False,
+        on_padding: Callable[[Padding | None], None] | None = None,
     ) -> None:
         self.order = order
         self.whole = not splittable(loader)
@@ -223,6 +228,8 @@ class DatasetFeed(Feed):
         self._coming: list[Span] = []
         own_collate = loader.batch_sampler is not None and loader.collate_fn is not default_collate
         self._examines = own_collate and self._largest > 1 and not plain
+        self._on_padding = on_padding
+        self._pads = False  # as far as the whole batch
         self._filtered = 0  # since the last report
         self._finder = RowFinder()
         self._collated: dict[int, tuple[Any, int]] = {}  # the latest whole batch, and its rows
@@ -287,22 +294,30 @@ class DatasetFeed(Feed):
 
     def close(self) -> None:
         self._prefetcher.forget()
+        if self._on_padding:
+            self._on_padding(None)
 
     @cached_property
     def _collation(self) -> Collation | None:
         """None for torch's own function. One that has mixed samples once may do so again."""
         if not self._examines:
             return None
-        known, due = _collations.get(self._loader, (Collation(), 0.0))
+        known, due = _collations.get(self._loader, (Collation(padding=Padding()), 0.0))
         if not known.whole and (start := perf_counter()) >= due:
             batches = map(self.order.drawn_indices, range(len(self.order.sizes))[:_MOST_EXAMINED])
-            requests = (Request(each, 0, examines=True) for each in batches if len(each) > 1)
-            with randomness.preserved():
-                found = next(filter(None, map(self._try, requests)), None)
-            if found:
-                known, end = Collation(found.counter or known.counter, found.whole), perf_counter()
+            if found := self._examine(batches, known):
+                known = Collation(found.counter or known.counter, found.whole, known.padding)
+                end = perf_counter()
                 _collations[self._loader] = known, end + _THRIFT * (end - start)
         return known
+
+    def _examine(self, batches: Iterable[list[Any]], known: Collation) -> Collation | None:
+        requests = (Request(each, 0, examines=True) for each in batches if len(each) > 1)
+        with randomness.preserved():
+            found: Collation | None = next(filter(None, map(self._try, requests)), None)
+        if found and found.padding is not None and known.padding is not None:
+            known.padding.learn(found.padding)
+        return found
 
     def _try(self, request: Request) -> Any:
         try:
@@ -315,11 +330,31 @@ class DatasetFeed(Feed):
         if known and known.whole:
             batch, rows = self._cut_from_whole(coming, known)
         else:
-            loaded = self._prefetcher.take(coming, self._request)
-            batch, rows = loaded if known else (loaded, piece.size)
+            batch, rows = self._load_share(coming, known)
         # Otherwise the load has seeded them for this piece.
-        if self.seed is not None and (self._loader.num_workers or (known and known.whole)):
+        whole = self._pads or (known and known.whole)
+        if self.seed is not None and (self._loader.num_workers or whole):
             randomness.seed_cpu(randomness.derive(self.seed, "body", *piece))
+        return batch, rows
+
+    def _load_share(self, coming: list[Span], known: Collation | None) -> tuple[Any, int]:
+        piece = coming[0]
+        if not known:
+            return self._prefetcher.take(coming, self._request), piece.size
+        padding, is_cut = known.padding, piece.size < self.order.sizes[piece.batch]
+        if not self._on_padding or padding is None:
+            return self._prefetcher.take(coming, self._request)  # type: ignore[no-any-return]
+        if is_cut:
+            self._on_padding(padding)
+        padded, self._pads = self._pads, bool(padding) and not padding.masked
+        if self._pads and not padded:  # what has been loaded ahead has too little
+            self._prefetcher.discard()
+        batch, rows = self._prefetcher.take(coming, self._request)
+        if is_cut and rows and padding.surprises(batch):  # as when the data is sorted by length
+            own, first = self.order.indices(piece), self.order.drawn_indices(0)
+            self._examine([own + first[: max(1, len(first) - len(own))]], known)
+            self._prefetcher.discard()
+            return self._load_share(coming, known)
         return batch, rows
 
     def _cut_from_whole(self, coming: list[Span], known: Collation) -> tuple[Any, int]:
@@ -349,16 +384,20 @@ class DatasetFeed(Feed):
 
     def _request(self, piece: Span) -> Request:
         if known := self._collation:
-            indices = self.order.indices(Span(piece.batch, 0, self.order.sizes[piece.batch]))
-            return Request(indices, self._seed_of(piece), share=(piece, known))
+            whole = Span(piece.batch, 0, self.order.sizes[piece.batch])
+            pads = self._pads and piece != whole
+            padding = replace(known.padding, examples=[]) if pads and known.padding else None
+            share = piece, known._replace(padding=padding)
+            seed = self._seed_of(whole if pads else piece)
+            return Request(self.order.indices(whole), seed, share=share)
         indices = self.order.indices(piece)
         return Request(indices[0] if self.whole else indices, self._seed_of(piece))
 
     def _whole_request(self, batch: int) -> Request:
         assert self._collation
         indices = self.order.drawn_indices(batch)
-        whole = Span(batch, 0, len(indices))
-        return Request(indices, self._seed_of(whole), share=(whole, self._collation))
+        whole, known = Span(batch, 0, len(indices)), self._collation._replace(padding=None)
+        return Request(indices, self._seed_of(whole), share=(whole, known))
 
     def _seed_of(self, piece: Span) -> int | None:
         return None if self.seed is None else randomness.derive(self.seed, "load", *piece)

@@ -7,6 +7,7 @@ plan can hand one request the samples of another.
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from paceline.state import randomness
 from paceline.worker.data import collation, loader_signals
 from paceline.worker.data.collation import Collation
 from paceline.worker.data.generators import own_generators, seeded
-from paceline.worker.data.rows import RowFinder
+from paceline.worker.data.rows import RowFinder, copied, scaled
 
 
 class Request(NamedTuple):
@@ -31,6 +32,14 @@ class Request(NamedTuple):
     share: tuple[Span, Collation] | None = None
 
 
+class _Whole(NamedTuple):
+    indices: Any
+    seed: int | None
+    samples: list[Any]
+    batch: Any
+    taken: int = 0  # the rows up to here
+
+
 class _Source(Dataset[Any]):
     """Fetches and collates as torch does. It runs in the loader's processes, if there are any."""
 
@@ -40,6 +49,7 @@ class _Source(Dataset[Any]):
         self._batched = loader.batch_sampler is not None
         self._init = loader.worker_init_fn
         self._generators: list[Any] | None = None
+        self._whole: _Whole | None = None  # the latest, whose next rows may be asked for
         self._ignoring = loader_signals.flag  # a spawned process inherits nothing
 
     def start_process(self, number: int) -> None:
@@ -87,7 +97,11 @@ class _Source(Dataset[Any]):
 
     def _fetch(self, request: Request) -> Any:
         if request.share:
-            return self._share(request.indices, *request.share)
+            span, known = request.share
+            if known.padding:
+                return self._padded_share(request, span, known)
+            samples = self._samples(request.indices[span.start : span.stop])
+            return self._share(samples, request.indices, span, known)
         samples = self._samples(request.indices)
         if request.examines:
             return collation.examine(samples, self._collate_seeded)
@@ -102,12 +116,35 @@ class _Source(Dataset[Any]):
         return [dataset[index] for index in indices]
 
     def _collate_seeded(self, samples: list[Any], seed: int) -> Any:
-        randomness.seed_cpu(seed)
-        with seeded(self._generators or [], itertools.count(seed + 1)):
+        with self._seeded(seed):
             return self._collate(samples)
 
-    def _share(self, indices: list[Any], span: Span, known: Collation) -> tuple[Any, int]:
-        samples = self._samples(indices[span.start : span.stop])
+    def _seeded(self, seed: int) -> AbstractContextManager[object]:
+        randomness.seed_cpu(seed)
+        return seeded(self._generators or [], itertools.count(seed + 1))
+
+    def _padded_share(self, request: Request, span: Span, known: Collation) -> tuple[Any, int]:
+        """The request has the whole batch's seed, so that all workers see the same lengths."""
+        whole, indices, seed = self._whole, request.indices, request.seed
+        if not (whole and whole[:2] == (indices, seed) and whole.taken <= span.start):
+            samples = self._samples(indices)
+            whole = _Whole(indices, seed, samples, self._collate(copied(samples)))
+        self._whole = whole._replace(taken=span.stop) if span.stop < len(indices) else None
+        assert known.padding
+        if not collation.count(whole.batch, whole.samples, known.counter):
+            return whole.batch, 0
+        if known.padding.irregular:
+            why = known._replace(whole="pads or crops each sample according to the others")
+            rows = collation.rows_of(whole.batch, len(indices), why, RowFinder())
+            start, stop = scaled(span, len(indices), rows.count)
+            return rows.cut(start, stop), stop - start
+        with nullcontext() if seed is None else self._seeded(randomness.derive(seed, *span)):
+            batch, count = self._share(whole.samples[span.start : span.stop], indices, span, known)
+        return known.padding.extended(batch, whole.batch), count
+
+    def _share(
+        self, samples: Any, indices: list[Any], span: Span, known: Collation
+    ) -> tuple[Any, int]:
         if type(samples) is not list:  # `__getitems__` has made the batch
             return self._collate(samples), span.size
         try:
@@ -197,11 +234,15 @@ class Prefetcher:
 
     def forget(self) -> None:
         """The keys will mean other samples from now on."""
+        self.discard()
+        if not self._persistent:
+            self._results = None
+
+    def discard(self) -> None:
+        """What has been asked for so far."""
         self._loaded.clear()
         self._sampler.wanted.clear()
         self._sampler.asked.clear()
-        if not self._persistent:
-            self._results = None
 
 
 def is_loader_death(error: BaseException) -> bool:

@@ -26,6 +26,9 @@ _NUMBERS = (Number, np.generic)
 _PLAIN = (*_TEXT, *_NUMBERS, type(None), Enum, torch.dtype, torch.device)
 _FEW = 4  # the most items that are taken for the fields of a batch, or for a shape
 
+Dimension = tuple[str, int]
+"""A field of a batch, and one of its dimensions. A list has one."""
+
 
 class UnclearRows(Exception):
     """Its text says what keeps a batch from being cut."""
@@ -134,6 +137,12 @@ def copied(batch: Any) -> Any:
         return node.value.copy() if isinstance(node.value, np.ndarray | list) else node.value
 
     return build(parse(batch))
+
+
+def is_order(column: Any) -> bool:
+    """Whether it numbers the rows, as the indices that undo a sort do."""
+    flat = getattr(column, "ndim", 0) == 1 and "int" in str(column.dtype)
+    return flat and sorted(column.tolist()) == list(range(len(column)))
 
 
 def scaled(span: Span, planned: int, rows: int) -> tuple[int, int]:
