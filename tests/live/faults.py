@@ -7,13 +7,13 @@ from pathlib import Path
 from live import cases
 from live.launching import address
 
-from paceline.api import lifetime
 from paceline.comm import group as groups
 from paceline.comm.allreduce import flat, reducer, worker
 from paceline.comm.allreduce import generation as group
 from paceline.comm.communicator import Communicator
 from paceline.comm.gossip import peers
 from paceline.comm.server import client
+from paceline.worker import result as results
 
 # position: the class, the method, and whether the fault comes after it has run
 POSITIONS = {
@@ -33,7 +33,7 @@ POSITIONS = {
     "offering": (group.AllreduceGroup, "__init__", True),
     "forming": (group.AllreduceGroup, "form", True),
     "answering": (peers.GossipPeers, "_answer", True),  # it has moved, and its peer has not
-    "saving": (lifetime, "save_model", False),
+    "saving": (results, "save_model", False),
 }
 
 

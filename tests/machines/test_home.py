@@ -51,3 +51,14 @@ def test_the_successor_is_on_the_head_though_another_has_served_longer(world):
     world.ends_as_plain(head, agent)
     assert head.out.endswith("the main worker is on head\n")
     assert [event["machine"] for event in world.events("joined")] == ["far", "head"]
+
+
+def test_a_result_that_cannot_come_home_fails_the_run_and_is_located(world):
+    world.run.mkdir()
+    (world.run / "files").touch()
+    head = world.head("-n 0", files={"train.py": SAVES, "out": "mine"})
+    agent = world.join("far", head, files={"train.py": SAVES})
+    assert head.finish() == agent.finish() == 1, head.err
+    text = f"{agent.folder}/out could not be copied to the head, and is only on far"
+    assert head.err.count(f"warning: {text}") == 2 and f"RunFailed: {text}" in head.err
+    assert head.read("out") == "mine" and (world.run / "model.safetensors").exists()

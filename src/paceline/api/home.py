@@ -37,7 +37,7 @@ def bring_home(run: Run, folder: Path) -> None:
             f"{folder} could not be copied to the head, and is only on {host_name()}: "
             f"{error.strerror or error}"
         )
-        if run._closed:
+        if not run._loops.open:
             raise RunFailed(text) from None
         print(f"paceline: warning: {text}", file=sys.stderr)
 

@@ -1,6 +1,6 @@
 """A run from its opening to its exit: what it installs in the script's process, and how it ends."""
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ from paceline.coordinator.messages import Ending, Left, Remark
 from paceline.coordinator.pauses import DEPARTED
 from paceline.errors import RunFailed, UsageError
 from paceline.recovery.resume.notice import NoticeHandler
-from paceline.state.saving import save_model
 from paceline.worker.data import loader_signals
 from paceline.worker.loops import Loops
+from paceline.worker.result import save_result
 from paceline.worker.worker import Worker
 
 
@@ -108,24 +108,11 @@ class Lifetime:
         if worker.on_exit:
             worker.on_exit()
         if session.is_main and self._model_file:
-            self._save(self._model_file)
+            save_result(worker, self._model_file.parent)
         worker.context.remote_state.end()
         if worker.recovery and worker.recovery.writer:
             worker.recovery.writer.wait()
         session.say_goodbye(Left())
-
-    def _save(self, file: Path) -> None:
-        worker = self._worker
-        remote_store = worker.recovery.remote_store if worker.recovery else None
-        try:
-            with (
-                remote_store.delivering(file) if remote_store else nullcontext(file) as path,
-                worker.session.watchdog.during("script"),
-            ):
-                save_model(worker.context.replica.model, path)
-        except OSError as error:  # the script may still save the model elsewhere
-            cause = error.strerror or error
-            worker.session.channel.send(Remark(f"{file.name} could not be written: {cause}"))
 
     def _confess(self, error: BaseException) -> None:
         if self._session.parts:

@@ -22,6 +22,7 @@ from paceline.net.head_server_messages import (
 )
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.recovery.checkpoint.files import MANIFEST, is_section_file
+from paceline.recovery.checkpoint.result_files import install, require_result_file
 from paceline.recovery.resume.remote_store import CHUNK
 
 
@@ -74,11 +75,11 @@ class Transfers:
             return file.read(CHUNK)
 
     def _write(self, request: Deposit) -> None:
-        model = self._job.model_file if request.token is None else None
-        if model:
-            path = model.with_name(f".{model.name}.{request.number}")
-            self._partial.add(path)
-        elif request.token and is_section_file(request.name):
+        out = Path(self._job.out or "")
+        if request.token is None:
+            require_result_file(request.name)
+            self._partial.add(path := out / f".result-{request.number}")
+        elif is_section_file(request.name):
             path = CheckpointDir(self._job.checkpoint_dir).draft(request.token) / request.name
             if not request.offset:
                 path.parent.mkdir(exist_ok=True)
@@ -89,5 +90,5 @@ class Transfers:
             file.write(request.data)
             if not request.data:
                 os.fsync(file.fileno())
-        if model and not request.data:
-            path.replace(model)
+        if request.token is None and not request.data:
+            install(path, out, request.name)

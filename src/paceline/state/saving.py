@@ -40,19 +40,15 @@ def save_model(model: nn.Module, path: Path, omitted: Iterable[Tensor] = ()) -> 
             storage = tensor.untyped_storage().data_ptr()
             tensors[key] = tensor.clone() if storage in storages else tensor
             storages.add(storage)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.touch()
-        usual = partial.stat().st_mode
-        save_file(tensors, partial, metadata={"format": "pt"})
+        path.touch()
+        usual = path.stat().st_mode
+        save_file(tensors, path, metadata={"format": "pt"})
         with suppress(OSError):  # not every file system has modes
-            partial.chmod(usual)  # safetensors makes a file that only its owner can read
-        with partial.open("rb") as file:
+            path.chmod(usual)  # safetensors makes a file that only its owner can read
+        with path.open("rb") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
     except SafetensorError as error:
         raise OSError(str(error)) from None
     except KeyError as error:
         raise OSError(f"safetensors has no type for {error}") from None
-    finally:
-        partial.unlink(missing_ok=True)

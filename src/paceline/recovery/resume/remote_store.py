@@ -36,15 +36,12 @@ class RemoteStore(Struct, frozen=True):
                 _send(call, partial(Deposit, self.number, token, name), chunks)
         return {name: files.checksum(data) for name, data in contents.items()}
 
-    @contextmanager
-    def delivering(self, model_file: Path) -> Iterator[Path]:
-        """Yields where to write the final model, and then sends it. Raises `OSError`."""
-        with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
-            yield (path := Path(folder, model_file.name))
-            with path.open("rb") as file:
-                path.unlink()  # so that a death leaves little behind
-                with self._call() as call:
-                    _send(call, partial(Deposit, self.number, None, path.name), _chunks(file))
+    def deposit_result(self, name: str, path: Path) -> None:
+        """Move a file of the final model to the run's folder. Raises `OSError`."""
+        with path.open("rb") as file:
+            path.unlink()  # so that a death leaves little behind
+            with self._call() as call:
+                _send(call, partial(Deposit, self.number, None, name), _chunks(file))
 
     def deliver(self, folder: Path, stamps: dict[str, Stamp]) -> None:
         """Send those of a script's files that the head lacks. Raises `OSError`."""
