@@ -37,6 +37,8 @@ class Staged:
             "sent": contribution.sent,
             "received": contribution.received,
             "sums": contribution.metrics | rescaled,
+            "lr": contribution.lr,
+            **({"tokens": contribution.tokens} if contribution.tokens else {}),
             **contribution.notes,
         }
 
@@ -47,6 +49,8 @@ class Log:
     def __init__(self, averaged: bool) -> None:
         self.version = 0
         self.steps = 0
+        self.tokens: dict[int, int] = {}  # by worker
+        self.lr: float | None = None  # of the latest update
         self.buffer: list[Staged] = []
         self.unfolded: dict[int, Staged] = {}  # by worker
         self.schedulers: Blob | None = None  # those of the loop's body, once they are announced
@@ -93,5 +97,8 @@ class Log:
         batches = len({s.lease.span.batch for s in buffer if s.contribution.made == "gradient"})
         self.version += 1
         self.steps += batches
+        for staged in buffer if batches else ():
+            worker, self.lr = staged.lease.worker, staged.contribution.lr
+            self.tokens[worker] = self.tokens.get(worker, 0) + staged.contribution.tokens
         scale = 1 / weight if self._averaged and weight else 1.0
         return Update(self.version, terms, scale, batches), buffer

@@ -21,10 +21,11 @@ def status_of(
     ]
     for worker in workers:
         worker.process = out.processes.get(name_of(worker.rank))
+        worker.tokens = run_state.log.tokens.get(worker.rank, 0) if run_state else 0
     status = Status(out.now, "", workers)
     if run_state:
         status.strategy, status.codec = run_state.spec, run_state.founder.settings.codec or ""
-        status.steps = run_state.log.steps
+        status.steps, status.lr = run_state.log.steps, run_state.log.lr
         status.parallel = run_state.founder.settings.parallel or ""
         status.exchange, status.times = (
             run_state.founder.settings.exchange,

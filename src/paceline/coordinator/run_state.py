@@ -123,6 +123,7 @@ def found(
         servers=server_set.shards,
         replicas=server_set.replicas,
         hosts=[numbers[hellos[w].site.machine] if w in hellos else None for w in team.members],
+        machines=[machine_of(hellos.get(worker)) for worker in team.members],
         server_host=numbers[server.site.machine] if server else None,
     )
     log = Log(policy.averaged)
@@ -130,6 +131,11 @@ def found(
     return RunState(
         team, policy, log, route, scale, out, pause_control, first, str(strategy), costs
     )
+
+
+def machine_of(hello: Hello | None) -> str | None:
+    """Its name, for people."""
+    return hello.process[0] if hello and hello.process else None
 
 
 def route_for(

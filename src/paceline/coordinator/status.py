@@ -14,6 +14,7 @@ class WorkerStatus(Struct, array_like=True):
     benched: bool
     lost: str | None
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
+    tokens: int = 0
 
 
 class Times(Struct, array_like=True):
@@ -48,6 +49,7 @@ class Status(Struct, array_like=True):
     linked: bool = False  # there are several hosts, or links that stand for that
     times: Times = field(default_factory=Times)
     first_epoch: int = 0
+    lr: float | None = None
 
 
 class Outcome(Struct, array_like=True):

@@ -8,7 +8,6 @@ from paceline.coordinator.messages import Obstacle
 @dataclass
 class Member:
     samples: int = 0
-    tokens: int = 0
     busy: float = 0.0
     waited: float = 0.0
     strikes: int = 0  # non-finite contributions in a row

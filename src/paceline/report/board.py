@@ -90,6 +90,10 @@ class Board:
         arrived = max(piece["arrived"] for piece in pieces)  # a window's updates are logged late
         if (seconds := arrived - self._since) > 0:
             scalars["run/samples_per_second"] = sum(piece["samples"] for piece in pieces) / seconds
+            if tokens := sum(piece.get("tokens", 0) for piece in pieces):
+                scalars["run/tokens_per_second"] = tokens / seconds
+        if pieces[-1].get("lr") is not None:
+            scalars["run/learning_rate"] = pieces[-1]["lr"]
         self._since = arrived
         self._plot(last, scalars)
 

@@ -30,6 +30,7 @@ class LoggedContribution(Struct, gc=False, kw_only=True):
 
     worker: Count
     samples: Count = 0
+    tokens: Count = 0
     weight: Number = None
     staleness: Number = None
     busy: Number = None
@@ -38,6 +39,7 @@ class LoggedContribution(Struct, gc=False, kw_only=True):
     arrived: Number = None
     sent: Number = None
     received: Number = None
+    lr: Number = None
     sums: dict[str, Number] = {}
 
 
@@ -56,6 +58,7 @@ class StartEvent(Event, tag="start"):
     codec: str | None = None
     workers: int = 0
     hosts: tuple[Count | None, ...] = ()
+    machines: tuple[str | None, ...] = ()
     server_host: Count | None = None
 
 
@@ -96,6 +99,7 @@ class StagesEvent(Event, tag="stages"):
 
 class Joined(Event, tag="joined"):
     worker: Count
+    machine: str | None = None
 
 
 class Lost(Event, tag="lost"):

@@ -1,5 +1,6 @@
 """Rates and estimates, from the totals in a row of statuses."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class WorkerRow:
     rate: float
     waiting: float | None  # as a fraction of its time
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
+    token_rate: float = 0.0
 
 
 class Progress:
@@ -87,9 +89,10 @@ class Progress:
         for then, now in pairs:
             samples, waited = now.samples - then.samples, now.waited - then.waited
             time = waited + now.busy - then.busy
-            rate = samples / (new.time - old.time) if new.time > old.time else 0.0
+            seconds = new.time - old.time if new.time > old.time else math.inf
+            rate, tokens = samples / seconds, (now.tokens - then.tokens) / seconds
             share, waiting = samples / total if total else None, waited / time if time else None
-            rows.append(WorkerRow(now.rank, _state(now), share, rate, waiting, now.process))
+            rows.append(WorkerRow(now.rank, _state(now), share, rate, waiting, now.process, tokens))
         return rows
 
     def facts(self) -> list[str]:
@@ -100,7 +103,12 @@ class Progress:
         span = "" if status.last_epoch is None else f" of {status.first_epoch}..{status.last_epoch}"
         facts = [f"epoch {status.epoch}{span}", f"step {status.steps:,}"]
         facts += metrics(status)
-        facts.append(f"{sum(row.rate for row in self.workers()):,.0f} samples/s")
+        if status.lr is not None:
+            facts.append(f"lr {status.lr:.3g}")
+        rows = self.workers()
+        facts.append(f"{sum(row.rate for row in rows):,.0f} samples/s")
+        if any(worker.tokens for worker in status.workers):
+            facts.append(f"{sum(row.token_rate for row in rows):,.0f} tokens/s")
         if status.k is not None:
             facts.append(f"K {status.k}")
         return [*facts, f"staleness {self.staleness:.1f}"]

@@ -41,6 +41,7 @@ class Updates(NamedTuple):
     steps: Array
     samples: Array
     k: Array
+    lr: Array
 
 
 class Work(NamedTuple):
@@ -57,6 +58,7 @@ class Work(NamedTuple):
     arrived: Array
     sent: Array
     received: Array
+    tokens: Array
 
 
 class Change(NamedTuple):
@@ -80,6 +82,7 @@ class RunRecord:
     codec: str | None
     hosts: tuple[int | None, ...]  # of the founders, as numbers
     server_host: int | None
+    machines: dict[int, list[str]]  # by worker, the names of all that it has run on
     finished: bool
     failure: str | None
     evaluations: dict[str, Curve]  # what `evaluate=` returned
@@ -117,6 +120,11 @@ class RunRecord:
     @property
     def samples_per_second(self) -> float:
         return self.samples / self.duration if self.duration > 0 else math.nan
+
+    @property
+    def tokens_per_second(self) -> float:
+        tokens = float(self.committed.tokens.sum())
+        return tokens / self.duration if tokens and self.duration > 0 else math.nan
 
     @property
     def mean_staleness(self) -> float:
@@ -187,7 +195,9 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
     time = _column(commits, "time") - origin
     committed = _work(contributions, index, time[index], origin)
     samples = np.cumsum(np.bincount(index, committed.samples, len(commits)), dtype=float)
-    updates = Updates(time, _column(commits, "steps"), samples, _column(commits, "k"))
+    lr = np.full(len(commits), np.nan)
+    np.fmax.at(lr, index, _column(contributions, "lr"))
+    updates = Updates(time, _column(commits, "steps"), samples, _column(commits, "k"), lr)
     waste = kinds[e.Discarded]
     changes = [Change(event.time - origin, event.worker, "joined") for event in kinds[e.Joined]]
     changes += [
@@ -205,6 +215,7 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         codec=start.codec,
         hosts=start.hosts,
         server_host=start.server_host,
+        machines=_machines(kinds[e.StartEvent], kinds[e.Joined]),
         finished=bool(end and end.finished),
         failure=(end.reason or "no reason is given") if end and not end.finished else None,
         evaluations=_evaluations(kinds[e.Evaluation], updates, origin),
@@ -263,7 +274,18 @@ def _work(
         arrived=_column(contributions, "arrived") - origin,
         sent=_column(contributions, "sent"),
         received=_column(contributions, "received"),
+        tokens=_column(contributions, "tokens"),
     )
+
+
+def _machines(starts: list[e.StartEvent], joins: list[e.Joined]) -> dict[int, list[str]]:
+    places = [(x.time, rank, name) for x in starts for rank, name in enumerate(x.machines)]
+    places += [(x.time, x.worker, x.machine) for x in joins]
+    machines: dict[int, list[str]] = {}
+    for _, rank, name in sorted(places, key=lambda place: place[:2]):
+        if name and name not in machines.setdefault(rank, []):
+            machines[rank].append(name)
+    return machines
 
 
 def _evaluations(events: list[e.Evaluation], updates: Updates, origin: float) -> dict[str, Curve]:

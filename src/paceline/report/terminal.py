@@ -105,7 +105,8 @@ def panel(progress: Progress, width: int, height: int | None) -> Group:
 
 def _table(rows: list[WorkerRow], room: int, width: int) -> Table:
     table = Table(box=None, header_style="dim", pad_edge=False)
-    for heading in ("worker", "share", "samples/s", "waiting"):
+    tokens = any(row.token_rate for row in rows)
+    for heading in ("worker", "share", "tokens/s" if tokens else "samples/s", "waiting"):
         table.add_column(heading, justify="right", no_wrap=True, min_width=len(heading))
     names = max([len(row.process[0]) for row in rows if row.process], default=0)
     located = bool(names) and width >= _WIDE
@@ -121,7 +122,7 @@ def _table(rows: list[WorkerRow], room: int, width: int) -> Table:
         table.add_row(
             str(row.rank),
             "" if row.share is None else f"{row.share:.0%}",
-            f"{row.rate:,.0f}",
+            f"{row.token_rate if tokens else row.rate:,.0f}",
             "" if row.waiting is None else f"{row.waiting:.0%}",
             *[Text(machine), Text(str(pid))] * located,
             Text(row.state, "red" if row.state.startswith("lost") else "dim"),

@@ -56,7 +56,10 @@ class View:
         progress, status = self._progress, self._progress.latest
         if status and (status.steps or failure is None):
             samples = sum(worker.samples for worker in status.workers)
-            facts = [counted(status.steps, "step"), counted(samples, "sample"), *metrics(status)]
+            facts = [counted(status.steps, "step"), counted(samples, "sample")]
+            if tokens := sum(worker.tokens for worker in status.workers):
+                facts.append(counted(tokens, "token"))
+            facts += metrics(status)
             verb = "stopped after" if failure else "finished in"
             self.note(f"{verb} {duration(progress.seconds)}: {', '.join(facts)}")
             for line in spending(status, self.cores):
@@ -89,6 +92,8 @@ class View:
             if progress.eta is not None:
                 facts.append(f"ETA {duration(progress.eta)}")
             if 1 < len(rows := progress.workers()) <= _MOST_LISTED:
+                names = [row.process[0] if row.process else "?" for row in rows]
+                facts += ["on " + "/".join(names)] * (len(set(names)) > 1)
                 facts.append("shares " + "/".join(f"{row.share or 0:.0%}" for row in rows))
                 facts.append("waiting " + "/".join(f"{row.waiting or 0:.0%}" for row in rows))
             self.note(", ".join(facts))

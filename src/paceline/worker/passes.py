@@ -178,6 +178,8 @@ class Pass(ABC):
         worker.session.watchdog.enter("piece" if usual else "script")
 
     def _weight_of(self, batch: Any) -> float:
+        """Of a piece that is to count, whose tokens then count too."""
+        self._worker.tokens.add(batch)
         weight = float(self._weigh(batch)) if self._weigh else float(self._size)
         if not 0 <= weight < math.inf:
             raise UsageError(

@@ -9,6 +9,7 @@ from paceline.coordinator.messages import Contribution, Grant, Span
 from paceline.net.link import Link
 from paceline.state import randomness
 from paceline.worker.data.feed import Feed, LocalFeed
+from paceline.worker.readouts import learning_rate
 from paceline.worker.worker import Worker
 
 _COMPARE_EVERY = 16  # updates, between those for which `coordinator.agreement` gets its numbers
@@ -72,6 +73,8 @@ class Reports:
             contribution.batches = self._feed.batches_in(span)
             contribution.share = self._feed.share_of(span)
         self._feed.report(contribution)
+        contribution.tokens = worker.tokens.take()
+        contribution.lr = learning_rate(worker.context.optimizers)
         if isinstance(channel := worker.session.channel, Link):
             contribution.round_trip, contribution.kept = channel.round_trip, self._keeps
         count_bytes(contribution)

@@ -16,6 +16,7 @@ from paceline.worker.evaluation import Evaluator
 from paceline.worker.halves import local_steps_for
 from paceline.worker.local_steps import LocalSteps
 from paceline.worker.metrics import Metrics
+from paceline.worker.readouts import TokenCounter
 from paceline.worker.session import Session
 from paceline.worker.split_check import SplitCheck
 from paceline.worker.spmd.notes import Form
@@ -40,6 +41,7 @@ class Worker:
     timeout: float | None = None  # under a launcher
     steps: int = 0
     metrics: Metrics = field(default_factory=Metrics)
+    tokens: TokenCounter = field(default_factory=TokenCounter)
     recovery: "Recovery | None" = None
     sizes: set[int] = field(default_factory=set)  # of the pieces that it has computed
     attends: bool = False  # the loop body has asked which worker is main

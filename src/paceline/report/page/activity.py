@@ -46,7 +46,7 @@ class Spans(NamedTuple):
 @dataclass(frozen=True)
 class Row:
     rank: int
-    name: str  # empty without a cluster description
+    name: str  # from the cluster description, or else its machine's if the run had several
     present: Spans
     overview: dict[str, Array]  # by state, its share of each column
     close_up: dict[str, Spans]
@@ -79,13 +79,15 @@ def timeline(run: RunRecord) -> Timeline | None:
     changes = [change for change in run.changes if change.worker in shown]
     window = _window(run, worked.where(np.isin(worked.worker, shown)), changes, duration)
     edges = np.linspace(0, duration, COLUMNS + 1)
+    several = len({name for names in run.machines.values() for name in names}) > 1
     rows = []
     for rank in shown:
         own = {state: spans.where(spans.worker == rank) for state, spans in states.items()}
         overview = {state: spans.shares(edges) for state, spans in own.items()}
         close_up = {state: spans.within(*window) for state, spans in own.items()}
         life = present.where(present.worker == rank)
-        name = str(run.machine(rank).get("name") or "")
+        machine = several and rank in run.machines and f"{'+'.join(run.machines[rank])} {rank}"
+        name = str(run.machine(rank).get("name") or machine or "")
         rows.append(Row(rank, name, life, overview, close_up))
     shares = {state: value / sum(seconds.values()) for state, value in seconds.items()}
     return Timeline(run.path, len(ranks), duration, window, rows, changes, shares)

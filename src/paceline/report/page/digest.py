@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,6 +75,8 @@ class Digest:
     updates: int
     samples: int
     samples_per_second: float
+    tokens_per_second: float
+    machines: list[str]
     discarded_samples: float
     mean_staleness: float
     bytes_moved: float
@@ -81,6 +84,7 @@ class Digest:
     staleness: Series
     staleness_counts: Series  # each staleness that occurs, and how often
     k: Series
+    lr: Series
     progress: Series  # samples committed so far
     sent: Series
     received: Series
@@ -102,6 +106,7 @@ def digest(run: RunRecord) -> Digest:
     staleness, counts = np.unique(work.staleness[np.isfinite(work.staleness)], return_counts=True)
     times = np.concatenate([work.time, waste.time])
     steps = [step for step in run.stages if any(step.actions) and step.seconds > 1e-9]
+    rated = np.isfinite(run.updates.lr)
     steps.sort(key=lambda step: step.seconds)
     return Digest(
         path=run.path,
@@ -114,6 +119,8 @@ def digest(run: RunRecord) -> Digest:
         updates=run.updates.time.size,
         samples=run.samples,
         samples_per_second=run.samples_per_second,
+        tokens_per_second=run.tokens_per_second,
+        machines=list(dict.fromkeys(chain.from_iterable(run.machines.values()))),
         discarded_samples=float(waste.samples.sum()),
         mean_staleness=run.mean_staleness,
         bytes_moved=run.bytes_moved,
@@ -121,6 +128,7 @@ def digest(run: RunRecord) -> Digest:
         staleness=Series(*_bin_means(work.time, work.staleness)),
         staleness_counts=Series(staleness, counts.astype(float)),
         k=Series(*_bin_means(run.updates.time, run.updates.k)),
+        lr=Series(*_bin_means(run.updates.time[rated], run.updates.lr[rated])),
         progress=_running_total(work.time, work.samples),
         sent=_running_total(times, np.concatenate([work.sent, waste.sent])),
         received=_running_total(times, np.concatenate([work.received, waste.received])),

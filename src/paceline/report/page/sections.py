@@ -32,6 +32,9 @@ def learning(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Content:
             charts.append(line_chart(title, lines, axis, Axis(), falling=falling, target=target))
     if not charts:
         return note("These runs have neither evaluations nor a training loss.")
+    if rates := _lines(groups, lambda run: run.lr):
+        title = "Learning rate against time"
+        charts.append(line_chart(title, rates, _TIME, Axis(), from_zero=True))
     seeds = any(group.counted[1:] for group in groups)
     return (
         note(

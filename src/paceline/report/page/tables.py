@@ -18,6 +18,7 @@ from paceline.report.statistics import final_value, mean_interval, mean_over_run
 from paceline.report.view import counted
 
 _METRICS = 3  # in the summary, besides the training loss
+_MACHINES = 8  # that are named for a run
 _LONGEST_SETTING = 2000  # characters
 
 _COSTS: dict[str, tuple[Callable[[Digest], float], units.Format]] = {
@@ -25,6 +26,7 @@ _COSTS: dict[str, tuple[Callable[[Digest], float], units.Format]] = {
     "updates": (lambda run: run.updates, units.whole),
     "samples": (lambda run: run.samples, units.whole),
     "samples/s": (lambda run: run.samples_per_second, units.brief),
+    "tokens/s": (lambda run: run.tokens_per_second, units.brief),
     "mean staleness": (lambda run: run.mean_staleness, units.brief),
     "bytes": (lambda run: run.bytes_moved, units.size),
     "samples discarded": (lambda run: run.discarded_samples, units.whole),
@@ -35,7 +37,7 @@ def summary(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Content:
     names = metric_names(groups)
     evaluated = [name for name in names if name != TRAINING_LOSS]
     finals = [name for name in names if name not in evaluated[_METRICS:]]
-    horizon = _horizon(groups)
+    horizon, columns = _horizon(groups), _costs(groups)
     head: list[Content] = ["runs"]
     for name in finals:
         head.append(_heading(name, "final"))
@@ -52,12 +54,12 @@ def summary(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Content:
         yield from (time_taken(target.times(group)) for target in targets)
 
     def costs(group: RunGroup) -> Iterable[Content]:
-        return (_mean(list(map(read, group.counted)), show) for read, show in _COSTS.values())
+        return (_mean(list(map(read, group.counted)), show) for read, show in columns.values())
 
     partial = any(len(group.counted) < len(group.runs) for group in groups)
     return (
         _table("results", head, ((_title(group), results(group)) for group in groups)),
-        _table("costs", _COSTS, ((_title(group), costs(group)) for group in groups)),
+        _table("costs", columns, ((_title(group), costs(group)) for group in groups)),
         note(
             "Figures are means over seeds, ± the 95% confidence interval.",
             f"The mean over the run is the time average up to {units.seconds(horizon)}, in which "
@@ -86,12 +88,14 @@ def time_taken(times: Sequence[float | None]) -> Content:
 
 
 def each_run(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Markup:
-    names = metric_names(groups)[:1]
+    names, columns = metric_names(groups)[:1], list(_costs(groups).items())[:-2]
+    located = any(run.machines for group in groups for run in group.runs)
     head = [
         *("seed", "status"),
         *(_heading(name, "final") for name in names),
         *(_heading("time to", str(target)) for target in targets),
-        *list(_COSTS)[:5],
+        *(name for name, _ in columns),
+        *["machines"] * located,
     ]
 
     def cells(run: Digest) -> Iterable[Content]:
@@ -101,7 +105,10 @@ def each_run(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Markup:
             yield units.number(final_value(run.metrics[name]) if name in run.metrics else math.nan)
         for target in targets:
             yield time_taken([target.time(run)] if target.metric in run.metrics else [])
-        yield from (show(read(run)) for read, show in list(_COSTS.values())[:5])
+        yield from (show(read(run)) for _, (read, show) in columns)
+        if located:
+            more = len(run.machines) - _MACHINES
+            yield ", ".join(run.machines[:_MACHINES]) + f" and {more} more" * (more > 0)
 
     rows = (
         ((_title(group), " ", tag("small", "", str(run.path))), cells(run))
@@ -119,6 +126,11 @@ def settings(groups: Sequence[RunGroup]) -> Iterable[Content]:
     for group in groups:
         if own := {key: value for key, value in group.settings.items() if key not in shared}:
             yield tag("h3", "", named(group)), _definitions(own)
+
+
+def _costs(groups: Sequence[RunGroup]) -> dict[str, tuple[Callable[[Digest], float], units.Format]]:
+    tokens = any(run.tokens_per_second > 0 for group in groups for run in group.runs)
+    return {name: column for name, column in _COSTS.items() if tokens or name != "tokens/s"}
 
 
 def _horizon(groups: Sequence[RunGroup]) -> float:
