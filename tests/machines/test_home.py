@@ -60,5 +60,5 @@ def test_a_result_that_cannot_come_home_fails_the_run_and_is_located(world):
     agent = world.join("far", head, files={"train.py": SAVES})
     assert head.finish() == agent.finish() == 1, head.err
     text = f"{agent.folder}/out could not be copied to the head, and is only on far"
-    assert head.err.count(f"warning: {text}") == 2 and f"RunFailed: {text}" in head.err
+    assert head.err.count(f"warning: {text}") == 2 and f"OSError: {text}" in head.err
     assert head.read("out") == "mine" and (world.run / "model.safetensors").exists()

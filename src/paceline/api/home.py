@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 from paceline.api.run import Run
-from paceline.errors import RunFailed
 from paceline.net.head_server_messages import Stamp
 from paceline.net.shared import host_name
 
@@ -22,7 +21,7 @@ def bring_home(run: Run, folder: Path) -> None:
     sees the same folder.
 
     Raises:
-        RunFailed: the files could not be copied, and training is over. Before that it warns.
+        OSError: the files could not be copied, and training is over. Before that it warns.
     """
     worker = run._worker
     if not (worker.recovery and (remote_store := worker.recovery.remote_store)):
@@ -38,7 +37,7 @@ def bring_home(run: Run, folder: Path) -> None:
             f"{error.strerror or error}"
         )
         if not run._loops.open:
-            raise RunFailed(text) from None
+            raise OSError(text) from None
         print(f"paceline: warning: {text}", file=sys.stderr)
 
 
