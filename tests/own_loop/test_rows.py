@@ -40,6 +40,7 @@ KINDS = {
     "views": lambda ids: ([table(ids), -table(ids)], torch.tensor(ids)),
     "boxes": lambda ids: {"x": table(ids), "boxes": [torch.ones(n, 4) for n in ids]},
     "ragged": lambda ids: {"text": [*map(str, ids)], "tokens": [[1] * n for n in ids]},
+    "columns": lambda ids: {"ids": [[n] * 7 for n in ids], "mask": [[1] * 7 for _ in ids]},
     "zipped": lambda ids: (table(ids), tuple(ids), (224, 224)),
 }
 

@@ -181,6 +181,8 @@ class RowFinder:
             raise UnclearRows(
                 f"it is a list of {len(batch)} similar items, which may be its rows or its fields"
             )
+        if _is_table(root):
+            return Rows(root, {each.name for each in root.children}, len(root.children[0].value))
         certain, doubtful = _sorted([root], is_root=True)
         if not certain:
             raise UnclearRows(
@@ -267,6 +269,16 @@ def _sorted(nodes: list[Node], is_root: bool = False) -> tuple[list[Node], list[
         elif not isinstance(value, (Tensor, np.ndarray, torch.Size, *_PLAIN)):
             raise UnclearRows(f"{node.name} is a {type(value).__name__}, whose rows are unknown")
     return certain, doubtful
+
+
+def _is_table(root: Node) -> bool:
+    """A dict of equally long lists with no tensor in them, as Hugging Face's `datasets` yields.
+    Fields that `default_collate` has made are tensors or tuples."""
+    columns = [each.value for each in root.children]
+    if not (isinstance(root.value, MutableMapping) and all(type(c) is list for c in columns)):
+        return False
+    collated = any(node.is_array or type(node.value) is tuple for node in root.walk())
+    return not collated and len({*map(len, columns)}) == 1 and bool(columns[0])
 
 
 def _may_be_samples(items: list[Node]) -> bool:

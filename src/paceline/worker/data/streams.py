@@ -123,7 +123,8 @@ def unlike_the_runs(difference: str) -> UsageError:
         f"this worker's stream is not the one that the run has read: {difference}. A resumed or "
         "late worker skips the earlier epochs, and reads the present loop's stream from its "
         "start. So make the stream anew for each epoch, from the epoch's number or from keep=, "
-        f"or use one loop for the whole run. {STREAM_FIX}"
+        "or use one loop for the whole run. A loader that draws random numbers in its processes "
+        f"needs persistent_workers=False. {STREAM_FIX}"
     )
 
 
