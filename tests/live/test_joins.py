@@ -228,8 +228,8 @@ def counts_on_main():
 
 def test_a_main_worker_with_notice_hands_on_what_it_keeps(tmp_path):
     launched = launch(tmp_path, counts_on_main, 2).finished()
-    assert launched.results == {1: 5}
-    assert "no worker is main until this loop" in launched.stderr
+    # The call at the step of the pause may fall to the worker that leaves.
+    assert launched.results in ({1: 23}, {1: 24})
 
 
 def comes_back_stuck():

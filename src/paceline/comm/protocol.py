@@ -241,7 +241,7 @@ class GroupProtocol:
         grant.workers = len(self._members)
         coming = range(1, min(window.terms.prefetch + 1, len(window.rounds)))
         grant.ahead = [span for n in coming if (span := window.rounds[n].get(rank))]
-        grant.loss_scale = start.loss_scale
+        grant.loss_scale, grant.main = start.loss_scale, start.main
         grant.settled = min([span.batch for span in window.rounds[0].values()])
         return grant
 

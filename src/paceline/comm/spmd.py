@@ -156,7 +156,7 @@ class SpmdProtocol(GroupProtocol):
         if isinstance(message, Window) and message.terms:
             self.next_batch = message.rounds[0][min(message.rounds[0])].batch
             self._serial, self._latest, self._regrouping = 0, [], False
-            self.main, self.root = message.terms.main, message.terms.root
+            self.main, self.root = message.terms.start.main, message.terms.root
         super()._handle(message)
 
     def _go_on(self, window: WindowState) -> Steps[Grant | None]:

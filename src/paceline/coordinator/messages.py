@@ -187,7 +187,7 @@ class Parts(Message):
 
 
 class Proceed(Message):
-    main: int
+    main: int | None  # None only in an SPMD window, as in `Grant`
     stopped: bool
     frozen: str | None = None  # as in Share, at the first barrier of several processes
 
@@ -222,6 +222,7 @@ class Grant(Message):
     number: int = 0  # among its worker's leases, since one that is granted ahead may overtake
     settled: int = 0  # no batch of a stream before this one will be lent again
     spmd: bool = False  # without a span: an SPMD window is open, as in `comm.spmd`
+    main: int | None = None  # unless the successor to a lost one has yet to be named
     schedulers: Blob | None = None  # the first time after a contribution has announced them
 
 

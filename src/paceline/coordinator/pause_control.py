@@ -72,7 +72,14 @@ class PauseControl:
 
     def wanted(self, steps: int) -> bool:
         joiners = bool(self.admission.join_requests or self._server_set.newcomers)
-        return self.saving.due(steps) or joiners or self.drift.due or self.urgent
+        return (
+            self.saving.due(steps) or joiners or self.drift.due or self.urgent or bool(self._owed)
+        )
+
+    def main_in_pass(self) -> int | None:
+        """The main worker or its successor. None while that has yet to get a lost one's `keep=`,
+        without which it might save a worse model over the best."""
+        return None if self._owed else self._team.elect()
 
     @property
     def catchup_wanted(self) -> bool:

@@ -135,6 +135,11 @@ class Handoff(Message):
     """
 
     keep: Blob
+    aging: bool = False  # all workers may go on changing theirs, since each runs every batch
+
+    @property
+    def parts(self) -> dict[str, Blob]:
+        return {"earlier keep" if self.aging else "keep": self.keep}
 
 
 class Halt(Message):

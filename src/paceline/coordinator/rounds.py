@@ -153,7 +153,6 @@ class WindowTerms(Struct, frozen=True):
     prefetch: int
     root: int | None  # as in Reduce
     spmd: bool = False
-    main: int | None = None  # in an SPMD window
 
 
 class Window(Message):

@@ -18,7 +18,7 @@ from paceline.strategies.base import Scene
 
 class SpmdWindow(OpenWindow):
     def __init__(self, run_state: RunState, scene: Scene, terms: WindowTerms, tally: Tally) -> None:
-        terms = replace(terms, spmd=True, main=run_state.team.elect())
+        terms = replace(terms, spmd=True)
         super().__init__(run_state, scene, terms, tally)
         self._answers: dict[int, Stepped] = {}  # to an urgent recall
         self._regrouping = False
@@ -57,7 +57,7 @@ class SpmdWindow(OpenWindow):
         if self._regrouping and not route.blocked_by:
             self._regrouping = False
             route.enter_window()
-            self._broadcast(Proceed(run_state.team.elect(), stopped=False))
+            self._broadcast(Proceed(run_state.pause_control.main_in_pass(), stopped=False))
 
     @property
     def ended(self) -> bool:

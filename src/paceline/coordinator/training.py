@@ -45,7 +45,6 @@ class Training:
         self._idle = False  # as it closed, since a late contribution must not tell workers apart
         self.tally = Tally(plan, run_state.out)
         self._run_state = run_state
-        self._main = run_state.team.main
         workers = list(run_state.team.live)
         self.ledger = ledger_for(plan, workers, run_state.policy.lockstep)
         self._data = OwnData() if self.ledger.local else SameStream()
@@ -67,6 +66,7 @@ class Training:
             run_state.link_costs,
             plan.spmd,
             plan.least_rows,
+            run_state.team.main,
         )
         run_state.route.spmd = plan.spmd
         if cursor:
@@ -83,6 +83,7 @@ class Training:
     def resume(self) -> None:
         """The pause is over."""
         self.paused = self.ledger.halted = False
+        self._name_main()
         for worker in self._run_state.team.live:
             self._run_state.out.send(worker, Resume(over=self.ledger.spent))
         if self.ledger.spent:
@@ -186,13 +187,7 @@ class Training:
         if self.window and self._defers("loss", worker):
             self.window.stop()
             return
-        if self._main == worker and run_state.team.members[worker].attends and not self.over:
-            self._main = None
-            run_state.out.remark(
-                "no worker is main until this loop over run.batches ends, so run.every is false "
-                "meanwhile. Its successor has keep= as it was when the loop began, at the last "
-                "best score, or at a SIGTERM"
-            )
+        self._name_main()
         self._dispatcher.lose(worker)
         self._dispatcher.wake()
         self.holders.discard(worker)
@@ -304,6 +299,14 @@ class Training:
             self._data.observe(contribution.worker, contribution.data)
         if lease and contribution.draws:
             run_state.draws.observe(lease.version, contribution)
+
+    def _name_main(self) -> None:
+        """After a loss or a pause. Once the pass is over, `Rest` names the successor."""
+        run_state = self._run_state
+        self.scene.main = main = None if self.over else run_state.pause_control.main_in_pass()
+        if main is not None:  # a successor may have had no piece so far
+            members = run_state.team.members
+            members[main].attends |= any(member.attends for member in members.values())
 
     def _open(self) -> None:
         self._run_state.pause_control.saving.opened()

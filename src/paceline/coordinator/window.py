@@ -51,7 +51,7 @@ class OpenWindow:
             return None
         if not (exchange := run_state.route.window_terms()):
             return None
-        start = Grant(None, log.version, log.steps, metrics)
+        start = Grant(None, log.version, log.steps, metrics, main=scene.main)
         start.loss_scale = run_state.loss_scale.scale if run_state.loss_scale else None
         indices, weight, overlap, root = exchange
         terms = WindowTerms(

@@ -32,6 +32,7 @@ class Scene:
     link_costs: LinkCosts
     spmd: bool = False  # every worker runs the loop's body in every round
     least_rows: int = 0  # as in `Plan`
+    main: int | None = None  # as in `Grant`
 
 
 class Policy(ABC):

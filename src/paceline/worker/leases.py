@@ -99,6 +99,8 @@ class Leases:
             context.replica.restore_buffers(exchange.updated_buffers.union(self.changed_buffers))
             exchange.updated_buffers.clear()
         worker.steps, worker.workers = grant.steps, grant.workers
+        if grant.main == worker.session.rank:
+            worker.session.take_lead()
         self._feed.release(grant.settled)
         worker.metrics.follow(grant.metrics)
         schedulers.follow(context.optimizers, grant.schedulers)

@@ -10,6 +10,7 @@ from paceline.api.checks.drift import DriftCheck
 from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.recovery.resume import kept
+from paceline.recovery.resume.scores import Scores
 from paceline.state import randomness, tree
 from paceline.state.frozen import without
 from paceline.state.optimizers import portable
@@ -34,6 +35,7 @@ class SharedParts:
         self._model: dict[str, str] = {}  # its digests at the end of the last pass
         self._options = context.optimizers.options()
         self._trained = self._trainable()
+        self._kept: dict[str, str] = {}  # digests, from when all workers last had the same
         self.known_edits: set[str] = set()
 
     def settle(self) -> None:
@@ -125,6 +127,9 @@ class SharedParts:
             context.optimizers.load(tree.decode(parts["optimizer"]))
         if "keep" in parts:
             kept.restore(self.keep, tree.decode(parts["keep"]))
+            self._kept = self._digests_of_keep()
+        if "earlier keep" in parts:
+            self._inherit(tree.decode(parts["earlier keep"]))
         if "groups" in parts:
             groups = tree.decode(parts["groups"])
             context.optimizers.set_options(
@@ -157,7 +162,19 @@ class SharedParts:
         return portable([s.state_dict() if hasattr(s, "state_dict") else {} for s in schedulers])
 
     def _keep_digest(self) -> dict[str, str]:
-        return {"keep": tree.digest(kept.states_of(self.keep))} if self.keep else {}
+        self._kept = self._digests_of_keep()
+        return {"keep": tree.digest(self._kept)} if self.keep else {}
+
+    def _digests_of_keep(self) -> dict[str, str]:
+        return {name: tree.digest(state) for name, state in kept.states_of(self.keep).items()}
+
+    def _inherit(self, states: Mapping[str, Any]) -> None:
+        """From a lost main worker. What this one has changed too is newer, but for best scores."""
+        changed = {
+            n for n, digest in self._digests_of_keep().items() if digest != self._kept.get(n)
+        }
+        kept.restore(self.keep, {name: states[name] for name in states if name not in changed})
+        Scores({name: self.keep[name] for name in changed}).show_best(states)
 
 
 def modes_of(model: nn.Module, keep: Mapping[str, Any]) -> dict[str, bool]:

@@ -89,7 +89,7 @@ class Session:
                 self._resting = False
                 self._learn(message)
             elif isinstance(message, Handoff) and self.parts:
-                self.parts.load({"keep": message.keep})
+                self.parts.load(message.parts)
 
     def begin_pass(self, plan: m.Plan, traits: dict[str, str], order: Order | None) -> Order | None:
         """Returns the main worker's order. Check `stopped`: there may be no pass."""

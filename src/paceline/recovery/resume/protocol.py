@@ -75,9 +75,9 @@ class PauseProtocol(ABC):
             parts["directions"] = tree.encode(exchange.directions())
             channel.send(Answer(state_request.number, parts))
 
-    def hand_off(self) -> None:
+    def hand_off(self, aging: bool = False) -> None:
         """Leave `keep=` with the coordinator, for the others to have if this worker is lost."""
-        self._session.channel.send(Handoff(self._parts.encode("keep")))
+        self._session.channel.send(Handoff(self._parts.encode("keep"), aging))
 
     def give_notice(self) -> None:
         self._leaving = True
@@ -114,8 +114,8 @@ class PauseProtocol(ABC):
                     channel.send(Weights(self._parts.agreed_weights()))
                 case Weights(state) if drift:
                     drift.adopt(state)
-                case Handoff(keep):
-                    self._parts.load({"keep": keep})
+                case Handoff() as handoff:
+                    self._parts.load(handoff.parts)
                 case Missed():
                     self._miss("its epoch ended, or paused, before it was ready")
                     return False

@@ -212,7 +212,7 @@ class Recovery(PauseProtocol):
             self._worker.exchange.hurry()
             self._new_best = True
         if self._new_best and (start := perf_counter()) >= self._hand_off_from:
-            self.hand_off()
+            self.hand_off(aging=self._worker.form == "script")
             self._hand_off_from += _THRIFT * (perf_counter() - start)
             self._new_best = False
 
