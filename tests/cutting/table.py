@@ -51,8 +51,8 @@ class Batch:
 class Row:
     title: str
     loss: Callable
-    own_loop: str  # "exact", or words of the refusal
-    run_step: str
+    meeting: str  # "exact", or words of the refusal
+    in_pieces: str  # likewise, where the workers cannot meet in the body
     collate: Callable | None
 
 
@@ -61,9 +61,9 @@ COUPLED, DENOMINATORS, NO_MEAN = "affect each other", "different denominators", 
 PLACED = "according to its place"
 
 
-def row(title, own_loop="exact", run_step=None, collate=None):
+def row(title, meeting="exact", in_pieces=None, collate=None):
     def add(loss):
-        TABLE[loss.__name__] = Row(title, loss, own_loop, run_step or own_loop, collate)
+        TABLE[loss.__name__] = Row(title, loss, meeting, in_pieces or meeting, collate)
         return loss
 
     return add
@@ -251,12 +251,12 @@ def dot(model, b):
     return 0.02 * error.dot(error) + 0.01 * model(b).norm() ** 2
 
 
-@row("two terms with different denominators", run_step=DENOMINATORS)
+@row("two terms with different denominators", in_pieces=DENOMINATORS)
 def two_denominators(model, b):
     return ignored(model, b) + class_weights(model, b) + F.mse_loss(model(b), b.target)
 
 
-@row("a loop over time steps with `ignore_index`", run_step=DENOMINATORS)
+@row("a loop over time steps with `ignore_index`", in_pieces=DENOMINATORS)
 def by_time_step(model, b):
     scores = model.steps(b)
     return sum(F.cross_entropy(scores[:, step], b.tokens[:, step]) for step in range(3)) / 3
@@ -455,10 +455,13 @@ def train(loss, form, wrap=None, joining=None, **options):
 
 def as_markdown():
     """For the manual."""
-    lines = ["| Loss or layer | The script steps | `run.step` |", "|---|---|---|"]
+    lines = [
+        "| Loss or layer | `sync`, with or without `run.step` | `sync:via=server` |",
+        "|---|---|---|",
+    ]
     for each in TABLE.values():
         cells = [
-            "exact" if cell == "exact" else "refused" for cell in (each.own_loop, each.run_step)
+            "exact" if cell == "exact" else "refused" for cell in (each.meeting, each.in_pieces)
         ]
         lines.append(f"| {each.title} | {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -34,7 +34,7 @@ def assert_exact(loss, wrap=None, **options):
 
 @pytest.mark.parametrize("name", WITHOUT_BUFFERS)
 def test_the_table(name):
-    if (expected := table.TABLE[name].run_step) == "exact":
+    if (expected := table.TABLE[name].in_pieces) == "exact":
         assert_exact(name)
     else:
         with pytest.raises(paceline.UsageError, match=expected):

@@ -11,10 +11,8 @@ from cutting import table
 from live.launching import launch
 
 
-def assert_as_listed(run, name, form):
-    row = table.TABLE[name]
-    expected = row.own_loop if form == "own loop" else row.run_step
-    if expected != "exact":
+def assert_as_listed(run, name):
+    if (expected := table.TABLE[name].meeting) != "exact":
         run.failed_with(expected, "table.py:")
         return
     plain = table.train(name, "plain")
@@ -30,14 +28,14 @@ CHOSEN += [(name, "run.step") for name in ("vae", "class_weights", "running_mean
 
 @pytest.mark.parametrize(("name", "form"), CHOSEN)
 def test_on_two_workers(tmp_path, name, form):
-    assert_as_listed(launch(tmp_path, table.train, 2, loss=name, form=form), name, form)
+    assert_as_listed(launch(tmp_path, table.train, 2, loss=name, form=form), name)
 
 
 @pytest.mark.parametrize("form", ["own loop", "run.step"])
 @pytest.mark.parametrize("name", table.TABLE)
 def test_on_three_workers_of_two_hosts(tmp_path, name, form):
     run = launch(tmp_path, table.train, 3, hosts="aab", loss=name, form=form)
-    assert_as_listed(run, name, form)
+    assert_as_listed(run, name)
 
 
 def test_the_manual_has_the_table():

@@ -137,7 +137,7 @@ def test_what_the_first_batch_sets_is_the_same_on_all_workers(tmp_path):
 
 
 def test_where_workers_cannot_meet_such_a_model_must_see_a_batch_before_join(tmp_path):
-    run = launch(tmp_path, initialised, 2, form="run.step")
+    run = launch(tmp_path, initialised, 2, "--strategy", "sync:via=server", form="run.step")
     run.failed_with("scale is set from the rows", "run a batch through the model before join")
 
 

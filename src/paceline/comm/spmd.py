@@ -20,7 +20,14 @@ from msgspec.structs import replace
 
 from paceline.comm.protocol import Abandoned, GroupProtocol, Steps, WindowState, least_crossing
 from paceline.coordinator.messages import Gone, Grant, Message, Proceed, Span
-from paceline.coordinator.rounds import GradientReady, RoundHeader, SpmdEnd, Stepped, Window
+from paceline.coordinator.rounds import (
+    GradientReady,
+    RoundHeader,
+    SpmdEnd,
+    Stepped,
+    Window,
+    WindowTerms,
+)
 
 
 class SpmdProtocol(GroupProtocol):
@@ -36,6 +43,10 @@ class SpmdProtocol(GroupProtocol):
     @property
     def members(self) -> list[int]:
         return self._members
+
+    @property
+    def terms(self) -> WindowTerms:
+        return self._open.terms
 
     @property
     def version(self) -> int:

@@ -217,7 +217,7 @@ class Dispatcher:
         run_state.route.grant(worker, grant, run_state.lag)
 
     def _brief(self, worker: int, grant: Grant) -> None:
-        grant.main = self._scene.main
+        grant.main, grant.must_meet = self._scene.main, self._scene.must_meet
         self._run_state.policy.brief(grant, self._scene)
         if (schedulers := self._run_state.log.schedulers) and worker not in self._scheduling:
             self._scheduling.add(worker)

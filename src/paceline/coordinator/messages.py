@@ -223,6 +223,7 @@ class Grant(Message):
     settled: int = 0  # no batch of a stream before this one will be lent again
     spmd: bool = False  # without a span: an SPMD window is open, as in `comm.spmd`
     main: int | None = None  # unless the successor to a lost one has yet to be named
+    must_meet: bool = False  # a contribution has said so, and the body now runs once a batch
     schedulers: Blob | None = None  # the first time after a contribution has announced them
 
 
@@ -254,6 +255,7 @@ class Contribution(Message):
     filtered: int = 0  # samples that the loader's `collate_fn` has dropped
     data: DataReport | None = None
     exhausted: bool = False  # the stream or the worker's local data had ended
+    must_meet: bool = False  # its batch is to be done again, by workers that meet in the body
     attends: bool = False  # the loop body asks for the main worker, so it must keep running
     busy: float = 0.0  # seconds
     waited: float = 0.0  # seconds, before this lease

@@ -87,7 +87,8 @@ class SpmdWindow(OpenWindow):
             scale.scale = end.overflowed  # that batch has counted towards its growth
             scale.overflowed(end.overflowed)
         if end.driven:  # a new group can step the optimizer in parts
-            self._scene.spmd, run_state.route.spmd, run_state.route.broken = False, False, True
+            self._scene.spmd = self._scene.must_meet = run_state.route.spmd = False
+            run_state.route.broken = True
         dispatcher.wake()
         return False
 

@@ -43,6 +43,7 @@ class Tally:
         self._latest = 0
         self._recorded = 0
         self._uneven: dict[Span, tuple[int, int]] = {}  # samples and filtered, if not its size
+        self._last_drops: list[tuple[Span, int, str]] = []  # all of one batch
         self.recount()
 
     def recount(self) -> None:
@@ -138,6 +139,16 @@ class Tally:
     def drop(self, span: Span, samples: int, reason: str) -> None:
         if samples:
             self._epochs[self._index(span)].dropped[reason] += samples
+            if self._last_drops and self._last_drops[0][0].batch != span.batch:
+                self._last_drops = []
+            self._last_drops.append((span, samples, reason))
+
+    def forget_drops(self, batch: int) -> None:
+        """The batch in hand is to be done again from its start."""
+        drops, self._last_drops = self._last_drops, []
+        for span, samples, reason in drops:
+            if span.batch == batch:
+                self._epochs[self._index(span)].dropped -= Counter({reason: samples})
 
     def explain_drops(self, spmd: bool, unpushed: int) -> None:
         """As the pass closes. `unpushed` samples were still with workers when it was ended."""

@@ -53,7 +53,7 @@ class Team:
         return self.main
 
     def elect(self) -> int:
-        """Return the main worker, naming a successor if there is none. Only between passes."""
+        """Return the main worker, naming a successor if there is none."""
         self.main = self.state_source()
         return self.main
 

@@ -52,6 +52,7 @@ class Training:
         self._skipped: int | None = None  # the latest batch of which a piece had no step
         self._suspect: set[Span] = set()  # spans that have been non-finite once
         self._spoiled: str | None = None  # why this round cannot be committed
+        self._asking: list[tuple[Lease, Contribution]] = []  # this round's that `must_meet`
         self._kept: dict[int, list[Staged]] = {}  # answered, but the gradients are yet to be pushed
         # Pushes that have come through servers before the inner steps that they follow.
         self._early: dict[int, Contribution] = {}
@@ -112,6 +113,8 @@ class Training:
                 run_state.record_waste(
                     run_state.log.enter(lost, contribution, run_state.out.now), DUPLICATE
                 )
+        elif contribution.must_meet:
+            self._asking.append((lease, contribution))
         elif not contribution.finite:
             self._reject(lease, contribution)
             self._dispatcher.wake()
@@ -225,7 +228,7 @@ class Training:
             if self.over:
                 dispatcher.dismiss(cut=self._ended, idle=self._idle)
                 return
-            if (log.buffer or self._spoiled) and run_state.policy.due(self.scene):
+            if (log.buffer or self._spoiled or self._asking) and run_state.policy.due(self.scene):
                 if not self._settle():
                     return
                 if run_state.policy.wakes():
@@ -370,24 +373,15 @@ class Training:
     def _settle(self) -> bool:
         """Commit the buffer, or drop it if it is spoiled. False if the route needs more time."""
         run_state = self._run_state
+        copying = run_state.pause_control.admission.catchup_sources.copying
         self._spoiled = self._spoiled or (SKIPPED if self._lacks_rows() else None)
-        if self._spoiled or all(
-            each.contribution.made == "nothing" for each in run_state.log.buffer
-        ):
-            buffer = run_state.log.clear()
-            if self._spoiled:
-                for staged in buffer:
-                    self._drop(staged.lease, staged.contribution, self._spoiled)
-            else:
-                self._count([(staged.lease.span, staged.contribution) for staged in buffer])
-            self._spoiled = None
-            run_state.route.discard()
-            self._halt_if_wanted()
-            return True
-        if (
-            not run_state.route.prepare(run_state.log.buffer)
-            or run_state.pause_control.admission.catchup_sources.copying
-        ):
+        if self._asking and copying:  # no window could open
+            return False
+        idle = all(each.contribution.made == "nothing" for each in run_state.log.buffer)
+        if self._spoiled or self._asking or idle:
+            self._discard()
+            return not run_state.route.blocked_by
+        if not run_state.route.prepare(run_state.log.buffer) or copying:
             return False
         threshold = run_state.policy.threshold(self.scene) if run_state.out.detailed else 0
         update, buffer = run_state.log.commit()
@@ -402,6 +396,24 @@ class Training:
         self._account(update, buffer, threshold)
         self._halt_if_wanted()
         return True
+
+    def _discard(self) -> None:
+        """The round makes no update. If its workers must meet, they do its batch again."""
+        run_state, asking, self._asking = self._run_state, self._asking, []
+        answers = [(staged.lease, staged.contribution) for staged in run_state.log.clear()]
+        if self._spoiled:
+            for lease, contribution in answers + asking:
+                self._drop(lease, contribution, self._spoiled)
+        elif asking:
+            self.ledger.next_batch = batch = asking[0][0].span.batch
+            self.tally.forget_drops(batch)
+        else:
+            self._count([(lease.span, contribution) for lease, contribution in answers])
+        self._spoiled = None
+        run_state.route.discard()
+        if asking and not self._ended:
+            self.scene.must_meet, self.scene.spmd = True, run_state.route.begin_spmd()
+        self._halt_if_wanted()
 
     def _lacks_rows(self) -> bool:
         """Whether the buffer is only a part of a batch that counts whole or not at all."""

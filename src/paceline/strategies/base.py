@@ -32,7 +32,9 @@ class Scene:
     link_costs: LinkCosts
     spmd: bool = False  # every worker runs the loop's body in every round
     least_rows: int = 0  # as in `Plan`
-    main: int | None = None  # as in `Grant`
+    # As in `Grant`:
+    main: int | None = None
+    must_meet: bool = False
 
 
 class Policy(ABC):

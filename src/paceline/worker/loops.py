@@ -483,7 +483,7 @@ def _kind_of_pass(worker: Worker, feed: Feed | None = None) -> type[Pass]:
         return SoloPass
     if cuts and isinstance(exchange, GroupExchange) and not (codec and codec._takes_momentum):
         return SpmdPass
-    if isinstance(exchange, VirtualExchange) and worker.runs_every_batch:
+    if isinstance(exchange, VirtualExchange) and not worker.micro_batch:
         plain = cuts and exchange.modelled == "allreduce" and not codec
         if exchange.world.measures or (plain and not isinstance(feed, LocalFeed)):
             return VirtualPass

@@ -24,12 +24,15 @@ from paceline.worker.worker import Worker
 
 
 class PiecewisePass(Pass):
+    _can_meet = False  # the pass can go on with a body that runs once for each batch
+
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         super().__init__(worker, feed, weigh)
         self._pieces: deque[Span] = deque()  # what remains of the lease
         self._cut: PieceTurn | None = None  # while the body runs on a part of a batch
         self._fresh = True  # the lease is one piece, and the start of a contribution
         self._resuming = False  # the lease has yet to be given the worker's own buffers
+        self._initial: dict[str, bytes] = {}  # what a piece has set before it was given up
         self._stepped_pieces = self._unstepped = 0  # that have had a gradient
 
     def step(self, metrics: dict[str, float]) -> None:
@@ -44,8 +47,12 @@ class PiecewisePass(Pass):
         try:
             self._committed.require_no_gradient_since()
             with self._worker.guards.steps.lifted():
-                self._count_piece(metrics)
-                self._finish_piece()
+                if self._cut and self._cut.must_meet():
+                    self._worker.metrics.add(metrics, 0.0, self._contribution)  # to be read back
+                    self._give_up_piece(self._cut)
+                else:
+                    self._count_piece(metrics)
+                    self._finish_piece()
         except BaseException as error:
             self._failure = error
             raise
@@ -80,7 +87,7 @@ class PiecewisePass(Pass):
         worker = self._worker
         hooks = intercepting_backward(weighed, worker.script)
         with hooks if self._has_pieces() else nullcontext():
-            while self._pieces and not worker.session.stopped:
+            while self._goes_on_in_pieces():
                 if (batch := self._load_piece()) is EXHAUSTED or batch is NO_ROWS:
                     self._contribution.exhausted = batch is EXHAUSTED
                     self._finish_piece()
@@ -93,6 +100,9 @@ class PiecewisePass(Pass):
                 self._after_body()
                 if self._piece:
                     self._finish_unstepped()
+
+    def _goes_on_in_pieces(self) -> bool:
+        return bool(self._pieces) and not self._worker.session.stopped
 
     def _await_lease(self) -> Grant:
         grant = super()._await_lease()
@@ -125,7 +135,8 @@ class PiecewisePass(Pass):
             self._turn = Turn(worker.cutting, None, 0, self._weight)
             return
         self._turn = turn = self._new_turn(batch, is_cut)
-        self._cut = PieceTurn(turn, worker.cutting.parameters, self._can_redo, self._on_weight)
+        parameters, can_meet = worker.cutting.parameters, self._can_meet and not worker.micro_batch
+        self._cut = PieceTurn(turn, parameters, self._can_redo, can_meet, self._on_weight)
 
     def _is_piece(self) -> bool:
         return self._cut is not None
@@ -160,6 +171,24 @@ class PiecewisePass(Pass):
         else:  # a mean of nothing, which is NaN
             worker.context.gradients.discard()
         turn.add_metrics(metrics, worker.metrics, contribution)
+
+    def _give_up_piece(self, cut: PieceTurn) -> None:
+        """No worker's piece of this batch counts, and the body runs on it again."""
+        self._worker.gathers |= cut.has_denominators
+        self._initial = cut.initial()
+        self._turn = Turn(self._worker.cutting, None, 0, 0.0)  # that of the redo will be checked
+        self._stop_weighing()
+        self._worker.context.gradients.discard()
+        self._worker.context.gradients.reset()
+        self._leases.changed_buffers = self._worker.context.replica.changed_buffers()
+        self._ask_to_meet()
+
+    def _ask_to_meet(self) -> None:
+        span, self._piece = self._leases.grant.span, None
+        assert span
+        asking = self._contribution = self._reports.blank(self._contribution.waited)
+        asking.must_meet, asking.skipped = True, span.size
+        self._hand_over()
 
     def _can_redo(self) -> bool:
         least = 4 if self._worker.cutting.has_batch_norm else 2

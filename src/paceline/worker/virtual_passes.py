@@ -6,7 +6,7 @@ takes the virtual time of its worker's share and of its bytes.
 
 A script that turns out to call `run.step` has its first batch done in this way too. Each lease of
 that batch is then answered with the whole batch's gradient, and the rest goes piece by piece,
-unless the body has collectives.
+unless the body has collectives or a piece shows that the workers must meet.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from torch import Tensor
 from paceline.coordinator.messages import Span
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.worker.committed import gradient_stamps
+from paceline.worker.cutting.pieces import PieceTurn, load_initial
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed
 from paceline.worker.data.rows import scaled
 from paceline.worker.piecewise import PiecewisePass
@@ -44,6 +45,8 @@ class _Batch:
 
 
 class VirtualPass(PiecewisePass):
+    _can_meet = True
+
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         super().__init__(worker, feed, weigh)
         assert isinstance(worker.exchange, VirtualExchange)
@@ -76,6 +79,7 @@ class VirtualPass(PiecewisePass):
             return super().step(metrics)
         worker.choose_form("run")
         worker.guards.check_scaled()
+        worker.guards.note_weights()  # a body that runs once for the batch may set them
         replica = worker.context.replica
         gradients = {each: each.grad for each in replica.parameters if each.grad is not None}
         buffers = {index: replica.live(index).clone() for index in replica.changed_buffers()}
@@ -109,6 +113,21 @@ class VirtualPass(PiecewisePass):
 
     def _run(self) -> Iterator[Any]:
         worker = self._worker
+        while self._pieces and not worker.session.stopped:
+            yield from self._run_batches() if worker.runs_every_batch else super()._run()
+
+    def _goes_on_in_pieces(self) -> bool:
+        return not self._worker.runs_every_batch and super()._goes_on_in_pieces()
+
+    def _give_up_piece(self, cut: PieceTurn) -> None:
+        super()._give_up_piece(cut)
+        while self._pieces and not self._leases.grant.must_meet:  # the batch's other leases
+            self._ask_to_meet()
+        load_initial(self._turn, [self._initial])
+        self._worker.gathers = True
+
+    def _run_batches(self) -> Iterator[Any]:
+        worker = self._worker
         with intercepting_backward(self._backward_pass, worker.script):
             while self._pieces and worker.runs_every_batch and not worker.session.stopped:
                 if (batch := self._load_batch()) is EXHAUSTED or batch is NO_ROWS:
@@ -118,7 +137,6 @@ class VirtualPass(PiecewisePass):
                 self._after_body()
                 if self._hand:
                     self._finish_batch(self._hand)
-        yield from super()._run()
 
     def _load_batch(self) -> Any:
         worker, session, span = self._worker, self._worker.session, self._pieces[0]

@@ -124,6 +124,11 @@ class AllreduceRoute(Route):
         overlap = self._overlap and (not self._coded or all(offer.advances for offer in offers))
         return sorted(self._expected), self._weight, overlap, self._root
 
+    def begin_spmd(self) -> bool:
+        self.spmd = True
+        self._regroup()  # each worker must have the whole of the optimizer's state
+        return True
+
     def enter_window(self) -> None:
         self._in_window = True
 

@@ -49,6 +49,10 @@ class Route:
         follow from the exchange."""
         return None
 
+    def begin_spmd(self) -> bool:
+        """Between two rounds. Returns whether SPMD windows follow, unlike in a simulation."""
+        return False
+
     def enter_window(self) -> None:
         raise NotImplementedError
 

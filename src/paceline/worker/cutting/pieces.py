@@ -5,6 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from paceline.errors import UsageError
+from paceline.worker.cutting import state
+from paceline.worker.cutting.losses import Loss
+from paceline.worker.cutting.meetings import SharedTurn
 from paceline.worker.cutting.turns import Turn
 from paceline.worker.cutting.weighing import Weighing
 from paceline.worker.spmd.hooks import Backward
@@ -13,6 +17,7 @@ from paceline.worker.spmd.hooks import Backward
 class PieceTurn:
     """Args:
     can_redo: whether the piece could be done again as two.
+    can_meet: whether the batch could be done again by workers that meet in the body.
     on_weight: hears the piece's weight before its first backward pass, or None if the gradient
         must not leave during that pass.
     """
@@ -22,16 +27,32 @@ class PieceTurn:
         turn: Turn,
         parameters: list[Tensor],
         can_redo: Callable[[], bool],
+        can_meet: bool,
         on_weight: Callable[[float | None], None],
     ) -> None:
         self.turn = turn
         self.redo = False  # two sizes must show how the loss depends on the rows
         self._parameters, self._can_redo, self._on_weight = parameters, can_redo, on_weight
+        self.has_denominators = False  # that differ, so that the workers must add each up first
+        self._can_meet = can_meet
         self._in_backward = False
+
+    def must_meet(self) -> bool:
+        """At `run.step`: whether only workers that meet in the body can do justice to the batch."""
+        check = self.turn.check
+        if self.has_denominators or not (self._can_meet and (tape := check.tape)):
+            return self.has_denominators
+        with check.paused():  # a statistic that the first batch has set is simply averaged
+            return not all(state.can_be_averaged(tape, w, exactly=False) for w in check.initial())
+
+    def initial(self) -> dict[str, bytes]:
+        """The tensors that the first batch has set from the piece's rows."""
+        with self.turn.check.paused():
+            return SharedTurn(self.turn, lambda report: None).initial()
 
     def backward_pass(self, backward: Backward, root: Tensor | None) -> Any:
         turn = self.turn
-        if self._in_backward or turn.over:
+        if self._in_backward or turn.over or self.has_denominators:
             return backward()
         loss = turn.read(backward)
         if loss:
@@ -57,7 +78,23 @@ class PieceTurn:
             if turn.reads:  # with `weight=` the script may divide by its own denominator
                 turn.check.note_gradients(gradients)
             if loss:
-                turn.require_one_weight(loss, gradients)
+                self._require_one_weight(loss, gradients)
             if root is not None and found.factor != 1:
                 turn.note_value(root.item())
         return result
+
+    def _require_one_weight(self, loss: Loss, gradients: list[Tensor]) -> None:
+        try:
+            self.turn.require_one_weight(loss, gradients)
+        except UsageError:
+            if not self._can_meet:
+                raise
+            self.has_denominators = True
+
+
+def load_initial(turn: Turn, initial: list[dict[str, bytes]]) -> set[str]:
+    """Take the first of these results of `PieceTurn.initial`, and return its names. The check does
+    not hear of them, since the body may set them again."""
+    SharedTurn(turn, lambda report: None).shared((), initial)
+    names, turn.check.initialised = turn.check.initialised, set()
+    return names

@@ -55,7 +55,9 @@ class Batch:
         """`trains` says that the workers have met to share a backward pass."""
         notes, settled = meeting.notes, not meeting.asks_for_terms
         trains &= settled
-        lost = self.gathered and not notes.keys() >= self.spans.keys()
+        # Under `run.step` no death changes the weights.
+        whole = self.gathered or any(n.form == "run" and n.gathers for n in notes.values())
+        lost = whole and not notes.keys() >= self.spans.keys()
         if (own.accounts and settled) or meeting.skippers:
             # A later account has the metrics of `run.step`. A worker lost since still counts.
             ready = {w: header.ready for w, header in meeting.headers.items() if header.ready}

@@ -6,7 +6,8 @@
     4. When the body has ended, commit the batch. Only a body without `backward()` has to wait here.
 
 A script that turns out to call `run.step` has its first batch done in this way too. All workers
-then leave the window, and go on piece by piece, unless the body has collectives.
+then leave the window and go on piece by piece, unless the body has collectives. They come back for
+a batch that cannot be done in that way.
 """
 
 import math
@@ -26,6 +27,7 @@ from paceline.errors import UsageError
 from paceline.state.gradients import all_finite
 from paceline.state.optimizers import scale_all_
 from paceline.worker.cutting.meetings import SharedTurn
+from paceline.worker.cutting.pieces import load_initial
 from paceline.worker.data.feed import Feed
 from paceline.worker.piecewise import PiecewisePass
 from paceline.worker.spmd.batch import Batch
@@ -41,6 +43,7 @@ from paceline.worker.worker import Worker
 
 
 class SpmdPass(PiecewisePass):
+    _can_meet = True
     _window: Window
     _sharing: Sharing
 
@@ -49,24 +52,27 @@ class SpmdPass(PiecewisePass):
         self._in_window = False
         self._hand: Batch | None = None
         self._read_ahead = ReadAhead()
+        self._initialised: set[str] = set()  # tensors, by a piece that was then given up
 
     def _run(self) -> Iterator[Any]:
+        while (self._pieces or self._leases.grant.spmd) and not self._worker.session.stopped:
+            yield from self._run_window() if self._leases.grant.spmd else super()._run()
+
+    def _run_window(self) -> Iterator[Any]:
         worker = self._worker
-        while self._leases.grant.spmd:
-            self._open_window()
-            hooks = intercepting_backward(self._backward_pass, worker.script, self._grad_pass)
-            with hooks, self._window.sync.variances.watching():
-                while hand := self._next_batch():
-                    if self._has_rows(hand):
-                        yield self._load_batch(hand)
-                        self._after_body()
-                        if worker.session.stopped:
-                            return
-                    if self._hand:
-                        self._finish_batch(hand)
-            self._close_window()
-            self._await_lease()
-        yield from super()._run()
+        self._open_window()
+        hooks = intercepting_backward(self._backward_pass, worker.script, self._grad_pass)
+        with hooks, self._window.sync.variances.watching():
+            while hand := self._next_batch():
+                if self._has_rows(hand):
+                    yield self._load_batch(hand)
+                    self._after_body()
+                    if worker.session.stopped:
+                        return
+                if self._hand:
+                    self._finish_batch(hand)
+        self._close_window()
+        self._await_lease()
 
     def _run_out(self) -> None:
         """The others learn at their next sync point that the script has left its loop."""
@@ -89,6 +95,15 @@ class SpmdPass(PiecewisePass):
         self._sharing = Sharing(worker, self._window, self._meet)
         if self._feed.has_more() is not None:
             self._compare_supplies()
+        elif self._window.was_asked_for:
+            self._share_initial()
+
+    def _share_initial(self) -> None:
+        """The body may not set them again, since it has seen a first batch."""
+        note = self._window.note("open")
+        note.initial, self._initial = self._initial, {}
+        initial = [each.initial for each in self._meet(note).notes.values()]
+        self._initialised = load_initial(self._turn, initial)
 
     def _compare_supplies(self) -> None:
         """Under `local=True` a worker that has run out repeats a batch, if it has ever had one."""
@@ -139,8 +154,9 @@ class SpmdPass(PiecewisePass):
             hand.collectives = Collectives(
                 worker.session.rank, self.share, self._collect, self._unit
             )
-        if worker.gathers:
+        if worker.gathers or worker.form != "script":
             hand.keep_buffers()
+        if worker.gathers:
             self._feed.keep_a_copy()
         self._reports.note_streams()
         worker.guards.steps.begin_piece()
@@ -233,6 +249,8 @@ class SpmdPass(PiecewisePass):
         hand.contribution.metrics.clear()
         worker.metrics.follow(hand.grant.metrics)
         self._turn.add_metrics(metrics, worker.metrics, hand.contribution)
+        worker.cutting.check.initialised |= self._initialised
+        self._initialised = set()
         self._end_turn()
         self._sharing.before_step(hand, None)
         window, scale = self._window, self._leases.loss_scale

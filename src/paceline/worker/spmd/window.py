@@ -28,6 +28,11 @@ class Window:
         self._follow_members()
 
     @property
+    def was_asked_for(self) -> bool:
+        """Whether it follows a round that could not be done piece by piece."""
+        return self._protocol.terms.start.must_meet
+
+    @property
     def spans(self) -> dict[int, Span]:
         """Of the round in hand."""
         return self._protocol.spans
@@ -55,8 +60,9 @@ class Window:
         end.cut |= any(each.kind == "left" for each in notes)
         end.exhausted = all(each.more is False for each in notes)
         recalled = any(header.last for header in meeting.headers.values())
-        stays = any(each.gathers for each in notes)
-        end.driven |= any(each.form == "run" for each in notes) and not stays
+        worker.gathers |= any(each.gathers for each in notes)
+        if not worker.gathers and note.kind != "open":
+            end.driven |= any(each.form == "run" for each in notes)
         self.last |= recalled or end.cut or end.exhausted or end.driven
         return meeting
 

@@ -84,6 +84,7 @@ class RowState:
         self._whole = True  # the variables have all of that batch's rows
         self._spans: Mapping[int, tuple[int, int]] | None = None  # while the rows can be gathered
         self._follows = False  # the last body was of this loop
+        self._met = False  # it had a group
         self._gathers = False
         self._changed = False
         self._kept: dict[str, object] = {}  # what the last body has left in `keep=`
@@ -122,7 +123,8 @@ class RowState:
             kept = [v for v in self._attributes if v.get() is self._kept.get(v.key, UNBOUND)]
             self._withhold(kept, last, _KEPT)
         if last and share.size:
-            jumps = self._follows and not group and share.batch != last.batch + 1
+            met = group and self._met
+            jumps = self._follows and not met and share.batch != last.batch + 1
             moves = share[1:4] != last[1:4] and not (share.whole and last.whole)
             resized = last.size != share.size and self._why != _LOST
             if jumps or moves:
@@ -137,7 +139,7 @@ class RowState:
         self.cut(share, guesses)
         self.batch_size = max(self.batch_size, share.size)
         self._last, self._whole, self._follows = share, share.whole and bool(group), True
-        self._spans, self._why = group.spans if group else None, _MOVED
+        self._spans, self._why, self._met = group.spans if group else None, _MOVED, bool(group)
 
     def cut(self, share: Share, guesses: bool) -> None:
         """Take this worker's rows of state that has the whole batch's.
