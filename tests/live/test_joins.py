@@ -84,7 +84,9 @@ def test_a_worker_comes_back_under_every_strategy(tmp_path, flags):
     launched = launch(tmp_path, dies_under_any, 3, *WAITING, *flags).finished()
     assert changes(launched) == [("lost", 1), ("joined", 1)]
     assert [(e["samples"], e["dropped"]) for e in launched.events("epoch")] == [(96, {})] * 3
-    assert 1 in read_run(tmp_path / "run").committed.worker
+    # Under backup workers race, and the machine's load decides whose work is thrown away.
+    raced = [event["worker"] for event in launched.events("discarded") if "backup" in flags]
+    assert 1 in [*read_run(tmp_path / "run").committed.worker, *raced]
     first, *others = [result["model"] for result in launched.results.values()]
     torch.testing.assert_close(others, [first, first], rtol=0, atol=0)
 
