@@ -127,10 +127,10 @@ class Run:
         self._loops.site = site_of(sys._getframe(1))
         if self._worker.form == "unknown" and calls_only_run_step(sys._getframe(1), self):
             self._worker.choose_form("run")
-        if not self._worker.gathers and self._cuts:
+        if not self._worker.must_meet and self._cuts:
             model = self._worker.context.replica.model
             found = syncs_batch_norm(model) or mentions_gather(sys._getframe(1), self, model)
-            self._worker.gathers = found
+            self._worker.must_meet = found
         return self._batches.make(loader, epochs, weight, local, check_data, per_worker)
 
     def step(self, loss: Tensor | float, **metrics: Tensor | float) -> None:

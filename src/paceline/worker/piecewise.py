@@ -174,7 +174,7 @@ class PiecewisePass(Pass):
 
     def _give_up_piece(self, cut: PieceTurn) -> None:
         """No worker's piece of this batch counts, and the body runs on it again."""
-        self._worker.gathers |= cut.has_denominators
+        self._worker.must_meet |= cut.has_denominators
         self._initial = cut.initial()
         self._turn = Turn(self._worker.cutting, None, 0, 0.0)  # that of the redo will be checked
         self._stop_weighing()

@@ -104,8 +104,8 @@ class VirtualPass(PiecewisePass):
         return values if self._hand else super().total(values, mean)
 
     def collectives(self, user: str) -> Collectives | None:
-        self._worker.gathers |= bool(self._hand)
-        return None if self._worker.gathers else super().collectives(user)
+        self._worker.must_meet |= bool(self._hand)
+        return None if self._worker.must_meet else super().collectives(user)
 
     @property
     def steps_made(self) -> int:
@@ -124,7 +124,7 @@ class VirtualPass(PiecewisePass):
         while self._pieces and not self._leases.grant.must_meet:  # the batch's other leases
             self._ask_to_meet()
         load_initial(self._turn, [self._initial])
-        self._worker.gathers = True
+        self._worker.must_meet = True
 
     def _run_batches(self) -> Iterator[Any]:
         worker = self._worker

@@ -47,7 +47,7 @@ class Worker:
     attends: bool = False  # the loop body has asked which worker is main
     workers: int = 1  # that are in the run
     form: Form = "unknown"
-    gathers: bool = False  # its body has collectives, so that `run.step` cannot deal out pieces
+    must_meet: bool = False  # in the body, as for collectives: `run.step` cannot deal out pieces
     keep: Mapping[str, Any] = field(default_factory=dict)
     no_sync: bool = False  # the script is inside `run.no_sync()`
     setting: str = ""  # the strategy with its codec and its split, for error messages
@@ -73,7 +73,7 @@ class Worker:
     @property
     def runs_every_batch(self) -> bool:
         """Whether the body is to run once for each batch, where the strategy allows that."""
-        return self.form != "run" or (self.gathers and not self.micro_batch)
+        return self.form != "run" or (self.must_meet and not self.micro_batch)
 
     def choose_form(self, form: Form, why: str = "") -> None:
         """Raises `UsageError` if the script has shown the other form. `why` it must be "run"."""

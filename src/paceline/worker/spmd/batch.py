@@ -56,7 +56,7 @@ class Batch:
         notes, settled = meeting.notes, not meeting.asks_for_terms
         trains &= settled
         # Under `run.step` no death changes the weights.
-        whole = self.gathered or any(n.form == "run" and n.gathers for n in notes.values())
+        whole = self.gathered or any(n.form == "run" and n.must_meet for n in notes.values())
         lost = whole and not notes.keys() >= self.spans.keys()
         if (own.accounts and settled) or meeting.skippers:
             # A later account has the metrics of `run.step`. A worker lost since still counts.
@@ -79,7 +79,7 @@ class Batch:
         worker = self._worker
         if self._rollback:
             self._gradients.load(self._rollback.restore())
-        if worker.form == "run" and worker.gathers:
+        if worker.form == "run" and worker.must_meet:
             self.dropped |= self.trained and not self.stepped
             worker.context.gradients.discard()
         if self.spoiled or (self.dropped and worker.form == "run"):

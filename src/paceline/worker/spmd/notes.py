@@ -91,7 +91,7 @@ class Note(Struct, array_like=True):
     initial: dict[str, bytes] = field(default_factory=dict)  # what the first batch has set
     parcel: Parcel | None = None
     pooled: dict[int, int] = field(default_factory=dict)  # as `RunningVariances.prepare` gives
-    gathers: bool = False  # as in `Worker`
+    must_meet: bool = False  # as in `Worker`
     alike: dict[int, str] = field(default_factory=dict)  # digests of buffers that need no mean
 
     @property

@@ -114,7 +114,7 @@ class SpmdPass(PiecewisePass):
         if (idle := [w for w, each in notes.items() if each.idle]) and not window.end.exhausted:
             why = f"{names_of(idle)} has no data to run the loop's body on. Give each worker some"
             self._worker.choose_form("run", why)
-            self._worker.gathers, window.last = False, True
+            self._worker.must_meet, window.last = False, True
 
     def _close_window(self) -> None:
         self._sharing.send_pending("close")
@@ -154,9 +154,9 @@ class SpmdPass(PiecewisePass):
             hand.collectives = Collectives(
                 worker.session.rank, self.share, self._collect, self._unit
             )
-        if worker.gathers or worker.form != "script":
+        if worker.must_meet or worker.form != "script":
             hand.keep_buffers()
-        if worker.gathers:
+        if worker.must_meet:
             self._feed.keep_a_copy()
         self._reports.note_streams()
         worker.guards.steps.begin_piece()
@@ -312,7 +312,7 @@ class SpmdPass(PiecewisePass):
             raise UsageError(
                 "run.gather came after run.step, which ends the batch. Call it before."
             )
-        self._worker.gathers = True
+        self._worker.must_meet = True
         return self._hand.collectives if self._hand else None
 
     @property

@@ -44,7 +44,7 @@ class Window:
     def note(self, kind: Kind) -> Note:
         line = "" if kind in ("end", "left", "open", "close") else script_line()
         note = Note(kind, self._protocol.version, line, self.steps, form=self._worker.form)
-        note.more, note.gathers, self.steps = self._feed.has_more(), self._worker.gathers, []
+        note.more, note.must_meet, self.steps = self._feed.has_more(), self._worker.must_meet, []
         return note
 
     def meet(
@@ -60,8 +60,8 @@ class Window:
         end.cut |= any(each.kind == "left" for each in notes)
         end.exhausted = all(each.more is False for each in notes)
         recalled = any(header.last for header in meeting.headers.values())
-        worker.gathers |= any(each.gathers for each in notes)
-        if not worker.gathers and note.kind != "open":
+        worker.must_meet |= any(each.must_meet for each in notes)
+        if not worker.must_meet and note.kind != "open":
             end.driven |= any(each.form == "run" for each in notes)
         self.last |= recalled or end.cut or end.exhausted or end.driven
         return meeting
