@@ -324,7 +324,9 @@ def noisy(precision, per_worker):
 def test_the_check_passes_random_layers_and_leaves_no_trace(precision, monkeypatch):
     *unchecked, printed = noisy(precision, per_worker=True)
     measured, coupling = [], Replay.coupling
-    monkeypatch.setattr(Replay, "coupling", lambda r: measured.append(coupling(r)) or measured[-1])
+    monkeypatch.setattr(
+        Replay, "coupling", lambda *a: measured.append(coupling(*a)) or measured[-1]
+    )
     *checked, printed_too = noisy(precision, per_worker=False)
     assert measured and 0 < measured[0].size < measured[0].tolerance / 3
     torch.testing.assert_close(checked, unchecked, rtol=0, atol=0)

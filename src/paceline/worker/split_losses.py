@@ -18,7 +18,7 @@ from paceline.parallel.values import put_together, taken_apart, tensors_in
 from paceline.state import randomness, tree
 from paceline.worker.cutting import terms, weighing
 from paceline.worker.cutting.losses import Loss, Losses
-from paceline.worker.cutting.refusals import explaining, several_denominators
+from paceline.worker.cutting.refusals import Explaining, several_denominators
 from paceline.worker.cutting.tape import Tape, recording
 from paceline.worker.cutting.weighing import Piece, Weighing
 
@@ -91,7 +91,7 @@ class WeighedTask(PieceTask):
         return replace(self, x=x, y=y, weigh=None)
 
     def weighing_of(self, *parts: Loss) -> list[Weighing]:
-        with explaining(self.line):
+        with Explaining(self.line):
             for loss in parts:
                 if loss.learns:
                     loss.form.learn([each.reading() for each in parts if each.form is loss.form])

@@ -29,6 +29,7 @@ _THRIFT_AFTER_CHANGE = 200
 _MOST_EXPECTED = 6
 _MOST_FAILURES = 3
 _MOST_ATTEMPTS = 4  # turns that are recorded in a row, while the check is not done
+_NOTHING = nullcontext()
 
 
 class CutCheck:
@@ -45,7 +46,7 @@ class CutCheck:
         self._lines: list[str] = []  # of the turn's backward passes
         self._placed: UsageError | None = None  # if a row's place counts in this turn
         self._was_placed = False  # in the one that was checked before
-        self._exits = ExitStack()
+        self._exits: ExitStack | None = None
         self._dimensions: list[int | None] = []
         self._needed: set[Storage] = set()
         self._attempts = _MOST_ATTEMPTS
@@ -100,11 +101,12 @@ class CutCheck:
         tensors, self._dimensions, from_python = inputs_of(batch, rows)
         self.tape, self._names = Tape([*tensors.values()], rows, from_python), [*tensors]
         self._done, self._needed, self._lines, self._placed = False, set(), [], None
+        self._exits = self._exits or ExitStack()
         self._exits.enter_context(recording(self.tape, self._model if self._padding else None))
         return True
 
     def paused(self, really: bool = True) -> Any:
-        return self.tape.paused() if self.tape and really else nullcontext()
+        return self.tape.paused() if self.tape and really else _NOTHING
 
     def compare(
         self, terms: list[Weighed], gradients: list[Tensor], given: bool, per_worker: bool
@@ -126,24 +128,27 @@ class CutCheck:
             if per_worker:
                 return
             self.teachers.add(p for s, p in tape.parameters.items() if s in self._needed)
-            if not (refusal := self._judge(tape, replay)):
+            if not (refusal := self._judge(tape, replay, gradients)):
                 return
             # In a square tensor the rows may lie along the second dimension.
             other = self._replay(tape, terms, gradients, given, linked, squares=1)
-            if other.dimensions == replay.dimensions or self._judge(tape, other):
+            if other.dimensions == replay.dimensions or self._judge(tape, other, gradients):
                 error, at_once = refusal
                 if at_once:
                     raise error
                 self._placed = self._placed or error
 
-    def _judge(self, tape: Tape, replay: Replay) -> tuple[UsageError, bool] | None:
+    def _judge(
+        self, tape: Tape, replay: Replay, gradients: list[Tensor]
+    ) -> tuple[UsageError, bool] | None:
         """A refusal, and whether it holds whatever the rest of the turn does."""
 
         def replay_of(views: list[View]) -> Replay:
             held = self._hold_initial(tape)
             return Replay(tape, replay.dimensions, views, held, recorded=replay.recorded)
 
-        if difference := replay.coupling():
+        made = {view: each.detach() for each in gradients if (view := tape.find(each))}
+        if difference := replay.coupling(made):
             return refusals.coupled(replay, difference.size), True
         if found := selections.shared_threshold(tape, replay, replay_of):
             return refusals.selected(*found), True
@@ -257,8 +262,9 @@ class CutCheck:
                 self.close()
 
     def close(self) -> None:
-        self.tape = None
-        self._exits.close()
+        exits, self._exits, self.tape = self._exits, None, None
+        if exits:
+            exits.close()
 
     def _all_dimensions(self, tape: Tape, squares: int = 0) -> list[int | None]:
         dimensions = self._dimensions + [0] * (len(tape.inputs) - len(self._dimensions))

@@ -77,8 +77,9 @@ class Loss:
     @property
     def learns(self) -> bool:
         form, rows = self.form, self.piece.rows
-        new_size = not form.sure and all(reading.rows != rows for reading in form.evidence)
-        return not form.plain and (form.rules is None or form.fresh or new_size)
+        if form.plain or form.rules is None or form.fresh:
+            return not form.plain
+        return not form.sure and all(reading.rows != rows for reading in form.evidence)
 
     @property
     def covers_piece(self) -> bool:
@@ -136,7 +137,7 @@ class Loss:
         return self._marked(weighing.alone(found, self.piece, weight))
 
     def _marked(self, found: Weighing) -> Weighing:
-        found.free = any(rule.free for rule in self.form.rules or ())
+        found.free = not self.form.plain and any(rule.free for rule in self.form.rules or ())
         return found
 
 
@@ -151,11 +152,11 @@ class Losses:
     ) -> Loss:
         """Raises `Unclear`."""
         groups = terms.read(nodes)
-        signature = tuple(group[0].names for group in groups)
+        signature = tuple([group[0].names for group in groups])
         line, first = site[0], self._forms.get(((site[0], 0), signature))
         form = first if first and first.partial else self._forms.get((site, signature))
-        is_compiled = any("CompiledFunction" in names for names in signature)
-        eager = self._taped.get(site) if is_compiled and not (form or tape) else None
+        is_compiled = not (form or tape) and any("CompiledFunction" in each for each in signature)
+        eager = self._taped.get(site) if is_compiled else None
         if eager and eager.rules and eager.evidence:
             seen = compiled.Eager(eager.signature, eager.order, eager.rules, eager.evidence[0])
             if aligned := compiled.aligned(groups, seen, piece.rows):

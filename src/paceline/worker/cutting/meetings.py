@@ -91,7 +91,8 @@ class SharedTurn:
 
     def initial(self) -> dict[str, bytes]:
         """The tensors that the first batch has set from this worker's rows."""
-        writes = self._turn.check.initial()
+        if not (writes := self._turn.check.initial()):
+            return {}
         tensors = {each.name: each.tensor.data for each in writes if each.tensor is not None}
         return {name: bytes(bytes_of(each.cpu().contiguous())) for name, each in tensors.items()}
 

@@ -1,7 +1,7 @@
 """What a user is told when a batch cannot be cut: the line, the measured difference and the fix."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from typing import NamedTuple
 
 from paceline.errors import UsageError
 from paceline.worker.cutting.losses import Loss
@@ -108,12 +108,17 @@ def unweighable(line: str, why: str) -> str:
     )
 
 
-@contextmanager
-def explaining(line: str) -> Iterator[None]:
-    try:
-        yield
-    except Unclear as unclear:
-        raise UsageError(unweighable(line, str(unclear))) from None
+class Explaining(NamedTuple):
+    """Turns `Unclear` into a refusal. A generator would cost each step more."""
+
+    line: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Unclear):
+            raise UsageError(unweighable(self.line, str(error))) from None
 
 
 def several_denominators(terms: list[Weighed], loss: Loss, measured: str, fix: str = _STEP) -> str:

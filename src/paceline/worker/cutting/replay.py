@@ -8,6 +8,7 @@ numbers all four times. No shape changes, so the sizes that the script has compu
 What the script computes in half precision is replayed in float32, or rounding would hide much.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -71,6 +72,7 @@ class Replay:
         types = {(view.storage, view.dtype) for own in views.values() for view in own}
         # Unless some bits are read as another type.
         self._widens = len(types) == len(self._last_use) and any(t in _HALF for _, t in types)
+        self._runs: dict[int, dict[View, Tensor]] = {}
         self._still = False  # every place gets the same random numbers
 
     @property
@@ -84,10 +86,12 @@ class Replay:
     def holds(self, storage: Storage) -> bool:
         return storage in self._constants
 
-    def coupling(self) -> Difference:
-        """Of all results together."""
+    def coupling(self, made: dict[View, Tensor] | None = None) -> Difference:
+        """Of all results together. With those that the body has `made`, two runs may do."""
         if not self._results:  # as after `run.gather`, whose rows are constants on the tape
             return Difference(0.0, 0.0, False)
+        if made and not self._values and (size := self._from_the_mean(made)) <= self.tolerance:
+            return Difference(size, self.tolerance, False)
         runs = self.with_halves_exchanged()
         values = {v: [run.pop(v) for run in runs] for v in set(self._values) if v in runs[0]}
         samples, tolerance = [torch.cat([*run.values()]) for run in runs], self.tolerance
@@ -101,19 +105,30 @@ class Replay:
         )
         return Difference(size * float(largest / whole) if whole else size, tolerance, coupled)
 
-    def with_halves_exchanged(self) -> list[dict[View, Tensor]]:
-        """Samples of the results and the values, from the four runs."""
+    def with_halves_exchanged(self, first: int = 0) -> list[dict[View, Tensor]]:
+        """Samples of the results and the values, from the four runs or the last of them."""
         if self._tape.rows < 2:
             raise Inconclusive("a piece has only one row")
         if all(dimension is None for dimension in self.dimensions):
             raise Inconclusive("it is not clear where the batch has its rows")
         try:
-            return [self._run(order, self._results + self._values) for order in self._orders()]
+            for number, order in enumerate(self._orders()):
+                if number >= first and number not in self._runs:
+                    self._runs[number] = self._run(order, self._results + self._values)
+            return [dict(self._runs[number]) for number in range(first, len(_SWAPS))]
         except Inconclusive:
             if not self._widens:
                 raise
-        self._widens = False  # some kernel needs half precision, or the memory does not suffice
-        return self.with_halves_exchanged()
+        # Some kernel needs half precision, or the memory does not suffice.
+        self._widens, self._runs = False, {}
+        return self.with_halves_exchanged(first)
+
+    def _from_the_mean(self, made: dict[View, Tensor]) -> float:
+        """Without noise, the two runs that mix the halves have each row twice between them."""
+        runs = self.with_halves_exchanged(first=2)
+        own = torch.cat([sample(made[view]) for view in runs[0]])
+        mixed = [torch.cat([*run.values()]) for run in runs]
+        return _interaction([own, own, *mixed]) if own.any() else math.inf
 
     def reordering(self) -> Difference:
         """What it does to the results if the rows change places."""

@@ -1,7 +1,7 @@
 """Reads a loss from its autograd graph, as a sum of terms that each reduce over something."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -71,8 +71,10 @@ class Term:
         return not math.prod(self.shape) or any(m.ndim and not m.any() for m in masks)
 
 
-def read(nodes: Iterable[Node]) -> list[list[Term]]:
+def read(nodes: Sequence[Node]) -> list[list[Term]]:
     """The terms in groups. Those of a group are alike, as when a loop has added them up."""
+    if len(nodes) == 1 and hasattr(nodes[0], "_saved_reduction"):  # one of torch's losses
+        return [[_term(nodes[0], _name(nodes[0]), [], ())]]
     groups: dict[object, list[Term]] = {}
     seen = set()
     for term in _terms(nodes):

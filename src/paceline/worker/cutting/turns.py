@@ -106,8 +106,8 @@ class Turn:
         if not (self.reads and self._piece and backward.nodes):
             return None
         line, check, losses = script_line(), self.check, self._cutting.losses
-        site = line, sum(earlier.line == line for earlier in self._read)
-        with check.paused(), refusals.explaining(line):
+        site = line, sum(each.line == line for each in self._read) if self._read else 0
+        with check.paused(), refusals.Explaining(line):
             loss = losses.read(backward.nodes, site, self._piece, self._batch, check.tape)
             form = loss.form
             if form.fresh:
@@ -150,12 +150,14 @@ class Turn:
         return None if by_rows and not found.by_rows else found
 
     def with_others(self, loss: Loss, own: bytes, reports: list[bytes]) -> Weighing:
-        with self.check.paused(), refusals.explaining(loss.line):
+        with self.check.paused(), refusals.Explaining(loss.line):
             return loss.settle(own, reports)
 
     def note_form(self, loss: Loss) -> None:
         """A body that cuts its piece further, with a backward pass for each part, has weighed those
         parts by itself. Only the second pass shows that."""
+        if loss is self._read[0]:
+            return
         first = next(each for each in self._read if each.line == loss.line)
         alike = first is not loss and first.form.signature == loss.form.signature
         if alike and not (first.form.partial or first.covers_piece):
@@ -164,7 +166,7 @@ class Turn:
 
     def as_a_piece(self, loss: Loss, can_redo: Callable[[], bool]) -> Weighing | None:
         """Where workers cannot meet. None if the piece must be done again in two of other sizes."""
-        with self.check.paused(), refusals.explaining(loss.line):
+        with self.check.paused(), refusals.Explaining(loss.line):
             if loss.learns:
                 reading, form = loss.reading(), loss.form
                 if not form.evidence and rules.needs_two_sizes(reading) and can_redo():

@@ -44,6 +44,8 @@ class Weighing:
     @property
     def factor(self) -> float | None:
         """That of all terms with rows, if it is the same."""
+        if len(self.factors) == 1:
+            return self.factors[0][1]
         first, *others = [factor for _, factor in self.factors] or [1.0]
         return first if all(math.isclose(first, each, rel_tol=1e-4) for each in others) else None
 
@@ -78,6 +80,8 @@ def weighed(groups: list[list[Term]], rules: list[Rule], rows: int) -> list[Weig
 
 def alone(terms: Sequence[Weighed], piece: Piece, weight: float | None = None) -> Weighing:
     """If `always_alike` or `alike_here` holds. `weight` is that of an earlier backward pass."""
+    if len(terms) == 1 and weight is None and (only := terms[0]).count and not only.power:
+        return Weighing(float(only.count), [(only.term, 1.0)], by_rows=only.steady)  # one mean
     counts = [each.count for each in terms if each.count is not None]
     if weight is None:
         summed = bool(terms) and all(each.power == 0 for each in terms)
@@ -89,6 +93,8 @@ def alone(terms: Sequence[Weighed], piece: Piece, weight: float | None = None) -
 
 def always_alike(terms: Sequence[Weighed], piece: Piece) -> bool:
     """Whether one weight fits all terms, in this piece and by their form in all others."""
+    if len(terms) == 1:
+        return True
     if all(each.steady for each in terms):
         return piece.rows == piece.planned or len(set(map(_excess, terms))) <= 1
     first, *others = terms
@@ -97,7 +103,7 @@ def always_alike(terms: Sequence[Weighed], piece: Piece) -> bool:
 
 def alike_here(terms: Sequence[Weighed], piece: Piece) -> bool:
     """Whether one weight fits all terms, provided that this holds for the other pieces too."""
-    if all(_close(each, terms[0]) for each in terms):
+    if len(terms) == 1 or all(_close(each, terms[0]) for each in terms):
         return True
     by_rows = [replace(each, steady=each.steady or is_full(each, piece.rows)) for each in terms]
     return all(each.steady for each in by_rows) and always_alike(by_rows, piece)
