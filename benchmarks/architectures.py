@@ -55,7 +55,6 @@ class Architecture:
     data: Callable[[], Batch]
     library: str = "transformers"
     couples: bool = False  # its loss compares the rows of a batch, so the refusal is right
-    two_means: bool = False  # over different numbers, which only the script's own loop can weigh
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         if self.library == "transformers":
@@ -208,7 +207,6 @@ ARCHITECTURES = {
     "bert-pretraining": Architecture(
         BERT("BertForPreTraining"),
         text(labels=some_tokens, next_sentence_label=partial(classes, count=2)),
-        two_means=True,
     ),
     "bert-sequences": Architecture(
         BERT("BertForSequenceClassification", num_labels=CLASSES), text(labels=classes)
@@ -219,7 +217,6 @@ ARCHITECTURES = {
     "bert-answers": Architecture(
         BERT("BertForQuestionAnswering"),
         text(start_positions=positions, end_positions=positions),
-        two_means=True,
     ),
     "t5": Architecture(
         hugging_face("T5ForConditionalGeneration", **T5, **START), text(labels=targets)
@@ -317,14 +314,13 @@ def _let_paceline_step(
 def outcome(name: str, setting: str, form: str, backend: str = "aot_eager") -> tuple[str, str]:
     """A cell of the table, and the run's output if that cell is not as it should be."""
     architecture, output = ARCHITECTURES[name], io.StringIO()
-    inexact = architecture.couples or (architecture.two_means and form == "run.step")
     job = partial(train, architecture, SETTINGS[setting], form, backend)
     try:
         with redirect_stdout(output), redirect_stderr(output):
             distance = paceline.launch(job, workers=2, max_restarts=0, timeout=900)
     except paceline.RunFailed as error:
         refused = "UsageError" in f"{output.getvalue()}{error}"
-        right = refused and inexact
+        right = refused and architecture.couples
         return "refused" if refused else "failed", "" if right else f"{output.getvalue()}{error}"
     cell = f"{distance:.0e}" if setting.endswith("float64") or distance else "runs"
     if architecture.couples:

@@ -133,6 +133,7 @@ def fields(ids):
 
 COLLATE = {
     "right": lambda s: fields(right(s)),
+    "shifted": lambda s: fields(right(s)) | {"ids": F.pad(right(s), (1, -1), value=1)},
     "cropped": lambda s: fields(torch.stack([each[: min(map(len, s))] for each in s])),
     "repeated": lambda s: fields(
         torch.tensor(np.stack([np.resize(t, max(map(len, s))) for t in s]))
@@ -185,6 +186,11 @@ def test_only_masked_padding_is_left_to_each_piece(pooling, loss):
 @pytest.mark.parametrize("collate", ["cropped", "repeated"])
 def test_rows_that_no_filling_gives_are_cut_from_the_whole_batch(collate):
     assert_exact("masked", None, collate=collate)
+
+
+@pytest.mark.parametrize("pooling", ["masked", "unmasked"])
+def test_such_padding_may_be_masked_too(pooling):
+    assert_exact(pooling, pooling == "masked", collate="shifted")
 
 
 def test_padding_that_the_first_batch_does_not_show():

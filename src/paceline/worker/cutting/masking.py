@@ -35,7 +35,7 @@ def is_masked(
     """`names` are those of the tape's inputs. The gradients have followed from all in `needed`."""
     fields = {view: name for (view, _), name in zip(tape.inputs, names, strict=False)}
     padded = {view for view, name in fields.items() if name in padding.fields}
-    if padding.irregular or tape.gathered or len(padded) < len(padding.fields):
+    if padding.crops or tape.gathered or not padding.examples or len(padded) < len(padding.fields):
         return False
     lengths = {v.shape[dim] for v in padded for name, dim in padding.pads if name == fields[v]}
     try:

@@ -5,7 +5,9 @@ sorts them, the middle row is then the short sample's, with and without padding.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor
 
 from paceline.state import tree
-from paceline.worker.data.rows import Dimension, Node, is_order, parse
+from paceline.worker.data.rows import Dimension, Node, RowFinder, UnclearRows, is_order, parse
 
 _MOST_SAMPLES = 32  # from each end of a batch
 _VERIFIED = 6  # further samples
@@ -37,25 +39,26 @@ class Padding:
 
     pads: dict[Dimension, Pad] = field(default_factory=dict)
     common: set[str] = field(default_factory=set)  # fields without rows that follow the longest
-    irregular: bool = False  # those two do not give the whole batch's rows, which must be cut out
+    irregular: set[str] = field(default_factory=set)  # that must be cut out of the whole batch
+    crops: bool = False  # some of those, which nothing can mask
     fixed: dict[Dimension, int] | None = None  # sizes that no sample has changed so far
     examples: list[tuple[Any, Any]] = field(default_factory=list)  # without and with padding
     masked: bool | None = None  # whether the gradient is the same for both, once that is asked
 
     def __bool__(self) -> bool:
-        return bool(self.pads) or self.irregular
+        return bool(self.pads or self.irregular)
 
     @property
     def fields(self) -> set[str]:
-        return {name for name, _ in self.pads} | self.common
+        return {name for name, _ in self.pads} | self.common | self.irregular
 
     def learn(self, other: "Padding") -> None:
         """From other samples."""
         fixed = other.fixed or {}
         self.fixed = fixed if self.fixed is None else dict(self.fixed.items() & fixed.items())
-        if other.pads.keys() - self.pads.keys() or other.irregular > self.irregular:
+        if other.pads.keys() - self.pads.keys() or other.irregular - self.irregular:
             self.pads, self.common = other.pads | self.pads, other.common | self.common
-            self.irregular |= other.irregular
+            self.irregular, self.crops = other.irregular | self.irregular, other.crops or self.crops
             self.examples, self.masked = self.examples + other.examples, None
 
     def surprises(self, batch: Any) -> bool:
@@ -98,7 +101,9 @@ def examine(samples: list[Any], attempt: Attempt) -> Padding:
         if own[short] == own[long]:
             fixed |= {key: own[short]} if has_rows else {}
         elif (together := _sizes(_fields(mixed(short, long))).get(key)) != own[long]:
-            found.irregular |= has_rows and together == own[short]  # it crops to the shortest
+            if has_rows and together == own[short]:
+                found.irregular.add(key[0])
+                found.crops = True
         elif has_rows:
             pairs[key] = short, long
         else:
@@ -117,11 +122,27 @@ def examine(samples: list[Any], attempt: Attempt) -> Padding:
     # The filling may be the sample's own, such as its last value.
     for short, long in [*middles, *product([*sizes][:_VERIFIED], {n for _, n in middles})]:
         made = found.extended(alone[short], mixed(short, long))
-        found.irregular |= not _agree(made, mixed(short, long), rows, drawn)
-    found.irregular |= not all(_is_one_value(k, found, *middles[pairs[k]]) for k in pairs)
-    shortest = [alone[short] for short in sorted({short for short, _ in middles})]
-    found.examples = [(each, found.extended(each, whole)) for each in shortest]
+        found.irregular |= _differing(made, mixed(short, long), rows, drawn)
+    found.irregular |= {k[0] for k in pairs if not _is_one_value(k, found, *middles[pairs[k]])}
+    tried = {*middles, *[(n, p[1]) for key, p in pairs.items() for n in _shorter(sizes, key, p[1])]}
+    if found.irregular:
+        with suppress(UnclearRows):
+            both = [(alone[short], mixed(short, long)) for short, long in sorted(tried)]
+            found.examples = [(_middle_row(one), _middle_row(other)) for one, other in both]
+    else:
+        shorter = [alone[short] for short in sorted({short for short, _ in tried})]
+        found.examples = [(each, found.extended(each, whole)) for each in shorter]
     return found
+
+
+def _shorter(sizes: dict[int, dict[Dimension, int]], key: Dimension, long: int) -> list[int]:
+    """Further samples that get padding, since on one alone it may have no effect by chance."""
+    found = {own[key]: n for n, own in sizes.items() if own.get(key, math.inf) < sizes[long][key]}
+    return [found[sorted(found)[place]] for place in (len(found) // 2, -1)]
+
+
+def _middle_row(batch: Any) -> Any:
+    return RowFinder().rows(batch).cut(1, 2)
 
 
 def _pad(
@@ -153,15 +174,16 @@ def _is_one_value(
     return _close(border, torch.full_like(border, pad.fill))
 
 
-def _agree(made: Any, real: Any, rows: dict[str, int | None], drawn: set[str]) -> bool:
-    """Whether the middle rows do. A length as a part of the longest, for one, would not."""
+def _differing(made: Any, real: Any, rows: dict[str, int | None], drawn: set[str]) -> set[str]:
+    """The fields whose middle rows do, as a length would that is a part of the longest."""
     these, those = _fields(made), _fields(real)
-    return all(
-        _close(*(_middle(each[name], dim) for each in (these, those)))
+    return {
+        name
         for name, dim in rows.items()
         if dim is not None and name in these and name in those and name not in drawn
         if these[name].shape == those[name].shape and not is_order(those[name])
-    )
+        if not _close(_middle(these[name], dim), _middle(those[name], dim))
+    }
 
 
 def _close(one: Tensor, other: Tensor) -> bool:
