@@ -1,6 +1,8 @@
 """A script with `run.step` has its workers meet in the body, from the batch that needs it on. The
 oracle is plain PyTorch in float64."""
 
+from itertools import islice
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,17 +26,17 @@ def build(stream):
     return model, optimizer, schedule, list(loader) if stream else loader
 
 
-def loss_of(model, batch, steps):
+def losses_of(model, batch, steps):
     """Labels are ignored only from some batch on. Adam's state lies in parts until then."""
     b = table.Batch(*batch)
     scores, second = model.steps(b), b.tokens[:, 2 if steps >= LATE else 0]
-    return F.cross_entropy(scores[:, 0], b.y) + F.cross_entropy(scores[:, 1], second)
+    return F.cross_entropy(scores[:, 0], b.y), F.cross_entropy(scores[:, 1], second)
 
 
-def plain(stream=False):
+def plain(stream=False, most=None):
     model, optimizer, schedule, source = build(stream)
-    for steps, batch in enumerate(batch for _ in range(EPOCHS) for batch in source):
-        loss_of(model, batch, steps).backward()
+    for steps, batch in enumerate(islice((b for _ in range(EPOCHS) for b in source), most)):
+        sum(losses_of(model, batch, steps)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
@@ -49,10 +51,18 @@ def two_heads(fault=None, stream=False):
         for batch in run.batches(source):
             if fault == "power":
                 cut_power(run, LATE + 2)
-            elif fault:
+            elif isinstance(fault, int):
                 die(run, 1, fault)
-            (loss := loss_of(model, batch, run.steps)).backward()
-            run.step(loss)
+            first, second = losses_of(model, batch, before := run.steps)
+            if fault == "between":
+                first.backward(retain_graph=True)
+                die(run, 1, LATE + 2)
+                second.backward()
+            else:
+                (first + second).backward()
+            run.step(first + second)
+            if fault == "stop" and before == run.steps == LATE and address() == 1:
+                run.stop()
     return model.state_dict()
 
 
@@ -69,11 +79,21 @@ def test_denominators_that_begin_to_differ_in_mid_epoch(tmp_path, hosts, stream)
     assert_each_sample_counted_once(run)
 
 
-@pytest.mark.parametrize("step", [LATE, LATE + 2])
-def test_a_death_still_leaves_the_weights_as_they_would_be(tmp_path, step):
-    run = launch(tmp_path, two_heads, 3, "--max-restarts", 1, "--min-workers", 3, fault=step)
+@pytest.mark.parametrize("fault", [LATE, LATE + 2, "between"])
+def test_a_death_still_leaves_the_weights_as_they_would_be(tmp_path, fault):
+    run = launch(tmp_path, two_heads, 3, "--max-restarts", 1, "--min-workers", 3, fault=fault)
     assert_plain(run, plain())
     assert (tmp_path / "fired-1").exists() and len(run.results) == 3
+    assert_each_sample_counted_once(run)
+
+
+def test_a_worker_may_stop_the_run_as_the_batch_is_given_up(tmp_path):
+    assert_plain(launch(tmp_path, two_heads, 3, fault="stop"), plain(most=LATE))
+
+
+def test_a_checkpoint_may_be_due_at_that_batch(tmp_path):
+    run = launch(tmp_path, two_heads, 2, "--checkpoint-every", "1steps")
+    assert_plain(run, plain())
     assert_each_sample_counted_once(run)
 
 

@@ -185,7 +185,7 @@ class Recorder:
             facts.left_early = True
             raise
         finally:
-            facts.requeues = worker.runs_every_batch and isinstance(this, SpmdPass)
+            facts.requeues = worker.form != "run" and isinstance(this, SpmdPass)
             if worker.steps >= self._orders.steps:
                 worker.session.stopped = facts.stopped = True
                 self._stopped_at = time.monotonic()

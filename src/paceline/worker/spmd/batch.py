@@ -55,16 +55,17 @@ class Batch:
         """`trains` says that the workers have met to share a backward pass."""
         notes, settled = meeting.notes, not meeting.asks_for_terms
         trains &= settled
-        # Under `run.step` no death changes the weights.
-        whole = self.gathered or any(n.form == "run" and n.must_meet for n in notes.values())
-        lost = whole and not notes.keys() >= self.spans.keys()
+        # Under `run.step` no death changes the weights, even between two backward passes.
+        driven = any(note.form == "run" and note.must_meet for note in notes.values())
+        lost = (driven or self.gathered) and not notes.keys() >= self.spans.keys()
+        too_late = self.stepped or (self.trained and (not driven or bool(self._gradients.pending)))
         if (own.accounts and settled) or meeting.skippers:
             # A later account has the metrics of `run.step`. A worker lost since still counts.
             ready = {w: header.ready for w, header in meeting.headers.items() if header.ready}
             self.ready = (self.ready or {}) | ready
         self.careful |= any(note.form != "script" or not note.finite for note in notes.values())
         has_rows = any(each.contribution.samples for each in (self.ready or {}).values())
-        self.spoiled = lost and not (self.trained or self.stepped or meeting.skippers)
+        self.spoiled = lost and not (too_late or meeting.skippers)
         self.dropped = bool(meeting.skippers) or (trains and not has_rows) or self.spoiled
         self.trained |= trains and not self.dropped
         if self.dropped and (self.spoiled or own.kind not in ("end", "left")):
