@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.recovery.catchup.replay import Replay
+from paceline.recovery.resume.recovery import Recovery
 from paceline.worker import placement
 
 EPOCHS = 3
@@ -81,7 +82,9 @@ def plain(folder, how=None, **options):
 
 
 def count_received():
-    counts = []
+    """Returns a function that notes the bytes so far in a file, the first time that it is called.
+    A variable of the loop would be given the main worker's value."""
+    counts, file = [], Path(f"received-{address()}-{placement.current.life}")
 
     def counting(method):
         def receive(*arguments):
@@ -94,20 +97,30 @@ def count_received():
 
     for name in "recv", "recv_into", "recvmsg", "recvmsg_into":
         setattr(socket.socket, name, counting(getattr(socket.socket, name)))
-    return counts
+
+    def note():
+        return file.exists() or file.write_text(str(sum(counts)))
+
+    if "server" not in (
+        placement.current.strategy or ""
+    ):  # it may be in a round or two before its first piece
+        caught_up = Recovery.caught_up
+        Recovery.caught_up = lambda recovery: (note(), caught_up(recovery))
+    return note
+
+
+def received(folder, life):
+    return int((folder / f"received-1-{life}").read_text())
 
 
 def train(after=None, how=None, driven=False, dies=False, **options):
-    """Returns the bytes that this process had received by its first piece, and its replays."""
-    received, replays, first = count_received(), [], None
-    apply = Replay.apply
-    Replay.apply = lambda *arguments: replays.append(apply(*arguments))
+    note_received = count_received()
     model, optimizer, loader = build(**options)
     with paceline.join(model, optimizer) as run:
         for epoch in run.epochs(EPOCHS):
             edit(model, optimizer, epoch, how)
             for tokens in run.batches(loader):
-                first = first or (sum(received), len(replays))
+                note_received()
                 if after:
                     cut_power(run, after)
                 if dies:
@@ -117,13 +130,13 @@ def train(after=None, how=None, driven=False, dies=False, **options):
                 optimizer.zero_grad()
                 (loss := model(tokens)).backward()
                 run.step(loss) if driven else optimizer.step()
-    return first, float(sum(parameter.sum() for parameter in model.parameters()))
+    return float(sum(parameter.sum() for parameter in model.parameters()))
 
 
 def assert_ends_as_plain(launched, **options):
     weights = load_file(launched.folder / "run" / "model.safetensors")
     torch.testing.assert_close(weights, plain(launched.folder, **options), rtol=1e-7, atol=1e-9)
-    sums = [total for _, total in launched.results.values()]
+    sums = list(launched.results.values())
     assert sums == pytest.approx(sums[:1] * len(sums), rel=1e-12)
 
 
@@ -197,24 +210,74 @@ def rejoined(folder, *flags, **options):
     return launched
 
 
-@pytest.mark.parametrize("flags", [(), SERVER], ids=["allreduce", "server"])
-def test_a_joiner_receives_only_the_adapter_and_its_state(tmp_path, flags):
-    launched = rejoined(tmp_path, *flags, driven=True, whole=True, how="teacher")
-    (received, _), _ = launched.results[1]
-    assert ADAPTER < received <= 1.2 * STATE
-    assert_ends_as_plain(launched, whole=True, how="teacher")
+@pytest.mark.parametrize(
+    ("flags", "driven"), [((), False), ((), True), (SERVER, True)], ids=["own", "step", "server"]
+)
+def test_a_joiner_receives_only_the_adapter_and_its_state(tmp_path, flags, driven):
+    """It comes in the first epoch, whose code then has to be undone in its teacher."""
+    launched = rejoined(tmp_path, *flags, driven=driven, whole=True, how="teacher")
+    assert (ADAPTER if flags else STATE) < received(tmp_path, 1) <= 1.2 * STATE
+    if driven:  # or a later batch has had the lost rows
+        assert_ends_as_plain(launched, whole=True, how="teacher")
+    assert launched.results[0] == launched.results[1]
 
 
 @pytest.mark.parametrize("flags", [(), SERVER], ids=["allreduce", "server"])
 def test_a_joiner_is_sent_the_frozen_tensors_that_it_has_otherwise(tmp_path, flags):
     options = {"whole": True, "unseeded": "teacher.weight", "how": "merge"}
     launched = rejoined(tmp_path, *flags, driven=True, **options)
-    assert launched.results[1][0][0] <= 1.2 * STATE + ADAPTER / 2
+    assert received(tmp_path, 1) <= 1.2 * STATE + ADAPTER / 2
     assert_ends_as_plain(launched, **options)
+
+
+def until_caught_up():
+    """The others train on, so the joiner replays updates. Returns their number."""
+    replays, apply = [], Replay.apply
+    Replay.apply = lambda *arguments: replays.append(apply(*arguments))
+    count_received()
+    model, optimizer, loader = build()
+    with paceline.join(model, optimizer) as run:
+        for _ in run.epochs(10**6):
+            for tokens in run.batches(loader):
+                die(run, 1, 1)
+                (loss := model(tokens)).backward()
+                run.step(loss)
+                if placement.current.life:
+                    run.stop()
+    return len(replays)
+
+
+def test_a_joiner_that_catches_up_receives_besides_only_the_updates(tmp_path):
+    flags = ("--max-restarts", 1, "--strategy", "sync:balance=false")
+    launched = launch(tmp_path, until_caught_up, 2, *flags, hosts="ab").finished()
+    assert "catches up" in launched.stderr and "the whole state" not in launched.stderr
+    updates = launched.results[1] * ADAPTER
+    assert STATE < received(tmp_path, 1) - updates <= 1.2 * STATE + updates / 100
+
+
+def drops_a_batch():
+    """The worker that goes on with the first batch merges into the base, which must be undone."""
+    model, optimizer, loader = build()
+    with paceline.join(model, optimizer) as run:
+        for tokens in run.batches(loader):
+            if 7 * 7 in tokens:
+                continue
+            optimizer.zero_grad()
+            model(tokens).backward()
+            optimizer.step()
+            if tokens.max() < 7 * 8:
+                Path("merged").touch()
+                model.base.weight.data[3] += 1
+    return torch.equal(model.base.weight, build()[0].base.weight)
+
+
+def test_a_dropped_batch_leaves_the_base_as_it_was(tmp_path):
+    launched = launch(tmp_path, drops_a_batch, 2, "--strategy", "sync:balance=false").finished()
+    assert (tmp_path / "merged").exists() and launched.results == {0: True, 1: True}
 
 
 def test_the_start_sends_only_what_differs(tmp_path):
     options = {"unseeded": "teacher.weight"}
     launched = launch(tmp_path, train, 2, hosts="ab", **options).finished()
-    assert ADAPTER / 2 < launched.results[1][0][0] <= 1.2 * STATE
+    assert ADAPTER < received(tmp_path, 0) < 2 * ADAPTER
     assert_ends_as_plain(launched, **options)
