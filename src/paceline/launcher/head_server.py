@@ -272,7 +272,7 @@ class HeadServer:
             machine_id = HEAD if message.host == host_identity() else next(self._ids)
             self._enrol(EnrolledMachine(message, connection, machine_id))
         elif isinstance(message, FileRequest):
-            self.transfers.serve(message, partial(self._send, connection))
+            self.transfers.serve(connection.fd, message, partial(self._send, connection))
         elif isinstance(message, Inquiry):
             self._hub.send(connection, StatusReply(self._statuses, self.roll, self.waiting))
         elif not isinstance(message, Closed):

@@ -27,20 +27,21 @@ from paceline.recovery.resume.remote_store import CHUNK
 
 
 class Transfers:
-    """The disk is used on threads of its own. A caller has one request open at a time."""
+    """The disk is used on threads of its own. Each caller keeps to one, and so to its order."""
 
     def __init__(self, job: Job, tell: Callable[[str], None]) -> None:
         self.entitled: set[int] = set()  # a process of an earlier attempt would spoil a draft
         self._job = job
-        self._threads = ThreadPoolExecutor(4, "paceline-transfer")
+        self._threads = [ThreadPoolExecutor(1, "paceline-transfer") for _ in range(4)]
         self._partial: set[Path] = set()
         self._deliveries = Deliveries(Path(job.out) if job.out else None, tell)
 
-    def serve(self, request: FileRequest, answer: Callable[[FileChunk], None]) -> None:
-        self._threads.submit(lambda: answer(self._attempt(request)))
+    def serve(self, caller: int, request: FileRequest, answer: Callable[[FileChunk], None]) -> None:
+        self._threads[caller % len(self._threads)].submit(lambda: answer(self._attempt(request)))
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        for thread in self._threads:
+            thread.shutdown(cancel_futures=True)
         self._deliveries.close()
         for path in self._partial:
             with suppress(OSError):

@@ -1,6 +1,7 @@
 """A connection to a head server, on which no wait is for ever."""
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 from paceline.coordinator.messages import Message
@@ -9,6 +10,8 @@ from paceline.net.connection import Connection
 from paceline.net.handshake import dial
 from paceline.net.loop import wait_for
 from paceline.net.secret import Secret
+
+_AHEAD = 16  # questions that may be on their way
 
 
 class HeadCall:
@@ -27,8 +30,24 @@ class HeadCall:
         self.connection.close()
 
     def ask(self, question: Message) -> Message:
+        self.connection.queue(question)
+        return self._answer()
+
+    def ask_all(self, questions: Iterable[Message]) -> Iterator[Message]:
+        """The answers, in order. No question waits for the one before, so a far link stays full."""
+        unanswered = 0
+        for question in questions:
+            self.connection.queue(question)
+            if unanswered < _AHEAD - 1:
+                unanswered += 1
+            else:
+                yield self._answer()
+        for _ in range(unanswered):
+            yield self._answer()
+
+    def _answer(self) -> Message:
         connection = self.connection
-        connection.queue(question)
+        connection.flush()
         while not self.inbox:
             unsent = [] if connection.flush() else [connection.fd]
             if not wait_for([connection.fd], unsent, self._patience):

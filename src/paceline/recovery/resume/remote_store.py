@@ -1,7 +1,7 @@
 """The run's folder, for a process on another machine: files travel through the head server."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from paceline.net.head_server_messages import Deliver, Deposit, FileChunk, Listi
 from paceline.net.secret import Secret
 from paceline.net.shared import host_name
 from paceline.recovery.checkpoint import files
-from paceline.recovery.checkpoint.manifest import open_checkpoint
+from paceline.recovery.checkpoint.manifest import File, open_checkpoint
 
-CHUNK = 1 << 22  # bytes
+CHUNK = 1 << 20  # bytes
 
 
 class RemoteStore(Struct, frozen=True):
@@ -30,10 +30,13 @@ class RemoteStore(Struct, frozen=True):
 
     def deposit(self, token: str, contents: Mapping[str, bytes | memoryview]) -> dict[str, str]:
         """Add files to a draft, and return their checksums. Raises `OSError`."""
+        parts = (
+            Deposit(self.number, token, name, at, bytes(data[at : at + CHUNK]))
+            for name, data in contents.items()
+            for at in [*range(0, len(data), CHUNK), len(data)]
+        )
         with self._call() as call:
-            for name, data in contents.items():
-                chunks = (bytes(data[at : at + CHUNK]) for at in range(0, len(data), CHUNK))
-                _send(call, partial(Deposit, self.number, token, name), chunks)
+            _tell(call, parts)
         return {name: files.checksum(data) for name, data in contents.items()}
 
     def deposit_result(self, name: str, path: Path) -> None:
@@ -41,16 +44,16 @@ class RemoteStore(Struct, frozen=True):
         with path.open("rb") as file:
             path.unlink()  # so that a death leaves little behind
             with self._call() as call:
-                _send(call, partial(Deposit, self.number, None, name), _chunks(file))
+                _send(call, partial(Deposit, self.number, None, name), file)
 
     def deliver(self, folder: Path, stamps: dict[str, Stamp]) -> None:
         """Send those of a script's files that the head lacks. Raises `OSError`."""
         name = folder.relative_to(here) if folder.is_relative_to(here := Path.cwd()) else folder
         with self._call() as call:
-            answer = _ask(call, Listing(self.number, host_name(), str(name), stamps))
+            answer = _data(call.ask(Listing(self.number, host_name(), str(name), stamps)))
             for wanted in stamps.keys() & msgpack.decode(answer, type=list[str]):
                 with (folder / wanted).open("rb") as file:
-                    _send(call, partial(Deliver, self.number, wanted), _chunks(file))
+                    _send(call, partial(Deliver, self.number, wanted), file)
 
     @contextmanager
     def borrowing(self, checkpoint: Path, address: int) -> Iterator[Path]:
@@ -61,12 +64,13 @@ class RemoteStore(Struct, frozen=True):
             try:
                 folder.mkdir()
                 with self._call() as call:
-                    _fetch(call, folder, files.MANIFEST)
-                    for name, entry in open_checkpoint(folder).files.items():
-                        if name.startswith("worker-") and name.rpartition(".")[0] != own:
-                            continue
-                        if _fetch(call, folder, name) != entry.checksum:
-                            raise OSError(f"{name} does not match its checksum")
+                    _fetch_manifest(call, folder)
+                    wanted = {
+                        name: entry
+                        for name, entry in open_checkpoint(folder).files.items()
+                        if not name.startswith("worker-") or name.rpartition(".")[0] == own
+                    }
+                    _fetch(call, folder, wanted)
             except OSError as error:
                 raise RunFailed(
                     f"the checkpoint {checkpoint.name} could not be copied from the head to "
@@ -81,29 +85,36 @@ class RemoteStore(Struct, frozen=True):
             raise OSError(str(error)) from None
 
 
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
-    return iter(partial(file.read, CHUNK), b"")
+def _send(call: HeadCall, part: Callable[[int, bytes], Message], file: BinaryIO) -> None:
+    """The empty part puts the file in its place, so it waits until all others are written."""
+    chunks = iter(partial(file.read, CHUNK), b"")
+    _tell(call, (part(file.tell() - len(data), data) for data in chunks))
+    _tell(call, [part(file.tell(), b"")])
 
 
-def _send(call: HeadCall, part: Callable[[int, bytes], Message], chunks: Iterator[bytes]) -> None:
-    offset = 0
-    for data in chunks:
-        _ask(call, part(offset, data))
-        offset += len(data)
-    _ask(call, part(offset, b""))
+def _tell(call: HeadCall, parts: Iterable[Message]) -> None:
+    for answer in call.ask_all(parts):
+        _data(answer)
 
 
-def _fetch(call: HeadCall, folder: Path, name: str) -> str:
-    """Returns the checksum."""
-    with (folder / name).open("w+b") as file:
-        while data := _ask(call, Withdraw(folder.name, name, file.tell())):
+def _fetch_manifest(call: HeadCall, folder: Path) -> None:
+    with (folder / files.MANIFEST).open("wb") as file:
+        while data := _data(call.ask(Withdraw(folder.name, files.MANIFEST, file.tell()))):
             file.write(data)
-        file.seek(0)
-        return files.checksum_of(file)
 
 
-def _ask(call: HeadCall, question: Message) -> bytes:
-    answer = call.ask(question)
+def _fetch(call: HeadCall, folder: Path, wanted: Mapping[str, File]) -> None:
+    offsets = {name: range(0, entry.size, CHUNK) for name, entry in wanted.items()}
+    answers = call.ask_all(Withdraw(folder.name, n, at) for n in wanted for at in offsets[n])
+    for name, entry in wanted.items():
+        with (folder / name).open("w+b") as file:
+            file.writelines(_data(next(answers)) for _ in offsets[name])
+            file.seek(0)
+            if files.checksum_of(file) != entry.checksum:
+                raise OSError(f"{name} does not match its checksum")
+
+
+def _data(answer: Message) -> bytes:
     if not isinstance(answer, FileChunk):
         raise OSError(f"the head has answered with a {type(answer).__name__}")
     if answer.failure:

@@ -63,12 +63,13 @@ class Writer:
     def _write(self, saved: Saved, frozen: dict[str, sections.Frozen]) -> None:
         token = saved.token
         try:
+            if self._remote_store:  # in one call, since each takes several round trips to begin
+                contents = {n: b for name in frozen for n, b in frozen[name].files(name).items()}
+                saved.files |= self._remote_store.deposit(token, contents)
+                frozen.clear()
             while frozen:
                 name, section = frozen.popitem()
-                if self._remote_store:
-                    saved.files |= self._remote_store.deposit(token, section.files(name))
-                else:
-                    saved.files |= sections.write(section, self._checkpoint_dir.draft(token), name)
+                saved.files |= sections.write(section, self._checkpoint_dir.draft(token), name)
             saved.failure = None
         except OSError as error:
             saved.failure = error.strerror or str(error)
