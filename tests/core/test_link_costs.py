@@ -24,6 +24,7 @@ def run(
     epoch=50,
     inner=0,
     pinned=(),
+    result=lambda costs, verdict, step: (verdict.workers, step),
 ):
     """A batch is 0.6 s of work, and a piece costs `fixed` more. Gives the verdict and its step.
 
@@ -52,7 +53,7 @@ def run(
         now += max(c.busy for c in made) * (inner or 1) + exchange + 100 * (step == hiccup_at)
         costs.observe(now, update)
         if (verdict := costs.verdict()) and not verdict.obstacle:
-            return verdict.workers, step
+            return result(costs, verdict, step)
     return (verdict.workers, verdict.obstacle) if verdict else ([], None)
 
 
@@ -112,6 +113,11 @@ def test_a_machine_that_has_to_stay_is_named_unless_the_others_can_go(exchange, 
 
 def test_a_hopeless_link_is_judged_in_a_few_steps():
     assert run((0, 0.2), 10.0) == ([1], 4)
+
+
+@pytest.mark.parametrize(("round_trip", "expected"), [(0.8, True), (0.08, False)])
+def test_an_exchange_of_half_a_round_trip_is_bound_by_delay(round_trip, expected):
+    assert run((0, round_trip), 0.4, result=lambda costs, *_: costs.bound_by_delay) is expected
 
 
 def run_without_rounds(near, far, bound, epoch, fetch):

@@ -173,7 +173,10 @@ def test_other_strategies_and_splits_set_a_machine_aside_too(world, workers, fla
 @pytest.mark.parametrize(
     ("headroom", "micro_batch", "stays"), [(1.05, 0, True), (10, 0, False), (1.05, 8, False)]
 )
-def test_a_far_group_stays_if_a_gpu_of_the_other_has_no_room(world, headroom, micro_batch, stays):
+def test_a_far_group_stays_if_a_gpu_of_the_other_has_no_room(
+    world, monkeypatch, headroom, micro_batch, stays
+):
+    monkeypatch.setenv("WIDTH", "256")
     variables = {"WIDTH": "256", "HEADROOM": str(headroom), "MICRO_BATCH": str(micro_batch)}
     with homes(1) as (centre, ([home],)):
         rate = f"tc qdisc replace dev {network.INTERFACE} root tbf rate 1mbit burst 2k latency 1s"

@@ -45,6 +45,7 @@ ONE_HOST, SERVED = {"linked": False}, {"exchange": "server"}
         ({"codec": 50, "facts": ONE_HOST | {"codec": "fp16"}}, "--compress none"),
         ({"codec": 50, "facts": {"codec": "factors"}}, "went to the codec"),
         ({"exchange": 50, "facts": {"codec": "fp16"}}, "--compress powersgd"),
+        ({"exchange": 50, "facts": {"bound_by_delay": True}}, "batch, or --strategy local-sgd"),
         ({"exchange": 50, "facts": {"codec": "powersgd"}}, "local-sgd --compress none"),
         ({"exchange": 30, "waiting": 60, "facts": SERVED}, "--compress fixed"),
         ({"strategy": "adaptive", "exchange": 50, "facts": SERVED}, "Try --strategy local-sgd"),

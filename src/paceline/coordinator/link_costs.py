@@ -12,7 +12,7 @@ and a step here lasts until every worker has had a part in some update.
 import math
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 from paceline.coordinator.log import Staged
@@ -29,6 +29,7 @@ _WARM_UP = 2  # steps after a change of members, while TCP speeds up
 _FEWEST, _ENOUGH, _REMEMBERED = 3, 12, 64  # steps
 _SHORTEST = 1.5  # seconds of evidence
 _CLOSE = 0.25  # of the longest round trip
+_CROSSING = 1.5  # round trips. An exchange that takes no longer is not held up by its bytes
 _DOUBTFUL = 1.6  # an estimate up to so many times the step's time may be far too high
 _TRIAL_AFTER, _TRIAL_STEPS = 8, 2
 # Round trips between a pass's last update and the next pass's first lease: the end of the loop, two
@@ -117,6 +118,12 @@ class LinkCosts:
         self._tried_batch = 0  # and the size of its batches
         self._trial: list[float] = []  # the seconds that each of its steps would have taken
         self._unplanned = 0  # of its steps
+
+    @property
+    def bound_by_delay(self) -> bool:
+        """Whether the latest exchanges would have taken about as long with fewer bytes."""
+        trip = max([self._round_trips.get(worker, 0.0) for worker in self._members], default=0.0)
+        return bool(self._steps) and median(map(_exchange, self._steps)) < _CROSSING * trip
 
     def opened(self, batch: int, samples: int, least_rows: int = 0) -> None:
         """A pass begins or goes on. `batch` is its largest, or 0 if batches are not cut."""

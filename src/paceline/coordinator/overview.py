@@ -32,6 +32,7 @@ def status_of(
             copy(run_state.timesheet.times),
         )
         status.linked = len(set(team.hosts.values())) > 1
+        status.bound_by_delay = run_state.link_costs.bound_by_delay
     if run_state and training:
         status.epoch, status.last_epoch = training.tally.epoch, training.plan.last_epoch
         status.first_epoch = training.plan.first_epoch

@@ -1,7 +1,7 @@
 """Acts on a verdict of `link_costs`: decides whether its workers may leave now, and says why."""
 
 from paceline.coordinator.link_costs import Verdict
-from paceline.coordinator.messages import Obstacle, Settings, names_of
+from paceline.coordinator.messages import Obstacle, names_of
 from paceline.coordinator.run_state import RunState
 
 _OBSTACLES: dict[Obstacle, str] = {
@@ -48,7 +48,7 @@ def set_aside(verdict: Verdict, run_state: RunState) -> list[int]:
         return []
     seconds = run_state.link_costs.set_aside(verdict, out.now)
     out.remark(
-        f"{_times(verdict, run_state)}. {_advice(verdict, settings)}, "
+        f"{_times(verdict, run_state)}. {_advice(verdict, run_state)}, "
         f"and --strategy {settings.strategy}:balance=false keeps every worker. The next try is in "
         f"{seconds:.0f} s"
     )
@@ -72,17 +72,18 @@ def _explain(verdict: Verdict, obstacle: Obstacle, run_state: RunState) -> None:
         cost = "waiting for it" if verdict.slow else "the link"
         run_state.out.remark(
             f"{_times(verdict, run_state)}, so {cost} costs more time than the work brings. "
-            f"{_advice(verdict, run_state.founder.settings)}. Nobody is set aside, because "
-            f"{_OBSTACLES[obstacle]}"
+            f"{_advice(verdict, run_state)}. Nobody is set aside, because {_OBSTACLES[obstacle]}"
         )
 
 
-def _advice(verdict: Verdict, settings: Settings) -> str:
+def _advice(verdict: Verdict, run_state: RunState) -> str:
+    settings = run_state.founder.settings
     if verdict.slow:
         return "--strategy async would make use of so slow a worker"
     if settings.parallel:  # which goes with no codec, and no other strategy
         return "A larger batch would make use of such a link"
-    ways = "" if settings.codec or settings.exchange == "gossip" else "--compress or "
+    futile = settings.codec or settings.exchange == "gossip" or run_state.link_costs.bound_by_delay
+    ways = "" if futile else "--compress or "
     ways += "a larger steps=" if "steps" in settings.options else "--strategy local-sgd"
     return f"{ways[0].upper()}{ways[1:]} would make use of such a link"
 

@@ -49,6 +49,7 @@ class Status(Struct, array_like=True):
     linked: bool = False  # there are several hosts, or links that stand for that
     times: Times = field(default_factory=Times)
     first_epoch: int = 0
+    bound_by_delay: bool = False  # the exchange is, and not by its bytes
     lr: float | None = None
 
 

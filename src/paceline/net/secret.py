@@ -17,7 +17,10 @@ from paceline.net.addresses import Endpoint, is_loopback
 
 _SHORTEST = 16
 _LONGEST = 4096
-_COPY_IT = "If the head has none set, copy its ~/.cache/paceline/secret to the same place here. Or:"
+_COPY_IT = (
+    "Give this machine the head's: the same PACELINE_SECRET, or a copy of the file that the head "
+    "names as it starts, with PACELINE_SECRET_FILE set to the copy."
+)
 _MAKE_ONE = (
     "Make one with `(umask 077; openssl rand -hex 32 > FILE)`, copy it to every machine, and set "
     "PACELINE_SECRET_FILE=FILE there. Or put it in PACELINE_SECRET."
@@ -74,10 +77,10 @@ def is_set() -> bool:
 
 def secret_for_head_at(host: str) -> Secret:
     """If none is set, this may be the head's own machine, or have a copy of its file."""
-    return read_secret(host, own=not is_set() and os.path.exists(own_secret_file()))
+    return read_secret(host, not is_set() and os.path.exists(own_secret_file()), _COPY_IT)
 
 
-def read_secret(host: str, own: bool = False) -> Secret:
+def read_secret(host: str, own: bool = False, advice: str = _MAKE_ONE) -> Secret:
     """For listening on `host`, or dialling it.
 
     If none is set, loopback has the one in `own_secret_file`, and with `own` so has any host.
@@ -92,9 +95,7 @@ def read_secret(host: str, own: bool = False) -> Secret:
     elif own or is_loopback(host):
         key = _own()
     else:
-        raise UsageError(
-            f"{host} is beyond loopback, so the run needs a secret. {_COPY_IT} {_MAKE_ONE}"
-        )
+        raise UsageError(f"{host} is beyond loopback, so the run needs a secret. {advice}")
     return Secret(key, _tls_file())
 
 

@@ -80,6 +80,8 @@ def _for_exchange(status: Status) -> str:
         return f"more steps between exchanges: --strategy {name}:steps=N"
     if not status.linked:  # a codec would only add work
         return "--compress none" if codec else f"{larger}, or --strategy local-sgd"
+    if status.bound_by_delay:  # which no codec shortens
+        return f"{larger}, or --strategy local-sgd" + " --compress none" * bool(codec)
     if name == "sync" and status.exchange == "allreduce" and codec != "powersgd":
         return "--compress powersgd"
     if not codec and name in BUILT_IN and not why_not(Fixed(), STRATEGIES[name](), status.exchange):

@@ -1,6 +1,7 @@
 """A launched worker's part in pauses, and how it takes over a run that has begun without it."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,7 +32,6 @@ from paceline.recovery.resume.snapshots import Snapshot, Tree
 from paceline.recovery.resume.worker_sections import WorkerSections
 from paceline.recovery.resume.writer import Writer
 from paceline.state import randomness, tree
-from paceline.state.devices import headroom
 from paceline.state.frozen import without
 from paceline.state.reserve import Reserve
 from paceline.worker.data.order import Order, Shufflers, generators_of
@@ -205,8 +205,10 @@ class Recovery(PauseProtocol):
         """Before a contribution leaves. It is one that `compares` weights now and then."""
         if compares and self._parts.drift and not self._split:  # a lead has only some weights
             contribution.weights = self._parts.drift.marks()
-        if compares and contribution.samples and not self._split:
-            contribution.room = contribution.samples * headroom(self._context.replica.devices)
+        if contribution.samples:
+            room = contribution.samples * self._worker.exchange.headroom(compares)
+            # More work then means more pieces, and none larger.
+            contribution.room = math.inf if room >= (self._worker.micro_batch or math.inf) else room
         if self._parts.keep and self._session.is_main and self._scores.best_changed():
             self._session.channel.send(SaveSoon(score=True))
             self._worker.exchange.hurry()
