@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from paceline.optim.rule import inner
-from paceline.worker import passes
+from paceline.worker import leases
 
 
 @pytest.mark.parametrize("workers", [1, 3, 13])
@@ -36,7 +36,7 @@ def test_the_log_explains_the_weights(tmp_path, strategy, name, workers):
 
 @pytest.mark.parametrize("name", ["crowded", "scheduled"])
 def test_a_worker_may_round_otherwise_than_its_server(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(passes, "inner", lambda *vectors: inner(*vectors) * (1 + 1e-15))
+    monkeypatch.setattr(leases, "inner", lambda *vectors: inner(*vectors) * (1 + 1e-15))
     run = simulate(tmp_path, partial(replaying.train, name), machines(2, **ERRATIC), "adaptive")
     expected, _ = adaptive_rule.replay(name, run.finished().log)
     torch.testing.assert_close(run.result["model"], expected, **CLOSE)
