@@ -220,3 +220,16 @@ def with_state_by_row():
 def test_state_by_row_that_has_seen_the_first_attempt_is_refused(tmp_path):
     run = launch(tmp_path, with_state_by_row, 2, "--strategy", "sync:balance=false")
     run.failed_with("`state` is carried by row")
+
+
+def accumulates():
+    model, optimizer, loader = table.build()
+    run = paceline.join(model, optimizer)
+    for turn, batch in enumerate(run.batches(loader, epochs=10)):
+        (loss := table.two_denominators(model, table.Batch(*batch))).backward()
+        if turn % 3 == 0:
+            run.step(loss)
+
+
+def test_accumulation_by_leaving_out_run_step_is_still_refused(tmp_path):
+    launch(tmp_path, accumulates, 2).failed_with("in many turns without run.step")

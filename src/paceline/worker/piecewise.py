@@ -160,8 +160,7 @@ class PiecewisePass(Pass):
         if self._cut and self._cut.redo:
             self._redo_in_two()
             return
-        self._stepped_pieces += 1
-        self._refuse_accumulation()
+        self._count_step()
         weight = turn.weighing.weight if turn.weighing else self._weight
         contribution.samples += self._size
         self._note_gradient()
@@ -214,8 +213,9 @@ class PiecewisePass(Pass):
         self._contribution.skipped += self._size
         self._finish_piece()
 
-    def _refuse_accumulation(self) -> None:
+    def _count_step(self) -> None:
         """A few pieces may be left out, as for a loss that is not finite, but not half."""
+        self._stepped_pieces += 1
         if self._stepped_pieces >= 2 and self._unstepped >= max(4, self._stepped_pieces):
             raise UsageError(
                 "the loop calls backward() in many turns without run.step, and those gradients "

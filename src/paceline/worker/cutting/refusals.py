@@ -15,10 +15,7 @@ PER_WORKER = (
     "For a loss over each worker's own rows, as under DDP, pass per_worker=True to run.batches."
 )
 _GATHER = "Before that line, pass each tensor through run.gather, which gives all workers' rows."
-_STEP = (
-    "Let the script call optimizer.step() under the default sync, where the workers add up each "
-    "denominator first."
-)
+_STEP = "Use the default sync without micro_batch=, where workers add up each denominator first."
 
 
 def coupled(replay: Replay, size: float) -> UsageError:

@@ -246,6 +246,7 @@ class SpmdPass(PiecewisePass):
         self._require_sound()
         worker.choose_form("run")
         worker.guards.check_scaled()
+        self._count_step()
         hand.contribution.metrics.clear()
         worker.metrics.follow(hand.grant.metrics)
         self._turn.add_metrics(metrics, worker.metrics, hand.contribution)
@@ -273,8 +274,10 @@ class SpmdPass(PiecewisePass):
             note = window.note("left" if self.left else "end")
             note.gradients = window.gradients.nonzero()
             if self._size or not self.left:
-                note.assigned = self._worker.script.turn.changes()
+                note.assigned = self._worker.script.assignments.changes()
             self._meet(note)
+        if self._worker.form == "run" and hand.trained and not (hand.stepped or hand.dropped):
+            self._unstepped += self._has_finite_gradient()
         self._clock_the_rest()
         hand.undo_if_dropped()
         self._hand, self._piece = None, None

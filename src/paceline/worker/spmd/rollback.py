@@ -36,8 +36,8 @@ class Rollback:
         self._schedulers = copy.deepcopy(self._schedulers)
         self._script = worker.script.state(with_gradients=False)
         self._tensors = copy.deepcopy(worker.script.variables.tensors.state(self._keep))
-        self._turn = worker.script.turn
-        self._variables = self._turn.as_dropped(skipper.assigned if skipper else None)
+        self._assignments = worker.script.assignments
+        self._variables = self._assignments.as_dropped(skipper.assigned if skipper else None)
         if skipper and skipper.gradients is None:
             gradients = {index: gradient.zero_() for index, gradient in gradients.items()}
         elif skipper and skipper.gradients is not None:
@@ -53,7 +53,7 @@ class Rollback:
         schedulers.load_loose_states(context.optimizers, self._keep.values(), self._schedulers)
         kept.restore(self._keep, self._kept)
         self._worker.script.variables.tensors.restore(self._keep, self._tensors)
-        if self._turn.is_open:
+        if self._assignments.is_open:
             for variable, value in self._variables.items():
                 variable.set(value)
         context.optimizers.set_options(self._groups)

@@ -18,7 +18,7 @@ from paceline.worker.variables.undoing import Assignments
 class ScriptState:
     def __init__(self, replica: Replica) -> None:
         self.variables = Variables(replica.model, replica.parameters[0].device)
-        self.turn = Assignments()  # of the loop's body in hand
+        self.assignments = Assignments()  # of the loop's body in hand
         self._replica = replica
         self._scalers: list[GradScaler] = []  # in the order of their first use
         self._owed: list[dict[str, Any]] = []  # the states of those that have yet to be used

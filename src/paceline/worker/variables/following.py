@@ -58,7 +58,7 @@ class Follower:
         place, found = loops.places.coming, self._variables.find(in_batches=True)
         self._watch_tensors()
         changing = [v for v in found if not v.loop or (v.by_batch and v.kind == "state")]
-        script.turn = assignments = Assignments(changing)
+        script.assignments = assignments = Assignments(changing)
         rows.open(found)
         indices.begin(this := object())
         try:
