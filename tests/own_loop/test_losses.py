@@ -20,6 +20,7 @@ from paceline.comm import spmd
 from paceline.coordinator.link_costs import SET_ASIDE
 
 EPOCHS, ROWS, BATCH = 2, 96, 12
+STRAGGLING = 90  # batches
 EVEN = ("--strategy", "sync:balance=false")
 faults.POSITIONS["confirmed"] = spmd.SpmdProtocol, "commit", False
 
@@ -173,20 +174,32 @@ def test_a_sample_that_raises_twice_ends_the_run(tmp_path):
     )
 
 
-def with_a_straggler():
+def with_a_straggler(slow, every):
     model, data, optimizer, _ = build(16)
     run = paceline.join(model, optimizer)
-    report_seconds_a_row(run, 1, 300, 1)
-    for x, y in run.batches(DataLoader(data, 48), epochs=500):
-        time.sleep(0.12 * (address() == 1))  # the coordinator looks for such a worker by the clock
+    report_seconds_a_row(run, *(300 if rank == slow else 1 for rank in range(3)))
+    for x, y in run.batches(DataLoader(data, 48), epochs=STRAGGLING // 2):
+        time.sleep(0.12 * (address() == slow))  # the coordinator looks for one by the clock
+        steps = run.steps % every == every - 1
+        with nullcontext() if steps else run.no_sync():
+            F.cross_entropy(model(x), y).backward()
+        if steps:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(("slow", "every"), [(1, 1), (0, 3)], ids=["another", "main, accumulating"])
+def test_a_worker_that_only_slows_the_rest_leaves_between_two_steps(tmp_path, slow, every):
+    run = launch(tmp_path, with_a_straggler, 3, slow=slow, every=every).finished()
+    assert [(e["worker"], e["reason"]) for e in run.events("lost")] == [(slow, SET_ASIDE)]
+    assert "so slow a worker" in run.stderr
+    assert len(run.events("update")[59]["contributions"]) == 2
+
+    model, data, optimizer, _ = build(16)
+    for number, (x, y) in enumerate([*DataLoader(data, 48)] * (STRAGGLING // 2), 1):
         F.cross_entropy(model(x), y).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if run.workers == 2:
-            run.stop()
-
-
-def test_a_worker_that_only_slows_the_rest_waits_outside_the_loop(tmp_path):
-    run = launch(tmp_path, with_a_straggler, 3).finished()
-    assert [(e["worker"], e["reason"]) for e in run.events("lost")] == [(1, SET_ASIDE)]
-    assert "so slow a worker" in run.stderr and len(run.events("update")) < 60
+        if number % every == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(run.results[2], model.state_dict(), rtol=0, atol=1e-10)

@@ -101,6 +101,7 @@ class LinkCosts:
     def __init__(self, team: Team) -> None:
         self.aside: dict[int, float] = {}  # by worker, when it is to be tried again
         self.postponed: Verdict | None = None  # until the next pass begins
+        self.until_pause = False  # or only until a pause, which it then asks for
         self.explained: set[Obstacle] = set()  # to the user
         self.stragglers = Stragglers()
         self._team = team
@@ -118,6 +119,10 @@ class LinkCosts:
         self._tried_batch = 0  # and the size of its batches
         self._trial: list[float] = []  # the seconds that each of its steps would have taken
         self._unplanned = 0  # of its steps
+
+    @property
+    def due_at_pause(self) -> Verdict | None:
+        return self.postponed if self.until_pause else None
 
     @property
     def bound_by_delay(self) -> bool:

@@ -72,9 +72,8 @@ class PauseControl:
 
     def wanted(self, steps: int) -> bool:
         joiners = bool(self.admission.join_requests or self._server_set.newcomers)
-        return (
-            self.saving.due(steps) or joiners or self.drift.due or self.urgent or bool(self._owed)
-        )
+        errands = bool(self._owed or self.link_costs.due_at_pause)
+        return self.saving.due(steps) or joiners or self.drift.due or self.urgent or errands
 
     def main_in_pass(self) -> int | None:
         """The main worker or its successor. None while that has yet to get a lost one's `keep=`,

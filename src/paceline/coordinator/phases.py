@@ -5,7 +5,7 @@ from collections.abc import Callable
 from paceline.coordinator import messages as m
 from paceline.coordinator.barrier import Barrier, require_alike
 from paceline.coordinator.blame import Blame
-from paceline.coordinator.link_costs import SET_ASIDE
+from paceline.coordinator.link_costs import SET_ASIDE, Verdict
 from paceline.coordinator.live_join import LiveJoin
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.pause_control import PauseControl
@@ -63,6 +63,8 @@ class Phases:
         """Take every step that has become possible. True once training has finished."""
         training, pause_control = self.training, self._pause_control
         if self._leaving is None and training and training.paused:
+            if not (pause_control.missing or pause_control.halt or training.ledger.spent):
+                self._set_aside(run_state.link_costs.due_at_pause, run_state)
             if pause_control.advance(run_state.log.steps, training.cursor, training.ledger.spent):
                 training.resume()
             elif pause_control.halt and not pause_control.saving.busy:
@@ -95,6 +97,10 @@ class Phases:
         barrier.arrive(sender, arrival)
         if leaves:
             self.ending, self._saves_at_exit = arrival.ending, arrival.saves
+
+    def _set_aside(self, verdict: Verdict | None, run_state: RunState) -> None:
+        for worker in set_aside(verdict, run_state) if verdict else ():
+            self._lose(worker, SET_ASIDE)
 
     def _wake(self, barrier: Barrier) -> None:
         """Let the main worker run its code between passes, and the others once it is through.
@@ -136,9 +142,8 @@ class Phases:
         opening = self._checking or barrier.main_arrival or arrivals[main]
         plan = opening.plan
         opens = plan and (plan.sizes or plan.rows) and not (plan.checks_data and point == "pass")
-        if opens and (verdict := run_state.link_costs.postponed):  # all have the main one's state
-            for worker in set_aside(verdict, run_state):
-                self._lose(worker, SET_ASIDE)
+        if opens and run_state.link_costs.postponed:  # all have the main one's state
+            self._set_aside(run_state.link_costs.postponed, run_state)
             main = self._team.elect()
         alike = barrier.frozen if point == "join" and len(arrivals) > 1 else None
         for worker in self._team.live:

@@ -32,7 +32,10 @@ def weigh_links(run_state: RunState) -> list[int]:
         elif any(team.live[worker].attends for worker in verdict.workers if worker == team.main):
             times = _times(verdict, run_state)
             run_state.out.remark(f"{times}. The main worker is needed until this loop ends")
-            costs.postponed = verdict
+            costs.postponed, costs.until_pause = verdict, False
+            break
+        elif run_state.route.spmd:  # a loss in the loop's body would move rows to another batch
+            costs.postponed, costs.until_pause = verdict, True
             break
         else:
             return set_aside(verdict, run_state)
