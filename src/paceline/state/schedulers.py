@@ -27,14 +27,14 @@ def loose(optimizers: Optimizers, kept: Iterable[object]) -> dict[str, list[LRSc
     found = [
         each
         for each in seen.values()
-        if isinstance(each, LRScheduler) and getattr(each, "optimizer", None) in optimizers.members
+        if isinstance(each, LRScheduler) and _place_of(each, optimizers) is not None
     ]
     inner = [part for each in found for part in getattr(each, "_schedulers", ())]
     known = set(map(id, [*optimizers.schedulers, *kept, *inner]))
     named: dict[str, list[LRScheduler]] = {}
     for each in found:
         if id(each) not in known:
-            name = f"{type(each).__name__} of optimizer {optimizers.members.index(each.optimizer)}"
+            name = f"{type(each).__name__} of optimizer {_place_of(each, optimizers)}"
             named.setdefault(name, []).append(each)
     return named
 
@@ -73,6 +73,15 @@ def follow(optimizers: Optimizers, announcement: list[bytes] | None) -> None:
         states, steps = tree.decode(announcement)
         adopt(optimizers, states)
         optimizers.advance(optimizers.adopted.values(), optimizers.steps - steps)
+
+
+def _place_of(scheduler: object, optimizers: Optimizers) -> int | None:
+    """That of its optimizer, which it may know only through a wrapper such as Accelerate's."""
+    optimizer = scheduler
+    while optimizer := getattr(optimizer, "optimizer", None):
+        if optimizer in optimizers.members:
+            return optimizers.members.index(optimizer)
+    return None
 
 
 def _among(objects: list[Any]) -> list[object]:
