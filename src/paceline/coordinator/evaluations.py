@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from msgspec import field
 
-from paceline.coordinator.messages import Message
+from paceline.coordinator.messages import Blob, Message
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.team import Team
 
@@ -23,6 +23,7 @@ _REMEMBERED = 64  # results. A worker that is further behind than that computes 
 class BatchResult(NamedTuple):
     weight: float
     values: dict[str, float]
+    output: Blob | None = None  # any other result, which goes to all callers as it is
 
 
 class AskBatches(Message):
@@ -37,13 +38,14 @@ class Deal(Message):
     key: str
     batches: list[int] = field(default_factory=list)
     means: dict[str, float] | None = None
+    outputs: dict[int, Blob] = field(default_factory=dict)  # come with the means
 
 
 def weighted_means(results: Mapping[int, BatchResult]) -> dict[str, float]:
     """Each over the batches that name it. The sums have one order, whoever has computed what."""
     sums: dict[str, float] = {}
     weights: dict[str, float] = {}
-    for _, (weight, values) in sorted(results.items()):
+    for _, (weight, values, _) in sorted(results.items()):
         for name, value in values.items():
             sums[name] = sums.get(name, 0.0) + (value * weight if weight else 0.0)
             weights[name] = weights.get(name, 0.0) + weight
@@ -70,11 +72,12 @@ class Evaluations:
         self._out = out
         self._open: dict[str, _DealtBatches] = {}
         self._means: dict[str, dict[str, float]] = {}
+        self._outputs: dict[str, dict[int, Blob]] = {}  # only of the latest, for their size
 
     def hear(self, worker: int, ask: AskBatches) -> None:
         if ask.key in self._means:
             if not ask.quits:
-                self._out.send(worker, Deal(ask.key, means=self._means[ask.key]))
+                self._out.send(worker, self._result(ask.key))
             return
         if ask.key not in self._open:
             self._open[ask.key] = _DealtBatches(ask.count)
@@ -95,6 +98,9 @@ class Evaluations:
             evaluation.take_back(worker)
             self._answer(key)
 
+    def _result(self, key: str) -> Deal:
+        return Deal(key, means=self._means[key], outputs=self._outputs.get(key, {}))
+
     def _answer(self, key: str) -> None:
         evaluation = self._open[key]
         while evaluation.free and evaluation.waiting:
@@ -106,7 +112,9 @@ class Evaluations:
             self._out.send(worker, Deal(key, batches))
         if len(evaluation.results) == evaluation.count:
             self._means[key] = weighted_means(self._open.pop(key).results)
+            outputs = {n: each.output for n, each in evaluation.results.items() if each.output}
+            self._outputs = {key: outputs}
             for worker in evaluation.waiting:
-                self._out.send(worker, Deal(key, means=self._means[key]))
+                self._out.send(worker, self._result(key))
             if len(self._means) > _REMEMBERED:
                 del self._means[next(iter(self._means))]

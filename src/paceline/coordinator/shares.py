@@ -27,7 +27,9 @@ Cuts = dict[int, tuple[int, int]]
 class Shares:
     def __init__(self, adaptive: bool) -> None:
         self.benched: set[int] = set()
-        self.least_rows = 0  # in a share, unless an even cut of the largest batch has fewer
+        self.least_rows = 0
+        """In a share, unless an even cut of the largest batch has fewer. It is 1 only for rows
+        that are too costly to go in pairs, such as whole micro-batches."""
         self._least = 1, _SMALLEST_PIECE  # units and rows, under this plan
         self._adaptive = adaptive
         self._units: dict[int, int] = {}
@@ -53,7 +55,7 @@ class Shares:
     def next_round(self, size: int, largest: int, live: list[int], needed: list[int]) -> Cuts:
         """Cut a batch of `size`. Workers that are `needed` get a piece however slow they are."""
         self._round, self._largest = self._round + 1, largest
-        total = _units_in(largest, len(live))
+        total = _units_in(largest, len(live), self.least_rows)
         self._least = _least_share(largest, len(live), self.least_rows)
         if self._planned_for != (total, live, self._least):
             self._planned_for, self._needed = (total, live, self._least), needed
@@ -74,7 +76,7 @@ class Shares:
     def _uneven_once(self, cuts: Cuts) -> Cuts:
         """Move one row in the first batch on which all workers run the body. Two sizes let them
         tell a loss that is divided by `len(x)` from one that is divided by a constant."""
-        if not self._all_equal or len(cuts) < 2:
+        if not self._all_equal or len(cuts) < 2 or self.least_rows == 1:
             return cuts
         self._all_equal = False
         (first, (start, edge)), (second, (_, stop)), *_ = cuts.items()
@@ -89,7 +91,7 @@ class Shares:
                 _cut(n, self._units, self._needed, *self._least) for n in (size, self._largest)
             )
             if _most_rows(cuts) > _most_rows(full):  # for which its worker may lack the memory
-                cuts = _cut(size, self._units, self._needed, 1, _SMALLEST_PIECE)
+                cuts = _cut(size, self._units, self._needed, *_least_share(0, 1, self.least_rows))
             self._cuts[size] = cuts
         return self._cuts[size]
 
@@ -157,14 +159,17 @@ class Shares:
 
 def smallest_share(size: int, workers: int, least_rows: int) -> int:
     """The most rows that a worker has who holds the fewest units."""
-    return math.ceil(size * _least_share(size, workers, least_rows)[0] / _units_in(size, workers))
+    units = _units_in(size, workers, least_rows)
+    return math.ceil(size * _least_share(size, workers, least_rows)[0] / units)
 
 
 def _least_share(size: int, workers: int, least_rows: int) -> tuple[int, int]:
     """In units and in rows."""
+    if least_rows == 1:
+        return 1, 1
     if (rows := min(least_rows, size // workers)) <= _SMALLEST_PIECE:
         return 1, _SMALLEST_PIECE
-    return math.ceil(rows * _units_in(size, workers) / size), rows
+    return math.ceil(rows * _units_in(size, workers, least_rows) / size), rows
 
 
 def _review_period(units: int, live: list[int]) -> int:
@@ -172,7 +177,9 @@ def _review_period(units: int, live: list[int]) -> int:
     return _REVIEW_EVERY * max(1, len(live) // (4 * units))
 
 
-def _units_in(size: int, workers: int) -> int:
+def _units_in(size: int, workers: int, least_rows: int) -> int:
+    if least_rows == 1:
+        return max(1, min(size, 2 * _UNITS_PER_WORKER * workers))
     most = max(1, size // _SMALLEST_PIECE)
     return most if most < workers else workers * min(_UNITS_PER_WORKER, most // workers)
 

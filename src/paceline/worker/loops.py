@@ -72,6 +72,14 @@ class Loops:
         return bool(self.current and not self.current.left)
 
     @property
+    def in_added_batch(self) -> bool:
+        """Whether the batch in hand has only a lost worker's rows, and is none of the loader's."""
+        current, feed = self.current, self._feed_in_use
+        if not (isinstance(current, SpmdPass) and feed and self.in_pass):
+            return False
+        return feed.is_added(current.share.batch)
+
+    @property
     def behind(self) -> bool:
         """Whether the script has yet to reach the pass at which the run stands."""
         return bool(self._recovery and self._recovery.behind)
@@ -271,9 +279,8 @@ class Loops:
 
     def around_body(self) -> AbstractContextManager[None]:
         """A batch of lost rows must not step a schedule, whose length may be fixed."""
-        current, feed = self.current, self._feed_in_use
-        added = isinstance(current, SpmdPass) and feed and feed.is_added(current.share.batch)
-        return held_still(self._worker.context.optimizers) if added else nullcontext()
+        optimizers = self._worker.context.optimizers
+        return held_still(optimizers) if self.in_added_batch else nullcontext()
 
     def settle(self) -> None:
         """If the script has left a loop over batches, end that pass."""
@@ -441,7 +448,7 @@ class Loops:
         plan.spmd = _kind_of_pass(worker) is SpmdPass and worker.runs_every_batch
         # It never falls, since the script may return to training mode only inside the loop.
         self._least_rows = max(self._least_rows, least_rows(worker.context.replica.model))
-        plan.least_rows = self._least_rows
+        plan.least_rows = 1 if worker.single_rows else self._least_rows
         traits = {_SAME_EPOCH: str(plan.epoch)} | traits
         if worker.evaluator and self._session.is_main:
             worker.evaluator.now(worker.steps)
@@ -472,6 +479,10 @@ class Loops:
             self._recovery.closed()
         self.settle()
         return this.cut
+
+
+def body_has_whole_gradient(worker: Worker) -> bool:
+    return _kind_of_pass(worker) not in (SplitPass, PiecePass)
 
 
 def _kind_of_pass(worker: Worker, feed: Feed | None = None) -> type[Pass]:

@@ -87,6 +87,11 @@ class Pass(ABC):
         return self._worker.steps
 
     @property
+    def loss(self) -> float | None:
+        """Of the batch in hand, over all workers, if they have shared a backward pass."""
+        return None
+
+    @property
     def samples(self) -> str | None:
         """Those of the piece in hand, for an error message."""
         return self._feed.describe(self._piece) if self._piece else None

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 Score = Callable[[int, Any], BatchResult]
 
+_MOST_BYTES = 64 * 2**20  # of all the outputs of an evaluation, which pass through the coordinator
+
 
 class Validation:
     def __init__(self, worker: "Worker", loops: "Loops") -> None:
@@ -59,15 +61,45 @@ class Validation:
             link = worker.session.channel
             if not (batches and isinstance(link, Link) and loops.open):
                 return _alone(batches.load(range(batches.count)) if batches else loader, score)
-            key = tree.digest([self._call(), self._weights(), batches.traits()])
+            key = self._key(batches)
             if not loops.behind:
-                return self._share(link, f"{key} at {self._steps}", batches, score)
+                return self._share(link, key, batches, score).means or {}
             # A script that skips its own loop over epochs has the same weights in each of them.
             if key not in self._skipped:
                 self._skipped[key] = _alone(batches.load(range(batches.count)), score)
             return dict(self._skipped[key])
 
-    def _share(self, link: Link, key: str, batches: "_Numbered", score: Score) -> dict[str, float]:
+    def outputs(self, loader: Any, function: Callable[[int, Any], Any]) -> dict[int, Any]:
+        """What the function gives for each batch and its number, which the workers share.
+
+        It is empty if they cannot, as when the results are too large to send, or no plain data.
+        """
+        worker, loops, link = self._worker, self._loops, self._worker.session.channel
+        if not (isinstance(link, Link) and loops.open and worker.workers > 1) or loops.behind:
+            return {}
+        room = True
+
+        def score(number: int, batch: Any) -> BatchResult:
+            nonlocal room
+            worker.session.watchdog.enter("script")
+            _seed("compute", number)
+            output = function(number, batch) if room else None
+            blob = tree.encode(output) if room and tree.encodable(output) else None
+            room = bool(blob and batches and sum(map(len, blob)) * batches.count <= _MOST_BYTES)
+            return BatchResult(0.0, {}, blob if room else None)
+
+        loops.settle()
+        with evaluating(self._modules()), _reseeded(generators_of(loader)):
+            batches = _numbered(loader)
+            deal = self._share(link, self._key(batches), batches, score) if batches else Deal("")
+        whole = batches and len(deal.outputs) == batches.count
+        return {number: tree.decode(blob) for number, blob in deal.outputs.items() if whole}
+
+    def _key(self, batches: "_Numbered") -> str:
+        return tree.digest([self._call(), self._weights(), batches.traits()])
+
+    def _share(self, link: Link, key: str, batches: "_Numbered", score: Score) -> Deal:
+        key = f"{key} at {self._steps}"
         results: dict[int, BatchResult] = {}
         held: deque[int] = deque()  # that the loader has been given, which may read ahead
 
@@ -94,7 +126,7 @@ class Validation:
             with suppress(RunFailed):
                 link.send(AskBatches(key, batches.count, results, quits=True))
             raise
-        return deal.means
+        return deal
 
     def _call(self) -> tuple[str, int]:
         """It is the same on workers that make this call, even if some have made others."""

@@ -19,6 +19,7 @@ from paceline.worker.metrics import Metrics
 from paceline.worker.readouts import TokenCounter
 from paceline.worker.session import Session
 from paceline.worker.split_check import SplitCheck
+from paceline.worker.spmd.hooks import Summand
 from paceline.worker.spmd.notes import Form
 from paceline.worker.spmd.script_state import ScriptState
 
@@ -50,6 +51,8 @@ class Worker:
     must_meet: bool = False  # in the body, as for collectives: `run.step` cannot deal out pieces
     keep: Mapping[str, Any] = field(default_factory=dict)
     no_sync: bool = False  # the script is inside `run.no_sync()`
+    single_rows: bool = False  # a share may have one, since no layer sees the rows together
+    summand: Summand | None = None  # what a front end says of the next backward pass
     setting: str = ""  # the strategy with its codec and its split, for error messages
     per_worker: bool = False  # the loop in hand wants a loss over each worker's own rows
     split_check: SplitCheck | None = None

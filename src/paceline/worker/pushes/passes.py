@@ -109,6 +109,8 @@ class PushPass(PiecewisePass):
             return run()
         if body.stepped:
             self._refuse_dependent_steps()
+        if self._worker.summand and body.losses and root is not None:
+            root = root + (body.losses.pop() or 0.0)
         body.losses.append(root)
         body.misplaced |= self._committed.shown
         self._gradients.before_backward()

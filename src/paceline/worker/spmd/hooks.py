@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,18 @@ class Backward(partial[Any]):
         roots, cotangents = self.args[:2]
         ones = len(roots) == 1 and isinstance(roots[0], Tensor) and bool((cotangents[0] == 1).all())
         return roots[0].grad_fn if ones else None
+
+    def scaled(self, factor: float) -> "Backward":
+        roots, cotangents, *rest = self.args
+        cotangents = tuple(each * factor for each in cotangents)
+        return Backward(self.func, roots, cotangents, *rest, **self.keywords)
+
+
+class Summand(NamedTuple):
+    """A backward pass that is one of several: see `worker.spmd.summands`."""
+
+    scale: float  # of its gradient, which is 1 on a worker that has the whole batch
+    last: bool
 
 
 Handler = Callable[[Backward, Tensor | None], Any]

@@ -36,6 +36,7 @@ from paceline.worker.spmd.hooks import Backward, intercepting_backward
 from paceline.worker.spmd.notes import Note, Parcel, Step, script_line
 from paceline.worker.spmd.read_ahead import ReadAhead
 from paceline.worker.spmd.sharing import Sharing
+from paceline.worker.spmd.summands import Summands
 from paceline.worker.spmd.sync_points import Meeting, Transfer
 from paceline.worker.spmd.window import Window
 from paceline.worker.variables.rows import Group, Share
@@ -46,6 +47,7 @@ class SpmdPass(PiecewisePass):
     _can_meet = True
     _window: Window
     _sharing: Sharing
+    _summands: Summands
 
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         super().__init__(worker, feed, weigh)
@@ -93,6 +95,7 @@ class SpmdPass(PiecewisePass):
         assert isinstance(worker.exchange, GroupExchange)
         self._window, self._in_window = Window(worker, worker.exchange, self._feed), True
         self._sharing = Sharing(worker, self._window, self._meet)
+        self._summands = Summands(worker, self._window, self._sharing)
         if self._feed.has_more() is not None:
             self._compare_supplies()
         elif self._window.was_asked_for:
@@ -171,6 +174,8 @@ class SpmdPass(PiecewisePass):
         if hand is None or hand.dropped or hand.in_backward or self.left:
             return backward()
         self._require_sound()
+        if self._worker.summand:
+            return self._summands.add(hand, self._turn, backward, root)
         run = hand.collectives.completed(backward) if hand.collectives else backward
         weighing = hand.losses.weigh(backward, hand.coupled) if not hand.dropped else None
         if hand.dropped or not weighing:
@@ -322,6 +327,12 @@ class SpmdPass(PiecewisePass):
     def steps_made(self) -> int:
         hand = self._hand
         return self._worker.steps + bool(hand and hand.trained and not hand.dropped)
+
+    @property
+    def loss(self) -> float | None:
+        made = [each.contribution for each in ((self._hand and self._hand.ready) or {}).values()]
+        weight = sum(each.metric_weights.get("loss", each.weight) for each in made)
+        return sum(each.metrics.get("loss", 0.0) for each in made) / weight if weight else None
 
     @property
     def share(self) -> Share:

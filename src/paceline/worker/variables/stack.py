@@ -9,7 +9,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 _LIBRARIES = sys.stdlib_module_names | {"paceline", "torch"}
-_RUNS_THE_SCRIPT = "paceline.launcher.script"  # whatever has called that is no part of the script
+# Whatever has called the first is no part of the script. The second's callers keep their own state.
+_OUTERMOST = ("paceline.launcher.script", "paceline.integrations.front_end")
 _SNAPSHOTS = sys.version_info < (3, 13)  # `f_locals` is a copy of a function's variables
 
 
@@ -20,7 +21,7 @@ def script_frames() -> Iterator[FrameType]:
     as a progress bar's, only passes the batches on.
     """
     frame: FrameType | None = sys._getframe(1)
-    while frame and (module := frame.f_globals.get("__name__", "")) != _RUNS_THE_SCRIPT:
+    while frame and (module := frame.f_globals.get("__name__", "")) not in _OUTERMOST:
         if not (passes_on(frame.f_code) or _is_library(module)):
             yield frame
         frame = frame.f_back
