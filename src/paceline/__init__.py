@@ -16,6 +16,7 @@ from paceline.codecs import (
     TopK,
 )
 from paceline.errors import PacelineError, RunFailed, UsageError
+from paceline.integrations import enable
 from paceline.launcher import engines
 from paceline.parallel.splits import Hybrid, Pipeline, TensorSplit
 from paceline.strategies import (
@@ -79,6 +80,7 @@ __all__ = [
     "TopK",
     "UsageError",
     "__version__",
+    "enable",
     "join",
     "launch",
     "role",

@@ -39,6 +39,10 @@ from paceline.report.view import View
 _TURN = 0.1  # seconds
 _GRACE = 2.0  # for processes to end by themselves, and again after SIGTERM
 _FIRST_REMARK, _LATER_REMARKS = 10.0, 30.0
+_NO_JOIN = (
+    ", or the training of a Trainer, Lightning or Accelerate. If the script trains without one of "
+    "these, each worker trains a copy of its own: stop it, and add paceline.join"
+)
 _UNSHOWN = 100_000  # lines
 
 
@@ -393,7 +397,9 @@ class Attempt:
             else:
                 who = self._coordinators.name if self._coordinators else "the first worker"
                 absent = self._launch.head_server and self._launch.head_server.waiting
-                self._view.note(f"waiting for {absent or f'{who} to reach paceline.join'}")
+                self._view.note(
+                    f"waiting for {absent or f'{who} to reach paceline.join{_NO_JOIN}'}"
+                )
 
     def _wind_up(self) -> None:
         processes, workers = self._processes, self._worker_pool.all

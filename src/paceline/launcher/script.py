@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from paceline import integrations
 from paceline.launcher.job import Job
 from paceline.worker.endings import ending_the_run
 
@@ -29,6 +30,7 @@ def run_script(job: Job) -> None:
     )
 
     seed_all(job.seed)
+    integrations.watch_imports()
     if stand_in:
         with ending_the_run():
             result = stand_in.function()

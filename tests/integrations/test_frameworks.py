@@ -1,0 +1,109 @@
+"""Scripts that never mention paceline get the weights and the logs that they get alone."""
+
+import pytest
+from integrations.running import (
+    alone,
+    assert_same,
+    events,
+    kill_main,
+    launch,
+    power_cut,
+    samples_by_worker,
+    slow_second_worker,
+)
+
+import paceline
+from paceline.report.records import read_run
+
+pytest.importorskip("accelerate")  # an extra, which the tests on a GPU do without
+
+SCRIPTS = {
+    "causal": ("causal", {}),
+    "causal-checkpointing": ("causal", {"gradient_checkpointing": True, "max_steps": 8}),
+    "causal-one-row": (
+        "causal",
+        {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
+    ),
+    "causal-stream": ("causal", {"stream": True, "max_steps": 9}),
+    "classifier": ("classifier", {}),
+    "classifier-coupled": (
+        "classifier",
+        {"couples": True, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 3},
+    ),
+    "seq2seq": ("seq2seq", {}),
+    "sft": ("sft", {}),
+    "sft-packed": (
+        "sft",
+        {
+            "packing": True,
+            "max_length": 12,
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 4,
+        },
+    ),
+    "dpo": ("dpo", {}),
+    "lightning": ("lit", {}),
+    "lightning-accumulating": (
+        "lit",
+        {"accumulate_grad_batches": 2, "package": "pytorch_lightning"},
+    ),
+    "lightning-coupled": ("lit", {"couples": True, "batch_size": 3, "accumulate_grad_batches": 5}),
+    "lightning-manual": ("lit", {"manual": True}),
+    "lightning-stream": ("lit", {"stream": True, "val_check_interval": 3, "max_steps": 17}),
+    "accelerate": ("accelerated", {}),
+    "accelerate-scaled": ("accelerated", {"scaled": True}),
+}
+every_script = pytest.mark.parametrize("case", SCRIPTS)
+one_of_each = pytest.mark.parametrize(
+    "case",
+    ["causal", "classifier", "classifier-coupled", "lightning", "lightning-coupled", "accelerate"],
+)
+
+
+def approximate(result):
+    """Without TRL's own metrics, which are means of the workers' means, and the counts of tokens
+    and operations, which may be behind or have other padding."""
+    exact = ("loss", "grad_norm", "learning_rate", "epoch", "step", "train_", "eval_")
+    history = [
+        {k: v for k, v in each.items() if k.startswith(exact) and k != "eval_num_tokens"}
+        for each in result.get("history", [])
+    ]
+    return result | {"history": history}
+
+
+@every_script
+def test_three_workers_of_which_one_is_slow(tmp_path, case):
+    name, options = SCRIPTS[case]
+    result = launch(tmp_path, name, on_forward=slow_second_worker, **options)
+    assert_same(approximate(result), approximate(alone(name, **options)))
+    assert len([count for count in samples_by_worker(tmp_path).values() if count]) == 3
+
+
+@every_script
+def test_a_resume_in_the_middle_of_an_epoch_on_other_workers(tmp_path, case):
+    name, options = SCRIPTS[case]
+    with pytest.raises(paceline.RunFailed):
+        launch(tmp_path, name, 2, power_cut(5), {"checkpoint_every": "5steps"}, **options)
+    assert (tmp_path / "fired-power").exists()
+    result = launch(tmp_path, name, 3, flags={"resume": True}, **options)
+    assert events(tmp_path, "resumed")
+    expected = alone(name, **options)
+    assert_same(approximate(result), approximate(expected))
+
+
+@one_of_each
+def test_the_main_worker_is_killed_and_comes_back(tmp_path, case):
+    name, options = SCRIPTS[case]
+    flags = {"max_restarts": 1, "min_workers": 3}
+    result = launch(tmp_path, name, 3, kill_main(3), flags, **options)
+    changes = read_run(tmp_path / "run").changes
+    assert [change.kind for change in changes] == ["lost", "joined"]
+    expected = alone(name, **options)
+    # The lost rows have joined the next batch.
+    assert_same(result["weights"], expected["weights"], tolerance=0.1)
+    assert result.get("steps") == expected.get("steps")
+    schedules = [
+        [(each["step"], each.get("learning_rate")) for each in run.get("history", [])]
+        for run in (result, expected)
+    ]
+    assert schedules[0] == schedules[1]
