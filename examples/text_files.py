@@ -2,24 +2,27 @@
 
 A path is a file or a folder of files, each of which may be gzipped:
 
-    .csv, .tsv      a header, and then one record a row
+    .csv, .tsv      a header, and then one record a row, with commas, semicolons or tabs
     .jsonl, .json   one object a line, or an array of objects
     .txt, .md       plain text
 
+A column's name may have capitals and spaces around it. Text is UTF-8.
 Files are taken in the order of their names, so an index is the same sample on every machine.
 """
 
 import csv
 import gzip
-import json
+import io
 import re
 import sys
 from pathlib import Path
 
+import pandas as pd
+
 PLAIN = (".txt", ".md")
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 
-csv.field_size_limit(sys.maxsize)
+csv.field_size_limit(sys.maxsize)  # pandas reads tables through that module
 
 
 def read_texts(path: Path, column: str) -> list[str]:
@@ -43,7 +46,9 @@ def read_labelled(path: Path, column: str, label: str) -> list[tuple[str, str]]:
             sys.exit(f"{path} has no labels. Name a table, or a folder with a folder for each.")
         elif file.parent != path:
             pairs.append((_content(file), file.relative_to(path).parts[0]))
-    return _some([(text, name) for text, name in pairs if text.strip() and name], path)
+    return _some(
+        [(text, name.strip()) for text, name in pairs if text.strip() and name.strip()], path
+    )
 
 
 def _files(path: Path) -> list[Path]:
@@ -62,40 +67,43 @@ def _kind(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def _open(file: Path, newline: str | None = None):
-    opener = gzip.open if file.suffix.lower() == ".gz" else open
-    return opener(file, "rt", encoding="utf-8-sig", newline=newline)
-
-
 def _content(file: Path) -> str:
+    opener = gzip.open if file.suffix.lower() == ".gz" else open
     try:
-        with _open(file) as stream:
+        with opener(file, "rt", encoding="utf-8-sig") as stream:
             return stream.read()
     except (OSError, EOFError, ValueError) as error:
         sys.exit(f"{file} cannot be read as UTF-8 text: {error}")
 
 
 def _rows(file: Path, *columns: str) -> list[tuple[str, ...]]:
+    content = _content(file).strip("\n")
     try:
-        with _open(file, newline="") as stream:
-            if _kind(file) == ".csv":
-                records = list(csv.DictReader(stream))
-            elif _kind(file) == ".tsv":
-                records = list(csv.DictReader(stream, delimiter="\t", quoting=csv.QUOTE_NONE))
-            elif (content := stream.read()).lstrip().startswith("["):
-                records = json.loads(content)
-            else:
-                records = [json.loads(line) for line in content.split("\n") if line.strip()]
-    except (OSError, EOFError, ValueError, csv.Error) as error:
+        table = _separated(content) if _kind(file) in (".csv", ".tsv") else _json(content)
+    except (ValueError, csv.Error) as error:
         sys.exit(f"{file} cannot be read: {error}")
-    for number, record in enumerate(records, 1):
-        found = list(record) if isinstance(record, dict) else []
-        if absent := [name for name in columns if name not in found]:
-            sys.exit(f"record {number} of {file} has no {absent[0]!r}, but {found}. See --help.")
-    return [
-        tuple("" if record[name] is None else str(record[name]) for name in columns)
-        for record in records
-    ]
+    found = [str(name).strip().lower() for name in table.columns]
+    for name in columns:
+        if found.count(name.lower()) != 1:
+            sys.exit(
+                f"{file} must have one column {name!r}, and its header is {found}. See --help."
+            )
+    chosen = table.iloc[:, [found.index(name.lower()) for name in columns]]
+    return list(chosen.astype("string").fillna("").itertuples(index=False, name=None))
+
+
+def _separated(content: str) -> pd.DataFrame:
+    """The header is read as a row, or pandas would take a row's surplus field for its index."""
+    separator = max(",;\t", key=content.partition("\n")[0].count)
+    options = {"header": None, "dtype": str, "keep_default_na": False, "engine": "python"}
+    table = pd.read_csv(io.StringIO(content), sep=separator, skipinitialspace=True, **options)
+    return table[1:].set_axis(table.iloc[0], axis=1)
+
+
+def _json(content: str) -> pd.DataFrame:
+    lines = not content.lstrip().startswith("[")
+    table = pd.read_json(io.StringIO(content), lines=lines, dtype=False, convert_dates=False)
+    return table.convert_dtypes()
 
 
 def _some(samples: list, path: Path) -> list:

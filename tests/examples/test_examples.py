@@ -6,6 +6,7 @@ import math
 import random
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from transformers import (
     DistilBertModel,
     GPT2Config,
     GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
     PreTrainedTokenizerFast,
 )
 
@@ -64,6 +67,10 @@ def launch(name, *arguments, **flags):
             total = sum(piece["sums"]["loss"] for piece in pieces)
             losses[event["steps"]] = total / sum(piece["weight"] for piece in pieces)
     return losses
+
+
+def alone(name, *arguments):
+    subprocess.run([sys.executable, EXAMPLES / name, *map(str, arguments)], check=True)
 
 
 def go_back(out):
@@ -226,3 +233,30 @@ def test_the_resnet_resumes_with_its_schedule_average_and_best(resnet, tmp_path,
     assert capsys.readouterr().out.splitlines() == lines[1:]
     # A checkpoint is taken inside run.step, so the average misses that one step.
     torch.testing.assert_close(outcome(), (averaged - 1, *whole))
+
+
+def test_the_lora_example_has_the_adapter_that_it_has_alone(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    folder = pretrained(tmp_path / "model", LlamaForCausalLM, config)
+    lines = [f"{' '.join(words)} w1;x" for words in sentences(60)]
+    (tmp_path / "data.csv").write_text("\n".join(["Text;Other", *lines]))
+    arguments = ["sft_lora.py", tmp_path / "data.csv", "--model", folder, "--epochs", 2, "--save"]
+    launch(*arguments, tmp_path / "three", workers=3, out=tmp_path / "run")
+    alone(*arguments, tmp_path / "one")
+    one, *others = (
+        load_file(tmp_path / name / "adapter_model.safetensors") for name in ("one", "three", "run")
+    )
+    torch.testing.assert_close(others, [one, one], rtol=0, atol=1e-5)
+
+
+def test_the_lightning_example_has_the_best_model_that_it_has_alone(tmp_path):
+    lines = [f"{' '.join(words)}\t{words[0] < 'w2'}" for words in sentences(60)]
+    (tmp_path / "data.csv").write_text("\n".join(["text\tlabel", *lines]))
+    arguments = ["lightning_classifier.py", tmp_path / "data.csv", "--batch-size", 12, "--save"]
+    launch(*arguments, tmp_path / "three", workers=3, out=tmp_path / "run")
+    alone(*arguments, tmp_path / "one")
+    (one,), (three,) = ((tmp_path / name).rglob("*.ckpt") for name in ("one", "three"))
+    assert one.name == three.name
+    weights = [torch.load(file)["state_dict"] for file in (one, three)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-4)

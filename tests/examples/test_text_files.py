@@ -9,6 +9,9 @@ LINES = '{"text": "a \\"fine\\", day", "label": 1}\n\n{"text": "été", "label":
 TABLES = {
     "a.csv": '\ufefflabel,text\r\n1,"a ""fine"", day"\r\n0,été\r\n1,\r\n',
     "a.TSV": 'text\tlabel\na "fine", day\t1\nété\t0\n',
+    "semicolons.csv": 'Text ;Label\n"a ""fine"", day";1\nété;0\n;\n',
+    "tabs.csv": 'TEXT\tLABEL\n"a ""fine"", day"\t1\nété\t0 \n',
+    "spaces.csv": '\nlabel, text\n1, "a ""fine"", day"\n\n0, été\n',
     "a.jsonl": LINES + '{"text": null, "label": 0}',
     "a.json": "[" + LINES.replace("\n\n", ",\n") + "]",
     "lines.json": LINES,
@@ -36,7 +39,8 @@ def test_folders_of_plain_text(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.csv", b"review,label\nx,1", r"no 'text', but \['review', 'label'\]"),
+        ("a.csv", b"review,label\nx,1", r"'text', and its header is \['review', 'label'\]"),
+        ("a.csv", b"text,label\nx, and y,1", "Expected 2 fields in line 2, saw 3"),
         ("a.csv", b"text,label\n", "no samples"),
         ("a.csv", b"text,label\n\xff,1", "cannot be read"),
         ("a.csv", None, "No such file"),
