@@ -104,10 +104,13 @@ def test_a_folder_outside_goes_to_the_runs_folder_or_the_working_directory(
     assert contents("out-2") == files and not os.listdir(tmp_path / "elsewhere")
 
 
-def test_nothing_travels_on_a_shared_file_system(head, tmp_path):
+@pytest.mark.parametrize("linked", [False, True])
+def test_nothing_travels_on_a_shared_file_system(head, tmp_path, linked):
+    Path("out").symlink_to(tmp_path / "elsewhere")
     (file := tmp_path / "elsewhere/file").write_text("new")
-    stamps = {"file": Stamp(3, file.stat().st_mtime_ns)}
-    assert head.deliveries.begin(Listing(0, "far", str(file.parent), stamps)) == []
+    stamps = {"growing": Stamp(1, 1), "file": Stamp(3, file.stat().st_mtime_ns)}
+    folder = "out" if linked else str(file.parent)
+    assert head.deliveries.begin(Listing(0, "far", folder, stamps)) == []
     assert not head.remarks and not os.listdir(tmp_path / "run")
 
 
@@ -119,8 +122,9 @@ def test_a_name_that_leaves_its_folder_is_refused(head, name):
         head.send(name, "new")
 
 
-def test_a_file_that_is_cut_short_gets_no_name(head):
-    head.begin("out", {"file": "longer"})
+def test_a_file_may_grow_on_its_way_but_not_shrink(head):
+    head.begin("out", {"log": "one", "file": "longer"})
+    head.send("log", "one, two")
     with pytest.raises(OSError, match="has changed"):
         head.send("file", "cut")
-    assert not Path("out/file").exists()
+    assert not Path("out/file").exists() and Path("out/log").read_text() == "one, two"

@@ -86,7 +86,7 @@ class Restore(Message):
 class JoinRequest(Message):
     """A joiner's script has got as far as its first loop."""
 
-    fixed: str  # the digest of its parameters that no optimizer steps
+    fixed: str  # the summary of its frozen parameters, as in `state.frozen`
     early: bool = False  # it would come in by `coordinator.live_join`
     by_catchup: bool = False  # it has the model and the optimizers' state, and needs their digest
     trouble: str | None = None  # why not, if it has tried

@@ -98,9 +98,9 @@ class Deliveries:
         """The names of the files that are to be sent."""
         if not all(map(_is_inside, listing.files)):
             raise ValueError("a file's name leads out of its folder")
-        if os.path.isabs(listing.folder) and _is_here(listing):
-            return []
         with self._lock:
+            if self._is_here(listing):
+                return []
             cause = "" if self._own_place(listing) else ", as it is outside the working directory"
             for place in itertools.islice(self._places(listing), _MOST_PLACES):
                 try:
@@ -132,7 +132,7 @@ class Deliveries:
                 file.seek(part.offset)
                 if file.write(part.data):
                     return
-                if part.offset != stamp.size:
+                if part.offset < stamp.size:  # a log may well have grown
                     raise OSError(f"{part.name} has changed while it was being sent")
                 os.utime(file.fileno(), ns=(stamp.modified, stamp.modified))
                 os.fsync(file.fileno())
@@ -151,6 +151,15 @@ class Deliveries:
             partial.remove()
         if self._open:
             self._record()
+
+    def _is_here(self, listing: Listing) -> bool:
+        """As on this machine or a shared file system. One file shows that, if it was not sent."""
+        for name, stamp in listing.files.items():
+            with suppress(OSError):
+                status = os.stat(path := os.path.realpath(Path(listing.folder, name)))
+                if (status.st_size, status.st_mtime_ns) == stamp and path not in self._written:
+                    return True
+        return False
 
     def _own_place(self, listing: Listing) -> _Place | None:
         """Where the script would have written on this machine, if that is allowed."""
@@ -199,12 +208,3 @@ class Deliveries:
 
 def _is_inside(name: str) -> bool:
     return all(part not in ("", ".", "..") for part in name.split("/"))
-
-
-def _is_here(listing: Listing) -> bool:
-    """As on a file system that both machines share."""
-    try:
-        found = {name: Path(listing.folder, name).stat() for name in listing.files}
-    except OSError:
-        return False
-    return listing.files == {name: (s.st_size, s.st_mtime_ns) for name, s in found.items()}

@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import (
 )
 
 from paceline.parallel.values import tensors_in
+from paceline.state.reserve import written_arguments
 from paceline.worker.data.rows import parse
 from paceline.worker.spmd.notes import script_line
 
@@ -365,7 +366,5 @@ def _is_floating(tensor: Tensor) -> bool:
 @cache
 def _traits(function: OpOverload) -> tuple[str, bool, list[tuple[int, str]]]:
     """Its name, whether it only makes a view, and the arguments that it changes."""
-    arguments = enumerate(function._schema.arguments)
-    changed = [(n, each.name) for n, each in arguments if each.is_write]
     is_view = function.is_view or torch.Tag.inplace_view in function.tags
-    return function.overloadpacket.__name__, is_view, changed
+    return function.overloadpacket.__name__, is_view, written_arguments(function)
