@@ -84,7 +84,7 @@ class Admission:
                 self.patience.invite(joiner, invite)
             elif joiner not in self.invited and self._asked is None:
                 self._asked = state_source, joiner, self.hellos[joiner].life
-                self._out.send(state_source, Brief(join_request.fixed, join_request.by_catchup))
+                self._out.send(state_source, Brief(join_request.frozen, join_request.by_catchup))
                 if join_request.trouble:
                     text = f"worker {joiner} takes the whole state while the others wait"
                     self._out.remark(f"{text}: {join_request.trouble}")

@@ -10,13 +10,13 @@ from paceline.coordinator.outbox import Outbox
 
 
 class CatchupRequest(Message):
-    fixed: str  # as in JoinRequest
+    frozen: str  # as in JoinRequest
 
 
 class ServeCatchup(Message):
     joiner: int
     life: int
-    fixed: str
+    frozen: str
 
 
 class Catchup(Message):
@@ -45,7 +45,7 @@ class CatchupSources:
         return bool(self._asked)
 
     def enrol(self, joiner: int, life: int, enrol: CatchupRequest) -> None:
-        self.waiting[joiner] = ServeCatchup(joiner, life, enrol.fixed)
+        self.waiting[joiner] = ServeCatchup(joiner, life, enrol.frozen)
 
     def assign(self, state_source: int) -> None:
         """Only while the state source waits for a grant, or will before it waits for anything

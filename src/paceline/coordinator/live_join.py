@@ -65,7 +65,7 @@ class LiveJoin:
                     self._state_requests,
                 )
                 self._out.send(
-                    state_source, StateRequest(self._state_requests, self._waiting[joiner].fixed)
+                    state_source, StateRequest(self._state_requests, self._waiting[joiner].frozen)
                 )
 
     def forget(self, address: int) -> None:

@@ -86,7 +86,7 @@ class Restore(Message):
 class JoinRequest(Message):
     """A joiner's script has got as far as its first loop."""
 
-    fixed: str  # the summary of its frozen parameters, as in `state.frozen`
+    frozen: str  # the summary of its frozen parameters, as in `state.frozen`
     early: bool = False  # it would come in by `coordinator.live_join`
     by_catchup: bool = False  # it has the model and the optimizers' state, and needs their digest
     trouble: str | None = None  # why not, if it has tried
@@ -95,7 +95,7 @@ class JoinRequest(Message):
 class Brief(Message):
     """Asks a worker for the state that a joiner needs."""
 
-    fixed: str
+    frozen: str
     by_catchup: bool = False
 
 
@@ -103,7 +103,7 @@ class StateRequest(Message):
     """The same in the middle of a pass."""
 
     number: int
-    fixed: str
+    frozen: str
 
 
 class Answer(Message):

@@ -45,16 +45,16 @@ class CatchupClient:
         self._knocked = False
         self._invite: Invite | None = None
 
-    def catch_up(self, fixed: str) -> tuple[Invite, Held] | JoinRequest:
+    def catch_up(self, frozen: str) -> tuple[Invite, Held] | JoinRequest:
         """The invitation and the state that it lacks, or else the request that asks for it all."""
-        self._link.send(CatchupRequest(fixed))
+        self._link.send(CatchupRequest(frozen))
         offer = self._link.expect(Catchup, reject)
         if offer.endpoint is None:
-            return JoinRequest(fixed, trouble=offer.trouble)
+            return JoinRequest(frozen, trouble=offer.trouble)
         try:
             with closing(self._replay), closing(self._call(offer)):
-                invite = self._follow(fixed)
-            held = self._replay.result(fixed)
+                invite = self._follow(frozen)
+            held = self._replay.result(frozen)
             if digest(*held) != tree.decode(invite.parts["digest"]):
                 raise _Trouble(
                     "its replay did not lead to the run's weights and optimizer state, as after an "
@@ -64,7 +64,7 @@ class CatchupClient:
             # One request at a time, so that each invitation is known to answer the last.
             while self._knocked and not self._invite:
                 self._hear(self._link.receive())
-            return JoinRequest(fixed, trouble=str(trouble))
+            return JoinRequest(frozen, trouble=str(trouble))
         return invite, held
 
     def _call(self, offer: Catchup) -> Mesh:
@@ -84,7 +84,7 @@ class CatchupClient:
 
         background().later(heartbeat_period(self._timeout), beat)
 
-    def _follow(self, fixed: str) -> Invite:
+    def _follow(self, frozen: str) -> Invite:
         for failure in self._await(self._source.connected()).values():
             raise _Trouble(f"its catch-up source cannot be reached: {failure}")
         for state in self._blobs():
@@ -97,7 +97,7 @@ class CatchupClient:
             if behind <= _CLOSE and self._received - before <= LITTLE:
                 break
             closest, tries = (behind, 0) if behind < closest else (closest, tries + 1)
-        self._link.send(JoinRequest(fixed, by_catchup=True))
+        self._link.send(JoinRequest(frozen, by_catchup=True))
         self._knocked = True
         while not self._invite:
             if not (self._study() or self._invite):

@@ -34,13 +34,13 @@ def digest(model: dict[str, Tensor], optimizers: list[dict[str, Any]]) -> str:
     return tree.digest([model, [state | {"param_groups": None} for state in optimizers]])
 
 
-def copy_state(context: TrainContext, fixed: str) -> Blob:
-    """Within a pass. `fixed` is the summary of the frozen parameters that the reader has."""
+def copy_state(context: TrainContext, frozen: str) -> Blob:
+    """Within a pass. `frozen` is the summary of the frozen parameters that the reader has."""
     replica = context.replica
     # A step may have rebound a parameter, and forward may have changed a buffer.
     values = [p.data for p in replica.parameters] + replica.committed[replica.buffers.start :]
     model = {entry.name: values[entry.index] for entry in replica.layout.entries}
-    model = replica.frozen.lacking(replica.named() | model, fixed)
+    model = replica.frozen.lacking(replica.named() | model, frozen)
     return tree.encode({"model": model, "optimizers": optimizer_part(context.optimizers, set())})
 
 
@@ -84,8 +84,8 @@ class Replay:
     def close(self) -> None:
         self._steps.close()
 
-    def result(self, fixed: str) -> Held:
+    def result(self, frozen: str) -> Held:
         """After `close`. In memory of its own, since the script has yet to run up to the pass."""
         replica = self._context.replica
-        model = replica.frozen.lacking(replica.named(), fixed)
+        model = replica.frozen.lacking(replica.named(), frozen)
         return copy.deepcopy((model, self._context.optimizers.dump()))

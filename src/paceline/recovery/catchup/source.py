@@ -62,7 +62,7 @@ class CatchupSource:
         answer = Catchup(request.joiner, request.life, None)
         lead = _LEAD * self._context.replica.layout.size
         try:
-            state, mesh = replay.copy_state(self._context, request.fixed), self._listen()
+            state, mesh = replay.copy_state(self._context, request.frozen), self._listen()
         except _MISHAPS as error:
             answer.trouble = f"its catch-up source could not serve a copy of the state: {error!r}"
         else:

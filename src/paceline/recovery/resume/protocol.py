@@ -71,7 +71,7 @@ class PauseProtocol(ABC):
                 exchange.state_requests.append(state_request)
         while exchange.state_requests:
             state_request = exchange.state_requests.pop(0)
-            parts = self._briefing(Brief(state_request.fixed), light=True)
+            parts = self._briefing(Brief(state_request.frozen), light=True)
             parts["directions"] = tree.encode(exchange.directions())
             channel.send(Answer(state_request.number, parts))
 
@@ -92,8 +92,8 @@ class PauseProtocol(ABC):
     def _briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
         """The state that a joiner needs. If it is `light`, it lacks the weights."""
 
-    def _join_request(self, fixed: str) -> JoinRequest:
-        return JoinRequest(fixed, self._tries > 0, trouble=self._trouble)
+    def _join_request(self, frozen: str) -> JoinRequest:
+        return JoinRequest(frozen, self._tries > 0, trouble=self._trouble)
 
     def _await_invite(self, join_request: JoinRequest) -> Invite:
         self._session.channel.send(join_request)

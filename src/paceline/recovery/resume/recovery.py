@@ -297,7 +297,7 @@ class Recovery(PauseProtocol):
         frozen.digests()
         join_request = self._join_request(frozen.summary())
         if isinstance(exchange, AllreduceExchange | CodedExchange) and not self._context.outer:
-            outcome = exchange.catchup_client().catch_up(join_request.fixed)
+            outcome = exchange.catchup_client().catch_up(join_request.frozen)
             if not isinstance(outcome, JoinRequest):
                 invitation, (model, optimizers) = outcome
                 run = tree.decode(invitation.parts["run"]) | {"optimizers": optimizers}

@@ -108,8 +108,8 @@ class WorkerSections:
     def briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
         """A `light` one is small: the joiner gets the weights elsewhere, and no optimizer state."""
         replica = self._context.replica
-        lacking = replica.frozen.lacking(replica.named(), brief.fixed)
-        self._base_model.doubt(brief.fixed)
+        lacking = replica.frozen.lacking(replica.named(), brief.frozen)
+        self._base_model.doubt(brief.frozen)
         if brief.by_catchup:
             digest = replay.digest(lacking, snapshots.dump_optimizers(self._context))
             run = self._common(with_optimizers=False)
