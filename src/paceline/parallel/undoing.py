@@ -23,6 +23,7 @@ from paceline.parallel.objects import (
     set_fields,
     set_generator_state,
 )
+from paceline.state.reserve import written_tensors
 
 _STANDARD = ("builtins", "collections")
 _DEEPEST = 4
@@ -86,11 +87,11 @@ def weights_unwritten(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for weight, data in weights:
             stack.callback(setattr, weight, "data", data)
-        with _CopyOnWrite([data for _, data in weights], stack):
+        with _UndoWrites([data for _, data in weights], stack):
             yield
 
 
-class _CopyOnWrite(TorchDispatchMode):
+class _UndoWrites(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, tensors: list[Tensor], stack: ExitStack) -> None:
@@ -102,17 +103,11 @@ class _CopyOnWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if hasattr(func, "_schema") and func._schema.is_mutable:
-            for place, argument in enumerate(func._schema.arguments):
-                if argument.alias_info and argument.alias_info.is_write:
-                    self._save(args[place] if place < len(args) else kwargs.get(argument.name))
-        return func(*args, **kwargs)
-
-    def _save(self, target: Any) -> None:
-        for tensor in target if isinstance(target, list | tuple) else [target]:
+        for tensor in written_tensors(func, args, kwargs):
             if type(tensor) in (Tensor, nn.Parameter) and _comparable(tensor):
                 intact = self._intact.pop(tensor.untyped_storage().data_ptr(), [])
                 self._stack.enter_context(unwritten(intact))
+        return func(*args, **kwargs)
 
 
 def _undos(value: Any, skipped: set[int], depth: int) -> Iterator[Undo]:

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -68,12 +68,10 @@ class _CopyOnWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for place, key in written_arguments(func) if isinstance(func, OpOverload) else ():
-            value = args[place] if place < len(args) else kwargs.get(key)
-            for each in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(each, Tensor) and is_dense(each.data):
-                    for name in self._names.pop(each.untyped_storage()._cdata, ()):
-                        self._tensors[name] = _copy(self._tensors[name])
+        for tensor in written_tensors(func, args, kwargs):
+            if is_dense(tensor.data):
+                for name in self._names.pop(tensor.untyped_storage()._cdata, ()):
+                    self._tensors[name] = _copy(self._tensors[name])
         return func(*args, **kwargs)
 
     def end(self) -> None:
@@ -85,6 +83,14 @@ class _CopyOnWrite(TorchDispatchMode):
 def written_arguments(function: OpOverload) -> list[tuple[int, str]]:
     """The positions and names of those that it changes in place."""
     return [(n, each.name) for n, each in enumerate(function._schema.arguments) if each.is_write]
+
+
+def written_tensors(function: Any, args: Any, kwargs: Any) -> Iterator[Tensor]:
+    for place, key in written_arguments(function) if isinstance(function, OpOverload) else ():
+        value = args[place] if place < len(args) else kwargs.get(key)
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, Tensor):
+                yield each
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FrozenSection:
     """The contents of a section's two files."""
 
     json: bytes
@@ -48,7 +48,7 @@ class Frozen:
         return {json.name: self.json, tensors.name: self.safetensors}
 
 
-def freeze(tree: object, name: str) -> Frozen:
+def freeze(tree: object, name: str) -> FrozenSection:
     """Raises `UsageError`, naming the place within `name`, for what cannot be stored."""
     leaves: dict[str, Leaf] = {}
 
@@ -68,10 +68,10 @@ def freeze(tree: object, name: str) -> Frozen:
             f"{name} has too many separate values for a checkpoint: {len(text)} bytes of JSON and "
             f"{len(leaves)} tensors. Gather them into a few arrays or tensors."
         )
-    return Frozen(text, _image(header, list(leaves.values())))
+    return FrozenSection(text, _image(header, list(leaves.values())))
 
 
-def write(frozen: Frozen, folder: Path, name: str) -> dict[str, str]:
+def write(frozen: FrozenSection, folder: Path, name: str) -> dict[str, str]:
     """Returns each file's checksum. After an `OSError`, nothing of the section is left."""
     contents = {folder / file: data for file, data in frozen.files(name).items()}
     folder.mkdir(exist_ok=True)

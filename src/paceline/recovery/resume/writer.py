@@ -45,7 +45,7 @@ class Writer:
         if self._thread:
             self._thread.join()
 
-    def _oversee(self, token: str, frozen: dict[str, sections.Frozen]) -> None:
+    def _oversee(self, token: str, frozen: dict[str, sections.FrozenSection]) -> None:
         saved = Saved(token, failure="its writer failed")
         size = sum(section.safetensors.nbytes for section in frozen.values())
         seconds = _TIMEOUTS * self._timeout + size / _LEAST_RATE
@@ -60,7 +60,7 @@ class Writer:
             saved = Saved(token, failure=f"a write by {who} is stuck, as on a dead mount")
         self._tell(saved)
 
-    def _write(self, saved: Saved, frozen: dict[str, sections.Frozen]) -> None:
+    def _write(self, saved: Saved, frozen: dict[str, sections.FrozenSection]) -> None:
         token = saved.token
         try:
             if self._remote_store:  # in one call, since each takes several round trips to begin
