@@ -2,7 +2,8 @@
 
 `one-host` is live, with the real SmolLM2-135M. `far` is paced, needs root and nftables, and has a
 narrow model with an adapter of the same size. torchrun gets the same rows in each step, by fewer
-accumulation steps on each of its processes. Start-up and the first steps are off the clock.
+accumulation steps on each of its processes. Start-up and the first steps, in which shares
+settle, are off the clock.
 """
 
 import argparse
@@ -109,7 +110,7 @@ def on_hosts(name: str, arguments: list[object]) -> Any:
                 "PACELINE_HOST": host,
                 "ROW_SECONDS": str(ROW_SECONDS * (SLOWER if rank == 2 else 1)),
             }
-            command = script(8, arguments, 2 if name == "torchrun" else 6)
+            command = script(13, arguments, 2 if name == "torchrun" else 6)
             if name == "torchrun":
                 nodes = ["--nnodes", 3, "--node-rank", rank, "--master-addr", head]
                 command = ["-m", "torch.distributed.run", *nodes, *command]
@@ -146,7 +147,7 @@ def far(text: Path, folder: Path, rounds: int, names: list[str]) -> None:
     )
     # The rank gives 460,800 parameters, as the example's adapter has on SmolLM2-135M.
     arguments = [text, "--model", folder / "base", "--rank", 120, "--save", folder / "adapter"]
-    arguments += ["--steps", 20, "--length", 16, "--holdout", 0.005]
+    arguments += ["--steps", 24, "--length", 16, "--holdout", 0.005]
     entries = {name: functools.partial(on_hosts, name, arguments) for name in names}
     title = "Three hosts at 40 ms and 100 Mbit/s, of which one is three times slower. Paced."
     show(title, common.in_turn(entries, rounds))

@@ -53,6 +53,7 @@ def updates(
 
 
 def pieces_of(share: UpdateRows) -> list[Piece]:
+    """The largest is last, since only its backward pass overlaps the exchange."""
     pieces = []
     owners = zip(share["updates"], share["places"].tolist(), strict=True)
     # Consecutive rows of one micro-batch have the same difference from their place in the share.
@@ -64,7 +65,7 @@ def pieces_of(share: UpdateRows) -> list[Piece]:
         part = (stop - start) / rows.count if rows else 1.0
         pieces.append(Piece(batch, update, number, part, update.size / len(keyed)))
         start = stop
-    return pieces
+    return sorted(pieces, key=lambda piece: piece.part)
 
 
 def _rows_of(batch: Any) -> Rows | None:
