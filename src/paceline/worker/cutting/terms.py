@@ -103,7 +103,7 @@ def _terms(nodes: Iterable[Node]) -> Iterator[Term]:
     while waiting:
         node, factors, path = waiting.pop()
         name, inputs = _name(node), _inputs(node)
-        if name in ("Add", "Sub") or name in _UNCHANGED:
+        if name in ("Add", "Sub") or name in _UNCHANGED or _is_mean_of_copies(node, name):
             pass
         elif name in ("Mul", "Div") and (factor := _factor(node, name)):
             factors, path = [*factors, factor], (*path, id(node))
@@ -186,6 +186,12 @@ def _factor(node: Node, name: str) -> Factor | None:
     if first and not any(second):
         return Factor(node._saved_other, name == "Div")
     return Factor(node._saved_self, False) if name == "Mul" and not first else None
+
+
+def _is_mean_of_copies(node: Node, name: str) -> bool:
+    """Of one number, which a script has expanded to stand among losses for each row."""
+    below: Node = _inputs(node)[0] if name == "Mean" else None
+    return _name(below) == "Expand" and not below._saved_self_sym_sizes
 
 
 def _numbers_under(node: Node) -> list[Node]:
