@@ -30,7 +30,7 @@ def script(name):
     if str(SCRIPTS) not in sys.path:
         sys.path.append(str(SCRIPTS))
     assert "paceline" not in (SCRIPTS / f"{name}.py").read_text()
-    if name == "lit":
+    if name in ("lit", "habits"):
         importlib.import_module("lightning")
     return importlib.import_module(name).main
 

@@ -53,6 +53,27 @@ SCRIPTS = {
     "accelerate": ("accelerated", {}),
     "accelerate-scaled": ("accelerated", {"scaled": True}),
 }
+HABITS = {
+    "causal-smoothed": (
+        "causal",
+        {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 1},
+    ),
+    "classifier-by-length": (
+        "classifier",
+        {
+            "train_sampling_strategy": "group_by_length",
+            "include_num_input_tokens_seen": "non_padding",
+        },
+    ),
+    "kto": ("dpo", {"kto": True, "gradient_accumulation_steps": 2}),
+    "lightning-limited": ("habits", {"limit_train_batches": 3, "kind": "Scheduled"}),
+    "lightning-reloading": ("habits", {"reload_dataloaders_every_n_epochs": 1}),
+    "lightning-counting": ("habits", {"kind": "Counting"}),
+    "lightning-counting-whole": ("habits", {"kind": "Counting", "accumulate_grad_batches": 4}),
+    "lightning-listing": ("habits", {"kind": "Listing"}),
+    "lightning-tuned": ("habits", {"tunes": True}),
+    "accelerate-evaluating": ("accelerated", {"every": 3}),
+}
 every_script = pytest.mark.parametrize("case", SCRIPTS)
 one_of_each = pytest.mark.parametrize(
     "case",
@@ -63,7 +84,7 @@ one_of_each = pytest.mark.parametrize(
 def approximate(result):
     """Without TRL's own metrics, which are means of the workers' means, and the counts of tokens
     and operations, which may be behind or have other padding."""
-    exact = ("loss", "grad_norm", "learning_rate", "epoch", "step", "train_", "eval_")
+    exact = ("loss", "grad_norm", "learning_rate", "epoch", "step", "train_", "eval_", "num_in")
     history = [
         {k: v for k, v in each.items() if k.startswith(exact) and k != "eval_num_tokens"}
         for each in result.get("history", [])
@@ -89,6 +110,55 @@ def test_a_resume_in_the_middle_of_an_epoch_on_other_workers(tmp_path, case):
     assert events(tmp_path, "resumed")
     expected = alone(name, **options)
     assert_same(approximate(result), approximate(expected))
+
+
+@pytest.mark.parametrize("case", HABITS)
+def test_what_people_add_to_a_script(tmp_path, case):
+    name, options = HABITS[case]
+    result = launch(tmp_path, name, 2, **options)
+    assert_same(approximate(result), approximate(alone(name, **options)))
+    assert len([count for count in samples_by_worker(tmp_path).values() if count]) == 2
+
+
+def test_a_mean_over_tokens_that_is_expanded_to_the_rows(tmp_path):
+    options = {"loss_type": ["sigmoid", "sft"]}
+    assert_same(
+        launch(tmp_path, "dpo", 2, **options)["weights"], alone("dpo", **options)["weights"]
+    )
+
+
+def averager():
+    from transformers import TrainerCallback
+
+    class Averager(TrainerCallback):
+        """It stops after its ninth step, and leaves an average of the weights."""
+
+        def on_train_begin(self, *args, model, **kwargs):
+            self.steps, self.weights = [], model.state_dict()
+            self.average = {name: each.clone() for name, each in self.weights.items()}
+
+        def on_step_end(self, args, state, control, **kwargs):
+            self.steps.append(state.global_step)
+            control.should_training_stop |= len(self.steps) == 9
+            for name, each in self.weights.items():
+                self.average[name].lerp_(each, 0.1)
+
+        def on_train_end(self, *args, model, **kwargs):
+            model.load_state_dict(self.average)
+
+    return Averager()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("causal", {"callbacks": [averager]}), ("habits", {"averages": True})]
+)
+def test_a_callbacks_average_and_lists_are_resumed(tmp_path, name, options):
+    with pytest.raises(paceline.RunFailed):
+        launch(tmp_path, name, 2, power_cut(6), {"checkpoint_every": "6steps"}, **options)
+    assert (tmp_path / "fired-power").exists()
+    result = launch(tmp_path, name, 2, flags={"resume": True}, **options)
+    assert events(tmp_path, "resumed")
+    assert_same(approximate(result), approximate(alone(name, **options)))
 
 
 @one_of_each

@@ -86,18 +86,21 @@ def test_strategies_and_codecs(tmp_path, name, flags):
 @pytest.mark.parametrize(
     ("name", "options", "words"),
     [
-        ("classifier", {"couples": True}, "run.gather"),
         (
             "causal",
             {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1},
             "single row",
         ),
+        ("classifier", {"couples": True}, "no loop of its own to edit. Raise gradient_accum"),
+        ("dpo", {"kto": True}, "KTOTrainer compares the rows"),
+        ("dpo", {"loss_type": "aot"}, "DPOTrainer compares the rows"),
         ("causal", {"resume": "out/checkpoint-1"}, "resume_from_checkpoint.*--resume"),
         ("causal", {"auto_find_batch_size": True}, "once for each setting"),
         ("causal", {"flags": {"strategy": "sync:via=server"}}, "whole batch's gradient"),
         ("lit", {"strategy": "ddp", "devices": 2}, "Lightning's DDPStrategy"),
         ("lit", {"ckpt_path": "a.ckpt"}, "ckpt_path.*--resume"),
         ("accelerated", {"prepares_loader": False}, "model of its own"),
+        ("accelerated", {"counts": True}, "has made no step.*torch.no_grad"),
         ("accelerated", {"batch_size": 1}, "single row"),
     ],
 )

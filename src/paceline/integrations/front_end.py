@@ -66,6 +66,17 @@ def refusal_of_resume(what: str) -> UsageError:
     )
 
 
+@contextmanager
+def advising(fix: str) -> Iterator[None]:
+    """The run's own advice on a batch that cannot be cut is for scripts that write their loop."""
+    try:
+        yield
+    except UsageError as error:
+        if re.search(r"\brun\.(batches|gather)\b", str(error)):
+            error.args = (f"{error}\nThis script has no loop of its own to edit. {fix}.",)
+        raise
+
+
 class FrontEnd:
     """Joins the run.
 
@@ -249,16 +260,6 @@ class Lookahead:
         for number, (batch, following) in enumerate(pairs, 1):
             self.length = number if following is end else self.length
             yield batch
-
-
-def numbers_in(holder: object) -> dict[str, Any]:
-    """A callback's or a module's plain attributes, such as a counter."""
-    plain = (bool, int, float)
-    return {
-        name: value
-        for name, value in vars(holder).items()
-        if type(value) in plain and name != "training"
-    }
 
 
 def packed(value: object) -> bytes:

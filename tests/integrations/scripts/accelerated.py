@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 
-def main(accumulation=2, batch_size=12, scaled=False, prepares_loader=True):
+def main(accumulation=2, batch_size=12, scaled=False, prepares_loader=True, counts=False, every=0):
     accelerator = Accelerator(gradient_accumulation_steps=accumulation, cpu=True)
     if scaled:  # Accelerate makes one only for a GPU
         accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
@@ -21,7 +21,15 @@ def main(accumulation=2, batch_size=12, scaled=False, prepares_loader=True):
     model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
     if prepares_loader:
         loader, held_out = accelerator.prepare(loader, held_out)
-    updates = 0
+    updates, scores = 0, [sum(len(labels) for _, labels in loader) if counts else 0]
+
+    def evaluate():
+        model.eval()
+        with torch.no_grad():
+            outputs = [accelerator.gather_for_metrics(model(inputs)) for inputs, _ in held_out]
+        model.train()
+        return torch.cat(outputs)
+
     for _ in range(3):
         model.train()
         for inputs, labels in loader:
@@ -35,9 +43,9 @@ def main(accumulation=2, batch_size=12, scaled=False, prepares_loader=True):
                 scheduler.step()
                 optimizer.zero_grad()
             logged = accelerator.reduce(loss.detach(), "mean")
-    model.eval()
-    with torch.no_grad():
-        outputs = [accelerator.gather_for_metrics(model(inputs)) for inputs, _ in held_out]
+            if every and not updates % every:
+                scores.append(evaluate())
+    scores.append(evaluate())
     accelerator.wait_for_everyone()
     accelerator.save_model(model, "final")
-    return {"weights": model.state_dict(), "rest": [updates, logged, torch.cat(outputs)]}
+    return {"weights": model.state_dict(), "rest": [updates, logged, scores]}

@@ -2,16 +2,17 @@
 
 import tiny
 from datasets import Dataset
-from trl import DPOConfig, DPOTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 
-def main(**options):
+def main(kto=False, **options):
     names = "prompt", "chosen", "rejected"
     columns = {name: [f" {text} " for text in tiny.texts(40, n)] for n, name in enumerate(names)}
-    trainer = DPOTrainer(
+    kind, config = (KTOTrainer, KTOConfig) if kto else (DPOTrainer, DPOConfig)
+    trainer = kind(
         tiny.llama(),
         tiny.llama(),
-        DPOConfig(**tiny.arguments(**options)),
+        config(**tiny.arguments(**options)),
         train_dataset=Dataset.from_dict(columns),
         processing_class=tiny.tokenizer(),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -10,13 +11,12 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.state import PartialState
 from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor
-from torch.utils.data import SequentialSampler
 
 from paceline.errors import UsageError
 from paceline.integrations.accelerate.evaluation import SharedForward
 from paceline.integrations.front_end import FrontEnd, Lookahead, refusal_of_resume
 from paceline.integrations.hooks import Hooks, bound
-from paceline.integrations.prepared import follow_step, plain_loader
+from paceline.integrations.prepared import follow_step, plain_loader, shuffles
 from paceline.worker.data.order import has_length, is_indexed
 
 
@@ -26,6 +26,7 @@ class Loop:
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
         self._front: FrontEnd | None = None
+        self._held_out = False  # another loader has given a batch since the last backward pass
         self._position = 0  # the batches of this epoch so far
         self._trains = False  # whether the model was in training mode in the first loop
         self._trackers: Callable[[], None] | None = None  # starts them, on the main worker
@@ -54,16 +55,33 @@ class Loop:
         def iterate(loader: Any) -> Iterator[Any]:
             if self._is_training(loader):
                 return self._batches(loader)
-            if not (self._front and len(models := self._accelerator._models) == 1):
+            if not self._front:
                 return plain(loader)
-            return SharedForward(self._front, models[0], plain_loader(loader)).over(plain(loader))
+            batches = self._whole_batches(self._front, plain(loader))
+            if len(models := self._accelerator._models) > 1:
+                return batches
+            return SharedForward(self._front, models[0], plain_loader(loader)).over(batches)
 
         return iterate
+
+    def _has_share(self, front: FrontEnd) -> bool:
+        """Whether the batch in hand is cut. A held-out one is not, even in the middle of a step."""
+        return front.in_batch and front.lockstep and not self._held_out
+
+    def _whole_batches(self, front: FrontEnd, batches: Iterator[Any]) -> Iterator[Any]:
+        with front.drawing_as_the_run():  # a loader's seeds move the order of later epochs
+            first = list(islice(batches, 1))
+        try:
+            for batch in chain(first, batches):
+                self._held_out = True
+                yield batch
+        finally:
+            self._held_out = False
 
     def _is_training(self, loader: Any) -> bool:
         """Training has the first loader that shuffles, or else the first of all."""
         accelerator = self._accelerator
-        shuffled = [each for each in accelerator._dataloaders if _shuffles(each)]
+        shuffled = [each for each in accelerator._dataloaders if shuffles(each)]
         if not any(loader is each for each in shuffled[:1] or accelerator._dataloaders[:1]):
             return False
         if not (accelerator._optimizers and accelerator._models and torch.is_grad_enabled()):
@@ -94,6 +112,7 @@ class Loop:
         loader.begin()
         loader.set_epoch(loader.iteration)
         self._position = 0
+        steps = None if front.behind else front.run.steps
         try:
             for batch in front.run.batches(
                 source if is_indexed(source) else lookahead.over(source)
@@ -106,6 +125,12 @@ class Loop:
             loader.iteration += 1
         finally:
             loader.end()
+        if steps == 0 == front.run.steps and self._position and front.run.workers > 1:
+            raise UsageError(
+                "a loop over the training loader has made no step, and each worker has seen only "
+                "its own rows in it. If it is not meant to train, as when it computes statistics "
+                "of the data, put the whole loop inside `with torch.no_grad():`."
+            )
 
     def _backward(self, backward: Callable[..., None], loss: Tensor, **options: Any) -> None:
         if not (self._front and (self._front.in_batch or self._front.repeating)):
@@ -115,6 +140,7 @@ class Loop:
                 "that loader to accelerator.prepare, before any other loader, and call "
                 "model.train() before the loop. Or use paceline.join and run.batches."
             )
+        self._held_out = False
         backward(loss, **options)
 
     @contextmanager
@@ -124,7 +150,7 @@ class Loop:
 
     def _gather(self, gather: Callable[..., Any], tensors: Any) -> Any:
         front = self._front
-        if not (front and front.in_batch and front.lockstep):
+        if not (front and self._has_share(front)):
             return gather(tensors)
 
         def of_all(tensor: Tensor) -> Tensor:
@@ -139,7 +165,7 @@ class Loop:
         self, reduce: Callable[..., Any], tensor: Any, reduction: str = "sum", **more: Any
     ) -> Any:
         front, reduced = self._front, reduce(tensor, reduction, **more)
-        if not (front and front.in_batch and front.lockstep and reduction in ("sum", "mean")):
+        if not (front and self._has_share(front) and reduction in ("sum", "mean")):
             return reduced
         return recursively_apply(getattr(front.run, reduction), reduced)
 
@@ -167,9 +193,3 @@ class Loop:
         saved = save(*args, **kwargs)
         self._front.bring_home(bound(save, *args, **kwargs).get("save_directory"))
         return saved
-
-
-def _shuffles(loader: Any) -> bool:
-    source = plain_loader(loader)
-    sampler = getattr(source.batch_sampler, "sampler", source.sampler)
-    return is_indexed(source) and not isinstance(sampler, SequentialSampler)

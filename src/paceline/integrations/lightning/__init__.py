@@ -6,6 +6,7 @@ from typing import Any
 
 import wrapt
 
+from paceline.errors import UsageError
 from paceline.integrations import front_end
 from paceline.integrations.hooks import Hooks, bound, require_hooks
 
@@ -30,6 +31,13 @@ def install(module: ModuleType) -> None:
         if not front_end.is_wanted():
             front_end.note_second_training("trainer.fit()")
             return fit(*args, **kwargs)
+        if finders := [each for each in trainer.callbacks if hasattr(each, "_early_exit")]:
+            if finders[0]._early_exit:  # a Tuner's trial, which puts the weights back
+                return fit(*args, **kwargs)
+            raise UsageError(
+                f"{type(finders[0]).__name__} starts training over inside fit(), and a launch is "
+                "one run. Use Tuner(trainer) before fit() instead."
+            )
         require_hooks(trainer, package.partition(".")[0], _TESTED, dict.fromkeys(_NEEDED, ""))
         if (strategy := type(trainer.strategy).__name__) != "SingleDeviceStrategy":
             raise front_end.refusal_of_backend(f"Lightning's {strategy}")

@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
 from itertools import islice
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from paceline.errors import UsageError
-from paceline.integrations.front_end import FrontEnd, Lookahead
+from paceline.integrations.front_end import FrontEnd, Lookahead, advising
 from paceline.integrations.hooks import Hooks
 from paceline.integrations.lightning.logged import Logged
 from paceline.integrations.lightning.progress import counters_of, restore_counters, set_all
@@ -24,7 +24,7 @@ _ENOUGH = 4  # micro-batches in a step, from which on they are dealt out whole
 class Fetcher:
     """Stands in for Lightning's, which would read ahead. It gives the batch that it is handed."""
 
-    def __init__(self, trainer: Any, stage: object) -> None:
+    def __init__(self, trainer: Any, reloading: FrontEnd | None) -> None:
         if (
             "dataloader_iter"
             in inspect.signature(trainer.lightning_module.training_step).parameters
@@ -33,6 +33,7 @@ class Fetcher:
                 "training_step takes dataloader_iter, so paceline cannot tell which batch a "
                 "gradient is of. Let it take the batch."
             )
+        self._reloading = reloading  # the run, if the loaders are those of a later epoch
         self.batch: Any = None
         self.done = False  # whether that is the epoch's last
 
@@ -44,6 +45,9 @@ class Fetcher:
 
     def setup(self, loaders: Any) -> None:
         """Their length needs an iterator. Starting it would draw random numbers."""
+        if self._reloading:  # Lightning then starts one more than it reads
+            with self._reloading.drawing_as_the_run():
+                iter(loaders)
         kind = sys.modules[type(loaders).__module__]._SUPPORTED_MODES[loaders._mode]["iterator"]
         self.loaders, loaders._iterator = loaders, kind(loaders.flattened, loaders.limits)
 
@@ -73,7 +77,8 @@ class EpochLoop:
         loop.reset()
         self._checked, self._batches_before = 0, loop.batch_progress.total.ready
         whole = self._deals_whole(fetcher.loaders)
-        with closing(front.batches(self._source(fetcher.loaders, whole), whole)) as batches:
+        batches = front.batches(self._source(fetcher.loaders, whole), whole)
+        with closing(batches), advising(f"Set accumulate_grad_batches to {_ENOUGH} or more"):
             for batch in batches:
                 self._on_batch()
                 try:
@@ -107,7 +112,7 @@ class EpochLoop:
         loader = loaders.iterables
         if not whole and is_indexed(loader) and len(loader) == length <= (left or length):
             return loader  # type: ignore[no-any-return]
-        batches = self._lookahead.over(batch for batch, _, _ in loaders)
+        batches = self._lookahead.over(_batches_of(loaders, self._lookahead.length))
         return islice(updates(batches, size) if whole else batches, left)
 
     def _run_batch(self, fetcher: Fetcher, batch: Any, whole: bool) -> None:
@@ -153,7 +158,8 @@ class EpochLoop:
         fetcher.done = number == self._lookahead.length
         steps = fetcher.done or not number % self._trainer.accumulate_grad_batches
         defers = not steps and self._pieces is None
-        with front.run.no_sync() if defers else nullcontext(), self._logged.batch(fetcher.done):
+        logging = self._logged.batch(fetcher.done, front.share.counts and self._pieces != [])
+        with front.run.no_sync() if defers else nullcontext(), logging:
             loop.advance(fetcher)
         fetcher.batch = None
         if not (fetcher.done or front.is_added):
@@ -228,6 +234,12 @@ class EpochLoop:
         checked, self._checked = self._checked, done
         due = done // every > checked // every if every else should(fetcher)
         return bool(due and self._front.is_main and self._loop._should_check_val_epoch())
+
+
+def _batches_of(loaders: Any, limit: int | None) -> Iterator[Any]:
+    """Their own iterator does not stop at `limit_train_batches`."""
+    for batch, _, _ in islice(loaders, limit):
+        yield batch
 
 
 def _loss_in(output: Any) -> Any:

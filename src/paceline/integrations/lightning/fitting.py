@@ -34,6 +34,8 @@ class Fitting:
         hooks.wrap(trainer._data_connector, "prepare_data", _one_at_a_time)
         # A notice of preemption is the launcher's to answer, with a checkpoint.
         hooks.replace(trainer._signal_connector, "register_signal_handlers", lambda: None)
+        # `estimated_stepping_batches` sets up the data before there is an optimizer to join with.
+        hooks.replace(self._module("loops.fit_loop"), "_select_data_fetcher", self._fetcher)
         hooks.wrap(trainer, "_run_stage", self._run_stage)
 
     def end(self) -> None:
@@ -52,6 +54,9 @@ class Fitting:
         set_up()
         self._rank_zero_only.rank = int(not self._is_main)
 
+    def _fetcher(self, trainer: Any, stage: object) -> Fetcher:
+        return Fetcher(trainer, self._front if trainer.current_epoch else None)
+
     def _run_stage(self, run_stage: Callable[[], Any]) -> None:
         trainer, hooks, fit_loop = self._trainer, self._hooks, self._trainer.fit_loop
         model, keep = trainer.lightning_module, {"lightning": Progress(trainer)}
@@ -66,7 +71,6 @@ class Fitting:
         self._follow_role()
         epoch_loop = EpochLoop(trainer, front, hooks, self._follow_role)
         share_validation(trainer, front, hooks)
-        hooks.replace(self._module("loops.fit_loop"), "_select_data_fetcher", Fetcher)
         hooks.replace(fit_loop.epoch_loop, "run", epoch_loop.run)
         for name in ("on_advance_start", "on_advance_end", "on_run_end"):
             hooks.wrap(fit_loop, name, getattr(self, f"_{name}"))

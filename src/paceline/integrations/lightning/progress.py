@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from paceline.integrations.front_end import numbers_in, packed, unpacked
+from paceline.integrations.attributes import numbers_in, restore_tensors, tensors_in
+from paceline.integrations.front_end import packed, unpacked
 
 
 class Progress:
@@ -19,6 +20,11 @@ class Progress:
             "counters": counters_of(trainer),
             "callbacks": {key: each.state_dict() for key, each in callbacks.items()},
             "numbers": {key: _own_numbers(each) for key, each in callbacks.items()},
+            "tensors": {
+                key: tensors_in(each, module)
+                for key, each in callbacks.items()
+                if not _is_lightnings(each) or type(each).__name__.endswith("WeightAveraging")
+            },
             "module": _own_numbers(module),
             "metrics": dict(trainer.callback_metrics),
         }
@@ -29,6 +35,8 @@ class Progress:
         restore_counters(trainer, state["counters"])
         for callback in trainer.callbacks:
             vars(callback).update(state["numbers"].get(callback.state_key, {}))
+            tensors = state["tensors"].get(callback.state_key, {})
+            restore_tensors(callback, trainer.lightning_module, tensors)
             if own := state["callbacks"].get(callback.state_key):
                 if "dirpath" in own:  # each worker's logger has chosen a version of its own
                     callback.dirpath = own["dirpath"]
@@ -63,8 +71,12 @@ def _trackers(trainer: Any) -> dict[str, Any]:
     }
 
 
+def _is_lightnings(holder: object) -> bool:
+    return type(holder).__module__.startswith(("lightning.", "pytorch_lightning."))
+
+
 def _own_numbers(holder: object) -> dict[str, Any]:
     """Those of Lightning's own classes are settings, or else in their `state_dict`."""
-    if type(holder).__module__.startswith(("lightning.", "pytorch_lightning.")):
+    if _is_lightnings(holder):
         return {}
     return {name: value for name, value in numbers_in(holder).items() if name[0] != "_"}

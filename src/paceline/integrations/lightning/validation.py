@@ -1,6 +1,7 @@
 """Shares Lightning's validation. The workers record what `validation_step` logs for their batches,
 and what it gives to torchmetrics. Each then has Lightning's own loop go over all the records."""
 
+import dis
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from paceline.integrations.hooks import Hooks
 
 # In these a script may read what `validation_step` has put aside, which no record has.
 _READERS = [f"on_validation_{each}" for each in ("batch_start", "batch_end", "epoch_end", "end")]
+_EFFECTS = {"append", "extend", "compute", "reset", "logger", "loggers", "save", "write"}
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 Record = tuple[Any, list[tuple[str, str, Any, Any]]]
@@ -36,7 +38,7 @@ def share_validation(trainer: Any, front: FrontEnd, hooks: Hooks) -> None:
         records.clear()
         loader = loop._combined_loader.flattened[0]
         whole = hasattr(loader, "__len__") and [len(loader)] == loop.max_batches
-        if whole and not (trainer.sanity_checking or _has_readers(trainer)):
+        if whole and not (trainer.sanity_checking or _has_readers(trainer) or _has_effects(module)):
             records.update(front.outputs(loader, record))
 
     def record(number: int, batch: Any) -> Record:
@@ -84,6 +86,19 @@ def _recorded(module: Any, step: Callable[[], Any]) -> Record:
             hooks.replace(metric, "update", partial(update, path, None))
             hooks.replace(metric, "forward", partial(update, path, clone.forward))
         return step(), calls
+
+
+def _has_effects(module: Any) -> bool:
+    """Whether `validation_step`, or a method that it calls, seems to do what no record has."""
+    names = ["validation_step"]
+    for name in names:
+        method = inspect.unwrap(getattr(type(module), name, object))
+        if inspect.isfunction(method) and not method.__module__.startswith((*_LIGHTNING, "torch.")):
+            used = set(method.__code__.co_names)
+            if used & _EFFECTS or any(i.opname == "STORE_ATTR" for i in dis.Bytecode(method)):
+                return True
+            names += used.difference(names)
+    return False
 
 
 def _has_readers(trainer: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from paceline.integrations.front_end import FrontEnd
 from paceline.integrations.hooks import Hooks, bound
-from paceline.integrations.prepared import plain_loader
+from paceline.integrations.prepared import plain_loader, shuffles
 from paceline.integrations.trainer.side_metrics import SideMetrics
 
 
@@ -45,11 +45,9 @@ def share_evaluation(trainer: Any, front: FrontEnd, hooks: Hooks) -> None:
         front.show_committed()
         if callable(switch := getattr(trainer.optimizer, "eval", None)):
             switch()  # a schedule-free optimizer has other weights for evaluation
-        known, numbers = (
-            front.outputs(plain_loader(given["dataloader"]), predict),
-            itertools.count(),
-        )
-        with Hooks() as inner:
+        loader, numbers = plain_loader(given["dataloader"]), itertools.count()
+        known = {} if shuffles(loader) else front.outputs(loader, predict)
+        with Hooks() as inner, front.drawing_as_the_run():
             inner.replace(trainer, "prediction_step", recall)
             inner.replace(trainer, "preprocess_logits_for_metrics", None)
             return loop(*args, **kwargs)

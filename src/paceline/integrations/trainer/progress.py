@@ -6,11 +6,15 @@ from typing import Any
 
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback
 
-from paceline.integrations.front_end import FrontEnd, numbers_in
+from paceline.integrations.attributes import numbers_in, restore_tensors, tensors_in
+from paceline.integrations.front_end import FrontEnd, packed, unpacked
 from paceline.integrations.hooks import Hooks
 from paceline.integrations.trainer.steps import Steps
 
-_COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_total_train_tokens")
+_COUNTERS = (
+    *("_total_loss_scalar", "_initial_global_step", "_globalstep_last_logged"),
+    *("current_flos", "_total_train_tokens"),
+)
 _REPORTERS = ("transformers.integrations", "transformers.utils.notebook")
 _DECISIONS = ("log", "evaluate", "save", "epoch_stop", "training_stop")
 
@@ -39,6 +43,9 @@ class Progress:
             "loss": float(getattr(trainer, "_tr_loss", 0.0)),
             "first_step": self._first_step,
             "callbacks": {name: numbers_in(each) for name, each in self._deciders().items()},
+            "tensors": packed(
+                {name: tensors_in(each, trainer.model) for name, each in self._deciders().items()}
+            ),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -49,7 +56,9 @@ class Progress:
         vars(trainer).update(saved["counters"])
         if hasattr(trainer, "_tr_loss"):
             trainer._tr_loss.fill_(saved["loss"])
+        tensors = unpacked(saved["tensors"])
         for name, callback in self._deciders().items():
+            restore_tensors(callback, trainer.model, tensors.get(name, {}))
             vars(callback).update(saved["callbacks"].get(name, {}))
 
     def attach(self, front: FrontEnd, hooks: Hooks, steps: Steps) -> None:
@@ -82,6 +91,8 @@ class Progress:
     def _on_step_end(self, event: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
         front, side_metrics = self._front, self._steps.side_metrics
         self.follow_role()
+        if front.lockstep:
+            self._steps.count_tokens()
         if front.lockstep and front.is_added:
             state.global_step -= 1
             self._trainer._tr_loss -= self._steps.loss

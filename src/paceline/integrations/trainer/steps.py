@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.integrations.front_end import FrontEnd
+from paceline.integrations.front_end import FrontEnd, advising
 from paceline.integrations.prepared import plain_loader
 from paceline.integrations.trainer.side_metrics import SideMetrics
 from paceline.integrations.updates import updates
@@ -43,9 +43,16 @@ class Steps:
         self._share: Any = None
         self._left = 0  # calls of `train` in this step
         self._checked = False
+        self._tokens_before = 0  # this step
 
     def attach(self, front: FrontEnd) -> None:
         self._front = front
+        cuts = front.lockstep and not self._by_update
+        if cuts and _compares_rows(self._trainer):
+            raise UsageError(
+                f"the loss of this {type(self._trainer).__name__} compares the rows of a "
+                f"micro-batch, so workers cannot each have some of them. {_FIX}, and at least 2."
+            )
         self.side_metrics = SideMetrics(self._trainer, front)
 
     def batches(self, micro_batches: Iterator[Any]) -> Generator[list[Any], None, None]:
@@ -54,6 +61,7 @@ class Steps:
             for self._share in shares:
                 samples = self._share["updates"][0].batches if self._by_update else [self._share]
                 self._left = len(samples)
+                self._tokens_before = self._trainer.state.num_input_tokens_seen
                 yield samples
 
     def train(self, step: Step) -> Tensor:
@@ -66,6 +74,13 @@ class Steps:
         whole = self._front.current.loss
         self.loss = float(own) if whole is None else whole
         return torch.tensor(self.loss, device=device)
+
+    def count_tokens(self) -> None:
+        """The Trainer has counted those of this worker's rows."""
+        trainer, state, before = self._trainer, self._trainer.state, self._tokens_before
+        if trainer.args.include_num_input_tokens_seen != "no" and not self._by_update:
+            added = self._front.run.sum(state.num_input_tokens_seen - before)
+            state.num_input_tokens_seen = before + round(added)
 
     def _source(self, micro_batches: Iterator[Any]) -> Iterable[Any]:
         trainer, front = self._trainer, self._front
@@ -99,8 +114,11 @@ class Steps:
         if not self._checked:
             self._checked = True
             self._front.require_rows(trainer._train_batch_size, _FIX)
-        with self.side_metrics.weighing(share.rows / share.size if share.counts else 0.0):
-            count = trainer._get_num_items_in_batch([self._share], trainer.args.device)
+        count = trainer._get_num_items_in_batch([self._share], trainer.args.device)
+        if count is not None and self._front.lockstep:
+            count = torch.as_tensor(count).new_tensor(self._front.run.sum(float(count)))
+        part = share.rows / share.size if share.counts else 0.0
+        with self.side_metrics.weighing(part), advising(_FIX):
             return step(self._share, count)
 
     def _train_pieces(self, step: Step) -> Tensor:
@@ -129,6 +147,13 @@ class Steps:
             front.require_rows(rows, _FIX)
         if front.lockstep and rows < front.run.workers:
             front.remark(f"a step has only {rows} parts, so some workers wait. {_FIX}")
+
+
+def _compares_rows(trainer: Any) -> bool:
+    """KTO's baseline and AOT's sort do, but have no effect while the model equals its reference,
+    which is when the run checks the loss."""
+    sorts = any(str(each).startswith("aot") for each in getattr(trainer, "loss_types", ()))
+    return sorts or getattr(trainer, "calculate_KL", False)
 
 
 def _has_summed_loss(trainer: Any) -> bool:
