@@ -111,6 +111,18 @@ def test_refusals(tmp_path, capfd, name, options, words):
     assert not (tmp_path / "run" / "model.safetensors").exists()
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_paceline_check_passes(tmp_path, name):
+    # The loss of transformers is in float32, whatever the model is in.
+    arguments = "dtype=torch.float32" if name == "causal" else ""
+    (tmp_path / "train.py").write_text(f"import torch, {name}\n{name}.main({arguments})\n")
+    paths = os.pathsep.join([str(SCRIPTS), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-m", "paceline", "check", "train.py"]
+    variables = os.environ | {"PYTHONPATH": paths}
+    result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert not result.returncode and "the weights agree" in result.stdout, result.stdout
+
+
 def test_a_release_whose_hooks_have_moved_is_refused(tmp_path, monkeypatch, capfd):
     script("causal")
     monkeypatch.delattr("transformers.Trainer._run_epoch")

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -38,6 +39,41 @@ def test_what_a_main_worker_elsewhere_saves_comes_home(world):
     weights = load_file(world.run / "model.safetensors")
     torch.testing.assert_close(load_file(head.folder / "out/weights"), weights, rtol=0, atol=0)
     assert head.err.count(f"1 file that the script saved in out on far went to {head.folder}") == 3
+
+
+FITS = """
+import lightning as L
+import torch
+
+
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(2, 1)
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+module, trainer = Module(), L.Trainer(max_epochs=1, accelerator="cpu")
+trainer.fit(module, torch.utils.data.DataLoader(torch.randn(8, 2), 4))
+open("download", "w").close()
+trainer.save_checkpoint("final.ckpt")
+torch.save(module.state_dict(), "own.pt")
+"""
+
+
+def test_what_a_framework_saves_after_training_comes_home(world):
+    pytest.importorskip("accelerate")  # of the same extra as Lightning
+    head = world.head("-n 0", files={"train.py": FITS})
+    agent = world.join("far", head, files={"train.py": FITS})
+    assert head.finish() == agent.finish() == 0, head.err
+    for name in ("final.ckpt", "own.pt", "lightning_logs/version_0/hparams.yaml"):
+        assert (head.folder / name).read_bytes() == (agent.folder / name).read_bytes()
+    assert not (head.folder / "download").exists()
 
 
 def test_the_successor_is_on_the_head_though_another_has_served_longer(world):

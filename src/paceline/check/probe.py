@@ -27,6 +27,7 @@ from paceline.check.overlay import Overlay
 from paceline.check.patching import wrap
 from paceline.check.records import Change, FileWrite, Kind, Moment, Orders, ScriptFacts
 from paceline.coordinator.messages import Plan, Span
+from paceline.integrations import front_end
 from paceline.launcher import script
 from paceline.launcher.job import Job
 from paceline.parallel.splits import as_split
@@ -84,6 +85,7 @@ class Recorder:
         wrap(torch.autograd, "backward", self._backward)
         if self._orders.alone:
             placement.current, placement.seek = None, lambda: None
+            wrap(front_end, "has_run_to_join", lambda _: not self._facts.joined)
         self._report()
         self._watch()
         try:
@@ -200,7 +202,7 @@ class Recorder:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def _observe(self, this: Pass, batch: Any) -> Moment:
-        if this._worker.per_worker:
+        if this._worker.per_worker and not this._worker.single_rows:  # a framework weighs those
             self._facts.inexact = "per_worker=True asks for a loss over each worker's own rows"
         if not self._facts.inexact:
             this.show_committed()  # a split model is not whole otherwise

@@ -6,18 +6,16 @@ import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import msgspec
-import wrapt
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.api.home import bring_home
-from paceline.api.joining import join
+from paceline.api import joining
 from paceline.coordinator.messages import Remark
 from paceline.errors import UsageError
+from paceline.integrations.results import Results
 from paceline.integrations.updates import Piece, UpdateRows, pieces_of
 from paceline.state import tree
 from paceline.strategies import Sync
@@ -29,17 +27,15 @@ from paceline.worker.variables.rows import Share
 from paceline.worker.variables.stack import script_frames
 
 _JOINS = re.compile(r"^[^#\n]*(\bpaceline\.join\(|\bfrom paceline import .*\bjoin\b)", re.MULTILINE)
-_SAVED = {
-    "transformers.modeling_utils": "PreTrainedModel",
-    "transformers.tokenization_utils_base": "PreTrainedTokenizerBase",
-    "transformers.processing_utils": "ProcessorMixin",
-    "peft.peft_model": "PeftModel",
-}
+
+
+def has_run_to_join() -> bool:
+    return bool(placement.current and not placement.current.joined)
 
 
 def is_wanted() -> bool:
     """Whether this process has a run to join, and its script does not call `paceline.join`."""
-    if not placement.current or placement.current.joined:
+    if not has_run_to_join():
         return False
     files = {frame.f_code.co_filename for frame in script_frames()}
     return not any(_JOINS.search("".join(linecache.getlines(file))) for file in files)
@@ -96,7 +92,7 @@ class FrontEnd:
         optimizers: Sequence[Optimizer],
         keep: Mapping[str, Any],
     ) -> None:
-        self.run = join(model, list(optimizers), keep=keep)
+        self.run = joining.join(model, list(optimizers), keep=keep)
         self._worker, self._loops = self.run._worker, self.run._loops
         if not body_has_whole_gradient(self._worker):
             raise UsageError(
@@ -105,6 +101,7 @@ class FrontEnd:
                 "that deals out whole batches."
             )
         self.run._open()
+        self.results = Results(self.run)
         self._epochs: Iterator[int] = iter(())
         strategy = self._worker.context.strategy
         self.lockstep = isinstance(strategy, Sync) and strategy.split
@@ -213,22 +210,6 @@ class FrontEnd:
     def remark(self, text: str) -> None:
         if self.is_main:
             self._worker.session.channel.send(Remark(text))
-
-    def bring_home(self, folder: str | Path | None) -> None:
-        if folder and self.is_main and Path(folder).is_dir():
-            bring_home(self.run, Path(folder))
-
-    def bring_home_later_saves(self) -> None:
-        """Whatever the rest of the script saves with `save_pretrained`."""
-
-        def save(method: Callable[..., Any], owner: object, args: Any, kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            self.bring_home(args[0] if args else kwargs.get("save_directory"))
-            return result
-
-        for module, kind in _SAVED.items():
-            if module in sys.modules:
-                wrapt.wrap_function_wrapper(module, f"{kind}.save_pretrained", save)
 
     def leave_epochs(self, complete: bool) -> None:
         """The framework's loop has ended, after all its epochs or not."""

@@ -4,7 +4,7 @@ import tiny
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
 
-def main(stream=False, callbacks=(), resume=None, **options):
+def main(stream=False, callbacks=(), resume=None, dtype=None, **options):
     tokenizer = tiny.tokenizer()
     rows = [tokenizer(text) for text in tiny.texts(70)]
     if stream:
@@ -13,7 +13,7 @@ def main(stream=False, callbacks=(), resume=None, **options):
         rows = Dataset.from_list([dict(row) for row in rows]).to_iterable_dataset()
     options = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch"} | options
     trainer = Trainer(
-        tiny.llama(),
+        tiny.llama().to(dtype),
         TrainingArguments(**tiny.arguments(**options)),
         DataCollatorForLanguageModeling(tokenizer, mlm=False),
         rows,

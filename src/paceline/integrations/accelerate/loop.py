@@ -97,7 +97,8 @@ class Loop:
         front = FrontEnd("Accelerate", model, optimizers, {"accelerator": self})
         for optimizer in prepared:
             follow_step(optimizer)
-        front.bring_home_later_saves()
+        front.results.follow_pretrained()
+        front.results.follow(type(self._accelerator), "save", "f", 1)
         return front
 
     def _batches(self, loader: Any) -> Iterator[Any]:
@@ -191,5 +192,5 @@ class Loop:
             return save(*args, **kwargs)
         self._front.show_committed()
         saved = save(*args, **kwargs)
-        self._front.bring_home(bound(save, *args, **kwargs).get("save_directory"))
+        self._front.results.bring(bound(save, *args, **kwargs).get("save_directory"))
         return saved

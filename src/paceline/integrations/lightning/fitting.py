@@ -47,8 +47,11 @@ class Fitting:
             getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks
         ]
         for folder in [*logs, *checkpoints]:
-            self._front.bring_home(folder)
-        self._front.bring_home_later_saves()
+            self._front.results.bring(folder)
+        self._front.results.follow_all()
+        self._front.results.follow(type(self._trainer), "save_checkpoint", "filepath")
+        for name in ("test", "validate"):  # which add to the logs
+            self._front.results.follow(type(self._trainer), name)
 
     def _set_up_environment(self, set_up: Callable[[], None]) -> None:
         set_up()

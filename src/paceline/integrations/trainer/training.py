@@ -124,8 +124,10 @@ class Training:
         front.close()
         front.exit_unless_main()
         results = results or [finish()]
-        front.bring_home(self._trainer.args.output_dir)
-        front.bring_home_later_saves()
+        front.results.bring(self._trainer.args.output_dir)
+        front.results.follow_all()
+        for name in ("save_metrics", "save_state", "create_model_card"):
+            front.results.follow(type(self._trainer), name)
         return results[0]
 
     def _find_best(self) -> None:
