@@ -264,6 +264,17 @@ def test_a_loss_inside_a_compiled_function(name):
     assert_exact(name, lambda loss: torch.compile(loss, backend="aot_eager", dynamic=True))
 
 
+def test_a_scale_that_the_compiler_saves_is_not_taken_for_a_count():
+    """As Gemma has one for its embeddings."""
+    scale = torch.tensor(4.0, dtype=torch.float64)
+
+    def scaled(model, b):
+        return F.cross_entropy(scale * model.steps(b).flatten(0, 1), b.tokens.flatten())
+
+    torch.compiler.reset()
+    assert_exact(scaled, lambda loss: torch.compile(loss, backend="aot_eager", dynamic=True))
+
+
 def test_a_count_that_the_compiler_has_not_saved_is_refused_once_it_matters():
     def over_few(model, b):
         return (model(b)[:, 0].square() * b.y).sum() / b.y.sum()

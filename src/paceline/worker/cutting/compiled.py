@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from paceline.worker.cutting.readings import Member, Reading
 from paceline.worker.cutting.rules import Rule, Unclear
@@ -23,6 +23,7 @@ class Eager(NamedTuple):
     order: list[int]  # in which the groups of terms were computed
     rules: list[Rule]
     reading: Reading
+    standing: list[UntypedStorage]  # of single numbers that are no counts
 
 
 def aligned(groups: list[list[Term]], eager: Eager, rows: int) -> list[list[Term]] | None:
@@ -113,7 +114,10 @@ def _leaves_some_out(term: Term, size: float) -> bool:
 def _saved_counts(term: Term, eager: Eager, counted: list[int]) -> list[Tensor]:
     """Other single numbers may have been saved too, such as a temperature or a constant 0."""
     saved = [each for each in term.node.saved_tensors if each is not None and not each.ndim]
-    saved = [each for each in saved if not each.requires_grad]
+    standing = {each.data_ptr() for each in eager.standing}
+    saved = [
+        t for t in saved if not (t.requires_grad or t.untyped_storage().data_ptr() in standing)
+    ]
     groups = [eager.reading.groups[place] for place in counted]
     if not all(group.weighted for group in groups):
         saved = [each for each in saved if each.item() or not each.is_floating_point()]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
+from torch import UntypedStorage
 
 from paceline.worker.cutting import compiled, readings, terms, weighing
 from paceline.worker.cutting.readings import Reading
@@ -34,6 +35,7 @@ class Form:
     fresh: bool = False  # the rules do not yet follow from that
     partial: bool = False  # a turn has several, each over some of its rows
     seen: list[int] = field(default_factory=list)  # the first batches that had it, until taped
+    standing: list[UntypedStorage] = field(default_factory=list)  # as its tape has given them
 
     @property
     def sure(self) -> bool:
@@ -158,7 +160,9 @@ class Losses:
         is_compiled = not (form or tape) and any("CompiledFunction" in each for each in signature)
         eager = self._taped.get(site) if is_compiled else None
         if eager and eager.rules and eager.evidence:
-            seen = compiled.Eager(eager.signature, eager.order, eager.rules, eager.evidence[0])
+            seen = compiled.Eager(
+                eager.signature, eager.order, eager.rules, eager.evidence[0], eager.standing
+            )
             if aligned := compiled.aligned(groups, seen, piece.rows):
                 return Loss(eager, aligned, piece, line, batch, None)
         if not form:
@@ -169,7 +173,7 @@ class Losses:
             self._forms[site, signature] = form = Form(signature, trains, _is_plain(groups), order)
         if tape and not form.taped:
             form.taped = form.fresh = True
-            self._taped[site] = form
+            self._taped[site], form.standing = form, tape.standing_numbers()
         return Loss(form, groups, piece, line, batch, tape)
 
 

@@ -190,6 +190,12 @@ class Tape(TorchDispatchMode):
         number = node._sequence_nr()
         return [each for each in self.operations if each.node == number]
 
+    def standing_numbers(self) -> list[UntypedStorage]:
+        """The memory of single numbers that were there before, such as a scale in a buffer."""
+        views = (view for each in self.operations for view in each.reads if not view.shape)
+        found = {view.storage for view in views if view.storage.level == Level.FREE}
+        return [each.external for each in found if each.external is not None]
+
     def has_rows(self, view: View) -> bool:
         return any(size and size % self.rows == 0 for size in view.shape)
 
