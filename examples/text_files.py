@@ -102,7 +102,7 @@ def _separated(content: str) -> pd.DataFrame:
 
 def _json(content: str) -> pd.DataFrame:
     lines = not content.lstrip().startswith("[")
-    table = pd.read_json(io.StringIO(content), lines=lines, dtype=False, convert_dates=False)
+    table = pd.read_json(io.StringIO(content), lines=lines, dtype=False)
     return table.convert_dtypes()
 
 

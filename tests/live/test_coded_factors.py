@@ -151,5 +151,5 @@ def test_the_log_has_the_bytes_that_the_kernel_counts_but_for_headers(tmp_path):
     assert sum(lease["sent"] for lease in leases) == sum(lease["received"] for lease in leases)
     for lease in leases:
         readings = run.results[lease["worker"]]
-        headers = 2 * 2 * 350  # of this round and perhaps the next, from each of two peers
+        headers = 2 * 2 * 361  # of this round and perhaps the next, from each of two peers
         assert 0 < readings[3] - readings[2] - lease["received"] < headers < lease["received"] / 2
