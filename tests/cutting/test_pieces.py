@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import paceline
-from paceline.worker.cutting.replay import Replay
+from paceline.worker.cutting.replay import TapeReplay
 
 MICRO = {"micro_batch": 8}
 # A piece's buffers would change once for each piece, which is refused by itself.
@@ -334,9 +334,9 @@ def noisy(precision, per_worker):
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_the_check_passes_random_layers_and_leaves_no_trace(precision, monkeypatch):
     *unchecked, printed = noisy(precision, per_worker=True)
-    measured, coupling = [], Replay.coupling
+    measured, coupling = [], TapeReplay.coupling
     monkeypatch.setattr(
-        Replay, "coupling", lambda *a: measured.append(coupling(*a)) or measured[-1]
+        TapeReplay, "coupling", lambda *a: measured.append(coupling(*a)) or measured[-1]
     )
     *checked, printed_too = noisy(precision, per_worker=False)
     assert measured and 0 < measured[0].size < measured[0].tolerance / 3

@@ -23,7 +23,7 @@ from paceline.worker import placement
 from paceline.worker.loops import body_has_whole_gradient
 from paceline.worker.passes import Pass
 from paceline.worker.spmd.hooks import Summand
-from paceline.worker.variables.rows import Share
+from paceline.worker.variables.rows import BatchShare
 from paceline.worker.variables.stack import script_frames
 
 _JOINS = re.compile(r"^[^#\n]*(\bpaceline\.join\(|\bfrom paceline import .*\bjoin\b)", re.MULTILINE)
@@ -82,7 +82,7 @@ class FrontEnd:
     """
 
     has_ended = False
-    share = Share(0, 0, 0, 0)  # of the batch in hand
+    share = BatchShare(0, 0, 0, 0)  # of the batch in hand
     is_added = False  # that batch has only a lost worker's rows, and is none of the loader's
 
     def __init__(

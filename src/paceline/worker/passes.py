@@ -24,7 +24,7 @@ from paceline.worker.endings import is_breaking
 from paceline.worker.leases import Leases
 from paceline.worker.reports import Reports
 from paceline.worker.spmd.collectives import Collectives
-from paceline.worker.variables.rows import Group, Share
+from paceline.worker.variables.rows import BatchShare, Group
 from paceline.worker.worker import Worker
 
 
@@ -101,11 +101,11 @@ class Pass(ABC):
         return self._piece.batch if self._piece else None
 
     @property
-    def share(self) -> Share:
+    def share(self) -> BatchShare:
         """Where in its batch the piece in hand lies."""
         assert self._piece
         rows, size = self._feed.locate(self._piece)
-        return Share(*rows, size) if size else Share(rows.batch, 0, self._size, 0)
+        return BatchShare(*rows, size) if size else BatchShare(rows.batch, 0, self._size, 0)
 
     @property
     def group(self) -> Group | None:

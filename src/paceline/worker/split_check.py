@@ -16,7 +16,7 @@ from paceline.state.replica import Replica
 from paceline.worker.cutting.losses import Losses
 from paceline.worker.cutting.refusals import PER_WORKER, unweighable
 from paceline.worker.split_losses import WeighedTask
-from paceline.worker.split_trial import BUFFER_FIXES, Cuts, Differs, LossFails, Trial
+from paceline.worker.split_trial import BUFFER_FIXES, Cuts, Differs, LossFails, SplitTrial
 
 _SIZES = ((3, 2), (2, 2))  # of the parts. Some models and losses need an even number of rows
 _THRIFT = 1000  # times as long is trained as a trial took, before the next
@@ -69,7 +69,7 @@ class SplitCheck:
         start, conclusive, failure = perf_counter(), False, None
         with whole():
             for sizes in _SIZES:
-                trial = Trial(task, cuts, sizes)
+                trial = SplitTrial(task, cuts, sizes)
                 try:
                     conclusive, failure = trial.run(), None
                 except Differs as error:

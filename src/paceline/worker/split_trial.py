@@ -20,7 +20,7 @@ from paceline.state import randomness, tree
 from paceline.worker.cutting.check import counts_on
 from paceline.worker.cutting.dry_runs import dry_run
 from paceline.worker.cutting.refusals import PER_WORKER, affect_each_other, differs, percent
-from paceline.worker.cutting.replay import Inconclusive, Replay, tolerance_of
+from paceline.worker.cutting.replay import Inconclusive, TapeReplay, tolerance_of
 from paceline.worker.cutting.tape import Operation, Tape, is_plain
 from paceline.worker.cutting.weighing import Piece, Weighing
 from paceline.worker.split_losses import UNCUT, Output, Taped, WeighedTask, by_labels, counts_of
@@ -58,7 +58,7 @@ class _Calls(NamedTuple):
     drew: bool  # random numbers
 
 
-class Trial:
+class SplitTrial:
     def __init__(self, task: WeighedTask, cuts: Cuts, sizes: tuple[int, int]) -> None:
         self.settled: set[str] = set()  # the buffers that it has seen to be written rightly
         self._task, self._model, self._cuts, self._sizes = task, task.model, cuts, sizes
@@ -240,7 +240,7 @@ class Trial:
         with suppress(Inconclusive, RuntimeError), self._undone():
             tape, loss = self._record()
             constants = list(counts_on(tape, [], holds_counts))
-            replay = Replay(tape, [0] * len(tape.inputs), [tape.view(loss)], constants)
+            replay = TapeReplay(tape, [0] * len(tape.inputs), [tape.view(loss)], constants)
             if found := replay.first_coupled():
                 earlier = tape.operations[: tape.operations.index(found)] if in_model else []
                 found = next(filter(_crosses_rows, earlier), found)

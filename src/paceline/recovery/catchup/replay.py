@@ -21,7 +21,7 @@ Delivery = dict[str, Any]
 """What a round has brought to every worker, as compact as it came. `state.tree` can encode it."""
 
 
-class Steps(Protocol):
+class Repeater(Protocol):
     def repeat(self, delivery: Delivery) -> None:
         """Step the parameters and the optimizers as the run did."""
 
@@ -55,7 +55,7 @@ def record(context: TrainContext, delivery: Delivery, touched: Iterable[int]) ->
 class Replay:
     """Works on the script's own model and optimizers."""
 
-    def __init__(self, context: TrainContext, steps: Steps) -> None:
+    def __init__(self, context: TrainContext, steps: Repeater) -> None:
         self._context = context
         self._steps = steps
 

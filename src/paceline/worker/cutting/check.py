@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from paceline.errors import UsageError
 from paceline.worker.cutting import masking, origins, places, readings, refusals, selections, state
 from paceline.worker.cutting.inputs import inputs_of
-from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
+from paceline.worker.cutting.replay import Inconclusive, TapeReplay, total_weight
 from paceline.worker.cutting.round_trips import RoundTrips
 from paceline.worker.cutting.state import Write
-from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, View, recording
+from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, TensorView, recording
 from paceline.worker.cutting.teachers import Teachers
 from paceline.worker.cutting.weighing import Weighed
 from paceline.worker.data.padding import Padding
@@ -139,13 +139,13 @@ class CutCheck:
                 self._placed = self._placed or error
 
     def _judge(
-        self, tape: Tape, replay: Replay, gradients: list[Tensor]
+        self, tape: Tape, replay: TapeReplay, gradients: list[Tensor]
     ) -> tuple[UsageError, bool] | None:
         """A refusal, and whether it holds whatever the rest of the turn does."""
 
-        def replay_of(views: list[View]) -> Replay:
+        def replay_of(views: list[TensorView]) -> TapeReplay:
             held = self._hold_initial(tape)
-            return Replay(tape, replay.dimensions, views, held, recorded=replay.recorded)
+            return TapeReplay(tape, replay.dimensions, views, held, recorded=replay.recorded)
 
         made = {view: each.detach() for each in gradients if (view := tape.find(each))}
         if difference := replay.coupling(made):
@@ -187,12 +187,14 @@ class CutCheck:
         given: bool,
         linked: list[Operation] | None = None,
         squares: int = 0,
-    ) -> Replay:
+    ) -> TapeReplay:
         views = [view for each in gradients if (view := tape.find(each))]
         views = [view for view in views if view.storage.level == Level.BATCH]
         constants = [*counts_on(tape, terms, given), *self._hold_initial(tape)]
         values = [*_doubtful_values(tape, terms)]
-        return Replay(tape, self._all_dimensions(tape, squares), views, constants, values, linked)
+        return TapeReplay(
+            tape, self._all_dimensions(tape, squares), views, constants, values, linked
+        )
 
     def note_gradients(self, gradients: Iterable[Tensor]) -> None:
         """After each backward pass, if they are of the piece alone until the turn ends."""
@@ -308,7 +310,7 @@ class CutCheck:
 
     def _spread(self, tape: Tape, write: Write) -> float:
         with suppress(Inconclusive):
-            return Replay(tape, self._all_dimensions(tape), [write.view], []).spread()
+            return TapeReplay(tape, self._all_dimensions(tape), [write.view], []).spread()
         return 0.0
 
 
@@ -340,7 +342,7 @@ def _counts_in_python(tape: Tape, terms: list[Weighed], all_counts: bool) -> set
     return {*counts, *[1 / each for each in counts if each]}
 
 
-def _doubtful_values(tape: Tape, terms: list[Weighed]) -> Iterator[View]:
+def _doubtful_values(tape: Tape, terms: list[Weighed]) -> Iterator[TensorView]:
     """Those of the terms that do not simply reduce the rows. Such a term may have so small a factor
     that its part of the gradient is lost in the rounding of the rest."""
     for term in (each.term for each in terms):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from paceline.worker.cutting.readings import Member, Reading
-from paceline.worker.cutting.rules import Rule, Unclear
-from paceline.worker.cutting.terms import Factor, Term
+from paceline.worker.cutting.readings import Reading, TermReading
+from paceline.worker.cutting.rules import TermRule, Unclear
+from paceline.worker.cutting.terms import Factor, LossTerm
 
 _FEW = 64
 _OUTSIDE = "and lie inside a compiled function. Compute the loss outside that function"
@@ -21,15 +21,15 @@ _OUTSIDE = "and lie inside a compiled function. Compute the loss outside that fu
 class Eager(NamedTuple):
     signature: tuple[tuple[str, ...], ...]
     order: list[int]  # in which the groups of terms were computed
-    rules: list[Rule]
+    rules: list[TermRule]
     reading: Reading
     standing: list[UntypedStorage]  # of single numbers that are no counts
 
 
-def aligned(groups: list[list[Term]], eager: Eager, rows: int) -> list[list[Term]] | None:
+def aligned(groups: list[list[LossTerm]], eager: Eager, rows: int) -> list[list[LossTerm]] | None:
     """The terms in the places that they had eagerly, if they fit. Raises `Unclear`."""
     visible = [group for group in groups if group[0].kind != "compiled"]
-    places: list[list[Term]] = []
+    places: list[list[LossTerm]] = []
     for names in eager.signature:
         fits = visible and visible[0][0].names[:2] == names[:2]
         places.append(visible.pop(0) if fits else [])
@@ -42,7 +42,9 @@ def aligned(groups: list[list[Term]], eager: Eager, rows: int) -> list[list[Term
     return places
 
 
-def _stand_ins(term: Term, eager: Eager, hidden: list[int], rows: int) -> dict[int, list[Term]]:
+def _stand_ins(
+    term: LossTerm, eager: Eager, hidden: list[int], rows: int
+) -> dict[int, list[LossTerm]]:
     rules, groups = eager.rules, eager.reading.groups
     if len({rules[place].degree for place in hidden}) > 1:
         raise Unclear(f"some of its terms are sums and some are not, {_OUTSIDE}")
@@ -53,7 +55,7 @@ def _stand_ins(term: Term, eager: Eager, hidden: list[int], rows: int) -> dict[i
     counts = [each.item() for each in saved]
     eagerly = [rules[place].count(each) for place, each in counted]
 
-    def by_rows(place: int, member: Member) -> Term:
+    def by_rows(place: int, member: TermReading) -> LossTerm:
         return _with_count(
             term, eager, place, rules[place].count(member) * rows / eager.reading.rows, rows
         )
@@ -79,7 +81,7 @@ def _stand_ins(term: Term, eager: Eager, hidden: list[int], rows: int) -> dict[i
     )
     if len(members) > 1 and len(saved) == len(counted) and can_scale:
         # Each term gets its factor through its own count.
-        found: dict[int, list[Term]] = {place: [] for place in with_rows}
+        found: dict[int, list[LossTerm]] = {place: [] for place in with_rows}
         totals = {id(member): total for (_, member), total in zip(counted, saved, strict=True)}
         for place, member in members:
             total = totals.get(id(member))
@@ -95,13 +97,13 @@ def _stand_ins(term: Term, eager: Eager, hidden: list[int], rows: int) -> dict[i
     raise Unclear(f"its terms have denominators that cannot be told apart or read, {_OUTSIDE}")
 
 
-def _is_recomputed(eager: Eager, place: int, member: Member) -> bool:
+def _is_recomputed(eager: Eager, place: int, member: TermReading) -> bool:
     """The compiler does not save a count over very few elements. It is then taken to stay that of
     all elements, if it was so eagerly."""
     return eager.rules[place].count(member) == member.size <= _FEW
 
 
-def _leaves_some_out(term: Term, size: float) -> bool:
+def _leaves_some_out(term: LossTerm, size: float) -> bool:
     """The compiler has saved the mask or the labels in place of such a count. Another tensor of
     their size may have been saved too, so one that has left nothing out suffices."""
     saved = [each for each in term.node.saved_tensors if each is not None and each.numel() == size]
@@ -111,7 +113,7 @@ def _leaves_some_out(term: Term, size: float) -> bool:
     return bool(full) and not any(full)
 
 
-def _saved_counts(term: Term, eager: Eager, counted: list[int]) -> list[Tensor]:
+def _saved_counts(term: LossTerm, eager: Eager, counted: list[int]) -> list[Tensor]:
     """Other single numbers may have been saved too, such as a temperature or a constant 0."""
     saved = [each for each in term.node.saved_tensors if each is not None and not each.ndim]
     standing = {each.data_ptr() for each in eager.standing}
@@ -139,7 +141,7 @@ def _has_saved_count(eager: Eager, place: int) -> bool:
     return False
 
 
-def _with_count(term: Term, eager: Eager, place: int, count: float, rows: int) -> Term:
+def _with_count(term: LossTerm, eager: Eager, place: int, count: float, rows: int) -> LossTerm:
     rule, member = eager.rules[place], eager.reading.groups[place].members[0]
     factors = [Factor(1.0, True) for _ in member.divisors]
     if rule.factors and not rule.own:

@@ -8,9 +8,9 @@ from torch import UntypedStorage
 
 from paceline.worker.cutting import compiled, readings, terms, weighing
 from paceline.worker.cutting.readings import Reading
-from paceline.worker.cutting.rules import Rule, Unclear, learn
+from paceline.worker.cutting.rules import TermRule, Unclear, learn
 from paceline.worker.cutting.tape import Tape
-from paceline.worker.cutting.terms import Node, Term
+from paceline.worker.cutting.terms import LossTerm, Node
 from paceline.worker.cutting.weighing import Piece, Weighed, Weighing
 
 Signature = tuple[tuple[str, ...], ...]
@@ -29,7 +29,7 @@ class Form:
     trains: bool  # whether it reaches the run's parameters
     plain: bool  # it is one mean, and needs no rule
     order: list[int]  # in which its groups of terms were computed
-    rules: list[Rule] | None = None
+    rules: list[TermRule] | None = None
     evidence: list[Reading] = field(default_factory=list)
     taped: bool = False  # it has been seen on a tape
     fresh: bool = False  # the rules do not yet follow from that
@@ -55,7 +55,7 @@ class Form:
         self.rules, self.evidence, self.fresh = rules, [each for _, each in ranked[:3]], False
 
 
-class Report(msgspec.Struct, array_like=True):
+class LossReport(msgspec.Struct, array_like=True):
     """What a worker tells the others of its loss."""
 
     signature: Signature
@@ -70,7 +70,7 @@ class Loss:
     """The one in hand."""
 
     form: Form
-    groups: list[list[Term]]
+    groups: list[list[LossTerm]]
     piece: Piece
     line: str
     batch: int
@@ -92,8 +92,8 @@ class Loss:
 
     def weighed(self) -> list[Weighed]:
         if self.form.partial:
-            rules = self.form.rules or [Rule(power=1)] * len(self.groups)
-            rules = [Rule(rule.free, power=min(rule.degree, 1)) for rule in rules]
+            rules = self.form.rules or [TermRule(power=1)] * len(self.groups)
+            rules = [TermRule(rule.free, power=min(rule.degree, 1)) for rule in rules]
             return weighing.weighed(self.groups, rules, self.piece.rows)
         if self.form.rules is None or self.form.plain:
             (term,) = self.groups[0]
@@ -110,7 +110,7 @@ class Loss:
     def report(self, counts: bool, by_rows: bool) -> bytes:
         reading = self.reading() if counts else None
         insists = by_rows or self.piece.rows != self.piece.planned
-        report = Report(self.form.signature, reading, self.form.evidence, self.learns, insists)
+        report = LossReport(self.form.signature, reading, self.form.evidence, self.learns, insists)
         return msgspec.msgpack.encode(report)
 
     def settle(self, own: bytes, reports: list[bytes]) -> Weighing:
@@ -177,11 +177,11 @@ class Losses:
         return Loss(form, groups, piece, line, batch, tape)
 
 
-def _decode(report: bytes) -> Report:
-    return msgspec.msgpack.decode(report, type=Report)
+def _decode(report: bytes) -> LossReport:
+    return msgspec.msgpack.decode(report, type=LossReport)
 
 
-def _is_mean_over_rows(report: Report) -> bool:
+def _is_mean_over_rows(report: LossReport) -> bool:
     """Such losses have the same weights whatever their terms."""
     if not (reading := report.reading):
         return True
@@ -191,10 +191,10 @@ def _is_mean_over_rows(report: Report) -> bool:
     return True
 
 
-def _is_plain(groups: list[list[Term]]) -> bool:
+def _is_plain(groups: list[list[LossTerm]]) -> bool:
     first, *others = [term for group in groups for term in group]
     return first.kind == "mean" and not (others or first.factors or first.summed)
 
 
-def _number(group: list[Term]) -> int:
+def _number(group: list[LossTerm]) -> int:
     return group[0].reduction._sequence_nr()

@@ -18,7 +18,7 @@ from paceline.state import randomness, tree
 from paceline.worker.cutting.dry_runs import dry_run
 from paceline.worker.cutting.inputs import tensors_of
 from paceline.worker.cutting.replay import sample, tolerance_of
-from paceline.worker.cutting.tape import Call, Level, Storage, Tape, View
+from paceline.worker.cutting.tape import Call, Level, Storage, Tape, TensorView
 from paceline.worker.data.padding import Padding
 from paceline.worker.data.rows import Node, parse
 
@@ -89,7 +89,7 @@ def _may_follow(value: object, lengths: set[int]) -> bool:
 
 
 def _results(
-    model: nn.Module, call: Call, places: list[int], fields: dict[View, str], batch: Any
+    model: nn.Module, call: Call, places: list[int], fields: dict[TensorView, str], batch: Any
 ) -> list[Tensor]:
     """The outputs, and a sample of a gradient of theirs."""
     parameters = [each for each in model.parameters() if each.requires_grad]
@@ -112,7 +112,9 @@ def _results(
     return [*(each.detach() for each in outputs), torch.cat([*map(sample, dense)]).to(dense[0])]
 
 
-def _arguments(node: Node, call: Call, fields: dict[View, str], batch: dict[str, Tensor]) -> Any:
+def _arguments(
+    node: Node, call: Call, fields: dict[TensorView, str], batch: dict[str, Tensor]
+) -> Any:
     """The call's, from another batch."""
     if node.rebuild:
         return node.rebuild([_arguments(each, call, fields, batch) for each in node.children])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from paceline.worker.cutting.replay import is_dynamic
-from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, View
+from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, TensorView
 
 _COPIES = ("_to_copy", "clone", "copy")
 _LINEAR = (*_COPIES, "add", "sub", "mul", "div", "lerp", "neg")
@@ -103,11 +103,13 @@ def _keeps_a_count(operation: Operation) -> bool:
     return name in _COPIES or (name == "mul" and len(_from_batch(operation)) == 1)
 
 
-def _from_batch(operation: Operation) -> list[View]:
+def _from_batch(operation: Operation) -> list[TensorView]:
     return [view for view in operation.reads if view.storage.level == Level.BATCH]
 
 
-def _earlier(operations: list[Operation], follows: Callable[[View], bool]) -> Iterator[Operation]:
+def _earlier(
+    operations: list[Operation], follows: Callable[[TensorView], bool]
+) -> Iterator[Operation]:
     waiting, seen = list(operations), set(operations)
     while waiting:
         yield (operation := waiting.pop())

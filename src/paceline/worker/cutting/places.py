@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 import torch
 
-from paceline.worker.cutting.replay import Replay, is_batch_norm, is_dynamic
+from paceline.worker.cutting.replay import TapeReplay, is_batch_norm, is_dynamic
 from paceline.worker.cutting.tape import Level, Operation, Slice, Storage, Tape
 
 _MOVES = ("flip", "roll", "cumsum", "cumprod")
 
 
-def culprit(tape: Tape, replay: Replay) -> str | None:
+def culprit(tape: Tape, replay: TapeReplay) -> str | None:
     """The line and the operation that may do so. None if a replay could not show it."""
     if (numbered := _numbered(tape, replay.recorded)) is None:
         return None
@@ -72,7 +72,7 @@ def _uses(
             yield from (numbered[v.storage] for v in operation.reads if v.storage in numbered)
 
 
-def _has_only_rows(tape: Tape, replay: Replay, numbered: dict[Storage, Operation]) -> bool:
+def _has_only_rows(tape: Tape, replay: TapeReplay, numbered: dict[Storage, Operation]) -> bool:
     """Whether all else that differs from row to row moves with the rows in a replay."""
     inputs, needed = {view.storage for view, _ in tape.inputs}, replay.reads
     stay = [v for (v, _), dim in zip(tape.inputs, replay.dimensions, strict=True) if dim is None]

@@ -6,8 +6,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from paceline.worker.cutting import origins
-from paceline.worker.cutting.tape import Level, Tape, View
-from paceline.worker.cutting.terms import Factor, Kind, Term
+from paceline.worker.cutting.tape import Level, Tape, TensorView
+from paceline.worker.cutting.terms import Factor, Kind, LossTerm
 
 
 class Facts(Struct, array_like=True):
@@ -21,19 +21,19 @@ class Facts(Struct, array_like=True):
     divides: bool  # the operations of an opaque term take a mean
 
 
-class Member(Struct, array_like=True):
+class TermReading(Struct, array_like=True):
     denominator: float
     divisors: list[float]  # of its factors
     empty: bool
     size: int = 0  # of what it reduces
 
 
-class Group(Struct, array_like=True):
+class TermGroup(Struct, array_like=True):
     """Terms that are alike. What is said of one term is said of the first."""
 
     kind: Kind
     count: int
-    members: list[Member]
+    members: list[TermReading]
     shape: list[int]
     summed: list[int]
     weighted: bool  # its denominator depends on the labels
@@ -48,25 +48,25 @@ class Group(Struct, array_like=True):
 class Reading(Struct, array_like=True):
     batch: int  # the run's steps before it
     rows: int
-    groups: list[Group]
+    groups: list[TermGroup]
 
 
-def member(term: Term) -> Member:
+def member(term: LossTerm) -> TermReading:
     divisors = [factor.divisor for factor in term.factors]
-    return Member(
+    return TermReading(
         term.denominator, divisors, 1 in divisors and term.is_empty(), math.prod(term.shape)
     )
 
 
-def group(terms: list[Term], tape: Tape | None) -> Group:
+def group(terms: list[LossTerm], tape: Tape | None) -> TermGroup:
     if not terms:  # they are inside a compiled function
-        return Group("compiled", 0, [], [], [], False, None)
+        return TermGroup("compiled", 0, [], [], [], False, None)
     first, members = terms[0], [member(term) for term in terms]
     weighted, facts = first.total is not None, _facts(first, tape) if tape else None
-    return Group(first.kind, len(terms), members, [*first.shape], first.summed, weighted, facts)
+    return TermGroup(first.kind, len(terms), members, [*first.shape], first.summed, weighted, facts)
 
 
-def _facts(term: Term, tape: Tape) -> Facts:
+def _facts(term: LossTerm, tape: Tape) -> Facts:
     operations = tape.of_node(term.reduction)[: None if term.kind == "custom" else 1]
     levels = [view.storage.level for each in operations for view in each.reads]
     found = {place: counted(term, factor, tape) for place, factor in enumerate(term.factors)}
@@ -83,13 +83,13 @@ def _facts(term: Term, tape: Tape) -> Facts:
     return Facts(int(level), counts, bool(by_value), metrics, selects, divides)
 
 
-def counted(term: Term, factor: Factor, tape: Tape) -> list[View]:
+def counted(term: LossTerm, factor: Factor, tape: Tape) -> list[TensorView]:
     """The counts over the rows that a factor of the term may be, if any."""
     kinds = ("sum", "mean") if term.kind == "mean" else ("sum",)
     return [view for view in _views(factor, tape) if origins.count_of(view.storage) in kinds]
 
 
-def _views(factor: Factor, tape: Tape) -> list[View]:
+def _views(factor: Factor, tape: Tape) -> list[TensorView]:
     """The values on the tape that it may be. A Python number can only be told by its value."""
     operand = factor.operand
     if isinstance(operand, Tensor) and operand.numel() != 1:

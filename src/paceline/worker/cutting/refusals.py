@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from paceline.errors import UsageError
 from paceline.worker.cutting.losses import Loss
-from paceline.worker.cutting.replay import Inconclusive, Replay, total_weight
+from paceline.worker.cutting.replay import Inconclusive, TapeReplay, total_weight
 from paceline.worker.cutting.rules import Unclear
 from paceline.worker.cutting.state import Write
 from paceline.worker.cutting.tape import Operation
@@ -18,7 +18,7 @@ _GATHER = "Before that line, pass each tensor through run.gather, which gives al
 _STEP = "Use the default sync without micro_batch=, where workers add up each denominator first."
 
 
-def coupled(replay: Replay, size: float) -> UsageError:
+def coupled(replay: TapeReplay, size: float) -> UsageError:
     culprit = None
     with suppress(Inconclusive):
         culprit = replay.first_coupled(surely=True)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from paceline.errors import headline
-from paceline.worker.cutting.tape import Level, Number, Operation, Storage, Tape, View
+from paceline.worker.cutting.tape import Level, NumberArgument, Operation, Storage, Tape, TensorView
 
 _SAMPLE = 4096  # elements of each result
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 1e-4}
@@ -40,7 +40,7 @@ class Difference(NamedTuple):
         return self.coupled
 
 
-class Replay:
+class TapeReplay:
     """Args:
     dimensions: for each of the tape's inputs, the one that has the rows, if that is known.
     constants: values that are to stay as they were recorded, such as a mean's denominator.
@@ -52,9 +52,9 @@ class Replay:
         self,
         tape: Tape,
         dimensions: list[int | None],
-        results: list[View],
+        results: list[TensorView],
         constants: Iterable[Storage],
-        values: Iterable[View] = (),
+        values: Iterable[TensorView] = (),
         recorded: list[Operation] | None = None,
     ) -> None:
         self._tape, self.dimensions, self._results = tape, dimensions, results
@@ -72,7 +72,7 @@ class Replay:
         types = {(view.storage, view.dtype) for own in views.values() for view in own}
         # Unless some bits are read as another type.
         self._widens = len(types) == len(self._last_use) and any(t in _HALF for _, t in types)
-        self._runs: dict[int, dict[View, Tensor]] = {}
+        self._runs: dict[int, dict[TensorView, Tensor]] = {}
         self._still = False  # every place gets the same random numbers
 
     @property
@@ -86,7 +86,7 @@ class Replay:
     def holds(self, storage: Storage) -> bool:
         return storage in self._constants
 
-    def coupling(self, made: dict[View, Tensor] | None = None) -> Difference:
+    def coupling(self, made: dict[TensorView, Tensor] | None = None) -> Difference:
         """Of all results together. With those that the body has `made`, two runs may do."""
         if not self._results:  # as after `run.gather`, whose rows are constants on the tape
             return Difference(0.0, 0.0, False)
@@ -105,7 +105,7 @@ class Replay:
         )
         return Difference(size * float(largest / whole) if whole else size, tolerance, coupled)
 
-    def with_halves_exchanged(self, first: int = 0) -> list[dict[View, Tensor]]:
+    def with_halves_exchanged(self, first: int = 0) -> list[dict[TensorView, Tensor]]:
         """Samples of the results and the values, from the four runs or the last of them."""
         if self._tape.rows < 2:
             raise Inconclusive("a piece has only one row")
@@ -123,7 +123,7 @@ class Replay:
         self._widens, self._runs = False, {}
         return self.with_halves_exchanged(first)
 
-    def _from_the_mean(self, made: dict[View, Tensor]) -> float:
+    def _from_the_mean(self, made: dict[TensorView, Tensor]) -> float:
         """Without noise, the two runs that mix the halves have each row twice between them."""
         runs = self.with_halves_exchanged(first=2)
         own = torch.cat([sample(made[view]) for view in runs[0]])
@@ -176,7 +176,7 @@ class Replay:
     def _replayed(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if self._widens and dtype in _HALF else dtype
 
-    def _in_replay(self, view: View) -> View:
+    def _in_replay(self, view: TensorView) -> TensorView:
         return view._replace(dtype=torch.float32) if self._widens and view.dtype in _HALF else view
 
     def _needed(self) -> list[Operation]:
@@ -205,9 +205,11 @@ class Replay:
         if (memory := storage.kept if storage.external is None else storage.external) is not None:
             self._constants[storage] = memory
 
-    def _run(self, order: Tensor, wanted: Iterable[View], final: bool = True) -> dict[View, Tensor]:
+    def _run(
+        self, order: Tensor, wanted: Iterable[TensorView], final: bool = True
+    ) -> dict[TensorView, Tensor]:
         """Samples of these values, as they are in the end or as they are first written."""
-        due: dict[Storage, list[View]] = {}
+        due: dict[Storage, list[TensorView]] = {}
         for view in wanted:
             due.setdefault(view.storage, []).append(view)
         memory, samples = self._inputs(order), {}
@@ -244,15 +246,15 @@ class Replay:
         def tensor(value: Any) -> Any:
             if isinstance(value, list):
                 return [tensor(each) for each in value]
-            if isinstance(value, Number):
+            if isinstance(value, NumberArgument):
                 return tensor(value.view).item()
-            if not isinstance(value, View):
+            if not isinstance(value, TensorView):
                 return self._replayed(value) if isinstance(value, torch.dtype) else value
             if (found := memory.get(value.storage)) is not None:
                 return self._in_replay(value).of(found)
             return value.of(outside(value)).to(self._replayed(value.dtype))
 
-        def outside(view: View) -> UntypedStorage:
+        def outside(view: TensorView) -> UntypedStorage:
             found = self._constants.get(view.storage, view.storage.external)
             assert found is not None
             return found
@@ -297,7 +299,7 @@ def is_dynamic(operation: Operation) -> bool:
     return tagged or operation.name.rstrip("_") in _DYNAMIC
 
 
-def total_weight(operation: Operation) -> View | None:
+def total_weight(operation: Operation) -> TensorView | None:
     """The denominator, if it is the mean of a cross-entropy."""
     is_loss = operation.name in ("nll_loss_forward", "nll_loss2d_forward")
     return operation.results[1] if is_loss and operation.args[3] == 1 else None
@@ -352,7 +354,7 @@ def _in_place_of_batch_norm(operation: Operation, args: list[Any]) -> list[Any]:
     return [gradient.clone(), by_channel, by_channel.clone()]
 
 
-def _laid_out(tensor: Tensor, view: View) -> UntypedStorage:
+def _laid_out(tensor: Tensor, view: TensorView) -> UntypedStorage:
     if tensor.shape != view.shape:
         raise Inconclusive("a shape depends on the rows")
     if (tensor.dtype, tensor.stride(), tensor.storage_offset()) == (view.dtype, *view[3:]):

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.worker.cutting.tape import Exit, Level, Number, Operation, Storage, Tape, View
+from paceline.worker.cutting.tape import (
+    Exit,
+    Level,
+    NumberArgument,
+    Operation,
+    Storage,
+    Tape,
+    TensorView,
+)
 
 _TURNS = 5
 _MOST_EXITS = 8
@@ -70,7 +78,7 @@ _POWERS = list(product((1, -1, 0.5, -0.5), (0, 1, -1)))  # of a statistic, and o
 class _Constant(NamedTuple):
     values: Tensor
     place: int  # among the tape's operations
-    view: View | None  # unless it is a Python number
+    view: TensorView | None  # unless it is a Python number
 
 
 class _Formula(NamedTuple):
@@ -269,7 +277,7 @@ def _link(
     if view:
         like = like.to(view.storage.external.device if view.storage.external else "cpu", view.dtype)
     else:
-        view = View(Storage(Level.BATCH, True), torch.float64, torch.Size(), (), 0)
+        view = TensorView(Storage(Level.BATCH, True), torch.float64, torch.Size(), (), 0)
         for place, operation in enumerate(operations[constant.place :], constant.place):
             if place == constant.place or operation.backward:
                 operations[place] = _reading(operation, float(like), view)
@@ -280,14 +288,14 @@ def _link(
     return max(each.place for each in sources), made
 
 
-def _reading(operation: Operation, number: float, view: View) -> Operation:
+def _reading(operation: Operation, number: float, view: TensorView) -> Operation:
     def linked(value: Any) -> Any:
-        return Number(view) if _is_number(value) and value == number else value
+        return NumberArgument(view) if _is_number(value) and value == number else value
 
     if operation.name.rstrip("_") not in _ARITHMETIC:
         return operation
     args = [*map(linked, operation.args)]
     kwargs = {key: linked(value) for key, value in operation.kwargs.items()}
-    if not any(isinstance(each, Number) for each in [*args, *kwargs.values()]):
+    if not any(isinstance(each, NumberArgument) for each in [*args, *kwargs.values()]):
         return operation
     return replace(operation, args=args, kwargs=kwargs, reads=[*operation.reads, view])

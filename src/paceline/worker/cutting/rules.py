@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
 
-from paceline.worker.cutting.readings import Facts, Group, Member, Reading
+from paceline.worker.cutting.readings import Facts, Reading, TermGroup, TermReading
 from paceline.worker.cutting.tape import Level
 
 
@@ -19,7 +19,7 @@ class Unclear(Exception):
 
 
 @dataclass(frozen=True)
-class Rule:
+class TermRule:
     """A term is a sum over the rows, divided by its count and by a power of the number of rows."""
 
     free: bool = False  # it does not depend on the rows at all
@@ -37,12 +37,12 @@ class Rule:
         """0 for a sum, and 1 for a mean or a term that any weights leave as it is."""
         return 1 if self.free else self.power + self.counted
 
-    def count(self, member: Member) -> float:
+    def count(self, member: TermReading) -> float:
         count = math.prod([member.divisors[place] for place in self.factors])
         return 0.0 if member.empty else count * (member.denominator if self.own else 1)
 
 
-def learn(readings: Sequence[Reading]) -> list[Rule]:
+def learn(readings: Sequence[Reading]) -> list[TermRule]:
     """The latest come last. Raises `Unclear`."""
     return [_rule(_Evidence(readings, number)) for number in range(len(readings[-1].groups))]
 
@@ -64,7 +64,7 @@ class _Evidence:
         seen = seen or list(readings)
         self.rows = [reading.rows for reading in seen]
         self.groups = [reading.groups[number] for reading in seen]
-        self.last: Group = self.groups[-1]
+        self.last: TermGroup = self.groups[-1]
         self.sizes_differ = len(set(self.rows)) > 1
         self.latest = [each.groups[number] for each in seen if each.batch == seen[-1].batch]
         self.places = range(min(len(group.members[0].divisors) for group in self.groups))
@@ -129,25 +129,27 @@ class _Evidence:
         return bool(numbers) or (level == Level.SIZED and self.has_rows)
 
 
-def _rule(evidence: _Evidence) -> Rule:
+def _rule(evidence: _Evidence) -> TermRule:
     if evidence.free:
-        return Rule(free=True)
+        return TermRule(free=True)
     last, facts = evidence.last, evidence.facts
     factors, power = _factors(evidence)
     if evidence.by_row:
-        return Rule(power=power) if not factors else Rule(factors=factors, power=power)
+        return TermRule(power=power) if not factors else TermRule(factors=factors, power=power)
     if last.kind not in ("mean", "sum"):
-        return Rule(factors=factors, power=power + _opaque_power(evidence, bool(factors or power)))
+        return TermRule(
+            factors=factors, power=power + _opaque_power(evidence, bool(factors or power))
+        )
     sizes = [group.members[0].denominator for group in evidence.groups]
     selects = bool(facts and facts.selects)
     if last.kind == "sum":
-        return Rule(factors=factors, power=power)
+        return TermRule(factors=factors, power=power)
     if not (last.weighted or selects or _grows(evidence, sizes)):  # its mean is over other things
-        return Rule(factors=factors, power=power + (not (last.summed or factors or power)))
-    rule = Rule(own=True, factors=factors, power=power)
+        return TermRule(factors=factors, power=power + (not (last.summed or factors or power)))
+    rule = TermRule(own=True, factors=factors, power=power)
     counts = [rule.count(group.members[0]) for group in evidence.groups]
     if factors and all(math.isclose(count, 1, rel_tol=1e-2) for count in counts if count):
-        return Rule(power=power)  # a mean times its own count
+        return TermRule(power=power)  # a mean times its own count
     by_rows = evidence.power_of(sizes) == 1 if evidence.sizes_differ else evidence.has_rows
     return replace(rule, steady=by_rows and not (last.weighted or selects or factors))
 

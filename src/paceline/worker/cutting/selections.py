@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from paceline.worker.cutting.replay import Replay, is_dynamic
-from paceline.worker.cutting.tape import Level, Operation, Tape, View
+from paceline.worker.cutting.replay import TapeReplay, is_dynamic
+from paceline.worker.cutting.tape import Level, Operation, Tape, TensorView
 
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 _LEAST_TOLERANCE = 1e-3
 
 
 def shared_threshold(
-    tape: Tape, replay: Replay, replay_of: Callable[[list[View]], Replay]
+    tape: Tape, replay: TapeReplay, replay_of: Callable[[list[TensorView]], TapeReplay]
 ) -> tuple[Operation, float] | None:
     """The comparison, and how far apart two halves put its operand. Raises `Inconclusive`."""
     operands = {
@@ -42,7 +42,7 @@ def shared_threshold(
     return None
 
 
-def _comparisons(replay: Replay) -> Iterator[Operation]:
+def _comparisons(replay: TapeReplay) -> Iterator[Operation]:
     """Those from which only integers lead to a shape."""
     wanted = {view.storage for op in replay.operations if is_dynamic(op) for view in op.reads}
     for operation in reversed(replay.recorded):

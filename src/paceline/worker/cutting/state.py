@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from paceline.worker.cutting import origins
 from paceline.worker.cutting.replay import is_batch_norm
-from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, View
+from paceline.worker.cutting.tape import Level, Operation, Storage, Tape, TensorView
 
 Role = Literal["parameter", "buffer", "other"]
 
@@ -15,7 +15,7 @@ Role = Literal["parameter", "buffer", "other"]
 class Write(NamedTuple):
     name: str
     role: Role  # "other" is for what the workers do not share
-    view: View
+    view: TensorView
     tensor: Tensor | None  # unless no module has it
     operation: Operation
 
@@ -71,7 +71,7 @@ def can_be_averaged(tape: Tape, write: Write, exactly: bool) -> bool:
     return judge(tape, write.view.storage)
 
 
-def _carries_over(tape: Tape, view: View, needed: set[Storage]) -> bool:
+def _carries_over(tape: Tape, view: TensorView, needed: set[Storage]) -> bool:
     """Whether a later batch's gradient will follow from it, unlike from scratch memory.
 
     State that has the batch's rows, such as an RNN's, is right on each worker by itself.

@@ -50,7 +50,7 @@ class Storage:
     writers: list["Operation"] = field(default_factory=list)
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     storage: Storage
     dtype: torch.dtype
     shape: torch.Size
@@ -63,10 +63,10 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Number:
+class NumberArgument:
     """An argument that is a Python number, which a replay reads from a tensor."""
 
-    view: View
+    view: TensorView
 
 
 class Exit(NamedTuple):
@@ -74,14 +74,14 @@ class Exit(NamedTuple):
 
     values: Tensor  # in float64. Empty if they are too many
     place: int  # the operations before it
-    view: View
+    view: TensorView
     line: str
 
 
 class Slice(NamedTuple):
     """Views of some rows of a tensor that has them along its first dimension."""
 
-    whole: View
+    whole: TensorView
     in_a_loop: bool  # it seems, since one of them is a single row other than the first or last
     name: str
     line: str
@@ -91,8 +91,8 @@ class Call(NamedTuple):
     """Of the model."""
 
     arguments: tuple[Any, Any]  # by position and by name
-    views: dict[int, View]  # of their tensors, by identity
-    outputs: list[View | None]
+    views: dict[int, TensorView]  # of their tensors, by identity
+    outputs: list[TensorView | None]
     operations: range
 
 
@@ -102,15 +102,15 @@ class Operation:
     name: str
     args: list[Any]
     kwargs: dict[str, Any]
-    reads: list[View]
-    results: list[View | None]  # None for what is no new tensor
-    changes: list[View]  # in place
+    reads: list[TensorView]
+    results: list[TensorView | None]  # None for what is no new tensor
+    changes: list[TensorView]  # in place
     node: int  # the number of the autograd node that was made last
     line: str
     backward: bool
 
     @cached_property
-    def writes(self) -> list[View]:
+    def writes(self) -> list[TensorView]:
         return [view for view in self.results if view] + self.changes
 
     @property
@@ -134,8 +134,10 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.rows = rows
         self.operations: list[Operation] = []
-        self.inputs: list[tuple[View, Tensor]] = []
-        self.items: list[tuple[float, View]] = []  # numbers that the script has read with `item`
+        self.inputs: list[tuple[TensorView, Tensor]] = []
+        self.items: list[
+            tuple[float, TensorView]
+        ] = []  # numbers that the script has read with `item`
         self.exits: list[Exit] = []
         self.entries: list[Exit] = []  # after the first exit, or made of the batch's other data
         self.slices: list[Slice] = []
@@ -167,15 +169,15 @@ class Tape(TorchDispatchMode):
     def paused(self) -> Any:
         return _disable_current_modes()
 
-    def view(self, tensor: Tensor) -> View:
+    def view(self, tensor: Tensor) -> TensorView:
         memory = tensor.untyped_storage()
         if (storage := self._storages.get(memory)) is None:
             storage = Storage(Level.FREE, _is_floating(tensor), memory)
             self._storages[memory] = storage
         offset = int(tensor.storage_offset())
-        return View(storage, tensor.dtype, tensor.shape, tensor.stride(), offset)
+        return TensorView(storage, tensor.dtype, tensor.shape, tensor.stride(), offset)
 
-    def find(self, tensor: Any) -> View | None:
+    def find(self, tensor: Any) -> TensorView | None:
         """Only if the tape has seen it."""
         seen = is_plain(tensor) and tensor.untyped_storage() in self._storages
         return self.view(tensor) if seen else None
@@ -196,7 +198,7 @@ class Tape(TorchDispatchMode):
         found = {view.storage for view in views if view.storage.level == Level.FREE}
         return [each.external for each in found if each.external is not None]
 
-    def has_rows(self, view: View) -> bool:
+    def has_rows(self, view: TensorView) -> bool:
         return any(size and size % self.rows == 0 for size in view.shape)
 
     def _add_input(self, tensor: Tensor) -> None:
@@ -233,7 +235,7 @@ class Tape(TorchDispatchMode):
             self.exits.append(self._copied(tensor, view))
         return True
 
-    def _copied(self, tensor: Tensor, view: View) -> Exit:
+    def _copied(self, tensor: Tensor, view: TensorView) -> Exit:
         fits = tensor.numel() <= _MOST_COPIED and not tensor.is_complex()
         with self.paused():
             values = tensor.detach() if fits else torch.empty(0)
@@ -268,7 +270,7 @@ class Tape(TorchDispatchMode):
     def _record(
         self, func: OpOverload, name: str, changed: list[Any], args: Any, kwargs: Any, result: Any
     ) -> None:
-        reads: list[View] = []
+        reads: list[TensorView] = []
         shapes_only = name.endswith("_like") or name.startswith("new_")
         noted = self._noted(args, reads)
         options = {key: self._noted(value, reads) for key, value in kwargs.items()}
@@ -278,7 +280,7 @@ class Tape(TorchDispatchMode):
             return
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         results = [self._fresh(each) for each in outputs]
-        changes: list[View] = []
+        changes: list[TensorView] = []
         for place, key in changed:
             self._noted(args[place] if place < len(args) else kwargs.get(key), changes)
         node, line = torch.autograd._get_sequence_nr() - 1, script_line(sys._getframe(2))
@@ -296,7 +298,7 @@ class Tape(TorchDispatchMode):
         self.operations.append(operation)
         self.recording = len(self.operations) < _MOST_OPERATIONS
 
-    def _noted(self, value: Any, views: list[View]) -> Any:
+    def _noted(self, value: Any, views: list[TensorView]) -> Any:
         if isinstance(value, list | tuple):
             return [self._noted(each, views) for each in value]
         if is_plain(value):
@@ -304,7 +306,7 @@ class Tape(TorchDispatchMode):
             return views[-1]
         return None if isinstance(value, torch.Generator) else value
 
-    def _fresh(self, tensor: Any) -> View | None:
+    def _fresh(self, tensor: Any) -> TensorView | None:
         if not is_plain(tensor) or (memory := tensor.untyped_storage()) in self._storages:
             return None
         self._storages[memory] = storage = Storage(Level.FREE, _is_floating(tensor))

@@ -48,7 +48,7 @@ class Factor:
 
 
 @dataclass(slots=True)
-class Term:
+class LossTerm:
     node: Node  # whose gradient takes the term's factor. If it is None, `total` takes that
     reduction: Node
     kind: Kind
@@ -71,11 +71,11 @@ class Term:
         return not math.prod(self.shape) or any(m.ndim and not m.any() for m in masks)
 
 
-def read(nodes: Sequence[Node]) -> list[list[Term]]:
+def read(nodes: Sequence[Node]) -> list[list[LossTerm]]:
     """The terms in groups. Those of a group are alike, as when a loop has added them up."""
     if len(nodes) == 1 and hasattr(nodes[0], "_saved_reduction"):  # one of torch's losses
         return [[_term(nodes[0], _name(nodes[0]), [], ())]]
-    groups: dict[object, list[Term]] = {}
+    groups: dict[object, list[LossTerm]] = {}
     seen = set()
     for term in _terms(nodes):
         if term.node not in seen:
@@ -97,7 +97,7 @@ def reaches(nodes: Iterable[Node], wanted: frozenset[int]) -> bool:
     return False
 
 
-def _terms(nodes: Iterable[Node]) -> Iterator[Term]:
+def _terms(nodes: Iterable[Node]) -> Iterator[LossTerm]:
     """Follows the arithmetic on single numbers."""
     waiting: list[tuple[Node, list[Factor], tuple[int, ...]]] = [(n, [], ()) for n in nodes]
     while waiting:
@@ -117,11 +117,11 @@ def _terms(nodes: Iterable[Node]) -> Iterator[Term]:
         waiting += [(each, factors, path) for each in reversed(inputs)]
 
 
-def _term(node: Node, name: str, factors: list[Factor], path: tuple[int, ...]) -> Term:
+def _term(node: Node, name: str, factors: list[Factor], path: tuple[int, ...]) -> LossTerm:
     if name in ("Mul", "Div") and (scaled := _scaled_by_a_parameter(node)):
         scaled.node, scaled.factors = node, factors + scaled.factors
         return scaled
-    term = Term(node, node, "opaque", (f"{len(factors)}", name), list(factors), path)
+    term = LossTerm(node, node, "opaque", (f"{len(factors)}", name), list(factors), path)
     if name in ("Mean", "Sum"):
         _follow(term)
     elif reduction := getattr(node, "_saved_reduction", 0):
@@ -139,7 +139,7 @@ def _term(node: Node, name: str, factors: list[Factor], path: tuple[int, ...]) -
     return term
 
 
-def _follow(term: Term) -> None:
+def _follow(term: LossTerm) -> None:
     """Through the linear operations before a reduction, which may divide as well."""
     node, names = term.node, []
     term.kind = "sum"
@@ -163,7 +163,7 @@ def _follow(term: Term) -> None:
     term.names = (term.names[0], *names, *[_name(each) for each in (node, *_inputs(node))])
 
 
-def _scaled_by_a_parameter(node: Node) -> Term | None:
+def _scaled_by_a_parameter(node: Node) -> LossTerm | None:
     """As when the weights of several losses are learned."""
     first, second = _inputs(node) if len(_inputs(node)) == 2 else (None, None)
     options = [(first, second), (second, first)][: 2 if _name(node) == "Mul" else 1]

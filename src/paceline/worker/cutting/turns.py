@@ -15,7 +15,7 @@ from paceline.worker.cutting import refusals, rules, weighing
 from paceline.worker.cutting.check import CutCheck
 from paceline.worker.cutting.losses import Loss, Losses
 from paceline.worker.cutting.teachers import Teachers
-from paceline.worker.cutting.terms import Term
+from paceline.worker.cutting.terms import LossTerm
 from paceline.worker.cutting.weighing import Piece, Weighed, Weighing
 from paceline.worker.metrics import Metrics
 from paceline.worker.spmd.hooks import Backward
@@ -129,7 +129,7 @@ class Turn:
             node = backward.summed()
         if node:
             return weighing.alone(
-                [Weighed(Term(node, node, "sum", (), [], ()), None, 0, True)], self._piece
+                [Weighed(LossTerm(node, node, "sum", (), [], ()), None, 0, True)], self._piece
             )
         return (
             replace(self.weighing, factors=[])

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.worker.cutting.readings import Member, Reading, member
-from paceline.worker.cutting.rules import Rule, sizes_by_rows
-from paceline.worker.cutting.terms import Term
+from paceline.worker.cutting.readings import Reading, TermReading, member
+from paceline.worker.cutting.rules import TermRule, sizes_by_rows
+from paceline.worker.cutting.terms import LossTerm
 
 
 class Piece(NamedTuple):
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 class Weighed:
     """A term that depends on the rows."""
 
-    term: Term
+    term: LossTerm
     count: float | None
     power: int
     steady: bool  # it has no count, or one that is the same for every row
@@ -37,7 +37,7 @@ class Weighed:
 @dataclass
 class Weighing:
     weight: float
-    factors: list[tuple[Term, float]] = field(default_factory=list)  # of those that have rows
+    factors: list[tuple[LossTerm, float]] = field(default_factory=list)  # of those that have rows
     free: bool = False  # whether there are others
     by_rows: bool = False  # the weights of all pieces are in proportion to their rows
 
@@ -67,11 +67,11 @@ class Weighing:
         return hooks
 
 
-def weighed(groups: list[list[Term]], rules: list[Rule], rows: int) -> list[Weighed]:
+def weighed(groups: list[list[LossTerm]], rules: list[TermRule], rows: int) -> list[Weighed]:
     found = []
     for terms, rule in zip(groups, rules, strict=True):
         for term in () if rule.free else terms:
-            numbers = member(term) if rule.factors else Member(term.denominator, [], False)
+            numbers = member(term) if rule.factors else TermReading(term.denominator, [], False)
             count = rule.count(numbers) if rule.counted else None
             steady = count is None or (rule.steady and count % rows == 0)
             found.append(Weighed(term, count, rule.power, steady))
@@ -115,7 +115,7 @@ def is_full(each: Weighed, rows: int) -> bool:
 
 
 def together(
-    groups: list[list[Term]], rules: list[Rule], own: Reading, readings: Iterable[Reading]
+    groups: list[list[LossTerm]], rules: list[TermRule], own: Reading, readings: Iterable[Reading]
 ) -> Weighing:
     """From the readings of all pieces of the batch. The weight is the piece's rows."""
     readings, factors = list(readings), []
@@ -145,13 +145,13 @@ def _close(one: Weighed, other: Weighed) -> bool:
     return math.isclose(one.count, other.count, rel_tol=rounding)
 
 
-def _same_count(one: Term, other: Term) -> bool:
+def _same_count(one: LossTerm, other: LossTerm) -> bool:
     """As with label smoothing, several heads on the same labels, or one mask for several terms."""
     smooths = one.source is other.source and "MaskedFill" in one.names + other.names
     return smooths or _origin(one) == _origin(other) != []
 
 
-def _origin(term: Term) -> list[object]:
+def _origin(term: LossTerm) -> list[object]:
     if term.total is not None and hasattr(node := term.reduction, "_saved_target"):
         weight = node._saved_weight
         return [node._saved_target.data_ptr(), weight is not None and weight.data_ptr()]

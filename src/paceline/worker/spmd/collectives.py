@@ -22,10 +22,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from paceline.errors import UsageError
 from paceline.state.layout import bytes_of, from_bytes
 from paceline.worker.spmd.notes import Parcel
-from paceline.worker.spmd.sync_points import Transfer
-from paceline.worker.variables.rows import Share
+from paceline.worker.spmd.sync_points import CollectiveData
+from paceline.worker.variables.rows import BatchShare
 
-Meet = Callable[[Parcel, Transfer], dict[int, Parcel] | None]
+Meet = Callable[[Parcel, CollectiveData], dict[int, Parcel] | None]
 """Gives every worker's parcel, in the batch's order. None if the batch has been dropped."""
 
 Chain = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -38,7 +38,7 @@ class Received(NamedTuple):
 
 
 @dataclass
-class Link:
+class Dependence:
     """How the result of one collective depends on this worker's term."""
 
     name: str
@@ -84,7 +84,7 @@ class Collectives:
         unit: gives that of the backward pass in hand.
     """
 
-    def __init__(self, rank: int, share: Share, meet: Meet, unit: Callable[[], float]) -> None:
+    def __init__(self, rank: int, share: BatchShare, meet: Meet, unit: Callable[[], float]) -> None:
         self.coupled = False  # some worker's gradient depends on another's loss
         self._rank, self._share, self._meet, self._unit = rank, share, meet, unit
         self._calls = 0
@@ -99,7 +99,9 @@ class Collectives:
             whole = whole.to(tensor.device)
             if not differentiable:
                 return whole
-            return self.attach(whole, tensor, Link("run.gather", places, tensor.shape, whole.shape))
+            return self.attach(
+                whole, tensor, Dependence("run.gather", places, tensor.shape, whole.shape)
+            )
 
     def exchange(self, name: str, term: Tensor, source: Tensor) -> Received:
         """Every worker's `term`, which it has made of `source`. None come for a dropped batch."""
@@ -109,7 +111,7 @@ class Collectives:
         tensors = {w: _unpacked(each, term) for w, each in parcels.items() if each.rows is not None}
         return Received(tensors, any(each.differentiable for each in [parcel, *parcels.values()]))
 
-    def attach(self, result: Tensor, source: Tensor, link: Link) -> Tensor:
+    def attach(self, result: Tensor, source: Tensor, link: Dependence) -> Tensor:
         """Put the result into the graph, also on a worker whose `source` needs no gradient."""
         self.coupled, self._calls = True, self._calls + 1
         link.name = f"the backward pass of {link.name}, call {self._calls}"
@@ -142,7 +144,7 @@ class Collectives:
                 roots, cotangents = (*roots, *extra), (*cotangents, *map(torch.zeros_like, extra))
         return partial(run.func, roots, cotangents, *rest, **run.keywords)
 
-    def reduce(self, link: Link, cotangent: Tensor, factor: float) -> Tensor:
+    def reduce(self, link: Dependence, cotangent: Tensor, factor: float) -> Tensor:
         """From each worker's cotangent of the result, to this worker's of its term."""
         parcels = self._trade(
             Parcel(link.name, factor=factor), cotangent if factor else None, link.places
@@ -150,7 +152,7 @@ class Collectives:
         places = dict.fromkeys(parcels if self._rank in link.places else (), slice(None))
         return _summed(parcels, places, link.own, cotangent, factor)
 
-    def spread(self, link: Link, term: Tensor, factor: float) -> Tensor:
+    def spread(self, link: Dependence, term: Tensor, factor: float) -> Tensor:
         """The derivative of `reduce`, for a second backward pass through the first."""
         parcels = self._trade(Parcel(f"the derivative of {link.name}", factor=factor), term)
         return _summed(parcels, link.places, link.whole, term, factor)
@@ -169,7 +171,7 @@ class Collectives:
             data, parcel.rows = bytes_of(dense), len(dense)
             size = len(data) // max(1, len(dense))
         cuts = places and {w: slice(at.start * size, at.stop * size) for w, at in places.items()}
-        return self._meet(parcel, Transfer(data, cuts)) or {}
+        return self._meet(parcel, CollectiveData(data, cuts)) or {}
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         """For the rest of a body whose batch has been dropped: a tensor of the usual shape."""
@@ -214,7 +216,12 @@ class _Attached(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, source: Tensor, anchor: Tensor, owner: Collectives, link: Link, box: list[Tensor]
+        ctx: Any,
+        source: Tensor,
+        anchor: Tensor,
+        owner: Collectives,
+        link: Dependence,
+        box: list[Tensor],
     ) -> tuple[Tensor, Tensor]:
         ctx.maps = partial(owner.reduce, link), partial(owner.spread, link)
         ctx.owner, ctx.chain = owner, link.chain

@@ -51,7 +51,7 @@ _COLLECTIVES = (
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 
 
-class Step(Struct, array_like=True):
+class StepCall(Struct, array_like=True):
     """A call of `optimizer.step()`."""
 
     optimizer: int
@@ -75,7 +75,7 @@ class Note(Struct, array_like=True):
     kind: Kind
     version: int  # of the run, which tells the batch
     line: str = ""
-    steps: list[Step] = field(default_factory=list)  # since the last sync point
+    steps: list[StepCall] = field(default_factory=list)  # since the last sync point
     part: Part = field(default_factory=Part)
     exact: dict[int, bytes] = field(default_factory=dict)  # buffers that are not averaged
     values: list[float] = field(default_factory=list)
@@ -134,7 +134,7 @@ def _same_call(one: Note, other: Note) -> bool:
     return one.kind == other.kind and (one.kind != "value" or same_value)
 
 
-def _same_step(one: Step, other: Step) -> bool:
+def _same_step(one: StepCall, other: StepCall) -> bool:
     """Machines may round a schedule's cosine differently."""
     close = one.rates == other.rates or all(map(math.isclose, one.rates, other.rates))
     return one.optimizer == other.optimizer and close

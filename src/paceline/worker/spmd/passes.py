@@ -33,19 +33,19 @@ from paceline.worker.piecewise import PiecewisePass
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.hooks import Backward, intercepting_backward
-from paceline.worker.spmd.notes import Note, Parcel, Step, script_line
+from paceline.worker.spmd.notes import Note, Parcel, StepCall, script_line
 from paceline.worker.spmd.read_ahead import ReadAhead
 from paceline.worker.spmd.sharing import Sharing
 from paceline.worker.spmd.summands import Summands
-from paceline.worker.spmd.sync_points import Meeting, Transfer
-from paceline.worker.spmd.window import Window
-from paceline.worker.variables.rows import Group, Share
+from paceline.worker.spmd.sync_points import CollectiveData, Meeting
+from paceline.worker.spmd.window import OpenWindow
+from paceline.worker.variables.rows import BatchShare, Group
 from paceline.worker.worker import Worker
 
 
 class SpmdPass(PiecewisePass):
     _can_meet = True
-    _window: Window
+    _window: OpenWindow
     _sharing: Sharing
     _summands: Summands
 
@@ -93,7 +93,7 @@ class SpmdPass(PiecewisePass):
     def _open_window(self) -> None:
         worker = self._worker
         assert isinstance(worker.exchange, GroupExchange)
-        self._window, self._in_window = Window(worker, worker.exchange, self._feed), True
+        self._window, self._in_window = OpenWindow(worker, worker.exchange, self._feed), True
         self._sharing = Sharing(worker, self._window, self._meet)
         self._summands = Summands(worker, self._window, self._sharing)
         if self._feed.has_more() is not None:
@@ -229,7 +229,7 @@ class SpmdPass(PiecewisePass):
         if hand.in_backward:
             raise UsageError(
                 "an optimizer stepped during backward(), before the workers could share that "
-                "gradient. Step it afterwards."
+                "gradient. StepCall it afterwards."
             )
         worker.choose_form("script")
         with self._turn.check.paused():
@@ -239,7 +239,7 @@ class SpmdPass(PiecewisePass):
         hand.stepped = True
         optimizer = worker.context.optimizers.members[number]
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-        self._window.steps.append(Step(number, rates, script_line()))
+        self._window.steps.append(StepCall(number, rates, script_line()))
         self._sharing.stepped.add(number)
         with self._turn.check.paused(not any(arguments_of(step))):  # a closure has a loss
             return worker.step_optimizer(number, step)
@@ -335,7 +335,7 @@ class SpmdPass(PiecewisePass):
         return sum(each.metrics.get("loss", 0.0) for each in made) / weight if weight else None
 
     @property
-    def share(self) -> Share:
+    def share(self) -> BatchShare:
         return super().share._replace(counts=bool(self._size))
 
     @property
@@ -348,7 +348,7 @@ class SpmdPass(PiecewisePass):
     def _unit(self) -> float:
         return self._hand.unit if self._hand else 0.0
 
-    def _collect(self, parcel: Parcel, transfer: Transfer) -> dict[int, Parcel] | None:
+    def _collect(self, parcel: Parcel, transfer: CollectiveData) -> dict[int, Parcel] | None:
         hand = self._hand
         if hand is None or hand.dropped or self.left:
             return None
@@ -377,9 +377,9 @@ class SpmdPass(PiecewisePass):
         return None
 
     def _meet(
-        self, note: Note, load: Terms | Transfer | None = None, trains: bool = False
+        self, note: Note, load: Terms | CollectiveData | None = None, trains: bool = False
     ) -> Meeting:
-        gradients = None if isinstance(load, Transfer) else load
+        gradients = None if isinstance(load, CollectiveData) else load
         hand, worker, start = self._hand, self._worker, perf_counter()
         self._clock_the_rest()
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from paceline.worker.spmd.collectives import Collectives, Link
+from paceline.worker.spmd.collectives import Collectives, Dependence
 
 NAME = "SyncBatchNorm"
 
@@ -75,7 +75,7 @@ def _moments(x: Tensor, collectives: Collectives) -> tuple[Tensor, int]:
     if differentiable:
         places, chain = dict.fromkeys(terms, slice(0, 2)), partial(_chain, max(1, count))
         moments = collectives.attach(
-            moments, x, Link(NAME, places, moments.shape, moments.shape, chain)
+            moments, x, Dependence(NAME, places, moments.shape, moments.shape, chain)
         )
     return moments, count if terms else 0
 

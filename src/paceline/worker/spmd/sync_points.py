@@ -23,7 +23,7 @@ _decode = msgspec.msgpack.Decoder(Note).decode
 _HEADER_BYTES = 1 << 20  # of all workers' parcels. More go beside the headers, and not through them
 
 
-class Transfer(NamedTuple):
+class CollectiveData(NamedTuple):
     """The data of a collective."""
 
     data: memoryview
@@ -62,22 +62,22 @@ class SyncPoints:
         self._moving: set[int] = set()  # buffers that workers have changed differently
 
     def meet(
-        self, note: Note, ready: GradientReady | None, load: Terms | Transfer | None = None
+        self, note: Note, ready: GradientReady | None, load: Terms | CollectiveData | None = None
     ) -> Meeting:
         """With gradients, these and the buffers become their means, unless the batch is dropped.
-        With a `Transfer`, the notes' parcels get their data.
+        With a `CollectiveData`, the notes' parcels get their data.
 
         The note's part must have this worker's unit and weight.
         """
         return self._exchange.drive(self._meet(note, ready, load))
 
     def _meet(
-        self, note: Note, ready: GradientReady | None, load: Terms | Transfer | None
+        self, note: Note, ready: GradientReady | None, load: Terms | CollectiveData | None
     ) -> Steps[Meeting]:
         while True:
             yield from self._protocol.await_group()
             try:
-                if isinstance(load, Transfer):
+                if isinstance(load, CollectiveData):
                     return (yield from self._carry(note, ready, load))
                 if meeting := (yield from self._attempt(note, ready, load)):
                     return meeting
@@ -96,7 +96,9 @@ class SyncPoints:
         parts = {worker: each.part for worker, each in notes.items()}
         return Meeting(headers, notes, skippers(notes, protocol.steps), total_weight(parts)), parts
 
-    def _carry(self, note: Note, ready: GradientReady | None, load: Transfer) -> Steps[Meeting]:
+    def _carry(
+        self, note: Note, ready: GradientReady | None, load: CollectiveData
+    ) -> Steps[Meeting]:
         """It may come during backward, and so leaves alone a sum that has begun there."""
         own, members = note.parcel, self._protocol.members
         assert own

@@ -8,12 +8,12 @@ from paceline.coordinator.rounds import GradientReady, SpmdEnd
 from paceline.worker.data.feed import Feed
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.gradients import SharedGradients
-from paceline.worker.spmd.notes import Kind, Note, Step, script_line
-from paceline.worker.spmd.sync_points import Meeting, SyncPoints, Transfer
+from paceline.worker.spmd.notes import Kind, Note, StepCall, script_line
+from paceline.worker.spmd.sync_points import CollectiveData, Meeting, SyncPoints
 from paceline.worker.worker import Worker
 
 
-class Window:
+class OpenWindow:
     def __init__(self, worker: Worker, exchange: GroupExchange, feed: Feed) -> None:
         replica = worker.context.replica
         replica.open()
@@ -21,7 +21,7 @@ class Window:
         self.gradients = SharedGradients(replica)
         self.end = SpmdEnd()
         self.last = False  # no batch follows
-        self.steps: list[Step] = []  # since the last sync point
+        self.steps: list[StepCall] = []  # since the last sync point
         self._worker = worker
         self._exchange, self._protocol = exchange, exchange.protocol
         self._feed = feed
@@ -48,7 +48,7 @@ class Window:
         return note
 
     def meet(
-        self, note: Note, ready: GradientReady | None, load: Terms | Transfer | None
+        self, note: Note, ready: GradientReady | None, load: Terms | CollectiveData | None
     ) -> Meeting:
         worker, end = self._worker, self.end
         with worker.cutting.check.paused():

@@ -22,7 +22,7 @@ Pattern = str | list["Pattern"]
 """The target of a `for`, such as ["i", ["x", "y"]]."""
 
 
-class Operation(NamedTuple):
+class Instruction(NamedTuple):
     offset: int
     name: str
     argument: Any
@@ -40,7 +40,7 @@ class Statement:
 
 
 @dataclass(frozen=True)
-class Loop:
+class CodeLoop:
     head: int
     body: frozenset[int]  # operations, with the head
     assigned: frozenset[str]
@@ -54,7 +54,7 @@ class Flow:
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
-        self.operations: list[Operation] = []
+        self.operations: list[Instruction] = []
         jumps: dict[int, int] = {}
         for each in dis.get_instructions(code):
             if each.opcode in _JUMPS:
@@ -75,16 +75,16 @@ class Flow:
         for number, targets in enumerate(self._after):
             for target in targets:
                 self._before[target].append(number)
-        self._loops: dict[int, list[Loop]] = {}
+        self._loops: dict[int, list[CodeLoop]] = {}
 
     def at(self, offset: int) -> int:
         """The operation at which a frame stands, from its `f_lasti`."""
         return bisect_right(self._offsets, offset) - 1
 
-    def loops_around(self, number: int) -> list[Loop]:
+    def loops_around(self, number: int) -> list[CodeLoop]:
         """Innermost first."""
         if number not in self._loops:
-            loops: list[Loop] = []
+            loops: list[CodeLoop] = []
             region = set(range(len(self.operations)))
             while number in region and (body := self._cycle_through(number, region)):
                 entries = [n for n in body if not body.issuperset(self._before[n])]
@@ -93,7 +93,7 @@ class Flow:
             self._loops[number] = loops
         return self._loops[number]
 
-    def target_of(self, loop: Loop) -> tuple[Pattern, int] | None:
+    def target_of(self, loop: CodeLoop) -> tuple[Pattern, int] | None:
         """For a `for` whose target has only plain names. Also gives the offset of its last part."""
         if self.operations[loop.head].name != "FOR_ITER":
             return None
@@ -152,7 +152,7 @@ class Flow:
         later = reach(self._after[number], self._after.__getitem__, region)
         return later & reach(self._before[number], self._before.__getitem__, region)
 
-    def _loop(self, head: int, body: set[int]) -> Loop:
+    def _loop(self, head: int, body: set[int]) -> CodeLoop:
         writes = [self.operations[n] for n in body if self.operations[n].name.startswith(WRITES)]
         assigned = frozenset(each.argument for each in writes)
         everything = range(len(self.operations))
@@ -163,7 +163,7 @@ class Flow:
             return frozenset(name for name in assigned if self._is_read(name, starts, region))
 
         results = live([head], everything) | (assigned & self.read_by_inner_functions)
-        return Loop(
+        return CodeLoop(
             head, frozenset(body), assigned, live(turn, body), live(turn, everything), results
         )
 
@@ -212,11 +212,11 @@ def _outer_names(code: CodeType, action: str) -> frozenset[str]:
     return frozenset(names.difference(code.co_cellvars))
 
 
-def _split(instruction: dis.Instruction) -> Iterator[Operation]:
+def _split(instruction: dis.Instruction) -> Iterator[Instruction]:
     """From Python 3.13 on, one instruction may load or store two variables."""
     offset, name, argument = instruction.offset, instruction.opname, instruction.argval
     if name.count("_FAST") == 2:
-        yield Operation(offset, name.partition("_")[0] + "_FAST", argument[0])
-        yield Operation(offset, "LOAD_FAST" if "_LOAD" in name else "STORE_FAST", argument[1])
+        yield Instruction(offset, name.partition("_")[0] + "_FAST", argument[0])
+        yield Instruction(offset, "LOAD_FAST" if "_LOAD" in name else "STORE_FAST", argument[1])
     elif name != "EXTENDED_ARG":
-        yield Operation(offset, name, argument)
+        yield Instruction(offset, name, argument)

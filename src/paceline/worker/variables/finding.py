@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from paceline.worker.variables import stack
-from paceline.worker.variables.bytecode import Flow, Loop, assigned_outside, flow_of
+from paceline.worker.variables.bytecode import CodeLoop, Flow, assigned_outside, flow_of
 from paceline.worker.variables.logging_only import affects_training
 
 UNBOUND = object()
@@ -39,7 +39,7 @@ class Variable:
     holder: dict[str, Any] | CodeType  # for a local variable, the code of its function
     kind: Kind
     flow: Flow | None = None
-    loop: Loop | None = None
+    loop: CodeLoop | None = None
     by_batch: bool = False  # that loop is the one over batches
 
     def __str__(self) -> str:
@@ -109,7 +109,7 @@ def named(frame: FrameType, name: str, kind: Kind = "watched", **more: Any) -> V
 
 
 def _of_loop(
-    frame: FrameType, flow: Flow, loop: Loop, inner: bool, by_batch: bool
+    frame: FrameType, flow: Flow, loop: CodeLoop, inner: bool, by_batch: bool
 ) -> Iterator[Variable]:
     """An `inner` loop is between two turns, and may have had its last."""
     own = {name for each in flow.statements if each.words & _OWN_WORDS for name in each.writes}

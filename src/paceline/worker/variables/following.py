@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.parallel.task import length
 from paceline.recovery.resume.places import Place
 from paceline.worker.variables.finding import Variable
-from paceline.worker.variables.rows import Share
+from paceline.worker.variables.rows import BatchShare
 from paceline.worker.variables.undoing import Assignments
 
 if TYPE_CHECKING:
@@ -67,7 +67,9 @@ class Follower:
                     guesses = self._worker.form != "run"
                     assignments.begin()
                     if loops.repeating:
-                        rows.cut(Share(0, 0, length(batch) or 0, size or rows.batch_size), guesses)
+                        rows.cut(
+                            BatchShare(0, 0, length(batch) or 0, size or rows.batch_size), guesses
+                        )
                     elif current := loops.current:
                         indices.catch_up(own[0])
                         rows.enter(current.share, current.group, found, guesses)

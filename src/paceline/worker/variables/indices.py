@@ -20,7 +20,7 @@ from typing import Any
 from paceline.errors import UsageError
 from paceline.recovery.resume.places import site_of
 from paceline.worker.variables import stack
-from paceline.worker.variables.bytecode import Flow, Loop, Pattern, flow_of, names_in
+from paceline.worker.variables.bytecode import CodeLoop, Flow, Pattern, flow_of, names_in
 from paceline.worker.variables.finding import Variable, named
 from paceline.worker.variables.logging_only import affects_training
 
@@ -119,7 +119,7 @@ class Indices:
         return copy.deepcopy(batch) if self._copies else batch
 
 
-def _loop_at(frame: FrameType) -> tuple[Flow, Loop | None]:
+def _loop_at(frame: FrameType) -> tuple[Flow, CodeLoop | None]:
     """The `for` that is asking for its next item."""
     flow = flow_of(frame.f_code)
     loops = flow.loops_around(number := flow.at(frame.f_lasti))

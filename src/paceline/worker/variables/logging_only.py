@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from functools import lru_cache
 
-from paceline.worker.variables.bytecode import WRITES, Flow, Loop, Statement, reach
+from paceline.worker.variables.bytecode import WRITES, CodeLoop, Flow, Statement, reach
 
 _LOGGING = re.compile(
     r"p?print\w*|log(_\w+|ger|ging)?|info|debug|warn(ing)?|write|flush|add_\w{4,}|set_description"
@@ -16,7 +16,7 @@ _LOGGING = re.compile(
 
 
 @lru_cache(maxsize=1024)
-def affects_training(flow: Flow, name: str, loop: Loop | None = None) -> bool:
+def affects_training(flow: Flow, name: str, loop: CodeLoop | None = None) -> bool:
     """Whether its value can lead to anything but logging, in that loop or else in its function."""
     region: Collection[int] = loop.body if loop else range(len(flow.operations))
     derived, decided = {name}, set[int]()  # variables, and operations that depend on those

@@ -48,7 +48,7 @@ _UNSAVED = (
 )
 
 
-class Share(NamedTuple):
+class BatchShare(NamedTuple):
     """The rows that a worker has of one batch."""
 
     batch: int
@@ -80,7 +80,7 @@ class RowState:
         self._variables: list[Variable] = []  # of the open loop, which may be such state
         self._attributes: list[Variable] = []  # that each of the last two bodies has assigned
         self._assigned: dict[str, Variable] = {}  # by the last body
-        self._last: Share | None = None  # of the last body
+        self._last: BatchShare | None = None  # of the last body
         self._whole = True  # the variables have all of that batch's rows
         self._spans: Mapping[int, tuple[int, int]] | None = None  # while the rows can be gathered
         self._follows = False  # the last body was of this loop
@@ -103,7 +103,7 @@ class RowState:
         self._spans = None
 
     def enter(
-        self, share: Share, group: Group | None, variables: Sequence[Variable], guesses: bool
+        self, share: BatchShare, group: Group | None, variables: Sequence[Variable], guesses: bool
     ) -> None:
         """Before a body. `guesses` is as for `cut`."""
         last, self._suspects = self._last, []
@@ -141,7 +141,7 @@ class RowState:
         self._last, self._whole, self._follows = share, share.whole and bool(group), True
         self._spans, self._why, self._met = group.spans if group else None, _MOVED, bool(group)
 
-    def cut(self, share: Share, guesses: bool) -> None:
+    def cut(self, share: BatchShare, guesses: bool) -> None:
         """Take this worker's rows of state that has the whole batch's.
 
         If it `guesses`, that includes state that the script has just made, as by `init_hidden`.
@@ -249,7 +249,7 @@ class RowState:
         dims = [self.dimensions[place]] if place in self.dimensions else _usual(tensor)
         return next((d for d in dims if 0 <= d < tensor.ndim and tensor.shape[d] == rows), None)
 
-    def _withhold(self, variables: Sequence[Variable], last: Share, why: str) -> None:
+    def _withhold(self, variables: Sequence[Variable], last: BatchShare, why: str) -> None:
         def withheld(variable: Variable, place: str, tensor: Tensor) -> Any:
             if self._dimension(place, tensor, last.rows) is not None:
                 return _unavailable(variable, why)
@@ -276,7 +276,7 @@ class RowState:
                 variable.set(tree_unflatten(new, structure))
                 self._changed = True
 
-    def _pad(self, last: Share, share: Share) -> None:
+    def _pad(self, last: BatchShare, share: BatchShare) -> None:
         """A worker has left the loop, so this body will be undone, but it must not fail."""
 
         def zeros(variable: Variable, place: str, tensor: Tensor) -> Tensor:
