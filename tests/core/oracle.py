@@ -131,9 +131,11 @@ class Oracle:
     def named_main(self, worker, main):
         was_main = worker in self._mains
         assert main == worker.address or not was_main, f"{worker.name} is no longer main"
-        if main == worker.address and not was_main:
-            self._mains.append(worker)
-            sound = [each.name for each in self._mains if not self.excused(each)]
+        if main == worker.address:
+            self._mains += [] if was_main else [worker]
+            # One that is set aside at a barrier learns of that before it runs any more code.
+            acting = [each for each in self._mains if not each.at_barrier]
+            sound = [each.name for each in acting if not self.excused(each)]
             assert len(sound) <= 1, f"{sound} are main at once"
 
     def dismissed(self, process, reason):

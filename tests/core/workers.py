@@ -40,6 +40,8 @@ class Worker(Process):
     inside = False  # the run's block
     hollow = False  # its weights have yet to come from the servers
 
+    at_barrier = False
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.state["keep"] = "initial"
@@ -104,12 +106,14 @@ class Worker(Process):
 
     def heard(self, message):
         if isinstance(message, m.Rest | m.Proceed):
+            self.at_barrier = False
             self.cluster.oracle.named_main(self, message.main)
         elif isinstance(message, rounds.Settle) and message.headers:
             self.cluster.note("handed-on update", f"{self.name} is one update behind")
         super().heard(message)
 
     def sending(self, message):
+        self.at_barrier |= isinstance(message, m.Arrive)
         if isinstance(message, m.Arrive):
             self.cluster.enrol(self)
             self.reach(f"before {message.point}")

@@ -38,7 +38,8 @@ class JournalStorage:
         self._require_room()
         if self.tear is not None:
             data = data[: int(self.tear * len(data))]
-        self._disk.files[self.term] = self._disk.files.get(self.term, b"") + data
+        if self.term in self._disk.files:  # or a successor has unlinked it
+            self._disk.files[self.term] += data
         if self.tear is not None:
             raise Crash
 
