@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -98,3 +99,10 @@ def test_an_installed_paceline_runs_its_demo(source, checkout, tmp_path):
     if source == "wheel":
         new.run(*shlex.split(advice[1]))
         assert "pip install" not in new.demo(least=95)
+
+
+def test_no_two_classes_have_one_name():
+    sources = (ROOT / "src").rglob("*.py")
+    found = (re.findall(r"^class ([A-Z]\w*)", file.read_text(), re.M) for file in sources)
+    counts = Counter(name for names in found for name in names)
+    assert counts and [name for name, count in counts.items() if count > 1] == []

@@ -16,7 +16,7 @@ from paceline.api import joining
 from paceline.coordinator.messages import Remark
 from paceline.errors import UsageError
 from paceline.integrations.results import Results
-from paceline.integrations.updates import Piece, UpdateRows, pieces_of
+from paceline.integrations.updates import MicroBatchPiece, UpdateRows, pieces_of
 from paceline.state import tree
 from paceline.strategies import Sync
 from paceline.worker import placement
@@ -160,7 +160,7 @@ class FrontEnd:
                     self.begin_batch()
                     yield batch
 
-    def pieces_of(self, share: UpdateRows) -> list[Piece]:
+    def pieces_of(self, share: UpdateRows) -> list[MicroBatchPiece]:
         """There are none for a worker without rows."""
         pieces = pieces_of(share) if self.share.counts else []
         for piece in pieces:

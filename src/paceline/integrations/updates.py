@@ -16,7 +16,7 @@ UpdateRows = dict[str, Any]
 """Some rows of such batches. It has those of two only after a worker was lost."""
 
 
-class Update:
+class AccumulatedStep:
     def __init__(self, batches: list[Any], cuts: bool, count: Any) -> None:
         self.batches = batches
         self.count = count  # that the framework divides each micro-batch's loss by
@@ -24,11 +24,11 @@ class Update:
         self.size = sum(rows.count if rows else 1 for rows in self.rows)
 
 
-class Piece(NamedTuple):
+class MicroBatchPiece(NamedTuple):
     """A micro-batch, or those of its rows that are in a share."""
 
     batch: Any
-    update: Update
+    update: AccumulatedStep
     number: int  # of the micro-batch in its update
     part: float  # of its micro-batch
     scale: float  # of its gradient, so that the workers' mean by rows is the update's sum
@@ -43,7 +43,7 @@ def updates(
     """A batch for each `size` micro-batches."""
     batches = iter(batches)
     while some := list(islice(batches, size)):
-        update = Update(some, cuts, count(some))
+        update = AccumulatedStep(some, cuts, count(some))
         places = [
             (number, row)
             for number, rows in enumerate(update.rows)
@@ -52,7 +52,7 @@ def updates(
         yield {"places": torch.tensor(places, device="cpu"), "updates": [update] * len(places)}
 
 
-def pieces_of(share: UpdateRows) -> list[Piece]:
+def pieces_of(share: UpdateRows) -> list[MicroBatchPiece]:
     """The largest is last, since only its backward pass overlaps the exchange."""
     pieces = []
     owners = zip(share["updates"], share["places"].tolist(), strict=True)
@@ -63,7 +63,7 @@ def pieces_of(share: UpdateRows) -> list[Piece]:
         stop, rows = start + len(list(alike)), update.rows[number]
         batch = rows.cut(start + offset, stop + offset) if rows else update.batches[number]
         part = (stop - start) / rows.count if rows else 1.0
-        pieces.append(Piece(batch, update, number, part, update.size / len(keyed)))
+        pieces.append(MicroBatchPiece(batch, update, number, part, update.size / len(keyed)))
         start = stop
     return sorted(pieces, key=lambda piece: piece.part)
 

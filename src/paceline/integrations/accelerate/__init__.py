@@ -29,6 +29,6 @@ def _init(init: Callable[..., None], accelerator: Any, args: Any, kwargs: Any) -
     require_hooks(accelerator, "accelerate", _TESTED, _NEEDED)
     if (backend := accelerator.distributed_type.value) != "NO":
         raise front_end.refusal_of_backend(f"Accelerate's {backend}")
-    from paceline.integrations.accelerate.loop import Loop
+    from paceline.integrations.accelerate.loop import AccelerateLoop
 
-    Loop(accelerator)
+    AccelerateLoop(accelerator)

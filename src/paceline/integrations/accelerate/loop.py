@@ -20,7 +20,7 @@ from paceline.integrations.prepared import follow_step, plain_loader, shuffles
 from paceline.worker.data.order import has_length, is_indexed
 
 
-class Loop:
+class AccelerateLoop:
     """It joins at the first loop over the training loader, and lasts as long as the script."""
 
     def __init__(self, accelerator: Any) -> None:

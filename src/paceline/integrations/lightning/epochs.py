@@ -15,7 +15,7 @@ from paceline.integrations.front_end import FrontEnd, Lookahead, advising
 from paceline.integrations.hooks import Hooks
 from paceline.integrations.lightning.logged import Logged
 from paceline.integrations.lightning.progress import counters_of, restore_counters, set_all
-from paceline.integrations.updates import Piece, updates
+from paceline.integrations.updates import MicroBatchPiece, updates
 from paceline.worker.data.order import is_indexed
 
 _ENOUGH = 4  # micro-batches in a step, from which on they are dealt out whole
@@ -63,7 +63,9 @@ class EpochLoop:
         self._loop = trainer.fit_loop.epoch_loop
         self._logged = Logged(trainer, front, hooks)
         self._lookahead = Lookahead(None)
-        self._pieces: list[Piece] | None = None  # to compute at this micro-batch, if they are dealt
+        self._pieces: list[MicroBatchPiece] | None = (
+            None  # to compute at this micro-batch, if they are dealt
+        )
         self._checked = 0  # the batches of this epoch for which validation has been considered
         self._batches_before = 0  # of earlier epochs
         hooks.wrap(trainer.strategy, "training_step", self._training_step)

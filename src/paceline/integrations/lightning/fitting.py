@@ -13,7 +13,7 @@ from paceline.errors import UsageError
 from paceline.integrations.front_end import FrontEnd, refusal_of_resume
 from paceline.integrations.hooks import Hooks
 from paceline.integrations.lightning.epochs import EpochLoop, Fetcher
-from paceline.integrations.lightning.progress import Progress, set_all
+from paceline.integrations.lightning.progress import LightningProgress, set_all
 from paceline.integrations.lightning.validation import share_validation
 from paceline.worker import placement
 
@@ -62,7 +62,7 @@ class Fitting:
 
     def _run_stage(self, run_stage: Callable[[], Any]) -> None:
         trainer, hooks, fit_loop = self._trainer, self._hooks, self._trainer.fit_loop
-        model, keep = trainer.lightning_module, {"lightning": Progress(trainer)}
+        model, keep = trainer.lightning_module, {"lightning": LightningProgress(trainer)}
         if not trainer.optimizers or type(trainer.optimizers[0]).__name__ == "_MockOptimizer":
             raise UsageError(
                 "configure_optimizers gave no optimizer, so there is nothing to share."

@@ -6,7 +6,7 @@ from paceline.integrations.attributes import numbers_in, restore_tensors, tensor
 from paceline.integrations.front_end import packed, unpacked
 
 
-class Progress:
+class LightningProgress:
     """It is in `keep=`."""
 
     def __init__(self, trainer: Any) -> None:

@@ -33,10 +33,10 @@ def _train(train: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> A
     require_hooks(trainer, "transformers", _TESTED, _NEEDED)
     arguments = bound(train, *args, **kwargs)
     _require_supported(trainer, arguments)
-    from paceline.integrations.trainer.training import Training
+    from paceline.integrations.trainer.training import TrainerRun
 
     with Hooks() as hooks:
-        Training(trainer, hooks, resumes=bool(arguments.pop("resume_from_checkpoint", None)))
+        TrainerRun(trainer, hooks, resumes=bool(arguments.pop("resume_from_checkpoint", None)))
         return train(**arguments)
 
 

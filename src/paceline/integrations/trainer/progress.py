@@ -9,7 +9,7 @@ from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback
 from paceline.integrations.attributes import numbers_in, restore_tensors, tensors_in
 from paceline.integrations.front_end import FrontEnd, packed, unpacked
 from paceline.integrations.hooks import Hooks
-from paceline.integrations.trainer.steps import Steps
+from paceline.integrations.trainer.steps import TrainerSteps
 
 _COUNTERS = (
     *("_total_loss_scalar", "_initial_global_step", "_globalstep_last_logged"),
@@ -19,11 +19,11 @@ _REPORTERS = ("transformers.integrations", "transformers.utils.notebook")
 _DECISIONS = ("log", "evaluate", "save", "epoch_stop", "training_stop")
 
 
-class Progress:
+class TrainerProgress:
     """It is in `keep=`, so it reaches checkpoints and joiners."""
 
     _front: FrontEnd
-    _steps: Steps
+    _steps: TrainerSteps
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -61,7 +61,7 @@ class Progress:
             restore_tensors(callback, trainer.model, tensors.get(name, {}))
             vars(callback).update(saved["callbacks"].get(name, {}))
 
-    def attach(self, front: FrontEnd, hooks: Hooks, steps: Steps) -> None:
+    def attach(self, front: FrontEnd, hooks: Hooks, steps: TrainerSteps) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
         self._front, self._steps = front, steps
         if not front.is_main:

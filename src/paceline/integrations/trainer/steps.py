@@ -29,7 +29,7 @@ _HUGE = 2**60
 _FIX = "Raise gradient_accumulation_steps to at least the number of workers"
 
 
-class Steps:
+class TrainerSteps:
     _front: FrontEnd
     side_metrics: SideMetrics
 

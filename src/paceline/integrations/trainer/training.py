@@ -9,8 +9,8 @@ from paceline.integrations.front_end import FrontEnd, refusal_of_resume
 from paceline.integrations.hooks import Hooks, bound
 from paceline.integrations.prepared import follow_step
 from paceline.integrations.trainer.evaluation import share_evaluation
-from paceline.integrations.trainer.progress import Progress
-from paceline.integrations.trainer.steps import Steps
+from paceline.integrations.trainer.progress import TrainerProgress
+from paceline.integrations.trainer.steps import TrainerSteps
 
 _MOST_ADDED = 1000  # batches of lost rows in an epoch
 
@@ -19,15 +19,15 @@ class _NoBatches(Exception):
     """The Trainer would take an epoch in which this worker has none for the end of the data."""
 
 
-class Training:
+class TrainerRun:
     """`resumes` says that the script has asked for one of the Trainer's own checkpoints."""
 
     _front: FrontEnd
-    _steps: Steps
+    _steps: TrainerSteps
 
     def __init__(self, trainer: Any, hooks: Hooks, resumes: bool) -> None:
         self._trainer, self._hooks, self._resumes = trainer, hooks, resumes
-        self._progress = Progress(trainer)
+        self._progress = TrainerProgress(trainer)
         self._epoch: int | None = -1  # the run's
         self._batches: Generator[Any, None, None] | None = None
         hooks.wrap(trainer, "_prepare_for_training", self._join)
@@ -36,7 +36,7 @@ class Training:
     def _join(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer, hooks = self._trainer, self._hooks
         model, loader = prepare(*args, **kwargs)
-        steps = Steps(trainer, loader)
+        steps = TrainerSteps(trainer, loader)
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         keep = {"trainer": self._progress}
         self._front = front = FrontEnd("the Trainer", trainer.model, [optimizer], keep)
