@@ -38,14 +38,14 @@ from paceline.worker.spmd.read_ahead import ReadAhead
 from paceline.worker.spmd.sharing import Sharing
 from paceline.worker.spmd.summands import Summands
 from paceline.worker.spmd.sync_points import CollectiveData, Meeting
-from paceline.worker.spmd.window import OpenWindow
+from paceline.worker.spmd.window import WorkerWindow
 from paceline.worker.variables.rows import BatchShare, Group
 from paceline.worker.worker import Worker
 
 
 class SpmdPass(PiecewisePass):
     _can_meet = True
-    _window: OpenWindow
+    _window: WorkerWindow
     _sharing: Sharing
     _summands: Summands
 
@@ -93,7 +93,7 @@ class SpmdPass(PiecewisePass):
     def _open_window(self) -> None:
         worker = self._worker
         assert isinstance(worker.exchange, GroupExchange)
-        self._window, self._in_window = OpenWindow(worker, worker.exchange, self._feed), True
+        self._window, self._in_window = WorkerWindow(worker, worker.exchange, self._feed), True
         self._sharing = Sharing(worker, self._window, self._meet)
         self._summands = Summands(worker, self._window, self._sharing)
         if self._feed.has_more() is not None:

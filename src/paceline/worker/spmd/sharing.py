@@ -8,7 +8,7 @@ from paceline.coordinator.messages import Span
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.notes import Kind, Note
 from paceline.worker.spmd.sync_points import Meeting
-from paceline.worker.spmd.window import OpenWindow
+from paceline.worker.spmd.window import WorkerWindow
 from paceline.worker.worker import Worker
 
 
@@ -19,7 +19,7 @@ class Meet(Protocol):
 class Sharing:
     """It lasts for one window."""
 
-    def __init__(self, worker: Worker, window: OpenWindow, meet: Meet) -> None:
+    def __init__(self, worker: Worker, window: WorkerWindow, meet: Meet) -> None:
         self.stepped: set[int] = set()  # optimizers, since the last gradient was shared
         self.unsent: list[tuple[int, Span]] = []  # workers' rows whose gradients are pending
         self._worker = worker

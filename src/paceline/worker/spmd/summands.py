@@ -13,14 +13,14 @@ from paceline.worker.cutting.turns import Turn
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.hooks import Backward
 from paceline.worker.spmd.sharing import Sharing
-from paceline.worker.spmd.window import OpenWindow
+from paceline.worker.spmd.window import WorkerWindow
 from paceline.worker.worker import Worker
 
 
 class Summands:
     """It lasts for one window."""
 
-    def __init__(self, worker: Worker, window: OpenWindow, sharing: Sharing) -> None:
+    def __init__(self, worker: Worker, window: WorkerWindow, sharing: Sharing) -> None:
         self._worker, self._window, self._sharing = worker, window, sharing
         self._losses: list[Tensor | float] = []  # so far, with their scales
 

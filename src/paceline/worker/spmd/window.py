@@ -13,7 +13,7 @@ from paceline.worker.spmd.sync_points import CollectiveData, Meeting, SyncPoints
 from paceline.worker.worker import Worker
 
 
-class OpenWindow:
+class WorkerWindow:
     def __init__(self, worker: Worker, exchange: GroupExchange, feed: Feed) -> None:
         replica = worker.context.replica
         replica.open()
