@@ -110,7 +110,7 @@ def on_hosts(name: str, arguments: list[object]) -> Any:
                 "PACELINE_HOST": host,
                 "ROW_SECONDS": str(ROW_SECONDS * (SLOWER if rank == 2 else 1)),
             }
-            command = script(13, arguments, 2 if name == "torchrun" else 6)
+            command = script(16, arguments, 2 if name == "torchrun" else 6)
             if name == "torchrun":
                 nodes = ["--nnodes", 3, "--node-rank", rank, "--master-addr", head]
                 command = ["-m", "torch.distributed.run", *nodes, *command]

@@ -24,6 +24,7 @@ def run(
     epoch=50,
     inner=0,
     pinned=(),
+    balanced_at=None,
     result=lambda costs, verdict, step: (verdict.workers, step),
 ):
     """A batch is 0.6 s of work, and a piece costs `fixed` more. Gives the verdict and its step.
@@ -47,6 +48,9 @@ def run(
             Contribution(w, size, size, 1.0, [], {}, busy=fixed + size / 100 / speeds[w])
             for w in [*takers] * (inner or 1)
         ]
+        for each in made if balanced_at and step >= balanced_at else ():
+            each.samples = round(batch * speeds[each.worker] / sum(speeds[w] for w in takers))
+            each.busy = each.samples / 100 / speeds[each.worker]
         for each in made:
             each.round_trip, each.room = round_trips[each.worker], room
         update = [Log(True).enter(Lease(c.worker, FLUSH, step, now), c, now) for c in made]
@@ -62,6 +66,8 @@ def run(
     [
         ((0, 0.08), 0.2, {}, []),  # 0.5 s together, and 0.6 alone
         ((0, 0.08), 0.4, {}, [1]),
+        # Even shares take 0.65 s, and those that follow the speeds 0.31.
+        ((0, 0.04, 0.04), 0.05, {"speeds": (1, 1, 1 / 3), "balanced_at": 15}, []),
         ((0, 0.08), 0.2, {"hiccup_at": 5}, []),
         ((0, 0), 5.0, {}, []),  # no link is to blame
         ((0, 0.001, 0.2), 0.4, {}, [2]),

@@ -26,6 +26,8 @@ _GAIN = 0.96  # fewer machines must take at most this fraction of the time
 _PLAIN = 0.5  # a fraction that needs little evidence
 _NEW_MAIN = 0.9  # the fraction that is worth moving the main worker's role to another machine
 _WARM_UP = 2  # steps after a change of members, while TCP speeds up
+_SETTLING = 24  # steps, by which the shares have followed the workers' speeds
+_UNEVEN = 0.25  # of a step, that better shares might save
 _FEWEST, _ENOUGH, _REMEMBERED = 3, 12, 64  # steps
 _SHORTEST = 1.5  # seconds of evidence
 _CLOSE = 0.25  # of the longest round trip
@@ -183,7 +185,7 @@ class LinkCosts:
         whole = size == self._batch == self._tried_batch
         if self._tried and work.keys() <= self._tried and whole and len(self._trial) < _TRIAL_STEPS:
             self._trial.append(max(own.busy + own.other for own in work.values()))
-        elif self._seen > _WARM_UP:
+        elif self._seen > (_SETTLING if _is_uneven(step) else _WARM_UP):
             self._steps.append(step)
 
     def verdict(self, served: bool = False) -> Verdict | None:
@@ -300,3 +302,12 @@ def _estimate(step: _TimedStep, kept: Container[int]) -> float:
 
 def _exchange(step: _TimedStep) -> float:
     return max(0.0, step.seconds - max(work.busy + work.other for work in step.work.values()))
+
+
+def _is_uneven(step: _TimedStep) -> bool:
+    """Whether it was long because of its shares, which says nothing about the links."""
+    work = [own for own in step.work.values() if own.samples and own.busy]
+    if not (step.batch and work):
+        return False
+    even = sum(own.samples for own in work) / sum(own.samples / own.busy for own in work)
+    return max(own.busy for own in work) - even > _UNEVEN * step.seconds
