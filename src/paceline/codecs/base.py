@@ -55,6 +55,9 @@ class Codec(ABC):
     _collective: ClassVar[bool] = False
     """Whether it is a protocol among all workers of an allreduce, and has no encoder."""
 
+    _advisable: ClassVar[bool] = True
+    """Whether it learns about as well as no codec at its defaults. The planner advises no other."""
+
     @property
     def _dense(self) -> bool:
         """Whether it rounds each entry and no more, so that a payload may be cut or thrown away."""

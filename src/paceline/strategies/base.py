@@ -170,6 +170,9 @@ class Strategy(ABC):
     _own_optimizer: ClassVar[bool] = False
     """Whether it does so with the script's optimizer, whose state then never leaves it."""
 
+    _advisable: ClassVar[bool] = True
+    """Whether it learns about as well as `sync` at its defaults. The planner advises no other."""
+
     def __post_init__(self) -> None:
         spec.check_fields(self.name, self)
         self._exchanges()  # which refuses options that contradict each other
