@@ -33,6 +33,7 @@ RULES = {
 }
 ENCODERS = {
     "fixed:bits=4": {"seed"},
+    "quantize:bits=2": {"residual"},
     "1bit:block=24,split=best": {"residual"},
     "threshold:values=bf16,theta=1.5": {"residual"},
     "top-k:values=int8,ratio=0.2": {"residual"},

@@ -38,6 +38,7 @@ def test_options_need_neither_torch_nor_numba():
         "fixed:bits=1",
         "fixed:bits=17",
         "fixed:rounding=up",
+        "quantize:bits=3",
         "1bit:block=0",
         "1bit:block=12",
         "top-k:ratio=0",

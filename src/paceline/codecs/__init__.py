@@ -6,6 +6,7 @@ from paceline.codecs.dgc import DGC
 from paceline.codecs.fixed import Fixed
 from paceline.codecs.half import BF16, FP16
 from paceline.codecs.onebit import OneBit
+from paceline.codecs.quantize import Quantize
 from paceline.codecs.threshold import Strom, Threshold
 from paceline.codecs.topk import TopK
 from paceline.coordinator import spec
@@ -14,6 +15,7 @@ _KINDS: tuple[type[Codec], ...] = (
     FP16,
     BF16,
     Fixed,
+    Quantize,
     OneBit,
     Threshold,
     TopK,

@@ -40,6 +40,9 @@ def _add_dense(payload: Payload, out: Tensor, alpha: float) -> None:
         case Format.SIGNS:
             means, bits = body[: 8 * header.blocks], body[8 * header.blocks :]
             kernels.choose("signs", out).add_signs(means, bits, header.block, out, alpha)
+        case Format.BLOCKS:
+            units, codes = body[: 2 * header.blocks], body[2 * header.blocks :]
+            kernels.choose("blocks", out).add_blocks(units, codes, header.width, out, alpha)
 
 
 def _add_sparse(payload: Payload, values: Payload, out: Tensor, alpha: float) -> None:

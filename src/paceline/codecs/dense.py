@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.codecs import kernels, memory, plain
 from paceline.codecs.base import Context, Encoder
-from paceline.codecs.formats import EXPONENTS, LARGEST, Format, Header
+from paceline.codecs.formats import BLOCK, EXPONENTS, LARGEST, Format, Header
 
 
 class Rounding(Encoder):
@@ -62,22 +62,11 @@ class FixedPoint(Encoder):
             self._seed = state["seed"]
 
 
-class Signs(Encoder):
-    """Has error feedback if it is told what its tensors are `like`.
+class Feedback(Encoder):
+    """Has error feedback if it is told what its tensors are `like`."""
 
-    With `best`, a block is split at half its peak, and not at zero, if that leaves less error.
-    """
-
-    def __init__(self, block: int, like: Tensor | None, best: bool = False) -> None:
-        self._block = block
-        self._best = best
+    def __init__(self, like: Tensor | None) -> None:
         self.residual = None if like is None else memory.zeros_for(like)
-
-    def encode(self, gradient: Tensor, factor: float, context: Context) -> bytes:
-        values = memory.flat(gradient, self.residual)
-        loops = kernels.choose("signs", values)
-        means, bits = loops.to_signs(values, factor, self.residual, self._block, self._best)
-        return Header(Format.SIGNS, len(values), block=self._block).before(means, bits)
 
     def state(self) -> dict[str, Any]:
         return {} if self.residual is None else {"residual": self.residual}
@@ -85,6 +74,36 @@ class Signs(Encoder):
     def restore(self, state: dict[str, Any]) -> None:
         if self.residual is not None:
             self.residual.copy_(state["residual"])
+
+
+class Signs(Feedback):
+    """With `best`, a block is split at half its peak, and not at zero, if that is more exact."""
+
+    def __init__(self, block: int, like: Tensor | None, best: bool = False) -> None:
+        super().__init__(like)
+        self._block = block
+        self._best = best
+
+    def encode(self, gradient: Tensor, factor: float, context: Context) -> bytes:
+        values = memory.flat(gradient, self.residual)
+        loops = kernels.choose("signs", values)
+        means, bits = loops.to_signs(values, factor, self.residual, self._block, self._best)
+        return Header(Format.SIGNS, len(values), block=self._block).before(means, bits)
+
+
+class Blocks(Feedback):
+    def __init__(self, bits: int, like: Tensor | None) -> None:
+        super().__init__(like)
+        self._bits = bits
+
+    def encode(self, gradient: Tensor, factor: float, context: Context) -> bytes:
+        return blocks(memory.flat(gradient, self.residual), factor, self._bits, self.residual)
+
+
+def blocks(values: Tensor, factor: float, bits: int, residual: Tensor | None = None) -> bytes:
+    """Of flat values. A residual is added to them first, and is left with the rounding errors."""
+    body = kernels.choose("blocks", values).to_blocks(values, factor, residual, bits)
+    return Header(Format.BLOCKS, len(values), bits, block=BLOCK).before(*body)
 
 
 def _peak(values: Tensor, factor: float) -> float:

@@ -6,6 +6,8 @@ FP32, BF16  the values.
 FP16        the values, in units of 2**exponent.
 FIXED       two's complement numbers of `width` bits, lowest bit first, in units of 2**exponent.
 SIGNS       for each `block` of entries the float32 that a 0 and a 1 stand for; then the bits.
+BLOCKS      for each 128 entries a unit in bfloat16; then numbers as in FIXED, of 2, 4 or 8 bits.
+            The number k stands for k * (|k| + CURVES[width]) units.
 SPARSE      a payload of one of the other formats with the values; then for each the number of
             entries skipped before it, in `width` bits. All ones skip that many and have no value.
             If all entries are there, the width is 0.
@@ -28,6 +30,14 @@ LARGEST = float(np.finfo(np.float32).max)
 LARGEST_BF16 = float.fromhex("0x1.fep127")
 EXPONENTS = range(-149, 128)
 
+BLOCK = 128
+CURVES = {2: 2.0, 4: 7.0, 8: 63.0}
+"""By width. The less it is, the closer the levels lie near zero. Each is a compromise between the
+least squared error on normal values and that on heavy-tailed ones."""
+
+LEAST_UNIT = 2.0**-126
+"""A block whose unit would be less is sent as zeros, since the reciprocal might overflow."""
+
 _HEADER = struct.Struct("<BBhIQ")
 
 
@@ -38,6 +48,7 @@ class Format(IntEnum):
     FIXED = 4
     SIGNS = 5
     SPARSE = 6
+    BLOCKS = 7
 
 
 class Header(NamedTuple):
@@ -120,4 +131,6 @@ def _length(header: Header) -> int:
             return -(-size * width // 8)
         case (Format.SIGNS, size, 0, 0, block) if block and block % 8 == 0:
             return 8 * header.blocks + -(-size // 8)
+        case (Format.BLOCKS, size, width, 0, block) if width in CURVES and block == BLOCK:
+            return 2 * header.blocks + -(-size * width // 8)
     raise ProtocolError(f"a payload's values are in no known format: {header}")

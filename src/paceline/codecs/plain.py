@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink, pad
 
-from paceline.codecs.formats import LARGEST, LARGEST_BF16, Bytes, gap_width
+from paceline.codecs.formats import (
+    BLOCK,
+    CURVES,
+    LARGEST,
+    LARGEST_BF16,
+    LEAST_UNIT,
+    Bytes,
+    gap_width,
+)
 from paceline.codecs.memory import FAINTEST, Memory
 from paceline.errors import ProtocolError
 
@@ -94,6 +102,36 @@ def to_signs(
 def add_signs(means: Bytes, bits: Bytes, block: int, out: Tensor, alpha: float) -> None:
     pairs = _upload(means.view(np.float32), out.device).view(len(means) // 8, 2)
     _add(_expand(pairs, _unpack(bits, len(out), out.device).bool(), block), out, alpha)
+
+
+def to_blocks(
+    gradient: Tensor, factor: float, residual: Tensor | None, bits: int
+) -> tuple[np.ndarray, np.ndarray]:
+    sums = accumulate(gradient, factor, Memory(residual))
+    rows, half, curve = _rows(sums.float(), BLOCK), 2 ** (bits - 1), CURVES[bits]
+    least, most = rows.aminmax(dim=1, keepdim=True)
+    peaks = torch.where(most >= -least, most, least)
+    units = peaks / peaks.new_full((1,), -half * (half + curve))
+    units = (units.view(torch.int32) & -(2**16)).view(torch.float32)  # to bfloat16, toward zero
+    units.masked_fill_(units.abs() < LEAST_UNIT, 0)
+    exact = rows * units.reciprocal().masked_fill_(units == 0, 0)
+    # Levels k - 1 and k are equally near where this is k. Only a wider root is surely rounded well.
+    squares = exact.abs().add_((curve**2 - 1) / 4)
+    sizes = (squares.double().sqrt_().float() if sums.is_cpu else squares.sqrt_()) - (curve - 1) / 2
+    codes = sizes.copysign_(exact).nan_to_num_().clamp_(-half, half - 1).to(torch.int8)
+    if residual is not None:
+        residual.sub_(_levels(codes, units, bits)[: len(sums)])
+    fields = _rows(codes.view(-1)[: len(sums)].view(torch.uint8) & 2**bits - 1, 8 // bits)
+    places = torch.arange(fields.shape[1], dtype=torch.uint8, device=sums.device) * bits
+    body = (fields << places).sum(1, dtype=torch.uint8)
+    return units.bfloat16().view(torch.int16).view(-1).cpu().numpy(), body.cpu().numpy()
+
+
+def add_blocks(units: Bytes, body: Bytes, bits: int, out: Tensor, alpha: float) -> None:
+    scales = _upload(units.view(np.int16), out.device).view(torch.bfloat16).float()
+    places = torch.arange(8 - bits, -1, -bits, dtype=torch.int8, device=out.device)
+    codes = (_upload(body.view(np.int8), out.device)[:, None] << places >> 8 - bits).view(-1)
+    _add(_levels(_rows(codes, BLOCK), scales[:, None], bits)[: len(out)], out, alpha)
 
 
 def above(gradient: Tensor, factor: float, saved: Memory, theta: float) -> tuple[Tensor, Tensor]:
@@ -189,6 +227,11 @@ def _means(rows: Tensor, real: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
     totals = torch.stack([rows.where(each, 0).sum(1, dtype=torch.float64) for each in classes], 1)
     means = totals / torch.stack([each.sum(1) for each in classes], 1).clamp_(min=1)
     return means.float(), (means * totals).sum(1, keepdim=True)
+
+
+def _levels(codes: Tensor, units: Tensor, bits: int) -> Tensor:
+    numbers = codes.float()
+    return numbers.abs().add_(CURVES[bits]).mul_(numbers).mul_(units).view(-1)
 
 
 def _expand(means: Tensor, signs: Tensor, block: int) -> Tensor:

@@ -33,6 +33,16 @@ def float_of(bits: int) -> np.float32:
     return np.int32(bits).view(np.float32)
 
 
+@part
+def extreme(values: np.ndarray) -> np.float32:
+    """The entry of the largest magnitude. Floats of one sign are ordered as their bits are."""
+    most = least = np.int32(0)
+    for i in range(len(values)):
+        bits = bits_of(values[i])
+        most, least = max(most, bits), max(least, np.int32(bits ^ -(2**31)))
+    return float_of(most) if most >= least else -float_of(least)
+
+
 def _at_least(typing: Any, array: Any, start: Any, pivot: Any) -> Any:
     """The mask of which of 8 entries are not below the pivot."""
 

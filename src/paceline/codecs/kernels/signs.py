@@ -54,16 +54,6 @@ def _means(values: np.ndarray, pivot: float) -> tuple[np.float32, np.float32, fl
 
 
 @part
-def _extreme(values: np.ndarray) -> np.float32:
-    """The entry of the largest magnitude. Floats of one sign are ordered as their bits are."""
-    most = least = np.int32(0)
-    for i in range(len(values)):
-        bits = lanes.bits_of(values[i])
-        most, least = max(most, bits), max(least, np.int32(bits ^ -(2**31)))
-    return lanes.float_of(most) if most >= least else -lanes.float_of(least)
-
-
-@part
 def _pack(values: np.ndarray, pivot: float, bits: np.ndarray) -> None:
     whole = len(values) // 8
     for i in range(whole):
@@ -111,7 +101,7 @@ def _to_signs(
         pivot = np.float32(0)
         low, high, energy = _means(sums, pivot)
         if best:
-            other = _extreme(sums) * np.float32(0.5)
+            other = lanes.extreme(sums) * np.float32(0.5)
             other_low, other_high, other_energy = _means(sums, other)
             if other_energy > energy:
                 pivot, low, high = other, other_low, other_high
