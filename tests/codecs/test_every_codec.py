@@ -155,9 +155,9 @@ def test_a_restored_encoder_goes_on_with_the_same_payloads(text, stop, device):
     assert tree.digest(state) == before, "it has not made a copy"
 
 
-@pytest.mark.parametrize("text", [t for t in ROWS if not as_codec(t)._remembers])
+@pytest.mark.parametrize("text", [t for t in ROWS if as_codec(t)._sliceable])
 @pytest.mark.parametrize("workers", [3, 7])
-def test_the_slices_of_dense_payloads_make_up_the_whole(text, workers):
+def test_the_slices_of_payloads_make_up_the_whole(text, workers):
     tensors = dict(enumerate(AWKWARD.values()))
     payloads = {i: encoder_for(text, g).encode(g, 1.0, LATE) for i, g in tensors.items()}
     sums = {index: torch.zeros_like(gradient) for index, gradient in tensors.items()}
@@ -165,7 +165,7 @@ def test_the_slices_of_dense_payloads_make_up_the_whole(text, workers):
         assert len({index for index, _, _ in stretches}) == len(stretches)
         for stretch in stretches:
             index, start, stop = stretch
-            assert stop - start <= max(1024, tensors[index].numel() / workers + 8)
+            assert stop - start <= max(1024, tensors[index].numel() / workers + 128)
             part = formats.cut(payloads[index], tensors[index].numel(), start, stop)
             decoding.add(part, stretch.of(sums), 1.0)
     for index, gradient in tensors.items():

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from codec_levels import nearest_levels
 
 from paceline.codecs import as_codec, decoding, formats
 from paceline.codecs.base import Context
@@ -68,6 +69,26 @@ def test_stochastic_rounding_is_independent_across_workers_steps_and_entries(dev
     draws = [sent(one, gradient), sent(one, gradient), sent(other, gradient)]
     draws += [draws[0].roll(1), draws[0].roll(1024)]
     assert (torch.stack(draws).corrcoef().cpu() - torch.eye(5)).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_quantize_sends_the_nearest_level_of_each_block(bits, device):
+    gradient = noise(4999) * (noise(4999, seed=1) + torch.arange(4999) // 300).exp()
+    gradient[::9] = 0
+    result = once(f"quantize:bits={bits}", gradient.to(device)).cpu()
+    assert torch.equal(result, nearest_levels(gradient, bits).double())
+    assert not result[::9].any()
+
+
+@pytest.mark.parametrize(("bits", "least"), [(2, 0.1175), (4, 0.0095), (8, 4.15e-5)])
+def test_quantize_errs_about_as_little_as_the_best_fixed_levels_for_normal_values(bits, least):
+    """`least` is the error of the Lloyd-Max quantiser."""
+    normal = noise(2**14)
+    for gradient, times in ((normal, 1.4), (normal * (0.7 * noise(2**14, seed=1)).exp(), 2.2)):
+        error = once(f"quantize:bits={bits}", gradient) - gradient
+        assert error.square().sum() < times * least * gradient.square().sum()
+    payload = encoder_for(f"quantize:bits={bits}", normal).encode(normal, 1.0, LATE)
+    assert len(payload) == 16 + 2**14 * (bits + 1 / 8) / 8
 
 
 @pytest.mark.parametrize("block", [8, 104, 8192])

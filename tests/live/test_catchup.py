@@ -180,6 +180,7 @@ def lines(folder, name):
         ("top-k:ratio=1", 4, "normed_sgd"),  # payloads so large that they are summed
         ("dgc", 2, "normed_sgd"),
         ("fp16", 4, "normed_adamw"),  # in slices
+        ("quantize", 4, "normed_adamw"),
         ("powersgd:rank=2", 3, "normed_sgd"),
         ("factors", 3, "normed_double"),
     ],

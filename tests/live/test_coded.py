@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+from codec_levels import nearest_levels
 from exchange.gloo_as_nccl import Coalescing
 from live import cases
 from live.launching import address, launch
@@ -109,6 +110,20 @@ class BF16(Dense):
 
     def sent(self, worker, index, gradient):
         return gradient.float().bfloat16().double()
+
+
+class Quantized(Dense):
+    """With 4 bits, for tensors of one stretch. Whoever owns it feeds back the error of the sum."""
+
+    def mean(self, index, leases):
+        mean = super().mean(index, leases)
+        return self.sent("owner", index, mean) if self.workers > 2 else mean
+
+    def sent(self, worker, index, gradient):
+        total = gradient + self.errors[worker].get(index, 0)
+        sent = nearest_levels(total.float().flatten(), 4).double().view_as(total)
+        self.errors[worker][index] = total - sent
+        return sent
 
 
 class Power(Dense):
@@ -226,12 +241,19 @@ def test_a_dense_codec_rounds_each_share_and_beyond_two_workers_their_sum(tmp_pa
     assert_explained(coded(tmp_path, "bf16", workers, name), name, BF16())
 
 
+@pytest.mark.parametrize(("name", "workers"), [("branches", 4), ("normed", 2)])
+def test_quantize_feeds_back_the_errors_of_each_share_and_of_their_sum(tmp_path, name, workers):
+    assert_explained(coded(tmp_path, "quantize", workers, name), name, Quantized())
+
+
 def broad():
     model = cases.mlp(300)
     return cases.Case(model, [torch.optim.SGD(model.parameters(), 0.1)], cases.shuffled())
 
 
-@pytest.mark.parametrize(("codec", "width"), [("fp16", 2), ("fixed:rounding=nearest", 1)])
+@pytest.mark.parametrize(
+    ("codec", "width"), [("fp16", 2), ("fixed:rounding=nearest", 1), ("quantize:bits=8", 1.02)]
+)
 def test_a_dense_codec_sends_less_than_two_payloads_as_simulated(tmp_path, codec, width):
     run = coded(tmp_path, codec, 5, "broad")
     simulated = simulate(tmp_path, lambda: train("broad"), machines(5), EVEN[1], compress=codec)

@@ -134,10 +134,10 @@ def own_keys(folder):
     return keys
 
 
-def assert_as_undisturbed(tmp_path, *flags, after, stores=(), **arguments):
+def assert_as_undisturbed(tmp_path, *flags, after, stores=(), workers=1, **arguments):
     """`stores` are keys of format 1: see `live.stored`."""
     (calm := tmp_path / "calm").mkdir()
-    flags = (1, "--seed", 1, *flags)
+    flags = (workers, "--seed", 1, *flags)
     every = ("--checkpoint-every", f"{after}steps")
     expected = launch(calm, shaped, *flags, *every, **arguments).finished()
     interrupt(tmp_path, shaped, *flags, after=after, **arguments)
@@ -250,6 +250,13 @@ STORES = {
 @pytest.mark.parametrize("flags", STORES, ids=lambda flags: flags[1])
 def test_strategies_and_codecs_keep_their_state(tmp_path, flags):
     assert_as_undisturbed(tmp_path, *flags, after=7, stores=STORES[flags], shape="epochs")
+
+
+def test_the_owners_of_slices_keep_the_errors_of_their_sums(tmp_path):
+    owned = [f"worker-0/exchange/slices/{key}" for key in ("start", "stop", "encoder/residual")]
+    stores = [key.replace("-0", f"-{rank}") for key in RESIDUALS + owned for rank in range(3)]
+    flags = ("--strategy", "sync:balance=false", "--compress", "quantize")
+    assert_as_undisturbed(tmp_path, *flags, after=7, stores=stores, workers=3, shape="epochs")
 
 
 def test_the_threshold_of_smooth_switch_goes_on(tmp_path):

@@ -22,6 +22,7 @@ EVEN = "sync:via=server,balance=false"
         (EVEN, 2, "dgc:ratio=0.1,warmup=6,values=fp16", "scheduled", 1),
         (EVEN, 2, "1bit", "sparse", 2),
         ("diloco:steps=3", 1, "top-k:ratio=0.3", "scheduled", 1),
+        ("diloco:steps=3", 1, "quantize", "scheduled", 1),
         ("downpour:fetch=3,push=2", 1, "top-k:ratio=0.3", "normed", 2),
     ],
 )

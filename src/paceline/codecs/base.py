@@ -60,8 +60,13 @@ class Codec(ABC):
 
     @property
     def _dense(self) -> bool:
-        """Whether it rounds each entry and no more, so that a payload may be cut or thrown away."""
+        """Whether it rounds each entry and no more, so that a payload may be thrown away."""
         return not (self._remembers or self._collective)
+
+    @property
+    def _sliceable(self) -> bool:
+        """Whether `formats.cut` takes its payloads, and a sum of them loses little by the codec."""
+        return self._dense
 
     def __post_init__(self) -> None:
         spec.check_fields(self.name, self)

@@ -101,8 +101,12 @@ def parse(payload: bytes, size: int) -> Payload:
 
 
 def cut(payload: bytes, size: int, start: int, stop: int) -> bytes:
-    """Some of the `size` entries of a payload in FP16, BF16 or FIXED, from a multiple of 8."""
+    """Some of the `size` entries of a payload, from a multiple of BLOCK. Not of SIGNS or SPARSE."""
     header, body, _ = parse(payload, size)
+    if header.format == Format.BLOCKS:
+        units = body[2 * (start // BLOCK) : 2 * -(-stop // BLOCK)]
+        codes = body[2 * header.blocks :][start * header.width // 8 : -(-stop * header.width // 8)]
+        return header._replace(size=stop - start).before(units, codes)
     first, last = (_length(header._replace(size=end)) for end in (start, stop))
     return header._replace(size=stop - start).before(body[first:last])
 

@@ -34,6 +34,10 @@ class Quantize(Codec):
         if self.bits not in (2, 4, 8):
             raise UsageError(f"{self.name}:bits is {self.bits}, but must be 2, 4 or 8.")
 
+    @property
+    def _sliceable(self) -> bool:
+        return True
+
     def _encoder(self, like: Tensor, seed: int) -> Encoder:
         from paceline.codecs import dense
 

@@ -2,7 +2,7 @@
 
 Payloads cannot be summed on the way, so their bytes grow with the number of workers. Once they
 would exceed a plain allreduce's, each worker decodes its own and those are summed instead.
-Dense codecs have a better way, in `slices`.
+Sliceable codecs have a better way, in `slices`.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ from paceline.comm.base import TrainContext
 from paceline.comm.coded.advance import Advance, Coded, pack
 from paceline.comm.coded.method import Delivery, Method, Round
 from paceline.comm.coded.peers import Peers, SumTerm, ring_bytes
-from paceline.comm.coded.slices import Sliced, Stretch, cut, decode, is_sliced
+from paceline.comm.coded.slices import Sliced, SliceErrors, Stretch, cut, decode, is_sliced
 from paceline.comm.compression import Compressor
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
@@ -33,6 +33,7 @@ class Payloads(Method):
         self._packed = bytearray()
         self._entries = [parameter.numel() for parameter in context.replica.parameters]
         self._advance: Advance | None = None
+        self._errors: SliceErrors = {}
 
     def advance(self, indices: Iterable[int]) -> Advance:
         """For a dense codec to send these gradients ahead of the next `begin` in this group."""
@@ -47,16 +48,18 @@ class Payloads(Method):
         self._leases, self._packed = [], bytearray()
 
     def own_state(self) -> dict[str, Any]:
-        return self._compressor.state(self._rank)
+        errors = {"slices": dict(self._errors)} if self._errors else {}
+        return self._compressor.state(self._rank) | errors
 
     def restore_own(self, state: dict[str, Any]) -> None:
         self._compressor.restore(self._rank, state)
+        self._errors = dict(state.get("slices", {}))
 
     def take(self, contribution: Contribution, workers: int) -> tuple[list[int], int]:
         if payloads := self._compressor.encode(contribution):
             self._leases.append((contribution.unit, payloads))
         self._context.gradients.reset()
-        if self._codec._dense:  # its parcels announce their own sizes
+        if self._codec._sliceable:  # its parcels announce their own sizes
             size = sum([len(data) for _, each in self._leases for data in each.values()])
             return [size], ring_bytes(size, workers)
         if payloads:
@@ -67,22 +70,23 @@ class Payloads(Method):
     def begin(self, attempt: Reduce, indices: list[int], workers: int) -> Round:
         advance, self._advance = self._advance, None
         own = self._leases if self._rank in attempt.workers else []
-        if self._codec._dense:
+        if self._codec._sliceable:
             advance = advance or Advance(self._share, {})
             if not is_sliced(self._codec, workers):
                 scratch = {index: self.scratch(index) for index in indices}
                 return _Swapped(own, attempt.workers, scratch, attempt.divisor, advance)
             shares = [(unit / attempt.divisor, payloads) for unit, payloads in own]
             means = {index: self.scratch(index).contiguous() for index in indices}
-            return Sliced(self._codec, shares, means, self._context.optimizers.steps, advance)
+            steps = self._context.optimizers.steps
+            return Sliced(self._codec, shares, means, steps, advance, self._errors)
         if self._outgrows(attempt, workers):
             return _Summed(self._decoded(own, indices, attempt.divisor))
         packed = torch.frombuffer(self._packed, dtype=torch.uint8) if own else None
         return _GatherRound(own, packed, attempt.workers, indices, attempt.divisor, self._apply)
 
     def same_course(self, attempt: Reduce, other: Reduce, workers: int) -> bool:
-        dense = self._codec._dense
-        return dense or self._outgrows(attempt, workers) == self._outgrows(other, workers)
+        sliceable = self._codec._sliceable
+        return sliceable or self._outgrows(attempt, workers) == self._outgrows(other, workers)
 
     def _outgrows(self, attempt: Reduce, workers: int) -> bool:
         """Whether the payloads would be more bytes than a plain allreduce."""
@@ -171,7 +175,7 @@ class _GatherRound(Round):
 
 
 class _Swapped(Round):
-    """A dense codec between two workers. Each decodes its own while the other's is on the way."""
+    """A sliceable codec between two workers. Each decodes its own while the other's is on the way."""
 
     def __init__(
         self,

@@ -1,12 +1,15 @@
-"""Dense codecs among three workers or more: each sums one slice of the gradient for all.
+"""Sliceable codecs among three workers or more: each sums one slice of the gradient for all.
 
 Payloads are cut by owner. An owner adds up what it is sent, encodes the sum again, and sends that
 to all. So a worker sends less than two payloads however many there are, and the mean is rounded
 twice. Everyone decodes the second payloads, their owner too, and so all have the same bits.
+
+A codec with error feedback has it for the second rounding too. Those errors stay with the owner,
+in the units of the mean, and are dropped when a change of the group moves its slice.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -32,9 +35,12 @@ class Stretch(NamedTuple):
         return tensors[self.tensor].view(-1)[self.start : self.stop]
 
 
+SliceErrors = dict[int, dict[str, Any]]
+"""By tensor, the `start` and `stop` of an owner's stretch, and the state of its `encoder`."""
+
+
 def is_sliced(codec: Codec, workers: int) -> bool:
-    """With error feedback an owner would need a residual for its slice, which moves at a loss."""
-    return workers > 2 and codec._dense
+    return workers > 2 and codec._sliceable
 
 
 def slices(tensors: Mapping[int, Tensor], workers: int) -> list[list[Stretch]]:
@@ -57,14 +63,26 @@ def cut(
 
 def _stretch(index: int, size: int, owner: int, workers: int) -> Stretch | None:
     """Each tensor is cut by itself, so it can leave before it is known which others will."""
-    length = max(_SHORTEST, 8 * -(-size // (8 * workers)))  # any payload is then at a whole byte
+    length = max(_SHORTEST, formats.BLOCK * -(-size // (formats.BLOCK * workers)))
     start = (owner - index) % workers * length
     return Stretch(index, start, min(start + length, size)) if start < size else None
 
 
-def encode_again(codec: Codec, total: Tensor, stretch: Stretch, steps: int) -> bytes:
-    """The chances depend on the step alone, so there is nothing to save or to agree on."""
-    return codec._encoder(total, hash((steps, *stretch)) % 2**63).encode(total, 1.0, Context(steps))
+def encode_again(
+    codec: Codec, total: Tensor, stretch: Stretch, steps: int, errors: SliceErrors
+) -> bytes:
+    """It replaces the stretch's entry in `errors`, and writes to no tensor of the old entry.
+
+    The chances depend on the step alone, so they need not be saved or agreed on.
+    """
+    encoder = codec._encoder(total, hash((steps, *stretch)) % 2**63)
+    index, start, stop = stretch
+    if (saved := errors.get(index)) and (saved["start"], saved["stop"]) == (start, stop):
+        encoder.restore(saved["encoder"])
+    payload = encoder.encode(total, 1.0, Context(steps))
+    if codec._remembers:
+        errors[index] = {"start": start, "stop": stop, "encoder": encoder.state()}
+    return payload
 
 
 def decode(results: list[tuple[Stretch, bytes]], means: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -77,14 +95,22 @@ class Sliced(Round):
     """Args:
     own: this worker's leases, whose units are those of the mean.
     means: memory for the result, which only `finish` writes.
+    errors: of this worker's earlier sums. Only `finish` writes these too.
     """
 
     def __init__(
-        self, codec: Codec, own: list[Coded], means: dict[int, Tensor], steps: int, advance: Advance
+        self,
+        codec: Codec,
+        own: list[Coded],
+        means: dict[int, Tensor],
+        steps: int,
+        advance: Advance,
+        errors: SliceErrors,
     ) -> None:
         super().__init__()
         self._codec, self._own, self._means, self._steps = codec, own, means, steps
         self._advance = advance
+        self._committed, self._errors = errors, dict(errors)
         self._results: list[tuple[Stretch, bytes]] = []
 
     def travel(self, peers: Peers, sums: dict[int, Tensor]) -> None:
@@ -96,6 +122,7 @@ class Sliced(Round):
             self._results += zip(owned[worker], _unpack_sums(data), strict=True)
 
     def finish(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
+        self._committed.update(self._errors)
         return decode(self._results, self._means)
 
     def delivery(self, sums: dict[int, Tensor]) -> Delivery:
@@ -107,7 +134,7 @@ class Sliced(Round):
         for unit, payloads in leases:
             if stretch.tensor in payloads:
                 decoding.add(payloads[stretch.tensor], total, unit)
-        return encode_again(self._codec, total, stretch, self._steps)
+        return encode_again(self._codec, total, stretch, self._steps, self._errors)
 
 
 _unpack_sums: Callable[[memoryview], list[bytes]] = msgspec.msgpack.Decoder(list[bytes]).decode

@@ -19,6 +19,7 @@ from paceline.codecs import decoding
 from paceline.codecs.base import Codec, Context, Encoder
 from paceline.codecs.fixed import Fixed
 from paceline.codecs.kernels import compile_for
+from paceline.codecs.quantize import Quantize
 from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Grant
 from paceline.optim.rule import Tensors
@@ -70,7 +71,9 @@ def replies_for(context: TrainContext) -> "Replies | None":
     if not (context.codec and context.coded_replies):
         return None
     codec = context.codec  # which `join` has compiled
-    if context.strategy._own_optimizer:
+    if context.strategy._own_optimizer and isinstance(codec, Quantize):
+        codec = Quantize(bits=max(4, codec.bits))
+    elif context.strategy._own_optimizer:
         compile_for(codec := Fixed(bits=8, rounding="nearest"))
     return Replies(codec, context.strategy._lockstep, torch.initial_seed())
 

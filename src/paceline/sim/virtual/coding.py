@@ -1,5 +1,7 @@
 """What a codec does to the gradients of virtual workers, and the bytes that they then send."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from paceline.codecs.collective import Factors, PowerSGD
 from paceline.comm.base import TrainContext
 from paceline.comm.coded.factors import FactorFinder
 from paceline.comm.coded.peers import ring_bytes
-from paceline.comm.coded.slices import encode_again, is_sliced, slices
+from paceline.comm.coded.slices import SliceErrors, encode_again, is_sliced, slices
 from paceline.comm.compression import Compressor
 from paceline.coordinator.messages import Contribution, Update
 from paceline.coordinator.team import Team
@@ -28,6 +30,7 @@ class Coding:
         self._finder = FactorFinder(context) if isinstance(codec, Factors) else None
         encodes = codec and not codec._collective
         self._compressor = Compressor(context, torch.initial_seed()) if encodes else None
+        self._errors: defaultdict[int, SliceErrors] = defaultdict(dict)  # by the slice's number
 
     def open(self) -> None:
         if self._finder:
@@ -69,7 +72,7 @@ class Coding:
         """What an allreduce under the codec does to the mean, in the place of `Rule.correct`.
 
         PowerSGD is linear, so one worker with the mean gives what all would together. Under a
-        dense codec, the owner of each slice of the mean rounds it a second time.
+        sliceable codec, the owner of each slice of the mean rounds it a second time.
         """
         codec, workers = self._context.codec, len(self._team.live)
         if self._low_rank:
@@ -77,11 +80,10 @@ class Coding:
         if not (codec and is_sliced(codec, workers)):
             return
         means = {index: gradient.contiguous() for index, gradient in gradients.items()}
-        for pieces in slices(means, workers):
+        steps = self._context.optimizers.steps
+        for owner, pieces in enumerate(slices(means, workers)):
             for piece in pieces:
-                payload = encode_again(
-                    codec, piece.of(means), piece, self._context.optimizers.steps
-                )
+                payload = encode_again(codec, piece.of(means), piece, steps, self._errors[owner])
                 decoding.add(payload, piece.of(means).zero_(), 1.0)
         for index, mean in means.items():
             gradients[index].copy_(mean)
