@@ -175,7 +175,7 @@ class _GatherRound(Round):
 
 
 class _Swapped(Round):
-    """A sliceable codec between two workers. Each decodes its own while the other's is on the way."""
+    """A sliceable codec between two workers. Each decodes its own while the other's travels."""
 
     def __init__(
         self,
