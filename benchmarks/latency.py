@@ -122,7 +122,10 @@ def train(order: dict[str, Any]) -> None:
         with paceline.join(model, optimizer) as run:
             for samples in run.batches(loader, per_worker=True):  # as under DDP
                 stamps.append((run.steps, time.monotonic()))
-                if os.environ["PACELINE_HOST"] == order.get("victim") and len(stamps) == KILL_AT:
+                if (
+                    os.environ.get("PACELINE_HOST", "") == order.get("victim")
+                    and len(stamps) == KILL_AT
+                ):
                     Path(order["stamps"]).write_text(json.dumps(stamps) + "\n")
                     os.kill(os.getpid(), signal.SIGKILL)
                 model(samples).backward()
@@ -197,7 +200,7 @@ def run_on(hosts: dict[str, str], order: dict[str, Any]) -> None:
             if name in FLAGS:
                 least = len(hosts) - ("victim" in order)
                 listen = ["--listen", head, "--min-workers", least, "--max-restarts", 0]
-                flags = ["--join", head] if rank else [*listen, *FLAGS[name]]
+                flags = ["--join", head] if rank else [*listen, *order.get("flags", FLAGS[name])]
                 command = ["-m", "paceline", "run", *flags, *module, "train", json.dumps(order)]
             else:
                 command = [*module, "train", json.dumps(order | {"rank": rank})]

@@ -83,6 +83,9 @@ def test_an_allreduce_goes_through_the_head_and_no_machine_is_lost(
         world.ends_as_plain(head, founder, joiner)
     assert not world.events("lost")
     assert ("root=0," in head.err) == ("-n 1" in flags)
+    links = [link for link in read_run(world.run).links if link.worker == 1]
+    assert links and all(link.round_trip for link in links)
+    assert any(link.bandwidth for link in links) == (width == 2000)  # small messages are not timed
 
 
 def test_workers_sum_directly_until_their_path_is_cut_and_then_all_stay(world):

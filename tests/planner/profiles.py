@@ -1,5 +1,6 @@
 """A script's profile with round numbers, and clusters for it."""
 
+from paceline.coordinator.exchange_time import Traffic
 from paceline.sim.cluster.description import Cluster, Machine, NetworkLink
 from paceline.sim.planner.forecast import Setting, forecast
 from paceline.sim.planner.profile import Basics, Choice, Option, Profile, ServerCosts, Travel
@@ -14,15 +15,17 @@ def profile(options=(), step=0.0, **changes):
     return Profile(basics=basics, options=list(options), **given | changes)
 
 
-def ring(members, strategy="sync"):
-    return Option(
-        Choice(strategy), "allreduce", Travel(SIZE, 2 * SIZE * (members - 1) // members, 0)
-    )
+def ring(strategy="sync", size=SIZE):
+    return Option(Choice(strategy), "allreduce", Travel(size, Traffic(size)))
+
+
+def coded(codec, traffic, **times):
+    return Option(Choice("sync", codec), "allreduce", Travel(traffic.size, traffic, **times))
 
 
 def served(strategy, update=0.0):
     return Option(
-        Choice(strategy), "server", Travel(SIZE, 0, 0), ServerCosts(0, 0, update, 0, SIZE)
+        Choice(strategy), "server", Travel(SIZE, Traffic(SIZE)), ServerCosts(0, 0, update, 0, SIZE)
     )
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 from msgspec.structs import replace
-from planner.profiles import COMPUTE, SIZE, machines, predict, profile, ring, served
+from planner.profiles import COMPUTE, SIZE, coded, machines, predict, profile, ring, served
 
+from paceline.coordinator.exchange_time import Traffic
 from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.planner import exchanges
 from paceline.sim.planner.forecast import Setting, rank
@@ -17,16 +18,16 @@ def near(value, rel=0.01):
 
 
 def test_an_allreduce_follows_an_equal_share_of_the_batch():
-    found = predict(ring(4), machines(4, seconds=0.2), step=0.01)
+    found = predict(ring(), machines(4, seconds=0.2), step=0.01)
     assert found.step == near(COMPUTE / 4 + 0.2 * 1.5 + 0.01)
     assert (found.compute, found.wire, found.waiting) == (near(0.04), near(0.3), near(0))
 
 
 def test_small_pieces_cost_what_they_were_measured_to():
     curve = [(0.25, 0.06), (1.0, COMPUTE)]
-    assert predict(ring(4), machines(4), curve=curve).step == near(0.06)
-    assert predict(ring(2), machines(2), curve=curve).step == near(0.08)
-    assert predict(ring(4), machines(4, compute=1.2), curve=curve).step == near(0.6)
+    assert predict(ring(), machines(4), curve=curve).step == near(0.06)
+    assert predict(ring(), machines(2), curve=curve).step == near(0.08)
+    assert predict(ring(), machines(4, compute=1.2), curve=curve).step == near(0.6)
     assert predict(served("async"), machines(4), curve=curve).step == near(COMPUTE / 4)
 
 
@@ -34,17 +35,15 @@ def test_small_pieces_cost_what_they_were_measured_to():
 def test_backward_hides_the_gradients_that_it_makes_early(wire, exposed):
     """Three quarters of the bytes exist half-way through a piece of 60 ms."""
     cluster, leaving = machines(2, seconds=wire), [(0.5, 3 * SIZE // 4), (0.0, SIZE // 4)]
-    assert predict(ring(2), cluster, leaving=leaving).step == near(0.06 + exposed)
-    assert predict(ring(2), cluster, leaving=leaving, micro_batch=8).step == near(0.06 + wire)
-    assert predict(ring(2, "sync:overlap=false"), cluster, leaving=leaving).step == near(
-        0.06 + wire
-    )
+    assert predict(ring(), cluster, leaving=leaving).step == near(0.06 + exposed)
+    assert predict(ring(), cluster, leaving=leaving, micro_batch=8).step == near(0.06 + wire)
+    assert predict(ring("sync:overlap=false"), cluster, leaving=leaving).step == near(0.06 + wire)
 
 
 def test_shares_follow_speed_unless_told_not_to():
     cluster = Cluster((Machine("fast"), Machine("slow", speed=1 / 3)))
-    assert predict(ring(2), cluster).step == near(COMPUTE * 3 / 4)
-    equal = predict(ring(2, "sync:balance=false"), cluster)
+    assert predict(ring(), cluster).step == near(COMPUTE * 3 / 4)
+    equal = predict(ring("sync:balance=false"), cluster)
     assert (equal.step, equal.waiting) == (near(COMPUTE * 1.5), near(COMPUTE / 2))
     assert predict(served("ssp"), cluster).step == near(COMPUTE * 1.5, 0.02)
     assert predict(served("async"), cluster).step == near(COMPUTE * 3 / 4, 0.02)
@@ -52,20 +51,19 @@ def test_shares_follow_speed_unless_told_not_to():
 
 def test_sync_waits_for_the_longest_delay_and_async_for_none():
     cluster = machines(2, delay=Delay.uniform(0.0, 0.3))
-    assert predict(ring(2, "sync:balance=false"), cluster).step == near(COMPUTE / 2 + 0.2, 0.05)
+    assert predict(ring("sync:balance=false"), cluster).step == near(COMPUTE / 2 + 0.2, 0.05)
     assert predict(served("async"), cluster).step == near((COMPUTE + 0.15) / 2, 0.05)
 
 
 def test_a_codec_trades_bytes_for_time():
-    travel = Travel(SIZE // 10, SIZE // 10, 0, to_all=True, encode=0.02, combine=0.01)
-    found = predict(Option(Choice("sync", "top-k"), "allreduce", travel), machines(2, seconds=1.0))
+    option = coded("top-k", Traffic(SIZE // 10, "gathered", SIZE), encode=0.02, combine=0.01)
+    found = predict(option, machines(2, seconds=1.0))
     assert (found.step, found.wire, found.codec) == (near(0.06 + 0.1 + 0.03), near(0.1), near(0.03))
 
 
-@pytest.mark.parametrize(("sliced", "exposed"), [(False, 0.0), (True, 0.01)])
-def test_backward_hides_a_dense_codecs_payloads_but_not_the_sums_of_slices(sliced, exposed):
-    travel = Travel(SIZE, SIZE, hops=2, to_all=True, sliced=sliced)
-    option = Option(Choice("sync", "fp16"), "allreduce", travel)
+@pytest.mark.parametrize(("summing", "exposed"), [("gathered", 0.0), ("sliced", 0.01)])
+def test_backward_hides_a_dense_codecs_payloads_but_not_the_sums_of_slices(summing, exposed):
+    option = coded("fp16", Traffic(SIZE, summing, 4 * SIZE, drafted=True))
     early = profile([option], leaving=[(0.5, SIZE)])
     large = replace(early, basics=replace(early.basics, size=4 * SIZE, check=0.005))
     [found] = rank(Setting(large, machines(2, seconds=0.02)))
@@ -75,18 +73,49 @@ def test_backward_hides_a_dense_codecs_payloads_but_not_the_sums_of_slices(slice
 def test_workers_of_a_host_share_the_step_and_a_link():
     apart = machines(4, seconds=0.2)
     pairs = Cluster(tuple(replace(w, host="ab"[r // 2]) for r, w in enumerate(apart.workers)))
-    assert predict(ring(2), pairs, step=0.02).step == near(COMPUTE / 4 + 0.2 + 0.01)
+    assert predict(ring(), pairs, step=0.02).step == near(COMPUTE / 4 + 0.2 + 0.01)
     # Each of a host's two workers sends its payload to the two of the other.
-    travel = Travel(SIZE // 10, 3 * SIZE // 10, 0, to_all=True)
-    coded = Option(Choice("sync", "top-k"), "allreduce", travel)
-    assert predict(coded, pairs).step == near(COMPUTE / 4 + 4 * 0.02)
-    assert predict(ring(1), machines(4, seconds=0.2, host="a")).step == near(COMPUTE / 4)
+    option = coded("top-k", Traffic(SIZE // 10, "gathered", SIZE))
+    assert predict(option, pairs).step == near(COMPUTE / 4 + 4 * 0.02)
+    assert predict(ring(), machines(4, seconds=0.2, host="a")).step == near(COMPUTE / 4)
 
 
-def test_latency_is_paid_at_every_hop():
-    cluster = Cluster((Machine("", link=NetworkLink(latency=0.01)),) * 4)
-    option = replace(ring(4, "sync:overlap=false"), travel=Travel(SIZE, 0, hops=6))
-    assert predict(option, cluster).step == near(COMPUTE / 4 + 6 * 0.02 + 4 * 0.01)  # and two trips
+def far(count):
+    """Any two hosts are 0.1 s apart, one way, and the first has the server."""
+    workers = [Machine("", link=NetworkLink(latency=0.05), host=str(n)) for n in range(count)]
+    return Cluster(tuple(workers), server_host="0")
+
+
+THIN = coded("powersgd", Traffic(1000, "low-rank", SIZE))
+
+
+@pytest.mark.parametrize(
+    ("option", "workers", "spmd", "crossings"),
+    [
+        (ring(size=1000), 4, True, 1),  # inside the header
+        (ring(), 2, True, 1),  # beside the header
+        (ring(), 4, True, 2),  # and a confirmation
+        (ring("sync:overlap=false"), 4, True, 3),  # the headers come first
+        (ring("sync:algorithm=ring"), 4, False, 6 + 1),
+        (THIN, 2, False, 2),
+        (THIN, 4, True, 1 + 2 + 1),
+        (served("sync:via=server,balance=false"), 4, True, 2),
+    ],
+)
+def test_latency_is_paid_at_every_crossing(option, workers, spmd, crossings):
+    found = predict(option, far(workers), spmd=spmd)
+    assert found.step == near(COMPUTE / workers + 0.1 * crossings)
+
+
+def test_inner_steps_do_not_wait_for_the_link():
+    apart = replace(far(2), server=NetworkLink(latency=0.05), server_host=None)
+    for via, crossings in (("server", 2), ("allreduce", 2 + 2 + 1)):
+        option = (served if via == "server" else ring)(f"local-sgd:steps=10,via={via}")
+        assert predict(option, apart).step == near((10 * COMPUTE + 0.1 * crossings) / 20)
+
+
+def test_short_passes_pay_for_their_barriers():
+    assert predict(ring(), far(2), batches=10).step == near(COMPUTE / 2 + 0.1 + 5 * 0.2 / 10)
 
 
 def test_whatever_all_workers_share_is_a_limit(monkeypatch):
@@ -112,17 +141,17 @@ def test_local_sgd_exchanges_once_a_round_and_once_more_at_the_end_of_a_pass():
 
 
 def test_local_sgd_by_allreduce_sums_and_takes_an_outer_step_once_a_round():
-    option = ring(2, "local-sgd:steps=10,via=allreduce")
+    option = ring("local-sgd:steps=10,via=allreduce")
     found = predict(option, machines(2, seconds=1.0), step=0.05)
     assert found.step == near((10 * (COMPUTE + 0.05) + 1 + 0.05) / 20)
 
 
 def test_with_data_of_their_own_workers_take_whole_batches():
-    found = predict(ring(2), machines(2, seconds=0.2), batch=None, batches=None)
+    found = predict(ring(), machines(2, seconds=0.2), batch=None, batches=None)
     assert found.step == near((COMPUTE + 0.2) / 2)
 
 
 def test_shared_weights_are_offered_on_one_host_only():
-    both = profile([ring(2), Option(Choice("hogwild"), "shared", Travel(0, 0, 0))])
+    both = profile([ring(), Option(Choice("hogwild"), "shared", Travel(0, Traffic(0)))])
     assert len(rank(Setting(both, machines(2, host="a")))) == 2
     assert [str(each.choice) for each in rank(Setting(both, machines(2)))] == ["sync"]

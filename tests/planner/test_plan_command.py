@@ -48,9 +48,9 @@ def test_measured_bytes_are_those_of_a_live_run(live, tmp_path):
     assert [part for part, _ in profile.curve] == [3 / 16, 0.5, 1]
     assert "needs torch.optim.SGD" in profile.refused["sync+dgc"]
     options = {str(option.choice): option for option in profile.options}
-    assert options["sync"].travel.ring == 4 * ENTRIES
-    assert options["sync+powersgd"].travel.ring == 4 * (4 * (40 + 64) + 64 + 64 * 4 + 4)
-    assert options["sync+factors"].travel.ring == 4 * (8 * (40 + 64) + 64 + 64 * 4 + 4)
+    assert options["sync"].travel.traffic.sent(2) == 4 * ENTRIES
+    assert options["sync+powersgd"].travel.traffic.sent(2) == 4 * (4 * (40 + 64) + 64 + 64 * 4 + 4)
+    assert options["sync+factors"].travel.traffic.sent(2) == 4 * (8 * (40 + 64) + 64 + 64 * 4 + 4)
 
     events = list(map(json.loads, (live[0] / "run/events.jsonl").read_text().splitlines()))
     pieces = [piece for event in events for piece in event.get("contributions", ())]

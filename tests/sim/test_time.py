@@ -46,6 +46,11 @@ TIMES = {
     # The pushes of a round queue up from the moment that the first worker is done.
     "the server's link": (machines(4, NARROW), SERVED, 12 * (0.5 + 0.25 + 4 * 0.5) + 3 * 0.5),
     "allreduce": (machines(4, link=NARROW), EQUAL, 12 * (0.25 + 0.5 * 2 * 3 / 4)),
+    # Any two hosts are 0.2 s apart. So small a gradient goes to all with the headers.
+    "allreduce, far apart": (machines(4, link=FAR), EQUAL, 12 * (0.25 + 0.2)),
+    "a ring": (machines(4, link=FAR), f"{EQUAL},algorithm=ring", 12 * (0.25 + 7 * 0.2)),
+    "one host": (machines(4, link=link(9.0, 9.0), host="a"), EQUAL, 12 / 4),
+    "inner steps": (machines(2, link=FAR), "local-sgd:steps=3", 2 * (3 + 2 * 0.1) + 0.1),
     "shared memory": (machines(4, NARROW, link=link(9.0, 9.0)), "hogwild", 12 / 4),
     "a backup worker": (cluster({}, {}, {"compute": 5.5}), "backup", 5.5 + 1),
     "a death": (cluster({}, {"die": 2.5}), "async", 10),
@@ -57,6 +62,11 @@ TIMES = {
 def test_a_run_takes_as_long_as_its_parts(tmp_path, described, strategy, seconds):
     run = simulate(tmp_path, train, described, strategy).finished()
     assert (run.result, run.seconds) == (12, approx(seconds))
+
+
+def test_the_barriers_between_epochs_take_five_round_trips(tmp_path):
+    run = simulate(tmp_path, partial(train, epochs=3), machines(4, link=FAR), EQUAL).finished()
+    assert run.events("update")[-1]["time"] == approx(35 * 0.45 + 0.25 + 2 * 5 * 0.2)
 
 
 def test_two_servers_are_one_with_twice_the_bandwidth(tmp_path):

@@ -167,11 +167,8 @@ def _codec_refusal(context: TrainContext, exchange: ExchangeName) -> str | None:
 
 def require_returnable(context: TrainContext, servers: int) -> None:
     """Each server's part of the optimizer's state comes back in one message, at the very end."""
-    size = sum(
-        parameter.nbytes for parameter in context.replica.parameters if parameter.requires_grad
-    )
     state = (
-        size
+        context.replica.trained_bytes
         * largest_share(context.replica.layout, servers)
         * state_factor(context.optimizers.members)
     )

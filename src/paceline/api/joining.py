@@ -283,7 +283,7 @@ def _launched(
     if (context.codec or split) and place.address >= 0:  # its gradients are not summed in place
         site = site._replace(host=str(place.address))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
-    hello.process = host_name(), os.getpid()
+    hello.process, hello.size = (host_name(), os.getpid()), context.replica.trained_bytes
     hello.away = bool(place.secret.head and place.secret.head.machine != HEAD)
     if place.address < 0:
         serve(place, context, hello)

@@ -109,6 +109,11 @@ class Exchange(ABC):
         """How many times the last piece would fit on the GPUs. 0 unless it has been measured."""
         return headroom(self._context.replica.devices) if due else 0.0
 
+    @property
+    def bandwidth(self) -> float:
+        """Bytes a second at which tensors have arrived from other hosts, or 0 if unknown."""
+        return 0.0
+
     def count_bytes(self, contribution: Contribution) -> None:
         """Note what a lease will have cost in tensors, once it has been submitted."""
         held, entries = self._context.gradients.held, self._context.replica.layout.entries

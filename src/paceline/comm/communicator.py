@@ -19,6 +19,7 @@ from torch import Tensor
 
 from paceline.comm.nccl import Nccl
 from paceline.comm.schedules import SCHEDULES, schedule_for
+from paceline.coordinator.exchange_time import algorithm_for
 from paceline.net.mesh import Mesh
 from paceline.net.peer_state import Key, LinkFailed, Peer, Pending
 from paceline.state.layout import bytes_of
@@ -26,30 +27,9 @@ from paceline.state.layout import bytes_of
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
-_CROSSING_BYTES = 256 << 10  # that a crossing is worth, until that has been measured
-_SWAP_BYTES = 32 << 20  # beyond this, members would have to hold too much for each other
 _SEGMENT_BYTES = 512 << 10  # the first is summed and passed on while the others are on their way
 _POINT_TO_POINT = -1  # in place of the number of a collective
 _LAST_WAIT = 2.0  # seconds
-
-
-def algorithm_for(nbytes: int, size: int, relayed: bool = False, crossing: int = 0) -> str:
-    """How `size` members are to sum so many bytes in a step, if the user has not chosen.
-
-    direct: each sends all to all. It crosses a link once.
-    scatter: each sums a slice for all. It crosses twice, with the fewest bytes.
-    star: a member on the head sums for all, where the head would otherwise have to relay.
-
-    The busiest link may carry `crossing` more bytes to save a crossing. All members must pass the
-    same, so it is the least that any has measured, as the last headers have told.
-    """
-    fits = nbytes * (size - 1) <= _SWAP_BYTES
-    if size <= 2:
-        return "direct" if fits else "scatter"
-    direct, fewest = ((size - 1) ** 2, size - 1) if relayed else (size - 1, 2 * (size - 1) / size)
-    if fits and nbytes * (direct - fewest) <= (crossing or _CROSSING_BYTES):
-        return "direct"
-    return "star" if relayed else "scatter"
 
 
 class Communicator:

@@ -122,6 +122,10 @@ class GroupExchange(Exchange):
     def payload(self) -> bytes:
         return b""
 
+    @property
+    def bandwidth(self) -> float:
+        return self._mesh.bandwidth if self._mesh else 0.0
+
     def crossing_bytes(self) -> int:
         return self._mesh.crossing_bytes() if self._mesh and self._tensors.size > 2 else 0
 

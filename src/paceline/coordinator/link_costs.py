@@ -15,6 +15,7 @@ from collections.abc import Container, Iterable
 from statistics import fmean, median
 from typing import NamedTuple
 
+from paceline.coordinator.exchange_time import BOUNDARY, SERVED_BOUNDARY
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Obstacle
 from paceline.coordinator.shares import smallest_share
@@ -34,9 +35,6 @@ _CLOSE = 0.25  # of the longest round trip
 _CROSSING = 1.5  # round trips. An exchange that takes no longer is not held up by its bytes
 _DOUBTFUL = 1.6  # an estimate up to so many times the step's time may be far too high
 _TRIAL_AFTER, _TRIAL_STEPS = 8, 2
-# Round trips between a pass's last update and the next pass's first lease: the end of the loop, two
-# barriers and, unless there are servers, two to form the group.
-_BOUNDARY, _SERVED_BOUNDARY = 5, 3
 _THRIFT = 40  # times as long is trained as the workers' stay has cost
 _JOIN_STEPS = 6  # a join takes about as long as so many steps with the link
 _SOONEST = 120.0  # seconds until they are tried again
@@ -199,7 +197,7 @@ class LinkCosts:
         # Steps may take turns at being long and short, and one long step may be a mere hiccup.
         steps = sorted(self._steps, key=lambda step: step.seconds)[:-1]
         trips, fraction = (
-            _SERVED_BOUNDARY if served else _BOUNDARY,
+            SERVED_BOUNDARY if served else BOUNDARY,
             fmean(s.fraction for s in steps),
         )
 

@@ -145,6 +145,7 @@ class Hello(Message):
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
     pinned: Obstacle | None = None  # why it must not be set aside
     away: bool = False  # it is not on the head's machine
+    size: int = 0  # bytes of the parameters that are trained
 
 
 class Welcome(Message):
@@ -276,6 +277,7 @@ class Contribution(Message):
     aside: float = 0.0  # in the script, between two pieces
     stalled: float = 0.0  # within `busy`, while the processes of its group waited for each other
     round_trip: float = 0.0  # seconds to the coordinator and back, or 0 on the same machine
+    bandwidth: float = 0.0  # bytes a second at which tensors reach it, or 0 if that is not known
     room: float = 0.0  # now and then, about the most samples that its GPU could take in a piece
     kept: bool = False  # it answers a lease whose gradient the worker keeps
     schedulers: Blob | None = None  # that the loop's body steps, as in `state.schedulers`

@@ -7,6 +7,7 @@ from paceline.coordinator.agreement import Draws
 from paceline.coordinator.barrier import require_alike
 from paceline.coordinator.ledger import Ledger
 from paceline.coordinator.link_costs import LinkCosts
+from paceline.coordinator.link_log import LinkLog
 from paceline.coordinator.log import Log, Staged
 from paceline.coordinator.loss_scale import LossScale
 from paceline.coordinator.messages import Hello, Plan, server_address
@@ -45,6 +46,7 @@ class RunState:
     too_stale: int = 0  # contributions that were thrown away
     window_length: int = 3  # the fewest rounds that workers are to have in hand
     timesheet: Timesheet = field(default_factory=Timesheet)
+    link_log: LinkLog = field(default_factory=LinkLog)
     draws: Draws = field(default_factory=Draws)
 
     def count(self, staleness: int) -> None:

@@ -290,6 +290,7 @@ class Training:
         member.busy += contribution.busy
         member.waited += contribution.waited
         run_state.timesheet.report(contribution, run_state.out.now)
+        run_state.link_log.observe(contribution, run_state.out)
         member.attends |= contribution.attends
         run_state.log.schedulers = run_state.log.schedulers or contribution.schedulers
         if self.tally.hear(contribution):

@@ -94,6 +94,11 @@ class Connection:
         self._message: Message | None = None  # whose payload is arriving
         self._unfilled: deque[memoryview] = deque()
 
+    @property
+    def in_frame(self) -> bool:
+        """Whether a frame has arrived in part."""
+        return self._message is not None or bool(self._unparsed)
+
     def queue(self, message: Message, payload: Sequence[memoryview] = ()) -> None:
         """The payload must not change until it has been flushed or detached."""
         header = packing.encode(message)

@@ -21,6 +21,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Literal, TypeVar
 
+from paceline.coordinator.exchange_time import Wire
 from paceline.coordinator.messages import Message
 from paceline.coordinator.rounds import PeerFrame, PeerHello
 from paceline.errors import ProtocolError
@@ -47,7 +48,6 @@ _FILLER = 1 << 20  # bytes, for all peers together
 _NOBODYS = (-1, 0, 0, 0)
 _LONGEST_WAIT = 1e6  # seconds, which every system call accepts
 _FAR = 0.005  # seconds of a round trip, below which one socket's buffers are enough
-_HANDLING = 0.001  # seconds that a crossing costs beside the link's delay
 _EVIDENCE = 0.2  # seconds of sending, before a link is judged
 _RAMP = 4  # or so many round trips
 _WIDEST = 16  # links to one peer
@@ -79,12 +79,17 @@ class Mesh:
         self._loop = background()
         self._hub = Hub(listener, secret, self._greet, loop=self._loop)
 
+    @property
+    def bandwidth(self) -> float:
+        """Bytes a second at which tensors arrive on all links together, or 0 if unknown."""
+        return self._meter.rate
+
     def crossing_bytes(self) -> int:
         """How many bytes take as long as one crossing of the longest link, or 0 if unknown."""
         with self._locked():
             links = [link for peer in self._peers.values() for link in peer.links]
             trip = max([link.info.round_trip * (1 + link.relayed) for link in links], default=0.0)
-            return int(self._meter.rate * (trip / 2 + _HANDLING))
+            return Wire(self.bandwidth, trip / 2).crossing_bytes
 
     def connect(self, generation: int, endpoints: Sequence[Endpoint], redial: bool) -> list[Peer]:
         """Begin a generation with these peers, and give up all that belongs to earlier ones.

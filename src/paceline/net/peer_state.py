@@ -18,7 +18,7 @@ Key = tuple[int, int, int, int]
 """Names a message between two peers: the generation, the channel, the operation, and its part."""
 
 
-_FASTEST = 125e6  # bytes a second, beyond which the processor's time for them counts as much
+FASTEST = 125e6  # bytes a second, beyond which the processor's time for them counts as much
 _TIMED = 16 << 10  # fewer bytes may all come in one packet
 _FEWEST, _REMEMBERED = 5, 9  # rates
 
@@ -70,7 +70,7 @@ class Meter:
         (self._unfinished.add if unfinished else self._unfinished.discard)(link)
         if not self._unfinished and self._first + self._later >= _TIMED:
             seconds = now - self._since
-            self._rates.append(min(self._later / seconds, _FASTEST) if seconds else _FASTEST)
+            self._rates.append(min(self._later / seconds, FASTEST) if seconds else FASTEST)
 
     def forget(self, link: object) -> None:
         self._unfinished.discard(link)

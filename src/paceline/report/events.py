@@ -107,6 +107,12 @@ class Lost(Event, tag="lost"):
     reason: str = ""
 
 
+class LinkEvent(Event, tag="link"):
+    worker: Count
+    round_trip: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    bandwidth: Annotated[float, Meta(ge=1, le=1e18)] | None = None
+
+
 class Resumed(Event, tag="resumed"):
     steps: Count
 
@@ -126,6 +132,7 @@ Known = (
     | StagesEvent
     | Joined
     | Lost
+    | LinkEvent
     | Resumed
     | EndEvent
 )

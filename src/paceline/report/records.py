@@ -92,6 +92,7 @@ class RunRecord:
     discarded: Work
     changes: list[Change]
     stages: list[e.StagesEvent]  # a few steps of a split model
+    links: list[e.LinkEvent]
 
     @property
     def label(self) -> Label:
@@ -225,6 +226,7 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         discarded=_work(waste, np.full(len(waste), -1), _column(waste, "time") - origin, origin),
         changes=sorted(changes),
         stages=kinds[e.StagesEvent],
+        links=kinds[e.LinkEvent],
     )
 
 

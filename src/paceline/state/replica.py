@@ -66,6 +66,10 @@ class Replica:
     def housed(self) -> bool:
         return self._home is not None
 
+    @property
+    def trained_bytes(self) -> int:
+        return sum([each.nbytes for each in self.parameters if each.requires_grad])
+
     def live(self, index: int) -> Tensor:
         """The tensor as the model has it now. A module may have rebound a buffer."""
         if index < len(self.parameters):

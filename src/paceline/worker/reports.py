@@ -77,6 +77,7 @@ class Reports:
         contribution.lr = learning_rate(worker.context.optimizers)
         if isinstance(channel := worker.session.channel, Link):
             contribution.round_trip, contribution.kept = channel.round_trip, self._keeps
+            contribution.bandwidth = worker.exchange.bandwidth
         count_bytes(contribution)
         if worker.recovery:  # it is live
             worker.context.clocks.empty_into(contribution)

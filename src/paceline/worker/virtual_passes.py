@@ -50,7 +50,7 @@ class VirtualPass(PiecewisePass):
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         super().__init__(worker, feed, weigh)
         assert isinstance(worker.exchange, VirtualExchange)
-        self._world = worker.exchange.world
+        self._exchange, self._world = worker.exchange, worker.exchange.world
         self._hand: _Batch | None = None
         self._unsent: set[int] = set()  # gradients that `run.no_sync()` has held back
         self._in_backward = False
@@ -222,7 +222,7 @@ class VirtualPass(PiecewisePass):
 
     def _answer_leases(self, hand: _Batch, answer: Callable[[Span], None]) -> None:
         """Every lease of the batch, with those that are lent again after a death."""
-        self._hand = None
+        self._hand, self._exchange.spmd = None, True
         self._worker.session.become(*hand.holder)
         try:
             while True:
@@ -237,6 +237,8 @@ class VirtualPass(PiecewisePass):
         except BaseException as error:
             self._failure = error
             raise
+        finally:
+            self._exchange.spmd = False
 
     def _leave_body(self) -> None:
         """The script has left its loop. A batch that it has trained on still counts."""

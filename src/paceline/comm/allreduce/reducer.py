@@ -18,12 +18,12 @@ import torch
 
 from paceline.comm.allreduce.host import Flag, Host, Number, mark
 from paceline.comm.communicator import Communicator
+from paceline.coordinator.exchange_time import BUCKETS
 from paceline.coordinator.rounds import Reduce
 from paceline.net.peer_state import LinkFailed
 from paceline.state.layout import Entry, Layout, aligned
 
 _SMALLEST, _LARGEST = 256 << 10, 4 << 20  # bytes
-_FEWEST = 8  # buckets, where tensors allow, so that the link does not wait long for the first
 _LARGEST_GAP = 64 << 10  # that is cheaper to send than to leave out
 
 
@@ -45,7 +45,7 @@ def make_buckets(layout: Layout, indices: Sequence[int]) -> list[Bucket]:
     entries = [entry for entry in layout.in_memory_order(indices) if entry.averaged]
     runs: list[list[Entry]] = []
     remaining = sum(entry.size for entry in entries)
-    limit, largest = 0, min(_LARGEST, remaining // _FEWEST)
+    limit, largest = 0, min(_LARGEST, remaining // BUCKETS)
     for entry in entries:
         if runs and _joins(runs[-1], entry, limit):
             runs[-1].append(entry)

@@ -13,6 +13,7 @@ from paceline.comm.averaging import Averager
 from paceline.comm.base import Listener, TrainContext, step_whole
 from paceline.comm.group import GroupExchange, report_reduced
 from paceline.coordinator.catchup import ServeCatchup
+from paceline.coordinator.exchange_time import SMALL_BYTES, fits_header
 from paceline.coordinator.messages import Contribution, Grant, Message
 from paceline.coordinator.rounds import (
     Apply,
@@ -29,8 +30,6 @@ from paceline.net.secret import Secret
 from paceline.net.shared import SharingError
 from paceline.recovery.catchup.client import CatchupClient
 from paceline.recovery.catchup.replay import Delivery, Replay
-
-_SMALL_BYTES = 256 << 10  # a larger gradient gains by leaving during backward
 
 
 class AllreduceExchange(GroupExchange):
@@ -69,7 +68,7 @@ class AllreduceExchange(GroupExchange):
         def is_small(attempt: Reduce) -> bool:
             if len(self._regroup.hosts) > 1:
                 return self._is_small(group(), attempt)
-            return group().size_of(attempt.indices) <= _SMALL_BYTES // 4
+            return group().size_of(attempt.indices) <= SMALL_BYTES // 4
 
         self._route(self.protocol.root)
         return PlainAverager(self._context, self.protocol, group, is_small)
@@ -194,12 +193,12 @@ class AllreduceExchange(GroupExchange):
         return None if self._group.confirms else self._sum, divisor
 
     def _is_small(self, group: AllreduceGroup, attempt: Reduce) -> bool:
-        """Whether each worker's gradient is to go with its header, which saves two crossings."""
+        """Whether each worker's gradient is to go with its header."""
         hosts = self._regroup.hosts
         if self._algorithm or self._regroup.nccl or not 1 < len(hosts) == self._headers.size:
             return False
-        size, spare = group.size_of(attempt.indices), 2 * attempt.crossing
-        return size <= _SMALL_BYTES and self._tensors.algorithm_for(size, spare) == "direct"
+        size, relayed = group.size_of(attempt.indices), self._tensors.root is not None
+        return fits_header(size, self._tensors.size, relayed, attempt.crossing)
 
     def _tell(self, answer: Message) -> None:
         """Only a leader's attempt ends with the whole sum."""

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 import msgspec
 
 from paceline.comm.coded.peers import Peers
+from paceline.coordinator.exchange_time import BUCKETS, CODED_BUCKET_BYTES
 
 Coded = tuple[float, dict[int, bytes]]
 """What a lease has made: a unit, and payloads that times it are its summed loss's gradient."""
@@ -20,8 +21,6 @@ Share = Callable[[dict[int, bytes], int, Peers], dict[int, bytes]]
 """What a worker is to get of some payloads. It leaves `SENT` as it is."""
 
 SENT = b""
-BUCKET_BYTES = 1 << 20  # of gradients, at least
-_BUCKETS = 8  # at most, since each waits for round trips
 
 
 class Advance:
@@ -30,7 +29,7 @@ class Advance:
     def __init__(self, share: Share, sizes: Mapping[int, int]) -> None:
         self._share = share
         self._sizes = sizes
-        self._limit = max(BUCKET_BYTES, sum(sizes.values()) // _BUCKETS)
+        self._limit = max(CODED_BUCKET_BYTES, sum(sizes.values()) // BUCKETS)
         self._made: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
         self._sent: dict[int, bytes] = {}
         self._received: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # by worker

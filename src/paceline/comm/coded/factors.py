@@ -15,8 +15,9 @@ from torch import Tensor
 
 from paceline.comm.base import TrainContext
 from paceline.comm.coded.method import Delivery, Method, Round
-from paceline.comm.coded.peers import Peers, ring_bytes
+from paceline.comm.coded.peers import Peers
 from paceline.comm.coded.taps import Taps, pays
+from paceline.coordinator.exchange_time import ring_bytes
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
 

@@ -16,9 +16,10 @@ from paceline.codecs import decoding
 from paceline.comm.base import TrainContext
 from paceline.comm.coded.advance import Advance, Coded, pack
 from paceline.comm.coded.method import Delivery, Method, Round
-from paceline.comm.coded.peers import Peers, SumTerm, ring_bytes
+from paceline.comm.coded.peers import Peers, SumTerm
 from paceline.comm.coded.slices import Sliced, SliceErrors, Stretch, cut, decode, is_sliced
 from paceline.comm.compression import Compressor
+from paceline.coordinator.exchange_time import outgrows, ring_bytes
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
 
@@ -92,7 +93,7 @@ class Payloads(Method):
         """Whether the payloads would be more bytes than a plain allreduce."""
         largest = max([size for (size,) in attempt.sizes], default=0)
         parameters = [index for index in attempt.indices if index < len(self._entries)]
-        return workers > 1 and largest * workers > 2 * self._dense_bytes(parameters)
+        return outgrows(largest, self._dense_bytes(parameters), workers)
 
     def replay(self, delivery: Delivery) -> dict[int, Tensor]:
         if "sums" in delivery:

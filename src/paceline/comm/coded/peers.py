@@ -19,11 +19,6 @@ T = TypeVar("T")
 _PROBE_BYTES = 1 << 20
 
 
-def ring_bytes(size: int, workers: int) -> int:
-    """What each worker sends to sum `size` bytes."""
-    return 2 * size * (workers - 1) // workers
-
-
 class Peers:
     """For one thread at a time."""
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from paceline.codecs.collective import PowerSGD
 from paceline.comm.base import TrainContext
 from paceline.comm.coded.method import Delivery, Method, Round
-from paceline.comm.coded.peers import Peers, Sums, SumTerm, ring_bytes
+from paceline.comm.coded.peers import Peers, Sums, SumTerm
+from paceline.coordinator.exchange_time import ring_bytes
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
 from paceline.optim.low_rank import LowRank, Matrix, orthonormal, products_for, wire_bytes

@@ -17,16 +17,17 @@ from paceline.codecs.collective import Factors, PowerSGD
 from paceline.comm.allreduce.buffers import exact_bytes, load_buffers
 from paceline.comm.averaging import Averager, Part, Terms, total_weight, union
 from paceline.comm.base import Listener, TrainContext
-from paceline.comm.coded.advance import BUCKET_BYTES, Advance
+from paceline.comm.coded.advance import Advance
 from paceline.comm.coded.factors import SufficientFactors
 from paceline.comm.coded.method import Method, Round
 from paceline.comm.coded.payloads import Payloads
-from paceline.comm.coded.peers import Peers, Sums, SumTerm, ring_bytes
+from paceline.comm.coded.peers import Peers, Sums, SumTerm
 from paceline.comm.coded.power import Power
 from paceline.comm.compression import Compressor
 from paceline.comm.group import GroupExchange, report_reduced
 from paceline.comm.protocol import Steps
 from paceline.comm.spmd import SpmdProtocol
+from paceline.coordinator.exchange_time import CODED_BUCKET_BYTES, ring_bytes
 from paceline.coordinator.messages import Contribution, Grant, Remark
 from paceline.coordinator.rounds import (
     Apply,
@@ -83,9 +84,8 @@ class CodedExchange(GroupExchange):
         self._context.replica.conform()
         self._method.open()
         context = self._context
-        size = sum([p.nbytes for p in context.replica.parameters if p.requires_grad])
         self._advances = bool(context.overlap and context.codec and context.codec._dense)
-        self._advances &= size > 2 * BUCKET_BYTES
+        self._advances &= context.replica.trained_bytes > 2 * CODED_BUCKET_BYTES
         context.gradients.rehome(None, hook_all=self._advances)
 
     def listener(self, unit: float, weight: float) -> Listener | None:

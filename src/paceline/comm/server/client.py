@@ -123,6 +123,10 @@ class ServerExchange(Exchange):
     def listener(self, unit: float, weight: float) -> Listener | None:
         return partial(self._produced, unit / weight) if self._overlap else None
 
+    @property
+    def bandwidth(self) -> float:
+        return self._lines.meter.rate
+
     def count_bytes(self, contribution: Contribution) -> None:
         self._coded = self._compressor.encode(contribution) if self._compressor else {}
         super().count_bytes(contribution)

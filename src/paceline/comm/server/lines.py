@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from paceline.coordinator.messages import Gone, Message, ServerInfo
@@ -14,6 +15,7 @@ from paceline.net import keepalive
 from paceline.net.connection import Connection, Destination
 from paceline.net.link import Link
 from paceline.net.loop import in_thread, wait_for
+from paceline.net.peer_state import Meter
 from paceline.net.secret import Secret
 
 
@@ -31,7 +33,9 @@ class Lines:
     ) -> None:
         self.all: list[ReplicaConnection] = []
         self.of: list[list[ReplicaConnection]] = []  # by shard, the senior replica first
+        self.meter = Meter()  # of the servers' replies, if those are on another machine
         self._link = link
+        self._far = bool(link.round_trip)
         self._rank = rank
         self._secret = secret
         self._patience = timeout + keepalive.SLACK
@@ -113,10 +117,15 @@ class Lines:
                 self._link.pump()
             else:
                 line = self._by_fd[fd]
+                before = line.connection.received
                 try:
                     received += [(line, message) for message in line.connection.pump()]
                 except (OSError, ProtocolError) as error:
                     self._broke(line, error)
+                    continue
+                if self._far:
+                    size = line.connection.received - before
+                    self.meter.read(line, size, line.connection.in_frame, monotonic())
         return received
 
     def _broke(self, line: ReplicaConnection, error: Exception) -> None:
@@ -133,6 +142,7 @@ class Lines:
     def _end(self, line: ReplicaConnection, reason: str) -> None:
         """Whatever the server has yet to send can then reach no tensor."""
         self.all.remove(line)
+        self.meter.forget(line)
         self.of[line.server_info.shard].remove(line)
         del self._by_fd[line.connection.fd]
         line.connection.close()

@@ -105,7 +105,7 @@ class Machine(msgspec.Struct, frozen=True):
     join: float = 0.0
     die: float | None = None
     memory: int | None = None  # bytes. Only the placement of a split model reads it
-    host: str | None = None  # shared by workers that name the same. Only the planner reads it
+    host: str | None = None  # shared by workers that name the same. A paced run ignores it
 
 
 class Cluster(msgspec.Struct, frozen=True):
@@ -116,7 +116,7 @@ class Cluster(msgspec.Struct, frozen=True):
 
     workers: tuple[Machine, ...]
     server: NetworkLink = NetworkLink()
-    server_host: str | None = None  # if it is a worker's. Only the planner reads it
+    server_host: str | None = None  # if it is a worker's. A paced run ignores it
 
     @classmethod
     def equal(cls, n: int) -> Self:

@@ -1,5 +1,6 @@
 """From a job to the plan that `paceline plan` prints."""
 
+import math
 import shlex
 from collections.abc import Sequence
 
@@ -13,8 +14,8 @@ from paceline.report.comparison import aligned
 from paceline.report.records import read_run
 from paceline.report.view import View, counted
 from paceline.sim.cluster.description import Cluster
+from paceline.sim.cluster.topology import Topology
 from paceline.sim.measure import run_apart
-from paceline.sim.planner.exchanges import Topology
 from paceline.sim.planner.forecast import Forecast, Setting, best_exact, rank
 from paceline.sim.planner.observed import Observed
 from paceline.sim.planner.profile import USUAL, Choice, Profile, ProfileRequest
@@ -61,13 +62,13 @@ def on_one_host(cluster: Cluster) -> Cluster:
     return Cluster(workers, server_host="here")
 
 
-def measure(job: Job, cluster: Cluster, more: list[Choice]) -> Profile | None:
+def measure(
+    job: Job, cluster: Cluster, more: list[Choice], usual: Sequence[Choice] = USUAL
+) -> Profile | None:
     """With the threads that a worker would have, if its host were this machine."""
     topology = Topology(cluster)
-    choices = list(dict.fromkeys([*USUAL, *more]))
-    order = ProfileRequest(
-        choices, len(cluster.workers), len(topology.sizes), job.servers, bool(job.parallel)
-    )
+    choices = list(dict.fromkeys([*usual, *more]))
+    order = ProfileRequest(choices, len(cluster.workers), job.servers, bool(job.parallel))
     threads = machine.thread_environment(max(topology.sizes.values()))
     text = msgspec.json.encode(order).decode()
     found = run_apart(job, "paceline.sim.planner.probe", text, environment=threads)
@@ -94,8 +95,9 @@ def _observations(cluster: Cluster) -> list[str]:
     line = f"From the run: workers at {span} times the speed here"
     if late := max(w.delay.probability if w.delay else 0.0 for w in cluster.workers):
         line += f", late on up to {late:.0%} of their leases"
-    if bandwidth := cluster.workers[0].link.bandwidth:
-        line += f", and links of about {float(f'{bandwidth * 8e-6:.2g}'):,g} Mbit/s"
+    wire = Topology(cluster).wire(range(len(cluster.workers)))
+    if math.isfinite(wire.bandwidth):
+        line += f", and links of about {wire}"
     return [f"{line}."]
 
 
@@ -109,7 +111,8 @@ def _table(ranked: Sequence[Forecast], profile: Profile) -> list[str]:
 
 
 def _verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str]:
-    profile, fastest = setting.profile, ranked[0]
+    profile, advisable = setting.profile, [each for each in ranked if each.choice.advisable]
+    fastest = advisable[0] if advisable else None
     lines = []
     if exact := best_exact(ranked):
         lines += ["The best exact choice, which computes what one process would:"]
@@ -118,9 +121,9 @@ def _verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str
             lines += ["  (apart from batch statistics and random layers, which see each piece)"]
         if exact.step > profile.alone and len(setting.cluster.workers) > 1:
             lines += ["  It is slower than one worker alone on this machine."]
-    if exact and exact.step <= _TIE * fastest.step:
-        lines += ["No other choice is predicted to be more than a tenth faster."]
-    else:
+    if exact and fastest and exact.step <= _TIE * fastest.step:
+        lines += ["No other choice that is advised is predicted to be more than a tenth faster."]
+    elif fastest:
         gain = f"{exact.step / fastest.step:.2g} times as fast" if exact else "the fastest"
         lines += [
             f"In batches a second, this is {gain}:",
@@ -130,6 +133,8 @@ def _verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str
             "learning rate, and speed says nothing of that. Try them with --trial, or with "
             "paceline compare.",
         ]
+    if others := [str(each.choice) for each in ranked if not each.choice.advisable]:
+        lines += [f"Not advised, since they can learn much less than sync: {', '.join(others)}."]
     reasons: dict[str, list[str]] = {}
     for name, reason in profile.refused.items():
         reasons.setdefault(reason, []).append(name)

@@ -25,19 +25,17 @@ from paceline.codecs.kernels import compile_for
 from paceline.comm.allreduce.flat import flat_steppers
 from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.coded.factors import FactorFinder, product
-from paceline.comm.coded.peers import ring_bytes
-from paceline.comm.coded.slices import is_sliced
 from paceline.comm.coded.taps import pays
-from paceline.comm.communicator import algorithm_for
 from paceline.comm.compression import Compressor
 from paceline.comm.server.ownership import largest_share
 from paceline.comm.server.replies import replies_for
 from paceline.comm.server.store import Store
 from paceline.coordinator import messages as m
+from paceline.coordinator.exchange_time import Traffic, outgrows
 from paceline.errors import UsageError
-from paceline.optim.low_rank import LowRank, orthonormal, wire_bytes
+from paceline.optim.low_rank import LowRank, orthonormal
 from paceline.sim.planner.profile import Basics, Option, ProfileRequest, ServerCosts, Travel
-from paceline.sim.virtual.coding import bytes_to_all
+from paceline.sim.virtual.coding import factor_traffic, low_rank_traffic, payload_traffic
 from paceline.state.gradients import all_finite
 from paceline.strategies import Sync, as_strategy
 
@@ -59,7 +57,7 @@ class Costs:
         self._filler = torch.empty(
             min(_CACHE_BYTES, 2 * context.replica.layout.size) // 4, device="cpu"
         )
-        self._factors = (0.0, 0)  # the time to find them, and their bytes
+        self._factors = (0.0, Traffic(0))  # the time to find them, and their bytes
         self._blocks: dict[int, Tensor] = {}
 
     def sample(self, finder: FactorFinder) -> None:
@@ -69,8 +67,8 @@ class Costs:
             self._gradients.pop(0)
         self._gradients.append(_cloned(held))
         start = _now()
-        size = finder.find(self._order.workers)
-        self._factors, self._blocks = (_now() - start, size), finder.blocks
+        traffic = factor_traffic(finder, held, 0, self._order.workers)
+        self._factors, self._blocks = (_now() - start, traffic), finder.blocks
         finder.clear()
 
     def basics(self) -> Basics:
@@ -138,14 +136,12 @@ class Costs:
         )
         rest = whole - dense
         if codec is None:
-            return Travel(whole, ring_bytes(whole, order.hosts), _hops(whole, order.hosts))
+            return Travel(whole, Traffic(whole))
         if isinstance(codec, PowerSGD):
-            thin = sum([wire_bytes(codec, [g.shape], g.element_size()) for g in gradient.values()])
-            seconds = self._time(partial(_power, LowRank(codec)))
-            hops = 2 * _hops(thin // 2, workers)
-            return Travel(thin + rest, ring_bytes(thin + rest, workers), hops, encode=seconds)
+            thin = low_rank_traffic(codec, gradient, rest)
+            return Travel(thin.size + thin.rest, thin, self._time(partial(_power, LowRank(codec))))
         if isinstance(codec, Factors):
-            seconds, size = self._factors
+            seconds, traffic = self._factors
             blocks = {
                 index: block.repeat(workers, 1)
                 for index, block in self._blocks.items()
@@ -154,9 +150,8 @@ class Costs:
             combine = self._time(
                 lambda g: [product(blocks[i], g[i]) if i in blocks else g[i].clone() for i in g]
             )
-            size += ring_bytes(rest, workers)
-            hops = _hops(size, workers) + bool(blocks)
-            return Travel(size, size, hops, bool(blocks), seconds, combine=combine)
+            traffic = traffic._replace(rest=traffic.rest + rest)
+            return Travel(traffic.size + traffic.rest, traffic, seconds, combine=combine)
         return self._payloads(codec, dense, rest)
 
     def _payloads(self, codec: Codec, dense: int, rest: int) -> Travel:
@@ -181,17 +176,13 @@ class Costs:
         clear = self._time(lambda _: [value.zero_() for value in out.values()])
         decode = self._time(lambda _: _add_all(list(payloads.items()), out))
         decode += unpacking
-        encode, size = _typical(encoding), sum(map(len, payloads.values())) + rest
-        sent = bytes_to_all(codec, size, dense + rest, workers)
-        if sliced := is_sliced(codec, workers):  # a slice of each payload, and then all the sums
-            hops, to_all, combine = 2, True, 2 * (clear + decode) + encode / workers
-        elif to_all := sent == size * (workers - 1):
-            hops, combine = 1, clear + workers * decode
+        encode, size = _typical(encoding), sum(map(len, payloads.values()))
+        traffic = payload_traffic(codec, size, dense, rest, workers)
+        if traffic.summing == "sliced":  # a slice of each payload, and then all the sums
+            combine = 2 * (clear + decode) + encode / workers
         else:
-            hops, combine = _hops(dense, workers), clear + decode
-        if to_all and rest:  # buffers are summed first, in an allreduce of their own
-            hops += _hops(rest, workers)
-        return Travel(size, sent, hops, to_all, encode, clear + decode, combine, sliced)
+            combine = clear + decode * (1 if outgrows(size, dense, workers) else workers)
+        return Travel(size + rest, traffic, encode, clear + decode, combine)
 
     def _serving(self, context: TrainContext) -> ServerCosts:
         context = dataclasses.replace(context, coded_replies=bool(context.codec))
@@ -223,11 +214,6 @@ class Costs:
             timed("update", partial(list, store.apply(m.Update(version + 1, [term], 1.0, 0))))
         typical = {key: _typical(values) for key, values in times.items() if key != "reply_size"}
         return ServerCosts(reply_size=size, **typical)
-
-
-def _hops(size: int, members: int) -> int:
-    """The crossings of a link that it takes to sum so many bytes."""
-    return 0 if members == 1 else 1 if algorithm_for(size, members) == "direct" else 2
 
 
 def _power(low_rank: LowRank, gradient: Gradient) -> None:

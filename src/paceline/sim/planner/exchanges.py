@@ -1,70 +1,45 @@
 """The time that each exchange takes, with measured costs in place of tensors.
 
 The links are the simulator's. To them this adds what the simulator leaves out: codecs, the
-optimizer, copies, overlap, shared hosts, and the processors of the server and the coordinator.
+optimizer, copies, overlap, and the processors of the server and the coordinator.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from paceline.codecs import as_codec
 from paceline.coordinator import messages as m
+from paceline.coordinator.exchange_time import CODED_BUCKET_BYTES, Lead, Wire, allreduce_time
 from paceline.sim.cluster.description import Cluster, NetworkLink
+from paceline.sim.cluster.topology import Topology
 from paceline.sim.planner.profile import Option, Profile
-from paceline.sim.virtual.network import PeerNetwork, RingNetwork, ServerNetwork
+from paceline.sim.virtual.network import AllreduceNetwork, Network, PeerNetwork, ServerNetwork
 from paceline.strategies import as_strategy
 
-_PAYLOAD = 0.95  # of a link's bytes. The rest is the headers of TCP, IP and Ethernet
+PAYLOAD = 0.95  # of a link's bytes. The rest is the headers of TCP, IP and Ethernet
 
 # Seconds, whatever the model. docs/scale.md has the measurements behind them.
 MESSAGE = 70e-6  # for the coordinator or a server to take or send one, and act on it
 LEASE = 250e-6  # a worker's own bookkeeping
 HOP = 300e-6  # one step of a collective
 
-_OVERLAPS_FROM = 2 << 20  # bytes, under a codec
 
+def _linked(topology: Topology, socket: float, to_servers: bool) -> Cluster:
+    """The cluster with all workers there for good, and its links as they carry tensors.
 
-class Topology:
-    """Which workers share a host, and the links as they carry tensors."""
+    None is faster than a `socket`.
+    """
+    inside = topology.one_host and (not to_servers or topology.beside_server(0))
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self.hosts = [worker.host or rank for rank, worker in enumerate(cluster.workers)]
-        self.sizes = Counter(self.hosts)
-        self.leaders = sorted({host: rank for rank, host in enumerate(self.hosts)}.values())
+    def real(link: NetworkLink) -> NetworkLink:
+        link = NetworkLink() if inside else link
+        return NetworkLink(min(socket, PAYLOAD * (link.bandwidth or 2 * socket)), link.latency)
 
-    @property
-    def one_host(self) -> bool:
-        return len(self.sizes) == 1
-
-    def beside_server(self, worker: int) -> bool:
-        return self.hosts[worker] == self.cluster.server_host
-
-    def neighbours(self, worker: int) -> int:
-        """The workers of its host, itself included."""
-        return self.sizes[self.hosts[worker]]
-
-    def linked(self, socket: float, to_servers: bool) -> Cluster:
-        """The cluster with all workers there for good, and no link faster than a `socket`."""
-
-        def real(link: NetworkLink) -> NetworkLink:
-            return NetworkLink(min(socket, _PAYLOAD * (link.bandwidth or 2 * socket)), link.latency)
-
-        workers, server = self.cluster.workers, self.cluster.server
-        if server.free and self.cluster.server_host:
-            server = workers[self.hosts.index(self.cluster.server_host)].link
-        inside = self.one_host and (not to_servers or self.beside_server(0))
-        return Cluster(
-            tuple(
-                replace(
-                    worker, link=real(NetworkLink() if inside else worker.link), join=0.0, die=None
-                )
-                for worker in workers
-            ),
-            real(NetworkLink() if inside else server),
-        )
+    cluster = topology.cluster
+    workers = [replace(each, link=real(each.link), join=0.0, die=None) for each in cluster.workers]
+    return replace(cluster, workers=tuple(workers), server=real(topology.server))
 
 
 @dataclass
@@ -89,19 +64,20 @@ class ExchangeModel:
         self, profile: Profile, option: Option, topology: Topology, servers: int, crowding: float
     ) -> None:
         self.spent = Spent()
-        self.cluster = topology.linked(profile.basics.socket, option.exchange == "server")
+        self.cluster = _linked(topology, profile.basics.socket, option.exchange == "server")
         self._profile = profile
         self._basics = profile.basics
         self._option = option
         self._travel = option.travel
-        self._topology = topology
+        self._topology = Topology(self.cluster)
+        self._network = Network(self._topology)
         self._servers = servers
         self._crowding = crowding
         self._strategy = as_strategy(option.choice.strategy)
         self._codec = codec = as_codec(option.choice.codec)
         self._overlaps = self._strategy._options().get("overlap") is not False and not (
             self._strategy._steps_locally
-            or (codec and not (codec._dense and self._basics.size > _OVERLAPS_FROM))
+            or (codec and not (codec._dense and self._basics.size > 2 * CODED_BUCKET_BYTES))
         )
         self._free_at: defaultdict[str, float] = defaultdict(float)
         self._set_up()
@@ -139,6 +115,10 @@ class ExchangeModel:
     def release(self, worker: int, grant: m.Grant, now: float) -> float:
         return self._queue("coordinator", MESSAGE, now)
 
+    def between_passes(self) -> float:
+        """The seconds that the barriers spend on the links."""
+        return self._network.between_passes(range(len(self.cluster.workers)))
+
     def _set_up(self) -> None:
         pass
 
@@ -164,47 +144,52 @@ class ExchangeModel:
 
 
 class Allreduce(ExchangeModel):
+    _network: AllreduceNetwork
+
     def _set_up(self) -> None:
-        topology, workers = self._topology, len(self.cluster.workers)
-        self._network = RingNetwork(self.cluster)
-        self._members = list(range(workers)) if self._codec else topology.leaders
-        self._size = float(self._travel.ring)
-        if self._travel.to_all and not topology.one_host:  # a host's workers share its link
-            self._size *= max(k * (workers - k) for k in topology.sizes.values()) / (workers - 1)
-        links = [self.cluster.workers[worker].link for worker in self._members]
-        self._wire = max(link.seconds(self._size) for link in links)
+        topology, workers = self._topology, range(len(self.cluster.workers))
+        led, options = self._strategy._steps_locally, self._strategy._options()
+        lead: Lead = "coordinator" if led else "spmd" if self._profile.spmd else "pieces"
+        wire = Wire(self._basics.socket) if topology.one_host else topology.wire(workers)
+        traffic, hosts = self._travel.traffic, topology.counts(workers)
+        self._time = allreduce_time(
+            traffic, hosts, wire, lead, self._overlaps, options["algorithm"]
+        )
+        self._overlaps &= bool(self._time.early)
+        self._network = AllreduceNetwork(topology, led)
+        self._members = len(workers) if self._codec else len(hosts)
+        self._wire = self._time.sent / wire.bandwidth
         self._began = self._committed = self._summed = 0.0  # moments of the latest round
 
     def lead(self, worker: int, grant: m.Grant, compute: float) -> float:
-        hidden = self._hidden(self._wire, grant, compute)
-        return hidden / 2 if self._travel.sliced else hidden
+        return self._hidden(self._time.early, grant, compute)
 
     def push(self, worker: int, grant: m.Grant, done: float, now: float) -> float:
         self._began = max(self._began, now)
         if not (self._codec or grant.keep):
             done = self._spend("wire", self._basics.copy, done)
-        if self._wire and not self._basics.gpu:  # sending takes the processor from backward
-            early = min(1.0, (done - now) / self._wire) if self._overlaps else 0.0
-            done = self._spend("wire", early * self._size / self._basics.socket, done)
-        return self._carried(self._network.push(worker, 0, done), done)
+        if self._overlaps and not self._basics.gpu:  # sending takes the processor from backward
+            early = min(1.0, (done - now) / self._time.early) * min(self._time.early, self._wire)
+            done = self._spend(
+                "wire", early / self._wire * self._time.sent / self._basics.socket, done
+            )
+        return self._carried(self._network.push(worker, 0, done, grant.keep), done)
 
     def update(self, update: m.Update, now: float) -> None:
-        workers, members, hops = len(self.cluster.workers), self._members, self._travel.hops
+        workers, time = len(self.cluster.workers), self._time
         self._committed = now
-        if len(members) > 1:  # the order to sum, and word that it is done
-            now = self._queue("coordinator", MESSAGE * (workers + len(members)), now)
-            start = self._began if self._overlaps else self._network.push(members[0], 0, now)
-            lull = max(HOP, hops * HOP - self._wire)
-            start = max(start, now - self._wire) + lull
-            self._network.reduce(members, self._size, hops, start)
-            now = self._network.pull(members[0], 0, now)
+        if self._members > 1:  # the order to sum and word that it is done, or else the headers
+            now = self._queue("coordinator", MESSAGE * (workers + self._members), now)
+            lull = max(HOP, time.crossings * HOP - self._wire)
+            hidden = min(time.early, now - self._began) if self._overlaps else 0.0
+            now = self._network.reduce(range(workers), time.seconds - hidden + lull, now)
         self._summed = now
         self._queue("coordinator", MESSAGE * workers, now)
 
     def release(self, worker: int, grant: m.Grant, now: float) -> float:
         basics, sharers = self._basics, self._topology.neighbours(worker)
         told = self._queue("coordinator", MESSAGE, now)
-        now = self._carried(self._network.pull(worker, 0, told), told)
+        now = self._carried(self._network.pull(worker, 0, told, grant), told)
         if not (grant.version and grant.fetch):  # no update lies before an inner step
             return now
         self.spent.wire += self._summed - self._committed
@@ -220,7 +205,7 @@ class ServersModel(ExchangeModel):
     def _set_up(self) -> None:
         assert self._option.serving
         self._serving = self._option.serving
-        self._network = ServerNetwork(self.cluster, self._basics.share)
+        self._network = ServerNetwork(self._topology, self._basics.share)
         self._versions: defaultdict[int, int] = defaultdict(int)  # that each has
         self._offered = 0
         self._bytes = {"in": 0.0, "out": 0.0}
@@ -238,7 +223,7 @@ class ServersModel(ExchangeModel):
         if self._topology.beside_server(worker):
             return self._spend("wire", self._nearby(worker, size), done)
         self._count("in", size)
-        return self._carried(max(done, self._network.push(worker, size, now)), done)
+        return self._carried(max(done, self._network.push(worker, size, now, grant.keep)), done)
 
     def arrive(self, worker: int, grant: m.Grant, now: float) -> float:
         seconds = 0.0 if grant.keep else self._travel.decode + self._serving.arrival
@@ -267,7 +252,7 @@ class ServersModel(ExchangeModel):
         else:
             now = self._serve(seconds, now)
             self._count("out", size)
-            now = self._carried(self._network.pull(worker, size, now), now)
+            now = self._carried(self._network.pull(worker, size, now, grant), now)
         return self._spend("codec", serving.read * coded, now)
 
     def _shares_memory(self, worker: int) -> bool:
@@ -291,14 +276,16 @@ class ServersModel(ExchangeModel):
 
 
 class GossipModel(ExchangeModel):
+    _network: PeerNetwork
+
     def _set_up(self) -> None:
-        self._network = PeerNetwork(self.cluster)
+        self._network = PeerNetwork(self._topology)
         self._paired = self._strategy._options()["mode"] == "pair"
         self._met: set[int] = set()
         self._gathered = False
 
     def push(self, worker: int, grant: m.Grant, done: float, now: float) -> float:
-        return self._carried(self._network.push(worker, 0, done), done)
+        return self._carried(self._network.push(worker, 0, done, grant.keep), done)
 
     def update(self, update: m.Update, now: float) -> None:
         if update.peer is not None:
@@ -311,7 +298,7 @@ class GossipModel(ExchangeModel):
             self._gathered = True
             self._network.gather(range(len(self.cluster.workers)), basics.size, now)
         now = super().release(worker, grant, now)
-        now = self._carried(self._network.pull(worker, 0, now), now)
+        now = self._carried(self._network.pull(worker, 0, now, grant), now)
         passes = basics.copy + basics.add * (1 + 2 * (worker in self._met))  # with a new snapshot
         self._met.discard(worker)
         return self._spend("wire", passes * grant.fetch, now)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from paceline.coordinator import messages as m
 from paceline.sim.cluster.description import Cluster, Pace
-from paceline.sim.planner.exchanges import EXCHANGES, ExchangeModel, Topology
+from paceline.sim.cluster.topology import Topology
+from paceline.sim.planner.exchanges import EXCHANGES, ExchangeModel
 from paceline.sim.planner.profile import Choice, Option, Profile
 from paceline.sim.virtual.world import SERVER, World
 from paceline.strategies import Sync, as_strategy
@@ -65,20 +66,23 @@ def forecast(setting: Setting, option: Option) -> Forecast:
         round_ = workers * max(strategy._options().get(key, 1) for key in ("steps", "push"))
         short = round_ * max(_LEASES // round_, 1 if round_ > workers else 8)
 
+    first = _ForecastPass(setting, option, strategy, 0)
     if batches > 2 * short:
-        readings = zip(*_ForecastPass(setting, option, strategy, 0).play(2 * short), strict=True)
+        readings = zip(*first.play(2 * short), strict=True)
         totals = [end + (last - half) * (batches / short - 2) for half, last, end in readings]
     else:
-        seeds = range(max(1, 2 * short // max(batches, workers)))
-        passes = [
-            _ForecastPass(setting, option, strategy, seed).play(batches)[-1] for seed in seeds
-        ]
+        seeds = range(1, 2 * short // max(batches, workers))
+        others = [_ForecastPass(setting, option, strategy, seed) for seed in seeds]
+        passes = [each.play(batches)[-1] for each in (first, *others)]
         totals = [sum(column) / len(passes) for column in zip(*passes, strict=True)]
     step, *parts, server, coordinator, link = [total / batches for total in totals]
     compute, wire, codec = [part / max(workers, sum(parts) / step) for part in parts]
     shared = {"coordinator": coordinator, "server": server, "server's link": link}
     waiting = max(0.0, step - compute - wire - codec)
-    return Forecast(option.choice, step, compute, wire, codec, waiting, shared)
+    barriers = first.exchange.between_passes() / (profile.batches or _LONG)
+    return Forecast(
+        option.choice, step + barriers, compute, wire + barriers, codec, waiting, shared
+    )
 
 
 class _ForecastPass:
@@ -86,10 +90,10 @@ class _ForecastPass:
         profile, topology = setting.profile, Topology(setting.cluster)
         self._profile = profile
         self._crowding = setting.crowding
-        self._exchange: ExchangeModel = EXCHANGES[option.exchange](
+        self.exchange: ExchangeModel = EXCHANGES[option.exchange](
             profile, option, topology, setting.servers, setting.crowding
         )
-        cluster = self._exchange.cluster
+        cluster = self.exchange.cluster
         self._machines = cluster.workers
         self._paces = [Pace(machine, seed, rank) for rank, machine in enumerate(cluster.workers)]
         self._world = world = World(cluster)
@@ -101,7 +105,7 @@ class _ForecastPass:
     def play(self, batches: int) -> list[list[float]]:
         """The clock and `Spent`: as the middle batch and the last are lent, and at the end."""
         readings, marks = [], [batches - 1, batches // 2 - 1]
-        world, exchange = self._world, self._exchange
+        world, exchange = self._world, self.exchange
         plan = m.Plan([self._profile.batch or 1] * batches, 0, [batches])
         world.send(m.Arrive("pass", {}, plan=plan))
         while world.for_server or not world.pass_over:
@@ -121,7 +125,7 @@ class _ForecastPass:
         return [*readings, [world.now, *dataclasses.astuple(exchange.spent)]]
 
     def _work(self, worker: int, grant: m.Grant, start: float) -> None:
-        world, exchange, profile = self._world, self._exchange, self._profile
+        world, exchange, profile = self._world, self.exchange, self._profile
         if grant.span is None:
             world.at(start, world.finish_pass, worker)
             return
@@ -137,11 +141,11 @@ class _ForecastPass:
         world.at(done - exchange.lead(worker, grant, compute), self._push, made, grant, done)
 
     def _push(self, made: m.Contribution, grant: m.Grant, done: float) -> None:
-        arrival = self._exchange.push(made.worker, grant, done, self._world.now)
+        arrival = self.exchange.push(made.worker, grant, done, self._world.now)
         self._world.at(arrival, self._arrive, made, grant)
 
     def _arrive(self, made: m.Contribution, grant: m.Grant) -> None:
-        taken = self._exchange.arrive(made.worker, grant, self._world.now)
+        taken = self.exchange.arrive(made.worker, grant, self._world.now)
         self._world.at(taken, self._world.tell, SERVER, made)
 
 

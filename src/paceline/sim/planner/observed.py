@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace as changed
+from statistics import median
 
 import msgspec
 import numpy as np
@@ -9,15 +10,17 @@ from msgspec.structs import replace
 
 from paceline.codecs import as_codec
 from paceline.errors import UsageError
+from paceline.net.peer_state import FASTEST
 from paceline.report.records import Array, RunRecord
 from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
+from paceline.sim.planner.exchanges import PAYLOAD
 from paceline.sim.planner.forecast import Setting, forecast
 from paceline.sim.planner.profile import Choice, Profile
 from paceline.strategies import Sandblaster, as_strategy
 
 _LEAST_UPDATES = 4
 _LATE = 1.5  # times a worker's usual lease, from which on the rest is a delay
-_SLOWEST, _FASTEST = 1e4, 2e10  # bytes a second
+_NARROWEST, _WIDEST = 1e4, 2e10  # bytes a second
 _HALVINGS = 11
 _NOTICEABLE = 1.1  # times the step with free links
 
@@ -89,7 +92,14 @@ class Observed:
         return replace(machine, speed=1 / slowness, delay=_delay(delays, len(own)))
 
     def _linked(self, profile: Profile, cluster: Cluster) -> Cluster:
-        """With the one bandwidth at which the run's own choice is predicted as it was."""
+        """With the links that the workers have measured.
+
+        Their bandwidth may be unknown, or only a lower bound: the workers share a server's link,
+        and nothing beyond `FASTEST` is measured. It is then raised to the one at which the run's
+        own choice is predicted as it was.
+        """
+        links = self._measured_links()
+        known = [link.bandwidth for link in links if link.bandwidth]
         option = next((o for o in profile.options if o.stands_for(self.choice)), None)
         if option is None:
             raise UsageError(
@@ -99,30 +109,56 @@ class Observed:
         servers = self._run.settings.get("servers")
         setting = Setting(profile, cluster, servers if isinstance(servers, int) else 1)
 
-        def at(bandwidth: float) -> Cluster:
-            link = NetworkLink(bandwidth)
-            workers = tuple(replace(worker, link=link) for worker in cluster.workers)
-            return replace(cluster, workers=workers, server=link)
+        def at(least: float) -> Cluster:
+            *own, server = [
+                replace(link, bandwidth=max(least, link.bandwidth or min(known, default=0.0)))
+                for link in links
+            ]
+            workers = [replace(w, link=link) for w, link in zip(cluster.workers, own, strict=True)]
+            return replace(cluster, workers=tuple(workers), server=server)
+
+        if known and min(known) < FASTEST and option.exchange == "allreduce":
+            return at(0.0)
 
         def step(bandwidth: float) -> float:
             return forecast(changed(setting, cluster=at(bandwidth)), option).step
 
-        least, seen = _NOTICEABLE * step(_FASTEST), self._step()
-        low, high = _SLOWEST, _FASTEST
+        least, seen = _NOTICEABLE * step(_WIDEST), self._step()
+        low, high = _NARROWEST, _WIDEST
         for _ in range(_HALVINGS):
             middle = math.sqrt(low * high)
             low, high = (middle, high) if step(middle) > max(seen, least) else (low, middle)
-        if seen < 1.2 * least:
+        if seen < 1.2 * least and not (known and min(known) < FASTEST):
             self.remarks.append(
                 "The links hardly slowed that run, so they may be much faster than is assumed "
                 "here. A short run of plain sync would show."
             )
         return at(math.sqrt(low * high))
 
+    def _measured_links(self) -> list[NetworkLink]:
+        """Each worker's, and last the server's.
+
+        A worker knows only its round trip to the coordinator. Half of the shortest is put down to
+        the head's link, which is right if all hosts are equally far apart.
+        """
+        events = [[e for e in self._run.links if e.worker == rank] for rank in self._ranks]
+        trips = [median([e.round_trip for e in each] or [0.0]) for each in events]
+        rates = [median([e.bandwidth for e in each if e.bandwidth] or [0.0]) for each in events]
+        head = min(filter(None, trips), default=0.0) / 4
+        links = [
+            NetworkLink(rate / PAYLOAD or None, trip / 2 - head if trip else head)
+            for trip, rate in zip(trips, rates, strict=True)
+        ]
+        return [*links, NetworkLink(max(rates) / PAYLOAD or None, head)]
+
     def _step(self) -> float:
-        """Seconds for a batch. The median of several stretches, since epochs end with pauses."""
+        """Seconds for a batch, until any worker was set aside.
+
+        It is the median of several stretches, since epochs end with pauses.
+        """
         updates = self._run.updates
-        last = len(updates.time) - 1
+        left = min([c.time for c in self._run.changes if c.kind == "set aside"], default=math.inf)
+        last = max(_LEAST_UPDATES, int(np.searchsorted(updates.time, left))) - 1
         each = max(1, 4 * len(self.cluster.workers) * (not self.choice.strategy.startswith("sync")))
         first = max(1, last // 10)
         edges = np.linspace(first, last, max(2, min(16, (last - first) // each))).astype(int)
@@ -144,5 +180,5 @@ def _delay(delays: Array, leases: int) -> Delay | None:
     if not len(delays) or (mean := float(delays.mean())) <= 0:
         return None
     variance = math.log1p(float(delays.var()) / mean**2)
-    median = mean * math.exp(-variance / 2)
-    return Delay.lognormal(median, math.sqrt(variance), len(delays) / leases)
+    middle = mean * math.exp(-variance / 2)
+    return Delay.lognormal(middle, math.sqrt(variance), len(delays) / leases)

@@ -157,6 +157,7 @@ class _MeasuringWorld(World):
             options=options,
             refused=refused,
             micro_batch=self._worker.micro_batch,
+            spmd=self._worker.runs_every_batch,
             by_piece=any(
                 isinstance(module, _BY_PIECE) and module.training and getattr(module, "p", 1)
                 for module in replica.model.modules()

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from paceline.codecs import CODECS, as_codec
 from paceline.codecs.collective import Factors
+from paceline.coordinator.exchange_time import Traffic
 from paceline.coordinator.messages import ExchangeName
 from paceline.strategies import Sync, as_strategy
 
@@ -16,6 +17,12 @@ class Choice(Struct, frozen=True):
 
     def __str__(self) -> str:
         return "+".join(filter(None, (self.strategy, self.codec)))
+
+    @property
+    def advisable(self) -> bool:
+        """Whether its strategy and its codec are known to learn about as well as `sync`."""
+        codec = as_codec(self.codec)
+        return as_strategy(self.strategy)._advisable and (codec is None or codec._advisable)
 
     @property
     def exact(self) -> bool:
@@ -42,7 +49,6 @@ class ProfileRequest(Struct, frozen=True):
 
     choices: list[Choice]
     workers: int
-    hosts: int
     servers: int
     whole: bool  # the script's own parallel= is overridden
 
@@ -51,13 +57,10 @@ class Travel(Struct, frozen=True):
     """One worker's gradient on its way: whole, or through a codec."""
 
     size: int  # bytes, as a server gets them
-    ring: int  # that it sends in an allreduce
-    hops: int  # messages of that allreduce that follow one another
-    to_all: bool = False  # they go straight to every other worker, and not round a ring
+    traffic: Traffic  # for an allreduce
     encode: float = 0.0
     decode: float = 0.0  # one payload
     combine: float = 0.0  # all that a worker decodes in an allreduce
-    sliced: bool = False  # half of the bytes are sums, which cannot leave during backward
 
 
 class ServerCosts(Struct, frozen=True):
@@ -110,6 +113,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     options: list[Option]
     refused: dict[str, str] = {}  # the reason, by choice
     micro_batch: int | None = None
+    spmd: bool = False  # under sync, every worker would run the loop's body for each batch
     by_piece: bool = False  # the model has batch statistics or random layers
     own: list[str] = []  # those of compress= and parallel= that the script sets
 

@@ -24,11 +24,12 @@ _FEWEST, _MOST = 48, 2000
 
 
 def entrants(ranked: Sequence[Forecast]) -> list[Forecast]:
-    """The best exact choice, and the fastest others, with at most two of one strategy."""
+    """The best exact choice, and the fastest advisable ones, with at most two of a strategy."""
     chosen: list[Forecast] = []
     for each in ranked:
         alike = [other for other in chosen if other.choice.strategy == each.choice.strategy]
-        if not each.choice.exact and len(chosen) < _OTHERS and len(alike) < 2:
+        wanted = each.choice.advisable and not each.choice.exact
+        if wanted and len(chosen) < _OTHERS and len(alike) < 2:
             chosen.append(each)
     return [*filter(None, [best_exact(ranked)]), *chosen]
 

@@ -1,6 +1,7 @@
 """What a codec does to the gradients of virtual workers, and the bytes that they then send."""
 
 from collections import defaultdict
+from typing import Final
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from paceline.codecs.base import Codec
 from paceline.codecs.collective import Factors, PowerSGD
 from paceline.comm.base import TrainContext
 from paceline.comm.coded.factors import FactorFinder
-from paceline.comm.coded.peers import ring_bytes
 from paceline.comm.coded.slices import SliceErrors, encode_again, is_sliced, slices
+from paceline.comm.coded.taps import pays
 from paceline.comm.compression import Compressor
+from paceline.coordinator.exchange_time import Traffic
 from paceline.coordinator.messages import Contribution, Update
 from paceline.coordinator.team import Team
 from paceline.optim.low_rank import LowRank, wire_bytes
@@ -54,19 +56,21 @@ class Coding:
             decoding.add(payload, held[index], 1.0)
         return saved
 
-    def allreduce(self, contribution: Contribution, workers: int) -> int:
-        """The same, but returns the bytes that this worker sends to all the others."""
-        codec, dense = self._context.codec, contribution.sent
+    def allreduce(self, contribution: Contribution, workers: int) -> Traffic:
+        """The same, but returns what this worker has for an allreduce."""
+        codec = self._context.codec
         held = self._context.gradients.held if contribution.touched else {}
-        buffers = dense - sum([value.nbytes for value in held.values()])
+        if not codec:
+            return Traffic(contribution.sent)
+        dense = sum([value.nbytes for value in held.values()])
+        rest = contribution.sent - dense
         if self._finder:
-            size = self._finder.find(workers) if held else 0
+            traffic = factor_traffic(self._finder, held, rest, workers)
             self._finder.clear()
-            return size + ring_bytes(buffers, workers)
+            return traffic
         if isinstance(codec, PowerSGD):
-            thin = sum([wire_bytes(codec, [v.shape], v.element_size()) for v in held.values()])
-            return ring_bytes(thin + buffers, workers)
-        return bytes_to_all(codec, dense - self.push(contribution), dense, workers)
+            return low_rank_traffic(codec, held, rest)
+        return payload_traffic(codec, dense - self.push(contribution), dense, rest, workers)
 
     def correct(self, update: Update, gradients: dict[int, Tensor], weights: Tensors) -> None:
         """What an allreduce under the codec does to the mean, in the place of `Rule.correct`.
@@ -89,8 +93,24 @@ class Coding:
             gradients[index].copy_(mean)
 
 
-def bytes_to_all(codec: Codec | None, size: int, dense: int, workers: int) -> int:
-    """What a worker sends in an allreduce, for `dense` bytes that it has encoded into `size`."""
-    if codec and is_sliced(codec, workers):
-        return ring_bytes(size, workers)
-    return min(size * (workers - 1), ring_bytes(dense, workers))
+def payload_traffic(codec: Codec, size: int, dense: int, rest: int, workers: int) -> Traffic:
+    """Of `dense` bytes that a codec has encoded into `size`, with `rest` more beside them."""
+    summing: Final = "sliced" if is_sliced(codec, workers) else "gathered"
+    return Traffic(size, summing, dense, rest, codec._dense)
+
+
+def low_rank_traffic(codec: PowerSGD, gradients: Tensors, rest: int) -> Traffic:
+    sizes = [(wire_bytes(codec, [g.shape], g.element_size()), g.nbytes) for g in gradients.values()]
+    thin = [(size, dense) for size, dense in sizes if size < dense]
+    rest += sum([dense for size, dense in sizes if size >= dense])
+    return Traffic(sum([size for size, _ in thin]), "low-rank", sum([d for _, d in thin]), rest)
+
+
+def factor_traffic(finder: FactorFinder, gradients: Tensors, rest: int, workers: int) -> Traffic:
+    """If all workers have as many rows as this one."""
+    if gradients:
+        finder.find(workers)
+    blocks = {i: b for i, b in finder.blocks.items() if pays(len(b) * workers, *gradients[i].shape)}
+    dense = sum([gradients[index].nbytes for index in blocks])
+    rest += sum([gradient.nbytes for gradient in gradients.values()]) - dense
+    return Traffic(sum([block.nbytes for block in blocks.values()]), "factors", dense, rest)

@@ -17,9 +17,10 @@ from paceline.comm.server.ownership import largest_share
 from paceline.comm.server.replies import replies_for
 from paceline.comm.server.store import Store
 from paceline.coordinator import messages as m
+from paceline.coordinator.exchange_time import Lead, Traffic, allreduce_time
 from paceline.optim.rule import Tensors
 from paceline.sim.virtual.coding import Coding
-from paceline.sim.virtual.network import Network, RingNetwork, ServerNetwork
+from paceline.sim.virtual.network import AllreduceNetwork, Network, ServerNetwork
 from paceline.sim.virtual.world import SERVER, World
 from paceline.state import tree
 
@@ -42,6 +43,7 @@ class VirtualExchange(Exchange):
         super().__init__(context)
         self.world = world
         self.modelled = modelled
+        self.spmd = False  # every worker would be running the loop's body for this batch
         self._become = become
         layout = context.replica.layout
         self._store = Store(
@@ -66,10 +68,13 @@ class VirtualExchange(Exchange):
         self._granted = self._started = 0.0  # of the lease in hand
         self._last_grant: m.Grant | None = None
         self._replies = replies_for(context)
-        self._wire_bytes = 0  # the most that a worker sends in this round's allreduce
+        self._traffic = Traffic(0)  # the most that a worker has for this round's allreduce
+        self._keeps = False  # the lease in hand is an inner step
 
     def open(self) -> None:
         self._coding.open()
+        if self._digest:
+            self._network.reopen(self.world.team.live, self.world.now)
         self._store.reload(edited=self._digest != self._context.replica.digest())
         if self._states and self._state_digest != self._digest_state():
             self._states.clear()  # all take the script's edit
@@ -84,11 +89,12 @@ class VirtualExchange(Exchange):
         if self.modelled != "allreduce":
             contribution.sent -= self._coding.push(contribution)
             return
-        wire = self._coding.allreduce(contribution, len(self.world.team.live))
-        self._wire_bytes = max(self._wire_bytes, wire)
-        contribution.sent = contribution.received = (
-            wire if self._context.codec else contribution.sent
-        )
+        workers = len(self.world.team.live)
+        traffic = self._coding.allreduce(contribution, workers)
+        self._traffic = max(self._traffic, traffic, key=lambda each: each.size + each.rest)
+        if self._context.codec:
+            contribution.sent = traffic.sent(workers)
+        contribution.received = contribution.sent
 
     def submit(self, contribution: m.Contribution) -> None:
         world, held = self.world, self._context.gradients.held
@@ -98,7 +104,7 @@ class VirtualExchange(Exchange):
         contribution.fetching = self._started - self._granted
         contribution.waited = self._started - self._rested[world.rank]
         done = self._rested[world.rank] = self._started + contribution.busy
-        world.at(done, self._push, contribution)
+        world.at(done, self._push, contribution, self._keeps)
 
     def next_grant(self) -> m.Grant:
         world, store = self.world, self._store
@@ -160,15 +166,15 @@ class VirtualExchange(Exchange):
     def _choose_network(self) -> Network:
         world, layout = self.world, self._context.replica.layout
         if self.modelled == "shared":
-            return Network()
+            return Network(world.topology)
         if self.modelled == "allreduce":
-            return RingNetwork(world.cluster)
-        return ServerNetwork(world.cluster, largest_share(layout, world.servers))
+            return AllreduceNetwork(world.topology, led=self._context.strategy._steps_locally)
+        return ServerNetwork(world.topology, largest_share(layout, world.servers))
 
-    def _push(self, contribution: m.Contribution) -> None:
+    def _push(self, contribution: m.Contribution, kept: bool) -> None:
         world = self.world
         if contribution.worker in world.team.live:
-            arrival = self._network.push(contribution.worker, contribution.sent, world.now)
+            arrival = self._network.push(contribution.worker, contribution.sent, world.now, kept)
             if arrival > world.now:
                 world.at(arrival, self._arrive, contribution)
             else:
@@ -187,8 +193,21 @@ class VirtualExchange(Exchange):
         for _ in self._store.apply(update):
             pass
         self._context.optimizers.own_keys |= self._store.own_keys
-        size, self._wire_bytes = self._wire_bytes, 0
-        self._network.updated(self.world.team.live, size, self.world.now)
+        if isinstance(self._network, AllreduceNetwork):
+            self._network.reduce(self.world.team.live, self._allreduce_seconds(), self.world.now)
+
+    def _allreduce_seconds(self) -> float:
+        context, topology, live = self._context, self.world.topology, self.world.team.live
+        traffic, self._traffic = self._traffic, Traffic(0)
+        lead: Lead = "spmd" if self.spmd else "pieces"
+        return allreduce_time(
+            traffic,
+            topology.counts(live),
+            topology.wire(live),
+            "coordinator" if context.strategy._steps_locally else lead,
+            context.overlap,
+            context.strategy._options().get("algorithm"),
+        ).seconds
 
     def _release(self, release: m.Release) -> bool:
         """Start a worker's download. Returns whether the script has a lease to work on."""
@@ -198,7 +217,7 @@ class VirtualExchange(Exchange):
         offered = self._fetch(release) if grant.fetch else None
         if grant.fetch:
             self._versions[worker] = grant.version
-        arrival = self._network.pull(worker, self.received, world.now)
+        arrival = self._network.pull(worker, self.received, world.now, grant)
         if worker not in self._rested:
             self._rested[worker] = world.now
         if grant.span is None:
@@ -210,7 +229,7 @@ class VirtualExchange(Exchange):
             return False
         if len(world.team.live) > 1:  # the script's next lease will be another worker's
             grant.ahead = []
-        self._granted, self._started = world.now, arrival
+        self._granted, self._started, self._keeps = world.now, arrival, grant.keep
         self._enter(worker)
         self._swap_in(worker, offered)
         return True

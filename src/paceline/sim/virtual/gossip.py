@@ -23,7 +23,7 @@ class VirtualGossip(VirtualExchange):
         become: Callable[[int, bool], None],
     ) -> None:
         super().__init__(context, world, modelled, become)
-        self._network = self._links = PeerNetwork(world.cluster)
+        self._network = self._links = PeerNetwork(world.topology)
         self._paired = context.strategy._options()["mode"] == "pair"
         self._mixing = Mixing(context.replica.buffers.start)
         self._models: dict[int, list[Tensor]] = {}

@@ -14,6 +14,7 @@ from paceline.coordinator import messages as m
 from paceline.coordinator.coordinator import Coordinator
 from paceline.errors import RunFailed
 from paceline.sim.cluster.description import Cluster, Pace
+from paceline.sim.cluster.topology import Topology
 
 SERVER = m.server_address(0)
 
@@ -39,6 +40,7 @@ class World:
         duration: float | None = None,
     ) -> None:
         self.cluster = cluster
+        self.topology = Topology(cluster)
         self.servers = servers
         self.coordinator = Coordinator(cluster.founders, 1, math.inf)
         self.team = self.coordinator.team
