@@ -15,7 +15,10 @@ from paceline.coordinator import packing
 from paceline.coordinator.messages import ExchangeName
 from paceline.errors import UsageError
 from paceline.optim import look_ahead
-from paceline.strategies import BUILT_IN, EASGD, Sandblaster
+from paceline.state.optimizers import Optimizers
+from paceline.state.replica import Replica
+from paceline.strategies import BUILT_IN, EASGD, Auto, Sandblaster, Sync
+from paceline.strategies.background import Background
 from paceline.strategies.base import Strategy
 from paceline.worker.placement import Placement
 
@@ -163,6 +166,33 @@ def _codec_refusal(context: TrainContext, exchange: ExchangeName) -> str | None:
             "without dampening, maximize or hooks, and dense gradients. Use top-k, which suits any."
         )
     return None
+
+
+def obstacle_to_background(
+    replica: Replica, optimizers: Optimizers, split: object, micro_batch: int | None
+) -> str | None:
+    """What keeps workers from averaging their weights in the background, with the fix."""
+    layers = [m for m in replica.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    obstacles = {
+        "parallel=, whose groups share gradients": split,
+        "micro_batch=. Accumulate by counting batches instead": micro_batch,
+        "sparse gradients. Use sparse=False": any(layer.sparse for layer in layers),
+        "complex parameters. Store them with torch.view_as_real": any(
+            parameter.is_complex() for parameter in replica.parameters
+        ),
+        "an optimizer that may keep a copy of the weights. Use one of torch's own but LBFGS, or "
+        "LARS, without hooks": not optimizers.stock,
+    }
+    return next((text for text, applies in obstacles.items() if applies), None)
+
+
+def background_or_sync(strategy: Background, obstacle: str | None, remarks: list[str]) -> Strategy:
+    if not obstacle:
+        return strategy
+    if not isinstance(strategy, Auto):
+        raise UsageError(f"{strategy.name} does not go with {obstacle}.")
+    remarks.append(f"auto stays with sync, since its other methods do not go with {obstacle}")
+    return Sync(balance=strategy.balance)
 
 
 def require_returnable(context: TrainContext, servers: int) -> None:

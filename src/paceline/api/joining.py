@@ -18,6 +18,7 @@ from paceline.codecs import as_codec
 from paceline.codecs.base import Codec
 from paceline.codecs.kernels import compile_for
 from paceline.comm.allreduce.worker import AllreduceExchange
+from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.coded.worker import CodedExchange
 from paceline.comm.gossip.worker import GossipExchange
@@ -48,6 +49,7 @@ from paceline.state.remote_state import RemoteOptimizerState
 from paceline.state.replica import Replica
 from paceline.state.saving import require_savable
 from paceline.strategies import Sync, as_strategy
+from paceline.strategies.background import Background
 from paceline.strategies.base import Strategy
 from paceline.version import __version__
 from paceline.worker import placement
@@ -129,6 +131,11 @@ def join(
         remarks.append(f"--compress {place.compress} takes the place of the script's {own_codec}")
     split = _split_of(parallel, place, remarks)
     chosen = chosen._resolved(_learning_rate(optimizers))
+    if isinstance(chosen, Background) and place:
+        obstacle = capabilities.obstacle_to_background(replica, optimizers, split, micro_batch)
+        chosen = capabilities.background_or_sync(chosen, obstacle, remarks)
+    if isinstance(chosen, Background) and isinstance(place, Simulation):
+        raise UsageError(f"{chosen.name} cannot be simulated. Use paceline run.")
     options = chosen._options()
     clip_norm = None if clip_norm is None else float(clip_norm)
     remote_state, overlap = (
@@ -350,6 +357,8 @@ def _exchange(
         return kind(context, link, place.address)
     if settings.exchange == "gossip":
         return GossipExchange(context, link, place.address, place.secret, place.timeout)
+    if isinstance(context.strategy, Background):
+        return BackgroundExchange(context, link, place.address, place.secret, place.timeout)
     group = CodedExchange if context.codec else AllreduceExchange
     if context.outer:
         group = OuterCodedExchange if context.codec else OuterAllreduceExchange

@@ -4,6 +4,7 @@ from paceline.codecs.base import Codec
 from paceline.codecs.collective import Factors
 from paceline.coordinator.messages import ExchangeName
 from paceline.strategies import DCASGD, EASGD, Sandblaster
+from paceline.strategies.background import Background
 from paceline.strategies.base import Strategy
 
 
@@ -13,6 +14,8 @@ def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | N
         return "nothing travels. Leave out the codec."
     if exchange == "gossip":
         return "peers average their weights whole. Use local-sgd, or leave out the codec."
+    if isinstance(strategy, Background):
+        return "it quantises by itself. Leave out the codec."
     if isinstance(strategy, EASGD):
         return "the centre must gain exactly what the worker gives up. Use local-sgd."
     if isinstance(strategy, Sandblaster):

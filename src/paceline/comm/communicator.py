@@ -86,6 +86,16 @@ class Communicator:
         for peer in self._peers.values():
             peer.on_failure = callback
 
+    def on_channel(self, channel: int) -> "Communicator":
+        """Of the same members, for calls that need no common order with this one's."""
+        peers = [self._peers.get(position) for position in range(self.size)]
+        return Communicator(self._mesh, peers, self._scope[0], channel)
+
+    @property
+    def owners(self) -> list[int]:
+        """The members that combine the parcels of `reduce_with`."""
+        return list(range(self.size)) if self.root is None else [self.root]
+
     def algorithm_for(self, nbytes: int, crossing: int = 0) -> str:
         return algorithm_for(nbytes, self.size, self.root is not None, crossing)
 
@@ -115,6 +125,16 @@ class Communicator:
     def reduce_scatter(self, pieces: Sequence[Tensor]) -> Future[None]:
         """Each member has a piece for each. Its own becomes the sum of all those for it."""
         return self._run(self._reduce_scatter(next(self._operations), pieces))
+
+    def reduce_with(
+        self, parcels: Sequence[Buffer], combine: Callable[[list[memoryview]], bytes]
+    ) -> Future[list[memoryview]]:
+        """Each member has a parcel for each of the `owners`, and gets what each makes of its own.
+
+        `combine` runs on the event loop, so it must be brief.
+        """
+        views = dict(zip(self.owners, [memoryview(each) for each in parcels], strict=True))
+        return self._run(self._reduce_with(next(self._operations), views, combine))
 
     def all_gather(self, data: Buffer) -> Future[list[memoryview]]:
         """Every member's bytes, which may differ in length."""
@@ -228,6 +248,26 @@ class Communicator:
         own = pieces[self.position]
         views = await self._all_to_all(operation, 0, [bytes_of(piece) for piece in pieces])
         add_in_order(own, views, self.position)
+
+    async def _reduce_with(
+        self,
+        operation: int,
+        views: dict[int, memoryview],
+        combine: Callable[[list[memoryview]], bytes],
+    ) -> list[memoryview]:
+        owners = [other for other in self.others if other in views]
+        sending = [self._send(owner, operation, 0, [views[owner]]) for owner in owners]
+        if self.position in views:
+            terms = [views[self.position]] * self.size
+            for other in self.others:
+                (terms[other],) = await self._receive(other, operation, 0)
+            views[self.position] = own = memoryview(combine(terms))
+            sending += [self._send(other, operation, 1, [own]) for other in self.others]
+        for owner in owners:
+            (views[owner],) = await self._receive(owner, operation, 1)
+        for sent in sending:
+            await sent
+        return list(views.values())
 
     async def _broadcast(self, operation: int, flat: Tensor, root: int) -> None:
         if self.position != root:

@@ -40,7 +40,7 @@ class GroupExchange(Exchange):
         self._rank = rank
         self._secret = secret
         self._timeout = timeout
-        self._algorithm: str | None = context.strategy._options()["algorithm"]
+        self._algorithm: str | None = context.strategy._options().get("algorithm")
         self._catchup_source = CatchupSource(context, link, self._listen, timeout)
         self.protocol = SpmdProtocol(rank, self, link.inbox, link.send)  # type: ignore[arg-type]
         self._regroup = Regroup(0, [[rank]], False, False)
@@ -151,9 +151,10 @@ class GroupExchange(Exchange):
         if regroup.reconnect and self._nccl:
             self._nccl.abort()
             self._nccl = None
-        if len(regroup.hosts) == 1:
-            return []
-        return [self._listen().endpoint]
+        return [self._listen().endpoint] if self._needs_mesh(regroup) else []
+
+    def _needs_mesh(self, regroup: Regroup) -> bool:
+        return len(regroup.hosts) > 1
 
     def _listen(self) -> Mesh:
         self._mesh = self._mesh or Mesh(self._link.local_host, self._secret, self._timeout)

@@ -101,6 +101,7 @@ class WindowState:
         self.terms = terms
         self.version, self.steps = terms.start.version, terms.start.steps
         self.rounds: deque[dict[int, Span]] = deque()  # the first is the present one
+        self.put_off: deque[dict[int, Span]] = deque()  # earlier ones, that are not committed
         self.final = self.recalled = False
         self.begun = False  # the present round
         self.left = False
@@ -147,6 +148,10 @@ class GroupProtocol:
         """This worker has asked for a pause, which is to come after the round in hand."""
         if self._window:
             self._window.recalled = True
+
+    def report_failure(self, why: str) -> None:
+        """A link has failed, so the coordinator is to form a new group."""
+        self._send(Reduced(self._generation, 0, why))
 
     def next_grant(self) -> Steps[Grant]:
         while True:
@@ -238,6 +243,7 @@ class GroupProtocol:
         rank, start = self._rank, window.terms.start
         metrics = start.metrics | window.tally.metrics_for_scripts()
         grant = Grant(window.rounds[0].get(rank), window.version, window.steps, metrics)
+        grant.version += len(window.put_off)
         grant.workers = len(self._members)
         coming = range(1, min(window.terms.prefetch + 1, len(window.rounds)))
         grant.ahead = [span for n in coming if (span := window.rounds[n].get(rank))]
@@ -318,7 +324,7 @@ class GroupProtocol:
                 return
             if done and not reported:
                 reported = True
-                self._send(Reduced(self._generation, 0, str(future.exception())))
+                self.report_failure(str(future.exception()))
             if done and window.settle:  # of two workers, only the other got the sum
                 self._send(Gone(self._rank, f"it has missed an update: {future.exception()}"))
                 while True:

@@ -50,7 +50,11 @@ class SpmdProtocol(GroupProtocol):
 
     @property
     def version(self) -> int:
-        return self._open.version
+        return self._open.version + len(self._open.put_off)
+
+    @property
+    def generation(self) -> int:
+        return self._generation
 
     @property
     def steps(self) -> int:
@@ -74,11 +78,33 @@ class SpmdProtocol(GroupProtocol):
     def next_round(self) -> Steps[Grant | None]:
         """None if the window has no more. The grant has no span if this worker has no rows."""
         window = self._open
-        while not (window.rounds or window.final):
-            window.starved = True
+        while self.starves():
             if not self._hear_one():
                 yield
         return self._grant(window) if window.rounds else None
+
+    def starves(self) -> bool:
+        """Whether the next round has yet to come. The coordinator will learn of that."""
+        window = self._open
+        window.starved |= (starves := not (window.rounds or window.final))
+        return starves
+
+    def hear_all(self) -> None:
+        """While no sync point is open."""
+        while self._hear_one():
+            pass
+
+    def put_off(self) -> None:
+        """The round in hand has ended, and is committed later."""
+        self._open.put_off.append(self._open.rounds.popleft())
+
+    def forget_put_off(self) -> None:
+        """They lie beyond the end of the loop."""
+        self._open.put_off.clear()
+
+    def ask_ahead(self, lag: int) -> None:
+        """Up to so many rounds will be put off, and the window must reach beyond them."""
+        self._send(Stepped(self._open.version, [], lag=lag))
 
     def await_group(self) -> Steps[None]:
         """Before each sync point."""
@@ -91,6 +117,7 @@ class SpmdProtocol(GroupProtocol):
         window = self._open
         own = RoundHeader(ready, window.recalled, window.starved, None, payload)
         own.crossing = self._backend.crossing_bytes()
+        window.starved &= not window.put_off
         yield from self._complete(self._gather(window, msgspec.msgpack.encode(own)))
         return self._latest
 
@@ -109,11 +136,12 @@ class SpmdProtocol(GroupProtocol):
     def commit(self, ready: dict[int, GradientReady]) -> None:
         """The body has ended. All workers must pass the same."""
         window = self._open
-        spans, starved = window.rounds.popleft(), any(header.starved for header in self._latest)
+        window.starved &= bool(window.put_off)
+        spans = (window.put_off or window.rounds).popleft()
+        starved = any(header.starved for header in self._latest)
         made = [each.contribution for each in ready.values()]
         window.version += 1
         window.steps += any(each.made == "gradient" for each in made)
-        window.starved = False
         self.next_batch = 1 + max(span.batch for span in spans.values())
         headers = [RoundHeader(each, False, starved, None) for each in ready.values()]
         window.unconfirmed.append(headers)

@@ -114,9 +114,9 @@ class Ledger:
         if avoid is not None:
             self._avoiding.add(span)
 
-    def requeue(self, spans: list[Span], epoch_ends: list[int]) -> list[int]:
-        """Have lost rows join a later batch. Returns that of each span."""
-        targets = requeue(self.sizes, epoch_ends, spans, self.next_batch)
+    def requeue(self, spans: list[Span], epoch_ends: list[int], batch: int) -> list[int]:
+        """Have lost rows join that batch, if they can. Returns the batch of each span."""
+        targets = requeue(self.sizes, epoch_ends, spans, batch)
         for span, target in zip(spans, targets, strict=True):
             self.origins[target] = self.origins.get(span.batch, span.batch)
         return targets
@@ -320,12 +320,12 @@ class StreamLedger(Ledger):
             self._answered = max(self._answered, lease.span.batch + 1)
         return lease
 
-    def requeue(self, spans: list[Span], epoch_ends: list[int]) -> list[int]:
+    def requeue(self, spans: list[Span], epoch_ends: list[int], batch: int) -> list[int]:
         """The workers know which batch has room for the rows, or make one more."""
         self._sizes.length = ENDLESS
         for span in spans:
-            self.origins[self.next_batch] = self.origins.get(span.batch, span.batch)
-        return [self.next_batch] * len(spans)
+            self.origins[batch] = self.origins.get(span.batch, span.batch)
+        return [batch] * len(spans)
 
     def settled(self, staged: Iterable[Span]) -> int:
         leases = [*self.leases.values(), *self.overtaken.values()]

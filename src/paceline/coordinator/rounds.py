@@ -184,6 +184,14 @@ class SpmdEnd(Struct, array_like=True):
     exhausted: bool = False  # the workers' local data has ended
     driven: bool = False  # the script calls `run.step`, so it needs no more such windows
     overflowed: float = 0.0  # the loss scale of `run.step` at which the last batch has
+    spread: bool = False  # lost rows may be of many batches, and are too many to join one
+
+    def moves(self) -> list[list[Span]]:
+        """The rows that join the next batch, those that join the one after, and so on."""
+        groups: dict[int, list[Span]] = {}
+        for span in self.lost + self.counted:
+            groups.setdefault(span.batch if self.spread else 0, []).append(span)
+        return list(groups.values())
 
 
 class Stepped(Message):
@@ -203,6 +211,7 @@ class Stepped(Message):
     serial: int = 0  # the all-gathers that it has finished
     latest: list[RoundHeader] = field(default_factory=list)  # of the last of those
     end: SpmdEnd | None = None
+    lag: int = 0  # from now on it may be so many rounds beyond the last that it has reported
 
 
 class Recall(Message):

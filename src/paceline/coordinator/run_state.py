@@ -45,6 +45,7 @@ class RunState:
     lag: float = 0.0  # the mean staleness of about the last contribution of each worker
     too_stale: int = 0  # contributions that were thrown away
     window_length: int = 3  # the fewest rounds that workers are to have in hand
+    window_lag: int = 0  # as in `Stepped`
     timesheet: Timesheet = field(default_factory=Timesheet)
     link_log: LinkLog = field(default_factory=LinkLog)
     draws: Draws = field(default_factory=Draws)
@@ -160,5 +161,5 @@ def route_for(
         return SharedRoute(team, out, sites, strategy)
     if policy.own_steps:
         return OuterRoute(team, out, sites, overlap=False, coded=settings.codec is not None)
-    overlap = settings.options["overlap"] is not False and not settings.parallel
+    overlap = settings.options.get("overlap") is not False and not settings.parallel
     return AllreduceRoute(team, out, sites, overlap, coded=settings.codec is not None)

@@ -35,6 +35,7 @@ class SpmdWindow(OpenWindow):
         if stepped.answers:
             self._answers[worker] = stepped
             return
+        self._run_state.window_lag = stepped.lag or self._run_state.window_lag
         self._note_rounds(stepped)
         if stepped.left:
             self._positions[worker] = stepped
@@ -77,8 +78,8 @@ class SpmdWindow(OpenWindow):
             ledger.end_at(ledger.next_batch)
         for span in end.counted:
             self._tally.withdraw(span)
-        if spans := end.lost + end.counted:
-            targets = ledger.requeue(spans, self._scene.epoch_ends)
+        for later, spans in enumerate(end.moves()):
+            targets = ledger.requeue(spans, self._scene.epoch_ends, ledger.next_batch + later)
             self._tally.recount()
             run_state.out.record("requeued", spans=spans, batches=targets)
         if end.exhausted and isinstance(ledger, LocalLedger):

@@ -74,7 +74,7 @@ class OpenWindow:
         if self.rounds and (control.wanted(log.steps) or control.catchup_wanted):
             self._recalled = True
             self._broadcast(Recall(urgent=False))
-        least = run_state.window_length + self._scene.prefetch
+        least = run_state.window_length + run_state.window_lag + self._scene.prefetch
         if self._final or (len(self.rounds) > least and not self._recalled):
             return
         self._final = self._recalled

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
-import msgspec
 from torch import nn
 from torch.optim import Optimizer
 
@@ -18,7 +17,6 @@ from paceline.errors import UsageError
 from paceline.integrations.results import Results
 from paceline.integrations.updates import MicroBatchPiece, UpdateRows, pieces_of
 from paceline.state import tree
-from paceline.strategies import Sync
 from paceline.worker import placement
 from paceline.worker.loops import body_has_whole_gradient
 from paceline.worker.passes import Pass
@@ -103,8 +101,7 @@ class FrontEnd:
         self.run._open()
         self.results = Results(self.run)
         self._epochs: Iterator[int] = iter(())
-        strategy = self._worker.context.strategy
-        self.lockstep = isinstance(strategy, Sync) and strategy.split
+        self.lockstep = self._worker.context.strategy._cuts
         """Whether every worker runs the framework's loop for every batch."""
 
     @property
@@ -184,8 +181,8 @@ class FrontEnd:
     def from_all(self, value: Any) -> list[Any]:
         """Every worker's, in a batch that all of them run."""
         group = self.current.group if self.in_batch and self.run.workers > 1 else None
-        found = group.all_gather(packed(value)) if group else None
-        return [unpacked(found[worker]) for worker in sorted(found)] if found else [value]
+        found = group.all_gather(tree.pack(value)) if group else None
+        return [tree.unpack(found[worker]) for worker in sorted(found)] if found else [value]
 
     def outputs(self, loader: Any, function: Callable[[int, Any], Any]) -> dict[int, Any]:
         """What the function gives for each of the loader's batches and its number. The workers
@@ -241,11 +238,3 @@ class Lookahead:
         for number, (batch, following) in enumerate(pairs, 1):
             self.length = number if following is end else self.length
             yield batch
-
-
-def packed(value: object) -> bytes:
-    return msgspec.msgpack.encode(tree.encode(value, "the framework's state"))
-
-
-def unpacked(data: bytes) -> Any:
-    return tree.decode(msgspec.msgpack.decode(data))

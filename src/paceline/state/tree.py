@@ -91,6 +91,15 @@ def decode(blob: Blob) -> Any:
         raise ProtocolError(f"encoded state is damaged: {error}") from None
 
 
+def pack(tree: object, name: str = "the state") -> bytes:
+    """As one string of bytes."""
+    return msgspec.msgpack.encode(encode(tree, name))
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    return decode(msgspec.msgpack.decode(data))
+
+
 def skeleton(tree: object, name: str, put: Put) -> Any:
     """The leaves are not copied. Raises as `encode` does."""
     try:

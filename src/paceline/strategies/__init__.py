@@ -3,9 +3,11 @@
 from paceline.coordinator import spec
 from paceline.strategies.adaptive import Adaptive
 from paceline.strategies.asynchronous import Async
+from paceline.strategies.auto import Auto
 from paceline.strategies.backup import Backup
 from paceline.strategies.base import Strategy
 from paceline.strategies.dc_asgd import DCASGD
+from paceline.strategies.delayed import Delayed
 from paceline.strategies.downpour import Downpour
 from paceline.strategies.easgd import EASGD
 from paceline.strategies.gossip import Gossip
@@ -15,10 +17,14 @@ from paceline.strategies.sandblaster import Sandblaster
 from paceline.strategies.smooth_switch import SmoothSwitch
 from paceline.strategies.softsync import Softsync
 from paceline.strategies.ssp import SSP
+from paceline.strategies.streaming_diloco import StreamingDiLoCo
 from paceline.strategies.sync import Sync
 
 _KINDS: tuple[type[Strategy], ...] = (
     Sync,
+    Auto,
+    Delayed,
+    StreamingDiLoCo,
     Async,
     SmoothSwitch,
     Adaptive,

@@ -181,6 +181,11 @@ class Strategy(ABC):
         return spec.render(self.name, self)
 
     @property
+    def _cuts(self) -> bool:
+        """Whether its policy `cuts`."""
+        return False
+
+    @property
     def _looks_ahead(self) -> bool:
         return False
 

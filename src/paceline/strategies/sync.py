@@ -31,6 +31,10 @@ class Sync(Strategy):
     algorithm: Algorithm | None = None
     overlap: bool | None = None
 
+    @property
+    def _cuts(self) -> bool:
+        return self.split
+
     def _exchanges(self) -> tuple[ExchangeName, ...]:
         return exchanges_for(self.via, self.algorithm, ("allreduce", "server"))
 

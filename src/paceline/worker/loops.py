@@ -23,7 +23,7 @@ from paceline.recovery.resume.places import CLOSING, CallSite, Place, Places
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.state import randomness
 from paceline.state.schedulers import held_still
-from paceline.strategies import Sandblaster, Sync
+from paceline.strategies import Sandblaster
 from paceline.worker.data import order as orders
 from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
 from paceline.worker.data.rows import RowFinder, time_first_layer
@@ -434,9 +434,9 @@ class Loops:
     def _stream_feed(self, reader: Reader) -> StreamFeed:
         worker, streams = self._worker, self._session.streams
         strategy = worker.context.strategy
-        splits = bool(streams) and isinstance(strategy, Sync) and strategy.split
+        splits = bool(streams) and strategy._cuts
         cuts = splits or bool(worker.micro_batch)
-        keeps = bool(streams) or not isinstance(strategy, Sync)
+        keeps = bool(streams) or not strategy._lockstep
         finder = RowFinder(time_first_layer(worker.context.replica.model))
         return StreamFeed(reader, finder, worker.micro_batch, keeps, cuts, streams)
 
@@ -487,7 +487,7 @@ def body_has_whole_gradient(worker: Worker) -> bool:
 
 def _kind_of_pass(worker: Worker, feed: Feed | None = None) -> type[Pass]:
     exchange, strategy, codec = worker.exchange, worker.context.strategy, worker.context.codec
-    cuts = isinstance(strategy, Sync) and strategy.split
+    cuts = strategy._cuts
     if isinstance(exchange, SplitExchange):
         return SplitPass
     if type(exchange) is LocalExchange:

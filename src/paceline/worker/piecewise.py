@@ -13,7 +13,6 @@ from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import Grant, Span
 from paceline.errors import UsageError
 from paceline.state.gradients import all_finite
-from paceline.strategies import Sync
 from paceline.worker.cutting.pieces import PieceTurn
 from paceline.worker.cutting.turns import Turn
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed
@@ -76,8 +75,7 @@ class PiecewisePass(Pass):
         return None
 
     def _has_pieces(self) -> bool:
-        worker, strategy = self._worker, self._worker.context.strategy
-        cuts = isinstance(strategy, Sync) and strategy.split
+        worker, cuts = self._worker, self._worker.context.strategy._cuts
         return bool(worker.micro_batch) or (cuts and type(worker.exchange) is not LocalExchange)
 
     def _run(self) -> Iterator[Any]:

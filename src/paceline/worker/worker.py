@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from paceline.api.checks.guards import Guards
+from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.base import Exchange, TrainContext
 from paceline.coordinator.messages import Contribution, Remark
 from paceline.errors import UsageError
@@ -82,6 +83,7 @@ class Worker:
         """Raises `UsageError` if the script has shown the other form. `why` it must be "run"."""
         if self.form == "unknown":
             self.form, self._why_form = form, why
+            self.must_meet |= form == "run" and isinstance(self.exchange, BackgroundExchange)
         elif form not in (self.form, "unknown"):
             raise UsageError(
                 f"the script steps its own optimizer or scaler, but {why or self._why_form}."

@@ -3,7 +3,7 @@
 from typing import Any
 
 from paceline.integrations.attributes import numbers_in, restore_tensors, tensors_in
-from paceline.integrations.front_end import packed, unpacked
+from paceline.state import tree
 
 
 class LightningProgress:
@@ -28,10 +28,10 @@ class LightningProgress:
             "module": _own_numbers(module),
             "metrics": dict(trainer.callback_metrics),
         }
-        return {"packed": packed(state)}
+        return {"packed": tree.pack(state)}
 
     def load_state_dict(self, saved: dict[str, bytes]) -> None:
-        trainer, state = self._trainer, unpacked(saved["packed"])
+        trainer, state = self._trainer, tree.unpack(saved["packed"])
         restore_counters(trainer, state["counters"])
         for callback in trainer.callbacks:
             vars(callback).update(state["numbers"].get(callback.state_key, {}))

@@ -7,9 +7,10 @@ from typing import Any
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback
 
 from paceline.integrations.attributes import numbers_in, restore_tensors, tensors_in
-from paceline.integrations.front_end import FrontEnd, packed, unpacked
+from paceline.integrations.front_end import FrontEnd
 from paceline.integrations.hooks import Hooks
 from paceline.integrations.trainer.steps import TrainerSteps
+from paceline.state import tree
 
 _COUNTERS = (
     *("_total_loss_scalar", "_initial_global_step", "_globalstep_last_logged"),
@@ -43,7 +44,7 @@ class TrainerProgress:
             "loss": float(getattr(trainer, "_tr_loss", 0.0)),
             "first_step": self._first_step,
             "callbacks": {name: numbers_in(each) for name, each in self._deciders().items()},
-            "tensors": packed(
+            "tensors": tree.pack(
                 {name: tensors_in(each, trainer.model) for name, each in self._deciders().items()}
             ),
         }
@@ -56,7 +57,7 @@ class TrainerProgress:
         vars(trainer).update(saved["counters"])
         if hasattr(trainer, "_tr_loss"):
             trainer._tr_loss.fill_(saved["loss"])
-        tensors = unpacked(saved["tensors"])
+        tensors = tree.unpack(saved["tensors"])
         for name, callback in self._deciders().items():
             restore_tensors(callback, trainer.model, tensors.get(name, {}))
             vars(callback).update(saved["callbacks"].get(name, {}))

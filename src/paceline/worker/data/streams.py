@@ -241,6 +241,8 @@ class StreamFeed(Feed):
         lost = [part for span in spans for part in self._parts(self._real(span))]
         self._losses.setdefault(batch, []).extend(part for part in lost if part.size)
         self._past_end = False
+        while self._next_round > batch and not self._rounds[self._next_round - 1]:
+            self._next_round -= 1  # it was beyond the end, and may now get those rows
 
     def is_added(self, batch: int) -> bool:
         return batch in self._added

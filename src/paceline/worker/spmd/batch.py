@@ -28,6 +28,7 @@ class Batch:
         self.contribution = contribution
         self.ready: dict[int, GradientReady] | None = None  # every worker's, once they have met
         self.unit = 0.0  # what this worker's gradient counts for, in the backward pass in hand
+        self.loaded = False  # the body has been given its rows
         self.in_backward = False
         self.trained = False  # it has had a backward pass
         self.careful = False  # the workers also meet at each step, and at the body's end
@@ -58,6 +59,7 @@ class Batch:
         # Under `run.step` no death changes the weights, even between two backward passes.
         driven = any(note.form == "run" and note.must_meet for note in notes.values())
         lost = (driven or self.gathered) and not notes.keys() >= self.spans.keys()
+        lost &= not meeting.apart
         too_late = self.stepped or (self.trained and (not driven or bool(self._gradients.pending)))
         if (own.accounts and settled) or meeting.skippers:
             # A later account has the metrics of `run.step`. A worker lost since still counts.
@@ -65,6 +67,7 @@ class Batch:
             self.ready = (self.ready or {}) | ready
         self.careful |= any(note.form != "script" or not note.finite for note in notes.values())
         has_rows = any(each.contribution.samples for each in (self.ready or {}).values())
+        has_rows |= meeting.apart  # others have, and this worker's schedule must keep up
         self.spoiled = lost and not (too_late or meeting.skippers)
         self.dropped = bool(meeting.skippers) or (trains and not has_rows) or self.spoiled
         self.trained |= trains and not self.dropped

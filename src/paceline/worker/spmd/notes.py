@@ -28,6 +28,7 @@ Kind = Literal[
     "left",
     "open",
     "close",
+    "accounts",
 ]
 
 _DOINGS: dict[Kind, str] = {
@@ -42,6 +43,7 @@ _DOINGS: dict[Kind, str] = {
     "left": "has left the loop",
     "open": "is about to begin a batch",
     "close": "has ended the body",
+    "accounts": "has ended the body",
 }
 _COLLECTIVES = (
     "That also holds for run.gather, whose tensors may differ only in their number of rows, and "
@@ -93,6 +95,7 @@ class Note(Struct, array_like=True):
     pooled: dict[int, int] = field(default_factory=dict)  # as `RunningVariances.prepare` gives
     must_meet: bool = False  # as in `Worker`
     alike: dict[int, str] = field(default_factory=dict)  # digests of buffers that need no mean
+    progress: bytes = b""  # as `spmd.background.Progress`
 
     @property
     def accounts(self) -> bool:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from paceline.api.checks.guards import arguments_of
 from paceline.comm.averaging import Terms
+from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.base import step_whole
 from paceline.comm.group import GroupExchange
 from paceline.coordinator.messages import names_of
@@ -30,6 +31,7 @@ from paceline.worker.cutting.meetings import SharedTurn
 from paceline.worker.cutting.pieces import load_initial
 from paceline.worker.data.feed import Feed
 from paceline.worker.piecewise import PiecewisePass
+from paceline.worker.spmd.background import BackgroundWindow
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.hooks import Backward, intercepting_backward
@@ -82,7 +84,7 @@ class SpmdPass(PiecewisePass):
             self._open_window()
         if self._hand:
             self._finish_batch(self._hand)
-        if hand := self._next_batch():
+        while hand := self._next_batch():
             self._finish_batch(hand)
         self._close_window()
 
@@ -93,7 +95,12 @@ class SpmdPass(PiecewisePass):
     def _open_window(self) -> None:
         worker = self._worker
         assert isinstance(worker.exchange, GroupExchange)
-        self._window, self._in_window = WorkerWindow(worker, worker.exchange, self._feed), True
+        if isinstance(worker.exchange, BackgroundExchange):
+            self._window = BackgroundWindow(worker, worker.exchange, self._feed)
+        else:
+            self._window = WorkerWindow(worker, worker.exchange, self._feed)
+        self._in_window = True
+        self._window.open()
         self._sharing = Sharing(worker, self._window, self._meet)
         self._summands = Summands(worker, self._window, self._sharing)
         if self._feed.has_more() is not None:
@@ -120,6 +127,7 @@ class SpmdPass(PiecewisePass):
             self._worker.must_meet, window.last = False, True
 
     def _close_window(self) -> None:
+        self._window.bring_together()
         self._sharing.send_pending("close")
         self._in_window = False
         self._window.close()
@@ -136,9 +144,9 @@ class SpmdPass(PiecewisePass):
 
     def _has_rows(self, hand: Batch) -> bool:
         """A round beyond the end of a stream has none, and the workers only agree on that."""
-        end, batch = self._window.end, hand.grant.settled
+        end, batch, first = self._window.end, hand.grant.settled, self._window.first_open_batch
         pending = [span for _, span in self._sharing.unsent] + end.lost + end.counted
-        self._feed.release(min([batch, *(span.batch for span in pending)]))
+        self._feed.release(min([batch if first is None else first, *(s.batch for s in pending)]))
         with self._worker.session.watchdog.during("script"):
             return self._feed.reaches(batch)
 
@@ -150,6 +158,7 @@ class SpmdPass(PiecewisePass):
         self._enter_piece(span := own or min(hand.spans.values(), key=lambda span: span.size))
         batch, size = self._feed.load_or_repeat(span, hand.grant.ahead)
         self._size = hand.contribution.samples = size if own else 0
+        hand.loaded = True
         self._weight = self._weight_of(batch) if self._size else 0.0
         hand.unit = hand.contribution.weight = self._weight
         averager.rows, averager.share = self._size, self._feed.share_of(span)
@@ -229,7 +238,7 @@ class SpmdPass(PiecewisePass):
         if hand.in_backward:
             raise UsageError(
                 "an optimizer stepped during backward(), before the workers could share that "
-                "gradient. StepCall it afterwards."
+                "gradient. Call it afterwards."
             )
         worker.choose_form("script")
         with self._turn.check.paused():
@@ -241,7 +250,8 @@ class SpmdPass(PiecewisePass):
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         self._window.steps.append(StepCall(number, rates, script_line()))
         self._sharing.stepped.add(number)
-        with self._turn.check.paused(not any(arguments_of(step))):  # a closure has a loss
+        # A closure has a loss, which the check must see.
+        with self._turn.check.paused(not any(arguments_of(step))), self._window.stepping():
             return worker.step_optimizer(number, step)
 
     def step(self, metrics: dict[str, float]) -> None:
@@ -265,10 +275,11 @@ class SpmdPass(PiecewisePass):
             scale_all_(list(terms.values()), 1 / scale)
             if not (hand.dropped or all_finite(terms.values())):
                 hand.dropped = True
-                if worker.scaler:  # the next window brings a lower scale
-                    window.end.overflowed, window.last = scale, True
+                if worker.scaler:
+                    window.overflowed(scale)
             if not hand.dropped:
-                step_whole(worker.context, terms)
+                with window.stepping():
+                    step_whole(worker.context, terms)
             hand.stepped = True
             worker.context.gradients.discard()
             self._finish_batch(hand)
@@ -289,8 +300,8 @@ class SpmdPass(PiecewisePass):
         if hand.spoiled:  # the next window begins with the first batch that is not committed
             if self._size:
                 self._feed.put_back()
-        elif hand.ready is not None and (hand.trained or not window.end.cut):
-            window.commit(hand, hand.ready)
+        else:
+            window.finish(hand, self.left)
         window.follow_run()
         self._rested = perf_counter()
         self._evaluate_if_due()

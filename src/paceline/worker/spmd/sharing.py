@@ -31,7 +31,7 @@ class Sharing:
         """If the sum is `deferred`, the workers only agree on its weights."""
         gradients, weight, no_sync = self._gradients, hand.unit, self._worker.no_sync
         for term in () if weight else terms.values():
-            term.zero_()  # a mean of nothing is NaN
+            self._window.neutralize(term)
         note = self._window.note("no_sync" if no_sync else "weigh" if deferred else "gradient")
         note.finite, note.part = finite, Part(unit=weight, weight=weight)
         if deferred:

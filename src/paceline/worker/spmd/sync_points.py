@@ -1,6 +1,7 @@
 """One sync point from top to bottom: exchange notes, compare them, and average the tensors."""
 
 import operator
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import reduce
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ class Meeting(NamedTuple):
     notes: dict[int, Note]
     skippers: list[int]
     weight: float  # of all workers together
+    generation: int = 0  # of the group that has met
+    apart: bool = False  # the workers do not share this batch's gradients
 
     @property
     def asks_for_terms(self) -> bool:
@@ -55,6 +58,7 @@ class SyncPoints:
     def __init__(self, exchange: GroupExchange, replica: Replica, rank: int) -> None:
         self.averager = exchange.averager()
         self.variances = RunningVariances(replica)
+        self.parts_at: Callable[[Meeting], bool] = lambda meeting: False  # and so needs no mean
         self._exchange = exchange
         self._protocol = exchange.protocol
         self._replica = replica
@@ -69,11 +73,15 @@ class SyncPoints:
 
         The note's part must have this worker's unit and weight.
         """
-        return self._exchange.drive(self._meet(note, ready, load))
+        return self._exchange.drive(self.meeting(note, ready, load))
 
-    def _meet(
-        self, note: Note, ready: GradientReady | None, load: Terms | CollectiveData | None
+    def meeting(
+        self,
+        note: Note,
+        ready: GradientReady | None = None,
+        load: Terms | CollectiveData | None = None,
     ) -> Steps[Meeting]:
+        """The same for a caller that does not wait."""
         while True:
             yield from self._protocol.await_group()
             try:
@@ -90,11 +98,13 @@ class SyncPoints:
         self, note: Note, ready: GradientReady | None
     ) -> Steps[tuple[Meeting, dict[int, Part]]]:
         protocol, members = self._protocol, self._protocol.members
+        generation, steps = protocol.generation, protocol.steps
         gathered = yield from protocol.gather(ready, msgspec.msgpack.encode(note))
         headers = dict(zip(members, gathered, strict=True))
         notes = {worker: _decode(header.payload) for worker, header in headers.items()}
         parts = {worker: each.part for worker, each in notes.items()}
-        return Meeting(headers, notes, skippers(notes, protocol.steps), total_weight(parts)), parts
+        gone = skippers(notes, steps)
+        return Meeting(headers, notes, gone, total_weight(parts), generation), parts
 
     def _carry(
         self, note: Note, ready: GradientReady | None, load: CollectiveData
@@ -142,7 +152,8 @@ class SyncPoints:
         note.part = self.averager.describe(terms, note.part.unit, note.part.weight)
         meeting, parts = yield from self._gather(note, ready)
         notes = meeting.notes
-        if gradients is None or meeting.skippers or meeting.asks_for_terms or not meeting.weight:
+        idle = meeting.skippers or meeting.asks_for_terms or not meeting.weight
+        if gradients is None or idle or self.parts_at(meeting):
             yield from self.averager.skip(parts, again=False)
             return meeting
         if replica.buffers and not self._agree_on_buffers(notes):

@@ -1,6 +1,10 @@
 """One worker's part in an SPMD window: it meets the others, commits batches, and learns when and
 how the window ends. Whatever decides on the next sync points must follow from the headers alone."""
 
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import Tensor
+
 from paceline.comm.averaging import Terms
 from paceline.comm.group import GroupExchange
 from paceline.coordinator.messages import Grant, Span
@@ -27,6 +31,18 @@ class WorkerWindow:
         self._feed = feed
         self._follow_members()
 
+    def open(self) -> None:
+        """Before its first batch."""
+
+    @property
+    def members(self) -> list[int]:
+        return self._protocol.members
+
+    @property
+    def first_open_batch(self) -> int | None:
+        """The first of any that have ended and are yet to be committed."""
+        return None
+
     @property
     def was_asked_for(self) -> bool:
         """Whether it follows a round that could not be done piece by piece."""
@@ -50,10 +66,36 @@ class WorkerWindow:
     def meet(
         self, note: Note, ready: GradientReady | None, load: Terms | CollectiveData | None
     ) -> Meeting:
-        worker, end = self._worker, self.end
-        with worker.cutting.check.paused():
+        with self._worker.cutting.check.paused():
             meeting = self.sync.meet(note, ready, load)
-        notes = meeting.notes.values()
+        self._learn(meeting)
+        return meeting
+
+    def neutralize(self, gradient: Tensor) -> None:
+        """It has no weight, and a mean of nothing is NaN."""
+        gradient.zero_()
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Around an optimizer's step."""
+        return nullcontext()
+
+    def overflowed(self, scale: float) -> None:
+        """Under `run.step`. The next window brings a lower scale."""
+        self.end.overflowed, self.last = scale, True
+
+    def finish(self, hand: Batch, left: bool) -> None:
+        """The body has ended. Every worker comes to the same account of the batch."""
+        if hand.ready is not None and (hand.trained or not self.end.cut):
+            self._commit(hand.spans, {w: account_of(hand, each) for w, each in hand.ready.items()})
+
+    def standing(self) -> Grant:
+        return self._protocol.standing()
+
+    def bring_together(self) -> None:
+        """After its last batch, the workers are to have the same weights."""
+
+    def _learn(self, meeting: Meeting) -> None:
+        worker, end, notes = self._worker, self.end, meeting.notes.values()
         self._follow_members()
         for each in notes if worker.form == "unknown" else ():
             worker.choose_form(each.form)
@@ -61,31 +103,23 @@ class WorkerWindow:
         end.exhausted = all(each.more is False for each in notes)
         recalled = any(header.last for header in meeting.headers.values())
         worker.must_meet |= any(each.must_meet for each in notes)
-        if not worker.must_meet and note.kind != "open":
+        if not worker.must_meet and all(each.kind != "open" for each in notes):
             end.driven |= any(each.form == "run" for each in notes)
         self.last |= recalled or end.cut or end.exhausted or end.driven
-        return meeting
 
-    def commit(self, hand: Batch, ready: dict[int, GradientReady]) -> None:
-        """Every worker comes to the same account of the batch."""
+    def _commit(self, spans: dict[int, Span], ready: dict[int, GradientReady]) -> None:
         end = self.end
-        for worker, span in hand.spans.items():
+        for worker, span in spans.items():
             if span in end.counted:  # its gradient was still pending when its worker was lost
                 end.counted.remove(span)
                 del ready[worker]
             if worker not in ready and span.size:
                 end.lost.append(span)
-        trained = hand.trained and not hand.dropped
-        for each in ready.values():
-            made = each.contribution
-            made.made = "gradient" if trained else "nothing"
-            if hand.dropped or not (trained or made.metrics):
-                made.samples, made.skipped, made.weight = 0, made.samples, 0.0
         self._protocol.commit(ready)
 
     def follow_run(self) -> None:
         """After each batch."""
-        worker, standing = self._worker, self._protocol.standing()
+        worker, standing = self._worker, self.standing()
         worker.steps = standing.steps
         worker.metrics.follow(standing.metrics)
         worker.guards.check_structure()
@@ -94,8 +128,8 @@ class WorkerWindow:
 
     def close(self) -> None:
         self.sync.averager.close()
-        if spans := self.end.lost + self.end.counted:
-            self._feed.requeue(spans, self._protocol.next_batch)
+        for later, spans in enumerate(self.end.moves()):
+            self._feed.requeue(spans, self._protocol.next_batch + later)
         self._worker.context.replica.open()
         self._protocol.leave(self.end)
 
@@ -104,3 +138,12 @@ class WorkerWindow:
         worker.workers = len(self._protocol.members)
         if self._protocol.main == worker.session.rank:
             worker.session.take_lead()
+
+
+def account_of(hand: Batch, ready: GradientReady) -> GradientReady:
+    """A worker's contribution, amended by what has become of the batch."""
+    made, trained = ready.contribution, hand.trained and not hand.dropped
+    made.made = "gradient" if trained else "nothing"
+    if hand.dropped or not (trained or made.metrics):
+        made.samples, made.skipped, made.weight = 0, made.samples, 0.0
+    return ready

@@ -1,0 +1,1 @@
+"""Averaging weights in the background, for the strategies of `strategies.background`."""

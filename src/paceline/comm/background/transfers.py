@@ -1,0 +1,171 @@
+"""A worker's changes on their way, until it has merged their means.
+
+All workers send the same fragments in the same order, so one count says how far each has got. After
+a loss nothing more is sent or merged until the survivors have compared their counts. Those that are
+ahead then hand over the means that others lack, and the rest is sent again.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+
+from paceline.comm.background.exchange import BackgroundExchange
+from paceline.comm.background.weights import Change, CommonWeights, mean_of
+from paceline.comm.protocol import Steps
+from paceline.strategies.background import Timings
+
+Means = list[bytes]
+"""Of one change, with a slice from each owner."""
+
+_FIRST_PROBE, _PROBE_GROWTH = 64 << 10, 4
+_LONG_ENOUGH = 0.08  # seconds of a probe beyond the latency
+_ENOUGH = struct.Struct("?")
+
+
+@dataclass
+class _Transfer:
+    change: Change
+    due: int  # the batch after which it is merged
+    merged: int  # the count when it was sent, which every worker has reached once it is done
+    future: Future[list[memoryview]]
+    started: float
+    ended: float = 0.0
+
+
+class GroupLinks:
+    """The links of the group that a sync point has found, for as long as that stands.
+
+    Args:
+        poll: hears the coordinator, and moves any open sync point on, without waiting.
+    """
+
+    def __init__(
+        self, exchange: BackgroundExchange, generation: int, poll: Callable[[], None]
+    ) -> None:
+        self._exchange, self._protocol = exchange, exchange.protocol
+        self._generation, self._poll = generation, poll
+        self._communicator = communicator = exchange.means
+        root = self._protocol.root
+        communicator.root = None if root is None else self._protocol.members.index(root)
+        self.owners = len(communicator.owners)
+        self.is_root = communicator.root == communicator.position
+
+    @property
+    def broken(self) -> bool:
+        return not self._protocol.formed or self._protocol.generation != self._generation
+
+    def start(
+        self, parcels: Sequence[bytes], combine: Callable[[list[memoryview]], bytes]
+    ) -> Future[list[memoryview]]:
+        return self._communicator.reduce_with(parcels, combine)
+
+    def wait(self, future: Future[list[memoryview]]) -> Steps[bool]:
+        """False if the group has broken."""
+        reported = False
+        while True:
+            self._poll()
+            if self.broken:
+                return False
+            done = future.done()
+            if done and not future.exception():
+                return True
+            if done and not reported:
+                reported = True
+                self._protocol.report_failure(str(future.exception()))
+            self._protocol.awaited = None if done else future
+            yield
+            self._protocol.awaited = None
+
+    def probe(self, most: int) -> Steps[Timings | None]:
+        """Time exchanges of nothing, and then of more and more, up to `most` bytes."""
+        timings, enough, size = Timings(), False, 0
+        for turn in range(64):
+            parcel, start = _ENOUGH.pack(enough) + bytes(size // self.owners), perf_counter()
+            future = self.start([parcel] * self.owners, lambda parcels: max(map(bytes, parcels)))
+            if not (yield from self.wait(future)):
+                return None
+            seconds = perf_counter() - start
+            if any(_ENOUGH.unpack_from(each)[0] for each in future.result()):
+                break
+            if turn == 1:  # the first has only brought the workers level
+                timings.latency, size = seconds, min(_FIRST_PROBE, most)
+            elif turn:
+                timings.payload, timings.transfer = size, max(seconds - timings.latency, 1e-5)
+                enough = size >= most or timings.transfer > max(_LONG_ENOUGH, 2 * timings.latency)
+                size = 0 if enough else min(size * _PROBE_GROWTH, most)
+        return timings
+
+
+class Transfers:
+    def __init__(
+        self, exchange: BackgroundExchange, weights: CommonWeights, links: GroupLinks
+    ) -> None:
+        self.merged = 0
+        self.links = links
+        self._exchange, self._weights = exchange, weights
+        self._open: deque[_Transfer] = deque()
+        self._kept: dict[int, Means] = {}  # by number, while another worker may lack them
+        self._last_end = 0.0
+
+    @property
+    def sent(self) -> int:
+        return self.merged + len(self._open)
+
+    def send(self, changes: Iterable[Change], due: int) -> int:
+        """Returns their bytes."""
+        size = 0
+        for change in () if self.links.broken else changes:
+            start = perf_counter()
+            future = self.links.start(change.parcels, partial(mean_of, bits=change.plan.bits))
+            self._open.append(transfer := _Transfer(change, due, self.merged, future, start))
+            future.add_done_callback(partial(_note_end, transfer))
+            size += change.size
+        return size
+
+    def merge_due(self, batch: float) -> Steps[float]:
+        """Returns the seconds that it has waited."""
+        waited = 0.0
+        while self._open and (transfer := self._open[0]).due <= batch:
+            start = perf_counter()
+            arrived = yield from self.links.wait(transfer.future)
+            waited += perf_counter() - start
+            if not arrived:
+                break
+            self._time(transfer)
+            self._merge([bytes(each) for each in transfer.future.result()])
+        return waited
+
+    def since(self, count: int) -> dict[int, Means]:
+        return {number: means for number, means in self._kept.items() if number >= count}
+
+    def catch_up(self, given: dict[int, Means]) -> None:
+        while self.merged in given:
+            self._merge(given[self.merged])
+
+    def restart(self, links: GroupLinks) -> None:
+        """All survivors have the same count."""
+        self.links = links
+        self._open.clear()
+        self._weights.forget_sent()
+
+    def _merge(self, means: Means) -> None:
+        transfer = self._open.popleft()
+        self._weights.merge(transfer.change, means)
+        self._kept = self.since(transfer.merged) | {self.merged: means}
+        self.merged += 1
+
+    def _time(self, transfer: _Transfer) -> None:
+        """The time that the link has given to it alone. The root does not see its means arrive."""
+        ended, exchange = transfer.ended or perf_counter(), self._exchange
+        began, self._last_end = max(transfer.started + exchange.latency, self._last_end), ended
+        if not self.links.is_root:
+            exchange.timings.payload += transfer.change.size
+            exchange.timings.transfer += max(0.0, ended - began)
+
+
+def _note_end(transfer: _Transfer, _: object) -> None:
+    transfer.ended = perf_counter()

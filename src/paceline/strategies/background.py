@@ -1,0 +1,114 @@
+"""What the strategies have in common that average weights in the background.
+
+Batches are cut as under `sync`, but each worker steps its own optimizer with the gradient of its
+share. After each batch it sends what one *fragment* of its weights has changed by, and goes on. A
+few batches later it has the mean of the workers' changes, and puts that in the place of its own.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from paceline.coordinator.messages import ExchangeName
+from paceline.errors import UsageError
+from paceline.strategies.base import Balanced, Policy
+from paceline.strategies.sync import Sync, SyncPolicy
+
+LONGEST_DELAY = 64  # batches
+
+
+class AveragingPlan(NamedTuple):
+    steps: int  # the batches in which every weight is sent once, and so the number of fragments
+    delay: int  # the batches from sending a fragment to using its mean
+    bits: int
+    outer_lr: float = 1.0
+    outer_momentum: float = 0.0
+
+
+class Timings(Struct, array_like=True):
+    """What one worker has measured since it last told the others."""
+
+    work: list[float] = field(default_factory=list)  # seconds of each batch, without waiting
+    waits: list[float] = field(default_factory=list)  # and for exchanges
+    latency: float = 0.0  # seconds of an exchange of nothing, if it has just been measured
+    payload: int = 0  # bytes that it has put into exchanges
+    transfer: float = 0.0  # seconds that those have taken beyond the latency
+
+
+class Setting(NamedTuple):
+    """What holds for as long as the workers are the same."""
+
+    entries: int  # that are trained
+    dense: int  # their bytes
+    far: bool  # the workers are on several machines
+    relayed: bool  # one worker takes all means, so what it receives and sends can overlap
+
+
+class Chooser(ABC):
+    """Every worker has one and tells it the same, so that all come to the same plan."""
+
+    measures = False
+    """Whether it needs the links to be timed before its first choice."""
+
+    plan: AveragingPlan | None = None
+    """None stands for exact `sync`."""
+
+    @abstractmethod
+    def observe(self, timings: list[Timings], setting: Setting) -> None: ...
+
+    def forget(self) -> None:  # noqa: B027
+        """A worker is new, and all must begin alike."""
+
+    def mildest(self) -> AveragingPlan:
+        """For workers that cannot go back to `sync` at once, since their optimizers differ."""
+        return self.plan or AveragingPlan(1, 1, 8)
+
+    def news(self, closing: bool) -> str | None:
+        """What the user has yet to be told. If it is `closing`, there may be no later chance."""
+        return None
+
+
+class FixedChooser(Chooser):
+    def __init__(self, plan: AveragingPlan) -> None:
+        self.plan = plan
+
+    def observe(self, timings: list[Timings], setting: Setting) -> None:
+        pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Background(Balanced):
+    """A strategy under which workers step by themselves, and average in the background.
+
+    Args:
+        balance: whether shares follow each worker's measured speed, and a machine that slows the
+            run is set aside.
+        match_rate: an optimizer like Adam divides by the size of its gradients, so its steps
+            on a share get less far. If true, the run measures that and makes up for it.
+    """
+
+    _lockstep = True
+
+    match_rate: bool = True
+
+    @property
+    def _cuts(self) -> bool:
+        return True
+
+    def _exchanges(self) -> tuple[ExchangeName, ...]:
+        return ("allreduce",)
+
+    def _policy(self) -> Policy:
+        return SyncPolicy(Sync(balance=self.balance))
+
+    @abstractmethod
+    def _chooser(self) -> Chooser: ...
+
+
+def require_usable(name: str, delay: int, bits: int) -> None:
+    if not 0 <= delay <= LONGEST_DELAY:
+        raise UsageError(f"{name}:delay is {delay}, but must be from 0 to {LONGEST_DELAY}.")
+    if bits not in (2, 4, 8, 32):
+        raise UsageError(f"{name}:bits is {bits}, but must be 2, 4, 8 or 32.")
