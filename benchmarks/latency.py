@@ -36,6 +36,7 @@ WIDTHS = {"40kB": 50, "4MB": 500, "100MB": 2500}
 LONGEST_STEP, PATIENCE = 10.0, 900.0  # These are seconds, for a step and for a whole run.
 LOCAL_STEPS, POWERSGD_RANK = 16, 4  # These are paceline's defaults.
 ALONE, DDP, SYNC, TRUSTED, EVERY = "alone", "ddp", "sync", "trusted", "every-worker"
+AUTO = "auto"
 FLAGS = {
     SYNC: [],
     TRUSTED: ["--trust-network"],
@@ -43,6 +44,7 @@ FLAGS = {
     "server": ["--strategy", "sync:via=server,balance=false"],
     "powersgd": ["--compress", "powersgd", "--strategy", "sync:balance=false"],
     "local-sgd": ["--strategy", "local-sgd"],
+    AUTO: ["--strategy", "auto"],
 }
 DECIDING = 36  # These are batches, by the end of which `sync` has judged the link.
 KILL_AT = 20  # The victim dies when it is handed this piece.
@@ -165,8 +167,8 @@ def become(namespace: str, command: list[str]) -> None:
 
 def step_seconds(name: str, cell: Cell) -> float:
     """Estimate a step with an exchange from its work, its round trips and the busiest uplink."""
-    if name == ALONE:
-        return WORK
+    if name in (ALONE, AUTO):
+        return WORK / (cell.hosts if name == AUTO else 1)
     width = WIDTHS[cell.model]
     size = 4 * LAYERS * width * (2 * POWERSGD_RANK if name == "powersgd" else width)
     # A server receives from all the other hosts at once, and then sends to each in turn.
@@ -184,6 +186,8 @@ def lengths(name: str, cell: Cell, seconds: float) -> tuple[int, int]:
         batches = LOCAL_STEPS * cell.hosts
         round_seconds = step + (LOCAL_STEPS - 1) * (WORK + cell.rtt / 1000)
         return batches, batches * math.ceil(seconds / round_seconds)
+    if name == AUTO:
+        return 3 * DECIDING, math.ceil(seconds / step)
     if name in (SYNC, TRUSTED):
         return DECIDING, math.ceil(seconds / min(step, WORK))
     return max(4, math.ceil(seconds / 3 / step)), max(4, math.ceil(seconds / step))
@@ -325,13 +329,13 @@ def row(cell: Cell, options: argparse.Namespace) -> list[object]:
     for ours, rival in comparisons(options):
         ratios = [a / b for a, b in zip(best.get(ours, []), best.get(rival, []), strict=False)]
         figures.append(show(ratios, ".2f") if ratios else "skipped")
-    lost = [s for name in (SYNC, TRUSTED) for _, s in results.get(f"{name} 200", [])]
+    lost = [s for name in (SYNC, TRUSTED, AUTO) for _, s in results.get(f"{name} 200", [])]
     figures.append(common.median(lost, ".1f") if lost else "")
     return [cell.model, f"{cell.rtt} ({rtt:.1f})", f"{cell.mbit} ({mbit:.0f})", *figures]
 
 
 def comparisons(options: argparse.Namespace) -> list[tuple[str, str]]:
-    pairs = itertools.product((SYNC, TRUSTED), (DDP, ALONE))
+    pairs = itertools.product((SYNC, TRUSTED, AUTO), (DDP, ALONE))
     return [pair for pair in pairs if set(pair) <= set(options.contestants)]
 
 

@@ -9,7 +9,7 @@ from live.faults import POSITIONS, Fault, fired
 from live.interrupting import checkpoints, cut_power, die, wait_for
 from live.launching import address, launch
 
-from paceline.comm.background.transfers import GroupLinks, Transfers
+from paceline.comm.background.transfers import FragmentQueue, GroupLinks
 from paceline.comm.background.weights import CommonWeights
 from paceline.comm.communicator import Communicator
 
@@ -19,7 +19,7 @@ POSITIONS |= {
     "merging": (CommonWeights, "merge", False),
     "the last exchange": (CommonWeights, "all_changes", False),
     "ending": (CommonWeights, "end", False),
-    "restarting": (Transfers, "restart", True),
+    "restarting": (FragmentQueue, "restart", True),
 }
 
 
@@ -63,7 +63,7 @@ def test_deaths(tmp_path, strategy, faults, options):
 
 def telling_only_one():
     """Worker 2 sends its slice of the fourth mean to worker 0 alone, and dies once that has it."""
-    send, merge, catch_up = Communicator._send, Transfers._merge, Transfers.catch_up
+    send, merge, catch_up = Communicator._send, FragmentQueue._merge, FragmentQueue.catch_up
 
     def withholding(self, member, operation, part, views):
         withheld = (self._scope[1], operation, part, member) == (2, 3, 1, 1)
@@ -83,7 +83,7 @@ def telling_only_one():
         if self.merged > before:
             Path(f"caught-up-{address()}").touch()
 
-    Transfers._merge, Transfers.catch_up = merging, catching_up
+    FragmentQueue._merge, FragmentQueue.catch_up = merging, catching_up
     if address() == 2:
         Communicator._send = withholding
     return train()

@@ -16,6 +16,7 @@ from core.chaos.cluster import simulate
 from core.chaos.scenario import VARIANTS
 
 from paceline.strategies import STRATEGIES, as_strategy
+from paceline.strategies.background import Background
 
 ALLREDUCE = "^sync(?!.*server)"  # whose windows have the most states
 SEEDS = [n for n in range(1500) if n < 200 or re.search(ALLREDUCE, VARIANTS[n % len(VARIANTS)])]
@@ -51,7 +52,9 @@ FAULTS = {
 
 
 def test_every_strategy_is_drawn():
-    assert {as_strategy(variant).name for variant in VARIANTS} == set(STRATEGIES)
+    """The others have the policy of `sync`. `tests/background` has the faults of their workers."""
+    others = {name for name, kind in STRATEGIES.items() if issubclass(kind, Background)}
+    assert {as_strategy(variant).name for variant in VARIANTS} == set(STRATEGIES) - others
 
 
 def test_nothing_is_lost_whatever_happens():

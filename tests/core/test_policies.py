@@ -17,6 +17,9 @@ SPLIT = {
     "sync, one host, not flat": {"strategy": "sync", "flat": False},
     "sync, two hosts": {"strategy": "sync", "hosts": "abab"},
     "sync, four hosts, no overlap": {"strategy": "sync:overlap=false", "hosts": "abcd"},
+    "auto": {"strategy": "auto"},
+    "delayed": {"strategy": "delayed", "hosts": "abab"},
+    "streaming-diloco": {"strategy": "streaming-diloco", "hosts": "abcd"},
 }
 UNSPLIT = {
     "unsplit, server": {"strategy": "sync:split=false,via=server"},

@@ -91,7 +91,7 @@ class Signs(Feedback):
         return Header(Format.SIGNS, len(values), block=self._block).before(means, bits)
 
 
-class Blocks(Feedback):
+class QuantizedBlocks(Feedback):
     def __init__(self, bits: int, like: Tensor | None) -> None:
         super().__init__(like)
         self._bits = bits

@@ -41,9 +41,9 @@ class Quantize(Codec):
     def _encoder(self, like: Tensor, seed: int) -> Encoder:
         from paceline.codecs import dense
 
-        return dense.Blocks(self.bits, like)
+        return dense.QuantizedBlocks(self.bits, like)
 
     def _reply_encoder(self, like: Tensor, seed: int, senders: int) -> Encoder:
         from paceline.codecs import dense
 
-        return dense.Blocks(self.bits, None)
+        return dense.QuantizedBlocks(self.bits, None)

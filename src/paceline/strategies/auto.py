@@ -13,8 +13,8 @@ from paceline.strategies.background import (
     AveragingPlan,
     Background,
     Chooser,
-    Setting,
     Timings,
+    Workload,
 )
 from paceline.strategies.streaming_diloco import StreamingDiLoCo
 
@@ -41,19 +41,19 @@ class Auto(Background):
         return MeasuringChooser()
 
 
-def wait_under_sync(step: float, latency: float, bandwidth: float, setting: Setting) -> float:
+def wait_under_sync(step: float, latency: float, bandwidth: float, load: Workload) -> float:
     """`latency` and `bandwidth` are those of a whole exchange, in seconds and bytes of payload."""
-    return latency / 2 + max(0.0, setting.dense / bandwidth - _HIDDEN * step)
+    return latency / 2 + max(0.0, load.dense / bandwidth - _HIDDEN * step)
 
 
-def plan_for(step: float, latency: float, bandwidth: float, setting: Setting) -> AveragingPlan:
+def plan_for(step: float, latency: float, bandwidth: float, load: Workload) -> AveragingPlan:
     """The mildest under which no worker waits."""
 
     def seconds(bits: int) -> float:
-        return setting.entries * (bits + 1 / 8) / 8 / bandwidth
+        return load.entries * (bits + 1 / 8) / 8 / bandwidth
 
     def steps(bits: int) -> int:
-        return max(1, math.ceil(seconds(bits) / (1 + setting.relayed) / (_LOAD * step)))
+        return max(1, math.ceil(seconds(bits) / (1 + load.relayed) / (_LOAD * step)))
 
     bits = 8 if steps(8) == 1 else 4 if steps(4) <= _MOST_STEPS_AT_4_BITS else 2
     fragments = min(steps(bits), _MOST_STEPS)
@@ -86,14 +86,14 @@ class MeasuringChooser(Chooser):
         self._unsettled = 0  # batches whose waits may still be those of an earlier plan
         self._calm = False  # the last judgement has changed nothing
 
-    def observe(self, timings: list[Timings], setting: Setting) -> None:
-        if not setting.far:
+    def observe(self, timings: list[Timings], load: Workload) -> None:
+        if not load.far:
             self.plan, self._step, self._calm = None, 0.0, True
         elif all(each.latency and each.work for each in timings):
-            self._begin(timings, setting)
+            self._begin(timings, load)
         elif self._bandwidth:
             self._collect(timings)
-            self._judge(setting)
+            self._judge(load)
 
     def news(self, closing: bool) -> str | None:
         plan, said = self.plan, self._said
@@ -108,13 +108,13 @@ class MeasuringChooser(Chooser):
             )
         return f"auto has {'changed to' if said else 'chosen'} {flags_for(plan)}, since {why}"
 
-    def _begin(self, timings: list[Timings], setting: Setting) -> None:
+    def _begin(self, timings: list[Timings], load: Workload) -> None:
         """The links have just been timed. A first step is slow, which errs towards `sync`."""
         self._step = max(median(each.work) for each in timings)
         self._latency = median(each.latency for each in timings)
         self._bandwidth, self._margin = median(map(_bandwidth, timings)), 1.0
-        self._sync_wait = wait_under_sync(self._step, self._latency, self._bandwidth, setting)
-        self._adopt(self._proposal(setting) if self._is_slow(_LEAVE_SYNC) else None)
+        self._sync_wait = wait_under_sync(self._step, self._latency, self._bandwidth, load)
+        self._adopt(self._proposal(load) if self._is_slow(_LEAVE_SYNC) else None)
 
     def _collect(self, timings: list[Timings]) -> None:
         if len(timings) != len(self._evidence):
@@ -125,7 +125,7 @@ class MeasuringChooser(Chooser):
             kept.payload += new.payload
             kept.transfer += new.transfer
 
-    def _judge(self, setting: Setting) -> None:
+    def _judge(self, load: Workload) -> None:
         evidence, plan = self._evidence, self.plan
         if (count := min(len(each.work) for each in evidence)) < self._unsettled + 2:
             return
@@ -139,20 +139,20 @@ class MeasuringChooser(Chooser):
         if plan:
             measured = [_bandwidth(each) for each in evidence if each.payload]
             self._bandwidth = max(measured, default=self._bandwidth)
-            self._sync_wait = wait_under_sync(step, self._latency, self._bandwidth, setting)
-            self._revise(plan, wait > _STALLED * step, setting)
+            self._sync_wait = wait_under_sync(step, self._latency, self._bandwidth, load)
+            self._revise(plan, wait > _STALLED * step, load)
             return
         self._sync_wait = wait
         if self._is_slow(_LEAVE_SYNC):
-            self._bandwidth = min(self._bandwidth, setting.dense / max(wait - self._latency, 1e-6))
-            self._adopt(self._proposal(setting))
+            self._bandwidth = min(self._bandwidth, load.dense / max(wait - self._latency, 1e-6))
+            self._adopt(self._proposal(load))
 
-    def _revise(self, plan: AveragingPlan, stalled: bool, setting: Setting) -> None:
-        proposal = self._proposal(setting)
+    def _revise(self, plan: AveragingPlan, stalled: bool, load: Workload) -> None:
+        proposal = self._proposal(load)
         if stalled:
             while _is_within(proposal, plan) and self._margin < _MOST_MARGIN:
                 self._margin *= _MORE_MARGIN
-                proposal = self._proposal(setting)
+                proposal = self._proposal(load)
             self._adopt(proposal)
             return
         self._margin = max(1.0, self._margin * _LESS_MARGIN)
@@ -164,9 +164,9 @@ class MeasuringChooser(Chooser):
     def _is_slow(self, part: float) -> bool:
         return self._sync_wait > part * max(self._step, _NEGLIGIBLE / _LEAVE_SYNC)
 
-    def _proposal(self, setting: Setting) -> AveragingPlan:
+    def _proposal(self, load: Workload) -> AveragingPlan:
         margin = self._margin
-        return plan_for(self._step, self._latency * margin, self._bandwidth / margin, setting)
+        return plan_for(self._step, self._latency * margin, self._bandwidth / margin, load)
 
     def _adopt(self, plan: AveragingPlan | None) -> None:
         if plan != self.plan:

@@ -37,7 +37,7 @@ class Timings(Struct, array_like=True):
     transfer: float = 0.0  # seconds that those have taken beyond the latency
 
 
-class Setting(NamedTuple):
+class Workload(NamedTuple):
     """What holds for as long as the workers are the same."""
 
     entries: int  # that are trained
@@ -56,7 +56,7 @@ class Chooser(ABC):
     """None stands for exact `sync`."""
 
     @abstractmethod
-    def observe(self, timings: list[Timings], setting: Setting) -> None: ...
+    def observe(self, timings: list[Timings], load: Workload) -> None: ...
 
     def forget(self) -> None:  # noqa: B027
         """A worker is new, and all must begin alike."""
@@ -74,7 +74,7 @@ class FixedChooser(Chooser):
     def __init__(self, plan: AveragingPlan) -> None:
         self.plan = plan
 
-    def observe(self, timings: list[Timings], setting: Setting) -> None:
+    def observe(self, timings: list[Timings], load: Workload) -> None:
         pass
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from time import perf_counter
 
 from paceline.comm.background.exchange import BackgroundExchange
-from paceline.comm.background.weights import Change, CommonWeights, mean_of
+from paceline.comm.background.weights import CommonWeights, Fragment, mean_of
 from paceline.comm.protocol import Steps
 from paceline.strategies.background import Timings
 
@@ -28,7 +28,7 @@ _ENOUGH = struct.Struct("?")
 
 @dataclass
 class _Transfer:
-    change: Change
+    change: Fragment
     due: int  # the batch after which it is merged
     merged: int  # the count when it was sent, which every worker has reached once it is done
     future: Future[list[memoryview]]
@@ -100,7 +100,7 @@ class GroupLinks:
         return timings
 
 
-class Transfers:
+class FragmentQueue:
     def __init__(
         self, exchange: BackgroundExchange, weights: CommonWeights, links: GroupLinks
     ) -> None:
@@ -115,7 +115,7 @@ class Transfers:
     def sent(self) -> int:
         return self.merged + len(self._open)
 
-    def send(self, changes: Iterable[Change], due: int) -> int:
+    def send(self, changes: Iterable[Fragment], due: int) -> int:
         """Returns their bytes."""
         size = 0
         for change in () if self.links.broken else changes:

@@ -27,7 +27,7 @@ _REMEMBERED = 0.95  # of the running mean behind `spread`
 
 
 @dataclass
-class Change:
+class Fragment:
     """This worker's, of the entries from `start` to `stop`, with a parcel for each owner."""
 
     start: int
@@ -104,19 +104,19 @@ class CommonWeights:
         while len(self._rows) > plan.steps:
             self._rows.popleft()
 
-    def next_fragment(self, plan: AveragingPlan, owners: int) -> Iterator[Change]:
+    def next_fragment(self, plan: AveragingPlan, owners: int) -> Iterator[Fragment]:
         """What is due after a batch. The fragments follow each other around the vector."""
         start, stop = self._cursor, self._cursor + -(-self.entries // plan.steps)
         self._cursor = stop % self.entries
         yield from self._changes(start, min(stop, self.entries), plan, owners)
         yield from self._changes(0, stop - self.entries, plan, owners)
 
-    def all_changes(self, plan: AveragingPlan, owners: int) -> Iterator[Change]:
+    def all_changes(self, plan: AveragingPlan, owners: int) -> Iterator[Fragment]:
         """For the last exchange. Its rounds are cut short, so it is a plain mean."""
         plain = plan._replace(outer_lr=1.0, outer_momentum=0.0)
         return (replace(each, last=True) for each in self._changes(0, self.entries, plain, owners))
 
-    def merge(self, change: Change, means: Sequence[bytes | memoryview]) -> None:
+    def merge(self, change: Fragment, means: Sequence[bytes | memoryview]) -> None:
         """Take the outer step with the mean, and put that in the place of this worker's change."""
         start, stop, plan, outer = change.start, change.stop, change.plan, self._outer
         step = self._decode(means, stop - start)
@@ -148,7 +148,9 @@ class CommonWeights:
         for own, place in self._parts(0, self.entries):
             own.copy_(self._common[place])
 
-    def _changes(self, start: int, stop: int, plan: AveragingPlan, owners: int) -> Iterator[Change]:
+    def _changes(
+        self, start: int, stop: int, plan: AveragingPlan, owners: int
+    ) -> Iterator[Fragment]:
         weight = sum(self._rows) + 1e-9  # so that workers without rows still have a mean
         for first in range(start, stop, _LARGEST):
             last = min(first + _LARGEST, stop)
@@ -162,7 +164,7 @@ class CommonWeights:
                     )
                 parcels.append(_encode(weight, squared, values[a:b], plan.bits))
                 _add(parcels[-1], sent[a:b], 1.0)
-            yield Change(first, last, parcels, plan)
+            yield Fragment(first, last, parcels, plan)
 
     def _decode(self, slices: Sequence[bytes | memoryview], entries: int) -> Tensor:
         values = torch.zeros(entries, dtype=torch.float32, device="cpu")

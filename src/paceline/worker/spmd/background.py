@@ -24,14 +24,14 @@ from torch import Tensor
 from paceline.comm.averaging import Averager, Part, Terms
 from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.background.rate import matched_rate
-from paceline.comm.background.transfers import GroupLinks, Means, Transfers
+from paceline.comm.background.transfers import FragmentQueue, GroupLinks, Means
 from paceline.comm.background.weights import CommonWeights
 from paceline.comm.protocol import Steps
 from paceline.coordinator.messages import Grant, Remark, Span
 from paceline.coordinator.rounds import GradientReady, RoundHeader
 from paceline.errors import UsageError
 from paceline.state.optimizers import scale_all_
-from paceline.strategies.background import AveragingPlan, Setting, Timings
+from paceline.strategies.background import AveragingPlan, Timings, Workload
 from paceline.worker.data.feed import Feed, LocalFeed
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.notes import Note
@@ -46,7 +46,7 @@ class BatchAccount(Struct, array_like=True):
     ready: GradientReady | None
 
 
-class Progress(Struct, array_like=True):
+class BackgroundNote(Struct, array_like=True):
     """What a worker adds to its note."""
 
     timings: Timings | None = None
@@ -56,7 +56,7 @@ class Progress(Struct, array_like=True):
     left: bool = False  # the script has left its loop
     overflowed: float = 0.0  # as in `SpmdEnd`
     woken: list[int] = []  # parameters that were frozen when the window opened
-    merged: int = 0  # as in `Transfers`
+    merged: int = 0  # as in `FragmentQueue`
     means: dict[int, Means] = {}  # that another worker lacks
 
 
@@ -77,11 +77,11 @@ class _Unshared(Averager):
 
 class _Parted(NamedTuple):
     weights: CommonWeights
-    transfers: Transfers
+    transfers: FragmentQueue
     averager: Averager  # that it has set aside
 
 
-_decode = msgspec.msgpack.Decoder(Progress).decode
+_decode = msgspec.msgpack.Decoder(BackgroundNote).decode
 
 
 class BackgroundWindow(WorkerWindow):
@@ -93,7 +93,7 @@ class BackgroundWindow(WorkerWindow):
         self.sync.parts_at = self._parts_at
         self._parted: _Parted | None = None
         self._unshared = _Unshared()
-        self._progress = Progress()  # so far, for the next sync point that has accounts
+        self._progress = BackgroundNote()  # so far, for the next sync point that has accounts
         self._uncommitted: deque[tuple[dict[int, Span], bool]] = deque()  # and whether it has run
         self._open: Steps[Meeting] | None = None  # a sync point that is on its way
         self._met: Meeting | None = None  # and its result, until that is due
@@ -116,7 +116,7 @@ class BackgroundWindow(WorkerWindow):
             return
         if exchange.is_far:
             exchange.prepare()
-        meeting = self._meet_now(Progress(apart=exchange.apart, untimed=not exchange.latency))
+        meeting = self._meet_now(BackgroundNote(apart=exchange.apart, untimed=not exchange.latency))
         told = _progress_of(meeting)
         exchange.apart = any(each.apart for each in told)
         if untimed := any(each.untimed for each in told):
@@ -156,7 +156,7 @@ class BackgroundWindow(WorkerWindow):
             timings = exchange.timings
             if timings.latency and not timings.work:  # the first choice cannot wait for a batch
                 timings.work, timings.waits = [start - self._began - self._waited], [0.0]
-            note.progress = msgspec.msgpack.encode(Progress(timings, exchange.apart))
+            note.progress = msgspec.msgpack.encode(BackgroundNote(timings, exchange.apart))
         was_apart = bool(self._parted)
         meeting = super().meet(note, ready, load)
         if note.kind == "gradient" and not was_apart:
@@ -249,7 +249,7 @@ class BackgroundWindow(WorkerWindow):
             return False
         with self._worker.cutting.check.paused():
             weights = CommonWeights(replica.live, self._indices, exchange.outer)
-        transfers = Transfers(exchange, weights, self._links(meeting))
+        transfers = FragmentQueue(exchange, weights, self._links(meeting))
         self._parted = _Parted(weights, transfers, self.sync.averager)
         exchange.apart = self.end.spread = True
         self._adopt(exchange.chooser.mildest())
@@ -309,19 +309,19 @@ class BackgroundWindow(WorkerWindow):
                 return sorted({index for each in told for index in each.woken})
             transfers.restart(self._links(meeting))
 
-    def _own_progress(self, parted: _Parted) -> Progress:
-        own, self._progress = self._progress, Progress(left=self._progress.left)
+    def _own_progress(self, parted: _Parted) -> BackgroundNote:
+        own, self._progress = self._progress, BackgroundNote(left=self._progress.left)
         own.timings, self._exchange.timings = self._exchange.timings, Timings()
         own.merged = parted.transfers.merged
         own.woken = sorted(self._dormant - self._worker.context.replica.dormant())
         return own
 
-    def _note_of(self, progress: Progress) -> Note:
+    def _note_of(self, progress: BackgroundNote) -> Note:
         note = self.note("accounts")
         note.steps, note.progress = [], msgspec.msgpack.encode(progress)
         return note
 
-    def _read_met(self) -> list[Progress]:
+    def _read_met(self) -> list[BackgroundNote]:
         """Commit the batches that a finished sync point has accounts of, and follow its news."""
         meeting, self._met = self._met, None
         if not meeting:
@@ -346,11 +346,11 @@ class BackgroundWindow(WorkerWindow):
         self._plan = plan
         self._protocol.ask_ahead(2 * max(1, plan.delay) + len(self._uncommitted))
 
-    def _observe(self, told: list[Progress]) -> None:
+    def _observe(self, told: list[BackgroundNote]) -> None:
         exchange, relayed = self._exchange, self._protocol.root is not None
         if exchange.chooser.measures:
-            setting = Setting(self._entries, self._dense, exchange.is_far, relayed)
-            exchange.chooser.observe([each.timings or Timings() for each in told], setting)
+            load = Workload(self._entries, self._dense, exchange.is_far, relayed)
+            exchange.chooser.observe([each.timings or Timings() for each in told], load)
             self._tell_user(closing=False)
 
     def _tell_user(self, closing: bool) -> None:
@@ -369,7 +369,7 @@ class BackgroundWindow(WorkerWindow):
     def _links(self, meeting: Meeting) -> GroupLinks:
         return GroupLinks(self._exchange, meeting.generation, self._poll)
 
-    def _meet_now(self, progress: Progress) -> Meeting:
+    def _meet_now(self, progress: BackgroundNote) -> Meeting:
         note = self.note("open")
         note.progress = msgspec.msgpack.encode(progress)
         with self._waiting():
@@ -402,5 +402,5 @@ class BackgroundWindow(WorkerWindow):
             yield
 
 
-def _progress_of(meeting: Meeting) -> list[Progress]:
+def _progress_of(meeting: Meeting) -> list[BackgroundNote]:
     return [_decode(note.progress) for note in meeting.notes.values()]
