@@ -1,7 +1,7 @@
 """Measures the step and the links, and takes the mildest method that keeps the workers busy.
 
 In that order those are `sync`, `delayed` with 8 and 4 bits, and `streaming-diloco` with as few
-steps as will do. `docs/auto.md` has the trials behind the constants.
+steps as will do. `docs/auto.md` has the reasons.
 """
 
 import math
@@ -13,6 +13,7 @@ from paceline.strategies.background import (
     AveragingPlan,
     Background,
     Chooser,
+    Exchanges,
     Timings,
     Workload,
 )
@@ -27,7 +28,8 @@ _MOST_STEPS, _MOST_STEPS_AT_4_BITS = 512, 8
 _STALLED, _BADLY_STALLED = 0.05, 0.5  # of a step
 _FEWEST, _SHORTEST = 6, 0.5  # batches and seconds of evidence
 _MILDER = 0.8  # a plan is given up for one whose lag is less than this part of its own
-_MORE_MARGIN, _LESS_MARGIN, _MOST_MARGIN = 1.2, 0.98, 4.0
+_FASTER = 1.25  # the most that one judgement raises the estimate of a link
+_HELD = 16  # judgements for which a bandwidth that has proved to be the limit is not raised
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,7 @@ def plan_for(step: float, latency: float, bandwidth: float, load: Workload) -> A
     """The mildest under which no worker waits."""
 
     def seconds(bits: int) -> float:
-        return load.entries * (bits + 1 / 8) / 8 / bandwidth
+        return _bytes(load, bits) / bandwidth
 
     def steps(bits: int) -> int:
         return max(1, math.ceil(seconds(bits) / (1 + load.relayed) / (_LOAD * step)))
@@ -82,7 +84,8 @@ class MeasuringChooser(Chooser):
         self.plan = None
         self._evidence: list[Timings] = []  # by worker, since the last judgement
         self._step = self._latency = self._bandwidth = self._sync_wait = 0.0
-        self._margin = 1.0  # by which exchanges have taken longer than their measures explain
+        self._least_latency = 0.0
+        self._held = 0  # as in _HELD, that are left
         self._unsettled = 0  # batches whose waits may still be those of an earlier plan
         self._calm = False  # the last judgement has changed nothing
 
@@ -111,8 +114,8 @@ class MeasuringChooser(Chooser):
     def _begin(self, timings: list[Timings], load: Workload) -> None:
         """The links have just been timed. A first step is slow, which errs towards `sync`."""
         self._step = max(median(each.work) for each in timings)
-        self._latency = median(each.latency for each in timings)
-        self._bandwidth, self._margin = median(map(_bandwidth, timings)), 1.0
+        self._latency = self._least_latency = median(each.latency for each in timings)
+        self._bandwidth = median(self._speed(*each.exchanges[0]) for each in timings)
         self._sync_wait = wait_under_sync(self._step, self._latency, self._bandwidth, load)
         self._adopt(self._proposal(load) if self._is_slow(_LEAVE_SYNC) else None)
 
@@ -122,51 +125,76 @@ class MeasuringChooser(Chooser):
         for kept, new in zip(self._evidence, timings, strict=True):
             kept.work += new.work
             kept.waits += new.waits
-            kept.payload += new.payload
-            kept.transfer += new.transfer
+            kept.exchanges += new.exchanges
 
     def _judge(self, load: Workload) -> None:
-        evidence, plan = self._evidence, self.plan
-        if (count := min(len(each.work) for each in evidence)) < self._unsettled + 2:
+        evidence, plan, skipped = self._evidence, self.plan, self._unsettled
+        if (count := min(len(each.work) for each in evidence) - skipped) < 2:
             return
         step = max(median(each.work) for each in evidence)
         typical = fmean if plan else median
-        wait = min(typical(each.waits[self._unsettled :]) for each in evidence)
-        enough = count >= self._unsettled + _FEWEST and count * (step + wait) >= _SHORTEST
+        waits = min([each.waits[skipped:] for each in evidence], key=typical)
+        wait = typical(waits)
+        enough = count >= _FEWEST and count * (step + wait) >= _SHORTEST
         if not (enough or (plan and wait > _BADLY_STALLED * step)):
             return
         self._step, self._evidence, self._unsettled, self._calm = step, [], 0, True
-        if plan:
-            measured = [_bandwidth(each) for each in evidence if each.payload]
-            self._bandwidth = max(measured, default=self._bandwidth)
-            self._sync_wait = wait_under_sync(step, self._latency, self._bandwidth, load)
-            self._revise(plan, wait > _STALLED * step, load)
-            return
+        self._held = max(0, self._held - 1)
+        seen = filter(None, [each.exchanges[skipped:] for each in evidence])
+        exchanges = min(seen, key=lambda own: fmean(seconds for _, seconds in own), default=[])
+        if not plan:
+            self._judge_sync(wait, load)
+        elif wait > _STALLED * step:
+            self._make_room(plan, waits, exchanges, load)
+        else:
+            self._relax(plan, exchanges, load)
+
+    def _judge_sync(self, wait: float, load: Workload) -> None:
         self._sync_wait = wait
         if self._is_slow(_LEAVE_SYNC):
-            self._bandwidth = min(self._bandwidth, load.dense / max(wait - self._latency, 1e-6))
+            self._bandwidth, self._held = min(self._bandwidth, self._speed(load.dense, wait)), _HELD
             self._adopt(self._proposal(load))
 
-    def _revise(self, plan: AveragingPlan, stalled: bool, load: Workload) -> None:
-        proposal = self._proposal(load)
-        if stalled:
-            while _is_within(proposal, plan) and self._margin < _MOST_MARGIN:
-                self._margin *= _MORE_MARGIN
-                proposal = self._proposal(load)
-            self._adopt(proposal)
-            return
-        self._margin = max(1.0, self._margin * _LESS_MARGIN)
-        if not self._is_slow(_RETURN_TO_SYNC / self._margin):
+    def _make_room(
+        self, plan: AveragingPlan, waits: list[float], exchanges: Exchanges, load: Workload
+    ) -> None:
+        """Behind a full link nearly every batch waits. Behind a long one, only some do."""
+        step, known = self._step, not _is_within(self._proposal(load), plan)
+        if _quartile(waits, 1) > _STALLED * step:
+            carried = _bytes(load, plan.bits) / plan.steps / (step + median(waits))
+            self._bandwidth, self._held = min(self._bandwidth, carried / (1 + load.relayed)), _HELD
+        elif not known:  # as it is if the step has become shorter
+            latencies = self._latencies(exchanges) or [0.0]
+            self._latency = max(_quartile(latencies, 3), self._latency + step)
+            self._least_latency = max(self._least_latency, min(latencies))
+            self._bandwidth *= _LOAD  # or a link that is only just full would get ever more delay
+        self._adopt(self._proposal(load))
+
+    def _relax(self, plan: AveragingPlan, exchanges: Exchanges, load: Workload) -> None:
+        if exchanges and not self._held:
+            seen = _quartile([self._speed(*each) for each in exchanges], 3)
+            self._bandwidth = max(self._bandwidth, min(seen, _FASTER * self._bandwidth))
+        if exchanges:
+            seen = _quartile(self._latencies(exchanges), 3)
+            self._latency = min(self._latency, max(seen, self._latency / _FASTER))
+            self._least_latency = min(self._least_latency, *[s for _, s in exchanges])
+        self._sync_wait = wait_under_sync(self._step, self._latency, self._bandwidth, load)
+        if not (self._held or self._is_slow(_RETURN_TO_SYNC)):
             self._adopt(None)
-        elif _lag(proposal) < _MILDER * _lag(plan):
+        elif _lag(proposal := self._proposal(load)) < _MILDER * _lag(plan):
             self._adopt(proposal)
+
+    def _latencies(self, exchanges: Exchanges) -> list[float]:
+        return [seconds - size / self._bandwidth for size, seconds in exchanges]
+
+    def _speed(self, size: int, seconds: float) -> float:
+        return size / max(seconds - self._least_latency, 1e-5)
 
     def _is_slow(self, part: float) -> bool:
         return self._sync_wait > part * max(self._step, _NEGLIGIBLE / _LEAVE_SYNC)
 
     def _proposal(self, load: Workload) -> AveragingPlan:
-        margin = self._margin
-        return plan_for(self._step, self._latency * margin, self._bandwidth / margin, load)
+        return plan_for(self._step, self._latency, self._bandwidth, load)
 
     def _adopt(self, plan: AveragingPlan | None) -> None:
         if plan != self.plan:
@@ -174,13 +202,17 @@ class MeasuringChooser(Chooser):
         self.plan, self._evidence = plan, []
 
 
-def _bandwidth(timings: Timings) -> float:
-    return timings.payload / max(timings.transfer, 1e-6)
+def _bytes(load: Workload, bits: int) -> float:
+    return load.entries * (bits + 1 / 8) / 8
+
+
+def _quartile(values: list[float], number: int) -> float:
+    return sorted(values)[number * len(values) // 4]
 
 
 def _lag(plan: AveragingPlan) -> float:
-    """The batches for which a worker's step is its own, on average."""
-    return plan.delay + plan.steps / 2
+    """The batches for which a worker's step is its own, on average. Two bits count as more."""
+    return plan.delay + plan.steps * (0.8 if plan.bits == 2 else 0.5)
 
 
 def _is_within(proposal: AveragingPlan, plan: AveragingPlan) -> bool:

@@ -18,6 +18,9 @@ from paceline.strategies.sync import Sync, SyncPolicy
 
 LONGEST_DELAY = 64  # batches
 
+Exchanges = list[tuple[int, float]]
+"""The bytes that a worker has put into each, and the seconds until it had the result."""
+
 
 class AveragingPlan(NamedTuple):
     steps: int  # the batches in which every weight is sent once, and so the number of fragments
@@ -33,8 +36,7 @@ class Timings(Struct, array_like=True):
     work: list[float] = field(default_factory=list)  # seconds of each batch, without waiting
     waits: list[float] = field(default_factory=list)  # and for exchanges
     latency: float = 0.0  # seconds of an exchange of nothing, if it has just been measured
-    payload: int = 0  # bytes that it has put into exchanges
-    transfer: float = 0.0  # seconds that those have taken beyond the latency
+    exchanges: Exchanges = field(default_factory=list)
 
 
 class Workload(NamedTuple):

@@ -15,7 +15,7 @@ from paceline.strategies.background import (
     require_usable,
 )
 
-_MOMENTUM = 0.5
+_MOMENTUM, _DAMPING = 0.5, 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class StreamingDiLoCo(Background):
         steps: the batches in which every weight is averaged once.
         delay: the batches that a fragment's mean has in which to arrive.
         bits: for each weight that is sent: 2, 4, 8 or 32.
-        outer_lr: the rate of the outer step.
+        outer_lr: the rate of the outer step. The default is 1 - 0.7 outer_momentum.
         outer_momentum: its momentum factor. The default is 0.5 (1 - delay / steps), and at least 0.
     """
 
@@ -36,7 +36,7 @@ class StreamingDiLoCo(Background):
     steps: int = 8
     delay: int = 2
     bits: int = 4
-    outer_lr: float = 1.0
+    outer_lr: float | None = None
     outer_momentum: float | None = None
 
     def __post_init__(self) -> None:
@@ -51,7 +51,9 @@ class StreamingDiLoCo(Background):
         momentum = self.outer_momentum
         if momentum is None:  # it overshoots if the mean comes late in its round
             momentum = _MOMENTUM * max(0.0, 1 - max(1, self.delay) / self.steps)
-        return AveragingPlan(self.steps, self.delay, self.bits, self.outer_lr, momentum)
+        # Momentum lengthens the steps, which harms a script whose own rate is well tuned.
+        rate = 1 - _DAMPING * momentum if self.outer_lr is None else self.outer_lr
+        return AveragingPlan(self.steps, self.delay, self.bits, rate, momentum)
 
     def _chooser(self) -> Chooser:
         return FixedChooser(self._plan)

@@ -24,8 +24,10 @@ class BackgroundExchange(AllreduceExchange):
         self.outer = OuterState()
         self.means = self._headers.on_channel(2)
         self.timings = Timings()  # that the others have yet to be told
-        self.latency = 0.0  # of an exchange, once this process has timed one
+        self.timed = False  # this process has timed the links
         self.apart = False  # the workers' optimizers may have different states
+        if secret.head:  # there may be other machines, for which it would only wait meanwhile
+            self.prepare()
 
     @property
     def is_far(self) -> bool:

@@ -5,12 +5,14 @@ a loss nothing more is sent or merged until the survivors have compared their co
 ahead then hand over the means that others lack, and the rest is sent again.
 """
 
+import math
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from time import perf_counter
 
 from paceline.comm.background.exchange import BackgroundExchange
@@ -21,7 +23,7 @@ from paceline.strategies.background import Timings
 Means = list[bytes]
 """Of one change, with a slice from each owner."""
 
-_FIRST_PROBE, _PROBE_GROWTH = 64 << 10, 4
+_FIRST_PROBE, _PROBE_GROWTH = 256 << 10, 4
 _LONG_ENOUGH = 0.08  # seconds of a probe beyond the latency
 _ENOUGH = struct.Struct("?")
 
@@ -46,7 +48,7 @@ class GroupLinks:
     def __init__(
         self, exchange: BackgroundExchange, generation: int, poll: Callable[[], None]
     ) -> None:
-        self._exchange, self._protocol = exchange, exchange.protocol
+        self._protocol = exchange.protocol
         self._generation, self._poll = generation, poll
         self._communicator = communicator = exchange.means
         root = self._protocol.root
@@ -83,7 +85,7 @@ class GroupLinks:
     def probe(self, most: int) -> Steps[Timings | None]:
         """Time exchanges of nothing, and then of more and more, up to `most` bytes."""
         timings, enough, size = Timings(), False, 0
-        for turn in range(64):
+        for turn in count():
             parcel, start = _ENOUGH.pack(enough) + bytes(size // self.owners), perf_counter()
             future = self.start([parcel] * self.owners, lambda parcels: max(map(bytes, parcels)))
             if not (yield from self.wait(future)):
@@ -91,25 +93,30 @@ class GroupLinks:
             seconds = perf_counter() - start
             if any(_ENOUGH.unpack_from(each)[0] for each in future.result()):
                 break
-            if turn == 1:  # the first has only brought the workers level
+            if not turn:
                 timings.latency, size = seconds, min(_FIRST_PROBE, most)
-            elif turn:
-                timings.payload, timings.transfer = size, max(seconds - timings.latency, 1e-5)
-                enough = size >= most or timings.transfer > max(_LONG_ENOUGH, 2 * timings.latency)
+            else:
+                timings.exchanges = [(size, seconds)]
+                enough = size >= most or seconds > timings.latency + max(
+                    _LONG_ENOUGH, timings.latency
+                )
                 size = 0 if enough else min(size * _PROBE_GROWTH, most)
         return timings
 
 
 class FragmentQueue:
+    """Args:
+    timed: is told the bytes and the seconds of a batch's exchanges.
+    """
+
     def __init__(
-        self, exchange: BackgroundExchange, weights: CommonWeights, links: GroupLinks
+        self, weights: CommonWeights, links: GroupLinks, timed: Callable[[int, float], None]
     ) -> None:
         self.merged = 0
         self.links = links
-        self._exchange, self._weights = exchange, weights
+        self._weights, self._timed = weights, timed
         self._open: deque[_Transfer] = deque()
         self._kept: dict[int, Means] = {}  # by number, while another worker may lack them
-        self._last_end = 0.0
 
     @property
     def sent(self) -> int:
@@ -128,15 +135,19 @@ class FragmentQueue:
 
     def merge_due(self, batch: float) -> Steps[float]:
         """Returns the seconds that it has waited."""
-        waited = 0.0
+        waited, done = 0.0, []
         while self._open and (transfer := self._open[0]).due <= batch:
             start = perf_counter()
             arrived = yield from self.links.wait(transfer.future)
             waited += perf_counter() - start
             if not arrived:
                 break
-            self._time(transfer)
+            done.append(transfer)
             self._merge([bytes(each) for each in transfer.future.result()])
+        # The root does not see its means arrive.
+        if done and batch < math.inf and not self.links.is_root:
+            seconds = max([each.ended or perf_counter() for each in done]) - done[0].started
+            self._timed(sum([each.change.size for each in done]), seconds)
         return waited
 
     def since(self, count: int) -> dict[int, Means]:
@@ -157,14 +168,6 @@ class FragmentQueue:
         self._weights.merge(transfer.change, means)
         self._kept = self.since(transfer.merged) | {self.merged: means}
         self.merged += 1
-
-    def _time(self, transfer: _Transfer) -> None:
-        """The time that the link has given to it alone. The root does not see its means arrive."""
-        ended, exchange = transfer.ended or perf_counter(), self._exchange
-        began, self._last_end = max(transfer.started + exchange.latency, self._last_end), ended
-        if not self.links.is_root:
-            exchange.timings.payload += transfer.change.size
-            exchange.timings.transfer += max(0.0, ended - began)
 
 
 def _note_end(transfer: _Transfer, _: object) -> None:

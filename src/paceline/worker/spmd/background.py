@@ -116,7 +116,7 @@ class BackgroundWindow(WorkerWindow):
             return
         if exchange.is_far:
             exchange.prepare()
-        meeting = self._meet_now(BackgroundNote(apart=exchange.apart, untimed=not exchange.latency))
+        meeting = self._meet_now(BackgroundNote(apart=exchange.apart, untimed=not exchange.timed))
         told = _progress_of(meeting)
         exchange.apart = any(each.apart for each in told)
         if untimed := any(each.untimed for each in told):
@@ -124,8 +124,7 @@ class BackgroundWindow(WorkerWindow):
         if untimed and exchange.is_far:
             with self._waiting():
                 timings = exchange.drive(self._links(meeting).probe(self._dense))
-            exchange.timings = timings or Timings()
-            exchange.latency = exchange.timings.latency
+            exchange.timings, exchange.timed = timings or Timings(), bool(timings)
         elif exchange.apart and (self._stays_exact or not exchange.chooser.plan):
             share_optimizer_state(self._worker, self)
             exchange.apart = False
@@ -249,7 +248,7 @@ class BackgroundWindow(WorkerWindow):
             return False
         with self._worker.cutting.check.paused():
             weights = CommonWeights(replica.live, self._indices, exchange.outer)
-        transfers = FragmentQueue(exchange, weights, self._links(meeting))
+        transfers = FragmentQueue(weights, self._links(meeting), self._time_exchange)
         self._parted = _Parted(weights, transfers, self.sync.averager)
         exchange.apart = self.end.spread = True
         self._adopt(exchange.chooser.mildest())
@@ -365,6 +364,10 @@ class BackgroundWindow(WorkerWindow):
         if self._exchange.chooser.measures and not self._stays_exact:
             self._exchange.timings.work.append(perf_counter() - self._began - self._waited)
             self._exchange.timings.waits.append(self._waited)
+
+    def _time_exchange(self, size: int, seconds: float) -> None:
+        if self._exchange.chooser.measures:
+            self._exchange.timings.exchanges.append((size, seconds))
 
     def _links(self, meeting: Meeting) -> GroupLinks:
         return GroupLinks(self._exchange, meeting.generation, self._poll)
