@@ -32,12 +32,13 @@ from paceline.sim.planner.choosing import measure
 from paceline.sim.planner.forecast import Setting, forecast
 from paceline.sim.planner.observed import Observed
 from paceline.sim.planner.profile import Choice, Profile
+from paceline.strategies import LocalSGD, Sync
 
 CHOICES = {
     "sync": Choice("sync:balance=false"),
     "powersgd": Choice("sync:balance=false", "powersgd"),
-    "server": Choice("sync:via=server,balance=false"),
-    "local-sgd": Choice(f"local-sgd:steps={LOCAL_STEPS},balance=false"),
+    "server": Choice(str(Sync(via="server", balance=False))),
+    "local-sgd": Choice(str(LocalSGD(steps=LOCAL_STEPS, balance=False))),
     "async": Choice("async:balance=false"),
 }
 CELLS = ["2/40kB/200/20", "2/4MB/80/100", "4/40kB/80/100", "4/4MB/20/1000"]

@@ -33,6 +33,8 @@ from paceline.errors import ProtocolError
 from paceline.net.loop import send_heartbeats, wait_for
 from paceline.net.tls import BREAK, Sealed
 
+FAR = 0.005  # seconds of a round trip, below which TCP needs no help to fill a link
+
 _PREFIX = struct.Struct("<QQ")
 _TCP_INFO = struct.Struct("=148xI16xQQQ")  # Linux's `struct tcp_info`
 _READ_SIZE = 16 * 1024
@@ -72,6 +74,13 @@ def tcp_info(sock: socket.socket) -> TcpInfo:
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
     shortest, busy, receiver, sender = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
     return TcpInfo(shortest / 1e6, busy / 1e6, (receiver + sender) / 1e6)
+
+
+def is_paced(sock: socket.socket) -> bool:
+    """BBR spreads a message out at the highest rate that it has seen. If it only ever sees small
+    ones, that adds up to half a round trip to each, so it must first be shown a large one."""
+    name = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+    return name.startswith(b"bbr") and tcp_info(sock).round_trip > FAR
 
 
 class Connection:

@@ -27,7 +27,7 @@ from paceline.coordinator.rounds import PeerFrame, PeerHello
 from paceline.errors import ProtocolError
 from paceline.net import keepalive
 from paceline.net.addresses import Endpoint
-from paceline.net.connection import Connection, tcp_info
+from paceline.net.connection import FAR, Connection, is_paced, tcp_info
 from paceline.net.hub import Closed, Hub
 from paceline.net.loop import background, in_thread, send_heartbeats
 from paceline.net.peer_state import Key, LinkFailed, Meter, Peer, PeerLink, Pending
@@ -47,7 +47,6 @@ _RELAY_DIAL = 2.5  # seconds after which they meet at the head
 _FILLER = 1 << 20  # bytes, for all peers together
 _NOBODYS = (-1, 0, 0, 0)
 _LONGEST_WAIT = 1e6  # seconds, which every system call accepts
-_FAR = 0.005  # seconds of a round trip, below which one socket's buffers are enough
 _EVIDENCE = 0.2  # seconds of sending, before a link is judged
 _RAMP = 4  # or so many round trips
 _WIDEST = 16  # links to one peer
@@ -338,7 +337,7 @@ class Mesh:
         if busy < max(_EVIDENCE, _RAMP * info.round_trip):
             return
         link.info, links = info, sum([each.relayed == link.relayed for each in peer.links])
-        if limited > busy / 2 and info.round_trip > _FAR and peer.width < 2 * links <= _WIDEST:
+        if limited > busy / 2 and info.round_trip > FAR and peer.width < 2 * links <= _WIDEST:
             _log.debug("the buffers of %d links to %s are too small", links, peer.endpoint)
             peer.width = 2 * links
             for _ in range(links):
@@ -375,7 +374,7 @@ class Mesh:
     def _watch(self, link: PeerLink) -> None:
         sock = link.connection.socket
         keepalive.watch(sock, self._patience)  # a peer's mesh always reads, unless it is frozen
-        if link.info.round_trip > _FAR:
+        if link.info.round_trip > FAR:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT)
         link.peer.links.append(link)
         self._loop.on_readable(link.connection.fd, partial(self._serve, link, self._read))
@@ -390,15 +389,12 @@ class Mesh:
         _log.debug("linked to %s%s", link.peer.endpoint, " through the head" * link.relayed)
         link.usable = True
         link.peer.arenas.wanted = hello.host == self._host and link.peer.since != _CALL
-        if not link.peer.linked.done and link.peer.since != _CALL and _is_paced(link):
+        if (
+            not link.peer.linked.done
+            and link.peer.since != _CALL
+            and is_paced(link.connection.socket)
+        ):
             filler = memoryview(bytes(_FILLER // len(self._peers)))
             link.peer.unsent.append((PeerFrame(_NOBODYS, [len(filler)]), [filler], Pending()))
         self._settle(link.peer.linked)
         self._flush(link.peer)
-
-
-def _is_paced(link: PeerLink) -> bool:
-    """BBR spreads a message out at the highest rate that it has seen. If it only ever sees small
-    ones, that adds an eighth of a round trip to each, so it is first shown a large one."""
-    name = link.connection.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
-    return name.startswith(b"bbr") and link.info.round_trip > _FAR

@@ -49,9 +49,10 @@ class Again(Message):
 
 
 class BandwidthProbe(Message):
-    """Filler, to time the link. The answer is an empty one."""
+    """Filler, to time the link. The answer is an empty one, unless it is to be an `echo`."""
 
     filler: bytes = b""
+    echo: bool = False
 
 
 # With a coordinator that keeps a journal, besides those of journal/line.py

@@ -34,7 +34,7 @@ from paceline.coordinator.messages import (
 )
 from paceline.errors import ProtocolError, RunFailed
 from paceline.net import shared
-from paceline.net.connection import Connection
+from paceline.net.connection import Connection, is_paced
 from paceline.net.link import Link
 from paceline.net.messages import (
     Again,
@@ -98,6 +98,7 @@ class ServerExchange(Exchange):
         if not (context.codec or welcome.replicated):
             local = [line for line, host in hosts.items() if host == shared.host_identity()]
             self._staging = Staging(context.replica, self._share(local, fresh))
+        self._speed_up()
         if context.codec and self._rank == 0:
             self._bandwidth = self._sound()
         far = sum(e.size for e in self._entries if self._owner[e.index] not in self._near)
@@ -283,6 +284,16 @@ class ServerExchange(Exchange):
             moved, self._wire_bytes = max(wire - self._wire_bytes, 0), wire
             if remark := compressor.judge(moved, self._bandwidth):
                 self._link.send(Remark(remark))
+
+    def _speed_up(self) -> None:
+        """Show TCP a large message each way, if every step will have only small ones."""
+        context = self._context
+        if not self._link.round_trip or context.strategy._steps_locally:
+            return
+        if context.replica.trained_bytes < _SOUNDING_BYTES * len(self._shards):
+            paced = [line for line in self._lines.all if is_paced(line.connection.socket)]
+            filler = bytes(_SOUNDING_BYTES // max(1, len(paced)))
+            self._lines.ask(dict.fromkeys(paced, BandwidthProbe(filler, echo=True)))
 
     def _sound(self) -> float:
         """Bytes a second, to the first server. The first exchange is for the latency."""

@@ -127,8 +127,8 @@ class Shard:
                 pass
             case Push():
                 self._stage(peer, message)
-            case BandwidthProbe():
-                self._hub.send(connection, BandwidthProbe())
+            case BandwidthProbe(filler, echo):
+                self._hub.send(connection, BandwidthProbe(filler if echo else b""))
                 peer.counted = connection.received, connection.queued
             case Again() if withheld := peer.withheld:
                 peer.standby, peer.withheld = False, None
