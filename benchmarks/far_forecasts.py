@@ -41,7 +41,7 @@ CHOICES = {
     "local-sgd": Choice(str(LocalSGD(steps=LOCAL_STEPS, balance=False))),
     "async": Choice("async:balance=false"),
 }
-CELLS = ["2/40kB/200/20", "2/4MB/80/100", "4/40kB/80/100", "4/4MB/20/1000"]
+CELLS = ["2/40kB/200/20", "2/4MB/80/100", "4/40kB/80/100"]
 SET_ASIDE = 1.02  # times one machine's speed, up to which `sync` has set the others aside
 
 Errors = dict[str, list[float]]  # by what the links were taken from
@@ -84,7 +84,7 @@ def paced(name: str, cell: Cell, hosts: dict[str, str], seconds: float, out: str
     round_ = {"local-sgd": LOCAL_STEPS * cell.hosts, "async": cell.hosts}.get(name, 1)
     rounds = seconds / predicted(cell, choice) / round_
     warm = round_ * max(1 if name == "local-sgd" else 4, math.ceil(rounds / 3))
-    timed = round_ * max(1 if name == "local-sgd" else 4, math.ceil(rounds))
+    timed = round_ * max(2 if name == "local-sgd" else 4, math.ceil(rounds))
     flags = ["--strategy", choice.strategy, "--compress", choice.codec or "none", "--out", out]
     workers = latency.stamps_of(
         latency.SYNC, cell, hosts, warm + timed + 3 * cell.hosts, flags=flags
