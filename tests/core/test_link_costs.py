@@ -121,11 +121,6 @@ def test_a_hopeless_link_is_judged_in_a_few_steps():
     assert run((0, 0.2), 10.0) == ([1], 4)
 
 
-@pytest.mark.parametrize(("round_trip", "expected"), [(0.8, True), (0.08, False)])
-def test_an_exchange_of_half_a_round_trip_is_bound_by_delay(round_trip, expected):
-    assert run((0, round_trip), 0.4, result=lambda costs, *_: costs.bound_by_delay) is expected
-
-
 def run_without_rounds(near, far, bound, epoch, fetch):
     """Two workers whose leases take so many seconds, and whose gradients are updates one by one."""
     team, now = Team(2), 0.0

@@ -125,7 +125,7 @@ def test_tasks_with_a_process_group_stay_and_are_told_why(job, srun):
 
     assert statuses(tasks) == [0, 0], job.output
     job.assert_trained_as_plain(0, 1)
-    assert "PACELINE_COMPRESS or PACELINE_STRATEGY local-sgd would make use" in job.output
+    assert "PACELINE_STRATEGY auto would make use" in job.output
     assert job.output.count("remove init_process_group") == 1 and not job.events("lost")
 
 

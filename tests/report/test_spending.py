@@ -4,10 +4,13 @@ import pytest
 from sim.simulating import cluster, machines, simulate
 from sim.test_time import link, train
 
+from paceline.coordinator.exchange_time import Wire
 from paceline.coordinator.status import Status, Times, WorkerStatus
 from paceline.report.spending import spending
+from paceline.strategies import STRATEGIES
 
 EVEN = "sync:balance=false"
+RELAXED = next(f"--strategy {n}" for n in ("adaptive", "async") if STRATEGIES[n]._advisable)
 
 
 @pytest.mark.parametrize(
@@ -15,9 +18,9 @@ EVEN = "sync:balance=false"
     [
         (machines(2), "sync", "100% compute", None),
         (cluster({}, {"speed": 0.2}), EVEN, "60% compute, 40% waiting for", "--strategy sync,"),
-        (cluster({}, {"speed": 0.2}), "ssp:bound=0", "60% compute, 40% waiting", "adaptive"),
-        (machines(2, link=link(1.5)), EVEN, "25% compute, 75% exchange", "--compress powersgd"),
-        (machines(2, link=link(0.5)), "async", "50% compute, 50% exchange", "--compress fixed"),
+        (cluster({}, {"speed": 0.2}), "ssp:bound=0", "60% compute, 40% waiting", RELAXED),
+        (machines(2, link=link(1.5)), EVEN, "25% compute, 75% exchange", "--strategy auto"),
+        (machines(2, link=link(0.5)), "async", "50% compute, 50% exchange", "--strategy auto"),
     ],
 )
 def test_simulated_runs(tmp_path, workers, strategy, shares, advice):
@@ -35,34 +38,48 @@ def said(strategy="sync", steps=100, cores=None, facts=(), **times):
 
 
 ONE_HOST, SERVED = {"linked": False}, {"exchange": "server"}
+# In the 100 steps, four workers would spend 16 s on a plain sum of the one and 600 s on the other.
+SMALL, LARGE = ({"wire": Wire(12.5e6, 0.04), "size": size} for size in (1000, 12_000_000))
 
 
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        ({"exchange": 50, "facts": ONE_HOST}, "a larger batch, or --strategy local-sgd"),
+        ({"exchange": 50, "facts": ONE_HOST}, "Try a larger batch"),
         ({"exchange": 50, "facts": ONE_HOST | {"codec": "fp16"}}, "--compress none"),
         ({"codec": 50, "facts": ONE_HOST | {"codec": "fp16"}}, "--compress none"),
-        ({"codec": 50, "facts": {"codec": "factors"}}, "went to the codec"),
-        ({"exchange": 50, "facts": {"codec": "fp16"}}, "--compress powersgd"),
-        ({"exchange": 50, "facts": {"bound_by_delay": True}}, "batch, or --strategy local-sgd"),
-        ({"exchange": 50, "facts": {"codec": "powersgd"}}, "local-sgd --compress none"),
-        ({"exchange": 30, "waiting": 60, "facts": SERVED}, "--compress fixed"),
-        ({"strategy": "adaptive", "exchange": 50, "facts": SERVED}, "Try --strategy local-sgd"),
+        ({"codec": 50, "facts": SMALL | {"codec": "factors"}}, "codec. Try --compress none"),
+        ({"codec": 50, "facts": LARGE | {"codec": "factors"}}, "codec. Try --strategy auto"),
+        ({"codec": 50, "facts": {"codec": "factors"}}, "codec. Try --strategy auto"),
+        ({"exchange": 50, "facts": LARGE}, "(100 Mbit/s with a round trip of 80 ms). Try --str"),
+        ({"exchange": 50, "facts": LARGE | {"codec": "fp16"}}, "auto --compress none. paceline"),
+        ({"exchange": 50, "facts": SMALL | {"codec": "powersgd"}}, "none is exact, and would be"),
+        ({"exchange": 50, "facts": LARGE | {"only_sync": True}}, "Try a larger batch"),
+        ({"exchange": 30, "waiting": 60, "facts": SERVED}, "--strategy auto"),
+        ({"strategy": "auto", "exchange": 50}, "Try a larger batch"),
         ({"strategy": "diloco", "exchange": 50, "facts": SERVED}, "diloco:steps="),
         ({"exchange": 50, "facts": {"parallel": "pipeline"}}, "Try a larger batch"),
         ({"stalled": 50, "facts": {"parallel": "pipeline"}}, "micro_batches="),
-        ({"waiting": 50, "facts": {"codec": "top-k"}}, "adaptive --compress none"),
+        ({"waiting": 50, "facts": SMALL | {"codec": "top-k"}}, f"{RELAXED} --compress none"),
+        ({"waiting": 50, "facts": LARGE | {"codec": "top-k"}}, "slowest. Try a larger batch"),
         ({"waiting": 50, "cores": 2, "facts": ONE_HOST}, "Try -n 2"),
         # A script's own, which the launcher does not know:
-        ({"strategy": "own:k=3", "exchange": 50, "facts": SERVED}, "Try --strategy local-sgd"),
-        ({"exchange": 50, "facts": {"codec": "own:times=3"}}, "--compress powersgd"),
+        ({"strategy": "own:k=3", "exchange": 50, "facts": SERVED}, "Try --strategy auto"),
+        ({"exchange": 50, "facts": {"codec": "own:times=3"}}, "--strategy auto"),
         ({"waiting": 45, "aside": 15}, "evaluates or saves"),
     ],
 )
 def test_advice(case, words):
     [line] = said(**case)
     assert words in line
+
+
+def test_a_strategy_that_is_not_advisable_is_never_advised(monkeypatch):
+    for name in ("adaptive", "async", "local-sgd"):
+        monkeypatch.setattr(STRATEGIES[name], "_advisable", False)
+    for part in ("waiting", "exchange"):
+        [line] = said(facts=ONE_HOST, **{part: 50})
+        assert "Try a larger batch" in line and "--strategy" not in line
 
 
 def test_no_advice_when_all_is_well_or_the_run_is_short():

@@ -131,8 +131,8 @@ def join(
         remarks.append(f"--compress {place.compress} takes the place of the script's {own_codec}")
     split = _split_of(parallel, place, remarks)
     chosen = chosen._resolved(_learning_rate(optimizers))
+    obstacle = capabilities.obstacle_to_background(replica, optimizers, split, micro_batch)
     if isinstance(chosen, Background) and place:
-        obstacle = capabilities.obstacle_to_background(replica, optimizers, split, micro_batch)
         chosen = capabilities.background_or_sync(chosen, obstacle, remarks)
     if isinstance(chosen, Background) and isinstance(place, Simulation):
         raise UsageError(f"{chosen.name} cannot be simulated. Use paceline run.")
@@ -180,7 +180,17 @@ def join(
         keep_freed_memory()
     scale = scaler.state_dict() if scaler else None
     coding, parting = (str(each) if each else None for each in (codec, split))
-    settings = m.Settings(chosen.name, options, exchange, clip_norm, scale, coding, parting)
+    settings = m.Settings(
+        chosen.name,
+        options,
+        exchange,
+        clip_norm,
+        scale,
+        coding,
+        parting,
+        replica.trained_bytes,
+        bool(obstacle),
+    )
     if place:
         place.joined = True
     if isinstance(place, Placement):
@@ -290,7 +300,7 @@ def _launched(
     if (context.codec or split) and place.address >= 0:  # its gradients are not summed in place
         site = site._replace(host=str(place.address))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
-    hello.process, hello.size = (host_name(), os.getpid()), context.replica.trained_bytes
+    hello.process = host_name(), os.getpid()
     hello.away = bool(place.secret.head and place.secret.head.machine != HEAD)
     if place.address < 0:
         serve(place, context, hello)

@@ -12,7 +12,7 @@ and a step here lasts until every worker has had a part in some update.
 import math
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable
-from statistics import fmean, median
+from statistics import fmean
 from typing import NamedTuple
 
 from paceline.coordinator.exchange_time import BOUNDARY, SERVED_BOUNDARY
@@ -32,7 +32,6 @@ _UNEVEN = 0.25  # of a step, that better shares might save
 _FEWEST, _ENOUGH, _REMEMBERED = 3, 12, 64  # steps
 _SHORTEST = 1.5  # seconds of evidence
 _CLOSE = 0.25  # of the longest round trip
-_CROSSING = 1.5  # round trips. An exchange that takes no longer is not held up by its bytes
 _DOUBTFUL = 1.6  # an estimate up to so many times the step's time may be far too high
 _TRIAL_AFTER, _TRIAL_STEPS = 8, 2
 _THRIFT = 40  # times as long is trained as the workers' stay has cost
@@ -123,12 +122,6 @@ class LinkCosts:
     @property
     def due_at_pause(self) -> Verdict | None:
         return self.postponed if self.until_pause else None
-
-    @property
-    def bound_by_delay(self) -> bool:
-        """Whether the latest exchanges would have taken about as long with fewer bytes."""
-        trip = max([self._round_trips.get(worker, 0.0) for worker in self._members], default=0.0)
-        return bool(self._steps) and median(map(_exchange, self._steps)) < _CROSSING * trip
 
     def opened(self, batch: int, samples: int, least_rows: int = 0) -> None:
         """A pass begins or goes on. `batch` is its largest, or 0 if batches are not cut."""

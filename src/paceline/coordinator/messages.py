@@ -105,6 +105,9 @@ class Settings(Struct, frozen=True):
     scaler: dict[str, float] | None = None
     codec: str | None = None
     parallel: str | None = None
+    # For advice:
+    size: int = 0  # bytes of the parameters that are trained
+    only_sync: bool = False  # something in the script would keep `auto` to `sync`
 
 
 class Plan(Struct):
@@ -145,7 +148,6 @@ class Hello(Message):
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
     pinned: Obstacle | None = None  # why it must not be set aside
     away: bool = False  # it is not on the head's machine
-    size: int = 0  # bytes of the parameters that are trained
 
 
 class Welcome(Message):

@@ -32,7 +32,13 @@ def status_of(
             copy(run_state.timesheet.times),
         )
         status.linked = len(set(team.hosts.values())) > 1
-        status.bound_by_delay = run_state.link_costs.bound_by_delay
+        status.wire, status.size = (
+            run_state.link_log.wire(team.live),
+            run_state.founder.settings.size,
+        )
+        status.only_sync = run_state.founder.settings.only_sync or bool(
+            training and training.ledger.local
+        )
     if run_state and training:
         status.epoch, status.last_epoch = training.tally.epoch, training.plan.last_epoch
         status.first_epoch = training.plan.first_epoch

@@ -3,6 +3,9 @@
 from paceline.coordinator.link_costs import Verdict
 from paceline.coordinator.messages import Obstacle, names_of
 from paceline.coordinator.run_state import RunState
+from paceline.strategies import STRATEGIES, Async, Auto
+
+_NEGLIGIBLE = 0.1  # of a step
 
 _OBSTACLES: dict[Obstacle, str] = {
     "rank 0": (
@@ -51,8 +54,8 @@ def set_aside(verdict: Verdict, run_state: RunState) -> list[int]:
         return []
     seconds = run_state.link_costs.set_aside(verdict, out.now)
     out.remark(
-        f"{_times(verdict, run_state)}. {_advice(verdict, run_state)}, "
-        f"and --strategy {settings.strategy}:balance=false keeps every worker. The next try is in "
+        f"{_times(verdict, run_state)}. {_advice(verdict, run_state)}"
+        f"--strategy {settings.strategy}:balance=false keeps every worker. The next try is in "
         f"{seconds:.0f} s"
     )
     if team.main in workers:
@@ -75,20 +78,24 @@ def _explain(verdict: Verdict, obstacle: Obstacle, run_state: RunState) -> None:
         cost = "waiting for it" if verdict.slow else "the link"
         run_state.out.remark(
             f"{_times(verdict, run_state)}, so {cost} costs more time than the work brings. "
-            f"{_advice(verdict, run_state)}. Nobody is set aside, because {_OBSTACLES[obstacle]}"
+            f"{_advice(verdict, run_state)}Nobody is set aside, because {_OBSTACLES[obstacle]}"
         )
 
 
 def _advice(verdict: Verdict, run_state: RunState) -> str:
+    """A sentence on what would make use of those workers, if anything is sure to."""
     settings = run_state.founder.settings
-    if verdict.slow:
-        return "--strategy async would make use of so slow a worker"
-    if settings.parallel:  # which goes with no codec, and no other strategy
-        return "A larger batch would make use of such a link"
-    futile = settings.codec or settings.exchange == "gossip" or run_state.link_costs.bound_by_delay
-    ways = "" if futile else "--compress or "
-    ways += "a larger steps=" if "steps" in settings.options else "--strategy local-sgd"
-    return f"{ways[0].upper()}{ways[1:]} would make use of such a link"
+    if verdict.slow:  # a server costs every other worker a push and a reply for each batch
+        served = run_state.link_log.wire(run_state.team.live).there_and_back(settings.size)
+        pays = served < _NEGLIGIBLE * verdict.without and Async._advisable
+        return "--strategy async would make use of so slow a worker. " * pays
+    if STRATEGIES[settings.strategy]._own_optimizer:
+        way = "A larger steps="
+    elif settings.only_sync or settings.strategy == Auto.name:
+        way = "A larger batch"
+    else:
+        way = "--strategy auto" + " without a codec" * bool(settings.codec)
+    return f"{way} would make use of such a link. "
 
 
 def _times(verdict: Verdict, run_state: RunState) -> str:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from paceline.coordinator.exchange_time import Wire
 from paceline.coordinator.messages import Contribution, ExchangeName
 
 
@@ -49,8 +50,10 @@ class Status(Struct, array_like=True):
     linked: bool = False  # there are several hosts, or links that stand for that
     times: Times = field(default_factory=Times)
     first_epoch: int = 0
-    bound_by_delay: bool = False  # the exchange is, and not by its bytes
     lr: float | None = None
+    wire: Wire = field(default_factory=Wire)  # as far as the workers have measured it
+    size: int = 0  # this and the next are as in `Settings`
+    only_sync: bool = False
 
 
 class Outcome(Struct, array_like=True):

@@ -1,11 +1,17 @@
-"""The lines with which a run says where its time went, and what to try."""
+"""The lines with which a run says where its time went, and what to try.
 
-from paceline.codecs.fixed import Fixed
-from paceline.codecs.pairings import why_not
+Advice that adds traffic is given only if it pays on the links that the run has measured. It goes by
+names, since the launcher does not have a script's own classes.
+"""
+
+from math import isfinite
+
+from paceline.coordinator.exchange_time import Traffic, allreduce_time
 from paceline.coordinator.status import Status, Times
-from paceline.strategies import BUILT_IN, STRATEGIES
+from paceline.strategies import STRATEGIES
 
 _MUCH = 0.3  # of the time
+_WORTH = 0.8  # of the time, that another choice must be predicted to take at most
 _LEAST_STEPS = 20  # before anything is advised
 _LEAST_SECONDS = 3.0
 _NOBODY_WAITS = ("adaptive", "async", "softsync", "dc-asgd", "downpour", "gossip", "hogwild")
@@ -23,6 +29,8 @@ def spending(status: Status, cores: int | None = None) -> list[str]:
     """`cores` are those of the host, if all workers compute on them."""
     times = status.times
     parts = {name: max(0.0, getattr(times, name)) for name in _NAMES}
+    # Workers that average in the background catch up later with time that counted as waiting.
+    parts["waiting"] = max(0.0, times.waiting + min(0.0, times.exchange))
     parts["outside"] += times.aside
     if (total := sum(parts.values())) <= 0:
         return []
@@ -37,7 +45,7 @@ def spending(status: Status, cores: int | None = None) -> list[str]:
 def _advice(
     status: Status, times: Times, shares: dict[str, float], cores: int | None
 ) -> str | None:
-    workers = sum(not worker.lost for worker in status.workers)
+    workers = _live(status)
     if shares["stalled"] >= _MUCH:
         pipeline = status.parallel.startswith("pipeline")
         flag = "more micro_batches=" if pipeline else "--parallel pipeline"
@@ -55,14 +63,17 @@ def _advice(
     # A worker that is slow to send keeps the others waiting, so this comes first.
     exchanging = shares["exchange"] / (1 - shares["waiting"] - shares["outside"] or 1)
     if shares["codec"] >= max(_MUCH, shares["exchange"]):
-        flag = "a cheaper one" if status.linked else "--compress none"
+        flag = "--compress none" if _plain_sync_pays(status) else _for_exchange(status)
         return f"much of the time went to the codec. Try {flag}{_plan(status)}"
     if max(exchanging, waiting) < _MUCH:
         return None
     if cores and workers > cores and not status.linked:
         return f"{workers} workers take turns on {cores} cores. Try -n {cores}"
     if exchanging >= _MUCH:
-        return f"much of the time went to the exchange. Try {_for_exchange(status)}{_plan(status)}"
+        return (
+            f"much of the time went to the exchange{_links(status)}. Try "
+            f"{_for_exchange(status)}{_exact(status)}{_plan(status)}"
+        )
     return f"workers waited for the slowest. Try {_for_waiting(status)}{_plan(status)}"
 
 
@@ -70,23 +81,63 @@ def _plan(status: Status) -> str:
     return "" if status.parallel else ". paceline plan ranks the choices"
 
 
+def _links(status: Status) -> str:
+    return f" ({status.wire})" if status.linked and str(status.wire) else ""
+
+
 def _for_exchange(status: Status) -> str:
-    """It goes by names, since the launcher does not have a script's own classes."""
-    name, codec = (spec.partition(":")[0] for spec in (status.strategy, status.codec or ""))
-    larger = "a larger batch"
-    if status.parallel or name == "lbfgs":
+    name, larger = status.strategy.partition(":")[0], "a larger batch"
+    no_codec = " --compress none" * bool(status.codec)
+    if status.parallel or name in ("lbfgs", "auto"):
         return larger
     if name in ("local-sgd", "diloco", "easgd", "gossip"):
         return f"more steps between exchanges: --strategy {name}:steps=N"
-    if not status.linked:  # a codec would only add work
-        return "--compress none" if codec else f"{larger}, or --strategy local-sgd"
-    if status.bound_by_delay:  # which no codec shortens
-        return f"{larger}, or --strategy local-sgd" + " --compress none" * bool(codec)
-    if name == "sync" and status.exchange == "allreduce" and codec != "powersgd":
-        return "--compress powersgd"
-    if not codec and name in BUILT_IN and not why_not(Fixed(), STRATEGIES[name](), status.exchange):
-        return "--compress fixed, or --strategy local-sgd"
-    return "--strategy local-sgd" + " --compress none" * bool(codec)
+    if status.linked and not status.only_sync:
+        return f"--strategy auto{no_codec}"
+    if status.codec and not status.linked:  # it only adds work
+        return no_codec.strip()
+    return larger + ", or --strategy local-sgd" * STRATEGIES["local-sgd"]._advisable
+
+
+def _exact(status: Status) -> str:
+    """A codec or a server can cost more crossings of a far link than plain `sync` does."""
+    if not (status.linked and _plain_sync_pays(status)):
+        return ""
+    return ". Plain --strategy sync --compress none is exact, and would be faster than this too"
+
+
+def _plain_sync_pays(status: Status) -> bool:
+    """Whether an allreduce without a codec would take clearly less than the exchange and codec."""
+    if not status.linked:
+        return True
+    name, _, options = status.strategy.partition(":")
+    by_choice = "via=server" in options or (status.codec and status.exchange == "allreduce")
+    if not (name == "sync" and by_choice and _knows_bandwidth(status) and status.size):
+        return False
+    workers, times = _live(status), status.times
+    plain = allreduce_time(Traffic(status.size), [1] * workers, status.wire).seconds
+    updates = status.steps / (workers if "split=false" in options else 1)
+    return plain * workers * updates < _WORTH * (times.exchange + times.codec)
+
+
+def _servers_pay(status: Status) -> bool:
+    """Whether a push and a reply for each batch would cost less than the workers now lose."""
+    if not status.linked:
+        return True
+    times, workers = status.times, _live(status)
+    served = times.compute + status.steps * status.wire.there_and_back(status.size)
+    queued = workers * status.steps * status.size / status.wire.bandwidth  # on the server's link
+    spent = times.compute + times.exchange + times.codec + times.waiting
+    return _knows_bandwidth(status) and max(served, queued) < _WORTH * spent
+
+
+def _knows_bandwidth(status: Status) -> bool:
+    """Small messages are not timed. That matters only if a codec has made them small."""
+    return isfinite(status.wire.bandwidth) or not status.codec
+
+
+def _live(status: Status) -> int:
+    return sum(not worker.lost for worker in status.workers) or 1
 
 
 def _for_waiting(status: Status) -> str:
@@ -102,4 +153,7 @@ def _for_waiting(status: Status) -> str:
         return "epochs=N in run.batches, since they wait only at the end of an epoch"
     if name == "easgd":
         return "--strategy easgd:mode=async"
-    return "--strategy adaptive" + " --compress none" * bool(status.codec)
+    relaxed = [each for each in ("adaptive", "async") if STRATEGIES[each]._advisable]
+    if not (relaxed and _servers_pay(status)):
+        return "a larger batch, which evens out more"
+    return f"--strategy {relaxed[0]}" + " --compress none" * bool(status.codec)

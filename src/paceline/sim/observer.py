@@ -72,7 +72,8 @@ class ObservedWorld(World):
         status = self.coordinator.status()
         if status.steps:
             self._view.note(f"simulated {status.time:.4g} s: {', '.join(_totals(status))}")
-            status.linked = self.cluster.linked
+            status.linked = self.cluster.linked and not self.topology.one_host
+            status.wire = self.topology.wire(self.team.live)
             for line in spending(status):
                 self._view.note(line)
         if status.steps and self._folder:
