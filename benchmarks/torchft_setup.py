@@ -1,4 +1,4 @@
-"""torchft as a contestant, on loopback, with one process in each replica group."""
+"""torchft as a contestant, by default on loopback, with one process in each replica group."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -8,14 +8,16 @@ from typing import Any
 
 
 @contextmanager
-def lighthouse(join_timeout_ms: int, **options: Any) -> Iterator[str]:
+def lighthouse(
+    join_timeout_ms: int, host: str = "127.0.0.1", port: int = 0, least: int = 2, **options: Any
+) -> Iterator[str]:
     """Yields its address."""
     os.environ["RUST_LOG"] = "error"
     from torchft.coordination import LighthouseServer
 
-    server = LighthouseServer("127.0.0.1:0", 2, join_timeout_ms, **options)
+    server = LighthouseServer(f"{host}:{port}", least, join_timeout_ms, **options)
     try:
-        yield f"http://127.0.0.1:{server.address().rpartition(':')[2]}"
+        yield f"http://{host}:{server.address().rpartition(':')[2]}"
     finally:
         server.shutdown()
 
@@ -27,6 +29,7 @@ def manager(
     state: Callable[[], Any],
     load: Callable[[Any], Any],
     timeout: float,
+    host: str = "127.0.0.1",
     **options: Any,
 ) -> Iterator[Any]:
     """A context, because its store must live as long as it does."""
@@ -34,7 +37,7 @@ def manager(
     import torchft
     from torchft.checkpointing.pg_transport import PGTransport
 
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     group = torchft.ProcessGroupGloo(timedelta(seconds=timeout))
     yield torchft.Manager(
         pg=group,
@@ -43,11 +46,11 @@ def manager(
         min_replica_size=2,
         rank=0,
         world_size=1,
-        store_addr="127.0.0.1",
+        store_addr=host,
         store_port=store.port,
         lighthouse_addr=lighthouse,
         replica_id=f"worker_{rank}",
-        hostname="127.0.0.1",
+        hostname=host,
         checkpoint_transport=PGTransport(group, timedelta(seconds=timeout), "cpu"),
         **options,
     )
