@@ -34,7 +34,7 @@ _LIGHTHOUSE_PORT = 7000
 @dataclass(frozen=True)
 class DDP:
     hook: str = "none"
-    rank: int = 32  # of powersgd
+    rank: int = 8  # of powersgd
     bucket: float = 200  # MiB
 
     def __post_init__(self) -> None:
@@ -65,12 +65,15 @@ class DDP:
 
 @dataclass(frozen=True)
 class Torchft:
-    """Streaming DiLoCo. It sends float32, since its quantisation needs a GPU."""
+    """Streaming DiLoCo. It sends float32, since its quantisation needs a GPU.
 
-    period: int = 60
+    The defaults are tuned for a ratio of 10.
+    """
+
+    period: int = 120
     fragments: int = 2
-    delay: int = 0
-    alpha: float = 0.0
+    delay: int = 55
+    alpha: float = 0.5
     rate: float = 1.0
     momentum: float = 0.5
     lossless = False
@@ -215,6 +218,7 @@ def _on(hosts: dict[str, str], work: Callable[[int, list[str]], Any]) -> list[An
     """
 
     def member(rank: int, host: str, folder: Path) -> None:
+        os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
         network.enter(host)
         os.environ["GLOO_SOCKET_IFNAME"] = network.INTERFACE
         store = dist.FileStore(str(folder / "store"), len(hosts))
@@ -236,7 +240,8 @@ def _on(hosts: dict[str, str], work: Callable[[int, list[str]], Any]) -> list[An
             process = running.pop(wait(running)[0])
             process.join()
             if process.exitcode:
-                raise SystemExit("a contestant failed")
+                errors = Path(folder, "errors").read_text()
+                raise SystemExit(f"a contestant failed:\n{errors[-4000:]}")
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(len(hosts))]
 
 
