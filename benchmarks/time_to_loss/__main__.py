@@ -123,10 +123,10 @@ def parse() -> argparse.Namespace:
     add("--steps", type=latency.positive, default=300, help="of one machine")
     add("--rate", type=above_zero, help="AdamW's highest (default: one machine's best)")
     add("--runs", type=latency.positive, default=2, help="the most for a contestant and a seed")
-    add("--ratio", type=above_zero, default=10, help="a float32 gradient's time over a batch's")
-    add("--rtt", type=above_zero, default=80, help="the round trip in ms")
+    add("--ratio", type=above_zero, default=10.0, help="a float32 gradient's time over a batch's")
+    add("--rtt", type=above_zero, default=80.0, help="the round trip in ms")
     link = parser.add_mutually_exclusive_group().add_argument
-    link("--mbit", type=above_zero, default=100, help="each host's uplink")
+    link("--mbit", type=above_zero, default=100.0, help="each host's uplink")
     link("--batch-ms", type=above_zero, help="a batch's time, which then sets the uplink")
     add("--speeds", nargs="+", type=above_zero, default=[1.0] * 4, help="one for each host")
     add("--kill-every", type=above_zero, help="seconds. Only paceline runs with it")
