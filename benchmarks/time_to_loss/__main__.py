@@ -131,7 +131,7 @@ def parse() -> argparse.Namespace:
     add("--speeds", nargs="+", type=above_zero, default=[1.0] * 4, help="one for each host")
     add("--kill-every", type=above_zero, help="seconds. Only paceline runs with it")
     add("--slow", type=above_zero, help="the clock's factor (default: as two cores need)")
-    add("--cache", type=Path, default=Path(tempfile.gettempdir(), "paceline-time-to-loss"))
+    add("--cache", type=Path, default=Path(tempfile.gettempdir(), "time_to_loss_cache"))
     options = parser.parse_args()
     if options.contestants is None:
         options.contestants = OURS if options.kill_every else RIVALS + OURS
