@@ -29,7 +29,8 @@ from paceline.state.replica import Replica
 FLOATS = 11_689_512  # as many as ResNet-18 has
 WIDE_MLP = [(2048, 784), (2048,), (2048, 2048), (2048,), (10, 2048), (10,)]
 FRAMING = 200  # bytes allowed for the message around the payloads
-SPREAD = 1e-3  # of the gradients: about 1% of the entries then pass the default threshold
+SPREAD = 1e-3  # of the gradients: about 1% of the entries then pass a threshold of 0.01
+DGC = "dgc:ratio=0.001,mask=true"  # as in its paper
 CONTEXT = Context(steps=10**6, momentum=0.9)
 SETTLING = 30  # steps until the residuals of the thresholds have filled
 
@@ -45,21 +46,21 @@ CODECS = [
     "quantize:bits=8",
     "1bit",
     "1bit:split=best",
-    "threshold",
+    "threshold:theta=0.01",
     "top-k",
     "top-k:values=int8",
     "top-k:ratio=0.001",
-    "strom",
-    "dgc",
-    "dgc:values=sign",
-    "dgc:ratio=0.25",
+    "strom:theta=0.01",
+    DGC,
+    f"{DGC},values=sign",
+    "dgc:ratio=0.25,mask=true",
     "powersgd",
     "powersgd:rank=2",
     "factors",
 ]
-ENCODING_TARGETS = {"1bit": 3, "top-k:ratio=0.001": 2.5, "dgc": 4}
+ENCODING_TARGETS = {"1bit": 3, "top-k:ratio=0.001": 2.5, DGC: 4}
 DECODING_TARGET = 2
-BYTES_TARGETS = {"1bit": 30, "dgc": 600}
+BYTES_TARGETS = {"1bit": 30, DGC: 600}
 
 Cost = tuple[float, float, int]  # seconds to encode, seconds to decode, and bytes
 

@@ -29,20 +29,23 @@ DDP, HOOK = "DDP", "DDP, PowerSGD hook rank"
 LIGHT = {
     **{f"{HOOK} {rank}": {"by": "ddp", "hook": rank} for rank in (1, 2, 4, 8)},
     **{
-        codec: {"compress": codec}
-        for codec in ("top-k:ratio=0.001", "dgc:warmup=0", "dgc", "powersgd:rank=2", "powersgd")
+        codec: {"compress": codec} for codec in ("top-k:ratio=0.001", "powersgd:rank=2", "powersgd")
     },
+    "dgc": {"compress": "dgc:ratio=0.001,mask=true"},
+    "dgc:warmup=0": {"compress": "dgc:ratio=0.001,mask=true,warmup=0"},
     "top-k:ratio=0.001 via=server": {
         "compress": "top-k:ratio=0.001",
         "strategy": "sync:via=server",
     },
-    **{codec: {"compress": codec} for codec in ("threshold", "strom", "1bit", "factors")},
-    "local-sgd, top-k": {"strategy": "local-sgd", "compress": "top-k"},
+    **{codec: {"compress": f"{codec}:theta=0.01"} for codec in ("threshold", "strom")},
+    **{codec: {"compress": codec} for codec in ("1bit", "factors")},
+    "local-sgd, top-k": {"strategy": "local-sgd:lr_scale=1", "compress": "top-k"},
 }
 HEAVY = {
     DDP: {"by": "ddp"},
     **{codec: {"compress": codec} for codec in ("fp16", "bf16", "fixed")},
-    **{name: {"strategy": name} for name in ("local-sgd", "diloco:steps=25", "easgd", "gossip")},
+    **{name: {"strategy": f"{name}:lr_scale=1"} for name in ("local-sgd", "easgd", "gossip")},
+    "diloco:steps=25": {"strategy": "diloco:steps=25,outer_lr=0.7,outer_momentum=0.9,lr_scale=1"},
 }
 HALVES = {
     "DDP, fp16 hook": {"by": "ddp", "halves": True},

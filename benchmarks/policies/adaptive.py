@@ -2,10 +2,12 @@
 
 The search climbs a grid of rates, three apart, on one seed, until both neighbours of the best are
 worse. Smooth switch climbs a grid of periods as well. The winners are then run on other seeds.
+With --own-rate nothing is searched: all have the script's one rate, and their default options.
 """
 
 import argparse
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from benchmarks import common
 from benchmarks.policies import study
@@ -23,6 +25,7 @@ STARTS = {
     "adaptive": (-2, -4, -5),
 }
 FIRST_PERIOD = 5
+OWN_RATES = {"sgd": 0.1, "momentum": 0.01, "adamw": 0.001}  # usual ones for a single process
 
 Place = tuple[int, int]  # of the rate and of the period
 
@@ -87,13 +90,45 @@ def rows(runs: ChunkRequest, task: str, optimizers: list[str], seeds: range) -> 
     return table
 
 
+def own_rate_rows(
+    runs: ChunkRequest, task: str, optimizers: list[str], seeds: range
+) -> list[list[object]]:
+    table = []
+    for optimizer in optimizers:
+        rate = OWN_RATES[optimizer]
+        cells = [
+            [Trial(task, strategy, rate, SECONDS[task], seed, optimizer) for seed in seeds]
+            for strategy in STARTS
+        ]
+        runs.run(trial for cell in cells for trial in cell)
+        scores = [[runs.score(trial) for trial in cell] for cell in cells]
+        means = [
+            f"{fmean(s.accuracy for s in cell):.1f} ({fmean(s.final for s in cell):.1f})"
+            for cell in scores
+        ]
+        table.append([task, f"{optimizer}, {rate:g}", *means])
+    return table
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     study.add_flags(parser, "runs/adaptive")
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--own-rate", action="store_true")
     options = parser.parse_args()
     runs, seeds = ChunkRequest(options), range(FIRST_SEED, FIRST_SEED + options.seeds)
+    if options.own_rate:
+        common.table(
+            "Simulated. Mean test accuracy over the run, and the final one.",
+            ["task", "optimizer and rate", *STARTS],
+            [
+                r
+                for task in options.tasks
+                for r in own_rate_rows(runs, task, options.optimizers, seeds)
+            ],
+        )
+        return
     common.table(
         "Simulated. Mean test accuracy over the run, with the rate and period chosen.",
         ["task", "optimizer", *STARTS, "lead over async", "over the best other"],

@@ -18,14 +18,16 @@ ROWS = [
     "quantize:bits=8",
     "1bit",
     "1bit:block=24,split=best",
+    "threshold",
     "threshold:theta=1.5",
     "threshold:theta=0,values=bf16",
     "top-k",
     "top-k:ratio=0.2,values=int8",
     "top-k:ratio=1,values=fp16",
+    "strom",
     "strom:theta=1.5",
     "dgc",
-    "dgc:ratio=0.05,values=sign",
+    "dgc:ratio=0.05,values=sign,mask=true",
 ]
 LATE = Context(steps=10**6)
 LARGEST = torch.finfo(torch.float32).max

@@ -122,7 +122,31 @@ def test_threshold_sends_what_exceeds_it_in_magnitude(device):
     assert sent(encoder, gradient).tolist() == [1.5, 0, -1.25, 2, 0]
 
 
-@pytest.mark.parametrize("text", ["threshold:theta=0", "top-k:ratio=1", "dgc:ratio=1"])
+@pytest.mark.parametrize("scale", [2.0**-80, 1.0, 2.0**80])
+@pytest.mark.parametrize("name", ["threshold", "strom"])
+def test_the_default_threshold_follows_the_size_of_the_gradient(name, scale, device):
+    encoder = encoder_for(f"{name}:relative=2", noise(999).to(device))
+    saved = torch.zeros(999, dtype=torch.float64)
+    for step in range(4):
+        gradient = noise(999, seed=step) * (step + 1)
+        theta = 2 * float(gradient.square().mean().sqrt())
+        saved += gradient
+        expected = (saved.abs() > theta) * (saved if name == "threshold" else theta * saved.sign())
+        saved -= expected
+        result = sent(encoder, (gradient * scale).to(device), -0.5).cpu() / (-0.5 * scale)
+        assert expected.any() and torch.allclose(result, expected, rtol=1e-5)
+
+
+def test_strom_soon_delivers_a_large_gradient_that_small_ones_follow(device):
+    large = 1000 * noise(999).to(device)
+    encoder = encoder_for("strom", large)
+    total = sent(encoder, large)
+    for step in range(1, 30):
+        total += sent(encoder, noise(999, seed=step).to(device))
+    assert (total - large).norm() < 0.02 * large.norm()
+
+
+@pytest.mark.parametrize("text", ["threshold:theta=0", "top-k:ratio=1", "dgc:ratio=1,mask=true"])
 def test_dropping_nothing_is_plain_sgd_even_with_masked_momentum(text, device):
     encoder = encoder_for(text, noise(99).to(device))
     for step in range(4):
@@ -159,9 +183,10 @@ def test_strom_fires_at_the_rate_of_the_gradient_and_at_most_once_a_step(device)
 
 
 @pytest.mark.parametrize("nesterov", [False, True])
-def test_dgc_corrects_and_masks_momentum(nesterov, device):
+@pytest.mark.parametrize("masks", [False, True])
+def test_dgc_corrects_and_masks_momentum(nesterov, masks, device):
     u, v = torch.zeros(2, 5000, device=device)
-    encoder = encoder_for("dgc:ratio=0.01,warmup=0", u)
+    encoder = encoder_for(f"dgc:warmup=0,mask={masks}", u)
     for step in range(8):
         gradient = noise(5000, seed=step).to(device)
         h = gradient * 0.5
@@ -170,7 +195,7 @@ def test_dgc_corrects_and_masks_momentum(nesterov, device):
         mask = top(v, 50)
         result = sent(encoder, gradient, 0.5, Context(step, 0.9, nesterov))
         assert torch.equal(result, (v * mask).double())
-        u, v = u * ~mask, v * ~mask
+        u, v = u * ~mask if masks else u, v * ~mask
 
 
 @pytest.mark.parametrize("nesterov", [False, True])
@@ -226,7 +251,7 @@ def test_gaps_of_any_length_arrive(crowd, device):
     assert not gradient.any()
 
 
-@pytest.mark.parametrize(("text", "times"), [("dgc", 600), ("1bit", 30)])
+@pytest.mark.parametrize(("text", "times"), [("dgc:ratio=0.001", 600), ("1bit", 30)])
 def test_bytes_of_the_wide_mlp(text, times):
     pool = noise(2048 * 2048)
     tensors = [pool[:size] for size in (2048 * 784, 2048, 2048 * 2048, 2048, 10 * 2048, 10)]

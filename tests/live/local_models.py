@@ -22,7 +22,7 @@ class Worker:
         groups = zip(self.optimizer.param_groups, case.optimizers[0].param_groups, strict=True)
         for own, run in groups if record["weight"] else ():
             gamma = getattr(case.options.get("batch_scheduler"), "gamma", 1.0)
-            own["lr"] = run["lr"] * gamma ** record["scheduled"]
+            own["lr"] = run["lr"] * gamma ** record["scheduled"] * record["lr_scale"]
         if record["weight"]:
             case.loss(self.model, batch).backward()
             if limit := case.options.get("clip_norm"):

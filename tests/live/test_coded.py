@@ -266,7 +266,7 @@ def test_a_dense_codec_sends_less_than_two_payloads_as_simulated(tmp_path, codec
 
 @pytest.mark.parametrize(("name", "weight_decay"), [("sgd", 0.0), ("decaying", 0.05)])
 def test_dgc_applies_momentum_only_once(tmp_path, name, weight_decay):
-    run = coded(tmp_path, "dgc:ratio=1", 2, name)
+    run = coded(tmp_path, "dgc:ratio=1,mask=true", 2, name)
     case = build(name)
     velocities = defaultdict(float)
     for batch in [batch for _ in range(2) for batch in case.loader]:

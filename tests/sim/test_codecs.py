@@ -7,8 +7,10 @@ import pytest
 import torch
 from live import replaying
 from live.replaying import CLOSE, EPOCHS, floats
+from live.test_loop import learn, problem
 from sim.simulating import CHANGING, UNEVEN, machines, simulate
 
+import paceline
 from paceline.sim.cluster.description import NetworkLink
 
 EVEN = "sync:balance=false"
@@ -63,11 +65,28 @@ def test_a_codec_that_keeps_everything_changes_nothing(tmp_path, strategy, name)
     torch.testing.assert_close(coded, plain, rtol=1e-4, atol=1e-5)
 
 
-def test_dgc_that_sends_everything_is_plain_sgd(tmp_path):
+def test_dgc_that_sends_and_masks_everything_is_plain_sgd(tmp_path):
     """Masking clears the momentum of whatever is sent."""
-    coded = trained(tmp_path, "normed", machines(2), EVEN, "dgc:ratio=1,warmup=0")
+    coded = trained(tmp_path, "normed", machines(2), EVEN, "dgc:ratio=1,warmup=0,mask=true")
     plain = trained(tmp_path, "normed_without_momentum", machines(2), EVEN, None)
     torch.testing.assert_close(coded.finished().result, plain.result, rtol=1e-4, atol=1e-5)
+
+
+def test_dgc_that_sends_everything_is_sgd_with_momentum(tmp_path):
+    """Every batch has rows for both workers. One without a share leaves its velocity as it is."""
+
+    def train():
+        model, optimizer, loader = problem(count=64)
+        with paceline.join(model, optimizer) as run:
+            for batch in run.batches(loader, epochs=3):
+                learn(run, batch)
+        return model.state_dict()
+
+    coded, plain = (
+        simulate(tmp_path, train, machines(2), EVEN, compress=codec).finished().result
+        for codec in ("dgc:ratio=1", None)
+    )
+    torch.testing.assert_close(coded, plain, rtol=1e-4, atol=1e-5)
 
 
 def test_powersgd_does_not_depend_on_the_number_of_workers(tmp_path):

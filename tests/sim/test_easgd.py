@@ -49,7 +49,7 @@ def test_sync_is_the_papers_formula_whatever_the_speeds(tmp_path):
                     x.data -= 0.1 * x.grad + move
                 z.data += sum(moves)
     for described in (machines(2), cluster({}, {"compute": 3.0})):
-        run = trained(tmp_path, "sgd", described, "easgd:mode=sync,steps=1")
+        run = trained(tmp_path, "sgd", described, "easgd:mode=sync,steps=1,lr_scale=1")
         torch.testing.assert_close(run.result["model"], floats(case.model), **CLOSE)
 
 

@@ -45,9 +45,44 @@ def test_one_worker_is_the_plain_loop_down_to_the_optimizers_state(name):
 def test_with_one_step_and_plain_sgd_it_is_synchronous(tmp_path):
     own, plain = (
         trained(tmp_path, "sgd", UNEVEN, s).result["model"]
-        for s in ("local-sgd:steps=1", "sync:split=false")
+        for s in ("local-sgd:steps=1,lr_scale=1", "sync:split=false")
     )
     torch.testing.assert_close(own, plain, **CLOSE)
+
+
+def test_a_scale_is_a_higher_rate_that_the_script_does_not_see():
+    def final(rate, strategy):
+        case = replaying.build("adamw")
+        (optimizer,) = case.optimizers
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        with paceline.join(case.model, optimizer, strategy=strategy, **case.options) as run:
+            for batch in run.batches(case.loader):
+                run.step(run.backward(*batch, loss_fn=F.cross_entropy))
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(rate * 0.97 ** len(case.loader))
+        return replaying.floats(case.model)
+
+    torch.testing.assert_close(final(0.01, "local-sgd:lr_scale=3"), final(0.03, "sync"), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "workers", "local", "largest"),
+    [("local-sgd:steps=8", 4, False, 2), ("gossip", 10, False, 3), ("easgd", 2, True, 1)],
+)
+def test_the_rate_warms_up_to_the_root_of_the_workers(tmp_path, strategy, workers, local, largest):
+    def train():
+        model, optimizer, loader = problem(count=64)
+        batches = list(loader) * (10 * workers)
+        source = (lambda rank: batches[rank::workers]) if local else batches
+        with paceline.join(model, optimizer) as run:
+            for batch in run.batches(source, local=local, check_data=False):
+                learn(run, batch)
+
+    run = simulate(tmp_path, train, machines(workers), strategy).finished()
+    scales = [record["lr_scale"] for record in run.contributions()]
+    assert (scales[0], scales[-1], max(scales)) == (1, largest, largest)
+    if strategy.startswith("local-sgd"):  # a quarter of the warm-up in each round
+        assert scales == [1 + number // 32 / 4 for number in range(160)]
 
 
 def test_an_outer_rate_of_one_without_momentum_is_plain_averaging(tmp_path):
@@ -98,7 +133,7 @@ def test_the_loss_scale_grows_with_the_inner_steps():
 def test_rounds_that_an_epoch_or_a_break_cuts_short_are_remarked_on(tmp_path):
     run = trained(tmp_path, "sgd", machines(2), "diloco")
     assert len(run.events("update")) == replaying.EPOCHS
-    assert any("no round had more than 7 of its 500 steps" in line for line in run.lines)
+    assert any("no round had more than 7 of its 32 steps" in line for line in run.lines)
 
     def train(epochs, last):
         model, optimizer, loader = problem(count=64)
@@ -117,7 +152,9 @@ def test_rounds_that_an_epoch_or_a_break_cuts_short_are_remarked_on(tmp_path):
     assert any("before workers had pushed" in line for line in left.lines)
 
 
-@pytest.mark.parametrize("text", ["local-sgd:steps=0", "diloco:outer_momentum=1"])
+@pytest.mark.parametrize(
+    "text", ["local-sgd:steps=0", "diloco:outer_momentum=1", "gossip:lr_scale=0"]
+)
 def test_options_out_of_range_are_refused(text):
-    with pytest.raises(paceline.UsageError, match="must be at least"):
+    with pytest.raises(paceline.UsageError, match=r"must be (at least|finite and above 0)"):
         paceline.join(*problem()[:2], strategy=text)

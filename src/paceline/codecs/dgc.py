@@ -17,24 +17,27 @@ _FIRST_RATIO = 0.25
 
 @dataclass(frozen=True, kw_only=True)
 class DGC(Sparsifier):
-    """Apply momentum on the worker, send the largest entries saved up, and stop their momentum.
+    """Apply momentum on the worker, and send the largest entries that are saved up.
 
     With gradient h and momentum m: u = m u + h and v = v + u, or in Nesterov's form u = m (u + h)
-    and v = v + u + h. What is sent is taken from v, and u is zeroed there. Unlike the authors'
-    code, it compresses vectors too, and its sampled threshold only finds candidates, of which
-    exactly the largest are sent.
+    and v = v + u + h. What is sent is taken from v. Unlike the authors' code, it compresses
+    vectors too, and its sampled threshold only finds candidates, of which exactly the largest are
+    sent. The paper has ratio=0.001 and mask=true.
 
     Args:
         ratio: the fraction of the entries that is sent after the warm-up, rounded up.
         warmup: the batches over which that fraction falls exponentially from 0.25.
+        mask: whether u is zeroed where an entry is sent. That keeps old momentum from acting late,
+            but lowers the rate of the entries that are sent most often by up to 1 - m.
     """
 
     name = "dgc"
     use = "the link is very slow, and the optimizer is SGD with momentum"
     _takes_momentum = True
 
-    ratio: float = 0.001
+    ratio: float = 0.01
     warmup: int = 100
+    mask: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,7 +53,11 @@ class DGC(Sparsifier):
         from paceline.codecs import sparse
 
         return sparse.Largest(
-            lambda size, steps: kept(self._ratio_at(steps), size), self.values, like, momentum=True
+            lambda size, steps: kept(self._ratio_at(steps), size),
+            self.values,
+            like,
+            momentum=True,
+            mask=self.mask,
         )
 
     def _reply_encoder(self, like: Tensor, seed: int, senders: int) -> Encoder:

@@ -1,5 +1,6 @@
 """Encoders that select some entries, and send the gaps between them and their values."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from paceline.codecs import decoding, dense, kernels, memory, plain
 from paceline.codecs.base import Context, Encoder
 from paceline.codecs.formats import LARGEST, Format, Header
 from paceline.codecs.memory import Memory
-from paceline.codecs.sparsifier import Values
+from paceline.codecs.sparsifier import QUANTA, Values
 from paceline.errors import UsageError
 
 _VALUES: dict[Values, Encoder] = {  # none has any state
@@ -27,9 +28,12 @@ _VALUES: dict[Values, Encoder] = {  # none has any state
 class _Selecting(Encoder):
     """Has error feedback if it is told what its tensors are `like`."""
 
-    def __init__(self, values: Encoder, like: Tensor | None, momentum: bool = False) -> None:
+    def __init__(
+        self, values: Encoder, like: Tensor | None, momentum: bool = False, mask: bool = False
+    ) -> None:
         self._values = values
         self._takes_momentum = momentum
+        self._masks = mask  # the velocity of the entries that are sent
         self.residual = None if like is None else memory.zeros_for(like)
         self.velocity: Tensor | None = None
 
@@ -49,7 +53,7 @@ class _Selecting(Encoder):
         loops = kernels.choose("entries", gradient)
         if self.residual is not None:
             decoding.add(values, sums, -1.0)
-            loops.settle(saved, indices, sums)
+            loops.settle(saved if self._masks else Memory(self.residual), indices, sums)
         if len(indices) == len(gradient):
             return Header(Format.SPARSE, len(gradient)).before(values)
         width, gaps = loops.to_gaps(indices)
@@ -76,8 +80,9 @@ class Largest(_Selecting):
         values: Values,
         like: Tensor | None = None,
         momentum: bool = False,
+        mask: bool = False,
     ) -> None:
-        super().__init__(_VALUES[values], like, momentum)
+        super().__init__(_VALUES[values], like, momentum, mask)
         self._count = count
 
     def _select(
@@ -88,14 +93,25 @@ class Largest(_Selecting):
 
 
 class Above(_Selecting):
-    def __init__(self, theta: float, values: Values, like: Tensor) -> None:
+    """Without a `theta`, the threshold is `relative` times each gradient's root mean square."""
+
+    def __init__(self, theta: float | None, relative: float, values: Values, like: Tensor) -> None:
         super().__init__(_VALUES[values], like)
-        self._theta = min(theta, LARGEST)
+        self._theta = theta
+        self._relative = relative
 
     def _select(
         self, gradient: Tensor, factor: float, saved: Memory, steps: int
     ) -> tuple[Tensor, Tensor]:
-        return kernels.choose("selection", gradient).above(gradient, factor, saved, self._theta)
+        theta = min(self._threshold(gradient, factor), LARGEST)
+        return kernels.choose("selection", gradient).above(gradient, factor, saved, theta)
+
+    def _threshold(self, gradient: Tensor, factor: float) -> float:
+        if self._theta is not None:
+            return self._theta
+        # In a small tensor no entry could reach that many times it, so half the norm will do.
+        relative = min(self._relative, math.sqrt(len(gradient)) / 2)
+        return relative * abs(factor) * _root_mean_square(gradient)
 
 
 class Marked(_Selecting):
@@ -117,9 +133,18 @@ class Marked(_Selecting):
 class Quanta(Above):
     """Sends plus or minus the threshold."""
 
-    def __init__(self, theta: float, like: Tensor) -> None:
-        super().__init__(theta, "sign", like)
+    def __init__(self, theta: float | None, relative: float, like: Tensor) -> None:
+        super().__init__(theta, relative, "sign", like)
+
+    def _threshold(self, gradient: Tensor, factor: float) -> float:
+        theta = super()._threshold(gradient, factor)
+        if self._theta is None:
+            # What a large gradient has left behind would otherwise drain only at the size of the
+            # later ones, and all its entries would be sent in every step meanwhile.
+            assert self.residual is not None
+            theta = min(max(theta, _root_mean_square(self.residual), QUANTA[0]), QUANTA[1])
         self._values = _Quantum(theta)
+        return theta
 
 
 class _Quantum(Encoder):
@@ -132,3 +157,10 @@ class _Quantum(Encoder):
         header = Header(Format.SIGNS, len(gradient), block=self._BLOCK)
         bits = plain.pack(torch.ge(gradient * factor, 0))
         return header.before(np.tile(self._levels, header.blocks), bits)
+
+
+def _root_mean_square(values: Tensor) -> float:
+    norm = float(torch.linalg.vector_norm(values))
+    if not 1e-15 < norm < math.inf:  # the squares may have left the range of float32
+        norm = float(torch.linalg.vector_norm(values, dtype=torch.float64))
+    return norm / math.sqrt(max(1, len(values)))

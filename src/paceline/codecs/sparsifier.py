@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Values = Literal["fp32", "fp16", "bf16", "int8", "sign"]
+QUANTA = 1e-38, 1e38  # the least and the largest threshold that can travel as a value
 
 
 @dataclass(frozen=True, kw_only=True)

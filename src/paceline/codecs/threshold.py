@@ -1,4 +1,8 @@
-"""Sparsification by a fixed threshold, with error feedback, and Strom's (2015) with signs only."""
+"""Sparsification by a threshold, with error feedback, and Strom's (2015) with signs only.
+
+No fixed threshold suits all layers and losses, so by default it follows each tensor's gradient. An
+entry of the usual size that is only noise then waits for about `relative` squared steps.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from paceline.codecs.base import Codec, Encoder
-from paceline.codecs.sparsifier import Sparsifier, replied, require_fraction
+from paceline.codecs.sparsifier import QUANTA, Sparsifier, replied, require_fraction
 from paceline.coordinator import spec
 from paceline.errors import UsageError
 
@@ -19,25 +23,27 @@ class Threshold(Sparsifier):
     """Add the gradient to what is saved up, and send the entries that have grown large enough.
 
     Args:
-        theta: the magnitude that an entry must exceed, in the units of the mean gradient.
+        relative: an entry must exceed this many times the root mean square of its gradient.
+        theta: a fixed magnitude in the place of that, in the units of the mean gradient.
         reply: the fraction of the weights that a server's reply may change, for each sender.
     """
 
     name = "threshold"
-    use = "you know the size of the gradients, and the bytes should fall as they do"
+    use = "a few entries of each gradient are far larger than the rest"
 
-    theta: float = 0.01
+    relative: float = 4.0
+    theta: float | None = None
     reply: float = 0.01
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        spec.require_at_least(self.name, self, theta=0)
+        spec.require_at_least(self.name, self, relative=0, theta=0)
         require_fraction(self, "reply")
 
     def _encoder(self, like: Tensor, seed: int) -> Encoder:
         from paceline.codecs import sparse
 
-        return sparse.Above(self.theta, self.values, like)
+        return sparse.Above(self.theta, self.relative, self.values, like)
 
     def _reply_encoder(self, like: Tensor, seed: int, senders: int) -> Encoder:
         from paceline.codecs import sparse
@@ -54,27 +60,31 @@ class Strom(Codec):
     The paper spends 32 bits on an entry. Here it takes a gap of 8 or 16 bits, and one for the sign.
 
     Args:
-        theta: in the units of the mean gradient. No entry moves by more in one step.
+        relative: theta is this many times the root mean square of each tensor's gradient, or the
+            root mean square of what is saved up if that is larger.
+        theta: a fixed one, as in the paper, in the units of the mean gradient.
         reply: the fraction of the weights that a server's reply may change, for each sender.
     """
 
     name = "strom"
-    use = "you can tune the threshold, and want the fewest bytes for each entry"
+    use = "you want the fewest bytes for each entry that is sent"
     _remembers = True
 
-    theta: float = 0.01
+    relative: float = 3.0
+    theta: float | None = None
     reply: float = 0.01
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 1e-38 <= self.theta <= 1e38:
+        spec.require_at_least(self.name, self, relative=0)
+        if self.theta is not None and not QUANTA[0] <= self.theta <= QUANTA[1]:
             raise UsageError(f"{self.name}:theta is {self.theta}, but must be from 1e-38 to 1e38.")
         require_fraction(self, "reply")
 
     def _encoder(self, like: Tensor, seed: int) -> Encoder:
         from paceline.codecs import sparse
 
-        return sparse.Quanta(self.theta, like)
+        return sparse.Quanta(self.theta, self.relative, like)
 
     def _reply_encoder(self, like: Tensor, seed: int, senders: int) -> Encoder:
         from paceline.codecs import sparse

@@ -228,6 +228,7 @@ class Grant(Message):
     main: int | None = None  # unless the successor to a lost one has yet to be named
     must_meet: bool = False  # a contribution has said so, and the body now runs once a batch
     schedulers: Blob | None = None  # the first time after a contribution has announced them
+    lr_scale: float = 1.0  # multiplies the rate of a worker that steps an optimizer of its own
 
 
 class DataReport(Struct, array_like=True):

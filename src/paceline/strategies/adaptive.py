@@ -44,6 +44,7 @@ class Adaptive(Relaxed):
 
     name = "adaptive"
     use = "delays are large and random, and you want no more to tune than the learning rate"
+    _advisable = False
     _needs_server = True
     _probes = True
 

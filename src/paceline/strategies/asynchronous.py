@@ -12,6 +12,7 @@ class Async(Relaxed):
 
     name = "async"
     use = "delays are large and random, and stale gradients are acceptable"
+    _advisable = False
 
     def _policy(self) -> Policy:
         return AsyncPolicy(self)

@@ -17,6 +17,7 @@ class Backup(Balanced):
 
     name = "backup"
     use = "a few workers are late at random, and no gradient may be stale"
+    _advisable = False
 
     spare: int = 1
 

@@ -18,6 +18,7 @@ class DCASGD(Relaxed):
 
     name = "dc-asgd"
     use = "async with plain SGD loses accuracy, and the servers can hold a model for each worker"
+    _advisable = False
 
     adaptive: bool = False
     strength: float | None = None

@@ -19,6 +19,7 @@ class Downpour(Relaxed):
 
     name = "downpour"
     use = "the link is too slow for an exchange after every batch"
+    _advisable = False
     _needs_server = True
     _steps_locally = True
 

@@ -5,12 +5,12 @@ from typing import Literal
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import ExchangeName
-from paceline.strategies.base import Balanced, Policy
-from paceline.strategies.own_steps import PeriodicPolicy, RoundsPolicy
+from paceline.strategies.base import Policy
+from paceline.strategies.own_steps import ModelAveraging, PeriodicPolicy, RoundsPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
-class EASGD(Balanced):
+class EASGD(ModelAveraging):
     """Each worker trains a model of its own, which is tied to a centre as if by a spring.
 
     Args:
@@ -23,9 +23,6 @@ class EASGD(Balanced):
 
     name = "easgd"
     use = "the link is slow, and nobody may wait for a round"
-    _needs_server = True
-    _steps_locally = True
-    _own_optimizer = True
 
     mode: Literal["async", "sync", "lock-free"] = "async"
     steps: int = 10
@@ -42,8 +39,8 @@ class EASGD(Balanced):
 
     def _policy(self) -> Policy:
         if self.mode == "sync":
-            return ElasticRoundsPolicy(self.steps, balance=False)
-        return ElasticPolicy(self.steps)
+            return ElasticRoundsPolicy(self.steps, self.lr_scale, balance=False)
+        return ElasticPolicy(self.steps, self.lr_scale)
 
 
 class ElasticRoundsPolicy(RoundsPolicy):

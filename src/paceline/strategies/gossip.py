@@ -6,12 +6,12 @@ from typing import Literal
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import ExchangeName
-from paceline.strategies.base import Balanced, Policy, Scene
-from paceline.strategies.own_steps import PeriodicPolicy
+from paceline.strategies.base import Policy, Scene
+from paceline.strategies.own_steps import ModelAveraging, PeriodicPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gossip(Balanced):
+class Gossip(ModelAveraging):
     """Each worker trains a model of its own, and averages it with a random peer's.
 
     Args:
@@ -22,9 +22,6 @@ class Gossip(Balanced):
 
     name = "gossip"
     use = "a server's link would be the bottleneck, and nobody may wait"
-    _needs_server = True
-    _steps_locally = True
-    _own_optimizer = True
 
     mode: Literal["pair", "pull"] = "pair"
     steps: int = 1
@@ -42,7 +39,7 @@ class Gossip(Balanced):
 
 class GossipPolicy(PeriodicPolicy):
     def __init__(self, options: Gossip) -> None:
-        super().__init__(options.steps)
+        super().__init__(options.steps, options.lr_scale)
         self._paired = options.mode == "pair"
         self._random = random.Random(0)
         self._peer: int | None = None

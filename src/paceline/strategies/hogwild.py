@@ -14,6 +14,7 @@ class Hogwild(Relaxed):
 
     name = "hogwild"
     use = "there is one machine, the model is on its CPU, and gradients are sparse"
+    _advisable = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

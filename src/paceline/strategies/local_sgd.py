@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import ExchangeName
-from paceline.strategies.base import Algorithm, Policy, Strategy, Via, exchanges_for
-from paceline.strategies.own_steps import RoundsPolicy
+from paceline.strategies.base import Algorithm, Policy, Via, exchanges_for
+from paceline.strategies.own_steps import ModelAveraging, RoundsPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
-class LocalSGD(Strategy):
+class LocalSGD(ModelAveraging):
     """Each worker steps its own optimizer for a round, and then the models are averaged.
 
     Args:
@@ -22,9 +22,6 @@ class LocalSGD(Strategy):
 
     name = "local-sgd"
     use = "the link is slow, and an exchange every few batches is affordable"
-    _needs_server = True
-    _steps_locally = True
-    _own_optimizer = True
 
     steps: int = 16
     balance: bool = True
@@ -39,12 +36,14 @@ class LocalSGD(Strategy):
         return exchanges_for(self.via, self.algorithm, ("server", "allreduce"))
 
     def _policy(self) -> Policy:
-        return RoundsPolicy(self.steps, self.balance)
+        return RoundsPolicy(self.steps, self.lr_scale, self.balance)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiLoCo(LocalSGD):
     """Local SGD whose outer step takes the mean change as a gradient, for Nesterov's momentum.
+
+    The paper's steps=500, outer_lr=0.7, outer_momentum=0.9 and lr_scale=1 need hundreds of rounds.
 
     Args:
         outer_lr: the rate of the outer step.
@@ -54,9 +53,9 @@ class DiLoCo(LocalSGD):
     name = "diloco"
     use = "the link is very slow, and the run is long enough for dozens of rounds"
 
-    steps: int = 500
-    outer_lr: float = 0.7
-    outer_momentum: float = 0.9
+    steps: int = 32
+    outer_lr: float = 0.8
+    outer_momentum: float = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()

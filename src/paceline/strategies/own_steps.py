@@ -1,11 +1,56 @@
-"""Policies for workers that step optimizers of their own, and push now and then."""
+"""The options and policies of workers that step optimizers of their own, and push now and then."""
 
+import math
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
-from paceline.coordinator.ledger import Lease
+from paceline.coordinator.ledger import Lease, LocalLedger
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Span
-from paceline.strategies.base import Policy, Scene, next_whole_batch
+from paceline.errors import UsageError
+from paceline.strategies.base import Balanced, Policy, Scene, next_whole_batch
+
+_LARGEST_SCALE = 3.0  # with 8 workers, 4.5 was already worse, and 8 far worse than 1
+_WARM_UP = 32  # committed batches for each worker
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelAveraging(Balanced):
+    """A strategy whose workers train models of their own on whole batches, and average them.
+
+    Args:
+        lr_scale: multiplies the script's learning rate in a worker's steps. By default it rises
+            from 1 to the root of the number of workers, and to 3 at most. The papers have 1.
+    """
+
+    _needs_server = True
+    _steps_locally = True
+    _own_optimizer = True
+    _advisable = False
+
+    lr_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lr_scale is not None and not 0 < self.lr_scale < math.inf:
+            raise UsageError(
+                f"{self.name}:lr_scale is {self.lr_scale}, but must be finite and above 0. "
+                "For the script's own rate, use 1."
+            )
+
+
+def _usual_scale(scene: Scene) -> float:
+    """Each of N models takes 1 / N of the script's steps, and their mean has 1 / N of the noise.
+
+    So they need a higher rate, as a batch N times as large would. A script with local data was
+    written for such a batch already. The warm-up follows the committed batches, so that all workers
+    of a round have one rate, and a resumed run goes on with it.
+    """
+    if isinstance(scene.ledger, LocalLedger):
+        return 1.0
+    workers = max(1, len(scene.team.live))
+    warmed = min(1.0, scene.log.steps / (_WARM_UP * workers))
+    return 1 + (min(math.sqrt(workers), _LARGEST_SCALE) - 1) * warmed
 
 
 class OwnStepsPolicy(Policy):
@@ -17,8 +62,9 @@ class OwnStepsPolicy(Policy):
 
     own_steps = True
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, lr_scale: float | None) -> None:
         self._steps = steps
+        self._lr_scale = lr_scale
         self._leases: Counter[int] = Counter()  # that each worker has had since its period began
         self._scheduled = 0
 
@@ -34,6 +80,7 @@ class OwnStepsPolicy(Policy):
         taken += sum([p.span != FLUSH for each in scene.ledger.promised.values() for p in each])
         # A scheduler cannot go back. After a death or a break it waits for the count to catch up.
         grant.scheduled = self._scheduled = max(self._scheduled, taken)
+        grant.lr_scale = self._lr_scale or _usual_scale(scene)
 
 
 class PeriodicPolicy(OwnStepsPolicy):
@@ -65,8 +112,8 @@ class RoundsPolicy(OwnStepsPolicy):
     is free. Nobody then knows which lease is a worker's last, so it pushes on a `FLUSH`.
     """
 
-    def __init__(self, steps: int, balance: bool) -> None:
-        super().__init__(steps)
+    def __init__(self, steps: int, lr_scale: float | None, balance: bool) -> None:
+        super().__init__(steps, lr_scale)
         self._balance = self.balances = balance
         self._width = 1
         self._lent = 0  # in this round

@@ -41,6 +41,7 @@ class SmoothSwitch(Relaxed):
 
     name = "smooth-switch"
     use = "you want async early and sync late, and will tune the period"
+    _advisable = False
 
     step: float | None = None
     schedule: Literal["step", "linear", "exponential"] | Callable[[int], float] | list[int] = "step"

@@ -18,6 +18,7 @@ class Softsync(Relaxed):
 
     name = "softsync"
     use = "nobody may wait, and you want large batches that are only a little stale"
+    _advisable = False
 
     n: int = 1
     damp: bool = True

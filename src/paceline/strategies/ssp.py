@@ -23,6 +23,7 @@ class SSP(Relaxed):
 
     name = "ssp"
     use = "workers stall now and then, but are equally fast in the long run"
+    _advisable = False
 
     bound: int = 3
 

@@ -70,6 +70,7 @@ class ElasticSteps(LocalSteps):
         self._restored = True
 
     def granted(self, worker: int, grant: Grant) -> None:
+        super().granted(worker, grant)
         model = self._model()
         if worker not in self._workers:
             self._workers[worker] = self._at_centre()

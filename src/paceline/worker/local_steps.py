@@ -21,6 +21,7 @@ class LocalSteps(ABC):
         self._context = context
         self._unpushed: dict[int, float] = {}  # the weight of the batches that are kept
         self._buffers: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)  # that it changed
+        self._lr_scale = 1.0  # of the lease in hand
 
     def open(self) -> None:
         """A pass begins, from the committed model. What the last left unpushed was dropped."""
@@ -37,8 +38,9 @@ class LocalSteps(ABC):
     def restore(self, worker: int, state: dict[str, Any]) -> None:  # noqa: B027
         """Copies what it needs. An empty state, or another strategy's, changes nothing."""
 
-    def granted(self, worker: int, grant: Grant) -> None:  # noqa: B027
+    def granted(self, worker: int, grant: Grant) -> None:
         """A lease has arrived. If it has fetched, the parameters are the servers'."""
+        self._lr_scale = grant.lr_scale
 
     def resume(self, worker: int, fetched: bool) -> None:
         """A lease begins. The worker's own buffers last until a fetch that follows their push."""
@@ -81,8 +83,17 @@ class LocalSteps(ABC):
         return contribution.weight or 1.0
 
     def _step_optimizer(self, contribution: Contribution, means: dict[int, Tensor]) -> None:
-        contribution.notes["scheduled"] = self._context.optimizers.steps
-        step_whole(self._context, means)
+        """The script and its schedulers never see the scaled rate."""
+        optimizers = self._context.optimizers
+        contribution.notes |= {"scheduled": optimizers.steps, "lr_scale": self._lr_scale}
+        rates = [(group, group["lr"]) for group in optimizers.groups]
+        try:
+            for group, rate in rates:
+                group["lr"] = rate * self._lr_scale
+            step_whole(self._context, means)
+        finally:
+            for group, rate in rates:
+                group["lr"] = rate
 
     def _load_buffers(self, worker: int) -> None:
         for index, value in self._buffers[worker].items():

@@ -1,0 +1,1 @@
+"""How well each strategy and codec learns at its defaults."""
