@@ -129,6 +129,26 @@ def test_frozen_weights_stay_until_the_script_wakes_them_and_means_are_of_whole_
     assert result["means"] == pytest.approx([x.mean().item() for x, _, _ in build()[3]] * 2)
 
 
+def evaluating():
+    model, optimizer, _, loader = build()
+    run, losses = paceline.join(model, optimizer), []
+    for x, y, _ in run.batches(loader):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        if run.steps % 5 == 4:
+            losses += run.evaluate(
+                loader, lambda b: {"l": F.cross_entropy(model(b[0]), b[1])}
+            ).values()
+    return losses
+
+
+def test_all_workers_get_one_result_of_a_validation_in_mid_epoch(tmp_path):
+    run = launch(tmp_path, evaluating, 2, "--strategy", "streaming-diloco").finished()
+    assert run.results[0] == pytest.approx(evaluating(), rel=0.1)
+    assert len(run.results[0]) > 1 and run.results[0][-1] == run.results[1][-1]
+
+
 def ported(name):
     return porting.execute(name)
 

@@ -11,6 +11,7 @@ from integrations.running import (
     samples_by_worker,
     slow_second_worker,
 )
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import paceline
 from paceline.report.records import read_run
@@ -177,3 +178,26 @@ def test_the_main_worker_is_killed_and_comes_back(tmp_path, case):
         for run in (result, expected)
     ]
     assert schedules[0] == schedules[1]
+
+
+@every_script
+def test_averaging_in_the_background_moves_the_weights_as_one_process_does(tmp_path, case):
+    """Adam's first steps follow the signs of noisy gradients, so they agree only roughly."""
+    name, options = SCRIPTS[case]
+    start = {}
+
+    def note_distance(optimizer, *_):
+        now = {p: p.detach().clone() for group in optimizer.param_groups for p in group["params"]}
+        start.update(now | start)
+        (tmp_path / "moved").write_text(str(norm(p.detach() - start[p] for p in start)))
+
+    with register_optimizer_step_pre_hook(note_distance):
+        expected = alone(name, **options)
+    result = launch(tmp_path, name, 2, flags={"strategy": "delayed"}, **options)
+    assert result.get("steps") == expected.get("steps")
+    apart = norm(result["weights"][key] - each for key, each in expected["weights"].items())
+    assert 0 < apart < 0.75 * float((tmp_path / "moved").read_text())
+
+
+def norm(tensors):
+    return sum(float(each.double().square().sum()) for each in tensors) ** 0.5

@@ -83,6 +83,7 @@ class Exchange(ABC):
     def __init__(self, context: TrainContext) -> None:
         self._context = context
         self.updated_buffers: set[int] = set()  # whose committed value is newer than the model's
+        self.parted = False  # all workers run the body, on weights that differ a little
         self.received = 0  # bytes of tensors that came with the last grant
         # That came before it, and are yet to be answered.
         self.state_requests: list[StateRequest] = []

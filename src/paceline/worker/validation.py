@@ -141,7 +141,12 @@ class Validation:
         return [self._worker.context.replica.model, *kept]
 
     def _weights(self) -> str:
-        """Workers share the batches only if their weights are the same, and those of an average."""
+        """Workers share the batches only if their weights are the same, and those of an average.
+
+        Those that average in the background share them all the same, and so decide alike.
+        """
+        if self._worker.exchange.parted:
+            return ""
         return tree.digest([[*each.parameters(), *each.buffers()] for each in self._modules()])
 
 

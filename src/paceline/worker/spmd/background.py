@@ -216,7 +216,7 @@ class BackgroundWindow(WorkerWindow):
             with self._waiting():
                 woken = self._exchange.drive(self._exchange_the_rest(parted))
             parted.weights.end()
-            self._parted, self.sync.averager = None, parted.averager
+            self._parted, self.sync.averager, self._exchange.parted = None, parted.averager, False
             self._uncommitted.clear()
             self._protocol.forget_put_off()
             self.steps = []
@@ -250,7 +250,7 @@ class BackgroundWindow(WorkerWindow):
             weights = CommonWeights(replica.live, self._indices, exchange.outer)
         transfers = FragmentQueue(weights, self._links(meeting), self._time_exchange)
         self._parted = _Parted(weights, transfers, self.sync.averager)
-        exchange.apart = self.end.spread = True
+        exchange.apart = exchange.parted = self.end.spread = True
         self._adopt(exchange.chooser.mildest())
         self._meets_after = self._batches + max(1, self._plan.delay)
         return True
