@@ -155,6 +155,7 @@ class VirtualLink(Link):
     """The real inbox, without a socket."""
 
     local_host = ""
+    round_trip = 0.0
 
     def __init__(self, process):
         self.inbox, self.dismissed = deque(), False

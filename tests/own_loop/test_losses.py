@@ -193,7 +193,7 @@ def with_a_straggler(slow, every):
 def test_a_worker_that_only_slows_the_rest_leaves_between_two_steps(tmp_path, slow, every):
     run = launch(tmp_path, with_a_straggler, 3, slow=slow, every=every).finished()
     assert [(e["worker"], e["reason"]) for e in run.events("lost")] == [(slow, SET_ASIDE)]
-    assert "so slow a worker" in run.stderr
+    assert "keeps every worker" in run.stderr and "--strategy async" not in run.stderr
     assert len(run.events("update")[59]["contributions"]) == 2
 
     model, data, optimizer, _ = build(16)

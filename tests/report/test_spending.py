@@ -10,7 +10,6 @@ from paceline.report.spending import spending
 from paceline.strategies import STRATEGIES
 
 EVEN = "sync:balance=false"
-RELAXED = next(f"--strategy {n}" for n in ("adaptive", "async") if STRATEGIES[n]._advisable)
 
 
 @pytest.mark.parametrize(
@@ -18,7 +17,7 @@ RELAXED = next(f"--strategy {n}" for n in ("adaptive", "async") if STRATEGIES[n]
     [
         (machines(2), "sync", "100% compute", None),
         (cluster({}, {"speed": 0.2}), EVEN, "60% compute, 40% waiting for", "--strategy sync,"),
-        (cluster({}, {"speed": 0.2}), "ssp:bound=0", "60% compute, 40% waiting", RELAXED),
+        (cluster({}, {"speed": 0.2}), "ssp:bound=0", "60% compute, 40% waiting", "larger batch"),
         (machines(2, link=link(1.5)), EVEN, "25% compute, 75% exchange", "--strategy auto"),
         (machines(2, link=link(0.5)), "async", "50% compute, 50% exchange", "--strategy auto"),
     ],
@@ -60,8 +59,6 @@ SMALL, LARGE = ({"wire": Wire(12.5e6, 0.04), "size": size} for size in (1000, 12
         ({"strategy": "diloco", "exchange": 50, "facts": SERVED}, "diloco:steps="),
         ({"exchange": 50, "facts": {"parallel": "pipeline"}}, "Try a larger batch"),
         ({"stalled": 50, "facts": {"parallel": "pipeline"}}, "micro_batches="),
-        ({"waiting": 50, "facts": SMALL | {"codec": "top-k"}}, f"{RELAXED} --compress none"),
-        ({"waiting": 50, "facts": LARGE | {"codec": "top-k"}}, "slowest. Try a larger batch"),
         ({"waiting": 50, "cores": 2, "facts": ONE_HOST}, "Try -n 2"),
         # A script's own, which the launcher does not know:
         ({"strategy": "own:k=3", "exchange": 50, "facts": SERVED}, "Try --strategy auto"),
@@ -71,6 +68,15 @@ SMALL, LARGE = ({"wire": Wire(12.5e6, 0.04), "size": size} for size in (1000, 12
 )
 def test_advice(case, words):
     [line] = said(**case)
+    assert words in line
+
+
+@pytest.mark.parametrize(
+    ("link", "words"), [(SMALL, "async --compress none"), (LARGE, "slowest. Try a larger batch")]
+)
+def test_an_advisable_strategy_of_servers_is_advised_only_if_it_pays(monkeypatch, link, words):
+    monkeypatch.setattr(STRATEGIES["async"], "_advisable", True)
+    [line] = said(waiting=50, facts=link | {"codec": "top-k"})
     assert words in line
 
 
