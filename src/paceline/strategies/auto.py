@@ -27,7 +27,7 @@ _LOAD = 0.85  # of a link's bandwidth that is planned for
 _MOST_STEPS, _MOST_STEPS_AT_4_BITS = 512, 8
 _STALLED, _BADLY_STALLED = 0.05, 0.5  # of a step
 _FEWEST, _SHORTEST = 6, 0.5  # batches and seconds of evidence
-_MILDER = 0.8  # a plan is given up for one whose lag is less than this part of its own
+_MILDER = 0.85  # a plan is given up for one whose lag is less than this part of its own
 _FASTER = 1.25  # the most that one judgement raises the estimate of a link
 _HELD = 16  # judgements for which a bandwidth that has proved to be the limit is not raised
 
@@ -85,6 +85,7 @@ class MeasuringChooser(Chooser):
         self._evidence: list[Timings] = []  # by worker, since the last judgement
         self._step = self._latency = self._bandwidth = self._sync_wait = 0.0
         self._least_latency = 0.0
+        self._stalled = False  # workers had waited at the last judgement
         self._held = 0  # as in _HELD, that are left
         self._unsettled = 0  # batches whose waits may still be those of an earlier plan
         self._calm = False  # the last judgement has changed nothing
@@ -140,14 +141,18 @@ class MeasuringChooser(Chooser):
             return
         self._step, self._evidence, self._unsettled, self._calm = step, [], 0, True
         self._held = max(0, self._held - 1)
+        # One long wait may be a mere hiccup, and a longer delay would cost more than that.
+        repeated = self._stalled or sorted(waits)[-2] > _STALLED * step
+        self._stalled = bool(plan) and wait > _STALLED * step
         seen = filter(None, [each.exchanges[skipped:] for each in evidence])
         exchanges = min(seen, key=lambda own: fmean(seconds for _, seconds in own), default=[])
         if not plan:
             self._judge_sync(wait, load)
-        elif wait > _STALLED * step:
-            self._make_room(plan, waits, exchanges, load)
-        else:
+        elif not self._stalled:
             self._relax(plan, exchanges, load)
+        else:
+            self._calm = False
+            self._make_room(plan, waits, exchanges if repeated else [], load)
 
     def _judge_sync(self, wait: float, load: Workload) -> None:
         self._sync_wait = wait
@@ -163,12 +168,11 @@ class MeasuringChooser(Chooser):
         if _quartile(waits, 1) > _STALLED * step:
             carried = _bytes(load, plan.bits) / plan.steps / (step + median(waits))
             self._bandwidth, self._held = min(self._bandwidth, carried / (1 + load.relayed)), _HELD
-        elif not known:  # as it is if the step has become shorter
-            latencies = self._latencies(exchanges) or [0.0]
-            self._latency = max(_quartile(latencies, 3), self._latency + step)
-            self._least_latency = max(self._least_latency, min(latencies))
+        elif exchanges and not known:  # as it is if the step has become shorter
+            self._latency = max(median(self._latencies(exchanges)), self._latency + step)
             self._bandwidth *= _LOAD  # or a link that is only just full would get ever more delay
-        self._adopt(self._proposal(load))
+        proposal = self._proposal(load)
+        self._adopt(plan if _is_within(proposal, plan) else proposal)
 
     def _relax(self, plan: AveragingPlan, exchanges: Exchanges, load: Workload) -> None:
         if exchanges and not self._held:
@@ -176,7 +180,7 @@ class MeasuringChooser(Chooser):
             self._bandwidth = max(self._bandwidth, min(seen, _FASTER * self._bandwidth))
         if exchanges:
             seen = _quartile(self._latencies(exchanges), 3)
-            self._latency = min(self._latency, max(seen, self._latency / _FASTER))
+            self._latency = min(self._latency, max(seen, self._least_latency / _FASTER))
             self._least_latency = min(self._least_latency, *[s for _, s in exchanges])
         self._sync_wait = wait_under_sync(self._step, self._latency, self._bandwidth, load)
         if not (self._held or self._is_slow(_RETURN_TO_SYNC)):

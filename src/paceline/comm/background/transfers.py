@@ -23,7 +23,7 @@ from paceline.strategies.background import Timings
 Means = list[bytes]
 """Of one change, with a slice from each owner."""
 
-_FIRST_PROBE, _PROBE_GROWTH = 256 << 10, 4
+_FIRST_PROBE, _PROBE_GROWTH = 128 << 10, 4
 _LONG_ENOUGH = 0.08  # seconds of a probe beyond the latency
 _ENOUGH = struct.Struct("?")
 
@@ -93,9 +93,9 @@ class GroupLinks:
             seconds = perf_counter() - start
             if any(_ENOUGH.unpack_from(each)[0] for each in future.result()):
                 break
-            if not turn:
+            if turn == 1:  # the first has only brought the workers level
                 timings.latency, size = seconds, min(_FIRST_PROBE, most)
-            else:
+            elif turn:
                 timings.exchanges = [(size, seconds)]
                 enough = size >= most or seconds > timings.latency + max(
                     _LONG_ENOUGH, timings.latency
