@@ -1,14 +1,21 @@
 """Predictions against closed forms."""
 
+import dataclasses
+import re
+
 import pytest
 from msgspec.structs import replace
 from planner.profiles import COMPUTE, SIZE, coded, machines, predict, profile, ring, served
 
 from paceline.coordinator.exchange_time import Traffic
+from paceline.launcher.job import Job
 from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.planner import exchanges
+from paceline.sim.planner.choosing import verdict
 from paceline.sim.planner.forecast import Setting, rank
 from paceline.sim.planner.profile import Choice, Option, Travel
+from paceline.sim.planner.trial import entrants
+from paceline.strategies import Async
 
 pytestmark = pytest.mark.usefixtures("free_messages")
 
@@ -112,6 +119,58 @@ def test_inner_steps_do_not_wait_for_the_link():
     for via, crossings in (("server", 2), ("allreduce", 2 + 2 + 1)):
         option = (served if via == "server" else ring)(f"local-sgd:steps=10,via={via}")
         assert predict(option, apart).step == near((10 * COMPUTE + 0.1 * crossings) / 20)
+
+
+def in_background(strategy, averaging=0.0):
+    travel = Travel(SIZE, Traffic(SIZE), entries=SIZE // 4, averaging=averaging)
+    return Option(Choice(strategy), "allreduce", travel)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "cluster", "step"),
+    [
+        ("delayed:delay=7", far(4), COMPUTE / 4),
+        ("delayed:delay=1", far(4), (COMPUTE / 4 + 0.2) / 2),
+        ("delayed:bits=8", machines(4, seconds=1.0), 1.5 * 8.125 / 32),
+        ("streaming-diloco:steps=4", machines(4, seconds=1.0), 1.5 * 4.125 / 32 / 4),
+        ("auto", machines(4, seconds=1.0), COMPUTE / 4),
+        ("auto", far(4), COMPUTE / 4),
+    ],
+)
+def test_workers_that_average_in_the_background_wait_for_what_they_cannot_hide(
+    strategy, cluster, step
+):
+    found = predict(in_background(strategy), cluster)
+    assert (found.step, found.wire) == (near(step), pytest.approx(step - COMPUTE / 4, abs=2e-3))
+    assert found.plan
+
+
+def test_a_fragment_costs_its_part_of_the_arithmetic():
+    found = predict(in_background("streaming-diloco:steps=4", averaging=0.04), machines(4))
+    assert (found.step, found.codec) == (near(COMPUTE / 4 + 0.01), near(0.01))
+
+
+def test_auto_on_a_fast_link_is_sync():
+    cluster = machines(4, seconds=0.002)
+    found = predict(in_background("auto"), cluster)
+    assert (found.step, found.plan) == (predict(ring(), cluster).step, None)
+
+
+def test_what_is_not_advisable_is_ranked_but_neither_advised_nor_tried(monkeypatch):
+    setting = Setting(profile([ring(), served("async"), in_background("auto")]), far(16))
+    ranked, job = rank(setting), Job(program="train.py", arguments=[], workers=16, seed=0)
+    ranked.sort(key=lambda each: each.choice.strategy)
+    ranked[0] = dataclasses.replace(ranked[0], step=1e-6)
+
+    def advised():
+        return re.findall(
+            r"paceline run .* --strategy (\S+)", "\n".join(verdict(ranked, setting, job))
+        )
+
+    monkeypatch.setattr(Async, "_advisable", True)
+    assert advised() == ["sync", "auto", "async"]
+    monkeypatch.setattr(Async, "_advisable", False)
+    assert advised() == [str(each.choice) for each in entrants(ranked)] == ["sync", "auto"]
 
 
 def test_short_passes_pay_for_their_barriers():

@@ -38,6 +38,7 @@ from paceline.parallel.exchange.gradients import GroupGradients
 from paceline.parallel.splits import Split, as_split
 from paceline.recovery.resume.kept import require_keepable
 from paceline.recovery.resume.recovery import Recovery
+from paceline.sim.virtual.background import VirtualBackground, stays_with_sync
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.sim.virtual.gossip import VirtualGossip
 from paceline.sim.virtual.world import World
@@ -134,8 +135,16 @@ def join(
     obstacle = capabilities.obstacle_to_background(replica, optimizers, split, micro_batch)
     if isinstance(chosen, Background) and place:
         chosen = capabilities.background_or_sync(chosen, obstacle, remarks)
-    if isinstance(chosen, Background) and isinstance(place, Simulation):
-        raise UsageError(f"{chosen.name} cannot be simulated. Use paceline run.")
+    if (
+        isinstance(chosen, Background)
+        and isinstance(place, Placement)
+        and place.cluster
+        and place.cluster.linked
+    ):
+        raise UsageError(
+            f"a paced run sleeps for its links in every batch, which {chosen.name} would not. Use "
+            "paceline simulate, or take bandwidth and latency out of the cluster file."
+        )
     options = chosen._options()
     clip_norm = None if clip_norm is None else float(clip_norm)
     remote_state, overlap = (
@@ -206,6 +215,8 @@ def join(
     else:
         worker = _alone(context, settings, scaler)
     worker.micro_batch, worker.keep, worker.setting = micro_batch, keep, _setting(chosen, settings)
+    if isinstance(worker.exchange, VirtualBackground):
+        worker.setting = f"a simulation of {chosen}"  # which refuses more than a live run does
     if isinstance(place, Placement):
         worker.workers = place.workers // (split._processes if split else 1)
     if micro_batch:
@@ -262,6 +273,8 @@ def _simulated(
     session = Session(world, 0, None)
     session.join()
     kind = VirtualGossip if settings.exchange == "gossip" else VirtualExchange
+    if isinstance(context.strategy, Background) and not stays_with_sync(context, world):
+        kind = VirtualBackground
     exchange = kind(context, world, settings.exchange, session.become)
     worker = Worker(
         context, session, exchange, Guards(context, scaler, False), scaler, pace=world.pace

@@ -176,8 +176,7 @@ def allreduce_time(
             time = time._replace(early=time.sent / wire.bandwidth)
         after_headers = lead == "spmd" and not overlap
     else:
-        # Every worker sends its own payloads, so those of a host share its link.
-        sharing = max([count * (workers - count) for count in hosts]) / (workers - 1) or 1.0
+        sharing = _sharing(hosts)
         shared = Wire(wire.bandwidth / sharing, wire.latency)
         time = _coded_time(traffic, workers, shared, overlap and lead == "pieces", algorithm)
         time = time._replace(sent=time.sent * sharing)
@@ -185,6 +184,20 @@ def allreduce_time(
     if lead == "coordinator":
         return time
     return time.then(_crossing(wire, 0, after_headers + (workers > 2)))
+
+
+def fragment_time(size: int, hosts: Sequence[int], wire: Wire) -> AllreduceTime:
+    """The mean of a fragment in the background: its slices go to their owners, and come back."""
+    workers = sum(hosts)
+    if workers <= 1:
+        return AllreduceTime()
+    return _crossing(wire, ring_bytes(size, workers) * _sharing(hosts), 2)
+
+
+def _sharing(hosts: Sequence[int]) -> float:
+    """If every worker sends to all others, how many workers' bytes the busiest link carries."""
+    workers = sum(hosts)
+    return max([count * (workers - count) for count in hosts]) / (workers - 1) or 1.0
 
 
 def _coded_time(

@@ -16,6 +16,7 @@ from paceline.strategies.background import (
     Exchanges,
     Timings,
     Workload,
+    encoded_bytes,
 )
 from paceline.strategies.streaming_diloco import StreamingDiLoCo
 
@@ -52,7 +53,7 @@ def plan_for(step: float, latency: float, bandwidth: float, load: Workload) -> A
     """The mildest under which no worker waits."""
 
     def seconds(bits: int) -> float:
-        return _bytes(load, bits) / bandwidth
+        return encoded_bytes(load.entries, bits) / bandwidth
 
     def steps(bits: int) -> int:
         return max(1, math.ceil(seconds(bits) / (1 + load.relayed) / (_LOAD * step)))
@@ -166,7 +167,7 @@ class MeasuringChooser(Chooser):
         """Behind a full link nearly every batch waits. Behind a long one, only some do."""
         step, known = self._step, not _is_within(self._proposal(load), plan)
         if _quartile(waits, 1) > _STALLED * step:
-            carried = _bytes(load, plan.bits) / plan.steps / (step + median(waits))
+            carried = encoded_bytes(load.entries, plan.bits) / plan.steps / (step + median(waits))
             self._bandwidth, self._held = min(self._bandwidth, carried / (1 + load.relayed)), _HELD
         elif exchanges and not known:  # as it is if the step has become shorter
             self._latency = max(median(self._latencies(exchanges)), self._latency + step)
@@ -204,10 +205,6 @@ class MeasuringChooser(Chooser):
         if plan != self.plan:
             self._calm, self._unsettled = False, 2 * self.plan.delay if self.plan else 0
         self.plan, self._evidence = plan, []
-
-
-def _bytes(load: Workload, bits: int) -> float:
-    return load.entries * (bits + 1 / 8) / 8
 
 
 def _quartile(values: list[float], number: int) -> float:

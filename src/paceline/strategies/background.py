@@ -5,6 +5,7 @@ share. After each batch it sends what one *fragment* of its weights has changed 
 few batches later it has the mean of the workers' changes, and puts that in the place of its own.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -107,6 +108,11 @@ class Background(Balanced):
 
     @abstractmethod
     def _chooser(self) -> Chooser: ...
+
+
+def encoded_bytes(entries: int, bits: int) -> int:
+    """About, with the scale of each block."""
+    return math.ceil(entries * (bits + 1 / 8) / 8)
 
 
 def require_usable(name: str, delay: int, bits: int) -> None:

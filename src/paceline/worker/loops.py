@@ -20,6 +20,7 @@ from paceline.coordinator.messages import Plan
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.resume.places import CLOSING, CallSite, Place, Places
+from paceline.sim.virtual.background import VirtualBackground
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.state import randomness
 from paceline.state.schedulers import held_still
@@ -35,7 +36,7 @@ from paceline.worker.solo_passes import SoloPass
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.batch_norm import least_rows
 from paceline.worker.spmd.passes import SpmdPass
-from paceline.worker.virtual_passes import VirtualPass
+from paceline.worker.virtual_passes import SharePass, VirtualPass
 from paceline.worker.worker import Worker
 
 _SAME_EPOCH = "the epoch that they are in (all must leave a loop over run.epochs, or use run.stop)"
@@ -494,6 +495,8 @@ def _kind_of_pass(worker: Worker, feed: Feed | None = None) -> type[Pass]:
         return SoloPass
     if cuts and isinstance(exchange, GroupExchange) and not (codec and codec._takes_momentum):
         return SpmdPass
+    if isinstance(exchange, VirtualBackground):
+        return SharePass
     if isinstance(exchange, VirtualExchange) and not worker.micro_batch:
         plain = cuts and exchange.modelled == "allreduce" and not codec
         if exchange.world.measures or (plain and not isinstance(feed, LocalFeed)):

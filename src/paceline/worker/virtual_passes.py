@@ -1,8 +1,8 @@
-"""A simulated pass of `sync`, in which the script steps its own optimizers.
+"""Simulated passes in which batches are cut, and the script may step its own optimizers.
 
-One script stands for all the workers, so the body runs once for each batch, on the whole batch,
-exactly as it would in one process. Every lease of that batch is then answered without tensors, and
-takes the virtual time of its worker's share and of its bytes.
+One script stands for all the workers. So under `sync` the body runs once for each batch, on the
+whole batch, exactly as it would in one process. Every lease of that batch is then answered without
+tensors, and takes the virtual time of its worker's share and of its bytes.
 
 A script that turns out to call `run.step` has its first batch done in this way too. Each lease of
 that batch is then answered with the whole batch's gradient, and the rest goes piece by piece,
@@ -17,12 +17,14 @@ from typing import Any
 from torch import Tensor
 
 from paceline.coordinator.messages import Span
+from paceline.errors import UsageError
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.worker.committed import gradient_stamps
 from paceline.worker.cutting.pieces import PieceTurn, load_initial
-from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed
+from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
 from paceline.worker.data.rows import scaled
 from paceline.worker.piecewise import PiecewisePass
+from paceline.worker.pushes.passes import PushPass
 from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.hooks import intercepting_backward
 from paceline.worker.worker import Worker
@@ -42,6 +44,26 @@ class _Batch:
     carried: bool = False  # its gradient was added to one that an earlier batch had left
     sent: list[int] = field(default_factory=list)  # the gradients of all its allreduces
     uncounted: float = 0.0  # seconds in the body that are no part of forward and backward
+
+
+class SharePass(PushPass):
+    """Under a strategy that averages in the background, the body runs for each worker's share.
+
+    The exchange steps that worker's optimizer with the gradient as the script has left it.
+    """
+
+    def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
+        if isinstance(feed, LocalFeed):
+            raise UsageError(
+                f"{worker.setting} does not go with local=True. Simulate sync, with which a live "
+                "run of auto would stay, or local-sgd."
+            )
+        super().__init__(worker, feed, weigh)
+
+    def _weigh_piece(self, batch: Any) -> None:
+        super()._weigh_piece(batch)
+        if self._cut:
+            self._cut.may_edit = True
 
 
 class VirtualPass(PiecewisePass):

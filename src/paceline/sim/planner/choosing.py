@@ -19,6 +19,7 @@ from paceline.sim.measure import run_apart
 from paceline.sim.planner.forecast import Forecast, Setting, best_exact, rank
 from paceline.sim.planner.observed import Observed
 from paceline.sim.planner.profile import USUAL, Choice, Profile, ProfileRequest
+from paceline.strategies.auto import flags_for
 
 _TIE = 1.1
 
@@ -49,7 +50,7 @@ def plan(job: Job, here: bool, run: str | None, trial: bool) -> int | None:
     setting = Setting(profile, cluster, job.servers, crowding)
     ranked = rank(setting)
     lines += [*_facts(setting), "", *_table(ranked, profile), ""]
-    view.output("\n".join(lines + _verdict(ranked, setting, job)), is_error=False)
+    view.output("\n".join(lines + verdict(ranked, setting, job)), is_error=False)
     if not trial:
         return 0
     from paceline.sim.planner.trial import try_out  # it imports torch
@@ -110,7 +111,8 @@ def _table(ranked: Sequence[Forecast], profile: Profile) -> list[str]:
     return aligned(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows])
 
 
-def _verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str]:
+def verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str]:
+    """The lines under the table, which say what to run."""
     profile, advisable = setting.profile, [each for each in ranked if each.choice.advisable]
     fastest = advisable[0] if advisable else None
     lines = []
@@ -121,10 +123,24 @@ def _verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str
             lines += ["  (apart from batch statistics and random layers, which see each piece)"]
         if exact.step > profile.alone and len(setting.cluster.workers) > 1:
             lines += ["  It is slower than one worker alone on this machine."]
-    if exact and fastest and exact.step <= _TIE * fastest.step:
+    best = exact
+    auto = next((each for each in advisable if each.choice == Choice("auto")), None)
+    if auto and auto.plan and exact and _TIE * auto.step < exact.step:
+        best = auto
+        lines += [
+            f"This is {exact.step / auto.step:.2g} times as fast, and changes the mathematics no "
+            "more than it must:",
+            f"  {_command(auto.choice, setting, job)}",
+            f"  It would take about {flags_for(auto.plan)}.",
+        ]
+    if best and fastest and best.step <= _TIE * fastest.step:
         lines += ["No other choice that is advised is predicted to be more than a tenth faster."]
     elif fastest:
-        gain = f"{exact.step / fastest.step:.2g} times as fast" if exact else "the fastest"
+        gain = (
+            f"{exact.step / fastest.step:.2g} times as fast as the exact one"
+            if exact
+            else "the fastest"
+        )
         lines += [
             f"In batches a second, this is {gain}:",
             f"  {_command(fastest.choice, setting, job)}",

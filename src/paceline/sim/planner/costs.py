@@ -8,7 +8,7 @@ import socket
 import statistics
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import cycle, islice
 from time import perf_counter
 
@@ -16,13 +16,15 @@ import msgspec
 import torch
 from torch import Tensor
 
-from paceline.api.capabilities import choose_exchange
+from paceline.api.capabilities import choose_exchange, obstacle_to_background
 from paceline.codecs import as_codec, decoding
 from paceline.codecs.base import Codec
 from paceline.codecs.collective import Factors, PowerSGD
 from paceline.codecs.dgc import DGC
 from paceline.codecs.kernels import compile_for
+from paceline.codecs.quantize import Quantize
 from paceline.comm.allreduce.flat import flat_steppers
+from paceline.comm.background.weights import CommonWeights, OuterState, mean_of
 from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.coded.factors import FactorFinder, product
 from paceline.comm.coded.taps import pays
@@ -38,11 +40,13 @@ from paceline.sim.planner.profile import Basics, Option, ProfileRequest, ServerC
 from paceline.sim.virtual.coding import factor_traffic, low_rank_traffic, payload_traffic
 from paceline.state.gradients import all_finite
 from paceline.strategies import Sync, as_strategy
+from paceline.strategies.background import AveragingPlan, Background
 
 _KEPT_BYTES = 256 << 20  # of gradients, beyond which one is enough
 _CACHE_BYTES = 64 << 20
 _TRIES = 6  # of each measurement. The first is cold
 _TRIED_BYTES = 160 << 20  # after so many, two tries are enough
+_OWNERS = 16  # of a fragment's slices, beyond which its arithmetic hardly grows
 
 Gradient = dict[int, Tensor]
 
@@ -92,8 +96,15 @@ class Costs:
             gpu=any(device.type != "cpu" for device in context.replica.devices),
         )
 
-    def options(self, gathers: bool) -> tuple[list[Option], dict[str, str]]:
-        """The choices that a run would allow, and why it would refuse the others."""
+    def options(
+        self, gathers: bool, micro_batch: int | None, sized: bool
+    ) -> tuple[list[Option], dict[str, str]]:
+        """The choices that a run would allow, and why it would refuse the others.
+
+        Args:
+            gathers: the body needs all rows of a batch.
+            sized: the batches are a loader's, and not a stream or a worker's own.
+        """
         options: list[Option] = []
         refused = {}
         for choice in self._order.choices:
@@ -110,11 +121,46 @@ class Costs:
                 continue
             if any(option.stands_for(choice) for option in options):
                 continue
+            if isinstance(strategy, Background):
+                if why := self._why_not_background(gathers, micro_batch, sized):
+                    refused[str(choice)] = why
+                else:
+                    options.append(Option(choice, exchange, self._in_background))
+                continue
             if codec not in self._travels:
                 self._travels[codec] = self._travel(codec)
             serving = self._serving(context) if exchange == "server" else None
             options.append(Option(choice, exchange, self._travels[codec], serving))
         return options, refused
+
+    def _why_not_background(
+        self, gathers: bool, micro_batch: int | None, sized: bool
+    ) -> str | None:
+        replica, optimizers = self._context.replica, self._context.optimizers
+        if obstacle := obstacle_to_background(replica, optimizers, None, micro_batch):
+            return f"averaging in the background does not go with {obstacle}"
+        if gathers:
+            return "run.gather and SyncBatchNorm would wait for the link in every batch"
+        return None if sized else "they are predicted only for a loader that all workers share"
+
+    @cached_property
+    def _in_background(self) -> Travel:
+        """The bits change its arithmetic little, so it is timed with the usual four."""
+        replica, plan, workers = self._context.replica, AveragingPlan(1, 0, 4), self._order.workers
+        compile_for(Quantize())
+        indices = [index for index, each in enumerate(replica.parameters) if each.requires_grad]
+        weights = CommonWeights(replica.live, indices, OuterState())
+        owners = min(workers, _OWNERS)
+
+        def average(_: object) -> None:
+            for fragment in weights.next_fragment(plan, owners):
+                mean_of(fragment.parcels[:1] * owners, plan.bits)  # its own slice, of all workers
+                weights.merge(fragment, fragment.parcels)
+
+        plain = self._travel(None)
+        return msgspec.structs.replace(
+            plain, entries=weights.entries, averaging=self._time(average)
+        )
 
     def _tried(self) -> list[Gradient]:
         return list(islice(cycle(self._gradients), self._tries))

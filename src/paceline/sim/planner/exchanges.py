@@ -15,8 +15,10 @@ from paceline.coordinator.exchange_time import CODED_BUCKET_BYTES, Lead, Wire, a
 from paceline.sim.cluster.description import Cluster, NetworkLink
 from paceline.sim.cluster.topology import Topology
 from paceline.sim.planner.profile import Option, Profile
+from paceline.sim.virtual.background_network import BackgroundNetwork
 from paceline.sim.virtual.network import AllreduceNetwork, Network, PeerNetwork, ServerNetwork
 from paceline.strategies import as_strategy
+from paceline.strategies.background import AveragingPlan, Background, encoded_bytes
 
 PAYLOAD = 0.95  # of a link's bytes. The rest is the headers of TCP, IP and Ethernet
 
@@ -82,7 +84,12 @@ class ExchangeModel:
         self._free_at: defaultdict[str, float] = defaultdict(float)
         self._set_up()
 
-    def work(self, grant: m.Grant, busy: float, now: float) -> float:
+    @property
+    def plan(self) -> AveragingPlan | None:
+        """By which workers average in the background, if they do."""
+        return None
+
+    def work(self, worker: int, grant: m.Grant, busy: float, now: float) -> float:
         """From the start of a lease, until it can be handed over."""
         basics, strategy = self._basics, self._strategy
         drafts = bool(self._codec and self._overlaps)  # whose gradients are read again for edits
@@ -153,7 +160,7 @@ class Allreduce(ExchangeModel):
         wire = Wire(self._basics.socket) if topology.one_host else topology.wire(workers)
         traffic, hosts = self._travel.traffic, topology.counts(workers)
         self._time = allreduce_time(
-            traffic, hosts, wire, lead, self._overlaps, options["algorithm"]
+            traffic, hosts, wire, lead, self._overlaps, options.get("algorithm")
         )
         self._overlaps &= bool(self._time.early)
         self._network = AllreduceNetwork(topology, led)
@@ -199,6 +206,55 @@ class Allreduce(ExchangeModel):
             return self._spend("compute", 0.0 if touches_few else basics.step, now)
         now = self._spend("wire", basics.copy + basics.add * (sharers > 1), now)
         return self._spend("compute", basics.step / (sharers if basics.flat else 1), now)
+
+
+class BackgroundModel(ExchangeModel):
+    """Each worker steps on its share, and waits only for a mean that is late."""
+
+    _network: BackgroundNetwork
+
+    def _set_up(self) -> None:
+        assert isinstance(self._strategy, Background)
+        workers, travel = range(len(self.cluster.workers)), self._travel
+        self._network = BackgroundNetwork(
+            self._topology, self._strategy, travel.entries, travel.size
+        )
+        self._network.begin(workers, self._share_seconds())
+        self._closed = False
+
+    @property
+    def plan(self) -> AveragingPlan | None:
+        return self._network.chooser.plan
+
+    def work(self, worker: int, grant: m.Grant, busy: float, now: float) -> float:
+        done = self._spend("compute", self._basics.step, super().work(worker, grant, busy, now))
+        done = self._spend("codec", self._travel.averaging / self._network.plan.steps, done)
+        self._network.worked(worker, now, done)
+        return done
+
+    def update(self, update: m.Update, now: float) -> None:
+        plan = self._network.plan
+        self.spent.wire += self._network.send(self._bytes() // plan.steps)
+
+    def arrive(self, worker: int, grant: m.Grant, now: float) -> float:
+        return now  # the coordinator hears of a batch later, and nobody waits for that
+
+    def release(self, worker: int, grant: m.Grant, now: float) -> float:
+        if grant.span is None and not self._closed:
+            self._closed = True
+            self._network.bring_together(range(len(self.cluster.workers)), self._bytes(), now)
+        start = self._network.pull(worker, 0, now, grant)
+        return start if grant.span else self._carried(start, now)
+
+    def _bytes(self) -> int:
+        """Of all the weights that are trained."""
+        return encoded_bytes(self._travel.entries, self._network.plan.bits)
+
+    def _share_seconds(self) -> float:
+        profile, machines = self._profile, self.cluster.workers
+        whole = profile.compute(1.0)
+        speed = sum([each.speed * whole / (each.compute or whole) for each in machines])
+        return profile.compute(1 / len(machines)) * len(machines) / speed + self._basics.step
 
 
 class ServersModel(ExchangeModel):
@@ -304,9 +360,20 @@ class GossipModel(ExchangeModel):
         return self._spend("wire", passes * grant.fetch, now)
 
 
-EXCHANGES: dict[m.ExchangeName, type[ExchangeModel]] = {
+_MODELS: dict[m.ExchangeName, type[ExchangeModel]] = {
     "shared": ExchangeModel,
     "allreduce": Allreduce,
     "server": ServersModel,
     "gossip": GossipModel,
 }
+
+
+def model_for(
+    profile: Profile, option: Option, topology: Topology, servers: int, crowding: float
+) -> ExchangeModel:
+    """Where `auto` would stay with `sync`, it is that."""
+    if isinstance(as_strategy(option.choice.strategy), Background):
+        model = BackgroundModel(profile, option, topology, servers, crowding)
+        if model.plan:
+            return model
+    return _MODELS[option.exchange](profile, option, topology, servers, crowding)

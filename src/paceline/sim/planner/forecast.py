@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from paceline.coordinator import messages as m
 from paceline.sim.cluster.description import Cluster, Pace
 from paceline.sim.cluster.topology import Topology
-from paceline.sim.planner.exchanges import EXCHANGES, ExchangeModel
+from paceline.sim.planner.exchanges import model_for
 from paceline.sim.planner.profile import Choice, Option, Profile
 from paceline.sim.virtual.world import SERVER, World
 from paceline.strategies import Sync, as_strategy
+from paceline.strategies.background import AveragingPlan
 from paceline.strategies.base import Strategy
 
 _LEASES = 600  # in half a pass, unless that would be too few for each worker
@@ -37,6 +38,7 @@ class Forecast:
     codec: float
     waiting: float
     shared: dict[str, float]  # that the coordinator, a server and its link are in use
+    plan: AveragingPlan | None = None  # by which workers average in the background, if they do
 
     @property
     def limit(self) -> str:
@@ -58,15 +60,15 @@ def forecast(setting: Setting, option: Option) -> Forecast:
     strategy = as_strategy(option.choice.strategy)._resolved(0.01)
     if isinstance(strategy, Sync) and profile.batch is None:  # each brings a batch of its own
         strategy = dataclasses.replace(strategy, split=False)
-    batches = profile.batches or _LONG
-    if isinstance(strategy, Sync) and strategy.split:
+    first, batches = _ForecastPass(setting, option, strategy, 0), profile.batches or _LONG
+    if strategy._cuts:
         short = max(_LEASES // workers, 16 if workers <= 128 else 2)
-        batches = max(batches, 8 * short)  # shares are learnt once, and not in each pass
+        if not first.exchange.plan:  # shares are learnt once, and not in each pass
+            batches = max(batches, 8 * short)
     else:
         round_ = workers * max(strategy._options().get(key, 1) for key in ("steps", "push"))
         short = round_ * max(_LEASES // round_, 1 if round_ > workers else 8)
 
-    first = _ForecastPass(setting, option, strategy, 0)
     if batches > 2 * short:
         readings = zip(*first.play(2 * short), strict=True)
         totals = [end + (last - half) * (batches / short - 2) for half, last, end in readings]
@@ -81,7 +83,14 @@ def forecast(setting: Setting, option: Option) -> Forecast:
     waiting = max(0.0, step - compute - wire - codec)
     barriers = first.exchange.between_passes() / (profile.batches or _LONG)
     return Forecast(
-        option.choice, step + barriers, compute, wire + barriers, codec, waiting, shared
+        option.choice,
+        step + barriers,
+        compute,
+        wire + barriers,
+        codec,
+        waiting,
+        shared,
+        first.exchange.plan,
     )
 
 
@@ -90,9 +99,7 @@ class _ForecastPass:
         profile, topology = setting.profile, Topology(setting.cluster)
         self._profile = profile
         self._crowding = setting.crowding
-        self.exchange: ExchangeModel = EXCHANGES[option.exchange](
-            profile, option, topology, setting.servers, setting.crowding
-        )
+        self.exchange = model_for(profile, option, topology, setting.servers, setting.crowding)
         cluster = self.exchange.cluster
         self._machines = cluster.workers
         self._paces = [Pace(machine, seed, rank) for rank, machine in enumerate(cluster.workers)]
@@ -136,7 +143,7 @@ class _ForecastPass:
         batches = profile.compute(part) / profile.compute(1.0) if size else 0.0
         busy = self._paces[worker].busy(batches, measured)
         compute = (machine.compute * batches if machine.compute else measured) / machine.speed
-        done = exchange.work(grant, busy, start)
+        done = exchange.work(worker, grant, busy, start)
         made = m.Contribution(worker, size, float(size), 1.0, [0], {}, busy=busy, batches=part)
         world.at(done - exchange.lead(worker, grant, compute), self._push, made, grant, done)
 

@@ -147,7 +147,9 @@ class _MeasuringWorld(World):
         leaving = [(statistics.median(left), entries[i].size) for i, left in self._left.items()]
         with torch.no_grad():
             basics = self._costs.basics()
-            options, refused = self._costs.options(self._worker.must_meet)
+            options, refused = self._costs.options(
+                self._worker.must_meet, self._worker.micro_batch, bool(self._sizes)
+            )
         profile = Profile(
             batch=max(self._sizes) if self._sizes else None,
             batches=self._batches,

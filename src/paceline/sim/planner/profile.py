@@ -41,6 +41,7 @@ USUAL = (
     Choice("async", "fixed"),
     *map(Choice, ("local-sgd", "easgd", "gossip")),
     Choice("local-sgd", "top-k"),
+    *map(Choice, ("auto", "delayed", "streaming-diloco")),
 )
 
 
@@ -61,6 +62,9 @@ class Travel(Struct, frozen=True):
     encode: float = 0.0
     decode: float = 0.0  # one payload
     combine: float = 0.0  # all that a worker decodes in an allreduce
+    # In the background:
+    entries: int = 0  # that are trained
+    averaging: float = 0.0  # a worker's arithmetic for sending each of them once
 
 
 class ServerCosts(Struct, frozen=True):

@@ -14,6 +14,7 @@ from paceline.report.comparison import aligned, final, metric_of
 from paceline.report.records import read_run
 from paceline.report.view import View
 from paceline.sim.planner.forecast import Forecast, Setting, best_exact
+from paceline.sim.planner.profile import Choice
 from paceline.sim.trials import run_trials
 from paceline.strategies import as_strategy
 
@@ -28,7 +29,8 @@ def entrants(ranked: Sequence[Forecast]) -> list[Forecast]:
     chosen: list[Forecast] = []
     for each in ranked:
         alike = [other for other in chosen if other.choice.strategy == each.choice.strategy]
-        wanted = each.choice.advisable and not each.choice.exact
+        as_sync = each.choice == Choice("auto") and not each.plan
+        wanted = each.choice.advisable and not (each.choice.exact or as_sync)
         if wanted and len(chosen) < _OTHERS and len(alike) < 2:
             chosen.append(each)
     return [*filter(None, [best_exact(ranked)]), *chosen]

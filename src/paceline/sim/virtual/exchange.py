@@ -62,6 +62,7 @@ class VirtualExchange(Exchange):
         self._swapped = False
         self._copies: dict[int, dict[int, Tensor]] = {}  # of workers that step their own
         self._states: dict[int, list[Any]] = {}  # of their optimizers, if each has its own
+        self._own_states = modelled == "shared" or context.strategy._own_optimizer
         self._state_digest: str | None = None  # of the main worker's, when the last pass ended
         self._versions: defaultdict[int, int] = defaultdict(int)  # that each last fetched
         self._rested: defaultdict[int, float] = defaultdict(float)  # since when each has waited
@@ -101,7 +102,7 @@ class VirtualExchange(Exchange):
         tensors = {i: value.clone() for i, value in self._touched_buffers(contribution).items()}
         tensors |= {index: held[index] for index in contribution.touched if index in held}
         self._store.staged[world.rank] = tensors
-        contribution.fetching = self._started - self._granted
+        contribution.fetching = max(0.0, self._started - self._granted)
         contribution.waited = self._started - self._rested[world.rank]
         done = self._rested[world.rank] = self._started + contribution.busy
         world.at(done, self._push, contribution, self._keeps)
@@ -123,7 +124,7 @@ class VirtualExchange(Exchange):
                 case m.Fold():
                     store.fold(message.term)
                 case m.Discard():
-                    store.discard()
+                    self._discard()
                 case m.Gone():
                     store.forget(message.address)
                     self._copies.pop(message.address, None)
@@ -184,6 +185,9 @@ class VirtualExchange(Exchange):
         if contribution.worker in self.world.team.live:
             self._store.probe(contribution)
             self.world.tell(SERVER, contribution)
+
+    def _discard(self) -> None:
+        self._store.discard()
 
     def _update(self, update: m.Update) -> None:
         if self.modelled == "shared":
@@ -276,12 +280,21 @@ class VirtualExchange(Exchange):
             replica.parameters[index].data = replica.committed[index] = value
 
     def _use_state_of(self, worker: int) -> None:
-        if self.modelled != "shared" and not self._context.strategy._own_optimizer:
+        if not self._own_states:
             return
         members = self._context.optimizers.members
         if not self._states:  # all begin with the state that the script has built
-            same = {id(parameter): parameter for parameter in self._context.replica.parameters}
-            for rank in range(len(self.world.cluster.workers)):
-                self._states[rank] = [copy.deepcopy(each.state, same.copy()) for each in members]
+            own = [member.state for member in members]
+            self._states = {
+                rank: self._copied(own) for rank in range(len(self.world.cluster.workers))
+            }
         for member, state in zip(members, self._states[worker], strict=True):
             member.state = state
+
+    def _copy_state(self, source: int, target: int) -> None:
+        if self._states:
+            self._states[target] = self._copied(self._states[source])
+
+    def _copied(self, states: list[Any]) -> list[Any]:
+        same = {id(parameter): parameter for parameter in self._context.replica.parameters}
+        return [copy.deepcopy(state, same.copy()) for state in states]

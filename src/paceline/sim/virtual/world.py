@@ -7,7 +7,7 @@ import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from paceline.coordinator import messages as m
@@ -71,12 +71,18 @@ class World:
         return len(self._told) >= len(live) and self._told.issuperset(live)
 
     def at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
-        heapq.heappush(self._agenda, (time, next(self._order), action, arguments))
+        heapq.heappush(self._agenda, (max(time, self.now), next(self._order), action, arguments))
 
     def pace(self, contribution: m.Contribution) -> None:
         """Give a contribution the time that its machine would have taken."""
         batches = contribution.batches
         contribution.busy = self._paces[self.rank].busy(batches, batches * self._batch_seconds)
+
+    def share_seconds(self, workers: Iterable[int]) -> float:
+        """What a batch takes them if their shares follow their speeds, without any delay."""
+        machines = [self.cluster.workers[worker] for worker in workers]
+        times = [(each.compute or self._batch_seconds) / each.speed for each in machines]
+        return 1 / sum([1 / max(seconds, 1e-9) for seconds in times])
 
     def step(self) -> None:
         """Let time pass until the next thing happens."""

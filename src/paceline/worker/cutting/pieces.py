@@ -34,6 +34,7 @@ class PieceTurn:
         self.redo = False  # two sizes must show how the loss depends on the rows
         self._parameters, self._can_redo, self._on_weight = parameters, can_redo, on_weight
         self.has_denominators = False  # that differ, so that the workers must add each up first
+        self.may_edit = False  # the piece's own gradient is stepped with, so it may be clipped
         self._can_meet = can_meet
         self._in_backward = False
 
@@ -75,7 +76,8 @@ class PieceTurn:
             taped = self._parameters if turn.taped else []
             gradients: list[Any] = [getattr(each.grad, "value", each.grad) for each in taped]
             turn.done(loss, found, gradients)
-            if turn.reads:  # with `weight=` the script may divide by its own denominator
+            # With `weight=` the script may divide by its own denominator.
+            if turn.reads and not self.may_edit:
                 turn.check.note_gradients(gradients)
             if loss:
                 self._require_one_weight(loss, gradients)
