@@ -40,8 +40,11 @@ CHOICES = {
     "server": Choice(str(Sync(via="server", balance=False))),
     "local-sgd": Choice(str(LocalSGD(steps=LOCAL_STEPS, balance=False))),
     "async": Choice("async:balance=false"),
+    "streaming-diloco": Choice("streaming-diloco:balance=false"),
+    "auto": Choice("auto:balance=false"),
 }
 CELLS = ["2/40kB/200/20", "2/4MB/80/100", "4/40kB/80/100"]
+BACKGROUND = ("streaming-diloco", "auto")
 SET_ASIDE = 1.02  # times one machine's speed, up to which `sync` has set the others aside
 
 Errors = dict[str, list[float]]  # by what the links were taken from
@@ -82,6 +85,7 @@ def paced(name: str, cell: Cell, hosts: dict[str, str], seconds: float, out: str
     """Seconds for a batch, over whole rounds after a warm-up."""
     choice = CHOICES[name]
     round_ = {"local-sgd": LOCAL_STEPS * cell.hosts, "async": cell.hosts}.get(name, 1)
+    round_ = 16 if name in BACKGROUND else round_  # for auto to have judged its first choice
     rounds = seconds / predicted(cell, choice) / round_
     warm = round_ * max(1 if name == "local-sgd" else 4, math.ceil(rounds / 3))
     timed = round_ * max(2 if name == "local-sgd" else 4, math.ceil(rounds))

@@ -135,6 +135,12 @@ def test_a_run_that_is_stopped_has_been_evaluated_on_the_way(tmp_path):
     assert losses[0] > losses[5] > losses[-2] and run.result < 0.5 * losses[0]
 
 
+def test_a_paced_run_with_links_is_refused(tmp_path):
+    (file := tmp_path / "far.toml").write_text('[workers]\ncount = 2\nlatency = "20ms"\n')
+    run = launch(tmp_path, train, None, "--cluster", file, "--strategy", "delayed")
+    assert run.status and "Use paceline simulate" in run.stderr
+
+
 def test_a_body_that_counts_its_batches_is_refused(tmp_path):
     def script():
         model, optimizer, _, loader = build()

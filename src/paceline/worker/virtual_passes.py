@@ -52,6 +52,8 @@ class SharePass(PushPass):
     The exchange steps that worker's optimizer with the gradient as the script has left it.
     """
 
+    _IN_PIECES = ""  # these strategies refuse micro_batch=
+
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         if isinstance(feed, LocalFeed):
             raise UsageError(

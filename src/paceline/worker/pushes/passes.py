@@ -45,6 +45,8 @@ class _Body:
 class PushPass(PiecewisePass):
     """A worker has a whole batch, so that the script may clip or unscale its gradient."""
 
+    _IN_PIECES = ", pass micro_batch= to join and call run.step(loss) in place of optimizer.step()"
+
     def __init__(self, worker: Worker, feed: Feed, weigh: Callable[[Any], Any] | None) -> None:
         super().__init__(worker, feed, weigh)
         self._body: _Body | None = None
@@ -152,8 +154,7 @@ class PushPass(PiecewisePass):
                 "the optimizer stepped with a gradient that an earlier batch had left in .grad. "
                 f"Under {setting} a worker sees only some of the samples, so it cannot accumulate "
                 "across batches. Call zero_grad() for every batch. To accumulate, give the loader "
-                "the larger batch, pass micro_batch= to join and call run.step(loss) in place of "
-                f"optimizer.step(), or {_USE_SYNC}."
+                f"the larger batch{self._IN_PIECES}, or {_USE_SYNC}."
             )
         if body.misplaced:
             self._refuse(
