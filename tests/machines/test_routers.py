@@ -136,7 +136,7 @@ def test_a_machine_that_is_still_set_aside_at_the_end_reports_no_failure(world):
         head = start_head(world, centre, "-n 1 --min-workers 2 --strategy local-sgd", WIDTH="256")
         agent = join(world, "b", home, WIDTH="256")
         head.says("worker 1 waits, since it costs more time than its work brings")
-        head.says("A larger steps= would make use of such a link")
+        head.says("--strategy auto would make use of such a link")
         agent.says("worker 1: it waits, since it costs more time than its work brings")
         until(lambda: len(agent.pids("worker")) == 2)  # it is at join
         world.goes_on(head, count=20)

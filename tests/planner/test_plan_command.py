@@ -85,7 +85,7 @@ def test_a_plan_from_a_run(live):
 def test_trials(tmp_path):
     (tmp_path / "slow.toml").write_text('[workers]\ncount = 2\nbandwidth = "100 kbit/s"\n')
     out = paceline(tmp_path, "plan", "--cluster", "slow.toml", "--trial", SCRIPT, "saved").stdout
-    assert "It changes the mathematics" in out
+    assert "It would take about --strategy streaming-diloco:steps=" in out
     header, *rows = out[out.index("\nchoice") + 1 :].split("\n\n")[0].splitlines()
     assert "training loss" in header and len(rows) == 5
     assert rows[0].split()[:2] == ["sync+factors", "35"]

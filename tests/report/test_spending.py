@@ -1,5 +1,7 @@
 """Where a run's time went: against closed forms in virtual time, and the advice for each case."""
 
+import re
+
 import pytest
 from sim.simulating import cluster, machines, simulate
 from sim.test_time import link, train
@@ -47,7 +49,10 @@ SMALL, LARGE = ({"wire": Wire(12.5e6, 0.04), "size": size} for size in (1000, 12
         ({"exchange": 50, "facts": ONE_HOST}, "Try a larger batch"),
         ({"exchange": 50, "facts": ONE_HOST | {"codec": "fp16"}}, "--compress none"),
         ({"codec": 50, "facts": ONE_HOST | {"codec": "fp16"}}, "--compress none"),
-        ({"codec": 50, "facts": SMALL | {"codec": "factors"}}, "codec. Try --compress none"),
+        (
+            {"codec": 50, "facts": SMALL | {"codec": "factors"}},
+            "Try --strategy sync --compress none",
+        ),
         ({"codec": 50, "facts": LARGE | {"codec": "factors"}}, "codec. Try --strategy auto"),
         ({"codec": 50, "facts": {"codec": "factors"}}, "codec. Try --strategy auto"),
         ({"exchange": 50, "facts": LARGE}, "(100 Mbit/s with a round trip of 80 ms). Try --str"),
@@ -56,7 +61,8 @@ SMALL, LARGE = ({"wire": Wire(12.5e6, 0.04), "size": size} for size in (1000, 12
         ({"exchange": 50, "facts": LARGE | {"only_sync": True}}, "Try a larger batch"),
         ({"exchange": 30, "waiting": 60, "facts": SERVED}, "--strategy auto"),
         ({"strategy": "auto", "exchange": 50}, "Try a larger batch"),
-        ({"strategy": "diloco", "exchange": 50, "facts": SERVED}, "diloco:steps="),
+        ({"strategy": "diloco", "exchange": 50, "facts": SERVED}, "--strategy auto"),
+        ({"strategy": "diloco", "exchange": 50, "facts": ONE_HOST}, "diloco:steps="),
         ({"exchange": 50, "facts": {"parallel": "pipeline"}}, "Try a larger batch"),
         ({"stalled": 50, "facts": {"parallel": "pipeline"}}, "micro_batches="),
         ({"waiting": 50, "cores": 2, "facts": ONE_HOST}, "Try -n 2"),
@@ -71,21 +77,11 @@ def test_advice(case, words):
     assert words in line
 
 
-@pytest.mark.parametrize(
-    ("link", "words"), [(SMALL, "async --compress none"), (LARGE, "slowest. Try a larger batch")]
-)
-def test_an_advisable_strategy_of_servers_is_advised_only_if_it_pays(monkeypatch, link, words):
-    monkeypatch.setattr(STRATEGIES["async"], "_advisable", True)
-    [line] = said(waiting=50, facts=link | {"codec": "top-k"})
-    assert words in line
-
-
-def test_a_strategy_that_is_not_advisable_is_never_advised(monkeypatch):
-    for name in ("adaptive", "async", "local-sgd"):
-        monkeypatch.setattr(STRATEGIES[name], "_advisable", False)
-    for part in ("waiting", "exchange"):
-        [line] = said(facts=ONE_HOST, **{part: 50})
-        assert "Try a larger batch" in line and "--strategy" not in line
+@pytest.mark.parametrize("facts", [ONE_HOST, SMALL, LARGE | SERVED, LARGE | {"only_sync": True}])
+@pytest.mark.parametrize("part", ["waiting", "exchange", "codec"])
+def test_a_strategy_that_is_not_advisable_is_never_advised(part, facts):
+    [line] = said(facts=facts | {"codec": "top-k"}, **{part: 50})
+    assert all(STRATEGIES[name]._advisable for name in re.findall(r"--strategy ([\w-]+)", line))
 
 
 def test_no_advice_when_all_is_well_or_the_run_is_short():

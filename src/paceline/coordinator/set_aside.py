@@ -3,9 +3,7 @@
 from paceline.coordinator.link_costs import Verdict
 from paceline.coordinator.messages import Obstacle, names_of
 from paceline.coordinator.run_state import RunState
-from paceline.strategies import STRATEGIES, Async, Auto
-
-_NEGLIGIBLE = 0.1  # of a step
+from paceline.strategies import Auto
 
 _OBSTACLES: dict[Obstacle, str] = {
     "rank 0": (
@@ -85,13 +83,9 @@ def _explain(verdict: Verdict, obstacle: Obstacle, run_state: RunState) -> None:
 def _advice(verdict: Verdict, run_state: RunState) -> str:
     """A sentence on what would make use of those workers, if anything is sure to."""
     settings = run_state.founder.settings
-    if verdict.slow:  # a server costs every other worker a push and a reply for each batch
-        served = run_state.link_log.wire(run_state.team.live).there_and_back(settings.size)
-        pays = served < _NEGLIGIBLE * verdict.without and Async._advisable
-        return "--strategy async would make use of so slow a worker. " * pays
-    if STRATEGIES[settings.strategy]._own_optimizer:
-        way = "A larger steps="
-    elif settings.only_sync or settings.strategy == Auto.name:
+    if verdict.slow:  # every strategy that does not wait for it learns less than sync
+        return ""
+    if settings.only_sync or settings.strategy == Auto.name:
         way = "A larger batch"
     else:
         way = "--strategy auto" + " without a codec" * bool(settings.codec)

@@ -8,10 +8,10 @@ from math import isfinite
 
 from paceline.coordinator.exchange_time import Traffic, allreduce_time
 from paceline.coordinator.status import Status, Times
-from paceline.strategies import STRATEGIES
 
 _MUCH = 0.3  # of the time
 _WORTH = 0.8  # of the time, that another choice must be predicted to take at most
+_PLAIN = "--strategy sync --compress none"
 _LEAST_STEPS = 20  # before anything is advised
 _LEAST_SECONDS = 3.0
 _NOBODY_WAITS = ("adaptive", "async", "softsync", "dc-asgd", "downpour", "gossip", "hogwild")
@@ -63,7 +63,7 @@ def _advice(
     # A worker that is slow to send keeps the others waiting, so this comes first.
     exchanging = shares["exchange"] / (1 - shares["waiting"] - shares["outside"] or 1)
     if shares["codec"] >= max(_MUCH, shares["exchange"]):
-        flag = "--compress none" if _plain_sync_pays(status) else _for_exchange(status)
+        flag = _PLAIN if _plain_sync_pays(status) else _for_exchange(status)
         return f"much of the time went to the codec. Try {flag}{_plan(status)}"
     if max(exchanging, waiting) < _MUCH:
         return None
@@ -90,50 +90,34 @@ def _for_exchange(status: Status) -> str:
     no_codec = " --compress none" * bool(status.codec)
     if status.parallel or name in ("lbfgs", "auto"):
         return larger
-    if name in ("local-sgd", "diloco", "easgd", "gossip"):
-        return f"more steps between exchanges: --strategy {name}:steps=N"
     if status.linked and not status.only_sync:
         return f"--strategy auto{no_codec}"
+    if name in ("local-sgd", "diloco", "easgd", "gossip"):
+        return f"more steps between exchanges: --strategy {name}:steps=N"
     if status.codec and not status.linked:  # it only adds work
         return no_codec.strip()
-    return larger + ", or --strategy local-sgd" * STRATEGIES["local-sgd"]._advisable
+    return larger
 
 
 def _exact(status: Status) -> str:
     """A codec or a server can cost more crossings of a far link than plain `sync` does."""
-    if not (status.linked and _plain_sync_pays(status)):
+    if not _plain_sync_pays(status):
         return ""
-    return ". Plain --strategy sync --compress none is exact, and would be faster than this too"
+    return f". {_PLAIN} is exact, and would be faster than this too"
 
 
 def _plain_sync_pays(status: Status) -> bool:
     """Whether an allreduce without a codec would take clearly less than the exchange and codec."""
-    if not status.linked:
-        return True
     name, _, options = status.strategy.partition(":")
     by_choice = "via=server" in options or (status.codec and status.exchange == "allreduce")
-    if not (name == "sync" and by_choice and _knows_bandwidth(status) and status.size):
+    # Small messages are not timed. That matters only if a codec has made them small.
+    timed = isfinite(status.wire.bandwidth) or not status.codec
+    if not (status.linked and name == "sync" and by_choice and timed and status.size):
         return False
     workers, times = _live(status), status.times
     plain = allreduce_time(Traffic(status.size), [1] * workers, status.wire).seconds
     updates = status.steps / (workers if "split=false" in options else 1)
     return plain * workers * updates < _WORTH * (times.exchange + times.codec)
-
-
-def _servers_pay(status: Status) -> bool:
-    """Whether a push and a reply for each batch would cost less than the workers now lose."""
-    if not status.linked:
-        return True
-    times, workers = status.times, _live(status)
-    served = times.compute + status.steps * status.wire.there_and_back(status.size)
-    queued = workers * status.steps * status.size / status.wire.bandwidth  # on the server's link
-    spent = times.compute + times.exchange + times.codec + times.waiting
-    return _knows_bandwidth(status) and max(served, queued) < _WORTH * spent
-
-
-def _knows_bandwidth(status: Status) -> bool:
-    """Small messages are not timed. That matters only if a codec has made them small."""
-    return isfinite(status.wire.bandwidth) or not status.codec
 
 
 def _live(status: Status) -> int:
@@ -145,15 +129,10 @@ def _for_waiting(status: Status) -> str:
     uneven = "balance=false" in options and name in ("sync", "local-sgd", "diloco")
     if uneven or (name == "sync" and "split=false" in options):
         return f"--strategy {name}, which gives slow workers less"
-    if status.parallel or name == "lbfgs":
-        return "a larger batch, which evens out more"
     if name in ("local-sgd", "diloco"):
         return f"longer rounds: --strategy {name}:steps=N"
     if name in _NOBODY_WAITS or (name == "easgd" and "mode=sync" not in options):
         return "epochs=N in run.batches, since they wait only at the end of an epoch"
     if name == "easgd":
         return "--strategy easgd:mode=async"
-    relaxed = [each for each in ("adaptive", "async") if STRATEGIES[each]._advisable]
-    if not (relaxed and _servers_pay(status)):
-        return "a larger batch, which evens out more"
-    return f"--strategy {relaxed[0]}" + " --compress none" * bool(status.codec)
+    return "a larger batch, which evens out more"

@@ -121,8 +121,7 @@ def verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str]
         lines += [f"  {_command(exact.choice, setting, job)}"]
         if profile.by_piece:
             lines += ["  (apart from batch statistics and random layers, which see each piece)"]
-        if exact.step > profile.alone and len(setting.cluster.workers) > 1:
-            lines += ["  It is slower than one worker alone on this machine."]
+        lines += _against_one(exact, setting)
     best = exact
     auto = next((each for each in advisable if each.choice == Choice("auto")), None)
     if auto and auto.plan and exact and _TIE * auto.step < exact.step:
@@ -132,6 +131,7 @@ def verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str]
             "more than it must:",
             f"  {_command(auto.choice, setting, job)}",
             f"  It would take about {flags_for(auto.plan)}.",
+            *_against_one(auto, setting),
         ]
     if best and fastest and best.step <= _TIE * fastest.step:
         lines += ["No other choice that is advised is predicted to be more than a tenth faster."]
@@ -155,6 +155,11 @@ def verdict(ranked: Sequence[Forecast], setting: Setting, job: Job) -> list[str]
     for name, reason in profile.refused.items():
         reasons.setdefault(reason, []).append(name)
     return lines + [f"Left out, {', '.join(names)}: {why}" for why, names in reasons.items()]
+
+
+def _against_one(forecast: Forecast, setting: Setting) -> list[str]:
+    slower = forecast.step > setting.profile.alone and len(setting.cluster.workers) > 1
+    return ["  It is slower than one worker alone on this machine."] * slower
 
 
 def _flags(choice: Choice, profile: Profile) -> list[str]:
