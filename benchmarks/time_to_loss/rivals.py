@@ -29,6 +29,7 @@ from benchmarks.time_to_loss.setting import Outcome, Setting, parts_of_time
 from benchmarks.time_to_loss.tasks import Learner, Task
 
 _LIGHTHOUSE_PORT = 7000
+_LATEST = 0.05  # of the time. Beyond it a timing would be unfair to the rival.
 
 
 @dataclass(frozen=True)
@@ -202,7 +203,10 @@ def _step(rival: Rival, task: Task, setting: Setting, cache: Path) -> tuple[floa
         noted = [[Piece(*piece) for piece in pieces] for pieces in _on(hosts, work)]
     seconds = sum(pieces[-1].start - pieces[warm].start for pieces in noted) / workers
     inside = [piece for pieces in noted for piece in pieces[warm:-1]]
-    return seconds / timed / setting.slow, *parts_of_time(inside, seconds, workers)
+    busy, late = parts_of_time(inside, seconds, workers)
+    if late > _LATEST:
+        raise SystemExit(f"{rival} was {late:.0%} late: use an idle machine, or raise --slow")
+    return seconds / timed / setting.slow, busy, late
 
 
 def _nearby(workers: int, work: Callable[[int, list[str]], Any]) -> Any:

@@ -44,7 +44,7 @@ SIZES = {
     "transformer": Size(2e-3, 0.6),
     "small": Size(2e-2, 0.1),
     "cnn": Size(2e-2, 0.1),
-    "lora": Size(1e-2, 0.2),
+    "lora": Size(2e-2, 0.2),
 }
 
 
