@@ -8,6 +8,7 @@ from background.training import BATCHES, EPOCHS, ROWS, one_model, samples_of, tr
 from live.faults import POSITIONS, Fault, fired
 from live.interrupting import checkpoints, cut_power, die, wait_for
 from live.launching import address, launch
+from live.test_coordinator import Blow, struck
 
 from paceline.comm.background.transfers import FragmentQueue, GroupLinks
 from paceline.comm.background.weights import CommonWeights
@@ -92,6 +93,19 @@ def telling_only_one():
 def test_a_mean_that_only_one_survivor_has_is_handed_to_the_other(tmp_path):
     run = launch(tmp_path, telling_only_one, 3, "--strategy", "delayed", hosts="abc")
     assert fired(tmp_path) == [2] and (tmp_path / "caught-up-1").exists()
+    assert_nothing_is_lost(run)
+
+
+def losing_the_coordinator():
+    if address() == 0:
+        Blow("sending", 7, "kill")
+    return train()
+
+
+def test_the_coordinator_is_killed(tmp_path):
+    flags = "--strategy", "streaming-diloco:steps=4", "--max-restarts", 1
+    run = launch(tmp_path, losing_the_coordinator, 3, *flags, hosts="abc")
+    assert struck(run) == [1] and run.events("succession") and not run.events("lost")
     assert_nothing_is_lost(run)
 
 

@@ -19,6 +19,9 @@ class Scripted(Chooser):
     def __init__(self):
         self.batches, self.probes = 0, []
 
+    def forget(self):
+        self.batches, self.plan = 0, None
+
     def observe(self, timings, load):
         self.probes += [each.exchanges for each in timings if each.latency]
         self.batches += len(timings[0].work)
@@ -47,3 +50,11 @@ def test_from_sync_and_back(tmp_path, form, victim):
     alike = (one == other).tolist()
     assert all(alike[:3]) and not any(alike[5:9]) and all(alike[-4:])
     assert len(run.results[1]["probes"]) == 3 and all(run.results[1]["probes"])
+
+
+def test_a_joiner_comes_while_the_others_are_apart(tmp_path):
+    flags = "--strategy", "auto:balance=false", "--max-restarts", 1, "--min-workers", 3
+    run = launch(tmp_path, switching, 3, *flags, hosts="abc", form="own", victim=1)
+    assert one_model(run)["loss"] < 1.2 * train(adam=True)["loss"]
+    assert samples_of(run) == ROWS * BATCHES * EPOCHS and len(run.results) == 3
+    assert len(run.results[0]["probes"]) == 2 * 3  # they have timed the links again

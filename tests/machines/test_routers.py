@@ -203,6 +203,20 @@ def test_local_sgd_takes_a_late_machine(world):
     assert not world.events("lost")
 
 
+def test_the_head_takes_all_means_of_workers_behind_routers(world, monkeypatch):
+    with homes(1, 1) as (centre, ([first], [second])):
+        monkeypatch.setenv("WIDTH", "2000")
+        flags = "-n 1 --strategy delayed:balance=false"
+        head = start_head(world, centre, flags, WIDTH="2000", PACELINE_LOG="debug")
+        founder = join(world, "b", first, WIDTH="2000")
+        head.says("worker 1 has joined")
+        joiner = join(world, "c", second, WIDTH="2000")
+        head.says("worker 2 has joined")
+        head.says(RELAYS)
+        ends_near_plain(world, head, founder, joiner)
+    assert "root=0," in head.err and not world.events("lost")
+
+
 def test_peers_with_the_same_private_address_gossip_through_the_head(world):
     with homes(1, 1) as (centre, ([first], [second])):
         head = start_head(world, centre, "-n 0 --strategy gossip:balance=false")

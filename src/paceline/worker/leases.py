@@ -65,6 +65,10 @@ class Leases:
         self._reports.add_measures(contribution, self.grant.span, worker.exchange.count_bytes)
         worker.exchange.submit(contribution)
 
+    def use_loss_scale(self, scale: float) -> None:
+        self.loss_scale, scaler = scale, self._worker.scaler
+        scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
+
     def _begin_lease(self, grant: Grant) -> None:
         worker = self._worker
         if worker.recovery:
@@ -107,8 +111,7 @@ class Leases:
         context.optimizers.schedule(grant.steps if grant.scheduled is None else grant.scheduled)
         worker.guards.note_settings()
         if grant.loss_scale is not None and worker.form != "script":
-            self.loss_scale = grant.loss_scale
-            worker.scaler.load_state_dict(worker.scaler.state_dict() | {"scale": grant.loss_scale})
+            self.use_loss_scale(grant.loss_scale)
         return grant
 
     def _next_grant(self, run_out: Callable[[], None] | None) -> Grant:

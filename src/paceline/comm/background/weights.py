@@ -65,6 +65,11 @@ class OuterState:
         self.residual = b""  # in 8 bits, what this worker had yet to send when it last ended
         self.spread = 1.0  # a worker's squared change over that of the mean
 
+    def cover(self, indices: list[int]) -> None:
+        """For other parameters the vectors begin afresh."""
+        if indices != self.indices:
+            self.indices, self.momentum, self.residual = indices, None, b""
+
     def common(self) -> dict[str, Any]:
         return {"indices": self.indices, "momentum": self.momentum, "spread": self.spread}
 
@@ -85,8 +90,7 @@ class CommonWeights:
         self, live: Callable[[int], Tensor], indices: list[int], outer: OuterState
     ) -> None:
         self._live, self._indices, self._outer = live, indices, outer
-        if outer.indices != indices:
-            outer.indices, outer.momentum, outer.residual = indices, None, b""
+        outer.cover(indices)
         self._edges = [0, *accumulate(live(index).numel() for index in indices)]
         self.entries = self._edges[-1]
         wide = any(live(index).dtype == torch.float64 for index in indices)
@@ -95,9 +99,6 @@ class CommonWeights:
         self._sent = self._common.clone()  # with this worker's changes that are on their way
         self._cursor = 0
         self._rows: deque[int] = deque()  # of the latest batches that it has trained on
-        if outer.residual:
-            self._move(0, self._decode([outer.residual], self.entries))
-        outer.residual = b""
 
     def note_rows(self, rows: int, plan: AveragingPlan) -> None:
         self._rows.append(rows)
@@ -151,6 +152,9 @@ class CommonWeights:
     def _changes(
         self, start: int, stop: int, plan: AveragingPlan, owners: int
     ) -> Iterator[Fragment]:
+        if residual := self._outer.residual:  # only now, since the workers may not part at all
+            self._move(0, self._decode([residual], self.entries))
+            self._outer.residual = b""
         weight = sum(self._rows) + 1e-9  # so that workers without rows still have a mean
         for first in range(start, stop, _LARGEST):
             last = min(first + _LARGEST, stop)

@@ -1,7 +1,7 @@
 """The losses that a script has called `backward()` on, and what has been learned of each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 from torch import UntypedStorage
@@ -116,6 +116,8 @@ class Loss:
     def settle(self, own: bytes, reports: list[bytes]) -> Weighing:
         """From all workers' reports. Raises `Unclear`."""
         mine, *everyone = map(_decode, [own, *filter(None, reports)])
+        if len(reports) == 1 and mine.reading:
+            return self._settle_without_others(mine.reading)
         mixed = any(each.reading and each.signature != mine.signature for each in everyone)
         if mine.reading and mixed and not all(map(_is_mean_over_rows, everyone)):
             raise Unclear("it has other terms on another worker, as after `if mask.any():`")
@@ -137,6 +139,26 @@ class Loss:
 
     def alone(self, found: list[Weighed], weight: float | None = None) -> Weighing:
         return self._marked(weighing.alone(found, self.piece, weight))
+
+    def _settle_without_others(self, own: Reading) -> Weighing:
+        """This worker's rows stand for the batch, as when it averages in the background."""
+        form = self.form
+        guesses = form.rules is None and not (form.taped or form.plain)
+        if form.rules is None or (self.learns and form.taped):
+            form.learn([own])
+        assert form.rules
+        # Only a tape or another worker's reading tells a count from a constant.
+        for number, (term, *_) in enumerate(self.groups if guesses else ()):
+            divided = any(each.divides and each.divisor > 1 for each in term.factors)
+            if divided and not (rule := form.rules[number]).degree:
+                form.rules[number] = replace(rule, power=1)
+        found = self.weighed()
+        factors = self.alone(found, own.rows).factors
+        factors = [(t, f * (each.count != 0)) for (t, f), each in zip(factors, found, strict=True)]
+        result = self._marked(Weighing(float(own.rows), factors, by_rows=True))
+        if guesses:
+            form.rules = None
+        return result
 
     def _marked(self, found: Weighing) -> Weighing:
         found.free = not self.form.plain and any(rule.free for rule in self.form.rules or ())

@@ -18,46 +18,27 @@ from time import perf_counter
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
 from torch import Tensor
 
 from paceline.comm.averaging import Averager, Part, Terms
 from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.background.rate import matched_rate
-from paceline.comm.background.transfers import FragmentQueue, GroupLinks, Means
+from paceline.comm.background.transfers import FragmentQueue, GroupLinks
 from paceline.comm.background.weights import CommonWeights
 from paceline.comm.protocol import Steps
-from paceline.coordinator.messages import Grant, Remark, Span
+from paceline.coordinator.messages import Grant, Span
 from paceline.coordinator.rounds import GradientReady, RoundHeader
-from paceline.errors import UsageError
 from paceline.state.optimizers import scale_all_
-from paceline.strategies.background import AveragingPlan, Timings, Workload
+from paceline.strategies.background import AveragingPlan, Timings
 from paceline.worker.data.feed import Feed, LocalFeed
 from paceline.worker.spmd.batch import Batch
+from paceline.worker.spmd.choosing import Choosing
 from paceline.worker.spmd.notes import Note
 from paceline.worker.spmd.optimizer_state import share_optimizer_state
+from paceline.worker.spmd.progress import BackgroundNote, BatchAccount, batches_of, progress_of
 from paceline.worker.spmd.sync_points import CollectiveData, Meeting
 from paceline.worker.spmd.window import WorkerWindow, account_of
 from paceline.worker.worker import Worker
-
-
-class BatchAccount(Struct, array_like=True):
-    ran: bool  # false once the script has left its loop, or the data has ended
-    ready: GradientReady | None
-
-
-class BackgroundNote(Struct, array_like=True):
-    """What a worker adds to its note."""
-
-    timings: Timings | None = None
-    apart: bool = False  # as in `BackgroundExchange`
-    untimed: bool = False  # it has not timed the links
-    accounts: list[BatchAccount] = []
-    left: bool = False  # the script has left its loop
-    overflowed: float = 0.0  # as in `SpmdEnd`
-    woken: list[int] = []  # parameters that were frozen when the window opened
-    merged: int = 0  # as in `FragmentQueue`
-    means: dict[int, Means] = {}  # that another worker lacks
 
 
 class _Unshared(Averager):
@@ -81,9 +62,6 @@ class _Parted(NamedTuple):
     averager: Averager  # that it has set aside
 
 
-_decode = msgspec.msgpack.Decoder(BackgroundNote).decode
-
-
 class BackgroundWindow(WorkerWindow):
     _exchange: BackgroundExchange
     _plan: AveragingPlan
@@ -98,36 +76,46 @@ class BackgroundWindow(WorkerWindow):
         self._open: Steps[Meeting] | None = None  # a sync point that is on its way
         self._met: Meeting | None = None  # and its result, until that is due
         self._batches = self._meets_after = 0
-        self._began, self._waited = perf_counter(), 0.0  # of the batch in hand
-        self._stays_exact = False
+        self._base: CommonWeights | None = None  # from the window's start, until they may part
+        self._at_break: Terms = {}  # the weights, which the script may then edit
+        self._woken: set[int] = set()  # as in `BackgroundNote`
         replica = worker.context.replica
-        self._dormant = replica.dormant()
+        # A script may unfreeze a parameter only for a part of each body.
+        self._dormant = replica.dormant() - set(exchange.outer.indices)
         self._indices = [i for i in range(len(replica.parameters)) if i not in self._dormant]
-        self._entries = sum([replica.parameters[index].numel() for index in self._indices])
-        self._dense = sum([replica.parameters[index].nbytes for index in self._indices])
+        self._choosing = Choosing(worker, exchange, self._indices)
 
     def open(self) -> None:
-        """Any worker may be new, so all agree on what needs doing."""
         exchange = self._exchange
         if isinstance(self._feed, LocalFeed):
-            self._require_exact()
-        if not exchange.chooser.measures:
+            self._choosing.require_exact(
+                "local=True, under which workers may run out of data at different times"
+            )
+        if exchange.is_far or not exchange.chooser.measures:
             exchange.prepare()
-            return
-        if exchange.is_far:
-            exchange.prepare()
+        probed = exchange.chooser.measures and self._agree_on_start()
+        # Until its first backward pass the body may set weights from this worker's rows.
+        if len(self.members) > 1 and (probed or exchange.apart or exchange.chooser.plan):
+            self._base = self._common_weights()
+
+    def _agree_on_start(self) -> bool:
+        """Any worker may be new, so all agree on what needs doing. True if they time the links."""
+        exchange, choosing = self._exchange, self._choosing
         meeting = self._meet_now(BackgroundNote(apart=exchange.apart, untimed=not exchange.timed))
-        told = _progress_of(meeting)
+        told = progress_of(meeting)
         exchange.apart = any(each.apart for each in told)
         if untimed := any(each.untimed for each in told):
             exchange.chooser.forget()
         if untimed and exchange.is_far:
             with self._waiting():
-                timings = exchange.drive(self._links(meeting).probe(self._dense))
+                timings = exchange.drive(self._links(meeting).probe(choosing.dense))
             exchange.timings, exchange.timed = timings or Timings(), bool(timings)
-        elif exchange.apart and (self._stays_exact or not exchange.chooser.plan):
+            if not choosing.stays_exact:
+                return True
+        if exchange.apart and (choosing.stays_exact or not exchange.chooser.plan):
             share_optimizer_state(self._worker, self)
             exchange.apart = False
+        return False
 
     @property
     def first_open_batch(self) -> int | None:
@@ -139,12 +127,14 @@ class BackgroundWindow(WorkerWindow):
             with self._worker.session.watchdog.during("waiting"):
                 self._exchange.drive(self._await_round())
         grant = super().next_round()
-        self._began, self._waited = perf_counter(), 0.0
+        self._choosing.begin_batch()
         return grant
 
     def meet(
         self, note: Note, ready: GradientReady | None, load: Terms | CollectiveData | None
     ) -> Meeting:
+        if self._parted and isinstance(load, dict):
+            self._woken |= self._dormant.intersection(load)
         if self._parted and note.kind not in ("value", "collective"):
             return self._meet_nobody(note, ready)
         start, exchange = perf_counter(), self._exchange
@@ -152,19 +142,17 @@ class BackgroundWindow(WorkerWindow):
             exchange.drive(self._finish_open())
             note.steps = []
         elif note.kind == "gradient":
-            timings = exchange.timings
-            if timings.latency and not timings.work:  # the first choice cannot wait for a batch
-                timings.work, timings.waits = [start - self._began - self._waited], [0.0]
+            timings = self._choosing.timings_at_backward()
             note.progress = msgspec.msgpack.encode(BackgroundNote(timings, exchange.apart))
         was_apart = bool(self._parted)
         meeting = super().meet(note, ready, load)
         if note.kind == "gradient" and not was_apart:
-            self._waited += perf_counter() - start
+            self._choosing.waited += perf_counter() - start
         else:  # no plan would shorten it
-            self._began += perf_counter() - start
+            self._choosing.began += perf_counter() - start
         if self._parted and not was_apart:
             assert isinstance(load, dict)
-            self.sync.averager = self._unshared
+            self.sync.averager, self._woken = self._unshared, self._dormant.intersection(load)
             if note.part.weight:
                 scale_all_(list(load.values()), note.part.unit / note.part.weight)
         return meeting._replace(apart=bool(self._parted))
@@ -179,16 +167,26 @@ class BackgroundWindow(WorkerWindow):
             return nullcontext()
         return matched_rate(optimizers.members, exchange.outer.spread, self._worker.workers)
 
-    def overflowed(self, scale: float) -> None:
+    def overflowed(self, scale: float) -> bool:
+        if not self._parted:
+            return super().overflowed(scale)
+        self._progress.overflowed = scale
+        return True
+
+    def hold(self) -> None:
         if self._parted:
-            self._progress.overflowed = scale
-        else:
-            super().overflowed(scale)
+            live = self._worker.context.replica.live
+            self._at_break = {index: live(index).to("cpu", copy=True) for index in self._indices}
+
+    def undo_edits(self) -> None:
+        for index, value in self._at_break.items():
+            self._worker.context.replica.live(index).copy_(value)
+        self._at_break = {}
 
     def finish(self, hand: Batch, left: bool) -> None:
         if not self._parted:
             super().finish(hand, left)
-            self._time_batch()
+            self._choosing.end_batch()
             return
         rank, ran = self._worker.session.rank, hand.trained or (hand.loaded and not left)
         if own := (hand.ready or {}).get(rank):
@@ -204,7 +202,7 @@ class BackgroundWindow(WorkerWindow):
         with self._waiting():
             self._exchange.drive(self._after_batch(self._parted))
         if ran:
-            self._time_batch()
+            self._choosing.end_batch()
 
     def standing(self) -> Grant:
         standing = super().standing()
@@ -221,34 +219,26 @@ class BackgroundWindow(WorkerWindow):
             self._protocol.forget_put_off()
             self.steps = []
             if woken:
+                self._exchange.outer.cover(sorted([*self._indices, *woken]))
                 note, live = self.note("close"), self._worker.context.replica.live
                 note.part = Part(unit=1.0, weight=1.0)
                 self.meet(note, None, {index: live(index) for index in woken})
             self.follow_run()
-        self._tell_user(closing=True)
-
-    def _require_exact(self) -> None:
-        why = "local=True, under which workers may run out of data at different times"
-        if not self._exchange.chooser.measures:
-            raise UsageError(f"{self._worker.setting} does not go with {why}. Use local-sgd.")
-        self._stays_exact = True
-        if self._exchange.is_far:
-            self._remark(f"auto stays with sync because of {why}. For a slow link, use local-sgd")
+        self._choosing.tell_user(closing=True)
 
     def _parts_at(self, meeting: Meeting) -> bool:
         """At the sync point of a backward pass, before its gradients travel."""
-        exchange, replica = self._exchange, self._worker.context.replica
-        if self._stays_exact or not all(note.progress for note in meeting.notes.values()):
+        exchange, base, self._base = self._exchange, self._base, None
+        if self._choosing.stays_exact or not all(note.progress for note in meeting.notes.values()):
             return False
-        told, exchange.timings = _progress_of(meeting), Timings()
-        self._observe(told)
+        told, exchange.timings = progress_of(meeting), Timings()
+        self._choosing.observe(told)
         alone = len(told) == 1
         exchange.apart = any(each.apart for each in told) and not alone
         if alone or not (exchange.chooser.plan or exchange.apart):
             return False
-        with self._worker.cutting.check.paused():
-            weights = CommonWeights(replica.live, self._indices, exchange.outer)
-        transfers = FragmentQueue(weights, self._links(meeting), self._time_exchange)
+        weights = base or self._common_weights()
+        transfers = FragmentQueue(weights, self._links(meeting), self._choosing.time_exchange)
         self._parted = _Parted(weights, transfers, self.sync.averager)
         exchange.apart = exchange.parted = self.end.spread = True
         self._adopt(exchange.chooser.mildest())
@@ -274,7 +264,7 @@ class BackgroundWindow(WorkerWindow):
         coding = perf_counter() - start
         if self._batches >= self._meets_after:
             yield from self._finish_open()
-            self._waited += perf_counter() - start - coding
+            self._choosing.waited += perf_counter() - start - coding
             self._read_met()
             self._meets_after = self._batches + max(1, self._plan.delay)
             if not self.last:
@@ -282,11 +272,11 @@ class BackgroundWindow(WorkerWindow):
                 self._poll()
         start = perf_counter()
         waited = yield from transfers.merge_due(self._batches)
-        self._waited += waited
+        self._choosing.waited += waited
         clocks.coding += coding + perf_counter() - start - waited
 
     def _exchange_the_rest(self, parted: _Parted) -> Steps[list[int]]:
-        """Returns the parameters that have been unfrozen meanwhile."""
+        """Returns the parameters that were frozen, and have been trained meanwhile."""
         transfers, weights = parted.transfers, parted.weights
         while True:
             last, least = math.inf, None
@@ -312,7 +302,7 @@ class BackgroundWindow(WorkerWindow):
         own, self._progress = self._progress, BackgroundNote(left=self._progress.left)
         own.timings, self._exchange.timings = self._exchange.timings, Timings()
         own.merged = parted.transfers.merged
-        own.woken = sorted(self._dormant - self._worker.context.replica.dormant())
+        own.woken = sorted(self._woken)
         return own
 
     def _note_of(self, progress: BackgroundNote) -> Note:
@@ -325,16 +315,14 @@ class BackgroundWindow(WorkerWindow):
         meeting, self._met = self._met, None
         if not meeting:
             return []
-        told, end, chooser = _progress_of(meeting), self.end, self._exchange.chooser
+        told, end, chooser = progress_of(meeting), self.end, self._exchange.chooser
         self._learn(meeting)
-        for accounts in zip(*[each.accounts for each in told], strict=True):
-            if any(each.ran for each in accounts):  # or it lies beyond the end
-                pairs = zip(meeting.notes, accounts, strict=True)
-                ready = {worker: each.ready for worker, each in pairs if each.ready}
-                self._commit(self._uncommitted.popleft()[0], ready)
+        for ready in batches_of(meeting, told):
+            self._commit(self._uncommitted.popleft()[0], ready)
         end.cut |= any(each.left for each in told)
-        end.overflowed = max(end.overflowed, *[each.overflowed for each in told])
-        self._observe(told)
+        scales = [end.overflowed, *[each.overflowed for each in told]]
+        end.overflowed = min(filter(None, scales), default=0.0)
+        self._choosing.observe(told)
         self.last |= end.cut or bool(end.overflowed) or any(each.woken for each in told)
         self.last |= chooser.plan is None
         if chooser.plan and chooser.plan != self._plan and not self.last:
@@ -345,29 +333,10 @@ class BackgroundWindow(WorkerWindow):
         self._plan = plan
         self._protocol.ask_ahead(2 * max(1, plan.delay) + len(self._uncommitted))
 
-    def _observe(self, told: list[BackgroundNote]) -> None:
-        exchange, relayed = self._exchange, self._protocol.root is not None
-        if exchange.chooser.measures:
-            load = Workload(self._entries, self._dense, exchange.is_far, relayed)
-            exchange.chooser.observe([each.timings or Timings() for each in told], load)
-            self._tell_user(closing=False)
-
-    def _tell_user(self, closing: bool) -> None:
-        if news := self._exchange.chooser.news(closing):
-            self._remark(news)
-
-    def _remark(self, text: str) -> None:
-        if self._worker.session.rank == self._protocol.members[0]:
-            self._worker.session.channel.send(Remark(text))
-
-    def _time_batch(self) -> None:
-        if self._exchange.chooser.measures and not self._stays_exact:
-            self._exchange.timings.work.append(perf_counter() - self._began - self._waited)
-            self._exchange.timings.waits.append(self._waited)
-
-    def _time_exchange(self, size: int, seconds: float) -> None:
-        if self._exchange.chooser.measures:
-            self._exchange.timings.exchanges.append((size, seconds))
+    def _common_weights(self) -> CommonWeights:
+        live = self._worker.context.replica.live
+        with self._worker.cutting.check.paused():
+            return CommonWeights(live, self._indices, self._exchange.outer)
 
     def _links(self, meeting: Meeting) -> GroupLinks:
         return GroupLinks(self._exchange, meeting.generation, self._poll)
@@ -403,7 +372,3 @@ class BackgroundWindow(WorkerWindow):
     def _waiting(self) -> Iterator[None]:
         with self._worker.session.watchdog.during("waiting"), self._worker.cutting.check.paused():
             yield
-
-
-def _progress_of(meeting: Meeting) -> list[BackgroundNote]:
-    return [_decode(note.progress) for note in meeting.notes.values()]

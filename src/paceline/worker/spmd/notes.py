@@ -95,7 +95,7 @@ class Note(Struct, array_like=True):
     pooled: dict[int, int] = field(default_factory=dict)  # as `RunningVariances.prepare` gives
     must_meet: bool = False  # as in `Worker`
     alike: dict[int, str] = field(default_factory=dict)  # digests of buffers that need no mean
-    progress: bytes = b""  # as `spmd.background.BackgroundNote`
+    progress: bytes = b""  # as `spmd.progress.BackgroundNote`
 
     @property
     def accounts(self) -> bool:

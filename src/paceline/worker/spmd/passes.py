@@ -82,6 +82,7 @@ class SpmdPass(PiecewisePass):
         """The others learn at their next sync point that the script has left its loop."""
         if not self._in_window:
             self._open_window()
+        self._window.undo_edits()
         if self._hand:
             self._finish_batch(self._hand)
         while hand := self._next_batch():
@@ -91,6 +92,8 @@ class SpmdPass(PiecewisePass):
     def _hold(self) -> None:
         self._worker.guards.note_settings()
         super()._hold()
+        if self._in_window and self._model_when_left:
+            self._window.hold()
 
     def _open_window(self) -> None:
         worker = self._worker
@@ -275,8 +278,8 @@ class SpmdPass(PiecewisePass):
             scale_all_(list(terms.values()), 1 / scale)
             if not (hand.dropped or all_finite(terms.values())):
                 hand.dropped = True
-                if worker.scaler:
-                    window.overflowed(scale)
+                if worker.scaler and window.overflowed(scale):
+                    self._leases.use_loss_scale(scale * worker.scaler.get_backoff_factor())
             if not hand.dropped:
                 with window.stepping():
                     step_whole(worker.context, terms)
@@ -302,7 +305,7 @@ class SpmdPass(PiecewisePass):
                 self._feed.put_back()
         else:
             window.finish(hand, self.left)
-        window.follow_run()
+        window.follow_run(added=self._feed.is_added(hand.grant.settled))
         self._rested = perf_counter()
         self._evaluate_if_due()
 

@@ -79,9 +79,16 @@ class WorkerWindow:
         """Around an optimizer's step."""
         return nullcontext()
 
-    def overflowed(self, scale: float) -> None:
-        """Under `run.step`. The next window brings a lower scale."""
+    def overflowed(self, scale: float) -> bool:
+        """Under `run.step`. The next window brings a lower scale. True if batches come first."""
         self.end.overflowed, self.last = scale, True
+        return False
+
+    def hold(self) -> None:
+        """The script has left its loop, and may edit the weights before the window goes on."""
+
+    def undo_edits(self) -> None:
+        """Those since `hold`, if they would reach other workers. The pass puts them back."""
 
     def finish(self, hand: Batch, left: bool) -> None:
         """The body has ended. Every worker comes to the same account of the batch."""
@@ -117,13 +124,16 @@ class WorkerWindow:
                 end.lost.append(span)
         self._protocol.commit(ready)
 
-    def follow_run(self) -> None:
-        """After each batch."""
+    def follow_run(self, added: bool = False) -> None:
+        """After each batch. One that was `added` for lost rows must not step a schedule."""
         worker, standing = self._worker, self.standing()
         worker.steps = standing.steps
         worker.metrics.follow(standing.metrics)
         worker.guards.check_structure()
-        worker.context.optimizers.schedule(standing.steps)
+        optimizers = worker.context.optimizers
+        if added:
+            optimizers.steps = max(optimizers.steps, standing.steps)
+        optimizers.schedule(standing.steps)
         worker.guards.note_positions()
 
     def close(self) -> None:
