@@ -214,7 +214,8 @@ def test_the_head_takes_all_means_of_workers_behind_routers(world, monkeypatch):
         head.says("worker 2 has joined")
         head.says(RELAYS)
         ends_near_plain(world, head, founder, joiner)
-    assert "root=0," in head.err and not world.events("lost")
+    logs = "".join(path.read_text() for path in (world.run / "logs").iterdir())
+    assert "worker 0 takes all means" in head.err + logs and not world.events("lost")
 
 
 def test_peers_with_the_same_private_address_gossip_through_the_head(world):

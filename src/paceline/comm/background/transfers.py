@@ -5,6 +5,7 @@ a loss nothing more is sent or merged until the survivors have compared their co
 ahead then hand over the means that others lack, and the rest is sent again.
 """
 
+import logging
 import math
 import struct
 from collections import deque
@@ -26,6 +27,7 @@ Means = list[bytes]
 _FIRST_PROBE, _PROBE_GROWTH = 128 << 10, 4
 _LONG_ENOUGH = 0.08  # seconds of a probe beyond the latency
 _ENOUGH = struct.Struct("?")
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -55,6 +57,8 @@ class GroupLinks:
         communicator.root = None if root is None else self._protocol.members.index(root)
         self.owners = len(communicator.owners)
         self.is_root = communicator.root == communicator.position
+        if self.is_root:
+            _log.debug("worker %d takes all means", root)
 
     @property
     def broken(self) -> bool:
