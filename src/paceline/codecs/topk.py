@@ -22,6 +22,7 @@ class TopK(Sparsifier):
 
     name = "top-k"
     use = "the link is very slow, whatever the optimizer"
+    _advisable = False
 
     ratio: float = 0.01
 
