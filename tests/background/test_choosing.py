@@ -61,8 +61,8 @@ class Link:
         (10_000, 0.001, 0.0005, 1000, "sync"),  # any exchange is long beside such a step
         (1_000_000, 30.0, 0.08, 100, "sync"),
         (10_000, 0.025, 0.08, 100, "delayed:delay=4,bits=8"),
-        (1_000_000, 0.1, 0.02, 100, "delayed:delay=2,bits=4"),
-        (1_000_000, 0.025, 0.08, 100, "streaming-diloco:steps=3,delay=5,bits=4"),
+        (1_000_000, 0.1, 0.02, 100, "delayed:delay=1,bits=4"),
+        (1_000_000, 0.025, 0.08, 100, "streaming-diloco:steps=5,delay=4,bits=4"),
         (30_000_000, 0.025, 0.08, 100, "streaming-diloco:steps=46,delay=5,bits=2"),
     ],
 )
@@ -93,7 +93,7 @@ def test_it_follows_a_link_that_changes():
     link.bandwidth = 20 * MBIT
     assert link.run(200) > 0.95 and link.chooser.plan.steps > 1
     link.latency = 0.5
-    assert link.run(300) > 0.95 and link.chooser.plan.delay >= 6 >= link.chooser.plan.steps
+    assert link.run(300) > 0.95 and 6 <= link.chooser.plan.delay < link.chooser.plan.steps < 10
     link.bandwidth, link.latency = 1000 * MBIT, 0.001
     link.run(1000)
     assert link.chooser.plan is None

@@ -25,7 +25,7 @@ RULES = {
     "at once": (f"delayed:delay=0,{EXACT}", {"steps": 1, "delay": 0}),
     "streaming": (
         f"streaming-diloco:steps=4,{EXACT}",
-        {"steps": 4, "delay": 2, "momentum": 0.25, "outer_lr": 0.825},
+        {"steps": 4, "delay": 2, "momentum": 0.4, "outer_lr": 0.72 * 1.1, "mix": 0.5},
     ),
     "long delay": (
         f"streaming-diloco:steps=3,delay=5,outer_lr=0.7,outer_momentum=0.4,{EXACT}",

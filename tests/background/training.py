@@ -63,7 +63,7 @@ def train(form="own", adam=False, norm=False, stream=False, at=None, stop=None, 
     return {"model": model.state_dict(), "seen": seen, "steps": steps, "total": total, "loss": loss}
 
 
-def expected(workers, steps, delay, momentum=0.0, outer_lr=1.0, adam=False, stop=None):
+def expected(workers, steps, delay, momentum=0.0, outer_lr=1.0, mix=0.0, adam=False, stop=None):
     """With equal shares and no rounding. It keeps what each worker has yet to send."""
     first, _, _, loader = build()
     models = [copy.deepcopy(first) for _ in range(workers)]
@@ -79,7 +79,9 @@ def expected(workers, steps, delay, momentum=0.0, outer_lr=1.0, adam=False, stop
             spread += 0.05 * (changes.square().sum(1).mean() / mean.square().sum() - spread).item()
         if factor:
             velocity[places] = factor * velocity[places] + mean
-        for model, own in zip(models, changes, strict=True):
+        given_up = mix * unsent[:, places] * (not last)
+        unsent[:, places] -= given_up
+        for model, own in zip(models, changes + given_up, strict=True):
             weights = parameters_to_vector(model.parameters()).detach()
             weights[places] += rate * (mean + factor * velocity[places]) - own
             vector_to_parameters(weights, model.parameters())
@@ -104,9 +106,10 @@ def expected(workers, steps, delay, momentum=0.0, outer_lr=1.0, adam=False, stop
             unsent[:, places] = 0
             if len(travelling) > delay:
                 merge(*travelling.popleft())
-        for each in [*travelling, (torch.arange(size), unsent.clone(), 0.0, 1.0, True)]:
-            merge(*each)
+        travelling.append((torch.arange(size), unsent.clone(), 0.0, 1.0, True))
         unsent.zero_()
+        for each in travelling:
+            merge(*each)
     return models[0].state_dict()
 
 

@@ -26,6 +26,7 @@ _NEGLIGIBLE = 0.01  # seconds. An exchange takes up to that on a busy machine wi
 _HIDDEN = 0.4  # of a step, during which gradients are already leaving
 _LOAD = 0.85  # of a link's bandwidth that is planned for
 _MOST_STEPS, _MOST_STEPS_AT_4_BITS = 512, 8
+_LONGEST_PLAIN_LAG = 4.5  # batches, as in `_lag`
 _STALLED, _BADLY_STALLED = 0.05, 0.5  # of a step
 _FEWEST, _SHORTEST = 6, 0.5  # batches and seconds of evidence
 _MILDER = 0.85  # a plan is given up for one whose lag is less than this part of its own
@@ -58,10 +59,19 @@ def plan_for(step: float, latency: float, bandwidth: float, load: Workload) -> A
     def steps(bits: int) -> int:
         return max(1, math.ceil(seconds(bits) / (1 + load.relayed) / (_LOAD * step)))
 
-    bits = 8 if steps(8) == 1 else 4 if steps(4) <= _MOST_STEPS_AT_4_BITS else 2
-    fragments = min(steps(bits), _MOST_STEPS)
-    delay = math.ceil((latency + seconds(bits) / fragments) / step + 0.2)
-    return StreamingDiLoCo(steps=fragments, delay=min(delay, LONGEST_DELAY), bits=bits)._plan
+    def delay(bits: int, fragments: int) -> int:
+        batches = (latency + seconds(bits) / fragments) / step
+        return min(max(1, math.ceil(batches)), LONGEST_DELAY)
+
+    bits = 8 if steps(8) == 1 else 4
+    fragments = steps(bits)
+    if delay(bits, fragments) + fragments / 2 > _LONGEST_PLAIN_LAG:  # only rounds allow mixing
+        fewest = 1 + delay(4, max(fragments, delay(4, 1)))
+        bits = 4 if steps(4) <= max(fewest, _MOST_STEPS_AT_4_BITS) else 2
+        fragments = min(steps(bits), _MOST_STEPS)
+        while fragments <= delay(bits, fragments):
+            fragments += 1
+    return StreamingDiLoCo(steps=fragments, delay=delay(bits, fragments), bits=bits)._plan
 
 
 def flags_for(plan: AveragingPlan | None) -> str:

@@ -29,6 +29,7 @@ class AveragingPlan(NamedTuple):
     bits: int
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
+    mix: float = 0.0  # as in `StreamingDiLoCo`
 
 
 class Timings(Struct, array_like=True):

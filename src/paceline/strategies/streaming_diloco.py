@@ -1,8 +1,4 @@
-"""Streaming DiLoCo (Douillard et al. 2025), on shares of each batch.
-
-A worker keeps the steps that it has taken while a fragment was on its way, where the paper mixes
-its weights with the new ones. So every sample counts.
-"""
+"""Streaming DiLoCo (Douillard et al. 2025), on shares of each batch."""
 
 from dataclasses import dataclass
 
@@ -15,7 +11,8 @@ from paceline.strategies.background import (
     require_usable,
 )
 
-_MOMENTUM, _DAMPING = 0.5, 0.7
+_MOMENTUM, _DAMPING = 0.4, 0.7
+_REGAINED = 0.4  # of the steps that mixing gives up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +23,10 @@ class StreamingDiLoCo(Background):
         steps: the batches in which every weight is averaged once.
         delay: the batches that a fragment's mean has in which to arrive.
         bits: for each weight that is sent: 2, 4, 8 or 32.
-        outer_lr: the rate of the outer step. The default is 1 - 0.7 outer_momentum.
-        outer_momentum: its momentum factor. The default is 0.5 (1 - delay / steps), and at least 0.
+        outer_lr: the rate of the outer step. The default follows the other options.
+        outer_momentum: its momentum factor. The default is 0.4 if steps exceeds delay, or else 0.
+        mix: the part of its steps since it sent a fragment that a worker gives up when the mean
+            arrives, which keeps the workers closer together. It needs steps above delay.
     """
 
     name = "streaming-diloco"
@@ -38,22 +37,26 @@ class StreamingDiLoCo(Background):
     bits: int = 4
     outer_lr: float | None = None
     outer_momentum: float | None = None
+    mix: float = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_usable(self.name, self.delay, self.bits)
         spec.require_at_least(self.name, self, steps=1, outer_lr=0)
+        spec.require_fraction(self.name, self, "mix")
         if self.outer_momentum is not None:
             spec.require_fraction(self.name, self, "outer_momentum")
 
     @property
     def _plan(self) -> AveragingPlan:
-        momentum = self.outer_momentum
-        if momentum is None:  # it overshoots if the mean comes late in its round
-            momentum = _MOMENTUM * max(0.0, 1 - max(1, self.delay) / self.steps)
-        # Momentum lengthens the steps, which harms a script whose own rate is well tuned.
-        rate = 1 - _DAMPING * momentum if self.outer_lr is None else self.outer_lr
-        return AveragingPlan(self.steps, self.delay, self.bits, rate, momentum)
+        # A fragment that is sent again before its mean has come has no round of its own.
+        rounds = self.delay < self.steps > 1
+        mix = self.mix if rounds and self.delay else 0.0
+        momentum = _MOMENTUM * rounds if self.outer_momentum is None else self.outer_momentum
+        rate = self.outer_lr
+        if rate is None:  # longer outer steps harm a script whose own rate is well tuned
+            rate = (1 - _DAMPING * momentum) * (1 + _REGAINED * mix * self.delay / self.steps)
+        return AveragingPlan(self.steps, self.delay, self.bits, rate, momentum, mix)
 
     def _chooser(self) -> Chooser:
         return FixedChooser(self._plan)

@@ -114,7 +114,7 @@ class CommonWeights:
 
     def all_changes(self, plan: AveragingPlan, owners: int) -> Iterator[Fragment]:
         """For the last exchange. Its rounds are cut short, so it is a plain mean."""
-        plain = plan._replace(outer_lr=1.0, outer_momentum=0.0)
+        plain = plan._replace(outer_lr=1.0, outer_momentum=0.0, mix=0.0)
         return (replace(each, last=True) for each in self._changes(0, self.entries, plain, owners))
 
     def merge(self, change: Fragment, means: Sequence[bytes | memoryview]) -> None:
@@ -136,6 +136,9 @@ class CommonWeights:
         self._common[start:stop].add_(step)
         step.sub_(self._decode(change.parcels, stop - start))
         self._sent[start:stop].add_(step)
+        if plan.mix:  # of what has not been sent, which is measured before the weights move
+            unsent = self._read(start, stop).add_(step).sub_(self._sent[start:stop])
+            step.sub_(unsent, alpha=plan.mix)
         self._move(start, step)
 
     def forget_sent(self) -> None:
