@@ -25,7 +25,7 @@ FAR = NetworkLink(latency=0.25)  # an exchange takes two crossings of 0.5 s
         ("delayed:delay=0,", {"steps": 1, "delay": 0}),
         (
             "streaming-diloco:steps=3,outer_lr=0.8,outer_momentum=0.3,",
-            {"steps": 3, "delay": 2, "momentum": 0.3, "outer_lr": 0.8, "adam": True},
+            {"steps": 3, "delay": 2, "momentum": 0.3, "outer_lr": 0.8, "mix": 0.5, "adam": True},
         ),
     ],
 )
@@ -95,7 +95,8 @@ def test_deaths_and_joins_cost_no_sample_and_little_loss(tmp_path, strategy, for
     assert [event["worker"] for event in run.events("lost") + run.events("joined")] == [0, 2, 3]
     assert [event["samples"] for event in run.events("epoch")] == [ROWS * BATCHES] * 4
     assert any(each["worker"] == 3 for each in run.contributions())
-    assert run.result["loss"] < 1.3 * script()["loss"]
+    undisturbed = simulate(tmp_path, script, cluster(far, far, far), strategy).finished()
+    assert run.result["loss"] < 1.15 * undisturbed.result["loss"]
 
 
 def test_the_last_survivor_goes_on_with_its_own_weights(tmp_path):
@@ -111,8 +112,9 @@ def test_auto_is_sync_on_a_fast_link_and_hides_a_far_one(tmp_path):
 
     far = simulate(tmp_path, train, machines(4, link=FAR), "auto").finished()
     [said] = [line for line in far.lines if "auto has" in line]
-    assert "chosen --strategy delayed:delay=5,bits=8, since a step computes for 250 ms" in said
-    pinned = simulate(tmp_path, train, machines(4, link=FAR), "delayed:delay=5,bits=8")
+    chosen = "streaming-diloco:steps=6,delay=5,bits=4"
+    assert f"chosen --strategy {chosen}, since a step computes for 250 ms" in said
+    pinned = simulate(tmp_path, train, machines(4, link=FAR), chosen)
     torch.testing.assert_close(far.result["model"], pinned.result["model"], rtol=0, atol=0)
     assert far.events("update")[BATCHES - 1]["time"] == approx(BATCHES / 4)
 
