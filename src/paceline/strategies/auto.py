@@ -28,6 +28,7 @@ _LOAD = 0.85  # of a link's bandwidth that is planned for
 _MOST_STEPS, _MOST_STEPS_AT_4_BITS = 512, 8
 _LONGEST_PLAIN_LAG = 4.5  # batches, as in `_lag`
 _STALLED, _BADLY_STALLED = 0.05, 0.5  # of a step
+_HICCUP = 2  # judgements
 _FEWEST, _SHORTEST = 6, 0.5  # batches and seconds of evidence
 _MILDER = 0.85  # a plan is given up for one whose lag is less than this part of its own
 _FASTER = 1.25  # the most that one judgement raises the estimate of a link
@@ -96,7 +97,7 @@ class MeasuringChooser(Chooser):
         self._evidence: list[Timings] = []  # by worker, since the last judgement
         self._step = self._latency = self._bandwidth = self._sync_wait = 0.0
         self._least_latency = 0.0
-        self._stalled = False  # workers had waited at the last judgement
+        self._stalls = 0  # judgements in a row at which workers have waited
         self._held = 0  # as in _HELD, that are left
         self._unsettled = 0  # batches whose waits may still be those of an earlier plan
         self._calm = False  # the last judgement has changed nothing
@@ -143,7 +144,7 @@ class MeasuringChooser(Chooser):
         evidence, plan, skipped = self._evidence, self.plan, self._unsettled
         if (count := min(len(each.work) for each in evidence) - skipped) < 2:
             return
-        step = max(median(each.work) for each in evidence)
+        step = max(_quartile(each.work, 1) for each in evidence)
         typical = fmean if plan else median
         waits = min([each.waits[skipped:] for each in evidence], key=typical)
         wait = typical(waits)
@@ -152,18 +153,17 @@ class MeasuringChooser(Chooser):
             return
         self._step, self._evidence, self._unsettled, self._calm = step, [], 0, True
         self._held = max(0, self._held - 1)
-        # One long wait may be a mere hiccup, and a longer delay would cost more than that.
-        repeated = self._stalled or sorted(waits)[-2] > _STALLED * step
-        self._stalled = bool(plan) and wait > _STALLED * step
+        # A hiccup may span two judgements, and a longer delay would cost more than it does.
+        self._stalls = self._stalls + 1 if plan and wait > _STALLED * step else 0
         seen = filter(None, [each.exchanges[skipped:] for each in evidence])
         exchanges = min(seen, key=lambda own: fmean(seconds for _, seconds in own), default=[])
         if not plan:
             self._judge_sync(wait, load)
-        elif not self._stalled:
+        elif not self._stalls:
             self._relax(plan, exchanges, load)
         else:
             self._calm = False
-            self._make_room(plan, waits, exchanges if repeated else [], load)
+            self._make_room(plan, waits, exchanges if self._stalls > _HICCUP else [], load)
 
     def _judge_sync(self, wait: float, load: Workload) -> None:
         self._sync_wait = wait
@@ -180,7 +180,7 @@ class MeasuringChooser(Chooser):
             carried = encoded_bytes(load.entries, plan.bits) / plan.steps / (step + median(waits))
             self._bandwidth, self._held = min(self._bandwidth, carried / (1 + load.relayed)), _HELD
         elif exchanges and not known:  # as it is if the step has become shorter
-            self._latency = max(median(self._latencies(exchanges)), self._latency + step)
+            self._latency = max(_quartile(self._latencies(exchanges), 1), self._latency + step)
             self._bandwidth *= _LOAD  # or a link that is only just full would get ever more delay
         proposal = self._proposal(load)
         self._adopt(plan if _is_within(proposal, plan) else proposal)
