@@ -33,13 +33,14 @@ def _address(number: int) -> str:
 
 @contextmanager
 def far_hosts(
-    count: int, round_trip_ms: float, mbit: float, stock_buffers: bool = False
+    count: int, round_trip_ms: float, mbit: float, stock_buffers: bool = False, cubic: bool = False
 ) -> Iterator[dict[str, str]]:
     """Give each host's address, by the name of its namespace.
 
     Any two hosts are `round_trip_ms` apart. Each sends `mbit` Mbit/s in all, and receives at any
     rate. Traffic within a host is not slowed. TCP's buffers are as large as the link needs, as on a
-    machine that root has tuned, unless `stock_buffers` is set.
+    machine that root has tuned, unless `stock_buffers` is set. With `cubic`, TCP uses that,
+    which is Linux's default, whatever this machine uses.
     """
     network.require_root()
     command = [sys.executable, "-m", __name__, str(count), str(round_trip_ms), str(mbit)]
@@ -58,6 +59,9 @@ def far_hosts(
         if not names:
             raise SystemExit("the relay did not start")
         try:
+            for name in names if cubic else ():
+                route = f"route replace {_address(-1)}/24 dev {network.INTERFACE} congctl cubic"
+                subprocess.run(["ip", "-netns", name, *route.split()], check=True)
             yield {name: _address(number) for number, name in enumerate(names)}
         finally:
             relay.communicate()

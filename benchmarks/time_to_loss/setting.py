@@ -19,7 +19,9 @@ class Setting(NamedTuple):
     kill_every: float | None = None
 
     def hosts(self) -> AbstractContextManager[dict[str, str]]:
-        return far_hosts.far_hosts(len(self.speeds), self.rtt * self.slow, self.mbit / self.slow)
+        """BBR pauses every ten real seconds, which a slowed clock would make far too often."""
+        rtt, mbit = self.rtt * self.slow, self.mbit / self.slow
+        return far_hosts.far_hosts(len(self.speeds), rtt, mbit, cubic=True)
 
     def pace(self, rank: int) -> float:
         return self.batch_seconds * self.slow / self.speeds[rank]

@@ -31,7 +31,7 @@ _STALLED, _BADLY_STALLED = 0.05, 0.5  # of a step
 _HICCUP = 2  # judgements
 _FEWEST, _SHORTEST = 6, 0.5  # batches and seconds of evidence
 _MILDER = 0.85  # a plan is given up for one whose lag is less than this part of its own
-_FASTER = 1.25  # the most that one judgement raises the estimate of a link
+_DOUBT = 0.9  # of the latency that is taken off a short exchange, whose bytes partly overlap it
 _HELD = 16  # judgements for which a bandwidth that has proved to be the limit is not raised
 
 
@@ -187,11 +187,11 @@ class MeasuringChooser(Chooser):
 
     def _relax(self, plan: AveragingPlan, exchanges: Exchanges, load: Workload) -> None:
         if exchanges and not self._held:
-            seen = _quartile([self._speed(*each) for each in exchanges], 3)
-            self._bandwidth = max(self._bandwidth, min(seen, _FASTER * self._bandwidth))
+            seen = _quartile([self._speed(*each, _DOUBT) for each in exchanges], 3)
+            self._bandwidth = max(self._bandwidth, min(seen, 2 * self._bandwidth))
         if exchanges:
             seen = _quartile(self._latencies(exchanges), 3)
-            self._latency = min(self._latency, max(seen, self._least_latency / _FASTER))
+            self._latency = min(self._latency, max(seen, self._least_latency))
             self._least_latency = min(self._least_latency, *[s for _, s in exchanges])
         self._sync_wait = wait_under_sync(self._step, self._latency, self._bandwidth, load)
         if not (self._held or self._is_slow(_RETURN_TO_SYNC)):
@@ -202,8 +202,8 @@ class MeasuringChooser(Chooser):
     def _latencies(self, exchanges: Exchanges) -> list[float]:
         return [seconds - size / self._bandwidth for size, seconds in exchanges]
 
-    def _speed(self, size: int, seconds: float) -> float:
-        return size / max(seconds - self._least_latency, 1e-5)
+    def _speed(self, size: int, seconds: float, part: float = 1.0) -> float:
+        return size / max(seconds - part * self._least_latency, 1e-5)
 
     def _is_slow(self, part: float) -> bool:
         return self._sync_wait > part * max(self._step, _NEGLIGIBLE / _LEAVE_SYNC)

@@ -100,9 +100,12 @@ class GroupLinks:
             if turn == 1:  # the first has only brought the workers level
                 timings.latency, size = seconds, min(_FIRST_PROBE, most)
             elif turn:
+                before = (
+                    timings.exchanges[0][1] - timings.latency if timings.exchanges else math.inf
+                )
                 timings.exchanges = [(size, seconds)]
-                enough = size >= most or seconds > timings.latency + max(
-                    _LONG_ENOUGH, timings.latency
+                enough = size >= most or _is_full(
+                    seconds - timings.latency, before, timings.latency
                 )
                 size = 0 if enough else min(size * _PROBE_GROWTH, most)
         return timings
@@ -176,3 +179,9 @@ class FragmentQueue:
 
 def _note_end(transfer: _Transfer, _: object) -> None:
     transfer.ended = perf_counter()
+
+
+def _is_full(transfer: float, before: float, latency: float) -> bool:
+    """Whether a probe has filled the link. While TCP speeds up, more bytes take little longer."""
+    grown = transfer > max(latency, 0.6 * _PROBE_GROWTH * before)
+    return transfer > _LONG_ENOUGH and (grown or transfer > 5 * latency)
