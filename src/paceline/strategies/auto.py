@@ -31,7 +31,7 @@ _STALLED, _BADLY_STALLED = 0.05, 0.5  # of a step
 _HICCUP = 2  # judgements
 _FEWEST, _SHORTEST = 6, 0.5  # batches and seconds of evidence
 _MILDER = 0.85  # a plan is given up for one whose lag is less than this part of its own
-_DOUBT = 0.9  # of the latency that is taken off a short exchange, whose bytes partly overlap it
+_DOUBT = 0.15  # of a step or the latency, by which an exchange may seem quicker than its link
 _HELD = 16  # judgements for which a bandwidth that has proved to be the limit is not raised
 
 
@@ -187,7 +187,8 @@ class MeasuringChooser(Chooser):
 
     def _relax(self, plan: AveragingPlan, exchanges: Exchanges, load: Workload) -> None:
         if exchanges and not self._held:
-            seen = _quartile([self._speed(*each, _DOUBT) for each in exchanges], 3)
+            doubt = _DOUBT * min(self._least_latency, self._step)
+            seen = max(self._speed(size, seconds + doubt) for size, seconds in exchanges)
             self._bandwidth = max(self._bandwidth, min(seen, 2 * self._bandwidth))
         if exchanges:
             seen = _quartile(self._latencies(exchanges), 3)
@@ -202,8 +203,8 @@ class MeasuringChooser(Chooser):
     def _latencies(self, exchanges: Exchanges) -> list[float]:
         return [seconds - size / self._bandwidth for size, seconds in exchanges]
 
-    def _speed(self, size: int, seconds: float, part: float = 1.0) -> float:
-        return size / max(seconds - part * self._least_latency, 1e-5)
+    def _speed(self, size: int, seconds: float) -> float:
+        return size / max(seconds - self._least_latency, 1e-5)
 
     def _is_slow(self, part: float) -> bool:
         return self._sync_wait > part * max(self._step, _NEGLIGIBLE / _LEAVE_SYNC)
