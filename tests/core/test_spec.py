@@ -50,7 +50,7 @@ def test_a_function_is_shown_as_custom():
     ("value", "complaint"),
     [
         ("asink", "there is no strategy 'asink'. Did you mean 'async'?"),
-        ("", "The choices are sync, async, smooth-switch, "),
+        ("", "The choices are sync, auto, delayed, "),
         ("sync:spilt=false", "sync has no option 'spilt'. Did you mean 'split'?"),
         ("async:step=1", "async has no option 'step'. The choices are balance, max_staleness"),
         ("sync:split", "Write split=VALUE."),
