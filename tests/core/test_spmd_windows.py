@@ -45,7 +45,7 @@ class Worker(Averager):
             self.last, end = False, rounds.SpmdEnd()
             while not self.last and (grant := (yield from self.protocol.next_round())):
                 yield from self._body(grant, end)
-            yield from self.meeting("close", None, None)
+            yield from self._meet("close", None, None)
             if end.lost:
                 self.order.requeue(end.lost, self.protocol.next_batch)
             self.protocol.leave(end)
@@ -55,12 +55,12 @@ class Worker(Averager):
         own = rounds.GradientReady(
             m.Contribution(self.rank, len(rows), 1.0, 1.0, [], {}), {}, False
         )
-        meeting = yield from self.meeting("gradient", own if rows else None, terms := {0: rows})
+        meeting = yield from self._meet("gradient", own if rows else None, terms := {0: rows})
         self.trained += terms[0]
         for point in range(grant.version % 3):
             self.run.strike(self)
             yield
-            yield from self.meeting("gradient", None, {0: rows} if point else None)
+            yield from self._meet("gradient", None, {0: rows} if point else None)
         ready = {worker: header.ready for worker, header in meeting.headers.items() if header.ready}
         end.lost += [span for worker, span in spans.items() if worker not in ready]
         self.protocol.commit(ready)
