@@ -25,6 +25,8 @@ def run(
     inner=0,
     pinned=(),
     balanced_at=None,
+    pauses_at=(),
+    patient=False,
     result=lambda costs, verdict, step: (verdict.workers, step),
 ):
     """A batch is 0.6 s of work, and a piece costs `fixed` more. Gives the verdict and its step.
@@ -36,6 +38,7 @@ def run(
     team.hosts = {worker: str(worker) for worker in team.live}
     team.pinned = dict(pinned)
     costs = LinkCosts(team)
+    costs.patient = patient
     for step in range(steps):
         batch = first_batch if step < epoch else BATCH
         if not step % epoch:
@@ -55,6 +58,7 @@ def run(
             each.round_trip, each.room = round_trips[each.worker], room
         update = [Log(True).enter(Lease(c.worker, FLUSH, step, now), c, now) for c in made]
         now += max(c.busy for c in made) * (inner or 1) + exchange + 100 * (step == hiccup_at)
+        now += 3 * (step in pauses_at)
         costs.observe(now, update)
         if (verdict := costs.verdict()) and not verdict.obstacle:
             return result(costs, verdict, step)
@@ -69,6 +73,10 @@ def run(
         # Even shares take 0.65 s, and those that follow the speeds 0.31.
         ((0, 0.04, 0.04), 0.05, {"speeds": (1, 1, 1 / 3), "balanced_at": 15}, []),
         ((0, 0.08), 0.2, {"hiccup_at": 5}, []),
+        # Workers that average in the background pause a few times after a death.
+        ((0, 0.08), 0.1, {"pauses_at": (4, 8, 9)}, [1]),
+        ((0, 0.08), 0.1, {"pauses_at": (4, 8, 9), "patient": True}, []),
+        ((0, 0.08), 0.4, {"patient": True}, [1]),
         ((0, 0), 5.0, {}, []),  # no link is to blame
         ((0, 0.001, 0.2), 0.4, {}, [2]),
         ((0, 0.2, 0.2), 0.6, {}, [1, 2]),

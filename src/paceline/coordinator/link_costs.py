@@ -103,6 +103,9 @@ class LinkCosts:
         self.until_pause = False  # or only until a pause, which it then asks for
         self.explained: set[Obstacle] = set()  # to the user
         self.stragglers = Stragglers()
+        # Workers average in the background. They report in bursts, and after a change of members
+        # they first exchange all that is left, so a few steps say nothing.
+        self.patient = False
         self._team = team
         self._least_rows = 0
         self._round_trips: dict[int, float] = {}  # to the coordinator
@@ -176,7 +179,7 @@ class LinkCosts:
         whole = size == self._batch == self._tried_batch
         if self._tried and work.keys() <= self._tried and whole and len(self._trial) < _TRIAL_STEPS:
             self._trial.append(max(own.busy + own.other for own in work.values()))
-        elif self._seen > (_SETTLING if _is_uneven(step) else _WARM_UP):
+        elif self._seen > (_SETTLING if self.patient or _is_uneven(step) else _WARM_UP):
             self._steps.append(step)
 
     def verdict(self, served: bool = False) -> Verdict | None:
@@ -185,7 +188,7 @@ class LinkCosts:
         It names some that have to stay only if there are none that may go.
         """
         live, count = list(self._team.live), len(self._steps)
-        if count < _FEWEST or live != self._members:
+        if count < (_REMEMBERED if self.patient else _FEWEST) or live != self._members:
             return None
         # Steps may take turns at being long and short, and one long step may be a mere hiccup.
         steps = sorted(self._steps, key=lambda step: step.seconds)[:-1]

@@ -35,7 +35,8 @@ class SpmdWindow(OpenWindow):
         if stepped.answers:
             self._answers[worker] = stepped
             return
-        self._run_state.window_lag = stepped.lag or self._run_state.window_lag
+        if stepped.lag:
+            self._run_state.window_lag, self._run_state.link_costs.patient = stepped.lag, True
         self._note_rounds(stepped)
         if stepped.left:
             self._positions[worker] = stepped
