@@ -179,10 +179,13 @@ def test_a_joiner_that_cannot_reach_a_live_replica_is_turned_away():
     script = pair()
     script.say(2, m.Hello(2, {}, script.settings, m.Site("a")))
     script.say(2, m.Gone(-2, "cut off", 0))
+    script.wait(1, ())
     assert script.got(2, m.Dismiss) and script.coordinator.server_set.live == [-1, -2]
     assert script.remarks[-1] == "worker 2 could not join: it cannot reach server 1 (cut off)"
 
-    script.kill(-2)
+    # Its word may come before that of the replica's death.
     script.say(3, m.Hello(3, {}, script.settings, m.Site("a")))
     script.say(3, m.Gone(-2, "cut off", 0))
+    script.kill(-2)
+    script.wait(1, ())
     assert not script.got(3, m.Dismiss)

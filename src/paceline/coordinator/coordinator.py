@@ -43,6 +43,8 @@ from paceline.errors import RunFailed, StateLost
 LAST_WORKERS_GRACE = 5
 """Times as long may the last worker be stuck, since no other could take its work."""
 
+_WORD_OF_A_DEATH = 0.5  # seconds
+
 
 class Coordinator:
     """Args:
@@ -73,6 +75,8 @@ class Coordinator:
         self._cursor = recovery.cursor
         self._hellos: dict[int, m.Hello] = {}
         self._lives: dict[int, int] = {}  # the latest that is known of each address
+        # By joiner and server: when their connection failed, their lives then, and why.
+        self._unreached: dict[tuple[int, int], tuple[float, object, str]] = {}
         self._founding: dict[str, str] = {}  # the traits of every Hello
         self._run_state: RunState | None = None
         self._phases = Phases(
@@ -109,6 +113,7 @@ class Coordinator:
         overdue = self._admission.patience.tick(now, between, self.steps)
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
+        self._judge_unreached(now)
         self._attempt(self._weigh_links)
         if self.outcome is None:
             progress = (
@@ -136,6 +141,15 @@ class Coordinator:
         if self._watch.stalling and self.outcome is None:
             status.waiting = self._waiting_for()
         return status
+
+    def _judge_unreached(self, now: float) -> None:
+        """A joiner never pushes out a server. It goes itself if that has outlived its report."""
+        for (worker, server), (since, lives, why) in list(self._unreached.items()):
+            if now - since >= _WORD_OF_A_DEATH:
+                del self._unreached[worker, server]
+                same = lives == (self._lives.get(worker), self._lives.get(server))
+                if same and server in self._servers:
+                    self.lose(worker, f"it cannot reach {m.name_of(server)} ({why})", now)
 
     def _attempt(self, action: Callable[..., None], *arguments: object) -> None:
         """Unless the run has ended. A `RunFailed` ends it."""
@@ -174,7 +188,9 @@ class Coordinator:
                 # A connection between the two has broken, so one of them must go.
                 self._lose(address if self.server_set.spare(address) else sender, message.reason)
             case m.Gone(address) if sender in self._admission.hellos and address in self._servers:
-                self._lose(sender, f"it cannot reach {m.name_of(address)} ({message.reason})")
+                # The server may have died, and word of that may be just behind this.
+                lives = self._lives.get(sender), self._lives.get(address)
+                self._unreached[sender, address] = self.out.now, lives, message.reason
             case m.Hello() if message.life > self._lives.get(sender, -1):
                 if message.life:
                     self._lose(sender, "it has been started again")
