@@ -34,8 +34,8 @@ class Limit:
     refused: bool = True  # or only remarked on
 
 
-def _embeddings(context: TrainContext) -> list[nn.Embedding | nn.EmbeddingBag]:
-    modules = context.replica.model.modules()
+def _embeddings(replica: Replica) -> list[nn.Embedding | nn.EmbeddingBag]:
+    modules = replica.model.modules()
     return [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
 
 
@@ -54,14 +54,17 @@ def _sets(context: TrainContext, option: str) -> bool:
 LIMITS = (
     Limit(
         lambda context: (
-            (_uses(context, SparseAdam) or any(layer.sparse for layer in _embeddings(context)))
+            (
+                _uses(context, SparseAdam)
+                or any(layer.sparse for layer in _embeddings(context.replica))
+            )
             and not context.strategy._own_optimizer  # whose pushes are dense
         ),
         ("allreduce",),
         "allreduce cannot carry sparse gradients. Use sync:via=server.",
     ),
     Limit(
-        lambda context: any(layer.max_norm is not None for layer in _embeddings(context)),
+        lambda context: any(layer.max_norm is not None for layer in _embeddings(context.replica)),
         ("allreduce", "shared", "gossip", *_SERVERS),
         "an embedding with max_norm= rewrites its weights in forward, on one worker only. "
         "Normalise them in optimizer.register_step_post_hook instead.",
@@ -159,7 +162,7 @@ def _codec_refusal(context: TrainContext, exchange: ExchangeName) -> str | None:
         return f"{context.codec.name} does not go with {context.strategy}: {reason}"
     if any(parameter.is_complex() for parameter in context.replica.parameters):
         return "codecs need real parameters. Store complex ones with torch.view_as_real."
-    sparse = any(layer.sparse for layer in _embeddings(context))
+    sparse = any(layer.sparse for layer in _embeddings(context.replica))
     if context.codec._takes_momentum and (sparse or not _plain_sgd(context)):
         return (
             f"{context.codec.name} applies the momentum itself, so it needs torch.optim.SGD "
@@ -172,11 +175,10 @@ def obstacle_to_background(
     replica: Replica, optimizers: Optimizers, split: object, micro_batch: int | None
 ) -> str | None:
     """What keeps workers from averaging their weights in the background, with the fix."""
-    layers = [m for m in replica.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     obstacles = {
         "parallel=, whose groups share gradients": split,
         "micro_batch=. Accumulate by counting batches instead": micro_batch,
-        "sparse gradients. Use sparse=False": any(layer.sparse for layer in layers),
+        "sparse gradients. Use sparse=False": any(layer.sparse for layer in _embeddings(replica)),
         "complex parameters. Store them with torch.view_as_real": any(
             parameter.is_complex() for parameter in replica.parameters
         ),

@@ -26,6 +26,7 @@ from paceline.comm.background.rate import matched_rate
 from paceline.comm.background.transfers import FragmentQueue, GroupLinks
 from paceline.comm.background.weights import CommonWeights
 from paceline.comm.protocol import Steps
+from paceline.coordinator.exchange_time import ring_bytes
 from paceline.coordinator.messages import Grant, Span
 from paceline.coordinator.rounds import GradientReady, RoundHeader
 from paceline.state.optimizers import scale_all_
@@ -260,7 +261,7 @@ class BackgroundWindow(WorkerWindow):
         start = perf_counter()
         changes = parted.weights.next_fragment(self._plan, transfers.links.owners)
         size = transfers.send(changes, self._batches + self._plan.delay)
-        self._unshared.sent = 2 * size * (self._worker.workers - 1) // self._worker.workers
+        self._unshared.sent = ring_bytes(size, self._worker.workers)
         coding = perf_counter() - start
         if self._batches >= self._meets_after:
             yield from self._finish_open()
