@@ -20,7 +20,7 @@ from paceline.state.replica import Replica
 from paceline.strategies import BUILT_IN, EASGD, Auto, Sandblaster, Sync
 from paceline.strategies.background import Background
 from paceline.strategies.base import Strategy
-from paceline.worker.placement import Placement
+from paceline.worker.placement import Placement, Simulation
 
 Setting = Literal["allreduce", "one server", "several servers", "shared", "gossip"]
 _SERVERS: tuple[Setting, ...] = ("one server", "several servers")
@@ -188,13 +188,26 @@ def obstacle_to_background(
     return next((text for text, applies in obstacles.items() if applies), None)
 
 
-def background_or_sync(strategy: Background, obstacle: str | None, remarks: list[str]) -> Strategy:
-    if not obstacle:
+def choose_strategy(
+    strategy: Strategy,
+    obstacle: str | None,
+    place: Placement | Simulation | None,
+    remarks: list[str],
+) -> Strategy:
+    """The one that was asked for, unless that would average in the background and cannot."""
+    if not (isinstance(strategy, Background) and place):
         return strategy
-    if not isinstance(strategy, Auto):
+    if obstacle and isinstance(strategy, Auto):
+        remarks.append(f"auto stays with sync, since its other methods do not go with {obstacle}")
+        return Sync(balance=strategy.balance)
+    if obstacle:
         raise UsageError(f"{strategy.name} does not go with {obstacle}.")
-    remarks.append(f"auto stays with sync, since its other methods do not go with {obstacle}")
-    return Sync(balance=strategy.balance)
+    if isinstance(place, Placement) and place.cluster and place.cluster.linked:
+        raise UsageError(
+            f"a paced run sleeps for its links in every batch, which {strategy.name} would not. "
+            "Use paceline simulate, or take bandwidth and latency out of the cluster file."
+        )
+    return strategy
 
 
 def require_returnable(context: TrainContext, servers: int) -> None:

@@ -133,18 +133,7 @@ def join(
     split = _split_of(parallel, place, remarks)
     chosen = chosen._resolved(_learning_rate(optimizers))
     obstacle = capabilities.obstacle_to_background(replica, optimizers, split, micro_batch)
-    if isinstance(chosen, Background) and place:
-        chosen = capabilities.background_or_sync(chosen, obstacle, remarks)
-    if (
-        isinstance(chosen, Background)
-        and isinstance(place, Placement)
-        and place.cluster
-        and place.cluster.linked
-    ):
-        raise UsageError(
-            f"a paced run sleeps for its links in every batch, which {chosen.name} would not. Use "
-            "paceline simulate, or take bandwidth and latency out of the cluster file."
-        )
+    chosen = capabilities.choose_strategy(chosen, obstacle, place, remarks)
     options = chosen._options()
     clip_norm = None if clip_norm is None else float(clip_norm)
     remote_state, overlap = (
