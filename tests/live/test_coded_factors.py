@@ -3,6 +3,7 @@
 import copy
 import socket
 import struct
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,8 +16,10 @@ from torch.utils.data import TensorDataset
 
 import paceline
 from paceline.comm.coded.taps import Taps
+from paceline.comm.group import GroupExchange
 from paceline.state.replica import Replica
 
+FRAMING = 64  # the most bytes of a frame's own
 WIDTH = 96
 MATRIX = WIDTH * WIDTH * 8  # bytes
 
@@ -135,13 +138,16 @@ def metered():
     """No peer can send more than its header before this worker has ended its piece."""
     case, readings = cases.build("momentum"), []
     loader = cases.shuffled(cases.points(36), batch_size=9)
-    with paceline.join(case.model, case.optimizers) as run:
+    spy = mock.patch.object(
+        GroupExchange, "gather", autospec=True, side_effect=GroupExchange.gather
+    )
+    with spy as gather, paceline.join(case.model, case.optimizers) as run:
         coordinator = run._worker.session.channel._connection.fd
         for batch in run.batches(loader):
             counts = bytes_received_by_tcp()
             readings.append(sum(counts.values()) - counts[coordinator])
             run.step(run.backward(*batch, loss_fn=F.cross_entropy))
-    return readings
+    return readings, max(len(call.args[1]) for call in gather.call_args_list)
 
 
 def test_the_log_has_the_bytes_that_the_kernel_counts_but_for_headers(tmp_path):
@@ -149,7 +155,10 @@ def test_the_log_has_the_bytes_that_the_kernel_counts_but_for_headers(tmp_path):
     run = launch(tmp_path, metered, 3, *flags).finished()
     leases = run.events("update")[2]["contributions"]
     assert sum(lease["sent"] for lease in leases) == sum(lease["received"] for lease in leases)
+    # Each of two peers sends up to four frames between two readings: this round's header, payload
+    # and confirmation, and the next round's header. The log counts only the payload's contents.
+    header = max(run.results[worker][1] for worker in range(3))
+    headers = 2 * (2 * header + 4 * FRAMING)
     for lease in leases:
-        readings = run.results[lease["worker"]]
-        headers = 2 * 2 * 361  # of this round and perhaps the next, from each of two peers
+        readings, _ = run.results[lease["worker"]]
         assert 0 < readings[3] - readings[2] - lease["received"] < headers < lease["received"] / 2
