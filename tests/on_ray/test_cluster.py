@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from integrations import running
 from machines import train
 from machines.conftest import PATIENCE, until
 from safetensors.torch import load_file
@@ -208,3 +209,30 @@ def test_a_group_on_two_nodes_loses_one(run):
     expected = train.plain(SEED, run.events("end")[-1]["steps"])
     weights = load_file(run.out / "model.safetensors")
     torch.testing.assert_close(weights, expected, rtol=1e-8, atol=1e-10)
+
+
+UNEDITED = {
+    "sft": "import sft\nsft.main(save_strategy='epoch')",
+    "lit": "import lit, torch\ntorch.save(lit.main()['weights'], 'weights.pt')",
+}
+
+
+@pytest.mark.parametrize("name", UNEDITED)
+def test_an_unedited_framework_script_trains_one_model_and_its_files_come_home(run, name):
+    pytest.importorskip("accelerate")
+    run.cluster.add("a", cpus=1)
+    run.cluster.add("b", cpus=1)
+    for module in ("tiny", name):
+        shutil.copy(running.SCRIPTS / f"{module}.py", run.project)
+    (run.project / "script.py").write_text(f"import torch\ntorch.manual_seed(0)\n{UNEDITED[name]}")
+    run.start(f"--ray {run.cluster.address} -n 2 --strategy sync:balance=false")
+    assert run.process.wait(3 * PATIENCE) == 0, run.err
+
+    assert {each["worker"] for each in run.events("update")[-1]["contributions"]} == {0, 1}
+    expected = running.alone(name)["weights"]
+    if name == "sft":
+        saved = load_file(run.project / "out" / "checkpoint-12" / "adapter_model.safetensors")
+        expected = {k.replace(".default", ""): v for k, v in expected.items() if "lora_" in k}
+    else:
+        saved = torch.load(run.project / "weights.pt")
+    running.assert_same(saved, expected)

@@ -63,4 +63,12 @@ class Results:
     def follow_all(self) -> None:
         """Once training has ended, and no worker waits for a copy."""
         self.follow_pretrained()
-        self.follow("torch", "save", "f", 1)
+
+        def close(function: Callable[..., Any], writer: Any, args: Any, kwargs: Any) -> None:
+            function(*args, **kwargs)
+            self.bring(writer.name)
+
+        # Not `torch.save` itself, which `torch.save(train(), path)` has looked up long before.
+        wrapt.wrap_function_wrapper(
+            "torch.serialization", "_open_zipfile_writer_file.__exit__", close
+        )
