@@ -106,7 +106,7 @@ class World:
         for file, text in (files or {}).items():
             (folder / file).write_text(text)
         environment = {"PACELINE_HOST": name, "PACELINE_SECRET": SECRET, "CUDA_VISIBLE_DEVICES": ""}
-        environment |= {"TMPDIR": str(folder / "tmp"), **variables}
+        environment |= {"TMPDIR": str(folder / "tmp"), "XDG_CACHE_HOME": str(folder), **variables}
         self.machines.append(machine := Machine(folder))
         if cold:
             with (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as err:
@@ -124,8 +124,9 @@ class World:
         command = f"run --listen {host}:{port} --seed {SEED} --out {self.run} {flags} train.py"
         return self.start("head", command, **options)
 
-    def join(self, name, head, workers=1, **options):
-        return self.start(name, f"run --join {head.address} -n {workers} train.py", **options)
+    def join(self, name, head, workers=1, flags="", **options):
+        command = f"run --join {head.address} -n {workers} {flags} train.py"
+        return self.start(name, command, **options)
 
     def events(self, kind):
         text = (self.run / "events.jsonl").read_text() if self.run.exists() else ""

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from benchmarks import network
+from paceline.parallel.splits import as_split
 
 SPLIT = "--parallel pipeline:cut=even,micro_batches=2"
 
@@ -50,3 +51,34 @@ def test_groups_span_real_addresses_beside_a_head_on_a_wildcard(world):
         agent = world.join("b", head, 3, NAMESPACE=name)
         world.ends_as_plain(head, agent)
     assert not world.events("lost")
+
+
+def splits(world):
+    return [as_split(e["parallel"]).stages for e in world.events("start")]
+
+
+def lose_the_follower(world, **options):
+    flags = f"-n 1 --timeout 5 --max-restarts 0 --checkpoint-every 4steps {SPLIT}"
+    head = world.head(flags, **options)
+    first = world.join("b", head)
+    world.goes_on(head, "checkpoint")
+    first.signal(signal.SIGKILL)
+    head.says("no machine has come, so the model is placed anew on 1 process")
+    return head
+
+
+def test_a_lone_group_is_placed_anew_on_what_is_left_and_grows_again(world):
+    head = lose_the_follower(world)
+    world.goes_on(head)
+    second = world.join("c", head)
+    head.says("a machine has come, so the model is placed anew on 2 processes")
+    head.says("resuming at step", times=3)
+    world.ends_as_plain(head, second)
+    assert splits(world) == [2, 1, 2]
+
+
+def test_a_lone_group_that_does_not_fit_on_what_is_left_waits_for_a_machine(world):
+    head = lose_the_follower(world, files={"needs two": ""})
+    head.says("the run waits for a machine, as it fails on fewer")
+    world.ends_as_plain(head, world.join("c", head))
+    assert splits(world) == [2, 2]

@@ -56,6 +56,8 @@ if __name__ == "__main__":
 
         last = placement.current.address % 2
         member.headroom = lambda devices: float(os.environ["HEADROOM"]) if last else 100.0
+    if Path("needs two").exists() and "stages=1" in placement.current.parallel:
+        raise MemoryError("the model does not fit in one process")
     micro_batch = int(os.environ.get("MICRO_BATCH", "0")) or None
     model, optimizer, loader = build()
     Path(f"{paceline.role()}-{os.getpid()}.pid").touch()

@@ -3,13 +3,15 @@
 import argparse
 import os
 import shlex
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from paceline.cli.options import make_job, script_of, workers_of
 from paceline.errors import UsageError
 from paceline.launcher.agent import lend
+from paceline.launcher.checkpoint_copy import CheckpointCopy
 from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.local import launch
 from paceline.launcher.signals import Signals
@@ -18,7 +20,7 @@ from paceline.net.secret import is_set, own_secret_file, read_secret, secret_for
 from paceline.report.terminal import best_view
 from paceline.report.view import View, counted
 
-_JOINERS_OWN = {"join", "workers", "m", "command"}
+_JOINERS_OWN = {"join", "workers", "out", "m", "command"}
 _VARIABLES = ("PACELINE_SECRET", "PACELINE_SECRET_FILE", "PACELINE_TLS")
 
 
@@ -54,13 +56,17 @@ def join(options: argparse.Namespace, defaults: argparse.Namespace) -> int:
     for name, value in vars(options).items():
         if name not in _JOINERS_OWN and value != vars(defaults).get(name, value):
             flag = f"--{name.replace('_', '-')}"
-            raise UsageError(f"{flag} is for the head. With --join, give only -n and the script.")
+            raise UsageError(
+                f"{flag} is for the head. With --join, give only -n, --out and the script."
+            )
     if not (workers := workers_of(options)):
         raise UsageError("-n 0 would bring no worker.")
     endpoint = parse_endpoint(options.join)
     script, secret, view = script_of(options, "run"), secret_for_head_at(endpoint[0]), View()
     with ExitStack() as stack:
         signals = Signals(stack)
+        out = None if options.out is None else Path(options.out).expanduser().absolute()
+        copy = stack.enter_context(closing(CheckpointCopy(out, endpoint, view.note)))
         end = lend(
             endpoint,
             secret,
@@ -70,6 +76,7 @@ def join(options: argparse.Namespace, defaults: argparse.Namespace) -> int:
             leave=lambda: signals.reason,
             hurry=lambda: signals.insistent,
             returns=True,
+            copy=copy,
         )
     view.note(f"error: {end.reason}" if end.reason else "the run has finished")
     return 128 + signals.number if signals.number else end.status

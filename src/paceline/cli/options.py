@@ -72,7 +72,8 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         metavar="DIR",
-        help="a folder for the event log, the settings and the model",
+        help="a folder for the event log, the settings and the model. With --join, for a copy of "
+        "the newest checkpoint",
     )
     parser.add_argument(
         "--tensorboard",
@@ -246,6 +247,8 @@ def _with_recovery(job: Job, options: argparse.Namespace) -> Job:
     seed = job.seed
     if job.out and options.resume and options.seed is None:  # or a random split would change
         seed = (earlier_settings(Path(job.out)) or {}).get("seed", seed)
+    split, least = as_split(job.parallel), max(job.workers, options.min_workers)
+    size = split._processes if listens and split and split._resized(least) else 0
     return replace(
         job,
         seed=seed,
@@ -254,7 +257,8 @@ def _with_recovery(job: Job, options: argparse.Namespace) -> Job:
         thrifty=options.checkpoint_every is None,
         resume=options.resume,
         min_workers=options.min_workers,
-        awaited=max(0, options.min_workers - job.workers),
+        awaited=max(least, size) - job.workers,
+        resizable=least < size,
         max_restarts=options.max_restarts,
         etcd=() if options.etcd is None else parse_endpoints(options.etcd),
     )

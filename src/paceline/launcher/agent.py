@@ -16,12 +16,22 @@ from msgspec.structs import replace
 from paceline.coordinator.messages import Message, server_address
 from paceline.errors import RunFailed
 from paceline.launcher import machine
+from paceline.launcher.checkpoint_copy import CheckpointCopy
 from paceline.launcher.enrolment import Enrolment, await_head
 from paceline.launcher.job import Edits, ProcessSpec, describe_script
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.net.addresses import Endpoint
-from paceline.net.head_server_messages import Ended, Kill, Leaving, Printed, Said, Shutdown, Start
+from paceline.net.head_server_messages import (
+    Ended,
+    Kill,
+    Leaving,
+    Printed,
+    Said,
+    Sealed,
+    Shutdown,
+    Start,
+)
 from paceline.net.link import reject
 from paceline.net.messages import Announce, Crashed, decode_order
 from paceline.net.secret import Secret
@@ -42,6 +52,7 @@ def lend(
     leave: Callable[[], str | None] = lambda: None,
     hurry: Callable[[], bool] = lambda: False,
     returns: bool = False,
+    copy: CheckpointCopy | None = None,
 ) -> Shutdown:
     """Lend this machine to the head at `endpoint`, until its run has ended or goes on without it.
 
@@ -55,6 +66,7 @@ def lend(
         leave: asked each turn. Once it gives a reason, the processes leave after a checkpoint.
         hurry: asked from then on. True gives up on that checkpoint.
         returns: wait for a head that cannot be reached, at first and whenever the link is lost.
+        copy: where to keep the newest checkpoint, if the head asks for that.
 
     Raises:
         PacelineError: the head cannot be reached, or has refused.
@@ -62,20 +74,23 @@ def lend(
     gpus, view = machine.gpus(), view or View()
     described = describe_script(*script) if script else None
     offer = {"workers": workers, "servers": servers, "script": described, "returns": returns}
-    enrol, trouble = partial(Enrolment, endpoint, secret, **offer), None
+    copies = ("always" if copy.asked else "if needed") if copy else "no"
+    enrol, trouble = partial(Enrolment, endpoint, secret, copies=copies, **offer), None
     while True:
         with machine.many_open_files(), ExitStack() as stack:
             head = await_head(enrol, trouble, view, leave) if returns else enrol()
             if isinstance(head, Shutdown):
                 return head
             stack.callback(head.close)
-            agent = _Agent(head, script, gpus, view)
+            agent = _Agent(head, script, gpus, view, copy)
             processes = Processes(agent, machine.thread_environment(workers), preload=not gpus)
             stack.callback(processes.close)
             try:
                 end = agent.run(processes, leave, hurry)
             except RunFailed as error:
                 return Shutdown(1, str(error))
+        if copy:
+            copy.part(head_is_lost=end.temporary)
         if not (returns and end.temporary) or leave():
             return end
         trouble = end.reason
@@ -88,8 +103,10 @@ class _Agent:
         script: tuple[str, bool, list[str]] | None,
         gpus: list[str],
         view: View,
+        copy: CheckpointCopy | None,
     ) -> None:
         self._head = head
+        self._copy = copy
         self._program = script[0] if script else None
         self._edits = Edits(script[0], script[1], view) if script else None
         self._gpus = gpus
@@ -113,6 +130,8 @@ class _Agent:
                 if isinstance(message, Shutdown):
                     return message
                 self._obey(message)
+            if self._copy:
+                self._copy.tend()
             if not self._reason and (reason := leave()):
                 self._begin_to_leave(reason)
             if self._reason:
@@ -158,6 +177,8 @@ class _Agent:
             for process, number in self._numbers.items():
                 if number == message.number:
                     self._signals.append((process, message.signal))
+        elif isinstance(message, Sealed) and self._copy:
+            self._copy.want(self._head.store(), message)
         else:
             reject(message)
 

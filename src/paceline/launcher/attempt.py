@@ -25,6 +25,7 @@ from paceline.launcher.head_server import HeadServer
 from paceline.launcher.job import Edits, Job, ProcessSpec
 from paceline.launcher.processes import Process, Processes, Restarts
 from paceline.launcher.remotes import Remotes
+from paceline.launcher.resizing import Resizing
 from paceline.launcher.servers import Servers
 from paceline.launcher.signals import LAST_CHECKPOINT, Signals
 from paceline.launcher.worker_pool import WorkerPool
@@ -55,6 +56,7 @@ class Launch:
     signals: Signals
     restarts: Restarts
     edits: Edits
+    resizing: Resizing
     folder: RunFolder | None = None
     checkpoints: Checkpoints | None = None
     head_server: HeadServer | None = None
@@ -75,6 +77,7 @@ class Launch:
 class Attempt:
     def __init__(self, launch: Launch, stack: ExitStack) -> None:
         self.cut_off = False  # it has failed only because a machine has lost its link
+        self.resized = 0  # the size with which its group is to go on, if that is another
         self._launch = launch
         self._job = job = launch.job
         self._view = launch.view
@@ -123,9 +126,13 @@ class Attempt:
         self._winding_up = False
         self._crashes = Crashes(self._view)
         self._status: Status | None = None  # the coordinator's latest
-        self._lost: Process | None = None  # the last worker that the coordinator has dropped
+        self._lost: list[Process] = []  # of the last worker that the coordinator has dropped
         self._no_checkpoint: str | None = None  # why a halt has not waited for one
         self._remark_at = time.monotonic() + _FIRST_REMARK
+
+    @property
+    def advanced(self) -> bool:
+        return bool(self._status and self._status.steps > self._first_steps)
 
     def run(self) -> Outcome:
         launch, worker_pool = self._launch, self._worker_pool
@@ -136,7 +143,8 @@ class Attempt:
                 self._processes.turn(_TURN)
                 self._watch_the_clock()
                 self._tend_folder()
-                if not (self._outcome or self._failure or self._halt):
+                self._tend_machines()
+                if not (self._outcome or self._failure or self._halt or self._moving):
                     self._servers.tend()
                     self._groups.tend()
                     if self._remotes:
@@ -151,8 +159,9 @@ class Attempt:
             self._wind_up()
         except RunFailed as error:
             self._fail(str(error))
-        culprit = self._culprit or (self._lost if self._recoverable else None)
-        self.cut_off = bool(culprit and culprit.cut_off)
+        lost = self._lost if self._recoverable else []
+        culprit = self._culprit or next(iter(lost), None)
+        self.cut_off = any(each.cut_off for each in ([self._culprit] if self._culprit else lost))
         failure = launch.signals.reason or (self._failure and explain(self._failure, culprit))
         if failure and launch.folder:
             failure = launch.folder.shown(failure)
@@ -273,6 +282,23 @@ class Attempt:
         same = self._finished_before and self._status and self._status.steps == self._first_steps
         return folder.has_new_model or bool(same and folder.has_model)
 
+    def _tend_machines(self) -> None:
+        launch, head_server = self._launch, self._launch.head_server
+        if not (head_server and launch.folder and launch.checkpoints and self._job.saves):
+            return
+        if launch.checkpoints.newest:
+            head_server.have_copied(launch.checkpoints.newest, launch.folder.settings)
+        if self._outcome or self._failure or self._halt or self._moving or not launch.trained:
+            return
+        room = self._job.workers + sum(m.offer.workers for m in head_server.machines if m.available)
+        waiting = bool(head_server.wanted_workers)
+        if due := launch.resizing.due(room, waiting):
+            self.resized, reason = due
+            if self.advanced:
+                self._moving = reason
+            else:
+                self._fail(reason, recoverable=True)
+
     def _tend_folder(self) -> None:
         if self._launch.tend_folder():
             self._tell_coordinator(SaveSoon())
@@ -355,7 +381,7 @@ class Attempt:
         self._record(events)
         for event in events:
             if event["event"] == "lost":
-                self._lost = self._worker_pool.group(event["worker"])[0]
+                self._lost = list(filter(None, self._worker_pool.group(event["worker"])))
             self._worker_pool.follow(event)
             self._groups.follow(event)
             self._servers.follow(event)
@@ -420,7 +446,7 @@ class Attempt:
         processes.end_lines()
         culprit, main = self._culprit, self._main
         assert main
-        if crashed := next((each for each in (culprit, self._lost) if each and each.stack), None):
+        if crashed := next((each for each in (culprit, *self._lost) if each and each.stack), None):
             self._crashes.show_stack(crashed)
         elif culprit and culprit.errors and not culprit.crashed and culprit.errors != main.errors:
             self._view.note(f"the last that {culprit.name} wrote:")

@@ -101,8 +101,11 @@ class Enrolment:
             encrypt=sent.encrypt,
             head=Head(head_server, sent.head.machine),
         )
-        store = RemoteStore(head_server, self._secret, start.number, self.timeout + _FILES)
-        return replace(process_spec, secret=self._run_secret, remote_store=store)
+        return replace(process_spec, secret=self._run_secret, remote_store=self.store(start.number))
+
+    def store(self, number: int = -1) -> RemoteStore:
+        """Without the number of a process, it can only be read."""
+        return RemoteStore(self._call.endpoint, self._secret, number, self.timeout + _FILES)
 
     def close(self) -> None:
         with suppress(OSError):

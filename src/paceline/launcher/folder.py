@@ -242,7 +242,7 @@ class RunFolder:
             except OSError:
                 settings.unlink(missing_ok=True)
                 raise
-        self._settings = settings.read_bytes()
+        self.settings = settings.read_bytes()
         (self.handle / "logs").mkdir(exist_ok=True)
         fd = os.open(self.handle / EVENTS, os.O_RDWR | os.O_CREAT, 0o666)
         self._events: BinaryIO = stack.enter_context(os.fdopen(fd, "r+b", 0))
@@ -253,7 +253,7 @@ class RunFolder:
     def _move_to(self, path: Path) -> None:
         """The log and the processes' output are still open, and so can be copied."""
         holds = self._stack.enter_context(hold(path))
-        (path / SETTINGS).write_bytes(self._settings)
+        (path / SETTINGS).write_bytes(self.settings)
         for name in (
             "logs",
             *["checkpoints"] * self._job.saves,

@@ -12,14 +12,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.status import Status
 from paceline.coordinator.watch import heartbeat_period
+from paceline.errors import PacelineError
 from paceline.launcher.job import Job
 from paceline.launcher.transfers import Transfers
 from paceline.net.addresses import Endpoint, endpoint_of, format_endpoint, listen
@@ -34,6 +37,7 @@ from paceline.net.head_server_messages import (
     Register,
     Said,
     Script,
+    Sealed,
     Shutdown,
     StatusReply,
 )
@@ -43,6 +47,7 @@ from paceline.net.messages import Inquiry
 from paceline.net.relay import Relay
 from paceline.net.secret import HEAD, Head, Secret
 from paceline.net.shared import host_identity
+from paceline.recovery.checkpoint.manifest import open_checkpoint
 from paceline.report.progress import Progress
 from paceline.report.view import View, counted
 
@@ -78,6 +83,7 @@ class EnrolledMachine:
     id: str  # in the endpoints of its listeners
     name: str = ""
     relayed: bool = False  # the user has been told that the relay carries bytes to it
+    copied: Path | None = None  # the last checkpoint that it has been told to copy
     present: bool = True
     leaving: bool = False
     since: float = field(default_factory=time.monotonic)
@@ -155,6 +161,18 @@ class HeadServer:
     def dismiss(self, machine: EnrolledMachine, status: int, reason: str) -> None:
         machine.leaving = True
         self.send(machine, Shutdown(status, reason, final=True))
+
+    def have_copied(self, checkpoint: Path, settings: bytes) -> None:
+        """By each machine that has asked to, or else by the first on another host."""
+        machines = [machine for machine in self.machines if machine.available]
+        willing = [m for m in machines if m.offer.copies == "if needed" and m.id != HEAD]
+        for machine in [m for m in machines if m.offer.copies == "always"] or willing[:1]:
+            if machine.copied != checkpoint:
+                machine.copied = checkpoint
+                with suppress(PacelineError):  # a resume will say that it is damaged
+                    found = open_checkpoint(checkpoint)
+                    size = sum(file.size for file in found.files.values())
+                    self.send(machine, Sealed(checkpoint.name, found.steps, size, settings))
 
     def show(self, status: Status) -> None:
         """For `paceline status`."""

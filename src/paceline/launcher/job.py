@@ -48,6 +48,7 @@ class Job(Struct, frozen=True, kw_only=True):
     max_restarts: int = 0
     etcd: tuple[str, ...] = ()
     awaited: int = 0  # founders that other machines are to bring
+    resizable: bool = False  # its founders are one group, which may go on with `min_workers`
     engine: str | None = None  # its name for the job, if torchrun or srun has started the workers
     started_by: tuple[str, ...] = ()  # names by which that engine's restart knows its own folder
 
@@ -83,6 +84,8 @@ class Job(Struct, frozen=True, kw_only=True):
 def misfit(job: Job, size: int) -> str | None:
     """Why the job's processes cannot make groups of that size, if they cannot."""
     counts = {"--min-workers": job.min_workers} if job.min_workers > 1 or not job.workers else {}
+    if job.resizable:
+        return None
     if job.engine:
         counts = {"the number of tasks": job.founders} | (counts if job.min_workers > 1 else {})
     elif job.cluster:

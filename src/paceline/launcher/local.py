@@ -14,6 +14,7 @@ from paceline.launcher.folder import RunFolder
 from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.job import Edits, Job
 from paceline.launcher.processes import Restarts
+from paceline.launcher.resizing import Resizing
 from paceline.launcher.signals import Signals
 from paceline.net.addresses import format_endpoint
 from paceline.recovery.journal.etcd import Etcd
@@ -30,7 +31,8 @@ def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:
         Etcd(job.etcd, "/paceline").require()
     with machine.many_open_files(), ExitStack() as stack:
         edits = Edits(job.program, job.is_module, view)
-        this = Launch(job, view, Signals(stack), Restarts(job.max_restarts, view), edits)
+        restarts = Restarts(job.max_restarts, view)
+        this = Launch(job, view, Signals(stack), restarts, edits, Resizing(job))
         if job.out:
             this.folder = folder = RunFolder(Path(job.out), job)
             stack.callback(lambda: folder.close(this.trained))
@@ -128,11 +130,20 @@ def _train(this: Launch) -> str | None:
         possible = job.saves or (this.head_server and not this.trained)
         if job.engine:  # only that can start the workers again
             return outcome.failure
-        if not (outcome.failure and outcome.recoverable and possible) or planned_deaths:
+        if not outcome.failure or this.signals.number or planned_deaths:
             return outcome.failure
-        if attempt.cut_off or this.restarts.left:
+        if attempt.resized:
+            this.job = this.resizing.resize(job, attempt.resized)
             this.view.note(outcome.failure)
-        if not (attempt.cut_off or this.restarts.take("the run")):
+        elif this.resizing.shrunk and not (attempt.advanced or attempt.cut_off):
+            this.job = this.resizing.resize(job, this.resizing.give_up())
+            this.view.note(f"the run waits for a machine, as it fails on fewer: {outcome.failure}")
+        elif outcome.recoverable and possible:
+            if attempt.cut_off or this.restarts.left:
+                this.view.note(outcome.failure)
+            if not (attempt.cut_off or this.restarts.take("the run")):
+                return outcome.failure
+        else:
             return outcome.failure
         if this.folder and this.checkpoints:
             this.tend_folder()

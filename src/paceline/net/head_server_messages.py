@@ -1,13 +1,13 @@
 """What is said at a head server. The first message of a connection shows what it is for.
 
-an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, Leaving, Heartbeat)*,
-           Shutdown
+an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, Sealed, Leaving,
+           Heartbeat)*, Shutdown
 files:     (Deposit or Withdraw, FileChunk)*
 a folder:  Listing, FileChunk, (Deliver, FileChunk)*
 a viewer:  Inquiry, StatusReply
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -32,6 +32,7 @@ class Register(Message):
     script: Script | None = None  # unless it runs whatever the head does
     address: int | None = None  # of a process that is running already, and is its own agent
     returns: bool = False  # it enrols again by itself after it has lost its link
+    copies: Literal["no", "if needed", "always"] = "no"  # checkpoints, in case the head is lost
 
 
 class Enrolled(Message):
@@ -72,6 +73,15 @@ class CallBack(Message):
 
     ticket: str
     listener: str  # its name
+
+
+class Sealed(Message):
+    """The agent is to copy this checkpoint."""
+
+    name: str
+    steps: int
+    size: int  # bytes
+    settings: bytes  # the run's settings.json
 
 
 class Leaving(Message):

@@ -1,6 +1,6 @@
 """The values of `parallel=`. It does not import torch, since the command line checks them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from paceline.coordinator import spec
@@ -20,6 +20,10 @@ class Split:
     def _processes(self) -> int:
         """In one group."""
         raise NotImplementedError
+
+    def _resized(self, processes: int) -> "Split | None":
+        """The same for a group of another size, unless the user has placed the layers."""
+        return replace(self, size=processes)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,10 @@ class Pipeline(Split):
     @property
     def _processes(self) -> int:
         return self.stages
+
+    def _resized(self, processes: int) -> Split | None:
+        by_hand = self.on or self.cut not in ("auto", "even")
+        return None if by_hand else replace(self, stages=processes)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import Damaged, UsageError
-from paceline.recovery.checkpoint.files import MANIFEST, is_section_file, sync_folder
+from paceline.recovery.checkpoint.files import MANIFEST, is_section_file, sync
 from paceline.recovery.checkpoint.manifest import Checkpoint, open_checkpoint, write_manifest
 
 _SEALED = re.compile(r"([0-9]{6,})-step-[0-9]+")
@@ -38,7 +38,7 @@ class CheckpointDir:
     def prepare(self) -> None:
         """Make the folder, and clear what a death has left in it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        sync_folder(self.path.parent)
+        sync(self.path.parent)
         for path in list(self.path.iterdir()):
             if _DRAFT.fullmatch(path.name) or _REMOVED.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
@@ -56,13 +56,17 @@ class CheckpointDir:
             for name in set(os.listdir(draft)) - set(files):
                 (draft / name).unlink(missing_ok=True)
             write_manifest(draft, steps, files, record)
-            sync_folder(draft)
-            number = max((number for number, _ in self._sealed()), default=0) + 1
-            path = draft.rename(self.path / f"{number:06}-step-{steps}")
-            sync_folder(self.path)
+            return self.publish(token, steps)
         except OSError:
             self.discard(token)
             raise
+
+    def publish(self, token: str, steps: int) -> Path:
+        """Give a draft its name. It has its manifest, and its files are on the disk."""
+        sync(draft := self.draft(token))
+        number = max((number for number, _ in self._sealed()), default=0) + 1
+        path = draft.rename(self.path / f"{number:06}-step-{steps}")
+        sync(self.path)
         self._damaged.discard(path)
         with suppress(OSError):  # the checkpoint stands, and the next one tries again
             self._prune()

@@ -59,24 +59,28 @@ class RemoteStore(Struct, frozen=True):
     def borrowing(self, checkpoint: Path, address: int) -> Iterator[Path]:
         """Yields a copy of a checkpoint, without the sections of workers other than `address`."""
         own = files.section_of(address)
+
+        def wanted(section: str) -> bool:
+            return section == own or not section.startswith("worker-")
+
         with tempfile.TemporaryDirectory(prefix="paceline-") as parent:
             folder = Path(parent, checkpoint.name)
             try:
-                folder.mkdir()
-                with self._call() as call:
-                    _fetch_manifest(call, folder)
-                    wanted = {
-                        name: entry
-                        for name, entry in open_checkpoint(folder).files.items()
-                        if not name.startswith("worker-") or name.rpartition(".")[0] == own
-                    }
-                    _fetch(call, folder, wanted)
+                self.fetch(checkpoint.name, folder, wanted)
             except OSError as error:
                 raise RunFailed(
                     f"the checkpoint {checkpoint.name} could not be copied from the head to "
                     f"{Path(parent).parent}: {error.strerror or error}"
                 ) from None
             yield folder
+
+    def fetch(self, name: str, folder: Path, wanted: Callable[[str], bool] = bool) -> None:
+        """Copy the wanted sections of that checkpoint into a new folder. Raises `OSError`."""
+        folder.mkdir()
+        with self._call() as call:
+            _fetch_manifest(call, name, folder)
+            listed = open_checkpoint(folder).files.items()
+            _fetch(call, name, folder, {n: f for n, f in listed if wanted(n.rpartition(".")[0])})
 
     def _call(self) -> HeadCall:
         try:
@@ -97,15 +101,15 @@ def _tell(call: HeadCall, parts: Iterable[Message]) -> None:
         _data(answer)
 
 
-def _fetch_manifest(call: HeadCall, folder: Path) -> None:
+def _fetch_manifest(call: HeadCall, checkpoint: str, folder: Path) -> None:
     with (folder / files.MANIFEST).open("wb") as file:
-        while data := _data(call.ask(Withdraw(folder.name, files.MANIFEST, file.tell()))):
+        while data := _data(call.ask(Withdraw(checkpoint, files.MANIFEST, file.tell()))):
             file.write(data)
 
 
-def _fetch(call: HeadCall, folder: Path, wanted: Mapping[str, File]) -> None:
+def _fetch(call: HeadCall, checkpoint: str, folder: Path, wanted: Mapping[str, File]) -> None:
     offsets = {name: range(0, entry.size, CHUNK) for name, entry in wanted.items()}
-    answers = call.ask_all(Withdraw(folder.name, n, at) for n in wanted for at in offsets[n])
+    answers = call.ask_all(Withdraw(checkpoint, n, at) for n in wanted for at in offsets[n])
     for name, entry in wanted.items():
         with (folder / name).open("w+b") as file:
             file.writelines(_data(next(answers)) for _ in offsets[name])
