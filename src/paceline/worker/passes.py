@@ -1,14 +1,15 @@
-"""What every pass of a worker has, in both forms of the loop: how the script enters and leaves it,
-and the turn of the loop's body that is in hand.
+"""The step engine's base: how the script enters and leaves a pass, and the turn of the loop's body
+that is in hand.
 
-`worker.piecewise` runs the body for each piece, and `worker.spmd.passes` for each batch.
+`worker.piecewise` runs the body for each piece, and `worker.spmd.passes` for each batch. Either
+serves both `run.step` and a script that steps by itself.
 """
 
 import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any
 
@@ -52,8 +53,8 @@ class Pass(ABC):
         self._deviates = worker.context.deviates and not alone
 
     @abstractmethod
-    def step(self, metrics: dict[str, float]) -> None:
-        """The body has called `run.step`."""
+    def _commit(self, metrics: dict[str, float]) -> None:
+        """End the turn in hand, and make its gradient a part of the run's next update."""
 
     @abstractmethod
     def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
@@ -130,6 +131,20 @@ class Pass(ABC):
                 worker.guards.steps.body = None
                 worker.session.watchdog.enter("script")
             self.left = True
+
+    def step(self, metrics: dict[str, float]) -> None:
+        """`run.step`, under every strategy."""
+        worker = self._worker
+        self._require_sound()
+        worker.choose_form("run")
+        if self.left or not self._in_turn():
+            raise UsageError(
+                "run.step was called twice for one piece, or after its loop. Call it once in the "
+                "loop over run.batches, after the last backward()."
+            )
+        worker.guards.check_scaled()
+        with self._irrevocably(), worker.guards.steps.lifted():
+            self._commit(metrics)
 
     def show_committed(self) -> None:
         """Load the committed model, if the worker has another, until its next piece."""
@@ -209,6 +224,9 @@ class Pass(ABC):
         self._turn.finish(shares_initial=not self._is_piece(), micro_batch=micro_batch)
         self._started += self._turn.take_seconds()
 
+    def _in_turn(self) -> bool:
+        return self._piece is not None
+
     def _is_piece(self) -> bool:
         """Whether the body has a part of a batch, and cannot meet the workers with the rest."""
         return False
@@ -236,8 +254,16 @@ class Pass(ABC):
         if evaluator and worker.session.is_main and (self._over or evaluator.due(worker.steps)):
             evaluator.now(worker.steps, self.show_committed)
 
+    @contextmanager
+    def _irrevocably(self) -> Iterator[None]:
+        """An error inside leaves a step half made, so a script that catches it may not train on."""
+        try:
+            yield
+        except BaseException as error:
+            self._failure = error
+            raise
+
     def _require_sound(self) -> None:
-        """A script that catches an error from `run.step` must not train on."""
         if self._failure:
             raise self._failure
 

@@ -1,5 +1,5 @@
-"""A pass in which the loop's body runs once for each piece, as under `run.step`: take a lease,
-yield its pieces, and hand over what they made."""
+"""A pass in which the loop's body runs once for each piece: take a lease, yield its pieces, and
+hand over what they made."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -33,28 +33,6 @@ class PiecewisePass(Pass):
         self._resuming = False  # the lease has yet to be given the worker's own buffers
         self._initial: dict[str, bytes] = {}  # what a piece has set before it was given up
         self._stepped_pieces = self._unstepped = 0  # that have had a gradient
-
-    def step(self, metrics: dict[str, float]) -> None:
-        self._require_sound()
-        self._worker.choose_form("run")
-        if self._piece is None or self.left:
-            raise UsageError(
-                "run.step was called twice for one piece, or after its loop. Call it once in the "
-                "loop over run.batches, after the last backward()."
-            )
-        self._worker.guards.check_scaled()
-        try:
-            self._committed.require_no_gradient_since()
-            with self._worker.guards.steps.lifted():
-                if self._cut and self._cut.must_meet():
-                    self._worker.metrics.add(metrics, 0.0, self._contribution)  # to be read back
-                    self._give_up_piece(self._cut)
-                else:
-                    self._count_piece(metrics)
-                    self._finish_piece()
-        except BaseException as error:
-            self._failure = error
-            raise
 
     def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
         self._worker.choose_form("script")  # which is refused if the script calls `run.step`
@@ -151,6 +129,15 @@ class PiecewisePass(Pass):
         if not (self._fresh and weight):
             return None
         return self._worker.exchange.listener(weight / self._leases.loss_scale, weight)
+
+    def _commit(self, metrics: dict[str, float]) -> None:
+        self._committed.require_no_gradient_since()
+        if self._cut and self._cut.must_meet():
+            self._worker.metrics.add(metrics, 0.0, self._contribution)  # to be read back
+            self._give_up_piece(self._cut)
+        else:
+            self._count_piece(metrics)
+            self._finish_piece()
 
     def _count_piece(self, metrics: dict[str, float]) -> None:
         worker, contribution, turn = self._worker, self._contribution, self._turn

@@ -82,7 +82,7 @@ class SplitPass(PiecePass):
         if not self._weight:  # a mean of nothing, and still a step of training
             self._contribution.made = "gradient"
             return scale(call.loss) if scale else call.loss
-        try:
+        with self._irrevocably():
             worker.guards.check_weights()
             if any(cuts := self._cuts(call.size)):
                 call = self._compute_in_parts(call, cuts)
@@ -92,9 +92,6 @@ class SplitPass(PiecePass):
                 self._body.losses[-1] = call.loss
             worker.guards.note_weights()
             return call.loss
-        except BaseException as error:
-            self._failure = error
-            raise
 
     def _cuts(self, size: int) -> Cuts:
         """None count under `per_worker=True`, or where each micro-batch makes its own update."""

@@ -97,12 +97,10 @@ class VirtualPass(PiecewisePass):
         finally:
             hand.uncounted += (perf_counter() - start) * earlier  # or a closure has done the work
 
-    def step(self, metrics: dict[str, float]) -> None:
+    def _commit(self, metrics: dict[str, float]) -> None:
         hand, worker = self._hand, self._worker
-        if hand is None or self.left:
-            return super().step(metrics)
-        worker.choose_form("run")
-        worker.guards.check_scaled()
+        if hand is None:
+            return super()._commit(metrics)
         worker.guards.note_weights()  # a body that runs once for the batch may set them
         replica = worker.context.replica
         gradients = {each: each.grad for each in replica.parameters if each.grad is not None}
@@ -121,8 +119,7 @@ class VirtualPass(PiecewisePass):
             self._count_piece(metrics)
             self._finish_piece()
 
-        with worker.guards.steps.lifted():
-            self._answer_leases(hand, answer)
+        self._answer_leases(hand, answer)
 
     def total(self, values: list[float], mean: bool) -> list[float]:
         return values if self._hand else super().total(values, mean)

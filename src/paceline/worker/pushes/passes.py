@@ -75,11 +75,11 @@ class PushPass(PiecewisePass):
         self._push_if_ready()
         return result
 
-    def step(self, metrics: dict[str, float]) -> None:
-        if self._body and self._worker.form == "unknown":
+    def _commit(self, metrics: dict[str, float]) -> None:
+        if self._body:  # the script's form was unknown when it began
             self._gradients.before_run_step()
             self._body = None
-        super().step(metrics)
+        super()._commit(metrics)
 
     def show_committed(self) -> None:
         if self._body:  # under `run.every` the main worker may update an average
@@ -183,7 +183,7 @@ class PushPass(PiecewisePass):
     def _push(self, body: _Body) -> None:
         guards = self._worker.guards
         body.pushed, body.gradients, self._leases.loss_scale = True, {}, 1.0
-        try:
+        with self._irrevocably():
             guards.check_structure()
             self._contribution.schedulers = self._schedulers.adopt_stepped()
             guards.note_positions()
@@ -195,9 +195,6 @@ class PushPass(PiecewisePass):
                 self._count_piece({})
                 self._finish_piece()
             self._gradients.put_back()
-        except BaseException as error:
-            self._failure = error
-            raise
 
     def _owns_settings(self) -> bool:
         """Whether a rate that the body has set by hand is the one that the update will use."""

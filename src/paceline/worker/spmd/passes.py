@@ -257,13 +257,13 @@ class SpmdPass(PiecewisePass):
         with self._turn.check.paused(not any(arguments_of(step))), self._window.stepping():
             return worker.step_optimizer(number, step)
 
-    def step(self, metrics: dict[str, float]) -> None:
+    def _in_turn(self) -> bool:
+        return bool(self._hand) or super()._in_turn()
+
+    def _commit(self, metrics: dict[str, float]) -> None:
         hand, worker = self._hand, self._worker
-        if hand is None or self.left:
-            return super().step(metrics)
-        self._require_sound()
-        worker.choose_form("run")
-        worker.guards.check_scaled()
+        if hand is None:
+            return super()._commit(metrics)
         self._count_step()
         hand.contribution.metrics.clear()
         worker.metrics.follow(hand.grant.metrics)
@@ -273,19 +273,18 @@ class SpmdPass(PiecewisePass):
         self._end_turn()
         self._sharing.before_step(hand, None)
         window, scale = self._window, self._leases.loss_scale
-        with worker.guards.steps.lifted():
-            terms = window.gradients.of()
-            scale_all_(list(terms.values()), 1 / scale)
-            if not (hand.dropped or all_finite(terms.values())):
-                hand.dropped = True
-                if worker.scaler and window.overflowed(scale):
-                    self._leases.use_loss_scale(scale * worker.scaler.get_backoff_factor())
-            if not hand.dropped:
-                with window.stepping():
-                    step_whole(worker.context, terms)
-            hand.stepped = True
-            worker.context.gradients.discard()
-            self._finish_batch(hand)
+        terms = window.gradients.of()
+        scale_all_(list(terms.values()), 1 / scale)
+        if not (hand.dropped or all_finite(terms.values())):
+            hand.dropped = True
+            if worker.scaler and window.overflowed(scale):
+                self._leases.use_loss_scale(scale * worker.scaler.get_backoff_factor())
+        if not hand.dropped:
+            with window.stepping():
+                step_whole(worker.context, terms)
+        hand.stepped = True
+        worker.context.gradients.discard()
+        self._finish_batch(hand)
 
     def _finish_batch(self, hand: Batch) -> None:
         window = self._window
