@@ -4,12 +4,13 @@ import argparse
 import signal
 
 from benchmarks import common
-from benchmarks.recovery import churn, costs, joins, pauses
+from benchmarks.recovery import churn, costs, joins, memory, pauses
 
 parts = {
     "pauses": pauses.after_faults,
     "joins": joins.over_a_slow_link,
     "checkpoints": costs.checkpoints,
+    "memory": memory.peaks,
     "journal": costs.journal,
     "replicas": costs.replicas,
     # Last, since it cuts this process off from the network.

@@ -296,12 +296,13 @@ class _Pauses(PauseProtocol):
             if not (invite := self._catch_up()):
                 worker.calling = cluster.oracle.passes
                 invite = self._await_invite(request)
-            worker.calling, common = None, cluster.fetch(invite.parts["run"][0].decode())
-            worker.take_over(invite.cursor, common)
-            cluster.oracle.invited(worker, invite.cursor, request.early)
+            cursor, parts = invite
+            worker.calling, common = None, cluster.fetch(parts["run"])
+            worker.take_over(cursor, common)
+            cluster.oracle.invited(worker, cursor, request.early)
             if not worker.hollow:
                 self._exchange.connect(welcome, fresh=True)
-            live = "directions" in invite.parts
+            live = "directions" in parts
             worker.stretch, worker.hollow = common["stretch"] - live, worker.log is None
             worker.sleep(setup * cluster.rng.choice([0.05, 1.0]) * cluster.rng.random())
             assert self.enter({}) or self._missed, f"{worker.name} is let into a pass that is over"
@@ -338,7 +339,7 @@ class _Pauses(PauseProtocol):
         worker.write(save.token, sections)
 
     def _briefing(self, brief, light):
-        return {"run": [self._cluster.store(self._common(light)).encode()]}
+        return {"run": self._cluster.store(self._common(light))}
 
     def _common(self, light):
         worker = self._worker

@@ -27,6 +27,7 @@ import paceline
 from paceline.coordinator import packing
 from paceline.recovery.checkpoint import sections
 from paceline.recovery.resume import writer
+from paceline.state import tree
 
 BATCHES = 5
 
@@ -373,7 +374,7 @@ def test_a_worker_that_is_only_slow_is_waited_for(tmp_path, where, step, busy):
 
 def large_tensors():
     """A string of bytes in a message ends at 4 GiB. Here that limit is 1,000 bytes."""
-    encode, packing._SLICE = packing.encode, 1000
+    encode, tree.CHUNK = packing.encode, 1000
 
     def checked(message):
         assert all(len(part) <= 2000 for part in getattr(message, "blob", ())[1:])

@@ -1,6 +1,7 @@
 """Workers that join a running job. Each comes in by a pause, or else by `live_join`."""
 
 from collections.abc import Callable
+from functools import partial
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.barrier import require_same
@@ -15,6 +16,8 @@ from paceline.coordinator.pauses import (
     Invite,
     JoinRequest,
     Notice,
+    Slices,
+    send_ahead,
 )
 from paceline.coordinator.routes.base import Route
 from paceline.coordinator.watch import Watch
@@ -34,6 +37,7 @@ class Admission:
         self._watch = watch
         self._out = out
         self._asked: tuple[int, int, int] | None = None  # who has been, for which joiner and life
+        self._ahead: dict[str, m.Blob] = {}  # of its answer
         self._parts: dict[int, dict[str, m.Blob]] = {}
 
     @property
@@ -80,8 +84,10 @@ class Admission:
         for joiner, join_request in self.join_requests.items():
             if joiner in self._parts:
                 self.invited.add(joiner)
-                self._out.send(joiner, invite := Invite(cursor(), self._parts.pop(joiner)))
+                invite = Invite(cursor(), self._parts.pop(joiner))
                 self.patience.invite(joiner, invite)
+                invite.parts = send_ahead(invite.parts, partial(self._out.send, joiner))
+                self._out.send(joiner, invite)
             elif joiner not in self.invited and self._asked is None:
                 self._asked = state_source, joiner, self.hellos[joiner].life
                 self._out.send(state_source, Brief(join_request.frozen, join_request.by_catchup))
@@ -90,16 +96,21 @@ class Admission:
                     self._out.remark(f"{text}: {join_request.trouble}")
         return not (self.join_requests or self._asked)
 
-    def take(self, sender: int, shared: m.Parts) -> None:
-        if self._asked and self._asked[0] == sender:
-            (_, joiner, life), self._asked = self._asked, None
-            if joiner in self.join_requests and self.hellos[joiner].life == life:
-                self._parts[joiner] = shared.parts
+    def take(self, sender: int, shared: m.Parts | Slices) -> None:
+        if not (self._asked and self._asked[0] == sender):
+            return
+        if isinstance(shared, Slices):
+            self._ahead.setdefault(shared.name, []).extend(shared.blob)
+            return
+        parts = {name: self._ahead.pop(name, []) + end for name, end in shared.parts.items()}
+        (_, joiner, life), self._asked = self._asked, None
+        if joiner in self.join_requests and self.hellos[joiner].life == life:
+            self._parts[joiner] = parts
 
     def lose(self, member: int) -> None:
         self.catchup_sources.lose(member)
         if self._asked and self._asked[0] == member:
-            self._asked = None
+            self._asked, self._ahead = None, {}
 
     def turn_away(self, joiner: int, reason: str) -> None:
         self._forget(joiner)

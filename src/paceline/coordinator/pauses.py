@@ -6,8 +6,11 @@ Share, Weights                        if the workers' weights have drifted apart
 Save, and later Saved                 every process, if a checkpoint is due
 Brief, Parts, Invite, Arrive(pass)    for each joiner that has said Hello and JoinRequest
 Resume                                each worker
+
+If the state is large, most of it goes ahead of Parts and of Invite, in Slices.
 """
 
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from msgspec import Struct, field
@@ -18,6 +21,8 @@ PREEMPTED = "it was told to leave, by SIGTERM"
 DEPARTED = "its script has left the run. To end the run for all workers, call run.stop()"
 STUCK = "it has been stuck for"
 OVERDUE = "the others waited, and its script did not reach their loop"
+
+_MESSAGE = 4 << 20  # bytes of state, after which a message is full
 
 
 class Cursor(Struct, frozen=True, kw_only=True):
@@ -113,6 +118,28 @@ class Answer(Message):
 
 class Missed(Message):
     pass
+
+
+class Slices(Message):
+    """More of the beginning of one part of a joiner's state, so that no message holds it whole."""
+
+    name: str
+    blob: Blob
+
+
+def send_ahead(
+    parts: Mapping[str, Iterable[bytes | memoryview]], send: Callable[[Slices], None]
+) -> dict[str, Blob]:
+    """Returns the end of each part, for the message that follows."""
+    ends: dict[str, Blob] = {}
+    for name, slices in parts.items():
+        ends[name], size = [], 0
+        for data in slices:
+            ends[name].append(bytes(data))
+            if (size := size + len(data)) >= _MESSAGE:
+                send(Slices(name, ends[name]))
+                ends[name], size = [], 0
+    return ends
 
 
 class Invite(Message):

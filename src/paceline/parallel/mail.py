@@ -141,7 +141,5 @@ class Mail:
         return True
 
 
-def _tensor(view: memoryview) -> torch.Tensor:
-    if not len(view):
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    return torch.frombuffer(view, dtype=torch.uint8)
+def _tensor(view: memoryview) -> torch.Tensor | list[bytes]:
+    return torch.frombuffer(view, dtype=torch.uint8) if len(view) else []

@@ -1,7 +1,7 @@
 """The script's optimizers and batch schedulers, and how paceline steps them under `run.step`."""
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from paceline.errors import UsageError
 from paceline.optim.lars import LARS
-from paceline.state import devices, tree
+from paceline.state import devices, stored, tree
 from paceline.state.fingerprint import OptimizerAttributes
 from paceline.state.randomness import Streams
 
@@ -221,7 +221,10 @@ class Optimizers:
                 group[key] = value
 
     def load(self, states: Sequence[dict[str, Any]]) -> None:
+        """They keep the tensors that they are given, and read each `Stored` onto its device."""
         for member, state in zip(self.members, states, strict=True):
+            if stored.holds_stored(state):
+                state = _read_state(member, state)
             # A group may hold a function, which does not travel.
             own = [{k: v for k, v in g.items() if k != "params"} for g in member.param_groups]
             groups = [a | b for a, b in zip(own, state["param_groups"], strict=True)]
@@ -229,11 +232,10 @@ class Optimizers:
                 if "capturable" in mine:  # it says where the counts go, and a server's differs
                     group["capturable"] = mine["capturable"]
             member.load_state_dict(state | {"param_groups": groups})
-            for saved, group in zip(groups, member.param_groups, strict=False):
-                for key, parameter in zip(saved["params"], group["params"], strict=False):
-                    if key in state["state"] and parameter in member.state:
-                        loaded = member.state[parameter]
-                        member.state[parameter] = _uncast(loaded, state["state"][key], parameter)
+            for key, parameter in keyed(member, state).items():
+                if key in state["state"] and parameter in member.state:
+                    cast = member.state[parameter]
+                    member.state[parameter] = _uncast(cast, state["state"][key], parameter)
 
     def adapt_to_cpu(self) -> None:
         """Change the settings that a step on the CPU would refuse."""
@@ -258,6 +260,15 @@ class Optimizers:
 def portable(options: Sequence[Mapping[str, Any]]) -> Options:
     """Without the entries that are code, which every process has made for itself."""
     return [{k: v for k, v in values.items() if tree.encodable(v)} for values in options]
+
+
+def keyed(member: Optimizer, state: Mapping[str, Any]) -> dict[Any, Tensor]:
+    """An optimizer's parameters, by their keys in a state that it could load."""
+    return {
+        key: parameter
+        for saved, group in zip(state["param_groups"], member.param_groups, strict=False)
+        for key, parameter in zip(saved["params"], group["params"], strict=False)
+    }
 
 
 def squared_norm(gradient: Tensor) -> float:
@@ -290,6 +301,14 @@ def scale_all_(tensors: Sequence[Tensor], factor: float) -> None:
     else:
         for tensor in tensors:
             tensor.mul_(factor)
+
+
+def _read_state(member: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    if type(member).load_state_dict is Optimizer.load_state_dict:
+        member.state = defaultdict(dict)  # it would be replaced, but only once both took memory
+    places = {key: parameter.device for key, parameter in keyed(member, state).items()}
+    each = {key: stored.loaded(value, places.get(key)) for key, value in state["state"].items()}
+    return stored.loaded(state | {"state": {}}) | {"state": each}
 
 
 def _uncast(loaded: Any, saved: Any, parameter: Tensor) -> Any:

@@ -13,6 +13,7 @@ from paceline.state import tree
 from paceline.state.devices import copy_all, differing
 from paceline.state.frozen import Frozen
 from paceline.state.layout import Block, Layout
+from paceline.state.stored import Stored, copy_into
 
 
 class Replica:
@@ -216,11 +217,11 @@ class Replica:
         """By name, with each frozen parameter's digest in its place."""
         return {**self.named(), **self.frozen.digests()}
 
-    def load(self, values: Mapping[str, Tensor]) -> None:
+    def load(self, values: Mapping[str, Tensor | Stored]) -> None:
         """They may lack frozen parameters."""
         for name, tensor in self.named().items():
             if name in values or name not in self.frozen.parameters:
-                tensor.copy_(values[name])
+                copy_into(tensor, values[name])
 
     def overwrite(self, index: int, value: Tensor) -> None:
         """A parameter, also within a pass."""

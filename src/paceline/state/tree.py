@@ -8,7 +8,7 @@ import hashlib
 import math
 import re
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PosixPath, PurePath
 from typing import Any
 
@@ -18,15 +18,15 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paceline.coordinator import packing
 from paceline.coordinator.messages import Blob
 from paceline.errors import ProtocolError, UsageError
-from paceline.state.layout import bytes_of, flattened, from_bytes
+from paceline.state.layout import bytes_of, flattened
+from paceline.state.stored import CHUNK, Slice, Spool, Stored, read_into
 
 Leaf = Tensor | np.ndarray
 Place = tuple[object, ...]  # the tree's name, then the keys that lead to a node
 Put = Callable[[Leaf, Place], Any]  # takes a leaf, and gives the skeleton a name for it
-Take = Callable[[Any], Any]  # the memory of the leaf of that name: bytes, or a tensor of them
+Take = Callable[[Any], Any]  # the bytes of the leaf of that name: slices, or a tensor to keep
 
 DAMAGE = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -41,14 +41,28 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def encode(tree: object, name: str = "the state") -> Blob:
     """Raises `UsageError`, naming the place, for anything but plain data, arrays and tensors."""
-    slices: list[bytes] = []
+    return list(map(bytes, slices_of(tree, name)))
+
+
+def slices_of(tree: object, name: str = "the state") -> Iterator[bytes | memoryview]:
+    """A blob that is never whole. The tree must not change until the last slice has been used."""
+    leaves: list[Leaf] = []
+    count = 0
 
     def put(leaf: Leaf, place: Place) -> int | list[int]:
-        first, parts = len(slices), packing.sliced(_memory(leaf)) or [b""]
-        slices.extend(parts)
-        return first if len(parts) == 1 else list(range(first, len(slices)))
+        nonlocal count
+        first, count = count, count + (-(-leaf.nbytes // CHUNK) or 1)
+        leaves.append(leaf)
+        return first if count == first + 1 else list(range(first, count))
 
-    return [msgspec.msgpack.encode(skeleton(tree, name, put)), *slices]
+    yield msgspec.msgpack.encode(skeleton(tree, name, put))
+    for memory in map(_memory, leaves):
+        yield from (memory[start : start + CHUNK] for start in range(0, len(memory) or 1, CHUNK))
+
+
+def spooled(tree: object) -> Any:
+    """A copy in a temporary file, with a `Stored` for each dense tensor."""
+    return decode(list(map(Spool().keep, slices_of(tree))), lazy=True)
 
 
 def require_encodable(tree: object, name: str) -> None:
@@ -76,15 +90,19 @@ def digest(tree: object, stored: bool = False) -> str:
     return str(hasher.hexdigest()[:24])
 
 
-def decode(blob: Blob) -> Any:
-    """Tensors come back on the CPU, or on the GPU if they left one and there is one here."""
+def decode(blob: Sequence[Slice], lazy: bool = False) -> Any:
+    """Tensors come back on the CPU, or on the GPU if they left one and there is one here.
+
+    If it is `lazy`, each dense one is a `Stored`, and takes no memory until it is put in place.
+    """
     slices = dict(enumerate(blob[1:]))
 
-    def take(leaf: Any) -> bytes:
-        return b"".join(map(slices.pop, leaf)) if isinstance(leaf, list) else slices.pop(leaf)
+    def take(leaf: Any) -> list[Slice]:
+        return list(map(slices.pop, leaf if isinstance(leaf, list) else [leaf]))
 
     try:
-        return unflatten(msgspec.msgpack.decode(blob[0]), take, torch.cuda.is_initialized())
+        bones = msgspec.msgpack.decode(_joined(blob[:1]))
+        return unflatten(bones, take, torch.cuda.is_initialized(), lazy)
     except torch.cuda.OutOfMemoryError:
         raise
     except (msgspec.DecodeError, *DAMAGE) as error:
@@ -111,7 +129,7 @@ def skeleton(tree: object, name: str, put: Put) -> Any:
         ) from None
 
 
-def unflatten(bones: Any, take: Take, gpu: bool) -> Any:
+def unflatten(bones: Any, take: Take, gpu: bool, lazy: bool = False) -> Any:
     """The tree of a skeleton, in memory of its own. Raises one of `DAMAGE` if that is malformed.
 
     No number in a skeleton sizes an allocation. So if `take` gives each leaf only once, the tree
@@ -119,7 +137,7 @@ def unflatten(bones: Any, take: Take, gpu: bool) -> Any:
     """
 
     def child(node: Any, kind: Any = object) -> Any:
-        if not isinstance(value := unflatten(node, take, gpu), kind):
+        if not isinstance(value := unflatten(node, take, gpu, lazy and kind is not Tensor), kind):
             raise ValueError(f"a {type(value).__name__} is out of place")
         return value
 
@@ -133,18 +151,18 @@ def unflatten(bones: Any, take: Take, gpu: bool) -> Any:
         case ["str", str(text)]:
             return bytes.fromhex(text).decode(errors="surrogatepass")
         case ["bytes", leaf]:
-            return bytes(_buffer(take(leaf)))
+            return bytes(_joined(take(leaf)))
         case ["complex", real, imaginary]:
             return complex(child(real, float), child(imaginary, float))
         case ["range", start, stop, step]:
             return range(child(start, int), child(stop, int), child(step, int))
         case ["tensor", leaf, str(name), list(shape), bool(cuda)] if not name.startswith("q"):
             data = _sized(take(leaf), shape, _DTYPES[name].itemsize)
-            if isinstance(data, Tensor) and len(data):  # it is the tree's to keep
-                tensor = data.view(_DTYPES[name]).view(shape).data
-            else:
-                tensor = from_bytes(_buffer(data), _DTYPES[name], shape)
-            return tensor.cuda() if cuda and gpu else tensor
+            if isinstance(data, Tensor):
+                whole = data.view(_DTYPES[name]).view(shape).data
+                return whole.cuda() if cuda and gpu else whole
+            stored = Stored(_DTYPES[name], torch.Size(shape), data, cuda)
+            return stored if lazy else stored.load(torch.device("cuda" if gpu else "cpu"))
         case ["sparse", indices, values, list(shape)]:
             indices, values = child(indices, Tensor), child(values, Tensor)
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
@@ -160,9 +178,12 @@ def unflatten(bones: Any, take: Take, gpu: bool) -> Any:
                 check_invariants=True,
             )
         case ["array", leaf, str(name), list(shape), bool(scalar)] if _ARRAY_DTYPE.fullmatch(name):
-            data = _sized(_buffer(take(leaf)), shape, np.dtype(name).itemsize)
-            array = np.frombuffer(data, name).reshape(shape).copy()
-            if array.dtype.kind == "U" and (np.frombuffer(data, f"{name[0]}u4") > 0x10FFFF).any():
+            content = _joined(_sized(take(leaf), shape, np.dtype(name).itemsize))
+            array = np.frombuffer(content, name).reshape(shape).copy()
+            if (
+                array.dtype.kind == "U"
+                and (np.frombuffer(content, f"{name[0]}u4") > 0x10FFFF).any()
+            ):
                 raise ValueError("an array of text is not Unicode")
             return array[()] if scalar else array
         case ["deque", items, longest]:
@@ -274,15 +295,20 @@ def flat_bytes(leaf: Leaf) -> Tensor:
     return torch.from_numpy(np.frombuffer(_memory(leaf), np.uint8).copy())
 
 
-def _buffer(data: Any) -> Any:
-    return bytes_of(data) if isinstance(data, Tensor) else data
+def _joined(slices: Sequence[Slice] | Tensor) -> bytearray:
+    if isinstance(slices, Tensor):
+        return bytearray(bytes_of(slices))
+    data = bytearray(sum(map(len, slices)))
+    read_into(slices, memoryview(data))
+    return data
 
 
 def _sized(data: Any, shape: list[Any], itemsize: int) -> Any:
     if len(shape) > 64 or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"{shape!r:.60} is not a shape")
-    if math.prod(shape) * itemsize != len(data):
-        raise ValueError(f"{len(data)} bytes are not {shape} elements of {itemsize}")
+    size = len(data) if isinstance(data, Tensor) else sum(map(len, data))
+    if math.prod(shape) * itemsize != size:
+        raise ValueError(f"{size} bytes are not {shape} elements of {itemsize}")
     return data
 
 

@@ -121,15 +121,15 @@ class SharedParts:
         if "modes" in parts:  # before the model, since a module's `train` may edit its weights
             self.set_modes(tree.decode(parts["modes"]))
         if "model" in parts:
-            context.replica.load(tree.decode(parts["model"]))
+            context.replica.load(tree.decode(parts["model"], lazy=True))
         if "optimizer" in parts:
             context.remote_state.cancel()
-            context.optimizers.load(tree.decode(parts["optimizer"]))
+            context.optimizers.load(tree.decode(parts["optimizer"], lazy=True))
         if "keep" in parts:
-            kept.restore(self.keep, tree.decode(parts["keep"]))
+            kept.restore(self.keep, tree.decode(parts["keep"], lazy=True))
             self._kept = self._digests_of_keep()
         if "earlier keep" in parts:
-            self._inherit(tree.decode(parts["earlier keep"]))
+            self._inherit(tree.decode(parts["earlier keep"], lazy=True))
         if "groups" in parts:
             groups = tree.decode(parts["groups"])
             context.optimizers.set_options(

@@ -109,12 +109,12 @@ class Server(ServerProtocol):
         return tree.encode(copy, "the optimizer's state")
 
     def _inherit(self, number: int, state: m.Blob) -> None:
-        copy = tree.decode(state)
+        copy = tree.decode(state, lazy=True)
         run = copy["settings"] | {"optimizers": None}
         snapshots.load_training_state(self._context, Snapshot(run, None))
         self._hold(number)
         for index, weight in self._shard.weights.items():
-            weight.copy_(copy["weights"][index])
+            copy["weights"][index].copy_to(weight)
         self._shard.restore([copy["shard"]])
         self._seed = copy["seed"]
 
@@ -122,7 +122,7 @@ class Server(ServerProtocol):
         with self._open_checkpoint() as folder:
             snapshot, cursor = Snapshot.read(folder, self._address), cursor_of(folder)
         # The workers refuse another base model, and the first barrier has given this one theirs.
-        snapshot.model = self._context.replica.named() | dict(snapshot.model or {})
+        snapshot.model = {**self._context.replica.named(), **(snapshot.model or {})}
         if cursor.strategy != self._context.strategy.name:
             snapshot.shards = [shard | {"rule": {}} for shard in snapshot.shards]
         elif rule := snapshot.run.get("rule"):  # the workers have made the outer steps so far
@@ -131,7 +131,7 @@ class Server(ServerProtocol):
 
     def _restore(self) -> None:
         snapshot, self._resumed = self._resumed or self._read(), None
-        snapshots.load_training_state(self._context, snapshot)
+        snapshots.load_training_state(self._context, snapshot, self._shard.foreign)
         self._optimizers.adapt_to_cpu()
         self._shard.reload(edited=True)
         if snapshot.shards:

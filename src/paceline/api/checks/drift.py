@@ -16,6 +16,7 @@ from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.errors import UsageError
 from paceline.state import tree
+from paceline.state.stored import Stored
 
 _SAMPLES = 64  # elements of each tensor
 _LEAST_ROUNDING = 1e-5  # of a tensor's size in one step, for types that are more precise
@@ -53,22 +54,22 @@ class DriftCheck:
 
     def adopt(self, blob: Blob) -> None:
         """Take the main worker's weights. Raises `UsageError` if rounding cannot explain them."""
-        context, state = self._context, tree.decode(blob)
+        context, state = self._context, tree.decode(blob, lazy=True)
         if self._agreed:
             self._judge(state["weights"], state["processor"] == self._processor(), *self._agreed)
         for index, value in state["weights"].items():
-            context.replica.overwrite(index, value)
+            context.replica.overwrite(index, value.load())
         if state["optimizers"]:
             context.remote_state.cancel()
             context.optimizers.load(state["optimizers"])
         self.note_agreement()
 
-    def _judge(self, theirs: dict[int, Tensor], alike: bool, since: int, then: Tensor) -> None:
+    def _judge(self, theirs: dict[int, Stored], alike: bool, since: int, then: Tensor) -> None:
         replica, steps = self._context.replica, max(1, self._context.optimizers.steps - since)
         moves = torch.linalg.vector_norm(self._samples() - then, dim=1).tolist()
         for index, value in theirs.items():
             own = replica.live(index)
-            size, apart = _norm(own), _norm((own - value.to(own.device)).nan_to_num_())
+            size, apart = _norm(own), _norm((own - value.load().to(own.device)).nan_to_num_())
             allowed = size * max(torch.finfo(own.dtype).eps, _LEAST_ROUNDING) * math.sqrt(steps)
             if not alike:
                 allowed += _UNLIKE_PROCESSORS * moves[index] * math.sqrt(own.numel() / _SAMPLES)

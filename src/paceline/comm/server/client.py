@@ -390,7 +390,7 @@ class ServerExchange(Exchange):
         self._finish_sending()
         self._attach_late()
         replies = self._lines.ask_shards(self._shards, Share(["optimizer"]))
-        parts = [tree.decode(_as(Parts, reply).parts["optimizer"]) for reply in replies]
+        parts = [tree.decode(_as(Parts, reply).parts["optimizer"], lazy=True) for reply in replies]
         merge_parts(self._context.optimizers, parts)
 
 

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
+from torch import Tensor
+
 from paceline.state.layout import Layout
-from paceline.state.optimizers import Optimizers, portable
+from paceline.state.optimizers import Optimizers, keyed, portable
+from paceline.state.stored import loaded
 
 BUCKET_BYTES = 1 << 20
 
@@ -49,18 +52,21 @@ def optimizer_part(optimizers: Optimizers, own_keys: Set[str]) -> Part:
     return {"optimizers": optimizers.dump(), "group_state": portable(own)}
 
 
-def merge_parts(optimizers: Optimizers, parts: Sequence[Part]) -> None:
+def merge_parts(
+    optimizers: Optimizers, parts: Sequence[Part], unwanted: Set[Tensor] = frozenset()
+) -> None:
     """Give the optimizers the state of all shards, whose tensors they may keep.
 
-    The groups' settings stay as they are.
+    The groups' settings stay as they are. The state of `unwanted` parameters is never read.
     """
-    states = [
-        pieces[0] | {"state": {k: v for piece in pieces for k, v in piece["state"].items()}}
-        for pieces in zip(*[part["optimizers"] for part in parts], strict=True)
-    ]
+    states = []
+    for member, *pieces in zip(optimizers.members, *[p["optimizers"] for p in parts], strict=True):
+        left_out = {key for key, each in keyed(member, pieces[0]).items() if each in unwanted}
+        merged = {k: v for piece in pieces for k, v in piece["state"].items() if k not in left_out}
+        states.append(pieces[0] | {"state": merged})
     groups = [member.param_groups for member in optimizers.members]
     optimizers.load(states)
     for member, own in zip(optimizers.members, groups, strict=True):
         member.param_groups = own  # the script may hold them, or have changed them
-    optimizers.set_options(parts[0]["group_state"])
+    optimizers.set_options(loaded(parts[0]["group_state"]))
     optimizers.own_keys.update(*parts[0]["group_state"])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from paceline.codecs import decoding
@@ -34,6 +35,7 @@ from paceline.net.messages import (
 from paceline.optim.rule import Tensors
 from paceline.state import tree
 from paceline.state.layout import Block, bytes_of
+from paceline.state.stored import loaded
 
 
 @dataclass
@@ -84,10 +86,15 @@ class Shard:
         """The optimizers, or the model if it was `edited`, have been given other contents."""
         self._store.reload(edited)
         self._as_built = self._context.replica.as_built()
-        for index, parameter in enumerate(self._context.replica.parameters):
-            if index not in self._store.owned:
-                for optimizer in self._context.optimizers.members:
-                    optimizer.state.pop(parameter, None)
+        for parameter in self.foreign:
+            for optimizer in self._context.optimizers.members:
+                optimizer.state.pop(parameter, None)
+
+    @property
+    def foreign(self) -> set[Tensor]:
+        """The parameters of the other shards."""
+        parameters = enumerate(self._context.replica.parameters)
+        return {parameter for index, parameter in parameters if index not in self._store.owned}
 
     @property
     def weights(self) -> Tensors:
@@ -109,11 +116,12 @@ class Shard:
         The weights must be in place, and its workers have them too.
         """
         store, optimizers = self._store, self._context.optimizers
-        merge_parts(optimizers, states)
+        merge_parts(optimizers, states, self.foreign)
         optimizers.adapt_to_cpu()
         self.reload(edited=False)
         store.own_keys |= optimizers.own_keys
-        store.rule.restore([state["rule"] for state in states], store.parameters)
+        rules = loaded([state["rule"] for state in states], torch.device("cpu"))
+        store.rule.restore(rules, store.parameters)
         store.version = states[0]["version"]
         for peer in self._peers.values():
             peer.version = store.version

@@ -11,16 +11,17 @@ from msgspec import msgpack
 
 from paceline.comm.communicator import Communicator
 from paceline.coordinator.catchup import Catchup, CatchupRequest
-from paceline.coordinator.messages import Blob, Message
-from paceline.coordinator.pauses import Invite, JoinRequest
+from paceline.coordinator.messages import Message
+from paceline.coordinator.pauses import Cursor, Invite, JoinRequest, Slices
 from paceline.coordinator.watch import heartbeat_period
 from paceline.net.link import Link, reject
 from paceline.net.loop import background
 from paceline.net.mesh import PERMANENT, Mesh
 from paceline.net.secret import Secret
-from paceline.recovery.catchup.replay import Held, Replay, digest
+from paceline.recovery.catchup.arrival import Arrival
+from paceline.recovery.catchup.replay import Held, Replay
 from paceline.recovery.catchup.source import ENDS_BLOB, ENDS_NOTHING, LITTLE, SLICE, SOURCE
-from paceline.state import tree
+from paceline.state.stored import Slice, Spool
 
 T = TypeVar("T")
 
@@ -44,9 +45,10 @@ class CatchupClient:
         self._received = 0  # bytes
         self._knocked = False
         self._invite: Invite | None = None
+        self._arrival = Arrival()
 
-    def catch_up(self, frozen: str) -> tuple[Invite, Held] | JoinRequest:
-        """The invitation and the state that it lacks, or else the request that asks for it all."""
+    def catch_up(self, frozen: str) -> tuple[Cursor, dict[str, Any], Held] | JoinRequest:
+        """The briefing and the state that it lacks, or else the request that asks for it all."""
         self._link.send(CatchupRequest(frozen))
         offer = self._link.expect(Catchup, reject)
         if offer.endpoint is None:
@@ -54,8 +56,8 @@ class CatchupClient:
         try:
             with closing(self._replay), closing(self._call(offer)):
                 invite = self._follow(frozen)
-            held = self._replay.result(frozen)
-            if digest(*held) != tree.decode(invite.parts["digest"]):
+            parts = self._arrival.parts(invite)
+            if not (held := self._replay.result(frozen, parts["digest"])):
                 raise _Trouble(
                     "its replay did not lead to the run's weights and optimizer state, as after an "
                     "edit between epochs"
@@ -65,7 +67,7 @@ class CatchupClient:
             while self._knocked and not self._invite:
                 self._hear(self._link.receive())
             return JoinRequest(frozen, trouble=str(trouble))
-        return invite, held
+        return invite.cursor, parts["run"], held
 
     def _call(self, offer: Catchup) -> Mesh:
         """The mesh is not the one with which this worker will be in the group."""
@@ -87,7 +89,7 @@ class CatchupClient:
     def _follow(self, frozen: str) -> Invite:
         for failure in self._await(self._source.connected()).values():
             raise _Trouble(f"its catch-up source cannot be reached: {failure}")
-        for state in self._blobs():
+        for state in self._blobs(Spool().keep):
             _attempt(self._replay.load, state)
         # It asks to join when it is close, or as close as it will get. The others wait for the
         # rest.
@@ -108,12 +110,12 @@ class CatchupClient:
     def _study(self) -> int:
         """Replay all that the catch-up source has now. Returns how many updates that was."""
         count = 0
-        for record in self._blobs():
+        for record in self._blobs(bytes):
             _attempt(self._replay.apply, record)
             count += 1
         return count
 
-    def _blobs(self) -> Iterator[Blob]:
+    def _blobs(self, keep: Callable[[bytes], Slice]) -> Iterator[list[Slice]]:
         self._report(True)
         told, blob, slices = self._received, [], []
         while buffers := self._await(self._source.recv(SOURCE)):
@@ -124,7 +126,7 @@ class CatchupClient:
             self._received += len(data)
             slices.append(data)
             if ends != ENDS_NOTHING:
-                blob.append(b"".join(slices))
+                blob.append(keep(b"".join(slices)))
                 slices = []
             if ends == ENDS_BLOB:
                 yield blob
@@ -155,12 +157,14 @@ class CatchupClient:
             return message.trouble
         if isinstance(message, Invite):
             self._invite = message
+        elif isinstance(message, Slices):
+            self._arrival.add(message)
         else:
             reject(message)
         return None
 
 
-def _attempt(action: Callable[[Blob], None], blob: Blob) -> None:
+def _attempt(action: Callable[[list[Slice]], None], blob: list[Slice]) -> None:
     """A step runs the script's optimizer and hooks, which may count on a loop that has not run."""
     try:
         action(blob)

@@ -3,7 +3,6 @@
 Nothing here is trusted to have worked: a joiner keeps the result only if its `digest` is the run's.
 """
 
-import copy
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -13,8 +12,9 @@ from paceline.comm.base import TrainContext
 from paceline.comm.server.ownership import merge_parts, optimizer_part
 from paceline.coordinator.messages import Blob
 from paceline.state import tree
+from paceline.state.stored import Slice, Stored
 
-Held = tuple[dict[str, Tensor], list[dict[str, Any]]]
+Held = tuple[dict[str, Stored], list[dict[str, Any]]]
 """The model by name, and the optimizers' states."""
 
 Delivery = dict[str, Any]
@@ -59,8 +59,8 @@ class Replay:
         self._context = context
         self._steps = steps
 
-    def load(self, blob: Blob) -> None:
-        context, state = self._context, tree.decode(blob)
+    def load(self, blob: list[Slice]) -> None:
+        context, state = self._context, tree.decode(blob, lazy=True)
         blob.clear()
         context.replica.load(state["model"])
         context.remote_state.cancel()
@@ -68,9 +68,10 @@ class Replay:
         context.replica.open()
         context.replica.conform()
 
-    def apply(self, blob: Blob) -> None:
+    def apply(self, blob: list[Slice]) -> None:
         context = self._context
         delivery, buffers, settings, stream = tree.decode(blob)
+        blob.clear()
         if stream and context.optimizers.streams:
             context.optimizers.streams.inherit(stream)
         context.optimizers.set_options(settings)
@@ -84,8 +85,8 @@ class Replay:
     def close(self) -> None:
         self._steps.close()
 
-    def result(self, frozen: str) -> Held:
-        """After `close`. In memory of its own, since the script has yet to run up to the pass."""
+    def result(self, frozen: str, expected: str) -> Held | None:
+        """After `close`, if it has that digest. It is a copy, since the script runs on."""
         replica = self._context.replica
-        model = replica.frozen.lacking(replica.named(), frozen)
-        return copy.deepcopy((model, self._context.optimizers.dump()))
+        state = replica.frozen.lacking(replica.named(), frozen), self._context.optimizers.dump()
+        return tree.spooled(state) if digest(*state) == expected else None

@@ -13,27 +13,14 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import files
-from paceline.state.layout import bytes_of
+from paceline.state.stored import LARGEST_HEADER, METADATA, SAFETENSORS_DTYPES, in_safetensors
 from paceline.state.tree import DAMAGE, Leaf, Place, skeleton, unflatten
 
-_LARGEST_HEADER = 100_000_000  # safetensors reads no more
-_METADATA = "__metadata__"
 _LINE = 64
-_DTYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
 
 
 @dataclass(frozen=True)
@@ -54,7 +41,7 @@ def freeze(tree: object, name: str) -> FrozenSection:
 
     def put(leaf: Leaf, place: Place) -> str:
         key = "/".join(map(_word, place[1:])) if len(place) > 1 else "value"
-        while key in leaves or key == _METADATA:
+        while key in leaves or key == METADATA:
             key += f"#{len(leaves)}"
         leaves[key] = leaf
         return key
@@ -63,7 +50,7 @@ def freeze(tree: object, name: str) -> FrozenSection:
     # The format allows no gaps, so only this order aligns every tensor.
     leaves = dict(sorted(leaves.items(), key=lambda item: -_alignment(item[1])))
     header = _header(leaves)
-    if len(text) > files.LARGEST_JSON or len(header) > _LARGEST_HEADER:
+    if len(text) > files.LARGEST_JSON or len(header) > LARGEST_HEADER:
         raise UsageError(
             f"{name} has too many separate values for a checkpoint: {len(text)} bytes of JSON and "
             f"{len(leaves)} tensors. Gather them into a few arrays or tensors."
@@ -86,20 +73,18 @@ def write(frozen: FrozenSection, folder: Path, name: str) -> dict[str, str]:
     return {path.name: files.checksum(data) for path, data in contents.items()}
 
 
-def read(folder: Path, name: str) -> Any:
-    """Raises `Damaged` for what is malformed. It does not verify checksums."""
+def read(folder: Path, name: str, lazy: bool = False) -> Any:
+    """Raises `Damaged` for what is malformed. It does not verify checksums.
+
+    Tensors come on the CPU. If it is `lazy`, each dense one is a `Stored`, and stays in the file.
+    """
     json, tensors = _paths(folder, name)
     text = files.read_json_text(json)
     try:
-        with files.reading(tensors), safe_open(tensors, "pt") as file:
-            unused = set(file.keys())
-
-            def take(key: str) -> memoryview:
-                unused.remove(key)
-                return bytes_of(file.get_tensor(key))
-
-            tree = unflatten(msgspec.json.decode(text), take, gpu=False)
-    except (msgspec.DecodeError, SafetensorError, *DAMAGE) as error:
+        with files.reading(tensors):
+            unused = in_safetensors(tensors)
+        tree = unflatten(msgspec.json.decode(text), lambda key: unused.pop(key).slices, False, lazy)
+    except (msgspec.DecodeError, *DAMAGE) as error:
         raise Damaged(f"{folder / name} is malformed: {error!r:.200}") from None
     if unused:
         raise Damaged(f"{json} has no place for the tensor {min(unused)!r:.200}")
@@ -119,7 +104,7 @@ def _word(key: object) -> str:
 
 
 def _dtype(leaf: Leaf) -> str | None:
-    return _DTYPES.get(str(leaf.dtype).removeprefix("torch."))
+    return SAFETENSORS_DTYPES.get(str(leaf.dtype).removeprefix("torch."))
 
 
 def _alignment(leaf: Leaf) -> int:
@@ -127,7 +112,7 @@ def _alignment(leaf: Leaf) -> int:
 
 
 def _header(leaves: dict[str, Leaf]) -> bytes:
-    entries: dict[str, Any] = {_METADATA: {"format": "pt"}}
+    entries: dict[str, Any] = {METADATA: {"format": "pt"}}
     start = 0
     for key, leaf in leaves.items():
         dtype, shape = _dtype(leaf), list(leaf.shape)

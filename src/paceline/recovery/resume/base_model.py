@@ -6,12 +6,11 @@ A checkpoint has only their digests. It stores any parameter for which there is 
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from paceline.errors import UsageError
-from paceline.state import pretrained
+from paceline.state import pretrained, tree
 from paceline.state.frozen import LARGE, digest_of, is_dense
 from paceline.state.replica import Replica
+from paceline.state.stored import Stored
 
 
 class BaseModel:
@@ -62,13 +61,13 @@ class BaseModel:
         self._known |= state["digests"]
         self._source = state["source"]
 
-    def require(self, record: Mapping[str, Any]) -> dict[str, Tensor]:
+    def require(self, record: Mapping[str, Any]) -> dict[str, Stored]:
         """Raises `UsageError` if the script has built another base model than the checkpoint's.
 
         Returns copies of those of its tensors that an edited script no longer freezes.
         """
         present, named = self._frozen.digests(), self._replica.named()
-        unfrozen = {name: named[name].clone() for name in record["digests"].keys() - present}
+        unfrozen = {name: named[name] for name in record["digests"].keys() - present}
         present = present | {name: digest_of(tensor) for name, tensor in unfrozen.items()}
         if wrong := [name for name, digest in record["digests"].items() if present[name] != digest]:
             seed = f"torch's seed was {record['seed']}, and is {self._seed}"
@@ -80,7 +79,7 @@ class BaseModel:
                 f"{wrong[0]}. {''.join(facts)}A checkpoint does not store them, so resume with "
                 "the weights that the run began with, or choose another --out."
             )
-        return unfrozen
+        return dict(tree.spooled(unfrozen))
 
     def _search(self, digests: dict[str, str]) -> None:
         self._searched = True

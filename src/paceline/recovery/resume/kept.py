@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
 
 from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.state.replica import shares_memory
+from paceline.state.stored import Stored, copy_into, loaded
 
 _SMALL = 1024  # elements
 _LARGE = "<a large tensor>"  # checkpoints store it
@@ -42,11 +44,14 @@ def states_of(keep: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _state_of(kept) for name, kept in keep.items()}
 
 
-def restore(keep: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+def restore(keep: Mapping[str, Any], states: Mapping[str, Any], copies: bool = True) -> None:
+    """If it `copies`, the states can be used again. A tensor that left a GPU returns to one."""
     filled: set[int] = set()
     for name, state in states.items():
-        if hasattr(keep[name], "load_state_dict"):
-            keep[name].load_state_dict(state)
+        if isinstance(keep[name], Module):
+            keep[name].load_state_dict(_read_into(keep[name], state))
+        elif hasattr(keep[name], "load_state_dict"):
+            keep[name].load_state_dict(loaded(state) if copies else state)
         else:
             _fill(keep[name], state, filled)
 
@@ -62,13 +67,13 @@ def outline(state: Any) -> Any:
     return copy.deepcopy(state)
 
 
-def large(state: Any) -> list[Tensor]:
+def large(state: Any) -> list[Tensor | Stored]:
     """The tensors that an `outline` leaves out."""
     if isinstance(state, dict):
         state = list(state.values())
     if type(state) in (list, tuple):
         return [tensor for each in state for tensor in large(each)]
-    return [state] if isinstance(state, Tensor) and state.numel() > _SMALL else []
+    return [state] if isinstance(state, Tensor | Stored) and state.shape.numel() > _SMALL else []
 
 
 def complete(earlier: Any, later: Any) -> Any:
@@ -87,22 +92,51 @@ def complete(earlier: Any, later: Any) -> Any:
     return earlier
 
 
+def _read_into(module: Module, state: Any) -> Any:
+    """Fill the tensors that `load_state_dict` would copy to, so that it needs no second model."""
+    stock = type(module).load_state_dict is Module.load_state_dict
+    if not (stock and isinstance(state, dict)):
+        return loaded(state)
+    own: dict[str, Tensor] = {}
+    for prefix, each in module.named_modules():
+        if each._load_state_dict_pre_hooks or each._state_dict_hooks:  # they may convert tensors
+            return loaded(state)
+        if type(each)._save_to_state_dict is Module._save_to_state_dict:
+            own |= each.named_parameters(prefix, recurse=False)
+            own |= each.named_buffers(prefix, recurse=False)
+    result = copy.copy(state)
+    for key, saved in state.items():
+        if isinstance(saved, Stored) and key in own and _alike(own[key], saved):
+            saved.copy_to(own[key])
+            result[key] = own[key]
+        else:
+            result[key] = loaded(saved)
+    return result
+
+
+def _alike(own: Tensor, saved: Tensor | Stored) -> bool:
+    layout = saved.layout if isinstance(saved, Tensor) else torch.strided
+    dense = own.layout == layout == torch.strided and not is_lazy(own)
+    return dense and (own.shape, own.dtype) == (saved.shape, saved.dtype)
+
+
 def _filled(own: Any, saved: Any, filled: set[int]) -> Any:
     """The script may hold `own` by a name of its own, so it takes the value in place if it can."""
+    if own is saved:
+        return own
     if id(own) in filled or not _can_take(own, saved):
+        saved = loaded(saved)
         tensors = isinstance(own, Tensor) and isinstance(saved, Tensor)
-        return saved.to(own.device) if tensors else saved  # a checkpoint's are on the CPU
+        return saved.to(own.device) if tensors else saved
     _fill(own, saved, filled)
     return own
 
 
 def _can_take(own: Any, saved: Any) -> bool:
     """Not if that would write to other memory too, such as the model's."""
-    if isinstance(own, Tensor) and isinstance(saved, Tensor):
-        dense = own.layout == saved.layout == torch.strided
+    if isinstance(own, Tensor) and isinstance(saved, Tensor | Stored):
         free = not (isinstance(own, Parameter) or own.requires_grad or own.is_inference())
-        alike = (own.shape, own.dtype) == (saved.shape, saved.dtype)
-        return dense and free and alike and not shares_memory(own)
+        return free and _alike(own, saved) and not shares_memory(own)
     if isinstance(own, np.ndarray) and isinstance(saved, np.ndarray):
         alike = (own.shape, own.dtype) == (saved.shape, saved.dtype)
         return alike and own.flags.owndata and own.flags.writeable
@@ -113,11 +147,13 @@ def _can_take(own: Any, saved: Any) -> bool:
 
 def _fill(target: Any, state: Any, filled: set[int]) -> None:
     filled.add(id(target))
-    if isinstance(target, Tensor | np.ndarray):
+    if isinstance(target, Tensor):
+        copy_into(target, state)
+    elif isinstance(target, np.ndarray):
         target[...] = state
     elif isinstance(target, set):
         target.clear()
-        target.update(state)
+        target.update(loaded(state))
     elif isinstance(target, list | deque):
         olds = chain(list(target), repeat(None))
         target.clear()
@@ -126,7 +162,7 @@ def _fill(target: Any, state: Any, filled: set[int]) -> None:
         old = dict(target)
         target.clear()
         for key, value in state.items():
-            target[key] = _filled(old.get(key), value, filled)
+            target[loaded(key)] = _filled(old.get(key), value, filled)
 
 
 def _state_of(kept: Any) -> Any:

@@ -11,6 +11,7 @@ from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import (
     Answer,
     Brief,
+    Cursor,
     Handoff,
     Invite,
     JoinRequest,
@@ -19,12 +20,16 @@ from paceline.coordinator.pauses import (
     Paused,
     Resume,
     Save,
+    Slices,
     StateRequest,
     Weights,
+    send_ahead,
 )
 from paceline.errors import ProtocolError
 from paceline.net.link import Link
+from paceline.recovery.catchup.arrival import Arrival
 from paceline.state import tree
+from paceline.state.stored import loaded
 from paceline.worker.session import Session
 
 # By exchange. Without servers a pause carries the whole state, so a miss is worth another try.
@@ -72,8 +77,9 @@ class PauseProtocol(ABC):
         while exchange.state_requests:
             state_request = exchange.state_requests.pop(0)
             parts = self._briefing(Brief(state_request.frozen), light=True)
-            parts["directions"] = tree.encode(exchange.directions())
-            channel.send(Answer(state_request.number, parts))
+            parts["directions"] = exchange.directions()
+            blobs = {name: tree.encode(part) for name, part in parts.items()}
+            channel.send(Answer(state_request.number, blobs))
 
     def hand_off(self, aging: bool = False) -> None:
         """Leave `keep=` with the coordinator, for the others to have if this worker is lost."""
@@ -89,17 +95,21 @@ class PauseProtocol(ABC):
         """Copy this worker's sections of a checkpoint, and begin to write them."""
 
     @abstractmethod
-    def _briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
+    def _briefing(self, brief: Brief, light: bool) -> dict[str, object]:
         """The state that a joiner needs. If it is `light`, it lacks the weights."""
 
     def _join_request(self, frozen: str) -> JoinRequest:
         return JoinRequest(frozen, self._tries > 0, trouble=self._trouble)
 
-    def _await_invite(self, join_request: JoinRequest) -> Invite:
+    def _await_invite(self, join_request: JoinRequest) -> tuple[Cursor, dict[str, Any]]:
         self._session.channel.send(join_request)
-        invite = self._session.receive(Invite)
-        self._directions = tree.decode(blob) if (blob := invite.parts.get("directions")) else None
-        return invite
+        arrival = Arrival()
+        while isinstance(invite := self._session.receive(Invite, Slices), Slices):
+            arrival.add(invite)
+        assert isinstance(invite, Invite)
+        parts = arrival.parts(invite)
+        self._directions = loaded(parts.get("directions"))
+        return invite.cursor, parts
 
     def _serve(self) -> bool:
         channel, drift = self._session.channel, self._parts.drift
@@ -120,7 +130,9 @@ class PauseProtocol(ABC):
                     self._miss("its epoch ended, or paused, before it was ready")
                     return False
                 case Brief() as brief:
-                    channel.send(m.Parts(self._briefing(brief, light=self._served)))
+                    parts = self._briefing(brief, light=self._served)
+                    slices = {name: tree.slices_of(part) for name, part in parts.items()}
+                    channel.send(m.Parts(send_ahead(slices, channel.send)))
 
     def _miss(self, trouble: str) -> None:
         self._tries -= 1

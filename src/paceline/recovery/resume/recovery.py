@@ -1,9 +1,9 @@
 """A launched worker's part in pauses, and how it takes over a run that has begun without it."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -31,9 +31,10 @@ from paceline.recovery.resume.scores import Scores
 from paceline.recovery.resume.snapshots import Snapshot, Tree
 from paceline.recovery.resume.worker_sections import WorkerSections
 from paceline.recovery.resume.writer import Writer
-from paceline.state import randomness, tree
+from paceline.state import randomness
 from paceline.state.frozen import without
 from paceline.state.reserve import Reserve
+from paceline.state.stored import loaded
 from paceline.worker.data.order import Order, Shufflers, generators_of
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
@@ -155,11 +156,11 @@ class Recovery(PauseProtocol):
         self._worker.steps = self.cursor.steps
         self.shufflers.restore(run["shufflers"], shared=bool(run["order"]))
         if run["codec"] == self._state.codec:
-            exchange.restore_common(run["exchange"])
+            exchange.restore_common(loaded(run["exchange"]))
         own = self._own_state()
-        exchange.restore_own(own.get("exchange", {}))
+        exchange.restore_own(loaded(own.get("exchange", {})))
         if self._worker.local:
-            self._worker.local.restore(self._session.rank, own.get("local_steps", {}))
+            self._worker.local.restore(self._session.rank, loaded(own.get("local_steps", {})))
         self._parts.settle()
         return Order(**run["order"]) if run["order"] else None
 
@@ -243,11 +244,10 @@ class Recovery(PauseProtocol):
             for parameter in frozen:
                 parameter.requires_grad_(False)
             if self.replaying and self._snapshot and (end := self._snapshot.run["pass_end"]):
-                keep, end = self._parts.keep, copy.deepcopy(end)
-                latest = copy.deepcopy(self._snapshot.run["keep"])
-                kept.restore(keep, kept.complete(end["keep"], latest))
+                keep = self._parts.keep
+                kept.restore(keep, kept.complete(end["keep"], self._snapshot.run["keep"]))
                 schedulers.load_loose_states(
-                    self._context.optimizers, keep.values(), end["schedulers"]
+                    self._context.optimizers, keep.values(), loaded(end["schedulers"])
                 )
 
     @property
@@ -299,16 +299,14 @@ class Recovery(PauseProtocol):
         if isinstance(exchange, AllreduceExchange | CodedExchange) and not self._context.outer:
             outcome = exchange.catchup_client().catch_up(join_request.frozen)
             if not isinstance(outcome, JoinRequest):
-                invitation, (model, optimizers) = outcome
-                run = tree.decode(invitation.parts["run"]) | {"optimizers": optimizers}
-                return invitation.cursor, Snapshot(run, model)
+                cursor, run, (model, optimizers) = outcome
+                return cursor, Snapshot(run | {"optimizers": optimizers}, model)
             frozen.digests()  # the replay may have changed some
             join_request = JoinRequest(frozen.summary(), trouble=outcome.trouble)
-        invite = self._await_invite(join_request)
-        parts = {name: tree.decode(blob) for name, blob in invite.parts.items()}
-        return invite.cursor, Snapshot(parts["run"], parts.get("model"))
+        cursor, parts = self._await_invite(join_request)
+        return cursor, Snapshot(parts["run"], parts.get("model"))
 
-    def _briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
+    def _briefing(self, brief: Brief, light: bool) -> dict[str, object]:
         return self._state.briefing(brief, light)
 
     def _save(self, save: Save, at_exit: bool = False) -> None:
@@ -358,7 +356,7 @@ class Recovery(PauseProtocol):
     def _load(self, snapshot: Snapshot) -> None:
         context, run = self._context, snapshot.run
         schedulers.load_loose_states(
-            context.optimizers, self._parts.keep.values(), run["schedulers"]
+            context.optimizers, self._parts.keep.values(), loaded(run["schedulers"])
         )
         kept.restore(self._parts.keep, run["keep"])
         if self._reserve:
@@ -367,10 +365,10 @@ class Recovery(PauseProtocol):
         self._worker.guards.note_settings()
 
     def _preview(self, snapshot: Snapshot) -> Tree:
-        """Load a copy, since the script may change it. Returns how the epoch began."""
-        snapshot = copy.deepcopy(snapshot)
-        opening: Tree = snapshot.run["opening"]
+        """Load it for code that runs again. Returns how the epoch began."""
+        opening: Tree = loaded(snapshot.run["opening"])
         latest = snapshot.run["keep"]
+        snapshot = replace(snapshot)
         snapshot.run["keep"] = kept.complete(opening["keep"], latest)
         if self._state.of_pass["closing"]:  # the last epoch's code would step them once too often
             snapshot.run["schedulers"] = {}
@@ -395,4 +393,4 @@ class Recovery(PauseProtocol):
             self._preview(snapshot)
         else:
             self._context.replica.load(snapshot.model)
-            self._scores.show_best(copy.deepcopy(snapshot.run["keep"]))
+            self._scores.show_best(snapshot.run["keep"])

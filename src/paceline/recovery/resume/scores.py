@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.recovery.resume import kept
+from paceline.state.stored import loaded
 
 _BEST = re.compile(r"best|(?<![a-z])(min|max|top|lowest|highest)(?![a-z])")
 # The script may compute such an entry from its old value, as `max_noise`. These it only compares.
@@ -59,9 +60,8 @@ class Scores:
         """Give the script the best scores of these states of `keep=`, and change nothing else."""
         present = kept.states_of(self._keep)
         merged = {name: _with_best(state, saved[name], (name,)) for name, state in present.items()}
-        kept.restore(
-            self._keep, {n: state for n, state in merged.items() if state is not present[n]}
-        )
+        changed = {name: state for name, state in merged.items() if state is not present[name]}
+        kept.restore(self._keep, changed, copies=False)
 
 
 @lru_cache(1024)
@@ -83,7 +83,7 @@ def _marks(state: Any, path: Path) -> Iterator[tuple[Path, object]]:
 def _with_best(present: Any, saved: Any, path: Path) -> Any:
     """It returns `present` itself if that has no best score."""
     if _is_best(path) and _COMPARED.search(str(path).lower()):
-        return saved
+        return loaded(saved)
     if not (isinstance(present, dict) and isinstance(saved, dict)):
         return present
     merged = {

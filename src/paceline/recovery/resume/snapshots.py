@@ -3,8 +3,9 @@
 The keys are part of the checkpoint format, which docs/run-folder.md describes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,28 @@ from paceline.recovery.checkpoint import sections
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.checkpoint.manifest import open_checkpoint
 from paceline.recovery.resume import schedulers
+from paceline.state.stored import Stored, loaded
 
 Tree = dict[str, Any]
+
+_BULKY = {"optimizers", "keep", "rule", "exchange", "local_steps"}
 
 
 @dataclass
 class Snapshot:
+    """The tensors of the model, the `shards` and the `_BULKY` keys may be `Stored`, so holding it
+    takes no memory. Loading it leaves it as it is, and it can be loaded again."""
+
     run: Tree  # what all workers have in common, but for the model
-    model: Mapping[str, Tensor] | None  # None if it comes from elsewhere. It may lack frozen ones
+    model: Mapping[str, Tensor | Stored] | None  # unless it comes later. It may lack frozen ones
     own: Tree = field(default_factory=dict)  # of the worker that reads it
     shards: list[Tree] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.run, self.own = (
+            {key: value if key in _BULKY else loaded(value) for key, value in each.items()}
+            for each in (self.run, self.own)
+        )
 
     @property
     def optimizer_parts(self) -> list[Tree]:
@@ -42,11 +55,12 @@ class Snapshot:
         checkpoint = open_checkpoint(folder)
         names = checkpoint.sections
         mine = address >= 0 and section_of(address) in names
+        read = partial(sections.read, folder, lazy=True)
         return cls(
-            _migrated(sections.read(folder, "run"), checkpoint.format),
-            sections.read(folder, "model"),
-            sections.read(folder, section_of(address)) if mine else {},
-            [sections.read(folder, name) for name in sorted(names) if name.startswith("server-")],
+            _migrated(read("run"), checkpoint.format),
+            read("model"),
+            read(section_of(address)) if mine else {},
+            [read(name) for name in sorted(names) if name.startswith("server-")],
         )
 
 
@@ -124,20 +138,22 @@ def settings_of(context: TrainContext) -> Tree:
     }
 
 
-def load_training_state(context: TrainContext, snapshot: Snapshot) -> None:
-    """The model, the optimizers and their schedule, in a worker or a server."""
+def load_training_state(
+    context: TrainContext, snapshot: Snapshot, unwanted: Set[Tensor] = frozenset()
+) -> None:
+    """The model, the schedule, and the optimizers' state but for that of `unwanted` parameters."""
     run, optimizers = snapshot.run, context.optimizers
     if snapshot.model is not None:
         context.replica.load(snapshot.model)
     context.remote_state.cancel()
-    schedulers.load_batch_states(optimizers, run["batch_schedulers"])
-    optimizers.set_options(run["groups"])
+    schedulers.load_batch_states(optimizers, loaded(run["batch_schedulers"]))
+    optimizers.set_options(loaded(run["groups"]))
     if parts := snapshot.optimizer_parts:  # last, as a server's step may keep state in the groups
         own_keys = set(optimizers.own_keys)
-        merge_parts(optimizers, parts)
+        merge_parts(optimizers, parts, unwanted)
         optimizers.own_keys = own_keys  # this run may have no servers
     if context.outer:  # the run that is taken over may have had servers
-        states = [each.get("rule", {}) for each in [run, *snapshot.shards]]
+        states = [loaded(each.get("rule", {})) for each in [run, *snapshot.shards]]
         context.outer.restore(states, {i: p.data for i, p in enumerate(context.replica.parameters)})
     for parameter, trainable in zip(context.replica.parameters, run["trainable"], strict=True):
         parameter.requires_grad_(trainable)

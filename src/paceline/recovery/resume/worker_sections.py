@@ -105,7 +105,7 @@ class WorkerSections:
         then["keep"] = kept.complete(then["keep"], kept.states_of(self._parts.keep))
         return present | {"run": present["run"] | then}
 
-    def briefing(self, brief: Brief, light: bool) -> dict[str, m.Blob]:
+    def briefing(self, brief: Brief, light: bool) -> dict[str, object]:
         """A `light` one is small: the joiner gets the weights elsewhere, and no optimizer state."""
         replica = self._context.replica
         lacking = replica.frozen.lacking(replica.named(), brief.frozen)
@@ -113,12 +113,12 @@ class WorkerSections:
         if brief.by_catchup:
             digest = replay.digest(lacking, snapshots.dump_optimizers(self._context))
             run = self._common(with_optimizers=False)
-            return {"run": tree.encode(run), "digest": tree.encode(digest)}
+            return {"run": run, "digest": digest}
         # An outer step's joiner starts its inner optimizer afresh, as it does through servers.
-        parts = {"run": tree.encode(self._common(not (light or self._context.outer)))}
+        parts: dict[str, object] = {"run": self._common(not (light or self._context.outer))}
         # Fixed parameters are on no server and in no shared memory, and others may be left out.
         if not light or lacking.keys() & replica.frozen.parameters:
-            parts["model"] = tree.encode(lacking)
+            parts["model"] = lacking
         return parts
 
     def of_state_source(self) -> dict[str, Any]:

@@ -1,0 +1,109 @@
+"""The peak memory of a resume and of a join. As a script, this is what is launched.
+
+A process's peak is the most that was resident until its sixth piece, less what it had before it
+built the model. No checkpoint is written by then, since that takes a copy of the state.
+"""
+
+import json
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import common
+
+_WIDTH, _LAYERS = 1024, 50  # 200 MiB
+_PIECES = 4
+_CASES = {
+    "`run.step`, one host": {},
+    "`run.step`, two hosts": {"apart": True},
+    "the script steps, one host": {"own_step": True},
+    "the script steps, two hosts": {"own_step": True, "apart": True},
+    "an average of the weights in `keep=`": {"own_step": True, "average": True},
+    "a server, the workers' peak": {"strategy": "sync:via=server"},
+}
+
+
+def peaks(rounds: int) -> None:
+    common.table(
+        "Peak memory of a worker with a 200 MiB model and AdamW, one of two. Live.",
+        ["", "fresh start, MiB", "resume", "join", "the worker that gives the state"],
+        ([title, *_row(case, rounds)] for title, case in _CASES.items()),
+    )
+
+
+def _row(case: dict, rounds: int) -> list[str]:
+    fresh, *others = zip(*[_round(case) for _ in range(rounds)], strict=True)
+    usual = statistics.median(fresh)
+    return [f"{usual:.0f}", *(common.median([x / usual for x in each], ".2f") for each in others)]
+
+
+def _round(case: dict) -> list[float]:
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-n", 2, "--out", f"{folder}/run", "--resume", "--timeout", "60s"]
+        for phase in ("fresh", "again"):
+            order = json.dumps(case | {"phase": phase, "folder": folder})
+            found += common.results_of(common.launch(flags, __name__, order))
+    return [
+        max(peak for label, peak in found if label == name)
+        for name in ("fresh", "resume", "join", "source")
+    ]
+
+
+def _status(field: str) -> float:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) / 1024
+
+
+def _train(order: dict) -> None:
+    """The first launch trains one epoch. The second resumes, and then loses worker 1."""
+    import torch
+    from torch.optim.swa_utils import AveragedModel
+    from torch.utils.data import DataLoader
+
+    import paceline
+    from paceline.worker import placement
+
+    rank, joins = common.launched_address(), placement.current.life
+    if order.get("apart"):
+        os.environ["PACELINE_HOST"] = str(rank)
+    fresh, joined = order["phase"] == "fresh", Path(order["folder"], "joined")
+    torch.optim.AdamW([torch.zeros(1)])  # its imports are not the model's memory
+    before, pieces = _status("VmRSS"), 0
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*[torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)])
+    optimizer = torch.optim.AdamW(model.parameters())
+    keep = {"average": AveragedModel(model)} if order.get("average") else {}
+    loader = DataLoader(torch.randn(8 * _PIECES, _WIDTH), 8)
+    strategy = common.with_every_worker(order.get("strategy"))
+    with paceline.join(model, optimizer, keep=keep, strategy=strategy) as run:
+        for _ in run.epochs(2 if fresh else 1000):
+            for x in run.batches(loader):
+                loss = model(x).pow(2).mean()
+                loss.backward()
+                if order.get("own_step"):
+                    optimizer.step()
+                    optimizer.zero_grad()
+                else:
+                    run.step(loss)
+                if (pieces := pieces + 1) == _PIECES + 2:
+                    label = "fresh" if fresh else "join" if joins else "resume"
+                    common.report([label, _status("VmHWM") - before])
+                    if joins:
+                        joined.touch()
+                    elif rank == 1 and not fresh:
+                        time.sleep(1)  # until worker 0 has reported
+                        os.kill(os.getpid(), signal.SIGKILL)
+                if rank == 0 and pieces == _PIECES + 5 and not fresh:
+                    Path("/proc/self/clear_refs").write_text("5")  # forget the loss's peak
+            if run.is_main and joined.exists():
+                common.report(["source", _status("VmHWM") - before])
+                run.stop()
+
+
+if __name__ == "__main__":
+    _train(json.loads(sys.argv[1]))
