@@ -97,6 +97,8 @@ loader = DataLoader(
     drop_last=True,
     num_workers=args.loaders,
     persistent_workers=args.loaders > 0,
+    # Python 3.14's default would run this script again in each loader process.
+    multiprocessing_context="fork" if args.loaders else None,
     pin_memory=device == "cuda",
 )
 

@@ -47,6 +47,16 @@ def test_nccl_needs_a_gpu_for_each_worker(gpus, nccl, hosts):
     assert (group.nccl, group.hosts) == (nccl, hosts)
 
 
+def test_the_gpus_go_over_to_nccl_when_the_worker_without_one_is_lost():
+    script = in_a_round(workers=3, hosts="aba", gpus=("x", "y", None))
+    script.kill(2)
+    assert script.group.nccl and script.group.reconnect
+    assert [text.partition("through ")[2] for text in script.remarks if "GPUs" in text] == [
+        "host memory and not NCCL: the model of worker 2 is not on one GPU",
+        "NCCL",
+    ]
+
+
 def in_a_window(sizes=(16,) * 20, **script):
     script = Script("sync", **script).join().begin(sizes).form()
     finish_round(script)

@@ -39,3 +39,11 @@ def test_small_tensors_are_packed_and_the_last_layers_go_first():
     firsts = [min(bucket.indices) for bucket in buckets]
     assert firsts == sorted(firsts, reverse=True)
     assert buckets[-1].stop - buckets[-1].start <= 256 * 1024
+
+
+def test_buckets_on_nccl_are_about_as_few_as_those_of_ddp():
+    layout = layout_of([2**18] * 400)
+    size = sum(entry.size for entry in layout.entries)
+    buckets = make_buckets(layout, range(400), nccl=True)
+    assert max(bucket.stop - bucket.start for bucket in buckets) <= 25 << 20
+    assert len(buckets) <= size / (25 << 20) + 6  # the last few are halved

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -80,6 +81,30 @@ def test_cores_are_shared_unless_the_user_has_chosen(monkeypatch):
 def test_only_visible_gpus_are_handed_out(monkeypatch, visible, gpus):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert machine.gpus() == gpus
+
+
+@pytest.mark.parametrize(
+    ("build", "variables", "driver", "variable", "gpus"),
+    [
+        ("+rocm7.1", {"HIP_VISIBLE_DEVICES": "1,3"}, False, "HIP_VISIBLE_DEVICES", ["1", "3"]),
+        ("+rocm7.1", {"CUDA_VISIBLE_DEVICES": "2"}, False, "HIP_VISIBLE_DEVICES", ["2"]),
+        ("+rocm7.1", {}, False, "HIP_VISIBLE_DEVICES", ["0", "1", "2"]),
+        ("+xpu", {}, False, "ZE_AFFINITY_MASK", ["0", "1", "2"]),
+        ("+cu130", {}, True, "CUDA_VISIBLE_DEVICES", ["0", "1", "2"]),
+        ("", {}, False, "CUDA_VISIBLE_DEVICES", []),
+    ],
+)
+def test_torch_is_asked_for_gpus_that_nvidia_smi_cannot_list(
+    monkeypatch, tmp_path, build, variables, driver, variable, gpus
+):
+    (tmp_path / "torch.py").write_text("class accelerator:\n    device_count = lambda: 3\n")
+    monkeypatch.setattr(os, "environ", {"PYTHONPATH": str(tmp_path)} | variables)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(machine.importlib.metadata, "version", lambda name: f"2.13.0{build}")
+    monkeypatch.setattr(machine, "gpu_variable", machine.gpu_variable.__wrapped__)
+    monkeypatch.setattr(machine, "_NVIDIA_DRIVER", tmp_path / ("torch.py" if driver else "none"))
+    assert (machine.gpu_variable(), machine.gpus()) == (variable, gpus)
 
 
 def test_a_resume_drops_a_torn_last_line_and_goes_on_from_the_one_before(tmp_path):

@@ -170,8 +170,8 @@ class GroupExchange(Exchange):
         self._headers = Communicator(mesh, [peers[worker] for worker in workers], generation)
         leaders = leaders if self._rank in leaders else [self._rank]
         self._tensors = Communicator(mesh, [peers[worker] for worker in leaders], generation, 1)
-        also = self._use_nccl(leaders) if self._regroup.nccl and len(leaders) > 1 else None
-        report_formed(self._headers, workers, generation, self._link.send, also)
+        started = self._use_nccl(leaders) if self._regroup.nccl and len(leaders) > 1 else None
+        report_formed(self._headers, workers, generation, self._link.send, started)
 
     def _use_nccl(self, leaders: list[int]) -> Future[None]:
         generation, send = self._regroup.generation, self._link.send
@@ -183,10 +183,16 @@ class GroupExchange(Exchange):
             store = nccl.Rendezvous(lambda key, value: send(Publish(generation, key, value)))
             form = partial(nccl.form_group, store, leaders.index(self._rank), len(leaders), device)
             self._nccl = nccl.Nccl(store, form, self._timeout, device)
-        self._tensors.nccl = self._nccl
-        # NCCL itself waits for ever on a network that has fallen silent.
-        self._tensors.on_failure(lambda why: send(Reduced(generation, 0, why)))
-        return self._nccl.connected
+        group = self._tensors.nccl = self._nccl
+
+        def give_up(why: str) -> None:
+            """NCCL itself waits for ever on a dead peer of its machine or a silent network, and the
+            script's thread may be waiting for the GPU. This runs on the event loop."""
+            group.abort()
+            send(Reduced(generation, 0, why))
+
+        self._tensors.on_failure(give_up)
+        return group.connected
 
     def _route(self, root: int | None) -> None:
         """Have the sums go through the head, if `root` names a worker there."""
@@ -222,22 +228,22 @@ def report_formed(
     workers: Sequence[int],
     generation: int,
     tell: Callable[[Message], None],
-    also: Future[None] | None = None,
+    nccl_started: Future[None] | None = None,
 ) -> None:
-    """Tell the coordinator when every link works and `also` has succeeded, or why not."""
+    """Tell the coordinator when every link works and any NCCL group has started, or why not."""
 
     def linked(connected: Future[dict[int, str]]) -> None:
         if failures := connected.result():
             far = [workers[position] for position in failures]
             tell(Formed(generation, None, next(iter(failures.values())), far))
-        elif also:
-            also.add_done_callback(finished)
+        elif nccl_started:
+            nccl_started.add_done_callback(finished)
         else:
             finished(connected)
 
     def finished(future: Future[Any]) -> None:
         failure = str(error) if (error := future.exception()) else None
-        tell(Formed(generation, network_failure=failure, relayed=communicator.relayed))
+        tell(Formed(generation, relayed=communicator.relayed, nccl_failure=failure))
 
     communicator.connected().add_done_callback(linked)
 

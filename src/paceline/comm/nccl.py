@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from paceline.comm.schedules import SCHEDULES, Step, schedule_for
 from paceline.net.peer_state import LinkFailed
+from paceline.state.devices import on_stream, side_stream
 
 _TAG = 0x5041
 _LAST_WAIT = 2.0  # seconds
@@ -83,7 +84,7 @@ class Nccl:
         self.store = store
         self._device = device
         # For what comes from the host. On the script's stream it would hold up backward.
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = side_stream(device) if device.type == "cuda" else None
         self.connected: Future[None] = Future()
         self._group: Any = None
         self._scratch = torch.empty(0, dtype=torch.uint8)
@@ -118,7 +119,7 @@ class Nccl:
 
     def all_reduce_from_host(self, flat: torch.Tensor, algorithm: str | None) -> None:
         """It blocks, like the next."""
-        with self._on_own_stream():
+        with on_stream(self._stream):
             staged = flat.to(self._device, copy=True)
             self.all_reduce(staged, algorithm).result()
             flat.copy_(staged)
@@ -126,7 +127,7 @@ class Nccl:
     def all_to_all(self, parcels: Sequence[memoryview]) -> list[memoryview]:
         sizes, ones = [len(parcel) for parcel in parcels], [1] * len(parcels)
         data = torch.frombuffer(bytearray().join([*parcels, b"!"]), dtype=torch.uint8)[:-1]
-        with self._on_own_stream():
+        with on_stream(self._stream):
             lengths = self._swap(torch.tensor(sizes, device="cpu"), ones, ones).tolist()
             return [each.numpy().data for each in self._swap(data, sizes, lengths).split(lengths)]
 
@@ -136,9 +137,6 @@ class Nccl:
             work = self._group.alltoall_base(received, data.to(self._device), lengths, sizes)
             work.wait(_FOREVER)
             return received.cpu()
-
-    def _on_own_stream(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def abort(self) -> None:
         """It returns at once, although NCCL may take a while."""
@@ -243,7 +241,7 @@ def form_group(store: Rendezvous, position: int, size: int, device: torch.device
     backends: Any = dist
     options = backends.ProcessGroupNCCL.Options()
     options._timeout = _FOREVER
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+    with on_stream(torch.cuda.Stream(device)):
         with _environment(_NCCL_SETTINGS):
             group = backends.ProcessGroupNCCL(store, position, size, options)
         group.allreduce([torch.zeros(1, device=device)]).wait()  # connects

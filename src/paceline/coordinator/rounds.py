@@ -77,6 +77,7 @@ class Formed(Message):
     network_failure: str | None = None
     unreachable: list[int] = field(default_factory=list)  # workers, to which it could make no link
     relayed: bool = False  # it reaches some peer only through the head
+    nccl_failure: str | None = None  # its links work, and NCCL could not start
 
 
 class PeerHello(Message):

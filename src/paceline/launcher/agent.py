@@ -196,7 +196,7 @@ class _Agent:
         slot = next(free) if is_worker else server_address(process_spec.address)
         if self._gpus:
             gpu = self._gpus[slot % len(self._gpus)]
-            process_spec = replace(process_spec, environment={"CUDA_VISIBLE_DEVICES": gpu})
+            process_spec = replace(process_spec, environment={machine.gpu_variable(): gpu})
         if self._program:
             process_spec = replace(
                 process_spec, job=replace(process_spec.job, program=self._program)

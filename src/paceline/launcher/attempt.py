@@ -314,7 +314,7 @@ class Attempt:
         environment = {}
         if self._gpus and address is not None:
             number = address if address >= 0 else server_address(address)
-            environment["CUDA_VISIBLE_DEVICES"] = self._gpus[number % len(self._gpus)]
+            environment[machine.gpu_variable()] = self._gpus[number % len(self._gpus)]
         process_spec = ProcessSpec(
             address,
             self._job,

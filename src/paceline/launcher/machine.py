@@ -1,18 +1,23 @@
 """What this machine has, and each process's share of it."""
 
 import errno
+import importlib.metadata
 import math
 import os
 import resource
-import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from paceline.errors import UsageError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_CUDA = "CUDA_VISIBLE_DEVICES"
+_VISIBLE = {"rocm": "HIP_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}  # by torch's build
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")  # a container may have it without nvidia-smi
 _ENOUGH_FILES = 65_536  # not the hard limit, since some programs close every possible descriptor
 
 
@@ -33,18 +38,36 @@ def thread_environment(workers: int) -> dict[str, str]:
     return dict.fromkeys(_THREAD_VARIABLES, str(max(1, cores() // max(1, workers))))
 
 
+@cache
+def gpu_variable() -> str:
+    """The one that limits which GPUs this build of torch sees."""
+    build = importlib.metadata.version("torch").partition("+")[2]
+    return next((name for kind, name in _VISIBLE.items() if build.startswith(kind)), _CUDA)
+
+
 def gpus() -> list[str]:
-    """Values for `CUDA_VISIBLE_DEVICES`, one a device, found without starting CUDA."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    """Values for `gpu_variable`, one a device, found without starting a GPU in this process."""
+    variable = gpu_variable()
+    if (visible := os.environ.get(variable)) is not None:
         return [gpu for part in visible.split(",") if (gpu := part.strip()) not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
+    if variable == _CUDA:
+        listing = _output("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader")
+        if listing or not _NVIDIA_DRIVER.exists():
+            return [str(number) for number, _ in enumerate(listing)]
+    elif variable == _VISIBLE["rocm"] and _CUDA in os.environ:  # which ROCm also obeys
+        return list(filter(str.isdigit, os.environ[_CUDA].replace(",", " ").split()))
+    count = _output(sys.executable, "-c", "import torch; print(torch.accelerator.device_count())")
+    return [str(number) for number in range(int(count[-1]) if count else 0)]
+
+
+def _output(*command: str) -> list[str]:
+    """Its words, or none if it fails."""
     try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+        return subprocess.check_output(
+            command, stderr=subprocess.DEVNULL, text=True, timeout=60
+        ).split()
     except (OSError, subprocess.SubprocessError):
         return []
-    return [str(number) for number, _ in enumerate(listing.stdout.split())]
 
 
 @contextmanager

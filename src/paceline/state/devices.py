@@ -4,8 +4,9 @@ On the CPU each of these is the plain loop.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 
 import numpy as np
 import torch
@@ -102,6 +103,22 @@ class PageLocks:
     def release(self) -> None:
         while self._locked:
             torch.cuda.cudart().cudaHostUnregister(self._locked.pop().data_ptr())
+
+
+@cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, since torch deals its 32 out in turn, and a later one could be the script's own."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """For paceline's own threads. The device stays set, since a new thread's is GPU 0, and to go
+    back to that would make a context there."""
+    if stream:
+        torch.cuda.set_device(stream.device)
+    with torch.cuda.stream(stream) if stream else nullcontext():
+        yield
 
 
 def headroom(devices: Iterable[torch.device]) -> float:

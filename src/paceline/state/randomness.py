@@ -19,17 +19,23 @@ def capture() -> Stream:
         "numpy": np.random.get_state(legacy=False),
         "python": random.getstate(),
     }
-    if torch.cuda.is_initialized():
-        stream["cuda"] = torch.cuda.get_rng_state()
-    return stream
+    return stream | {name: each.get_rng_state() for name, each in _gpus_in_use().items()}
 
 
 def restore(stream: Stream) -> None:
     torch.set_rng_state(stream["torch"])
     np.random.set_state(stream["numpy"])
     random.setstate(stream["python"])
-    if "cuda" in stream and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(stream["cuda"])
+    for name, each in _gpus_in_use().items():
+        if name in stream:
+            each.set_rng_state(stream[name])
+
+
+def _gpus_in_use() -> dict[str, Any]:
+    """Torch's module for each kind. ROCm goes by the name of CUDA."""
+    return {
+        name: each for name in ("cuda", "xpu") if (each := getattr(torch, name)).is_initialized()
+    }
 
 
 @contextmanager

@@ -150,6 +150,8 @@ def _move_to_cpu(context: TrainContext) -> None:
         context.replica.move_to_cpu()
         context.optimizers.adapt_to_cpu()
         context.optimizers.load(context.optimizers.dump())  # moves the state to its parameters
+        if torch.cuda.is_initialized():  # the GPU is a worker's
+            torch.cuda.empty_cache()
 
 
 def _serve_with_coordinator(place: Placement, context: TrainContext, hello: m.Hello) -> None:

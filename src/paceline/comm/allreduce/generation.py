@@ -56,7 +56,7 @@ class AllreduceGroup:
         self._flat: FlatOptimizer | None = None
         self._confirmed = False
         self._buckets: tuple[list[int], list[Bucket]] = ([], [])
-        self._make_buckets = lru_cache(8)(partial(make_buckets, self._layout))
+        self._make_buckets = lru_cache(8)(partial(make_buckets, self._layout, nccl=regroup.nccl))
         self._early: int | None = None  # the attempt that waits for this worker's gradients
         self._produced: set[int] = set()
         self._ready = 0  # buckets

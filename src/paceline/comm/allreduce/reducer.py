@@ -10,7 +10,6 @@ peer would hold up backward, and a wait for a dead one would keep the worker fro
 import math
 from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,9 +20,11 @@ from paceline.comm.communicator import Communicator
 from paceline.coordinator.exchange_time import BUCKETS
 from paceline.coordinator.rounds import Reduce
 from paceline.net.peer_state import LinkFailed
+from paceline.state.devices import on_stream, side_stream
 from paceline.state.layout import Entry, Layout, aligned
 
 _SMALLEST, _LARGEST = 256 << 10, 4 << 20  # bytes
+_LARGEST_ON_NCCL = 25 << 20  # as in DDP, since each collective costs the launch of a kernel
 _LARGEST_GAP = 64 << 10  # that is cheaper to send than to leave out
 
 
@@ -36,7 +37,7 @@ class Bucket:
     of_buffers: bool
 
 
-def make_buckets(layout: Layout, indices: Sequence[int]) -> list[Bucket]:
+def make_buckets(layout: Layout, indices: Sequence[int], nccl: bool = False) -> list[Bucket]:
     """In the order in which backward is likely to complete them.
 
     Small tensors are packed together and large ones are cut. Buckets shrink towards the first
@@ -45,7 +46,8 @@ def make_buckets(layout: Layout, indices: Sequence[int]) -> list[Bucket]:
     entries = [entry for entry in layout.in_memory_order(indices) if entry.averaged]
     runs: list[list[Entry]] = []
     remaining = sum(entry.size for entry in entries)
-    limit, largest = 0, min(_LARGEST, remaining // BUCKETS)
+    most = _LARGEST_ON_NCCL if nccl else _LARGEST
+    limit, largest = 0, most if nccl else min(most, remaining // BUCKETS)
     for entry in entries:
         if runs and _joins(runs[-1], entry, limit):
             runs[-1].append(entry)
@@ -54,7 +56,7 @@ def make_buckets(layout: Layout, indices: Sequence[int]) -> list[Bucket]:
             limit = max(_SMALLEST, min(largest, remaining // 2))
         remaining -= entry.size
     runs.sort(key=lambda run: (run[0].group is None, -min(entry.index for entry in run)))
-    return [bucket for run in runs for bucket in _cut(run)]
+    return [bucket for run in runs for bucket in _cut(run, most)]
 
 
 def _joins(run: list[Entry], entry: Entry, limit: int) -> bool:
@@ -67,9 +69,9 @@ def _joins(run: list[Entry], entry: Entry, limit: int) -> bool:
     )
 
 
-def _cut(run: list[Entry]) -> Iterator[Bucket]:
+def _cut(run: list[Entry], most: int) -> Iterator[Bucket]:
     start, stop = run[0].start, run[-1].stop
-    size = aligned(math.ceil((stop - start) / math.ceil((stop - start) / _LARGEST)))
+    size = aligned(math.ceil((stop - start) / math.ceil((stop - start) / most)))
     indices = frozenset(entry.index for entry in run)
     for offset in range(start, stop, size):
         yield Bucket(offset, min(offset + size, stop), run[0].dtype, indices, run[0].group is None)
@@ -86,7 +88,7 @@ class Reducer:
         self._stopped = False
         self._stream: torch.cuda.Stream | None = None
         if host.mine.total.memory.is_cuda:
-            self._stream = torch.cuda.Stream(host.mine.total.memory.device)
+            self._stream = side_stream(host.mine.total.memory.device)
             for block in (host.mine.gradients, host.mine.total):  # it may outlast the group
                 block.memory.record_stream(self._stream)
 
@@ -143,7 +145,7 @@ class Reducer:
             self._stream.synchronize()
 
     def _on_stream(self, attempt: Reduce, buckets: list[Bucket], serial: int) -> None:
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with on_stream(self._stream):
             self.reduce(attempt, buckets, serial)
 
     def _check(self) -> Container[int]:

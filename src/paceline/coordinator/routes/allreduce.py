@@ -44,7 +44,8 @@ class AllreduceRoute(Route):
         super().__init__(team, out)
         self._sites = dict(sites)
         self._unshared: set[str] = set()  # hosts on which memory could not be shared
-        self._nccl = self._own_gpus()
+        self._nccl_failure: str | None = None  # for which the run has given NCCL up
+        self._transport = ""  # as it was last announced
         self._overlap = overlap
         self._coded = coded
         self._in_pass = False
@@ -193,7 +194,7 @@ class AllreduceRoute(Route):
 
     def admit(self, worker: int, site: Site) -> None:
         self._sites[worker] = site
-        self._nccl, self._connected = self._own_gpus(), False
+        self._connected = False
 
     def cut_off(self, sender: int, formed: Formed) -> dict[int, str]:
         """The smaller side goes. A network that has never worked ends the run instead."""
@@ -213,18 +214,31 @@ class AllreduceRoute(Route):
         near = (host[0] for host in self._hosts if self._sites[host[0]].near)
         return next(near, None) if self._relayed else None
 
-    def _own_gpus(self) -> bool:
-        gpus = [site.gpu for site in self._sites.values()]
-        return None not in gpus and len(set(gpus)) == len(gpus)
+    def _choose_nccl(self) -> bool:
+        """If several workers could use it, say whether they do, each time that this changes."""
+        gpus = {worker: self._sites[worker].gpu for worker in self._team.live}
+        named = [gpu for gpu in gpus.values() if gpu]
+        obstacle = None
+        if others := [worker for worker, gpu in gpus.items() if not gpu]:
+            obstacle = f"the model of {names_of(others)} is not on one GPU"
+        elif len(set(named)) < len(named):
+            obstacle = "some workers share a GPU"
+        obstacle = self._nccl_failure or obstacle
+        transport = f"host memory and not NCCL: {obstacle}" if obstacle else "NCCL"
+        if len(named) > 1 and transport != self._transport:
+            self._transport = transport
+            self._out.remark(f"the GPUs sum their gradients through {transport}")
+        return not obstacle
 
     def _regroup(self) -> None:
         if self._in_window:  # its group must first settle where it has ended
             self.broken = True
             return
+        nccl = self._choose_nccl()
         by_host: dict[object, list[int]] = {}
         for worker in self._team.live:
             host = self._sites[worker].host
-            apart = self._nccl or host in self._unshared
+            apart = nccl or host in self._unshared
             by_host.setdefault(worker if apart else host, []).append(worker)
         hosts = list(by_host.values())
         reconnect = not (self._connected and hosts == self._hosts)
@@ -236,7 +250,7 @@ class AllreduceRoute(Route):
         self._unreduced.clear()
         if self._proposal:  # for a joiner
             self._broadcast(self._proposal)
-        self._broadcast(Regroup(self._generation, hosts, self._nccl, reconnect, self.spmd))
+        self._broadcast(Regroup(self._generation, hosts, nccl, reconnect, self.spmd))
 
     def _offered(self, worker: int, offer: Offer) -> None:
         if offer.failure:
@@ -257,12 +271,16 @@ class AllreduceRoute(Route):
     def _formed(self, worker: int, formed: Formed) -> None:
         if formed.network_failure:
             self._network_failed(worker, formed.network_failure)
-        elif formed.sharing_failure:
+        elif formed.sharing_failure or formed.nccl_failure:
             # The first may be a death that is not known yet. The dead make no second offer.
             self._failures += 1
-            if self._failures > 1:
+            if self._failures == 1:
+                self._regroup()
+            elif formed.sharing_failure:
                 self._split_host(worker, formed.sharing_failure)
             else:
+                self._nccl_failure = f"on worker {worker}, {formed.nccl_failure}"
+                self._failures = 0
                 self._regroup()
         else:
             self._unformed.discard(worker)

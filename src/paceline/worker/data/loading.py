@@ -217,7 +217,7 @@ class Prefetcher:
         sampler.wanted = deque([(key, request(key)) for key in missing])
         try:
             if self._results is None:
-                self._results = iter(self._loader)
+                self._results = self._begin()
             while coming[0] not in loaded:
                 number, batch = next(self._results)
                 if number in sampler.asked:
@@ -231,6 +231,12 @@ class Prefetcher:
         if isinstance(batch := loaded.pop(coming[0]), ExceptionWrapper):
             batch.reraise()
         return batch
+
+    def _begin(self) -> Iterator[Any]:
+        """The loader draws a seed on the default device, and its generator is the CPU's."""
+        elsewhere = torch.get_default_device().type != "cpu"
+        with torch.device("cpu") if elsewhere else nullcontext():
+            return iter(self._loader)
 
     def forget(self) -> None:
         """The keys will mean other samples from now on."""

@@ -22,7 +22,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from paceline.coordinator.ledger import requeue
 from paceline.coordinator.messages import Span
 from paceline.errors import UsageError
-from paceline.state import tree
+from paceline.state import randomness, tree
 from paceline.worker.data.reachable import reachable
 
 _MOST_SAMPLES = 4_000_000  # in one pass of several epochs, whose order is all in memory
@@ -204,8 +204,11 @@ def draw(loader: DataLoader[Any], epochs: int) -> tuple[Order, torch.Generator]:
 
     Also returns a generator from which a `DataLoader` seeds its processes as this one would have.
     """
-    seeds = torch.Generator()
-    seeds.set_state((loader.generator or torch.default_generator).get_state())
+    seeds, source = torch.Generator(), loader.generator or torch.default_generator
+    if source.device.type == "cpu":
+        seeds.set_state(source.get_state())
+    else:  # as a loader needs one under `torch.set_default_device`
+        seeds.manual_seed(randomness.derive(source.get_state().tolist()))
     batches: list[list[Any]] = []
     ends: list[int] = []
     samples = 0
