@@ -194,8 +194,8 @@ def lengths(name: str, cell: Cell, seconds: float) -> tuple[int, int]:
 
 
 def run_on(hosts: dict[str, str], order: dict[str, Any]) -> None:
-    """Run one contestant to its end."""
-    name, module = order["name"], ["-m", "benchmarks.latency"]
+    """Run one contestant to its end. The order may name another module that trains."""
+    name, module = order["name"], ["-m", order.get("module", "benchmarks.latency")]
     head = f"{next(iter(hosts.values()))}:7000"
     variables = {"PACELINE_SECRET": secrets.token_hex(), "GLOO_SOCKET_IFNAME": network.INTERFACE}
     processes: list[subprocess.Popen[str]] = []
@@ -208,7 +208,7 @@ def run_on(hosts: dict[str, str], order: dict[str, Any]) -> None:
                 command = ["-m", "paceline", "run", *flags, *module, "train", json.dumps(order)]
             else:
                 command = [*module, "train", json.dumps(order | {"rank": rank})]
-            command = [*module, "become", host, *command]
+            command = ["-m", "benchmarks.latency", "become", host, *command]
             process = common.start(command, variables | {"PACELINE_HOST": host})
             stack.enter_context(process)
             stack.callback(process.kill)

@@ -9,10 +9,10 @@ from itertools import product
 from random import Random
 from statistics import geometric_mean
 
-from benchmarks.reinforce import reinforce
 from paceline.parallel.placement.choose import choose
 from paceline.parallel.placement.costs import Device, LayerCost, ModelProfile, Regime
 from paceline.parallel.placement.prediction import predict
+from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline
 from paceline.sim.cluster.description import NetworkLink
@@ -99,7 +99,7 @@ def main() -> None:
         for seed in range(options.seeds):
             net, regime = Sketch(seed), Regime(micro_batches=micro_batches)
             profile, group = net.profile(shape(net)), devices(seed)
-            start = choose(profile, group, Pipeline(stages=len(group)), regime)
+            start = choose(profile, group, Pipeline(stages=len(group)), regime).placement
             base, row = predict(profile, group, start, regime).seconds, []
             for n, (warm, search) in enumerate(entries):
                 landscape = Landscape(profile, group, regime, start if warm else None)

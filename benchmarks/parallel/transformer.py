@@ -104,21 +104,21 @@ def split(order: Order, parallel: str) -> Order:
     return result
 
 
-def pipelining(order: Order, way: tuple[str, list[int]]) -> Order:
-    """`way` is a schedule's name, and the layers with which the later stages begin."""
-    from torch.distributed.pipelining import PipelineStage
-    from torch.distributed.pipelining.schedules import get_schedule_class
+def pipelined(
+    model: nn.Sequential, name: str, cut: list[int], count: int, loss_fn: Callable[..., Tensor]
+) -> Callable[[Tensor, Tensor], float]:
+    """A step of the schedule of that name, in `count` micro-batches. One process has the loss."""
+    from torch.distributed.pipelining import PipelineStage, schedules
 
-    (name, cut), rank = way, order["rank"]
-    if not dist.is_initialized():
-        store = dist.FileStore(f"{order['folder']}/store", 2)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    model, loader = build(order)
+    rank, size, kind = dist.get_rank(), dist.get_world_size(), schedules.get_schedule_class(name)
     parts = [model[start:stop] for start, stop in pairwise([0, *cut, len(model)])]
-    ranks = [0, 1, 1, 0] if name == "ZBVZeroBubble" else [n % 2 for n in range(len(parts))]
+    ranks = [n % size for n in range(len(parts))]
+    if name == "ZBVZeroBubble":
+        ranks[size:] = reversed(ranks[size:])
     own = [n for n, holder in enumerate(ranks) if holder == rank]
     stages = [PipelineStage(parts[n], n, len(parts), torch.device("cpu")) for n in own]
-    schedule = get_schedule_class(name)(stages if own[1:] else stages[0], 8, loss_fn=loss_fn)
+    single = issubclass(kind, schedules.PipelineScheduleSingle)
+    schedule = kind(stages[0] if single else stages, count, loss_fn=loss_fn)
     optimizer = torch.optim.AdamW([p for n in own for p in parts[n].parameters()])
 
     def step(x: Tensor, y: Tensor) -> float:
@@ -127,9 +127,18 @@ def pipelining(order: Order, way: tuple[str, list[int]]) -> Order:
         schedule.step(*[x] * (rank == 0), **last, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
-        return sum(loss.item() for loss in losses) / 8
+        return sum(loss.item() for loss in losses) / count
 
-    result = _timed(loader, step)
+    return step
+
+
+def pipelining(order: Order, way: tuple[str, list[int]]) -> Order:
+    """`way` is a schedule's name, and the layers with which the later stages begin."""
+    if not dist.is_initialized():
+        store = dist.FileStore(f"{order['folder']}/store", 2)
+        dist.init_process_group("gloo", store=store, rank=order["rank"], world_size=2)
+    model, loader = build(order)
+    result = _timed(loader, pipelined(model, *way, 8, loss_fn))
     dist.all_reduce(loss := torch.tensor(result["loss"]))
     return result | {"loss": loss.item()}
 

@@ -8,11 +8,11 @@ from random import Random
 
 import pytest
 
-from benchmarks.reinforce import reinforce
 from paceline.errors import UsageError
+from paceline.parallel.placement import choose as choosing
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.chain import Chain
-from paceline.parallel.placement.choose import choose, explore
+from paceline.parallel.placement.choose import Problem, explore, require_fit
 from paceline.parallel.placement.costs import (
     Device,
     LayerCost,
@@ -21,6 +21,7 @@ from paceline.parallel.placement.costs import (
     StagePlacement,
 )
 from paceline.parallel.placement.prediction import predict
+from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline, as_split
 from paceline.sim.cluster.description import NetworkLink
@@ -30,6 +31,11 @@ MIB = 2**20
 
 def ideal(**settings):
     return Regime(copying=0, posting=0, **settings)
+
+
+def choose(*problem):
+    require_fit(Problem(*problem), best := choosing.choose(*problem))
+    return best.placement
 
 
 def uniform(count, weights=0, saved=0, size=0, **extra):

@@ -83,7 +83,7 @@ def lend(
                 return head
             stack.callback(head.close)
             agent = _Agent(head, script, gpus, view, copy)
-            processes = Processes(agent, machine.thread_environment(workers), preload=not gpus)
+            processes = Processes(agent, machine.environment(workers), preload=not gpus)
             stack.callback(processes.close)
             try:
                 end = agent.run(processes, leave, hurry)

@@ -93,8 +93,8 @@ class Attempt:
         self._succession = succession_of(job)
         if self._succession:
             stack.callback(files.clear, Path(self._succession.folder))
-        threads = machine.thread_environment(job.workers)
-        self._processes = Processes(self, threads, preload=not (self._gpus or job.engine))
+        variables = machine.environment(job.workers)
+        self._processes = Processes(self, variables, preload=not (self._gpus or job.engine))
         stack.callback(self._processes.close)
         self._remotes = (
             Remotes(job, head_server, salt, self._processes, self) if head_server else None

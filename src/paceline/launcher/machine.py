@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from paceline.errors import UsageError
+from paceline.net.shared import LOCAL_WORKERS
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _CUDA = "CUDA_VISIBLE_DEVICES"
@@ -43,6 +44,11 @@ def gpu_variable() -> str:
     """The one that limits which GPUs this build of torch sees."""
     build = importlib.metadata.version("torch").partition("+")[2]
     return next((name for kind, name in _VISIBLE.items() if build.startswith(kind)), _CUDA)
+
+
+def environment(workers: int) -> dict[str, str]:
+    """For the processes of a machine that runs so many workers."""
+    return thread_environment(workers) | {LOCAL_WORKERS: str(workers)}
 
 
 def gpus() -> list[str]:

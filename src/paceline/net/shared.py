@@ -19,6 +19,10 @@ class SharingError(OSError):
     """Memory cannot be shared here. The message says why, for the user."""
 
 
+LOCAL_WORKERS = "_PACELINE_LOCAL_WORKERS"
+"""The variable in which a launcher tells its processes how many workers it runs on this machine."""
+
+
 def host_identity() -> str:
     """The same in processes that should share memory. `PACELINE_HOST` overrides it."""
     if override := os.environ.get("PACELINE_HOST"):

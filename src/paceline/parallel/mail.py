@@ -74,6 +74,12 @@ class Mail:
                 del self._boxes[key]
         return unpack()
 
+    def all_gather(self, value: object) -> list[Any]:
+        """Every process calls it, and gets the values of all by position."""
+        for member in range(self.size):
+            self.post(member, "all", value)
+        return [self.take(member, "all") for member in range(self.size)]
+
     def drain(self) -> None:
         """Wait until all that has been posted has left."""
         with self._changed:

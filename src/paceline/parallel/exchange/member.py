@@ -141,7 +141,7 @@ class GroupMember:
                 [g for name, g in gradients.items() if share.speaks_for(name)]
             )
             asked = perf_counter()
-            factor *= clip_factor(self._total(mine) * factor**2, limit)
+            factor *= clip_factor(sum(self._mail.all_gather(float(mine))) * factor**2, limit)
             waited = perf_counter() - asked
         scale_all_(list(gradients.values()), factor)
         if seed is not None and not self._leads:
@@ -171,12 +171,6 @@ class GroupMember:
 
     def set_aside(self, reason: str) -> None:
         raise WorkerSetAside(reason)
-
-    def _total(self, mine: float) -> float:
-        members = range(self._mail.size)
-        for member in members:
-            self._mail.post(member, "norm", float(mine))
-        return sum([self._mail.take(member, "norm") for member in members], 0.0)
 
     @contextmanager
     def _computing(self, seed: int) -> Iterator[None]:

@@ -96,9 +96,6 @@ class DreamRunner(PipelineRunner):
             self._put_off = [s for s, due in enumerate(self._due) if len(due) == depth][::-1]
             self._catch_up()
 
-    def _asked(self) -> int:
-        return self._split.micro_batches or 1
-
     def _check(self, inputs: Any) -> None:
         if any(tensor.requires_grad for tensor in tensors_in(inputs)):
             raise UsageError(

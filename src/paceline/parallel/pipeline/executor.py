@@ -22,6 +22,7 @@ from paceline.parallel.pipeline.wiring import (
     entered,
     fill_slots,
     repeatable,
+    rounded,
     unwrap,
     wrap,
 )
@@ -93,8 +94,8 @@ class _Flight:
 class PipelineExecutor:
     """Letters of one label arrive in order, so the batches need no numbers."""
 
-    def __init__(self, station: Station, holders: Holders) -> None:
-        self._station, self._holders = station, holders
+    def __init__(self, station: Station, holders: Holders, bits: int | None) -> None:
+        self._station, self._holders, self._bits = station, holders, bits
         self._flights: dict[tuple[int, MicroBatch], _Flight] = {}
 
     def feed(self, micro: MicroBatch, inputs: Values) -> None:
@@ -232,7 +233,10 @@ class PipelineExecutor:
         name = "the model's input" if stage == DATA else f"what stage {stage} hands on"
         for to, parcel in parcels.items():
             label = kind, stage, to, micro.index
-            self._station.mail.post(self._process(to, micro), label, parcel, name)
+            mail, process = self._station.mail, self._process(to, micro)
+            if self._bits and process != mail.position and DATA not in (stage, to):
+                parcel = rounded(parcel, self._bits, gradients=kind == "gradients")
+            mail.post(process, label, parcel, name)
 
     def _take(self, kind: str, source: int, stage: int, micro: MicroBatch) -> Any:
         label = kind, source, stage, micro.index

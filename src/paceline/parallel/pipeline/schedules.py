@@ -6,6 +6,9 @@ takes its own by time. Sending never waits, so no such order can deadlock.
     1f1b, 3 stages   F0 F1 F2 .. .. B0 F3 B1 .. B2 .. B3
                         F0 F1 .. B0 F2 B1 F3 B2 .. B3
                            F0 B0 F1 B1 F2 B2 F3 B3
+
+That leaves a letter no time to travel. A stage that runs *ahead* by n keeps n more micro-batches in
+flight, as do all before it. So its letter and the answer may take as long as n micro-batches do.
 """
 
 from collections.abc import Collection, Sequence
@@ -33,6 +36,7 @@ def schedule(
     needs: Sequence[Collection[int]],
     micro_batches: int,
     processes: int | None = None,
+    ahead: Sequence[int] = (),
 ) -> list[list[PipelineStep]]:
     """Each process's steps. Within one batch, pipedream has the order of 1f1b.
 
@@ -42,8 +46,9 @@ def schedule(
         needs: for each stage, the earlier ones whose values it reads.
         micro_batches: how many.
         processes: how many, if the last hold nothing.
+        ahead: for each stage, by how many it runs ahead of its readers. The default is 0.
     """
-    ahead, behind = _distances(holders, needs)
+    before, after = _distances(holders, needs, ahead or [0] * len(holders))
     phase = int(kind == "gpipe")  # whose backward passes wait for all forward ones
     period = 2 - phase
     last = len(holders) - 1
@@ -53,8 +58,8 @@ def schedule(
         timed.append(((phase, now, 1, 0), LEAD, PipelineStep("loss", last, m)))
         for s, replicas in enumerate(holders):
             process = holder(replicas, m)
-            timed.append(((0, now - ahead[s], 0, s), process, PipelineStep("forward", s, m)))
-            back = now + period - 1 + behind[s]
+            timed.append(((0, now - before[s], 0, s), process, PipelineStep("forward", s, m)))
+            back = now + period - 1 + after[s]
             timed.append(((phase, back, 2, -s), process, PipelineStep("backward", s, m)))
     steps: list[list[PipelineStep]] = [[] for _ in range(processes or 1 + max(map(max, holders)))]
     for _, process, step in sorted(timed):
@@ -72,16 +77,19 @@ def in_flight(steps: Sequence[PipelineStep], stage: int) -> int:
     return most
 
 
-def _distances(holders: Holders, needs: Sequence[Collection[int]]) -> tuple[list[int], list[int]]:
+def _distances(
+    holders: Holders, needs: Sequence[Collection[int]], ahead: Sequence[int]
+) -> tuple[list[int], list[int]]:
     """How long before a loss each stage starts forward, and how long after it backward.
 
     A stage with r replicas takes r times as long. Neighbours on one process count as one stage.
     """
-    behind = [int(replicas != (LEAD,)) for replicas in holders]
-    ahead = [away * len(replicas) for away, replicas in zip(behind, holders, strict=True)]
+    away = [held != (LEAD,) for held in holders]
+    before = [away[s] * (len(held) + ahead[s]) for s, held in enumerate(holders)]
+    after = [away[s] * (1 + ahead[s]) for s in range(len(holders))]
     for reader in reversed(range(len(holders))):
         for s in needs[reader]:
             hop = holders[s] != holders[reader]
-            ahead[s] = max(ahead[s], ahead[reader] + hop * len(holders[s]))
-            behind[s] = max(behind[s], behind[reader] + hop * len(holders[reader]))
-    return ahead, behind
+            before[s] = max(before[s], before[reader] + hop * (len(holders[s]) + ahead[s]))
+            after[s] = max(after[s], after[reader] + hop * (len(holders[reader]) + ahead[s]))
+    return before, after

@@ -1,4 +1,4 @@
-"""What the processes of a group are like, measured so that noise does not move the cut."""
+"""How fast the processes of a group are, measured so that noise does not move the cut."""
 
 import math
 import os
@@ -8,31 +8,28 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.graph import Graph, Values
-from paceline.parallel.mail import Mail
-from paceline.parallel.placement.costs import Device, ModelProfile, devices_of
+from paceline.parallel.placement.costs import Device, ModelProfile, pooled
 from paceline.parallel.profile import profile
-from paceline.sim.cluster.description import NetworkLink
 
 Times = list[list[float]]  # each layer's forward and backward
 
 _ALIKE = 1.25  # speeds within this factor are taken for equal
 _ALIKE_CORES = 1.6  # the same, on other cores of one machine, which neighbours slow in turn
 _ROUNDS = 3  # of profiling, as long as the speeds are not those expected
-_PROBE = 1 << 20  # bytes
 _NUMBER = 8  # bytes, at most
 
 
-def lead(station: Station, graph: Graph, inputs: Values) -> tuple[ModelProfile, list[Device]]:
+def lead(
+    station: Station, graph: Graph, inputs: Values, stated: Sequence[Device]
+) -> tuple[ModelProfile, list[Device]]:
     """The profile is of the fastest device, whose speed is 1. The others call `follow`."""
     mail = station.mail
-    stated = devices_of(station.machines) or [Device()] * mail.size
     expected = [device.speed / max(each.speed for each in stated) for device in stated]
     theirs, cores = [mail.take(peer, "cores") for peer in mail.peers], _cores(station)
     # Processes that take turns on the same cores differ only by the luck of the moment.
@@ -51,14 +48,7 @@ def lead(station: Station, graph: Graph, inputs: Values) -> tuple[ModelProfile, 
             mail.post(peer, "again", again)
         if not again:
             break
-    free = [_free_memory(station), *(mail.take(peer, "memory") for peer in mail.peers)]
-    links = [device.link for device in stated] if station.machines else _links(mail)
-    for peer in mail.peers:
-        mail.post(peer, "probe", None)
-    devices = [
-        Device(speed, device.memory or (None if math.isinf(room) else int(room)), link)
-        for speed, device, room, link in zip(speeds, stated, _pooled(free, 1.1), links, strict=True)
-    ]
+    devices = [replace(device, speed=speed) for device, speed in zip(stated, speeds, strict=True)]
     fastest = _least([each for each, speed in zip(times, speeds, strict=True) if speed == 1])
     loss, update = (seconds * speeds[LEAD] for seconds in _chores(station))
     scores = [own.value_bytes[value] for value in own.outputs if value not in own.constants]
@@ -72,9 +62,6 @@ def follow(station: Station, graph: Graph, inputs: Values) -> None:
     while again:
         mail.post(LEAD, "times", _times(_profile(station, graph, inputs)))
         again = mail.take(LEAD, "again")
-    mail.post(LEAD, "memory", _free_memory(station))
-    while mail.take(LEAD, "probe") is not None:
-        mail.post(LEAD, "echo", None)
 
 
 def settled_speeds(
@@ -84,8 +71,8 @@ def settled_speeds(
     surprise = [max(took, 1e-9) * speed for took, speed in zip(seconds, expected, strict=True)]
     if max(surprise) <= alike * min(surprise):
         return expected
-    pooled = _pooled([max(took, 1e-9) for took in seconds], alike)
-    return [2 ** (round(8 * math.log2(min(pooled) / took)) / 8) for took in pooled]
+    classes = pooled([max(took, 1e-9) for took in seconds], alike)
+    return [2 ** (round(8 * math.log2(min(classes) / took)) / 8) for took in classes]
 
 
 def smoothed(measured: ModelProfile, times: Times) -> ModelProfile:
@@ -148,44 +135,3 @@ def _times(measured: ModelProfile) -> Times:
 def _least(samples: Sequence[Times]) -> Times:
     """Disturbances only ever add time."""
     return [list(map(min, zip(*layer, strict=True))) for layer in zip(*samples, strict=True)]
-
-
-def _pooled(values: Sequence[float], factor: float) -> list[float]:
-    """Each becomes the least of its class, which spans that factor."""
-    classes, least = {}, min(values)
-    for value in sorted(values):
-        least = classes[value] = least if value <= least * factor else value
-    return [classes[value] for value in values]
-
-
-def _links(mail: Mail) -> list[NetworkLink]:
-    """The lead's own is at least as good as the best that it sees."""
-
-    def trip(peer: int, size: int) -> float:
-        probe, start = torch.zeros(size, dtype=torch.uint8, device="cpu"), time.perf_counter()
-        mail.post(peer, "probe", probe)
-        mail.take(peer, "echo")
-        return time.perf_counter() - start
-
-    short = _pooled([min(trip(peer, 0) for _ in range(5)) for peer in mail.peers], 2)
-    long = _pooled([min(trip(peer, _PROBE) for _ in range(3)) for peer in mail.peers], 2)
-    return [
-        NetworkLink(
-            2.0 ** round(math.log2(_PROBE / max(full - empty, full / 4))), round(empty / 2, 3)
-        )
-        for empty, full in zip([min(short), *short], [min(long), *long], strict=True)
-    ]
-
-
-def _free_memory(station: Station) -> float:
-    """With what the whole model takes now."""
-    device = station.device
-    model = sum(p.nbytes for p in station.model.parameters() if p.device.type == device.type)
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached + model
-    try:
-        found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    except OSError:
-        return math.inf
-    return 1024 * int(found[1]) + model if found else math.inf

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from paceline.parallel.graph import Graph, Layer
+from paceline.parallel.pipeline import rounding
 from paceline.parallel.placement.costs import DATA, LOSS, StagePlacement
 from paceline.parallel.values import nodes_behind, put_together, taken_apart
 
@@ -89,14 +90,26 @@ def unwrap(
     """`attach` gets each tensor whose gradient is awaited, in the order of `wrap`'s edges."""
     form, tensors, notes = parcel
 
-    def restore(tensor: Tensor, note: list[Any]) -> Tensor:
+    def restore(tensor: Tensor | rounding.Rounded, note: list[Any]) -> Tensor:
         awaited, order, stays, _ = note
+        if not isinstance(tensor, Tensor):
+            tensor = rounding.decode(tensor, torch.device("cpu") if stays else device)
         tensor = tensor.to(tensor.device if stays else device, copy=copy)
         if order:
             tensor = tensor.permute([order.index(dim) for dim in range(len(order))])
         return attach(tensor.detach()) if awaited else tensor.detach()
 
     return put_together(form, list(map(restore, tensors, notes)))
+
+
+def rounded(parcel: Parcel, bits: int, gradients: bool) -> Parcel:
+    """Only what is learned is rounded. Masks, positions and the batch's own values stay exact."""
+    form, tensors, notes = parcel
+    tensors = [
+        rounding.encode(tensor, bits, gradients) if awaited or gradients else tensor
+        for tensor, (awaited, *_) in zip(tensors, notes, strict=True)
+    ]
+    return [form, tensors, notes]
 
 
 def counts_in(parcel: Parcel) -> list[Any]:

@@ -23,7 +23,15 @@ from math import ceil, prod
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.parallel.placement.costs import LEAD, Device, ModelProfile, Regime, StagePlacement
+from paceline.parallel.placement.costs import (
+    LEAD,
+    Device,
+    ModelProfile,
+    Regime,
+    StagePlacement,
+    pooled,
+)
+from paceline.sim.cluster.description import NetworkLink
 
 Table = NDArray[np.float64]  # by a stage's first edge and its last
 _Used = tuple[int, ...]
@@ -91,6 +99,7 @@ class Chain:
         replicate: bool = False,
         holders: Sequence[tuple[int, ...]] | None = None,
     ) -> None:
+        devices = _apart(devices, regime.fill)
         self._profile, self._devices, self._regime = profile, devices, regime
         self._widest = min(len(devices), regime.micro_batches) if replicate else 1
         self._holders = holders
@@ -137,6 +146,7 @@ class Chain:
         spans, regime, device = self._spans, self._regime, self._devices[index]
         turns = ceil(regime.micro_batches / replicas)
         traffic = turns * (spans.lead_crossing if index == LEAD else spans.crossing)
+        traffic *= regime.rounding
         compute = turns * (spans.forward * (1 + regime.recompute) + spans.backward)
         compute += 2 * regime.copying * traffic
         compute += regime.micro_batches * self._profile.loss * (index == LEAD)
@@ -236,6 +246,22 @@ class Chain:
                 yield (used[0] + len(held), *used[1:]), held
 
         return moves
+
+
+def _apart(devices: Sequence[Device], fill: float) -> list[Device]:
+    """Each with an equal part of what it shares. Those that differ only by noise become equal."""
+    rooms = [
+        min([device.memory or np.inf, *(pool.size / len(pool.members) for pool in device.pools)])
+        for device in devices
+    ]
+    return [
+        Device(
+            device.speed,
+            None if room == np.inf else ceil(room * fill),
+            NetworkLink(device.link.bandwidth),
+        )
+        for device, room in zip(devices, pooled(rooms, 1.03), strict=True)
+    ]
 
 
 def some_edges(profile: ModelProfile, most: int) -> list[int]:

@@ -45,10 +45,19 @@ class ModelProfile(Struct, frozen=True):
         return sum(sizes.values()), sum(n for name, n in sizes.items() if name not in self.frozen)
 
 
+class MemoryPool(NamedTuple):
+    """Memory that several devices share, as the processes of one machine do."""
+
+    size: int
+    members: tuple[int, ...]
+
+
 class Device(Struct, frozen=True):
     speed: float = 1.0
-    memory: int | None = None
+    memory: int | None = None  # the most that it can have, even if the others need none
     link: NetworkLink = NetworkLink()
+    pools: tuple[MemoryPool, ...] = ()
+    latencies: tuple[float | None, ...] = ()  # to each device, if measured. None on its own machine
 
 
 class Regime(Struct, frozen=True, kw_only=True):
@@ -58,6 +67,9 @@ class Regime(Struct, frozen=True, kw_only=True):
     micro_batches: int = 8
     recompute: bool = False
     state_factor: float = 2.0  # bytes of the optimizer's state, for each byte of a parameter
+    ahead: tuple[int, ...] | None = None  # as in `Pipeline`. None is what the links call for
+    rounding: float = 1.0  # the part of an activation's bytes that travels
+    fill: float = 1.0  # the part of each memory that a placement should stay within, if it can
     copying: float = 0.5e-9  # a processor's time for each byte that it sends or receives
     posting: float = 100e-6  # and for each message
 
@@ -72,6 +84,7 @@ class StagePlacement(Struct, frozen=True):
     """The stages cover the layers in order. A device may hold several."""
 
     stages: tuple[Stage, ...]
+    ahead: tuple[int, ...] = ()  # for each stage, if any is not 0. See `pipeline.schedules`
 
     @classmethod
     def of(cls, edges: Sequence[int], holders: Sequence[tuple[int, ...]] | None = None) -> Self:
@@ -91,6 +104,29 @@ class StagePlacement(Struct, frozen=True):
 
 def lead_last(stages: int) -> list[tuple[int, ...]]:
     return [((stage + 1) % stages,) for stage in range(stages)]
+
+
+def route(devices: Sequence[Device], a: int, b: int) -> tuple[NetworkLink, NetworkLink, float]:
+    """The links by which a letter leaves one device and arrives at another, and its latency."""
+    near, far = devices[a].link, devices[b].link
+    latency = devices[a].latencies[b] if devices[a].latencies else near.latency + far.latency
+    if a == b or latency is None:
+        return NetworkLink(), NetworkLink(), 0.0
+    return near, far, latency
+
+
+def limits_of(devices: Sequence[Device]) -> list[MemoryPool]:
+    """Each device's own memory, and then all that is shared."""
+    own = [MemoryPool(device.memory, (n,)) for n, device in enumerate(devices) if device.memory]
+    return [*own, *dict.fromkeys(pool for device in devices for pool in device.pools)]
+
+
+def pooled(values: Sequence[float], factor: float) -> list[float]:
+    """Each becomes the least of its class, which spans that factor."""
+    classes, least = {}, min(values)
+    for value in sorted(values):
+        least = classes[value] = least if value <= least * factor else value
+    return [classes[value] for value in values]
 
 
 def devices_of(machines: Sequence[Machine]) -> list[Device]:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import pairwise
+from math import ceil
 from typing import NamedTuple
 
 from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, schedule
@@ -21,7 +22,13 @@ from paceline.parallel.placement.costs import (
     ModelProfile,
     Regime,
     StagePlacement,
+    limits_of,
+    route,
 )
+
+_MARGIN = 1.5  # on a letter's time, since TCP is slow to start and steps are uneven
+_STEP = 0.05  # of a memory
+_NEGLIGIBLE = 0.03  # of a micro-batch's time
 
 _Letters = dict[tuple[str, int], list[tuple[str, int, int]]]  # by kind and stage, to which, bytes
 
@@ -32,7 +39,8 @@ class Prediction(NamedTuple):
     stages: list[float]  # how long each keeps its busiest holder computing, in a step
     busy: list[float]  # and each device
     memory: list[int]  # each device's peak
-    excess: float  # the bytes that do not fit, as a fraction of their device's
+    excess: float  # the bytes that do not fit, as a fraction of their memory
+    crowding: float  # the same, for the part of each memory that should be filled at most
 
     @property
     def bubble(self) -> float:
@@ -40,31 +48,48 @@ class Prediction(NamedTuple):
         return max(0.0, 1 - sum(self.busy) / len(self.busy) / self.seconds) if self.seconds else 0.0
 
     @property
-    def rank(self) -> tuple[float, float]:
-        return self.excess, self.seconds
+    def rank(self) -> tuple[float, float, float]:
+        return self.excess, self.crowding, self.seconds
 
 
 def predict(
     profile: ModelProfile, devices: Sequence[Device], placement: StagePlacement, regime: Regime
 ) -> Prediction:
+    """Its placement also says how far each stage runs ahead."""
     play = _Play(profile, devices, placement, regime)
+    ahead = play.ahead()
+    placement = StagePlacement(placement.stages, ahead if any(ahead) else ())
     if regime.schedule == "pipedream":
         batches = 4 * -(-len(placement.stages) // regime.micro_batches) + 4
         steps = play.steps(batches * regime.micro_batches)
         ends = play.run(steps)
         seconds = (ends[batches * 3 // 4] - ends[batches // 4]) / (batches // 2)
     else:
-        batches, steps = 1, play.steps(regime.micro_batches)
+        batches, steps = 1, play.steps(regime.micro_batches, ahead)
         play.run(steps)
         seconds = play.finish()
-    memory = [play.peak(device, own) for device, own in enumerate(steps)]
-    excess = sum(max(0, n / d.memory - 1) for n, d in zip(memory, devices, strict=True) if d.memory)
+    memory = play.peaks(steps)
+    # In steps, so that a slightly emptier memory is not bought with a much slower cut.
+    crowding = ceil(_overflow(memory, devices, regime.fill) / _STEP) * _STEP
     stages = [
         max(play.spent[s, device] for device in held) / batches
         for s, held in enumerate(placement.holders)
     ]
     busy = [time / batches for time in play.busy]
-    return Prediction(placement, max(seconds, *busy), stages, busy, memory, excess)
+    return Prediction(
+        placement,
+        max(seconds, *busy),
+        stages,
+        busy,
+        memory,
+        _overflow(memory, devices, 1.0),
+        crowding,
+    )
+
+
+def _overflow(memory: list[int], devices: Sequence[Device], fill: float) -> float:
+    parts = (sum(memory[n] for n in pool.members) / pool.size for pool in limits_of(devices))
+    return sum(max(0.0, part - fill) for part in parts)
 
 
 class _Play:
@@ -102,11 +127,12 @@ class _Play:
         for (source, reader), values in sorted(flows.items()):
             sizes = [profile.value_bytes.get(value, 0) for value in values]
             kind = "loss" if reader == LOSS else "forward"
-            self._letters["forward", source].append((kind, reader, sum(sizes)))
+            learned = sum(profile.value_bytes.get(v, 0) for v in {*values} - profile.constants)
+            back = learned if source == DATA else ceil(learned * self._regime.rounding)
+            self._letters["forward", source].append((kind, reader, sum(sizes) - learned + back))
             self._edges[reader] += sum(sizes)
             given.update((source, value) for value in values)
             if source != DATA:
-                back = sum(profile.value_bytes.get(v, 0) for v in {*values} - profile.constants)
                 kind = "loss" if reader == LOSS else "backward"
                 self._letters[kind, reader].append(("backward", source, back))
                 if reader != LOSS:
@@ -114,12 +140,46 @@ class _Play:
         for source, value in given:
             self._edges[source] += profile.value_bytes.get(value, 0)
 
-    def steps(self, micro_batches: int) -> list[list[PipelineStep]]:
+    def ahead(self) -> tuple[int, ...]:
+        """What covers the links, or as large a part of that as the memory allows."""
+        regime, stages = self._regime, len(self._layers)
+        if regime.ahead is not None:
+            return regime.ahead * (stages // len(regime.ahead))
+        if regime.schedule != "1f1b" or not any(wanted := self._wanted()):
+            return ()
+
+        def crowding(ahead: Sequence[int]) -> float:
+            memory = self.peaks(self.steps(regime.micro_batches, ahead))
+            return _overflow(memory, self._devices, regime.fill)
+
+        least = crowding(())
+        while crowding(wanted) > least:
+            wanted[wanted.index(max(wanted))] -= 1 + max(wanted) // 8
+        return tuple(wanted)
+
+    def _wanted(self) -> list[int]:
+        """For each stage, the micro-batches that pass while its letter and the answer travel."""
+        devices, holders = self._devices, self._holders
+        trips, turns = [0.0] * len(self._layers), [0.0] * len(devices)
+        period = 0.0  # between two micro-batches, at the slowest device or link
+        for s in range(len(trips)):
+            for a in holders[s]:
+                turns[a] += (self._forward[s] + self._backward[s]) / len(holders[s])
+                for _, reader, size in self._letters.get(("forward", s), ()):
+                    for near, far, latency in (route(devices, a, b) for b in holders[reader]):
+                        period = max(period, seconds := max(near.seconds(size), far.seconds(size)))
+                        trips[s] = max(trips[s], 2 * (latency + seconds))
+        period = max(period, *(turn / d.speed for turn, d in zip(turns, devices, strict=True)))
+        passing = [trip / period if period else 0.0 for trip in trips]
+        most = self._regime.micro_batches - 1
+        return [min(ceil(_MARGIN * n), most) if n > _NEGLIGIBLE else 0 for n in passing]
+
+    def steps(self, micro_batches: int, ahead: Sequence[int] = ()) -> list[list[PipelineStep]]:
         holders = [self._holders[s] for s in range(len(self._layers))]
         kind, count = self._regime.schedule, len(self._devices)
         if self._dreams:
             return _ticks([held[0] for held in holders], micro_batches, count)
-        steps = schedule(kind, holders, self._needs, micro_batches, count)
+        steps = schedule(kind, holders, self._needs, micro_batches, count, ahead)
         return [[s._replace(stage=LOSS) if s.kind == "loss" else s for s in own] for own in steps]
 
     def run(self, steps: list[list[PipelineStep]]) -> list[float]:
@@ -147,10 +207,10 @@ class _Play:
                     continue
                 handling = regime.posting + regime.copying * size
                 work(device, handling)
-                near, far = devices[device].link, devices[peer].link
+                near, far, latency = route(devices, device, peer)
                 leaving[device] = max(leaving[device], free[device]) + near.seconds(size)
                 arriving[peer] = max(arriving[peer], free[device]) + far.seconds(size)
-                arrival = max(leaving[device], arriving[peer]) + near.latency + far.latency
+                arrival = max(leaving[device], arriving[peer]) + latency
                 inbox[later, other, m].append((arrival, handling))
 
         def begin(device: int) -> None:
@@ -224,7 +284,10 @@ class _Play:
         self.busy = [a + b for a, b in zip(self.busy, updating, strict=True)]
         return max(free) + max(updating)  # no device steps before the update is committed
 
-    def peak(self, device: int, steps: list[PipelineStep]) -> int:
+    def peaks(self, steps: list[list[PipelineStep]]) -> list[int]:
+        return [self._peak(device, own) for device, own in enumerate(steps)]
+
+    def _peak(self, device: int, steps: list[PipelineStep]) -> int:
         own = [s for s in range(len(self._layers)) if device in self._holders[s]]
         weights, trained = self._profile.weights(x for s in own for x in self._layers[s])
         state = weights + trained * (1 + self._regime.state_factor)

@@ -49,7 +49,7 @@ class Landscape:
             unused = self.devices - len(set(assignment))
             if not unused and (not self.best or found.rank < self.best.rank):
                 self.best = found
-            faults = unused + (found.excess > 0) + found.excess
+            faults = unused + (found.excess > 0) + found.excess + found.crowding
             self._known[assignment] = max(found.seconds, 1e-12) * (1 + faults)
         return self._known[assignment]
 

@@ -14,7 +14,8 @@ from paceline.errors import UsageError
 from paceline.parallel.placement.costs import StagePlacement, lead_last
 from paceline.parallel.splits import Pipeline
 
-CHOSEN = ("auto", "even")
+SEARCHED = ("auto", "learned")
+CHOSEN = (*SEARCHED, "even")
 WHOLE = "none"  # one stage
 
 
@@ -61,7 +62,9 @@ def spell(split: Pipeline, placement: StagePlacement, names: Sequence[str]) -> P
     """The spec that `read` turns into this placement."""
     cut = "/".join(_word(edge, names) for edge in placement.edges[1:-1]) or WHOLE
     on = "/".join("+".join(map(str, held)) for held in placement.holders)
-    return replace(split, cut=cut, on=None if placement.holders == lead_last(split.stages) else on)
+    usual = placement.holders == lead_last(split.stages)
+    ahead = "/".join(map(str, placement.ahead)) or (None if split.ahead is None else 0)
+    return replace(split, cut=cut, on=None if usual else on, ahead=ahead)
 
 
 def _find(word: str, names: Sequence[str]) -> int | None:

@@ -14,10 +14,10 @@ from paceline.api.splitting import require_splittable, state_factor
 from paceline.errors import UsageError
 from paceline.launcher.machine import thread_environment
 from paceline.parallel.graph import Splitter
-from paceline.parallel.pipeline.runner import micro_batches
+from paceline.parallel.pipeline.runner import counts_to_try, micro_batches, regime_of
 from paceline.parallel.pipeline.survey import smoothed
 from paceline.parallel.placement import spelling
-from paceline.parallel.placement.choose import explore, regime_of, require_fit
+from paceline.parallel.placement.choose import Problem, best_of, explore, require_fit
 from paceline.parallel.placement.costs import (
     LEAD,
     Device,
@@ -89,14 +89,22 @@ def plan_split(
 
 def _plan_pipeline(split: Pipeline, setting: SplitSetting) -> tuple[Pipeline, list[str]]:
     """The spec that fixes the placement, and the lines that describe it."""
-    dreams, devices = split.schedule == "pipedream", setting.devices
-    asked = split.micro_batches or (1 if dreams else 4 * split.stages)
-    spans = micro_batches(setting.call.size, asked)
-    splitter = Splitter(setting.call.model)
-    costs = _profile(setting, splitter, samples := spans[0][1])
-    regime = regime_of(split, setting.state_factor, len(spans))
-    best = explore(costs, devices, split, regime)
-    require_fit(costs, devices, split, regime, best)
+    call, devices, splitter = setting.call, setting.devices, Splitter(setting.call.model)
+
+    def timed(count: int) -> Problem:
+        costs = _profile(setting, splitter, micro_batches(call.size, count)[0][1])
+        return Problem(
+            costs, devices, split, regime_of(split, call.model, setting.state_factor, count)
+        )
+
+    counts = counts_to_try(split, call.model, call.size)
+    problem, best = best_of(map(timed, counts), explore)
+    require_fit(problem, best)
+    costs, regime = problem.profile, problem.regime
+    spans = micro_batches(call.size, regime.micro_batches)
+    samples = spans[0][1]
+    if len(spans) != counts[0]:
+        split = replace(split, micro_batches=len(spans))
     names = costs.names
     stages = [
         [
@@ -118,8 +126,9 @@ def _plan_pipeline(split: Pipeline, setting: SplitSetting) -> tuple[Pipeline, li
 
     steps = [row("this plan", best)]
     if split.cut != "even" and len(names) >= split.stages:
-        even = replace(split, cut="even", on=None)
-        steps.append(row("the even cut", explore(costs, devices, even, regime)))
+        even = replace(split, cut="even", on=None, ahead=None)
+        usual = structs.replace(regime, ahead=None)
+        steps.append(row("the even cut", explore(costs, devices, even, usual)))
     # One device needs no micro-batches, and is faster without them.
     uncut = _profile(setting, splitter, setting.call.size) if len(spans) > 1 else costs
     plain = Regime(micro_batches=1, state_factor=setting.state_factor)

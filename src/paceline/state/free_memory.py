@@ -1,0 +1,68 @@
+"""How much more memory a process can get, under each limit that applies to it."""
+
+import os
+import re
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+OWN = "own"  # the limit that no other process shares
+
+_CAPS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
+# By the controller that /proc/self/cgroup names, which is none in the second version of cgroups:
+# the folder, the files of the limit and of the usage, and the prefix of the totals in memory.stat.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current", ""),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def free_memory(device: torch.device, root: Path = Path("/")) -> dict[str, int]:
+    """Bytes by limit. Processes that report the same name share those bytes, except for `OWN`.
+
+    A limit that cannot be read is left out. `root` is where /proc and /sys are.
+    """
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        name = str(torch.cuda.get_device_properties(device).uuid)
+        return {name: free + cached, OWN: allowed - torch.cuda.memory_allocated(device)}
+    limits = {}
+    with suppress(OSError, LookupError):
+        machine = (root / "proc/sys/kernel/random/boot_id").read_text().strip()
+        limits[machine] = available = _numbers(root / "proc/meminfo")["MemAvailable"] * 1024
+        limits |= {f"{machine} {name}": n for name, n in _cgroups(root) if n < available}
+    with suppress(OSError, LookupError):
+        used = _numbers(root / "proc/self/status")
+        caps = {field: resource.getrlimit(kind)[0] for kind, field in _CAPS.items()}
+        if rooms := [cap - 1024 * used[field] for field, cap in caps.items() if cap >= 0]:
+            limits[OWN] = min(rooms)
+    return limits
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The inode and the free bytes of the process's cgroup, and of each above it, if it has a cap.
+
+    Cached files count as free, since the kernel drops them before it ends a process.
+    """
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUPS:
+            continue
+        mount, limit, usage, prefix = _CGROUPS[controller]
+        # A container may have its own cgroup at the top, so that the lower folders are missing.
+        for level in (own := Path(path.lstrip("/")), *own.parents):
+            folder = root / "sys/fs/cgroup" / mount / level
+            with suppress(OSError, ValueError):
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                kinds = _numbers(folder / "memory.stat")
+                room += sum(kinds.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+                yield os.stat(folder).st_ino, room
+
+
+def _numbers(file: Path) -> dict[str, int]:
+    return {key: int(n) for key, n in re.findall(r"^(\w+):?\s+(\d+)", file.read_text(), re.M)}
