@@ -127,7 +127,7 @@ def shortage(problem: Problem, best: Prediction) -> str:
     if largest > max(device.memory or np.inf for device in devices):
         remedy = f"No process can hold {name}, so try parallel='tensor', which splits dense layers"
     elif state > in_all:
-        more = "machines" if any(device.pools for device in devices) else "stages"
+        more = "machines" if in_all < sum(device.memory or 0 for device in devices) else "stages"
         remedy = f"Try more {more}, or an optimizer with less state, or train fewer weights"
     else:
         remedy = f"Try {_remedies(*problem)}"
@@ -183,7 +183,9 @@ def _remedies(
         untried = other != (split, regime) and len(profile.layers) >= len(devices)
         if untried and not choose(profile, devices, *other).excess:
             return f"{words}, with which it fits"
-    return "more stages, more micro_batches or a smaller batch"
+    if any(layer.activations for layer in profile.layers):
+        return "more stages, more micro_batches or a smaller batch"
+    return "more stages, or an optimizer with less state"
 
 
 def _searched(

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import pairwise
-from math import ceil
+from math import ceil, hypot
 from typing import NamedTuple
 
 from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, schedule
@@ -88,8 +88,9 @@ def predict(
 
 
 def _overflow(memory: list[int], devices: Sequence[Device], fill: float) -> float:
+    """A norm, so that it is least where what does not fit is spread evenly."""
     parts = (sum(memory[n] for n in pool.members) / pool.size for pool in limits_of(devices))
-    return sum(max(0.0, part - fill) for part in parts)
+    return hypot(*(max(0.0, part - fill) for part in parts))
 
 
 class _Play:
