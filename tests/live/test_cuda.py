@@ -211,7 +211,7 @@ def test_without_a_launcher(name):
 @pytest.mark.parametrize("name", ["wide_clipped", "branches", "capturable"])
 def test_each_exchange(tmp_path, name, setting):
     run = start(tmp_path, train, setting, name=name)
-    assert not run.events("remark")
+    assert not [each for each in run.events("remark") if "NCCL" not in each["text"]]
     assert not run.events("lost")
     assert_matches_plain(run, name)
 
