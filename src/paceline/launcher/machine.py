@@ -12,24 +12,28 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from paceline.cgroups import cgroups_of
 from paceline.errors import UsageError
 from paceline.net.shared import LOCAL_WORKERS
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}  # by version
 _CUDA = "CUDA_VISIBLE_DEVICES"
 _VISIBLE = {"rocm": "HIP_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}  # by torch's build
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")  # a container may have it without nvidia-smi
 _ENOUGH_FILES = 65_536  # not the hard limit, since some programs close every possible descriptor
 
 
-def cores() -> int:
-    """Those that this process may use, within its container's quota."""
+def cores(root: Path = Path("/")) -> int:
+    """Those that this process may use, within any quota. `root` is where /proc and /sys are."""
     count = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(count, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return count
+    with suppress(OSError):
+        for version, folder in cgroups_of("cpu", root):
+            with suppress(OSError, ValueError):
+                text = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version])
+                quota, period = map(int, text.split())
+                count = min(count, math.ceil(quota / period)) if quota > 0 else count
+    return count
 
 
 def thread_environment(workers: int) -> dict[str, str]:

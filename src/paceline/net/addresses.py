@@ -4,8 +4,6 @@ import errno
 import ipaddress
 import os
 import socket
-import struct
-from fcntl import ioctl
 from pathlib import Path
 
 from paceline.errors import UsageError
@@ -13,8 +11,6 @@ from paceline.errors import UsageError
 Endpoint = tuple[str, int]
 """A host and a port. In a run with a head, a peer's host is `ADDRESS/MACHINE/NAME`."""
 
-_SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
-_RUNNING = 0x40
 _UNUSABLE = 0x48  # an IPv6 address that is tentative, or a duplicate
 
 
@@ -124,15 +120,15 @@ def _outward(ipv6: bool) -> str:
 
 
 def _host_on(interface: str, ipv6: bool) -> str | None:
-    request = struct.pack("40s", os.fsencode(interface))
-    try:
-        with socket.socket(type=socket.SOCK_DGRAM) as sock:
-            if not struct.unpack_from("H", ioctl(sock, _SIOCGIFFLAGS, request), 16)[0] & _RUNNING:
-                return None
-            if not ipv6:
-                return socket.inet_ntoa(ioctl(sock, _SIOCGIFADDR, request)[20:24])
-    except OSError:
+    import psutil  # here, so that the command starts sooner
+
+    state = psutil.net_if_stats().get(interface)
+    if not (state and state.isup):
         return None
+    if not ipv6:
+        addresses = psutil.net_if_addrs().get(interface, ())
+        return next((each.address for each in addresses if each.family == socket.AF_INET), None)
+    # Only this table says whether an address can be used yet.
     for digits, _, _, _, flags, name in _table("if_inet6"):
         address = ipaddress.IPv6Address(int(digits, 16))
         if name == interface and not address.is_link_local and not int(flags, 16) & _UNUSABLE:

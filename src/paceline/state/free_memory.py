@@ -9,14 +9,16 @@ from pathlib import Path
 
 import torch
 
+from paceline.cgroups import cgroups_of
+
 OWN = "own"  # the limit that no other process shares
 
 _CAPS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
-# By the controller that /proc/self/cgroup names, which is none in the second version of cgroups:
-# the folder, the files of the limit and of the usage, and the prefix of the totals in memory.stat.
+# By the version of cgroups: the files of the limit and of the usage, and the prefix of the totals
+# in memory.stat.
 _CGROUPS = {
-    "": ("", "memory.max", "memory.current", ""),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
 }
 
 
@@ -49,19 +51,13 @@ def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
 
     Cached files count as free, since the kernel drops them before it ends a process.
     """
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller not in _CGROUPS:
-            continue
-        mount, limit, usage, prefix = _CGROUPS[controller]
-        # A container may have its own cgroup at the top, so that the lower folders are missing.
-        for level in (own := Path(path.lstrip("/")), *own.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
-            with suppress(OSError, ValueError):
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                kinds = _numbers(folder / "memory.stat")
-                room += sum(kinds.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-                yield os.stat(folder).st_ino, room
+    for version, folder in cgroups_of("memory", root):
+        limit, usage, prefix = _CGROUPS[version]
+        with suppress(OSError, ValueError):
+            room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+            kinds = _numbers(folder / "memory.stat")
+            room += sum(kinds.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+            yield os.stat(folder).st_ino, room
 
 
 def _numbers(file: Path) -> dict[str, int]:

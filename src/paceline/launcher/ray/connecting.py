@@ -6,9 +6,9 @@ import os
 import re
 import socket
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 
 from paceline.errors import UsageError
@@ -75,11 +75,11 @@ def _request_to_join(address: str) -> None:
 
 def _heads_of_local_nodes() -> list[str]:
     heads = set()
-    for name in Path("/proc").glob("[0-9]*/comm"):
-        with suppress(OSError):
-            if name.read_bytes() == b"raylet\n":
-                command = os.fsdecode(name.with_name("cmdline").read_bytes())
-                heads.update(re.findall(r"--gcs-address=([^\s\0]+)", command))
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == "raylet":
+            heads.update(
+                re.findall(r"--gcs-address=(\S+)", " ".join(process.info["cmdline"] or ()))
+            )
     return sorted(heads)
 
 
