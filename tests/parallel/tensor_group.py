@@ -35,11 +35,11 @@ from paceline.api.splitting import runner_for
 from paceline.errors import UsageError
 from paceline.net.mesh import Mesh
 from paceline.net.secret import new_secret
-from paceline.parallel.absent import release
 from paceline.parallel.base import Station
 from paceline.parallel.mail import Mail
 from paceline.parallel.splits import as_split
 from paceline.parallel.task import PieceTask
+from paceline.state.absent import release
 
 SIZE = 3
 ROWS, IMAGES = (6, 5), (7, 3, 6, 6)

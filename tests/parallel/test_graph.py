@@ -14,10 +14,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from paceline.errors import UsageError
-from paceline.parallel import absent
 from paceline.parallel.graph import Splitter
 from paceline.parallel.values import tensors_in
-from paceline.state import randomness, tree
+from paceline.state import absent, randomness, tree
 
 
 def cut_everywhere(graph, args, kwargs):

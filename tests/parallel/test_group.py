@@ -13,9 +13,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import paceline
-from paceline.parallel.absent import is_absent
 from paceline.parallel.exchange.share import ParameterShare
 from paceline.parallel.task import arguments
+from paceline.state.absent import is_absent
 from paceline.state.optimizers import Optimizers
 from paceline.state.replica import Replica
 

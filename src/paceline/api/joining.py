@@ -34,6 +34,7 @@ from paceline.net.messages import Announce, Leading
 from paceline.net.secret import HEAD
 from paceline.net.shared import host_identity, host_name
 from paceline.optim.rules import rule_for
+from paceline.parallel.exchange.borrowing import Lender
 from paceline.parallel.exchange.gradients import GroupGradients
 from paceline.parallel.splits import Split, as_split
 from paceline.recovery.resume.kept import require_keepable
@@ -46,9 +47,11 @@ from paceline.state.frozen import LARGE
 from paceline.state.gradients import Gradients
 from paceline.state.layout import keep_freed_memory
 from paceline.state.optimizers import Optimizers
+from paceline.state.origin import Origin
 from paceline.state.remote_state import RemoteOptimizerState
 from paceline.state.replica import Replica
 from paceline.state.saving import require_savable
+from paceline.state.weight_files import Paths
 from paceline.strategies import Sync, as_strategy
 from paceline.strategies.background import Background
 from paceline.strategies.base import Strategy
@@ -73,6 +76,7 @@ def join(
     strategy: str | Strategy | None = None,
     compress: str | Codec | None = None,
     parallel: str | Split | None = None,
+    weights: Paths | None = None,
     batch_scheduler: Any = None,
     keep: Mapping[str, Any] | None = None,
     clip_norm: float | None = None,
@@ -87,7 +91,8 @@ def join(
     then raises `SystemExit(0)`.
 
     Args:
-        model: the plain model, on its device, or a list of them.
+        model: the plain model, on its device, or a list of them. One that was built on the meta
+            device gets its values here, or under `parallel=` each process gets only its share.
         optimizer: one, or a list.
         strategy: a spec such as "smooth-switch:step=500", or an object such as `Async()`. The
             default is "sync". The launcher's `--strategy` wins over it.
@@ -96,6 +101,8 @@ def join(
         parallel: how to split the model among a group of processes: "pipeline:stages=2", say, or
             `Pipeline(stages=2)`. The loop must then use `run.backward`. The launcher's `--parallel`
             wins over it. It has no effect without a launcher.
+        weights: for a model on the meta device, a safetensors file, a Hugging Face folder, or a
+            list of those. Without it, the modules' own methods initialise them.
         batch_scheduler: one, or a list, stepped for every committed loader batch.
         keep: dicts, or objects with `state_dict()`, that every worker takes from the main one
             between epochs, so that a successor can carry on.
@@ -119,6 +126,7 @@ def join(
     scaler = scaler if scaler and scaler.is_enabled() else None
     optimizers = Optimizers(optimizer, batch_scheduler)
     replica = Replica(model, optimizers.groups)
+    origin = Origin.of(model, weights)
     place = place or placement.seek()
 
     own = as_strategy("sync" if strategy is None else strategy)
@@ -131,6 +139,11 @@ def join(
     if place and own_codec and codec != own_codec:
         remarks.append(f"--compress {place.compress} takes the place of the script's {own_codec}")
     split = _split_of(parallel, place, remarks)
+    if origin:
+        remarks += origin.remarks
+        origin.install(optimizers, whole=not split)
+        if split:
+            replica.defer(Lender(origin, model))
     chosen = chosen._resolved(_learning_rate(optimizers))
     obstacle = capabilities.obstacle_to_background(replica, optimizers, split, micro_batch)
     chosen = capabilities.choose_strategy(chosen, obstacle, place, remarks)
@@ -309,9 +322,8 @@ def _launched(
         raise SystemExit(0)
     link, welcome = _connect(place, hello, group.release if split else None)
     exchange = group.exchange(link) if split else _exchange(place, context, settings, link)
-    parts = SharedParts(
-        context, keep, DriftCheck(context) if settings.exchange == "allreduce" else None
-    )
+    compares = settings.exchange == "allreduce" and not context.replica.lender  # whole models
+    parts = SharedParts(context, keep, DriftCheck(context) if compares else None)
     session = Session(link, place.address, parts, lambda: place.launcher.send(Leading()))
     process.is_main = lambda: session.is_main
     process.finished = lambda: session.finished
@@ -428,6 +440,8 @@ def _traits(context: TrainContext, settings: m.Settings, keep: Mapping[str, Any]
         )
     for name, parameter in context.replica.fixed.items():
         traits[f"the model's {name}"] = f"{parameter.dtype} {list(parameter.shape)} (not stepped)"
+    if lender := context.replica.lender:
+        traits["weights"] = lender.origin.trait()
     return traits
 
 

@@ -24,6 +24,7 @@ from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.splits import Hybrid, Pipeline, Split, TensorSplit
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.strategies import Sync
+from paceline.worker import endings
 from paceline.worker.grouping import gather
 from paceline.worker.pacing import Pacer
 from paceline.worker.placement import Placement
@@ -110,6 +111,8 @@ class SplitGroup:
         self._lead = lead = Lead(self._ties, link, self.place.address)
         lead.member = self._member(lead.tell)
         place = self.place
+        if self._context.replica.lender:
+            endings.after_script(lead.close)
         return SplitExchange(self._context, link, place.address, place.secret, place.timeout, lead)
 
     def heed_followers(self, give_notice: Callable[[], None]) -> None:

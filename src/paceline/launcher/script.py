@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from paceline import integrations
 from paceline.launcher.job import Job
-from paceline.worker.endings import ending_the_run
+from paceline.worker.endings import end, ending_the_run
 
 
 class FunctionScript(NamedTuple):
@@ -34,7 +34,8 @@ def run_script(job: Job) -> None:
     if stand_in:
         with ending_the_run():
             result = stand_in.function()
-        stand_in.deliver(result)
+            end()
+            stand_in.deliver(result)  # while a split model's processes can still give its weights
         return
     sys.argv = [job.program, *job.arguments]
     with ending_the_run():

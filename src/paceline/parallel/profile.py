@@ -13,6 +13,7 @@ from paceline.parallel.placement.costs import LayerCost, ModelProfile
 from paceline.parallel.undoing import undone, unwritten
 from paceline.parallel.values import leaves_behind, mapped, tensors_in
 from paceline.state import randomness
+from paceline.state.absent import is_absent, made_up
 
 _FEWEST, _MOST = 2, 5  # timed passes, after a cold one
 _ENOUGH = 0.05  # seconds of them, for one layer
@@ -28,7 +29,6 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> ModelProf
     """
     model = graph.model
     parameters = dict(model.named_parameters())
-    state = {_memory(tensor) for tensor in (*model.parameters(), *model.buffers())}
     device = next(model.parameters(), torch.empty(0)).device
     last_use = {number: layer for layer in graph.layers for number in layer.inputs}
     live: dict[int, Any] = {}
@@ -58,7 +58,7 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> ModelProf
         copies = _copies(inputs)
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             results = layer(*copies)
-        known = set(state)
+        known = {_memory(t) for t in (*model.parameters(), *model.buffers()) if not is_absent(t)}
         for number, value in zip(layer.inputs + layer.outputs, copies + results, strict=True):
             memories = set(map(_memory, tensors_in(value)))
             if number in counted:
@@ -133,7 +133,10 @@ def _memory(tensor: Tensor) -> int:
 
 @contextmanager
 def _untouched(model: nn.Module, layer: Layer) -> Iterator[SetAside]:
-    """Puts back its weights, buffers and `.grad`, and the `.grad` of any others set aside."""
+    """Puts back its weights, buffers and `.grad`, and the `.grad` of any others set aside.
+
+    Meanwhile its absent weights have made-up values.
+    """
     gradients: dict[Tensor, Tensor | None] = {}
 
     def set_aside(tensors: Iterable[Tensor]) -> None:
@@ -142,10 +145,10 @@ def _untouched(model: nn.Module, layer: Layer) -> Iterator[SetAside]:
             tensor.grad = None
 
     weights = [model.get_parameter(name) for name in layer.parameters]
-    set_aside(weights)
-    try:
-        with unwritten([*weights, *map(model.get_buffer, layer.buffers)]):
+    with unwritten([*weights, *map(model.get_buffer, layer.buffers)]), made_up(weights, dense=True):
+        set_aside(weights)
+        try:
             yield set_aside
-    finally:
-        for tensor, gradient in gradients.items():
-            tensor.grad = gradient
+        finally:
+            for tensor, gradient in gradients.items():
+                tensor.grad = gradient

@@ -20,6 +20,8 @@ from paceline.parallel.values import leaves_behind, mapped
 def arguments(model: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A dict is spread over keywords if it has the name of forward's first argument."""
     model = getattr(model, "_orig_mod", model)  # torch.compile hides the names
+    if isinstance(x, Mapping) and hasattr(type(model), "get_base_model"):  # and so does PEFT
+        model = model.get_base_model()  # type: ignore[operator]
     if isinstance(x, Mapping) and next(iter(inspect.signature(model.forward).parameters), "") in x:
         return (), dict(x)
     return (x,), {}

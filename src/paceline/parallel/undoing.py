@@ -23,6 +23,7 @@ from paceline.parallel.objects import (
     set_fields,
     set_generator_state,
 )
+from paceline.state.absent import is_absent
 from paceline.state.reserve import written_tensors
 
 _STANDARD = ("builtins", "collections")
@@ -145,7 +146,7 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 def _comparable(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_meta
+    return tensor.layout == torch.strided and not (tensor.is_meta or is_absent(tensor))
 
 
 def _rewrite(tensor: Tensor, old: Tensor) -> None:

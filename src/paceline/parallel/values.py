@@ -152,7 +152,13 @@ def nest_tensors(nest: Any) -> list[Tensor]:
     return found
 
 
-def forgetting() -> saved_tensors_hooks:
+_RECOMPUTED = (
+    "pipeline:recompute keeps nothing from forward, but a layer calls backward within it, or hands "
+    "on a tensor inside some object. Use tuples and dicts, or leave recompute out."
+)
+
+
+def forgetting(refusal: str = _RECOMPUTED) -> saved_tensors_hooks:
     """Around a forward pass whose graph can be read but not run. It keeps only single numbers."""
 
     def pack(tensor: Tensor) -> Tensor | torch.Size:
@@ -160,11 +166,7 @@ def forgetting() -> saved_tensors_hooks:
 
     def unpack(saved: Tensor | torch.Size) -> Tensor:
         if torch._C._current_graph_task_id() >= 0:
-            raise UsageError(
-                "pipeline:recompute keeps nothing from forward, but a layer calls backward within "
-                "it, or hands on a tensor inside some object. Use tuples and dicts, or leave "
-                "recompute out."
-            )
+            raise UsageError(refusal)
         return saved if isinstance(saved, Tensor) else torch.ones((), device="cpu").expand(saved)
 
     return saved_tensors_hooks(pack, unpack)

@@ -1,6 +1,6 @@
 """A model's frozen parameters, named by their digests, so that whoever has one is not sent it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TypeVar
 
 import torch
@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor
 
 from paceline.state import tree
+from paceline.state.absent import lender_of
 
 T = TypeVar("T")
 
@@ -34,7 +35,12 @@ class Frozen:
 
     def digests(self) -> dict[str, str]:
         """It reads every tensor, and takes one from its GPU only if it has changed."""
-        self.latest = {name: self._digest(name, p.data) for name, p in self.parameters.items()}
+        lent = [name for name, each in self.parameters.items() if lender_of(each)]
+        lender = lender_of(self.parameters[lent[0]]) if lent else None
+        theirs = lender.digests(lent) if lender else {}
+        self.latest = {
+            n: theirs.get(n) or self._digest(n, p.data) for n, p in self.parameters.items()
+        }
         self.first = self.first or self.latest
         self.changed.update(n for n, digest in self.latest.items() if digest != self.first[n])
         return self.latest
@@ -64,7 +70,7 @@ class Frozen:
         return self.latest[name] if same else digest_of(tensor)
 
 
-def without(tensors: Mapping[str, T], names: Mapping[str, object] | set[str]) -> dict[str, T]:
+def without(tensors: Mapping[str, T], names: Container[str]) -> dict[str, T]:
     return {name: tensor for name, tensor in tensors.items() if name not in names}
 
 

@@ -2,6 +2,7 @@
 `from_pretrained` needs. It imports neither, since a script that has such a model has done so."""
 
 import copy
+import re
 import sys
 import tempfile
 from collections import defaultdict
@@ -15,6 +16,10 @@ from torch import Tensor, nn
 
 from paceline.state.frozen import digest_of
 
+_WRAPPED = re.compile(  # what torch.compile and PEFT add to names, and leave out of files
+    r"_orig_mod\.|\.(base_layer|original_module|modules_to_save\.\w+|default)(?=\.|$)"
+)
+
 
 def transformers_in(model: nn.Module) -> list[Any]:
     return _outermost(model, "transformers.modeling_utils", "PreTrainedModel")
@@ -26,6 +31,33 @@ def adapted_in(model: nn.Module) -> Any:
         each for each in transformers_in(model) if getattr(each, "_hf_peft_config_loaded", False)
     ]
     return found[0] if len(found) == 1 else None
+
+
+def adapter_modules(model: nn.Module) -> set[nn.Module]:
+    """Those that PEFT has added to layers, and the layers that hold them."""
+    layers = [each for each in model.modules() if hasattr(each, "base_layer")]
+    names = (
+        (layer, name) for layer in layers for name in getattr(layer, "adapter_layer_names", ())
+    )
+    added = [getattr(layer, name) for layer, name in names]
+    return {*layers, *(each for part in added for each in part.modules())}
+
+
+def keys_in_files(model: nn.Module) -> dict[int, list[str]]:
+    """By the id of each parameter and buffer, the keys that a file may have for it, best first.
+
+    Those are its own names, and then its names within each model of transformers or PEFT, without
+    what wrappers have added and with or without the prefix of the model's trunk.
+    """
+    keys: dict[int, list[str]] = defaultdict(list)
+    adapted = _outermost(model, "peft.peft_model", "PeftModel")
+    for root in (model, *adapted, *transformers_in(model)):
+        trunk = f"{getattr(root, 'base_model_prefix', '')}."
+        named = root.named_parameters(remove_duplicate=False)
+        for name, tensor in (*named, *root.named_buffers(remove_duplicate=False)):
+            plain = _WRAPPED.sub("", name)
+            keys[id(tensor)] += name, plain, plain.removeprefix(trunk), trunk + plain
+    return keys
 
 
 def find_in_files(

@@ -10,10 +10,14 @@ from torch import Tensor, nn
 
 from paceline.errors import UsageError
 from paceline.state import tree
+from paceline.state.absent import Lending, is_absent
 from paceline.state.devices import copy_all, differing
-from paceline.state.frozen import Frozen
+from paceline.state.frozen import Frozen, without
 from paceline.state.layout import Block, Layout
-from paceline.state.stored import Stored, copy_into
+from paceline.state.stored import copy_into
+
+_NOTHING = torch.empty(0, device="cpu")
+_SEED = "<the initializers' seed>"
 
 
 class Replica:
@@ -61,7 +65,13 @@ class Replica:
         self.committed: list[Tensor] = []
         self.present = dict.fromkeys(range(len(self.parameters)))  # whose memory is here
         self.mirrored: set[int] = set()
+        self.lender: Lending | None = None  # if the model is whole in no process
         self._home: Block | None = None
+
+    def defer(self, lender: Lending) -> None:
+        """The model is split and is never gathered, so its absent parameters must be borrowed."""
+        self.lender = lender
+        self.present = {i: None for i in self.present if not is_absent(self.parameters[i])}
 
     @property
     def housed(self) -> bool:
@@ -74,14 +84,14 @@ class Replica:
     def live(self, index: int) -> Tensor:
         """The tensor as the model has it now. A module may have rebound a buffer."""
         if index < len(self.parameters):
-            return self.parameters[index].data
+            return _data(self.parameters[index])
         module, key = self._places[index - len(self.parameters)]
         tensor: Tensor = getattr(module, key)
         return tensor.data
 
     def named(self) -> dict[str, Tensor]:
         named = {entry.name: self.live(entry.index) for entry in self.layout.entries}
-        return named | {name: parameter.data for name, parameter in self.fixed.items()}
+        return named | {name: _data(parameter) for name, parameter in self.fixed.items()}
 
     def dormant(self) -> set[int]:
         """The optimizer's parameters that were frozen at `join`, and are so now."""
@@ -109,24 +119,26 @@ class Replica:
 
     def open(self) -> None:
         """A pass begins, from the tensors as they are."""
-        self.committed = [parameter.data for parameter in self.parameters]
+        self.committed = [_NOTHING if is_absent(each) else each.data for each in self.parameters]
         self.committed += [self.live(index).clone() for index in self.buffers]
 
     def forget(self, index: int) -> None:
         """Another process holds that parameter."""
         self.present.pop(index, None)
         if self.committed:
-            self.committed[index] = torch.empty(0, device="cpu")
+            self.committed[index] = _NOTHING
 
     def recall(self, index: int) -> None:
         self.present[index] = None
-        self.committed[index] = self.parameters[index].data
+        if self.committed:
+            self.committed[index] = self.parameters[index].data
 
     def conform(self) -> None:
         """Make sure that every tensor still fits the layout."""
         for entry in self.layout.entries:
             self.require_fit(entry.index)
-            self._point(entry.index, entry.conform(self.committed[entry.index]))
+            if entry.index in self.present or entry.index in self.buffers:
+                self._point(entry.index, entry.conform(self.committed[entry.index]))
 
     def require_fit(self, index: int) -> None:
         entry, live = self.layout.entries[index], self.live(index)
@@ -214,12 +226,35 @@ class Replica:
         return tree.digest(self.outline())
 
     def outline(self) -> dict[str, Tensor | str]:
-        """By name, with each frozen parameter's digest in its place."""
-        return {**self.named(), **self.frozen.digests()}
+        """By name, with a digest for each frozen parameter, and a mark for each absent one."""
+        outline: dict[str, Tensor | str] = {**self.named()}
+        if lender := self.lender:
+            edits, mark = lender.edits(), str(lender.origin.seed)
+            outline |= {n: edits.get(n, mark) for n, each in outline.items() if is_absent(each)}
+        return outline | self.frozen.digests()
 
-    def load(self, values: Mapping[str, Tensor | Stored]) -> None:
-        """They may lack frozen parameters."""
-        for name, tensor in self.named().items():
+    def for_barrier(self, held: Container[str]) -> dict[str, Any]:
+        """What other workers must `load` to have this model, if they have those frozen tensors."""
+        if not self.lender:
+            return without(self.named(), held)
+        edits = self.lender.edits()
+        named = {n: each for n, each in self.named().items() if n in edits or not is_absent(each)}
+        return without(named, held) | {_SEED: self.lender.origin.seed}
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        """They may lack frozen parameters, and absent ones."""
+        named = self.named()
+        if lender := self.lender:
+            absent = {name for name, tensor in named.items() if is_absent(tensor)}
+            for name in sorted(lender.edits().keys() - values.keys()) if _SEED in values else ():
+                raise UsageError(
+                    f"this worker's script has changed {name}, and the main worker's has not. "
+                    "Edit the weights of a split model on all workers, or only on the main one."
+                )
+            lender.origin.seed = values.get(_SEED, lender.origin.seed)
+            lender.load({name: value for name, value in values.items() if name in absent})
+            named = without(named, absent)
+        for name, tensor in named.items():
             if name in values or name not in self.frozen.parameters:
                 copy_into(tensor, values[name])
 
@@ -238,7 +273,8 @@ class Replica:
         """Refuse tensors that would come apart, or to harm, if each travelled by itself."""
         extents = []
         for entry in self.layout.entries:
-            tensor = self.live(entry.index)
+            if is_absent(tensor := self.live(entry.index)):
+                continue
             if tensor.layout != torch.strided or type(tensor) is not Tensor or tensor.is_meta:
                 raise UsageError(f"{entry.name} is not a plain dense tensor. Make it one.")
             if entry.size:
@@ -254,6 +290,11 @@ class Replica:
         self.committed[index] = memory
         if index < len(self.parameters):
             self.parameters[index].data = memory
+
+
+def _data(parameter: Tensor) -> Tensor:
+    """An absent one stands for itself, since its `.data` would fetch it."""
+    return parameter if is_absent(parameter) else parameter.data
 
 
 def _users(tensor: Tensor) -> int:

@@ -15,7 +15,7 @@ from paceline.errors import UsageError
 
 def require_savable(model: nn.Module) -> None:
     """At `join`, rather than after all the training."""
-    tensors = [(k, v) for k, v in model.state_dict().items() if isinstance(v, Tensor)]
+    tensors = [(k, v) for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)]
     for dtype, name in {value.dtype: key for key, value in reversed(tensors)}.items():
         try:
             save({name: torch.empty(2, dtype=dtype, device="cpu")})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from paceline.state.absent import is_absent
 from paceline.state.frozen import without
 from paceline.worker.worker import Worker
 
@@ -25,11 +26,9 @@ def postpone_edits(worker: Worker, model_when_left: str | None) -> Callable[[], 
     frozen = context.replica.frozen
     if model_when_left and model_when_left != context.replica.digest():
         named = without(context.replica.named(), frozen.parameters.keys() - frozen.changed)
-        model = {name: tensor.clone() for name, tensor in named.items()}
-        for parameter, data in zip(
-            context.replica.parameters, context.replica.committed, strict=False
-        ):
-            parameter.data = data
+        model = {name: tensor.clone() for name, tensor in named.items() if not is_absent(tensor)}
+        for index in context.replica.present:
+            context.replica.parameters[index].data = context.replica.committed[index]
     if context.remote_state.edited():
         states = [optimizer.state for optimizer in context.optimizers.members]
 
@@ -38,7 +37,8 @@ def postpone_edits(worker: Worker, model_when_left: str | None) -> Callable[[], 
         if model:
             context.replica.load(model)
         if parts := worker.session.parts:
-            parts.known_edits |= {n for n, v in (("model", model), ("optimizer", states)) if v}
+            edits = {"model": model, "optimizer": states}
+            parts.known_edits |= {n for n, v in edits.items() if v is not None}
         for optimizer, state in zip(context.optimizers.members, states or (), strict=False):
             optimizer.state = state
 

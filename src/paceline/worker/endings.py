@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 from typing import Any
@@ -14,6 +14,13 @@ from typing import Any
 from paceline.errors import UsageError
 
 _unentered: list[tuple[AbstractContextManager[Any], int]] = []  # at most one, and its process
+_last: list[tuple[Callable[[], None], int]] = []  # calls for the script's end, and their process
+
+
+def after_script(call: Callable[[], None]) -> None:
+    """Call it once the script has ended, and its run too."""
+    _last.append((call, os.getpid()))
+    threading._register_atexit(_make_last_calls)  # type: ignore[attr-defined]
 
 
 def register(run: AbstractContextManager[Any], launched: bool) -> None:
@@ -47,7 +54,10 @@ def ending_the_run() -> Iterator[None]:
     except BaseException as error:
         end(error)
         raise
-    end()
+    else:
+        end()
+    finally:
+        _make_last_calls()
 
 
 def is_breaking(generator: FrameType) -> bool:
@@ -59,6 +69,13 @@ def is_breaking(generator: FrameType) -> bool:
     while frame and (frame.f_code.co_flags & inspect.CO_GENERATOR or _is_plumbing(frame)):
         frame = frame.f_back
     return frame is not None and _instruction(frame) in ("POP_TOP", "POP_ITER")
+
+
+def _make_last_calls() -> None:
+    while _last:
+        call, pid = _last.pop()
+        if pid == os.getpid():
+            call()
 
 
 def _is_plumbing(frame: FrameType) -> bool:

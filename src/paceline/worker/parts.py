@@ -12,7 +12,6 @@ from paceline.coordinator.messages import Blob
 from paceline.recovery.resume import kept
 from paceline.recovery.resume.scores import Scores
 from paceline.state import randomness, tree
-from paceline.state.frozen import without
 from paceline.state.optimizers import portable
 
 
@@ -89,7 +88,7 @@ class SharedParts:
         if name == "model":
             frozen = context.replica.frozen
             held = frozen.among(shared) - frozen.changed  # servers are only at the first barrier
-            return tree.encode(without(context.replica.named(), held))
+            return tree.encode(context.replica.for_barrier(held))
         if name == "weights" and self.drift:
             return self.drift.encode(with_optimizers=False)
         if name == "modes":
@@ -146,10 +145,11 @@ class SharedParts:
 
     def _model_digests(self) -> dict[str, str]:
         replica = self._context.replica
-        outline, pairs = replica.outline(), zip(replica.layout.entries, self._trained, strict=False)
-        frozen = [*(entry.name for entry, trained in pairs if not trained), *replica.fixed]
+        outline, names = replica.outline(), [entry.name for entry in replica.layout.entries]
+        pairs = zip(names, self._trained, strict=False)
+        frozen = [*(name for name, trained in pairs if not trained), *replica.fixed]
         return {
-            "trained": tree.digest([p.data for p in compress(replica.parameters, self._trained)]),
+            "trained": tree.digest([outline[name] for name in compress(names, self._trained)]),
             "frozen": tree.digest([outline[name] for name in frozen]),
             "buffers": tree.digest([replica.live(index) for index in replica.buffers]),
         }

@@ -114,6 +114,8 @@ class SplitPass(PiecePass):
         call = WeighedTask(
             **given, losses=check.losses, piece=piece, line=script_line(), step=worker.steps
         )
+        if worker.context.replica.lender:  # so that the trial reads no weight from its origin
+            self._exchange.arrange(call)
         check.before(call, cuts, self._whole_model)
         self._compute(call)
         check.after(call, cuts, self._whole_model)

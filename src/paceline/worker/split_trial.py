@@ -140,7 +140,7 @@ class SplitTrial:
         self, whole: State, twice: State, in_turn: list[_Calls], alone: list[_Calls]
     ) -> None:
         """An attribute counts only if it builds up, and not if it merely notes the last rows."""
-        before, shared = _state_of(self._model), self._model.state_dict().keys()
+        before, shared = _state_of(self._model), self._model.state_dict(keep_vars=True).keys()
         for name, value in whole.items():
             if not _distance(value, (before if name in shared else twice).get(name)):
                 continue

@@ -147,7 +147,9 @@ class Validation:
         """
         if self._worker.exchange.parted:
             return ""
-        return tree.digest([[*each.parameters(), *each.buffers()] for each in self._modules()])
+        replica = self._worker.context.replica
+        states = [[*each.parameters(), *each.buffers()] for each in self._modules()]
+        return tree.digest([replica.outline(), *states[1:]] if replica.lender else states)
 
 
 class _Numbered:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.parallel.absent import AbsentGradient
+from paceline.state.absent import AbsentGradient
 from paceline.state.gradients import Gradients
 from paceline.state.replica import Replica
 

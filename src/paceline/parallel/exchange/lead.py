@@ -2,8 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 from paceline.coordinator.messages import Gone, Message, Raised
@@ -12,6 +13,7 @@ from paceline.coordinator.rounds import Formed, Reduced
 from paceline.errors import RunFailed
 from paceline.net.link import Link
 from paceline.net.peer_state import LinkFailed
+from paceline.parallel.base import LEAD
 from paceline.parallel.exchange.member import GroupMember
 from paceline.parallel.exchange.ties import Ties
 
@@ -25,6 +27,8 @@ class Lead:
         # The samples that are being computed, and their batch.
         self.piece: Callable[[], tuple[str | None, int | None]] = lambda: (None, None)
         self.give_notice: Callable[[], None] = lambda: link.send(Notice())
+        self.busy = False  # with an order
+        self._closed = False
         self._ties = ties
         self._link = link
         self._rank = rank
@@ -44,23 +48,37 @@ class Lead:
 
     def order(self, *order: Any) -> Any:
         """If it fails half-way, so does every later one."""
-        if self._failure:
-            raise self._failure
-        orders, self._pending = [*self._pending, order], []
-        try:
+        with self._working():
+            orders, self._pending = [*self._pending, order], []
             for peer in self.mail.peers:
                 self.mail.post(peer, "orders", orders)
             return self.member.obey(*order)
-        except BaseException as error:
-            self._failure = error
-            raise
+
+    def ask(self, requests: dict[int, list[Any]]) -> list[Any]:
+        """Of single processes, between orders. Returns their answers."""
+        with self._working():
+            for member in requests.keys() - {LEAD}:
+                self.mail.post(member, "orders", [("answer", requests[member])])
+            if LEAD in requests:
+                self.member.answer(requests[LEAD])
+            return [self.mail.take(member, "answer") for member in requests]
 
     def reports(self) -> list[dict[str, Any]]:
-        try:
+        with self._working():
             return [self.mail.take(member, "report") for member in range(self.mail.size)]
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        if self._failure:
+            raise self._failure
+        before, self.busy = self.busy, True
+        try:
+            yield
         except BaseException as error:
             self._failure = error
             raise
+        finally:
+            self.busy = before
 
     def expect(self, attempt: int) -> Future[None]:
         """For an attempt of a window, whose end the coordinator is not to be told of."""
@@ -91,7 +109,14 @@ class Lead:
         else:
             future.set_result(None)
 
+    def outlast_run(self) -> None:
+        """The coordinator has gone, and the group stays to answer the script until `close`."""
+        self._ties.lose, self.give_notice = lambda reason: None, lambda: None
+
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         sound = not (self._failure or self.mail.failure)
         self._failure = RunFailed("the run has ended, and the model's other processes with it")
         if sound:

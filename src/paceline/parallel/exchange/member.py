@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import Any
@@ -18,7 +18,7 @@ from paceline.coordinator.rounds import Roster
 from paceline.errors import RunFailed, UsageError, WorkerSetAside, headline
 from paceline.net.loop import background
 from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
-from paceline.parallel.exchange import moving
+from paceline.parallel.exchange import holders, moving
 from paceline.parallel.exchange.lane import Lane
 from paceline.parallel.exchange.modes import Modes, News
 from paceline.parallel.exchange.share import ParameterShare
@@ -58,10 +58,18 @@ class GroupMember:
         with self._computing(seed):
             return self.runner.arrange(self.task)
 
-    def adopt(self, encoded: bytes) -> None:
+    def adopt(self, encoded: bytes, seed: int = 0, pending: Collection[str] = ()) -> None:
+        """Absent parameters come from their origin, with that seed, unless the lead sends them."""
         context, arrangement = self._context, msgspec.msgpack.decode(encoded, type=Arrangement)
+
+        def first(name: str) -> Tensor:
+            assert context.replica.lender
+            origin = context.replica.lender.origin
+            origin.seed = seed
+            return origin.blank(name) if name in pending else origin.read(name)
+
         self.share = ParameterShare(
-            context.replica, context.optimizers, arrangement.holdings, self._mail.position
+            context.replica, context.optimizers, arrangement.holdings, self._mail.position, first
         )
         self.runner.adopt(arrangement, self.share)
         if not self._leads:
@@ -151,8 +159,14 @@ class GroupMember:
         if self.station.pace:
             self.station.pace(perf_counter() - start - waited)
 
-    def scatter_weights(self, names: list[str] | None = None) -> None:
-        moving.scatter_weights(self.share, self._mail, names or self.share.holdings)
+    def scatter_weights(self, names: list[str]) -> None:
+        moving.scatter_weights(self.share, self._mail, names)
+
+    def flush(self) -> None:
+        self.runner.flush()
+
+    def answer(self, request: list[Any]) -> None:
+        self._mail.post(LEAD, "answer", holders.answer(self.share, request))
 
     def gather_weights(self) -> None:
         self.runner.flush()

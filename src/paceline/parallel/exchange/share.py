@@ -1,15 +1,15 @@
 """The parameters that one process of a group holds, and their optimizer state."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paceline.parallel import absent
 from paceline.parallel.base import LEAD, Holding
+from paceline.state import absent
 from paceline.state.layout import return_freed_memory
 from paceline.state.optimizers import Optimizers, Options
 from paceline.state.replica import Replica
@@ -26,7 +26,9 @@ class ParameterShare:
         optimizers: Optimizers,
         holdings: Mapping[str, Holding],
         position: int,
+        first: Callable[[str], Tensor] | None = None,
     ) -> None:
+        """`first` gives the first values of the parameters that are absent already."""
         self.position = position
         entries = replica.layout.entries
         self.indices = {entries[i].name: i for i in range(len(replica.parameters))}  # if stepped
@@ -34,13 +36,17 @@ class ParameterShare:
         self.wholes |= replica.fixed
         self.holdings = {name: holdings.get(name, Holding((LEAD,))) for name in self.wholes}
         self.tensors: dict[str, Any] = {}
+        self._replica = replica
         for name, whole in self.wholes.items():
             if position in (holding := self.holdings[name]).members:
+                value = first(name) if first and absent.is_absent(whole) else whole.detach()
                 if holding.dim is not None:
-                    shard = self.part(name, whole.detach(), position).contiguous().clone()
+                    shard = self.part(name, value, position).contiguous().clone()
                     whole = nn.Parameter(shard, whole.requires_grad)
+                elif absent.is_absent(whole):
+                    self._hold(name, value)
                 self.tensors[name] = whole
-        self._replica = replica
+                del value
         self._optimizers = optimizers
         self._elsewhere = [
             n for n, whole in self.wholes.items() if self.tensors.get(n) is not whole
@@ -48,6 +54,7 @@ class ParameterShare:
         self._strides = {
             name: torch.empty_like(self.wholes[name], device="meta").stride()
             for name in self._elsewhere
+            if not replica.lender
         }
         names = {whole: name for name, whole in self.wholes.items()}
         self._lists = [
@@ -89,7 +96,10 @@ class ParameterShare:
             value = torch.empty_strided(
                 value.shape, stride, dtype=value.dtype, device=whole.device
             ).copy_(value)
-        absent.restore(whole, value)
+        self._hold(name, value)
+
+    def _hold(self, name: str, value: Tensor) -> None:
+        absent.restore(self.wholes[name], value)
         if name in self.indices:
             self._replica.recall(self.indices[name])
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 import msgspec
 import torch
@@ -23,14 +24,17 @@ from paceline.coordinator.rounds import (
     Roster,
     Stages,
 )
+from paceline.errors import UsageError
 from paceline.net.link import Link
 from paceline.net.secret import Secret
-from paceline.parallel.absent import is_absent
 from paceline.parallel.base import LEAD, Arrangement
+from paceline.parallel.exchange.borrowing import Lender
 from paceline.parallel.exchange.gradients import GroupGradients
+from paceline.parallel.exchange.holders import GroupHolders
 from paceline.parallel.exchange.lead import Lead
 from paceline.parallel.task import PieceTask
 from paceline.state import randomness
+from paceline.state.absent import is_absent
 from paceline.state.fingerprint import Fingerprint
 from paceline.state.layout import from_bytes
 
@@ -39,7 +43,10 @@ _FIRST_TIMELINE = 3  # the first runs are cold
 
 
 class SplitExchange(GroupExchange):
-    """The model stays whole until there is a batch to arrange it by."""
+    """The model stays as it is until there is a batch to arrange it by.
+
+    An ordinary model is gathered whenever the script may look at it. One with a lender never is.
+    """
 
     def __init__(
         self,
@@ -67,22 +74,38 @@ class SplitExchange(GroupExchange):
         self._runs = 0
         self._timeline_at = 0.0
         self._headroom = 0.0  # of the fullest process, if the last piece has measured it
+        self._lender = lender = (
+            context.replica.lender if isinstance(context.replica.lender, Lender) else None
+        )
+        self._in_flight = False  # micro-batches, of a runner that steps by itself
+        if lender:
+            lender.available = lambda: not lead.busy
 
     def open(self) -> None:
         """The script, or a barrier, may have changed anything."""
         self._context.replica.conform()
+        if self._lender:
+            self._lender.recall()
         if self._arranged:
             self._hand_out()
         else:
             self._context.remote_state.end()
 
+    def arrange(self, call: PieceTask) -> None:
+        if not self._arranged:
+            member = self._member
+            member.task = call
+            try:
+                self._propose(self.lead.order("arrange", member.modes.news(), _seed()))
+            finally:
+                member.task = None
+
     def backward(self, call: PieceTask, steps: int) -> None:
         member, lead = self._member, self.lead
         self._gradients.require_none()
+        self.arrange(call)
         member.task, call.surrounding = call, self._around_loss
         try:
-            if not self._arranged:
-                self._propose(lead.order("arrange", member.modes.news(), _seed()))
             self._shed()
             call.mirrored = self._mirrored
             call.refuse_mirrored_inputs()
@@ -102,6 +125,7 @@ class SplitExchange(GroupExchange):
         call.written = {number for report in reports for number in report["buffers"]}
         self._headroom = min([report["headroom"] for report in reports])
         if member.runner.steps:
+            self._in_flight = True
             self._context.remote_state.lend(self._fetch_state)
         if timed:
             self._timeline_at = start + _TIMELINE_GAP
@@ -161,10 +185,13 @@ class SplitExchange(GroupExchange):
             self._adopt(message.arrangement)
 
     def fetch_committed(self) -> None:
-        """The model then stays whole until the group next computes."""
+        """The model then stays whole until the group next computes, or its weights can be lent."""
+        if self._lender:
+            self._lender.edits()  # which their holders now get
         if not self._whole:
             self._pass_on_edits()
-            self.lead.order("gather_weights")
+            self._in_flight = False
+            self.lead.order("flush" if self._lender else "gather_weights")
             self._fetch_attributes(whole=True)
             self._whole, self._fixed = True, self._sample_fixed()
 
@@ -173,7 +200,8 @@ class SplitExchange(GroupExchange):
         """The model, while the script has no turn."""
         was_whole = self._whole
         self.fetch_committed()
-        yield
+        with self._lender.undone() if self._lender else nullcontext():
+            yield
         if not was_whole:
             self._shed()
 
@@ -193,7 +221,15 @@ class SplitExchange(GroupExchange):
             self._context.remote_state.watch()
 
     def leave(self) -> None:
-        self.lead.close()
+        """The script may use a model that is whole nowhere for as long as it runs."""
+        if (
+            self._lender
+            and self._arranged
+            and not (self._link.dismissed and self._link.dismissed.set_aside)
+        ):
+            self.lead.outlast_run()
+        else:
+            self.lead.close()
 
     def _propose(self, arrangement: Arrangement) -> None:
         link = self._link
@@ -201,7 +237,12 @@ class SplitExchange(GroupExchange):
         self._adopt(link.expect(Proposal).arrangement)
 
     def _adopt(self, arrangement: bytes) -> None:
-        self.lead.order("adopt", arrangement)
+        if lender := self._lender:
+            lender.edits()  # which are then pending
+            self.lead.order("adopt", arrangement, lender.origin.seed, list(lender.pending))
+            lender.hand_over(GroupHolders(self._member.share, self._ask))
+        else:
+            self.lead.order("adopt", arrangement)
         self._arranged, share = True, self._member.share
         self._mirrored = {
             share.tensors[name]
@@ -212,12 +253,19 @@ class SplitExchange(GroupExchange):
 
     def _hand_out(self) -> None:
         remote_state = self._context.remote_state
-        self.lead.order("scatter_weights")
+        wholes = self._member.share.wholes
+        self.lead.order("scatter_weights", [n for n in wholes if not is_absent(wholes[n])])
         self._fixed = self._sample_fixed()
         if not remote_state.lent_to(self._fetch_state):
             remote_state.end()
             self.lead.order("scatter_state")
             remote_state.lend(self._fetch_state)
+
+    def _ask(self, requests: dict[int, list[Any]]) -> list[Any]:
+        if self._in_flight:
+            self._in_flight = False
+            self.lead.order("flush")
+        return self.lead.ask(requests)
 
     def _fetch_state(self) -> None:
         self.lead.order("gather_state")
@@ -232,6 +280,12 @@ class SplitExchange(GroupExchange):
             yield
 
     def _shed(self) -> None:
+        edited = self._lender.recall() if self._lender else []
+        if stepped := [name for name in edited if name in self._member.share.indices]:
+            raise UsageError(
+                f"the script changed {stepped[0]} in the middle of an epoch, where other workers "
+                "would not see it. Edit weights between epochs."
+            )
         self._pass_on_edits()
         if self._whole:
             self._whole = False

@@ -20,6 +20,7 @@ from paceline.parallel.tensor.plans import TensorPlan, named_styles, plan_for
 from paceline.parallel.tensor.sharded import Sharded, joined, part_of, plain
 from paceline.parallel.tensor.team import TensorGroup
 from paceline.parallel.values import Inputs, map_nest, nest_tensors
+from paceline.state.absent import made_up
 
 
 @dataclass
@@ -97,7 +98,7 @@ class TensorRunner(Runner):
         if task is None:
             return None
         model = self._station.model
-        with self._station.autocast():
+        with self._station.autocast(), made_up(model.parameters(), dense=False):
             plan = plan_for(model, self._split, self._placed(task.inputs(0, task.size)))
         return plan.arrangement(model)
 

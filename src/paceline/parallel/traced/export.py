@@ -24,10 +24,10 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.utils import _pytree as pytree
 
 from paceline.errors import UsageError
-from paceline.parallel.absent import unveiled
 from paceline.parallel.traced.effects import Effects, Untraceable, state_of
 from paceline.parallel.undoing import undone
 from paceline.state import randomness
+from paceline.state.absent import unveiled
 
 FIX = "Or make the model an nn.Sequential of its blocks, which is split without a trace."
 ROOT = "model."  # of the paths in a trace

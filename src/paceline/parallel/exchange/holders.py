@@ -1,0 +1,79 @@
+"""Requests for single parameters: the lead's side, and that of the processes which hold them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paceline.parallel.exchange.share import ParameterShare
+from paceline.state.frozen import digest_of
+
+Ask = Callable[[dict[int, list[Any]]], list[Any]]
+"""From each of some processes' requests to their answers."""
+
+
+class GroupHolders:
+    """On the lead. A parameter that is cut into shards has an answer from each holder."""
+
+    def __init__(self, share: ParameterShare, ask: Ask) -> None:
+        self._share, self._ask = share, ask
+
+    def fetch(self, name: str) -> Tensor:
+        parts = self._ask({member: ["fetch", name] for member in self._speakers(name)})
+        dim = self._share.holdings[name].dim
+        return parts[0] if dim is None else torch.cat([part.cpu() for part in parts], dim)  # type: ignore[no-any-return]
+
+    def store(self, name: str, value: Tensor) -> None:
+        share, members = self._share, self._share.holdings[name].members
+        self._ask({member: ["store", name, share.part(name, value, member)] for member in members})
+
+    def digests(self, names: list[str]) -> dict[str, str]:
+        found, requests = {}, dict[int, list[Any]]()
+        for name in names:
+            if (holding := self._share.holdings[name]).dim is None:
+                requests.setdefault(holding.members[0], ["digests"]).append(name)
+            else:
+                found[name] = digest_of(self.fetch(name))
+        for answer in self._ask(requests):
+            found |= answer
+        return found
+
+    def multiply(self, name: str, x: Tensor, dim: int) -> Tensor:
+        holding, kind = self._share.holdings[name], x.device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        speakers, x = self._speakers(name), x.detach()
+        inputs = x.split(list(holding.sizes), -1) if holding.dim == dim else [x] * len(speakers)  # type: ignore[no-untyped-call]
+        requests = {m: ["multiply", name, own, dim, autocast] for m, own in zip(speakers, inputs)}  # noqa: B905
+        parts = [part.to(x.device) for part in self._ask(requests)]
+        return sum(parts[1:], parts[0]) if holding.dim in (None, dim) else torch.cat(parts, -1)  # type: ignore[no-any-return]
+
+    def look_up(self, name: str, indices: Tensor) -> Tensor:
+        if self._share.holdings[name].dim is not None:
+            return F.embedding(indices, self.fetch(name).to(indices.device))
+        return self._ask({self._speakers(name)[0]: ["look_up", name, indices]})[0]  # type: ignore[no-any-return]
+
+    def _speakers(self, name: str) -> tuple[int, ...]:
+        holding = self._share.holdings[name]
+        return holding.members[:1] if holding.dim is None else holding.members
+
+
+@torch.no_grad()
+def answer(share: ParameterShare, request: list[Any]) -> Any:
+    """On a holder."""
+    tensors = share.tensors
+    match request:
+        case ["fetch", name]:
+            return tensors[name].detach()
+        case ["store", name, value]:
+            tensors[name].copy_(value)
+        case ["digests", *names]:
+            return {name: digest_of(tensors[name].detach()) for name in names}
+        case ["look_up", name, indices]:
+            return F.embedding(indices.to(tensors[name].device), tensors[name])
+        case ["multiply", name, x, dim, autocast]:
+            weight = tensors[name] if dim else tensors[name].t()
+            with torch.autocast(weight.device.type, autocast, bool(autocast), cache_enabled=False):
+                return F.linear(x.to(weight.device), weight)
+    return None
