@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench-env etcd
+.PHONY: demo test gpu lint bench-env etcd
 
 demo: .venv/.ready
 	$(BIN)/paceline demo
@@ -9,6 +9,11 @@ demo: .venv/.ready
 # Many tests wait for a timeout, hence three at once. Many start Python, hence its caches.
 test: .venv/.ready
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3
+
+# With the Python of a machine that has a GPU, since its torch must suit the driver.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -q -n 6 -m gpu
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu --rounds 1
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

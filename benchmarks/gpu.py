@@ -71,7 +71,11 @@ def train(order: dict[str, Any]) -> None:
             for x, y in run.batches(workload.loader(steps)):
                 loss = loss_of(model, x, y)
                 loss.backward()
-                run.step(loss)
+                if order["run_step"]:
+                    run.step(loss)
+                else:
+                    optimizer.step()
+                    optimizer.zero_grad()
                 clock.watch(run.steps)
         rank = run.rank
     else:
@@ -108,9 +112,9 @@ def contest(by: str, workers: int, **order: Any) -> float:
         return rate
 
 
-def compare(models: Iterable[str], rounds: int, steps: int) -> None:
+def compare(models: Iterable[str], rounds: int, steps: int, run_step: bool) -> None:
     for name in models:
-        measure = partial(contest, workload=name, steps=steps)
+        measure = partial(contest, workload=name, steps=steps, run_step=run_step)
         rates = common.in_turn({k: partial(measure, *v) for k, v in CONTESTANTS.items()}, rounds)
         rows = [
             [contestant, common.median(values, ",.0f"), common.ratios(values, rates["plain"])]
@@ -129,6 +133,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
+    parser.add_argument("--run-step", action="store_true", help="in place of optimizer.step()")
     parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.work:
@@ -140,7 +145,7 @@ def main() -> None:
         sys.exit("this benchmark needs a CUDA device")
     os.environ["CUDA_VISIBLE_DEVICES"] = visible[0]
     common.describe_machine()
-    compare(options.model or MODELS, options.rounds, options.steps)
+    compare(options.model or MODELS, options.rounds, options.steps, options.run_step)
 
 
 if __name__ == "__main__":
