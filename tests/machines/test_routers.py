@@ -109,6 +109,16 @@ def test_a_split_model_across_two_routers(world):
         world.ends_as_plain(head, *agents)
 
 
+def test_stages_behind_routers_are_placed_by_their_measured_links(world):
+    with homes(1, 1) as (centre, ([first], [second])):
+        head = start_head(world, centre, "-n 1 --min-workers 3 --parallel pipeline:stages=3")
+        agents = join(world, "b", first), join(world, "c", second)
+        head.says(RELAYS)
+        head.says(r"pipeline:stages=3,\S*cut=\S+,ahead=")
+        world.ends_as_plain(head, *agents)
+    assert not world.events("lost")
+
+
 def test_a_machine_whose_link_costs_too_much_waits_and_is_used_when_another_goes(world):
     with homes(1) as (centre, ([home],)):
         rate = f"tc qdisc replace dev {network.INTERFACE} root tbf rate 1mbit burst 2k latency 1s"

@@ -68,7 +68,7 @@ PLACES = [
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(
-    "how", ["schedule=1f1b", "schedule=gpipe", "schedule=gpipe,recompute=true"]
+    "how", ["schedule=1f1b", "ahead=3", "schedule=gpipe", "schedule=gpipe,recompute=true"]
 )
 def test_gradients_are_the_plain_models(group, place, how):
     model = mlp(tied=True)
@@ -188,7 +188,8 @@ def test_recomputation_replays_dropout_and_buffers(group):
 
 
 @pytest.mark.parametrize(
-    ("how", "most"), [("1f1b", 2), ("gpipe", 6), ("gpipe,recompute=true", 1), ("pipedream", 2)]
+    ("how", "most"),
+    [("1f1b", 2), ("1f1b,ahead=2", 4), ("gpipe", 6), ("gpipe,recompute=true", 1), ("pipedream", 2)],
 )
 def test_activations_live_no_longer_than_they_must(group, how, most):
     saved, spent, counts = [], [], []

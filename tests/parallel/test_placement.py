@@ -3,19 +3,22 @@
 import math
 import subprocess
 import sys
+from contextlib import nullcontext
 from itertools import combinations, pairwise, product
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from paceline.errors import UsageError
 from paceline.parallel.placement import choose as choosing
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.chain import Chain
-from paceline.parallel.placement.choose import Problem, explore, require_fit
+from paceline.parallel.placement.choose import Problem, best_of, explore, require_fit, require_room
 from paceline.parallel.placement.costs import (
     Device,
     LayerCost,
+    MemoryPool,
     ModelProfile,
     Regime,
     StagePlacement,
@@ -83,7 +86,7 @@ def test_pipedream_stashes_weights_and_beats_a_flush():
 def test_a_letter_takes_the_slower_link_and_both_latencies():
     devices = [Device(link=NetworkLink(100, 0.25)), Device(0.5, link=NetworkLink(10, 0.5))]
     found = predict(uniform(2, size=50), devices, in_turn(2), ideal(micro_batches=1))
-    assert found.seconds == 0.75 + 2 + (5 + 0.75) + 3 + (5 + 0.75) + 4
+    assert found.seconds == 0.75 + 2 + (5 + 0.75) + 3 + (5 + 0.75) + 4 + 0.75
 
 
 def test_replicas_sum_their_gradients_and_then_step():
@@ -305,6 +308,133 @@ def test_a_model_that_cannot_fit_gets_the_numbers(memory, saved, words):
     profile, devices = uniform(4, weights=MIB, saved=saved), [Device(memory=memory * MIB)] * 2
     with pytest.raises(UsageError, match=words):
         choose(profile, devices, Pipeline(schedule="gpipe"), Regime(schedule="gpipe"))
+
+
+def test_processes_that_share_memory_divide_it_as_they_need_it():
+    def sharing(mib):
+        return [
+            Device(speed, mib * MIB, pools=(MemoryPool(mib * MIB, (0, 1)),)) for speed in (1, 3)
+        ]
+
+    profile = uniform(12, weights=MIB)
+    assert choose(profile, sharing(49), Pipeline(), Regime()).edges == [0, 9, 12]
+    words = "processes 0, 1 need 48 MiB and share 40 MiB, which is 8 MiB too little.*more machines"
+    with pytest.raises(UsageError, match=words):
+        choose(profile, sharing(40), Pipeline(), Regime())
+
+
+def test_part_of_the_memory_stays_free_if_that_is_possible():
+    def edges(*mib):
+        devices = [Device(memory=n * MIB) for n in mib]
+        return choose(uniform(12, weights=MIB), devices, Pipeline(), Regime(fill=0.8)).edges
+
+    assert edges(25, 100) == [0, 7, 12]
+    assert edges(25, 25) == [0, 6, 12]
+
+
+@pytest.mark.parametrize(
+    ("cut", "mib", "short"),
+    [("auto", 24, 0), ("auto", 23, 1), ("learned", 20, 4), ("even", 12, 0), ("l6", 11, 13)],
+)
+def test_sizes_alone_refuse_a_search_by_all_state_and_a_fixed_cut_by_weights_and_gradients(
+    cut, mib, short
+):
+    profile, devices = uniform(12, weights=MIB), [Device(memory=mib * MIB)] * 2
+    refusal = pytest.raises(UsageError, match=f"needs 24 MiB.* {short} MiB too little")
+    with refusal if short else nullcontext():
+        require_room(Problem(profile, devices, Pipeline(cut=cut), Regime()))
+
+
+FAR = Device(link=NetworkLink(latency=0.75))
+
+
+def test_by_default_the_latency_costs_only_one_way_there_and_back():
+    problem = uniform(4, saved=7), [FAR] * 4, in_turn(4)
+    found = predict(*problem, ideal(micro_batches=32))
+    assert found.seconds == 3 * (32 + 3) + 8 * 1.5
+    assert found.placement.ahead == (2, 2, 2, 0)
+    assert found.memory[1] == 7 * (4 + 6)
+    assert predict(*problem, ideal(micro_batches=32, ahead=(0,))).seconds > 1.5 * found.seconds
+
+
+def test_stages_run_ahead_only_as_far_as_memory_allows():
+    times = []
+    for room in (3, 4, 6, 8, 10):
+        devices = [FAR, replace(FAR, memory=7 * room), FAR, FAR]
+        found = predict(uniform(4, saved=7), devices, in_turn(4), ideal(micro_batches=32))
+        assert found.memory[1] == 7 * max(room, 4)
+        times.append(found.seconds)
+    assert times[0] == times[1] > times[2] > times[3] >= times[4]
+
+
+def test_rounding_shortens_only_the_letters_that_have_gradients():
+    devices, regime = [Device(link=NetworkLink(10))] * 2, ideal(micro_batches=1, rounding=0.25)
+    assert predict(uniform(2, size=80), devices, in_turn(2), regime).seconds == 6 + 2 + 2
+    fixed = uniform(2, size=80, constants=frozenset({1}))
+    assert predict(fixed, devices, in_turn(2), regime).seconds == 6 + 8
+
+
+def test_the_processes_of_one_machine_get_neighbouring_stages():
+    hosts = "abcbca"
+    devices = [
+        Device(link=NetworkLink(10), latencies=tuple(None if h == own else 1.0 for h in hosts))
+        for own in hosts
+    ]
+    found = choose(uniform(6, size=10), devices, Pipeline(stages=6), ideal())
+    order = [hosts[process] for (process,) in found.holders]
+    assert sum(a != b for a, b in pairwise(["a", *order])) == 3
+
+
+@pytest.mark.parametrize(
+    ("device", "overhead", "tried", "kept"),
+    [
+        (Device(), 0, [8], 8),
+        (FAR, 0, [8, 16, 32], 32),
+        (FAR, 0.5, [8, 16], 8),
+        (Device(memory=300), 0.5, [8, 16], 16),
+    ],
+)
+def test_more_micro_batches_are_tried_for_links_or_memory_while_they_help(
+    device, overhead, tried, kept
+):
+    asked = []
+
+    def timed(count):
+        asked.append(count)
+        plain, seconds = uniform(2, saved=1600 // count), 8 / count + overhead
+        layers = tuple(replace(x, forward=seconds, backward=2 * seconds) for x in plain.layers)
+        profile = replace(plain, layers=layers)
+        return Problem(profile, [device] * 2, Pipeline(on="1/0"), ideal(micro_batches=count))
+
+    problem, best = best_of(map(timed, (8, 16, 32)), choosing.choose)
+    assert (asked, problem.regime.micro_batches, best.excess) == (tried, kept, 0)
+
+
+def test_the_learned_cut_overlaps_branches_and_leaves_a_good_chain_alone():
+    def both(profile, count):
+        problems = ((profile, [Device()] * 2, Pipeline(cut=cut)) for cut in ("auto", "learned"))
+        return [choosing.choose(*problem, ideal(micro_batches=count)) for problem in problems]
+
+    auto, learned = both(branches(), 1)
+    assert learned.seconds == 2 * (1 + 6 + 3) < auto.seconds
+    auto, learned = both(uniform(2), 8)
+    assert learned == auto
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("bits=4", "must be 16 or 8"),
+        ("ahead=-1", "whole number from 0"),
+        ("ahead=1/2/3", "or 2 that are joined"),
+        ("ahead=1,schedule=gpipe", "is for schedule=1f1b"),
+        ("cut=learned,on=0/1", "Use cut=auto"),
+        ("cut=learned,ahead=1/0", "from 0 up\\.$"),
+    ],
+)
+def test_wrong_options_are_explained(options, words):
+    with pytest.raises(UsageError, match=words):
+        as_split(f"pipeline:{options}")
 
 
 NAMES = ["conv", "a.0.x", "a.0.y", "a.1.x", "odd, name", "even", "conv@2", "@1"]

@@ -7,16 +7,18 @@ import pytest
 from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, schedule
 
 
-def chain(kind, stages, micro_batches):
+def chain(kind, stages, micro_batches, ahead=()):
     """By stage."""
     holders = [((s + 1) % stages,) for s in range(stages)]
     needs = [[s - 1] if s else [] for s in range(stages)]
-    steps = schedule(kind, holders, needs, micro_batches)
+    steps = schedule(kind, holders, needs, micro_batches, ahead=ahead)
     return [steps[process] for (process,) in holders], needs
 
 
-def makespan(processes, needs, cost=lambda step: 1):
+def makespan(processes, needs, cost=lambda step: 1, latency=0):
+    """`latency` is that between any two processes."""
     last, done = len(needs) - 1, {}
+    where = {step: p for p, steps in enumerate(processes) for step in steps}
     left, free = [list(steps) for steps in processes], [0] * len(processes)
 
     def awaited(kind, stage, m):
@@ -32,7 +34,7 @@ def makespan(processes, needs, cost=lambda step: 1):
         assert ready, "deadlock"
         for p in ready:
             step = left[p].pop(0)
-            start = max([free[p], *(done[each] for each in awaited(*step))])
+            start = max([free[p], *(done[x] + latency * (where[x] != p) for x in awaited(*step))])
             free[p] = done[step] = start + cost(step) * {"f": 1, "b": 2, "l": 0}[step.kind[0]]
     return max(free)
 
@@ -60,7 +62,8 @@ def test_no_placement_deadlocks_and_each_step_is_made_once(kind):
         stages, m = draw.randint(1, 6), draw.randint(1, 7)
         holders = [tuple(draw.sample(range(4), draw.choice([1, 1, 2, 3]))) for _ in range(stages)]
         needs = [draw.sample(range(s), draw.randint(0, s)) for s in range(stages)]
-        processes = schedule(kind, holders, needs, m, 4)
+        ahead = [draw.choice([0, 0, 1, 4]) * (kind == "1f1b") for _ in range(stages)]
+        processes = schedule(kind, holders, needs, m, 4, ahead)
         makespan(processes, needs)
         expected = [(0, "loss", stages - 1, n) for n in range(m)]
         for way in ("forward", "backward"):
@@ -80,3 +83,19 @@ def test_other_placements_are_busy_between_filling_and_draining(holders, costs):
         for m in (12, 24)
     )
     assert long - short == 12 * 3 * sum(costs) / (1 + max(map(max, holders)))
+
+
+def test_a_stage_that_runs_ahead_keeps_that_many_more_as_do_those_before_it():
+    processes, _ = chain("1f1b", 4, 16, ahead=(2, 0, 3, 0))
+    assert [in_flight(steps, s) for s, steps in enumerate(processes)] == [4 + 5, 3 + 3, 2 + 3, 1]
+
+
+@pytest.mark.parametrize("order", [(1, 2, 0), (0, 1, 2), (1, 0, 2)])
+def test_running_ahead_by_a_round_trip_leaves_no_wait_between_filling_and_draining(order):
+    def twelve_more(ahead):
+        holders, needs = [(process,) for process in order], [[], [0], [1]]
+        orders = (schedule("1f1b", holders, needs, m, ahead=[ahead] * 3) for m in (36, 48))
+        short, long = (makespan(each, needs, latency=3) for each in orders)
+        return long - short
+
+    assert twelve_more(2) == 12 * 3 < twelve_more(1) < twelve_more(0)

@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 
 from paceline.parallel.base import LEAD, Action, Station
 from paceline.parallel.graph import Graph, Values
+from paceline.parallel.pipeline import rounding
 from paceline.parallel.pipeline.schedules import Holders, holder
 from paceline.parallel.pipeline.wiring import (
     Parcel,
@@ -97,6 +98,9 @@ class PipelineExecutor:
     def __init__(self, station: Station, holders: Holders, bits: int | None) -> None:
         self._station, self._holders, self._bits = station, holders, bits
         self._flights: dict[tuple[int, MicroBatch], _Flight] = {}
+        self._put_off: list[tuple[int, MicroBatch, list[GradientEdge], list[Tensor]]] = []
+        if bits:
+            rounding.prepare(bits, station.device)
 
     def feed(self, micro: MicroBatch, inputs: Values) -> None:
         """On the lead: send the model's inputs to the stages that read them."""
@@ -142,12 +146,13 @@ class PipelineExecutor:
             backward(output, counts=counts)
         self._answer(LOSS, micro, {s: [[leaf.grad] for leaf in own] for s, own in leaves.items()})
 
-    def backward(self, stage: int, micro: MicroBatch, last: bool = False) -> None:
-        """After its `last` step a process would idle, while an earlier stage waits for this one."""
+    def backward(self, stage: int, micro: MicroBatch, put_off: bool = False) -> None:
+        """If it may be `put_off`, an earlier stage gets its answer, and `finish` does the rest."""
         flight = self._flights.pop((stage, micro))
-        if last and not flight.replay and self._hurries(micro, flight):
+        if put_off and not flight.replay and self._hurries(micro, flight):
             self._answer_first(stage, micro, flight)
             return
+        self.finish()  # so that gradients are added up in their order
         if flight.replay and any(flight.edges.values()):
             replay, parcels = flight.replay
             with replay.again():
@@ -158,20 +163,26 @@ class PipelineExecutor:
             self._differentiate(stage, micro, flight)
         self._answer(stage, micro, flight.slots)
 
+    def finish(self) -> None:
+        """Make the backward passes that have been put off."""
+        while self._put_off:
+            stage, micro, edges, gradients = self._put_off.pop(0)
+            with self._timed("backward", stage, micro):
+                _backward(edges, gradients)
+
     def _hurries(self, micro: MicroBatch, flight: _Flight) -> bool:
         waiting = {self._process(source, micro) for source, own in flight.slots.items() if own}
         edges = [edge for own in flight.edges.values() for edge in own]
         return bool(waiting - {self._station.mail.position}) and repeatable(edges)
 
     def _answer_first(self, stage: int, micro: MicroBatch, flight: _Flight) -> None:
-        """The inputs' gradients alone take about half as long. The whole pass follows them."""
+        """The inputs' gradients alone take about half as long."""
         pairs = self._owed(stage, micro, flight)
         edges, gradients = [edge for edge, _ in pairs], [gradient for _, gradient in pairs]
         with self._timed("backward", stage, micro):
             fill_slots(edges, gradients)
         self._answer(stage, micro, flight.slots)
-        with self._timed("backward", stage, micro):
-            _backward(edges, gradients)
+        self._put_off.append((stage, micro, edges, gradients))
 
     def _compute(
         self,

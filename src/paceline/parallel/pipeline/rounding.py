@@ -35,6 +35,13 @@ def encode(tensor: Tensor, bits: int, gradient: bool) -> Tensor | Rounded:
     return [payload, list(tensor.shape), tensor.new_empty(0)]
 
 
+def prepare(bits: int, device: torch.device) -> None:
+    """Compile the loops in all processes at once, and not in one stage after another."""
+    sample = torch.ones(2 * _SMALL, dtype=torch.float32, device=device)
+    if isinstance(rounded := encode(sample, bits, gradient=False), list):
+        decode(rounded, device)
+
+
 def decode(rounded: Rounded, device: torch.device) -> Tensor:
     payload, shape, like = rounded
     values = torch.zeros(shape, dtype=torch.float32, device=device)

@@ -17,7 +17,7 @@ from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Holding, R
 from paceline.parallel.graph import Graph, Splitter, Values
 from paceline.parallel.pipeline import resources, survey, wiring
 from paceline.parallel.pipeline.executor import MicroBatch, PipelineExecutor
-from paceline.parallel.pipeline.schedules import PipelineStep, schedule
+from paceline.parallel.pipeline.schedules import PipelineStep, put_off, schedule
 from paceline.parallel.pipeline.wiring import unwrap, wrap
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.choose import (
@@ -100,6 +100,7 @@ class PipelineRunner(Runner):
         holders, ahead = self._placement.holders, self._placement.ahead
         orders = schedule(self._split.schedule, holders, needs, len(micros), mail.size, ahead)
         steps = orders[mail.position]
+        late = put_off(steps, ahead)
         for n, (kind, stage, m) in enumerate(steps):
             if kind == "forward":
                 # Nothing is saved by forgetting what is needed again at once.
@@ -109,11 +110,12 @@ class PipelineRunner(Runner):
                 )
                 executor.forward(stage, micros[m], recompute)
             elif kind == "backward":
-                executor.backward(stage, micros[m], last=n == len(steps) - 1)
+                executor.backward(stage, micros[m], steps[n] in late)
             else:
                 assert task
                 start, stop = spans[m]
                 executor.loss(micros[m], partial(task.backward, start=start, stop=stop))
+        executor.finish()
         if task:
             executor.unfeed(micros)
 

@@ -67,6 +67,20 @@ def schedule(
     return steps
 
 
+def put_off(steps: Sequence[PipelineStep], ahead: Sequence[int]) -> list[PipelineStep]:
+    """A process's last backward passes, which it first makes for their inputs alone.
+
+    The whole passes then fill the time in which the last gradient goes back to the first stage.
+    Each stage on its way takes half a pass, and each link as much for every micro-batch ahead.
+    """
+    if not steps or steps[-1].kind != "backward":
+        return []
+    stage = steps[-1].stage
+    links = sum(max(0.0, n - 0.5) for n in ahead[:stage])
+    count = int(links + stage + 1) // 2 if links else 1
+    return [step for step in steps if step[:2] == ("backward", stage)][-count:]
+
+
 def in_flight(steps: Sequence[PipelineStep], stage: int) -> int:
     """The most micro-batches whose activations one process keeps for that stage."""
     held = most = 0

@@ -13,7 +13,7 @@ from itertools import pairwise
 from math import ceil, hypot
 from typing import NamedTuple
 
-from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, schedule
+from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, put_off, schedule
 from paceline.parallel.placement.costs import (
     DATA,
     LEAD,
@@ -68,7 +68,7 @@ def predict(
         batches, steps = 1, play.steps(regime.micro_batches, ahead)
         play.run(steps)
         seconds = play.finish()
-    memory = play.peaks(steps)
+    memory = play.peaks(steps, ahead)
     # In steps, so that a slightly emptier memory is not bought with a much slower cut.
     crowding = ceil(_overflow(memory, devices, regime.fill) / _STEP) * _STEP
     stages = [
@@ -150,7 +150,7 @@ class _Play:
             return ()
 
         def crowding(ahead: Sequence[int]) -> float:
-            memory = self.peaks(self.steps(regime.micro_batches, ahead))
+            memory = self.peaks(self.steps(regime.micro_batches, ahead), ahead)
             return _overflow(memory, self._devices, regime.fill)
 
         least = crowding(())
@@ -283,12 +283,14 @@ class _Play:
                 free[device] = summed
                 updating[device] += size * profile.update / devices[device].speed
         self.busy = [a + b for a, b in zip(self.busy, updating, strict=True)]
-        return max(free) + max(updating)  # no device steps before the update is committed
+        # No device steps before the lead has heard from all, and has committed the update.
+        heard = max(time + route(devices, n, LEAD)[2] for n, time in enumerate(free))
+        return heard + max(updating)
 
-    def peaks(self, steps: list[list[PipelineStep]]) -> list[int]:
-        return [self._peak(device, own) for device, own in enumerate(steps)]
+    def peaks(self, steps: list[list[PipelineStep]], ahead: Sequence[int]) -> list[int]:
+        return [self._peak(device, own, ahead) for device, own in enumerate(steps)]
 
-    def _peak(self, device: int, steps: list[PipelineStep]) -> int:
+    def _peak(self, device: int, steps: list[PipelineStep], ahead: Sequence[int]) -> int:
         own = [s for s in range(len(self._layers)) if device in self._holders[s]]
         weights, trained = self._profile.weights(x for s in own for x in self._layers[s])
         state = weights + trained * (1 + self._regime.state_factor)
@@ -296,8 +298,9 @@ class _Play:
             state += sum(self._trained[s] * (in_flight(steps, s) - 1) for s in own)
         saved = {s: sum(layer.activations for layer in self._layers[s]) for s in own}
         repeated, held, most = self._repeated(steps), 0, 0
+        late = set(put_off(steps, ahead)) - repeated
         for kind, stage, m in steps:
-            if kind != "loss":
+            if kind != "loss" and (kind, stage, m) not in late:
                 brief = saved[stage] * (("backward", stage, m) in repeated)
                 kept = self._edges[stage] + saved[stage] - brief
                 held += kept * (kind == "forward")
