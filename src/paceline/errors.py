@@ -20,7 +20,7 @@ class StateLost(RunFailed):
 
 
 class WorkerSetAside(RunFailed):
-    """The run is faster without this worker, which is started again and waits."""
+    """The run is faster without this worker, which is started again at no cost."""
 
 
 class ProtocolError(PacelineError):

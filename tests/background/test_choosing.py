@@ -16,7 +16,7 @@ class Link:
     """Runs batches in virtual time, and tells the chooser what a worker would measure."""
 
     def __init__(self, entries, step, latency, mbit, probed=1.0, noise=0.0):
-        self.load = Workload(entries, 4 * entries, far=True, relayed=False)
+        self.load = Workload(entries, 4 * entries, hosts=[1] * 4, relayed=False)
         self.step, self.latency, self.bandwidth = step, latency, mbit * MBIT
         self.chooser, self.said = MeasuringChooser(), []
         self.random, self.noise = random.Random(0), noise

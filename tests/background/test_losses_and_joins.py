@@ -62,6 +62,28 @@ def test_deaths(tmp_path, strategy, faults, options):
     assert_nothing_is_lost(run)
 
 
+def served():
+    """Also gives the members to which it has sent fragments or means, by generation."""
+    send, receivers = Communicator._send, {}
+
+    def noting(self, member, *rest):
+        if self._scope[1] == 2:
+            receivers.setdefault(self._scope[0], set()).add(member)
+        return send(self, member, *rest)
+
+    Communicator._send = noting
+    return dying([(0, "sent", 7)]) | {"receivers": [*map(sorted, receivers.values())]}
+
+
+def test_fragments_go_to_the_server_alone_and_another_takes_its_place(tmp_path):
+    run = launch(tmp_path, served, 4, "--strategy", "streaming-diloco:via=server", hosts="abcd")
+    assert fired(tmp_path) == [0]
+    assert_nothing_is_lost(run)
+    first, *later = run.results[1]["receivers"]
+    assert first == [0] and {tuple(each) for each in later} == {(1, 2)}
+    assert all(each == [0] for rank in (2, 3) for each in run.results[rank]["receivers"])
+
+
 def telling_only_one():
     """Worker 2 sends its slice of the fourth mean to worker 0 alone, and dies once that has it."""
     send, merge, catch_up = Communicator._send, FragmentQueue._merge, FragmentQueue.catch_up

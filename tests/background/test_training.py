@@ -23,6 +23,7 @@ EXACT = "bits=32,balance=false"
 RULES = {
     "delayed": (f"delayed:{EXACT}", {"steps": 1, "delay": 2}),
     "at once": (f"delayed:delay=0,{EXACT}", {"steps": 1, "delay": 0}),
+    "served": (f"delayed:via=server,{EXACT}", {"steps": 1, "delay": 2}),
     "streaming": (
         f"streaming-diloco:steps=4,{EXACT}",
         {"steps": 4, "delay": 2, "momentum": 0.4, "outer_lr": 0.72 * 1.1, "mix": 0.5},
@@ -40,6 +41,7 @@ RULES = {
         ("delayed", "abc", {"adam": True}),
         ("delayed", "aa", {"form": "run", "stream": True}),
         ("at once", "ab", {}),
+        ("served", "abc", {}),
         ("streaming", "aab", {"form": "run"}),
         ("long delay", "abc", {}),
     ],

@@ -76,6 +76,13 @@ def test_a_link_that_cannot_keep_up_sets_the_pace(tmp_path):
     assert times[-1] - times[-2] == approx(size / 100) and size > 4 * 93
 
 
+def test_a_servers_link_carries_the_fragments_of_all_others(tmp_path):
+    described, script = machines(4, link=NetworkLink(100.0)), partial(train, epochs=1)
+    run = simulate(tmp_path, script, described, f"delayed:via=server,{EXACT}").finished()
+    times, size = [u["time"] for u in run.events("update")], run.contributions()[-1]["sent"]
+    assert times[-1] - times[-2] == approx(3 * size / 100) and 4 * 93 < size < 6 * 93
+
+
 def test_workers_make_up_for_each_others_delays(tmp_path):
     described = machines(4, compute=0.4, delay=Delay.constant(1.0, 0.2))
     sync, delayed = (

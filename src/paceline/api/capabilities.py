@@ -235,6 +235,13 @@ def require_known_policy(strategy: Strategy, exchange: ExchangeName, place: Plac
         )
 
 
+def way_to_servers(strategy: Strategy) -> str:
+    """A sentence for a user of allreduce who has asked for them."""
+    if isinstance(strategy, Background):
+        return f" Under {strategy.name}:via=server a worker takes the place of a server."
+    return f" For servers, use {strategy.name}:via=server."
+
+
 def choose_exchange(context: TrainContext, servers: int, remarks: list[str]) -> ExchangeName:
     """The first exchange that the strategy allows and the table does not refuse."""
     context.replica.require_separable()
@@ -250,7 +257,8 @@ def choose_exchange(context: TrainContext, servers: int, remarks: list[str]) -> 
             continue
         remarks += [limit.text for limit in limits]
         if exchange == "allreduce" and servers > 1:
-            served = f"{context.strategy.name}:via=server"
-            remarks.append(f"--servers has no effect on allreduce. For servers, use {served}.")
+            remarks.append(
+                f"--servers has no effect on allreduce.{way_to_servers(context.strategy)}"
+            )
         return exchange
     raise UsageError(refusals[-1])

@@ -173,7 +173,7 @@ def join(
     if isinstance(place, Placement) and exchange == "server":
         capabilities.require_returnable(context, place.servers)
     if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
-        hint = f" For servers, use {chosen.name}:via=server." if exchange == "allreduce" else ""
+        hint = capabilities.way_to_servers(chosen) if exchange == "allreduce" else ""
         remarks.append(f"--replicas has no effect, since {chosen} uses no server here.{hint}")
     if isinstance(place, Placement) and replica.mostly_dormant and replica.layout.size >= LARGE:
         remarks.append(

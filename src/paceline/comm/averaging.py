@@ -38,6 +38,9 @@ class Averager(ABC):
     rows, share = 0, 1.0
     """This worker's in the batch in hand, and their part of all its rows."""
 
+    apart: int | None = None
+    """While the workers average in the background instead, the bytes of the last batch."""
+
     @contextmanager
     def overlapping(self, weight: float | None) -> Iterator[None]:
         """Around a backward pass whose gradients will be the next terms, if it has a `weight`."""
@@ -56,7 +59,7 @@ class Averager(ABC):
 
     def traffic(self, terms: Terms) -> int:
         """About the bytes that they will take, each way."""
-        return sum([term.nbytes for term in terms.values()])
+        return sum([term.nbytes for term in terms.values()]) if self.apart is None else self.apart
 
     def close(self) -> None:  # noqa: B027
         pass

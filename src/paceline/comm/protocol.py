@@ -149,9 +149,24 @@ class GroupProtocol:
         if self._window:
             self._window.recalled = True
 
-    def report_failure(self, why: str) -> None:
-        """A link has failed, so the coordinator is to form a new group."""
-        self._send(Reduced(self._generation, 0, why))
+    def wait_for(self, future: Future[Any], goes_on: Callable[[], Steps[bool]]) -> Steps[bool]:
+        """True once it has succeeded, and False as soon as `goes_on` says so.
+
+        If it fails then a link has, and the coordinator is asked to form a new group.
+        """
+        reported = False
+        while (yield from goes_on()):
+            done = future.done()  # only once, since it may change at any moment
+            if done and not future.exception():
+                return True
+            if done and not reported:
+                reported = True
+                self._send(Reduced(self._generation, 0, str(future.exception())))
+                continue
+            self.awaited = None if done else future
+            yield
+            self.awaited = None
+        return False
 
     def next_grant(self) -> Steps[Grant]:
         while True:
@@ -312,26 +327,22 @@ class GroupProtocol:
         self, window: WindowState, future: Future[Any] | None, supplied: bool = False
     ) -> Steps[None]:
         """Until it has succeeded or, if a `Settle` has `supplied` its result, until that comes."""
-        reported = False
-        while future:
+
+        def goes_on() -> Steps[bool]:
             yield from self._hear_all(window)
             if window.settle and window.settle.version == self._position(window):
                 raise Abandoned
             if window.settle and supplied:
-                return
-            done = future.done()  # only once, since it may change at any moment
-            if done and not future.exception():
-                return
-            if done and not reported:
-                reported = True
-                self.report_failure(str(future.exception()))
-            if done and window.settle:  # of two workers, only the other got the sum
-                self._send(Gone(self._rank, f"it has missed an update: {future.exception()}"))
+                return False
+            if window.settle and future and future.done() and (error := future.exception()):
+                # Of two workers, only the other got the sum.
+                self._send(Gone(self._rank, f"it has missed an update: {error}"))
                 while True:
                     yield
-            self.awaited = None if done else future
-            yield
-            self.awaited = None
+            return True
+
+        if future:
+            yield from self.wait_for(future, goes_on)
 
     def _position(self, window: WindowState) -> int:
         """What a `Settle` counts."""

@@ -22,6 +22,8 @@ from paceline.comm.protocol import Abandoned, GroupProtocol, Steps, WindowState,
 from paceline.coordinator.messages import Gone, Grant, Message, Proceed, Span
 from paceline.coordinator.rounds import (
     GradientReady,
+    Present,
+    RollCall,
     RoundHeader,
     SpmdEnd,
     Stepped,
@@ -189,8 +191,11 @@ class SpmdProtocol(GroupProtocol):
         return True
 
     def _handle(self, message: Message) -> None:
+        if isinstance(message, RollCall):
+            self._send(Present(self.version))
+            return
         if isinstance(message, Proceed):
-            self.main, self.root, self._regrouping = message.main, None, False
+            self.main, self.root, self._regrouping = message.main, message.root, False
             return
         if isinstance(message, Window) and message.terms:
             self.next_batch = message.rounds[0][min(message.rounds[0])].batch

@@ -1,6 +1,6 @@
 """Workers that join a running job. Each comes in by a pause, or else by `live_join`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 
 from paceline.coordinator import messages as m
@@ -23,6 +23,8 @@ from paceline.coordinator.routes.base import Route
 from paceline.coordinator.watch import Watch
 from paceline.errors import RunFailed
 
+_WORD_OF_A_DEATH = 0.5  # seconds
+
 
 class Admission:
     """Nothing that a joiner does can fail the run: it is only turned away."""
@@ -39,6 +41,8 @@ class Admission:
         self._asked: tuple[int, int, int] | None = None  # who has been, for which joiner and life
         self._ahead: dict[str, m.Blob] = {}  # of its answer
         self._parts: dict[int, dict[str, m.Blob]] = {}
+        # By joiner and server: when their connection failed, their lives then, and why.
+        self._unreached: dict[tuple[int, int], tuple[float, object, str]] = {}
 
     @property
     def busy(self) -> bool:
@@ -111,6 +115,22 @@ class Admission:
         self.catchup_sources.lose(member)
         if self._asked and self._asked[0] == member:
             self._asked, self._ahead = None, {}
+
+    def cannot_reach(self, joiner: int, server: int, lives: Mapping[int, int], why: str) -> None:
+        """The server may have died, and word of that may be just behind this."""
+        self._unreached[joiner, server] = self._out.now, (lives.get(joiner), lives.get(server)), why
+
+    def unreached(
+        self, now: float, lives: Mapping[int, int], servers: Container[int]
+    ) -> dict[int, str]:
+        """A joiner never pushes out a server. It goes itself if that has outlived its report."""
+        leavers = {}
+        for (joiner, server), (since, then, why) in list(self._unreached.items()):
+            if now - since >= _WORD_OF_A_DEATH:
+                del self._unreached[joiner, server]
+                if then == (lives.get(joiner), lives.get(server)) and server in servers:
+                    leavers[joiner] = f"it cannot reach {m.name_of(server)} ({why})"
+        return leavers
 
     def turn_away(self, joiner: int, reason: str) -> None:
         self._forget(joiner)

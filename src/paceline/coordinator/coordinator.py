@@ -4,6 +4,7 @@ It holds no tensors. Its driver calls `receive` and `tick`, then empties the out
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.admission import Admission
@@ -31,10 +32,10 @@ from paceline.coordinator.pauses import (
     Weights,
 )
 from paceline.coordinator.phases import Phases
-from paceline.coordinator.rounds import Formed, GradientReady, Stages, Stepped
+from paceline.coordinator.rounds import Formed, GradientReady, Present, Stages, Stepped
 from paceline.coordinator.run_state import RunState, found
 from paceline.coordinator.server_set import ServerSet
-from paceline.coordinator.set_aside import weigh_links
+from paceline.coordinator.set_aside import late_workers, weigh_links
 from paceline.coordinator.status import Outcome, Status
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import Training
@@ -43,8 +44,6 @@ from paceline.errors import RunFailed, StateLost
 
 LAST_WORKERS_GRACE = 5
 """Times as long may the last worker be stuck, since no other could take its work."""
-
-_WORD_OF_A_DEATH = 0.5  # seconds
 
 
 class Coordinator:
@@ -76,8 +75,6 @@ class Coordinator:
         self._cursor = recovery.cursor
         self._hellos: dict[int, m.Hello] = {}
         self._lives: dict[int, int] = {}  # the latest that is known of each address
-        # By joiner and server: when their connection failed, their lives then, and why.
-        self._unreached: dict[tuple[int, int], tuple[float, object, str]] = {}
         self._founding: dict[str, str] = {}  # the traits of every Hello
         self._run_state: RunState | None = None
         self._phases = Phases(
@@ -114,7 +111,9 @@ class Coordinator:
         overdue = self._admission.patience.tick(now, between, self.steps)
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
-        self._judge_unreached(now)
+        for joiner, reason in self._admission.unreached(now, self._lives, self._servers).items():
+            self.lose(joiner, reason, now)
+        self._attempt(self._drop_late)
         self._attempt(self._weigh_links)
         if self.outcome is None:
             progress = (
@@ -143,15 +142,6 @@ class Coordinator:
             status.waiting = self._waiting_for()
         return status
 
-    def _judge_unreached(self, now: float) -> None:
-        """A joiner never pushes out a server. It goes itself if that has outlived its report."""
-        for (worker, server), (since, lives, why) in list(self._unreached.items()):
-            if now - since >= _WORD_OF_A_DEATH:
-                del self._unreached[worker, server]
-                same = lives == (self._lives.get(worker), self._lives.get(server))
-                if same and server in self._servers:
-                    self.lose(worker, f"it cannot reach {m.name_of(server)} ({why})", now)
-
     def _attempt(self, action: Callable[..., None], *arguments: object) -> None:
         """Unless the run has ended. A `RunFailed` ends it."""
         try:
@@ -170,6 +160,8 @@ class Coordinator:
         elif sender in self.team.live or sender in self.server_set:
             self._watch.hear(sender, self.out.now)
             self._handle(sender, message)
+        elif isinstance(message, m.Stuck) and self.team.is_late(sender):
+            self._judge_stuck(sender, message)
 
     def _from_anyone(self, sender: int, message: m.Hello | m.Gone | Halt | SaveSoon) -> None:
         match message:
@@ -189,9 +181,7 @@ class Coordinator:
                 # A connection between the two has broken, so one of them must go.
                 self._lose(address if self.server_set.spare(address) else sender, message.reason)
             case m.Gone(address) if sender in self._admission.hellos and address in self._servers:
-                # The server may have died, and word of that may be just behind this.
-                lives = self._lives.get(sender), self._lives.get(address)
-                self._unreached[sender, address] = self.out.now, lives, message.reason
+                self._admission.cannot_reach(sender, address, self._lives, message.reason)
             case m.Hello() if message.life > self._lives.get(sender, -1):
                 if message.life:
                     self._lose(sender, "it has been started again")
@@ -212,6 +202,14 @@ class Coordinator:
                     self._live_join.forget(sender)
                     if self._run_state:
                         self._greet(sender)
+
+    def _drop_late(self) -> None:
+        if (run_state := self._run_state) and self._training:
+            silence = partial(self._watch.silence, now=self.out.now)
+            for worker, reason in late_workers(run_state, self._training, silence).items():
+                self._lose(worker, reason)
+                if rest := run_state.grace.drop(worker, reason):
+                    run_state.link_costs.aside[worker] = self.out.now + rest
 
     def _weigh_links(self) -> None:
         for worker in self._pause_control.link_costs.due(self.out.now):
@@ -265,6 +263,9 @@ class Coordinator:
                 return
             case m.Heartbeat():
                 return
+            case Present() if self._run_state:
+                self._run_state.grace.hear(sender, message)
+                return
             case Paused() | Saved() | Weights() | Notice() | Handoff() | Catchup():
                 self._pause_control.hear(sender, message)
                 if isinstance(message, Paused):
@@ -299,10 +300,8 @@ class Coordinator:
             case m.Raised():
                 spare, in_window = self.server_set.spare(sender), bool(training and training.window)
                 self._lose(sender, self._phases.blame.judge(sender, message, spare, in_window))
-            case m.Stuck(seconds, overdue, stack):
-                self.out.remark(f"worker {sender} seems to be stuck here:\n{stack}", once=True)
-                if overdue >= (1 if len(self.team.live) > 1 else LAST_WORKERS_GRACE):
-                    self._lose(sender, f"{STUCK} {seconds:.0f} s. If it was slow, raise --timeout")
+            case m.Stuck():
+                self._judge_stuck(sender, message)
             case Formed(unreachable=[_, *_]) if self._run_state:
                 self._lose_all(self._run_state.route.cut_off(sender, message))
                 self._run_state.route.receive(sender, message)  # unless that has ended the group
@@ -316,6 +315,15 @@ class Coordinator:
                 if training:
                     training.advance()
         self._move_on()
+
+    def _judge_stuck(self, worker: int, stuck: m.Stuck) -> None:
+        self.out.remark(f"worker {worker} seems to be stuck here:\n{stuck.stack}", once=True)
+        reason = f"{STUCK} {stuck.seconds:.0f} s. If it was slow, raise --timeout"
+        if self.team.is_late(worker) and stuck.overdue >= 1:  # it will not leave by itself
+            self.team.members[worker].lost = reason
+            self.out.record("lost", worker=worker, reason=reason)
+        elif stuck.overdue >= (1 if len(self.team.live) > 1 else LAST_WORKERS_GRACE):
+            self._lose(worker, reason)
 
     def _move_on(self) -> None:
         """Take every step from phase to phase that has become possible."""
@@ -367,7 +375,7 @@ class Coordinator:
         record("lost", worker=address, reason=reason)
         aside = reason == SET_ASIDE
         what = "it waits, since" if aside else f"worker {address} was dropped from the run:"
-        self.out.send(address, m.Dismiss(f"{what} {reason}", aside))
+        self.out.send(address, m.Dismiss(f"{what} {reason}", aside or self.team.is_late(address)))
         if not self.team.live:
             if not self._phases.finished:
                 kind = RunFailed if reason in (PREEMPTED, DEPARTED) else StateLost
@@ -376,7 +384,8 @@ class Coordinator:
         if aside:
             self.out.remark(f"worker {address} waits, since {reason}")
         else:
-            self.out.remark(f"worker {address} is lost ({reason}); {len(self.team.live)} go on")
+            fate = "is left behind until it wakes" if self.team.is_late(address) else "is lost"
+            self.out.remark(f"worker {address} {fate} ({reason}); {len(self.team.live)} go on")
             self._pause_control.link_costs.reconsider()
         self._evaluations.lose(address)
         if self._phases.barrier:

@@ -186,12 +186,28 @@ def allreduce_time(
     return time.then(_crossing(wire, 0, after_headers + (workers > 2)))
 
 
-def fragment_time(size: int, hosts: Sequence[int], wire: Wire) -> AllreduceTime:
-    """The mean of a fragment in the background: its slices go to their owners, and come back."""
+def fragment_time(
+    size: int, hosts: Sequence[int], wire: Wire, served: bool = False
+) -> AllreduceTime:
+    """The mean of a fragment in the background: its slices go to their owners, and come back.
+
+    If it is `served`, a worker of the first host owns all. Its link carries the fragments in and
+    then the means out, and has room for the next fragments meanwhile.
+    """
     workers = sum(hosts)
     if workers <= 1:
         return AllreduceTime()
+    if served:
+        one_way = _crossing(wire, size * max(1, workers - hosts[0]))
+        return one_way.then(one_way)._replace(sent=one_way.sent)
     return _crossing(wire, ring_bytes(size, workers) * _sharing(hosts), 2)
+
+
+def wire_behind(latency: float, bandwidth: float, hosts: Sequence[int]) -> Wire:
+    """On which `fragment_time` is `latency`, and a second more for every `bandwidth` bytes."""
+    return Wire(
+        bandwidth * fragment_time(SMALL_BYTES, hosts, Wire()).sent / SMALL_BYTES, latency / 2
+    )
 
 
 def _sharing(hosts: Sequence[int]) -> float:

@@ -211,7 +211,7 @@ class LinkCosts:
         for kept, part in self._options(steps, served):
             waiting = part * exchange + boundary(kept)
             without = fmean(_estimate(step, kept) for step in steps) + waiting
-            options.append((without, kept, waiting, self._obstacle(kept, largest)))
+            options.append((without, kept, waiting, self.obstacle(kept, largest)))
         options.sort(key=lambda each: each[0] / (1 if main in each[1] else _NEW_MAIN))
         free = [each for each in options if not each[3]]
         # A trial says nothing about batches of another size.
@@ -238,15 +238,15 @@ class LinkCosts:
         kept = {worker for worker in self._team.live if worker not in workers}
         if not (workers and kept):
             return None
-        return Verdict(workers, seconds, without, True, self._obstacle(kept, self._batch))
+        return Verdict(workers, seconds, without, True, self.obstacle(kept))
 
-    def _obstacle(self, kept: set[int], batch: int) -> Obstacle | None:
+    def obstacle(self, kept: set[int], batch: int | None = None) -> Obstacle | None:
         """What would keep those workers from going on alone."""
         for worker, obstacle in self._team.pinned.items():
             if worker in self._team.live and worker not in kept:
                 return obstacle
         room = min(self._room.get(worker, math.inf) for worker in kept)
-        return "memory" if room * len(kept) < batch else None
+        return "memory" if room * len(kept) < (self._batch if batch is None else batch) else None
 
     def _options(self, steps: list[_TimedStep], served: bool) -> list[tuple[set[int], float]]:
         """Sets of workers that might go on alone, and their part of the exchange's time.

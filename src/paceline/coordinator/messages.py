@@ -193,6 +193,7 @@ class Proceed(Message):
     main: int | None  # None only in an SPMD window, as in `Grant`
     stopped: bool
     frozen: str | None = None  # as in Share, at the first barrier of several processes
+    root: int | None = None  # in an SPMD window, as in `rounds.Reduce`
 
 
 class Rest(Message):

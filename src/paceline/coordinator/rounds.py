@@ -221,6 +221,16 @@ class Recall(Message):
     urgent: bool
 
 
+class RollCall(Message):
+    """Asks whether the script's thread still moves, as `coordinator.grace` describes."""
+
+
+class Present(Message):
+    """The answer."""
+
+    version: int  # that the worker has reached, with the rounds that it has put off
+
+
 class Settle(Message):
     """The window ends at `version`. A worker that is one update behind gets the missing headers.
 

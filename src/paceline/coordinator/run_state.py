@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from paceline.coordinator.agreement import Draws
 from paceline.coordinator.barrier import require_alike
+from paceline.coordinator.grace import Grace
 from paceline.coordinator.ledger import Ledger
 from paceline.coordinator.link_costs import LinkCosts
 from paceline.coordinator.link_log import LinkLog
@@ -39,6 +40,7 @@ class RunState:
     founder: Hello
     spec: str  # of the strategy
     link_costs: LinkCosts
+    grace: Grace
     contributions: int = 0  # committed
     staleness: int = 0  # summed over those
     largest_staleness: int = 0
@@ -130,9 +132,9 @@ def found(
         server_host=numbers[server.site.machine] if server else None,
     )
     log = Log(policy.averaged)
-    costs = pause_control.link_costs
+    costs, grace = pause_control.link_costs, Grace(team, out)
     return RunState(
-        team, policy, log, route, scale, out, pause_control, first, str(strategy), costs
+        team, policy, log, route, scale, out, pause_control, first, str(strategy), costs, grace
     )
 
 
@@ -162,4 +164,5 @@ def route_for(
     if policy.own_steps:
         return OuterRoute(team, out, sites, overlap=False, coded=settings.codec is not None)
     overlap = settings.options.get("overlap") is not False and not settings.parallel
-    return AllreduceRoute(team, out, sites, overlap, coded=settings.codec is not None)
+    served = settings.options.get("via") == "server"
+    return AllreduceRoute(team, out, sites, overlap, settings.codec is not None, served)

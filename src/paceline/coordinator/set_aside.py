@@ -1,8 +1,11 @@
-"""Acts on a verdict of `link_costs`: decides whether its workers may leave now, and says why."""
+"""Acts on `link_costs` and `grace`: decides whether the workers that they name may leave now."""
+
+from collections.abc import Callable
 
 from paceline.coordinator.link_costs import Verdict
 from paceline.coordinator.messages import Obstacle, names_of
 from paceline.coordinator.run_state import RunState
+from paceline.coordinator.training import Training
 from paceline.strategies import Auto
 
 _OBSTACLES: dict[Obstacle, str] = {
@@ -61,6 +64,20 @@ def set_aside(verdict: Verdict, run_state: RunState) -> list[int]:
     if len(workers) == len(team.live) - 1 and not run_state.pause_control.saving.enabled:
         out.remark("only one worker has the weights meanwhile. --out would save them")
     return workers
+
+
+def late_workers(
+    run_state: RunState, training: Training, silence: Callable[[int], float]
+) -> dict[int, str]:
+    """At each tick. Returns those that are to leave now, and why."""
+    policy, window, live = run_state.policy, training.window, run_state.team.live
+    if training.over or not (policy.drops_late and policy.balances):
+        return {}
+    late = run_state.grace.late(silence, bool(window and not (window.ending or training.holders)))
+    kept = live.keys() - late.keys()
+    # If most seem late, the fault is more likely in the head's own link.
+    enough = len(kept) >= max(len(late), run_state.pause_control.least)
+    return late if late and enough and not run_state.link_costs.obstacle(kept) else {}
 
 
 def keep_all(run_state: RunState) -> None:

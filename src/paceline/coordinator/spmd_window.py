@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from paceline.coordinator.ledger import LocalLedger, StreamLedger
 from paceline.coordinator.lending import Dispatcher
-from paceline.coordinator.messages import Proceed
+from paceline.coordinator.log import Staged
+from paceline.coordinator.messages import Contribution, Proceed, Span
 from paceline.coordinator.rounds import Recall, Settle, Stepped, Window, WindowTerms
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.tally import Tally
@@ -23,6 +24,7 @@ class SpmdWindow(OpenWindow):
         self._answers: dict[int, Stepped] = {}  # to an urgent recall
         self._regrouping = False
         self._regrouped_at = self.opened_at
+        run_state.grace.opened()
 
     def stop(self) -> None:
         if not (self.stopped or self._regrouping):
@@ -59,7 +61,8 @@ class SpmdWindow(OpenWindow):
         if self._regrouping and not route.blocked_by:
             self._regrouping = False
             route.enter_window()
-            self._broadcast(Proceed(run_state.pause_control.main_in_pass(), stopped=False))
+            main = run_state.pause_control.main_in_pass()
+            self._broadcast(Proceed(main, stopped=False, root=route.root))
 
     @property
     def ended(self) -> bool:
@@ -93,6 +96,13 @@ class SpmdWindow(OpenWindow):
             run_state.route.broken = True
         dispatcher.wake()
         return False
+
+    def _enter(
+        self, spans: dict[int, Span], made: list[Contribution], reported: float
+    ) -> list[Staged]:
+        if made:
+            self._run_state.grace.observe(made, self._run_state.window_lag)
+        return super()._enter(spans, made, reported)
 
     def _traffic(self, version: int, position: int) -> None:
         return None

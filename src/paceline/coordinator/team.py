@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from paceline.coordinator.messages import Obstacle
 
+LATE = "it has held the others up for"
+
 
 @dataclass
 class Member:
@@ -46,6 +48,10 @@ class Team:
         self.live.pop(rank).lost = reason
         if self.main == rank or (self.main is None and self._heir == rank):
             self.main, self._heir = None, min(self.live, key=self._precedence, default=None)
+
+    def is_late(self, rank: int) -> bool:
+        """Whether it is out of the run for having been late, as in `coordinator.grace`."""
+        return rank in self.members and (self.members[rank].lost or "").startswith(LATE)
 
     def choose_first_main(self) -> int:
         """When all founders have said where they are."""

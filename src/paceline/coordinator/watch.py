@@ -38,6 +38,9 @@ class Watch:
             self.forget(address)
         return dict.fromkeys(silent, f"{SILENT} {self.timeout:g} s")
 
+    def silence(self, address: int, now: float) -> float:
+        return now - self._heard.get(address, now)
+
     def quiet(self, now: float) -> list[int]:
         """The processes that have missed several heartbeats."""
         return [address for address, heard in self._heard.items() if now - heard > _QUIET]

@@ -121,6 +121,11 @@ class OpenWindow:
         return self._positions.keys() >= self._run_state.team.live.keys()
 
     @property
+    def ending(self) -> bool:
+        """Whether some worker has left it."""
+        return bool(self._positions)
+
+    @property
     def awaited(self) -> list[int]:
         """The workers that its end waits for, if it is ending."""
         live = self._run_state.team.live if self._positions or self.stopped else ()

@@ -11,6 +11,7 @@ from typing import Any
 
 from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.pauses import OVERDUE, STUCK
+from paceline.coordinator.team import LATE
 from paceline.coordinator.watch import SILENT
 from paceline.launcher.job import Job
 from paceline.launcher.processes import Process, Processes, Restarts
@@ -30,6 +31,7 @@ class WorkerPool:
         self._start = start
         self._latest: dict[int, Process] = {}  # by rank
         self._dropped: set[Process] = set()
+        self._late: dict[int, Process] = {}  # by rank. Each may yet turn out to be stuck
         self._origin = math.inf  # when training began
         machines = job.cluster.workers if job.cluster else ()
         self._coming = {rank: each.join for rank, each in enumerate(machines) if each.join}
@@ -82,13 +84,8 @@ class WorkerPool:
                 self.members |= {rank: self._latest[rank] for rank in self._ranks(event["worker"])}
             case "lost":
                 for rank in self._ranks(event["worker"]):
-                    if process := self.members.pop(rank, None):
-                        process.set_aside = event["reason"] == SET_ASIDE
-                        if not process.set_aside:
-                            self._dropped.add(process)
-                        if event["reason"].startswith(STUCK):  # it would never hear of it
-                            process.cleared = True
-                            self._processes.signal([process], signal.SIGKILL)
+                    if process := self.members.pop(rank, None) or self._late.pop(rank, None):
+                        self._lose(rank, process, event["reason"])
             case "refused" if event["reason"].startswith((SILENT, OVERDUE)):  # it may never exit
                 self._dropped.update(filter(None, self.group(event["worker"])))
 
@@ -128,6 +125,16 @@ class WorkerPool:
             kind = "workers" if self.size == 1 else "processes"
             return f"only {len(running)} of the {kind} are left, and --min-workers is {least}"
         return None
+
+    def _lose(self, rank: int, process: Process, reason: str) -> None:
+        process.set_aside = reason.startswith((SET_ASIDE, LATE))
+        if reason != SET_ASIDE:
+            self._dropped.add(process)
+        if reason.startswith(LATE):
+            self._late[rank] = process
+        if reason.startswith(STUCK):  # it would never hear of it
+            process.cleared = True
+            self._processes.signal([process], signal.SIGKILL)
 
     def _ranks(self, worker: int) -> range:
         return range(worker * self.size, (worker + 1) * self.size)

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean, median
 
+from paceline.coordinator.exchange_time import Traffic, allreduce_time, wire_behind
 from paceline.strategies.background import (
     LONGEST_DELAY,
     AveragingPlan,
@@ -18,6 +19,7 @@ from paceline.strategies.background import (
     Workload,
     encoded_bytes,
 )
+from paceline.strategies.base import Via
 from paceline.strategies.streaming_diloco import StreamingDiLoCo
 
 # The part of a step that `sync` may spend on the exchange. The others take more steps to a loss.
@@ -43,12 +45,14 @@ class Auto(Background):
     use = "the machines may be far apart, and you do not want to choose"
 
     def _chooser(self) -> Chooser:
-        return MeasuringChooser()
+        return MeasuringChooser(self.via)
 
 
 def wait_under_sync(step: float, latency: float, bandwidth: float, load: Workload) -> float:
     """`latency` and `bandwidth` are those of a whole exchange, in seconds and bytes of payload."""
-    return latency / 2 + max(0.0, load.dense / bandwidth - _HIDDEN * step)
+    wire = wire_behind(latency, bandwidth, load.hosts)
+    time = allreduce_time(Traffic(load.dense), load.hosts, wire, "spmd")
+    return time.seconds - min(time.early, _HIDDEN * step)
 
 
 def plan_for(step: float, latency: float, bandwidth: float, load: Workload) -> AveragingPlan:
@@ -88,7 +92,8 @@ class MeasuringChooser(Chooser):
 
     measures = True
 
-    def __init__(self) -> None:
+    def __init__(self, via: Via | None = None) -> None:
+        self._via = via
         self._said: tuple[AveragingPlan | None] | None = None
         self.forget()
 
@@ -103,7 +108,7 @@ class MeasuringChooser(Chooser):
         self._calm = False  # the last judgement has changed nothing
 
     def observe(self, timings: list[Timings], load: Workload) -> None:
-        if not load.far:
+        if len(load.hosts) == 1:
             self.plan, self._step, self._calm = None, 0.0, True
         elif all(each.latency and each.work for each in timings):
             self._begin(timings, load)
@@ -122,7 +127,8 @@ class MeasuringChooser(Chooser):
                 f"a step computes for {_ms(self._step)}, and its exact exchange "
                 f"{'would add' if plan else 'adds'} {_ms(self._sync_wait)}"
             )
-        return f"auto has {'changed to' if said else 'chosen'} {flags_for(plan)}, since {why}"
+        flags = flags_for(plan) + f",via={self._via}" * bool(plan and self._via)
+        return f"auto has {'changed to' if said else 'chosen'} {flags}, since {why}"
 
     def _begin(self, timings: list[Timings], load: Workload) -> None:
         """The links have just been timed. A first step is slow, which errs towards `sync`."""

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 
 from paceline.coordinator.messages import ExchangeName
 from paceline.errors import UsageError
-from paceline.strategies.base import Balanced, Policy
+from paceline.strategies.base import Balanced, Policy, Via
 from paceline.strategies.sync import Sync, SyncPolicy
 
 LONGEST_DELAY = 64  # batches
@@ -46,7 +46,7 @@ class Workload(NamedTuple):
 
     entries: int  # that are trained
     dense: int  # their bytes
-    far: bool  # the workers are on several machines
+    hosts: list[int]  # how many workers each has
     relayed: bool  # one worker takes all means, so what it receives and sends can overlap
 
 
@@ -87,25 +87,30 @@ class Background(Balanced):
     """A strategy under which workers step by themselves, and average in the background.
 
     Args:
-        balance: whether shares follow each worker's measured speed, and a machine that slows the
-            run is set aside.
+        balance: whether shares follow each worker's measured speed, a machine that slows the
+            run is set aside, and the others go on without a worker that is late.
         match_rate: an optimizer like Adam divides by the size of its gradients, so its steps
             on a share get less far. If true, the run measures that and makes up for it.
+        via: under "server" all fragments go to one worker, on the head if that has any, which
+            sends back their means. By default each worker takes the means of one slice.
     """
 
     _lockstep = True
 
     match_rate: bool = True
+    via: Via | None = None
 
     @property
     def _cuts(self) -> bool:
         return True
 
     def _exchanges(self) -> tuple[ExchangeName, ...]:
-        return ("allreduce",)
+        return ("allreduce",)  # the worker that stands in for a server is one of the group
 
     def _policy(self) -> Policy:
-        return SyncPolicy(Sync(balance=self.balance))
+        policy = SyncPolicy(Sync(balance=self.balance))
+        policy.drops_late = True
+        return policy
 
     @abstractmethod
     def _chooser(self) -> Chooser: ...

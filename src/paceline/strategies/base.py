@@ -49,6 +49,9 @@ class Policy(ABC):
     balances = False
     """Whether a machine that slows the run may be set aside."""
 
+    drops_late = False
+    """Whether, if it `balances`, the others go on without a worker that is late."""
+
     cuts = False
     """Whether it cuts each batch among the workers."""
 

@@ -61,7 +61,7 @@ class PlainAverager(Averager):
 
     @contextmanager
     def overlapping(self, weight: float | None) -> Iterator[None]:
-        expected = self._following.get(self._last) if self._hooks else None
+        expected = self._following.get(self._last) if self._hooks and self.apart is None else None
         usable = expected and self._protocol.formed and not self._is_small(self._attempt(expected))
         self._weight = weight if usable and self._group().reducer else None
         try:

@@ -26,8 +26,14 @@ class BackgroundExchange(AllreduceExchange):
         self.timings = Timings()  # that the others have yet to be told
         self.timed = False  # this process has timed the links
         self.apart = False  # the workers' optimizers may have different states
+        self._prepared = False
         if secret.head:  # there may be other machines, for which it would only wait meanwhile
             self.prepare()
+
+    @property
+    def hosts(self) -> list[int]:
+        """How many workers each has."""
+        return [len(host) for host in self._regroup.hosts]
 
     @property
     def is_far(self) -> bool:
@@ -35,7 +41,9 @@ class BackgroundExchange(AllreduceExchange):
 
     def prepare(self) -> None:
         """Before any exchange is timed or waited for."""
-        compile_for(Quantize())
+        if not self._prepared:
+            self._prepared = True
+            compile_for(Quantize())
 
     def own_state(self) -> dict[str, Any]:
         return {"residual": self.outer.residual}

@@ -19,6 +19,7 @@ from time import perf_counter
 from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.background.weights import CommonWeights, Fragment, mean_of
 from paceline.comm.protocol import Steps
+from paceline.coordinator.exchange_time import ring_bytes
 from paceline.strategies.background import Timings
 
 Means = list[bytes]
@@ -71,20 +72,20 @@ class GroupLinks:
 
     def wait(self, future: Future[list[memoryview]]) -> Steps[bool]:
         """False if the group has broken."""
-        reported = False
-        while True:
+
+        def goes_on() -> Steps[bool]:
+            yield from ()
             self._poll()
-            if self.broken:
-                return False
-            done = future.done()
-            if done and not future.exception():
-                return True
-            if done and not reported:
-                reported = True
-                self._protocol.report_failure(str(future.exception()))
-            self._protocol.awaited = None if done else future
-            yield
-            self._protocol.awaited = None
+            return not self.broken
+
+        return self._protocol.wait_for(future, goes_on)
+
+    def traffic(self, size: int) -> int:
+        """What this worker sends, and receives, for the mean of so many bytes."""
+        workers = self._communicator.size
+        if self._communicator.root is None:
+            return ring_bytes(size, workers)
+        return size * (workers - 1) if self.is_root else size
 
     def probe(self, most: int) -> Steps[Timings | None]:
         """Time exchanges of nothing, and then of more and more, up to `most` bytes."""

@@ -39,7 +39,13 @@ _TRIES = 3  # failures in a row, with no worker lost to explain them, that end t
 
 class AllreduceRoute(Route):
     def __init__(
-        self, team: Team, out: Outbox, sites: Mapping[int, Site], overlap: bool, coded: bool
+        self,
+        team: Team,
+        out: Outbox,
+        sites: Mapping[int, Site],
+        overlap: bool,
+        coded: bool,
+        served: bool = False,
     ) -> None:
         super().__init__(team, out)
         self._sites = dict(sites)
@@ -48,6 +54,7 @@ class AllreduceRoute(Route):
         self._transport = ""  # as it was last announced
         self._overlap = overlap
         self._coded = coded
+        self._served = served  # one worker sums for all, even if no link is relayed
         self._in_pass = False
         self._generation = 0
         self._hosts: list[list[int]] = []
@@ -123,7 +130,7 @@ class AllreduceRoute(Route):
         if not (self._steady or self.spmd):
             return None
         overlap = self._overlap and (not self._coded or all(offer.advances for offer in offers))
-        return sorted(self._expected), self._weight, overlap, self._root
+        return sorted(self._expected), self._weight, overlap, self.root
 
     def begin_spmd(self) -> bool:
         self.spmd = True
@@ -210,8 +217,10 @@ class AllreduceRoute(Route):
         return dict.fromkeys(gone, f"it cannot reach {names_of(kept)}")
 
     @property
-    def _root(self) -> int | None:
+    def root(self) -> int | None:
         near = (host[0] for host in self._hosts if self._sites[host[0]].near)
+        if self._served:
+            return next(near, self._hosts[0][0])
         return next(near, None) if self._relayed else None
 
     def _choose_nccl(self) -> bool:
@@ -311,7 +320,7 @@ class AllreduceRoute(Route):
         self._attempts += 1
         sizes = [self._handovers[worker].sizes for worker in workers]
         self._reduce = Reduce(
-            self._attempts, workers, sorted(indices), divisor, False, sizes, self._root
+            self._attempts, workers, sorted(indices), divisor, False, sizes, self.root
         )
         self._traffic = {}
         self._unreduced = {host[0] for host in self._hosts}

@@ -44,6 +44,11 @@ class Route:
         """Take a message of the exchange. Return a contribution once it has arrived whole."""
         return message if isinstance(message, Contribution) else None
 
+    @property
+    def root(self) -> int | None:
+        """As in `Reduce`."""
+        return None
+
     def window_terms(self) -> tuple[list[int], float, bool, int | None] | None:
         """If workers could make updates by themselves now: those fields of `WindowTerms` that
         follow from the exchange."""

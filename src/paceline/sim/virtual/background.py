@@ -67,6 +67,7 @@ class VirtualBackground(VirtualExchange):
         compile_for(Quantize())
         self._network = self._links = network_for(context, world)
         self._own_states, self._matches_rate = True, context.strategy.match_rate
+        self._served = context.strategy.via == "server"
         self._models: dict[int, list[Tensor]] = {}  # parameters and buffers, by worker
         self._outer: defaultdict[int, OuterState] = defaultdict(OuterState)
         self._pending: defaultdict[int, _Pending] = defaultdict(_Pending)
@@ -130,7 +131,7 @@ class VirtualBackground(VirtualExchange):
         if not self._weights:
             return
         size = self._send(lambda each: each.next_fragment(plan, len(self._weights)))
-        self._sent = ring_bytes(size, len(self._weights))
+        self._sent = size if self._served else ring_bytes(size, len(self._weights))
         self._merge(keeping=plan.delay)
         self._links.send(size)
         self._tell_user(closing=False)

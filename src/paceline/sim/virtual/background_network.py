@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
-from paceline.coordinator.exchange_time import BOUNDARY, HANDLING, fragment_time
+from paceline.coordinator.exchange_time import BOUNDARY, HANDLING, AllreduceTime, fragment_time
 from paceline.coordinator.messages import Grant
 from paceline.sim.cluster.topology import Topology
 from paceline.sim.virtual.network import Network
@@ -33,7 +33,7 @@ class BackgroundNetwork(Network):
     def __init__(self, topology: Topology, strategy: Background, entries: int, dense: int) -> None:
         super().__init__(topology)
         self.chooser = strategy._chooser()
-        self._load = Workload(entries, dense, far=not topology.one_host, relayed=False)
+        self._load = Workload(entries, dense, [*topology.sizes.values()], strategy.via == "server")
         self._members: list[int] = []
         self._free_at: dict[int, float] = {}  # when each worker can begin its next share
         self._work: dict[int, float] = {}  # its seconds on the batch in hand
@@ -49,9 +49,8 @@ class BackgroundNetwork(Network):
         untimed, self._members = not set(members).issubset(self._members), list(members)
         if untimed and self.chooser.measures:
             self.chooser.forget()
-            size, hosts = self._load.dense, self._topology.counts(members)
-            wire = self._topology.wire(members)
-            empty, full = (fragment_time(n, hosts, wire).seconds + 2 * HANDLING for n in (0, size))
+            size = self._load.dense
+            empty, full = (self._time(n).seconds + 2 * HANDLING for n in (0, size))
             probe = Timings([step], [0.0], empty, [(size, full)])
             self.chooser.observe([probe] * len(members), self._load)
 
@@ -95,10 +94,14 @@ class BackgroundNetwork(Network):
 
     def _carry(self, size: int) -> _Arrival:
         """The link is free for the next fragment while this one crosses it."""
-        topology, members = self._topology, self._members
-        wire = topology.wire(members)
-        time = fragment_time(size, topology.counts(members), wire)
+        members, time = self._members, self._time(size)
         sent = max([self._free_at.get(worker, 0.0) for worker in members], default=0.0)
         start = max(self._link_free_at, sent)
-        self._link_free_at = start + time.sent / wire.bandwidth
+        self._link_free_at = start + time.sent / self._topology.wire(members).bandwidth
         return _Arrival(start + time.seconds, size, start + time.seconds - sent)
+
+    def _time(self, size: int) -> AllreduceTime:
+        topology = self._topology
+        members = sorted(self._members, key=topology.beside_server, reverse=True)
+        wire = topology.wire(members)
+        return fragment_time(size, topology.counts(members), wire, self._load.relayed)

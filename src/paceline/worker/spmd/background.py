@@ -20,13 +20,12 @@ from typing import NamedTuple
 import msgspec
 from torch import Tensor
 
-from paceline.comm.averaging import Averager, Part, Terms
+from paceline.comm.averaging import Part, Terms
 from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.background.rate import matched_rate
 from paceline.comm.background.transfers import FragmentQueue, GroupLinks
 from paceline.comm.background.weights import CommonWeights
 from paceline.comm.protocol import Steps
-from paceline.coordinator.exchange_time import ring_bytes
 from paceline.coordinator.messages import Grant, Span
 from paceline.coordinator.rounds import GradientReady, RoundHeader
 from paceline.state.optimizers import scale_all_
@@ -42,25 +41,9 @@ from paceline.worker.spmd.window import WorkerWindow, account_of
 from paceline.worker.worker import Worker
 
 
-class _Unshared(Averager):
-    """Stands in while the workers are apart."""
-
-    sent = 0  # bytes, after the last batch
-
-    def describe(self, terms: Terms, unit: float, weight: float) -> Part:
-        return Part([], unit, weight)
-
-    def average(self, terms: Terms, parts: dict[int, Part]) -> Steps[None]:
-        raise NotImplementedError
-
-    def traffic(self, terms: Terms) -> int:
-        return self.sent
-
-
 class _Parted(NamedTuple):
     weights: CommonWeights
     transfers: FragmentQueue
-    averager: Averager  # that it has set aside
 
 
 class BackgroundWindow(WorkerWindow):
@@ -71,7 +54,6 @@ class BackgroundWindow(WorkerWindow):
         super().__init__(worker, exchange, feed)
         self.sync.parts_at = self._parts_at
         self._parted: _Parted | None = None
-        self._unshared = _Unshared()
         self._progress = BackgroundNote()  # so far, for the next sync point that has accounts
         self._uncommitted: deque[tuple[dict[int, Span], bool]] = deque()  # and whether it has run
         self._open: Steps[Meeting] | None = None  # a sync point that is on its way
@@ -153,7 +135,7 @@ class BackgroundWindow(WorkerWindow):
             self._choosing.began += perf_counter() - start
         if self._parted and not was_apart:
             assert isinstance(load, dict)
-            self.sync.averager, self._woken = self._unshared, self._dormant.intersection(load)
+            self.sync.averager.apart, self._woken = 0, self._dormant.intersection(load)
             if note.part.weight:
                 scale_all_(list(load.values()), note.part.unit / note.part.weight)
         return meeting._replace(apart=bool(self._parted))
@@ -215,7 +197,7 @@ class BackgroundWindow(WorkerWindow):
             with self._waiting():
                 woken = self._exchange.drive(self._exchange_the_rest(parted))
             parted.weights.end()
-            self._parted, self.sync.averager, self._exchange.parted = None, parted.averager, False
+            self._parted, self.sync.averager.apart, self._exchange.parted = None, None, False
             self._uncommitted.clear()
             self._protocol.forget_put_off()
             self.steps = []
@@ -240,7 +222,7 @@ class BackgroundWindow(WorkerWindow):
             return False
         weights = base or self._common_weights()
         transfers = FragmentQueue(weights, self._links(meeting), self._choosing.time_exchange)
-        self._parted = _Parted(weights, transfers, self.sync.averager)
+        self._parted = _Parted(weights, transfers)
         exchange.apart = exchange.parted = self.end.spread = True
         self._adopt(exchange.chooser.mildest())
         self._meets_after = self._batches + max(1, self._plan.delay)
@@ -261,7 +243,7 @@ class BackgroundWindow(WorkerWindow):
         start = perf_counter()
         changes = parted.weights.next_fragment(self._plan, transfers.links.owners)
         size = transfers.send(changes, self._batches + self._plan.delay)
-        self._unshared.sent = ring_bytes(size, self._worker.workers)
+        self.sync.averager.apart = transfers.links.traffic(size)
         coding = perf_counter() - start
         if self._batches >= self._meets_after:
             yield from self._finish_open()

@@ -54,7 +54,7 @@ class Choosing:
         exchange = self._exchange
         if self._chooser.measures:
             relayed = exchange.protocol.root is not None
-            load = Workload(self._entries, self.dense, exchange.is_far, relayed)
+            load = Workload(self._entries, self.dense, exchange.hosts, relayed)
             self._chooser.observe([each.timings or Timings() for each in told], load)
             self.tell_user(closing=False)
 
