@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from paceline import cli
+from paceline.errors import UsageError
 from paceline.extras import EXTRAS
 
 ROOT = Path(__file__).parent.parent
@@ -106,3 +108,9 @@ def test_no_two_classes_have_one_name():
     found = (re.findall(r"^class ([A-Z]\w*)", file.read_text(), re.M) for file in sources)
     counts = Counter(name for names in found for name in names)
     assert counts and [name for name, count in counts.items() if count > 1] == []
+
+
+def test_a_torch_that_has_moved_a_private_name_is_refused_with_the_fix(monkeypatch):
+    monkeypatch.delattr("torch._C._storage_Use_Count")
+    with pytest.raises(UsageError, match=r"_storage_Use_Count.*pip install 'torch"):
+        runpy.run_path(ROOT / "src/paceline/torch_internals.py")

@@ -17,6 +17,7 @@ from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import arguments
 from paceline.recovery.resume.places import site_of
+from paceline.torch_internals import disable_dynamo
 from paceline.worker import endings
 from paceline.worker.evaluation import is_evaluating
 from paceline.worker.loops import Loops
@@ -246,7 +247,7 @@ class Run:
     ) -> None:
         self._lifetime.exit(error)
 
-    @torch._disable_dynamo  # unlike `torch.compiler.disable`, it imports nothing until it is called
+    @disable_dynamo  # unlike `torch.compiler.disable`, it imports nothing until it is called
     def _gather(self, tensor: Tensor) -> Tensor:
         require_rows(tensor)
         collectives = self._collectives("run.gather")

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from paceline.check.patching import Wrapper, wrap, wrap_everywhere
 from paceline.check.records import Change
 from paceline.state import randomness
+from paceline.torch_internals import TensorBase
 from paceline.worker.data import generators
 from paceline.worker.data.loading import Request, _Source
 from paceline.worker.spmd.batch_norm import RunningVariances
@@ -84,7 +85,7 @@ class Alike:
         seeded = torch.Generator().manual_seed(caller.f_lineno + self._calls // _CALLS * 2**20)
         shape = result.shape[-1:] if result.ndim > 1 else ()
         uniform = torch.empty(shape, dtype=torch.float64, device="cpu")
-        torch._C.TensorBase.uniform_(uniform, generator=seeded)
+        TensorBase.uniform_(uniform, generator=seeded)
         with torch.no_grad():
             return result.copy_(law(uniform.to(result.device), *args, **kwargs))
 

@@ -17,7 +17,6 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from paceline.api import joining
 from paceline.api.run import Run
@@ -34,6 +33,7 @@ from paceline.parallel.splits import as_split
 from paceline.state import randomness, tree
 from paceline.state.optimizers import Optimizers
 from paceline.strategies import Sync
+from paceline.torch_internals import disable_current_modes
 from paceline.worker import placement
 from paceline.worker.data import order as orders
 from paceline.worker.data.rows import parse
@@ -165,7 +165,7 @@ class Recorder:
             with closing(original(this)) as pieces:
                 for batch in pieces:
                     self._die_if_due(worker)
-                    with _disable_current_modes():  # paceline may be recording the body
+                    with disable_current_modes():  # paceline may be recording the body
                         moment = self._moment = self._observe(this, batch)
                     if self._orders.alike:
                         on_gpu = torch.cuda.is_initialized()
@@ -260,7 +260,7 @@ class Recorder:
     def _note_gradients(self, kind: Kind, gradients: Mapping[Any, Tensor | None]) -> None:
         for parameter, gradient in gradients.items():
             if self._moment and gradient is not None and (name := self._names.get(parameter)):
-                with _disable_current_modes():
+                with disable_current_modes():
                     sketch = records.sketch(gradient)
                 self._moment.tensors.setdefault(kind, {}).setdefault(name, sketch)
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from paceline.torch_internals import tree_leaves
 
 
 def numbers_in(holder: object) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import wrapt
 
 from paceline.api.home import bring_home
 from paceline.api.run import Run
+from paceline.torch_internals import SavedFile
 
 _PRETRAINED = {
     "transformers.modeling_utils": "PreTrainedModel",
@@ -69,6 +70,4 @@ class Results:
             self.bring(writer.name)
 
         # Not `torch.save` itself, which `torch.save(train(), path)` has looked up long before.
-        wrapt.wrap_function_wrapper(
-            "torch.serialization", "_open_zipfile_writer_file.__exit__", close
-        )
+        wrapt.wrap_function_wrapper(SavedFile, "__exit__", close)

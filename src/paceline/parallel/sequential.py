@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from paceline.errors import UsageError
 from paceline.parallel.traced.effects import derived
 from paceline.state.tree import flat_bytes
+from paceline.torch_internals import NormBase
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SMALL = 1 << 16  # elements. A larger buffer is watched by its version alone
@@ -65,7 +65,7 @@ def segments_of(model: nn.Module) -> list[ModuleSequence]:
     for number, (path, module) in enumerate(modules):
         for owner, key in _buffers(path, module).values():
             (calls := users[id(owner._buffers[key])]).append(number)
-            if isinstance(owner, _NormBase):
+            if isinstance(owner, NormBase):
                 reach[calls[0]] = max(reach[calls[0]], number)
     segments, start = [], 0
     for stop in range(1, len(modules) + 1):

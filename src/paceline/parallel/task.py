@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from paceline.errors import UsageError
 from paceline.parallel.base import Counts
 from paceline.parallel.values import leaves_behind, mapped
+from paceline.torch_internals import tree_leaves
 
 
 def arguments(model: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

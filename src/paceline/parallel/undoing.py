@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline.parallel.objects import (
     COMPOSITES,
@@ -25,6 +24,7 @@ from paceline.parallel.objects import (
 )
 from paceline.state.absent import is_absent
 from paceline.state.reserve import written_tensors
+from paceline.torch_internals import TorchDispatchMode
 
 _STANDARD = ("builtins", "collections")
 _DEEPEST = 4

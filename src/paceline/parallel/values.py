@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_map
 
 from paceline.errors import UsageError
+from paceline.torch_internals import in_backward, tree_map
 
 _CLASSES: dict[tuple[str, ...], type] = {}
 
@@ -165,7 +165,7 @@ def forgetting(refusal: str = _RECOMPUTED) -> saved_tensors_hooks:
         return tensor.detach() if tensor.numel() == 1 or tensor.is_nested else tensor.shape
 
     def unpack(saved: Tensor | torch.Size) -> Tensor:
-        if torch._C._current_graph_task_id() >= 0:
+        if in_backward():
             raise UsageError(refusal)
         return saved if isinstance(saved, Tensor) else torch.ones((), device="cpu").expand(saved)
 

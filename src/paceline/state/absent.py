@@ -11,10 +11,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline.errors import UsageError
+from paceline.torch_internals import (
+    DisableTorchFunctionSubclass,
+    disabled_torch_function,
+    tree_leaves,
+)
 
 if TYPE_CHECKING:
     from paceline.state.origin import Origin
@@ -63,7 +67,7 @@ class _Absent(nn.Parameter):
         if func in _HARMLESS or (
             func in _GRADIENT and sys._getframe(1).f_code.co_name in ("zero_grad", "_apply")
         ):
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if func in _GRADIENT:
             raise UsageError(_SPREAD)
@@ -89,7 +93,7 @@ class _Absent(nn.Parameter):
 class AbsentGradient(Tensor):
     """It has no memory, and refuses every operator."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
     def __new__(cls, like: Tensor) -> "AbsentGradient":
         return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)

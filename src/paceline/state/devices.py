@@ -11,7 +11,8 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
+
+from paceline.torch_internals import flatten_dense_tensors
 
 _SMALL = 1 << 16  # elements, up to which a copy costs less than a wait
 
@@ -77,7 +78,7 @@ def differing(these: Sequence[Tensor], those: Sequence[Tensor]) -> list[bool]:
         else:
             answers[number] = not torch.equal(this, that)
     for alike in kinds.values():
-        left, right = (_flatten_dense_tensors([side[n] for n in alike]) for side in (these, those))
+        left, right = (flatten_dense_tensors([side[n] for n in alike]) for side in (these, those))
         starts = np.cumsum([0] + [these[number].numel() for number in alike[:-1]])
         unequal = np.logical_or.reduceat((left != right).cpu().numpy(), starts)
         for number, answer in zip(alike, unequal.tolist(), strict=True):

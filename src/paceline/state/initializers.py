@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline.errors import UsageError, headline
 from paceline.state import pretrained, randomness
 from paceline.state.absent import placeholder
 from paceline.state.reserve import written_tensors
+from paceline.torch_internals import TorchDispatchMode
 
 _METHODS = ("_init_weights", "_reset_parameters", "reset_parameters", "init_weights")
 _WRITES = {name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_")}

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from paceline.errors import UsageError
@@ -19,6 +18,7 @@ from paceline.optim.lars import LARS
 from paceline.state import devices, stored, tree
 from paceline.state.fingerprint import OptimizerAttributes
 from paceline.state.randomness import Streams
+from paceline.torch_internals import global_post_hooks, global_pre_hooks
 
 Options = list[dict[str, Any]]
 
@@ -101,8 +101,8 @@ class Optimizers:
     @property
     def stock(self) -> bool:
         """Whether a step is known to move each parameter by its own gradient, and keep none."""
-        others = any(type(hook) is not StepGuard for hook in _global_optimizer_pre_hooks.values())
-        hooked = self.hooks or others or _global_optimizer_post_hooks
+        others = any(type(hook) is not StepGuard for hook in global_pre_hooks.values())
+        hooked = self.hooks or others or global_post_hooks
         return not (hooked or self._patched) and all(
             kind is LARS or (kind.__module__.startswith("torch.optim.") and kind is not LBFGS)
             for kind in map(type, self.members)

@@ -15,6 +15,7 @@ from paceline.state.devices import copy_all, differing
 from paceline.state.frozen import Frozen, without
 from paceline.state.layout import Block, Layout
 from paceline.state.stored import copy_into
+from paceline.torch_internals import storage_use_count
 
 _NOTHING = torch.empty(0, device="cpu")
 _SEED = "<the initializers' seed>"
@@ -298,7 +299,7 @@ def _data(parameter: Tensor) -> Tensor:
 
 
 def _users(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return storage_use_count(tensor.untyped_storage()._cdata)
 
 
 @cache

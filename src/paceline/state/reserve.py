@@ -6,13 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from paceline.errors import UsageError
 from paceline.state.frozen import LARGE, Frozen, is_dense
+from paceline.torch_internals import (
+    OpOverload,
+    TorchDispatchMode,
+    current_modes,
+    in_backward,
+    pop_mode,
+    push_mode,
+)
 
 
 class Reserve:
@@ -24,8 +29,8 @@ class Reserve:
         tensors = {name: frozen.parameters[name].data for name in self._digests}
         self._kept = {name: tensor for name, tensor in tensors.items() if is_dense(tensor)}
         self.close: Callable[[], object] = lambda: None
-        in_backward = torch._C._current_graph_task_id() != -1  # which would forget the mode
-        if in_backward or sum(tensor.nbytes for tensor in self._kept.values()) < LARGE:
+        # A backward pass would forget the mode.
+        if in_backward() or sum(tensor.nbytes for tensor in self._kept.values()) < LARGE:
             self._kept = {name: _copy(tensor) for name, tensor in self._kept.items()}
         else:
             mode = _CopyOnWrite(self._kept)
@@ -99,9 +104,9 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _restack(change: Callable[[list[Any]], list[Any]]) -> None:
     """The script's own modes may begin and end meanwhile, so this one lies at the bottom."""
-    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    modes = [pop_mode() for _ in current_modes()]
     for mode in change(modes[::-1]):
-        _push_mode(mode)
+        push_mode(mode)
 
 
 def _leave_modes() -> None:

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from torch.nn.modules.batchnorm import _NormBase
-
 from paceline.errors import UsageError, headline
 from paceline.state.replica import Replica
+from paceline.torch_internals import NormBase
 from paceline.worker.cutting.losses import Losses
 from paceline.worker.cutting.refusals import PER_WORKER, unweighable
 from paceline.worker.split_losses import WeighedTask
@@ -31,7 +30,7 @@ class SplitCheck:
         self._settled = {  # a cut has been seen to leave these right, or may change them
             name
             for name in self._buffers
-            if isinstance(replica.model.get_submodule(name.rpartition(".")[0]), _NormBase)
+            if isinstance(replica.model.get_submodule(name.rpartition(".")[0]), NormBase)
         }
         self._cuts: set[Cuts] = set()
         self._forms: set[object] = set()

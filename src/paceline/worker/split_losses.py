@@ -16,6 +16,7 @@ from paceline.parallel.task import PieceTask, part
 from paceline.parallel.undoing import function_undone
 from paceline.parallel.values import put_together, taken_apart, tensors_in
 from paceline.state import randomness, tree
+from paceline.torch_internals import next_node_number
 from paceline.worker.cutting import terms, weighing
 from paceline.worker.cutting.losses import Loss, Losses
 from paceline.worker.cutting.refusals import Explaining, several_denominators
@@ -78,9 +79,9 @@ class WeighedTask(PieceTask):
         return self.losses.read([loss.grad_fn], (self._site, 0), piece, self.step, tape)
 
     def loss_of(self, output: Any, rows: slice, counts: Counts) -> Tensor:
-        nodes = torch.autograd._get_sequence_nr()
+        nodes = next_node_number()
         loss = super().loss_of(output, rows, counts)
-        self._nodes = torch.autograd._get_sequence_nr() - nodes
+        self._nodes = next_node_number() - nodes
         self._latest, self.counted = (output, counts), by_labels(counts.values())
         return loss
 

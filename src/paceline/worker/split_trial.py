@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from paceline.errors import UsageError, headline
 from paceline.parallel.objects import is_generator
 from paceline.parallel.undoing import function_undone, weights_unwritten
 from paceline.parallel.values import forgetting, put_together, taken_apart, tensors_in
 from paceline.state import randomness, tree
+from paceline.torch_internals import disable_current_modes
 from paceline.worker.cutting.check import counts_on
 from paceline.worker.cutting.dry_runs import dry_run
 from paceline.worker.cutting.refusals import PER_WORKER, affect_each_other, differs, percent
@@ -107,7 +107,7 @@ class SplitTrial:
         args, kwargs = task.inputs(0, task.size)
         with forgetting():
             form, tensors = taken_apart(self._model(*args, **kwargs))
-        with _disable_current_modes():
+        with disable_current_modes():
             return Output(task, form, tensors, list(map(counts_of, tensors)))
 
     def _forward(self, parts: list[range], training: bool) -> _Calls:

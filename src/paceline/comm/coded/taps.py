@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.hooks import RemovableHandle
 
 from paceline.state.replica import Replica
+from paceline.torch_internals import is_functorch_wrapped_tensor
 
 _PROBES = 4
 _TOLERANCE = 32  # roundings, of the gradient's norm
@@ -136,7 +137,7 @@ def _fits(tensor: object, weight: Tensor, dim: int) -> bool:
     return (
         type(tensor) is Tensor
         and (tensor.layout, tensor.dtype) == (torch.strided, weight.dtype)
-        and not (tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+        and not (tensor.is_nested or is_functorch_wrapped_tensor(tensor))
         and tensor.shape[-1:] == (weight.shape[dim],)
     )
 

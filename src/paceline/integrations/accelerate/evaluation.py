@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from paceline.integrations.front_end import FrontEnd
 from paceline.integrations.hooks import Hooks
 from paceline.state import tree
+from paceline.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 
 
 class SharedForward:

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric, MetricCollection
 
 from paceline.integrations.front_end import FrontEnd
 from paceline.integrations.hooks import Hooks
+from paceline.torch_internals import tree_map_only
 
 # In these a script may read what `validation_step` has put aside, which no record has.
 _READERS = [f"on_validation_{each}" for each in ("batch_start", "batch_end", "epoch_end", "end")]

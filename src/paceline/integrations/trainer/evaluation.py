@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from paceline.integrations.front_end import FrontEnd
 from paceline.integrations.hooks import Hooks, bound
 from paceline.integrations.prepared import plain_loader, shuffles
 from paceline.integrations.trainer.side_metrics import SideMetrics
+from paceline.torch_internals import tree_map_only
 
 
 def share_evaluation(trainer: Any, front: FrontEnd, hooks: Hooks) -> None:

@@ -19,6 +19,7 @@ from paceline.integrations.trainer.side_metrics import SideMetrics
 from paceline.integrations.updates import updates
 from paceline.parallel.task import length
 from paceline.state import randomness
+from paceline.torch_internals import BatchNorm
 from paceline.worker.data.order import is_indexed
 
 Step = Callable[[Any, Any], Tensor]
@@ -171,9 +172,7 @@ def _has_summed_loss(trainer: Any) -> bool:
         and trainer.model_accepts_loss_kwargs
         and not (trainer.compute_loss_func or trainer.label_smoother)
         and not getattr(trainer, "aux_loss_enabled", False)
-        and not any(
-            isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in model.modules()
-        )
+        and not any(isinstance(each, BatchNorm) for each in model.modules())
     ):
         return False
     tokens = torch.arange(1, 5, device=trainer.args.device)[None]

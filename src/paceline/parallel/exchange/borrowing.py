@@ -15,8 +15,6 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from paceline.errors import UsageError
 from paceline.parallel.values import forgetting
@@ -25,6 +23,7 @@ from paceline.state.frozen import checksum, digest_of
 from paceline.state.origin import Origin
 from paceline.state.replica import shares_memory
 from paceline.state.stored import Stored, copy_into
+from paceline.torch_internals import disable_current_modes, tree_map_only
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -232,7 +231,7 @@ def _digest(tensor: Tensor) -> str:
 @contextmanager
 def _unwatched() -> Iterator[None]:
     """A loan may outlast the modes that the script, or a check, computes under."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with disable_current_modes(), torch.inference_mode(False), torch.no_grad():
         yield
 
 

@@ -12,6 +12,7 @@ from paceline.state import tree
 from paceline.state.devices import differing
 from paceline.state.optimizers import Optimizers, Options
 from paceline.state.replica import Replica
+from paceline.torch_internals import DisableTorchFunctionSubclass
 
 News = dict[str, Any]
 
@@ -118,7 +119,7 @@ class Modes:
             outline += *m._modules.values(), *map(id, m._parameters.values())
             outline += *m._forward_pre_hooks, *m._forward_hooks
             outline += *m._backward_pre_hooks, *m._backward_hooks
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             for p in self._parameters:
                 outline += *(p._backward_hooks or ()), *(p._post_accumulate_grad_hooks or ())
         return outline

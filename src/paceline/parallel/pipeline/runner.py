@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec import structs
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from paceline.parallel.access import striking_off
 from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Holding, Runner, Station, Task
@@ -31,6 +30,7 @@ from paceline.parallel.placement.choose import (
 )
 from paceline.parallel.placement.costs import LayerCost, ModelProfile, Regime, StagePlacement
 from paceline.parallel.splits import Pipeline
+from paceline.torch_internals import BatchNorm
 
 Span = tuple[int, int]
 
@@ -168,7 +168,7 @@ def asked_by(split: Pipeline) -> int:
 
 def counts_to_try(split: Pipeline, model: nn.Module, size: int) -> list[int]:
     """Of micro-batches. Batch norm's statistics must not depend on a timing, so it gets one."""
-    normed = any(isinstance(each, _BatchNorm) and each.training for each in model.modules())
+    normed = any(isinstance(each, BatchNorm) and each.training for each in model.modules())
     fixed = normed or split.micro_batches or split.schedule == "pipedream"
     asked = [asked_by(split) * factor for factor in ((1,) if fixed else (1, 2, 4, 8))]
     return list(dict.fromkeys(len(micro_batches(size, count)) for count in asked))

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paceline.errors import UsageError
 from paceline.parallel.tensor.team import TensorGroup
+from paceline.torch_internals import disabled_torch_function, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -62,7 +62,7 @@ class _SharedData:
 class Sharded(Tensor):
     memory: _SharedData
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
     def __new__(cls, memory: _SharedData) -> "Sharded":
         held = memory.tensor

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline.parallel.tensor.dense import Dense, Style, overridden
 from paceline.parallel.tensor.sharded import ALIASES, SHAPE_ONLY, aten, elementwise
 from paceline.parallel.undoing import undone, unwritten, weights_unwritten
 from paceline.parallel.values import Inputs, map_nest, nest_tensors
+from paceline.torch_internals import TorchDispatchMode
 
 
 @dataclass

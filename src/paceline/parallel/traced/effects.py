@@ -8,11 +8,11 @@ from torch import Generator, Tensor, device, is_inference_mode_enabled, nn
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from paceline.parallel.objects import CONTAINERS, fields_of, generator_state, is_generator
 from paceline.parallel.values import nodes_behind
 from paceline.state import tree
+from paceline.torch_internals import pytree
 
 _TORCHS = set(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
 _WHOLE = ("GeneratedBackwardFor", "CondAutogradOp")  # a trace holds a custom_op or a cond whole

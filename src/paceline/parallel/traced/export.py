@@ -21,13 +21,13 @@ from torch.distributed.pipelining import pipe_split
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDependentSymNode
 from torch.nn.utils.parametrize import is_parametrized
-from torch.utils import _pytree as pytree
 
 from paceline.errors import UsageError
 from paceline.parallel.traced.effects import Effects, Untraceable, state_of
 from paceline.parallel.undoing import undone
 from paceline.state import randomness
 from paceline.state.absent import unveiled
+from paceline.torch_internals import pytree
 
 FIX = "Or make the model an nn.Sequential of its blocks, which is split without a trace."
 ROOT = "model."  # of the paths in a trace

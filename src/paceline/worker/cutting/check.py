@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from paceline.errors import UsageError
+from paceline.torch_internals import current_mode, next_node_number
 from paceline.worker.cutting import masking, origins, places, readings, refusals, selections, state
 from paceline.worker.cutting.inputs import inputs_of
 from paceline.worker.cutting.replay import Inconclusive, TapeReplay, total_weight
@@ -89,7 +89,7 @@ class CutCheck:
     def begin(self, batch: Any, steps: int, workers: int, rows: int | None) -> bool:
         """A turn begins. Returns whether it is recorded, which it is not without `rows`."""
         self._steps = steps
-        self._began, self._nodes = perf_counter(), torch.autograd._get_sequence_nr()
+        self._began, self._nodes = perf_counter(), next_node_number()
         if steps in self._expected:
             self._expected = [-1 if each == steps else each for each in self._expected]
             self.insist()
@@ -215,7 +215,7 @@ class CutCheck:
 
     def finish(self, per_worker: bool, shares_initial: bool, micro_batch: bool) -> float:
         """The body has ended, or has called `run.step`. Returns the seconds that this has taken."""
-        nodes = torch.autograd._get_sequence_nr() - self._nodes
+        nodes = next_node_number() - self._nodes
         if not (tape := self.tape):
             self._changed |= nodes not in self._graphs
             return 0.0
@@ -260,7 +260,7 @@ class CutCheck:
         tape, self.tape = self.tape, None
         if tape:
             tape.recording = False
-            if _get_current_dispatch_mode() is tape:
+            if current_mode() is tape:
                 self.close()
 
     def close(self) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import _engine_run_backward
 
 from paceline.parallel.values import tensors_in
 from paceline.state import randomness, tree
+from paceline.torch_internals import engine_run_backward
 from paceline.worker.cutting.dry_runs import dry_run
 from paceline.worker.cutting.inputs import tensors_of
 from paceline.worker.cutting.replay import sample, tolerance_of
@@ -104,7 +104,7 @@ def _results(
             outputs = [tensors_in(everything)[place] for place in places]
             roots = tuple(each for each in outputs if each.requires_grad)
             # `autograd.grad` would be taken for one of the script's.
-            gradients = _engine_run_backward(
+            gradients = engine_run_backward(
                 roots, tuple(_cotangents(roots)), False, False, tuple(parameters), True, False
             )
         break

@@ -15,15 +15,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode_stack,
-)
 
 from paceline.parallel.values import tensors_in
 from paceline.state.reserve import written_arguments
+from paceline.torch_internals import (
+    OpOverload,
+    TorchDispatchMode,
+    current_modes,
+    disable_current_modes,
+    in_backward,
+    next_node_number,
+)
 from paceline.worker.data.rows import parse
 from paceline.worker.spmd.notes import script_line
 
@@ -167,7 +169,7 @@ class Tape(TorchDispatchMode):
         return result
 
     def paused(self) -> Any:
-        return _disable_current_modes()
+        return disable_current_modes()
 
     def view(self, tensor: Tensor) -> TensorView:
         memory = tensor.untyped_storage()
@@ -209,7 +211,7 @@ class Tape(TorchDispatchMode):
     @property
     def is_active(self) -> bool:
         """On this thread, and not paused."""
-        return self.recording and self in _get_current_dispatch_mode_stack()
+        return self.recording and self in current_modes()
 
     def note_exit(self, tensor: Tensor) -> None:
         """Before `tolist` or `numpy`. The script may then divide by the sum, which is a count."""
@@ -229,7 +231,7 @@ class Tape(TorchDispatchMode):
 
     def _note_exit(self, tensor: Tensor) -> bool:
         view = self.find(tensor)
-        if not view or view.storage.level < Level.BATCH or _in_backward():
+        if not view or view.storage.level < Level.BATCH or in_backward():
             return False
         if view.shape or view.dtype != torch.bool:  # that only decides a branch
             self.exits.append(self._copied(tensor, view))
@@ -244,7 +246,7 @@ class Tape(TorchDispatchMode):
 
     def _note_slice(self, name: str, args: Any, result: Any) -> None:
         view, dim = self.find(args[0]), [*args, 0, 0][2 if "split" in name else 1]
-        if not (view and view.storage.level) or dim or view.shape[0] != self.rows or _in_backward():
+        if not (view and view.storage.level) or dim or view.shape[0] != self.rows or in_backward():
             return
         parts = result if isinstance(result, list | tuple) else [result]
         rows = [part.numel() * self.rows // max(1, args[0].numel()) for part in parts]
@@ -262,7 +264,7 @@ class Tape(TorchDispatchMode):
         is_input = by_row and (self._from_python or bool(self.exits and view.storage.floating))
         if is_input:
             self._add_input(tensor)
-        if (self.exits or (is_input and view.storage.floating)) and not _in_backward():
+        if (self.exits or (is_input and view.storage.floating)) and not in_backward():
             self.entries += [e for e in [self._copied(tensor, view)] if e.values.numel()]
         if self.has_rows(view):
             view.storage.level = max(view.storage.level, Level.SIZED)
@@ -283,9 +285,9 @@ class Tape(TorchDispatchMode):
         changes: list[TensorView] = []
         for place, key in changed:
             self._noted(args[place] if place < len(args) else kwargs.get(key), changes)
-        node, line = torch.autograd._get_sequence_nr() - 1, script_line(sys._getframe(2))
+        node, line = next_node_number() - 1, script_line(sys._getframe(2))
         operation = Operation(
-            func, name, noted, options, reads, results, changes, node, line, _in_backward()
+            func, name, noted, options, reads, results, changes, node, line, in_backward()
         )
         level = max([view.storage.level for view in reads], default=Level.FREE)
         if shapes_only:
@@ -355,10 +357,6 @@ def _wrapped(owner: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[Non
         yield
     finally:
         setattr(owner, name, own) if own else delattr(owner, name)
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() >= 0
 
 
 def is_plain(value: Any) -> bool:

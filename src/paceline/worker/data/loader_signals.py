@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
-from torch.utils.data._utils import signal_handling
+from paceline.torch_internals import signal_handling
 
 flag: Any = None
 """In shared memory. True while loader processes are to ignore the signal."""

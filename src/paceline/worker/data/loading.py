@@ -11,12 +11,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from paceline.api.checks.summaries import summarize
 from paceline.coordinator.messages import Span, Summary
 from paceline.state import randomness
+from paceline.torch_internals import ExceptionWrapper
 from paceline.worker.data import collation, loader_signals
 from paceline.worker.data.collation import Collation
 from paceline.worker.data.generators import own_generators, seeded

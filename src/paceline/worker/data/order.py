@@ -17,12 +17,12 @@ from torch.utils.data import (
     IterableDataset,
     Subset,
 )
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from paceline.coordinator.ledger import requeue
 from paceline.coordinator.messages import Span
 from paceline.errors import UsageError
 from paceline.state import randomness, tree
+from paceline.torch_internals import LoaderIterator
 from paceline.worker.data.reachable import reachable
 
 _MOST_SAMPLES = 4_000_000  # in one pass of several epochs, whose order is all in memory
@@ -103,7 +103,7 @@ def generators_of(loader: object) -> list[torch.Generator]:
     return found + [each for each in _in_samplers(loader, torch.Generator) if each not in found]
 
 
-def _in_samplers(loader: DataLoader[Any] | _BaseDataLoaderIter, kind: type) -> list[Any]:
+def _in_samplers(loader: DataLoader[Any] | LoaderIterator, kind: type) -> list[Any]:
     is_loader = isinstance(loader, DataLoader)
     names = ("sampler", "batch_sampler") if is_loader else ("_index_sampler",)
     samplers = [getattr(loader, name, None) for name in names]
@@ -249,7 +249,7 @@ def require_shareable(loader: object) -> None:
             "run.batches needs a DataLoader or another iterable of batches, and got a "
             f"{type(loader).__name__}. Put a dataset in a DataLoader. Call a generator function."
         )
-    wrapped = reachable([loader], (DataLoader, _BaseDataLoaderIter), stop_at=(Dataset,))
+    wrapped = reachable([loader], (DataLoader, LoaderIterator), stop_at=(Dataset,))
     if any(_in_samplers(each, DistributedSampler) for each in wrapped):
         raise UsageError(
             "a DistributedSampler would leave out data: paceline splits each batch itself. "

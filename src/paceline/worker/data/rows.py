@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
 from paceline.coordinator.messages import Span
+from paceline.torch_internals import pytree
 
 _TEXT = (str, bytes, PurePath)
 _NUMBERS = (Number, np.generic)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paceline.errors import UsageError
 from paceline.state.replica import Replica
+from paceline.torch_internals import DisableTorchFunctionSubclass, tree_leaves, tree_map_only
 
 _ZEROING = {"zero_", "_foreach_zero_"}
 _HARMLESS = {"_version", "detach_", "device", "dtype", "grad_fn", "is_cuda", "is_sparse", "layout"}
@@ -182,7 +182,7 @@ class _Watched(Tensor):
                 return args[0]
             if name not in _HARMLESS:
                 raise UsageError(stand_ins[0]._owner.refusal)
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         for each in stand_ins:
             each._owner.used |= name not in _HARMLESS

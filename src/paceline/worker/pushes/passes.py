@@ -20,6 +20,7 @@ from paceline.api.checks.guards import arguments_of
 from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.strategies import Sandblaster, Sync
+from paceline.torch_internals import tree_leaves
 from paceline.worker.data.feed import Feed
 from paceline.worker.piecewise import PiecewisePass
 from paceline.worker.pushes.gradients import BodyGradients, WatchedGradients
@@ -299,4 +300,4 @@ class PiecePass(PushPass):
 
 
 def _has_tensors(state: Any) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in torch.utils._pytree.tree_leaves(state))
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(state))

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from paceline.state.replica import Replica
+from paceline.torch_internals import BatchNorm, DisableTorchDispatch
 
-_plain_forward = _BatchNorm.forward
+_plain_forward = BatchNorm.forward
 _calls: dict[nn.Module, list["_Call"]] = {}  # the first and the last since each layer's mean
 
 
@@ -26,8 +26,8 @@ class _Call(NamedTuple):
     variance: Tensor
 
 
-def _layers(model: nn.Module) -> list[_BatchNorm]:
-    found = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+def _layers(model: nn.Module) -> list[BatchNorm]:
+    found = [module for module in model.modules() if isinstance(module, BatchNorm)]
     return [layer for layer in found if not isinstance(layer, nn.SyncBatchNorm)]
 
 
@@ -37,10 +37,10 @@ def least_rows(model: nn.Module) -> int:
     return max([16 if isinstance(layer, nn.BatchNorm1d) else 8 for layer in training], default=0)
 
 
-def _forward(self: _BatchNorm, input: Tensor) -> Any:
+def _forward(self: BatchNorm, input: Tensor) -> Any:
     if not torch.compiler.is_compiling() and self.training and self in _calls:
         assert self.running_mean is not None and self.running_var is not None
-        with torch._C._DisableTorchDispatch():
+        with DisableTorchDispatch():
             before = self.running_mean.clone(), self.running_var.clone()
         _calls[self][1:] = [_Call(input.numel() // self.num_features, *before)]
     return _plain_forward(self, input)
@@ -52,14 +52,14 @@ class RunningVariances:
     def __init__(self, replica: Replica) -> None:
         indices = {replica.live(index).data_ptr(): index for index in replica.buffers}
         self.buffers: set[int] = set()  # the running means and variances
-        self._layers: dict[int, _BatchNorm] = {}  # by the index of the variance
+        self._layers: dict[int, BatchNorm] = {}  # by the index of the variance
         for layer in _layers(replica.model):
             mean, variance = layer.running_mean, layer.running_var
             if mean is not None and variance is not None and variance.data_ptr() in indices:
                 self.buffers |= {indices[variance.data_ptr()], indices.get(mean.data_ptr(), -1)}
                 if variance.itemsize >= 4 and layer.track_running_stats:
                     self._layers[indices[variance.data_ptr()]] = layer
-        self._pooled: list[tuple[int, _BatchNorm, _Call, float]] = []
+        self._pooled: list[tuple[int, BatchNorm, _Call, float]] = []
         self._own: list[Tensor] = []
 
     @contextmanager
@@ -67,11 +67,11 @@ class RunningVariances:
         """It replaces the class's `forward`, since a hook would be copied with the model."""
         _calls.update({layer: [] for layer in self._layers.values()})
         if self._layers:
-            _BatchNorm.forward = _forward  # type: ignore[method-assign]
+            BatchNorm.forward = _forward  # type: ignore[method-assign]
         try:
             yield
         finally:
-            _BatchNorm.forward = _plain_forward  # type: ignore[method-assign]
+            BatchNorm.forward = _plain_forward  # type: ignore[method-assign]
             _calls.clear()
 
     def prepare(self) -> dict[int, int]:
@@ -126,7 +126,7 @@ class RunningVariances:
         return [layer.running_var.data for layer in layers], kept, spreads
 
 
-def _factor(layer: _BatchNorm) -> float:
+def _factor(layer: BatchNorm) -> float:
     """The weight that its latest batch has had."""
     if layer.momentum is not None:
         return layer.momentum

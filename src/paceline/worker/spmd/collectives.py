@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.utils._python_dispatch import _disable_current_modes
 
 from paceline.errors import UsageError
 from paceline.state.layout import bytes_of, from_bytes
+from paceline.torch_internals import disable_current_modes, in_backward
 from paceline.worker.spmd.notes import Parcel
 from paceline.worker.spmd.sync_points import CollectiveData
 from paceline.worker.variables.rows import BatchShare
@@ -91,7 +91,7 @@ class Collectives:
         self._handles: dict[int, Tensor] = {}  # by number, of those that no backward has reached
 
     def gather(self, tensor: Tensor) -> Tensor:
-        with _disable_current_modes():
+        with disable_current_modes():
             tensors, differentiable = self.exchange("run.gather", tensor, tensor)
             edges = [0, *accumulate(map(len, tensors.values()))]
             places = {worker: slice(*edges[n : n + 2]) for n, worker in enumerate(tensors)}
@@ -120,7 +120,7 @@ class Collectives:
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             source = source if records else source.detach()
             attached, handle = _Attached.apply(source, anchor, self, link, [result])
-        if torch._C._current_graph_task_id() < 0:  # or it is a checkpoint's second forward pass
+        if not in_backward():  # or it is a checkpoint's second forward pass
             self._handles[self._calls] = handle
         return attached if records else result.detach()
 
@@ -140,7 +140,7 @@ class Collectives:
                 self._handles = {n: each for n, each in self._handles.items() if n not in needed}
                 break
             extra = [self._handles[number] for number in needed if number not in own]
-            with _disable_current_modes():
+            with disable_current_modes():
                 roots, cotangents = (*roots, *extra), (*cotangents, *map(torch.zeros_like, extra))
         return partial(run.func, roots, cotangents, *rest, **run.keywords)
 
@@ -232,7 +232,7 @@ class _Attached(Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # first, since a checkpoint may have to repeat collectives
-        with _disable_current_modes():
+        with disable_current_modes():
             gradient = _Linear.apply(cotangent, ctx.owner, ctx.maps, 1.0)
         return ctx.chain(gradient, *saved) if ctx.chain else gradient, None, None, None, None
 
@@ -247,5 +247,5 @@ class _Linear(Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        with _disable_current_modes():
+        with disable_current_modes():
             return _Linear.apply(cotangent, ctx.owner, ctx.maps, ctx.factor), None, None, None

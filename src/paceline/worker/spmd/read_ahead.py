@@ -7,11 +7,11 @@ would train wrongly. Either has a batch without a backward pass, and only the ne
 
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from paceline.errors import UsageError
+from paceline.torch_internals import next_node_number
 from paceline.worker.cutting.tape import Level, Tape
 
 
@@ -20,7 +20,7 @@ class ReadAhead:
         self._firsts: list[int] = []  # autograd's count of nodes at each batch since the last pass
 
     def begin_batch(self) -> None:
-        self._firsts[1:] = [torch.autograd._get_sequence_nr()]
+        self._firsts[1:] = [next_node_number()]
 
     def check(self, roots: Iterable[Node], gradients: Iterable[Tensor], tape: Tape | None) -> None:
         """After a backward pass. The `tape` is that of this batch's body, if it is recorded."""

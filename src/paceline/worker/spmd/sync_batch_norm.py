@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from paceline.torch_internals import disable_current_modes
 from paceline.worker.spmd.collectives import Collectives, Dependence
 
 NAME = "SyncBatchNorm"
@@ -46,7 +46,7 @@ def synchronizing(
 def _normalized(layer: nn.SyncBatchNorm, x: Tensor, collectives: Collectives) -> Tensor:
     layer._check_input_dim(x)
     collectives.coupled = True  # a reentrant checkpoint records its graph only during backward
-    with _disable_current_modes():
+    with disable_current_modes():
         moments, count = _moments(x, collectives)
         if layer.track_running_stats and count:
             _track(layer, moments.detach(), count)

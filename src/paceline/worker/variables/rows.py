@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from paceline.errors import UsageError
 from paceline.state import tree
+from paceline.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 from paceline.worker.variables.finding import UNBOUND, Variable
 from paceline.worker.variables.unavailable import Unavailable
 
