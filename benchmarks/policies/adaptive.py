@@ -48,8 +48,9 @@ class Climb:
         self.best = rate, FIRST_PERIOD
 
     def trial(self, place: Place, seed: int) -> Trial:
-        period = f":step={on_grid(place[1]):g}" if self.strategy == "smooth-switch" else ""
-        strategy, rate = self.strategy + period, on_grid(place[0])
+        period = f":lr_scale=1,step={on_grid(place[1]):g}"
+        options = {"async": ":lr_scale=1", "smooth-switch": period}.get(self.strategy, "")
+        strategy, rate = self.strategy + options, on_grid(place[0])
         return Trial(self.task, strategy, rate, SECONDS[self.task], seed, self.optimizer)
 
     def around(self) -> dict[Place, Trial]:

@@ -55,9 +55,9 @@ ROWS = [
 
 def trials(row: Row, seed: int) -> tuple[Trial, Trial, Trial]:
     """Smooth switch, async and sync."""
-    plain = Trial(row.task, "async", RATE, SECONDS, seed, batch=row.batch, sd=row.sd)
+    plain = Trial(row.task, "async:lr_scale=1", RATE, SECONDS, seed, batch=row.batch, sd=row.sd)
     return (
-        replace(plain, strategy=f"smooth-switch:step={row.step}{row.options}"),
+        replace(plain, strategy=f"smooth-switch:step={row.step},lr_scale=1{row.options}"),
         plain,
         replace(plain, strategy="sync:split=false", lr=RATE * study.WORKERS),  # it averages
     )

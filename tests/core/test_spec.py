@@ -52,7 +52,7 @@ def test_a_function_is_shown_as_custom():
         ("asink", "there is no strategy 'asink'. Did you mean 'async'?"),
         ("", "The choices are sync, auto, delayed, "),
         ("sync:spilt=false", "sync has no option 'spilt'. Did you mean 'split'?"),
-        ("async:step=1", "async has no option 'step'. The choices are balance, max_staleness"),
+        ("async:step=1", "async has no option 'step'. The choices are balance, lr_scale, max_st"),
         ("sync:split", "Write split=VALUE."),
         ("sync:split=true,split=false", "sets split twice"),
         ("sync:split=maybe", "sync:split is 'maybe', but must be true or false."),

@@ -1,4 +1,7 @@
-"""The relaxed strategies in plain PyTorch, from their papers. Only the order comes from the log."""
+"""The relaxed strategies in plain PyTorch, from their papers.
+
+Only the order of events and the factor on the rate come from the log.
+"""
 
 import copy
 from collections import Counter, defaultdict
@@ -143,7 +146,7 @@ class Replay:
         (start,) = [event for event in log if event["event"] == "start"]
         self.case = case = build(name)
         self.strategy, self.options = start["strategy"].partition(":")[0], start["options"]
-        self.live, self.lag, self.steps = start["workers"], 0.0, 0
+        self.live, self.lag, self.steps, self.scale = start["workers"], 0.0, 0, 1.0
         self.committed = [(0, checksum(case.model))]  # with the steps
         self.offered = [None]  # at each version, the model that workers fetch
         self.squares = defaultdict(float)
@@ -160,6 +163,9 @@ class Replay:
                     if event["sent"]:  # the last of a push, after which its worker fetches
                         del self.copies[event["worker"]]
                 case "update":
+                    for_sgd, for_others = event.get("lr_scale", (1, 1))
+                    is_sgd = isinstance(case.optimizers[0], torch.optim.SGD)
+                    self.scale = for_sgd if is_sgd else for_others
                     self.update(event["contributions"])
                 case "epoch":
                     assert sorted(self.used) == list(range(len(self.batches)))
@@ -181,7 +187,7 @@ class Replay:
             m = group["momentum"]
             for p in group["params"]:
                 if p.requires_grad and p in optimizer.state:
-                    reach = group["lr"] * m * (1 - m**self.lag) / (1 - m)
+                    reach = self.scale * group["lr"] * m * (1 - m**self.lag) / (1 - m)
                     twins[p].data -= reach * optimizer.state[p]["momentum_buffer"]
         return model
 
@@ -246,7 +252,12 @@ class Replay:
         if self.strategy == "hogwild":
             optimizer.state = self.states[records[0]["worker"]]
         self.clip(model)
+        rates = [group["lr"] for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            group["lr"] *= self.scale
         optimizer.step()
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
         optimizer.zero_grad()
         for _ in records if "batch_scheduler" in self.case.options else ():
             self.case.options["batch_scheduler"].step()

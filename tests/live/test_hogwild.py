@@ -11,7 +11,7 @@ from torch import nn
 
 import paceline
 
-HOGWILD = ("--strategy", "hogwild")
+HOGWILD = ("--strategy", "hogwild:lr_scale=1")
 
 
 def table():

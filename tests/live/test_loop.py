@@ -139,7 +139,9 @@ def normalised():
 
 
 @pytest.mark.parametrize(
-    ("strategy", "hosts"), [*EXCHANGES, ("smooth-switch:step=20,wait=false", "aab")], ids=str
+    ("strategy", "hosts"),
+    [*EXCHANGES, ("smooth-switch:step=20,wait=false,lr_scale=1", "aab")],
+    ids=str,
 )
 def test_batch_norm_evaluates_properly_after_the_block(tmp_path, strategy, hosts):
     run = launch(tmp_path, normalised, 3, "--strategy", strategy, hosts=hosts).finished()

@@ -63,7 +63,7 @@ def test_the_log_has_the_bytes_of_the_socket(tmp_path, codec):
 
 
 def test_async_goes_on_through_a_death(tmp_path):
-    flags = ["--strategy", "async", "--compress", "top-k:ratio=0.3", "--servers", 2]
+    flags = ["--strategy", "async:lr_scale=1", "--compress", "top-k:ratio=0.3", "--servers", 2]
     run = launch(tmp_path, train, 3, *flags, name="learnable", victim=1).finished()
     first, second = run.events("epoch")
     assert fired(run.folder) == [1] and first["samples"] == second["samples"] == 600

@@ -46,9 +46,11 @@ def replay(updates, summed):
             for p, gradient in zip(model.parameters(), gradients, strict=True):
                 p.grad = gradient if p.grad is None else p.grad + gradient
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        (group,) = optimizer.param_groups
+        group["lr"] = (rate := group["lr"]) * update["lr_scale"][0]
         optimizer.step()
         optimizer.zero_grad()
-        optimizer.param_groups[0]["lr"] *= 0.97 ** len(contributions)
+        group["lr"] = rate * 0.97 ** len(contributions)
         versions.append(copy.deepcopy(model))
     return model.state_dict()
 

@@ -204,7 +204,7 @@ def test_and_across_a_resume_under_another_strategy(tmp_path):
     launch(tmp_path, descend, 2, "--strategy", "sync", "--checkpoint-every", "15steps", cut_at=15)
     assert (tmp_path / "fired-power").exists()
     (tmp_path / "resumed").touch()
-    run = launch(tmp_path, descend, 3, "--strategy", "async", "--resume", cut_at=15)
+    run = launch(tmp_path, descend, 3, "--strategy", "async:lr_scale=1", "--resume", cut_at=15)
     assert_all_rates_once(run, 3)
 
 

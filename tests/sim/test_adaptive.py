@@ -79,7 +79,8 @@ def test_k_stays_low_on_a_slope_and_rises_in_noise(tmp_path):
 def test_it_converges_at_a_rate_at_which_async_diverges(tmp_path):
     cluster, problem = machines(24, **ERRATIC), {"rate": 0.2, "start": 5.0}
     assert thresholds(tmp_path, cluster, **problem)[1] < 1
-    assert thresholds(tmp_path, cluster, "async", **problem)[1] > 100
+    assert thresholds(tmp_path, cluster, "async:lr_scale=1", **problem)[1] > 100
+    assert thresholds(tmp_path, cluster, "async", **problem)[1] < 1
 
 
 def test_the_scale_of_the_loss_does_not_matter(tmp_path):

@@ -111,7 +111,9 @@ def test_both_directions_are_compressed_and_a_slow_link_shows_it(tmp_path, strat
     assert coded.seconds < plain.seconds / 3
 
 
-@pytest.mark.parametrize("strategy", ["sync", "sync:via=server", "ssp", "smooth-switch:step=5"])
+@pytest.mark.parametrize(
+    "strategy", ["sync", "sync:via=server", "ssp:lr_scale=1", "smooth-switch:step=5,lr_scale=1"]
+)
 @pytest.mark.parametrize("codec", ["1bit", "dgc:ratio=0.2,warmup=4", "fixed:bits=8", "quantize"])
 def test_deaths_and_joins_cost_no_sample(tmp_path, strategy, codec):
     run = trained(tmp_path, "normed", CHANGING, strategy, codec).finished()

@@ -100,15 +100,15 @@ def test_one_worker_is_the_serial_optimizer_with_or_without_a_launcher(tmp_path,
     torch.testing.assert_close(alone, simulated, **CLOSE)
 
 
-@pytest.mark.parametrize("strategy", ["softsync:n=4,damp=false", "dc-asgd:strength=0"])
+@pytest.mark.parametrize("strategy", ["softsync:n=4,damp=false", "dc-asgd:strength=0,lr_scale=1"])
 def test_at_its_limit_a_strategy_is_async(tmp_path, strategy):
-    own, plain = (trained(tmp_path, "scheduled", UNEVEN, s) for s in (strategy, "async"))
+    own, plain = (trained(tmp_path, "scheduled", UNEVEN, s) for s in (strategy, "async:lr_scale=1"))
     torch.testing.assert_close(own.result, plain.result, **CLOSE)
 
 
 @pytest.mark.parametrize(("strategy", "summed"), [("ssp:bound=0", True), ("backup:spare=0", False)])
 def test_at_its_limit_a_strategy_is_synchronous(tmp_path, strategy, summed):
-    run = trained(tmp_path, "sgd", UNEVEN, strategy)
+    run = trained(tmp_path, "sgd", UNEVEN, f"{strategy},lr_scale=1")
     case = replaying.build("sgd")
     for _ in range(EPOCHS):
         for batches in DataLoader(
@@ -120,6 +120,29 @@ def test_at_its_limit_a_strategy_is_synchronous(tmp_path, strategy, summed):
             case.optimizers[0].step()
             case.optimizers[0].zero_grad()
     torch.testing.assert_close(run.result["model"], floats(case.model), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "workers", "for_sgd", "for_adam"),
+    [
+        ("async", 2, 1, 1),
+        ("async", 5, 1 / 4, 1 / 2),
+        ("hogwild", 5, 1 / 4, 1 / 2),
+        ("downpour:push=2", 5, 1 / 4, 1 / 2),
+        ("ssp:lr_scale=0.3", 5, 0.3, 0.3),
+        ("smooth-switch:start=2,increment=0", 9, 1 / 8, 1 / 2),
+        ("smooth-switch:start=2,increment=0,buffer=mean", 9, 1 / 4, 1 / 2),
+        ("smooth-switch:start=5", 5, 1 / 4, 1),
+    ],
+)
+def test_the_rate_is_divided_by_the_staleness(tmp_path, strategy, workers, for_sgd, for_adam):
+    run = trained(tmp_path, "sgd", machines(workers), strategy)
+    assert {tuple(event["lr_scale"]) for event in run.events("update")} == {(for_sgd, for_adam)}
+
+
+def test_the_rate_of_backup_rises_to_the_root_of_its_batches(tmp_path):
+    updates = trained(tmp_path, "crowded", machines(5), "backup").events("update")
+    assert [updates[n]["lr_scale"] for n in (0, -1)] == [[1, 1], [2, 2]]
 
 
 def test_downpour_keeps_its_periods_and_flushes_at_the_end_of_an_epoch(tmp_path):

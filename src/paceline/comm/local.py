@@ -3,6 +3,7 @@
 from paceline.comm.base import Exchange, TrainContext, step_whole
 from paceline.coordinator.messages import Contribution, Discard, Grant, Update
 from paceline.net.link import Channel, reject
+from paceline.optim.rates import scaled_rates
 from paceline.state.optimizers import scale_all_
 
 
@@ -31,5 +32,6 @@ class LocalExchange(Exchange):
         replica, held = self._context.replica, self._context.gradients.held
         (term,) = update.terms
         scale_all_(list(held.values()), term.factor * update.scale)
-        step_whole(self._context, held)
+        with scaled_rates(self._context.optimizers.members, update.lr_scale):
+            step_whole(self._context, held)
         replica.commit_buffers(self._touched[len(held) :])

@@ -332,6 +332,13 @@ class Discard(Message):
     """Forget the running sum."""
 
 
+class RateScale(NamedTuple):
+    """What the script's learning rate is multiplied by for one step."""
+
+    plain: float
+    normalizing: float  # under an optimizer that divides by the size of its gradients, like Adam
+
+
 class Update(Message):
     """One entry of the log. Its gradient is `scale` times (the running sum plus the terms)."""
 
@@ -342,6 +349,7 @@ class Update(Message):
     measure: bool = False  # the policy wants the rule's measure afterwards
     peer: int | None = None  # whom its worker is to average with, if workers gossip
     schedulers: Blob | None = None  # the first time after a contribution has announced them
+    lr_scale: RateScale | None = None
 
 
 class Norm(Message):

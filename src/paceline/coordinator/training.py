@@ -385,7 +385,9 @@ class Training:
         if not run_state.route.prepare(run_state.log.buffer) or copying:
             return False
         threshold = run_state.policy.threshold(self.scene) if run_state.out.detailed else 0
+        lr_scale = run_state.policy.lr_scale(self.scene)
         update, buffer = run_state.log.commit()
+        update.lr_scale = lr_scale
         update.measure = run_state.policy.wants_measure()
         update.peer = run_state.policy.peer(buffer[0].lease.worker, self.scene)
         if run_state.log.schedulers and not run_state.log.schedulers_sent:
@@ -439,6 +441,7 @@ class Training:
                 steps=run_state.log.steps,
                 k=threshold,
                 **run_state.policy.notes(),
+                **({"lr_scale": list(update.lr_scale)} if update.lr_scale else {}),
                 contributions=[staged.record(update.version - 1) for staged in buffer],
             )
         self.tally.record_epochs(run_state.log.steps)

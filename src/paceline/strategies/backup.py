@@ -3,21 +3,22 @@
 from dataclasses import dataclass
 
 from paceline.coordinator import spec
-from paceline.coordinator.messages import Span
-from paceline.strategies.base import Balanced, Policy, Scene, next_whole_batch
+from paceline.coordinator.messages import RateScale, Span
+from paceline.strategies.base import Policy, Rescaled, Scene, next_whole_batch, scale_for_a_mean
 
 
 @dataclass(frozen=True, kw_only=True)
-class Backup(Balanced):
+class Backup(Rescaled):
     """Average the first fresh gradients. A late worker's batch goes back in the queue.
 
     Args:
         spare: how many of the live workers an update does not wait for.
+        lr_scale: multiplies the script's learning rate. By default it rises from 1 to the root of
+            the number of batches in an update, and to 3 at most.
     """
 
     name = "backup"
     use = "a few workers are late at random, and no gradient may be stale"
-    _advisable = False
 
     spare: int = 1
 
@@ -34,6 +35,7 @@ class BackupPolicy(Policy):
 
     def __init__(self, options: Backup) -> None:
         self._spare = options.spare
+        self._lr_scale = options.lr_scale
 
     def offer(self, worker: int, scene: Scene) -> Span | None:
         return None if worker in scene.log.unfolded else next_whole_batch(worker, scene)
@@ -43,3 +45,7 @@ class BackupPolicy(Policy):
 
     def threshold(self, scene: Scene) -> int:
         return max(1, len(scene.team.live) - self._spare)
+
+    def lr_scale(self, scene: Scene) -> RateScale:
+        scale = self._lr_scale or scale_for_a_mean(self.threshold(scene), scene)
+        return RateScale(scale, scale)

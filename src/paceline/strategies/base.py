@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from paceline.coordinator import spec
-from paceline.coordinator.ledger import Lease, Ledger
+from paceline.coordinator.ledger import Lease, Ledger, LocalLedger
 from paceline.coordinator.link_costs import LinkCosts
 from paceline.coordinator.log import Log
-from paceline.coordinator.messages import Contribution, ExchangeName, Grant, Span
+from paceline.coordinator.messages import Contribution, ExchangeName, Grant, RateScale, Span
 from paceline.coordinator.team import Team
 from paceline.errors import UsageError
 
 Via = Literal["allreduce", "server"]
 Algorithm = Literal["ring", "halving-doubling", "butterfly", "binary-blocks"]
+
+_LARGEST_SCALE = 3.0  # with 8 workers, 4.5 was already worse, and 8 far worse than 1
+_WARM_UP = 32  # committed batches for each one in the mean
 
 
 @dataclass
@@ -105,6 +108,10 @@ class Policy(ABC):
     def factor(self, contribution: Contribution, staleness: int) -> float:
         """Multiplies the gradient of a contribution that is about to join the buffer."""
         return 1.0
+
+    def lr_scale(self, scene: Scene) -> RateScale | None:
+        """For the update that is about to be committed. None leaves the script's rate as it is."""
+        return None
 
     def wakes(self) -> bool:
         """Whether the last update may have freed a worker that was waiting."""
@@ -224,6 +231,23 @@ class Balanced(Strategy):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rescaled(Balanced):
+    """A strategy that does not learn well at the rate that suits one process."""
+
+    _advisable = False
+
+    lr_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lr_scale is not None and not 0 < self.lr_scale < math.inf:
+            raise UsageError(
+                f"{self.name}:lr_scale is {self.lr_scale}, but must be finite and above 0. "
+                "For the script's own rate, use 1."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Relaxed(Balanced):
     """A strategy that admits stale gradients.
 
@@ -253,6 +277,19 @@ def exchanges_for(
     if algorithm and via == "server":
         raise UsageError("algorithm= chooses an allreduce. Leave it out, or via=server.")
     return (via or "allreduce",) if via or algorithm else default
+
+
+def scale_for_a_mean(batches: int, scene: Scene) -> float:
+    """A mean over so many batches takes that many times fewer steps, each with less noise.
+
+    So it needs a higher rate, as a larger batch would. A script with local data was written for
+    such a batch already. The warm-up follows the committed batches, so that all workers of a round
+    have one rate, and a resumed run goes on with it.
+    """
+    if isinstance(scene.ledger, LocalLedger) or batches <= 1:
+        return 1.0
+    warmed = min(1.0, scene.log.steps / (_WARM_UP * batches))
+    return 1 + (min(math.sqrt(batches), _LARGEST_SCALE) - 1) * warmed
 
 
 def next_whole_batch(worker: int, scene: Scene, stop: float = math.inf) -> Span | None:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from paceline.coordinator import spec
-from paceline.strategies.asynchronous import AsyncPolicy
-from paceline.strategies.base import Policy, Relaxed
+from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
+from paceline.strategies.base import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
-class DCASGD(Relaxed):
+class DCASGD(Asynchronous):
     """Apply each gradient as it arrives, corrected for how far the weights have moved since.
 
     Args:
@@ -18,7 +18,6 @@ class DCASGD(Relaxed):
 
     name = "dc-asgd"
     use = "async with plain SGD loses accuracy, and the servers can hold a model for each worker"
-    _advisable = False
 
     adaptive: bool = False
     strength: float | None = None

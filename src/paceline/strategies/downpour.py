@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from paceline.coordinator import spec
-from paceline.strategies.asynchronous import AsyncPolicy
-from paceline.strategies.base import Policy, Relaxed, Scene
+from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
+from paceline.strategies.base import Policy, Scene
 
 
 @dataclass(frozen=True, kw_only=True)
-class Downpour(Relaxed):
+class Downpour(Asynchronous):
     """Each worker takes plain SGD steps, and the servers step the optimizer with their sum.
 
     Args:
@@ -19,7 +19,6 @@ class Downpour(Relaxed):
 
     name = "downpour"
     use = "the link is too slow for an exchange after every batch"
-    _advisable = False
     _needs_server = True
     _steps_locally = True
 

@@ -4,17 +4,16 @@ from dataclasses import dataclass
 
 from paceline.coordinator.messages import ExchangeName
 from paceline.errors import UsageError
-from paceline.strategies.asynchronous import AsyncPolicy
-from paceline.strategies.base import Policy, Relaxed
+from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
+from paceline.strategies.base import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hogwild(Relaxed):
+class Hogwild(Asynchronous):
     """Each worker steps the weights in shared memory with its own optimizer, in place."""
 
     name = "hogwild"
     use = "there is one machine, the model is on its CPU, and gradients are sparse"
-    _advisable = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

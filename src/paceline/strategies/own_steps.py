@@ -1,21 +1,16 @@
 """The options and policies of workers that step optimizers of their own, and push now and then."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.coordinator.ledger import Lease, LocalLedger
+from paceline.coordinator.ledger import Lease
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Span
-from paceline.errors import UsageError
-from paceline.strategies.base import Balanced, Policy, Scene, next_whole_batch
-
-_LARGEST_SCALE = 3.0  # with 8 workers, 4.5 was already worse, and 8 far worse than 1
-_WARM_UP = 32  # committed batches for each worker
+from paceline.strategies.base import Policy, Rescaled, Scene, next_whole_batch, scale_for_a_mean
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelAveraging(Balanced):
+class ModelAveraging(Rescaled):
     """A strategy whose workers train models of their own on whole batches, and average them.
 
     Args:
@@ -26,31 +21,6 @@ class ModelAveraging(Balanced):
     _needs_server = True
     _steps_locally = True
     _own_optimizer = True
-    _advisable = False
-
-    lr_scale: float | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.lr_scale is not None and not 0 < self.lr_scale < math.inf:
-            raise UsageError(
-                f"{self.name}:lr_scale is {self.lr_scale}, but must be finite and above 0. "
-                "For the script's own rate, use 1."
-            )
-
-
-def _usual_scale(scene: Scene) -> float:
-    """Each of N models takes 1 / N of the script's steps, and their mean has 1 / N of the noise.
-
-    So they need a higher rate, as a batch N times as large would. A script with local data was
-    written for such a batch already. The warm-up follows the committed batches, so that all workers
-    of a round have one rate, and a resumed run goes on with it.
-    """
-    if isinstance(scene.ledger, LocalLedger):
-        return 1.0
-    workers = max(1, len(scene.team.live))
-    warmed = min(1.0, scene.log.steps / (_WARM_UP * workers))
-    return 1 + (min(math.sqrt(workers), _LARGEST_SCALE) - 1) * warmed
 
 
 class OwnStepsPolicy(Policy):
@@ -80,7 +50,7 @@ class OwnStepsPolicy(Policy):
         taken += sum([p.span != FLUSH for each in scene.ledger.promised.values() for p in each])
         # A scheduler cannot go back. After a death or a break it waits for the count to catch up.
         grant.scheduled = self._scheduled = max(self._scheduled, taken)
-        grant.lr_scale = self._lr_scale or _usual_scale(scene)
+        grant.lr_scale = self._lr_scale or scale_for_a_mean(len(scene.team.live), scene)
 
 
 class PeriodicPolicy(OwnStepsPolicy):

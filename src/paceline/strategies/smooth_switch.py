@@ -16,14 +16,15 @@ from paceline.coordinator import spec
 from paceline.coordinator.ledger import Lease
 from paceline.coordinator.messages import Contribution, Span
 from paceline.errors import UsageError
-from paceline.strategies.base import Policy, Relaxed, Scene, next_whole_batch
+from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
+from paceline.strategies.base import Policy, Scene, next_whole_batch
 
 _LARGEST_K = 1024  # how far a user's function is tabulated
 _HORIZON = 2**40  # a count that no run reaches
 
 
 @dataclass(frozen=True, kw_only=True)
-class SmoothSwitch(Relaxed):
+class SmoothSwitch(Asynchronous):
     """A buffer whose threshold K rises from asynchronous to synchronous.
 
     Args:
@@ -41,7 +42,6 @@ class SmoothSwitch(Relaxed):
 
     name = "smooth-switch"
     use = "you want async early and sync late, and will tune the period"
-    _advisable = False
 
     step: float | None = None
     schedule: Literal["step", "linear", "exponential"] | Callable[[int], float] | list[int] = "step"
@@ -80,10 +80,10 @@ class SmoothSwitch(Relaxed):
         return SmoothSwitchPolicy(self)
 
 
-class SmoothSwitchPolicy(Policy):
+class SmoothSwitchPolicy(AsyncPolicy):
     def __init__(self, options: SmoothSwitch) -> None:
+        super().__init__(options)
         self.averaged = options.buffer == "mean"
-        self.max_staleness = options.max_staleness
         self._options = options
         self._t = 0
         self._k = self._wanted()  # fixed while a buffer fills
@@ -100,6 +100,9 @@ class SmoothSwitchPolicy(Policy):
     def threshold(self, scene: Scene) -> int:
         k = min(self._k + self._carry, self._options.cap or math.inf, len(scene.team.live))
         return max(1, int(k))
+
+    def wakes(self) -> bool:
+        return True
 
     def contributed(self, lease: Lease, contribution: Contribution) -> None:
         self._t += self._options.count == "gradients"

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from paceline.coordinator import spec
 from paceline.coordinator.ledger import Lease, LocalLedger
 from paceline.coordinator.messages import Contribution, Span
-from paceline.strategies.asynchronous import AsyncPolicy
-from paceline.strategies.base import Policy, Relaxed, Scene, next_whole_batch
+from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
+from paceline.strategies.base import Policy, Scene, next_whole_batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class SSP(Relaxed):
+class SSP(Asynchronous):
     """Apply each gradient as it arrives, and hold back a worker that is too far ahead.
 
     Args:
@@ -23,7 +23,6 @@ class SSP(Relaxed):
 
     name = "ssp"
     use = "workers stall now and then, but are equally fast in the long run"
-    _advisable = False
 
     bound: int = 3
 
@@ -87,7 +86,8 @@ class SSPPolicy(AsyncPolicy):
         return {"lead": self._lead}
 
     def summary(self) -> str | None:
-        return f"the largest lead was {self._largest_lead}, with a bound of {self._bound}"
+        lead = f"the largest lead was {self._largest_lead}, with a bound of {self._bound}"
+        return "; ".join(filter(None, [lead, super().summary()]))
 
     def _held(self, worker: int) -> bool:
         return self._clocks[worker] - self._lowest > self._bound

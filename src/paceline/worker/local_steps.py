@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from paceline.comm.base import TrainContext, step_whole
-from paceline.coordinator.messages import Contribution, Grant
+from paceline.coordinator.messages import Contribution, Grant, RateScale
+from paceline.optim.rates import scaled_rates
 from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
 
 
@@ -83,17 +84,10 @@ class LocalSteps(ABC):
         return contribution.weight or 1.0
 
     def _step_optimizer(self, contribution: Contribution, means: dict[int, Tensor]) -> None:
-        """The script and its schedulers never see the scaled rate."""
-        optimizers = self._context.optimizers
-        contribution.notes |= {"scheduled": optimizers.steps, "lr_scale": self._lr_scale}
-        rates = [(group, group["lr"]) for group in optimizers.groups]
-        try:
-            for group, rate in rates:
-                group["lr"] = rate * self._lr_scale
+        optimizers, scale = self._context.optimizers, self._lr_scale
+        contribution.notes |= {"scheduled": optimizers.steps, "lr_scale": scale}
+        with scaled_rates(optimizers.members, RateScale(scale, scale)):
             step_whole(self._context, means)
-        finally:
-            for group, rate in rates:
-                group["lr"] = rate
 
     def _load_buffers(self, worker: int) -> None:
         for index, value in self._buffers[worker].items():

@@ -11,19 +11,7 @@ from contextlib import contextmanager
 
 from torch import optim
 
-from paceline.optim.lars import LARS
-
-_NORMALIZING = (
-    optim.Adafactor,
-    optim.Adagrad,
-    optim.Adam,
-    optim.Adamax,
-    optim.Muon,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-    LARS,
-)
+from paceline.optim.rates import NORMALIZING
 
 
 @contextmanager
@@ -31,7 +19,7 @@ def matched_rate(optimizers: list[optim.Optimizer], spread: float, workers: int)
     """Around a step. The script and its schedulers never see the other rate."""
     factor, before = math.sqrt(min(spread, workers)), []
     for optimizer in optimizers if factor > 1 else ():
-        for group in optimizer.param_groups if isinstance(optimizer, _NORMALIZING) else ():
+        for group in optimizer.param_groups if isinstance(optimizer, NORMALIZING) else ():
             changes = {"lr": group["lr"] * factor}
             own_decay = isinstance(optimizer, optim.Muon | optim.Adafactor)
             if own_decay or group.get("decoupled_weight_decay"):  # which has no noise

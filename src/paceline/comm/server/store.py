@@ -7,6 +7,7 @@ from torch import Tensor
 from paceline.comm.base import TrainContext
 from paceline.coordinator import messages as m
 from paceline.optim import look_ahead
+from paceline.optim.rates import scaled_rates
 from paceline.optim.rule import Tensors, inner
 from paceline.optim.rules import rule_for
 from paceline.state import schedulers, tree
@@ -47,6 +48,7 @@ class Store:
         self._offered: Tensors | None = None  # to compute on, at this version
         self._trainable: list[bool] = []
         self._lag = 0.0
+        self._lr_scale: m.RateScale | None = None  # of the latest update
         self._vetted = False  # the optimizer's state is known to be able to travel
         context.optimizers.unwrap()
 
@@ -113,6 +115,7 @@ class Store:
         """
         context = self._context
         schedulers.follow(context.optimizers, update.schedulers)
+        self._lr_scale = update.lr_scale
         whole, self._whole = self._whole, None
         answer, self._answer = self._answer, None
         touched = self._touched(update)
@@ -173,7 +176,8 @@ class Store:
         context = self._context
         if not context.strategy._looks_ahead:
             return dict(self.rule.trial(self.parameters))
-        ahead = look_ahead.predict(context.optimizers.members, self._lag)
+        with scaled_rates(context.optimizers.members, self._lr_scale):
+            ahead = look_ahead.predict(context.optimizers.members, self._lag)
         parameters = context.replica.parameters
         if self._previewed:
             sums = {parameters[i]: v for i, v in self._running.items() if i in self.parameters}
@@ -210,11 +214,11 @@ class Store:
 
     def _step(self, gradients: dict[int, Tensor]) -> None:
         optimizers = self._context.optimizers
-        if self.stock:
+        before = None if self.stock else optimizers.options()
+        with scaled_rates(optimizers.members, self._lr_scale):
             self._context.step(gradients)
+        if before is None:
             return
-        before = optimizers.options()
-        self._context.step(gradients)
         self.own_keys.update(*optimizers.changes(before))
         self._find_weights()  # it may have rebound `.data`
         if not self._vetted:  # rather than find out at the end of the run
