@@ -63,6 +63,8 @@ class Link:
         (10_000, 0.025, 0.08, 100, "delayed:delay=4,bits=8"),
         (1_000_000, 0.1, 0.02, 100, "delayed:delay=1,bits=4"),
         (1_000_000, 0.025, 0.08, 100, "streaming-diloco:steps=5,delay=4,bits=4"),
+        (25_000_000, 0.05, 0.001, 1000, "streaming-diloco:steps=17,delay=1,bits=4"),  # arithmetic
+        (10_000, 0.1, 0.05, 100, "delayed:delay=1,bits=8"),
         (30_000_000, 0.025, 0.08, 100, "streaming-diloco:steps=46,delay=5,bits=2"),
     ],
 )

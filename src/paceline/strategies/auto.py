@@ -23,10 +23,12 @@ from paceline.strategies.base import Via
 from paceline.strategies.streaming_diloco import StreamingDiLoCo
 
 # The part of a step that `sync` may spend on the exchange. The others take more steps to a loss.
-_LEAVE_SYNC, _RETURN_TO_SYNC = 0.3, 0.15
+_LEAVE_SYNC, _RETURN_TO_SYNC = 0.2, 0.1
 _NEGLIGIBLE = 0.01  # seconds. An exchange takes up to that on a busy machine with a perfect link
 _HIDDEN = 0.4  # of a step, during which gradients are already leaving
 _LOAD = 0.85  # of a link's bandwidth that is planned for
+AVERAGING = 5e-9  # seconds of a core's arithmetic to send a weight and to merge its mean, about
+_MOST_AVERAGING = 0.15  # of a step
 _MOST_STEPS, _MOST_STEPS_AT_4_BITS = 512, 8
 _LONGEST_PLAIN_LAG = 4.5  # batches, as in `_lag`
 _STALLED, _BADLY_STALLED = 0.05, 0.5  # of a step
@@ -56,13 +58,14 @@ def wait_under_sync(step: float, latency: float, bandwidth: float, load: Workloa
 
 
 def plan_for(step: float, latency: float, bandwidth: float, load: Workload) -> AveragingPlan:
-    """The mildest under which no worker waits."""
+    """The mildest under which no worker waits, or spends much of its time on averaging."""
+    affordable = _affordable_steps(step, load)
 
     def seconds(bits: int) -> float:
         return encoded_bytes(load.entries, bits) / bandwidth
 
     def steps(bits: int) -> int:
-        return max(1, math.ceil(seconds(bits) / (1 + load.relayed) / (_LOAD * step)))
+        return max(affordable, math.ceil(seconds(bits) / (1 + load.relayed) / (_LOAD * step)))
 
     def delay(bits: int, fragments: int) -> int:
         batches = (latency + seconds(bits) / fragments) / step
@@ -72,7 +75,7 @@ def plan_for(step: float, latency: float, bandwidth: float, load: Workload) -> A
     fragments = steps(bits)
     if delay(bits, fragments) + fragments / 2 > _LONGEST_PLAIN_LAG:  # only rounds allow mixing
         fewest = 1 + delay(4, max(fragments, delay(4, 1)))
-        bits = 4 if steps(4) <= max(fewest, _MOST_STEPS_AT_4_BITS) else 2
+        bits = 4 if steps(4) <= max(fewest, affordable, _MOST_STEPS_AT_4_BITS) else 2
         fragments = min(steps(bits), _MOST_STEPS)
         while fragments <= delay(bits, fragments):
             fragments += 1
@@ -136,7 +139,7 @@ class MeasuringChooser(Chooser):
         self._latency = self._least_latency = median(each.latency for each in timings)
         self._bandwidth = median(self._speed(*each.exchanges[0]) for each in timings)
         self._sync_wait = wait_under_sync(self._step, self._latency, self._bandwidth, load)
-        self._adopt(self._proposal(load) if self._is_slow(_LEAVE_SYNC) else None)
+        self._adopt(self._proposal(load) if self._is_slow(_LEAVE_SYNC, load) else None)
 
     def _collect(self, timings: list[Timings]) -> None:
         if len(timings) != len(self._evidence):
@@ -173,7 +176,7 @@ class MeasuringChooser(Chooser):
 
     def _judge_sync(self, wait: float, load: Workload) -> None:
         self._sync_wait = wait
-        if self._is_slow(_LEAVE_SYNC):
+        if self._is_slow(_LEAVE_SYNC, load):
             self._bandwidth, self._held = min(self._bandwidth, self._speed(load.dense, wait)), _HELD
             self._adopt(self._proposal(load))
 
@@ -201,9 +204,11 @@ class MeasuringChooser(Chooser):
             self._latency = min(self._latency, max(seen, self._least_latency))
             self._least_latency = min(self._least_latency, *[s for _, s in exchanges])
         self._sync_wait = wait_under_sync(self._step, self._latency, self._bandwidth, load)
-        if not (self._held or self._is_slow(_RETURN_TO_SYNC)):
+        proposal = self._proposal(load)
+        costly = plan.steps < _MILDER * _affordable_steps(self._step, load)  # a first step is slow
+        if not (self._held or self._is_slow(_RETURN_TO_SYNC, load)):
             self._adopt(None)
-        elif _lag(proposal := self._proposal(load)) < _MILDER * _lag(plan):
+        elif costly or _lag(proposal) < _MILDER * _lag(plan):
             self._adopt(proposal)
 
     def _latencies(self, exchanges: Exchanges) -> list[float]:
@@ -212,8 +217,9 @@ class MeasuringChooser(Chooser):
     def _speed(self, size: int, seconds: float) -> float:
         return size / max(seconds - self._least_latency, 1e-5)
 
-    def _is_slow(self, part: float) -> bool:
-        return self._sync_wait > part * max(self._step, _NEGLIGIBLE / _LEAVE_SYNC)
+    def _is_slow(self, part: float, load: Workload) -> bool:
+        averaging = min(AVERAGING * load.entries, _MOST_AVERAGING * self._step)
+        return self._sync_wait - averaging > part * max(self._step, _NEGLIGIBLE / _LEAVE_SYNC)
 
     def _proposal(self, load: Workload) -> AveragingPlan:
         return plan_for(self._step, self._latency, self._bandwidth, load)
@@ -222,6 +228,11 @@ class MeasuringChooser(Chooser):
         if plan != self.plan:
             self._calm, self._unsettled = False, 2 * self.plan.delay if self.plan else 0
         self.plan, self._evidence = plan, []
+
+
+def _affordable_steps(step: float, load: Workload) -> int:
+    """The fewest over which the arithmetic of sending the model once may be spread."""
+    return min(max(1, math.ceil(AVERAGING * load.entries / (_MOST_AVERAGING * step))), _MOST_STEPS)
 
 
 def _quartile(values: list[float], number: int) -> float:
