@@ -26,6 +26,8 @@ from paceline.worker.data import streams
 EPOCHS = 3
 EVEN = ("--strategy", "sync:balance=false")
 
+ASYNC = "async:lr_scale=1"  # so that a row's weight counts its steps
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -250,14 +252,14 @@ def own_sizes(batches=20):
     return [len(batch) for batch in numbered(batches) for _ in batch]
 
 
-@pytest.mark.parametrize("strategy", ["async", "ssp", "backup", "downpour", "sync:split=false"])
+@pytest.mark.parametrize("strategy", [ASYNC, "ssp", "backup", "downpour", "sync:split=false"])
 def test_other_strategies_take_each_batch_once_through_deaths(tmp_path, strategy):
     run = simulate(tmp_path, lambda: count_rows(40), CHANGING, strategy).finished()
     batches = sorted(each["span"][0] for each in run.contributions())
     assert batches == list(range(40)) and len(run.events("lost")) >= 1
     assert run.events("epoch")[0]["samples"] == len(own_sizes(40))
     assert (run.result[: len(own_sizes(40))] > 0).all()
-    if strategy == "async":
+    if strategy == ASYNC:
         assert assert_each_row_counted_once(run.result, 40) == own_sizes(40)
 
 
@@ -267,12 +269,12 @@ def test_the_remaining_strategies_come_to_the_end_of_a_stream(tmp_path, strategy
     assert run.events("epoch")[0]["samples"] == len(own_sizes(21))
 
 
-@pytest.mark.parametrize("strategy", ["async", "local-sgd:steps=3", "sync"])
+@pytest.mark.parametrize("strategy", [ASYNC, "local-sgd:steps=3", "sync"])
 def test_another_worker_redoes_a_lost_workers_rows(tmp_path, strategy):
     run = launch(tmp_path, count_rows, 3, "--strategy", strategy, fault=(1, "forward", 2))
     assert run.finished() and faults.fired(tmp_path) == [1]
     assert run.events("epoch")[0]["samples"] == len(own_sizes())
-    if strategy in ("async", "sync"):
+    if strategy in (ASYNC, "sync"):
         assert assert_each_row_counted_once(run.results[0]) == own_sizes()
 
 
@@ -523,7 +525,7 @@ def continued():
     return model.weight.detach()[0]
 
 
-@pytest.mark.parametrize("strategy", ["sync", "async"])
+@pytest.mark.parametrize("strategy", ["sync", ASYNC])
 def test_a_later_loop_goes_on_with_the_iterator(tmp_path, strategy):
     counted = launch(tmp_path, continued, 3, "--strategy", strategy).finished().results[0]
     sizes = torch.tensor(own_sizes(30))
