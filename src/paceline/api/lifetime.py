@@ -72,7 +72,7 @@ class Lifetime:
             self._exits.close()
             worker.exchange.leave()
             with suppress(RunFailed):
-                self._fetch_optimizer_state()
+                worker.exchange.keep_state()
             self._session.channel.close()
         if self._notice and self._notice.postponed and isinstance(error, RunFailed | None):
             raise self._notice.postponed
@@ -109,15 +109,10 @@ class Lifetime:
             worker.on_exit()
         if session.is_main and self._model_file:
             save_result(worker, self._model_file.parent)
-        self._fetch_optimizer_state()
+        worker.exchange.keep_state()
         if worker.recovery and worker.recovery.writer:
             worker.recovery.writer.wait()
         session.say_goodbye(Left())
-
-    def _fetch_optimizer_state(self) -> None:
-        """That of a model which is whole nowhere stays with its holders, who outlast the run."""
-        if not self._worker.context.replica.lender:
-            self._worker.context.remote_state.end()
 
     def _confess(self, error: BaseException) -> None:
         if self._session.parts:

@@ -11,7 +11,7 @@ from torch import optim
 
 from paceline.comm.base import Exchange, TrainContext
 from paceline.coordinator.messages import Message
-from paceline.coordinator.pauses import Notice
+from paceline.coordinator.pauses import Notice, Saved
 from paceline.errors import UsageError
 from paceline.net.link import Link
 from paceline.net.peers import host_towards
@@ -22,7 +22,9 @@ from paceline.parallel.exchange.member import GroupMember, follow
 from paceline.parallel.exchange.ties import Ties
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.splits import Hybrid, Pipeline, Split, TensorSplit
+from paceline.recovery.checkpoint.parts import section_of_part
 from paceline.recovery.resume.notice import NoticeHandler
+from paceline.recovery.resume.writer import Writer
 from paceline.strategies import Sync
 from paceline.worker import endings
 from paceline.worker.grouping import gather
@@ -140,7 +142,21 @@ class SplitGroup:
     def _member(self, tell: Callable[[Message], None]) -> GroupMember:
         place, algorithm = self.place, self._context.strategy._options().get("algorithm")
         lane = Lane(place.address, self._station.mail.position, self._ties.mesh, algorithm, tell)
-        return GroupMember(self._context, self._station, self._runner, lane)
+        member, mail = (
+            GroupMember(self._context, self._station, self._runner, lane),
+            self._ties.mail,
+        )
+
+        def tell_lead(saved: Saved) -> None:
+            mail.post(LEAD, ("saved", saved.token), [saved.files, saved.failure])
+
+        if place.checkpoint_dir:
+            writer, name = (
+                Writer(place, place.checkpoint_dir, tell_lead),
+                section_of_part(mail.position),
+            )
+            member.write_part = lambda token, part: writer.stream(token, name, part)
+        return member
 
 
 def state_factor(optimizers: list[optim.Optimizer]) -> float:

@@ -168,6 +168,10 @@ class Exchange(ABC):
     def restore_common(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Before or after `restore_own`, or without it."""
 
+    def keep_state(self) -> None:
+        """The run ends, and the script is to have the optimizers' state afterwards."""
+        self._context.remote_state.end()
+
     def leave(self) -> None:  # noqa: B027
         """Release everything, whatever state the run is in."""
 

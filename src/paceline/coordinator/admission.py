@@ -94,7 +94,8 @@ class Admission:
                 self._out.send(joiner, invite)
             elif joiner not in self.invited and self._asked is None:
                 self._asked = state_source, joiner, self.hellos[joiner].life
-                self._out.send(state_source, Brief(join_request.frozen, join_request.by_catchup))
+                brief = Brief(join_request.frozen, join_request.by_catchup, join_request.endpoint)
+                self._out.send(state_source, brief)
                 if join_request.trouble:
                     text = f"worker {joiner} takes the whole state while the others wait"
                     self._out.remark(f"{text}: {join_request.trouble}")

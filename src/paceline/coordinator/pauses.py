@@ -95,6 +95,7 @@ class JoinRequest(Message):
     early: bool = False  # it would come in by `coordinator.live_join`
     by_catchup: bool = False  # it has the model and the optimizers' state, and needs their digest
     trouble: str | None = None  # why not, if it has tried
+    endpoint: tuple[str, int] | None = None  # at which it takes the parts of a split model
 
 
 class Brief(Message):
@@ -102,6 +103,7 @@ class Brief(Message):
 
     frozen: str
     by_catchup: bool = False
+    endpoint: tuple[str, int] | None = None
 
 
 class StateRequest(Message):

@@ -17,6 +17,7 @@ import msgspec
 from paceline.errors import RunFailed, UsageError
 from paceline.launcher.job import Job
 from paceline.recovery.checkpoint.lock import hold
+from paceline.recovery.checkpoint.result_files import INDEX, MODEL
 from paceline.report.board import Board
 from paceline.report.events import EVENTS, SETTINGS, read_settings
 from paceline.version import __version__
@@ -25,7 +26,7 @@ FORMAT = 1
 ADDRESS = ".address"  # of the head server, while there is one
 
 _HEADER = {"format": FORMAT, "paceline": __version__}
-_OURS = (SETTINGS, EVENTS, "model.safetensors")
+_OURS = (SETTINGS, EVENTS, MODEL, INDEX)
 _TIMES = {"time", "granted", "arrived"}
 
 
@@ -275,11 +276,11 @@ class RunFolder:
             self._board.close()
 
     def _model_stamp(self) -> tuple[int, int] | None:
-        try:
-            status = (self.handle / "model.safetensors").stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_mtime_ns
+        for name in (MODEL, INDEX):
+            with suppress(OSError):
+                status = (self.handle / name).stat()
+                return status.st_ino, status.st_mtime_ns
+        return None
 
 
 def _drop_torn_line(events: BinaryIO) -> None:

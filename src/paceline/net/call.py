@@ -1,7 +1,8 @@
-"""A connection to a head server, on which no wait is for ever."""
+"""A connection to a listener that answers each message, such as a head server. No wait hangs."""
 
+import socket
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 from paceline.coordinator.messages import Message
@@ -17,7 +18,13 @@ _AHEAD = 16  # questions that may be on their way
 class HeadCall:
     """Raises as `dial` does, and later `OSError`, as when nothing moves for `patience` seconds."""
 
-    def __init__(self, endpoint: Endpoint, secret: Secret, patience: float) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        secret: Secret,
+        patience: float,
+        dial: Callable[[Endpoint, Secret, float], socket.socket] = dial,
+    ) -> None:
         self.connection = Connection(dial(endpoint, secret, patience))
         self.inbox: deque[Message] = deque()  # what came on the heels of an answer
         self.endpoint: Endpoint = self.connection.socket.getpeername()[:2]  # with no name in it

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from paceline.state.origin import Origin
 
 _PROPERTIES = ["device", "dtype", "is_cpu", "is_cuda", "is_leaf", "is_meta", "is_sparse", "layout"]
-_PROPERTIES += ["itemsize", "nbytes", "ndim", "requires_grad", "shape"]
+_PROPERTIES += ["is_nested", "is_quantized", "itemsize", "nbytes", "ndim", "requires_grad", "shape"]
 _PROPERTIES += ["grad_fn", "_backward_hooks", "_post_accumulate_grad_hooks"]
 _METHODS = ["dim", "element_size", "is_complex", "is_floating_point", "nelement", "numel"]
 _METHODS += ["requires_grad_", "size", "__len__"]

@@ -1,6 +1,6 @@
 """A model's frozen parameters, named by their digests, so that whoever has one is not sent it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import TypeVar
 
 import torch
@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor
 
 from paceline.state import tree
-from paceline.state.absent import lender_of
+from paceline.state.absent import is_absent, lender_of
 
 T = TypeVar("T")
 
@@ -31,13 +31,14 @@ class Frozen:
         self.first: dict[str, str] = {}  # the digests, when they were first taken
         self.latest: dict[str, str] = {}
         self.changed: set[str] = set()  # at any time between those two
+        self.of_absent: Callable[[list[str]], dict[str, str]] = lambda names: {}  # with no lender
         self._checksums: dict[str, str] = {}  # behind the latest digests, of tensors on a GPU
 
     def digests(self) -> dict[str, str]:
         """It reads every tensor, and takes one from its GPU only if it has changed."""
-        lent = [name for name, each in self.parameters.items() if lender_of(each)]
+        lent = [name for name, each in self.parameters.items() if is_absent(each)]
         lender = lender_of(self.parameters[lent[0]]) if lent else None
-        theirs = lender.digests(lent) if lender else {}
+        theirs = (lender.digests if lender else self.of_absent)(lent) if lent else {}
         self.latest = {
             n: theirs.get(n) or self._digest(n, p.data) for n, p in self.parameters.items()
         }

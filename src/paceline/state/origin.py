@@ -22,6 +22,7 @@ class Origin:
         self.parameters = {name: p for name, p in model.named_parameters() if p.is_meta}
         self.device = _device_for(model)
         self.from_files: dict[str, Stored] = {}
+        self.source = ""  # of those, for messages
         self.remarks: list[str] = []
         self._model = model
         tensors: dict[str, Tensor] = {**self.parameters, **dict(model.named_buffers())}
@@ -79,7 +80,7 @@ class Origin:
         model = self._model
         saved = set(map(id, model.state_dict(keep_vars=True).values()))
         tensors = {name: tensor for name, tensor in tensors.items() if id(tensor) in saved}
-        self.from_files = files.match(model, tensors)
+        self.from_files, self.source = files.match(model, tensors), files.name
         adapters = pretrained.adapter_modules(model)
         new = {id(p) for module in adapters for p in module.parameters(recurse=False)}
         if missing := [

@@ -8,12 +8,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from paceline.state.absent import is_absent
 from paceline.state.frozen import digest_of
 
 _WRAPPED = re.compile(  # what torch.compile and PEFT add to names, and leave out of files
@@ -97,11 +99,22 @@ def write_config(transformer: Any, folder: Path) -> None:
 def write_adapters(adapted: Any, folder: Path) -> None:
     """Without the model card."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        adapted.save_pretrained(scratch)
+        adapted.save_pretrained(scratch, **_with_adapters_here(adapted))
         for path in list(Path(scratch).rglob("adapter_*")):
             if path.is_file():
                 (target := folder / path.relative_to(scratch)).parent.mkdir(exist_ok=True)
                 path.rename(target)
+
+
+def _with_adapters_here(adapted: Any) -> dict[str, Any]:
+    """A plain `state_dict()` would fetch the base model too, if other processes hold that."""
+    state = adapted.state_dict(keep_vars=True)
+    if not any(map(is_absent, state.values())):
+        return {}
+    select = partial(sys.modules["peft"].get_peft_model_state_dict, adapted)
+    chosen = (select(dict(state), name) for name in adapted.peft_config)
+    saved = {id(tensor) for each in chosen for tensor in each.values()}
+    return {"state_dict": {k: v.detach() if id(v) in saved else v for k, v in state.items()}}
 
 
 def _outermost(model: nn.Module, library: str, name: str) -> list[Any]:

@@ -23,7 +23,7 @@ from paceline.errors import ProtocolError, UsageError
 from paceline.state.layout import bytes_of, flattened
 from paceline.state.stored import CHUNK, Slice, Spool, Stored, read_into
 
-Leaf = Tensor | np.ndarray
+Leaf = Tensor | Stored | np.ndarray
 Place = tuple[object, ...]  # the tree's name, then the keys that lead to a node
 Put = Callable[[Leaf, Place], Any]  # takes a leaf, and gives the skeleton a name for it
 Take = Callable[[Any], Any]  # the bytes of the leaf of that name: slices, or a tensor to keep
@@ -56,13 +56,13 @@ def slices_of(tree: object, name: str = "the state") -> Iterator[bytes | memoryv
         return first if count == first + 1 else list(range(first, count))
 
     yield msgspec.msgpack.encode(skeleton(tree, name, put))
-    for memory in map(_memory, leaves):
+    for memory in map(memory_of, leaves):
         yield from (memory[start : start + CHUNK] for start in range(0, len(memory) or 1, CHUNK))
 
 
-def spooled(tree: object) -> Any:
+def spooled(tree: object, spool: Spool | None = None) -> Any:
     """A copy in a temporary file, with a `Stored` for each dense tensor."""
-    return decode(list(map(Spool().keep, slices_of(tree))), lazy=True)
+    return decode(list(map((spool or Spool()).keep, slices_of(tree))), lazy=True)
 
 
 def require_encodable(tree: object, name: str) -> None:
@@ -86,7 +86,7 @@ def digest(tree: object, stored: bool = False) -> str:
     algorithm: Any = hashlib.sha256 if stored else xxhash.xxh3_128
     hasher = algorithm(msgspec.msgpack.encode(_skeleton(tree, _numbering(leaves), (), True)))
     for leaf in leaves:
-        hasher.update(_memory(leaf))
+        hasher.update(memory_of(leaf))
     return str(hasher.hexdigest()[:24])
 
 
@@ -222,6 +222,8 @@ def _skeleton(node: Any, put: Put, place: Place, lenient: bool) -> Any:
         return ["complex", child(node.real), child(node.imag)]
     if type(node) is range:
         return ["range", child(node.start), child(node.stop), child(node.step)]
+    if isinstance(node, Stored):
+        return ["tensor", put(node, place), _name(node.dtype), list(node.shape), node.on_gpu]
     if isinstance(node, Tensor) and not (node.is_meta or node.is_quantized or node.is_nested):
         shape = list(node.shape)
         if node.layout == torch.strided:
@@ -281,18 +283,20 @@ def _numbering(leaves: list[Leaf]) -> Put:
     return put
 
 
-def _memory(leaf: Leaf) -> memoryview:
-    if isinstance(leaf, Tensor):
+def memory_of(leaf: Leaf) -> memoryview:
+    if isinstance(leaf, Tensor | Stored):
         return flat_bytes(leaf).numpy().data
     return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data
 
 
 def flat_bytes(leaf: Leaf) -> Tensor:
     """On the CPU, and without a copy if it can be."""
+    if isinstance(leaf, Stored):
+        leaf = leaf.load(torch.device("cpu"))
     if isinstance(leaf, Tensor):
         dense = leaf.detach().cpu().resolve_conj().resolve_neg().contiguous()
         return flattened(dense).view(torch.uint8)
-    return torch.from_numpy(np.frombuffer(_memory(leaf), np.uint8).copy())
+    return torch.from_numpy(np.frombuffer(memory_of(leaf), np.uint8).copy())
 
 
 def _joined(slices: Sequence[Slice] | Tensor) -> bytearray:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline.parallel.exchange.share import ParameterShare
+from paceline.parallel.exchange.share import ParameterShare, State
 from paceline.state.frozen import digest_of
 
 Ask = Callable[[dict[int, list[Any]]], list[Any]]
@@ -21,9 +21,13 @@ class GroupHolders:
         self._share, self._ask = share, ask
 
     def fetch(self, name: str) -> Tensor:
-        parts = self._ask({member: ["fetch", name] for member in self._speakers(name)})
-        dim = self._share.holdings[name].dim
-        return parts[0] if dim is None else torch.cat([part.cpu() for part in parts], dim)  # type: ignore[no-any-return]
+        parts = self._ask({member: ["fetch", name] for member in self._share.speakers(name)})
+        return self._share.joined(name, parts)  # type: ignore[no-any-return]
+
+    def fetch_state(self, name: str) -> State:
+        """What others hold arrives in the CPU's memory, since it may not fit on the device."""
+        parts = self._ask({member: ["state", name] for member in self._share.speakers(name)})
+        return {key: self._share.joined(name, [part[key] for part in parts]) for key in parts[0]}
 
     def store(self, name: str, value: Tensor) -> None:
         share, members = self._share, self._share.holdings[name].members
@@ -43,7 +47,7 @@ class GroupHolders:
     def multiply(self, name: str, x: Tensor, dim: int) -> Tensor:
         holding, kind = self._share.holdings[name], x.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        speakers, x = self._speakers(name), x.detach()
+        speakers, x = self._share.speakers(name), x.detach()
         inputs = x.split(list(holding.sizes), -1) if holding.dim == dim else [x] * len(speakers)  # type: ignore[no-untyped-call]
         requests = {m: ["multiply", name, own, dim, autocast] for m, own in zip(speakers, inputs)}  # noqa: B905
         parts = [part.to(x.device) for part in self._ask(requests)]
@@ -52,11 +56,7 @@ class GroupHolders:
     def look_up(self, name: str, indices: Tensor) -> Tensor:
         if self._share.holdings[name].dim is not None:
             return F.embedding(indices, self.fetch(name).to(indices.device))
-        return self._ask({self._speakers(name)[0]: ["look_up", name, indices]})[0]  # type: ignore[no-any-return]
-
-    def _speakers(self, name: str) -> tuple[int, ...]:
-        holding = self._share.holdings[name]
-        return holding.members[:1] if holding.dim is None else holding.members
+        return self._ask({self._share.speakers(name)[0]: ["look_up", name, indices]})[0]  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
@@ -66,6 +66,8 @@ def answer(share: ParameterShare, request: list[Any]) -> Any:
     match request:
         case ["fetch", name]:
             return tensors[name].detach()
+        case ["state", name]:
+            return share.state_of(name)
         case ["store", name, value]:
             tensors[name].copy_(value)
         case ["digests", *names]:

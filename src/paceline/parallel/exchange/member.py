@@ -21,9 +21,10 @@ from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
 from paceline.parallel.exchange import holders, moving
 from paceline.parallel.exchange.lane import Lane
 from paceline.parallel.exchange.modes import Modes, News
-from paceline.parallel.exchange.share import ParameterShare
+from paceline.parallel.exchange.share import ParameterShare, State
 from paceline.parallel.exchange.sums import GradientSums, collect
 from paceline.parallel.exchange.ties import Ties
+from paceline.recovery.checkpoint.parts import Part
 from paceline.state import randomness
 from paceline.state.devices import headroom
 from paceline.state.gradients import all_finite
@@ -37,6 +38,9 @@ class GroupMember:
     """An order is the name of a public method, and its arguments."""
 
     share: ParameterShare  # once an arrangement has been adopted
+    write_part: Callable[
+        [str, Part], None
+    ]  # if the run has checkpoints. The lead hears the outcome
 
     def __init__(self, context: TrainContext, station: Station, runner: Runner, lane: Lane) -> None:
         self.station = station
@@ -45,6 +49,7 @@ class GroupMember:
         self.sums = GradientSums()
         self.modes = Modes(station, context.replica, context.optimizers, not runner.same_stream)
         self.task: Task | None = None  # on the lead
+        self.unplaced: Callable[[str], State] = lambda name: {}  # likewise, for `scatter_state`
         self._context = context
         self._mail = station.mail
         self._leads = station.mail.position == LEAD
@@ -177,11 +182,20 @@ class GroupMember:
         self.modes.attributes.gather(*wanted)
 
     def scatter_state(self) -> None:
-        moving.scatter_state(self.share, self._mail, self._context.optimizers)
+        moving.scatter_state(self.share, self._mail, self.unplaced)
 
-    def gather_state(self) -> None:
-        self.runner.flush()
-        moving.gather_state(self.share, self._mail, self._context.optimizers)
+    def save(self, token: str, omitted: list[str], with_state: bool) -> None:
+        """Write this process's part of a checkpoint."""
+        share, left_out = self.share, set(omitted)
+        names = list(filter(share.speaks_for, share.tensors))
+        states = {name: share.state_of(name) for name in names if name in share.indices}
+        part = Part(
+            model={name: share.tensors[name] for name in names if name not in left_out},
+            state={name: state for name, state in states.items() if state and with_state},
+            cuts={name: dim for name in names if (dim := share.holdings[name].dim) is not None},
+        )
+        self.write_part(token, part)
+        moving.report_to_lead(self._mail, "part written")
 
     def set_aside(self, reason: str) -> None:
         raise WorkerSetAside(reason)

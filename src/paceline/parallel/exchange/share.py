@@ -68,8 +68,18 @@ class ParameterShare:
 
     def speaks_for(self, name: str) -> bool:
         """Whether this process's copy is the one that counts, in a norm or for the lead."""
+        return self.position in self.speakers(name)
+
+    def speakers(self, name: str) -> tuple[int, ...]:
         holding = self.holdings[name]
-        return holding.dim is not None or holding.members[0] == self.position
+        return holding.members[:1] if holding.dim is None else holding.members
+
+    def joined(self, name: str, parts: list[Any]) -> Any:
+        """A parameter, or one value in its state, from what its speakers have."""
+        dim = self.holdings[name].dim
+        if dim is None or not self.shaped(name, parts[0]):
+            return parts[0]
+        return torch.cat([part.cpu() for part in parts], dim)
 
     def part(self, name: str, whole: Any, position: int) -> Any:
         """What that holder has of a parameter, or of one value in its state."""

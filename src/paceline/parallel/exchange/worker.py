@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -24,7 +24,7 @@ from paceline.coordinator.rounds import (
     Roster,
     Stages,
 )
-from paceline.errors import UsageError
+from paceline.errors import PacelineError, UsageError
 from paceline.net.link import Link
 from paceline.net.secret import Secret
 from paceline.parallel.base import LEAD, Arrangement
@@ -32,6 +32,7 @@ from paceline.parallel.exchange.borrowing import Lender
 from paceline.parallel.exchange.gradients import GroupGradients
 from paceline.parallel.exchange.holders import GroupHolders
 from paceline.parallel.exchange.lead import Lead
+from paceline.parallel.exchange.spread import SpreadState
 from paceline.parallel.task import PieceTask
 from paceline.state import randomness
 from paceline.state.absent import is_absent
@@ -78,6 +79,8 @@ class SplitExchange(GroupExchange):
             context.replica.lender if isinstance(context.replica.lender, Lender) else None
         )
         self._in_flight = False  # micro-batches, of a runner that steps by itself
+        self._paused = False
+        self.spread = SpreadState(context, lead, self._settle)
         if lender:
             lender.available = lambda: not lead.busy
 
@@ -88,7 +91,7 @@ class SplitExchange(GroupExchange):
             self._lender.recall()
         if self._arranged:
             self._hand_out()
-        else:
+        elif not self.spread.lent:
             self._context.remote_state.end()
 
     def arrange(self, call: PieceTask) -> None:
@@ -126,7 +129,7 @@ class SplitExchange(GroupExchange):
         self._headroom = min([report["headroom"] for report in reports])
         if member.runner.steps:
             self._in_flight = True
-            self._context.remote_state.lend(self._fetch_state)
+            self.spread.lend()
         if timed:
             self._timeline_at = start + _TIMELINE_GAP
             actions = [report["actions"] for report in reports]
@@ -150,8 +153,7 @@ class SplitExchange(GroupExchange):
 
     def next_grant(self) -> Grant:
         grant = super().next_grant()
-        if grant.pause:
-            self.fetch_committed()
+        self._paused = grant.pause
         return grant
 
     def offer(self, regroup: Regroup) -> None:
@@ -210,18 +212,27 @@ class SplitExchange(GroupExchange):
         return True
 
     def carry_on(self) -> None:
+        self._paused = False
         if self._arranged:
-            self._context.remote_state.lend(self._fetch_state)
-        else:
+            self.spread.lend()
+        elif not self.spread.lent:
             self._context.remote_state.end()
 
     def close(self) -> None:
+        self._paused = False
         self.fetch_committed()
-        if not self._arranged:
+        if not (self._arranged or self.spread.lent):
             self._context.remote_state.watch()
+
+    def keep_state(self) -> None:
+        if not self._lender:  # or its holders outlast the run
+            self.spread.retire()
 
     def leave(self) -> None:
         """The script may use a model that is whole nowhere for as long as it runs."""
+        if self._paused and not self._lender:  # the run was stopped, and the script may save it
+            with suppress(PacelineError):
+                self.fetch_committed()
         if (
             self._lender
             and self._arranged
@@ -240,10 +251,13 @@ class SplitExchange(GroupExchange):
         if lender := self._lender:
             lender.edits()  # which are then pending
             self.lead.order("adopt", arrangement, lender.origin.seed, list(lender.pending))
-            lender.hand_over(GroupHolders(self._member.share, self._ask))
         else:
             self.lead.order("adopt", arrangement)
         self._arranged, share = True, self._member.share
+        self.spread.holders = holders = GroupHolders(share, self._ask)
+        self._context.replica.frozen.of_absent = holders.digests
+        if lender:
+            lender.hand_over(holders)
         self._mirrored = {
             share.tensors[name]
             for name, holding in share.holdings.items()
@@ -252,23 +266,25 @@ class SplitExchange(GroupExchange):
         self._hand_out()
 
     def _hand_out(self) -> None:
-        remote_state = self._context.remote_state
         wholes = self._member.share.wholes
         self.lead.order("scatter_weights", [n for n in wholes if not is_absent(wholes[n])])
         self._fixed = self._sample_fixed()
-        if not remote_state.lent_to(self._fetch_state):
-            remote_state.end()
-            self.lead.order("scatter_state")
-            remote_state.lend(self._fetch_state)
+        self.spread.hand_out()
 
     def _ask(self, requests: dict[int, list[Any]]) -> list[Any]:
+        self._flush()
+        return self.lead.ask(requests)
+
+    def _settle(self) -> None:
+        if self._lender:
+            self._lender.edits()
+        self._pass_on_edits()
+        self._flush()
+
+    def _flush(self) -> None:
         if self._in_flight:
             self._in_flight = False
             self.lead.order("flush")
-        return self.lead.ask(requests)
-
-    def _fetch_state(self) -> None:
-        self.lead.order("gather_state")
 
     def _fetch_attributes(self, whole: bool) -> None:
         if wanted := self._member.modes.attributes.wanted(whole):
@@ -330,7 +346,7 @@ class SplitExchange(GroupExchange):
             settings = self._member.modes.settings()
             self.lead.order("step", settings, update.touched, factor, reduced, seed)
             # A copy that the script has fetched is now old.
-            context.remote_state.lend(self._fetch_state)
+            self.spread.lend()
         self._applied(update)
 
     def forget(self) -> None:

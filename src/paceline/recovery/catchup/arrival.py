@@ -20,4 +20,7 @@ class Arrival:
         """Each is a tree whose tensors are `Stored`."""
         for name, rest in invite.parts.items():
             self.add(Slices(name, rest))
-        return {name: tree.decode(self._blobs[name], lazy=True) for name in invite.parts}
+        return {name: self.part(name) for name in invite.parts}
+
+    def part(self, name: str) -> Any:
+        return tree.decode(self._blobs[name], lazy=True)

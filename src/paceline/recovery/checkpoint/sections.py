@@ -1,26 +1,26 @@
 """One process's part of a checkpoint: a skeleton in NAME.json, its leaves in NAME.safetensors.
 
-`freeze` copies the leaves straight into an image of the safetensors file, which the library's own
-writer cannot do. `write` then has one call to hash it and one to write it, both without the GIL.
+`freeze` copies the leaves straight into an image of the safetensors file, so that training
+can go on. `write` then has one call to hash it and one to write it, both without the GIL. `stream`
+needs no memory for a copy.
 """
 
-import struct
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 import torch
-from torch import Tensor
 
 from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import files
-from paceline.state.stored import LARGEST_HEADER, METADATA, SAFETENSORS_DTYPES, in_safetensors
+from paceline.state import tensor_files
+from paceline.state.stored import LARGEST_HEADER, METADATA, copy_into, in_safetensors
+from paceline.state.tensor_files import LINE
 from paceline.state.tree import DAMAGE, Leaf, Place, skeleton, unflatten
-
-_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,22 @@ class FrozenSection:
 
 def freeze(tree: object, name: str) -> FrozenSection:
     """Raises `UsageError`, naming the place within `name`, for what cannot be stored."""
+    text, header, leaves = _lay_out(tree, name)
+    return FrozenSection(text, _image(header, leaves))
+
+
+def stream(tree: object, name: str, create: Callable[[str], BinaryIO]) -> dict[str, BinaryIO]:
+    """Write it straight from its leaves, into files by name. Raises as `freeze` does too."""
+    text, header, leaves = _lay_out(tree, name)
+    opened = {path.name: create(path.name) for path in _paths(Path(), name)}
+    json, tensors = opened.values()
+    json.write(text)
+    json.flush()
+    tensor_files.write(tensors, header, leaves)
+    return opened
+
+
+def _lay_out(tree: object, name: str) -> tuple[bytes, bytes, list[Leaf]]:
     leaves: dict[str, Leaf] = {}
 
     def put(leaf: Leaf, place: Place) -> str:
@@ -47,15 +63,13 @@ def freeze(tree: object, name: str) -> FrozenSection:
         return key
 
     text = msgspec.json.encode(skeleton(tree, name, put)) + b"\n"
-    # The format allows no gaps, so only this order aligns every tensor.
-    leaves = dict(sorted(leaves.items(), key=lambda item: -_alignment(item[1])))
-    header = _header(leaves)
+    header, ordered = tensor_files.lay_out(leaves)
     if len(text) > files.LARGEST_JSON or len(header) > LARGEST_HEADER:
         raise UsageError(
             f"{name} has too many separate values for a checkpoint: {len(text)} bytes of JSON and "
             f"{len(leaves)} tensors. Gather them into a few arrays or tensors."
         )
-    return FrozenSection(text, _image(header, list(leaves.values())))
+    return text, header, ordered
 
 
 def write(frozen: FrozenSection, folder: Path, name: str) -> dict[str, str]:
@@ -103,40 +117,18 @@ def _word(key: object) -> str:
     return type(key).__name__
 
 
-def _dtype(leaf: Leaf) -> str | None:
-    return SAFETENSORS_DTYPES.get(str(leaf.dtype).removeprefix("torch."))
-
-
-def _alignment(leaf: Leaf) -> int:
-    return leaf.itemsize if isinstance(leaf, Tensor) or _dtype(leaf) else 1
-
-
-def _header(leaves: dict[str, Leaf]) -> bytes:
-    entries: dict[str, Any] = {METADATA: {"format": "pt"}}
-    start = 0
-    for key, leaf in leaves.items():
-        dtype, shape = _dtype(leaf), list(leaf.shape)
-        if dtype is None:  # safetensors has no such type, so each element is a row of bytes
-            dtype, shape = "U8", [*shape, leaf.itemsize]
-        stop = start + leaf.nbytes
-        entries[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
-        start = stop
-    text = msgspec.json.encode(entries)
-    text += b" " * (-(8 + len(text)) % _LINE)
-    return struct.pack("<Q", len(text)) + text
-
-
 def _image(header: bytes, leaves: list[Leaf]) -> memoryview:
     size = len(header) + sum(leaf.nbytes for leaf in leaves)
-    memory = np.empty(size + _LINE, np.uint8)  # NumPy asks for huge pages, which fault less often
-    image = memory[-memory.ctypes.data % _LINE :][:size].data
+    memory = np.empty(size + LINE, np.uint8)  # NumPy asks for huge pages, which fault less often
+    image = memory[-memory.ctypes.data % LINE :][:size].data
     start = len(header)
     image[:start] = header
     for leaf in leaves:
         if room := image[start : start + leaf.nbytes]:
-            if isinstance(leaf, Tensor):
-                torch.frombuffer(room, dtype=leaf.dtype).view(leaf.shape).copy_(leaf.detach())
-            else:
+            if isinstance(leaf, np.ndarray):
                 np.frombuffer(room, leaf.dtype).reshape(leaf.shape)[...] = leaf
+            else:
+                with torch.no_grad():
+                    copy_into(torch.frombuffer(room, dtype=leaf.dtype).view(leaf.shape), leaf)
         start += len(room)
     return image

@@ -83,6 +83,10 @@ class BaseModel:
 
     def _search(self, digests: dict[str, str]) -> None:
         self._searched = True
-        found = pretrained.find_in_files(self._model, self._frozen.parameters, digests)
+        found: Mapping[str, object]
+        if lender := self._replica.lender:  # it has read them from there
+            found = dict.fromkeys(digests.keys() & lender.origin.from_files, lender.origin.source)
+        else:
+            found = pretrained.find_in_files(self._model, self._frozen.parameters, digests)
         self._known |= {name: digests[name] for name in found}
         self._source = ", ".join(sorted(set(map(str, found.values())))) or self._source

@@ -1,12 +1,15 @@
 """A launched worker's part in pauses, and how it takes over a run that has begun without it."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
+
+from torch.utils._pytree import tree_leaves
 
 from paceline.api.checks.data_check import DataCheck
 from paceline.comm.allreduce.worker import AllreduceExchange
@@ -18,13 +21,15 @@ from paceline.coordinator.pauses import (
     JoinRequest,
     Notice,
     Save,
+    Saved,
     SaveSoon,
 )
 from paceline.coordinator.tally import metrics_in
-from paceline.parallel.exchange.worker import SplitExchange
+from paceline.errors import UsageError
 from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.recovery.resume import kept, schedulers, snapshots
 from paceline.recovery.resume.base_model import BaseModel
+from paceline.recovery.resume.direct import PartsListener, send_parts
 from paceline.recovery.resume.places import CLOSING, Places
 from paceline.recovery.resume.protocol import PauseProtocol
 from paceline.recovery.resume.scores import Scores
@@ -32,6 +37,7 @@ from paceline.recovery.resume.snapshots import Snapshot, Tree
 from paceline.recovery.resume.worker_sections import WorkerSections
 from paceline.recovery.resume.writer import Writer
 from paceline.state import randomness
+from paceline.state.absent import is_absent
 from paceline.state.frozen import without
 from paceline.state.reserve import Reserve
 from paceline.state.stored import loaded
@@ -76,7 +82,7 @@ class Recovery(PauseProtocol):
         self._new_best = False  # which the coordinator has yet to get
         self._hand_off_from = perf_counter() - _THRIFT
         self._built = [parameter.requires_grad for parameter in context.replica.parameters]
-        self._split = isinstance(worker.exchange, SplitExchange)
+        self._spread, self._place = self._state.spread, place
         self._late = late
         self._launcher = place.launcher
         self._snapshot: Snapshot | None = None
@@ -204,7 +210,7 @@ class Recovery(PauseProtocol):
 
     def report(self, contribution: m.Contribution, compares: bool) -> None:
         """Before a contribution leaves. It is one that `compares` weights now and then."""
-        if compares and self._parts.drift and not self._split:  # a lead has only some weights
+        if compares and self._parts.drift and not self._spread:  # a lead has only some weights
             contribution.weights = self._parts.drift.marks()
         if contribution.samples:
             room = contribution.samples * self._worker.exchange.headroom(compares)
@@ -286,6 +292,8 @@ class Recovery(PauseProtocol):
         self._state.hollow = False
         if remark := self._context.optimizers.attributes.remark():
             self._session.channel.send(m.Remark(remark, once=True))
+        if self._spread and not _is_here(self._parts.keep):
+            self._worker.exchange.fetch_committed()
         return super().attend()
 
     def give_notice(self) -> None:
@@ -303,18 +311,31 @@ class Recovery(PauseProtocol):
                 return cursor, Snapshot(run | {"optimizers": optimizers}, model)
             frozen.digests()  # the replay may have changed some
             join_request = JoinRequest(frozen.summary(), trouble=outcome.trouble)
+        if self._spread:
+            with closing(PartsListener(self._place)) as listener:
+                join_request.endpoint = listener.endpoint
+                cursor, parts = self._await_invite(join_request)
+            return cursor, listener.snapshot(parts)
         cursor, parts = self._await_invite(join_request)
         return cursor, Snapshot(parts["run"], parts.get("model"))
 
     def _briefing(self, brief: Brief, light: bool) -> dict[str, object]:
-        return self._state.briefing(brief, light)
+        briefing = self._state.briefing(brief, light)
+        return send_parts(self._place, brief.endpoint, briefing) if brief.endpoint else briefing
 
     def _save(self, save: Save, at_exit: bool = False) -> None:
         state = self._state
         whole = state.of_state_source_at_exit if at_exit else state.of_state_source
-        if self.writer:
-            state_source = save.state_source == self._session.rank
-            self.writer.start(save.token, whole if state_source else state.of_worker)
+        if self.writer and save.state_source == self._session.rank:
+            parts = partial(self._save_parts, save.token) if self._spread else None
+            self.writer.start(save.token, whole, parts)
+        elif self.writer:
+            self.writer.start(save.token, state.of_worker)
+
+    def _save_parts(self, token: str, sections: Tree) -> Callable[[], list[Saved]]:
+        assert self._spread
+        with self._session.watchdog.during("script"):  # or a dead mount would hold the run for ever
+            return self._spread.save(token, sections["run"]["base_model"]["digests"])
 
     def _miss(self, trouble: str) -> None:
         self.cursor = None
@@ -361,7 +382,11 @@ class Recovery(PauseProtocol):
         kept.restore(self._parts.keep, run["keep"])
         if self._reserve:
             self._reserve.restore()
-        snapshots.load_training_state(context, snapshot)
+        if self._spread and self._spread.divisible:  # the state stays in its files for now
+            snapshots.load_training_state(context, snapshot, set(context.replica.parameters))
+            self._spread.expect(part["optimizers"] for part in snapshot.optimizer_parts)
+        else:
+            snapshots.load_training_state(context, snapshot)
         self._worker.guards.note_settings()
 
     def _preview(self, snapshot: Snapshot) -> Tree:
@@ -394,3 +419,11 @@ class Recovery(PauseProtocol):
         else:
             self._context.replica.load(snapshot.model)
             self._scores.show_best(snapshot.run["keep"])
+
+
+def _is_here(keep: Mapping[str, Any]) -> bool:
+    """Not if it has weights that other processes hold."""
+    try:
+        return not any(map(is_absent, tree_leaves(kept.states_of(keep))))
+    except UsageError:
+        return False

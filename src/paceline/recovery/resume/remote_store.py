@@ -39,12 +39,17 @@ class RemoteStore(Struct, frozen=True):
             _tell(call, parts)
         return {name: files.checksum(data) for name, data in contents.items()}
 
+    def deposit_file(self, token: str | None, name: str, file: BinaryIO) -> None:
+        """Add it to a draft or, without a token, to the final model. Raises `OSError`."""
+        file.seek(0)
+        with self._call() as call:
+            _send(call, partial(Deposit, self.number, token, name), file)
+
     def deposit_result(self, name: str, path: Path) -> None:
         """Move a file of the final model to the run's folder. Raises `OSError`."""
         with path.open("rb") as file:
             path.unlink()  # so that a death leaves little behind
-            with self._call() as call:
-                _send(call, partial(Deposit, self.number, None, name), file)
+            self.deposit_file(None, name, file)
 
     def deliver(self, folder: Path, stamps: dict[str, Stamp]) -> None:
         """Send those of a script's files that the head lacks. Raises `OSError`."""

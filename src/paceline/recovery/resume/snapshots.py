@@ -16,7 +16,7 @@ from paceline.comm.server.ownership import merge_parts
 from paceline.coordinator.barrier import first_difference
 from paceline.coordinator.pauses import Cursor
 from paceline.errors import UsageError
-from paceline.recovery.checkpoint import sections
+from paceline.recovery.checkpoint import parts, sections
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.checkpoint.manifest import open_checkpoint
 from paceline.recovery.resume import schedulers
@@ -56,9 +56,13 @@ class Snapshot:
         names = checkpoint.sections
         mine = address >= 0 and section_of(address) in names
         read = partial(sections.read, folder, lazy=True)
+        run, model = _migrated(read("run"), checkpoint.format), read("model")
+        if outline := run.get("parts"):
+            found = [read(parts.section_of_part(each)) for each in range(outline["count"])]
+            run, model = parts.join(run, model, found)
         return cls(
-            _migrated(read("run"), checkpoint.format),
-            read("model"),
+            run,
+            model,
             read(section_of(address)) if mine else {},
             [read(name) for name in sorted(names) if name.startswith("server-")],
         )
@@ -148,9 +152,9 @@ def load_training_state(
     context.remote_state.cancel()
     schedulers.load_batch_states(optimizers, loaded(run["batch_schedulers"]))
     optimizers.set_options(loaded(run["groups"]))
-    if parts := snapshot.optimizer_parts:  # last, as a server's step may keep state in the groups
+    if saved := snapshot.optimizer_parts:  # last, as a server's step may keep state in the groups
         own_keys = set(optimizers.own_keys)
-        merge_parts(optimizers, parts, unwanted)
+        merge_parts(optimizers, saved, unwanted)
         optimizers.own_keys = own_keys  # this run may have no servers
     if context.outer:  # the run that is taken over may have had servers
         states = [loaded(each.get("rule", {})) for each in [run, *snapshot.shards]]

@@ -10,6 +10,8 @@ from paceline.comm.base import TrainContext
 from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import Brief
 from paceline.errors import RunFailed
+from paceline.parallel.exchange.spread import SpreadState
+from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.catchup import replay
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.resume import kept, schedulers, snapshots
@@ -98,6 +100,7 @@ class WorkerSections:
         self._parts, self._places, self._shufflers, self._data = parts, places, shufflers, data
         self._base_model = base_model
         self._remarked = False
+        self.spread = worker.exchange.spread if isinstance(worker.exchange, SplitExchange) else None
 
     def of_state_source_at_exit(self) -> dict[str, Any]:
         """As they were when the last pass ended."""
@@ -110,6 +113,9 @@ class WorkerSections:
         replica = self._context.replica
         lacking = replica.frozen.lacking(replica.named(), brief.frozen)
         self._base_model.doubt(brief.frozen)
+        if self.spread:  # the parts go straight to the joiner
+            run, buffers = self._in_parts(self.spread, len(self.spread.parameters))
+            return {"run": run, "model": buffers, "parts": self.spread.parts(lacking)}
         if brief.by_catchup:
             digest = replay.digest(lacking, snapshots.dump_optimizers(self._context))
             run = self._common(with_optimizers=False)
@@ -124,14 +130,18 @@ class WorkerSections:
     def of_state_source(self) -> dict[str, Any]:
         if self.hollow:
             raise RunFailed("no worker has the model at present")
-        run = self._common(with_optimizers=self.own_optimizer or not self.served)
+        if self.spread:
+            run, tensors = self._in_parts(self.spread, self.spread.writers)
+        else:
+            run = self._common(with_optimizers=self.own_optimizer or not self.served)
+            tensors = self._context.replica.named()
         twins = [kind for kind, state in run["schedulers"].items() if state is None]
         if twins and not self._remarked:
             self._remarked = True
             text = f"checkpoints cannot tell the script's schedulers apart ({twins[0]})"
             self._session.channel.send(m.Remark(f"{text}. Pass them to join in keep=."))
         run["base_model"] = record = self._base_model.record()
-        model = without(self._context.replica.named(), record["digests"])
+        model = without(tensors, record["digests"])
         return {"model": model, "run": run} | self.of_worker(state_source=True)
 
     def of_worker(self, state_source: bool = False) -> dict[str, object]:
@@ -148,6 +158,11 @@ class WorkerSections:
 
     def variables(self) -> Tree:
         return self._worker.script.variables.state(steps_itself=self._worker.form != "run")
+
+    def _in_parts(self, spread: SpreadState, count: int) -> tuple[Tree, Tree]:
+        """The sections "run" and "model" without what the parts hold."""
+        buffers = without(self._context.replica.named(), spread.parameters)
+        return self._common(with_optimizers=False) | spread.outline(count), buffers
 
     def _common(self, with_optimizers: bool) -> Tree:
         context, keep = self._context, self._parts.keep

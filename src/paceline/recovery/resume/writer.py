@@ -2,18 +2,24 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO
 
 from paceline.coordinator.pauses import Saved
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, RunFailed, UsageError
 from paceline.net.shared import host_name
-from paceline.recovery.checkpoint import sections
+from paceline.recovery.checkpoint import files, sections
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.worker.placement import Placement
 
 _TIMEOUTS = 20
 _LEAST_RATE = 125_000  # bytes a second
+
+_Write = Callable[[], dict[str, str]]  # it returns each file's checksum
 
 
 class Writer:
@@ -29,47 +35,105 @@ class Writer:
         self._writing: threading.Thread | None = None
         self._thread: threading.Thread | None = None  # the one that waits for the write
 
-    def start(self, token: str, gather: Callable[[], Mapping[str, object]]) -> None:
-        """The sections are copied before this returns. No failure is the training's."""
+    def start(
+        self,
+        token: str,
+        gather: Callable[[], dict[str, Any]],
+        parts: Callable[[dict[str, Any]], Callable[[], list[Saved]]] | None = None,
+    ) -> None:
+        """The sections are copied before this returns. No failure is the training's.
+
+        `parts` is given them, has a group write its parts, and returns a wait for their outcomes.
+        """
         try:
-            frozen = {name: sections.freeze(tree, name) for name, tree in gather().items()}
+            trees = gather()
+            frozen = {name: sections.freeze(tree, name) for name, tree in trees.items()}
         except (PacelineError, MemoryError) as error:
             self._tell(Saved(token, failure=str(error) or "there is no memory for a copy"))
             return
-        self._thread = threading.Thread(
-            target=self._oversee, args=(token, frozen), name="paceline-write-timer", daemon=True
-        )
-        self._thread.start()
+        size = sum(section.safetensors.nbytes for section in frozen.values())
+        write = partial(self._write, token, frozen)
+        self._in_background(token, size, write, parts(trees) if parts else list)
+
+    def stream(self, token: str, name: str, tree: object) -> None:
+        """For a section that is too large to copy: it is in its files before this returns.
+
+        Those of another machine than the head's are temporary, and are sent meanwhile.
+        """
+        with ExitStack() as stack:
+
+            def create(file: str) -> BinaryIO:
+                if self._remote_store:  # without a name, so that a death leaves nothing behind
+                    return stack.enter_context(TemporaryFile(prefix="paceline-"))
+                (draft := self._checkpoint_dir.draft(token)).mkdir(exist_ok=True)
+                return stack.enter_context((draft / file).open("w+b"))
+
+            try:
+                opened = sections.stream(tree, name, create)
+            except (OSError, UsageError) as error:
+                with suppress(OSError):  # a full disk fails the last flush too
+                    stack.close()
+                self._tell(Saved(token, failure=getattr(error, "strerror", None) or str(error)))
+                return
+            size = sum(map(files.size_of, opened.values()))
+            self._in_background(token, size, partial(self._secure, token, opened, stack.pop_all()))
 
     def wait(self) -> None:
         if self._thread:
             self._thread.join()
 
-    def _oversee(self, token: str, frozen: dict[str, sections.FrozenSection]) -> None:
+    def _in_background(self, *arguments: Any) -> None:
+        self._thread = threading.Thread(
+            target=self._oversee, args=arguments, name="paceline-write-timer", daemon=True
+        )
+        self._thread.start()
+
+    def _oversee(
+        self, token: str, size: int, write: _Write, others: Callable[[], list[Saved]] = list
+    ) -> None:
         saved = Saved(token, failure="its writer failed")
-        size = sum(section.safetensors.nbytes for section in frozen.values())
         seconds = _TIMEOUTS * self._timeout + size / _LEAST_RATE
         if not (self._writing and self._writing.is_alive()):
             self._writing = threading.Thread(
-                target=self._write, args=(saved, frozen), name="paceline-writer", daemon=True
+                target=_attempt, args=(saved, write), name="paceline-writer", daemon=True
             )
             self._writing.start()
             self._writing.join(seconds)
         if self._writing.is_alive():
             who = f"pid {os.getpid()} on {host_name()}"
             saved = Saved(token, failure=f"a write by {who} is stuck, as on a dead mount")
-        self._tell(saved)
+        with suppress(RunFailed):  # the group is lost, and the coordinator hears of that
+            for part in others():
+                saved.files |= part.files
+                saved.failure = saved.failure or part.failure
+            self._tell(saved)
 
-    def _write(self, saved: Saved, frozen: dict[str, sections.FrozenSection]) -> None:
-        token = saved.token
-        try:
-            if self._remote_store:  # in one call, since each takes several round trips to begin
-                contents = {n: b for name in frozen for n, b in frozen[name].files(name).items()}
-                saved.files |= self._remote_store.deposit(token, contents)
-                frozen.clear()
-            while frozen:
-                name, section = frozen.popitem()
-                saved.files |= sections.write(section, self._checkpoint_dir.draft(token), name)
-            saved.failure = None
-        except OSError as error:
-            saved.failure = error.strerror or str(error)
+    def _write(self, token: str, frozen: dict[str, sections.FrozenSection]) -> dict[str, str]:
+        checksums: dict[str, str] = {}
+        if self._remote_store:  # in one call, since each takes several round trips to begin
+            contents = {n: b for name in frozen for n, b in frozen[name].files(name).items()}
+            checksums = self._remote_store.deposit(token, contents)
+            frozen.clear()
+        while frozen:
+            name, section = frozen.popitem()
+            checksums |= sections.write(section, self._checkpoint_dir.draft(token), name)
+        return checksums
+
+    def _secure(self, token: str, opened: dict[str, BinaryIO], stack: ExitStack) -> dict[str, str]:
+        checksums = {}
+        with stack:
+            for name, file in opened.items():
+                file.seek(0)
+                checksums[name] = files.checksum_of(file)
+                if self._remote_store:
+                    self._remote_store.deposit_file(token, name, file)
+                else:
+                    os.fsync(file.fileno())
+        return checksums
+
+
+def _attempt(saved: Saved, write: _Write) -> None:
+    try:
+        saved.files, saved.failure = write(), None
+    except OSError as error:
+        saved.failure = error.strerror or str(error)
