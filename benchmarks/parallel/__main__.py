@@ -3,12 +3,13 @@
 import argparse
 
 from benchmarks import common
-from benchmarks.parallel import hybrid, pipeline, plans
+from benchmarks.parallel import hybrid, meta, pipeline, plans
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel", description=__doc__)
 parser.add_argument("--rounds", type=int, default=3)
 sections = {"speed": pipeline.speed, "memory": pipeline.memory, "unequal": pipeline.unequal}
 sections["hybrid"] = hybrid.against_ddp
+sections["meta"] = meta.memory
 sections["plans"] = plans.against_live
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
 options = parser.parse_args()

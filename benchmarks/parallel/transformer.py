@@ -68,7 +68,7 @@ def _timed(batches: Any, step: Callable[[Tensor, Tensor], float]) -> Order:
     for x, y in batches:
         loss = step(x, y)
         ends.append(time.perf_counter())
-        peaks.append(_resident("VmHWM"))
+        peaks.append(resident("VmHWM"))
     seconds = statistics.median(b - a for a, b in pairwise(ends[_WARM - 1 :]))
     return {"seconds": seconds, "loss": loss, "training": peaks[-2]}  # the last step gathers
 
@@ -143,7 +143,7 @@ def pipelining(order: Order, way: tuple[str, list[int]]) -> Order:
     return result | {"loss": loss.item()}
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -154,12 +154,12 @@ def main(order: Order) -> None:
     plain(order | {"width": 32, "blocks": 1, "steps": 1}, 1)  # what torch loads lazily is its own
     if order.get("timed"):
         keep_freed_memory()  # as join does, so that the others are at their best too
-    own, results = _resident("VmRSS"), []
+    own, results = resident("VmRSS"), []
     try:
         loop = {"plain": plain, "paceline": split, "pipelining": pipelining}[order["by"]]
         results = [loop(order, way) for way in order["ways"]]
     finally:
-        found = {"results": results, "own": own, "peak": _resident("VmHWM")}
+        found = {"results": results, "own": own, "peak": resident("VmHWM")}
         Path(order["folder"], f"{rank}.json").write_text(json.dumps(found))
     if dist.is_initialized():
         dist.barrier()

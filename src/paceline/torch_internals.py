@@ -16,6 +16,7 @@ try:
     from torch._C import _disabled_torch_function_impl as disabled_torch_function
     from torch._C import _DisableTorchDispatch as DisableTorchDispatch
     from torch._C import _storage_Use_Count as storage_use_count
+    from torch._C import _swap_tensor_impl as swap_tensor_impl
     from torch._C._functorch import is_functorch_wrapped_tensor
     from torch._ops import OpOverload
     from torch._utils import ExceptionWrapper
@@ -77,6 +78,7 @@ __all__ = [
     "pytree",
     "signal_handling",
     "storage_use_count",
+    "swap_tensor_impl",
     "tree_flatten",
     "tree_leaves",
     "tree_map",

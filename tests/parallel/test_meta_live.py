@@ -184,7 +184,7 @@ def trained_of(model):
 def train_llama(parallel, lora):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from paceline.state.origin import Origin
+    from paceline.state.origin import ModelOrigin
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("base"))
@@ -192,7 +192,10 @@ def train_llama(parallel, lora):
     optimizer, seen = torch.optim.AdamW(trained_of(model), lr=0.01, eps=1e-6), []
     with paceline.join(model, optimizer, parallel=parallel, weights="base") as run:
         start = {name: p.detach() for name, p in model.named_parameters() if "lora" in name}
-        read, Origin.read = Origin.read, lambda self, name: reads.add(name) or read(self, name)
+        read, ModelOrigin.read = (
+            ModelOrigin.read,
+            lambda self, name: reads.add(name) or read(self, name),
+        )
         reads = set()
         for _ in run.epochs(2):
             for ids in run.batches(texts()):

@@ -47,7 +47,7 @@ from paceline.state.frozen import LARGE
 from paceline.state.gradients import Gradients
 from paceline.state.layout import keep_freed_memory
 from paceline.state.optimizers import Optimizers
-from paceline.state.origin import Origin
+from paceline.state.origin import ModelOrigin
 from paceline.state.remote_state import RemoteOptimizerState
 from paceline.state.replica import Replica
 from paceline.state.saving import require_savable
@@ -126,7 +126,7 @@ def join(
     scaler = scaler if scaler and scaler.is_enabled() else None
     optimizers = Optimizers(optimizer, batch_scheduler)
     replica = Replica(model, optimizers.groups)
-    origin = Origin.of(model, weights)
+    origin = ModelOrigin.of(model, weights)
     place = place or placement.seek()
 
     own = as_strategy("sync" if strategy is None else strategy)

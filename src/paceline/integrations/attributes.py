@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.state.absent import is_absent
 from paceline.torch_internals import tree_leaves
 
 
@@ -44,5 +45,5 @@ def _is_numeric(value: object) -> bool:
 
 def _tensors_of(value: object) -> list[Tensor]:
     if isinstance(value, nn.Module):
-        return [*value.parameters(), *value.buffers()]
+        return [each for each in (*value.parameters(), *value.buffers()) if not is_absent(each)]
     return [each for each in tree_leaves(value) if isinstance(each, Tensor) and not each.is_sparse]

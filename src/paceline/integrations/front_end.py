@@ -16,6 +16,7 @@ from paceline.coordinator.messages import Remark
 from paceline.errors import UsageError
 from paceline.integrations.results import Results
 from paceline.integrations.updates import MicroBatchPiece, UpdateRows, pieces_of
+from paceline.parallel.splits import as_split
 from paceline.state import tree
 from paceline.worker import placement
 from paceline.worker.loops import body_has_whole_gradient
@@ -37,6 +38,15 @@ def is_wanted() -> bool:
         return False
     files = {frame.f_code.co_filename for frame in script_frames()}
     return not any(_JOINS.search("".join(linecache.getlines(file))) for file in files)
+
+
+def is_split() -> bool:
+    place = placement.current
+    return isinstance(place, placement.Placement) and as_split(place.parallel) is not None
+
+
+def is_on_meta(model: nn.Module) -> bool:
+    return any(each.is_meta for each in model.parameters())
 
 
 def note_second_training(call: str) -> None:
@@ -77,6 +87,7 @@ class FrontEnd:
     Args:
         name: of the framework, for error messages.
         keep: the framework's own state, as for `paceline.join`.
+        options: more for that. A front end that gives them can also train a split model.
     """
 
     has_ended = False
@@ -89,10 +100,13 @@ class FrontEnd:
         model: nn.Module | Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         keep: Mapping[str, Any],
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.run = joining.join(model, list(optimizers), keep=keep)
+        self.run = joining.join(model, list(optimizers), keep=keep, **(options or {}))
         self._worker, self._loops = self.run._worker, self.run._loops
-        if not body_has_whole_gradient(self._worker):
+        self._splits = options is not None and is_split()
+        self.is_whole_nowhere = bool(self._worker.context.replica.lender)
+        if not (self._splits or body_has_whole_gradient(self._worker)):
             raise UsageError(
                 f"under {self._worker.setting} a worker never has the whole batch's gradient, "
                 f"which {name} needs for clipping and scaling. Use the default sync, or a strategy "
@@ -150,7 +164,7 @@ class FrontEnd:
     def batches(self, source: Iterable[Any], of_updates: bool) -> Generator[Any, None, None]:
         """Those of `run.batches` that count. Under this frame no variables are looked for."""
         self._worker.single_rows = of_updates
-        batches: Any = iter(self.run.batches(source, per_worker=of_updates))
+        batches: Any = iter(self.run.batches(source, per_worker=of_updates and not self._splits))
         with closing(batches):
             for batch in batches:
                 if not self._loops.repeating:

@@ -21,7 +21,7 @@ from paceline.torch_internals import (
 )
 
 if TYPE_CHECKING:
-    from paceline.state.origin import Origin
+    from paceline.state.origin import ModelOrigin
 
 _PROPERTIES = ["device", "dtype", "is_cpu", "is_cuda", "is_leaf", "is_meta", "is_sparse", "layout"]
 _PROPERTIES += ["is_nested", "is_quantized", "itemsize", "nbytes", "ndim", "requires_grad", "shape"]
@@ -45,7 +45,7 @@ class Lending(Protocol):
     available: Callable[[], bool]
 
     @property
-    def origin(self) -> "Origin": ...
+    def origin(self) -> "ModelOrigin": ...
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 

@@ -12,9 +12,10 @@ from paceline.state.initializers import Initializers
 from paceline.state.optimizers import Optimizers
 from paceline.state.stored import Stored
 from paceline.state.weight_files import Paths, WeightFiles, sample_of
+from paceline.torch_internals import swap_tensor_impl
 
 
-class Origin:
+class ModelOrigin:
     """It checks at once that every tensor can be had, and reads or makes each when asked."""
 
     def __init__(self, model: nn.Module, weights: Paths | None) -> None:
@@ -35,7 +36,7 @@ class Origin:
         self._initializers = Initializers(model, wanted) if wanted else None
 
     @classmethod
-    def of(cls, model: nn.Module, weights: Paths | None) -> "Origin | None":
+    def of(cls, model: nn.Module, weights: Paths | None) -> "ModelOrigin | None":
         """None if nothing is on the meta device."""
         if weights is not None and not any(each.is_meta for each in model.parameters()):
             raise UsageError(
@@ -115,7 +116,7 @@ def _require_no_attributes(model: nn.Module) -> None:
 def _become(tensor: Any, value: Tensor) -> None:
     """The same object, which optimizers and modules know. `.data` cannot leave the meta device."""
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+    swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
     if hooks[0]:
         tensor._backward_hooks = hooks[0]
     if hooks[1]:

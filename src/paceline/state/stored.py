@@ -4,7 +4,9 @@ A file is read a chunk at a time and never mapped, so it takes none of the proce
 """
 
 import copy
+import ctypes
 import math
+import mmap
 import os
 import struct
 import tempfile
@@ -171,6 +173,28 @@ class Spool:
                     self._size += len(data)
                     return Extent(self._file, self._size - len(data), len(data))
         return bytes(data)
+
+
+def in_file(tensor: Tensor) -> Tensor:
+    """A copy on the CPU whose memory is an unnamed file, which the system may page out.
+
+    If the disk is full it is the tensor itself.
+    """
+    if tensor.nbytes > _SMALL and tensor.is_contiguous():
+        with suppress(OSError, RuntimeError), tempfile.NamedTemporaryFile() as file:
+            file.write(bytes_of(tensor))
+            file.flush()
+            flat = torch.from_file(
+                file.name, True, tensor.numel(), dtype=tensor.dtype, device="cpu"
+            )
+            return flat.view(tensor.shape).data
+    return tensor
+
+
+def drop_pages(mapped: Tensor) -> None:
+    """Of a tensor from `in_file`. They are read again when it is next used."""
+    address, size = ctypes.c_void_p(mapped.data_ptr()), ctypes.c_size_t(mapped.nbytes)
+    ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
 
 
 class _Entry(msgspec.Struct):

@@ -24,6 +24,13 @@ _NEEDED = {
 
 def install(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module, "Trainer.train", _train)
+    if hasattr(module.Trainer, "_move_model_to_device"):
+        wrapt.wrap_function_wrapper(module, "Trainer._move_model_to_device", _move_unless_on_meta)
+
+
+def _move_unless_on_meta(move: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> None:
+    if not front_end.is_on_meta(bound(move, *args, **kwargs)["model"]):
+        move(*args, **kwargs)
 
 
 def _train(train: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> Any:

@@ -34,12 +34,13 @@ class TrainerSteps:
     _front: FrontEnd
     side_metrics: SideMetrics
 
-    def __init__(self, trainer: Any, loader: Any) -> None:
+    def __init__(self, trainer: Any, loader: Any, sums: bool) -> None:
+        """`sums` says that a micro-batch may be cut into its rows."""
         self.has_data = True
         self.loss = 0.0  # of the latest step
         self._trainer, self._loader = trainer, loader
         self._size = trainer.args.gradient_accumulation_steps
-        self._sums = _has_summed_loss(trainer)
+        self._sums = sums
         self._by_update = self._sums or self._size > 1  # or the run cuts the one micro-batch
         self._share: Any = None
         self._left = 0  # calls of `train` in this step
@@ -157,7 +158,17 @@ def _compares_rows(trainer: Any) -> bool:
     return sorts or getattr(trainer, "calculate_KL", False)
 
 
-def _has_summed_loss(trainer: Any) -> bool:
+def has_stock_loss(trainer: Any) -> bool:
+    """Whether the Trainer's loss is the one that the model returns."""
+    methods = type(trainer).compute_loss, type(trainer).training_step
+    return (
+        all(method.__module__ in _STOCK_LOSSES for method in methods)
+        and not (trainer.compute_loss_func or trainer.label_smoother)
+        and not getattr(trainer, "aux_loss_enabled", False)
+    )
+
+
+def has_summed_loss(trainer: Any) -> bool:
     """Whether the loss is surely a sum over tokens, divided by the count that the Trainer passes.
 
     That is so for a model of transformers' own whose loss vanishes as that count grows.
@@ -165,13 +176,10 @@ def _has_summed_loss(trainer: Any) -> bool:
     from transformers.trainer_utils import unwrap_peft_model
 
     model = unwrap_peft_model(trainer.model)
-    methods = type(trainer).compute_loss, type(trainer).training_step
     if not (
-        all(method.__module__ in _STOCK_LOSSES for method in methods)
+        has_stock_loss(trainer)
         and type(model).__module__.startswith("transformers.models.")
         and trainer.model_accepts_loss_kwargs
-        and not (trainer.compute_loss_func or trainer.label_smoother)
-        and not getattr(trainer, "aux_loss_enabled", False)
         and not any(isinstance(each, BatchNorm) for each in model.modules())
     ):
         return False

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import UsageError
-from paceline.integrations.front_end import FrontEnd, refusal_of_resume
+from paceline.integrations.front_end import FrontEnd, is_on_meta, is_split, refusal_of_resume
 from paceline.integrations.hooks import Hooks, bound
 from paceline.integrations.prepared import follow_step
 from paceline.integrations.trainer.evaluation import share_evaluation
 from paceline.integrations.trainer.progress import TrainerProgress
-from paceline.integrations.trainer.steps import TrainerSteps
+from paceline.integrations.trainer.splitting import SplitSteps, options_for_join
+from paceline.integrations.trainer.steps import TrainerSteps, has_summed_loss
 
 _MOST_ADDED = 1000  # batches of lost rows in an epoch
 
@@ -35,11 +36,20 @@ class TrainerRun:
 
     def _join(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer, hooks = self._trainer, self._hooks
-        model, loader = prepare(*args, **kwargs)
-        steps = TrainerSteps(trainer, loader)
+        with Hooks() as meanwhile:
+            if is_on_meta(trainer.model):  # `join` gives it a device
+                meanwhile.replace(trainer.accelerator, "device_placement", False)
+            model, loader = prepare(*args, **kwargs)
+        steps: TrainerSteps
+        if split := is_split():
+            steps = SplitSteps(trainer, loader, hooks)
+        else:
+            steps = TrainerSteps(trainer, loader, has_summed_loss(trainer))
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        keep = {"trainer": self._progress}
-        self._front = front = FrontEnd("the Trainer", trainer.model, [optimizer], keep)
+        keep, options = {"trainer": self._progress}, options_for_join(trainer, split)
+        self._front = front = FrontEnd("the Trainer", trainer.model, [optimizer], keep, options)
+        if options.get("weights"):
+            front.remark(f"the model has the weights of {', '.join(map(str, options['weights']))}")
         if self._resumes and not front.behind:
             raise refusal_of_resume("resume_from_checkpoint")
         follow_step(trainer.optimizer)

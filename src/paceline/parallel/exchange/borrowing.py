@@ -7,9 +7,12 @@ model's own code, and the lead holds about one other tensor at a time.
 """
 
 import math
+import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -20,9 +23,9 @@ from paceline.errors import UsageError
 from paceline.parallel.values import forgetting
 from paceline.state import absent
 from paceline.state.frozen import checksum, digest_of
-from paceline.state.origin import Origin
+from paceline.state.origin import ModelOrigin
 from paceline.state.replica import shares_memory
-from paceline.state.stored import Stored, copy_into
+from paceline.state.stored import Stored, copy_into, drop_pages, in_file
 from paceline.torch_internals import disable_current_modes, tree_map_only
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -57,7 +60,7 @@ class _Loan:
 class Lender:
     """Until there are `holders`, the values are those that are `pending`, or else the origin's."""
 
-    def __init__(self, origin: Origin, model: nn.Module) -> None:
+    def __init__(self, origin: ModelOrigin, model: nn.Module) -> None:
         self.origin = origin
         self.holders: Holders | None = None
         self.pending: dict[str, Tensor | Stored] = {}
@@ -79,8 +82,10 @@ class Lender:
         def borrowed(tensor: Tensor) -> Tensor:
             if not absent.is_absent(tensor):
                 return tensor
-            return _without_backward(self._loan(tensor).tensor.detach(), tensor.requires_grad)
+            loan = self._loan(tensor, spills)
+            return _without_backward(loan.tensor.detach(), tensor.requires_grad and not spills)
 
+        spills = func is Tensor.detach and _is_saving()
         self._return_unused()
         args, kwargs = tree_map_only(Tensor, borrowed, (args, kwargs))
         with forgetting(_NO_GRADIENT):  # or the graph would keep every weight
@@ -146,10 +151,20 @@ class Lender:
         finally:
             self._loans, self._keeps_edits = {}, True
 
-    def _loan(self, parameter: Tensor) -> _Loan:
-        if (name := self._names[id(parameter)]) not in self._loans:
-            tensor = self.fetch(name)
-            self._loans[name] = _Loan(tensor, _digest(tensor))
+    def _loan(self, parameter: Tensor, spills: bool = False) -> _Loan:
+        """One that `spills` is on the CPU, in a file."""
+        name = self._names[id(parameter)]
+        if (
+            name in self._loans
+            and self._loans[name].tensor.device != parameter.device
+            and not spills
+        ):
+            self._write_back([name])
+            del self._loans[name]
+        if name not in self._loans:
+            with _unwatched():
+                tensor = self.fetch(name).cpu() if spills else self.fetch(name)
+                self._loans[name] = _Loan(in_file(tensor) if spills else tensor, _digest(tensor))
         return self._loans[name]
 
     def _rebind(self, parameter: Tensor, value: Tensor) -> None:
@@ -174,7 +189,10 @@ class Lender:
     def _write_back(self, names: list[str]) -> None:
         for name in names if self._keeps_edits else ():
             loan = self._loans[name]
-            if (digest := _digest(loan.tensor)) != loan.digest:
+            digest = _digest(loan.tensor)
+            if loan.tensor.untyped_storage().filename:
+                drop_pages(loan.tensor)
+            if digest != loan.digest:
                 self._store(name, loan.tensor)
                 self._edits[name] = self._edits.get(name, (loan.digest,))[0], digest
                 loan.digest = digest
@@ -210,6 +228,12 @@ class Lender:
             y = holders.look_up(name, x) if dim is None else holders.multiply(name, x, dim)
         y = _without_backward(y.to(x.device), weight.requires_grad or x.requires_grad)
         return y if bias is None else y + bias.to(y.dtype)
+
+
+def _is_saving() -> bool:
+    """Whether `state_dict()` is the caller, which keeps all the weights at once."""
+    callers = islice(traceback.walk_stack(sys._getframe()), 8)
+    return any(frame.f_code.co_name == "_save_to_state_dict" for frame, _ in callers)
 
 
 def _worth_sending(x: Tensor, weight: Tensor, dim: int | None) -> bool:
