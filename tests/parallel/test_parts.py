@@ -73,6 +73,8 @@ def train(problem="mlp", after=None, deferred=False, keeps=False, within=None):
     options["keep"] = {"layer": this.model[0], "other": this.model[6]} if keeps else {}
     with paceline.join(this.model, this.optimizer, **options) as run:
         for _ in run.epochs(this.epochs):
+            if Path("resumed").exists() and problem == "partly_frozen":  # which is then undone
+                this.model[0].weight.data.mul_(0.5)
             for x, y in run.batches(this.loader):
                 if after:
                     cut_power(run, after)
@@ -90,6 +92,8 @@ def assert_plain(run, problem=mlp):
 
 
 def flags(split):
+    if split == "two groups":
+        return 4, "--parallel", TWO
     return {"none": 1, THREE: 3}.get(split, 2), "--parallel", split
 
 
@@ -102,6 +106,7 @@ def flags(split):
         ("none", TWO, {"deferred": True, "problem": "partly_frozen"}),
         (TWO, THREE, {"problem": "halving"}),
         (TWO, TWO, {"keeps": True}),
+        (TWO, "two groups", {"deferred": True, "problem": "partly_frozen"}),
     ],
 )
 def test_parts_resume_on_any_split(tmp_path, before, later, options):

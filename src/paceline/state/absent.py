@@ -57,6 +57,8 @@ class Lending(Protocol):
 
     def edits(self) -> dict[str, str]: ...
 
+    def undoing(self, name: str) -> Callable[[], None]: ...
+
 
 _LENDERS: WeakIdKeyDictionary = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 

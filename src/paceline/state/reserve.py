@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.state.frozen import LARGE, Frozen, is_dense
+from paceline.state.absent import lender_of
+from paceline.state.frozen import LARGE, Frozen, is_dense, without
 from paceline.torch_internals import (
     OpOverload,
     TorchDispatchMode,
@@ -26,7 +27,10 @@ class Reserve:
     def __init__(self, frozen: Frozen, names: Iterable[str]) -> None:
         self._frozen = frozen
         self._digests = {name: frozen.latest[name] for name in names}
-        tensors = {name: frozen.parameters[name].data for name in self._digests}
+        lenders = {name: lender_of(frozen.parameters[name]) for name in self._digests}
+        # Those of a model that is whole nowhere are still in their files.
+        self._undo = {name: lender.undoing(name) for name, lender in lenders.items() if lender}
+        tensors = {name: frozen.parameters[name].data for name in without(lenders, self._undo)}
         self._kept = {name: tensor for name, tensor in tensors.items() if is_dense(tensor)}
         self.close: Callable[[], object] = lambda: None
         # A backward pass would forget the mode.
@@ -40,6 +44,8 @@ class Reserve:
     def restore(self) -> None:
         if not (changed := self._changed()):
             return
+        for name in self._undo.keys() & changed:
+            self._undo[name]()
         for name in self._kept.keys() & changed:
             self._frozen.parameters[name].data.copy_(self._kept[name])
         if changed := self._changed():

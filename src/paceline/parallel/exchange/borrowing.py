@@ -110,6 +110,11 @@ class Lender:
             self._edits.pop(name, None)
             self._store(name, value)
 
+    def undoing(self, name: str) -> Callable[[], None]:
+        """Before there are holders: what gives a parameter its present value again."""
+        value = self.pending.get(name, self.origin.from_files.get(name))
+        return lambda: self.load({name: self.origin.read(name) if value is None else value})
+
     def hand_over(self, holders: Holders) -> None:
         """They have read from the origin all that is not pending."""
         self.holders = holders

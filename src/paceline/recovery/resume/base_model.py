@@ -8,6 +8,7 @@ from typing import Any
 
 from paceline.errors import UsageError
 from paceline.state import pretrained, tree
+from paceline.state.absent import is_absent
 from paceline.state.frozen import LARGE, digest_of, is_dense
 from paceline.state.replica import Replica
 from paceline.state.stored import Stored
@@ -23,7 +24,7 @@ class BaseModel:
     def __init__(self, replica: Replica, alike: str | None, independent: bool) -> None:
         self._replica, self._model, self._frozen = replica, replica.model, replica.frozen
         built, tensors = self._frozen.first or self._frozen.digests(), self._frozen.parameters
-        self._built = {name: built[name] for name in tensors if is_dense(tensors[name].data)}
+        self._built = {n: built[n] for n, p in tensors.items() if is_absent(p) or is_dense(p.data)}
         self._known: dict[str, str] = {}
         self._source: str | None = None
         self._seed = self._frozen.seed

@@ -49,7 +49,7 @@ class Writer:
             trees = gather()
             frozen = {name: sections.freeze(tree, name) for name, tree in trees.items()}
         except (PacelineError, MemoryError) as error:
-            self._tell(Saved(token, failure=str(error) or "there is no memory for a copy"))
+            self._tell(Saved(token, failure=_cause(error)))
             return
         size = sum(section.safetensors.nbytes for section in frozen.values())
         write = partial(self._write, token, frozen)
@@ -70,10 +70,10 @@ class Writer:
 
             try:
                 opened = sections.stream(tree, name, create)
-            except (OSError, UsageError) as error:
+            except (OSError, UsageError, MemoryError) as error:
                 with suppress(OSError):  # a full disk fails the last flush too
                     stack.close()
-                self._tell(Saved(token, failure=getattr(error, "strerror", None) or str(error)))
+                self._tell(Saved(token, failure=_cause(error)))
                 return
             size = sum(map(files.size_of, opened.values()))
             self._in_background(token, size, partial(self._secure, token, opened, stack.pop_all()))
@@ -136,4 +136,8 @@ def _attempt(saved: Saved, write: _Write) -> None:
     try:
         saved.files, saved.failure = write(), None
     except OSError as error:
-        saved.failure = error.strerror or str(error)
+        saved.failure = _cause(error)
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or "there is no memory for a copy"
