@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -134,12 +134,13 @@ class CommonWeights:
         if plan.outer_lr != 1:
             step.mul_(plan.outer_lr)
         self._common[start:stop].add_(step)
-        step.sub_(self._decode(change.parcels, stop - start))
-        self._sent[start:stop].add_(step)
-        if plan.mix:  # of what has not been sent, which is measured before the weights move
-            unsent = self._read(start, stop).add_(step).sub_(self._sent[start:stop])
-            step.sub_(unsent, alpha=plan.mix)
-        self._move(start, step)
+        _add_slices(change.parcels, step, -1.0)
+        sent = self._sent[start:stop]
+        for own, place in self._parts(start, stop):
+            if plan.mix:  # of what has not been sent
+                own.lerp_(sent[place].to(own), plan.mix)
+            own.add_(step[place].to(own.device))
+        sent.add_(step)
 
     def forget_sent(self) -> None:
         """No worker will get the means that are on their way, so those changes are sent again."""
@@ -156,28 +157,29 @@ class CommonWeights:
         self, start: int, stop: int, plan: AveragingPlan, owners: int
     ) -> Iterator[Fragment]:
         if residual := self._outer.residual:  # only now, since the workers may not part at all
-            self._move(0, self._decode([residual], self.entries))
+            values = self._decode([residual], self.entries)
+            for own, place in self._parts(0, self.entries):
+                own.add_(values[place].to(own.device))
             self._outer.residual = b""
         weight = sum(self._rows) + 1e-9  # so that workers without rows still have a mean
         for first in range(start, stop, _LARGEST):
             last = min(first + _LARGEST, stop)
             sent, parcels = self._sent[first:last], []
             values = self._read(first, last).sub_(sent).float()
-            for a, b in pairwise(len(values) * n // owners for n in range(owners + 1)):
-                if not math.isfinite(squared := _squared(values[a:b])):
+            cuts = [len(values) * n // owners for n in range(1, owners)]
+            for part, known in zip(values.tensor_split(cuts), sent.tensor_split(cuts), strict=True):
+                if not math.isfinite(squared := _squared(part)):
                     raise UsageError(
                         "this worker's weights are no longer finite, and cannot be averaged. Lower "
                         "the learning rate, clip the gradient, or look at the data."
                     )
-                parcels.append(_encode(weight, squared, values[a:b], plan.bits))
-                _add(parcels[-1], sent[a:b], 1.0)
+                parcels.append(_encode(weight, squared, part, plan.bits))
+                _add(parcels[-1], known, 1.0)
             yield Fragment(first, last, parcels, plan)
 
     def _decode(self, slices: Sequence[bytes | memoryview], entries: int) -> Tensor:
         values = torch.zeros(entries, dtype=torch.float32, device="cpu")
-        parts = values.split([_NUMBERS.unpack_from(each)[2] for each in slices])
-        for data, part in zip(slices, parts, strict=True):
-            _add(data, part, 1.0)
+        _add_slices(slices, values, 1.0)
         return values.to(self._dtype)
 
     def _read(self, start: int, stop: int) -> Tensor:
@@ -185,10 +187,6 @@ class CommonWeights:
         for own, place in self._parts(start, stop):
             values[place].copy_(own)
         return values
-
-    def _move(self, start: int, step: Tensor) -> None:
-        for own, place in self._parts(start, start + len(step)):
-            own.add_(step[place].to(own.device))
 
     def _parts(self, start: int, stop: int) -> Iterator[tuple[Tensor, slice]]:
         """Views of this worker's entries, and where each lies between `start` and `stop`."""
@@ -212,6 +210,12 @@ def _encode(first: float, second: float, values: Tensor, bits: int) -> bytes:
 def _add(data: bytes | memoryview, out: Tensor, factor: float) -> None:
     if len(out):
         decoding.add(bytes(memoryview(data)[_NUMBERS.size :]), out, factor)
+
+
+def _add_slices(slices: Sequence[bytes | memoryview], out: Tensor, factor: float) -> None:
+    parts = out.split_with_sizes([_NUMBERS.unpack_from(each)[2] for each in slices])
+    for data, part in zip(slices, parts, strict=True):
+        _add(data, part, factor)
 
 
 def _squared(values: Tensor) -> float:
