@@ -88,6 +88,15 @@ def test_a_wrong_first_measure_is_corrected(probed, noise):
     assert 2 / 3 < one / other < 3 / 2
 
 
+def test_what_it_knows_of_a_slow_link_stands_in_for_a_probe():
+    slow, fast = (Link(2_000_000, 0.025, 0.08, 100), Link(10_000, 1.0, 0.001, 1000))
+    slow.run(600)
+    plan, known = slow.chooser.plan, slow.chooser.links()
+    slow.chooser.forget()
+    slow.tell(Timings([slow.step], [0.0], known.latency, known.exchanges))
+    assert slow.chooser.plan == plan and fast.chooser.links() is None
+
+
 def test_it_follows_a_link_that_changes():
     link = Link(1_000_000, 0.1, 0.001, 1000)
     link.run(100)

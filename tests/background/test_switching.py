@@ -7,7 +7,7 @@ from live.interrupting import die
 from live.launching import launch
 
 from paceline.strategies import Auto
-from paceline.strategies.background import AveragingPlan, Chooser
+from paceline.strategies.background import AveragingPlan, Chooser, Timings
 
 
 class Scripted(Chooser):
@@ -29,8 +29,10 @@ class Scripted(Chooser):
             self.plan = plan if self.batches >= start else self.plan
 
 
-def switching(form, victim=None):
+def switching(form, victim=None, remembers=False):
     chooser, weights = Scripted(), []
+    if remembers:
+        chooser.links = lambda: Timings(latency=1.0, exchanges=[(7, 2.0)])
     Auto._chooser = lambda self: chooser
 
     def at(run):
@@ -52,9 +54,12 @@ def test_from_sync_and_back(tmp_path, form, victim):
     assert len(run.results[1]["probes"]) == 3 and all(run.results[1]["probes"])
 
 
-def test_a_joiner_comes_while_the_others_are_apart(tmp_path):
+@pytest.mark.parametrize("remembers", [False, True])
+def test_a_joiner_comes_while_the_others_are_apart(tmp_path, remembers):
     flags = "--strategy", "auto:balance=false", "--max-restarts", 1, "--min-workers", 3
-    run = launch(tmp_path, switching, 3, *flags, hosts="abc", form="own", victim=1)
+    options = {"form": "own", "victim": 1, "remembers": remembers}
+    run = launch(tmp_path, switching, 3, *flags, hosts="abc", **options)
     assert one_model(run)["loss"] < 1.2 * train(adam=True)["loss"]
     assert samples_of(run) == ROWS * BATCHES * EPOCHS and len(run.results) == 3
-    assert len(run.results[0]["probes"]) == 2 * 3  # they have timed the links again
+    probes = run.results[0]["probes"]
+    assert [each == [(7, 2.0)] for each in probes] == [False] * 3 + [remembers] * 3

@@ -26,6 +26,11 @@ class SpmdWindow(OpenWindow):
         self._regrouped_at = self.opened_at
         run_state.grace.opened()
 
+    def extend(self) -> None:
+        if self._run_state.window_lag:  # or it would end twice for a joiner, with a full exchange
+            self._run_state.pause_control.admission.catchup_sources.waive()
+        super().extend()
+
     def stop(self) -> None:
         if not (self.stopped or self._regrouping):
             self.stopped = self._recalled = self._final = True

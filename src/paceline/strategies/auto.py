@@ -119,6 +119,10 @@ class MeasuringChooser(Chooser):
             self._collect(timings)
             self._judge(load)
 
+    def links(self) -> Timings | None:
+        probe = round(self._bandwidth) + 1, self._least_latency + 1.0
+        return Timings(latency=self._least_latency, exchanges=[probe]) if self.plan else None
+
     def news(self, closing: bool) -> str | None:
         plan, said = self.plan, self._said
         if not (self._calm or (closing and self._step)) or (said and _alike(said[0], plan)):

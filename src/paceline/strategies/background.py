@@ -65,6 +65,10 @@ class Chooser(ABC):
     def forget(self) -> None:  # noqa: B027
         """A worker is new, and all must begin alike."""
 
+    def links(self) -> Timings | None:
+        """What it knows of slow links, in the form of a probe, for a worker that returns."""
+        return None
+
     def mildest(self) -> AveragingPlan:
         """For workers that cannot go back to `sync` at once, since their optimizers differ."""
         return self.plan or AveragingPlan(1, 1, 8)

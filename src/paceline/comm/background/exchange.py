@@ -24,7 +24,7 @@ class BackgroundExchange(AllreduceExchange):
         self.outer = OuterState()
         self.means = self._headers.on_channel(2)
         self.timings = Timings()  # that the others have yet to be told
-        self.timed = False  # this process has timed the links
+        self.timed: set[int] = set()  # the workers whose links this process has had timed
         self.apart = False  # the workers' optimizers may have different states
         self._prepared = False
         if secret.head:  # there may be other machines, for which it would only wait meanwhile

@@ -84,15 +84,18 @@ class BackgroundWindow(WorkerWindow):
     def _agree_on_start(self) -> bool:
         """Any worker may be new, so all agree on what needs doing. True if they time the links."""
         exchange, choosing = self._exchange, self._choosing
-        meeting = self._meet_now(BackgroundNote(apart=exchange.apart, untimed=not exchange.timed))
+        known = exchange.chooser.links() if exchange.timed.issuperset(self.members) else None
+        meeting = self._meet_now(BackgroundNote(known, exchange.apart, untimed=not exchange.timed))
         told = progress_of(meeting)
         exchange.apart = any(each.apart for each in told)
         if untimed := any(each.untimed for each in told):
             exchange.chooser.forget()
         if untimed and exchange.is_far:
-            with self._waiting():
-                timings = exchange.drive(self._links(meeting).probe(choosing.dense))
-            exchange.timings, exchange.timed = timings or Timings(), bool(timings)
+            if not (timings := next((each.timings for each in told if each.timings), None)):
+                with self._waiting():
+                    timings = exchange.drive(self._links(meeting).probe(choosing.dense))
+            exchange.timings = timings or Timings()
+            exchange.timed = exchange.timed.union(meeting.notes) if timings else set()
             if not choosing.stays_exact:
                 return True
         if exchange.apart and (choosing.stays_exact or not exchange.chooser.plan):
