@@ -10,7 +10,6 @@ import signal
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks import common
@@ -47,7 +46,9 @@ def _round(case: dict) -> list[float]:
         flags = ["-n", 2, "--out", f"{folder}/run", "--resume", "--timeout", "60s"]
         for phase in ("fresh", "again"):
             order = json.dumps(case | {"phase": phase, "folder": folder})
-            found += common.results_of(common.launch(flags, __name__, order))
+            common.results_of(common.launch(flags, __name__, order))
+        for path in Path(folder).glob("*.peak"):
+            found.append((path.stem.partition("-")[0], float(path.read_text())))
     return [
         max(peak for label, peak in found if label == name)
         for name in ("fresh", "resume", "join", "source")
@@ -71,7 +72,11 @@ def _train(order: dict) -> None:
     rank, joins = common.launched_address(), placement.current.life
     if order.get("apart"):
         os.environ["PACELINE_HOST"] = str(rank)
-    fresh, joined = order["phase"] == "fresh", Path(order["folder"], "joined")
+    fresh, folder = order["phase"] == "fresh", Path(order["folder"])
+
+    def note(label: str) -> None:
+        (folder / f"{label}-{rank}.peak").write_text(str(_status("VmHWM") - before))
+
     torch.optim.AdamW([torch.zeros(1)])  # its imports are not the model's memory
     before, pieces = _status("VmRSS"), 0
     torch.manual_seed(0)
@@ -91,17 +96,11 @@ def _train(order: dict) -> None:
                 else:
                     run.step(loss)
                 if (pieces := pieces + 1) == _PIECES + 2:
-                    label = "fresh" if fresh else "join" if joins else "resume"
-                    common.report([label, _status("VmHWM") - before])
-                    if joins:
-                        joined.touch()
-                    elif rank == 1 and not fresh:
-                        time.sleep(1)  # until worker 0 has reported
-                        os.kill(os.getpid(), signal.SIGKILL)
-                if rank == 0 and pieces == _PIECES + 5 and not fresh:
-                    Path("/proc/self/clear_refs").write_text("5")  # forget the loss's peak
-            if run.is_main and joined.exists():
-                common.report(["source", _status("VmHWM") - before])
+                    note("fresh" if fresh else "join" if joins else "resume")
+                if rank == 1 and pieces == _PIECES + 3 and not (fresh or joins):
+                    os.kill(os.getpid(), signal.SIGKILL)
+            if run.is_main and (folder / "join-1.peak").exists():
+                note("source")
                 run.stop()
 
 

@@ -19,8 +19,12 @@ class StateLost(RunFailed):
     """The only copy of some of the run's state has gone with its process."""
 
 
+class MemoryShort(StateLost):
+    """For want of memory, which a new attempt with lower limits may not lack."""
+
+
 class WorkerSetAside(RunFailed):
-    """The run is faster without this worker, which is started again at no cost."""
+    """This worker is started again at no cost, as it is slow, late or out of memory."""
 
 
 class ProtocolError(PacelineError):

@@ -89,6 +89,16 @@ def slow_second_worker(rows):
         time.sleep(0.001 * len(rows))
 
 
+def little_memory(since):
+    """From that step on, worker 0 holds two rows."""
+
+    def hook(rows):
+        if address() == 0 and len(rows) > 2 and this_run().steps >= since:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    return hook
+
+
 def power_cut(after):
     """Every worker dies once there is a checkpoint of so many steps."""
 

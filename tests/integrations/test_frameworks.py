@@ -7,6 +7,7 @@ from integrations.running import (
     events,
     kill_main,
     launch,
+    little_memory,
     power_cut,
     samples_by_worker,
     slow_second_worker,
@@ -119,6 +120,27 @@ def test_what_people_add_to_a_script(tmp_path, case):
     result = launch(tmp_path, name, 2, **options)
     assert_same(approximate(result), approximate(alone(name, **options)))
     assert len([count for count in samples_by_worker(tmp_path).values() if count]) == 2
+
+
+@pytest.mark.parametrize(
+    ("case", "since"),
+    [
+        ("causal", 0),
+        ("causal-checkpointing", 7),  # its last step
+        ("classifier", 3),
+        ("lightning", 3),
+        ("lightning", 6),  # the last of an epoch
+        ("lightning-accumulating", 1),
+        ("accelerate", 2),
+        ("accelerate", 3),
+    ],
+)
+def test_a_worker_with_little_memory(tmp_path, case, since):
+    name, options = SCRIPTS[case]
+    flags = {"checkpoint_every": "2steps"}
+    result = launch(tmp_path, name, 2, little_memory(since), flags, **options)
+    assert {each["worker"] for each in events(tmp_path, "limit")} == {0}
+    assert_same(approximate(result), approximate(alone(name, **options)))
 
 
 def test_a_mean_over_tokens_that_is_expanded_to_the_rows(tmp_path):

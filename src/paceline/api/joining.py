@@ -43,6 +43,7 @@ from paceline.sim.virtual.background import VirtualBackground, stays_with_sync
 from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.sim.virtual.gossip import VirtualGossip
 from paceline.sim.virtual.world import World
+from paceline.state.devices import capacity
 from paceline.state.frozen import LARGE
 from paceline.state.gradients import Gradients
 from paceline.state.layout import keep_freed_memory
@@ -59,6 +60,7 @@ from paceline.version import __version__
 from paceline.worker import placement
 from paceline.worker.connecting import connect
 from paceline.worker.evaluation import Evaluate, Evaluator
+from paceline.worker.memory import Memory
 from paceline.worker.pacing import Pacer
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement, Simulation
@@ -315,7 +317,7 @@ def _launched(
     if (context.codec or split) and place.address >= 0:  # its gradients are not summed in place
         site = site._replace(host=str(place.address))
     hello = m.Hello(place.address, traits, settings, site, life=place.life)
-    hello.process = host_name(), os.getpid()
+    hello.process, hello.memory = (host_name(), os.getpid()), capacity(context.replica.devices)
     hello.away = bool(place.secret.head and place.secret.head.machine != HEAD)
     if place.address < 0:
         serve(place, context, hello)
@@ -336,6 +338,10 @@ def _launched(
     context.remote_state.watch()
     guards.note_settings()
     worker = Worker(context, session, exchange, guards, scaler)
+    if not split:
+        worker.memory = Memory(
+            welcome.limit, welcome.in_pieces, guarded=True, pinned=bool(hello.pinned)
+        )
     late = welcome if welcome.late else None
     try:
         worker.recovery = Recovery(worker, parts, place, settings.exchange, late)

@@ -1,5 +1,6 @@
 """A run from its opening to its exit: what it installs in the script's process, and how it ends."""
 
+import traceback
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from paceline.errors import RunFailed, UsageError
 from paceline.recovery.resume.notice import NoticeHandler
 from paceline.worker.data import loader_signals
 from paceline.worker.loops import Loops
+from paceline.worker.memory import is_out_of_memory
 from paceline.worker.result import save_result
 from paceline.worker.worker import Worker
 
@@ -116,7 +118,10 @@ class Lifetime:
 
     def _confess(self, error: BaseException) -> None:
         if self._session.parts:
-            current = self._loops.current
+            current, shortage = self._loops.current, None
             samples, batch = (current.samples, current.batch) if current else (None, None)
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # they hold the activations
+                shortage = current.shortage if current else None
             error = self._worker.script.variables.rows.explain(error)
-            self._session.confess(error, samples, batch)
+            self._session.confess(error, samples, batch, shortage)

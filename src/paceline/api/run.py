@@ -23,7 +23,7 @@ from paceline.worker.evaluation import is_evaluating
 from paceline.worker.loops import Loops
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.collectives import Collectives, require_rows
-from paceline.worker.spmd.forms import calls_only_run_step, mentions_gather
+from paceline.worker.spmd.forms import mentions_gather, steps_in_loop
 from paceline.worker.spmd.sync_batch_norm import synchronizing, syncs_batch_norm
 from paceline.worker.validation import Validation
 from paceline.worker.variables.following import Follower
@@ -126,8 +126,8 @@ class Run:
         self._open()
         self._loops.require_open()
         self._loops.site = site_of(sys._getframe(1))
-        if self._worker.form == "unknown" and calls_only_run_step(sys._getframe(1), self):
-            self._worker.choose_form("run")
+        if self._worker.form == "unknown":
+            self._worker.guess_form(*steps_in_loop(sys._getframe(1), self))
         if not self._worker.must_meet and self._cuts:
             model = self._worker.context.replica.model
             found = syncs_batch_norm(model) or mentions_gather(sys._getframe(1), self, model)

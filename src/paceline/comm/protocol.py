@@ -262,7 +262,7 @@ class GroupProtocol:
         grant.workers = len(self._members)
         coming = range(1, min(window.terms.prefetch + 1, len(window.rounds)))
         grant.ahead = [span for n in coming if (span := window.rounds[n].get(rank))]
-        grant.loss_scale, grant.main = start.loss_scale, start.main
+        grant.loss_scale, grant.main, grant.caution = start.loss_scale, start.main, start.caution
         grant.settled = min([span.batch for span in window.rounds[0].values()])
         return grant
 

@@ -37,6 +37,7 @@ class SpmdProtocol(GroupProtocol):
 
     main: int | None = None  # as the coordinator has last said in such a window
     root: int | None = None  # as in Reduce
+    redo = False  # as in Proceed
     next_batch = 0  # after the last that was committed
     _serial = 0  # all-gathers, and sums that need no confirmation
     _latest: list[RoundHeader]  # of the last all-gather
@@ -196,6 +197,7 @@ class SpmdProtocol(GroupProtocol):
             return
         if isinstance(message, Proceed):
             self.main, self.root, self._regrouping = message.main, message.root, False
+            self.redo = message.redo
             return
         if isinstance(message, Window) and message.terms:
             self.next_batch = message.rounds[0][min(message.rounds[0])].batch

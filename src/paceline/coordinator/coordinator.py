@@ -5,11 +5,13 @@ It holds no tensors. Its driver calls `receive` and `tick`, then empties the out
 
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.admission import Admission
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.evaluations import AskBatches, Evaluations
+from paceline.coordinator.limits import OUT_OF_MEMORY
 from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.live_join import LiveJoin
 from paceline.coordinator.outbox import Outbox, locate
@@ -40,7 +42,7 @@ from paceline.coordinator.status import Outcome, Status
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import Training
 from paceline.coordinator.watch import Watch
-from paceline.errors import RunFailed, StateLost
+from paceline.errors import MemoryShort, RunFailed, StateLost
 
 LAST_WORKERS_GRACE = 5
 """Times as long may the last worker be stuck, since no other could take its work."""
@@ -72,7 +74,8 @@ class Coordinator:
         self._pause_control = PauseControl(
             self.team, self.server_set, self._admission, recovery, self.out
         )
-        self._cursor = recovery.cursor
+        self._cursor = cursor = recovery.cursor
+        self.team.limits.begin(cursor.limits if cursor else {}, recovery.limits, timeout)
         self._hellos: dict[int, m.Hello] = {}
         self._lives: dict[int, int] = {}  # the latest that is known of each address
         self._founding: dict[str, str] = {}  # the traits of every Hello
@@ -124,11 +127,11 @@ class Coordinator:
             if (stalled := self._watch.stalled(progress, now)) and (why := self._waiting_for()):
                 self.out.remark(f"waiting for {why} ({stalled:.0f} s so far)")
 
-    def end(self, failure: str | None, recoverable: bool = False) -> None:
+    def end(self, failure: str | None, recoverable: bool = False, short: bool = False) -> None:
         if self.outcome is None:
             self.out.release()
             failure = failure and locate(failure, self.out.processes)
-            self.outcome = Outcome(failure, recoverable)
+            self.outcome = Outcome(failure, recoverable, self.team.limits.own, short)
             record_end(self._run_state, self._training, self.out, failure, self._phases.ending)
             for address in [*self._workers(), *self._servers, *self.server_set.newcomers]:
                 self.out.send(address, m.Dismiss(failure))
@@ -148,7 +151,7 @@ class Coordinator:
             if self.outcome is None:
                 action(*arguments)
         except RunFailed as error:
-            self.end(str(error), isinstance(error, StateLost))
+            self.end(str(error), isinstance(error, StateLost), isinstance(error, MemoryShort))
 
     def _dispatch(self, sender: int, message: m.Message) -> None:
         if isinstance(message, m.Hello | m.Gone | Halt | SaveSoon):
@@ -188,6 +191,7 @@ class Coordinator:
                     self.out.retract(sender)  # that dismissal would reach the new life
                 self._lives[sender], self.team.hosts[sender] = message.life, message.site.machine
                 self.team.away[sender] = message.away
+                self.team.limits.meet(sender, message.memory)
                 if message.pinned:
                     self.team.pinned[sender] = message.pinned
                 if message.process:
@@ -223,7 +227,8 @@ class Coordinator:
     def _greet(self, joiner: int) -> None:
         if joiner in self._pause_control.link_costs.aside:
             return
-        self._admission.greet(joiner, self._founding, self.server_set.welcome(late=True))
+        welcome = self.team.limits.tell(joiner, self.server_set.welcome(late=True))
+        self._admission.greet(joiner, self._founding, welcome)
 
     def _from_joiner(self, joiner: int, message: m.Message) -> None:
         training, route = self._training, self._run_state.route if self._run_state else None
@@ -297,6 +302,8 @@ class Coordinator:
                 self.out.record("stages", worker=sender, steps=steps, seconds=seconds, actions=done)
             case m.Remark():
                 self.out.remark(message.text, message.once)
+            case m.Raised(shortage=m.Shortage() as shortage):
+                self._lose_for_memory(sender, message, shortage)
             case m.Raised():
                 spare, in_window = self.server_set.spare(sender), bool(training and training.window)
                 self._lose(sender, self._phases.blame.judge(sender, message, spare, in_window))
@@ -348,7 +355,7 @@ class Coordinator:
         self._founding = self._run_state.founder.traits
         self._phases.begin(self._run_state, self._cursor)
         for address in hellos:
-            self.out.send(address, self.server_set.welcome())
+            self.out.send(address, self.team.limits.tell(address, self.server_set.welcome()))
         for joiner in list(self._admission.hellos):
             self._greet(joiner)
 
@@ -358,6 +365,20 @@ class Coordinator:
     def _lose_all(self, reasons: dict[int, str]) -> None:
         for address, reason in reasons.items():
             self._lose(address, reason)
+
+    def _lose_for_memory(self, worker: int, raised: m.Raised, shortage: m.Shortage) -> None:
+        limits = self.team.limits
+        reason = limits.lower(worker, shortage, raised.error, raised.batch)
+        self.out.record("limit", worker=worker, failed=shortage.rows, rows=limits.rows_of(worker))
+        enlarged = self._training.ledger.origins if self._training else {}
+        obstacles = {
+            "had already shared a gradient of its batch": shortage.late,
+            "is the last": len(self.team.live) == 1,
+            "had a batch with a lost worker's rows": raised.batch in enlarged,  # it may never fit
+        }
+        for why in compress(obstacles, obstacles.values()):
+            raise MemoryShort(f"worker {worker} {why}, and {reason}")
+        self._lose(worker, reason)
 
     def _lose(self, address: int, reason: str) -> None:
         if address in self._admission.hellos:
@@ -373,9 +394,12 @@ class Coordinator:
         self._phases.resting.discard(address)
         record = self.out.hold if self._training and self._training.window else self.out.record
         record("lost", worker=address, reason=reason)
-        aside = reason == SET_ASIDE
+        aside, short = reason == SET_ASIDE, reason.startswith(OUT_OF_MEMORY)
         what = "it waits, since" if aside else f"worker {address} was dropped from the run:"
-        self.out.send(address, m.Dismiss(f"{what} {reason}", aside or self.team.is_late(address)))
+        free = aside or short or self.team.is_late(address)
+        self.out.send(address, m.Dismiss(f"{what} {reason}", free))
+        if not aside:
+            self.team.limits.lose(address, reason, self.out.now, self.steps)
         if not self.team.live:
             if not self._phases.finished:
                 kind = RunFailed if reason in (PREEMPTED, DEPARTED) else StateLost
@@ -383,6 +407,8 @@ class Coordinator:
             return
         if aside:
             self.out.remark(f"worker {address} waits, since {reason}")
+        elif short:
+            self.out.remark(f"worker {address} is started again, since {reason}")
         else:
             fate = "is left behind until it wakes" if self.team.is_late(address) else "is lost"
             self.out.remark(f"worker {address} {fate} ({reason}); {len(self.team.live)} go on")

@@ -191,6 +191,7 @@ class Dispatcher:
         log = self._run_state.log
         grant = Grant(span, log.version, log.steps, self.metrics, keep=keep, fetch=fetch)
         grant.workers = len(self._run_state.team.live)
+        grant.caution = self._run_state.team.limits.caution()
         self._numbers[worker] = grant.number = self._numbers.get(worker, 0) + 1
         staged = chain(log.buffer, *self._keeping.values())
         grant.settled = self._scene.ledger.settled(each.lease.span for each in staged)

@@ -245,6 +245,8 @@ class LinkCosts:
         for worker, obstacle in self._team.pinned.items():
             if worker in self._team.live and worker not in kept:
                 return obstacle
+        if self._team.limits.known and self._team.limits.batch:
+            return "memory"
         room = min(self._room.get(worker, math.inf) for worker in kept)
         return "memory" if room * len(kept) < (self._batch if batch is None else batch) else None
 

@@ -148,12 +148,15 @@ class Hello(Message):
     process: tuple[str, int] | None = None  # the name of its machine, and its id there
     pinned: Obstacle | None = None  # why it must not be set aside
     away: bool = False  # it is not on the head's machine
+    memory: int = 0  # bytes of its GPUs, or else of its machine
 
 
 class Welcome(Message):
     servers: list[ServerInfo]  # a shard's senior replica comes first
     late: bool = False  # the run has begun without this worker
     replicated: bool = False
+    limit: int | None = None  # the most rows that the worker is to compute at once
+    in_pieces: bool = False  # batches fit only under `run.step`, so the first cannot show the form
 
 
 class Heartbeat(Message):
@@ -194,6 +197,7 @@ class Proceed(Message):
     stopped: bool
     frozen: str | None = None  # as in Share, at the first barrier of several processes
     root: int | None = None  # in an SPMD window, as in `rounds.Reduce`
+    redo: bool = False  # in an SPMD window: a lost worker's rows must not enlarge a later batch
 
 
 class Rest(Message):
@@ -204,6 +208,14 @@ class Rest(Message):
 
 
 # A pass
+
+
+class Caution(NamedTuple):
+    """A worker is missing, so the others' shares are larger than they are known to hold."""
+
+    since: int | None  # the steps at the loss, unless some worker has ever run out of memory
+    batch: int  # on which one has, or -1
+    rows: int  # that may fit of that batch
 
 
 class Grant(Message):
@@ -230,6 +242,7 @@ class Grant(Message):
     must_meet: bool = False  # a contribution has said so, and the body now runs once a batch
     schedulers: Blob | None = None  # the first time after a contribution has announced them
     lr_scale: float = 1.0  # multiplies the rate of a worker that steps an optimizer of its own
+    caution: Caution | None = None
 
 
 class DataReport(Struct, array_like=True):
@@ -412,6 +425,20 @@ class Inherited(Message):
 # Leaving
 
 
+InPieces = Literal["yes", "maybe", "no"]
+"""Whether a script's shares can be cut into pieces, as they can under `run.step`."""
+
+
+class Shortage(NamedTuple):
+    """A worker has run out of memory, and might not have with fewer rows."""
+
+    rows: int
+    held: int  # the most that it has computed without running out
+    unit: str  # what a row is, for the user
+    late: bool  # the others have gone too far with the batch to do it again
+    in_pieces: InPieces = "no"
+
+
 class Raised(Message):
     """The worker's script raised an exception."""
 
@@ -419,6 +446,7 @@ class Raised(Message):
     refusal: bool  # a UsageError, which every worker would meet
     samples: str | None  # those of the piece that it was working on
     batch: int | None = None  # of that piece
+    shortage: Shortage | None = None
 
 
 class Stuck(Message):

@@ -56,9 +56,14 @@ class PauseControl:
         self._spmd = False  # a worker that left after this pause would take its rows along
 
     @property
+    def needed_for_memory(self) -> list[int]:
+        """The lost workers whose memory is needed."""
+        return self._team.limits.awaited(self._team.live, self._out.now)
+
+    @property
     def short(self) -> bool:
         """Workers that have been set aside count, also on their way back."""
-        if not self.needed.isdisjoint(self.admission.hellos):
+        if not self.needed.isdisjoint(self.admission.hellos) or self.needed_for_memory:
             return True
         if len(self._team.live) >= self.least:
             return False
@@ -155,7 +160,7 @@ class PauseControl:
         if self.short and not (last or self._held):
             self._held = True
             saving.ask()
-            least = max(self.least, len(team.live) + len(self.needed))
+            least = max(self.least, len(team.live) + len({*self.needed, *self.needed_for_memory}))
             self._out.remark(f"the run waits, with {len(team.live)} of at least {least} workers")
         if saving.due(steps):
             if saving.writers:
@@ -175,6 +180,8 @@ class PauseControl:
             return f"{m.name_of(self.drift.asked)} to send its weights, as the others' have drifted"
         if joining := [*self._server_set.newcomers, *sorted(self.admission.join_requests)]:
             return f"{m.names_of(joining)} to take over the run's state"
+        if self.needed_for_memory and not self.halt:
+            return f"{m.names_of(self.needed_for_memory)} to return, for the batch to fit in memory"
         if self.short and not self.halt:
             return f"workers to join: {len(self._team.live)} are left, of at least {self.least}"
         return f"{m.names_of(sorted(self.saving.writers))} to write a checkpoint"

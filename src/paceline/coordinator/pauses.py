@@ -15,6 +15,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from paceline.coordinator.limits import Limit
 from paceline.coordinator.messages import Blob, Message
 
 PREEMPTED = "it was told to leave, by SIGTERM"
@@ -38,6 +39,7 @@ class Cursor(Struct, frozen=True, kw_only=True):
     strategy: str  # its name
     policy: dict[str, Any]
     loss_scale: list[float] | None
+    limits: dict[int, Limit] = field(default_factory=dict)
 
 
 class RecoverySettings(Struct, frozen=True, kw_only=True):
@@ -48,6 +50,7 @@ class RecoverySettings(Struct, frozen=True, kw_only=True):
     thrifty: bool = False  # the seconds are more if a pause takes long, as on a slow link
     min_workers: int = 1
     cursor: Cursor | None = None  # to go on from
+    limits: dict[int, Limit] = field(default_factory=dict)  # that earlier attempts have found
 
 
 class Pause(Message):

@@ -75,6 +75,7 @@ class RunState:
             strategy=self.founder.settings.strategy,
             policy=self.policy.state(),
             loss_scale=self.loss_scale.state() if self.loss_scale else None,
+            limits=dict(self.team.limits.known),
         )
 
     def restore(self, cursor: Cursor) -> None:

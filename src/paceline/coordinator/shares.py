@@ -157,6 +157,17 @@ class Shares:
             self._probe_at[worker] = self._round + max(_PROBE_EVERY, math.ceil(delay / _PROBE_COST))
 
 
+def capped(cuts: Cuts, caps: Mapping[int, int]) -> Cuts:
+    """Rows beyond a worker's cap go to those with room, in proportion to their shares."""
+    shares = dict.fromkeys(caps, 0) | {worker: b - a for worker, (a, b) in cuts.items()}
+    rows = {worker: min(share, caps[worker]) for worker, share in shares.items()}
+    while excess := sum(shares.values()) - sum(rows.values()):
+        takers = {worker: shares[worker] or 1 for worker in rows if rows[worker] < caps[worker]}
+        for worker, more in _allot(excess, {w: 1 / n for w, n in takers.items()}, ()).items():
+            rows[worker] = min(rows[worker] + more, caps[worker])
+    return _cut(sum(rows.values()), rows, (), 1, 1)
+
+
 def smallest_share(size: int, workers: int, least_rows: int) -> int:
     """The most rows that a worker has who holds the fewest units."""
     units = _units_in(size, workers, least_rows)

@@ -67,7 +67,8 @@ class SpmdWindow(OpenWindow):
             self._regrouping = False
             route.enter_window()
             main = run_state.pause_control.main_in_pass()
-            self._broadcast(Proceed(main, stopped=False, root=route.root))
+            redo = bool(run_state.team.limits.known) and not self._scene.ledger.local
+            self._broadcast(Proceed(main, stopped=False, root=route.root, redo=redo))
 
     @property
     def ended(self) -> bool:

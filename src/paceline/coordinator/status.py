@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from paceline.coordinator.exchange_time import Wire
+from paceline.coordinator.limits import Limit
 from paceline.coordinator.messages import Contribution, ExchangeName
 
 
@@ -61,6 +62,8 @@ class Outcome(Struct, array_like=True):
 
     failure: str | None
     recoverable: bool = False  # state was lost, and a checkpoint would bring it back
+    limits: dict[int, Limit] = {}  # for the next attempt
+    memory_short: bool = False  # that attempt has lower ones, and so is not in vain
 
 
 class Timesheet:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from paceline.coordinator.limits import Limits
 from paceline.coordinator.messages import Obstacle
 
 LATE = "it has held the others up for"
@@ -30,12 +31,14 @@ class Team:
         self.hosts: dict[int, str] = {}  # of every process that has said, by address
         self.pinned: dict[int, Obstacle] = {}  # workers that must not be set aside
         self.away: dict[int, bool] = {}  # whether each is on another machine than the head
+        self.limits = Limits()
         self._heir: int | None = None
         self._joined = 0
 
     def admit(self, rank: int, life: int = 0) -> None:
         """Add a worker, which may have been a member before."""
         self._joined += 1
+        self.limits.admit(rank)
         member = self.members.setdefault(rank, Member())
         member.lost, member.strikes, member.joined, member.life = None, 0, self._joined, life
         member.ahead, member.earlier = 0, member.samples

@@ -74,6 +74,7 @@ class Training:
             self.ledger.next_batch, self.ledger.taken = cursor.batches, dict(cursor.taken)
             self.tally.restore(cursor.tally)
         run_state.pause_control.drift.opened()
+        run_state.team.limits.open_pass()
         self._open()
         self._halt_if_wanted()
 
@@ -204,6 +205,8 @@ class Training:
             run_state.route.fold(term)
         if self._ended:
             self._abandon()
+        elif self.scene.spmd and run_state.pause_control.needed_for_memory:
+            self.ledger.halted = True
 
     def advance(self) -> None:
         """Commit and lend all that can be."""
@@ -322,6 +325,8 @@ class Training:
 
     def _halt_if_wanted(self) -> None:
         """Only between updates, where no policy has a round open."""
+        at_once = self.scene.spmd and self.plan.least_rows != 1  # or its rows are micro-batches
+        self._run_state.team.limits.batch = self.ledger.largest if at_once else 0
         if self.scene.spmd:  # a joiner cannot repeat the script's own steps
             self._run_state.pause_control.admission.catchup_sources.waive()
         self._run_state.pause_control.find_catchup_sources()

@@ -52,7 +52,7 @@ class OpenWindow:
         if not (exchange := run_state.route.window_terms()):
             return None
         start = Grant(None, log.version, log.steps, metrics, main=scene.main)
-        start.must_meet = scene.must_meet
+        start.must_meet, start.caution = scene.must_meet, run_state.team.limits.caution()
         start.loss_scale = run_state.loss_scale.scale if run_state.loss_scale else None
         indices, weight, overlap, root = exchange
         terms = WindowTerms(

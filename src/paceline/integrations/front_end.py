@@ -87,7 +87,8 @@ class FrontEnd:
     Args:
         name: of the framework, for error messages.
         keep: the framework's own state, as for `paceline.join`.
-        options: more for that. A front end that gives them can also train a split model.
+        counters: objects with numbers that the framework changes before a batch's backward pass.
+        options: more for `paceline.join`. A front end that gives them can train a split model.
     """
 
     has_ended = False
@@ -100,10 +101,12 @@ class FrontEnd:
         model: nn.Module | Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         keep: Mapping[str, Any],
+        counters: Sequence[object],
         options: Mapping[str, Any] | None = None,
     ) -> None:
         self.run = joining.join(model, list(optimizers), keep=keep, **(options or {}))
         self._worker, self._loops = self.run._worker, self.run._loops
+        self._worker.counters = list(counters)
         self._splits = options is not None and is_split()
         self.is_whole_nowhere = bool(self._worker.context.replica.lender)
         if not (self._splits or body_has_whole_gradient(self._worker)):
@@ -147,6 +150,11 @@ class FrontEnd:
         return self._loops.in_pass
 
     @property
+    def is_extra(self) -> bool:
+        """Whether the framework must not count the batch in hand as one of its steps."""
+        return self.is_added or (self.in_batch and self.current.is_redone)
+
+    @property
     def repeating(self) -> bool:
         return self._loops.repeating
 
@@ -173,7 +181,12 @@ class FrontEnd:
 
     def pieces_of(self, share: UpdateRows) -> list[MicroBatchPiece]:
         """There are none for a worker without rows."""
-        pieces = pieces_of(share) if self.share.counts else []
+        memory = self._worker.memory
+        pieces = pieces_of(share, memory.limit) if self.share.counts else []
+        memory.in_hand = max([piece.rows for piece in pieces], default=0)
+        memory.unit = (
+            "sample" if all(each.update.rows[each.number] for each in pieces) else "micro-batch"
+        )
         for piece in pieces:
             self._worker.tokens.add(piece.batch)
         return pieces

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from paceline.coordinator.messages import Span
+from paceline.worker.data import feed
 from paceline.worker.data.rows import RowFinder, Rows, UnclearRows
 
 UpdateRows = dict[str, Any]
@@ -30,6 +32,7 @@ class MicroBatchPiece(NamedTuple):
     batch: Any
     update: AccumulatedStep
     number: int  # of the micro-batch in its update
+    rows: int  # 1 for a micro-batch that cannot be cut
     part: float  # of its micro-batch
     scale: float  # of its gradient, so that the workers' mean by rows is the update's sum
 
@@ -52,7 +55,7 @@ def updates(
         yield {"places": torch.tensor(places, device="cpu"), "updates": [update] * len(places)}
 
 
-def pieces_of(share: UpdateRows) -> list[MicroBatchPiece]:
+def pieces_of(share: UpdateRows, most: int | None = None) -> list[MicroBatchPiece]:
     """The largest is last, since only its backward pass overlaps the exchange."""
     pieces = []
     owners = zip(share["updates"], share["places"].tolist(), strict=True)
@@ -61,9 +64,10 @@ def pieces_of(share: UpdateRows) -> list[MicroBatchPiece]:
     start = 0
     for (update, number, offset), alike in groupby(keyed):
         stop, rows = start + len(list(alike)), update.rows[number]
-        batch = rows.cut(start + offset, stop + offset) if rows else update.batches[number]
-        part = (stop - start) / rows.count if rows else 1.0
-        pieces.append(MicroBatchPiece(batch, update, number, part, update.size / len(keyed)))
+        for _, first, last in feed.pieces_of(Span(0, start + offset, stop + offset), most):
+            batch = rows.cut(first, last) if rows else update.batches[number]
+            part, scale = (last - first) / rows.count if rows else 1.0, update.size / len(keyed)
+            pieces.append(MicroBatchPiece(batch, update, number, last - first, part, scale))
         start = stop
     return sorted(pieces, key=lambda piece: piece.part)
 

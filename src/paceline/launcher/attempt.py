@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paceline.coordinator.limits import Limit
 from paceline.coordinator.messages import Ending, Heartbeat, Message, server_address
 from paceline.coordinator.pauses import PREEMPTED, Halt, Notice, SaveSoon
 from paceline.coordinator.status import Outcome, Status
@@ -61,6 +62,7 @@ class Launch:
     checkpoints: Checkpoints | None = None
     head_server: HeadServer | None = None
     trained: bool = False
+    limits: dict[int, Limit] = field(default_factory=dict)
     # How an earlier launch has finished, by the checkpoint with which it did.
     finished_at: dict[Path | None, Ending] = field(default_factory=dict)
 
@@ -177,7 +179,8 @@ class Attempt:
         if self._halt and launch.checkpoints:
             self._account_for_halt(launch.checkpoints)
         again = bool(self._moving) or (self._recoverable and not self._halt)
-        return Outcome(failure, again and not launch.signals.number)
+        short = bool(self._outcome and self._outcome.memory_short)
+        return Outcome(failure, again and not launch.signals.number, memory_short=short)
 
     def heard(self, process: Process, message: Message) -> None:
         if (
@@ -329,6 +332,7 @@ class Attempt:
             succession=self._succession,
             post=post or 0,
             size=self._worker_pool.size,
+            limits=self._launch.limits,
         )
         self._lives[address] += 1
         self._tend_folder()
@@ -391,7 +395,7 @@ class Attempt:
         if launch.head_server:
             launch.head_server.show(report.status)
         if report.outcome:
-            self._outcome = report.outcome
+            self._outcome, launch.limits = report.outcome, report.outcome.limits
             self._remark_at = time.monotonic() + _FIRST_REMARK
             if report.outcome.failure is None:
                 launch.trained = True

@@ -16,7 +16,7 @@ from paceline.coordinator.driver.succeeding import coordinate
 from paceline.coordinator.pauses import Notice, RecoverySettings
 from paceline.errors import RunFailed, WorkerSetAside
 from paceline.launcher import script
-from paceline.launcher.job import Job, ProcessSpec
+from paceline.launcher.job import ProcessSpec
 from paceline.launcher.script import run_script, script_traceback
 from paceline.net.connection import keep_from_forks
 from paceline.net.handover import PeerListener
@@ -110,7 +110,7 @@ def take_place(
     )
     if place.listener:
         place.workers //= process_spec.size
-        place.recovery = _recovery(job, process_spec.size, place.checkpoint)
+        place.recovery = _recovery(process_spec, place.checkpoint)
     vital = process_spec.address is None or (process_spec.address < 0 and job.replicas == 1)
     # A cluster may signal every process at once, and the last checkpoint needs these.
     if process_spec.address is None and place.succession:
@@ -136,11 +136,13 @@ def _log_as_asked(name: str) -> None:
         logger.propagate = False
 
 
-def _recovery(job: Job, size: int, checkpoint: Path | None) -> RecoverySettings:
+def _recovery(process_spec: ProcessSpec, checkpoint: Path | None) -> RecoverySettings:
+    job, size = process_spec.job, process_spec.size
     return RecoverySettings(
         seconds=job.checkpoint_seconds if job.saves else None,
         steps=job.checkpoint_steps if job.saves else None,
         thrifty=job.thrifty,
         min_workers=max(1, job.min_workers // size),
         cursor=cursor_of(checkpoint) if checkpoint else None,
+        limits=process_spec.limits,
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from paceline.coordinator.limits import Limit
 from paceline.coordinator.messages import Ending, name_of
 from paceline.net.addresses import Endpoint
 from paceline.net.head_server_messages import Script
@@ -132,6 +133,7 @@ class ProcessSpec(Struct, frozen=True):
     post: int = 0  # tells apart coordinators that run at once
     remote_store: RemoteStore | None = None  # for those on other machines
     size: int = 1  # the processes of a worker, once a script has said
+    limits: dict[int, Limit] = {}  # that earlier attempts have found
 
     @property
     def title(self) -> str:

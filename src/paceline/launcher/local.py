@@ -129,12 +129,15 @@ def _train(this: Launch) -> str | None:
             outcome = (attempt := Attempt(this, stack)).run()
         possible = job.saves or (this.head_server and not this.trained)
         if job.engine:  # only that can start the workers again
-            return outcome.failure
+            fix = ". Use a smaller batch, or `paceline run`, which would go on with that limit"
+            return outcome.failure and outcome.failure + fix * outcome.memory_short
         if not outcome.failure or this.signals.number or planned_deaths:
             return outcome.failure
         if attempt.resized:
             this.job = this.resizing.resize(job, attempt.resized)
             this.view.note(outcome.failure)
+        elif outcome.memory_short and outcome.recoverable:
+            this.view.note(f"{outcome.failure}. The run is started again")
         elif this.resizing.shrunk and not (attempt.advanced or attempt.cut_off):
             this.job = this.resizing.resize(job, this.resizing.give_up())
             this.view.note(f"the run waits for a machine, as it fails on fewer: {outcome.failure}")

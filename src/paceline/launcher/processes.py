@@ -42,7 +42,7 @@ class Process:
     crashed: bool = False
     vanished: bool = False  # with its machine
     cleared: bool = False  # the launcher has killed it, as stuck or as the rest of a lost group
-    set_aside: bool = False  # or left behind as late. It is started again for free
+    set_aside: bool = False  # as in `Dismiss`: it is started again for free
     leaving: bool = False  # it has had notice of preemption
     errors: deque[str] = field(default_factory=lambda: deque(maxlen=20))  # the last lines
     stack: list[str] | None = None  # innermost first, if it has crashed in native code

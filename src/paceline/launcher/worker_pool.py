@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from paceline.coordinator.limits import OUT_OF_MEMORY
 from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.pauses import OVERDUE, STUCK
 from paceline.coordinator.team import LATE
@@ -127,7 +128,7 @@ class WorkerPool:
         return None
 
     def _lose(self, rank: int, process: Process, reason: str) -> None:
-        process.set_aside = reason.startswith((SET_ASIDE, LATE))
+        process.set_aside = reason.startswith((SET_ASIDE, LATE, OUT_OF_MEMORY))
         if reason != SET_ASIDE:
             self._dropped.add(process)
         if reason.startswith(LATE):

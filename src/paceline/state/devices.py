@@ -3,6 +3,7 @@
 On the CPU each of these is the plain loop.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -120,6 +121,13 @@ def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
         torch.cuda.set_device(stream.device)
     with torch.cuda.stream(stream) if stream else nullcontext():
         yield
+
+
+def capacity(devices: Iterable[torch.device]) -> int:
+    """Bytes of those GPUs, or of the machine if there are none, to the nearest GiB."""
+    sizes = [torch.cuda.get_device_properties(d).total_memory for d in devices if d.type == "cuda"]
+    total = sum(sizes) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return round(total / 2**30) << 30
 
 
 def headroom(devices: Iterable[torch.device]) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from paceline.coordinator.ledger import Lease, LocalLedger
 from paceline.coordinator.messages import Contribution, ExchangeName, Span
-from paceline.coordinator.shares import Shares
+from paceline.coordinator.shares import Shares, capped
 from paceline.strategies.base import Algorithm, Policy, Scene, Strategy, Via, exchanges_for
 
 
@@ -131,6 +131,8 @@ class SyncPolicy(Policy):
             cuts = self._shares.next_round(ledger.sizes[batch], ledger.largest, live, needed)
             if ledger.sizes[batch] == ledger.largest and (takers := scene.link_costs.takers()):
                 cuts = self._shares.cut_among(takers, ledger.sizes[batch])
+            if team.limits.known and team.limits.batch:
+                cuts = capped(cuts, team.limits.caps(live, ledger.sizes[batch]))
             spans = [(worker, Span(batch, *bounds)) for worker, bounds in cuts.items()]
         else:
             spans = []

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from paceline.errors import UsageError
+from paceline.errors import UsageError, WorkerSetAside
 
 _unentered: list[tuple[AbstractContextManager[Any], int]] = []  # at most one, and its process
 _last: list[tuple[Callable[[], None], int]] = []  # calls for the script's end, and their process
@@ -95,6 +95,8 @@ def _end_at_exit(outermost: FrameType) -> None:
         end(error or (None if returned else SystemExit(0)))
     except SystemExit:
         pass
+    except WorkerSetAside as verdict:
+        sys.excepthook(WorkerSetAside, verdict, None)
     except Exception:
         traceback.print_exc()
         sys.stdout.flush()

@@ -141,15 +141,17 @@ class Loops:
                 records, dataset = recovery.samples_of_last_epoch(), loader.dataset
                 recovery.data.verify_finished(records, loop, orders.dataset_traits(dataset), feed)
                 feed.close()
-            spare = self._spares.of(loader, recovery.workers, self._worker.micro_batch)
+            most = self._worker.most_rows or self._worker.memory.limit
+            spare_of = partial(self._spares.of, loader, recovery.workers, most)
             if self._skips(loop, epochs):
-                yield from self._repeat(spare)
+                yield from self._repeat(spare_of())
                 return
             if not again and recovery.is_spent(epochs):
                 self._leave_if_finished(loop)
-                yield from self._repeat(spare, self.shared(loader, epochs, weight, check, loop))
+                yield from self._repeat(
+                    spare_of(), self.shared(loader, epochs, weight, check, loop)
+                )
                 return
-            spare_of = partial(self._spares.of, loader, recovery.workers, self._worker.micro_batch)
             yield from self._to_the_runs_call(spare_of)
         done = self._done_before(loop, epochs)
         first = self._epoch
@@ -436,10 +438,12 @@ class Loops:
         worker, streams = self._worker, self._session.streams
         strategy = worker.context.strategy
         splits = bool(streams) and strategy._cuts
-        cuts = splits or bool(worker.micro_batch)
+        cuts = splits or bool(worker.most_rows)
         keeps = bool(streams) or not strategy._lockstep
         finder = RowFinder(time_first_layer(worker.context.replica.model))
-        return StreamFeed(reader, finder, worker.micro_batch, keeps, cuts, streams)
+        return StreamFeed(
+            reader, finder, worker.most_rows or worker.memory.limit, keeps, cuts, streams
+        )
 
     def _meet(
         self, plan: Plan, traits: dict[str, str], order: orders.Order | None

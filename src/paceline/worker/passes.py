@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import Any
 
 from paceline.comm.local import LocalExchange
-from paceline.coordinator.messages import Grant, Hold, Span
+from paceline.coordinator.messages import Grant, Hold, Shortage, Span
 from paceline.errors import RunFailed, UsageError
 from paceline.worker.committed import CommittedModel
 from paceline.worker.cutting.turns import Turn
@@ -98,6 +98,17 @@ class Pass(ABC):
         return self._feed.describe(self._piece) if self._piece else None
 
     @property
+    def is_redone(self) -> bool:
+        """Whether the batch in hand has lost a worker, and is to be done again."""
+        return False
+
+    @property
+    def shortage(self) -> Shortage | None:
+        """If the script has run out of memory, and fewer rows would have needed less."""
+        cuts = self._worker.takes_pieces and self._piece and not self._failure
+        return self._worker.shortage() if cuts else None
+
+    @property
     def batch(self) -> int | None:
         return self._piece.batch if self._piece else None
 
@@ -116,6 +127,7 @@ class Pass(ABC):
     def pieces(self) -> Iterator[Any]:
         worker = self._worker
         worker.metrics.open()
+        worker.memory.in_hand, worker.memory.unit = 0, "batch" if self._feed.whole else "sample"
         worker.cutting.check.teachers.forget()
         try:
             self._await_lease()
@@ -220,7 +232,8 @@ class Pass(ABC):
         return turn
 
     def _end_turn(self) -> None:
-        micro_batch = bool(self._worker.micro_batch)
+        worker = self._worker
+        micro_batch = bool(worker.micro_batch or (worker.memory.limit and self._is_piece()))
         self._turn.finish(shares_initial=not self._is_piece(), micro_batch=micro_batch)
         self._started += self._turn.take_seconds()
 

@@ -54,7 +54,7 @@ class PiecewisePass(Pass):
 
     def _has_pieces(self) -> bool:
         worker, cuts = self._worker, self._worker.context.strategy._cuts
-        return bool(worker.micro_batch) or (cuts and type(worker.exchange) is not LocalExchange)
+        return bool(worker.most_rows) or (cuts and type(worker.exchange) is not LocalExchange)
 
     def _run(self) -> Iterator[Any]:
         def weighed(backward: Backward, root: Tensor | None) -> Any:
@@ -82,13 +82,23 @@ class PiecewisePass(Pass):
 
     def _await_lease(self) -> Grant:
         grant = super()._await_lease()
+        self._feed.most = self._most_rows(grant)
         self._pieces = deque(() if grant.span is None else self._feed.cut(grant.span, grant.ahead))
         self._fresh, self._resuming = len(self._pieces) == 1 and not grant.append, True
         return grant
 
+    def _most_rows(self, grant: Grant) -> int | None:
+        worker, memory, bounds = self._worker, self._worker.memory, [self._worker.most_rows]
+        may_cut = memory.guarded and worker.cutting.check.repeatable
+        if grant.caution and grant.span and may_cut and worker.takes_pieces and self._has_pieces():
+            main = worker.session.is_main
+            bounds += memory.after_loss(grant.caution, grant.span.batch, grant.steps, main)
+        return min(filter(None, bounds), default=None)
+
     def _load_piece(self) -> Any:
         self._enter_piece(piece := self._pieces.popleft())
         batch, self._size = self._feed.load(piece)
+        self._worker.memory.in_hand = self._size if piece.size else 0
         if self._feed.unfinished:
             self._pieces.appendleft(piece)
             self._fresh = False
@@ -219,6 +229,7 @@ class PiecewisePass(Pass):
 
     def _finish_piece(self) -> None:
         piece, self._piece = self._piece, None
+        self._worker.memory.done()
         self._rested = perf_counter()
         self._contribution.busy += self._rested - self._started
         self._worker.session.watchdog.enter("script")

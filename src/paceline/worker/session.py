@@ -1,7 +1,6 @@
 """A worker's dealings with the coordinator outside of passes. It waits only for its channel."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,13 +8,14 @@ from paceline.api.checks.watchdog import Watchdog
 from paceline.coordinator import messages as m
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.pauses import DEPARTED, Handoff, Save, StateRequest
-from paceline.errors import RunFailed, UsageError, headline
+from paceline.errors import RunFailed, UsageError, WorkerSetAside, headline
 from paceline.net.link import Channel, reject
 from paceline.state import tree
 from paceline.state.randomness import Streams
 from paceline.worker.data.loader_signals import deaths_unreported
 from paceline.worker.data.loading import is_loader_death
 from paceline.worker.data.order import Order
+from paceline.worker.memory import is_out_of_memory
 from paceline.worker.parts import SharedParts
 
 M = TypeVar("M", bound=m.Message)
@@ -23,6 +23,11 @@ M = TypeVar("M", bound=m.Message)
 # Left over from a pass or a join: the loss of a peer or of a catch-up source, and a request for
 # state that has been given up. So is an inner step that was granted before the loop had ended.
 _STALE = m.Gone | Catchup | StateRequest
+_UNAIDED = (
+    ". paceline could not cut the work in hand, as it does in the loop over batches under "
+    "`paceline run` with sync or run.step. Use a smaller batch at that line, micro_batch=, an "
+    "optimizer with less state, or more processes under --parallel"
+)
 
 
 class Session:
@@ -148,8 +153,17 @@ class Session:
         self.finished = isinstance(message, m.Left)
 
     @deaths_unreported()
-    def confess(self, error: BaseException, samples: str | None, batch: int | None = None) -> None:
-        """Tell the coordinator why this worker leaves. `samples` are those of the piece in hand."""
+    def confess(
+        self,
+        error: BaseException,
+        samples: str | None,
+        batch: int | None = None,
+        shortage: m.Shortage | None = None,
+    ) -> None:
+        """Tell the coordinator why this worker leaves. `samples` are those of the piece in hand.
+
+        Raises `WorkerSetAside` if it is to be started again with a lower limit.
+        """
         self.is_main = False  # there may be a successor
         told, self._failure = self._failure, self._failure or error
         message: m.Raised | m.Gone
@@ -158,10 +172,14 @@ class Session:
         elif is_loader_death(error) and not samples:  # it is not the script's fault
             message = m.Gone(self.rank, headline(error))
         else:
-            message = m.Raised(headline(error), isinstance(error, UsageError), samples, batch)
+            text = headline(error) + _UNAIDED * (is_out_of_memory(error) and not shortage)
+            message = m.Raised(text, isinstance(error, UsageError), samples, batch, shortage)
         if not (told or isinstance(error, RunFailed)):
-            with suppress(RunFailed):
+            try:
                 self.say_goodbye(message)
+            except RunFailed as verdict:
+                if shortage and isinstance(verdict, WorkerSetAside):
+                    raise verdict from None
 
     def _arrival(self, point: m.Point) -> m.Arrive:
         if not self.parts:

@@ -10,12 +10,14 @@ import torch
 from paceline.api.checks.guards import Guards
 from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.base import Exchange, TrainContext
-from paceline.coordinator.messages import Contribution, Remark
+from paceline.coordinator.limits import SMALLER_SHARES
+from paceline.coordinator.messages import Contribution, InPieces, Remark, Shortage
 from paceline.errors import UsageError
 from paceline.worker.cutting.turns import Cutting
 from paceline.worker.evaluation import Evaluator
 from paceline.worker.halves import local_steps_for
 from paceline.worker.local_steps import LocalSteps
+from paceline.worker.memory import Memory
 from paceline.worker.metrics import Metrics
 from paceline.worker.readouts import TokenCounter
 from paceline.worker.session import Session
@@ -36,6 +38,7 @@ class Worker:
     guards: Guards
     scaler: Any
     micro_batch: int | None = None
+    memory: Memory = field(default_factory=Memory)
     evaluator: Evaluator | None = None
     pace: Callable[[Contribution], None] | None = None  # sets the time that a lease took
     on_lease: Callable[[], None] | None = None
@@ -51,6 +54,7 @@ class Worker:
     form: Form = "unknown"
     must_meet: bool = False  # in the body, as for collectives: `run.step` cannot deal out pieces
     keep: Mapping[str, Any] = field(default_factory=dict)
+    counters: list[object] = field(default_factory=list)  # a framework's, which a redo sets back
     no_sync: bool = False  # the script is inside `run.no_sync()`
     single_rows: bool = False  # a share may have one, since no layer sees the rows together
     summand: Summand | None = None  # what a front end says of the next backward pass
@@ -75,6 +79,17 @@ class Worker:
                 self._indices[number].append(entry.index)
 
     @property
+    def takes_pieces(self) -> bool:
+        """Whether a lease can be cut. Under `sync` only a script with `run.step` gets leases."""
+        return self.form == "run" or (self.form == "unknown" and self.context.strategy._cuts)
+
+    @property
+    def most_rows(self) -> int | None:
+        """In a piece."""
+        limit = self.memory.limit if self.takes_pieces else None
+        return min(filter(None, [self.micro_batch, limit]), default=None)
+
+    @property
     def runs_every_batch(self) -> bool:
         """Whether the body is to run once for each batch, where the strategy allows that."""
         return self.form != "run" or (self.must_meet and not self.micro_batch)
@@ -92,6 +107,25 @@ class Worker:
                 "one of the two: run.step(loss) takes the place of optimizer.step(), zero_grad() "
                 "and the scaler's unscale_, step and update."
             )
+
+    def guess_form(self, run_step: bool, own_steps: bool) -> None:
+        """From the calls that the code of a loop has."""
+        self.memory.may_have_run_step = run_step
+        if run_step and not own_steps:
+            self.choose_form("run")
+        elif self.memory.in_pieces and (run_step or not own_steps):
+            self.choose_form("run", f"a batch does not fit in memory that way. {SMALLER_SHARES}")
+
+    def shortage(self, late: bool = False) -> Shortage | None:
+        """The script has run out of memory on the rows in hand."""
+        memory = self.memory
+        if not (memory.in_hand and memory.guarded) or memory.pinned:
+            return None
+        unsure = self.form == "unknown" and memory.may_have_run_step
+        cuts: InPieces = "maybe" if unsure else "yes" if self.form == "run" else "no"
+        return Shortage(
+            memory.in_hand, memory.held, memory.unit, late, "no" if self.must_meet else cuts
+        )
 
     def _remark(self, text: str) -> None:
         if self.session.is_main:

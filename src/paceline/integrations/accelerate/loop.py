@@ -94,7 +94,9 @@ class AccelerateLoop:
         models, prepared = self._accelerator._models, self._accelerator._optimizers
         optimizers = [each.optimizer for each in prepared]
         model = models[0] if len(models) == 1 else models
-        front = FrontEnd("Accelerate", model, optimizers, {"accelerator": self})
+        front = FrontEnd(
+            "Accelerate", model, optimizers, {"accelerator": self}, [self._accelerator]
+        )
         for optimizer in prepared:
             follow_step(optimizer)
         front.results.follow_pretrained()

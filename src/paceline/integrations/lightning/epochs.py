@@ -89,7 +89,11 @@ class EpochLoop:
                     return
                 stops = trainer.should_stop and trainer.fit_loop._can_stop_early
                 full = 0 <= trainer.max_steps <= trainer.global_step
-                if front.lockstep and (stops or full) and not fetcher.done:
+                if (
+                    front.lockstep
+                    and (stops or full)
+                    and not (fetcher.done or front.current.is_redone)
+                ):
                     return
                 if stops and front.is_main and not front.lockstep:
                     return
@@ -164,7 +168,7 @@ class EpochLoop:
         with front.run.no_sync() if defers else nullcontext(), logging:
             loop.advance(fetcher)
         fetcher.batch = None
-        if not (fetcher.done or front.is_added):
+        if not (fetcher.done or front.is_extra):
             loop.on_advance_end(fetcher)
 
     def _training_step(self, step: Callable[..., Any], batch: Any, *number: int) -> Any:

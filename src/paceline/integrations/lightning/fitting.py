@@ -13,7 +13,7 @@ from paceline.errors import UsageError
 from paceline.integrations.front_end import FrontEnd, refusal_of_resume
 from paceline.integrations.hooks import Hooks
 from paceline.integrations.lightning.epochs import EpochLoop, Fetcher
-from paceline.integrations.lightning.progress import LightningProgress, set_all
+from paceline.integrations.lightning.progress import LightningProgress, set_all, tallies_of
 from paceline.integrations.lightning.validation import share_validation
 from paceline.worker import placement
 
@@ -67,7 +67,9 @@ class Fitting:
             raise UsageError(
                 "configure_optimizers gave no optimizer, so there is nothing to share."
             )
-        self._front = front = FrontEnd("Lightning", model, trainer.optimizers, keep)
+        self._front = front = FrontEnd(
+            "Lightning", model, trainer.optimizers, keep, tallies_of(trainer)
+        )
         if self._resumes and not front.behind:
             raise refusal_of_resume("ckpt_path")
         front.plan_epochs(fit_loop.max_epochs if fit_loop.max_epochs >= 0 else None)

@@ -61,7 +61,7 @@ class Logged:
             if self._metrics[path].update_count != updates:
                 self._updated.add(path)
                 vars(self._metrics[path]).update(state)  # without rows that count for nothing
-        if shared and not front.is_added:
+        if shared and not front.is_extra:
             steps = trainer.fit_loop.epoch_loop._batches_that_stepped + 1
             every = trainer.log_every_n_steps
             self._is_last |= 0 <= trainer.max_steps <= trainer.global_step

@@ -56,6 +56,13 @@ def restore_counters(trainer: Any, counters: dict[str, Any]) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = counters["stepped"]
 
 
+def tallies_of(trainer: Any) -> list[object]:
+    """The objects that hold the counts of batches and steps."""
+    trackers = _trackers(trainer)
+    counted = trackers["batches"], trackers["automatic"].optimizer.step, trackers["manual"]
+    return [tally for each in counted for tally in (each.current, each.total)]
+
+
 def set_all(progress: Any, current: int, total: int) -> None:
     """So many have begun, and all of them have ended."""
     for tracker, count in ((progress.current, current), (progress.total, total)):

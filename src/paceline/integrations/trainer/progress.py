@@ -94,7 +94,7 @@ class TrainerProgress:
         self.follow_role()
         if front.lockstep:
             self._steps.count_tokens()
-        if front.lockstep and front.is_added:
+        if front.lockstep and front.is_extra:
             state.global_step -= 1
             self._trainer._tr_loss -= self._steps.loss
             return control

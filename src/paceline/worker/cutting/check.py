@@ -53,6 +53,7 @@ class CutCheck:
         self._done = False  # a gradient of the turn in hand has been compared
         self._gradients: tuple[set[Storage], int] = set(), 0  # and the operations up to them
         self._written: set[str] = set()  # from a batch, in an earlier turn
+        self.repeatable = True  # no turn has changed state that must change only once a batch
         self._running_means = False
         self._first = True  # no recorded turn has had a backward pass
         self._began = self._ended = self._cost = 0.0
@@ -293,6 +294,7 @@ class CutCheck:
                 if state.counts_rows(tape, write):
                     raise refusals.counter(write, tape.rows)
                 drifts = write.role == "parameter" and not (shares_initial or write.steps)
+                self.repeatable &= per_worker
                 if (micro_batch or drifts) and not per_worker:
                     raise refusals.repeated(write)
                 continue
@@ -304,6 +306,7 @@ class CutCheck:
             if not state.can_be_averaged(tape, write, exactly=not (first or per_worker)):
                 raise refusals.unshared(write, self._spread(tape, write), first, per_worker)
             self._running_means |= not first
+            self.repeatable &= first or per_worker
             if micro_batch and not (first or per_worker):
                 raise refusals.repeated(write)
         return unsettled

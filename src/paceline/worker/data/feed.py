@@ -38,6 +38,9 @@ _THRIFT = 100  # times as long is trained as it took to examine a `collate_fn`, 
 
 
 class Feed(ABC):
+    most: int | None = None  # rows in a piece
+    whole = False  # its batches cannot be cut, and each counts as one row
+
     @abstractmethod
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
         """The pieces of a new lease. The spans `ahead` are likely to be the next leases."""
@@ -219,7 +222,7 @@ class DatasetFeed(Feed):
         self.whole = not splittable(loader)
         self._loader = loader
         self._largest = max(order.sizes, default=1)
-        self._most = most
+        self.most = most
         self.seed = seed
         self._prefetcher = _prefetchers.get(loader) or Prefetcher(loader, seeds)
         if loader.persistent_workers:
@@ -235,8 +238,8 @@ class DatasetFeed(Feed):
         self._collated: dict[int, tuple[Any, int]] = {}  # the latest whole batch, and its rows
 
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
-        pieces = pieces_of(span, self._most)
-        self._coming = pieces + [each for later in ahead for each in pieces_of(later, self._most)]
+        pieces = pieces_of(span, self.most)
+        self._coming = pieces + [each for later in ahead for each in pieces_of(later, self.most)]
         return pieces
 
     def load(self, piece: Span) -> tuple[Any, int]:

@@ -147,7 +147,7 @@ class StreamFeed(Feed):
     ) -> None:
         self.planned = 1  # the rows of a batch, as far as the coordinator knows
         self._reader = reader
-        self._most = most
+        self.most = most
         self._keeps = keeps
         self._cuts = cuts
         self._streams = streams
@@ -201,7 +201,7 @@ class StreamFeed(Feed):
         """Of the batch that was read last, if any."""
         if not ((last := self._last) and last.rows and self._cuts):
             return [last.value] if last else []
-        return [last.rows.cut(0, min(max(2, last.size // workers), self._most or last.size))]
+        return [last.rows.cut(0, min(max(2, last.size // workers), self.most or last.size))]
 
     def cut(self, span: Span, ahead: Sequence[Span]) -> list[Span]:
         """The stream is not read yet, since the script may still leave its loop."""
@@ -216,7 +216,7 @@ class StreamFeed(Feed):
             # A batch with no rows, such as None, goes to the worker with the last share.
             if not (own.size or piece.stop == self.planned):
                 return NO_ROWS, 0
-            self._pieces.extend(pieces_of(own, self._most))
+            self._pieces.extend(pieces_of(own, self.most))
         self._loaded = own = self._pieces.popleft()
         return self._rows(own), own.size
 

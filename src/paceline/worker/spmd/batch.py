@@ -1,8 +1,12 @@
 """The batch in hand in an SPMD window, and what its sync points make of it."""
 
-from paceline.comm.averaging import Terms
+from typing import Any
+
+from torch import Tensor, nn
+
 from paceline.coordinator.messages import Contribution, Grant, Span
 from paceline.coordinator.rounds import GradientReady
+from paceline.state.devices import copy_all
 from paceline.worker.cutting.meetings import SharedTurn
 from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.gradients import SharedGradients
@@ -10,6 +14,8 @@ from paceline.worker.spmd.notes import Note
 from paceline.worker.spmd.rollback import Rollback
 from paceline.worker.spmd.sync_points import Meeting
 from paceline.worker.worker import Worker
+
+_MOST_ENTRIES = 100  # of a dict that may hold counters. A longer one holds weights or data
 
 
 class Batch:
@@ -33,24 +39,40 @@ class Batch:
         self.trained = False  # it has had a backward pass
         self.careful = False  # the workers also meet at each step, and at the body's end
         self.dropped = False
-        self.stepped = False
+        self.stepped: set[int] = set()  # the optimizers whose steps have begun
         self.collectives: Collectives | None = None  # unless this worker is alone
         self.gathered = False  # its rows have met in one of those
-        self.spoiled = False  # and a worker was then lost, so that it is to be redone
+        self.spoiled = False  # a worker was lost, and the batch is to be redone whole
         self._worker = worker
         self._gradients = gradients
         self._rollback: Rollback | None = None  # if the body goes on after it has been dropped
-        self._buffers: Terms = {}
+        self._buffers: list[Tensor] = []
+        self._numbers: list[tuple[dict[Any, Any], dict[Any, float]]] = []  # where, and which
 
     @property
     def coupled(self) -> bool:
         """Whether the body has used a differentiable collective."""
         return bool(self.collectives and self.collectives.coupled)
 
-    def keep_buffers(self) -> None:
-        """As the body finds them, in case that they have to be put back."""
-        replica = self._worker.context.replica
-        self._buffers = {index: replica.live(index).clone() for index in replica.buffers}
+    def note_start(self, copies: list[Tensor]) -> None:
+        """Buffers and counters as the body finds them, for a redo. The `copies` are reused."""
+        worker, replica = self._worker, self._worker.context.replica
+        holders = [each for each in worker.keep.values() if not isinstance(each, nn.Module)]
+        tables = [
+            each if isinstance(each, dict) else getattr(each, "__dict__", {})
+            for each in [*holders, *worker.counters]
+        ]
+        self._numbers = [
+            (table, {key: value for key, value in table.items() if type(value) in (int, float)})
+            for table in tables
+            if len(table) <= _MOST_ENTRIES
+        ]
+        live = [replica.live(index) for index in replica.buffers]
+        if [each.shape for each in copies] == [each.shape for each in live]:
+            copy_all(copies, live)
+        else:
+            copies[:] = [each.clone() for each in live]
+        self._buffers = copies
 
     def learn(self, meeting: Meeting, own: Note, trains: bool) -> None:
         """`trains` says that the workers have met to share a backward pass."""
@@ -58,9 +80,12 @@ class Batch:
         trains &= settled
         # Under `run.step` no death changes the weights, even between two backward passes.
         driven = any(note.form == "run" and note.must_meet for note in notes.values())
-        lost = (driven or self.gathered) and not notes.keys() >= self.spans.keys()
+        redo = driven or self.gathered or any(note.redo for note in notes.values())
+        lost = redo and not notes.keys() >= self.spans.keys()
         lost &= not meeting.apart
-        too_late = self.stepped or (self.trained and (not driven or bool(self._gradients.pending)))
+        too_late = bool(self.stepped) or (
+            self.trained and (not driven or bool(self._gradients.pending))
+        )
         if (own.accounts and settled) or meeting.skippers:
             # A later account has the metrics of `run.step`. A worker lost since still counts.
             ready = {w: header.ready for w, header in meeting.headers.items() if header.ready}
@@ -83,9 +108,12 @@ class Batch:
         worker = self._worker
         if self._rollback:
             self._gradients.load(self._rollback.restore())
+        for table, numbers in self._numbers if self.spoiled else ():
+            table.update(numbers)
         if worker.form == "run" and worker.must_meet:
             self.dropped |= self.trained and not self.stepped
             worker.context.gradients.discard()
         if self.spoiled or (self.dropped and worker.form == "run"):
-            for index, value in self._buffers.items():
-                worker.context.replica.live(index).copy_(value)
+            replica = worker.context.replica
+            for index, value in zip(replica.buffers, self._buffers, strict=False):
+                replica.live(index).copy_(value)

@@ -19,9 +19,12 @@ from torch.optim import Optimizer
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
-def calls_only_run_step(frame: FrameType, run: object) -> bool:
-    """`frame` is calling `run.batches`. A function that its loop calls counts as a part of that, if
-    it has the same names for the run and the optimizer."""
+def steps_in_loop(frame: FrameType, run: object) -> tuple[bool, bool]:
+    """Whether it has `run.step`, and whether it may step an optimizer itself.
+
+    `frame` is calling `run.batches`. A function that its loop calls counts as a part of that, if
+    it has the same names for the run and the optimizer.
+    """
     variables = _variables(frame)
     loaded, stepped = _names(frame.f_code, frame.f_lasti)
     for called in map(variables.get, loaded):
@@ -30,7 +33,7 @@ def calls_only_run_step(frame: FrameType, run: object) -> bool:
     # A name that is not bound yet may be an optimizer's, as in a loop over several.
     kinds = [type(variables.get(name)) for name in stepped]
     own_steps = any(issubclass(kind, Optimizer | GradScaler | NoneType) for kind in kinds)
-    return any(variables.get(name) is run for name in stepped) and not own_steps
+    return any(variables.get(name) is run for name in stepped), own_steps
 
 
 def mentions_gather(frame: FrameType, run: object, model: nn.Module) -> bool:

@@ -94,6 +94,7 @@ class Note(Struct, array_like=True):
     parcel: Parcel | None = None
     pooled: dict[int, int] = field(default_factory=dict)  # as `RunningVariances.prepare` gives
     must_meet: bool = False  # as in `Worker`
+    redo: bool = False  # as in `Proceed`
     alike: dict[int, str] = field(default_factory=dict)  # digests of buffers that need no mean
     progress: bytes = b""  # as `spmd.progress.BackgroundNote`
 

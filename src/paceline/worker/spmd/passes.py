@@ -22,7 +22,7 @@ from paceline.comm.averaging import Terms
 from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.base import step_whole
 from paceline.comm.group import GroupExchange
-from paceline.coordinator.messages import names_of
+from paceline.coordinator.messages import Remark, Shortage, names_of
 from paceline.coordinator.rounds import GradientReady
 from paceline.errors import UsageError
 from paceline.state.gradients import all_finite
@@ -56,6 +56,7 @@ class SpmdPass(PiecewisePass):
         self._in_window = False
         self._hand: Batch | None = None
         self._read_ahead = ReadAhead()
+        self._buffers: list[Tensor] = []  # as the body in hand found them
         self._initialised: set[str] = set()  # tensors, by a piece that was then given up
 
     def _run(self) -> Iterator[Any]:
@@ -169,8 +170,9 @@ class SpmdPass(PiecewisePass):
             hand.collectives = Collectives(
                 worker.session.rank, self.share, self._collect, self._unit
             )
-        if worker.must_meet or worker.form != "script":
-            hand.keep_buffers()
+        if worker.workers > 1 or worker.must_meet or worker.form != "script":
+            hand.note_start(self._buffers)
+        worker.memory.in_hand = span.size
         if worker.must_meet:
             self._feed.keep_a_copy()
         self._reports.note_streams()
@@ -248,7 +250,7 @@ class SpmdPass(PiecewisePass):
             self._sharing.before_step(hand, number)
         if hand.dropped:
             return None
-        hand.stepped = True
+        hand.stepped.add(number)
         optimizer = worker.context.optimizers.members[number]
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         self._window.steps.append(StepCall(number, rates, script_line()))
@@ -282,7 +284,7 @@ class SpmdPass(PiecewisePass):
         if not hand.dropped:
             with window.stepping():
                 step_whole(worker.context, terms)
-        hand.stepped = True
+        hand.stepped.update(range(len(worker.context.optimizers.members)))
         worker.context.gradients.discard()
         self._finish_batch(hand)
 
@@ -297,6 +299,10 @@ class SpmdPass(PiecewisePass):
         if self._worker.form == "run" and hand.trained and not (hand.stepped or hand.dropped):
             self._unstepped += self._has_finite_gradient()
         self._clock_the_rest()
+        self._worker.memory.done()
+        if hand.spoiled and self.left:
+            text = "the loop was left in a batch that was to be done again, so that made no step"
+            self._worker.session.channel.send(Remark(text, once=True))
         hand.undo_if_dropped()
         self._hand, self._piece = None, None
         if hand.spoiled:  # the next window begins with the first batch that is not committed
@@ -335,6 +341,20 @@ class SpmdPass(PiecewisePass):
             )
         self._worker.must_meet = True
         return self._hand.collectives if self._hand else None
+
+    @property
+    def is_redone(self) -> bool:
+        return bool(self._hand and self._hand.spoiled)
+
+    @property
+    def shortage(self) -> Shortage | None:
+        if not (hand := self._hand):
+            return super().shortage
+        optimizers = self._worker.context.optimizers.members
+        if self._failure or (hand.trained and len(hand.stepped) == len(optimizers)):
+            return None  # its rows have been freed
+        late = hand.trained or hand.stepped or self._window.gradients.pending
+        return self._worker.shortage(bool(late) and self._worker.workers > 1)
 
     @property
     def steps_made(self) -> int:

@@ -28,7 +28,7 @@ class Rollback:
         self._keep = worker.session.parts.keep if worker.session.parts else {}
         frozen = context.replica.frozen
         named = without(context.replica.named(), frozen.parameters)
-        self._model = {name: tensor.clone() for name, tensor in named.items()}
+        self._model = {name: tensor.to("cpu", copy=True) for name, tensor in named.items()}
         self._reserve = Reserve(frozen, frozen.digests())
         self._groups = copy.deepcopy(context.optimizers.settings())
         self._kept = copy.deepcopy(kept.states_of(self._keep))

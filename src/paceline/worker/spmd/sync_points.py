@@ -98,7 +98,7 @@ class SyncPoints:
         self, note: Note, ready: GradientReady | None
     ) -> Steps[tuple[Meeting, dict[int, Part]]]:
         protocol, members = self._protocol, self._protocol.members
-        generation, steps = protocol.generation, protocol.steps
+        generation, steps, note.redo = protocol.generation, protocol.steps, protocol.redo
         gathered = yield from protocol.gather(ready, msgspec.msgpack.encode(note))
         headers = dict(zip(members, gathered, strict=True))
         notes = {worker: _decode(header.payload) for worker, header in headers.items()}
