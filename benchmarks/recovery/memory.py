@@ -14,12 +14,11 @@ from pathlib import Path
 
 from benchmarks import common
 
-_WIDTH, _LAYERS = 1024, 50  # 200 MiB
+_WIDTH, _LAYERS = 1024, 25  # 100 MiB
 _PIECES = 4
 _CASES = {
     "`run.step`, one host": {},
     "`run.step`, two hosts": {"apart": True},
-    "the script steps, one host": {"own_step": True},
     "the script steps, two hosts": {"own_step": True, "apart": True},
     "an average of the weights in `keep=`": {"own_step": True, "average": True},
     "a server, the workers' peak": {"strategy": "sync:via=server"},
@@ -28,7 +27,7 @@ _CASES = {
 
 def peaks(rounds: int) -> None:
     common.table(
-        "Peak memory of a worker with a 200 MiB model and AdamW, one of two. Live.",
+        "Peak memory of a worker with a 100 MiB model and AdamW, one of two. Live.",
         ["", "fresh start, MiB", "resume", "join", "the worker that gives the state"],
         ([title, *_row(case, rounds)] for title, case in _CASES.items()),
     )

@@ -47,7 +47,9 @@ class TrainerRun:
             steps = TrainerSteps(trainer, loader, has_summed_loss(trainer))
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         keep, options = {"trainer": self._progress}, options_for_join(trainer, split)
-        self._front = front = FrontEnd("the Trainer", trainer.model, [optimizer], keep, [trainer.state], options)
+        self._front = front = FrontEnd(
+            "the Trainer", trainer.model, [optimizer], keep, [trainer.state], options
+        )
         if options.get("weights"):
             front.remark(f"the model has the weights of {', '.join(map(str, options['weights']))}")
         if self._resumes and not front.behind:
