@@ -4,6 +4,7 @@ python -m benchmarks.parallel.far [--cells SECONDS,KB ...] [--rounds N] [--specs
 
 A cell says for how many seconds each stage computes on a batch of 64, and how many kB of float32
 it hands on for each sample. Forward, the input's gradient and the weights' each take a third.
+Pipelining gets the best of --schedules, each with the best of --counts micro-batches.
 """
 
 import argparse
@@ -31,9 +32,9 @@ from benchmarks.parallel.transformer import Order, pipelined
 HOSTS, LAYERS, BATCH, WARM = 4, 8, 64, 2
 CELLS = ["2,16", "2,64", "2,256", "0.5,16"]
 SPECS = ["", "ahead=0,micro_batches=16", "bits=16", "bits=8"]
-# Each is a schedule, and the stages that a process holds.
-SCHEDULES = [("GPipe", 1), ("1F1B", 1), ("LoopedBFS", 1), ("InterleavedZeroBubble", 1)]
-SCHEDULES += [("Interleaved1F1B", 2), ("ZBVZeroBubble", 2)]
+# With the stages that a process holds.
+SCHEDULES = {"GPipe": 1, "1F1B": 1, "InterleavedZeroBubble": 1}
+SCHEDULES |= {"Interleaved1F1B": 2, "ZBVZeroBubble": 2}
 
 
 class Paced(nn.Module):
@@ -91,15 +92,15 @@ def theirs(order: Order) -> Order:
     store = dist.FileStore(f"{order['folder']}/store", HOSTS)
     dist.init_process_group("gloo", store=store, rank=order["rank"], world_size=HOSTS)
     trials = []
-    for name, each, counts in order["ways"]:
+    for name, counts in order["ways"]:
         previous = math.inf
         for count in counts:
             model, loader = build(order)
-            cut = range(0, LAYERS, LAYERS // HOSTS // each)[1:]
+            cut = range(0, LAYERS, LAYERS // HOSTS // SCHEDULES[name])[1:]
             found = _timed(loader, pipelined(model, name, list(cut), count, mse_loss))
             dist.all_reduce(both := torch.tensor([found["seconds"] / HOSTS, found["loss"]]))
             seconds, loss = both.tolist()
-            trials.append({"seconds": seconds, "loss": loss, "way": [name, each, [count]]})
+            trials.append({"seconds": seconds, "loss": loss, "way": [name, [count]]})
             if seconds > previous:
                 break
             previous = seconds
@@ -123,11 +124,12 @@ def row(hosts: dict[str, str], cell: str, options: argparse.Namespace) -> list[o
         contestants[spec] = partial(contest, hosts, own)
     rival, way = order | {"name": "pipelining"}, None
     if not options.alone:
-        ways = [[name, each, [4, 8, 16, 32, 64]] for name, each in SCHEDULES]
-        tuned = contest(hosts, rival | {"ways": ways, "steps": 1})
-        tried = (f"{trial['way']} {trial['seconds']:.2f} s" for trial in tuned["trials"])
-        print(f"Trials of pipelining at {cell}: {', '.join(tried)}", file=sys.stderr)
-        way = tuned["way"]
+        way, *_ = ways = [[name, options.counts] for name in options.schedules]
+        if len(ways) * len(options.counts) > 1:
+            tuned = contest(hosts, rival | {"ways": ways, "steps": 1})
+            tried = (f"{trial['way']} {trial['seconds']:.2f} s" for trial in tuned["trials"])
+            print(f"Trials of pipelining at {cell}: {', '.join(tried)}", file=sys.stderr)
+            way = tuned["way"]
         contestants["pipelining"] = partial(contest, hosts, rival | {"ways": [way]})
     results = common.in_turn(contestants, options.rounds)
     first = results[options.specs[0]]
@@ -137,7 +139,7 @@ def row(hosts: dict[str, str], cell: str, options: argparse.Namespace) -> list[o
     times = {name: [run["seconds"] for run in runs] for name, runs in results.items()}
     busy = [common.spread((100 * seconds / t for t in own), ".0f") for own in times.values()]
     if way:
-        busy[-1] += f", {way[0]} with {way[2][0]}"
+        busy[-1] += f", {way[0]} with {way[1][0]}"
         busy.append(common.ratios(times["pipelining"], times[options.specs[0]]))
     return [f"{seconds:g}", f"{size:g}", *busy]
 
@@ -146,6 +148,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cells", nargs="+", default=CELLS, metavar="SECONDS,KB")
     parser.add_argument("--specs", nargs="+", default=SPECS, help="options of paceline's pipeline")
+    parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=[*SCHEDULES])
+    parser.add_argument("--counts", nargs="+", type=latency.positive, default=[4, 8, 16, 32, 64])
     parser.add_argument("--rounds", type=latency.positive, default=3)
     parser.add_argument("--steps", type=latency.positive, default=4, help="that are timed")
     parser.add_argument("--rtt", type=float, default=40, help="the round trip in ms")

@@ -13,23 +13,24 @@ from msgspec.structs import replace
 from paceline.net.shared import LOCAL_WORKERS, host_identity
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.mail import Mail
-from paceline.parallel.placement.costs import Device, MemoryPool, devices_of
+from paceline.parallel.placement.costs import Device, MemoryPool, devices_of, pooled
 from paceline.sim.cluster.description import NetworkLink
 from paceline.state.absent import is_absent
 from paceline.state.free_memory import OWN, free_memory
 
 _PINGS = 3
+_ALIKE = 1.2
 _PROBES = [1 << n for n in range(16, 23)]  # bytes. They double, as TCP's window does
 _LONG_ENOUGH = 0.1  # seconds for which a probe fills the link
 
 
-def measure(station: Station) -> list[Device]:
+def measure(station: Station, links: bool = True) -> list[Device]:
     """All processes call it together. What a cluster file states is not measured."""
     mail = station.mail
     devices = devices_of(station.machines) or [Device()] * mail.size
     hosts = mail.all_gather(host_identity())
     devices = with_memory(devices, mail.all_gather(_memory(station, hosts)))
-    if station.machines or len(set(hosts)) == 1:
+    if station.machines or not links or len(set(hosts)) == 1:
         return devices
     return _with_links(devices, mail, [hosts.index(host) for host in hosts])
 
@@ -83,7 +84,9 @@ def _with_links(devices: list[Device], mail: Mail, speakers: list[int]) -> list[
             _echo(mail, peer)
         elif peer > me:
             trips[peer] = _probing(mail, peer, lambda trip: min(map(trip, [0] * _PINGS)))
-    table = mail.all_gather(trips)
+    # Times that differ only by noise become equal, so that they do not move the stages.
+    settled = pooled([trip for row in mail.all_gather(trips) for trip in row], _ALIKE)
+    table = [settled[start : start + mail.size] for start in range(0, len(settled), mail.size)]
 
     def round_trip(a: int, b: int) -> float:
         return table[min(a, b)][max(a, b)]

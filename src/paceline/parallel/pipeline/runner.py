@@ -47,7 +47,9 @@ class PipelineRunner(Runner):
 
     def arrange(self, task: Task | None) -> Arrangement | None:
         station, split, mail = self._station, self._split, self._station.mail
-        devices = resources.measure(station)
+        searched = split.cut in spelling.SEARCHED and mail.size > 1
+        covers = split.schedule == "1f1b" and split.ahead is None
+        devices = resources.measure(station, links=searched or covers)
         if task is None:
             while order := mail.take(LEAD, "sample"):
                 recipe, sample = order
@@ -70,9 +72,8 @@ class PipelineRunner(Runner):
         graph, _ = self._trace(task, micro_batches(task.size, counts[0])[0])
         untimed = Problem(_untimed(graph), devices, split, regime)
         require_room(untimed)
-        searched = split.cut in spelling.SEARCHED and mail.size > 1
-        covered = split.schedule == "1f1b" and split.ahead is None and is_spread(devices)
-        problem, best = best_of(map(timed, counts) if searched or covered else [untimed], choose)
+        needs_times = searched or (covers and is_spread(devices))
+        problem, best = best_of(map(timed, counts) if needs_times else [untimed], choose)
         if searched:
             require_fit(problem, best)
         elif best.excess:
