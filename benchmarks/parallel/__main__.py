@@ -8,6 +8,7 @@ from benchmarks.parallel import hybrid, meta, pipeline, plans
 parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel", description=__doc__)
 parser.add_argument("--rounds", type=int, default=3)
 sections = {"speed": pipeline.speed, "memory": pipeline.memory, "unequal": pipeline.unequal}
+sections["rounding"] = pipeline.rounding
 sections["hybrid"] = hybrid.against_ddp
 sections["meta"] = meta.memory
 sections["plans"] = plans.against_live

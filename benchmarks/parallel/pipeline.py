@@ -75,6 +75,7 @@ def speed(rounds: int) -> None:
     contestants = {
         f"one process, the batch in {parts}": partial(_timing, "plain", parts),
         "paceline, 1f1b, automatic cut": partial(_timing, "paceline", PIPELINE),
+        "paceline, 1f1b, learned cut": partial(_timing, "paceline", f"{PIPELINE},cut=learned"),
         f"pipelining, {two[0]}, cut at {two[1]}": partial(_timing, "pipelining", two),
         "paceline, two stages a process": partial(_timing, "paceline", interleaved),
         f"pipelining, two stages a process, {four[0]}": partial(_timing, "pipelining", four),
@@ -86,6 +87,19 @@ def unequal(rounds: int) -> None:
     timing = partial(_timing, "paceline", cluster=_UNEQUAL, size=SMALL | {"steps": 5})
     contestants = {f"cut={c}": partial(timing, f"{PIPELINE},cut={c}") for c in ("even", "auto")}
     _compare("The same, with one process paced to a third of its speed.", contestants, rounds)
+
+
+def rounding(rounds: int) -> None:
+    """It repeats exactly, so one round is enough."""
+    size = {"width": 64, "blocks": 4, "length": 64, "batch": 16, "steps": 500, "english": 1}
+    spec = "pipeline:micro_batches=2,cut=2/3/4,on=1/0/1/0"
+    ways = {"exact": spec, "bits=16": f"{spec},bits=16", "bits=8": f"{spec},bits=8"}
+    rows = (
+        [name, f"{_timing('paceline', way, size=size)['loss']:.4f}"] for name, way in ways.items()
+    )
+    common.table(
+        "The mean loss of the last 50 of 500 steps, on four stages. Live.", ["run", "loss"], rows
+    )
 
 
 def memory(rounds: int) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -56,6 +57,9 @@ def build(order: Order) -> tuple[nn.Sequential, DataLoader]:
     ends = nn.LayerNorm(width), nn.Linear(width, 256)
     model = nn.Sequential(Embedding(width, length), *blocks, *ends)
     text = torch.randint(256, (order["batch"] * (_WARM + order["steps"]), length + 1))
+    if order.get("english"):  # the manual that comes with Python
+        manual = torch.tensor(list("".join(topics.values()).encode())).unfold(0, length + 1, 1)
+        text = manual[torch.randint(len(manual), (len(text),))]
     return model, DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), order["batch"])
 
 
@@ -64,12 +68,13 @@ def loss_fn(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def _timed(batches: Any, step: Callable[[Tensor, Tensor], float]) -> Order:
-    ends, peaks, loss = [], [], 0.0
+    ends, peaks, losses = [], [], []
     for x, y in batches:
-        loss = step(x, y)
+        losses.append(step(x, y))
         ends.append(time.perf_counter())
         peaks.append(resident("VmHWM"))
     seconds = statistics.median(b - a for a, b in pairwise(ends[_WARM - 1 :]))
+    loss = statistics.mean(losses[-1 - len(losses) // 10 :])
     return {"seconds": seconds, "loss": loss, "training": peaks[-2]}  # the last step gathers
 
 

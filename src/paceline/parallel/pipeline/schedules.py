@@ -76,8 +76,8 @@ def put_off(steps: Sequence[PipelineStep], ahead: Sequence[int]) -> list[Pipelin
     if not steps or steps[-1].kind != "backward":
         return []
     stage = steps[-1].stage
-    links = sum(max(0.0, n - 0.5) for n in ahead[:stage])
-    count = int(links + stage + 1) // 2 if links else 1
+    links = sum(ahead[:stage])
+    count = (links + stage + 1) // 2 if links else 1
     return [step for step in steps if step[:2] == ("backward", stage)][-count:]
 
 
