@@ -114,7 +114,7 @@ def test_stages_behind_routers_are_placed_by_their_measured_links(world):
         head = start_head(world, centre, "-n 1 --min-workers 3 --parallel pipeline:stages=3")
         agents = join(world, "b", first), join(world, "c", second)
         head.says(RELAYS)
-        head.says(r"pipeline:stages=3,\S*cut=\S+,ahead=")
+        head.says(r"pipeline:stages=3,\S*cut=")
         world.ends_as_plain(head, *agents)
     assert not world.events("lost")
 

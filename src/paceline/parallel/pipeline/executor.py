@@ -13,7 +13,6 @@ from torch.autograd.graph import GradientEdge
 
 from paceline.parallel.base import LEAD, Action, Station
 from paceline.parallel.graph import Graph, Values
-from paceline.parallel.pipeline import rounding
 from paceline.parallel.pipeline.schedules import Holders, holder
 from paceline.parallel.pipeline.wiring import (
     Parcel,
@@ -99,8 +98,6 @@ class PipelineExecutor:
         self._station, self._holders, self._bits = station, holders, bits
         self._flights: dict[tuple[int, MicroBatch], _Flight] = {}
         self._put_off: list[tuple[int, MicroBatch, list[GradientEdge], list[Tensor]]] = []
-        if bits:
-            rounding.prepare(bits, station.device)
 
     def feed(self, micro: MicroBatch, inputs: Values) -> None:
         """On the lead: send the model's inputs to the stages that read them."""

@@ -36,7 +36,7 @@ def encode(tensor: Tensor, bits: int, gradient: bool) -> Tensor | Rounded:
 
 
 def prepare(bits: int, device: torch.device) -> None:
-    """Compile the loops in all processes at once, and not in one stage after another."""
+    """Load the loops before free memory is read, and not in one stage after another."""
     sample = torch.ones(2 * _SMALL, dtype=torch.float32, device=device)
     if isinstance(rounded := encode(sample, bits, gradient=False), list):
         decode(rounded, device)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from paceline.parallel.access import striking_off
 from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Holding, Runner, Station, Task
 from paceline.parallel.graph import Graph, Splitter, Values
-from paceline.parallel.pipeline import resources, survey, wiring
+from paceline.parallel.pipeline import resources, rounding, survey, wiring
 from paceline.parallel.pipeline.executor import MicroBatch, PipelineExecutor
 from paceline.parallel.pipeline.schedules import PipelineStep, put_off, schedule
 from paceline.parallel.pipeline.wiring import unwrap, wrap
@@ -44,6 +44,8 @@ class PipelineRunner(Runner):
         self._asked = asked_by(split)  # micro-batches
         self._splitter = Splitter(station.model, station.device)
         self._wired: WeakKeyDictionary[Graph, dict[int, wiring.PipelineNode]] = WeakKeyDictionary()
+        if split.bits:
+            rounding.prepare(split.bits, station.device)
 
     def arrange(self, task: Task | None) -> Arrangement | None:
         station, split, mail = self._station, self._split, self._station.mail
