@@ -13,8 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 mode = sys.argv[1]
-blocks = [nn.Sequential(nn.Linear(256, 256), nn.ReLU()) for _ in range(8)]
-model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Flatten(), *blocks)
+with torch.device("meta" if mode == "meta" else "cpu"):
+    blocks = [nn.Sequential(nn.Linear(256, 256), nn.ReLU()) for _ in range(8)]
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Flatten(), *blocks)
 loader = DataLoader(TensorDataset(torch.randn(512, 1, 256), torch.arange(512) % 256), 256)
 optimizer, loss_fn = torch.optim.AdamW(model.parameters()), nn.functional.cross_entropy
 print("the script's own")
@@ -83,3 +84,10 @@ def test_the_scripts_own_split_is_planned_with_its_bytes(paceline):
 )
 def test_what_cannot_be_planned_is_explained(paceline, line, words):
     assert re.search(words, paceline(f"plan {line}", status=2))
+
+
+@pytest.mark.parametrize("split", ["pipeline", "tensor"])
+def test_a_model_on_the_meta_device_is_planned_at_its_full_size(paceline, split):
+    line = f"plan --parallel {split} --cluster small.toml train.py meta"
+    assert re.search("has 3 MiB", paceline(line, status=2))
+    assert "one device" in paceline(line.replace("small", "lab"))

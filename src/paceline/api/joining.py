@@ -143,8 +143,8 @@ def join(
     split = _split_of(parallel, place, remarks)
     if origin:
         remarks += origin.remarks
-        origin.install(optimizers, whole=not split)
-        if split:
+        origin.install(optimizers, whole=not (split or placement.rehearsal))
+        if split or placement.rehearsal:
             replica.defer(Lender(origin, model))
     chosen = chosen._resolved(_learning_rate(optimizers))
     obstacle = capabilities.obstacle_to_background(replica, optimizers, split, micro_batch)
@@ -155,7 +155,7 @@ def join(
         RemoteOptimizerState(optimizers.members),
         options.get("overlap") is not False,
     )
-    gradients = GroupGradients(replica) if split else Gradients(replica)
+    gradients = GroupGradients(replica) if split or replica.lender else Gradients(replica)
     context = TrainContext(
         replica, optimizers, gradients, remote_state, clip_norm, overlap, chosen, codec
     )

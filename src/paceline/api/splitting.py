@@ -106,6 +106,8 @@ class SplitGroup:
                 station.pace = lambda seconds: time.sleep(seconds * slower)
         self._runner = runner_for(split, station)
         if position != LEAD:
+            if lender := context.replica.lender:
+                lender.available = lambda: False
             self._follow(process)
             raise SystemExit(0)
 

@@ -64,7 +64,7 @@ class Lender:
         self.origin = origin
         self.holders: Holders | None = None
         self.pending: dict[str, Tensor | Stored] = {}
-        self.available: Callable[[], bool] = lambda: False  # only on a lead, between orders
+        self.available: Callable[[], bool] = lambda: True  # not while a group computes
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._loans: dict[str, _Loan] = {}
         self._edits: dict[str, tuple[str, str]] = {}  # the digests before and after

@@ -11,6 +11,7 @@ from paceline.parallel.placement.costs import Device
 from paceline.parallel.task import PieceTask
 from paceline.parallel.values import map_nest
 from paceline.sim.cluster.units import show_size
+from paceline.state.absent import made_up, unveiled
 from paceline.worker.worker import Worker
 
 _SAMPLE = 32 << 20  # bytes of parameters, since the optimizer's whole state may not fit
@@ -76,9 +77,13 @@ def update_seconds(worker: Worker) -> float:
     """For each byte of a parameter. It spoils the model, so it is only for a rehearsal."""
     worker.guards.remove()
     worker.context.replica.model.zero_grad()
-    optimizers, size = worker.context.optimizers, 0
+    optimizers, size, sample = worker.context.optimizers, 0, []
     for parameter in (p for group in optimizers.groups for p in group["params"]):
         if parameter.requires_grad and (not size or size + parameter.nbytes <= _SAMPLE):
-            parameter.grad = torch.full_like(parameter, 1e-3)
+            sample.append(parameter)
             size += parameter.nbytes
-    return least_seconds(lambda: [member.step() for member in optimizers.members]) / max(size, 1)
+    with made_up(sample, dense=True), unveiled(worker.context.replica.model):
+        for parameter in sample:
+            parameter.grad = torch.full_like(parameter, 1e-3)
+        seconds = least_seconds(lambda: [member.step() for member in optimizers.members])
+    return seconds / max(size, 1)

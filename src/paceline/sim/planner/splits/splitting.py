@@ -48,6 +48,7 @@ from paceline.sim.planner.splits.setting import (
     table,
     update_seconds,
 )
+from paceline.state.absent import made_up
 
 
 def plan_split(
@@ -78,7 +79,8 @@ def plan_split(
         fixed, lines = _plan_pipeline(split, setting)
     else:
         assert isinstance(split, TensorSplit | Hybrid)
-        fixed, lines = split, _plan_tensors(split, setting)
+        with made_up(call.model.parameters(), dense=False):
+            fixed, lines = split, _plan_tensors(split, setting)
     if groups > 1:
         remarks.append(f"this is the first of {groups} groups. Summing across them comes on top.")
     where = counted(torch.get_num_threads(), "thread")
