@@ -17,17 +17,18 @@ from benchmarks.parallel.transformer import resident
 
 _SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 16}
 _RUNS = [  # the split, its processes, and whether it reads files
-    ("none", 1, True),
-    ("pipeline:stages=2,cut=even", 2, True),
     ("pipeline:stages=4,cut=even", 4, True),
-    ("pipeline:stages=4,cut=even", 4, False),
+    ("pipeline:stages=2,cut=even", 2, False),
     ("pipeline:stages=4", 4, True),
 ]
 
 
 def memory(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as base:
-        model = _llama(_SIZES)
+        with torch.device("meta"):
+            model = _llama(_SIZES)
+        for parameter in model.to_empty(device="cpu").parameters():
+            torch.nn.init.uniform_(parameter, -0.03, 0.03)
         model.save_pretrained(base, max_shard_size="200MB")
         state = 4 * sum(each.nbytes for each in model.parameters())
         del model
@@ -41,8 +42,8 @@ def memory(rounds: int) -> None:
 
         common.table(
             f"Peak resident MB above the interpreter's own. The weights, gradients and AdamW's "
-            f"state are {state / 1e6:.0f} MB. Two epochs, each with validation, generation and a "
-            "checkpoint, and then the final model. Live.",
+            f"state are {state / 1e6:.0f} MB. Two steps, each with validation and generation, "
+            "then a checkpoint and the final model. Live.",
             ["split", "first values", "each process", "the fullest, as a part of the state"],
             rows(),
         )
@@ -51,7 +52,7 @@ def memory(rounds: int) -> None:
 def _peaks(parallel: str, processes: int, weights: str | None) -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-n", processes, "--parallel", parallel, "--out", f"{folder}/run"]
-        flags += ["--checkpoint-every", "2steps"]
+        flags += ["--checkpoint-every", "2steps", "--timeout", 600]
         order = json.dumps({"folder": folder, "weights": weights})
         common.results_of(common.launch(flags, "benchmarks.parallel.meta", order))
         return [int(file.read_text()) for file in sorted(Path(folder).glob("*.peak"))]
@@ -71,7 +72,7 @@ def _train(weights: str | None) -> None:
     import paceline
 
     torch.manual_seed(0)
-    loader = DataLoader(torch.randint(1024, (16, 8)), batch_size=8)  # type: ignore[arg-type, var-annotated]
+    loader = DataLoader(torch.randint(1024, (4, 8)), batch_size=4)  # type: ignore[arg-type, var-annotated]
     with torch.device("meta"):
         model = _llama(_SIZES)
     with paceline.join(model, torch.optim.AdamW(model.parameters()), weights=weights) as run:
@@ -79,7 +80,7 @@ def _train(weights: str | None) -> None:
             for ids in run.batches(loader):
                 run.step(run.backward({"input_ids": ids}, ids, loss_fn=_loss))
             run.evaluate(loader, lambda ids: {"loss": _loss(model(input_ids=ids), ids)})
-            model.generate(input_ids=torch.tensor([[3, 4]]), max_new_tokens=4)
+            model.generate(input_ids=torch.tensor([[3, 4]]), max_new_tokens=2)
 
 
 def main(order: dict[str, Any]) -> None:
