@@ -2,7 +2,7 @@
 
 It trains on four processes, is killed once, resumes on five, and is loaded with `from_pretrained`.
 The cap is RLIMIT_DATA, which the launcher and all that it starts inherit. The result is compared
-with the plain loop's, which has no cap. `--groups 2` has a second group die and join instead.
+with the plain loop's, which has no cap. It trains LoRA's adapters.
 """
 
 import argparse
@@ -32,8 +32,7 @@ LAYERS, EPOCHS, BATCHES, ROWS, TOKENS = 16, 2, 3, 4, 16
 EVERY = 4  # steps between checkpoints, so the first is in the middle of an epoch
 OPTIMIZERS = {
     "lora": lambda parameters: torch.optim.AdamW(parameters, lr=1e-3, eps=1e-6),
-    "full": lambda parameters: torch.optim.SGD(parameters, lr=0.01),
-    "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=1e-4, eps=1e-6),
+    "full": lambda parameters: torch.optim.AdamW(parameters, lr=1e-4, eps=1e-6),  # in the tests
 }
 
 
@@ -68,8 +67,8 @@ def next_token(output: Any, ids: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
 
-def train(folder: Path, kind: str, victim: int = 0) -> None:
-    """The lead of the group `victim` kills itself once, as soon as there is a checkpoint."""
+def train(folder: Path, kind: str) -> None:
+    """The lead kills itself once, as soon as there is a checkpoint."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device("meta"):
@@ -81,7 +80,7 @@ def train(folder: Path, kind: str, victim: int = 0) -> None:
             torch.save(first, folder / "adapters.pt")
         for _ in run.epochs(EPOCHS):
             for ids in run.batches(loader):
-                if run.steps == EVERY and run.rank == victim and not (folder / "killed").exists():
+                if run.steps == EVERY and not (folder / "killed").exists():
                     while not any((folder / "run" / "checkpoints").glob("0*")):
                         time.sleep(0.05)
                     (folder / "killed").touch()
@@ -112,10 +111,10 @@ def plain(folder: Path, kind: str) -> Any:
     return model
 
 
-def capped(cap: int, flags: list[object], arguments: list[object]) -> tuple[int, int, float]:
-    """A launch's exit status, the highest peak of resident bytes in any process, and seconds."""
+def capped(cap: int, flags: list[object], arguments: list[object]) -> tuple[int, int]:
+    """A launch's exit status, and the highest peak of resident bytes in any of its processes."""
     command = [sys.executable, "-m", "paceline", "run", *flags, "-m", MODULE, *arguments]
-    start, peaks = time.monotonic(), Counter[int]()
+    peaks = Counter[int]()
     with subprocess.Popen(
         list(map(str, command)),
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
@@ -126,27 +125,26 @@ def capped(cap: int, flags: list[object], arguments: list[object]) -> tuple[int,
                     status = Path(f"/proc/{each.pid}/status").read_text()
                     peaks[each.pid] = 1024 * int(status.split("VmHWM:")[1].split()[0])
             time.sleep(0.1)
-    return launcher.returncode, max(peaks.values()), time.monotonic() - start
+    return launcher.returncode, max(peaks.values())
 
 
-def measure(folder: Path, kind: str, groups: int) -> None:
+def measure(folder: Path) -> None:
     size = save_base(folder, **LARGE)
     cap, rows = int(size / 1.5), []
-    launches = [(4, "killed"), (5, "resumed")] if groups == 1 else [(4, "a group joins")]
-    for stages, what in launches:
-        flags: list[object] = ["-n", groups * stages, "--parallel", f"pipeline:stages={stages}"]
+    for stages, what in (4, "killed"), (5, "resumed"):
+        flags: list[object] = ["-n", stages, "--parallel", f"pipeline:stages={stages}"]
         flags += ["--out", folder / "run", "--resume", "--checkpoint-every", f"{EVERY}steps"]
-        flags += ["--max-restarts", groups - 1, "--min-workers", groups * stages, "--timeout", 120]
-        status, peak, seconds = capped(cap, flags, [kind, "--groups", groups, "--train", folder])
+        flags += ["--max-restarts", 0, "--timeout", 120]
+        status, peak = capped(cap, flags, ["--train", folder])
         assert status == (what == "killed") and (folder / "killed").exists(), status
-        rows.append([what, groups * stages, f"{peak / 1e6:,.0f}", f"{seconds:.0f}"])
-    title = f"{kind}: weights of {size / 1e6:,.0f} MB, under a cap of {cap / 1e6:,.0f} MB"
-    common.table(title, ["Launch", "Processes", "Highest peak, MB", "Seconds"], rows)
+        rows.append([what, stages, f"{peak / 1e6:,.0f}"])
+    title = f"Weights of {size / 1e6:,.0f} MB, under a cap of {cap / 1e6:,.0f} MB"
+    common.table(title, ["Launch", "Processes", "Highest peak, MB"], rows)
     for files in [*sorted(folder.glob("run/checkpoints/0*")), folder / "run"]:
         sizes = {p.stem: round(p.stat().st_size / 1e6) for p in sorted(files.glob("*.safetensors"))}
         print(f"MB in {files.name}: {sizes}")
     before, result = (logits_of(load(folder / name)) for name in ("base", "run"))
-    expected = logits_of(plain(folder, kind))
+    expected = logits_of(plain(folder, "lora"))
     moved, apart = ((expected - each).abs().max() for each in (before, result))
     print(
         f"Training has moved the logits by {moved:.2g}. They are {apart:.2g} from the plain loop's"
@@ -155,17 +153,15 @@ def measure(folder: Path, kind: str, groups: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["lora", "full"], help="what is trained")
-    parser.add_argument("--groups", type=int, choices=[1, 2], default=1)
     parser.add_argument("--train", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
-        train(options.train, options.kind, victim=options.groups - 1)
+        train(options.train, "lora")
         return
     common.describe_machine()
     common.unwind_on_signals()
     with tempfile.TemporaryDirectory() as folder:
-        measure(Path(folder), options.kind, options.groups)
+        measure(Path(folder))
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ def memory(rounds: int) -> None:
 
     common.table(
         "Peak resident memory above the interpreter's own, in MB, for a transformer of 102 MB "
-        "under AdamW. Training includes profiling. At the end the lead gathers all state. Live.",
+        "under AdamW. Training includes profiling. Live.",
         [
             "run",
             "each process, training",

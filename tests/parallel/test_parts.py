@@ -246,7 +246,7 @@ def test_a_group_gets_its_parts_straight_from_another(tmp_path, split, fault):
     assert (tmp_path / "fired-joiner").exists() == fault
 
 
-@pytest.mark.parametrize("kind", ["adamw", "lora"])
+@pytest.mark.parametrize("kind", ["full", "lora"])
 def test_a_decoder_is_killed_on_four_processes_resumes_on_five_and_loads(
     tmp_path, monkeypatch, kind
 ):
@@ -274,7 +274,7 @@ def test_a_decoder_is_killed_on_four_processes_resumes_on_five_and_loads(
     logits = [large_model.logits_of(each) for each in (loaded, expected)]
     torch.testing.assert_close(*logits, rtol=1e-8, atol=1e-10)
     assert not torch.allclose(logits[0], large_model.logits_of(large_model.load(tmp_path / "base")))
-    if kind == "adamw":
+    if kind == "full":
         torch.testing.assert_close(
             loaded.state_dict(), expected.state_dict(), rtol=1e-8, atol=1e-10
         )
