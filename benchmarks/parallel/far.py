@@ -30,7 +30,7 @@ from benchmarks import common, far_hosts, latency, network
 from benchmarks.parallel.transformer import Order, pipelined
 
 HOSTS, LAYERS, BATCH, WARM = 4, 8, 64, 2
-CELLS = ["2,16", "2,64", "2,256", "0.5,16"]
+CELLS = ["2,16", "2,64", "2,128", "0.5,16"]
 SPECS = ["", "ahead=0,micro_batches=16", "bits=16", "bits=8"]
 # With the stages that a process holds.
 SCHEDULES = {"GPipe": 1, "1F1B": 1, "InterleavedZeroBubble": 1}
