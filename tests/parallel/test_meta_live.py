@@ -2,6 +2,7 @@
 
 import copy
 import os
+import weakref
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.errors import UsageError
+from paceline.parallel.exchange.borrowing import Lender
 from paceline.state.absent import is_absent
 
 EXACT = {"rtol": 1e-8, "atol": 1e-10}
@@ -109,6 +111,56 @@ def test_first_values_and_training_do_not_depend_on_the_split(tmp_path, parallel
     torch.testing.assert_close(load_file(tmp_path / "run/model.safetensors"), result["model"])
 
 
+def convolutional():
+    dense = nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3)
+    return nn.Sequential(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 8, 1), nn.Flatten(), *dense).double()
+
+
+def train_convolutional(parallel, meta):
+    """Its last layer is not in the file. Returns also the most weights that were lent at once."""
+    with torch.device("meta" if meta else "cpu"):
+        model = convolutional()
+    torch.manual_seed(0)
+    model[-1], loader = nn.Linear(64, 3).double(), points()
+    if not meta:
+        model.load_state_dict(load_file("first.safetensors"), strict=False)
+    optimizer, seen, lent = torch.optim.SGD(model.parameters(), lr=0.1), [], []
+    fetch = Lender.fetch
+
+    def counted(lender, name):
+        tensor = fetch(lender, name)
+        alive[name] = tensor
+        lent.append(len(alive))
+        return tensor
+
+    alive = weakref.WeakValueDictionary()
+    Lender.fetch = lambda lender, name: (fetch if "bias" in name else counted)(lender, name)
+    weights = "first.safetensors" if meta else None
+    with paceline.join(model, optimizer, parallel=parallel, weights=weights) as run:
+        for _ in run.epochs(2):
+            for x, y in run.batches(loader):
+                run.step(run.backward(x, y, loss_fn=F.cross_entropy))
+                if run.every(3):
+                    seen.append(model(loader.dataset.tensors[0]).detach())
+    most, state = max(lent, default=0), model.state_dict()
+    state["3.weight"].mul_(2)  # it is the model's own, as in one process
+    return {"model": state, "seen": seen, "doubled": model[3](torch.ones(1, 64).double())}, most
+
+
+@pytest.mark.parametrize(
+    "parallel", ["hybrid", "pipeline:cut=5", "pipeline:cut=5,schedule=pipedream"]
+)
+def test_it_trains_as_an_ordinary_model_does_and_borrows_one_weight_at_a_time(tmp_path, parallel):
+    first, results = convolutional()[:-1].state_dict(), []
+    for meta in (True, False):
+        (folder := tmp_path / str(meta)).mkdir()
+        save_file(first, folder / "first.safetensors")
+        run = launch(folder, train_convolutional, 2, parallel=parallel, meta=meta).finished()
+        results.append(run.results[0])
+    torch.testing.assert_close(results[0][0], results[1][0], **EXACT)
+    assert results[0][1] == 1
+
+
 def misuse(what):
     with torch.device("meta"):
         model = network()
@@ -118,6 +170,8 @@ def misuse(what):
         return F.cross_entropy(output, y) + model[0].weight.square().sum()
 
     with paceline.join(model, optimizer, parallel="pipeline:cut=even") as run:
+        if what == "alone" and not run.is_main:
+            model[0].weight.data.mul_(0.5)
         for x, y in run.batches(points()):
             run.step(run.backward(x, y, loss_fn=decayed if what == "loss" else F.cross_entropy))
             with pytest.raises(UsageError, match=r"backward\(\) through weights"):
@@ -131,10 +185,14 @@ def misuse(what):
 
 @pytest.mark.parametrize(
     ("what", "message"),
-    [("edit", "changed 0.weight in the middle of an epoch"), ("loss", "another process holds")],
+    [
+        ("edit", "changed 0.weight in the middle of an epoch"),
+        ("loss", "another process holds"),
+        ("alone", "has changed 0.weight, and the main worker's has not"),
+    ],
 )
 def test_what_cannot_work_is_refused(tmp_path, what, message):
-    launch(tmp_path, misuse, 2, what=what).failed_with(message)
+    launch(tmp_path, misuse, 4 if what == "alone" else 2, what=what).failed_with(message)
 
 
 def differing_files():

@@ -168,14 +168,15 @@ class GroupMember:
         moving.scatter_weights(self.share, self._mail, names)
 
     def flush(self) -> None:
+        """The weights are about to be read, into other memory than the gradients have left."""
         self.runner.flush()
+        return_freed_memory()
 
     def answer(self, request: list[Any]) -> None:
         self._mail.post(LEAD, "answer", holders.answer(self.share, request))
 
     def gather_weights(self) -> None:
-        self.runner.flush()
-        return_freed_memory()
+        self.flush()
         moving.gather_weights(self.share, self._mail)
 
     def gather_attributes(self, *wanted: Any) -> None:
