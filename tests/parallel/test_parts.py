@@ -240,6 +240,7 @@ def joining(fault, **options):
 @pytest.mark.parametrize(("split", "fault"), [(TWO, True), ("tensor", False)])
 def test_a_group_gets_its_parts_straight_from_another(tmp_path, split, fault):
     more = "--parallel", split, "--max-restarts", 2, "--min-workers", 4
+    more += "--strategy", "sync:balance=false"  # so that the second group has a piece in each batch
     run = launch(tmp_path, joining, 4, *more, fault=fault, deferred=True, problem="partly_frozen")
     assert_plain(run, partly_frozen)
     assert list(run.results) == [0, 2] and len(run.events("joined")) == 1
