@@ -7,53 +7,18 @@ defaults included, have changed. Empty that folder after any other change to a m
 """
 
 import argparse
-import hashlib
-import json
-import os
-from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks import common
-from paceline.codecs import CODECS, as_codec
+from benchmarks.defaults.trials import RATES, Trial, job_of, run, score
+from paceline.codecs import CODECS
 from paceline.launcher import machine
-from paceline.launcher.job import Job
 from paceline.report.records import read_run
-from paceline.report.view import View
-from paceline.sim.cluster.description import Cluster, Machine
-from paceline.sim.trials import run_trials
-from paceline.strategies import STRATEGIES, as_strategy
+from paceline.strategies import STRATEGIES
 
-RATES = {
-    "mnist": {"momentum": 0.025, "adamw": 0.003},
-    "fashion": {"momentum": 0.025, "adamw": 0.003},
-    "cifar10": {"momentum": 0.03, "adamw": 0.003},
-    "text": {"adamw": 0.01},
-}
 POINTS, PERCENT = 2.0, 5.0
 LEFT_OUT = ("sync", "lbfgs")  # the second makes one update an epoch, and has no rate
-
-
-@dataclass(frozen=True)
-class Trial:
-    task: str
-    optimizer: str
-    batch_size: int
-    batches: int
-    seed: int
-    workers: int
-    strategy: str
-    codec: str
-
-    @property
-    def reference(self) -> "Trial":
-        """`sync` computes the same on any number of workers."""
-        return replace(self, workers=1, strategy="sync", codec="none")
-
-    @property
-    def refused(self) -> bool:
-        codec = as_codec(self.codec)
-        return bool(codec and codec._takes_momentum and self.optimizer != "momentum")
 
 
 def trials_of(
@@ -72,38 +37,6 @@ def trials_of(
         Trial(task, optimizer, *shape, seed, workers, strategy, codec or "none")
         for seed in range(1, 1 + options.seeds)
     ]
-
-
-def job_of(trial: Trial, options: argparse.Namespace) -> Job:
-    rate = RATES[trial.task][trial.optimizer] * options.rate_factor
-    script = [trial.task, trial.optimizer, f"{rate:g}", trial.batch_size, trial.batches]
-    arguments = [*map(str, script), options.schedule]
-    every_option = repr((as_strategy(trial.strategy), as_codec(trial.codec)))
-    digest = hashlib.sha256(every_option.encode()).hexdigest()[:8]
-    method = f"{trial.strategy}+{trial.codec},{digest}".replace(":", ",")
-    run = Path(",".join(arguments), method, f"{trial.workers}-workers,seed-{trial.seed}")
-    return Job(
-        program="benchmarks.defaults.train",
-        is_module=True,
-        arguments=arguments,
-        workers=trial.workers,
-        strategy=trial.strategy,
-        compress=trial.codec,
-        seed=trial.seed,
-        out=str(options.out.absolute() / run),
-        cluster=Cluster(tuple(Machine(f"w{n}", 0.1) for n in range(trial.workers))),
-        simulated=True,
-    )
-
-
-def score(trial: Trial, options: argparse.Namespace) -> float | None:
-    """None if the run has failed, as one that diverges does."""
-    log = Path(job_of(trial, options).out or "", "logs", "worker-0.log")
-    for line in log.read_text().splitlines() if log.exists() else ():
-        if line.startswith(common.RESULT):
-            scores = json.loads(line.removeprefix(common.RESULT))
-            return scores["loss" if trial.task == "text" else "accuracy"]
-    return None
 
 
 def gap(trials: list[Trial], options: argparse.Namespace) -> str:
@@ -134,7 +67,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     every = [name for name in [*STRATEGIES, *CODECS] if name not in LEFT_OUT]
     parser.add_argument("methods", nargs="*", default=every, help="STRATEGY, CODEC, or both with +")
-    parser.add_argument("--tasks", nargs="+", choices=RATES, default=["mnist", "cifar10", "text"])
+    parser.add_argument("--tasks", nargs="+", choices=RATES, default=list(RATES))
     for task in ("mnist", "fashion", "cifar10"):
         parser.add_argument(f"--{task}", metavar="PATH", help="default: download it")
     parser.add_argument("--text", metavar="FILE", help="plain or .xz; the task text needs it")
@@ -151,21 +84,6 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def prepare(trials: list[Trial], options: argparse.Namespace) -> None:
-    """Load the data and compile the codecs once, for all the forks."""
-    os.environ.update(common.ONE_THREAD)
-    from benchmarks.defaults import tasks  # loads torch, which must see those variables
-    from benchmarks.policies.data import variable
-    from paceline.codecs.kernels import compile_for
-
-    for task in options.tasks:
-        if path := getattr(options, task):
-            os.environ[variable(task)] = path
-        tasks.load(task)
-    for codec in filter(None, {as_codec(trial.codec) for trial in trials}):
-        compile_for(codec)
-
-
 def main() -> None:
     options = parse_options()
     columns = [(task, optimizer) for task in options.tasks for optimizer in RATES[task]]
@@ -176,9 +94,7 @@ def main() -> None:
     }
     trials = [trial for cells in rows.values() for cell in cells for trial in cell]
     wanted = [each for trial in trials if not trial.refused for each in (trial.reference, trial)]
-    prepare(wanted, options)
-    jobs = [job_of(trial, options) for trial in dict.fromkeys(wanted)]
-    run_trials(options.out.absolute(), jobs, View(), options.jobs)
+    run(wanted, options)
 
     lines = {}
     for (method, workers), cells in rows.items():

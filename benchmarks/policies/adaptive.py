@@ -2,7 +2,7 @@
 
 The search climbs a grid of rates, three apart, on one seed, until both neighbours of the best are
 worse. Smooth switch climbs a grid of periods as well. The winners are then run on other seeds.
-With --own-rate nothing is searched: all have the script's one rate, and their default options.
+With --own-rate nothing is searched: all have the script's one rate, which no strategy scales.
 """
 
 import argparse
@@ -35,6 +35,11 @@ def on_grid(place: int) -> float:
     return float(f"{3 if place % 2 else 1}e{place // 2}")
 
 
+def unscaled(strategy: str) -> str:
+    """With this, every update has the rate that the script gives."""
+    return strategy + ":lr_scale=1" * (strategy in ("async", "smooth-switch"))
+
+
 @dataclass
 class Climb:
     task: str
@@ -48,9 +53,8 @@ class Climb:
         self.best = rate, FIRST_PERIOD
 
     def trial(self, place: Place, seed: int) -> Trial:
-        period = f":lr_scale=1,step={on_grid(place[1]):g}"
-        options = {"async": ":lr_scale=1", "smooth-switch": period}.get(self.strategy, "")
-        strategy, rate = self.strategy + options, on_grid(place[0])
+        period = f",step={on_grid(place[1]):g}" if self.strategy == "smooth-switch" else ""
+        strategy, rate = unscaled(self.strategy) + period, on_grid(place[0])
         return Trial(self.task, strategy, rate, SECONDS[self.task], seed, self.optimizer)
 
     def around(self) -> dict[Place, Trial]:
@@ -99,7 +103,7 @@ def own_rate_rows(
         rate = OWN_RATES[optimizer]
         cells = [
             [Trial(task, strategy, rate, SECONDS[task], seed, optimizer) for seed in seeds]
-            for strategy in STARTS
+            for strategy in map(unscaled, STARTS)
         ]
         runs.run(trial for cell in cells for trial in cell)
         scores = [[runs.score(trial) for trial in cell] for cell in cells]
