@@ -4,6 +4,7 @@ A process's peak is the most that was resident until its sixth piece, less what 
 built the model. No checkpoint is written by then, since that takes a copy of the state.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -28,7 +29,13 @@ _CASES = {
 def peaks(rounds: int) -> None:
     common.table(
         "Peak memory of a worker with a 100 MiB model and AdamW, one of two. Live.",
-        ["", "fresh start, MiB", "resume", "join", "the worker that gives the state"],
+        [
+            "",
+            "fresh start, MiB",
+            "resume",
+            "join",
+            "the other worker, through the loss and the join",
+        ],
         ([title, *_row(case, rounds)] for title, case in _CASES.items()),
     )
 
@@ -77,7 +84,7 @@ def _train(order: dict) -> None:
         (folder / f"{label}-{rank}.peak").write_text(str(_status("VmHWM") - before))
 
     torch.optim.AdamW([torch.zeros(1)])  # its imports are not the model's memory
-    before, pieces = _status("VmRSS"), 0
+    before, turns = _status("VmRSS"), itertools.count(1)  # a plain counter would be resumed
     torch.manual_seed(0)
     model = torch.nn.Sequential(*[torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)])
     optimizer = torch.optim.AdamW(model.parameters())
@@ -94,9 +101,9 @@ def _train(order: dict) -> None:
                     optimizer.zero_grad()
                 else:
                     run.step(loss)
-                if (pieces := pieces + 1) == _PIECES + 2:
+                if (turn := next(turns)) == _PIECES + 2:
                     note("fresh" if fresh else "join" if joins else "resume")
-                if rank == 1 and pieces == _PIECES + 3 and not (fresh or joins):
+                if rank == 1 and turn == _PIECES + 3 and not (fresh or joins):
                     os.kill(os.getpid(), signal.SIGKILL)
             if run.is_main and (folder / "join-1.peak").exists():
                 note("source")
