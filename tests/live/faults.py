@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 from live import cases
@@ -81,6 +82,7 @@ def train(name, faults, how="kill"):
             steps_when_frozen.append(run.steps)
             if run.steps == steps_when_frozen[0] + 2:  # it has been dropped: let it do its worst
                 for file in files:
-                    os.kill(int(file.read_text()), signal.SIGCONT)
+                    with suppress(ProcessLookupError):  # an earlier piece has woken it
+                        os.kill(int(file.read_text()), signal.SIGCONT)
 
     return cases.train(name, at)

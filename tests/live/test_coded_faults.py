@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +50,8 @@ def faulty(name, planned, how):
             fault.reached(place)
         if how == "freeze" and address() == 0 and (place, run.steps) == ("forward", 5):
             for file in Path().glob("fired-*"):  # it has been dropped: let it do its worst
-                os.kill(int(file.read_text()), signal.SIGCONT)
+                with suppress(ProcessLookupError):  # an earlier piece has woken it
+                    os.kill(int(file.read_text()), signal.SIGCONT)
 
     return train(name, at)
 

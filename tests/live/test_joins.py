@@ -98,7 +98,7 @@ def freezes(by_catchup):
         if address() == 1 and not placement.current.life:
             Path("frozen").write_text(str(os.getpid()))
         die(run, 1, 2, signal.SIGSTOP)
-        if address() == 0 and run.steps == 4:
+        if address() == 0 and run.steps == 4 and once("wake"):  # a survivor has two pieces
             os.kill(int(Path("frozen").read_text()), signal.SIGCONT)
             wait_for(Path("called").exists)
         if address() == 0 and run.steps == 6:  # or it may miss this short epoch

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -82,7 +83,8 @@ def dies_in_the_last_gather(name, codec, gathers, how):
 
     def wake(place, run):
         if how == "freeze" and (address(), place, run.steps) == (0, "forward", 4):
-            os.kill(int(Path("fired-1").read_text()), signal.SIGCONT)
+            with suppress(ProcessLookupError):  # an earlier piece has woken it
+                os.kill(int(Path("fired-1").read_text()), signal.SIGCONT)
 
     if address() == 1:
         Communicator._send = sending

@@ -89,7 +89,8 @@ class PiecewisePass(Pass):
 
     def _most_rows(self, grant: Grant) -> int | None:
         worker, memory, bounds = self._worker, self._worker.memory, [self._worker.most_rows]
-        may_cut = memory.guarded and worker.cutting.check.repeatable
+        exact = worker.cutting.check.repeatable and not worker.cutting.has_batch_norm
+        may_cut = memory.guarded and exact
         if grant.caution and grant.span and may_cut and worker.takes_pieces and self._has_pieces():
             main = worker.session.is_main
             bounds += memory.after_loss(grant.caution, grant.span.batch, grant.steps, main)
