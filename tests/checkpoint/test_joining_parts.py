@@ -17,7 +17,7 @@ def test_uneven_shards_and_their_state_are_joined_along_their_dimension(tmp_path
     for position, (own, own_moment) in enumerate(shards):
         model = {"weight": own} | ({"bias": bias} if position else {})
         state = {"weight": {"step": step, "moment": own_moment}}
-        part = parts.Part(model=model, state=state, cuts={"weight": dim})
+        part = parts.CheckpointPart(model=model, state=state, cuts={"weight": dim})
         opened = sections.stream(part, f"part-{position}", lambda n: (tmp_path / n).open("wb"))
         for file in opened.values():
             file.close()

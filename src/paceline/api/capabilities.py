@@ -27,7 +27,7 @@ _SERVERS: tuple[Setting, ...] = ("one server", "several servers")
 
 
 @dataclass(frozen=True)
-class Limit:
+class Restriction:
     applies: Callable[[TrainContext], bool]
     settings: tuple[Setting, ...]
     text: str
@@ -52,7 +52,7 @@ def _sets(context: TrainContext, option: str) -> bool:
 
 
 LIMITS = (
-    Limit(
+    Restriction(
         lambda context: (
             (
                 _uses(context, SparseAdam)
@@ -63,39 +63,39 @@ LIMITS = (
         ("allreduce",),
         "allreduce cannot carry sparse gradients. Use sync:via=server.",
     ),
-    Limit(
+    Restriction(
         lambda context: any(layer.max_norm is not None for layer in _embeddings(context.replica)),
         ("allreduce", "shared", "gossip", *_SERVERS),
         "an embedding with max_norm= rewrites its weights in forward, on one worker only. "
         "Normalise them in optimizer.register_step_post_hook instead.",
     ),
-    Limit(
+    Restriction(
         lambda context: context.strategy._own_optimizer and not context.optimizers.stock,
         ("allreduce", "shared", "gossip", *_SERVERS),
         "under this strategy each worker steps an optimizer of its own, which must be known to "
         "step in place and keep all its state by parameter: one of torch's own but LBFGS, or LARS, "
         "without hooks. Use downpour, whose servers step any optimizer.",
     ),
-    Limit(
+    Restriction(
         lambda context: _uses(context, LBFGS),
         ("several servers",),
         "LBFGS takes inner products over all parameters, which one server must hold. Use "
         "--servers 1.",
     ),
-    Limit(
+    Restriction(
         lambda context: not context.optimizers.stock,
         ("several servers",),
         "each server steps the optimizer with the gradients of its own tensors alone. If this "
         "optimizer or its hooks combine several tensors, as in a global norm, use --servers 1.",
         refused=False,
     ),
-    Limit(
+    Restriction(
         lambda context: any(device.type != "cpu" for device in context.replica.devices),
         ("shared",),
         "this strategy shares the CPU's memory, and the model is on another device. Use async, or "
         "easgd:mode=async.",
     ),
-    Limit(
+    Restriction(
         lambda context: (
             isinstance(context.strategy, EASGD)
             and context.strategy.momentum > 0
@@ -104,13 +104,13 @@ LIMITS = (
         ("shared", *_SERVERS),
         "easgd:momentum= would multiply the optimizer's own momentum. Use one of the two.",
     ),
-    Limit(
+    Restriction(
         lambda context: not context.optimizers.stock,
         ("shared",),
         "hogwild needs an optimizer that is known to step in place: one of torch's own, without "
         "hooks. Use async.",
     ),
-    Limit(
+    Restriction(
         lambda context: (
             _lbfgs(context) and (_sets(context, "weight_decay") or _sets(context, "maximize"))
         ),
@@ -118,24 +118,24 @@ LIMITS = (
         "the strategy lbfgs minimises the loss that run.step is given, and would ignore the "
         "optimizer's weight_decay and maximize. Set weight_decay=0, and put both in the loss.",
     ),
-    Limit(
+    Restriction(
         lambda context: _lbfgs(context) and context.clip_norm is not None,
         _SERVERS,
         "the strategy lbfgs needs true gradients, and limits its steps itself. Remove clip_norm=.",
     ),
-    Limit(
+    Restriction(
         lambda context: _lbfgs(context) and any(p.is_complex() for p in context.replica.parameters),
         _SERVERS,
         "the strategy lbfgs needs real parameters. Store complex ones with torch.view_as_real.",
     ),
-    Limit(
+    Restriction(
         _lbfgs,
         _SERVERS,
         "lbfgs makes one update an epoch. The optimizer only names the parameters: its rate, its "
         "schedule and its hooks have no effect.",
         refused=False,
     ),
-    Limit(
+    Restriction(
         lambda context: (
             context.strategy._looks_ahead
             and not context.strategy._probes

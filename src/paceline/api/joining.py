@@ -60,7 +60,7 @@ from paceline.version import __version__
 from paceline.worker import placement
 from paceline.worker.connecting import connect
 from paceline.worker.evaluation import Evaluate, Evaluator
-from paceline.worker.memory import Memory
+from paceline.worker.memory import RowLimit
 from paceline.worker.pacing import Pacer
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement, Simulation
@@ -339,7 +339,7 @@ def _launched(
     guards.note_settings()
     worker = Worker(context, session, exchange, guards, scaler)
     if not split:
-        worker.memory = Memory(
+        worker.memory = RowLimit(
             welcome.limit, welcome.in_pieces, guarded=True, pinned=bool(hello.pinned)
         )
     late = welcome if welcome.late else None

@@ -23,12 +23,12 @@ from paceline.launcher.processes import Process, Processes
 from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.net.addresses import Endpoint
 from paceline.net.head_server_messages import (
+    CopyCheckpoint,
     Ended,
     Kill,
     Leaving,
     Printed,
     Said,
-    Sealed,
     Shutdown,
     Start,
 )
@@ -177,7 +177,7 @@ class _Agent:
             for process, number in self._numbers.items():
                 if number == message.number:
                     self._signals.append((process, message.signal))
-        elif isinstance(message, Sealed) and self._copy:
+        elif isinstance(message, CopyCheckpoint) and self._copy:
             self._copy.want(self._head.store(), message)
         else:
             reject(message)

@@ -11,7 +11,7 @@ from pathlib import Path
 from paceline.cache import cache_folder
 from paceline.errors import PacelineError, UsageError
 from paceline.net.addresses import Endpoint
-from paceline.net.head_server_messages import Sealed
+from paceline.net.head_server_messages import CopyCheckpoint
 from paceline.net.loop import in_thread
 from paceline.recovery.checkpoint import files
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
@@ -38,7 +38,7 @@ class CheckpointCopy:
         self._name = f"{head[0]}-{head[1]}".replace(":", "_")
         self._tell = tell
         self._stack = ExitStack()
-        self._next: tuple[RemoteStore, Sealed] | None = None
+        self._next: tuple[RemoteStore, CopyCheckpoint] | None = None
         self._copying: Future[None] | None = None
         self._steps: int | None = None  # of the checkpoint that it holds
         self._rest_until = 0.0
@@ -46,7 +46,7 @@ class CheckpointCopy:
         if out:
             self._take(out)
 
-    def want(self, store: RemoteStore, sealed: Sealed) -> None:
+    def want(self, store: RemoteStore, sealed: CopyCheckpoint) -> None:
         self._next = store, sealed
 
     def tend(self) -> None:
@@ -88,7 +88,7 @@ class CheckpointCopy:
                 )
             self._folder, self._stack = folder, stack.pop_all()
 
-    def _copy(self, store: RemoteStore, sealed: Sealed) -> None:
+    def _copy(self, store: RemoteStore, sealed: CopyCheckpoint) -> None:
         start = time.monotonic()
         if not self._folder:
             self._take(cache_folder("checkpoints") / self._name)

@@ -29,6 +29,7 @@ from paceline.net.addresses import Endpoint, endpoint_of, format_endpoint, liste
 from paceline.net.connection import Connection, keep_from_forks
 from paceline.net.head_server_messages import (
     CallBack,
+    CopyCheckpoint,
     Ended,
     Enrolled,
     FileRequest,
@@ -37,7 +38,6 @@ from paceline.net.head_server_messages import (
     Register,
     Said,
     Script,
-    Sealed,
     Shutdown,
     StatusReply,
 )
@@ -172,7 +172,7 @@ class HeadServer:
                 with suppress(PacelineError):  # a resume will say that it is damaged
                     found = open_checkpoint(checkpoint)
                     size = sum(file.size for file in found.files.values())
-                    self.send(machine, Sealed(checkpoint.name, found.steps, size, settings))
+                    self.send(machine, CopyCheckpoint(checkpoint.name, found.steps, size, settings))
 
     def show(self, status: Status) -> None:
         """For `paceline status`."""

@@ -1,6 +1,6 @@
 """What is said at a head server. The first message of a connection shows what it is for.
 
-an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, Sealed, Leaving,
+an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, CopyCheckpoint, Leaving,
            Heartbeat)*, Shutdown
 files:     (Deposit or Withdraw, FileChunk)*
 a folder:  Listing, FileChunk, (Deliver, FileChunk)*
@@ -75,7 +75,7 @@ class CallBack(Message):
     listener: str  # its name
 
 
-class Sealed(Message):
+class CopyCheckpoint(Message):
     """The agent is to copy this checkpoint."""
 
     name: str

@@ -18,7 +18,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @dataclass
-class Memory:
+class RowLimit:
     limit: int | None = None  # rows, from the coordinator
     in_pieces: bool = False  # as in `Welcome`
     may_have_run_step: bool = False  # as far as the code of its loop shows

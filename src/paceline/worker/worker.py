@@ -17,7 +17,7 @@ from paceline.worker.cutting.turns import Cutting
 from paceline.worker.evaluation import Evaluator
 from paceline.worker.halves import local_steps_for
 from paceline.worker.local_steps import LocalSteps
-from paceline.worker.memory import Memory
+from paceline.worker.memory import RowLimit
 from paceline.worker.metrics import Metrics
 from paceline.worker.readouts import TokenCounter
 from paceline.worker.session import Session
@@ -38,7 +38,7 @@ class Worker:
     guards: Guards
     scaler: Any
     micro_batch: int | None = None
-    memory: Memory = field(default_factory=Memory)
+    memory: RowLimit = field(default_factory=RowLimit)
     evaluator: Evaluator | None = None
     pace: Callable[[Contribution], None] | None = None  # sets the time that a lease took
     on_lease: Callable[[], None] | None = None

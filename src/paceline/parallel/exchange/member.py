@@ -24,7 +24,7 @@ from paceline.parallel.exchange.modes import Modes, News
 from paceline.parallel.exchange.share import ParameterShare, State
 from paceline.parallel.exchange.sums import GradientSums, collect
 from paceline.parallel.exchange.ties import Ties
-from paceline.recovery.checkpoint.parts import Part
+from paceline.recovery.checkpoint.parts import CheckpointPart
 from paceline.state import randomness
 from paceline.state.devices import headroom
 from paceline.state.gradients import all_finite
@@ -39,7 +39,7 @@ class GroupMember:
 
     share: ParameterShare  # once an arrangement has been adopted
     write_part: Callable[
-        [str, Part], None
+        [str, CheckpointPart], None
     ]  # if the run has checkpoints. The lead hears the outcome
 
     def __init__(self, context: TrainContext, station: Station, runner: Runner, lane: Lane) -> None:
@@ -190,7 +190,7 @@ class GroupMember:
         share, left_out = self.share, set(omitted)
         names = list(filter(share.speaks_for, share.tensors))
         states = {name: share.state_of(name) for name in names if name in share.indices}
-        part = Part(
+        part = CheckpointPart(
             model={name: share.tensors[name] for name in names if name not in left_out},
             state={name: state for name, state in states.items() if state and with_state},
             cuts={name: dim for name in names if (dim := share.holdings[name].dim) is not None},

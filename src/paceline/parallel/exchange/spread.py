@@ -15,7 +15,7 @@ from paceline.coordinator.pauses import Saved
 from paceline.parallel.exchange.holders import GroupHolders
 from paceline.parallel.exchange.lead import Lead
 from paceline.parallel.exchange.share import State
-from paceline.recovery.checkpoint.parts import Outline, Part
+from paceline.recovery.checkpoint.parts import CheckpointPart, Outline
 from paceline.state import tree
 from paceline.state.optimizers import keyed
 from paceline.state.stored import Spool, loaded
@@ -116,15 +116,15 @@ class SpreadState:
         else:
             model = {name: p for name, p in self.parameters.items() if name not in omitted}
             states = (with_state and self._in_files) or {}
-            self._lead.member.write_part(token, Part(model=model, state=states, cuts={}))
+            self._lead.member.write_part(token, CheckpointPart(model=model, state=states, cuts={}))
         return lambda: [Saved(token, *mail.take(each, ("saved", token))) for each in writers]
 
-    def parts(self, weights: Collection[str]) -> Iterator[Part]:
+    def parts(self, weights: Collection[str]) -> Iterator[CheckpointPart]:
         """One for each parameter, which is fetched when it is asked for."""
         if self.holders:
             self._settle()
         for name, parameter in self.parameters.items():
-            part = Part(model={}, state={}, cuts={})
+            part = CheckpointPart(model={}, state={}, cuts={})
             if name in weights:
                 part["model"][name] = self.holders.fetch(name) if self.holders else parameter
             if self.lent and name in self._stepped and (state := self._state_of(name)):

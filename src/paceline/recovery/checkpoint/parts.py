@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline.state.stored import Stored
 
 
-class Part(TypedDict):
+class CheckpointPart(TypedDict):
     """Each is by the names of parameters. Checkpoints store it, so keys can only be added."""
 
     model: dict[str, Any]
@@ -34,7 +34,7 @@ def section_of_part(position: int) -> str:
 
 
 def join(
-    run: dict[str, Any], buffers: dict[str, Any], parts: Sequence[Part]
+    run: dict[str, Any], buffers: dict[str, Any], parts: Sequence[CheckpointPart]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The sections "run" and "model" with the parts' tensors, which are `Stored`."""
     cuts = {name: dim for part in parts for name, dim in part["cuts"].items()}
