@@ -128,6 +128,22 @@ def zeroed():
     return model
 
 
+def as_in_dcgan(module):
+    nn.init.normal_(module.weight.data, 0.0, 0.02)
+
+
+def truncated():
+    nn.init.trunc_normal_((model := nn.Linear(2, 2)).weight, std=0.02)
+    return model
+
+
+class Replaced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(2, 2)
+        self.head.weight = nn.Parameter(torch.eye(2))
+
+
 def with_tensor(register):
     model = nn.Linear(2, 2)
     (model.register_buffer if register else model.__setattr__)("mask", torch.ones(2))
@@ -141,6 +157,9 @@ def with_tensor(register):
         (Half, "only a part of it"),
         (Constructed, r"Constructed.__init__, which has no effect"),
         (zeroed, "wrote to weight, which has no effect"),
+        (lambda: nn.Linear(2, 2).apply(as_in_dcgan), r"at line \d+ of .*test_origin.py"),
+        (truncated, r"at line \d+ of .*test_origin.py"),
+        (Replaced, r"at line \d+ of .*test_origin.py"),
         (lambda: with_tensor(True), "mask is on the meta device, and nothing"),
         (lambda: with_tensor(False), "neither a parameter nor a buffer"),
     ],
@@ -148,6 +167,13 @@ def with_tensor(register):
 def test_values_that_would_be_lost_or_garbage_are_refused(build, message):
     with pytest.raises(UsageError, match=message):
         joined(build)
+
+
+def test_a_write_through_data_after_join_is_no_lost_initialisation():
+    model = on_meta(lambda: nn.Linear(2, 2))
+    with paceline.join(model, torch.optim.SGD(model.parameters())):
+        model.weight.data.fill_(3.0)
+    assert model.weight.tolist() == [[3.0, 3.0]] * 2
 
 
 def sharded(folder, tensors):

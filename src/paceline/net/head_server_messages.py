@@ -1,7 +1,7 @@
 """What is said at a head server. The first message of a connection shows what it is for.
 
-an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, CopyCheckpoint, Leaving,
-           Heartbeat)*, Shutdown
+an agent:  Register, Enrolled, (Start, Kill, Said, Printed, Ended, CallBack, CopyCheckpoint,
+           Leaving, Heartbeat)*, Shutdown
 files:     (Deposit or Withdraw, FileChunk)*
 a folder:  Listing, FileChunk, (Deliver, FileChunk)*
 a viewer:  Inquiry, StatusReply

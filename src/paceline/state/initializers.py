@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from paceline.errors import UsageError, headline
 from paceline.state import pretrained, randomness
 from paceline.state.absent import placeholder
+from paceline.state.lost_writes import untraced_write
 from paceline.state.reserve import written_tensors
 from paceline.torch_internals import TorchDispatchMode
 
@@ -62,6 +64,11 @@ class Initializers:
                 raise self._unmade(name, "nothing")
             if tensor._version > writes[name]:  # it counts writes on the meta device too
                 raise _lost(f"wrote to {name}")
+        adapters = {id(p) for each in pretrained.adapter_modules(model) for p in each.parameters()}
+        if any(isinstance(t, nn.Parameter) and id(t) not in adapters for t in wanted.values()):
+            constructors = {each for module in model.modules() for each in _constructors(module)}
+            if place := untraced_write(constructors):
+                raise _lost(f"initialises weights at {place}")
 
     def make(self, name: str, seed: int) -> Tensor:
         """On the CPU, so that its values are the same on every machine."""
@@ -217,11 +224,16 @@ def _bottom_up(module: nn.Module, theirs: bool) -> Iterator[nn.Module]:
 
 
 def _writes_in_init(module: nn.Module) -> bool:
-    """Whether its constructor seems to initialise tensors, which no method of it would repeat."""
+    """Whether its constructor seems to initialise tensors."""
+    return any(_WRITES.intersection(each.__code__.co_names) for each in _constructors(module))
+
+
+def _constructors(module: nn.Module) -> list[FunctionType]:
+    """The script's own, unless it also has a method that would repeat what they write."""
     kinds = [kind for kind in type(module).__mro__ if not kind.__module__.startswith(_LIBRARIES)]
-    codes = [getattr(vars(kind).get("__init__"), "__code__", None) for kind in kinds]
-    names = {name for code in codes if code for name in code.co_names}
-    return bool(names & _WRITES) and not any(m in vars(kind) for kind in kinds for m in _METHODS)
+    if any(name in vars(kind) for kind in kinds for name in _METHODS):
+        return []
+    return [each for kind in kinds if type(each := vars(kind).get("__init__")) is FunctionType]
 
 
 def _lost(what: str) -> UsageError:

@@ -3,18 +3,18 @@ rest. If the code does not show that, the first batch does. It also tells whethe
 call `run.gather`, for which every worker has to run the body."""
 
 import dis
-import inspect
 import linecache
 import re
 import sys
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, NoneType
-from typing import Any
 
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+
+from paceline.state.frames import variables_of
 
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 
@@ -25,7 +25,7 @@ def steps_in_loop(frame: FrameType, run: object) -> tuple[bool, bool]:
     `frame` is calling `run.batches`. A function that its loop calls counts as a part of that, if
     it has the same names for the run and the optimizer.
     """
-    variables = _variables(frame)
+    variables = variables_of(frame)
     loaded, stepped = _names(frame.f_code, frame.f_lasti)
     for called in map(variables.get, loaded):
         if type(called) is FunctionType:
@@ -38,7 +38,7 @@ def steps_in_loop(frame: FrameType, run: object) -> tuple[bool, bool]:
 
 def mentions_gather(frame: FrameType, run: object, model: nn.Module) -> bool:
     """In the file of the loop, of a function or an object that it names, or of a layer."""
-    variables = _variables(frame)
+    variables = variables_of(frame)
     named = map(variables.get, _names(frame.f_code, frame.f_lasti)[0])
     sources = {e if type(e) is FunctionType else type(e) for e in [*named, *model.modules()]}
     modules = {str(each.__module__) for each in sources}
@@ -54,14 +54,6 @@ def mentions_gather(frame: FrameType, run: object, model: nn.Module) -> bool:
 @lru_cache(maxsize=256)
 def _mentions(file: str, names: str) -> bool:
     return bool(re.search(rf"(\b|_)({names})\.gather\b", "".join(linecache.getlines(file))))
-
-
-def _variables(frame: FrameType) -> dict[str, Any]:
-    own = frame.f_locals
-    variables = frame.f_globals | dict(own)
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(own) is dict:
-        own.clear()  # before Python 3.13 the frame keeps this copy, and so all that is in it
-    return variables
 
 
 @lru_cache(maxsize=64)
