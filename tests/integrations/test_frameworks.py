@@ -102,6 +102,11 @@ def test_three_workers_of_which_one_is_slow(tmp_path, case):
     assert len([count for count in samples_by_worker(tmp_path).values() if count]) == 3
 
 
+def test_class_weights_that_are_as_many_as_a_workers_rows(tmp_path):
+    result = launch(tmp_path, "classifier", 2, flags={"strategy": "sync:balance=false"})
+    assert_same(approximate(result), approximate(alone("classifier")))
+
+
 @every_script
 def test_a_resume_in_the_middle_of_an_epoch_on_other_workers(tmp_path, case):
     name, options = SCRIPTS[case]

@@ -270,7 +270,9 @@ class CutCheck:
             exits.close()
 
     def _all_dimensions(self, tape: Tape, squares: int = 0) -> list[int | None]:
-        dimensions = self._dimensions + [0] * (len(tape.inputs) - len(self._dimensions))
+        # A tensor that the body has made may have one entry for each class, and as many as rows.
+        made, by_class = tape.inputs[len(self._dimensions) :], origins.class_weights(tape)
+        dimensions = self._dimensions + [None if v.storage in by_class else 0 for v, _ in made]
         return [
             squares if place == 0 and view.shape[1:2] == (tape.rows,) else place
             for place, (view, _) in zip(dimensions, tape.inputs, strict=True)

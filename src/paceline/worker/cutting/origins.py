@@ -35,6 +35,20 @@ def may_be_a_metric(tape: Tape, count: Storage) -> bool:
     return not any(view.storage in counted for each in others for view in each.reads)
 
 
+def class_weights(tape: Tape) -> set[Storage]:
+    """Those of its cross-entropies, and the tensors of which they are copies."""
+    losses = (
+        each
+        for each in tape.operations
+        if each.name.startswith("nll_loss") and "forward" in each.name
+    )
+    found = [each.args[2].storage for each in losses if each.args[2] is not None]
+    for storage in found:
+        copies = (each for each in storage.writers if each.name in _COPIES)
+        found += {view.storage for each in copies for view in each.reads}.difference(found)
+    return set(found)
+
+
 def _only_counts(operation: Operation) -> bool:
     return operation.name in (*_COPIES, "sum", "count_nonzero", "mean")
 
