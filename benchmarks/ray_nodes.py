@@ -15,7 +15,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -91,7 +92,11 @@ def cluster(cpus: int) -> Iterator[Cluster]:
             cwd=home,
             env=environment,
         ) as keeper:
-            yield Cluster(keeper, environment, cpus)
+            try:
+                yield Cluster(keeper, environment, cpus)
+            finally:  # a fork of this process may hold the pipe open, so an empty line ends it
+                with suppress(BrokenPipeError):
+                    print(file=keeper.stdin, flush=True)
 
 
 def _keep() -> None:
@@ -103,7 +108,7 @@ def _keep() -> None:
     from ray.cluster_utils import Cluster
 
     made, nodes = Cluster(shutdown_at_exit=False), {}
-    for name, node in map(json.loads, sys.stdin):
+    for name, node in map(json.loads, takewhile(str.strip, sys.stdin)):
         if node:
             nodes[name] = made.add_node(**node, no_monitor=True, include_log_monitor=False)
         else:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from engines import script
+from live import warm
 from safetensors.torch import load_file
 
 HERE = Path(__file__).parent
@@ -118,6 +119,7 @@ def template():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(command, env=clean_environment(), **pipes) as process:
         yield process
+        warm.end_template(process)
 
 
 @pytest.fixture

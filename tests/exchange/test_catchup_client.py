@@ -14,6 +14,7 @@ from paceline.net.secret import new_secret
 from paceline.recovery.catchup import replay as replays
 from paceline.recovery.catchup.client import CatchupClient
 from paceline.recovery.catchup.source import SLICE, CatchupSource
+from paceline.state.stored import read_into
 
 STATE = [b"", os.urandom(2 * SLICE), os.urandom(2 * SLICE + 1), b"last"]
 
@@ -24,7 +25,9 @@ def catch_up(monkeypatch, timeout, life=0, load=lambda group: None):
     secret, loaded = new_secret(), []
 
     def load_and_stop(state):
-        loaded.append(state)
+        loaded.append([bytearray(len(each)) for each in state])
+        for each, room in zip(state, loaded[-1], strict=True):
+            read_into([each], memoryview(room))
         load(group)
         raise ValueError("enough")
 

@@ -119,7 +119,8 @@ def test_what_the_successor_prints_before_it_takes_over_is_shown(capsys, tmp_pat
             print(f"rank {run.rank} has the epoch's last batch", flush=True)
 
     paceline.launch(lambda: train(each_piece=die), workers=2, max_restarts=0)
-    assert capsys.readouterr().out == "rank 1 has the epoch's last batch\nrank 1 is done\n"
+    *pieces, last = capsys.readouterr().out.splitlines()  # a survivor cuts its larger share
+    assert (set(pieces), last) == ({"rank 1 has the epoch's last batch"}, "rank 1 is done")
 
 
 def test_two_at_once_off_the_main_thread():

@@ -47,7 +47,7 @@ def replay(updates, summed):
                 p.grad = gradient if p.grad is None else p.grad + gradient
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         (group,) = optimizer.param_groups
-        group["lr"] = (rate := group["lr"]) * update["lr_scale"][0]
+        group["lr"] = (rate := group["lr"]) * update.get("lr_scale", [1])[0]
         optimizer.step()
         optimizer.zero_grad()
         group["lr"] = rate * 0.97 ** len(contributions)

@@ -32,7 +32,9 @@ _PRELOADED = (
 def _environment():
     tests = Path(__file__).parent.parent
     paths = filter(None, [str(tests), str(tests.parent), os.environ.get("PYTHONPATH")])
-    return os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    # A warm process ends by `os._exit`, which flushes nothing.
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    return os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 @functools.cache
@@ -44,8 +46,14 @@ def _template():
         bufsize=0,
         env=_environment(),
     )
-    atexit.register(process.communicate)
+    atexit.register(end_template, process)
     return process
+
+
+def end_template(process):
+    """Its input may never end, since a fork of the tests, such as a loader's, has that pipe too."""
+    process.kill()
+    process.wait()
 
 
 def run(arguments, folder, environment, cold):

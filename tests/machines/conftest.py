@@ -158,6 +158,7 @@ def template():
         command, stdin=subprocess.PIPE, bufsize=0, env=warm._environment()
     ) as process:
         yield process
+        warm.end_template(process)
 
 
 @pytest.fixture
