@@ -9,7 +9,10 @@ from machines.conftest import until
 
 
 def newest(folder):
-    return max(folder.glob("**/checkpoints/*-step-*"), default=None)
+    """It does not look inside them, since an old one may be removed meanwhile."""
+    places = ("copy", "paceline/checkpoints/*")
+    found = (path for each in places for path in folder.glob(f"{each}/checkpoints/[0-9]*-step-*"))
+    return max(found, default=None)
 
 
 @pytest.mark.parametrize("flags", ["", "--out copy"])

@@ -61,7 +61,7 @@ def partly_frozen():
     return this
 
 
-def train(problem="mlp", after=None, deferred=False, keeps=False, within=None):
+def train(problem="mlp", after=None, deferred=False, keeps=False, within=None, own_steps=False):
     """A `deferred` model is on the meta device, and reads the ordinary one's weights."""
     this, weights = splitting.built(f"parallel.test_parts:{problem}"), None
     if deferred:
@@ -80,7 +80,10 @@ def train(problem="mlp", after=None, deferred=False, keeps=False, within=None):
                     cut_power(run, after)
                 if within:
                     globals()[within](run)
-                run.step(run.backward(x, y, loss_fn=F.cross_entropy))
+                if own_steps:
+                    this.optimizer.zero_grad()
+                loss = run.backward(x, y, loss_fn=F.cross_entropy)
+                this.optimizer.step() if own_steps else run.step(loss)
     return this.outcome({})
 
 
@@ -101,6 +104,7 @@ def flags(split):
     ("before", "later", "options"),
     [
         ("tensor", THREE, {"deferred": True}),
+        (THREE, TWO, {"deferred": True, "own_steps": True}),
         (THREE, "tensor", {"problem": "partly_frozen"}),
         ("tensor", "none", {}),
         ("none", TWO, {"deferred": True, "problem": "partly_frozen"}),
@@ -115,7 +119,7 @@ def test_parts_resume_on_any_split(tmp_path, before, later, options):
     if before != "none" and not options.get("problem"):
         (checkpoint,) = (tmp_path / "run/checkpoints").glob("0*")
         parts = [load_file(path) for path in sorted(checkpoint.glob("part-*.safetensors"))]
-        assert len(parts) == 2 and not load_file(checkpoint / "model.safetensors")
+        assert len(parts) == flags(before)[0] and not load_file(checkpoint / "model.safetensors")
         for name, parameter in problem().model.named_parameters():
             for key in f"model/{name}", f"state/{name}/exp_avg":
                 assert sum(part[key].numel() for part in parts if key in part) == parameter.numel()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.amp import GradScaler
 
+from paceline.state.absent import is_absent
 from paceline.state.replica import Replica
 from paceline.worker.variables.saving import Variables
 from paceline.worker.variables.undoing import Assignments
@@ -82,5 +83,7 @@ class ScriptState:
         self._owed = list(state["scalers"][len(self._scalers) :])
         self._fresh, self._adds_to_used = state["fresh"], state["adds_to_used"]
         for index, parameter in enumerate(self._replica.parameters):
-            saved = state["gradients"].get(index)
-            parameter.grad = None if saved is None else parameter.data.clone().copy_(saved)
+            if (saved := state["gradients"].get(index)) is not None:
+                parameter.grad = parameter.data.clone().copy_(saved)
+            elif not is_absent(parameter):
+                parameter.grad = None
