@@ -71,7 +71,7 @@ def train(problem="mlp", after=None, deferred=False, keeps=False, within=None, o
             torch.utils.swap_tensors(each, meta)
     options = {"clip_norm": this.clip_norm, "weights": weights}
     options["keep"] = {"layer": this.model[0], "other": this.model[6]} if keeps else {}
-    with paceline.join(this.model, this.optimizer, **options) as run:
+    with paceline.join(this.model, optimizer := this.optimizer, **options) as run:
         for _ in run.epochs(this.epochs):
             if Path("resumed").exists() and problem == "partly_frozen":  # which is then undone
                 this.model[0].weight.data.mul_(0.5)
@@ -81,9 +81,9 @@ def train(problem="mlp", after=None, deferred=False, keeps=False, within=None, o
                 if within:
                     globals()[within](run)
                 if own_steps:
-                    this.optimizer.zero_grad()
+                    optimizer.zero_grad()
                 loss = run.backward(x, y, loss_fn=F.cross_entropy)
-                this.optimizer.step() if own_steps else run.step(loss)
+                optimizer.step() if own_steps else run.step(loss)
     return this.outcome({})
 
 
