@@ -68,6 +68,7 @@ class Strom(Codec):
 
     name = "strom"
     use = "you want the fewest bytes for each entry that is sent"
+    _advisable = False
     _remembers = True
 
     relative: float = 3.0

@@ -31,6 +31,7 @@ class StreamingDiLoCo(Background):
 
     name = "streaming-diloco"
     use = "the link is far, and needs several batches to carry the model once"
+    _advisable = False
 
     steps: int = 8
     delay: int = 2
