@@ -52,8 +52,8 @@ def _template():
 
 def end_template(process):
     """Its input may never end, since a fork of the tests, such as a loader's, has that pipe too."""
-    process.kill()
-    process.wait()
+    with process:
+        process.kill()
 
 
 def run(arguments, folder, environment, cold):

@@ -5,7 +5,6 @@ It holds no tensors. Its driver calls `receive` and `tick`, then empties the out
 
 from collections.abc import Callable
 from functools import partial
-from itertools import compress
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.admission import Admission
@@ -376,8 +375,9 @@ class Coordinator:
             "is the last": len(self.team.live) == 1,
             "had a batch with a lost worker's rows": raised.batch in enlarged,  # it may never fit
         }
-        for why in compress(obstacles, obstacles.values()):
-            raise MemoryShort(f"worker {worker} {why}, and {reason}")
+        for why, applies in obstacles.items():
+            if applies:
+                raise MemoryShort(f"worker {worker} {why}, and {reason}")
         self._lose(worker, reason)
 
     def _lose(self, address: int, reason: str) -> None:

@@ -9,8 +9,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from torch.utils._pytree import tree_leaves
-
 from paceline.api.checks.data_check import DataCheck
 from paceline.comm.allreduce.worker import AllreduceExchange
 from paceline.comm.coded.worker import CodedExchange
@@ -41,6 +39,7 @@ from paceline.state.absent import is_absent
 from paceline.state.frozen import without
 from paceline.state.reserve import Reserve
 from paceline.state.stored import loaded
+from paceline.torch_internals import tree_leaves
 from paceline.worker.data.order import Order, Shufflers, generators_of
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
