@@ -47,10 +47,10 @@ class Stopwatch:
 
 
 def _time_the_checks() -> Stopwatch:
-    from paceline.api.checks import data_check, drift, guards, watchdog
-    from paceline.recovery.resume import recovery
     from paceline.state import randomness
     from paceline.worker import parts, reports
+    from paceline.worker.checks import data_check, drift, guards, watchdog
+    from paceline.worker.resume import recovery
 
     watch = Stopwatch()
     watch.add(data_check.DataCheck, "agree", "verify")

@@ -24,10 +24,10 @@ from msgspec.structs import replace
 
 from benchmarks import common, far_hosts, latency, network
 from benchmarks.latency import BATCH, LOCAL_STEPS, WIDTHS, WORK, Cell
+from paceline.cluster.description import Cluster, Machine, NetworkLink
+from paceline.cluster.topology import Topology
 from paceline.launcher.job import Job
 from paceline.report.records import read_run
-from paceline.sim.cluster.description import Cluster, Machine, NetworkLink
-from paceline.sim.cluster.topology import Topology
 from paceline.sim.planner.choosing import measure
 from paceline.sim.planner.forecast import Setting, forecast
 from paceline.sim.planner.observed import Observed

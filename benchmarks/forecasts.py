@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from benchmarks import common, planner
-from paceline.sim.cluster.description import Cluster, Machine, NetworkLink
+from paceline.cluster.description import Cluster, Machine, NetworkLink
 from paceline.sim.planner.choosing import measure
 from paceline.sim.planner.forecast import Setting, forecast
 

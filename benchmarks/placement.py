@@ -9,13 +9,13 @@ from itertools import product
 from random import Random
 from statistics import geometric_mean
 
+from paceline.cluster.description import NetworkLink
 from paceline.parallel.placement.choose import choose
 from paceline.parallel.placement.costs import Device, LayerCost, ModelProfile, Regime
 from paceline.parallel.placement.prediction import predict
 from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline
-from paceline.sim.cluster.description import NetworkLink
 
 MB = 10**6
 

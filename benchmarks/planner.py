@@ -20,8 +20,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks import common, network
+from paceline.cluster.description import Cluster, Delay, Machine, NetworkLink, Pace
 from paceline.launcher.job import Job
-from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink, Pace
 from paceline.sim.planner import choosing
 from paceline.sim.planner.forecast import Setting, best_exact, rank
 from paceline.sim.planner.profile import Choice

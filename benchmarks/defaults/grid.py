@@ -17,9 +17,9 @@ from statistics import median
 from benchmarks import common, far_forecasts, latency
 from benchmarks.defaults.trials import Trial, run, score
 from benchmarks.latency import LAYERS, WIDTHS, WORK, Cell
+from paceline.cluster.topology import Topology
+from paceline.comm.virtual.background_network import BackgroundNetwork
 from paceline.coordinator.exchange_time import Traffic, allreduce_time, fragment_time
-from paceline.sim.cluster.topology import Topology
-from paceline.sim.virtual.background_network import BackgroundNetwork
 from paceline.strategies import Auto, as_strategy
 from paceline.strategies.auto import AVERAGING, flags_for
 from paceline.strategies.background import AveragingPlan, Timings, encoded_bytes

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import common
+from paceline.cluster.description import Cluster, Machine
 from paceline.codecs import Quantize, as_codec
 from paceline.launcher.job import Job
 from paceline.report.view import View
-from paceline.sim.cluster.description import Cluster, Machine
 from paceline.sim.trials import run_trials
 from paceline.strategies import as_strategy
 

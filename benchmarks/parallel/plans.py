@@ -6,7 +6,7 @@ import shlex
 
 from benchmarks import common
 from benchmarks.parallel.pipeline import LARGE, MODULE, PIPELINE, SMALL, contest
-from paceline.sim.cluster import units
+from paceline.cluster import units
 
 _CASES = {
     "pipeline, 1.7M parameters": (PIPELINE, SMALL | {"timed": 0}),

@@ -9,12 +9,12 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks import common
+from paceline.cluster.description import Cluster, Delay, Machine
 from paceline.launcher import machine
 from paceline.launcher.job import Job
 from paceline.report import statistics
 from paceline.report.records import read_run
 from paceline.report.view import View
-from paceline.sim.cluster.description import Cluster, Delay, Machine
 from paceline.sim.trials import run_trials
 
 WORKERS, DELAYED = 25, 12

@@ -98,8 +98,8 @@ def _train(folder: str, text: str) -> None:
 
     import paceline
     from benchmarks import workloads
+    from paceline.comm.catchup.client import CatchupClient
     from paceline.coordinator.pauses import JoinRequest
-    from paceline.recovery.catchup.client import CatchupClient
     from paceline.worker import placement
 
     board, workload, order = Board(folder), workloads.build("wide_mlp"), json.loads(text)

@@ -4,9 +4,10 @@ from typing import Any, TypeVar
 
 from paceline.codecs import CODECS
 from paceline.codecs.sparsifier import Selector
+from paceline.coordinator.policy import Policy, Scene, Strategy
 from paceline.errors import UsageError
 from paceline.strategies import STRATEGIES
-from paceline.strategies.base import Policy, Scene, Strategy, next_whole_batch
+from paceline.strategies.base import next_whole_batch
 
 __all__ = ["Policy", "Scene", "Selector", "Strategy", "next_whole_batch", "register"]
 

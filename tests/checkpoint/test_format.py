@@ -13,11 +13,11 @@ from paceline.comm.coded.factors import SufficientFactors
 from paceline.coordinator import training
 from paceline.coordinator.loss_scale import LossScale
 from paceline.recovery.checkpoint.files import section_of
-from paceline.recovery.resume import kept, schedulers
 from paceline.state.optimizers import Optimizers
 from paceline.state.replica import Replica
 from paceline.strategies import BUILT_IN, as_strategy
 from paceline.worker.data.order import Shufflers, dataset_traits
+from paceline.worker.resume import kept, schedulers
 
 POLICIES = {
     "smooth-switch": {"t": 7, "carry": 0.5},

@@ -7,7 +7,7 @@ from random import Random
 import msgspec
 import pytest
 
-from paceline.sim.cluster.description import LONGEST, Cluster, Delay, Machine, NetworkLink
+from paceline.cluster.description import LONGEST, Cluster, Delay, Machine, NetworkLink
 
 DRAWS = 40_000
 
@@ -77,5 +77,5 @@ def test_a_cluster_survives_a_round_trip(codec):
 
 
 def test_reading_a_cluster_does_not_import_torch():
-    code = "import sys, paceline.sim.cluster.file; sys.exit('torch' in sys.modules)"
+    code = "import sys, paceline.cluster.file; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

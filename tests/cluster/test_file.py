@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from paceline.cluster.description import Cluster, Delay, Machine, NetworkLink
+from paceline.cluster.file import read_cluster
+from paceline.cluster.table import GROUP_KEYS
 from paceline.errors import UsageError
-from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
-from paceline.sim.cluster.file import read_cluster
-from paceline.sim.cluster.table import GROUP_KEYS
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)

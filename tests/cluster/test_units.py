@@ -3,8 +3,8 @@ import math
 
 import pytest
 
+from paceline.cluster.units import bytes_per_second, seconds, size
 from paceline.errors import UsageError
-from paceline.sim.cluster.units import bytes_per_second, seconds, size
 
 TIMES = {
     0: [0, "0", "0ms", "-0"],

@@ -21,7 +21,7 @@ def imports_of(path):
 
 def test_the_core_imports_no_socket_clock_thread_or_torch():
     folders = [Path(package.__file__).parent for package in (coordinator, strategies)]
-    paths = [p for folder in folders for p in folder.rglob("*.py") if p.parent.name != "driver"]
+    paths = [p for folder in folders for p in folder.rglob("*.py")]
     modules = {module for path in paths for module in imports_of(path)}
     assert "msgspec" in modules
     assert not {module.split(".")[0] for module in modules} & FORBIDDEN

@@ -13,7 +13,7 @@ from core.tensors import UNIT, Inert, Sample, combine, loss_of, tensors_of
 from paceline.coordinator import messages as m
 from paceline.coordinator import pauses, rounds
 from paceline.coordinator.catchup import Catchup, CatchupRequest
-from paceline.recovery.resume.protocol import PauseProtocol
+from paceline.worker.resume.protocol import PauseProtocol
 from paceline.worker.session import Session
 
 LOCAL_BATCH = 4

@@ -8,12 +8,12 @@ from unittest.mock import Mock
 import pytest
 from exchange.meshes import PROMPTLY, connect, meshes
 
+from paceline.comm.catchup import replay as replays
+from paceline.comm.catchup.client import CatchupClient
+from paceline.comm.catchup.source import SLICE, CatchupSource
 from paceline.coordinator.catchup import Catchup, ServeCatchup
 from paceline.net.link import Link
 from paceline.net.secret import new_secret
-from paceline.recovery.catchup import replay as replays
-from paceline.recovery.catchup.client import CatchupClient
-from paceline.recovery.catchup.source import SLICE, CatchupSource
 from paceline.state.stored import read_into
 
 STATE = [b"", os.urandom(2 * SLICE), os.urandom(2 * SLICE + 1), b"last"]

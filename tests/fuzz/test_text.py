@@ -7,11 +7,11 @@ from random import Random
 import msgspec
 import pytest
 
+from paceline.cluster.description import Cluster
+from paceline.cluster.file import read_cluster
 from paceline.codecs import CODECS, as_codec
 from paceline.coordinator import spec
 from paceline.errors import UsageError
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.cluster.file import read_cluster
 from paceline.strategies import STRATEGIES, as_strategy
 
 from .fuzzing import NUMBERS, bounds, fuzz, mutate_bytes, mutate_text, put

@@ -21,16 +21,16 @@ from live.test_coded import EVEN, Dense, log_of, replay
 from live.test_coordinator import leader
 from torch import nn
 
+from paceline.comm.catchup import source
+from paceline.comm.catchup.client import CatchupClient
+from paceline.comm.catchup.replay import Replay
 from paceline.coordinator.catchup import CatchupRequest
 from paceline.coordinator.messages import Parts
 from paceline.coordinator.pauses import JoinRequest
 from paceline.net.link import Link
-from paceline.recovery.catchup import source
-from paceline.recovery.catchup.client import CatchupClient
-from paceline.recovery.catchup.replay import Replay
-from paceline.recovery.resume.recovery import Recovery
-from paceline.recovery.resume.worker_sections import WorkerSections
 from paceline.worker import placement
+from paceline.worker.resume.recovery import Recovery
+from paceline.worker.resume.worker_sections import WorkerSections
 
 ENROL, COPIED, RELEASE = 3, 6, 10  # an epoch has 8 steps
 

@@ -26,8 +26,8 @@ from torch.utils.data import DataLoader
 import paceline
 from paceline.coordinator import packing
 from paceline.recovery.checkpoint import sections
-from paceline.recovery.resume import writer
 from paceline.state import tree
+from paceline.worker.resume import writer
 
 BATCHES = 5
 

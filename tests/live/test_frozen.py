@@ -16,9 +16,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.recovery.catchup.replay import Replay
-from paceline.recovery.resume.recovery import Recovery
+from paceline.comm.catchup.replay import Replay
 from paceline.worker import placement
+from paceline.worker.resume.recovery import Recovery
 
 EPOCHS = 3
 

@@ -14,10 +14,10 @@ import paceline
 from paceline.coordinator.catchup import CatchupRequest
 from paceline.coordinator.pauses import JoinRequest
 from paceline.net.link import Link
-from paceline.recovery.resume.recovery import Recovery
 from paceline.report.records import read_run
 from paceline.strategies import STRATEGIES
 from paceline.worker import placement
+from paceline.worker.resume.recovery import Recovery
 
 WAITING = ("--max-restarts", 1, "--min-workers", 3)
 

@@ -9,7 +9,7 @@ from live.test_loop import CLOSE, learn, problem
 from sim.simulating import machines, simulate
 
 import paceline
-from paceline.sim.cluster.file import read_cluster
+from paceline.cluster.file import read_cluster
 
 
 def paced(folder, function, cluster, *flags):

@@ -18,8 +18,8 @@ from paceline.coordinator import messages as m
 from paceline.net.connection import Connection
 from paceline.net.hub import Hub
 from paceline.recovery.journal.line import Numbered, unpack
-from paceline.recovery.resume.writer import Writer
 from paceline.worker import placement
+from paceline.worker.resume.writer import Writer
 from paceline.worker.serving import Server
 
 SYNC = "sync:via=server,balance=false"

@@ -13,12 +13,12 @@ from live.test_joins import announce_join_request, changes
 
 import paceline
 from benchmarks import network
+from paceline.comm.catchup import source
+from paceline.comm.catchup.client import CatchupClient
 from paceline.comm.gossip.worker import GossipExchange
 from paceline.comm.shared import SharedExchange
 from paceline.coordinator.pauses import Answer, Paused
 from paceline.net.link import Link
-from paceline.recovery.catchup import source
-from paceline.recovery.catchup.client import CatchupClient
 from paceline.worker import placement
 
 MODEL = 1_330_000  # bytes, about

@@ -11,7 +11,7 @@ from paceline.launcher.job import Job
 from paceline.launcher.transfers import Transfers
 from paceline.net.head_server_messages import Deposit, FileRequest
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
-from paceline.recovery.resume.remote_store import CHUNK, RemoteStore
+from paceline.worker.resume.remote_store import CHUNK, RemoteStore
 
 FILES = {
     "model.json": b"{}",

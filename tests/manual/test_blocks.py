@@ -11,8 +11,8 @@ import torch
 from live import warm
 from manual.pages import PAGES, every
 
+from paceline.cluster.file import read_cluster
 from paceline.codecs import CODECS
-from paceline.sim.cluster.file import read_cluster
 from paceline.strategies import STRATEGIES
 
 PREAMBLE = """\

@@ -12,12 +12,12 @@ from parallel import pipeline_group
 from torch import nn
 from torch.nn.functional import mse_loss
 
+from paceline.cluster.description import Machine, NetworkLink
 from paceline.errors import UsageError
 from paceline.net.shared import LOCAL_WORKERS
 from paceline.parallel.pipeline import resources, rounding, survey
 from paceline.parallel.placement.costs import Device, MemoryPool
 from paceline.parallel.splits import as_split
-from paceline.sim.cluster.description import Machine, NetworkLink
 from paceline.state.free_memory import OWN, free_memory
 
 group, mails = pipeline_group.group, pipeline_group.mails

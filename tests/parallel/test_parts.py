@@ -24,8 +24,8 @@ from benchmarks import large_model
 from paceline.errors import RunFailed
 from paceline.parallel.exchange.member import GroupMember
 from paceline.recovery.checkpoint import sections
-from paceline.recovery.resume import direct
 from paceline.state import saving, tensor_files
+from paceline.worker.resume import direct
 
 TWO, THREE = "pipeline:cut=even", "pipeline:cut=even,stages=3"
 

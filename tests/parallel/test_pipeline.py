@@ -14,13 +14,13 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.testing import assert_close
 
+from paceline.cluster.description import Machine
 from paceline.errors import UsageError
 from paceline.parallel.graph import Graph, Layer
 from paceline.parallel.pipeline import runner as running
 from paceline.parallel.pipeline import survey
 from paceline.parallel.pipeline.runner import micro_batches
 from paceline.parallel.placement.costs import LayerCost, ModelProfile
-from paceline.sim.cluster.description import Machine
 
 group, mails = pipeline_group.group, pipeline_group.mails
 

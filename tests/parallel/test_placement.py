@@ -10,6 +10,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
+from paceline.cluster.description import NetworkLink
 from paceline.errors import UsageError
 from paceline.parallel.placement import choose as choosing
 from paceline.parallel.placement import spelling
@@ -27,7 +28,6 @@ from paceline.parallel.placement.prediction import predict
 from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline, as_split
-from paceline.sim.cluster.description import NetworkLink
 
 MIB = 2**20
 

@@ -1,7 +1,7 @@
 """A script's profile with round numbers, and clusters for it."""
 
+from paceline.cluster.description import Cluster, Machine, NetworkLink
 from paceline.coordinator.exchange_time import Traffic
-from paceline.sim.cluster.description import Cluster, Machine, NetworkLink
 from paceline.sim.planner.forecast import Setting, forecast
 from paceline.sim.planner.profile import Basics, Choice, Option, Profile, ServerCosts, Travel
 

@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 from planner.profiles import COMPUTE, SIZE, coded, machines, predict, profile, ring, served
 
+from paceline.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.coordinator.exchange_time import Traffic
 from paceline.launcher.job import Job
-from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.planner import exchanges
 from paceline.sim.planner.choosing import verdict
 from paceline.sim.planner.forecast import Setting, rank

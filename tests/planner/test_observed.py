@@ -6,9 +6,9 @@ import random
 import pytest
 from planner.profiles import BATCH, COMPUTE, PAYLOAD, SIZE, profile, ring, served
 
+from paceline.cluster.topology import Topology
 from paceline.errors import UsageError
 from paceline.report.records import read_run
-from paceline.sim.cluster.topology import Topology
 from paceline.sim.planner.observed import Observed
 
 pytestmark = pytest.mark.usefixtures("free_messages")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from paceline.cluster.description import Cluster
 from paceline.launcher.job import Job
-from paceline.sim.cluster.description import Cluster
 from paceline.sim.planner.choosing import measure
 
 SCRIPT = str(Path(__file__).with_name("planned.py"))

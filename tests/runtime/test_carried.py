@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import paceline
-from paceline.recovery.resume import kept
+from paceline.worker.resume import kept
 
 
 def test_what_the_script_holds_by_a_name_of_its_own_is_restored_too():

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.api.checks.summaries import summarize
 from paceline.coordinator.data_agreement import differing
 from paceline.state import tree
+from paceline.worker.checks.summaries import summarize
 
 
 @dataclasses.dataclass(slots=True)

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from paceline.api.checks.watchdog import Watchdog
+from paceline.worker.checks.watchdog import Watchdog
 
 
 def next_batch():

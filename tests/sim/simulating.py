@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+from paceline.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.launcher.job import Job
 from paceline.report.view import View
 from paceline.sim import driver
-from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 
 pending = []  # the function that the script is to call
 

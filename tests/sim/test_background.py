@@ -11,7 +11,7 @@ from pytest import approx
 from sim.simulating import cluster, machines, simulate
 
 import paceline
-from paceline.sim.cluster.description import Delay, NetworkLink
+from paceline.cluster.description import Delay, NetworkLink
 
 EXACT = "bits=32,balance=false"
 FAR = NetworkLink(latency=0.25)  # an exchange takes two crossings of 0.5 s

@@ -11,7 +11,7 @@ from live.test_loop import learn, problem
 from sim.simulating import CHANGING, UNEVEN, machines, simulate
 
 import paceline
-from paceline.sim.cluster.description import NetworkLink
+from paceline.cluster.description import NetworkLink
 
 EVEN = "sync:balance=false"
 

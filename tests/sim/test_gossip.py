@@ -6,8 +6,8 @@ from live import cases, local_models
 from sim.simulating import CHANGING, UNEVEN, machines
 from sim.test_replay import trained
 
+from paceline.cluster.description import NetworkLink
 from paceline.optim.mixing import Mixing
-from paceline.sim.cluster.description import NetworkLink
 
 
 @pytest.mark.parametrize("described", [UNEVEN, CHANGING], ids=["uneven", "changing"])

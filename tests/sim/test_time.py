@@ -11,7 +11,7 @@ from sim.simulating import cluster, machines, simulate
 from torch import nn
 
 import paceline
-from paceline.sim.cluster.description import Delay, NetworkLink
+from paceline.cluster.description import Delay, NetworkLink
 
 BYTES = 2 * 8 * 8 * 8  # two equal tensors
 

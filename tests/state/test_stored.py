@@ -10,15 +10,15 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from paceline.comm.catchup.arrival import Arrival
 from paceline.coordinator.pauses import Invite, send_ahead
 from paceline.errors import Damaged
-from paceline.recovery.catchup.arrival import Arrival
 from paceline.recovery.checkpoint import sections
-from paceline.recovery.resume import kept
-from paceline.recovery.resume.scores import Scores
 from paceline.state import stored, tree
 from paceline.state.optimizers import Optimizers
 from paceline.state.stored import Stored
+from paceline.worker.resume import kept
+from paceline.worker.resume.scores import Scores
 
 TARGETS = {
     "plain": torch.empty_like,

@@ -13,13 +13,13 @@ from paceline.comm.base import TrainContext
 from paceline.comm.server.ownership import largest_share
 from paceline.coordinator import packing
 from paceline.coordinator.messages import ExchangeName
+from paceline.coordinator.policy import Strategy
 from paceline.errors import UsageError
 from paceline.optim import look_ahead
 from paceline.state.optimizers import Optimizers
 from paceline.state.replica import Replica
 from paceline.strategies import BUILT_IN, EASGD, Auto, Sandblaster, Sync
 from paceline.strategies.background import Background
-from paceline.strategies.base import Strategy
 from paceline.worker.placement import Placement, Simulation
 
 Setting = Literal["allreduce", "one server", "several servers", "shared", "gossip"]

@@ -11,8 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline.api import capabilities, splitting
-from paceline.api.checks.drift import DriftCheck
-from paceline.api.checks.guards import Guards
 from paceline.api.run import Run
 from paceline.codecs import as_codec
 from paceline.codecs.base import Codec
@@ -26,7 +24,12 @@ from paceline.comm.local import LocalExchange
 from paceline.comm.outer import OuterAllreduceExchange, OuterCodedExchange
 from paceline.comm.server.client import ServerExchange
 from paceline.comm.shared import CentreExchange, SharedExchange
+from paceline.comm.virtual.background import VirtualBackground, stays_with_sync
+from paceline.comm.virtual.exchange import VirtualExchange
+from paceline.comm.virtual.gossip import VirtualGossip
+from paceline.comm.virtual.world import World
 from paceline.coordinator import messages as m
+from paceline.coordinator.policy import Strategy
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import RunFailed, UsageError
 from paceline.net.link import Link
@@ -37,12 +40,6 @@ from paceline.optim.rules import rule_for
 from paceline.parallel.exchange.borrowing import Lender
 from paceline.parallel.exchange.gradients import GroupGradients
 from paceline.parallel.splits import Split, as_split
-from paceline.recovery.resume.kept import require_keepable
-from paceline.recovery.resume.recovery import Recovery
-from paceline.sim.virtual.background import VirtualBackground, stays_with_sync
-from paceline.sim.virtual.exchange import VirtualExchange
-from paceline.sim.virtual.gossip import VirtualGossip
-from paceline.sim.virtual.world import World
 from paceline.state.devices import capacity
 from paceline.state.frozen import LARGE
 from paceline.state.gradients import Gradients
@@ -55,15 +52,18 @@ from paceline.state.saving import require_savable
 from paceline.state.weight_files import Paths
 from paceline.strategies import Sync, as_strategy
 from paceline.strategies.background import Background
-from paceline.strategies.base import Strategy
 from paceline.version import __version__
 from paceline.worker import placement
+from paceline.worker.checks.drift import DriftCheck
+from paceline.worker.checks.guards import Guards
 from paceline.worker.connecting import connect
 from paceline.worker.evaluation import Evaluate, Evaluator
 from paceline.worker.memory import RowLimit
 from paceline.worker.pacing import Pacer
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement, Simulation
+from paceline.worker.resume.kept import require_keepable
+from paceline.worker.resume.recovery import Recovery
 from paceline.worker.serving import serve
 from paceline.worker.session import Session
 from paceline.worker.solo import SoloChannel, SoloWorld

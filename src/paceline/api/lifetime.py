@@ -10,11 +10,11 @@ from paceline.api.steps import OptimizerSteps
 from paceline.coordinator.messages import Ending, Left, Remark
 from paceline.coordinator.pauses import DEPARTED
 from paceline.errors import RunFailed, UsageError
-from paceline.recovery.resume.notice import NoticeHandler
 from paceline.worker.data import loader_signals
 from paceline.worker.loops import Loops
 from paceline.worker.memory import is_out_of_memory
 from paceline.worker.result import save_result
+from paceline.worker.resume.notice import NoticeHandler
 from paceline.worker.worker import Worker
 
 

@@ -16,11 +16,11 @@ from paceline.api.numbers import metrics_of, total_like, whole
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import arguments
-from paceline.recovery.resume.places import site_of
 from paceline.torch_internals import disable_dynamo
 from paceline.worker import endings
 from paceline.worker.evaluation import is_evaluating
 from paceline.worker.loops import Loops
+from paceline.worker.resume.places import site_of
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.collectives import Collectives, require_rows
 from paceline.worker.spmd.forms import mentions_gather, steps_in_loop

@@ -23,13 +23,13 @@ from paceline.parallel.exchange.ties import Ties
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.splits import Hybrid, Pipeline, Split, TensorSplit
 from paceline.recovery.checkpoint.parts import section_of_part
-from paceline.recovery.resume.notice import NoticeHandler
-from paceline.recovery.resume.writer import Writer
 from paceline.strategies import Sync
 from paceline.worker import endings
 from paceline.worker.grouping import gather
 from paceline.worker.pacing import Pacer
 from paceline.worker.placement import Placement
+from paceline.worker.resume.notice import NoticeHandler
+from paceline.worker.resume.writer import Writer
 from paceline.worker.split_losses import counts_of
 
 # Those that step each element by itself, and so a shard as they would the whole.

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline.cli import options as flags
+from paceline.launcher import options as flags
 from paceline.parallel.splits import as_split
 
 _NEVER = 10**9  # steps between checkpoints: one is written only when a trial needs it

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline.cli import options as flags
 from paceline.codecs import as_codec
 from paceline.errors import UsageError
 from paceline.launcher import machine
+from paceline.launcher import options as flags
 from paceline.launcher.job import Job
 from paceline.report.view import View
 from paceline.strategies import as_strategy

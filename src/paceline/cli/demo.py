@@ -4,8 +4,8 @@ import argparse
 import sys
 from typing import Any
 
-from paceline.cli.options import add_launch_flags, make_job, run_job
 from paceline.extras import lacking
+from paceline.launcher.options import add_launch_flags, make_job, run_job
 
 
 def register(commands: Any) -> None:

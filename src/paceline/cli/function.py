@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from paceline.cli import options, ray, run
+from paceline.cli import ray, run
 from paceline.codecs import as_codec
 from paceline.codecs.base import Codec
+from paceline.coordinator.policy import Strategy
 from paceline.errors import UsageError
+from paceline.launcher import options
 from paceline.parallel.splits import Split, as_split
 from paceline.strategies import as_strategy
-from paceline.strategies.base import Strategy
 from paceline.worker import placement
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from paceline.cli.options import make_job, script_of, workers_of
 from paceline.errors import UsageError
 from paceline.launcher.agent import lend
 from paceline.launcher.checkpoint_copy import CheckpointCopy
 from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.local import launch
+from paceline.launcher.options import make_job, script_of, workers_of
 from paceline.launcher.signals import Signals
 from paceline.net.addresses import format_endpoint, is_loopback, parse_endpoint
 from paceline.net.secret import is_set, own_secret_file, read_secret, secret_for_head_at

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from paceline.cli import options as flags
+from paceline.cluster.file import MOST_WORKERS
 from paceline.errors import UsageError
+from paceline.launcher import options as flags
 from paceline.launcher.job import Job, misfit
 from paceline.parallel.splits import as_split
-from paceline.sim.cluster.file import MOST_WORKERS
 
 if TYPE_CHECKING:
     from paceline.sim.planner.splits.rehearsal import RehearsalSetup

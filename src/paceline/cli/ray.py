@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from paceline.cli.options import make_job, script_of, workers_of
 from paceline.errors import UsageError
 from paceline.launcher.job import indivisible
+from paceline.launcher.options import make_job, script_of, workers_of
 from paceline.parallel.splits import as_split
 
 

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from paceline.cli import ray
-from paceline.cli.options import add_launch_flags, add_script, make_job, run_job, script_of
+from paceline.launcher.options import add_launch_flags, add_script, make_job, run_job, script_of
 
 
 def register(commands: Any) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from paceline.cli import options as flags
+from paceline.launcher import options as flags
 
 
 def register(commands: Any) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 from paceline.codecs import CODECS
 from paceline.codecs.base import Codec
 from paceline.coordinator import spec
+from paceline.coordinator.policy import Strategy
 from paceline.strategies import STRATEGIES
-from paceline.strategies.base import Relaxed, Strategy
+from paceline.strategies.base import Relaxed
 
 
 def register(commands: Any) -> None:

@@ -3,9 +3,9 @@
 from paceline.codecs.base import Codec
 from paceline.codecs.collective import Factors
 from paceline.coordinator.messages import ExchangeName
+from paceline.coordinator.policy import Strategy
 from paceline.strategies import DCASGD, EASGD, Sandblaster
 from paceline.strategies.background import Background
-from paceline.strategies.base import Strategy
 
 
 def why_not(codec: Codec, strategy: Strategy, exchange: ExchangeName) -> str | None:

@@ -11,13 +11,13 @@ from torch import Tensor
 from paceline.codecs.base import Codec
 from paceline.coordinator.messages import Contribution, Grant, Welcome
 from paceline.coordinator.pauses import StateRequest
+from paceline.coordinator.policy import Strategy
 from paceline.optim.rule import Rule
 from paceline.state.devices import headroom
 from paceline.state.gradients import Gradients
 from paceline.state.optimizers import Optimizers, clip_factor, scale_all_, total_squared_norm
 from paceline.state.remote_state import RemoteOptimizerState
 from paceline.state.replica import Replica
-from paceline.strategies.base import Strategy
 
 Listener = Callable[[int, Tensor], None]
 

@@ -12,6 +12,7 @@ from paceline.comm import nccl
 from paceline.comm.allreduce.host import Host, SharedGather
 from paceline.comm.averaging import Averager
 from paceline.comm.base import Exchange, TrainContext
+from paceline.comm.catchup.source import CatchupSource
 from paceline.comm.communicator import Communicator
 from paceline.comm.protocol import Steps
 from paceline.comm.spmd import SpmdProtocol
@@ -23,7 +24,6 @@ from paceline.net.link import Link, reject
 from paceline.net.mesh import Mesh
 from paceline.net.peer_state import LinkFailed, Peer
 from paceline.net.secret import Secret
-from paceline.recovery.catchup.source import CatchupSource
 from paceline.state import schedulers
 
 T = TypeVar("T")

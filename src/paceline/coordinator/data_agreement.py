@@ -1,6 +1,6 @@
 """Notices workers whose streams differ, or whose local data is the same.
 
-Some contributions carry summaries of a few batches, as `api.checks.summaries` makes them.
+Some contributions carry summaries of a few batches, as `worker.checks.summaries` makes them.
 """
 
 import math

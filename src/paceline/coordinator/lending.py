@@ -16,8 +16,8 @@ from typing import cast
 from paceline.coordinator.ledger import Lease, Promise
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Span
+from paceline.coordinator.policy import Scene
 from paceline.coordinator.run_state import RunState
-from paceline.strategies.base import Scene
 
 _MOST_AHEAD = 1024
 

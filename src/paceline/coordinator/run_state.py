@@ -15,6 +15,7 @@ from paceline.coordinator.messages import Hello, Plan, server_address
 from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.pause_control import PauseControl
 from paceline.coordinator.pauses import Cursor
+from paceline.coordinator.policy import STRATEGIES, Policy
 from paceline.coordinator.routes.allreduce import AllreduceRoute, OuterRoute
 from paceline.coordinator.routes.base import Route
 from paceline.coordinator.routes.gossip import GossipRoute
@@ -24,8 +25,6 @@ from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.status import Timesheet
 from paceline.coordinator.tally import Tally
 from paceline.coordinator.team import Team
-from paceline.strategies import STRATEGIES
-from paceline.strategies.base import Balanced, Policy
 
 
 @dataclass
@@ -110,7 +109,7 @@ def found(
     settings = first.settings
     strategy = STRATEGIES[settings.strategy](**settings.options)
     policy = strategy._policy()
-    policy.balances |= isinstance(strategy, Balanced) and strategy.balance
+    policy.balances |= strategy._balances
     scale = LossScale(settings.scaler) if settings.scaler else None
     server_set.server_info()
     route = route_for(team, server_set, out, hellos, policy, str(strategy))

@@ -6,7 +6,6 @@ from paceline.coordinator.link_costs import Verdict
 from paceline.coordinator.messages import Obstacle, names_of
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.training import Training
-from paceline.strategies import Auto
 
 _OBSTACLES: dict[Obstacle, str] = {
     "rank 0": (
@@ -102,7 +101,7 @@ def _advice(verdict: Verdict, run_state: RunState) -> str:
     settings = run_state.founder.settings
     if verdict.slow:  # every strategy that does not wait for it learns less than sync
         return ""
-    if settings.only_sync or settings.strategy == Auto.name:
+    if settings.only_sync or settings.strategy == "auto":
         way = "A larger batch"
     else:
         way = "--strategy auto" + " without a codec" * bool(settings.codec)

@@ -10,11 +10,11 @@ from paceline.coordinator.ledger import LocalLedger, StreamLedger
 from paceline.coordinator.lending import Dispatcher
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Proceed, Span
+from paceline.coordinator.policy import Scene
 from paceline.coordinator.rounds import Recall, Settle, Stepped, Window, WindowTerms
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.tally import Tally
 from paceline.coordinator.window import OpenWindow
-from paceline.strategies.base import Scene
 
 
 class SpmdWindow(OpenWindow):

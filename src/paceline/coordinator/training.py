@@ -8,6 +8,7 @@ from paceline.coordinator.lending import Dispatcher
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Plan, Span, Update
 from paceline.coordinator.pauses import Cursor, Resume
+from paceline.coordinator.policy import Scene
 from paceline.coordinator.rounds import Stepped
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.spmd_window import SpmdWindow
@@ -24,7 +25,6 @@ from paceline.coordinator.tally import (
 )
 from paceline.coordinator.window import OpenWindow
 from paceline.errors import RunFailed
-from paceline.strategies.base import Scene
 
 STRIKES = 8
 """Non-finite contributions in a row from one worker that end the run."""

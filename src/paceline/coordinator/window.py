@@ -13,10 +13,10 @@ from paceline.coordinator.ledger import Lease
 from paceline.coordinator.lending import Dispatcher
 from paceline.coordinator.log import Staged
 from paceline.coordinator.messages import Contribution, Grant, Message, Span
+from paceline.coordinator.policy import Scene
 from paceline.coordinator.rounds import Recall, RoundHeader, Settle, Stepped, Window, WindowTerms
 from paceline.coordinator.run_state import RunState
 from paceline.coordinator.tally import Tally
-from paceline.strategies.base import Scene
 
 _LONGEST = 2.0  # seconds of planned work, beyond which a window is not lengthened
 

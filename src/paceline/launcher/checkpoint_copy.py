@@ -16,8 +16,8 @@ from paceline.net.loop import in_thread
 from paceline.recovery.checkpoint import files
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.recovery.checkpoint.lock import hold
-from paceline.recovery.resume.remote_store import RemoteStore
 from paceline.report.events import EVENTS, SETTINGS
+from paceline.worker.resume.remote_store import RemoteStore
 
 _LARGEST = 1 << 30  # bytes of a copy that nobody has asked for
 _ROOM = 10  # times as much of the disk must be free

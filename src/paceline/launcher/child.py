@@ -11,8 +11,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from paceline.coordinator.driver.hosting import CoordinatorHost
-from paceline.coordinator.driver.succeeding import coordinate
 from paceline.coordinator.pauses import Notice, RecoverySettings
 from paceline.errors import RunFailed, WorkerSetAside
 from paceline.launcher import script
@@ -23,8 +21,10 @@ from paceline.net.handover import PeerListener
 from paceline.net.link import Link
 from paceline.net.messages import Crashed
 from paceline.recovery.checkpoint.manifest import cursor_of
-from paceline.recovery.resume.notice import NoticeHandler
 from paceline.worker import placement
+from paceline.worker.coordinating.hosting import CoordinatorHost
+from paceline.worker.coordinating.succeeding import coordinate
+from paceline.worker.resume.notice import NoticeHandler
 
 
 def main(process_spec: ProcessSpec, fds: list[int]) -> None:

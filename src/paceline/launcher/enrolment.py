@@ -21,8 +21,8 @@ from paceline.net.loop import in_thread
 from paceline.net.relay import call_back
 from paceline.net.secret import Head, Secret
 from paceline.net.shared import host_identity, host_name
-from paceline.recovery.resume.remote_store import RemoteStore
 from paceline.report.view import View
+from paceline.worker.resume.remote_store import RemoteStore
 
 _SLACK = 5.0  # seconds beyond the timeout
 _FILES = 60.0  # beyond the timeout, for the head's disk to take a file

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from paceline.cluster.description import Cluster
 from paceline.coordinator.limits import Limit
 from paceline.coordinator.messages import Ending, name_of
 from paceline.net.addresses import Endpoint
 from paceline.net.head_server_messages import Script
 from paceline.net.secret import Secret
 from paceline.recovery.journal.line import Succession
-from paceline.recovery.resume.remote_store import RemoteStore
 from paceline.report.view import View
-from paceline.sim.cluster.description import Cluster
+from paceline.worker.resume.remote_store import RemoteStore
 
 
 class Job(Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""The head's half of `recovery.resume.remote_store`: the files of its folder, for processes on
+"""The head's half of `worker.resume.remote_store`: the files of its folder, for processes on
 other machines."""
 
 import os
@@ -23,7 +23,7 @@ from paceline.net.head_server_messages import (
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.recovery.checkpoint.files import MANIFEST, is_section_file
 from paceline.recovery.checkpoint.result_files import install, require_result_file
-from paceline.recovery.resume.remote_store import CHUNK
+from paceline.worker.resume.remote_store import CHUNK
 
 
 class Transfers:

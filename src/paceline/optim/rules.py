@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from paceline.coordinator.messages import Update
+from paceline.coordinator.policy import Strategy
 from paceline.optim.lbfgs import ShardedLBFGS
 from paceline.optim.rule import Rule, Tensors, inner, own_part
 from paceline.strategies import DCASGD, EASGD, Adaptive, DiLoCo, LocalSGD, Sandblaster
-from paceline.strategies.base import Strategy
 
 _DECAY = 0.95
 _EPSILON = 1e-7

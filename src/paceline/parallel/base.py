@@ -14,9 +14,9 @@ import torch
 from msgspec import Struct
 from torch import Tensor, nn
 
+from paceline.cluster.description import Machine
 from paceline.parallel.mail import Mail
 from paceline.parallel.placement.costs import LEAD as LEAD
-from paceline.sim.cluster.description import Machine
 
 
 class Holding(Struct, frozen=True, array_like=True):

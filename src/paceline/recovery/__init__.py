@@ -1,1 +1,1 @@
-"""Checkpoints, the transfer of state to a joiner, and the coordinator's journal."""
+"""Checkpoints and the coordinator's journal, as they lie on disk."""

@@ -18,13 +18,13 @@ from pathlib import Path
 import msgspec
 
 from paceline.cache import cache_folder
+from paceline.cluster.description import Cluster
+from paceline.comm.virtual.world import World
 from paceline.coordinator.messages import Contribution, Hold, Message
 from paceline.errors import UsageError
 from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
 from paceline.report.view import View
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.virtual.world import World
 from paceline.worker import placement
 
 _MOST_BATCHES = 30

@@ -5,6 +5,7 @@ All that it does follows the virtual clock, so that a seed gives the same output
 
 import math
 
+from paceline.comm.virtual.world import World
 from paceline.coordinator.outbox import Event
 from paceline.coordinator.status import Status
 from paceline.launcher.folder import RunFolder
@@ -12,7 +13,6 @@ from paceline.launcher.job import Job
 from paceline.report.progress import Progress, metrics
 from paceline.report.spending import spending
 from paceline.report.view import View, counted, opening
-from paceline.sim.virtual.world import World
 
 _POINTS = 20  # evaluations in a run, unless the job says how often
 _LINES = 10  # of progress

@@ -1,11 +1,11 @@
 """Strategies by name. A new one is a file here, a row below, and a row in the policy tests."""
 
 from paceline.coordinator import spec
+from paceline.coordinator.policy import STRATEGIES, Strategy
 from paceline.strategies.adaptive import Adaptive
 from paceline.strategies.asynchronous import Async
 from paceline.strategies.auto import Auto
 from paceline.strategies.backup import Backup
-from paceline.strategies.base import Strategy
 from paceline.strategies.dc_asgd import DCASGD
 from paceline.strategies.delayed import Delayed
 from paceline.strategies.downpour import Downpour
@@ -40,7 +40,7 @@ _KINDS: tuple[type[Strategy], ...] = (
     Hogwild,
     Sandblaster,
 )
-STRATEGIES = {kind.name: kind for kind in _KINDS}
+STRATEGIES.update({kind.name: kind for kind in _KINDS})
 BUILT_IN = frozenset(STRATEGIES)  # `paceline.experimental` adds a script's own to that table
 
 

@@ -21,7 +21,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.coordinator.messages import Contribution, Span
-from paceline.strategies.base import Policy, Relaxed, Scene, next_whole_batch
+from paceline.coordinator.policy import Policy, Scene
+from paceline.strategies.base import Relaxed, next_whole_batch
 
 _LEAST_K = 1 / 8  # of the live workers
 _RATE = 0.001  # by which log K moves for each gradient of a block, at a cosine of 1

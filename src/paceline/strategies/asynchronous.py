@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from paceline.coordinator.messages import RateScale, Span
-from paceline.strategies.base import Policy, Relaxed, Rescaled, Scene, next_whole_batch
+from paceline.coordinator.policy import Policy, Scene
+from paceline.strategies.base import Relaxed, Rescaled, next_whole_batch
 
 
 @dataclass(frozen=True, kw_only=True)

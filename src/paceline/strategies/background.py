@@ -13,8 +13,9 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from paceline.coordinator.messages import ExchangeName
+from paceline.coordinator.policy import Policy
 from paceline.errors import UsageError
-from paceline.strategies.base import Balanced, Policy, Via
+from paceline.strategies.base import Balanced, Via
 from paceline.strategies.sync import Sync, SyncPolicy
 
 LONGEST_DELAY = 64  # batches

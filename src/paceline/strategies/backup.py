@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import RateScale, Span
-from paceline.strategies.base import Policy, Rescaled, Scene, next_whole_batch, scale_for_a_mean
+from paceline.coordinator.policy import Policy, Scene
+from paceline.strategies.base import Rescaled, next_whole_batch, scale_for_a_mean
 
 
 @dataclass(frozen=True, kw_only=True)

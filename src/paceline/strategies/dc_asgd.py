@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from paceline.coordinator import spec
+from paceline.coordinator.policy import Policy
 from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
-from paceline.strategies.base import Policy
 
 
 @dataclass(frozen=True, kw_only=True)

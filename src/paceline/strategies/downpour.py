@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from paceline.coordinator import spec
+from paceline.coordinator.policy import Policy, Scene
 from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
-from paceline.strategies.base import Policy, Scene
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import ExchangeName
-from paceline.strategies.base import Policy
+from paceline.coordinator.policy import Policy
 from paceline.strategies.own_steps import ModelAveraging, PeriodicPolicy, RoundsPolicy
 
 

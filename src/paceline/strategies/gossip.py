@@ -6,7 +6,7 @@ from typing import Literal
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import ExchangeName
-from paceline.strategies.base import Policy, Scene
+from paceline.coordinator.policy import Policy, Scene
 from paceline.strategies.own_steps import ModelAveraging, PeriodicPolicy
 
 

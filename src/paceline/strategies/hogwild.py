@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from paceline.coordinator.messages import ExchangeName
+from paceline.coordinator.policy import Policy
 from paceline.errors import UsageError
 from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
-from paceline.strategies.base import Policy
 
 
 @dataclass(frozen=True, kw_only=True)

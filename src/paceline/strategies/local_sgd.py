@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import ExchangeName
-from paceline.strategies.base import Algorithm, Policy, Via, exchanges_for
+from paceline.coordinator.policy import Policy
+from paceline.strategies.base import Algorithm, Via, exchanges_for
 from paceline.strategies.own_steps import ModelAveraging, RoundsPolicy
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from paceline.coordinator.ledger import Lease
 from paceline.coordinator.messages import FLUSH, Contribution, Grant, Span
-from paceline.strategies.base import Policy, Rescaled, Scene, next_whole_batch, scale_for_a_mean
+from paceline.coordinator.policy import Policy, Scene
+from paceline.strategies.base import Rescaled, next_whole_batch, scale_for_a_mean
 
 
 @dataclass(frozen=True, kw_only=True)

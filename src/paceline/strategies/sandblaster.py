@@ -13,8 +13,9 @@ from typing import Any
 from paceline.coordinator import spec
 from paceline.coordinator.ledger import ENDLESS, Lease
 from paceline.coordinator.messages import Contribution, Span
+from paceline.coordinator.policy import Policy, Scene
 from paceline.coordinator.quasi_newton import Search
-from paceline.strategies.base import Balanced, Policy, Scene, next_whole_batch
+from paceline.strategies.base import Balanced, next_whole_batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,9 +15,10 @@ from typing import Any, Literal, Self
 from paceline.coordinator import spec
 from paceline.coordinator.ledger import Lease
 from paceline.coordinator.messages import Contribution, Span
+from paceline.coordinator.policy import Policy, Scene
 from paceline.errors import UsageError
 from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
-from paceline.strategies.base import Policy, Scene, next_whole_batch
+from paceline.strategies.base import next_whole_batch
 
 _LARGEST_K = 1024  # how far a user's function is tabulated
 _HORIZON = 2**40  # a count that no run reaches

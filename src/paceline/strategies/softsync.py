@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from paceline.coordinator import spec
 from paceline.coordinator.messages import Contribution, Span
-from paceline.strategies.base import Policy, Relaxed, Scene, next_whole_batch
+from paceline.coordinator.policy import Policy, Scene
+from paceline.strategies.base import Relaxed, next_whole_batch
 
 
 @dataclass(frozen=True, kw_only=True)

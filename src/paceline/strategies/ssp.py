@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from paceline.coordinator import spec
 from paceline.coordinator.ledger import Lease, LocalLedger
 from paceline.coordinator.messages import Contribution, Span
+from paceline.coordinator.policy import Policy, Scene
 from paceline.strategies.asynchronous import Asynchronous, AsyncPolicy
-from paceline.strategies.base import Policy, Scene, next_whole_batch
+from paceline.strategies.base import next_whole_batch
 
 
 @dataclass(frozen=True, kw_only=True)

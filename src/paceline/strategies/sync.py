@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from paceline.coordinator.ledger import Lease, LocalLedger
 from paceline.coordinator.messages import Contribution, ExchangeName, Span
+from paceline.coordinator.policy import Policy, Scene, Strategy
 from paceline.coordinator.shares import Shares, capped
-from paceline.strategies.base import Algorithm, Policy, Scene, Strategy, Via, exchanges_for
+from paceline.strategies.base import Algorithm, Via, exchanges_for
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,19 +12,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.api.checks.schedule_length import require_room_for_all
 from paceline.comm.group import GroupExchange
 from paceline.comm.local import LocalExchange
+from paceline.comm.virtual.background import VirtualBackground
+from paceline.comm.virtual.exchange import VirtualExchange
 from paceline.coordinator.ledger import ENDLESS
 from paceline.coordinator.messages import Plan
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
-from paceline.recovery.resume.places import CLOSING, CallSite, Place, Places
-from paceline.sim.virtual.background import VirtualBackground
-from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.state import randomness
 from paceline.state.schedulers import held_still
 from paceline.strategies import Sandblaster
+from paceline.worker.checks.schedule_length import require_room_for_all
 from paceline.worker.data import order as orders
 from paceline.worker.data.feed import DatasetFeed, Feed, LocalFeed, SpareBatches, prefetch_depth
 from paceline.worker.data.rows import RowFinder, time_first_layer
@@ -32,6 +31,7 @@ from paceline.worker.data.streams import Reader, StreamFeed
 from paceline.worker.endings import is_breaking
 from paceline.worker.passes import Pass
 from paceline.worker.pushes.passes import PiecePass, PushPass
+from paceline.worker.resume.places import CLOSING, CallSite, Place, Places
 from paceline.worker.solo_passes import SoloPass
 from paceline.worker.split_passes import SplitPass
 from paceline.worker.spmd.batch_norm import least_rows

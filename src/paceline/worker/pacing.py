@@ -5,8 +5,8 @@ import signal
 import threading
 import time
 
+from paceline.cluster.description import Cluster, Pace
 from paceline.coordinator.messages import Contribution
-from paceline.sim.cluster.description import Cluster, Pace
 
 
 class Pacer:

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from paceline.api.checks.drift import DriftCheck
 from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
-from paceline.recovery.resume import kept
-from paceline.recovery.resume.scores import Scores
 from paceline.state import randomness, tree
 from paceline.state.optimizers import portable
+from paceline.worker.checks.drift import DriftCheck
+from paceline.worker.resume import kept
+from paceline.worker.resume.scores import Scores
 
 
 class SharedParts:

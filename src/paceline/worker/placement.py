@@ -5,20 +5,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from paceline.cluster.description import Cluster
 from paceline.coordinator.messages import Ending
 from paceline.coordinator.pauses import RecoverySettings
 from paceline.net.addresses import Endpoint
 from paceline.net.link import Link
 from paceline.net.secret import Secret
 from paceline.recovery.journal.line import Succession
-from paceline.recovery.resume.remote_store import RemoteStore
-from paceline.sim.cluster.description import Cluster
+from paceline.worker.resume.remote_store import RemoteStore
 
 if TYPE_CHECKING:
-    from paceline.api.run import Run
-    from paceline.sim.virtual.world import World
+    from paceline.comm.virtual.world import World
     from paceline.worker.worker import Worker
 
 
@@ -82,7 +81,7 @@ current: Placement | Simulation | None = None
 seek: Callable[[], Placement | None] = lambda: None  # noqa: E731
 """Finds the run of a process that another engine has started, if one has, and sets `current`."""
 
-rehearsal: "Callable[[Worker, str | None], Run] | None" = None
+rehearsal: "Callable[[Worker, str | None], Any] | None" = None
 """Under `paceline plan`, makes what `join` returns. It is given the script's `parallel=`."""
 
 

@@ -12,7 +12,6 @@ from paceline.comm.base import TrainContext
 from paceline.comm.server.protocol import ServerProtocol
 from paceline.comm.server.shard import Shard
 from paceline.coordinator import messages as m
-from paceline.coordinator.driver.hosting import CoordinatorHost
 from paceline.coordinator.pauses import Notice, Pause, Paused, Save, Saved
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import RunFailed, UsageError, headline
@@ -20,15 +19,16 @@ from paceline.net import listen_for_peers
 from paceline.net.hub import Hub
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.checkpoint.manifest import cursor_of
-from paceline.recovery.resume import snapshots
-from paceline.recovery.resume.notice import NoticeHandler
-from paceline.recovery.resume.snapshots import Snapshot
-from paceline.recovery.resume.writer import Writer
 from paceline.state import randomness, tree
 from paceline.state.fingerprint import Fingerprint
 from paceline.worker.connecting import connect
+from paceline.worker.coordinating.hosting import CoordinatorHost
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
+from paceline.worker.resume import snapshots
+from paceline.worker.resume.notice import NoticeHandler
+from paceline.worker.resume.snapshots import Snapshot
+from paceline.worker.resume.writer import Writer
 
 
 def serve(place: Placement, context: TrainContext, hello: m.Hello) -> None:

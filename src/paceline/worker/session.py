@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from paceline.api.checks.watchdog import Watchdog
 from paceline.coordinator import messages as m
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.pauses import DEPARTED, Handoff, Save, StateRequest
@@ -12,6 +11,7 @@ from paceline.errors import RunFailed, UsageError, WorkerSetAside, headline
 from paceline.net.link import Channel, reject
 from paceline.state import tree
 from paceline.state.randomness import Streams
+from paceline.worker.checks.watchdog import Watchdog
 from paceline.worker.data.loader_signals import deaths_unreported
 from paceline.worker.data.loading import is_loader_death
 from paceline.worker.data.order import Order

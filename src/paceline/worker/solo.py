@@ -4,12 +4,12 @@ import math
 import sys
 from collections import deque
 
+from paceline.cluster.description import Cluster
+from paceline.comm.virtual.world import World
 from paceline.coordinator.coordinator import Coordinator
 from paceline.coordinator.messages import Dismiss, Message
 from paceline.coordinator.outbox import Outbox
 from paceline.errors import RunFailed
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.virtual.world import World
 
 
 class SoloChannel:

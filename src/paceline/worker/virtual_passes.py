@@ -16,9 +16,9 @@ from typing import Any
 
 from torch import Tensor
 
+from paceline.comm.virtual.exchange import VirtualExchange
 from paceline.coordinator.messages import Span
 from paceline.errors import UsageError
-from paceline.sim.virtual.exchange import VirtualExchange
 from paceline.worker.committed import gradient_stamps
 from paceline.worker.cutting.pieces import PieceTurn, load_initial
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from paceline.api.checks.guards import Guards
 from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.base import Exchange, TrainContext
 from paceline.coordinator.limits import SMALLER_SHARES
 from paceline.coordinator.messages import Contribution, InPieces, Remark, Shortage
 from paceline.errors import UsageError
+from paceline.worker.checks.guards import Guards
 from paceline.worker.cutting.turns import Cutting
 from paceline.worker.evaluation import Evaluator
 from paceline.worker.halves import local_steps_for
@@ -27,7 +27,7 @@ from paceline.worker.spmd.notes import Form
 from paceline.worker.spmd.script_state import ScriptState
 
 if TYPE_CHECKING:
-    from paceline.recovery.resume.recovery import Recovery
+    from paceline.worker.resume.recovery import Recovery
 
 
 @dataclass

@@ -1,5 +1,5 @@
 """A coordinator's process, and the lines to it: the real journal, core and numbered messages,
-driven as `coordinator.driver.succeeding` and `net.lasting` do."""
+driven as `worker.coordinating.succeeding` and `net.lasting` do."""
 
 import errno
 

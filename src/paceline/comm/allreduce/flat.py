@@ -14,9 +14,9 @@ from torch import Tensor
 
 from paceline.comm.allreduce.host import CHUNK_BYTES, Flag, Host, Number, mark
 from paceline.comm.base import TrainContext
+from paceline.comm.catchup.replay import Delivery
 from paceline.coordinator.rounds import Apply
 from paceline.optim.elementwise import Stepper, stepper_for
-from paceline.recovery.catchup.replay import Delivery
 from paceline.state.layout import Block, Entry, aligned
 from paceline.state.optimizers import clip_factor
 

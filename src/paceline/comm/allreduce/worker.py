@@ -11,6 +11,8 @@ from paceline.comm.allreduce.generation import AllreduceGroup
 from paceline.comm.allreduce.host import Host
 from paceline.comm.averaging import Averager
 from paceline.comm.base import Listener, TrainContext, step_whole
+from paceline.comm.catchup.client import CatchupClient
+from paceline.comm.catchup.replay import Delivery, Replay
 from paceline.comm.group import GroupExchange, report_reduced
 from paceline.coordinator.catchup import ServeCatchup
 from paceline.coordinator.exchange_time import SMALL_BYTES, fits_header
@@ -28,8 +30,6 @@ from paceline.coordinator.rounds import (
 from paceline.net.link import Link
 from paceline.net.secret import Secret
 from paceline.net.shared import SharingError
-from paceline.recovery.catchup.client import CatchupClient
-from paceline.recovery.catchup.replay import Delivery, Replay
 
 
 class AllreduceExchange(GroupExchange):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from paceline.comm.base import TrainContext, step_whole
+from paceline.comm.catchup.replay import Delivery as Delivery
 from paceline.comm.coded.peers import Peers, SumTerm
 from paceline.coordinator.messages import Contribution
 from paceline.coordinator.rounds import Reduce
-from paceline.recovery.catchup.replay import Delivery as Delivery
 from paceline.state.devices import copy_all
 
 

@@ -17,6 +17,8 @@ from paceline.codecs.collective import Factors, PowerSGD
 from paceline.comm.allreduce.buffers import exact_bytes, load_buffers
 from paceline.comm.averaging import Averager, Part, Terms, total_weight, union
 from paceline.comm.base import Listener, TrainContext
+from paceline.comm.catchup.client import CatchupClient
+from paceline.comm.catchup.replay import Replay
 from paceline.comm.coded.advance import Advance
 from paceline.comm.coded.factors import SufficientFactors
 from paceline.comm.coded.method import Method, Round
@@ -41,8 +43,6 @@ from paceline.coordinator.rounds import (
 from paceline.net.link import Link
 from paceline.net.peer_state import LinkFailed
 from paceline.net.secret import Secret
-from paceline.recovery.catchup.client import CatchupClient
-from paceline.recovery.catchup.replay import Replay
 from paceline.state.devices import copy_all
 from paceline.state.optimizers import scale_
 

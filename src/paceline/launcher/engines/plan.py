@@ -8,12 +8,12 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from paceline.cli.options import make_job
 from paceline.errors import UsageError
 from paceline.launcher.engines import slurm, torchrun, variables
 from paceline.launcher.engines.task import EngineTask, Origin
 from paceline.launcher.folder import earlier_settings
 from paceline.launcher.job import Job
+from paceline.launcher.options import make_job
 from paceline.net.addresses import Endpoint, is_loopback, parse_endpoint
 
 PATIENCE = 600.0  # seconds that may lie between the tasks' calls of `join`

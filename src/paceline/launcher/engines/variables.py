@@ -43,7 +43,7 @@ def given(environment: Mapping[str, str]) -> dict[str, str]:
 
 def options_in(environment: Mapping[str, str], workers: int) -> argparse.Namespace:
     """All but `--listen`, by which `paceline run` means more than an address."""
-    from paceline.cli.options import add_launch_flags  # not needed by a script that runs alone
+    from paceline.launcher.options import add_launch_flags  # not needed by a script that runs alone
 
     words = []
     for flag, text in given(environment).items():

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import torch
 from msgspec.structs import replace
 
+from paceline.cluster.description import NetworkLink
 from paceline.net.shared import LOCAL_WORKERS, host_identity
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.mail import Mail
 from paceline.parallel.placement.costs import Device, MemoryPool, devices_of, pooled
-from paceline.sim.cluster.description import NetworkLink
 from paceline.state.absent import is_absent
 from paceline.state.free_memory import OWN, free_memory
 

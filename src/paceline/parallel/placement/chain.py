@@ -23,6 +23,7 @@ from math import ceil, prod
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.cluster.description import NetworkLink
 from paceline.parallel.placement.costs import (
     LEAD,
     Device,
@@ -31,7 +32,6 @@ from paceline.parallel.placement.costs import (
     StagePlacement,
     pooled,
 )
-from paceline.sim.cluster.description import NetworkLink
 
 Table = NDArray[np.float64]  # by a stage's first edge and its last
 _Used = tuple[int, ...]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
+from paceline.cluster.units import show_size
 from paceline.errors import UsageError
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.chain import Chain
@@ -24,7 +25,6 @@ from paceline.parallel.placement.prediction import Prediction, predict
 from paceline.parallel.placement.reinforce import reinforce
 from paceline.parallel.placement.search import Landscape, anneal
 from paceline.parallel.splits import Pipeline
-from paceline.sim.cluster.units import show_size
 
 _TIE = 1.02  # timings are no better than this
 _TRIALS = 1000  # of the general search, at most

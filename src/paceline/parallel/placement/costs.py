@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from paceline.sim.cluster.description import Machine, NetworkLink
+from paceline.cluster.description import Machine, NetworkLink
 
 LEAD = 0  # a group's first process, where the data starts and the loss is computed
 DATA, LOSS = -1, -2  # two ends on it, which are wired like stages

@@ -153,12 +153,8 @@ class _GraphDecoder:
         return [node if type(node) in _PLAIN else self.value(node) for node in nodes]
 
 
-def _is_core(module: str) -> bool:
-    return module.startswith(_PACKAGES) and not module.startswith("paceline.coordinator.driver")
-
-
 def _name(kind: type) -> str:
-    if not _is_core(kind.__module__) or issubclass(kind, dict | list | set | deque):
+    if not kind.__module__.startswith(_PACKAGES) or issubclass(kind, dict | list | set | deque):
         raise TypeError(
             f"the coordinator holds a {kind.__qualname__}, which cannot be journaled. Its state "
             "must be plain containers, the core's own objects and their bound methods."
@@ -183,7 +179,7 @@ def _struct(name: str, values: list[Any]) -> Any:
 
 def _method(owner: object, name: str) -> MethodType:
     function = inspect.getattr_static(type(owner), name)
-    if not (inspect.isfunction(function) and _is_core(function.__module__)):
+    if not (inspect.isfunction(function) and function.__module__.startswith(_PACKAGES)):
         raise TypeError(f"{name} is not a method of the core")
     return MethodType(function, owner)
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
+from paceline.cluster.description import Cluster
+from paceline.cluster.topology import Topology
 from paceline.errors import UsageError
 from paceline.launcher import machine
 from paceline.launcher.job import Job
 from paceline.report.comparison import aligned
 from paceline.report.records import read_run
 from paceline.report.view import View, counted
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.cluster.topology import Topology
 from paceline.sim.measure import run_apart
 from paceline.sim.planner.forecast import Forecast, Setting, best_exact, rank
 from paceline.sim.planner.observed import Observed

@@ -32,12 +32,12 @@ from paceline.comm.compression import Compressor
 from paceline.comm.server.ownership import largest_share
 from paceline.comm.server.replies import replies_for
 from paceline.comm.server.store import Store
+from paceline.comm.virtual.coding import factor_traffic, low_rank_traffic, payload_traffic
 from paceline.coordinator import messages as m
 from paceline.coordinator.exchange_time import Traffic, outgrows
 from paceline.errors import UsageError
 from paceline.optim.low_rank import LowRank, orthonormal
 from paceline.sim.planner.profile import Basics, Option, ProfileRequest, ServerCosts, Travel
-from paceline.sim.virtual.coding import factor_traffic, low_rank_traffic, payload_traffic
 from paceline.state.gradients import all_finite
 from paceline.strategies import Sync, as_strategy
 from paceline.strategies.background import AveragingPlan, Background

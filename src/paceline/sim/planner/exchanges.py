@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from paceline.cluster.description import Cluster, NetworkLink
+from paceline.cluster.topology import Topology
 from paceline.codecs import as_codec
+from paceline.comm.virtual.background_network import BackgroundNetwork
+from paceline.comm.virtual.network import AllreduceNetwork, Network, PeerNetwork, ServerNetwork
 from paceline.coordinator import messages as m
 from paceline.coordinator.exchange_time import CODED_BUCKET_BYTES, Lead, Wire, allreduce_time
-from paceline.sim.cluster.description import Cluster, NetworkLink
-from paceline.sim.cluster.topology import Topology
 from paceline.sim.planner.profile import Option, Profile
-from paceline.sim.virtual.background_network import BackgroundNetwork
-from paceline.sim.virtual.network import AllreduceNetwork, Network, PeerNetwork, ServerNetwork
 from paceline.strategies import as_strategy
 from paceline.strategies.background import AveragingPlan, Background, encoded_bytes
 

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline.cluster.description import Cluster, Pace
+from paceline.cluster.topology import Topology
+from paceline.comm.virtual.world import SERVER, World
 from paceline.coordinator import messages as m
-from paceline.sim.cluster.description import Cluster, Pace
-from paceline.sim.cluster.topology import Topology
+from paceline.coordinator.policy import Strategy
 from paceline.sim.planner.exchanges import model_for
 from paceline.sim.planner.profile import Choice, Option, Profile
-from paceline.sim.virtual.world import SERVER, World
 from paceline.strategies import Sync, as_strategy
 from paceline.strategies.background import AveragingPlan
-from paceline.strategies.base import Strategy
 
 _LEASES = 600  # in half a pass, unless that would be too few for each worker
 _FULL = 0.7  # of a step, for something that all workers share

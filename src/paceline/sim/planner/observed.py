@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from paceline.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.codecs import as_codec
 from paceline.errors import UsageError
 from paceline.net.peer_state import FASTEST
 from paceline.report.records import Array, RunRecord
-from paceline.sim.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.sim.planner.exchanges import PAYLOAD
 from paceline.sim.planner.forecast import Setting, forecast
 from paceline.sim.planner.profile import Choice, Profile

@@ -12,13 +12,13 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
+from paceline.cluster.description import Cluster
 from paceline.comm.coded.factors import FactorFinder
+from paceline.comm.virtual.world import World
 from paceline.coordinator import messages as m
-from paceline.sim.cluster.description import Cluster
 from paceline.sim.measure import be_apart
 from paceline.sim.planner.costs import Costs
 from paceline.sim.planner.profile import Profile, ProfileRequest
-from paceline.sim.virtual.world import World
 from paceline.state.schedulers import loose
 from paceline.worker import placement
 from paceline.worker.worker import Worker

@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from paceline.api.checks.summaries import summarize
 from paceline.coordinator.data_agreement import LOCAL_BATCHES
 from paceline.coordinator.messages import Contribution, DataReport, Span, Summary
 from paceline.errors import UsageError
 from paceline.parallel.task import length
 from paceline.state import randomness
+from paceline.worker.checks.summaries import summarize
 from paceline.worker.data.collation import Collation, rows_of
 from paceline.worker.data.loading import Prefetcher, Request
 from paceline.worker.data.order import Order, draw, splittable

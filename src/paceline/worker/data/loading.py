@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from paceline.api.checks.summaries import summarize
 from paceline.coordinator.messages import Span, Summary
 from paceline.state import randomness
 from paceline.torch_internals import ExceptionWrapper
+from paceline.worker.checks.summaries import summarize
 from paceline.worker.data import collation, loader_signals
 from paceline.worker.data.collation import Collation
 from paceline.worker.data.generators import own_generators, seeded

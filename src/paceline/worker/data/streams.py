@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from paceline.api.checks.summaries import summarize
 from paceline.coordinator.data_agreement import STREAM_FIX, differing, listed
 from paceline.coordinator.messages import Contribution, DataReport, Span, Summary
 from paceline.errors import UsageError
 from paceline.parallel.task import length
 from paceline.state import randomness
+from paceline.worker.checks.summaries import summarize
 from paceline.worker.data import generators
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, pieces_of
 from paceline.worker.data.rows import RowFinder, Rows, UnclearRows, copied, joined, scaled

@@ -16,11 +16,11 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline.api.checks.guards import arguments_of
 from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.strategies import Sandblaster, Sync
 from paceline.torch_internals import tree_leaves
+from paceline.worker.checks.guards import arguments_of
 from paceline.worker.data.feed import Feed
 from paceline.worker.piecewise import PiecewisePass
 from paceline.worker.pushes.gradients import BodyGradients, WatchedGradients

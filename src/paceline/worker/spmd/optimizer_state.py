@@ -1,7 +1,7 @@
 """Gives all workers one worker's optimizer state, so that they can share gradients again."""
 
-from paceline.recovery.resume import schedulers
 from paceline.state import tree
+from paceline.worker.resume import schedulers
 from paceline.worker.spmd.notes import Parcel
 from paceline.worker.spmd.sync_points import CollectiveData
 from paceline.worker.spmd.window import WorkerWindow

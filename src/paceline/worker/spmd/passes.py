@@ -17,7 +17,6 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.api.checks.guards import arguments_of
 from paceline.comm.averaging import Terms
 from paceline.comm.background.exchange import BackgroundExchange
 from paceline.comm.base import step_whole
@@ -27,6 +26,7 @@ from paceline.coordinator.rounds import GradientReady
 from paceline.errors import UsageError
 from paceline.state.gradients import all_finite
 from paceline.state.optimizers import scale_all_
+from paceline.worker.checks.guards import arguments_of
 from paceline.worker.cutting.meetings import SharedTurn
 from paceline.worker.cutting.pieces import load_initial
 from paceline.worker.data.feed import Feed

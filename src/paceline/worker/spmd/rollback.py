@@ -8,9 +8,9 @@ import copy
 from typing import TYPE_CHECKING
 
 from paceline.comm.averaging import Terms
-from paceline.recovery.resume import kept, schedulers
 from paceline.state.frozen import without
 from paceline.state.reserve import Reserve
+from paceline.worker.resume import kept, schedulers
 from paceline.worker.spmd.notes import Note
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from paceline.parallel.task import length
-from paceline.recovery.resume.places import Place
+from paceline.worker.resume.places import Place
 from paceline.worker.variables.finding import Variable
 from paceline.worker.variables.rows import BatchShare
 from paceline.worker.variables.undoing import Assignments

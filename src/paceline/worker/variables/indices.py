@@ -18,7 +18,7 @@ from types import FrameType, GeneratorType
 from typing import Any
 
 from paceline.errors import UsageError
-from paceline.recovery.resume.places import site_of
+from paceline.worker.resume.places import site_of
 from paceline.worker.variables import stack
 from paceline.worker.variables.bytecode import CodeLoop, Flow, Pattern, flow_of, names_in
 from paceline.worker.variables.finding import Variable, named

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from paceline.errors import UsageError
-from paceline.recovery.resume.places import Place
 from paceline.state import tree
 from paceline.torch_internals import tree_leaves, tree_map_only
+from paceline.worker.resume.places import Place
 from paceline.worker.variables import finding
 from paceline.worker.variables.finding import UNBOUND, Variable, is_number
 from paceline.worker.variables.indices import Indices, of_this_turn

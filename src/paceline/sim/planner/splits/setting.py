@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from paceline.cluster.units import show_size
 from paceline.parallel.placement.costs import Device
 from paceline.parallel.task import PieceTask
 from paceline.parallel.values import map_nest
-from paceline.sim.cluster.units import show_size
 from paceline.state.absent import made_up, unveiled
 from paceline.worker.worker import Worker
 

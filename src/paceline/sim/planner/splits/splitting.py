@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from paceline.api.splitting import require_splittable, state_factor
+from paceline.cluster.description import Cluster
+from paceline.cluster.units import show_size
 from paceline.errors import UsageError
 from paceline.launcher.machine import thread_environment
 from paceline.parallel.graph import Splitter
@@ -36,8 +38,6 @@ from paceline.parallel.tensor.plans import TensorPlan, plan_for
 from paceline.parallel.tensor.trial import StyleTrial, call
 from paceline.parallel.values import nest_tensors
 from paceline.report.view import counted
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.cluster.units import show_size
 from paceline.sim.planner.splits.rehearsal import RehearsalSetup
 from paceline.sim.planner.splits.setting import (
     SplitSetting,

@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 from msgspec import msgpack
 
+from paceline.comm.catchup.arrival import Arrival
+from paceline.comm.catchup.replay import Held, Replay
+from paceline.comm.catchup.source import ENDS_BLOB, ENDS_NOTHING, LITTLE, SLICE, SOURCE
 from paceline.comm.communicator import Communicator
 from paceline.coordinator.catchup import Catchup, CatchupRequest
 from paceline.coordinator.messages import Message
@@ -18,9 +21,6 @@ from paceline.net.link import Link, reject
 from paceline.net.loop import background
 from paceline.net.mesh import PERMANENT, Mesh
 from paceline.net.secret import Secret
-from paceline.recovery.catchup.arrival import Arrival
-from paceline.recovery.catchup.replay import Held, Replay
-from paceline.recovery.catchup.source import ENDS_BLOB, ENDS_NOTHING, LITTLE, SLICE, SOURCE
 from paceline.state.stored import Slice, Spool
 
 T = TypeVar("T")

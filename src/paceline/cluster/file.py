@@ -10,9 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline.errors import UsageError
-from paceline.sim.cluster.description import Cluster, Machine
-from paceline.sim.cluster.table import (
+from paceline.cluster.description import Cluster, Machine
+from paceline.cluster.table import (
     GROUP_KEYS,
     LINK_KEYS,
     Table,
@@ -20,6 +19,7 @@ from paceline.sim.cluster.table import (
     read_host,
     read_link,
 )
+from paceline.errors import UsageError
 
 FORMAT = 1
 MOST_WORKERS = 10_000

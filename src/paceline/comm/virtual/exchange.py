@@ -16,12 +16,12 @@ from paceline.comm.base import Exchange, TrainContext
 from paceline.comm.server.ownership import largest_share
 from paceline.comm.server.replies import replies_for
 from paceline.comm.server.store import Store
+from paceline.comm.virtual.coding import Coding
+from paceline.comm.virtual.network import AllreduceNetwork, Network, ServerNetwork
+from paceline.comm.virtual.world import SERVER, World
 from paceline.coordinator import messages as m
 from paceline.coordinator.exchange_time import Lead, Traffic, allreduce_time
 from paceline.optim.rule import Tensors
-from paceline.sim.virtual.coding import Coding
-from paceline.sim.virtual.network import AllreduceNetwork, Network, ServerNetwork
-from paceline.sim.virtual.world import SERVER, World
 from paceline.state import tree
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.api.checks.system import processor_model
 from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.state.stored import Stored
+from paceline.worker.checks.system import processor_model
 
 _SAMPLES = 64  # elements of each tensor
 _LEAST_ROUNDING = 1e-5  # of a tensor's size in one step, for types that are more precise

@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from paceline.cluster.description import Cluster, Pace
+from paceline.cluster.topology import Topology
 from paceline.coordinator import messages as m
 from paceline.coordinator.coordinator import Coordinator
 from paceline.errors import RunFailed
-from paceline.sim.cluster.description import Cluster, Pace
-from paceline.sim.cluster.topology import Topology
 
 SERVER = m.server_address(0)
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Literal
 
-from paceline.api.checks.system import processor_seconds
 from paceline.coordinator.coordinator import LAST_WORKERS_GRACE
 from paceline.coordinator.messages import Stuck
 from paceline.coordinator.watch import heartbeat_period
+from paceline.worker.checks.system import processor_seconds
 
 Phase = Literal["piece", "script", "waiting"]
 """A piece like one that the worker has computed before, other code of the script's, or a wait for

@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.coordinator.driver.hosting import LAST_WORDS, TICK, new_core, sender_of
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.errors import RunFailed
 from paceline.net.connection import Connection
@@ -16,6 +15,7 @@ from paceline.recovery.journal.etcd import Candidate, Etcd, Leader
 from paceline.recovery.journal.files import JournalFiles
 from paceline.recovery.journal.journaled import Deposed, Journaled
 from paceline.recovery.journal.line import Receipt, Reconnect, Succession
+from paceline.worker.coordinating.hosting import LAST_WORDS, TICK, new_core, sender_of
 from paceline.worker.placement import Placement
 
 

@@ -5,24 +5,24 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from paceline.api.checks.data_check import DataCheck
 from paceline.comm.base import TrainContext
+from paceline.comm.catchup import replay
 from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import Brief
 from paceline.errors import RunFailed
 from paceline.parallel.exchange.spread import SpreadState
 from paceline.parallel.exchange.worker import SplitExchange
-from paceline.recovery.catchup import replay
 from paceline.recovery.checkpoint.files import section_of
-from paceline.recovery.resume import kept, schedulers, snapshots
-from paceline.recovery.resume.base_model import BaseModel
-from paceline.recovery.resume.places import Places
-from paceline.recovery.resume.snapshots import Tree
 from paceline.state import randomness, tree
 from paceline.state.frozen import without
 from paceline.state.schedulers import loose
+from paceline.worker.checks.data_check import DataCheck
 from paceline.worker.data.order import Order, Shufflers
 from paceline.worker.parts import SharedParts
+from paceline.worker.resume import kept, schedulers, snapshots
+from paceline.worker.resume.base_model import BaseModel
+from paceline.worker.resume.places import Places
+from paceline.worker.resume.snapshots import Tree
 
 if TYPE_CHECKING:
     from paceline.worker.worker import Worker

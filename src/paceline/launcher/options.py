@@ -11,6 +11,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from paceline.cluster import units
+from paceline.cluster.description import Cluster
+from paceline.cluster.file import MOST_WORKERS, read_cluster
 from paceline.codecs import as_codec
 from paceline.errors import UsageError
 from paceline.extras import require
@@ -18,9 +21,6 @@ from paceline.launcher.engines import find_task
 from paceline.launcher.job import Job, misfit
 from paceline.parallel.splits import as_split
 from paceline.recovery.journal.etcd import parse_endpoints
-from paceline.sim.cluster import units
-from paceline.sim.cluster.description import Cluster
-from paceline.sim.cluster.file import MOST_WORKERS, read_cluster
 from paceline.strategies import as_strategy
 
 MOST_PROCESSES = 1024

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from paceline.coordinator.data_agreement import differing, distance, listed
 from paceline.coordinator.messages import Span, Summary
 from paceline.errors import UsageError
-from paceline.recovery.resume.places import Place
-from paceline.recovery.resume.snapshots import require_fit
 from paceline.state import randomness, tree
 from paceline.worker.data.feed import DatasetFeed
+from paceline.worker.resume.places import Place
+from paceline.worker.resume.snapshots import require_fit
 from paceline.worker.session import Session
 
 _BATCH = 16  # samples, at most

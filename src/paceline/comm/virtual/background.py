@@ -18,12 +18,12 @@ from paceline.codecs.quantize import Quantize
 from paceline.comm.background.rate import matched_rate
 from paceline.comm.background.weights import CommonWeights, Fragment, OuterState, mean_of
 from paceline.comm.base import TrainContext, step_whole
+from paceline.comm.virtual.background_network import BackgroundNetwork
+from paceline.comm.virtual.exchange import VirtualExchange
+from paceline.comm.virtual.world import World
 from paceline.coordinator import messages as m
 from paceline.coordinator.exchange_time import ring_bytes
 from paceline.optim.rule import Tensors
-from paceline.sim.virtual.background_network import BackgroundNetwork
-from paceline.sim.virtual.exchange import VirtualExchange
-from paceline.sim.virtual.world import World
 from paceline.state.devices import copy_all
 from paceline.state.optimizers import scale_all_
 from paceline.strategies.background import Background

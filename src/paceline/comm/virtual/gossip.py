@@ -5,12 +5,12 @@ from collections.abc import Callable
 from torch import Tensor
 
 from paceline.comm.base import TrainContext
+from paceline.comm.virtual.exchange import VirtualExchange
+from paceline.comm.virtual.network import PeerNetwork
+from paceline.comm.virtual.world import World
 from paceline.coordinator import messages as m
 from paceline.optim.mixing import Mixing, Model
 from paceline.optim.rule import Tensors
-from paceline.sim.virtual.exchange import VirtualExchange
-from paceline.sim.virtual.network import PeerNetwork
-from paceline.sim.virtual.world import World
 from paceline.state.devices import copy_all
 
 

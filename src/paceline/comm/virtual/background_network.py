@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
+from paceline.cluster.topology import Topology
+from paceline.comm.virtual.network import Network
 from paceline.coordinator.exchange_time import BOUNDARY, HANDLING, AllreduceTime, fragment_time
 from paceline.coordinator.messages import Grant
-from paceline.sim.cluster.topology import Topology
-from paceline.sim.virtual.network import Network
 from paceline.strategies.background import AveragingPlan, Background, Timings, Workload
 
 

@@ -9,6 +9,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
+from paceline.comm.catchup.arrival import Arrival
 from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.pauses import Slices
 from paceline.errors import ProtocolError, RunFailed, Unreachable
@@ -18,11 +19,10 @@ from paceline.net.connection import Connection
 from paceline.net.hub import Closed, Hub
 from paceline.net.loop import background
 from paceline.net.peers import dial_peer, host_towards, listen_for_peers
-from paceline.recovery.catchup.arrival import Arrival
 from paceline.recovery.checkpoint import parts
-from paceline.recovery.resume.snapshots import Snapshot
 from paceline.state import tree
 from paceline.worker.placement import Placement
+from paceline.worker.resume.snapshots import Snapshot
 
 
 class PartsListener:

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from paceline.cluster.topology import Topology
 from paceline.coordinator.exchange_time import BOUNDARY, SERVED_BOUNDARY
 from paceline.coordinator.messages import Grant
-from paceline.sim.cluster.topology import Topology
 
 
 class Network:

@@ -19,8 +19,8 @@ from paceline.errors import UsageError
 from paceline.recovery.checkpoint import parts, sections
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.checkpoint.manifest import open_checkpoint
-from paceline.recovery.resume import schedulers
 from paceline.state.stored import Stored, loaded
+from paceline.worker.resume import schedulers
 
 Tree = dict[str, Any]
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from paceline.comm.base import Exchange
+from paceline.comm.catchup.arrival import Arrival
 from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import (
     Answer,
@@ -27,7 +28,6 @@ from paceline.coordinator.pauses import (
 )
 from paceline.errors import ProtocolError
 from paceline.net.link import Link
-from paceline.recovery.catchup.arrival import Arrival
 from paceline.state import tree
 from paceline.state.stored import loaded
 from paceline.worker.session import Session

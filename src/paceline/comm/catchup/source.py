@@ -19,6 +19,7 @@ from time import monotonic
 from msgspec import msgpack
 
 from paceline.comm.base import TrainContext
+from paceline.comm.catchup import replay
 from paceline.comm.communicator import Buffer, Communicator
 from paceline.coordinator.catchup import Catchup, ServeCatchup
 from paceline.coordinator.messages import Blob, Remark
@@ -27,7 +28,6 @@ from paceline.net.link import Link
 from paceline.net.loop import background
 from paceline.net.mesh import PERMANENT, Mesh
 from paceline.net.peer_state import Peer
-from paceline.recovery.catchup import replay
 
 SLICE = 256 << 10
 """Bytes. The most in a slice, and how much a catch-up client takes before it says so."""

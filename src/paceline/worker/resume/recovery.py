@@ -9,7 +9,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from paceline.api.checks.data_check import DataCheck
 from paceline.comm.allreduce.worker import AllreduceExchange
 from paceline.comm.coded.worker import CodedExchange
 from paceline.coordinator import messages as m
@@ -25,24 +24,25 @@ from paceline.coordinator.pauses import (
 from paceline.coordinator.tally import metrics_in
 from paceline.errors import UsageError
 from paceline.recovery.checkpoint.manifest import cursor_of
-from paceline.recovery.resume import kept, schedulers, snapshots
-from paceline.recovery.resume.base_model import BaseModel
-from paceline.recovery.resume.direct import PartsListener, send_parts
-from paceline.recovery.resume.places import CLOSING, Places
-from paceline.recovery.resume.protocol import PauseProtocol
-from paceline.recovery.resume.scores import Scores
-from paceline.recovery.resume.snapshots import Snapshot, Tree
-from paceline.recovery.resume.worker_sections import WorkerSections
-from paceline.recovery.resume.writer import Writer
 from paceline.state import randomness
 from paceline.state.absent import is_absent
 from paceline.state.frozen import without
 from paceline.state.reserve import Reserve
 from paceline.state.stored import loaded
 from paceline.torch_internals import tree_leaves
+from paceline.worker.checks.data_check import DataCheck
 from paceline.worker.data.order import Order, Shufflers, generators_of
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
+from paceline.worker.resume import kept, schedulers, snapshots
+from paceline.worker.resume.base_model import BaseModel
+from paceline.worker.resume.direct import PartsListener, send_parts
+from paceline.worker.resume.places import CLOSING, Places
+from paceline.worker.resume.protocol import PauseProtocol
+from paceline.worker.resume.scores import Scores
+from paceline.worker.resume.snapshots import Snapshot, Tree
+from paceline.worker.resume.worker_sections import WorkerSections
+from paceline.worker.resume.writer import Writer
 
 if TYPE_CHECKING:
     from paceline.worker.worker import Worker

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from paceline.cluster.description import Cluster
 from paceline.coordinator.exchange_time import Wire
-from paceline.sim.cluster.description import Cluster
 
 
 class Topology:

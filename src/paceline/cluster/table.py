@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.cluster import units
+from paceline.cluster.description import Delay, Distribution, Machine, NetworkLink
 from paceline.coordinator.spec import suggest
 from paceline.errors import UsageError
-from paceline.sim.cluster import units
-from paceline.sim.cluster.description import Delay, Distribution, Machine, NetworkLink
 
 LINK_KEYS = ("bandwidth", "latency")
 GROUP_KEYS = (

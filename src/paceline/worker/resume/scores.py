@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline.recovery.resume import kept
 from paceline.state.stored import loaded
+from paceline.worker.resume import kept
 
 _BEST = re.compile(r"best|(?<![a-z])(min|max|top|lowest|highest)(?![a-z])")
 # The script may compute such an entry from its old value, as `max_noise`. These it only compares.
