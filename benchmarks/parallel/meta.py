@@ -14,12 +14,15 @@ from torch.utils.data import DataLoader
 
 from benchmarks import common
 from benchmarks.parallel.transformer import resident
+from paceline.parallel.splits import as_split
 
 _SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 16}
 _RUNS = [  # the split, its processes, and whether it reads files
     ("pipeline:stages=4,cut=even", 4, True),
     ("pipeline:stages=2,cut=even", 2, False),
     ("pipeline:stages=4", 4, True),
+    ("pipeline:stages=2,cut=even", 4, False),
+    ("pipeline:stages=4,cut=even", 8, True),
 ]
 
 
@@ -38,13 +41,15 @@ def memory(rounds: int) -> None:
                 peaks = _peaks(parallel, processes, base if reads else None)
                 sizes = ", ".join(f"{peak / 1e6:.0f}" for peak in peaks)
                 first = "weights=" if reads else "initialised"
-                yield [parallel, first, sizes, f"{max(peaks) * processes / state:.2f}/{processes}"]
+                stages = as_split(parallel)._processes  # type: ignore[union-attr]
+                fullest = f"{max(peaks) * stages / state:.2f}/{stages}"
+                yield [parallel, str(processes // stages), first, sizes, fullest]
 
         common.table(
             f"Peak resident MB above the interpreter's own. The weights, gradients and AdamW's "
             f"state are {state / 1e6:.0f} MB. Two steps, each with validation and generation, "
             "then a checkpoint and the final model. Live.",
-            ["split", "first values", "each process", "the fullest, as a part of the state"],
+            ["split", "groups", "first values", "each process", "the fullest's part of the state"],
             rows(),
         )
 

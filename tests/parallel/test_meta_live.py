@@ -2,7 +2,10 @@
 
 import copy
 import os
+import re
+import signal
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +17,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import paceline
+from paceline.comm.communicator import Communicator
 from paceline.errors import UsageError
+from paceline.parallel.exchange import lane
 from paceline.parallel.exchange.borrowing import Lender
+from paceline.parallel.exchange.holders import sketch
+from paceline.parallel.exchange.share import ParameterShare
 from paceline.state.absent import is_absent
 
 EXACT = {"rtol": 1e-8, "atol": 1e-10}
@@ -290,3 +297,124 @@ def test_a_llama_trains_from_sharded_files_and_generates(tmp_path, parallel, pro
         seen.append(generate(model))
     torch.testing.assert_close(result["model"], model.state_dict(), **EXACT)
     torch.testing.assert_close(result["seen"], seen)
+
+
+def drifting(parallel, error):
+    """The second group's optimizer adds `error` to one element, in a tensor of a follower's."""
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        model = network()
+    optimizer, step = torch.optim.SGD(model.parameters(), lr=0.1), ParameterShare.step
+
+    def skewed(share, gradients):
+        step(share, gradients)
+        if address() == 3:
+            name = next(name for name, tensor in share.tensors.items() if tensor.dim() == 2)
+            share.tensors[name].data[1, 3] += error
+
+    ParameterShare.step = skewed
+    with paceline.join(model, optimizer, parallel=parallel) as run:
+        for _ in run.epochs(2):
+            for x, y in run.batches(points()):
+                run.step(run.backward(x, y, loss_fn=F.cross_entropy))
+        return held(model) != set(dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("parallel", ["pipeline:cut=even", "tensor"])
+def test_groups_that_drift_apart_fail_the_run(tmp_path, parallel):
+    run = launch(tmp_path, drifting, 4, parallel=parallel, error=1e-3)
+    run.failed_with(".weight differs from the main worker's", "more than rounding")
+
+
+def test_groups_may_differ_by_rounding(tmp_path):
+    run = launch(tmp_path, drifting, 4, parallel="pipeline:cut=even", error=1e-9).finished()
+    assert run.results == {0: True, 2: True}
+
+
+def test_a_sketch_keeps_norms_and_distances():
+    generator = torch.Generator().manual_seed(0)
+    for tensor in (torch.ones(700, 999), torch.randn(700, 999, generator=generator)):
+        assert 0.5 < sketch(tensor, 0).norm() / tensor.norm() < 2
+        other = tensor.clone()
+        other[-1, -1] += 3
+        assert (sketch(other, 0) - sketch(tensor, 0)).norm() == pytest.approx(3)
+
+
+def wide(width=256):
+    layers = [nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()]
+    return nn.Sequential(*layers, nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3)).double()
+
+
+def train_wide(dies=None, local=False, launched=True):
+    """Process 3 dies in its sum of that number, once one chunk of it has been summed."""
+    all_reduce, summing, sums = Communicator.all_reduce, lane._sum, []
+
+    def fatal(communicator, chunks, algorithm):
+        sums.append(None)
+        if len(sums) == dies:
+            all_reduce(communicator, chunks[0], algorithm).result()
+            Path("fired").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        summing(communicator, chunks, algorithm)
+
+    if address() == 3:
+        lane._sum = fatal
+    with torch.device("meta" if launched else "cpu"):
+        model = wide()
+    optimizer, weights = torch.optim.SGD(model.parameters(), lr=0.1), "first.safetensors"
+    torch.manual_seed(0)
+    batches = list(points(64))
+    if not launched:
+        model.load_state_dict(load_file(weights))
+        for number, (x, y) in enumerate(batches):
+            rows = 8 if local and number + 1 >= dies else 16
+            optimizer.zero_grad()
+            F.cross_entropy(model(x[:rows]), y[:rows]).backward()
+            optimizer.step()
+        return model.state_dict()
+    with paceline.join(model, optimizer, parallel="pipeline:cut=even", weights=weights) as run:
+        own = ((x.chunk(2)[run.rank], y.chunk(2)[run.rank]) for x, y in batches)
+        for x, y in run.batches(own if local else iter(batches), local=local):
+            run.step(run.backward(x, y, loss_fn=F.cross_entropy))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("dies", "local", "processes"),
+    [(3, False, 4), (1, False, 4), (3, False, 6), (3, True, 4)],
+    ids=["in a window", "led", "three groups", "local"],
+)
+def test_a_sum_that_breaks_half_way_changes_nothing(tmp_path, monkeypatch, dies, local, processes):
+    monkeypatch.chdir(tmp_path)
+    save_file(wide().state_dict(), "first.safetensors")
+    flags = "--strategy", "sync:balance=false"
+    run = launch(tmp_path, train_wide, processes, *flags, dies=dies, local=local).finished()
+    assert (tmp_path / "fired").exists() and [e["worker"] for e in run.events("lost")] == [1]
+    torch.testing.assert_close(run.results[0], train_wide(dies, local, launched=False), **EXACT)
+
+
+def peak_of_a_stage():
+    """Each of two stages has 128 MiB of weights, in 16 tensors."""
+    with torch.device("meta"):
+        model = nn.Sequential(*[nn.Linear(1024, 1024, bias=False) for _ in range(32)]).double()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loader, before = DataLoader(torch.ones(16, 1024).double(), 4), resident("VmRSS")
+    try:
+        with paceline.join(model, optimizer, parallel="pipeline:cut=even") as run:
+            for x in run.batches(loader):
+                run.step(run.backward(x, x, loss_fn=F.mse_loss))
+    finally:
+        Path(f"peak-{address()}").write_text(str(resident("VmHWM") - before))
+
+
+def resident(key):
+    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def test_a_second_group_costs_no_copy_of_the_gradient(tmp_path):
+    peaks = []
+    for processes in (2, 4):
+        (folder := tmp_path / str(processes)).mkdir()
+        launch(folder, peak_of_a_stage, processes).finished()
+        peaks.append(max(int(file.read_text()) for file in folder.glob("peak-*")))
+    assert peaks[1] - peaks[0] < 96 << 20, peaks

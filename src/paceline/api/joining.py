@@ -39,6 +39,7 @@ from paceline.net.shared import host_identity, host_name
 from paceline.optim.rules import rule_for
 from paceline.parallel.exchange.borrowing import Lender
 from paceline.parallel.exchange.gradients import GroupGradients
+from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.splits import Split, as_split
 from paceline.state.devices import capacity
 from paceline.state.frozen import LARGE
@@ -54,7 +55,7 @@ from paceline.strategies import Sync, as_strategy
 from paceline.strategies.background import Background
 from paceline.version import __version__
 from paceline.worker import placement
-from paceline.worker.checks.drift import DriftCheck
+from paceline.worker.checks.drift import DriftCheck, SketchCheck
 from paceline.worker.checks.guards import Guards
 from paceline.worker.connecting import connect
 from paceline.worker.evaluation import Evaluate, Evaluator
@@ -324,8 +325,11 @@ def _launched(
         raise SystemExit(0)
     link, welcome = _connect(place, hello, group.release if split else None)
     exchange = group.exchange(link) if split else _exchange(place, context, settings, link)
-    compares = settings.exchange == "allreduce" and not context.replica.lender  # whole models
-    parts = SharedParts(context, keep, DriftCheck(context) if compares else None)
+    drift = DriftCheck(context) if settings.exchange == "allreduce" else None
+    if isinstance(exchange, SplitExchange) and context.replica.lender:
+        drift = SketchCheck(context)
+        exchange.on_placed = drift.begin
+    parts = SharedParts(context, keep, drift)
     session = Session(link, place.address, parts, lambda: place.launcher.send(Leading()))
     process.is_main = lambda: session.is_main
     process.finished = lambda: session.finished

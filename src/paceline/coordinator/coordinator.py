@@ -33,7 +33,7 @@ from paceline.coordinator.pauses import (
     Weights,
 )
 from paceline.coordinator.phases import Phases
-from paceline.coordinator.rounds import Formed, GradientReady, Present, Stages, Stepped
+from paceline.coordinator.rounds import Formed, GradientReady, Offer, Present, Stages, Stepped
 from paceline.coordinator.run_state import RunState, found
 from paceline.coordinator.server_set import ServerSet
 from paceline.coordinator.set_aside import late_workers, weigh_links
@@ -311,6 +311,9 @@ class Coordinator:
             case Formed(unreachable=[_, *_]) if self._run_state:
                 self._lose_all(self._run_state.route.cut_off(sender, message))
                 self._run_state.route.receive(sender, message)  # unless that has ended the group
+            case Offer(spent=True) if training and self._run_state:
+                training.withdraw(sender)
+                self._run_state.route.receive(sender, message)
             case m.Left():
                 self._phases.finished = True
                 del self.team.live[sender]

@@ -53,6 +53,7 @@ class Offer(Message):
     lasting: bool = False  # it stays in the group during a pause
     advances: bool = False  # it can send a codec's payloads ahead of the attempt that sums them
     endpoints: list[tuple[str, int]] = field(default_factory=list)  # one for each of its processes
+    spent: bool = False  # a sum that made no update has overwritten its gradient
 
 
 class Roster(Message):

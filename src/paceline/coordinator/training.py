@@ -200,13 +200,18 @@ class Training:
         self._requeue(self._kept.pop(worker, ()), LOST)
         run_state.policy.regrouped(self.scene)
         if not run_state.route.durable:
-            self._withdraw(worker)
+            self.withdraw(worker)
         elif term := run_state.log.fold(worker):
             run_state.route.fold(term)
         if self._ended:
             self._abandon()
         elif self.scene.spmd and run_state.pause_control.needed_for_memory:
             self.ledger.halted = True
+
+    def withdraw(self, worker: int) -> None:
+        """The gradient that it has staged is gone."""
+        self._requeue(self._run_state.log.withdraw(worker), LOST)
+        self._dispatcher.wake()
 
     def advance(self) -> None:
         """Commit and lend all that can be."""
@@ -469,7 +474,7 @@ class Training:
             return
 
         if not run_state.route.durable:
-            self._withdraw(worker)  # it was added to what the worker had staged before
+            self.withdraw(worker)  # it was added to what the worker had staged before
         member = run_state.team.live[worker]
         member.strikes += 1
         where = "its local batch" if self.ledger.local else f"batch {span.batch} of the epoch"
@@ -501,9 +506,6 @@ class Training:
             for staged in self._kept.popitem()[1]:
                 self._unpushed += staged.contribution.samples
                 self._drop(staged.lease, staged.contribution, ENDED)
-
-    def _withdraw(self, worker: int) -> None:
-        self._requeue(self._run_state.log.withdraw(worker), LOST)
 
     def _requeue(self, entries: Iterable[Staged], reason: str, avoid: int | None = None) -> None:
         """Have their samples computed again. A worker's local ones cannot be, and are dropped."""

@@ -60,12 +60,15 @@ class SharedParts:
         } | self._keep_digest()
 
     def digests(self) -> dict[str, str]:
-        optimizers, weights = self._context.optimizers, self._model["trained"] if self.drift else ""
+        optimizers = self._context.optimizers
+        weights = self.drift.digest(self._model["trained"]) if self.drift else ""
+        # An optimizer may have a copy of the weights, and then goes wherever those do.
+        follows = not (optimizers.stock or self._context.replica.lender)
         return {
             "modes": tree.digest(list(self.modes().values())),
             "model": self._model["frozen"],
             "weights": weights,
-            "optimizer": "" if optimizers.stock else weights,  # it may have a copy of the weights
+            "optimizer": weights if follows else "",
             "groups": tree.digest([optimizers.settings(), self._trainable()]),
         } | self._keep_digest()
 

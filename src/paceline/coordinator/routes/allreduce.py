@@ -1,7 +1,8 @@
 """The route on which workers sum their gradients among themselves.
 
 A sum goes to scratch, and changes weights only when it is sure that all survivors can have it. So
-whatever breaks a round, they agree on which updates there were.
+whatever breaks a round, they agree on which updates there were. A model that is whole nowhere has
+no room for scratch. Its gradient is summed in place, and computed again if that sum breaks.
 """
 
 from collections.abc import Mapping

@@ -10,6 +10,9 @@ from torch import Tensor
 from paceline.parallel.exchange.share import ParameterShare, State
 from paceline.state.frozen import digest_of
 
+SKETCH = 64  # numbers
+_CHUNK = 1 << 18  # elements
+
 Ask = Callable[[dict[int, list[Any]]], list[Any]]
 """From each of some processes' requests to their answers."""
 
@@ -44,6 +47,16 @@ class GroupHolders:
             found |= answer
         return found
 
+    def sketches(self) -> Tensor:
+        """A row for each of the optimizers' parameters, as `sketch` makes it."""
+        share = self._share
+        members = {member for name in share.indices for member in share.speakers(name)}
+        rows = torch.zeros(len(share.indices), SKETCH, dtype=torch.float64, device="cpu")
+        for answer in self._ask({member: ["sketches"] for member in sorted(members)}):
+            for name, row in answer.items():
+                rows[share.indices[name]] += row
+        return rows
+
     def multiply(self, name: str, x: Tensor, dim: int) -> Tensor:
         holding, kind = self._share.holdings[name], x.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -72,6 +85,9 @@ def answer(share: ParameterShare, request: list[Any]) -> Any:
             tensors[name].copy_(value)
         case ["digests", *names]:
             return {name: digest_of(tensors[name].detach()) for name in names}
+        case ["sketches"]:
+            names = [n for n in share.indices if share.speaks_for(n) and tensors[n].requires_grad]
+            return {name: sketch(tensors[name], share.position) for name in names}
         case ["look_up", name, indices]:
             return F.embedding(indices.to(tensors[name].device), tensors[name])
         case ["multiply", name, x, dim, autocast]:
@@ -79,3 +95,18 @@ def answer(share: ParameterShare, request: list[Any]) -> Any:
             with torch.autocast(weight.device.type, autocast, bool(autocast), cache_enabled=False):
                 return F.linear(x.to(weight.device), weight)
     return None
+
+
+def sketch(tensor: Tensor, seed: int) -> Tensor:
+    """Sums of its elements with random signs. Every element counts in one.
+
+    So a sketch has about its tensor's norm, and two differ by about as much as their tensors do.
+    """
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
+    total = torch.zeros(SKETCH, dtype=torch.float64, device=flat.device)
+    generator = torch.Generator().manual_seed(seed)
+    for chunk in flat.split(_CHUNK):
+        rows = F.pad(chunk, (0, -len(chunk) % SKETCH)).view(-1, SKETCH).double()
+        signs = torch.randint(2, (len(rows), 1), generator=generator, device="cpu") * 2 - 1
+        total += (rows * signs.to(rows)).sum(0)
+    return total.cpu()

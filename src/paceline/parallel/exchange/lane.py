@@ -1,7 +1,9 @@
 """The allreduce among the processes that have the same position in their groups."""
 
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,12 @@ from paceline.comm.group import link_to, report_formed, report_reduced
 from paceline.coordinator.messages import Message
 from paceline.coordinator.rounds import Reduced, Roster
 from paceline.net.mesh import Mesh
+from paceline.state.layout import flattened
+
+_LARGE = 256 << 10  # bytes of a tensor that is summed by itself
+_CHUNK = 4 << 20  # bytes
+_IN_FLIGHT = 16 << 20  # bytes, or one in so many if that is more:
+_PART_IN_FLIGHT = 32
 
 
 class Lane:
@@ -36,6 +44,7 @@ class Lane:
 
     def regroup(self, roster: Roster) -> None:
         self._communicator.abort()
+        self.totals = {}
         self._generation, workers = roster.generation, sorted(roster.endpoints)
         peers = link_to(self._mesh, roster, workers, self._rank, self._position)
         members = [peers[worker] for worker in workers]
@@ -47,27 +56,47 @@ class Lane:
         self,
         attempt: int,
         shapes: Mapping[str, tuple[Hashable, Tensor]],
-        terms: Mapping[str, tuple[Tensor, float]],
+        terms: dict[str, Tensor],
     ) -> None:
-        """Sum each term times its factor, or zeros for those that are missing.
+        """Sum the terms, which it takes over and may overwrite. A missing one counts as zeros.
 
         `shapes` has a kind, and a tensor like each. A kind is summed by itself, so that tensors
         that several lanes hold come out with the same bits in all.
         """
-        kinds: dict[Hashable, dict[str, Tensor]] = {}
+        buckets: dict[Hashable, dict[str, Tensor]] = {}
         for name, (kind, like) in shapes.items():
-            kinds.setdefault((kind, like.dtype), {})[name] = like
-        self.totals, flats = {}, []
-        for likes in kinds.values():
-            sizes = [like.numel() for like in likes.values()]
-            flats.append(torch.empty(sum(sizes), dtype=next(iter(likes.values())).dtype))
-            for (name, like), memory in zip(likes.items(), flats[-1].split(sizes), strict=True):
-                stride = torch.empty_like(like, device="meta").stride()
-                self.totals[name] = total = memory.as_strided(like.shape, stride)
-                if name in terms:
-                    torch.mul(terms[name][0].cpu(), terms[name][1], out=total)
-                else:
-                    total.zero_()
-        sums = [self._communicator.all_reduce(flat, self._algorithm) for flat in flats]
-        whole: Future[Any] = when_all(sums)
-        report_reduced(whole, Reduced(self._generation, attempt), self._tell)
+            key = name if like.nbytes >= _LARGE else (kind, like.dtype)
+            buckets.setdefault(key, {})[name] = like
+        self.totals = {}
+        flats = [self._fill(likes, terms) for likes in buckets.values()]
+        chunks = [chunk for flat in flats for chunk in flat.split(_CHUNK // flat.itemsize)]
+        summing: Future[Any] = self._communicator.submit(
+            partial(_sum, self._communicator, chunks, self._algorithm)
+        )
+        report_reduced(summing, Reduced(self._generation, attempt), self._tell)
+
+    def _fill(self, likes: Mapping[str, Tensor], terms: dict[str, Tensor]) -> Tensor:
+        """One vector with their totals. It is a lone term's own memory, if that has their order."""
+        strides = {n: torch.empty_like(like, device="meta").stride() for n, like in likes.items()}
+        (name, like), *others = likes.items()
+        if not others and name in terms and terms[name].stride() == strides[name]:
+            self.totals[name] = terms.pop(name)
+            return flattened(self.totals[name])
+        sizes = [like.numel() for like in likes.values()]
+        flat = torch.zeros(sum(sizes), dtype=like.dtype, device="cpu")
+        for (name, like), memory in zip(likes.items(), flat.split(sizes), strict=True):
+            self.totals[name] = memory.as_strided(like.shape, strides[name])
+            if name in terms:
+                self.totals[name].copy_(terms.pop(name))
+        return flat
+
+
+def _sum(communicator: Communicator, chunks: list[Tensor], algorithm: str | None) -> None:
+    """A peer keeps all that it is sent, so only a small part is on its way at a time."""
+    most = max(_IN_FLIGHT, sum([chunk.nbytes for chunk in chunks]) // _PART_IN_FLIGHT)
+    flying: deque[tuple[Future[None], int]] = deque()
+    for chunk in chunks:
+        while sum([nbytes for _, nbytes in flying]) + chunk.nbytes > most:
+            flying.popleft()[0].result()
+        flying.append((communicator.all_reduce(chunk, algorithm), chunk.nbytes))
+    when_all([future for future, _ in flying]).result()

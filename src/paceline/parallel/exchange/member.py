@@ -115,9 +115,18 @@ class GroupMember:
         self.lane.regroup(msgspec.msgpack.decode(roster, type=Roster))
 
     def reduce(
-        self, attempt: int, indices: list[int], divisor: float, weight: float, buffers: list[int]
+        self,
+        attempt: int,
+        indices: list[int],
+        divisor: float,
+        weight: float,
+        buffers: list[int],
+        in_place: bool,
     ) -> None:
-        """`weight` is 0 if this group has no part in the sum. It has changed the `buffers`."""
+        """`weight` is 0 if this group has no part in the sum. It has changed the `buffers`.
+
+        A sum `in_place` uses the gradient up, so that a later attempt cannot have it.
+        """
         replica, wanted = self._context.replica, set(indices)
         shapes: dict[str, tuple[Any, Tensor]] = {}
         if hasattr(self, "share"):
@@ -125,13 +134,17 @@ class GroupMember:
                 if self.share.indices.get(name) in wanted:
                     holding = self.share.holdings[name]
                     shapes[name] = (holding.members, holding.dim is None), tensor
-        held = self.sums.held if weight else {}
-        terms = {name: (gradient, self.sums.unit / divisor) for name, gradient in held.items()}
+        terms = {
+            name: gradient.to("cpu", copy=not in_place).mul_(self.sums.unit / divisor)
+            for name, gradient in (self.sums.held if weight else {}).items()
+        }
+        if in_place:
+            self.sums.reset()
         for index in replica.buffers if self._leads else ():
             if index in wanted and (entry := replica.layout.entries[index]).averaged:
                 shapes[entry.name] = "buffers", replica.committed[index]
                 if weight and index in buffers:
-                    terms[entry.name] = replica.live(index), weight / divisor
+                    terms[entry.name] = replica.live(index).cpu() * (weight / divisor)
         self.lane.reduce(attempt, shapes, terms)
 
     def step(
@@ -141,13 +154,13 @@ class GroupMember:
         start, share, wanted = perf_counter(), self.share, set(touched)
         self.modes.learn(news, self._leads)
         sources = self.lane.totals if reduced else self.sums.held
+        self.lane.totals = {}
+        self.sums.reset()  # which frees the device's memory for the totals
         gradients = {
             name: value.to(share.tensors[name].device)
             for name, value in sources.items()
             if share.indices.get(name) in wanted
         }
-        self.lane.totals = {}
-        self.sums.reset()
         waited = 0.0
         if (limit := self._context.clip_norm) is not None:
             mine = total_squared_norm(

@@ -1,6 +1,6 @@
 """The exchange of a worker that is a group. To the coordinator it is a host in an allreduce."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -61,6 +61,7 @@ class SplitExchange(GroupExchange):
         super().__init__(context, link, rank, secret, timeout)
         assert isinstance(context.gradients, GroupGradients)
         self.lead = lead
+        self.on_placed: Callable[[GroupHolders], None] = lambda holders: None
         self._gradients = context.gradients
         self._gradients.note = lead.note
         self._member = lead.member
@@ -71,6 +72,8 @@ class SplitExchange(GroupExchange):
         self._fixed: dict[str, list[object]] = {}  # samples of the weights that are not stepped
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
+        self._in_place = False  # it is summed so, which saves a copy but allows no second attempt
+        self._spent = False  # by such a sum
         self._attempts = 0  # of windows. They count down, so that none is taken for a led one
         self._runs = 0
         self._timeline_at = 0.0
@@ -154,11 +157,14 @@ class SplitExchange(GroupExchange):
     def next_grant(self) -> Grant:
         grant = super().next_grant()
         self._paused = grant.pause
+        if grant.span:  # one of local data has no size, and could not be computed again
+            self._in_place = bool(self._lender and grant.span.size)
         return grant
 
     def offer(self, regroup: Regroup) -> None:
         self._regroup, endpoints = regroup, self.lead.endpoints
         offer = Offer(regroup.generation, None, True, lasting=True, endpoints=endpoints)
+        offer.spent = self._spent
         self._link.send(offer)
 
     def form(self, roster: Roster) -> None:
@@ -167,8 +173,9 @@ class SplitExchange(GroupExchange):
 
     def reduce(self, attempt: Reduce) -> None:
         weight = self._weight if self._rank in attempt.workers else 0.0
-        indices, divisor = attempt.indices, attempt.divisor
-        self.lead.order("reduce", attempt.attempt, indices, divisor, weight, self._buffers)
+        self._spent = self._in_place and bool(weight)
+        terms = attempt.indices, attempt.divisor, weight, self._buffers
+        self.lead.order("reduce", attempt.attempt, *terms, self._spent)
 
     def after_headers(
         self, attempt: Reduce, payloads: list[bytes]
@@ -264,6 +271,7 @@ class SplitExchange(GroupExchange):
             if holding.mirrored and holding.members[0] == LEAD and holding.members[1:]
         }
         self._hand_out()
+        self.on_placed(holders)
 
     def _hand_out(self) -> None:
         wholes = self._member.share.wholes
@@ -351,7 +359,7 @@ class SplitExchange(GroupExchange):
 
     def forget(self) -> None:
         super().forget()
-        self._weight, self._buffers = 0.0, []
+        self._weight, self._buffers, self._spent = 0.0, [], False
 
 
 def _sample(tensor: torch.Tensor) -> list[object]:

@@ -5,7 +5,9 @@ worker's. A larger difference means that the step depends on something that only
 """
 
 import math
+from collections.abc import Iterable
 from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,8 +16,8 @@ from torch import Tensor
 from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.errors import UsageError
+from paceline.parallel.exchange.holders import GroupHolders
 from paceline.state import tree
-from paceline.state.stored import Stored
 from paceline.worker.checks.system import processor_model
 
 _SAMPLES = 64  # elements of each tensor
@@ -40,6 +42,10 @@ class DriftCheck:
         marks: list[float] = (samples.sum(1) / sizes + sizes.log()).tolist()
         return marks
 
+    def digest(self, of_weights: str) -> str:
+        """What workers compare at a barrier, given the digest of the trained weights."""
+        return of_weights
+
     def encode(self, with_optimizers: bool) -> Blob:
         """For the other workers' `adopt`. Frozen tensors are left out."""
         context = self._context
@@ -56,7 +62,8 @@ class DriftCheck:
         """Take the main worker's weights. Raises `UsageError` if rounding cannot explain them."""
         context, state = self._context, tree.decode(blob, lazy=True)
         if self._agreed:
-            self._judge(state["weights"], state["processor"] == self._processor(), *self._agreed)
+            pairs = ((i, context.replica.live(i), v.load()) for i, v in state["weights"].items())
+            self._judge(pairs, state["processor"] == self._processor(), *self._agreed)
         for index, value in state["weights"].items():
             context.replica.overwrite(index, value.load())
         if state["optimizers"]:
@@ -64,18 +71,21 @@ class DriftCheck:
             context.optimizers.load(state["optimizers"])
         self.note_agreement()
 
-    def _judge(self, theirs: dict[int, Stored], alike: bool, since: int, then: Tensor) -> None:
+    def _judge(
+        self, pairs: Iterable[tuple[int, Tensor, Tensor]], alike: bool, since: int, then: Tensor
+    ) -> None:
+        """`pairs` has each parameter's index, its value here and the main worker's."""
         replica, steps = self._context.replica, max(1, self._context.optimizers.steps - since)
         moves = torch.linalg.vector_norm(self._samples() - then, dim=1).tolist()
-        for index, value in theirs.items():
-            own = replica.live(index)
-            size, apart = _norm(own), _norm((own - value.load().to(own.device)).nan_to_num_())
-            allowed = size * max(torch.finfo(own.dtype).eps, _LEAST_ROUNDING) * math.sqrt(steps)
+        for index, own, theirs in pairs:
+            entry = replica.layout.entries[index]
+            size, apart = _norm(own), _norm((own - theirs.to(own.device)).nan_to_num_())
+            allowed = size * max(torch.finfo(entry.dtype).eps, _LEAST_ROUNDING) * math.sqrt(steps)
             if not alike:
                 allowed += _UNLIKE_PROCESSORS * moves[index] * math.sqrt(own.numel() / _SAMPLES)
             if apart > allowed:
                 raise UsageError(
-                    f"{replica.layout.entries[index].name} differs from the main worker's by "
+                    f"{entry.name} differs from the main worker's by "
                     f"{apart / (size or apart):.1e} of its size after {steps} steps, which is more "
                     "than rounding. Each worker steps the optimizer by itself, so the step and its "
                     "hooks may use the weights, the gradients and the global random generators, "
@@ -109,10 +119,47 @@ class DriftCheck:
         ]
 
 
+class SketchCheck(DriftCheck):
+    """For a model that is whole nowhere. It is judged by a sketch of each tensor.
+
+    No weights travel, so rounding stays, and all steps since the run began count towards it.
+    """
+
+    _holders: GroupHolders | None = None
+
+    def begin(self, holders: GroupHolders) -> None:
+        """The model has been placed."""
+        self._holders = holders
+        self._agreed = 0, self._samples()
+
+    def note_agreement(self) -> None:
+        pass
+
+    def marks(self) -> list[float]:
+        return []
+
+    def digest(self, of_weights: str) -> str:
+        return tree.digest(self._samples()) if self._holders else ""
+
+    def encode(self, with_optimizers: bool) -> Blob:
+        sketches = self._samples() if self._holders else torch.empty(0)
+        return tree.encode({"sketches": sketches, "processor": self._processor()})
+
+    def adopt(self, blob: Blob) -> None:
+        state = tree.decode(blob)
+        if self._agreed:
+            pairs = zip(count(), self._samples(), state["sketches"], strict=False)
+            self._judge(pairs, state["processor"] == self._processor(), *self._agreed)
+
+    def _samples(self) -> Tensor:
+        assert self._holders
+        return self._holders.sketches()
+
+
 @cache
-def _positions(count: int, device: torch.device) -> Tensor:
+def _positions(length: int, device: torch.device) -> Tensor:
     """Spread by the golden ratio, so that they fall in different rows and columns."""
-    spread = [int(number * 0.6180339887498949 % 1 * count) for number in range(_SAMPLES)]
+    spread = [int(number * 0.6180339887498949 % 1 * length) for number in range(_SAMPLES)]
     return torch.tensor(spread, device=device)
 
 
