@@ -1,4 +1,4 @@
-"""What the checks of docs/checks.md cost: their share of a step, and their time before the first.
+"""What the checks on a script cost: their share of a step, and their time before the first.
 
 Two runs differ by far more than that share. So it is measured within one run, by a timer around
 each function that does nothing but check. The timers' own time counts against the checks.

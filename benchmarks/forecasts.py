@@ -1,4 +1,10 @@
-"""What the planner predicts for 100 and 1,000 workers, and the live cost of a message."""
+"""What the planner predicts for 100 and 1,000 workers, and the live cost of a message.
+
+Each worker is a host with one core and 1 Gbit/s, and the one server has 10 Gbit/s. The figures are
+times for a batch, and not progress. They charge the coordinator for every step of `sync` and keep
+every worker, so a live run may be faster. They leave out the forming of an allreduce's group, in
+which every host connects to every other, and which may limit `sync` sooner.
+"""
 
 import argparse
 import multiprocessing

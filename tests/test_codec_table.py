@@ -1,4 +1,4 @@
-"""The manual's tables of codecs and strategies. As a script, this prints them."""
+"""The manual's table of codecs and strategies. As a script, this prints it."""
 
 from pathlib import Path
 
@@ -14,25 +14,18 @@ OPTIONS = [
 ]
 
 
-def tables():
-    rows, reasons = {}, {}
+def table():
+    rows = {}
     for spec in [*STRATEGIES, *OPTIONS]:
-        strategy, fitting = as_strategy(spec)._resolved(0.1), []
-        for name, codec in CODECS.items():
-            refusals = [why_not(codec(), strategy, way) for way in strategy._exchanges()]
-            if not all(refusals):
-                fitting.append(name)
-                continue
-            reason = refusals[0].partition(". ")[0]
-            specs, names = reasons.setdefault(reason, ({}, {}))
-            specs[spec] = names[name] = None
+        strategy = as_strategy(spec)._resolved(0.1)
+        fitting = [
+            name
+            for name, codec in CODECS.items()
+            if not all(why_not(codec(), strategy, way) for way in strategy._exchanges())
+        ]
         rows.setdefault(_codecs(fitting), []).append(spec)
     lines = ["| Strategy | Codecs |", "|---|---|"]
     lines += [f"| {_listed(specs)} | {codecs} |" for codecs, specs in rows.items()]
-    lines += ["", "| Refused | Under | Because |", "|---|---|---|"]
-    for reason, (specs, names) in reasons.items():
-        under = _listed(specs) if len(specs) < 5 else "the others"
-        lines.append(f"| {_codecs(names)} | {under} | {reason} |")
     return "\n".join(lines)
 
 
@@ -44,9 +37,9 @@ def _codecs(names):
     return "all" if len(names) == len(CODECS) else _listed(names) or "none"
 
 
-def test_the_manual_has_the_tables_that_join_goes_by():
-    assert tables() in (Path(__file__).parent.parent / "docs" / "compression.md").read_text()
+def test_the_manual_has_the_table_that_join_goes_by():
+    assert table() in (Path(__file__).parent.parent / "docs" / "compression.md").read_text()
 
 
 if __name__ == "__main__":
-    print(tables())
+    print(table())

@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from manual.pages import PAGES
 
 from paceline import cli
 from paceline.errors import UsageError
@@ -83,7 +84,7 @@ def checkout(tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "readme"])
 def test_an_installed_paceline_runs_its_demo(source, checkout, tmp_path):
     shipped = {path.relative_to(checkout / "src") for path in checkout.glob("src/**/*.*")}
     assert {Path("paceline/py.typed"), Path("paceline/report/page/style.css")} < shipped
@@ -91,8 +92,11 @@ def test_an_installed_paceline_runs_its_demo(source, checkout, tmp_path):
     if source == "wheel":
         new.run("pip", "wheel", "--no-deps", checkout)
         new.run("pip", "install", *tmp_path.glob("paceline-*.whl"))
-    else:
+    elif source == "git":
         new.run("pip", "install", f"git+file://{checkout}")
+    else:
+        assert PAGES["README.md"].blocks("sh")[0] == "pip install .\npaceline demo\n"
+        new.run("pip", "install", checkout)
     shutil.rmtree(checkout)
     new.run("pip", "check")
     assert [path for path in shipped if not (new.packages / path).is_file()] == []

@@ -1,4 +1,9 @@
-"""The experiments of Vora, Joshi and Patel (2024), simulated, with our figures beside theirs."""
+"""The experiments of Vora, Joshi and Patel (2024), simulated, with our figures beside theirs.
+
+Their lead over asynchronous SGD does not appear. At their rate async is stable on all three tasks,
+so staleness costs it little, and waiting only costs smooth switch gradients. A network for which
+that rate is too high for async might show the lead.
+"""
 
 import argparse
 from dataclasses import dataclass, replace

@@ -119,7 +119,7 @@ def dying(step):
 @pytest.mark.parametrize("step", [20, 21, 22])
 @pytest.mark.parametrize(("steps", "delay"), [(1, 3), (1, 0), (5, 3)])
 def test_how_often_the_last_rows_of_a_lost_worker_move_a_weight(tmp_path, steps, delay, step):
-    """As docs/auto.md has it. The lost worker has the last two rows of each batch."""
+    """As `strategies.background` says. The lost worker has the last two rows of each batch."""
     plain = "bits=32,outer_lr=1,outer_momentum=0,mix=0,balance=false"
     strategy = f"streaming-diloco:steps={steps},delay={delay},{plain}"
     run = launch(tmp_path, dying, 3, "--strategy", strategy, hosts="abc", step=step)

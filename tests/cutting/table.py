@@ -451,17 +451,3 @@ def train(loss, form, wrap=None, joining=None, **options):
             loss(model, Batch(*batch)).backward()
             optimizer.step()
     return model.state_dict()
-
-
-def as_markdown():
-    """For the manual."""
-    lines = [
-        "| Loss or layer | `sync`, with or without `run.step` | `sync:via=server` |",
-        "|---|---|---|",
-    ]
-    for each in TABLE.values():
-        cells = [
-            "exact" if cell == "exact" else "refused" for cell in (each.meeting, each.in_pieces)
-        ]
-        lines.append(f"| {each.title} | {' | '.join(cells)} |")
-    return "\n".join(lines)

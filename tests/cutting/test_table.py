@@ -3,8 +3,6 @@
 `test_pieces.py` has the whole table without a launcher.
 """
 
-from pathlib import Path
-
 import pytest
 import torch
 from cutting import table
@@ -36,7 +34,3 @@ def test_on_two_workers(tmp_path, name, form):
 def test_on_three_workers_of_two_hosts(tmp_path, name, form):
     run = launch(tmp_path, table.train, 3, hosts="aab", loss=name, form=form)
     assert_as_listed(run, name)
-
-
-def test_the_manual_has_the_table():
-    assert table.as_markdown() in (Path(__file__).parents[2] / "docs" / "losses.md").read_text()

@@ -1,4 +1,4 @@
-"""`adaptive` on flat vectors, from docs/strategies.md. Only the order comes from the log."""
+"""`adaptive` on flat vectors, as its module describes it. Only the order comes from the log."""
 
 import copy
 import math

@@ -17,9 +17,19 @@ class Page:
         self._tokens = MarkdownIt().enable("table").parse(self.text)
         self._inline = [child for token in self._tokens for child in token.children or ()]
 
+    @cached_property
+    def fences(self):
+        """The language and the text of each block. A diff counts as the Python that it leaves."""
+        fences = [(token.info, token.content) for token in self._tokens if token.type == "fence"]
+        return [
+            ("python", "".join(re.findall(r"^[ +](.*\n)", text, re.M)))
+            if language == "diff"
+            else (language, text)
+            for language, text in fences
+        ]
+
     def blocks(self, *languages):
-        fences = [token for token in self._tokens if token.type == "fence"]
-        return [fence.content for fence in fences if fence.info in languages]
+        return [text for language, text in self.fences if language in languages]
 
     @cached_property
     def spans(self):
@@ -59,6 +69,7 @@ class Page:
 
 _PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {page.name: page for page in map(Page, _PATHS)}
+TASKS = re.findall(r"^\| \[.*?\]\((docs/.*?)\) \|", PAGES["README.md"].text, re.M)
 
 
 def every(*languages):

@@ -2,6 +2,9 @@
 
 import os
 import re
+import shlex
+import shutil
+import socket
 import subprocess
 import sys
 from unittest import mock
@@ -9,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from live import warm
-from manual.pages import PAGES, every
+from manual.pages import PAGES, TASKS, every
 
 from paceline.cluster.file import read_cluster
 from paceline.codecs import CODECS
@@ -24,10 +27,16 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 
+
+def build_model():
+    hidden = [nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(32, 5))
+
+
 x = torch.randn(4096, 20)
 dataset = TensorDataset(x, x[:, :5].argmax(1))
 loader = DataLoader(dataset, batch_size=128, shuffle=True)
-model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 5))
+model = build_model()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.5)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
 
@@ -41,13 +50,12 @@ EPILOGUE = """
 if run.is_main:
     print("last loss", run.metrics["loss"])
 """
+TRAINER_EPILOGUE = 'print("last loss", trainer.evaluate(data)["eval_loss"])\n'
 LEARNT = 1.0  # a guess has a loss of 1.6
-NEEDS_OTHERS = {"--listen", "--join", "--ray", "--etcd", "status"}
-LONG = {"--parallel", "--compress", "--cluster", "compare", "plan", "demo"}
 
 
 def whole(block):
-    return block if re.search(r"^import paceline$", block, re.M) else PREAMBLE + block
+    return block if block.startswith("import torch") else PREAMBLE + block
 
 
 @pytest.mark.parametrize("name", every("python"))
@@ -64,8 +72,8 @@ def test_python_runs(name, tmp_path, monkeypatch):
         exec(PREAMBLE + saving, {})
         exec(whole(block), names := {"__name__": "__main__"})
         if (run := names.get("run")) and "run.batches" not in block:
-            loop = PAGES["docs/scripts.md"].blocks("python")[0]
-            exec(loop.partition("\n")[2], names)
+            script = PAGES["README.md"].blocks("python")[0]
+            exec(script[script.index("for epoch") :], names)
     assert run is None or run.metrics["loss"] < LEARNT
 
 
@@ -75,27 +83,70 @@ def test_toml_is_a_cluster_file(name, tmp_path):
     assert read_cluster(tmp_path / "lab.toml").workers
 
 
+class Terminal:
+    """A folder that is also the user's home, and the commands that are typed in it."""
+
+    def __init__(self, folder):
+        self.folder, self.head = folder, None
+        self.variables = {name: str(folder) for name in ("TEST_FOLDER", "HOME")}
+        self.variables |= {"XDG_CACHE_HOME": str(folder / ".cache"), "CUDA_VISIBLE_DEVICES": ""}
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.address = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def enter(self, line):
+        """Returns what the command has printed. A head goes on beside the later commands."""
+        program, *words = shlex.split(re.sub(r"[\d.]*:7000", self.address, line), comments=True)
+        if program == "export":
+            name, path = words[0].replace("~", str(self.folder)).split("=")
+            self.variables[name] = shutil.copy(self.folder / ".cache/paceline/secret", path)
+            return ""
+        if program == "paceline" and "--listen" not in words:
+            status = warm.run(words, self.folder, self.variables, cold=False)
+            assert status == 0, (line, (self.folder / "stderr").read_text())
+            return (self.folder / "stdout").read_text() + (self._wait() if self.head else "")
+        start = {"python": [], "paceline": ["-m", "paceline"]}[program]
+        self.head = subprocess.Popen(
+            [sys.executable, *start, *words],
+            cwd=self.folder,
+            env=os.environ | self.variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if "--listen" not in words:
+            return self._wait()
+        assert any("--join" in said for said in self.head.stdout)
+        return ""
+
+    def _wait(self):
+        said, _ = self.head.communicate()
+        assert self.head.returncode == 0, said
+        self.head = None
+        return said
+
+
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("which", ["short", "all"])
-def test_the_readmes_commands_run_on_its_script(which, tmp_path):
-    """In their order, and in one folder, since a report needs the runs before it."""
-    (tmp_path / "lab.toml").write_text(PAGES["docs/clusters.md"].blocks("toml")[0])
-    variables = {"TEST_FOLDER": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
-    left_out = NEEDS_OTHERS | (LONG if which == "short" else set())
-    commands = [words for words in PAGES["README.md"].commands if not left_out & set(words)]
-    assert any(words[:2] == ["paceline", "run"] for words in commands)
-    for number, (program, *words) in enumerate(commands):
-        page = "docs/parallel.md" if "--parallel" in words else "README.md"  # for run.backward
-        (tmp_path / "train.py").write_text(whole(PAGES[page].blocks("python")[0]) + EPILOGUE)
-        if program == "paceline" and which == "short":
-            (output := tmp_path / str(number)).mkdir()
-            status = warm.run(words, output, variables, cold=False)
-            said, errors = ((output / name).read_text() for name in ("stdout", "stderr"))
-        else:
-            command = [sys.executable, *["-m", "paceline"] * (program == "paceline"), *words]
-            options = {"cwd": tmp_path, "env": os.environ | variables, "text": True}
-            done = subprocess.run(command, capture_output=True, **options)
-            status, said, errors = done.returncode, done.stdout, done.stderr
-        assert status == 0, (words, errors)
-        if words[0] in ("train.py", "run", "simulate") and "train.py" in words:
-            assert float(re.search(r"last loss (\S+)", said)[1]) < LEARNT, words
+@pytest.mark.parametrize("name", ["README.md", *TASKS])
+def test_a_pages_commands_run(name, tmp_path):
+    """In order and in one folder, on the last script above them, or else on the README's."""
+    terminal, script, losses = Terminal(tmp_path), PAGES["README.md"].blocks("python")[0], []
+    try:
+        for language, text in PAGES[name].fences:
+            assert language in ("python", "sh")
+            if language == "python":
+                script = text
+            elif not text.startswith("pip install"):  # which tests/test_package.py runs
+                ending = EPILOGUE if "paceline.join" in script else TRAINER_EPILOGUE
+                (tmp_path / "train.py").write_text(whole(script) + ending)
+                said = "".join(map(terminal.enter, text.splitlines()))
+                losses += map(float, re.findall(r"last loss (\S+)", said))
+    finally:
+        if terminal.head:
+            terminal.head.terminate()
+            terminal.head.communicate()
+    assert max(losses, default=0) < LEARNT
+    assert losses or name == "docs/differences.md"  # `check` shows none of the script's output
+
+
+def test_the_readme_lists_seven_tasks():
+    assert len(TASKS) == 7

@@ -12,7 +12,7 @@ from manual.pages import PAGES, ROOT
 
 import paceline
 from paceline import experimental
-from paceline.cli import build_parser
+from paceline.cli import build_parser, main
 from paceline.codecs import CODECS, as_codec
 from paceline.coordinator import spec
 from paceline.launcher.engines import variables
@@ -61,6 +61,15 @@ def test_files_of_the_project_exist(page):
             assert (ROOT / path).exists() or (ROOT / "src/paceline" / path).exists(), path
 
 
+def test_the_code_points_only_to_pages_that_exist():
+    files = [ROOT / "pyproject.toml", ROOT / "Makefile"]
+    for folder in ("src", "tests", "examples", "benchmarks"):
+        files += (ROOT / folder).rglob("*.py")
+    for file in files:
+        for name, anchor in re.findall(r"(docs/[\w-]+\.md)#?([\w-]*)", file.read_text()):
+            assert name in PAGES and anchor in {"", *PAGES[name].anchors}, (file, name, anchor)
+
+
 def test_the_readme_leads_to_every_page():
     linked = {link.partition("#")[0] for link in PAGES["README.md"].links}
     assert set(PAGES) - linked == {"README.md"}
@@ -101,18 +110,13 @@ def test_specs_parse(page):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_flags_are_documented(command):
-    def text_of(command):
-        """A section may take another's flags, or leave its own to the page that it links."""
-        text = PAGES["docs/commands.md"].section(f"`paceline {command}")
-        other = re.search(r"flags\s+of\s+`(\w+)`", text)
-        pages = [] if other or "\n|" in text else re.findall(r"\(([\w-]+\.md)\)", text)
-        linked = "".join(PAGES[f"docs/{name}"].text for name in pages)
-        return text + linked + (text_of(other[1]) if other and other[1] != command else "")
-
-    mentioned = flags_in(text_of(command))
-    assert [names for names in flags_of(command) if not mentioned & set(names)] == []
+    """A section may say that its command takes another's flags."""
     section = PAGES["docs/commands.md"].section(f"`paceline {command}")
-    assert flags_in(first_cells(section)) <= set().union(*flags_of(command))
+    assert flags_in(section) <= set().union(*flags_of(command))
+    if other := re.search(r"flags\s+of\s+`(\w+)`", section):
+        section += PAGES["docs/commands.md"].section(f"`paceline {other[1]}")
+    mentioned = flags_in(section) | {"-m"}  # which the top of the page has
+    assert [names for names in flags_of(command) if not mentioned & set(names)] == []
 
 
 def test_no_other_command_is_documented():
@@ -126,7 +130,8 @@ def test_variables_are_documented():
 
     read = named(*(path.read_text() for path in ROOT.glob("src/**/*.py")))
     read |= set(map(variables.variable_for, variables.FLAGS))
-    assert named(first_cells(PAGES["docs/commands.md"].section("Environment"))) == read
+    listed = first_cells(PAGES["docs/commands.md"].section("Environment"))
+    assert named(listed, PAGES["docs/launchers.md"].text) == read
     for_tests = named(*(path.read_text() for path in ROOT.glob("tests/fuzz/*.py")))
     assert named(*(page.text for page in PAGES.values())) <= read | for_tests
 
@@ -140,25 +145,27 @@ def test_names_are_documented(module):
     assert all(hasattr(module, name) for name in module.__all__)
 
 
-def test_every_settings_object_is_public_and_its_options_are_documented():
-    words = set(re.findall(r"[\w-]+", CODE))
+def test_every_settings_object_is_public_and_its_options_are_documented(capsys):
+    assert main(["strategies"]) == 0  # to which the manual points
+    words = {*re.findall(r"[\w-]+", CODE), *re.findall(r"(\w+)=", capsys.readouterr().out)}
     for name, kind in KINDS.items():
         assert getattr(paceline, kind.__name__) is kind
         assert {name, *(field.name for field in dataclasses.fields(kind))} - words == set()
 
 
 def test_arguments_and_members_are_documented():
-    page = PAGES["docs/scripts.md"]
+    page = PAGES["docs/api.md"]
     arguments = re.findall(r"`(\w+)", first_cells(page.section("`paceline.join")))
-    assert {"model", *arguments} == set(inspect.signature(paceline.join).parameters)
+    assert set(arguments) == set(inspect.signature(paceline.join).parameters)
 
     cells = first_cells(page.section("`Run`"))
     members = {name for name in dir(paceline.Run) if not name.startswith("_")}
-    assert set(re.findall(r"(?:^| )`(\w+)", cells)) - {"break"} == members
+    assert set(re.findall(r"(?:^| )`(\w+)", cells)) == members
     for method in (paceline.Run.batches, paceline.Run.backward):
         keywords = set(inspect.getfullargspec(method).kwonlyargs)
         calls = " ".join(re.findall(rf"`{method.__name__}\(.*?\)`", cells))
         assert set(re.findall(r"(\w+)=", calls)) == keywords
 
-    keywords = re.findall(r"`(\w+)`", re.search(r"^\| Keywords .*", page.text, re.M)[0])
-    assert {"function", *keywords} == set(inspect.signature(paceline.launch).parameters)
+    keywords = set(inspect.signature(paceline.launch).parameters) - {"function"}
+    flags = {f"--{keyword.replace('_', '-')}" for keyword in keywords}
+    assert flags <= set().union(*flags_of("run"))

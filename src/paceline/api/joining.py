@@ -108,7 +108,8 @@ def join(
             list of those. Without it, the modules' own methods initialise them.
         batch_scheduler: one, or a list, stepped for every committed loader batch.
         keep: dicts, or objects with `state_dict()`, that every worker takes from the main one
-            between epochs, so that a successor can carry on.
+            between epochs, so that a successor can carry on. Containers and tensors in a dict are
+            restored in place, so put a copy of a constant there.
         clip_norm: the largest norm of an update's whole gradient.
         scaler: the `GradScaler` whose `scale(loss)` the script calls.
         micro_batch: the most samples in one piece.

@@ -44,6 +44,10 @@ def launch(
     So it may be a closure, or come from a notebook, and nothing that it changes is seen here.
     The keywords are the flags of `paceline run`, with their defaults.
 
+    Any thread may call it, but only a call on the main thread sees signals. No process outlives
+    the call, and none runs `atexit` handlers. With `resume`, a run that has finished calls the
+    function again for its result, and an edit of the function is not noticed.
+
     Returns:
         What it has returned on the main worker: numbers, strings, arrays and tensors, in lists
         and dicts. A module comes back as its `state_dict()`.

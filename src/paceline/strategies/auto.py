@@ -1,7 +1,15 @@
 """Measures the step and the links, and takes the mildest method that keeps the workers busy.
 
 In that order those are `sync`, `delayed` with 8 and 4 bits, and `streaming-diloco` with as few
-steps as will do. `docs/auto.md` has the reasons.
+steps as will do. The reasons come from trials of a small transformer on four workers:
+
+- A mean that came two batches late cost no more than one that was waited for, so `auto` never
+  takes a codec under `sync`.
+- Four bits cost nothing. From about eight steps on, two bits cost less than twice the steps.
+- In runs of up to 2,000 steps, an outer step beyond the mean helped only if the script's rate was
+  too low, so the default momentum does little but smooth.
+- Mixing halved the cost of a long delay at the best rate. At too low a rate `mix=0` did better.
+- SparseLoCo lost more than two bits did with as many bytes, in one short trial, and is not offered.
 """
 
 import math

@@ -3,6 +3,10 @@
 Batches are cut as under `sync`, but each worker steps its own optimizer with the gradient of its
 share. After each batch it sends what one *fragment* of its weights has changed by, and goes on. A
 few batches later it has the mean of the workers' changes, and puts that in the place of its own.
+
+A lost worker's last fragments die with it. So for any one weight, its steps on at most
+`steps + delay` batches are missing. Or else those on at most `delay - 1` batches, or on one if that
+is more, have arrived although their rows are trained on again.
 """
 
 import math

@@ -22,7 +22,7 @@ from paceline.strategies.background import AveragingPlan, Background, encoded_by
 
 PAYLOAD = 0.95  # of a link's bytes. The rest is the headers of TCP, IP and Ethernet
 
-# Seconds, whatever the model. docs/scale.md has the measurements behind them.
+# Seconds, whatever the model. `python -m benchmarks.forecasts messages` measures the first two.
 MESSAGE = 70e-6  # for the coordinator or a server to take or send one, and act on it
 LEASE = 250e-6  # a worker's own bookkeeping
 HOP = 300e-6  # one step of a collective

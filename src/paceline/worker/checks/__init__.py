@@ -1,1 +1,1 @@
-"""The checks on a script, which docs/checks.md describes."""
+"""The checks on a script, which docs/data.md and docs/loop.md describe."""
