@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu lint bench-env etcd
+.PHONY: demo test gpu lint bench-env headline etcd
 
 demo: .venv/.ready
 	$(BIN)/paceline demo
@@ -23,6 +23,10 @@ lint: .venv/.ready
 
 bench-env: .venv/.ready
 	$(BIN)/pip install -q -e ".[bench]"
+
+# The README's table. It makes network namespaces, so it needs root and iproute2.
+headline: bench-env
+	$(BIN)/python -m benchmarks.headline
 
 # Debian's server, for the tests. It is only unpacked, since to install it would start a service.
 etcd: .venv/.ready

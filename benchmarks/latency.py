@@ -25,6 +25,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -309,15 +310,22 @@ def buckets(name: str, cell: Cell) -> list[float]:
     return [200, 0.5] if name == DDP and cell.model != "40kB" else [200]
 
 
+def entrants(
+    names: list[str], cell: Cell, hosts: dict[str, str], seconds: float
+) -> dict[str, Callable[[], tuple[float, float]]]:
+    """Give each contestant's `speed` by its name and its bucket size."""
+    return {
+        f"{name} {size}": functools.partial(speed, name, size, cell, hosts, seconds)
+        for name in names
+        for size in buckets(name, cell)
+    }
+
+
 def row(cell: Cell, options: argparse.Namespace) -> list[object]:
     names = [name for name in options.contestants if step_seconds(name, cell) <= LONGEST_STEP]
     with far_hosts.far_hosts(cell.hosts, cell.rtt, cell.mbit, options.stock_buffers) as hosts:
         rtt, mbit = far_hosts.measure(hosts)
-        entries = {
-            f"{name} {size}": functools.partial(speed, name, size, cell, hosts, options.seconds)
-            for name in names
-            for size in buckets(name, cell)
-        }
+        entries = entrants(names, cell, hosts, options.seconds)
         results = common.in_turn(entries, options.rounds) if entries else {}
     speeds = {key: [rate for rate, _ in trials] for key, trials in results.items()}
     best = {

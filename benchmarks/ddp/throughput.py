@@ -1,6 +1,7 @@
 """Samples a second: on one host, across a link, and with a slow worker."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -31,20 +32,22 @@ def tuned_ddp(**order: Any) -> dict[str, Any]:
     return order | {"bucket": max((1, 8, 25), key=lambda size: trial(bucket=size))}
 
 
+def on_one_host(name: str) -> dict[str, Callable[[], float]]:
+    """The contestants for one workload. DDP is tuned here."""
+    order = {"workload": name, "steps": STEPS[name], "workers": 2}
+    measure = partial(contest, samples_a_second)
+    return {
+        "paceline": partial(measure, by="paceline", own_loop=True, **order),
+        "run.step": partial(measure, by="paceline", **order),
+        "ddp": partial(measure, by="ddp", **tuned_ddp(**order)),
+        "alone": partial(measure, by="alone", **order | {"workers": 1}),
+    }
+
+
 def same_host(rounds: int) -> None:
     rows = []
-    for name, steps in STEPS.items():
-        order = {"workload": name, "steps": steps, "workers": 2}
-        measure = partial(contest, samples_a_second)
-        rates = common.in_turn(
-            {
-                "paceline": partial(measure, by="paceline", own_loop=True, **order),
-                "run.step": partial(measure, by="paceline", **order),
-                "ddp": partial(measure, by="ddp", **tuned_ddp(**order)),
-                "alone": partial(measure, by="alone", **order | {"workers": 1}),
-            },
-            rounds,
-        )
+    for name in STEPS:
+        rates = common.in_turn(on_one_host(name), rounds)
         ours = rates["paceline"]
         medians = [common.median(values, ",.0f") for values in rates.values()]
         ratios = [common.ratios(ours, rates[peer]) for peer in ("run.step", "ddp", "alone")]
@@ -78,18 +81,19 @@ def gigabit(rounds: int) -> None:
     common.table("1 Gbit/s between two namespaces, 2 workers. Live, samples/s.", header, rows)
 
 
-def paced(rounds: int) -> None:
-    """Paceline's shares settle during the warm-up."""
+def with_a_slow_worker() -> dict[str, Callable[[], float]]:
+    """The contestants. Paceline's shares settle during the warm-up."""
     order = {"workload": "tiny_mlp", "workers": 4, "pace": [0.001, 0.001, 0.001, 0.004]}
     measure = partial(contest, samples_a_second, **order)
-    rates = common.in_turn(
-        {
-            "paceline": partial(measure, by="paceline", own_loop=True, steps=60, warm_up=24),
-            "run.step": partial(measure, by="paceline", steps=60, warm_up=24),
-            "ddp": partial(measure, by="ddp", steps=20, warm_up=3),
-        },
-        rounds,
-    )
+    return {
+        "paceline": partial(measure, by="paceline", own_loop=True, steps=60, warm_up=24),
+        "run.step": partial(measure, by="paceline", steps=60, warm_up=24),
+        "ddp": partial(measure, by="ddp", steps=20, warm_up=3),
+    }
+
+
+def paced(rounds: int) -> None:
+    rates = common.in_turn(with_a_slow_worker(), rounds)
     medians = [common.median(values, ",.0f") for values in rates.values()]
     common.table(
         "4 workers at 1, 1, 1 and 4 ms a sample, batch 256. Paced, samples/s.",

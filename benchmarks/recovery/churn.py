@@ -15,10 +15,11 @@ import importlib.util
 import os
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import common, network, torchft_setup
 from benchmarks.board import Board, wait_until
@@ -156,7 +157,14 @@ def _rate(board: Board, first: float) -> float:
     return (last - first) * _PART / (end - start)
 
 
-def _row(title: str, command: list[object], kills: int, away: float) -> list[str]:
+class Churn(NamedTuple):
+    calm: float  # samples a second before the first kill
+    rate: float  # and from then on
+    live: float  # workers, on average
+    pauses: list[float]  # the longest of each period, in seconds
+
+
+def measure(command: list[object], kills: int, away: float = 0.0, period: float = PERIOD) -> Churn:
     with endless.started(command, GLOO_SOCKET_IFNAME="lo") as board:
         wait_until(lambda: len(board.running("worker")) == WORKERS, "the workers")
         first = board.advance(25 * WORKERS)
@@ -170,17 +178,24 @@ def _row(title: str, command: list[object], kills: int, away: float) -> list[str
             killed = time.monotonic()
             time.sleep(away)
             board.closed = 0
-            time.sleep(began + (number + 1) * PERIOD - time.monotonic())
+            time.sleep(began + (number + 1) * period - time.monotonic())
             back = [when for address, _, when in board.roster()[signed:] if address == rank]
             dead += min(back, default=time.monotonic()) - killed
-            pauses.append(max(board.gaps(before, board.steps), default=PERIOD))
+            pauses.append(max(board.gaps(before, board.steps), default=period))
         seconds = time.monotonic() - began
         rate, live = (board.steps - first) * _PART / seconds, WORKERS - dead / seconds
+    return Churn(calm, rate, live, pauses)
+
+
+def _row(title: str, churn: Churn) -> list[str]:
+    calm, rate, live, pauses = churn
     shares = [f"{rate / (calm * workers / WORKERS):.1%}" for workers in (live, WORKERS)]
     return [title, f"{calm:,.0f}", f"{rate:,.0f}", f"{live:.2f}", *shares, common.spread(pauses)]
 
 
-def compare(kills: int, away: float) -> None:
+@contextmanager
+def contestants() -> Iterator[dict[str, list[object]]]:
+    """Gives their commands by title. It cuts this process off from the network for good."""
     flags = ["-n", WORKERS, "--max-restarts", 1000, "--out", "{}/run"]
     commands = {
         "paceline": ["-m", "paceline", "run", *flags, "-m", __name__, "with_paceline", "{}"],
@@ -192,6 +207,11 @@ def compare(kills: int, away: float) -> None:
             address = stack.enter_context(lighthouse)
             title = "torchft, join timeout 0.1 s"
             commands[title] = ["-m", __name__, "start_torchft", "{}", address]
+        yield commands
+
+
+def compare(kills: int, away: float) -> None:
+    with contestants() as commands:
         common.table(
             f"One of {WORKERS} workers is killed every {PERIOD:g} s, {kills} times, and started "
             f"again {f'after {away:g} s' if away else 'at once'}. Paced, samples/s.",
@@ -204,7 +224,7 @@ def compare(kills: int, away: float) -> None:
                 "of undisturbed",
                 "longest pause of a period, s",
             ],
-            (_row(title, command, kills, away) for title, command in commands.items()),
+            (_row(title, measure(command, kills, away)) for title, command in commands.items()),
         )
 
 

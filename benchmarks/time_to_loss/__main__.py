@@ -111,7 +111,7 @@ def contestant(text: str) -> str:
     return text
 
 
-def parse() -> argparse.Namespace:
+def parse(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -132,7 +132,7 @@ def parse() -> argparse.Namespace:
     add("--kill-every", type=above_zero, help="seconds. Only paceline runs with it")
     add("--slow", type=above_zero, help="the clock's factor (default: as two cores need)")
     add("--cache", type=Path, default=Path(tempfile.gettempdir(), "time_to_loss_cache"))
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     if options.contestants is None:
         options.contestants = OURS if options.kill_every else RIVALS + OURS
     if options.kill_every and not all(c.startswith("paceline") for c in options.contestants):
@@ -144,11 +144,7 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def main() -> None:
-    options = parse()
-    network.require_root()
-    common.unwind_on_signals()
-    common.describe_machine()
+def prepare(options: argparse.Namespace) -> tuple[Task, Setting]:
     options.cache = options.cache.resolve()
     options.cache.mkdir(parents=True, exist_ok=True)
     size, data = SIZES[options.model], str(options.data.resolve())
@@ -162,6 +158,15 @@ def main() -> None:
         f"{task.model}: a gradient of {megabits / 8:.3g} MB, and a batch of {1000 * batch:.3g} ms. "
         f"Hosts of speeds {options.speeds} at {options.rtt:g} ms and {mbit:.3g} Mbit/s.\n"
     )
+    return task, setting
+
+
+def main() -> None:
+    options = parse()
+    network.require_root()
+    common.unwind_on_signals()
+    common.describe_machine()
+    task, setting = prepare(options)
     show(race(task, setting, options), setting)
 
 

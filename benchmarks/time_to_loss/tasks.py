@@ -103,6 +103,14 @@ def _windows(text: bytes) -> tuple[Rows, Rows]:
     return Rows(seen[:, :-1], seen[:, 1:]), Rows(held[:, :-1], held[:, 1:])
 
 
+def language_reference() -> bytes:
+    """A text that comes with Python, so it needs no download."""
+    from pydoc_data.topics import topics
+
+    lines = (" ".join(line.split()) for key in sorted(topics) for line in topics[key].split("\n"))
+    return "\n".join(filter(None, lines)).encode("ascii", "ignore")
+
+
 def _data(model: str, path: Path) -> tuple[Rows, Rows]:
     if model == "cnn":
         from paceline.recipes.data.idx import read_idx_folder
@@ -113,12 +121,7 @@ def _data(model: str, path: Path) -> tuple[Rows, Rows]:
         )
         return seen, held
     if model == "lora":
-        from pydoc_data.topics import topics
-
-        lines = (
-            " ".join(line.split()) for key in sorted(topics) for line in topics[key].split("\n")
-        )
-        return _windows("\n".join(filter(None, lines)).encode("ascii", "ignore"))
+        return _windows(language_reference())
     text = path.read_bytes()
     return _windows(lzma.decompress(text) if path.suffix == ".xz" else text)
 
