@@ -70,26 +70,27 @@ def far_link(rounds: int) -> Iterator[Row]:
 
 
 def time_to_loss(rounds: int) -> Iterator[Row]:
-    """It has one seed whatever the rounds, and takes the rivals' figures afresh."""
+    """It has one seed whatever the rounds, and takes the rivals' figures afresh.
+
+    DDP has its fp16 hook. Its PowerSGD hook is slower on this link.
+    """
     from benchmarks.time_to_loss import __main__ as races
     from benchmarks.time_to_loss import tasks
 
-    hooks = ["ddp:hook=fp16", "ddp:hook=powersgd"]
-    others = ["torchft"] if importlib.util.find_spec("torchft") else []
+    rivals = {"ddp:hook=fp16": "DDP's fp16 hook"}
+    if importlib.util.find_spec("torchft"):
+        rivals["torchft"] = "torchft's Streaming DiLoCo"
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "text")
         text.write_bytes(tasks.language_reference())
         flags = ["--model", "small", "--batch-ms", "100", "--slow", "2", "--seeds", "0"]
-        names = [*races.OURS, *hooks, *others]
+        names = [*races.OURS, *rivals]
         options = races.parse([str(text), "--cache", folder, *flags, "--contestants", *names])
         task, link = races.prepare(options)
         times = {name: own[0][0] for name, own in races.race(task, link, options).items()}
-    hook = min(hooks, key=lambda name: times[name].seconds)
-    titles = {hook: f"DDP's {hook.partition('=')[2]} hook", races.ALONE: races.ALONE}
-    titles |= dict.fromkeys(others, "torchft's Streaming DiLoCo")
     peers = {
         title + " (extrapolated)" * (times[name].how != "measured"): [times[name].seconds]
-        for name, title in titles.items()
+        for name, title in (rivals | {races.ALONE: races.ALONE}).items()
     }
     setting = (
         f"Time to one machine's loss with `--strategy auto` on four hosts {link.rtt:g} ms apart, "

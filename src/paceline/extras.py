@@ -9,6 +9,7 @@ EXTRAS = {  # by the module that is imported: its extra, and the requirement in 
     "sklearn": ("recipes", "scikit-learn>=1.3"),
     "etcd3gw": ("etcd", "etcd3gw>=2.7"),
     "tensorboard": ("tensorboard", "tensorboard>=2.16"),
+    "matplotlib": ("report", "matplotlib>=3.8"),
     "ray": ("ray", "ray>=2.51"),
 }
 

@@ -13,6 +13,7 @@ from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import sections
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.recovery.checkpoint.manifest import open_checkpoint
+from paceline.report.page import plots  # noqa: F401  so that no round pays for its import
 from paceline.report.page.document import write_report
 from paceline.report.records import read_run
 
@@ -101,7 +102,7 @@ def test_a_vast_file_of_a_run_is_not_read(tmp_path, name):
         read_run(run)
 
 
-@pytest.mark.parametrize(("depth", "rounds"), [("records", 1500), ("page", 200)])
+@pytest.mark.parametrize(("depth", "rounds"), [("records", 1500), ("page", 6), ("page", 200)])
 def test_run_folders(tmp_path, depth, rounds):
     events = [
         *folders.steady((0.1, 0.5, 0.9)),

@@ -1,8 +1,11 @@
 """Runs `paceline report`, and parses what it wrote."""
 
 import re
+import sys
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
+
+import pytest
 
 from paceline.cli import main
 
@@ -26,9 +29,13 @@ class _Parser(HTMLParser):
         self.tree.data(data)
 
 
-def report(folder, *arguments):
+def report(folder, *arguments, figures=True):
+    """Without `figures` it is as if matplotlib were not installed, which is much quicker."""
     path = folder / "report.html"
-    assert main(["report", str(folder), "-o", str(path), *arguments]) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        if not figures:
+            patch.setitem(sys.modules, "matplotlib", None)
+        assert main(["report", str(folder), "-o", str(path), *arguments]) == 0
     parser = _Parser()
     parser.feed(path.read_text(encoding="utf-8").strip())
     page = parser.tree.close()
@@ -39,7 +46,7 @@ def report(folder, *arguments):
 
 
 def text(element):
-    return "".join(element.itertext())
+    return " ".join("".join(element.itertext()).split())
 
 
 def having(element, cls):
@@ -57,17 +64,42 @@ def figure(page, title):
     return found
 
 
-def drawn(chart, cls):
-    """The points of each path, read off the chart's own linear axes."""
+def points(mark):
+    """Of its first path, in the plot's pixels."""
+    numbers = [float(number) for number in re.findall(r"[-\d.]+", mark.find(".//path").get("d"))]
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
 
-    def axis(name):
-        ticks = [x for x in having(chart, name) if re.fullmatch(r"[-\d.]+%?", x.text)]
-        (a, u), (b, v) = (
-            (10 * float(tick.get(name)[:-1]), float(tick.text.rstrip("%")))
-            for tick in (ticks[0], ticks[-1])
+
+def scale(chart, name):
+    """From pixels to values, by the labels of a linear axis and by the grid lines of "y"."""
+    ticks = [tick for tick in having(chart, name) if re.fullmatch(r"[-\d.]+%?", text(tick))]
+    (a, u), (b, v) = (
+        (
+            float(tick.find(".//text").get("x")) if name == "x" else points(tick)[0][1],
+            float(text(tick).rstrip("%")),
         )
-        return lambda at: u + (float(at) - a) * (v - u) / (b - a)
+        for tick in (ticks[0], ticks[-1])
+    )
+    return lambda at: u + (at - a) * (v - u) / (b - a)
 
-    x, y = axis("x"), axis("y")
-    paths = (re.findall(r"(\d+),(\d+)", path.get("d")) for path in having(chart, cls))
-    return [[(x(across), y(down)) for across, down in points] for points in paths]
+
+def drawn(chart, cls):
+    """The points of each mark, read off the chart's own axes."""
+    x, y = scale(chart, "x"), scale(chart, "y")
+    return [[(x(across), y(down)) for across, down in points(mark)] for mark in having(chart, cls)]
+
+
+def bars(chart, mark):
+    """The label of each bar's row, and where the bar starts and stops."""
+    x, corners = scale(chart, "x"), points(mark)
+    rows = {
+        float(label.get("y")): label.text for r in having(chart, "row") for label in r.iter("text")
+    }
+    return [
+        (
+            rows[min(rows, key=lambda y: abs(y - (top + floor) / 2))],
+            round(x(left), 1),
+            round(x(right), 1),
+        )
+        for (left, top), (right, floor) in zip(corners[::4], corners[2::4], strict=True)
+    ]

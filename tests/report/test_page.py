@@ -23,7 +23,7 @@ def names(page):
 
 
 def test_the_summary(contest):
-    page = report(contest)
+    page = report(contest, figures=False)
     assert table(page, "results") == {
         "async simulated": {
             "runs": "3",
@@ -52,7 +52,7 @@ def test_lines_and_bands_lie_where_the_axes_say(contest):
     np.testing.assert_allclose(fast, [(0, 0.1), (1, 0.5), (2, 0.7), (3, 0.9)], atol=0.003)
     np.testing.assert_allclose(slow, [(0, 0.1), (2, 0.4), (4, 0.6)], atol=0.003)
     (band,) = drawn(timed, "band")
-    np.testing.assert_allclose(band[3:5], [(3, 0.92), (3, 0.88)], atol=0.003)
+    assert {round(y, 2) for x, y in band if abs(x - 3) < 0.01} == {0.88, 0.92}
     for title, points in {
         "accuracy against samples": [(0, 0.1), (20, 0.4), (40, 0.6)],
         "training loss against time": [(2, 1), (4, 0.5)],
@@ -94,11 +94,12 @@ def test_every_figure_is_labelled(tmp_path):
 def test_groups_are_named_by_what_sets_them_apart(tmp_path, first, second, expected):
     write_run(tmp_path / "a", steady(), **first)
     write_run(tmp_path / "b", steady(), seed=1, **second)
-    assert names(report(tmp_path)) == expected
+    assert names(report(tmp_path, figures=False)) == expected
 
 
 def test_given_targets(contest):
-    rows = table(report(contest, "--target", "accuracy=0.9", "--target=loss=0.5"), "results")
+    page = report(contest, "--target", "accuracy=0.9", "--target=loss=0.5", figures=False)
+    rows = table(page, "results")
     assert [row["time to accuracy ≥ 0.9"] for row in rows.values()] == [
         "3.00 s not reached by 1 of 3",
         "not reached",
@@ -115,14 +116,14 @@ def test_the_default_target_is_not_set_by_a_run_that_learnt_nothing(tmp_path):
     assert times == ["1.00 s", "1.00 s", "not reached"]
     assert rows["c live"]["test_loss final"] == "not finite"
     remarks = text(figure(page, "test_loss against time"))
-    assert "Values above 6.00 are drawn at the top" in remarks and "not finite: c." in remarks
+    assert "Values above 6.00 are drawn at that value" in remarks and "not finite: c." in remarks
 
 
 def test_failed_and_unfinished_runs_are_shown_but_not_averaged_in(tmp_path):
     write_run(tmp_path / "a", steady())
     write_run(tmp_path / "b", steady([0.1, 0.2]), seed=1, end="no worker is left")
     write_run(tmp_path / "c", steady([0.1, 0.3]), seed=2, end=None, tail='{"event": "upd')
-    page = report(tmp_path)
+    page = report(tmp_path, figures=False)
     row = table(page, "results")["sync live"]
     assert (row["runs"], row["accuracy final"]) == ("3 1 failed, 1 unfinished", "0.9000")
     statuses = [row["status"] for row in table(page, "runs").values()]
@@ -162,7 +163,7 @@ def test_sparse_and_odd_runs(tmp_path, events, company):
 
 def test_names_stay_text(tmp_path):
     def name(of):
-        return f"{of}\"'><script>alert(1)</script></title></style><img src=x onerror=y>&amp;"
+        return f"{of}\"'><script>alert(1)</script></title></style><img src=x onerror=y>&amp;{{{{ 7 }}}}$\\x$中"
 
     events = [*steady(metric=name("metric")), event("lost", 3, worker=1, reason=name("lost"))]
     folder = name("folder").replace("/", "")
@@ -189,9 +190,17 @@ def test_names_stay_text(tmp_path):
 def test_the_page_fetches_nothing(contest):
     page = report(contest)
     anchors = {f"#{section.get('id')}" for section in page.iter("section")}
-    assert {x.get("href") for x in page.iter() if "href" in x.attrib} == anchors
+    assert {x.get("href") for x in page.iter("a")} == anchors
+    ids = {f"#{x.get('id')}" for x in page.iter()}
+    assert {x.get("href") for x in page.iter() if "href" in x.attrib} <= ids
     source = (contest / "report.html").read_text()
     assert not [word for word in ("://", "url(", "@import", "src=", "<script") if word in source]
+
+
+def test_without_matplotlib_it_has_its_tables_and_says_how_to_get_the_figures(contest, capsys):
+    page = report(contest, figures=False)
+    assert not list(page.iter("figure")) and len(table(page, "runs")) == 6
+    assert "pip install 'matplotlib" in text(page) and "matplotlib" in capsys.readouterr().out
 
 
 def test_a_long_run_makes_a_small_page(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 from report.folders import event, steady, write_run
-from report.pages import figure, having, report, text
+from report.pages import bars, figure, having, report, text
 
 
 def gpipe(stages, micro_batches, unit):
@@ -20,16 +20,15 @@ def test_the_median_step_is_drawn_with_the_bubbles_of_the_closed_form(tmp_path):
     steps = [event("stages", 1, steps=n, **gpipe(3, 6, unit)) for n, unit in enumerate([9, 1, 2])]
     write_run(tmp_path / "a", [*steady(), *steps])
     chart = figure(report(tmp_path), "sync: stages")
-    assert "forward 25%backward 50%bubbles 25%" in text(chart)  # (3 - 1) / (6 + 3 - 1)
+    assert "forward 25% backward 50% bubbles 25%" in text(chart)  # (3 - 1) / (6 + 3 - 1)
     assert "Step 3 on worker 0" in text(chart)
-    assert [text(label) for label in having(chart, "y")] == [
+    assert [text(label) for label in having(chart, "row")] == [
         f"process {n}, stage {n}" for n in range(3)
     ]
-    bars = {text(bar).partition(":")[0]: bar for bar in having(chart, "action")}
-    assert len(bars) == 36
-    bar = bars["backward, stage 1, micro-batch 2"]
-    assert float(bar.get("x")[:-1]) == pytest.approx(100 * 14 / 24, abs=0.01)
-    assert float(bar.get("width")[:-1]) == pytest.approx(100 * 2 / 24, abs=0.01)
+    actions = {text(bar).partition(":")[0]: bar for bar in having(chart, "action")}
+    assert len(actions) == 36
+    bar = actions["backward, stage 1, micro-batch 2"]
+    assert bars(chart, bar) == [("process 1, stage 1", 2 * 14, 2 * 16)]
 
 
 def test_overlapping_bars_count_once_and_an_idle_process_is_all_bubble(tmp_path):
@@ -46,4 +45,4 @@ def test_overlapping_bars_count_once_and_an_idle_process_is_all_bubble(tmp_path)
 def test_a_step_without_bars_has_no_figure(tmp_path, seconds, actions):
     step = event("stages", 1, worker=0, steps=0, seconds=seconds, actions=actions)
     write_run(tmp_path / "a", [*steady(), step])
-    assert not having(report(tmp_path), "stages")
+    assert "sync: stages" not in text(report(tmp_path))

@@ -1,8 +1,6 @@
-import re
-
 import pytest
 from report.folders import event, piece, steady, update, write_run
-from report.pages import figure, having, report, text
+from report.pages import bars, figure, having, report, text
 
 from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.report.page.activity import timeline
@@ -26,9 +24,8 @@ def test_a_worker_fetches_computes_sends_and_waits(tmp_path):
     assert found.rows[0].overview["computing"].tolist() == [0] * 8 + [1] * 24 + [0] * 48
 
     chart = figure(report(tmp_path), "sync")
-    assert "computing 65%sending 15%waiting 20%" in text(chart)
-    bars = re.findall(r"M(\d+) (\d+)H(\d+)", having(chart, "computing")[-1].get("d"))
-    assert bars == [("100", "2", "400"), ("0", "22", "1000")]
+    assert "computing 65% sending 15% waiting 20%" in text(chart)
+    assert bars(chart, having(chart, "computing")[-1]) == [("0", 1, 4), ("1", 0, 10)]
 
 
 @pytest.mark.parametrize(("exchange", "sending"), [("allreduce", [(4, 5)]), ("server", [])])
@@ -74,7 +71,7 @@ def test_of_a_thousand_workers_some_are_shown(tmp_path):
     events = [update(t + 1, t + 1, *(piece(w, t, t + 1) for w in range(1000))) for t in range(3)]
     write_run(tmp_path / "a", [*events, event("lost", 3, worker=777, reason="")], workers=1000)
     chart = figure(report(tmp_path), "sync")
-    ranks = {label.text for label in having(chart, "y")}
+    ranks = {text(label) for label in having(chart, "row")}
     assert len(ranks) == 25 and {"0", "777", "999"} <= ranks
     assert "25 of 1,000 workers are shown" in text(chart)
     assert (tmp_path / "report.html").stat().st_size < 40_000
@@ -83,5 +80,5 @@ def test_of_a_thousand_workers_some_are_shown(tmp_path):
 def test_workers_have_their_names_and_one_that_never_joined_has_no_row(tmp_path):
     cluster = {"workers": [{"name": "lab-0"}, {"name": "the-other-building-17"}, {"join": 99}]}
     write_run(tmp_path / "a", steady(), workers=3, cluster=cluster)
-    labels = having(figure(report(tmp_path), "sync"), "y")
-    assert [label.find("title").tail for label in labels] == ["lab-0", "the-oth…g-17"]
+    labels = having(figure(report(tmp_path), "sync"), "row")
+    assert [label.find("text").text for label in labels] == ["lab-0", "the-oth…g-17"]

@@ -41,7 +41,7 @@ def register(commands: Any) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from paceline.report.page.document import write_report  # NumPy is not needed for --help
+    from paceline.report.page.document import why_no_figures, write_report  # not for --help
     from paceline.report.records import find_runs
     from paceline.report.view import counted
 
@@ -50,6 +50,8 @@ def execute(options: argparse.Namespace) -> int:
     print(
         f"paceline: wrote {path}: {counted(len(folders), 'run')} in {counted(len(groups), 'group')}"
     )
+    if reason := why_no_figures():
+        print(f"paceline: it has only tables, since {reason}")
     return 0
 
 

@@ -4,6 +4,7 @@ granted      + fetching        + busy       arrived            granted again
    | sending     | computing      | sending    | waiting           |
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.report.page.axes import round_up
 from paceline.report.records import Array, Change, RunRecord, Work
 
 STATES = ("computing", "sending", "discarded")
@@ -173,7 +173,7 @@ def _window(
     """A stretch in which single pieces can be seen: at the first change, or in the middle."""
     lengths = np.concatenate([w.arrived - w.granted for w in (run.committed, run.discarded)])
     lengths = lengths[lengths > 0]
-    width = round_up(PIECES * float(np.median(lengths))) if lengths.size else duration
+    width = _round_up(PIECES * float(np.median(lengths))) if lengths.size else duration
     centre = next((change.time for change in changes if change.time > 0), duration / 2)
     if duration < 1.5 * width:
         width = duration
@@ -183,6 +183,12 @@ def _window(
             break
         width /= 2
     return start, start + width
+
+
+def _round_up(value: float) -> float:
+    """To 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(f * power for f in (1, 2, 5, 10) if f * power >= value * (1 - 1e-9))
 
 
 def _merge(*spans: Spans) -> Spans:

@@ -3,20 +3,27 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import resources
 from pathlib import Path
 
+import jinja2
+
 from paceline.errors import UsageError
-from paceline.report.page import sections, tables
+from paceline.extras import lacking
+from paceline.report.page import tables
+from paceline.report.page.content import ReportSection, sentences
 from paceline.report.page.groups import DRAWN, RunGroup, read_groups
-from paceline.report.page.markup import Content, Markup, badges, join, note, tag
 from paceline.report.page.targets import Target, choose_targets
 from paceline.report.view import counted
 from paceline.version import __version__
 
 _OPENING = "<!doctype html>\n<!-- paceline report -->\n"
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("paceline.report", "page"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 _MEANINGS = {
     "live": "Real workers, in real time.",
     "paced": "Real workers in real time, slowed down to match a described cluster.",
@@ -46,58 +53,48 @@ def write_report(
     return groups
 
 
+def why_no_figures() -> str | None:
+    """Without matplotlib a report has only its tables."""
+    return lacking("matplotlib", "drawing the figures")
+
+
 def render(groups: Sequence[RunGroup], targets: Sequence[Target]) -> str:
-    drawn = groups[:DRAWN]
-    runs = sum(len(group.runs) for group in groups)
-    parts: dict[str, Content] = {
-        "Summary": tables.summary(groups, targets),
-        "Learning": sections.learning(drawn, targets),
-        "Time to target": sections.race(drawn, targets),
-        "Workers": sections.workers(drawn),
-        "Staleness and K": sections.updates(drawn),
-        "Bytes": sections.traffic(drawn),
-        "Runs": (
-            _folded(counted(runs, "run"), tables.each_run(groups, targets), runs <= 8),
-            _folded("Settings", tables.settings(groups), False),
-        ),
-    }
-    anchors = {title: title.lower().replace(" ", "-") for title in parts}
-    body = (
-        _header(groups, runs),
-        tag("nav", "", (tag("a", "", title, href=f"#{anchors[title]}") for title in parts)),
-        (tag("section", "", tag("h2", "", t), c, id=anchors[t]) for t, c in parts.items()),
-        tag("footer", "", note(f"Made by paceline {__version__}.")),
-    )
-    head = (
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", "", f"{_subject(groups)}: paceline report"),
-        tag("style", "", _style(len(drawn))),
-    )
-    page = tag("html", "", tag("head", "", head), tag("body", "", body), lang="en")
-    return f"{_OPENING}{page}\n"
-
-
-def _header(groups: Sequence[RunGroup], runs: int) -> Markup:
-    labels = sorted({group.label for group in groups})
-    subset = (
-        f"The figures show the first {DRAWN} groups, and the tables all of them. To draw others, "
-        "name their folders first."
-    )
-    return tag(
-        "header",
-        "",
-        tag("p", "brand", "paceline report"),
-        tag("h1", "", _subject(groups)),
-        note(
-            f"{counted(runs, 'run')} in {counted(len(groups), 'group')}.",
-            "The runs of a group differ only in their seed." if runs > len(groups) else None,
+    runs = tables.each_run(groups, targets)
+    page = _TEMPLATES.get_template("page.html").render(
+        subject=_subject(groups),
+        about=sentences(
+            f"{counted(len(runs.rows), 'run')} in {counted(len(groups), 'group')}.",
+            len(runs.rows) > len(groups) and "The runs of a group differ only in their seed.",
             "Time counts from the start of training.",
-            subset if groups[DRAWN:] else None,
+            groups[DRAWN:]
+            and f"The figures show the first {DRAWN} groups, and the tables all of them. To draw "
+            "others, name their folders first.",
         ),
-        (tag("p", "note", badges([label]), " ", _MEANINGS[label]) for label in labels),
+        groups=groups,
+        meanings=_MEANINGS,
+        summary=tables.summary(groups, targets),
+        summary_note=tables.summary_note(groups, targets),
+        sections=_sections(groups[:DRAWN], targets),
+        runs=runs,
+        settings=tables.settings(groups),
+        counted=counted,
+        version=__version__,
     )
+    return f"{_OPENING}{page.strip()}\n"
+
+
+def _sections(groups: Sequence[RunGroup], targets: Sequence[Target]) -> dict[str, ReportSection]:
+    if reason := why_no_figures():
+        return {"Figures": ReportSection(f"There are none, since {reason}")}
+    from paceline.report.page import sections
+
+    return {
+        "Learning": sections.learning(groups, targets),
+        "Time to target": sections.race(groups, targets),
+        "Workers": sections.workers(groups),
+        "Staleness and K": sections.updates(groups),
+        "Bytes": sections.traffic(groups),
+    }
 
 
 def _subject(groups: Sequence[RunGroup]) -> str:
@@ -105,21 +102,6 @@ def _subject(groups: Sequence[RunGroup]) -> str:
     if len(programs) > 1:
         return counted(len(programs), "script")
     return os.path.basename(programs.pop()) or "Training runs"
-
-
-def _folded(title: str, content: Content, unfolded: bool) -> Markup:
-    state = {"open": ""} if unfolded else {}
-    return tag("details", "", tag("summary", "", title), content, **state)
-
-
-def _style(groups: int) -> Markup:
-    """Pointing at a name in a legend, or focusing it, fades the other groups."""
-    sheet = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    fades = (
-        f"section:has(.legend .g{i}:is(:hover,:focus)) .marks path:not(.g{i}){{opacity:.12}}\n"
-        for i in range(groups)
-    )
-    return join(Markup(sheet), map(Markup, fades))
 
 
 def _require_free(path: Path) -> None:

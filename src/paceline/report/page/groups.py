@@ -47,6 +47,11 @@ class RunGroup:
         return [run for run in self.runs if run.finished] or self.runs
 
     @property
+    def words(self) -> list[str]:
+        """Its name, in the parts between which a line may break."""
+        return re.split(r"(?<=[:,=])", self.name)
+
+    @property
     def style(self) -> str:
         """The classes of its marks. A group that is not drawn has none."""
         if self.index >= DRAWN:

@@ -8,11 +8,10 @@ from itertools import groupby
 from typing import Any
 
 from paceline.report.page import units
+from paceline.report.page.content import Cell, ReportTable, TableRow, sentences
 from paceline.report.page.digest import Digest
 from paceline.report.page.groups import RunGroup
-from paceline.report.page.lines import named
-from paceline.report.page.markup import Content, Markup, badges, join, note, tag
-from paceline.report.page.targets import Target, metric_names
+from paceline.report.page.targets import DEFAULT, Target, metric_names
 from paceline.report.records import TRAINING_LOSS
 from paceline.report.statistics import final_value, mean_interval, mean_over_run
 from paceline.report.view import counted
@@ -33,18 +32,17 @@ _COSTS: dict[str, tuple[Callable[[Digest], float], units.Format]] = {
 }
 
 
-def summary(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Content:
-    names = metric_names(groups)
-    evaluated = [name for name in names if name != TRAINING_LOSS]
-    finals = [name for name in names if name not in evaluated[_METRICS:]]
+def summary(groups: Sequence[RunGroup], targets: Sequence[Target]) -> list[ReportTable]:
+    evaluated = _evaluated(groups)
+    finals = [name for name in metric_names(groups) if name not in evaluated[_METRICS:]]
     horizon, columns = _horizon(groups), _costs(groups)
-    head: list[Content] = ["runs"]
+    head = [Cell("runs")]
     for name in finals:
-        head.append(_heading(name, "final"))
-        head += [_heading(name, "mean over the run")] * (name in evaluated)
-    head += [_heading("time to", str(target)) for target in targets]
+        head.append(Cell(name, "final"))
+        head += [Cell(name, "mean over the run")] * (name in evaluated)
+    head += [Cell("time to", str(target)) for target in targets]
 
-    def results(group: RunGroup) -> Iterable[Content]:
+    def results(group: RunGroup) -> Iterable[Cell]:
         yield _statuses(group)
         for name in finals:
             curves = [run.metrics[name] for run in group.counted if name in run.metrics]
@@ -53,79 +51,83 @@ def summary(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Content:
                 yield _mean([mean_over_run(curve, horizon) for curve in curves], units.number)
         yield from (time_taken(target.times(group)) for target in targets)
 
-    def costs(group: RunGroup) -> Iterable[Content]:
+    def costs(group: RunGroup) -> Iterable[Cell]:
         return (_mean(list(map(read, group.counted)), show) for read, show in columns.values())
 
-    partial = any(len(group.counted) < len(group.runs) for group in groups)
-    return (
-        _table("results", head, ((_title(group), results(group)) for group in groups)),
-        _table("costs", columns, ((_title(group), costs(group)) for group in groups)),
-        note(
-            "Figures are means over seeds, ± the 95% confidence interval.",
-            f"The mean over the run is the time average up to {units.seconds(horizon)}, in which "
-            "each evaluation holds until the next and the last to the end."
-            if evaluated
-            else "These runs have no evaluations: pass evaluate= to paceline.join.",
-            f"The tables show {_METRICS} of the {len(evaluated)} evaluated metrics."
-            if evaluated[_METRICS:]
-            else None,
-            "Where a group has finished runs, its failed and unfinished ones are left out of its "
-            "means and lines. They are listed under Runs."
-            if partial
-            else None,
-        ),
+    return [
+        ReportTable("results", head, [TableRow(group, results(group)) for group in groups]),
+        ReportTable("costs", list(map(Cell, columns)), [TableRow(g, costs(g)) for g in groups]),
+    ]
+
+
+def summary_note(groups: Sequence[RunGroup], targets: Sequence[Target]) -> str:
+    evaluated = _evaluated(groups)
+    return sentences(
+        "Figures are means over seeds, ± the 95% confidence interval.",
+        f"The mean over the run is the time average up to {units.seconds(_horizon(groups))}, in "
+        "which each evaluation holds until the next and the last to the end."
+        if evaluated
+        else "These runs have no evaluations: pass evaluate= to paceline.join.",
+        evaluated[_METRICS:]
+        and f"The tables show {_METRICS} of the {len(evaluated)} evaluated metrics.",
+        any(len(group.counted) < len(group.runs) for group in groups)
+        and "Where a group has finished runs, its failed and unfinished ones are left out of its "
+        "means and lines. They are listed under Runs.",
+        any(not target.given for target in targets) and DEFAULT,
     )
 
 
-def time_taken(times: Sequence[float | None]) -> Content:
+def time_taken(times: Sequence[float | None]) -> Cell:
     reached = [time for time in times if time is not None]
     if len(reached) == len(times):
         return _mean(reached, units.seconds)
     if not reached:
-        return "not reached"
+        return Cell("not reached")
     missed = f"not reached by {len(times) - len(reached)} of {len(times)}"
-    return units.seconds(mean_interval(reached).mean), " ", tag("small", "", missed)
+    return Cell(units.seconds(mean_interval(reached).mean), missed)
 
 
-def each_run(groups: Sequence[RunGroup], targets: Sequence[Target]) -> Markup:
+def each_run(groups: Sequence[RunGroup], targets: Sequence[Target]) -> ReportTable:
     names, columns = metric_names(groups)[:1], list(_costs(groups).items())[:-2]
     located = any(run.machines for group in groups for run in group.runs)
     head = [
-        *("seed", "status"),
-        *(_heading(name, "final") for name in names),
-        *(_heading("time to", str(target)) for target in targets),
-        *(name for name, _ in columns),
-        *["machines"] * located,
+        Cell("seed"),
+        Cell("status"),
+        *(Cell(name, "final") for name in names),
+        *(Cell("time to", str(target)) for target in targets),
+        *(Cell(name) for name, _ in columns),
+        *[Cell("machines")] * located,
     ]
 
-    def cells(run: Digest) -> Iterable[Content]:
-        yield str(run.settings.get("seed", units.UNKNOWN))
-        yield run.status, run.failure and (" ", tag("small", "reason", run.failure))
+    def cells(run: Digest) -> Iterable[Cell]:
+        yield Cell(str(run.settings.get("seed", units.UNKNOWN)))
+        yield Cell(run.status, run.failure, "reason")
         for name in names:
-            yield units.number(final_value(run.metrics[name]) if name in run.metrics else math.nan)
+            final = final_value(run.metrics[name]) if name in run.metrics else math.nan
+            yield Cell(units.number(final))
         for target in targets:
             yield time_taken([target.time(run)] if target.metric in run.metrics else [])
-        yield from (show(read(run)) for _, (read, show) in columns)
+        yield from (Cell(show(read(run))) for _, (read, show) in columns)
         if located:
             more = len(run.machines) - _MACHINES
-            yield ", ".join(run.machines[:_MACHINES]) + f" and {more} more" * (more > 0)
+            yield Cell(", ".join(run.machines[:_MACHINES]) + f" and {more} more" * (more > 0))
 
-    rows = (
-        ((_title(group), " ", tag("small", "", str(run.path))), cells(run))
-        for group in groups
-        for run in group.runs
-    )
-    return _table("runs", head, rows)
+    rows = [TableRow(group, cells(run), str(run.path)) for group in groups for run in group.runs]
+    return ReportTable("runs", head, rows)
 
 
-def settings(groups: Sequence[RunGroup]) -> Iterable[Content]:
+def settings(groups: Sequence[RunGroup]) -> Iterable[tuple[RunGroup | None, dict[str, str]]]:
     """What all groups share, then what is each one's own."""
     first = groups[0].settings
     shared = {k: v for k, v in first.items() if all(g.settings.get(k) == v for g in groups)}
-    yield tag("h3", "", "All runs"), _definitions(shared)
+    yield None, _definitions(shared)
     for group in groups:
         if own := {key: value for key, value in group.settings.items() if key not in shared}:
-            yield tag("h3", "", named(group)), _definitions(own)
+            yield group, _definitions(own)
+
+
+def _evaluated(groups: Sequence[RunGroup]) -> list[str]:
+    return [name for name in metric_names(groups) if name != TRAINING_LOSS]
 
 
 def _costs(groups: Sequence[RunGroup]) -> dict[str, tuple[Callable[[Digest], float], units.Format]]:
@@ -138,44 +140,23 @@ def _horizon(groups: Sequence[RunGroup]) -> float:
     return max(run.limit or run.duration for group in groups for run in group.counted)
 
 
-def _mean(values: Sequence[float], show: units.Format, unknown: str = units.UNKNOWN) -> Content:
+def _mean(values: Sequence[float], show: units.Format, unknown: str = units.UNKNOWN) -> Cell:
     mean, margin, count = mean_interval(values)
     if not math.isfinite(mean):
-        return unknown if count else units.UNKNOWN
+        return Cell(unknown if count else units.UNKNOWN)
     if not margin > 1e-9 * abs(mean):
-        return show(mean)
-    return show(mean), " ", tag("small", "", f"± {units.margin(margin, mean, show)}")
+        return Cell(show(mean))
+    return Cell(show(mean), f"± {units.margin(margin, mean, show)}")
 
 
-def _statuses(group: RunGroup) -> Content:
+def _statuses(group: RunGroup) -> Cell:
     counts = Counter(run.status for run in group.runs if not run.finished)
     others = ", ".join(f"{count} {status}" for status, count in counts.items())
-    return str(len(group.runs)), others and (" ", tag("small", "warning", others))
+    return Cell(str(len(group.runs)), others, "warning")
 
 
-def _title(group: RunGroup) -> Markup:
-    return tag("span", "title", named(group), " ", badges([group.label]))
-
-
-def _heading(name: str, detail: str) -> Markup:
-    return join(name, " ", tag("small", "", detail))
-
-
-def _table(
-    name: str, head: Iterable[Content], rows: Iterable[tuple[Content, Iterable[Content]]]
-) -> Markup:
-    top = tag("tr", "", tag("th", "", "group"), (tag("th", "", cell) for cell in head))
-    body = (
-        tag("tr", "", tag("th", "", title, scope="row"), (tag("td", "", cell) for cell in cells))
-        for title, cells in rows
-    )
-    table = tag("table", name, tag("thead", "", top), tag("tbody", "", body))
-    return tag("div", "scroll", table, tabindex=0)
-
-
-def _definitions(values: dict[str, Any]) -> Markup:
-    pairs = ((key, _describe(key, value)) for key, value in values.items() if value != [])
-    return tag("dl", "", ((tag("dt", "", key), tag("dd", "", text)) for key, text in pairs))
+def _definitions(values: dict[str, Any]) -> dict[str, str]:
+    return {key: _describe(key, value) for key, value in values.items() if value != []}
 
 
 def _describe(key: str, value: Any) -> str:

@@ -16,7 +16,7 @@ from paceline.report.records import TRAINING_LOSS
 _LEAST_GAIN = 0.25  # of the best run's. One that learnt less would make the target trivial
 
 DEFAULT = (
-    "This target is the best value that every run reaches, to three digits. Runs that improved "
+    "The target is the best value that every run reaches, to three digits. Runs that improved "
     "less than a quarter as much as the best one have no say in it. Choose another with --target."
 )
 
