@@ -26,13 +26,13 @@ from benchmarks import common, far_hosts, latency, network
 from benchmarks.latency import BATCH, LOCAL_STEPS, WIDTHS, WORK, Cell
 from paceline.cluster.description import Cluster, Machine, NetworkLink
 from paceline.cluster.topology import Topology
-from paceline.launcher.job import Job
 from paceline.report.records import read_run
 from paceline.sim.planner.choosing import measure
 from paceline.sim.planner.forecast import Setting, forecast
 from paceline.sim.planner.observed import Observed
 from paceline.sim.planner.profile import Choice, Profile
 from paceline.strategies import LocalSGD, Sync
+from paceline.worker.job import Job
 
 CHOICES = {
     "sync": Choice("sync:balance=false"),

@@ -21,10 +21,10 @@ from typing import Any
 
 from benchmarks import common, network
 from paceline.cluster.description import Cluster, Delay, Machine, NetworkLink, Pace
-from paceline.launcher.job import Job
 from paceline.sim.planner import choosing
 from paceline.sim.planner.forecast import Setting, best_exact, rank
 from paceline.sim.planner.profile import Choice
+from paceline.worker.job import Job
 
 MODELS = {"cnn": "small_cnn", "mlp": "wide_mlp"}
 LATE = Delay.normal(0.0, 0.1)

@@ -97,9 +97,9 @@ def contest(task: Callable[..., None], **order: Any) -> Any:
 
 
 def _launch(order: dict[str, Any]) -> int:
-    from paceline.launcher.job import Job
     from paceline.launcher.local import launch
     from paceline.report.view import View
+    from paceline.worker.job import Job
 
     if namespaces := order.get("namespaces"):
         network.enter(namespaces[0])

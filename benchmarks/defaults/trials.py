@@ -10,10 +10,10 @@ from pathlib import Path
 from benchmarks import common
 from paceline.cluster.description import Cluster, Machine
 from paceline.codecs import Quantize, as_codec
-from paceline.launcher.job import Job
 from paceline.report.view import View
 from paceline.sim.trials import run_trials
 from paceline.strategies import as_strategy
+from paceline.worker.job import Job
 
 RATES = {
     "mnist": {"momentum": 0.025, "adamw": 0.003},

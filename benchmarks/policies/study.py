@@ -11,11 +11,11 @@ from pathlib import Path
 from benchmarks import common
 from paceline.cluster.description import Cluster, Delay, Machine
 from paceline.launcher import machine
-from paceline.launcher.job import Job
 from paceline.report import statistics
 from paceline.report.records import read_run
 from paceline.report.view import View
 from paceline.sim.trials import run_trials
+from paceline.worker.job import Job
 
 WORKERS, DELAYED = 25, 12
 GRADIENT_SECONDS = 0.1

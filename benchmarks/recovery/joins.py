@@ -75,9 +75,9 @@ def over_a_slow_link(rounds: int) -> None:
 
 
 def _launch(folder: str, order: str) -> int:
-    from paceline.launcher.job import Job
     from paceline.launcher.local import launch
     from paceline.report.view import View
+    from paceline.worker.job import Job
 
     network.enter(json.loads(order)["hosts"][0])
     job = Job(

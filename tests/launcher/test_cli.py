@@ -9,7 +9,7 @@ from paceline.cli import main
 from paceline.errors import UsageError
 from paceline.launcher import machine
 from paceline.launcher.folder import RunFolder
-from paceline.launcher.job import Job
+from paceline.worker.job import Job
 
 JOB = Job(program="train.py", arguments=[], workers=1, seed=0)
 

@@ -8,8 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from paceline.launcher import processes
-from paceline.launcher.job import Job, ProcessSpec
+from paceline.launcher.job import ProcessSpec
 from paceline.net.secret import Secret
+from paceline.worker.job import Job
 
 PATIENCE = 30  # seconds, after which a wait counts as a hang
 JOB = Job(program="train.py", arguments=["a"], workers=1, seed=0)

@@ -102,7 +102,7 @@ def count_received():
         return file.exists() or file.write_text(str(sum(counts)))
 
     if "server" not in (
-        placement.current.strategy or ""
+        placement.current.job.strategy or ""
     ):  # it may be in a round or two before its first piece
         caught_up = Recovery.caught_up
         Recovery.caught_up = lambda recovery: (note(), caught_up(recovery))

@@ -7,10 +7,10 @@ from queue import SimpleQueue
 import pytest
 from transport.links import Served
 
-from paceline.launcher.job import Job
 from paceline.launcher.transfers import Transfers
 from paceline.net.head_server_messages import Deposit, FileRequest
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
+from paceline.worker.job import Job
 from paceline.worker.resume.remote_store import CHUNK, RemoteStore
 
 FILES = {

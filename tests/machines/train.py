@@ -56,7 +56,7 @@ if __name__ == "__main__":
 
         last = placement.current.address % 2
         member.headroom = lambda devices: float(os.environ["HEADROOM"]) if last else 100.0
-    if Path("needs two").exists() and "stages=1" in placement.current.parallel:
+    if Path("needs two").exists() and "stages=1" in placement.current.job.parallel:
         raise MemoryError("the model does not fit in one process")
     micro_batch = int(os.environ.get("MICRO_BATCH", "0")) or None
     model, optimizer, loader = build()

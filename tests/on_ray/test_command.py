@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from paceline.cli import main
-from paceline.launcher.job import Job
 from paceline.launcher.ray import head
+from paceline.worker.job import Job
 
 
 @pytest.fixture(autouse=True)

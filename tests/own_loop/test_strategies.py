@@ -17,8 +17,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.launcher.job import Job
 from paceline.sim.planner import choosing
+from paceline.worker.job import Job
 
 WHOLE = ["async", "ssp", "softsync", "dc-asgd", "adaptive", "smooth-switch", "backup", "hogwild"]
 WHOLE += ["downpour:push=2,fetch=3", "local-sgd:steps=2", "diloco:steps=2,via=allreduce", "gossip"]

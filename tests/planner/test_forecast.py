@@ -9,13 +9,13 @@ from planner.profiles import COMPUTE, SIZE, coded, machines, predict, profile, r
 
 from paceline.cluster.description import Cluster, Delay, Machine, NetworkLink
 from paceline.coordinator.exchange_time import Traffic
-from paceline.launcher.job import Job
 from paceline.sim.planner import exchanges
 from paceline.sim.planner.choosing import verdict
 from paceline.sim.planner.forecast import Setting, rank
 from paceline.sim.planner.profile import Choice, Option, Travel
 from paceline.sim.planner.trial import entrants
 from paceline.strategies import Async
+from paceline.worker.job import Job
 
 pytestmark = pytest.mark.usefixtures("free_messages")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from paceline.cluster.description import Cluster
-from paceline.launcher.job import Job
 from paceline.sim.planner.choosing import measure
+from paceline.worker.job import Job
 
 SCRIPT = str(Path(__file__).with_name("planned.py"))
 ENTRIES = 40 * 64 + 64 + 64 * 4 + 4

@@ -163,7 +163,8 @@ def test_sparse_and_odd_runs(tmp_path, events, company):
 
 def test_names_stay_text(tmp_path):
     def name(of):
-        return f"{of}\"'><script>alert(1)</script></title></style><img src=x onerror=y>&amp;{{{{ 7 }}}}$\\x$中"
+        html = "\"'><script>alert(1)</script></title></style><img src=x onerror=y>&amp;"
+        return of + html + "{{ 7 }}中$^$"  # and a template's code, and a broken formula
 
     events = [*steady(metric=name("metric")), event("lost", 3, worker=1, reason=name("lost"))]
     folder = name("folder").replace("/", "")

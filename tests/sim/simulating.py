@@ -7,9 +7,9 @@ from pathlib import Path
 from unittest import mock
 
 from paceline.cluster.description import Cluster, Delay, Machine, NetworkLink
-from paceline.launcher.job import Job
 from paceline.report.view import View
 from paceline.sim import driver
+from paceline.worker.job import Job
 
 pending = []  # the function that the script is to call
 

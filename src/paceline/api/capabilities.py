@@ -202,7 +202,7 @@ def choose_strategy(
         return Sync(balance=strategy.balance)
     if obstacle:
         raise UsageError(f"{strategy.name} does not go with {obstacle}.")
-    if isinstance(place, Placement) and place.cluster and place.cluster.linked:
+    if isinstance(place, Placement) and place.job.cluster and place.job.cluster.linked:
         raise UsageError(
             f"a paced run sleeps for its links in every batch, which {strategy.name} would not. "
             "Use paceline simulate, or take bandwidth and latency out of the cluster file."
@@ -227,7 +227,7 @@ def require_returnable(context: TrainContext, servers: int) -> None:
 
 def require_known_policy(strategy: Strategy, exchange: ExchangeName, place: Placement) -> None:
     """Only a coordinator in a lone server's process has run the script, and knows its classes."""
-    apart = place.servers * place.replicas > 1 or (place.succession and place.succession.etcd)
+    apart = place.servers * place.job.replicas > 1 or (place.succession and place.succession.etcd)
     if strategy.name not in BUILT_IN and (apart or exchange != "server"):
         raise UsageError(
             f"{strategy.name} is the script's own strategy, so it must go through one server, "

@@ -3,9 +3,10 @@
 import os
 import stat
 import sys
-import time
 from collections.abc import Collection
 from pathlib import Path
+
+import psutil
 
 from paceline.api.run import Run
 from paceline.net.head_server_messages import Stamp
@@ -45,16 +46,10 @@ def bring_home(run: Run, folder: Path, only: Collection[str] = ()) -> None:
 
 def _written_files(folder: Path, only: Collection[str]) -> dict[str, Stamp]:
     """Plain files only. The folder may also hold the data, or an earlier run's checkpoints."""
-    since, files = _start_of_process() - _COARSEST, {}
+    since, files = psutil.Process().create_time() - _COARSEST, {}
     for parent, _, names in [(str(folder), [], list(only))] if only else os.walk(folder):
         for path in (Path(parent, name) for name in sorted(names)):
             status = path.lstat()
             if stat.S_ISREG(status.st_mode) and status.st_ctime >= since:
                 files[str(path.relative_to(folder))] = Stamp(status.st_size, status.st_mtime_ns)
     return files
-
-
-def _start_of_process() -> float:
-    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    return time.time() - age

@@ -134,14 +134,16 @@ def join(
     place = place or placement.seek()
 
     own = as_strategy("sync" if strategy is None else strategy)
-    chosen = as_strategy(place.strategy) if place and place.strategy else own
+    chosen = as_strategy(place.job.strategy) if place and place.job.strategy else own
     remarks = []
     if strategy is not None and chosen != own:
         remarks.append(f"--strategy {chosen} takes the place of the script's {own}")
     own_codec = as_codec(compress)
-    codec = as_codec(place.compress or compress) if place else None
+    codec = as_codec(place.job.compress or compress) if place else None
     if place and own_codec and codec != own_codec:
-        remarks.append(f"--compress {place.compress} takes the place of the script's {own_codec}")
+        remarks.append(
+            f"--compress {place.job.compress} takes the place of the script's {own_codec}"
+        )
     split = _split_of(parallel, place, remarks)
     if origin:
         remarks += origin.remarks
@@ -172,11 +174,11 @@ def join(
         exchange = capabilities.choose_exchange(context, servers, remarks)
     if isinstance(place, Placement):
         capabilities.require_known_policy(chosen, exchange, place)
-    if place and place.model_file:
+    if place and place.job.model_file:
         require_savable(model)
     if isinstance(place, Placement) and exchange == "server":
         capabilities.require_returnable(context, place.servers)
-    if isinstance(place, Placement) and place.replicas > 1 and exchange != "server":
+    if isinstance(place, Placement) and place.job.replicas > 1 and exchange != "server":
         hint = capabilities.way_to_servers(chosen) if exchange == "allreduce" else ""
         remarks.append(f"--replicas has no effect, since {chosen} uses no server here.{hint}")
     if isinstance(place, Placement) and replica.mostly_dormant and replica.layout.size >= LARGE:
@@ -184,7 +186,7 @@ def join(
             "most of the optimizer's parameters are frozen, and buffers for gradients have room "
             "for them all. Unless they are trained later, give it only those with requires_grad"
         )
-    paced = isinstance(place, Placement) and place.cluster is not None
+    paced = isinstance(place, Placement) and place.job.cluster is not None
     outer = rule_for(chosen) if exchange == "allreduce" and chosen._steps_locally else None
     context = dataclasses.replace(
         context, coded_replies=bool(codec) and exchange == "server", paced=paced, outer=outer
@@ -234,7 +236,7 @@ def join(
             worker.session.channel.send(m.Remark(remark))
     if placement.rehearsal:
         return placement.rehearsal(worker, str(parallel) if parallel else None)
-    return Run(worker, place.model_file if place else None, isinstance(place, Simulation))
+    return Run(worker, place.job.model_file if place else None, isinstance(place, Simulation))
 
 
 def _setting(strategy: Strategy, settings: m.Settings) -> str:
@@ -251,9 +253,9 @@ def _split_of(
     if not isinstance(place, Placement):
         remarks += [f"parallel={own} is not simulated: the model is whole"] if own and place else []
         return None
-    split = as_split(place.parallel or parallel)
+    split = as_split(place.job.parallel or parallel)
     if own and split != own:
-        remarks.append(f"--parallel {place.parallel} takes the place of the script's {own}")
+        remarks.append(f"--parallel {place.job.parallel} takes the place of the script's {own}")
     return split
 
 
@@ -353,13 +355,13 @@ def _launched(
     except UsageError as error:  # or it would pass for a lost worker, and be started again
         session.confess(error, None)
         raise
-    worker.timeout = place.timeout
+    worker.timeout = place.job.timeout
     if split:
         group.heed_followers(worker.recovery.give_notice)
     if evaluate:
         worker.evaluator = Evaluator(evaluate, context.replica.model, link)
-    if place.cluster:
-        pacer = Pacer(place.cluster, place.seed, process.address, linked=not shared)
+    if place.job.cluster:
+        pacer = Pacer(place.job.cluster, place.job.seed, process.address, linked=not shared)
         worker.pace = None if split else pacer  # each process of a group sleeps for itself
         worker.on_lease, worker.on_exit = pacer.begin, pacer.end
     return worker
@@ -371,7 +373,7 @@ def _connect(
     link = connect(place, hello)
     hello.site = hello.site._replace(near=not link.round_trip)
     link.send(hello)
-    link.keep_alive(heartbeat_period(place.timeout))
+    link.keep_alive(heartbeat_period(place.job.timeout))
     try:
         return link, link.expect(m.Welcome)
     except RunFailed:
@@ -386,18 +388,20 @@ def _exchange(
     place: Placement, context: TrainContext, settings: m.Settings, link: Link
 ) -> Exchange:
     if settings.exchange == "server":
-        return ServerExchange(context, link, place.address, place.secret, place.timeout, place.life)
+        return ServerExchange(
+            context, link, place.address, place.secret, place.job.timeout, place.life
+        )
     if settings.exchange == "shared":
         kind = CentreExchange if context.strategy._steps_locally else SharedExchange
         return kind(context, link, place.address)
     if settings.exchange == "gossip":
-        return GossipExchange(context, link, place.address, place.secret, place.timeout)
+        return GossipExchange(context, link, place.address, place.secret, place.job.timeout)
     if isinstance(context.strategy, Background):
-        return BackgroundExchange(context, link, place.address, place.secret, place.timeout)
+        return BackgroundExchange(context, link, place.address, place.secret, place.job.timeout)
     group = CodedExchange if context.codec else AllreduceExchange
     if context.outer:
         group = OuterCodedExchange if context.codec else OuterAllreduceExchange
-    return group(context, link, place.address, place.secret, place.timeout)
+    return group(context, link, place.address, place.secret, place.job.timeout)
 
 
 def _check_arguments(
@@ -458,7 +462,7 @@ def _traits(context: TrainContext, settings: m.Settings, keep: Mapping[str, Any]
 
 def _machine(place: Placement) -> str:
     """In a paced run, each process is behind the link that it has in the cluster file."""
-    return str(place.address) if place.cluster and place.cluster.linked else host_identity()
+    return str(place.address) if place.job.cluster and place.job.cluster.linked else host_identity()
 
 
 def _site(replica: Replica, trusted: bool) -> m.Site:

@@ -84,12 +84,12 @@ class SplitGroup:
     def __init__(
         self, process: Placement, context: TrainContext, split: Split, traits: dict[str, str]
     ) -> None:
-        size, cluster = split._processes, process.cluster
+        size, cluster = split._processes, process.job.cluster
         rank, position = divmod(process.address, size)
         self._context = context
         links = gather(process, size, traits)
         host = host_towards(process.coordinator, process.secret)
-        self._ties = ties = Ties(links, position, size, process.secret, process.timeout, host)
+        self._ties = ties = Ties(links, position, size, process.secret, process.job.timeout, host)
         self.release = ties.release
         self.place = replace(process, address=rank, workers=process.workers // size)
         """As the coordinator sees it, to which the group is one worker."""
@@ -117,7 +117,9 @@ class SplitGroup:
         place = self.place
         if self._context.replica.lender:
             endings.after_script(lead.close)
-        return SplitExchange(self._context, link, place.address, place.secret, place.timeout, lead)
+        return SplitExchange(
+            self._context, link, place.address, place.secret, place.job.timeout, lead
+        )
 
     def heed_followers(self, give_notice: Callable[[], None]) -> None:
         """One that is told to leave takes its group with it."""
@@ -133,8 +135,8 @@ class SplitGroup:
         def begin() -> None:
             if process.checkpoint_dir:  # the checkpoint needs what this process holds
                 exits.callback(NoticeHandler(give_notice).remove)
-            if process.cluster:
-                pacer = Pacer(process.cluster, process.seed, process.address, False)
+            if process.job.cluster:
+                pacer = Pacer(process.job.cluster, process.job.seed, process.address, False)
                 pacer.begin()
                 exits.callback(pacer.end)
 

@@ -20,10 +20,11 @@ from paceline.check.comparison import Comparison, Moments, percent
 from paceline.check.records import Change, Orders
 from paceline.check.trials import STOPPED, Trial, preload, run_trial
 from paceline.errors import UsageError
-from paceline.launcher.job import Job, misfit
+from paceline.launcher.job import misfit
 from paceline.launcher.signals import ENDINGS
 from paceline.parallel.splits import as_split
 from paceline.report.view import counted
+from paceline.worker.job import Job
 
 FAILED, NO_VERDICT = 1, 3
 

@@ -28,7 +28,6 @@ from paceline.check.records import Change, FileWrite, Kind, Moment, Orders, Scri
 from paceline.coordinator.messages import Plan, Span
 from paceline.integrations import front_end
 from paceline.launcher import script
-from paceline.launcher.job import Job
 from paceline.parallel.splits import as_split
 from paceline.state import randomness, tree
 from paceline.state.optimizers import Optimizers
@@ -38,6 +37,7 @@ from paceline.worker import placement
 from paceline.worker.data import order as orders
 from paceline.worker.data.rows import parse
 from paceline.worker.data.streams import Reader
+from paceline.worker.job import Job
 from paceline.worker.loops import Loops
 from paceline.worker.passes import Pass
 from paceline.worker.spmd.passes import SpmdPass

@@ -27,7 +27,7 @@ from paceline.coordinator.pauses import Halt
 from paceline.coordinator.shares import Shares
 from paceline.errors import RunFailed
 from paceline.launcher import forked, machine
-from paceline.launcher.job import Job
+from paceline.worker.job import Job
 
 STOPPED = "stopped by the check"
 

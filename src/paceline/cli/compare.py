@@ -11,9 +11,9 @@ from paceline.codecs import as_codec
 from paceline.errors import UsageError
 from paceline.launcher import machine
 from paceline.launcher import options as flags
-from paceline.launcher.job import Job
 from paceline.report.view import View
 from paceline.strategies import as_strategy
+from paceline.worker.job import Job
 
 _USUAL = ["sync", "async", "adaptive"]
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from paceline.cluster.file import MOST_WORKERS
 from paceline.errors import UsageError
 from paceline.launcher import options as flags
-from paceline.launcher.job import Job, misfit
+from paceline.launcher.job import misfit
 from paceline.parallel.splits import as_split
+from paceline.worker.job import Job
 
 if TYPE_CHECKING:
     from paceline.sim.planner.splits.rehearsal import RehearsalSetup

@@ -42,7 +42,7 @@ def is_wanted() -> bool:
 
 def is_split() -> bool:
     place = placement.current
-    return isinstance(place, placement.Placement) and as_split(place.parallel) is not None
+    return isinstance(place, placement.Placement) and as_split(place.job.parallel) is not None
 
 
 def is_on_meta(model: nn.Module) -> bool:

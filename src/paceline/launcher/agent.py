@@ -18,7 +18,7 @@ from paceline.errors import RunFailed
 from paceline.launcher import machine
 from paceline.launcher.checkpoint_copy import CheckpointCopy
 from paceline.launcher.enrolment import Enrolment, await_head
-from paceline.launcher.job import Edits, ProcessSpec, describe_script
+from paceline.launcher.job import Edits, ProcessSpec
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.net.addresses import Endpoint
@@ -36,6 +36,7 @@ from paceline.net.link import reject
 from paceline.net.messages import Announce, Crashed, decode_order
 from paceline.net.secret import Secret
 from paceline.report.view import View
+from paceline.worker.job import describe_script
 
 _TURN = 0.1  # seconds
 _LAST_READS = 16  # turns, for what a process that has ended has left in its pipes

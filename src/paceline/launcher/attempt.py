@@ -23,7 +23,7 @@ from paceline.launcher.crashes import Crashes, explain
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.groups import Groups
 from paceline.launcher.head_server import HeadServer
-from paceline.launcher.job import Edits, Job, ProcessSpec
+from paceline.launcher.job import Edits, ProcessSpec
 from paceline.launcher.processes import Process, Processes, Restarts
 from paceline.launcher.remotes import Remotes
 from paceline.launcher.resizing import Resizing
@@ -37,6 +37,7 @@ from paceline.net.peers import open_to_peers
 from paceline.net.secret import new_secret
 from paceline.recovery.journal import files
 from paceline.report.view import View
+from paceline.worker.job import Job
 
 _TURN = 0.1  # seconds
 _GRACE = 2.0  # for processes to end by themselves, and again after SIGTERM

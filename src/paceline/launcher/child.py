@@ -80,33 +80,22 @@ def take_place(
     _log_as_asked(process_spec.name)
     joiner = process_spec.life and (process_spec.address is None or process_spec.address >= 0)
     place = placement.Placement(
+        job=job,
         address=process_spec.address or 0,
         workers=job.founders,
         servers=process_spec.servers,
         coordinator=process_spec.coordinator,
         secret=process_spec.secret,
-        timeout=job.timeout,
-        strategy=job.strategy,
-        model_file=job.model_file,
-        logged=job.out is not None,
         launcher=launcher,
         listener=listener,
-        cluster=job.cluster,
-        seed=job.seed,
-        compress=job.compress,
-        parallel=job.parallel,
-        replicas=job.replicas,
         succession=process_spec.succession,
         life=process_spec.life,
-        checkpoint_dir=job.checkpoint_dir if job.saves else None,
         checkpoint=Path(process_spec.checkpoint)
         if process_spec.checkpoint and not joiner
         else None,
         finished_before=None if joiner else process_spec.finished_before,
-        trusted=job.trust_network or not process_spec.secret.encrypted,
         remote_store=process_spec.remote_store,
         inherits=script.stand_in is not None,
-        in_engine=bool(job.engine),
     )
     if place.listener:
         place.workers //= process_spec.size

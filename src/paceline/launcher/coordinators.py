@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from paceline.coordinator.messages import Message, server_address
-from paceline.launcher.job import Job
 from paceline.launcher.processes import Process, Processes, Restarts
 from paceline.net.messages import Appoint, Report, Serving
 from paceline.recovery.journal import files
 from paceline.recovery.journal.etcd import LEASE
 from paceline.recovery.journal.line import Receipt, Succession
 from paceline.report.view import View
+from paceline.worker.job import Job
 
 _SLACK = 1.0  # seconds, beyond the timeout
 _START = 10.0  # and more, before a process's first word

@@ -15,12 +15,12 @@ from typing import Any, BinaryIO
 import msgspec
 
 from paceline.errors import RunFailed, UsageError
-from paceline.launcher.job import Job
 from paceline.recovery.checkpoint.lock import hold
 from paceline.recovery.checkpoint.result_files import INDEX, MODEL
 from paceline.report.board import Board
 from paceline.report.events import EVENTS, SETTINGS, read_settings
 from paceline.version import __version__
+from paceline.worker.job import Job
 
 FORMAT = 1
 ADDRESS = ".address"  # of the head server, while there is one

@@ -27,11 +27,12 @@ import torch
 
 from paceline.errors import PacelineError, RunFailed, UsageError
 from paceline.launcher import fork_server, local, machine, script
-from paceline.launcher.job import Job
 from paceline.launcher.signals import ENDINGS
 from paceline.report.terminal import best_view
 from paceline.state import tree
+from paceline.torch_internals import tree_map_only
 from paceline.worker import placement
+from paceline.worker.job import Job
 
 _TURN = 0.05  # seconds
 
@@ -353,20 +354,11 @@ def _deliver(result: BinaryIO, verdict: BinaryIO, value: object) -> None:
     place = placement.current
     if not (isinstance(place, placement.Placement) and place.is_main()):
         return
+    # To refuse a model would be to throw its training away.
+    value = tree_map_only(torch.nn.Module, lambda module: module.state_dict(), value)
     try:
-        blob = tree.encode(_without_modules(value), "the result")
+        blob = tree.encode(value, "the result")
     except UsageError as error:
         _write(verdict, _LaunchFailure(f"training finished, but {error}", refused=True))
     else:
         _write(result, blob)
-
-
-def _without_modules(value: Any) -> object:
-    """To refuse a model would be to throw its training away."""
-    if isinstance(value, torch.nn.Module):
-        return value.state_dict()
-    if type(value) in (list, tuple):
-        return type(value)(map(_without_modules, value))
-    if type(value) is dict:
-        return {key: _without_modules(item) for key, item in value.items()}
-    return value

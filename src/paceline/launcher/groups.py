@@ -17,11 +17,12 @@ from msgspec.structs import replace
 from paceline.coordinator.barrier import require_same
 from paceline.coordinator.messages import Dismiss, Gone, name_of
 from paceline.errors import RunFailed
-from paceline.launcher.job import Job, misfit
+from paceline.launcher.job import misfit
 from paceline.launcher.processes import Process, Processes
 from paceline.launcher.worker_pool import WorkerPool
 from paceline.net.messages import Announce, Introduction
 from paceline.report.view import View
+from paceline.worker.job import Job
 
 _GRACE = 2.0  # seconds for a broken group to say why, and to end by itself
 _ENGINES_GRACE = 10.0  # Slurm may end the head with a rank 0 that is killed

@@ -23,7 +23,6 @@ from paceline.coordinator.messages import Heartbeat, Message
 from paceline.coordinator.status import Status
 from paceline.coordinator.watch import heartbeat_period
 from paceline.errors import PacelineError
-from paceline.launcher.job import Job
 from paceline.launcher.transfers import Transfers
 from paceline.net.addresses import Endpoint, endpoint_of, format_endpoint, listen
 from paceline.net.connection import Connection, keep_from_forks
@@ -50,6 +49,7 @@ from paceline.net.shared import host_identity
 from paceline.recovery.checkpoint.manifest import open_checkpoint
 from paceline.report.progress import Progress
 from paceline.report.view import View, counted
+from paceline.worker.job import Job
 
 _SLACK = 1.0  # seconds beyond the timeout, so that the coordinator's verdict comes first
 _LAST_WORDS = 1.0  # for agents to hang up

@@ -12,13 +12,14 @@ from paceline.launcher.attempt import Attempt, Launch
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.head_server import HeadServer, Hosting
-from paceline.launcher.job import Edits, Job
+from paceline.launcher.job import Edits
 from paceline.launcher.processes import Restarts
 from paceline.launcher.resizing import Resizing
 from paceline.launcher.signals import Signals
 from paceline.net.addresses import format_endpoint
 from paceline.recovery.journal.etcd import Etcd
 from paceline.report.view import View
+from paceline.worker.job import Job
 
 
 def launch(job: Job, view: View, hosting: Hosting | None = None) -> int:

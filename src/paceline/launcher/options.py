@@ -18,10 +18,11 @@ from paceline.codecs import as_codec
 from paceline.errors import UsageError
 from paceline.extras import require
 from paceline.launcher.engines import find_task
-from paceline.launcher.job import Job, misfit
+from paceline.launcher.job import misfit
 from paceline.parallel.splits import as_split
 from paceline.recovery.journal.etcd import parse_endpoints
 from paceline.strategies import as_strategy
+from paceline.worker.job import Job
 
 MOST_PROCESSES = 1024
 _MOST_REPLICAS = 8

@@ -12,13 +12,14 @@ from paceline.coordinator.messages import Message, name_of
 from paceline.coordinator.pauses import Notice
 from paceline.coordinator.watch import heartbeat_period
 from paceline.launcher.head_server import REFUSED, EnrolledMachine, HeadServer
-from paceline.launcher.job import Job, ProcessSpec
+from paceline.launcher.job import ProcessSpec
 from paceline.launcher.processes import Observer, Process, Processes
 from paceline.launcher.worker_pool import WorkerPool
 from paceline.net.head_server_messages import Ended, Kill, Printed, Said, Start
 from paceline.net.hub import Closed
 from paceline.net.messages import Announce, Crashed, Leading
 from paceline.net.secret import Head, Secret
+from paceline.worker.job import Job
 
 _RELAYED = msgspec.msgpack.Decoder(Announce | Crashed | Leading | Notice)
 _IDLE = 2.0  # seconds, within which the run may yet go back to a checkpoint and need a machine

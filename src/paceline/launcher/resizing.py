@@ -5,8 +5,8 @@ import time
 
 from msgspec.structs import replace
 
-from paceline.launcher.job import Job
 from paceline.parallel.splits import as_split
+from paceline.worker.job import Job
 
 
 class Resizing:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paceline import integrations
-from paceline.launcher.job import Job
 from paceline.worker.endings import end, ending_the_run
+from paceline.worker.job import Job
 
 
 class FunctionScript(NamedTuple):

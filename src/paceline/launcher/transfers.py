@@ -11,7 +11,6 @@ from pathlib import Path
 from msgspec import msgpack
 
 from paceline.launcher.deliveries import Deliveries
-from paceline.launcher.job import Job
 from paceline.net.head_server_messages import (
     Deliver,
     Deposit,
@@ -23,6 +22,7 @@ from paceline.net.head_server_messages import (
 from paceline.recovery.checkpoint.checkpoint_dir import CheckpointDir
 from paceline.recovery.checkpoint.files import MANIFEST, is_section_file
 from paceline.recovery.checkpoint.result_files import install, require_result_file
+from paceline.worker.job import Job
 from paceline.worker.resume.remote_store import CHUNK
 
 

@@ -14,9 +14,9 @@ from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.pauses import OVERDUE, STUCK
 from paceline.coordinator.team import LATE
 from paceline.coordinator.watch import SILENT
-from paceline.launcher.job import Job
 from paceline.launcher.processes import Process, Processes, Restarts
 from paceline.parallel.splits import as_split
+from paceline.worker.job import Job
 
 
 class WorkerPool:

@@ -6,14 +6,16 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from paceline.errors import PacelineError, RunFailed
 from paceline.launcher.folder import RunFolder
-from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
 from paceline.launcher.signals import ENDINGS
 from paceline.report.view import View
 from paceline.sim.observer import ObservedWorld
 from paceline.worker import placement
+from paceline.worker.job import Job
 
 
 class _Interrupted(KeyboardInterrupt):
@@ -27,8 +29,7 @@ def simulate(job: Job, view: View) -> int:
     """
     folder = RunFolder(Path(job.out), job) if job.out else None
     world = ObservedWorld(job, view, folder)
-    model_file = folder.handle / "model.safetensors" if folder else None
-    place = placement.Simulation(world, job.strategy, model_file, job.compress)
+    place = placement.Simulation(world, replace(job, out=folder and str(folder.handle)))
     with ExitStack() as stack:
         if folder:
             stack.callback(lambda: folder.close(trained=world.coordinator.steps > 0))
@@ -75,7 +76,7 @@ def _unfinished(job: Job, place: placement.Simulation) -> str | None:
             f"no update was made in {job.duration:g} s. Raise --for, or check the times of the "
             "cluster: one without a unit is in seconds"
         )
-    if outcome.failure is None and place.model_file and not place.model_file.exists():
+    if outcome.failure is None and place.job.model_file and not place.job.model_file.exists():
         return f"training finished, but {job.model_file} was not written"
     return outcome.failure
 

@@ -11,21 +11,26 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from paceline.cache import cache_folder
 from paceline.cluster.description import Cluster
 from paceline.comm.virtual.world import World
 from paceline.coordinator.messages import Contribution, Hold, Message
 from paceline.errors import UsageError
-from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
 from paceline.report.view import View
 from paceline.worker import placement
+from paceline.worker.job import Job
+
+if TYPE_CHECKING:
+    from paceline.worker.worker import Worker
 
 _MOST_BATCHES = 30
 _LEAST_BATCHES = 3
@@ -88,9 +93,11 @@ def run_apart(job: Job, module: str, *arguments: str, environment: Mapping[str, 
     )
 
 
-def be_apart(place: placement.Simulation) -> None:
+def be_apart(world: World, on_join: Callable[["Worker", list[str]], None] | None = None) -> None:
+    """Run the script on whole batches, with no codec, and save nothing."""
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
-    placement.current = place
+    plain = replace(job, strategy="async", compress="none", out=None)
+    placement.current = placement.Simulation(world, plain, on_join=on_join)
     try:
         run_script(job)
     except Exception as error:
@@ -132,4 +139,4 @@ class _Stopwatch(World):
 
 
 if __name__ == "__main__":
-    be_apart(placement.Simulation(_Stopwatch(int(sys.argv[1])), "async", None, "none"))
+    be_apart(_Stopwatch(int(sys.argv[1])))

@@ -9,10 +9,10 @@ from paceline.comm.virtual.world import World
 from paceline.coordinator.outbox import Event
 from paceline.coordinator.status import Status
 from paceline.launcher.folder import RunFolder
-from paceline.launcher.job import Job
 from paceline.report.progress import Progress, metrics
 from paceline.report.spending import spending
 from paceline.report.view import View, counted, opening
+from paceline.worker.job import Job
 
 _POINTS = 20  # evaluations in a run, unless the job says how often
 _LINES = 10  # of progress

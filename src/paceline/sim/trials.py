@@ -26,9 +26,9 @@ from paceline.errors import UsageError
 from paceline.launcher import machine
 from paceline.launcher.folder import settings_of
 from paceline.launcher.fork_server import bind_to, kill_group
-from paceline.launcher.job import Job
 from paceline.report.view import View
 from paceline.sim.driver import simulate
+from paceline.worker.job import Job
 
 _LAST_LINES = 12
 _FAILED = "failed"  # an empty file, since a script can fail after its model has been saved

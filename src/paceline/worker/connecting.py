@@ -15,17 +15,17 @@ _PATIENCE = 30.0  # seconds for a coordinator to answer, beyond the timeout
 
 def connect(place: Placement, hello: Hello) -> Link:
     """The caller says `hello`, which this completes."""
-    hello.pinned = _obstacle(place) if place.in_engine else None
+    hello.pinned = _obstacle(place) if place.job.engine else None
     succession = place.succession
-    servers = place.servers * place.replicas if hello.settings.exchange == "server" else 0
+    servers = place.servers * place.job.replicas if hello.settings.exchange == "server" else 0
     if succession and succession.covers(servers):
         leader = Etcd(succession.etcd, succession.key).leader if succession.etcd else None
-        patience = place.timeout + _PATIENCE
+        patience = place.job.timeout + _PATIENCE
         return LastingLink(
             place.coordinator, place.secret, place.address, hello.life, patience, leader
         )
     try:
-        return Link(keepalive.dial(place.coordinator, place.secret, place.timeout + _PATIENCE))
+        return Link(keepalive.dial(place.coordinator, place.secret, place.job.timeout + _PATIENCE))
     except (OSError, ProtocolError) as error:
         raise RunFailed(f"the coordinator cannot be reached: {error}") from None
 

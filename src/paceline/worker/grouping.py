@@ -59,7 +59,7 @@ def _end_if_dismissed(message: Message) -> None:
 
 
 def _call(place: Placement, position: int, lead: Endpoint) -> Link:
-    patience = place.timeout + _SLACK
+    patience = place.job.timeout + _SLACK
     try:
         link = Link(dial_peer(lead, place.secret, patience), "its lead")
     except (OSError, ProtocolError) as error:
@@ -87,11 +87,11 @@ def _receive(place: Placement, size: int, listener: socket.socket) -> dict[int, 
     hub = Hub(listener, place.secret, received)
     try:
         with ExitStack() as stack:
-            deadline = time.monotonic() + place.timeout + _SLACK
+            deadline = time.monotonic() + place.job.timeout + _SLACK
             while absent := [at for at in range(1, size) if at not in links]:
                 if (left := deadline - time.monotonic()) < 0:
                     raise RunFailed(
-                        f"process {absent[0]} has not reached its lead in {place.timeout:g} s. "
+                        f"process {absent[0]} has not reached its lead in {place.job.timeout:g} s. "
                         "Check any firewall between their machines, and PACELINE_INTERFACE."
                     )
                 hub.serve(left)

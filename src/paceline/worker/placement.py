@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from paceline.cluster.description import Cluster
 from paceline.coordinator.messages import Ending
 from paceline.coordinator.pauses import RecoverySettings
 from paceline.net.addresses import Endpoint
 from paceline.net.link import Link
 from paceline.net.secret import Secret
 from paceline.recovery.journal.line import Succession
+from paceline.worker.job import Job
 from paceline.worker.resume.remote_store import RemoteStore
 
 if TYPE_CHECKING:
@@ -23,36 +23,37 @@ if TYPE_CHECKING:
 
 @dataclass
 class Placement:
+    """The run's settings are in `job`. The rest is this process's own."""
+
+    job: Job
     address: int  # a worker's rank, or a server's negative number
-    workers: int
+    workers: int  # Under a split, this and `address` count processes
     servers: int
     coordinator: Endpoint
     secret: Secret
-    timeout: float
-    strategy: str | None  # from the command line
-    model_file: Path | None  # where the main worker saves the result
-    logged: bool  # whether every update is recorded
     launcher: Link
     listener: socket.socket | None  # the coordinator's, in the process that is to hold it
-    cluster: Cluster | None = None  # whose delays the workers are to have
-    seed: int = 0
-    compress: str | None = None  # from the command line
-    parallel: str | None = None  # likewise. Under a split, `address` and `workers` count processes
     succession: Succession | None = None  # if there is a folder for the coordinator's journal
-    replicas: int = 1  # of each of the servers' shards
     life: int = 0  # how many processes have had this address before
     recovery: RecoverySettings | None = None
-    checkpoint_dir: Path | None = None  # where checkpoints are written, if any are
     checkpoint: Path | None = None  # that the run goes on from
     finished_before: Ending | None = None  # how an earlier launch of this script has ended there
-    trusted: bool = True  # tensors may travel unprotected, as through NCCL
-    remote_store: RemoteStore | None = None  # if the three paths are another machine's
+    remote_store: RemoteStore | None = None  # if the run's folder is another machine's
     inherits: bool = False  # it is a fork of a caller, which may have built the model
-    in_engine: bool = False  # torchrun or srun has started it
     on_notice: Callable[[], None] | None = None  # at SIGTERM, if a checkpoint needs this process
     joined: bool = False
     is_main: Callable[[], bool] = bool  # once it has joined, also after the run
     finished: Callable[[], bool] = bool  # whether it has stayed to the run's good end
+
+    @property
+    def trusted(self) -> bool:
+        """Whether tensors may travel unprotected, as through NCCL."""
+        return self.job.trust_network or not self.secret.encrypted
+
+    @property
+    def checkpoint_dir(self) -> Path | None:
+        """Where checkpoints are written, if any are."""
+        return self.job.checkpoint_dir if self.job.saves else None
 
     def open_checkpoint(self) -> AbstractContextManager[Path]:
         """Where this process can read it meanwhile."""
@@ -67,9 +68,7 @@ class Simulation:
     """The script stands for all the workers of a virtual cluster."""
 
     world: "World"
-    strategy: str | None  # from the command line
-    model_file: Path | None
-    compress: str | None = None
+    job: Job
     joined: bool = False
     on_join: Callable[["Worker", list[str]], None] | None = None
     """Is given the worker, and those of `compress` and `parallel` that the script sets."""

@@ -51,7 +51,7 @@ class Server(ServerProtocol):
         _move_to_cpu(context)
         shard, frozen = Shard(context, hub, tell), self._parts.frozen()
         super().__init__(place.address, shard, place.servers, digests, tell, frozen)
-        self._replicated = place.replicas > 1
+        self._replicated = place.job.replicas > 1
         self._context = context
         self._seed = randomness.seed_of(randomness.capture())
         context.optimizers.around_step = self._stepping
@@ -185,9 +185,9 @@ def _serve_apart(place: Placement, context: TrainContext, hello: m.Hello) -> Non
     hub.watch(link.fd, from_coordinator)
     server = Server(place, context, hub, link.send)
     link.send(hello)
-    if place.replicas > 1 and place.checkpoint_dir:  # the run can go on without it
+    if place.job.replicas > 1 and place.checkpoint_dir:  # the run can go on without it
         NoticeHandler(lambda: link.send(Notice()))
-    period, beat_at = heartbeat_period(place.timeout), 0.0
+    period, beat_at = heartbeat_period(place.job.timeout), 0.0
     try:
         while not server.dismissed:
             hub.serve(period)

@@ -12,9 +12,9 @@ from paceline.errors import UsageError
 from paceline.launcher.engines import slurm, torchrun, variables
 from paceline.launcher.engines.task import EngineTask, Origin
 from paceline.launcher.folder import earlier_settings
-from paceline.launcher.job import Job
 from paceline.launcher.options import make_job
 from paceline.net.addresses import Endpoint, is_loopback, parse_endpoint
+from paceline.worker.job import Job
 
 PATIENCE = 600.0  # seconds that may lie between the tasks' calls of `join`
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}

@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from paceline.errors import RunFailed, UsageError
 from paceline.extras import require
 from paceline.launcher.head_server import HeadServer, Hosting
-from paceline.launcher.job import Job
 from paceline.launcher.local import launch
 from paceline.launcher.ray.messages import (
     LARGEST,
@@ -32,6 +31,7 @@ from paceline.net.addresses import format_endpoint, own_host, parse_endpoint
 from paceline.net.secret import new_secret, secret_for_ray
 from paceline.report.events import EVENTS, SETTINGS
 from paceline.report.view import View
+from paceline.worker.job import Job
 
 _REMARK_AFTER = 10.0  # seconds
 _LONGEST_START = 300.0  # with the upload of the working directory

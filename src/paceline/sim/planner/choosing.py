@@ -11,7 +11,6 @@ from paceline.cluster.description import Cluster
 from paceline.cluster.topology import Topology
 from paceline.errors import UsageError
 from paceline.launcher import machine
-from paceline.launcher.job import Job
 from paceline.report.comparison import aligned
 from paceline.report.records import read_run
 from paceline.report.view import View, counted
@@ -20,6 +19,7 @@ from paceline.sim.planner.forecast import Forecast, Setting, best_exact, rank
 from paceline.sim.planner.observed import Observed
 from paceline.sim.planner.profile import USUAL, Choice, Profile, ProfileRequest
 from paceline.strategies.auto import flags_for
+from paceline.worker.job import Job
 
 _TIE = 1.1
 

@@ -20,7 +20,6 @@ from paceline.sim.measure import be_apart
 from paceline.sim.planner.costs import Costs
 from paceline.sim.planner.profile import Profile, ProfileRequest
 from paceline.state.schedulers import loose
-from paceline.worker import placement
 from paceline.worker.worker import Worker
 
 _SAMPLED = 3  # the first leases, which are cold. They give gradients, and no times
@@ -183,4 +182,4 @@ if __name__ == "__main__":
     _probe = _MeasuringWorld(
         msgspec.json.decode(sys.argv[2], type=ProfileRequest), int(sys.argv[1])
     )
-    be_apart(placement.Simulation(_probe, "async", None, "none", on_join=_probe.joined))
+    be_apart(_probe, _probe.joined)

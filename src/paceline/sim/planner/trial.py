@@ -8,7 +8,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from paceline.launcher import machine
-from paceline.launcher.job import Job
 from paceline.report import statistics
 from paceline.report.comparison import aligned, final, metric_of
 from paceline.report.records import read_run
@@ -17,6 +16,7 @@ from paceline.sim.planner.forecast import Forecast, Setting, best_exact
 from paceline.sim.planner.profile import Choice
 from paceline.sim.trials import run_trials
 from paceline.strategies import as_strategy
+from paceline.worker.job import Job
 
 _OTHERS = 4
 _SEEDS = (1, 2)

@@ -7,22 +7,23 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 
 def processor_seconds() -> float:
     """Used so far by this process and all that it has started, such as loaders and compilers."""
-    ticks, pending = 0, _children_of("self")
+    seconds, pending = 0.0, _children_of("self")
     while pending:
         pid = pending.pop()
-        with suppress(OSError):  # it has ended
-            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            ticks += sum(map(int, fields[11:15]))  # its own time, and that of its ended children
+        with suppress(psutil.Error):  # it has ended
+            seconds += sum(psutil.Process(int(pid)).cpu_times()[:4])  # with its ended children
         pending += _children_of(pid)
     own = os.times()
-    ended = own.children_user + own.children_system
-    return time.process_time() + ended + ticks / os.sysconf("SC_CLK_TCK")
+    return time.process_time() + own.children_user + own.children_system + seconds
 
 
 def _children_of(pid: str) -> list[str]:
+    """psutil would read every process of the machine, at each look of the watchdog."""
     children: list[str] = []
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):

@@ -37,8 +37,10 @@ class Resident(Protocol):
 
 
 def new_core(place: Placement) -> Coordinator:
-    core = Coordinator(place.workers, place.servers, place.timeout, place.recovery, place.replicas)
-    core.out.detailed = place.logged
+    core = Coordinator(
+        place.workers, place.servers, place.job.timeout, place.recovery, place.job.replicas
+    )
+    core.out.detailed = place.job.out is not None
     return core
 
 

@@ -62,7 +62,7 @@ def send_parts(place: Placement, endpoint: Endpoint, briefing: dict[str, Any]) -
         for data in tree.slices_of(part, "the optimizer's state")
     )
     try:
-        with HeadCall(endpoint, place.secret, place.timeout, dial_peer) as call:
+        with HeadCall(endpoint, place.secret, place.job.timeout, dial_peer) as call:
             deque(call.ask_all(messages), maxlen=0)
     except (OSError, ProtocolError, Unreachable) as error:
         return {"trouble": str(error)}

@@ -29,7 +29,7 @@ class Writer:
         self, place: Placement, checkpoint_dir: Path, tell: Callable[[Saved], None]
     ) -> None:
         self._remote_store = place.remote_store
-        self._timeout = place.timeout
+        self._timeout = place.job.timeout
         self._checkpoint_dir = CheckpointDir(checkpoint_dir)
         self._tell = tell
         self._writing: threading.Thread | None = None

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from paceline.api.run import Run
 from paceline.errors import PacelineError, UsageError
-from paceline.launcher.job import Job
 from paceline.launcher.script import run_script, script_traceback
 from paceline.parallel.task import PieceTask
 from paceline.worker import placement
+from paceline.worker.job import Job
 from paceline.worker.worker import Worker
 
 
