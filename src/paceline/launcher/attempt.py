@@ -24,6 +24,8 @@ from paceline.launcher.folder import RunFolder
 from paceline.launcher.groups import Groups
 from paceline.launcher.head_server import HeadServer
 from paceline.launcher.job import Edits, ProcessSpec
+from paceline.launcher.launch_state import Launch
+from paceline.launcher.other_machines import OtherMachines
 from paceline.launcher.processes import Process, Processes, Restarts
 from paceline.launcher.remotes import Remotes
 from paceline.launcher.resizing import Resizing
@@ -49,34 +51,6 @@ _NO_JOIN = (
 _UNSHOWN = 100_000  # lines
 
 
-@dataclass
-class Launch:
-    """What outlasts an attempt."""
-
-    job: Job
-    view: View
-    signals: Signals
-    restarts: Restarts
-    edits: Edits
-    resizing: Resizing
-    folder: RunFolder | None = None
-    checkpoints: Checkpoints | None = None
-    head_server: HeadServer | None = None
-    trained: bool = False
-    limits: dict[int, Limit] = field(default_factory=dict)
-    # How an earlier launch has finished, by the checkpoint with which it did.
-    finished_at: dict[Path | None, Ending] = field(default_factory=dict)
-
-    def tend_folder(self) -> bool:
-        """Whether the run has had to move to a new one."""
-        if not (self.folder and self.checkpoints and (news := self.folder.tend())):
-            return False
-        self.view.note(news[0])
-        if news[1]:
-            self.checkpoints.forget()
-        return news[1]
-
-
 class Attempt:
     def __init__(self, launch: Launch, stack: ExitStack) -> None:
         self.cut_off = False  # it has failed only because a machine has lost its link
@@ -88,9 +62,8 @@ class Attempt:
         self._first_steps = launch.checkpoints.steps if launch.checkpoints else 0
         self._finished_before = launch.finished_at.get(self._checkpoint)
         self._gpus = machine.gpus()
-        head_server, salt = launch.head_server, os.urandom(16)
-        self._secret = head_server.begin_attempt(salt) if head_server else new_secret()
-        host = head_server.endpoint[0] if head_server else job.listen
+        self._others = others = launch.head_server and OtherMachines(launch, launch.head_server)
+        self._secret, host = (others.secret, others.host) if others else (new_secret(), job.listen)
         self._listener, self._endpoint = open_to_peers(listen(host), self._secret)
         stack.enter_context(self._listener)
         self._succession = succession_of(job)
@@ -99,11 +72,9 @@ class Attempt:
         variables = machine.environment(job.workers)
         self._processes = Processes(self, variables, preload=not (self._gpus or job.engine))
         stack.callback(self._processes.close)
-        self._remotes = (
-            Remotes(job, head_server, salt, self._processes, self) if head_server else None
-        )
-        if self._remotes:
-            stack.callback(self._remotes.close)
+        if others:
+            others.open(self._processes, self)
+            stack.callback(others.remotes.close)
 
         self._worker_pool = WorkerPool(
             job, self._processes, launch.restarts, lambda rank: self._start(rank, job.servers)
@@ -137,6 +108,10 @@ class Attempt:
     def advanced(self) -> bool:
         return bool(self._status and self._status.steps > self._first_steps)
 
+    @property
+    def _going_on(self) -> bool:
+        return not (self._outcome or self._failure or self._halt or self._moving)
+
     def run(self) -> Outcome:
         launch, worker_pool = self._launch, self._worker_pool
         worker_pool.found(1 if self._job.stagger else self._job.founders)
@@ -146,14 +121,13 @@ class Attempt:
                 self._processes.turn(_TURN)
                 self._watch_the_clock()
                 self._tend_folder()
-                self._tend_machines()
-                if not (self._outcome or self._failure or self._halt or self._moving):
+                if self._going_on and self._others and (due := self._others.new_size()):
+                    self._resize(*due)
+                if going_on := self._going_on:
                     self._servers.tend()
                     self._groups.tend()
-                    if self._remotes:
-                        self._remotes.tend(worker_pool)
-                if launch.head_server:
-                    launch.head_server.hosting.turn(launch.head_server)
+                if self._others:
+                    self._others.tend(worker_pool, going_on)
                 trouble = not self._outcome and (
                     self._moving or worker_pool.tend(bool(launch.head_server))
                 )
@@ -286,22 +260,12 @@ class Attempt:
         same = self._finished_before and self._status and self._status.steps == self._first_steps
         return folder.has_new_model or bool(same and folder.has_model)
 
-    def _tend_machines(self) -> None:
-        launch, head_server = self._launch, self._launch.head_server
-        if not (head_server and launch.folder and launch.checkpoints and self._job.saves):
-            return
-        if launch.checkpoints.newest:
-            head_server.have_copied(launch.checkpoints.newest, launch.folder.settings)
-        if self._outcome or self._failure or self._halt or self._moving or not launch.trained:
-            return
-        room = self._job.workers + sum(m.offer.workers for m in head_server.machines if m.available)
-        waiting = bool(head_server.wanted_workers)
-        if due := launch.resizing.due(room, waiting):
-            self.resized, reason = due
-            if self.advanced:
-                self._moving = reason
-            else:
-                self._fail(reason, recoverable=True)
+    def _resize(self, size: int, reason: str) -> None:
+        self.resized = size
+        if self.advanced:
+            self._moving = reason
+        else:
+            self._fail(reason, recoverable=True)
 
     def _tend_folder(self) -> None:
         if self._launch.tend_folder():
@@ -338,8 +302,9 @@ class Attempt:
         self._lives[address] += 1
         self._tend_folder()
         log = self._launch.folder.log_for(process_spec.name) if self._launch.folder else None
-        if self._remotes and post is None and address is not None and self._remotes.takes(address):
-            return self._remotes.start(process_spec, log)
+        remotes = self._others and self._others.remotes
+        if remotes and post is None and address is not None and remotes.takes(address):
+            return remotes.start(process_spec, log)
         if address is not None:
             self._launch.edits.remark(process_spec.title)
         return self._processes.start(process_spec, log, None if post is None else self._listener)

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from paceline.errors import UsageError
 from paceline.launcher import machine, script
-from paceline.launcher.attempt import Attempt, Launch
+from paceline.launcher.attempt import Attempt
+from paceline.launcher.launch_state import Launch
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.head_server import HeadServer, Hosting
