@@ -7,12 +7,10 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.coordinator.limits import Limit
-from paceline.coordinator.messages import Ending, Heartbeat, Message, server_address
+from paceline.coordinator.messages import Heartbeat, Message, server_address
 from paceline.coordinator.pauses import PREEMPTED, Halt, Notice, SaveSoon
 from paceline.coordinator.status import Outcome, Status
 from paceline.errors import RunFailed
@@ -22,15 +20,12 @@ from paceline.launcher.coordinators import Coordinators, succession_of
 from paceline.launcher.crashes import Crashes, explain
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.groups import Groups
-from paceline.launcher.head_server import HeadServer
-from paceline.launcher.job import Edits, ProcessSpec
+from paceline.launcher.job import ProcessSpec
 from paceline.launcher.launch_state import Launch
 from paceline.launcher.other_machines import OtherMachines
-from paceline.launcher.processes import Process, Processes, Restarts
-from paceline.launcher.remotes import Remotes
-from paceline.launcher.resizing import Resizing
+from paceline.launcher.processes import Process, Processes
 from paceline.launcher.servers import Servers
-from paceline.launcher.signals import LAST_CHECKPOINT, Signals
+from paceline.launcher.signals import LAST_CHECKPOINT
 from paceline.launcher.worker_pool import WorkerPool
 from paceline.net.addresses import listen
 from paceline.net.link import reject
@@ -38,8 +33,6 @@ from paceline.net.messages import Announce, Crashed, Leading, Report, Serving
 from paceline.net.peers import open_to_peers
 from paceline.net.secret import new_secret
 from paceline.recovery.journal import files
-from paceline.report.view import View
-from paceline.worker.job import Job
 
 _TURN = 0.1  # seconds
 _GRACE = 2.0  # for processes to end by themselves, and again after SIGTERM

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from paceline.errors import UsageError
 from paceline.launcher import machine, script
 from paceline.launcher.attempt import Attempt
-from paceline.launcher.launch_state import Launch
 from paceline.launcher.checkpoints import Checkpoints
 from paceline.launcher.folder import RunFolder
 from paceline.launcher.head_server import HeadServer, Hosting
 from paceline.launcher.job import Edits
+from paceline.launcher.launch_state import Launch
 from paceline.launcher.processes import Restarts
 from paceline.launcher.resizing import Resizing
 from paceline.launcher.signals import Signals
