@@ -148,5 +148,12 @@ def test_a_pages_commands_run(name, tmp_path):
     assert losses or name == "docs/differences.md"  # `check` shows none of the script's output
 
 
+@pytest.mark.parametrize("line", ["dist.init_process_group('gloo')", "os.environ['LOCAL_RANK']"])
+def test_a_script_that_still_sets_up_ddp_is_sent_to_the_manual(line, tmp_path):
+    (tmp_path / "train.py").write_text(f"import os\nimport torch.distributed as dist\n{line}\n")
+    assert warm.run(["run", "train.py"], tmp_path, {"TEST_FOLDER": str(tmp_path)}, cold=False) == 1
+    assert "as docs/first-run.md shows" in (tmp_path / "stderr").read_text()
+
+
 def test_the_readme_lists_seven_tasks():
     assert len(TASKS) == 7

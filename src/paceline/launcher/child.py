@@ -5,6 +5,7 @@ import gc
 import io
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -25,6 +26,12 @@ from paceline.worker import placement
 from paceline.worker.coordinating.hosting import CoordinatorHost
 from paceline.worker.coordinating.succeeding import coordinate
 from paceline.worker.resume.notice import NoticeHandler
+
+_DDP_SET_UP = re.compile(r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'|variable RANK expected")
+_DDP_ADVICE = (
+    "paceline run sets none of torchrun's variables. Remove init_process_group and the DDP "
+    "wrapper, use the device 'cuda', and call paceline.join, as docs/first-run.md shows.\n"
+)
 
 
 def main(process_spec: ProcessSpec, fds: list[int]) -> None:
@@ -69,6 +76,8 @@ def main(process_spec: ProcessSpec, fds: list[int]) -> None:
 
 
 def crash_of(error: BaseException, traceback: str) -> Crashed:
+    if _DDP_SET_UP.search(f"{type(error).__name__}: {error}"):
+        traceback += _DDP_ADVICE
     aside = isinstance(error, WorkerSetAside)
     return Crashed(f"{error}\n" if aside else traceback, isinstance(error, RunFailed), aside)
 
