@@ -39,7 +39,7 @@ def unwind_on_signals() -> None:
 
 def report(value: object) -> None:
     """In a contestant's process: hand a result to `result_of`."""
-    print(RESULT + json.dumps(value), flush=True)
+    print(f"{RESULT}{json.dumps(value)}\n", end="", flush=True)  # one write, as ranks share a pipe
 
 
 def with_every_worker(strategy: str | None) -> str:

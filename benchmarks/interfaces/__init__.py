@@ -1,0 +1,1 @@
+"""One task through each interface of paceline, against the same interface of DDP."""
