@@ -65,9 +65,13 @@ def two_hosts(rate: str) -> Iterator[list[str]]:
         for name, address in zip(names, ADDRESSES, strict=True):
             _run(f"ip -n {name} address add {address}/24 dev {INTERFACE}")
             _run(f"ip -n {name} link set {INTERFACE} up")
-            shaping = f"tbf rate {rate} burst 256kb latency 50ms"
-            _run(f"tc -n {name} qdisc add dev {INTERFACE} root {shaping}")
+            shape(name, rate)
         yield names
+
+
+def shape(name: str, rate: str) -> None:
+    """Limit what a namespace sends."""
+    _run(f"tc -n {name} qdisc add dev {INTERFACE} root tbf rate {rate} burst 256kb latency 50ms")
 
 
 @contextmanager

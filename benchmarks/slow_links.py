@@ -4,17 +4,13 @@ Every contestant has the same weights, batches and schedule. Each trains once to
 the slowest link if it sends little, else on loopback. On the other links some steps are timed, and
 its time is that step times the steps that it needed. Evaluation is off the clock.
 With --live nothing is extrapolated.
-
-With --overlap it times only steps of fp16, on the faster link and on random data.
 """
 
 import argparse
 import json
 import math
-import statistics
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +42,6 @@ HEAVY = {
     **{codec: {"compress": codec} for codec in ("fp16", "bf16", "fixed")},
     **{name: {"strategy": f"{name}:lr_scale=1"} for name in ("local-sgd", "easgd", "gossip")},
     "diloco:steps=25": {"strategy": "diloco:steps=25,outer_lr=0.7,outer_momentum=0.9,lr_scale=1"},
-}
-HALVES = {
-    "DDP, fp16 hook": {"by": "ddp", "halves": True},
-    "fp16, overlap=false": {"by": "paceline", "compress": "fp16", "strategy": "sync:overlap=false"},
-    "fp16": {"by": "paceline", "compress": "fp16"},
 }
 
 
@@ -106,19 +97,6 @@ def learn(order: dict[str, Any]) -> None:
         common.report([referee.stamps, referee.reached, referee.accuracies])
 
 
-def take_steps(order: dict[str, Any]) -> None:
-    import torch
-
-    from benchmarks import workloads
-
-    workload = workloads.build(order["workload"])
-    scheduler = torch.optim.lr_scheduler.ConstantLR(workload.optimizer, 1.0)
-    referee = Referee(workload.model, None, looks=False)
-    (_with_ddp if order["by"] == "ddp" else _with_paceline)(order, workload, scheduler, referee)
-    if order["rank"] == 0:
-        common.report(referee.stamps)
-
-
 def _with_paceline(order: dict[str, Any], workload: Any, scheduler: Any, referee: Referee) -> None:
     from torch.nn.functional import cross_entropy
 
@@ -139,7 +117,6 @@ def _with_paceline(order: dict[str, Any], workload: Any, scheduler: Any, referee
 def _with_ddp(order: dict[str, Any], workload: Any, scheduler: Any, referee: Referee) -> None:
     import torch
     import torch.distributed as dist
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
     from torch.nn.functional import cross_entropy
 
@@ -151,8 +128,6 @@ def _with_ddp(order: dict[str, Any], workload: Any, scheduler: Any, referee: Ref
     if rank := order.get("hook"):  # it allows no earlier start with error feedback
         state = power.PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
         model.register_comm_hook(state, power.powerSGD_hook)
-    if order.get("halves"):
-        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     dist.barrier()
     referee.begin()
     for steps, (x, y) in enumerate(workload.loader(order["steps"], order["rank"], 2), 1):
@@ -197,37 +172,14 @@ def _pushed(log: Path) -> float | None:
     return sum(c["sent"] for c in later) / len(later)
 
 
-def compare_overlap(steps: int) -> None:
-    with network.two_hosts(LINKS[1]) as link:
-
-        def step(workload: str, order: dict[str, Any]) -> str:
-            where = {"workers": 2, "namespaces": link, "workload": workload, "steps": steps}
-            stamps = contest(take_steps, **where, **order)[steps // 4 :]
-            low, median, high = statistics.quantiles(1000 * (b - a) for a, b in pairwise(stamps))
-            return f"{median:.0f} ({low:.0f} to {high:.0f})"
-
-        common.table(
-            f"2 workers at {LINKS[1]}. Milliseconds a step: the median, and its quartiles.",
-            ["model", *HALVES],
-            (
-                [name, *(step(name, order) for order in HALVES.values())]
-                for name in ("wide_mlp", "small_transformer")
-            ),
-        )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CONTESTANT", help="default: all")
     parser.add_argument("--mnist", metavar="DIR", help="default: download it")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--live", choices=LINKS, help="train everyone on this link, and no other")
-    parser.add_argument("--overlap", type=int, metavar="STEPS", help="time steps of fp16 instead")
     options = parser.parse_args()
     common.describe_machine()
-    if options.overlap:
-        compare_overlap(options.overlap)
-        return
     with network.two_hosts(LINKS[0]) as slow, network.two_hosts(LINKS[1]) as fast:
         links = dict(zip(LINKS, (slow, fast), strict=True))
         links = {options.live: links[options.live]} if options.live else links

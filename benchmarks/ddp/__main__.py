@@ -13,6 +13,7 @@ parser.add_argument("--mnist", type=Path, metavar="DIR", help="default: download
 sections = {
     "same-host": throughput.same_host,
     "gigabit": throughput.gigabit,
+    "fp16": throughput.halves,
     "paced": throughput.paced,
     "straggler": lambda rounds: straggler.busy_neighbour(rounds, options.mnist),
     "allreduce": collective.inside,

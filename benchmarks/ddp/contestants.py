@@ -21,6 +21,7 @@ Watcher = Callable[[int], None]
 def train(order: dict[str, Any], workload: Any, steps: int, watch: Watcher) -> None:
     import torch
     import torch.distributed as dist
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
     from torch.nn.functional import cross_entropy
 
     import paceline
@@ -28,7 +29,8 @@ def train(order: dict[str, Any], workload: Any, steps: int, watch: Watcher) -> N
     model, optimizer = workload.model, workload.optimizer
     pace, epochs = order.get("pace"), order.get("epochs", 1)
     if order["by"] == "paceline":
-        with paceline.join(model, optimizer, strategy=order.get("strategy")) as run:
+        options = {key: order.get(key) for key in ("strategy", "compress")}
+        with paceline.join(model, optimizer, **options) as run:
             for _ in run.epochs(epochs):
                 for x, y in run.batches(workload.loader(steps)):
                     loss = cross_entropy(model(x), y)
@@ -52,6 +54,8 @@ def train(order: dict[str, Any], workload: Any, steps: int, watch: Watcher) -> N
             gradient_as_bucket_view=order.get("view", True),
             static_graph=True,
         )
+        if order.get("compress") == "fp16":
+            model.register_comm_hook(None, fp16_compress_hook)
     loader = workload.loader(epochs * steps, order["rank"], order["workers"])
     for step, (x, y) in enumerate(loader, 1):
         loss = cross_entropy(model(x), y)

@@ -1,8 +1,10 @@
 """Samples a second: on one host, across a link, and with a slow worker."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 from benchmarks import common, network
@@ -83,6 +85,31 @@ def gigabit(rounds: int) -> None:
 
 def with_a_slow_worker() -> dict[str, Callable[[], float]]:
     """The contestants. Paceline's shares settle during the warm-up."""
+
+
+def halves(rounds: int, workers: Sequence[int] = (2, 4, 8)) -> None:
+    """`fp16` in a script's own loop, against DDP's hook with the faster of two bucket sizes."""
+    rows = []
+    for count, name in product(workers, ("wide_mlp", "small_transformer")):
+        with network.switched(count) as hosts:
+            for host in hosts:
+                network.shape(host, "1gbit")
+            order = {"workload": name, "steps": 16, "warm_up": 5, "workers": count}
+            measure = partial(
+                contest, samples_a_second, namespaces=list(hosts), compress="fp16", **order
+            )
+            contestants = {n: partial(measure, by="ddp", bucket=int(n)) for n in ("1", "8")}
+            ours = partial(measure, by="paceline", own_loop=True)
+            rates = common.in_turn({"paceline": ours, **contestants}, rounds)
+        hook = max(rates["1"], rates["8"], key=statistics.median)
+        medians = [common.median(values, ",.0f") for values in (rates["paceline"], hook)]
+        rows.append([count, name, *medians, common.ratios(rates["paceline"], hook)])
+    header = ["workers", "model", "fp16", "DDP's fp16 hook", "ours / hook"]
+    common.table("Namespaces that each send 1 Gbit/s. Live, samples/s.", header, rows)
+
+
+def paced(rounds: int) -> None:
+    """Paceline's shares settle during the warm-up."""
     order = {"workload": "tiny_mlp", "workers": 4, "pace": [0.001, 0.001, 0.001, 0.004]}
     measure = partial(contest, samples_a_second, **order)
     return {

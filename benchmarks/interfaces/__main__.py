@@ -89,7 +89,9 @@ def rows(size: str, names: list[str], rounds: int) -> list[list[str]]:
         starts, steps, boundaries = zip(*times[name], strict=True)
         row = [size, name, common.median(starts, ".1f"), common.median(boundaries, ".0f")]
         peer = [each.step for each in times[OURS[name][1]]] if name in OURS else None
-        table.append([*row, common.median(steps, ".4g"), common.ratios(peer, steps) if peer else ""])
+        table.append(
+            [*row, common.median(steps, ".4g"), common.ratios(peer, steps) if peer else ""]
+        )
     return table
 
 
@@ -106,8 +108,19 @@ def main() -> None:
     with network.only_loopback():
         common.table(
             f"{WORKERS} workers on one host. Live.",
-            ["model", "interface", "start, s", "boundary, ms", "step, ms", "speed against the peer"],
-            (r for size in options.sizes for r in rows(size, options.names or [*OURS], options.rounds)),
+            [
+                "model",
+                "interface",
+                "start, s",
+                "boundary, ms",
+                "step, ms",
+                "speed against the peer",
+            ],
+            (
+                r
+                for size in options.sizes
+                for r in rows(size, options.names or [*OURS], options.rounds)
+            ),
         )
 
 

@@ -42,12 +42,12 @@ def slow_to_read_the_last_sum():
     """In a led round. A window does not end until every worker has left it."""
     protocol._is_usual = lambda ready, terms: False
     if address() == 0:
-        around(group.AllreduceGroup, "dissolve", after=lambda *_: Path("dissolved").touch())
+        around(group.AllreduceGroup, "rest", after=lambda *_: Path("rested").touch())
     else:
         around(
             group.AllreduceGroup,
             "apply",
-            lambda _, u, *rest: u.version == 4 and wait_for("dissolved"),
+            lambda _, u, *rest: u.version == 4 and wait_for("rested"),
         )
     return cases.train("own_optimizer")
 

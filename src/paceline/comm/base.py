@@ -77,7 +77,7 @@ class TrainContext:
 class Exchange(ABC):
     """Each pass is `open`, `next_grant`, (`submit`, `next_grant`)*, `close`.
 
-    Weights change only inside `next_grant`. Between passes the model has private memory.
+    Weights change only inside `next_grant`. Between passes no other process writes them.
     """
 
     def __init__(self, context: TrainContext) -> None:

@@ -133,3 +133,9 @@ def stepper_for(optimizer: Optimizer, scheduled: bool) -> Stepper | None:
             ):
                 return None
     return stepper
+
+
+def deciding_options(groups: Sequence[Group]) -> list[list[bool]]:
+    """While these and the state stay as they are, so does the answer of `stepper_for`."""
+    names = ("momentum", "amsgrad", "differentiable")
+    return [[bool(group.get(name)) for name in names] for group in groups]

@@ -41,11 +41,13 @@ class Gradients:
         """Whether the piece in hand has a gradient."""
         return any(parameter.grad is not None for parameter in reversed(self._parameters))
 
-    def rehome(self, homes: Block | None, hook_all: bool = False) -> None:
-        """Use other memory from now on, which must be zero. What is held moves too."""
+    def rehome(self, homes: Block | None, hook_all: bool = False, used: bool = False) -> None:
+        """Use other memory from now, which must be zero unless `used`. What is held moves too."""
         if self._homes is not None:
             self.held = {index: gradient.clone() for index, gradient in self.held.items()}
         self._homes, self._dirty, self._listener = homes, set(), None
+        if used:
+            self._dirty.update(range(len(self._entries)))
         for hook in self._hooks:
             hook.remove()
         self._hooks = [

@@ -79,6 +79,16 @@ class Replica:
         return self._home is not None
 
     @property
+    def at_home(self) -> bool:
+        """Whether the parameters are housed, and the script has neither given one other memory nor
+        taken a view of one that is not mirrored."""
+        homes = self._home.tensors[: len(self.parameters)] if self._home else []
+        return self.housed and all(
+            index in self.mirrored or (self.committed[index] is home and not _viewed(home))
+            for index, home in enumerate(homes)
+        )
+
+    @property
     def trained_bytes(self) -> int:
         return sum([each.nbytes for each in self.parameters if each.requires_grad])
 
@@ -121,6 +131,11 @@ class Replica:
     def open(self) -> None:
         """A pass begins, from the tensors as they are."""
         self.committed = [_NOTHING if is_absent(each) else each.data for each in self.parameters]
+        for index, home in enumerate(
+            self._home.tensors[: self.buffers.start] if self._home else ()
+        ):
+            if self.committed[index].is_cpu and self.committed[index].is_set_to(home):
+                self.committed[index] = home
         self.committed += [self.live(index).clone() for index in self.buffers]
 
     def forget(self, index: int) -> None:

@@ -16,7 +16,7 @@ from paceline.comm.allreduce.host import CHUNK_BYTES, Flag, Host, Number, mark
 from paceline.comm.base import TrainContext
 from paceline.comm.catchup.replay import Delivery
 from paceline.coordinator.rounds import Apply
-from paceline.optim.elementwise import Stepper, stepper_for
+from paceline.optim.elementwise import Stepper, deciding_options, stepper_for
 from paceline.state.layout import Block, Entry, aligned
 from paceline.state.optimizers import clip_factor
 
@@ -71,9 +71,19 @@ class _Chunk:
 
 
 class FlatOptimizer:
-    """Takes over from the script's optimizers. It reads their state now, and can give it back."""
+    """Takes over from the script's optimizers. It reads their state now, and can give it back.
 
-    def __init__(self, context: TrainContext, host: Host, steppers: Sequence[Stepper]) -> None:
+    Args:
+        last: that of the last pass, whose state may still be in the leader's workspace.
+    """
+
+    def __init__(
+        self,
+        context: TrainContext,
+        host: Host,
+        steppers: Sequence[Stepper],
+        last: "FlatOptimizer | None" = None,
+    ) -> None:
         self._context = context
         self._host = host
         self._steppers = steppers
@@ -87,20 +97,37 @@ class FlatOptimizer:
         self._others = [each.weights for w, each in host.workspaces.items() if w != host.rank]
         members = context.optimizers.members
         self._owners = [member for member in members for _ in member.param_groups]
-
-        self._counts = []
-        for entry, parameter in zip(
-            context.replica.layout.entries, context.replica.parameters, strict=False
-        ):
-            assert entry.group is not None
-            stepper = steppers[entry.group]
-            state = self._owners[entry.group].state.get(parameter) or {}
-            self._counts.append(stepper.count(state))
-            if state and host.leads:
-                names = stepper.slots(self._groups[entry.group])
-                for name, block in zip(names, self._state, strict=False):
-                    block.tensors[entry.index].copy_(state[name])
+        self._options = deciding_options(self._groups)
+        in_place = last and last._state is self._state and last.has_the_state
+        self._counts: list[int] = (
+            last._counts if last and in_place else self._read_state(bool(last))
+        )
         context.replica.house(host.mine.weights)
+
+    @property
+    def has_the_state(self) -> bool:
+        """Whether the script has left the optimizers' state here, and its steppers still apply."""
+        context = self._context
+        options = deciding_options(context.optimizers.groups)
+        return context.remote_state.lent_to(self.export) and options == self._options
+
+    def _read_state(self, overwrites: bool) -> list[int]:
+        """Returns the counts. If the script has only read the state, no value changes meanwhile,
+        so the others can still fetch theirs from the leader."""
+        self._context.remote_state.end()
+        replica, counts = self._context.replica, []
+        for entry, parameter in zip(replica.layout.entries, replica.parameters, strict=False):
+            assert entry.group is not None
+            stepper = self._steppers[entry.group]
+            state = self._owners[entry.group].state.get(parameter) or {}
+            counts.append(stepper.count(state))
+            names = stepper.slots(self._groups[entry.group]) if self._host.leads else ()
+            for name, block in zip(names, self._state, strict=False):
+                if state:
+                    block.tensors[entry.index].copy_(state[name])
+                elif overwrites:
+                    block.tensors[entry.index].zero_()
+        return counts
 
     def export(self) -> None:
         """Fill the optimizers' own state."""

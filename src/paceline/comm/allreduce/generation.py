@@ -1,4 +1,8 @@
-"""One worker's part in one generation of the group: until the pass ends or a peer is lost."""
+"""One worker's part in one generation of the group: until the pass ends or a peer is lost.
+
+To make and map a host's memory takes as long as several steps. So a group whose pass has ended
+*rests*, and the next one takes its memory over, with the weights and optimizer state in place.
+"""
 
 from collections.abc import Callable, Container
 from concurrent.futures import Future
@@ -16,6 +20,7 @@ from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.communicator import Communicator, add_in_order
 from paceline.coordinator.rounds import Apply, Offer, Reduce, Regroup, Roster
 from paceline.net.link import Link
+from paceline.optim.elementwise import Stepper
 from paceline.state.devices import PageLocks, moved
 from paceline.state.layout import Block, bytes_of, return_freed_memory
 from paceline.state.optimizers import scale_, scale_all_
@@ -26,6 +31,7 @@ class AllreduceGroup:
 
     Args:
         gone: gives the members that are lost, from what has arrived on the link.
+        rested: the last pass's group. This one takes it over or dissolves it.
     """
 
     def __init__(
@@ -35,6 +41,7 @@ class AllreduceGroup:
         rank: int,
         regroup: Regroup,
         gone: Callable[[], Container[int]],
+        rested: "AllreduceGroup | None" = None,
     ) -> None:
         self._lost = gone
         self.regroup = regroup
@@ -43,10 +50,24 @@ class AllreduceGroup:
         self._layout = context.replica.layout
         # A flat optimizer would move frozen parameters to shared memory, and make state for them.
         whole = regroup.spmd or context.replica.mostly_dormant
-        self._steppers = None if whole else flat_steppers(context)
+        self._steppers: list[Stepper] | None = None
+        self._last_flat = last = rested._flat if rested else None
+        if rested and last and last.has_the_state and not whole:
+            self._steppers = rested._steppers
+        else:
+            context.remote_state.end()
+            self._steppers = None if whole else flat_steppers(context)
         members = next(host for host in regroup.hosts if rank in host)
         slots = slot_count(context, self._steppers) if self._steppers else None
-        self.host = Host(rank, members, self._layout, slots)
+        self._inherited = bool(rested and rested._can_pass_on(members, slots))
+        if rested and self._inherited:
+            self.host: Host = rested.host
+            self.host.renew()
+        else:
+            if rested:
+                rested.dissolve(in_step=True)
+            self._last_flat, self.host = None, Host(rank, members, self._layout, slots)
+        self._resting = self._on_gpu = False
         # A worker that is alone has nothing to sum. Like a flat host, it needs no attempt.
         self._lone = regroup.hosts == [[rank]]
         flat = bool(self._steppers) or self._lone
@@ -79,28 +100,35 @@ class AllreduceGroup:
     def form(self, roster: Roster) -> None:
         context, host, several = self._context, self.host, len(self.regroup.hosts) > 1
         host.meet(roster.segments, roster.flat)
+        last, self._last_flat = self._last_flat, None
+        if last and not roster.flat:
+            context.replica.unhouse()
+            context.remote_state.end()
         devices = context.replica.devices
         gpu = next((device for device in devices if device.type == "cuda"), None)
         stays_on_gpu = gpu and len(devices) == 1 and (self.regroup.nccl or self._lone)
         if self._lone and self.regroup.spmd:  # its gradients stay where they are
             return
         if stays_on_gpu:
+            self._on_gpu = True
             zeros = partial(torch.zeros, self._layout.size, dtype=torch.uint8, device=gpu)
             host.mine.gradients = Block(self._layout, zeros())
             if several:
                 host.mine.total = Block(self._layout, zeros())
         if roster.flat and self._steppers:
-            self._flat = FlatOptimizer(context, host, self._steppers)
-            # Until `confirm`: the leader may die before it has shared its own.
-            context.remote_state.watch()
-            if host.leads:
+            self._flat = FlatOptimizer(context, host, self._steppers, last)
+            in_place = last and last.has_the_state
+            if not in_place:  # until `confirm`: the leader may die before it has shared its own
+                context.remote_state.watch()
+            if host.leads or in_place:
                 self.confirm()
         host.reserve_gradients(with_total=several or not roster.flat)
         if gpu and not stays_on_gpu:
             self._locks.lock(host.mine.gradients.memory)
             self._locks.lock(host.leader.total.memory)
         if not self.regroup.spmd:
-            context.gradients.rehome(host.mine.gradients, hook_all=several and context.overlap)
+            hook_all = several and context.overlap
+            context.gradients.rehome(host.mine.gradients, hook_all, used=self._inherited)
 
     def confirm(self) -> None:
         """The host's copy of the optimizer's state is known to be whole, so drop this one's."""
@@ -120,6 +148,14 @@ class AllreduceGroup:
         if len(self.regroup.hosts) > 1 or not (self._flat or self._lone):
             self.reducer = Reducer(self.host, communicator, algorithm)
 
+    def rest(self) -> None:
+        """The pass has ended, and no member will write to this worker's memory again."""
+        self._resting = True
+        self._stop()
+        if not (self._flat and self._flat.has_the_state):
+            self._context.remote_state.end()
+            self._context.remote_state.watch()
+
     def dissolve(self, in_step: bool) -> None:
         """Take everything back into private memory.
 
@@ -129,15 +165,12 @@ class AllreduceGroup:
         """
         host, alone = self.host, len(self.host.members) == 1
         unread = in_step and not self.broken
-        if self.reducer:
-            self.reducer.stop()
-        self._context.gradients.rehome(None)
-        self._locks.release()
+        self._stop()
         return_freed_memory()
         if unread:  # only a flat update ends with a barrier, after which nobody reads the total
             host.release("total" if self._flat or alone else "gradients", "weights")
         vacated = self._context.replica.unhouse(self._flat.salvaged if self._flat else None)
-        if unread and vacated:
+        if unread and vacated and not self._resting:  # or the script may hold a former `.data`
             host.release("weights", "undo")
         self._context.remote_state.end()
         if alone:
@@ -251,6 +284,16 @@ class AllreduceGroup:
         if record:
             record({"means": gradients})
         step_whole(context, gradients)
+
+    def _stop(self) -> None:
+        if self.reducer:
+            self.reducer.stop()
+        self._context.gradients.rehome(None)
+        self._locks.release()
+
+    def _can_pass_on(self, members: list[int], slots: int | None) -> bool:
+        in_place = not self._flat or self._context.replica.at_home
+        return in_place and not self._on_gpu and self.host.fits(members, slots)
 
     def _post_ready(self, value: int) -> None:
         assert self.reducer

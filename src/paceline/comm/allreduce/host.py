@@ -117,8 +117,10 @@ class Host:
 
         self._bell, self._own_bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._bells: list[int] = []
-        self._opened = [self._bell, self._own_bell]
-        weakref.finalize(self, _close_all, self._opened, self._bells)
+        self._met: tuple[dict[int, Handle], bool] | None = None
+        weakref.finalize(
+            self, _close_all, [self._bell, self._own_bell], self._files.values(), self._bells
+        )
         self.mine.flags[Flag.BELL] = self._bell
         self.mine.header[_TOKEN] = shared.handle_of(self._bell).token
 
@@ -129,6 +131,15 @@ class Host:
     @property
     def leader(self) -> Workspace:
         return self.workspaces[self.members[0]]
+
+    def fits(self, members: Sequence[int], slots: int | None) -> bool:
+        return (self.members, self._slots) == (list(members), slots)
+
+    def renew(self) -> None:
+        """For another group. All of the last one's members must have finished with the flags."""
+        self._gathers = 0
+        for flag in range(Flag.BELL):
+            self.mine.flags[flag] = 0
 
     def reserve_gradients(self, with_total: bool) -> None:
         """Not at first, so that private copies of the rest can be given up before."""
@@ -145,17 +156,22 @@ class Host:
                 self._memory.madvise(advice, start, stop - start)
 
     def meet(self, handles: Mapping[int, Handle], flat: bool) -> None:
-        """Map the others' workspaces."""
+        """Map the others' workspaces, unless they are those of the last group."""
+        if self._met == (met := (dict(handles), flat)):
+            return
+        _close_all(self._files.values(), self._bells)
+        self._files.clear()
+        self._bells.clear()
         for worker, handle in handles.items():
             if worker != self.rank:
                 self._files[worker] = fd = shared.reopen(handle, os.O_RDWR)
-                self._opened.append(fd)
                 memory, slots = mmap.mmap(fd, 0), self._slots if flat else None
                 theirs = Workspace(memory, self._layout, slots, worker == self.members[0])
                 bell = Handle(handle.pid, theirs.flags[Flag.BELL], bytes(theirs.header[_TOKEN]))
                 # Opened for reading too, so that ringing a dead worker is no error.
                 self._bells.append(shared.reopen(bell, os.O_RDWR | os.O_NONBLOCK))
                 self.workspaces[worker] = theirs
+        self._met = met
 
     def all_gather(self, data: Any, cut: slice = slice(None)) -> Future[list[bytes]]:
         """That cut of every member's bytes. They pass through the segments' files, far beyond
@@ -254,7 +270,7 @@ def _ring(bell: int) -> None:
         pass
 
 
-def _close_all(*groups: list[int]) -> None:
+def _close_all(*groups: Iterable[int]) -> None:
     for fds in groups:
         for fd in fds:
             os.close(fd)

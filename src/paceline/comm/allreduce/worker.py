@@ -1,5 +1,8 @@
 """The plain allreduce: through shared memory inside a host, and between the hosts' leaders."""
 
+import os
+import threading
+import weakref
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -38,6 +41,10 @@ class AllreduceExchange(GroupExchange):
     ) -> None:
         super().__init__(context, link, rank, secret, timeout)
         self._group: AllreduceGroup | None = None
+        self._rested: AllreduceGroup | None = None  # between passes
+        unshare = weakref.WeakMethod(self._unshare_weights)
+        os.register_at_fork(before=lambda: (method := unshare()) and method())
+        self._thread = threading.current_thread()
         self._formed = False
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
@@ -51,7 +58,8 @@ class AllreduceExchange(GroupExchange):
         return CatchupClient(replay, self._link, self._secret, self._timeout)
 
     def open(self) -> None:
-        self._context.remote_state.end()
+        if not self._rested:
+            self._context.remote_state.end()
         self._context.replica.conform()
 
     def listener(self, unit: float, weight: float) -> Listener | None:
@@ -102,18 +110,25 @@ class AllreduceExchange(GroupExchange):
         self._group.reclaim_state()
 
     def close(self) -> None:
+        rested = self._group if self._formed and not self.protocol.gone else None
+        if rested:
+            self._group = None
+            rested.rest()
         self.dissolve()
-        self._context.remote_state.watch()
+        self._rested = rested
+        if not rested:
+            self._context.remote_state.watch()
 
     def leave(self) -> None:
         self.dissolve(in_step=False)
         super().leave()
 
     def offer(self, regroup: Regroup) -> None:
+        rested, self._rested = self._rested, None
         self.dissolve()
         context, link, gone = self._context, self._link, self.protocol.overhear
         try:
-            self._group = AllreduceGroup(context, link, self._rank, regroup, gone)
+            self._group = AllreduceGroup(context, link, self._rank, regroup, gone, rested)
         except SharingError as error:
             link.send(Offer(regroup.generation, None, False, str(error)))
         else:
@@ -150,8 +165,8 @@ class AllreduceExchange(GroupExchange):
             self.dissolve()
 
     def dissolve(self, in_step: bool = True) -> None:
-        group, self._group, self._formed, self._sum = self._group, None, False, None
-        self._sole_host = None
+        group, self._group, self._rested = self._group or self._rested, None, None
+        self._formed, self._sum, self._sole_host = False, None, None
         super().dissolve()
         if group:
             group.dissolve(in_step)
@@ -199,6 +214,11 @@ class AllreduceExchange(GroupExchange):
             return False
         size, relayed = group.size_of(attempt.indices), self._tensors.root is not None
         return fits_header(size, self._tensors.size, relayed, attempt.crossing)
+
+    def _unshare_weights(self) -> None:
+        """A process that the script forks between passes must have a copy of the weights."""
+        if self._rested and threading.current_thread() is self._thread:
+            self._context.replica.unhouse()
 
     def _tell(self, answer: Message) -> None:
         """Only a leader's attempt ends with the whole sum."""
