@@ -83,10 +83,6 @@ def gigabit(rounds: int) -> None:
     common.table("1 Gbit/s between two namespaces, 2 workers. Live, samples/s.", header, rows)
 
 
-def with_a_slow_worker() -> dict[str, Callable[[], float]]:
-    """The contestants. Paceline's shares settle during the warm-up."""
-
-
 def halves(rounds: int, workers: Sequence[int] = (2, 4, 8)) -> None:
     """`fp16` in a script's own loop, against DDP's hook with the faster of two bucket sizes."""
     rows = []
@@ -108,8 +104,8 @@ def halves(rounds: int, workers: Sequence[int] = (2, 4, 8)) -> None:
     common.table("Namespaces that each send 1 Gbit/s. Live, samples/s.", header, rows)
 
 
-def paced(rounds: int) -> None:
-    """Paceline's shares settle during the warm-up."""
+def with_a_slow_worker() -> dict[str, Callable[[], float]]:
+    """The contestants. Paceline's shares settle during the warm-up."""
     order = {"workload": "tiny_mlp", "workers": 4, "pace": [0.001, 0.001, 0.001, 0.004]}
     measure = partial(contest, samples_a_second, **order)
     return {
