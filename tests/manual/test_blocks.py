@@ -51,6 +51,17 @@ if run.is_main:
     print("last loss", run.metrics["loss"])
 """
 TRAINER_EPILOGUE = 'print("last loss", trainer.evaluate(data)["eval_loss"])\n'
+OPEN_ITERATOR = """\
+def get_batch():
+    return dataset[torch.randint(len(dataset), (64,))]
+
+
+run = paceline.join(model, optimizer)
+batches = iter(run.batches(iter(get_batch, None)))
+x, y = next(batches)
+F.cross_entropy(model(x), y).backward()
+optimizer.step()
+"""
 LEARNT = 1.0  # a guess has a loss of 1.6
 
 
@@ -153,6 +164,12 @@ def test_a_script_that_still_sets_up_ddp_is_sent_to_the_manual(line, tmp_path):
     (tmp_path / "train.py").write_text(f"import os\nimport torch.distributed as dist\n{line}\n")
     assert warm.run(["run", "train.py"], tmp_path, {"TEST_FOLDER": str(tmp_path)}, cold=False) == 1
     assert "as docs/first-run.md shows" in (tmp_path / "stderr").read_text()
+
+
+def test_a_script_that_ends_with_its_iterator_open_ends_quietly(tmp_path):
+    """As the manual has it for nanoGPT."""
+    (tmp_path / "train.py").write_text(PREAMBLE + OPEN_ITERATOR)
+    assert Terminal(tmp_path).enter("python train.py") == ""
 
 
 def test_the_readme_lists_seven_tasks():

@@ -1,8 +1,10 @@
 """What `run.batches` returns, and which kind of loop its arguments call for."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+import atexit
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from paceline.api.numbers import whole
 from paceline.errors import UsageError
@@ -12,6 +14,16 @@ from paceline.worker.variables.following import Follower
 from paceline.worker.worker import Worker
 
 _MOST_IDLE_CALLS = 100_000  # more than any loop over a range of epochs would make
+
+_open: WeakSet[Generator[Any, None, None]] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Python would close one that a global variable holds only after it has cleared our modules."""
+    for batches in list(_open):
+        if not batches.gi_running:  # type: ignore[attr-defined]
+            batches.close()
 
 
 class Batches:
@@ -24,7 +36,10 @@ class Batches:
         self._epochs = epochs
 
     def __iter__(self) -> Iterator[Any]:
-        return self._follower.batches(self._start(), self._loader)
+        batches = self._follower.batches(self._start(), self._loader)
+        if isinstance(batches, Generator):
+            _open.add(batches)
+        return batches
 
     def __getattr__(self, name: str) -> Any:
         """The loader's, so that a function can be given this in its place and read `dataset`."""
