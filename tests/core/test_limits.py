@@ -73,3 +73,14 @@ def test_the_run_waits_for_a_workers_memory_but_not_for_ever():
     limits.lose(2, limits.lower(2, Shortage(8, 6, "sample", False), "", 0), 2.0, 5)
     assert limits.awaited([0, 1], 3.0) == [2]
     assert not limits.awaited([0, 1], 23.0)
+
+
+def test_care_for_the_survivors_has_no_end_if_the_kernel_may_have_killed_the_worker():
+    limits = Limits()
+    limits.lose(1, "its connection closed", 0.0, 5)
+    limits.learn_cause(1, "it vanished with its machine")
+    assert limits.caution().since == 5
+    limits.learn_cause(1, "it was killed by signal 9 (Killed)")
+    assert limits.caution().since is None
+    limits.admit(1)
+    assert limits.caution() is None

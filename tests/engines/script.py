@@ -100,7 +100,7 @@ def far_apart(far, grouped=False, late=()):
     torch.save({"model": model.state_dict(), "steps": run.steps}, f"result-{run.rank}.pt")
 
 
-def main(kill=(), raises=(), endless=False, split=False, patience=None):
+def main(kill=(), raises=(), endless=False, split=False, patience=None, short=()):
     import paceline
     from paceline.launcher.engines import plan
 
@@ -120,6 +120,8 @@ def main(kill=(), raises=(), endless=False, split=False, patience=None):
                     os.kill(os.getpid(), signal.SIGKILL)
                 if epoch >= 1 and run.rank in raises and first_time("raised"):
                     raise ValueError("trouble in a piece")
+                if epoch >= 1 and run.rank in short:
+                    raise torch.OutOfMemoryError(f"no room for {len(x)}")
                 if returned:
                     first_time("returned")
                 elif endless:

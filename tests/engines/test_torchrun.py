@@ -102,3 +102,11 @@ def test_rank_0_moves_to_a_node_without_the_folder(job, host):
     assert [old.wait(), new.wait()] == [0, 0], job.output
     assert job.events("checkpoint") and "hello from 0" in new.output
     assert old.output.count("TRAINING STARTS AGAIN FROM STEP 0") == 1
+
+
+def test_rank_0_that_runs_out_of_memory_is_told_the_micro_batch(job, host):
+    job.environment["PACELINE_STRATEGY"] = "sync:balance=false"
+    flags = ["--nproc-per-node=2", "--max-restarts=0", "--local-addr=127.0.0.1"]
+
+    assert job.start("torchrun", *flags, namespace=host, short=[0]).wait() != 0
+    assert "It had 8 samples, so pass micro_batch=4 to join" in job.output

@@ -1,7 +1,9 @@
 """Workers that run out of memory. No run here has a restart to spare, unless it kills a worker."""
 
 import json
+import os
 import resource
+import signal
 from pathlib import Path
 
 import psutil
@@ -9,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from live import cases
-from live.interrupting import die
+from live.interrupting import die, said, wait_for
 from live.launching import address, launch
 from live.test_loop import CLOSE
 from safetensors.torch import load_file
@@ -56,6 +58,8 @@ def train(
 
     def reach(place, rows):
         if place == where and run and run.steps >= since and not require_room(rows, room):
+            if where == "kernel":
+                os.kill(os.getpid(), signal.SIGKILL)
             raise ERRORS[where]
 
     def backward(x, y, place):
@@ -73,6 +77,9 @@ def train(
             if dies and run:
                 die(run, *dies)
             reach("body", len(x))
+            reach("kernel", len(x))
+            if where == "kernel" and run.steps > since:
+                wait_for(lambda: said("was killed by signal 9"))
             if own or counts:
                 model.calls += 1
                 kept["turns"] += 100
@@ -145,6 +152,13 @@ def test_survivors_get_no_larger_pieces_than_they_have_held(tmp_path):
     assert_plain(tmp_path, "run")
 
 
+def test_the_share_of_a_worker_that_the_kernel_kills_never_reaches_the_survivors(tmp_path):
+    """The run outlasts the 64 steps for which survivors are careful after other losses."""
+    run = started(tmp_path, "run", [7, 7, 7, 5], where="kernel", since=2, epochs=20).finished()
+    assert shortages(tmp_path) == [[3, 6]] and len(run.events("lost")) == 1
+    assert_plain(tmp_path, "run", epochs=20)
+
+
 def test_survivors_that_run_out_in_a_script_that_steps_are_caught(tmp_path):
     run = started(tmp_path, "script", [7, 11, 11, 7], dies=[3, 1]).finished()
     assert shortages(tmp_path) == [[0, 10]] and "a lost worker's rows" in run.stderr
@@ -172,6 +186,17 @@ def test_a_whole_batch_that_cannot_be_cut_is_the_scripts_error_with_advice(tmp_p
     run = launch(tmp_path, train, 1, "--strategy", "async", form="script", room=[7])
     run.failed_with("OutOfMemoryError", "could not cut the work in hand")
     assert len(shortages(tmp_path)) == 1
+
+
+def local_data():
+    model = nn.Linear(2, 1)
+    with paceline.join(model, torch.optim.SGD(model.parameters(), lr=0.1)) as run:
+        for _ in run.batches([torch.ones(4, 2)], local=True):
+            raise ERRORS["body"]
+
+
+def test_local_data_is_not_cut_and_the_error_names_the_fix(tmp_path):
+    launch(tmp_path, local_data, 1).failed_with("local=True", "this worker's batches smaller")
 
 
 class Greedy(nn.Linear):

@@ -345,10 +345,10 @@ def _launched(
     context.remote_state.watch()
     guards.note_settings()
     worker = Worker(context, session, exchange, guards, scaler)
-    if not split:
-        worker.memory = RowLimit(
-            welcome.limit, welcome.in_pieces, guarded=True, pinned=bool(hello.pinned)
-        )
+    pinned = "group" if split and place.in_engine else hello.pinned
+    worker.memory = RowLimit(
+        welcome.limit, welcome.in_pieces, guarded=True, pinned=pinned, split=bool(split)
+    )
     late = welcome if welcome.late else None
     try:
         worker.recovery = Recovery(worker, parts, place, settings.exchange, late)

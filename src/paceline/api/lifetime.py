@@ -10,9 +10,9 @@ from paceline.api.steps import OptimizerSteps
 from paceline.coordinator.messages import Ending, Left, Remark
 from paceline.coordinator.pauses import DEPARTED
 from paceline.errors import RunFailed, UsageError
+from paceline.state.free_memory import is_out_of_memory
 from paceline.worker.data import loader_signals
 from paceline.worker.loops import Loops
-from paceline.worker.memory import is_out_of_memory
 from paceline.worker.result import save_result
 from paceline.worker.resume.notice import NoticeHandler
 from paceline.worker.worker import Worker
@@ -118,10 +118,12 @@ class Lifetime:
 
     def _confess(self, error: BaseException) -> None:
         if self._session.parts:
-            current, shortage = self._loops.current, None
+            current, shortage, advice = self._loops.current, None, None
             samples, batch = (current.samples, current.batch) if current else (None, None)
             if is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
                 shortage = current.shortage if current else None
+                local = bool(current and current.has_local_batch)
+                advice = None if shortage else self._worker.memory.advice(local)
             error = self._worker.script.variables.rows.explain(error)
-            self._session.confess(error, samples, batch, shortage)
+            self._session.confess(error, samples, batch, shortage, advice)

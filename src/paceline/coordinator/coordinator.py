@@ -10,7 +10,7 @@ from paceline.coordinator import messages as m
 from paceline.coordinator.admission import Admission
 from paceline.coordinator.catchup import Catchup
 from paceline.coordinator.evaluations import AskBatches, Evaluations
-from paceline.coordinator.limits import OUT_OF_MEMORY
+from paceline.coordinator.grace import judge_stuck
 from paceline.coordinator.link_costs import SET_ASIDE
 from paceline.coordinator.live_join import LiveJoin
 from paceline.coordinator.outbox import Outbox, locate
@@ -19,7 +19,6 @@ from paceline.coordinator.pause_control import PauseControl
 from paceline.coordinator.pauses import (
     DEPARTED,
     PREEMPTED,
-    STUCK,
     Answer,
     Halt,
     Handoff,
@@ -36,15 +35,12 @@ from paceline.coordinator.phases import Phases
 from paceline.coordinator.rounds import Formed, GradientReady, Offer, Present, Stages, Stepped
 from paceline.coordinator.run_state import RunState, found
 from paceline.coordinator.server_set import ServerSet
-from paceline.coordinator.set_aside import late_workers, weigh_links
+from paceline.coordinator.set_aside import drop_late, see_off, weigh_links
 from paceline.coordinator.status import Outcome, Status
 from paceline.coordinator.team import Team
 from paceline.coordinator.training import Training
 from paceline.coordinator.watch import Watch
 from paceline.errors import MemoryShort, RunFailed, StateLost
-
-LAST_WORKERS_GRACE = 5
-"""Times as long may the last worker be stuck, since no other could take its work."""
 
 
 class Coordinator:
@@ -115,7 +111,9 @@ class Coordinator:
             self.lose(address, reason, now)
         for joiner, reason in self._admission.unreached(now, self._lives, self._servers).items():
             self.lose(joiner, reason, now)
-        self._attempt(self._drop_late)
+        if self._run_state and self._training:
+            silence = partial(self._watch.silence, now=now)
+            self._attempt(drop_late, self._run_state, self._training, silence, self._lose)
         self._attempt(self._weigh_links)
         if self.outcome is None:
             progress = (
@@ -163,7 +161,7 @@ class Coordinator:
             self._watch.hear(sender, self.out.now)
             self._handle(sender, message)
         elif isinstance(message, m.Stuck) and self.team.is_late(sender):
-            self._judge_stuck(sender, message)
+            judge_stuck(sender, message, self.team, self.out)
 
     def _from_anyone(self, sender: int, message: m.Hello | m.Gone | Halt | SaveSoon) -> None:
         match message:
@@ -205,14 +203,6 @@ class Coordinator:
                     self._live_join.forget(sender)
                     if self._run_state:
                         self._greet(sender)
-
-    def _drop_late(self) -> None:
-        if (run_state := self._run_state) and self._training:
-            silence = partial(self._watch.silence, now=self.out.now)
-            for worker, reason in late_workers(run_state, self._training, silence).items():
-                self._lose(worker, reason)
-                if rest := run_state.grace.drop(worker, reason):
-                    run_state.link_costs.aside[worker] = self.out.now + rest
 
     def _weigh_links(self) -> None:
         for worker in self._pause_control.link_costs.due(self.out.now):
@@ -301,13 +291,19 @@ class Coordinator:
                 self.out.record("stages", worker=sender, steps=steps, seconds=seconds, actions=done)
             case m.Remark():
                 self.out.remark(message.text, message.once)
-            case m.Raised(shortage=m.Shortage() as shortage):
-                self._lose_for_memory(sender, message, shortage)
+            case m.Raised(shortage=m.Shortage()):
+                last, enlarged = (
+                    len(self.team.live) == 1,
+                    training.ledger.origins if training else {},
+                )
+                self._lose(
+                    sender, self.team.limits.judge(sender, message, last, enlarged, self.out)
+                )
             case m.Raised():
                 spare, in_window = self.server_set.spare(sender), bool(training and training.window)
                 self._lose(sender, self._phases.blame.judge(sender, message, spare, in_window))
             case m.Stuck():
-                self._judge_stuck(sender, message)
+                self._lose_all(judge_stuck(sender, message, self.team, self.out))
             case Formed(unreachable=[_, *_]) if self._run_state:
                 self._lose_all(self._run_state.route.cut_off(sender, message))
                 self._run_state.route.receive(sender, message)  # unless that has ended the group
@@ -324,15 +320,6 @@ class Coordinator:
                 if training:
                     training.advance()
         self._move_on()
-
-    def _judge_stuck(self, worker: int, stuck: m.Stuck) -> None:
-        self.out.remark(f"worker {worker} seems to be stuck here:\n{stuck.stack}", once=True)
-        reason = f"{STUCK} {stuck.seconds:.0f} s. If it was slow, raise --timeout"
-        if self.team.is_late(worker) and stuck.overdue >= 1:  # it will not leave by itself
-            self.team.members[worker].lost = reason
-            self.out.record("lost", worker=worker, reason=reason)
-        elif stuck.overdue >= (1 if len(self.team.live) > 1 else LAST_WORKERS_GRACE):
-            self._lose(worker, reason)
 
     def _move_on(self) -> None:
         """Take every step from phase to phase that has become possible."""
@@ -368,21 +355,6 @@ class Coordinator:
         for address, reason in reasons.items():
             self._lose(address, reason)
 
-    def _lose_for_memory(self, worker: int, raised: m.Raised, shortage: m.Shortage) -> None:
-        limits = self.team.limits
-        reason = limits.lower(worker, shortage, raised.error, raised.batch)
-        self.out.record("limit", worker=worker, failed=shortage.rows, rows=limits.rows_of(worker))
-        enlarged = self._training.ledger.origins if self._training else {}
-        obstacles = {
-            "had already shared a gradient of its batch": shortage.late,
-            "is the last": len(self.team.live) == 1,
-            "had a batch with a lost worker's rows": raised.batch in enlarged,  # it may never fit
-        }
-        for why, applies in obstacles.items():
-            if applies:
-                raise MemoryShort(f"worker {worker} {why}, and {reason}")
-        self._lose(worker, reason)
-
     def _lose(self, address: int, reason: str) -> None:
         if address in self._admission.hellos:
             self._admission.turn_away(address, reason)
@@ -391,31 +363,19 @@ class Coordinator:
         if address in self.server_set:
             self._lose_server(address, reason)
         if address not in self.team.live:
+            self.team.limits.learn_cause(address, reason)
             return
         self.team.lose(address, reason)
         self._watch.forget(address)
         self._phases.resting.discard(address)
         record = self.out.hold if self._training and self._training.window else self.out.record
         record("lost", worker=address, reason=reason)
-        aside, short = reason == SET_ASIDE, reason.startswith(OUT_OF_MEMORY)
-        what = "it waits, since" if aside else f"worker {address} was dropped from the run:"
-        free = aside or short or self.team.is_late(address)
-        self.out.send(address, m.Dismiss(f"{what} {reason}", free))
-        if not aside:
-            self.team.limits.lose(address, reason, self.out.now, self.steps)
+        see_off(address, reason, self.team, self._pause_control.link_costs, self.out, self.steps)
         if not self.team.live:
             if not self._phases.finished:
                 kind = RunFailed if reason in (PREEMPTED, DEPARTED) else StateLost
                 raise kind(f"no worker is left. The last, worker {address}: {reason}")
             return
-        if aside:
-            self.out.remark(f"worker {address} waits, since {reason}")
-        elif short:
-            self.out.remark(f"worker {address} is started again, since {reason}")
-        else:
-            fate = "is left behind until it wakes" if self.team.is_late(address) else "is lost"
-            self.out.remark(f"worker {address} {fate} ({reason}); {len(self.team.live)} go on")
-            self._pause_control.link_costs.reconsider()
         self._evaluations.lose(address)
         if self._phases.barrier:
             self._phases.barrier.lose(address)

@@ -13,10 +13,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
-from paceline.coordinator.messages import Contribution
+from paceline.coordinator.messages import Contribution, Stuck
 from paceline.coordinator.outbox import Outbox
+from paceline.coordinator.pauses import STUCK
 from paceline.coordinator.rounds import Present, RollCall
 from paceline.coordinator.team import LATE, Team
+
+LAST_WORKERS_GRACE = 5
+"""Times as long may the last worker be stuck, since no other could take its work."""
 
 _FROZEN, _SLOW = "without a heartbeat", "in its script"
 
@@ -132,3 +136,15 @@ class Grace:
 
     def _times_late(self, worker: int) -> int:
         return sum(self._out.now - when < _FORGOTTEN for when in self._late_at.get(worker, ()))
+
+
+def judge_stuck(worker: int, stuck: Stuck, team: Team, out: Outbox) -> dict[int, str]:
+    """Its own watchdog has spoken. Returns the worker and why, if it is to leave now."""
+    out.remark(f"worker {worker} seems to be stuck here:\n{stuck.stack}", once=True)
+    reason = f"{STUCK} {stuck.seconds:.0f} s. If it was slow, raise --timeout"
+    if team.is_late(worker) and stuck.overdue >= 1:  # it has left, and will not end by itself
+        team.members[worker].lost = reason
+        out.record("lost", worker=worker, reason=reason)
+    elif stuck.overdue >= (1 if len(team.live) > 1 else LAST_WORKERS_GRACE):
+        return {worker: reason}
+    return {}

@@ -6,20 +6,22 @@ once a batch, the shares themselves are cut, here, and the run waits for the wor
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from paceline.coordinator.messages import Caution, InPieces, Shortage, Welcome
+from paceline.coordinator.messages import Caution, InPieces, Raised, Shortage, Welcome
+from paceline.coordinator.outbox import Outbox
 from paceline.errors import MemoryShort, RunFailed
 
 OUT_OF_MEMORY = "it ran out of memory"
 
+_KILLED = "was killed by signal 9"  # which is all that shows of the kernel's OOM killer
 _PATIENCE = 20  # timeouts, for which a run waits for a worker whose memory it needs
 _SMALLER_SAMPLES = (
     "Use shorter or smaller samples, activation checkpointing or a lower precision, or split the "
-    "model with --parallel"
+    "model among more processes with --parallel"
 )
 _ACCUMULATE = (
     "Make the loader's batch smaller and accumulate gradients over more of them, as with the "
@@ -44,6 +46,7 @@ class _Absence(Struct, array_like=True):
     seconds: float  # when it began
     steps: int
     returns: bool  # the launcher is sure to start that worker again
+    killed: bool = False  # perhaps for its memory
 
 
 class Limits:
@@ -81,6 +84,27 @@ class Limits:
         in_pieces = any(limit.in_pieces == "yes" for limit in self.known.values())
         return replace(welcome, limit=self.rows_of(worker), in_pieces=in_pieces)
 
+    def judge(
+        self, worker: int, raised: Raised, last: bool, enlarged: Container[int | None], out: Outbox
+    ) -> str:
+        """Why a worker with a shortage leaves. Raises `MemoryShort` if the run must go back.
+
+        `enlarged` has the batches that a lost worker's rows have joined.
+        """
+        shortage = raised.shortage
+        assert shortage
+        reason = self.lower(worker, shortage, raised.error, raised.batch)
+        out.record("limit", worker=worker, failed=shortage.rows, rows=self.rows_of(worker))
+        obstacles = {
+            "had already shared a gradient of its batch": shortage.late,
+            "is the last": last,
+            "had a batch with a lost worker's rows": raised.batch in enlarged,  # it may never fit
+        }
+        for why, applies in obstacles.items():
+            if applies:
+                raise MemoryShort(f"worker {worker} {why}, and {reason}")
+        return reason
+
     def lower(self, worker: int, shortage: Shortage, error: str, batch: int | None) -> str:
         """Returns why the worker leaves. Raises `RunFailed` if there is no lower limit."""
         failed, held = shortage.rows, shortage.held
@@ -101,6 +125,12 @@ class Limits:
 
     def lose(self, worker: int, reason: str, now: float, steps: int) -> None:
         self._absent[worker] = _Absence(now, steps, reason.startswith(OUT_OF_MEMORY))
+        self.learn_cause(worker, reason)
+
+    def learn_cause(self, worker: int, reason: str) -> None:
+        """The launcher may say how a process has ended only after its connection has closed."""
+        if _KILLED in reason and worker in self._absent:
+            self._absent[worker].killed = True
 
     def admit(self, worker: int) -> None:
         self._absent.pop(worker, None)
@@ -112,7 +142,9 @@ class Limits:
         """For the survivors, as long as a worker is missing."""
         if not self._absent:
             return None
-        since = None if self.known else max(each.steps for each in self._absent.values())
+        absences = self._absent.values()
+        short = self.known or any(each.killed for each in absences)
+        since = None if short else max(each.steps for each in absences)
         return Caution(since, *self._failed)
 
     def awaited(self, live: Collection[int], now: float) -> list[int]:

@@ -213,7 +213,7 @@ class Rest(Message):
 class Caution(NamedTuple):
     """A worker is missing, so the others' shares are larger than they are known to hold."""
 
-    since: int | None  # the steps at the loss, unless some worker has ever run out of memory
+    since: int | None  # the steps at the loss, unless memory has been short, or may have been
     batch: int  # on which one has, or -1
     rows: int  # that may fit of that batch
 

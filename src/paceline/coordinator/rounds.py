@@ -16,8 +16,8 @@ Any other round is *led* by the coordinator. That is the first of a pass, and an
 Workers that share one host and one flat optimizer read each other's gradients while they apply
 them, and need no Reduce. Under a codec each worker is a host of its own.
 
-The routes of shared weights and of gossip borrow some of these. `Proposal` and `Stages` are for
-split models, which always run by allreduce.
+The routes of shared weights and of gossip borrow some of these. `Proposal`, `Stages` and
+`FollowerError` are for split models, which always run by allreduce.
 """
 
 from collections import Counter
@@ -260,6 +260,15 @@ class Stages(Message):
     seconds: float
     # For each process: kind, stage, micro-batch, start and stop, in seconds from the call's start.
     actions: list[list[tuple[str, int, int, float, float]]]
+
+
+class FollowerError(Message):
+    """A follower tells its lead what it has raised. The lead tells the coordinator."""
+
+    text: str
+    refusal: bool  # as in `Raised`
+    out_of_memory: bool
+    on_rows: bool  # it was computing on a piece, and not loading, stepping or saving
 
 
 def apply_for(

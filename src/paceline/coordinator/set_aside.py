@@ -1,10 +1,16 @@
-"""Acts on `link_costs` and `grace`: decides whether the workers that they name may leave now."""
+"""Acts on `link_costs` and `grace`: decides whether the workers that they name may leave now.
+
+It also has what is said of any worker that leaves.
+"""
 
 from collections.abc import Callable
 
-from paceline.coordinator.link_costs import Verdict
-from paceline.coordinator.messages import Obstacle, names_of
+from paceline.coordinator.limits import OUT_OF_MEMORY
+from paceline.coordinator.link_costs import SET_ASIDE, LinkCosts, Verdict
+from paceline.coordinator.messages import Dismiss, Obstacle, names_of
+from paceline.coordinator.outbox import Outbox
 from paceline.coordinator.run_state import RunState
+from paceline.coordinator.team import LATE, Team
 from paceline.coordinator.training import Training
 
 _OBSTACLES: dict[Obstacle, str] = {
@@ -65,18 +71,45 @@ def set_aside(verdict: Verdict, run_state: RunState) -> list[int]:
     return workers
 
 
-def late_workers(
-    run_state: RunState, training: Training, silence: Callable[[int], float]
-) -> dict[int, str]:
-    """At each tick. Returns those that are to leave now, and why."""
+def drop_late(
+    run_state: RunState,
+    training: Training,
+    silence: Callable[[int], float],
+    lose: Callable[[int, str], None],
+) -> None:
+    """At each tick."""
     policy, window, live = run_state.policy, training.window, run_state.team.live
     if training.over or not (policy.drops_late and policy.balances):
-        return {}
+        return
     late = run_state.grace.late(silence, bool(window and not (window.ending or training.holders)))
     kept = live.keys() - late.keys()
     # If most seem late, the fault is more likely in the head's own link.
     enough = len(kept) >= max(len(late), run_state.pause_control.least)
-    return late if late and enough and not run_state.link_costs.obstacle(kept) else {}
+    if late and enough and not run_state.link_costs.obstacle(kept):
+        for worker, reason in late.items():
+            lose(worker, reason)
+            if rest := run_state.grace.drop(worker, reason):
+                run_state.link_costs.aside[worker] = run_state.out.now + rest
+
+
+def see_off(
+    worker: int, reason: str, team: Team, costs: LinkCosts, out: Outbox, steps: int
+) -> None:
+    """Tell a worker that has left the team, and the user, whether it comes back."""
+    dismissal = f"worker {worker} was dropped from the run: {reason}"
+    if reason == SET_ASIDE:
+        dismissal, fate = f"it waits, since {reason}", f"waits, since {reason}"
+    elif reason.startswith(OUT_OF_MEMORY):
+        fate = f"is started again, since {reason}"
+    else:
+        fate = "is left behind until it wakes" if team.is_late(worker) else "is lost"
+        fate += f" ({reason}); {len(team.live)} go on"
+        costs.reconsider()
+    out.send(worker, Dismiss(dismissal, reason.startswith((SET_ASIDE, OUT_OF_MEMORY, LATE))))
+    if reason != SET_ASIDE:
+        team.limits.lose(worker, reason, out.now, steps)
+    if team.live:
+        out.remark(f"worker {worker} {fate}")
 
 
 def keep_all(run_state: RunState) -> None:

@@ -32,6 +32,7 @@ class OpenWindow:
         self._scene = scene
         self._tally = tally
         self._terms: WindowTerms | None = terms  # until they have been sent
+        self._caution = terms.start.caution
         self._members = list(run_state.team.live)
         self._next_batch, self._steps = scene.ledger.next_batch, run_state.log.steps
         self._final = self._recalled = False
@@ -71,7 +72,8 @@ class OpenWindow:
         control, scale = run_state.pause_control, run_state.loss_scale
         if self._recalled or self._positions:
             return
-        if self.rounds and (control.wanted(log.steps) or control.catchup_wanted):
+        outdated = self._caution != run_state.team.limits.caution() and not self._scene.spmd
+        if self.rounds and (control.wanted(log.steps) or control.catchup_wanted or outdated):
             self._recalled = True
             self._broadcast(Recall(urgent=False))
         least = run_state.window_length + run_state.window_lag + self._scene.prefetch

@@ -62,3 +62,11 @@ def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
 
 def _numbers(file: Path) -> dict[str, int]:
     return {key: int(n) for key, n in re.findall(r"^(\w+):?\s+(\d+)", file.read_text(), re.M)}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's caching allocator has a class for it. The rest raise `RuntimeError`."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    phrases = "can't allocate memory", "out of memory", "bad_alloc", "_ALLOC_FAILED"
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in phrases)

@@ -19,7 +19,7 @@ from paceline.errors import RunFailed, UsageError
 from paceline.worker.committed import CommittedModel
 from paceline.worker.cutting.turns import Turn
 from paceline.worker.cutting.weighing import Piece
-from paceline.worker.data.feed import Feed
+from paceline.worker.data.feed import Feed, LocalFeed
 from paceline.worker.edits import postpone_edits
 from paceline.worker.endings import is_breaking
 from paceline.worker.leases import Leases
@@ -96,6 +96,10 @@ class Pass(ABC):
     def samples(self) -> str | None:
         """Those of the piece in hand, for an error message."""
         return self._feed.describe(self._piece) if self._piece else None
+
+    @property
+    def has_local_batch(self) -> bool:
+        return bool(self._piece) and isinstance(self._feed, LocalFeed)
 
     @property
     def is_redone(self) -> bool:

@@ -89,12 +89,14 @@ class PiecewisePass(Pass):
 
     def _most_rows(self, grant: Grant) -> int | None:
         worker, memory, bounds = self._worker, self._worker.memory, [self._worker.most_rows]
-        exact = worker.cutting.check.repeatable and not worker.cutting.has_batch_norm
-        may_cut = memory.guarded and exact
+        may_cut = memory.guarded and self._cuts_exactly() and not worker.cutting.has_batch_norm
         if grant.caution and grant.span and may_cut and worker.takes_pieces and self._has_pieces():
             main = worker.session.is_main
             bounds += memory.after_loss(grant.caution, grant.span.batch, grant.steps, main)
         return min(filter(None, bounds), default=None)
+
+    def _cuts_exactly(self) -> bool:
+        return self._worker.cutting.check.repeatable
 
     def _load_piece(self) -> Any:
         self._enter_piece(piece := self._pieces.popleft())

@@ -15,7 +15,6 @@ from paceline.worker.checks.watchdog import Watchdog
 from paceline.worker.data.loader_signals import deaths_unreported
 from paceline.worker.data.loading import is_loader_death
 from paceline.worker.data.order import Order
-from paceline.worker.memory import is_out_of_memory
 from paceline.worker.parts import SharedParts
 
 M = TypeVar("M", bound=m.Message)
@@ -23,11 +22,6 @@ M = TypeVar("M", bound=m.Message)
 # Left over from a pass or a join: the loss of a peer or of a catch-up source, and a request for
 # state that has been given up. So is an inner step that was granted before the loop had ended.
 _STALE = m.Gone | Catchup | StateRequest
-_UNAIDED = (
-    ". paceline could not cut the work in hand, as it does in the loop over batches under "
-    "`paceline run` with sync or run.step. Use a smaller batch at that line, micro_batch=, an "
-    "optimizer with less state, or more processes under --parallel"
-)
 
 
 class Session:
@@ -159,6 +153,7 @@ class Session:
         samples: str | None,
         batch: int | None = None,
         shortage: m.Shortage | None = None,
+        advice: str | None = None,
     ) -> None:
         """Tell the coordinator why this worker leaves. `samples` are those of the piece in hand.
 
@@ -172,7 +167,7 @@ class Session:
         elif is_loader_death(error) and not samples:  # it is not the script's fault
             message = m.Gone(self.rank, headline(error))
         else:
-            text = headline(error) + _UNAIDED * (is_out_of_memory(error) and not shortage)
+            text = f"{headline(error)}. {advice}" if advice else headline(error)
             message = m.Raised(text, isinstance(error, UsageError), samples, batch, shortage)
         if not (told or isinstance(error, RunFailed)):
             try:

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from paceline.coordinator.messages import Raised, Shortage
+from paceline.coordinator.rounds import FollowerError
 from paceline.errors import UsageError
 from paceline.parallel.exchange.worker import SplitExchange
 from paceline.parallel.task import PieceTask
@@ -65,9 +67,30 @@ class SplitPass(PiecePass):
         super().__init__(worker, feed, weigh)
         assert isinstance(worker.exchange, SplitExchange)
         self._exchange = worker.exchange
-        self._exchange.lead.piece = lambda: (self.samples, self.batch)
+        self._exchange.lead.explain = self._explain
         self._deviates = True  # so that the model is whole after a `break`
         self._batch: Any = None
+
+    @property
+    def shortage(self) -> Shortage | None:
+        return self._shortage_of(not self._failure or self._exchange.lead.member.on_rows)
+
+    def _shortage_of(self, on_rows: bool) -> Shortage | None:
+        """Some process of the group has run out of memory."""
+        worker, steps = self._worker, self._exchange.lead.member.runner.steps
+        cuts = on_rows and self._piece and worker.takes_pieces and not steps
+        return worker.shortage() if cuts else None
+
+    def _explain(self, error: FollowerError) -> Raised:
+        shortage = self._shortage_of(error.on_rows) if error.out_of_memory else None
+        text = error.text
+        if error.out_of_memory and not shortage:
+            text += f". {self._worker.memory.advice(self.has_local_batch)}"
+        return Raised(text, error.refusal, self.samples, self.batch, shortage)
+
+    def _cuts_exactly(self) -> bool:
+        """Only a trial could tell whether state may change once a piece, and it might refuse."""
+        return not self._exchange.has_written
 
     def backward(self, x: Any, y: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
         self._require_sound()
@@ -99,8 +122,11 @@ class SplitPass(PiecePass):
         if worker.per_worker or runner.steps:
             return Cuts(False, False)
         partial = share.rows < share.size
-        in_turn = runner.cuts(size) or (partial and bool(worker.micro_batch))
-        return Cuts(in_turn, partial and worker.workers > 1)
+        in_pieces = partial and bool(self._feed.most)
+        # A group that is alone gets a part of a batch after it has lost the others.
+        return Cuts(
+            runner.cuts(size) or in_pieces, partial and (worker.workers > 1 or not in_pieces)
+        )
 
     def _compute(self, call: PieceTask) -> None:
         with self._worker.guards.steps.lifted():  # pipedream steps here

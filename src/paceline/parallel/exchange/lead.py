@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.coordinator.messages import Gone, Message, Raised
 from paceline.coordinator.pauses import Notice
-from paceline.coordinator.rounds import Formed, Reduced
+from paceline.coordinator.rounds import FollowerError, Formed, Reduced
 from paceline.errors import RunFailed
 from paceline.net.link import Link
 from paceline.net.peer_state import LinkFailed
@@ -24,8 +24,8 @@ class Lead:
     def __init__(self, ties: Ties, link: Link, rank: int) -> None:
         self.mail = ties.mail
         self.endpoints = ties.endpoints
-        # The samples that are being computed, and their batch.
-        self.piece: Callable[[], tuple[str | None, int | None]] = lambda: (None, None)
+        # A pass adds what it knows of the piece in hand.
+        self.explain: Callable[[FollowerError], Raised] = lambda e: Raised(e.text, e.refusal, None)
         self.give_notice: Callable[[], None] = lambda: link.send(Notice())
         self.busy = False  # with an order
         self._closed = False
@@ -130,12 +130,12 @@ class Lead:
         if isinstance(message, Notice):
             self.give_notice()
             return
-        if not isinstance(message, Raised):
+        if not isinstance(message, FollowerError):
             self.tell(message)
             return
-        text = f"{message.error} (in process {position} of its group)"
-        self._link.send(Raised(text, message.refusal, *self.piece()))
-        self.mail.fail(RunFailed(f"worker {self._rank} raised {text}"))
+        message.text += f" (in process {position} of its group)"
+        self._link.send(self.explain(message))
+        self.mail.fail(RunFailed(f"worker {self._rank} raised {message.text}"))
         self._ties.close()
 
     def _lose(self, reason: str) -> None:

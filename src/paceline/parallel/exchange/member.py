@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.comm.base import TrainContext
-from paceline.coordinator.messages import Raised
-from paceline.coordinator.rounds import Roster
+from paceline.coordinator.rounds import FollowerError, Roster
 from paceline.errors import RunFailed, UsageError, WorkerSetAside, headline
 from paceline.net.loop import background
 from paceline.parallel.base import LEAD, Arrangement, Runner, Station, Task
@@ -27,6 +26,7 @@ from paceline.parallel.exchange.ties import Ties
 from paceline.recovery.checkpoint.parts import CheckpointPart
 from paceline.state import randomness
 from paceline.state.devices import headroom
+from paceline.state.free_memory import is_out_of_memory
 from paceline.state.gradients import all_finite
 from paceline.state.layout import return_freed_memory
 from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
@@ -50,12 +50,14 @@ class GroupMember:
         self.modes = Modes(station, context.replica, context.optimizers, not runner.same_stream)
         self.task: Task | None = None  # on the lead
         self.unplaced: Callable[[str], State] = lambda name: {}  # likewise, for `scatter_state`
+        self.on_rows = False  # the latest order needs less memory for fewer rows
         self._context = context
         self._mail = station.mail
         self._leads = station.mail.position == LEAD
 
     def obey(self, name: str, *arguments: Any) -> Any:
         owner = self.sums if name in ("add", "absorb", "discard", "reset") else self
+        self.on_rows = name in ("arrange", "run")
         return getattr(owner, name)(*arguments)
 
     def arrange(self, news: News, seed: int) -> Arrangement | None:
@@ -248,8 +250,8 @@ def follow(member: GroupMember, ties: Ties, on_work: Callable[[], None]) -> None
             raise
         if mail.failure or ties.ended.is_set():  # torch may have wrapped the error
             raise RunFailed(f"the worker's group has broken up: {error}") from None
-        text = headline(error)
-        ties.links[LEAD].send(Raised(text, isinstance(error, UsageError), None))
+        refusal, short = isinstance(error, UsageError), is_out_of_memory(error)
+        ties.links[LEAD].send(FollowerError(headline(error), refusal, short, member.on_rows))
         ties.lose = lambda reason: None
         ties.ended.wait(_LAST_WAIT)  # the coordinator should hear the cause before the consequence
         raise

@@ -61,6 +61,7 @@ class SplitExchange(GroupExchange):
         super().__init__(context, link, rank, secret, timeout)
         assert isinstance(context.gradients, GroupGradients)
         self.lead = lead
+        self.has_written = False  # the model, to a buffer or an attribute as it computed
         self.on_placed: Callable[[GroupHolders], None] = lambda holders: None
         self._gradients = context.gradients
         self._gradients.note = lead.note
@@ -129,6 +130,7 @@ class SplitExchange(GroupExchange):
         touched = {index for report in reports for index in report["touched"]}
         self._gradients.produced(touched, all(report["finite"] for report in reports), call.unit)
         call.written = {number for report in reports for number in report["buffers"]}
+        self.has_written |= any(report["buffers"] or report["attributes"] for report in reports)
         self._headroom = min([report["headroom"] for report in reports])
         if member.runner.steps:
             self._in_flight = True

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Literal
 
-from paceline.coordinator.coordinator import LAST_WORKERS_GRACE
+from paceline.coordinator.grace import LAST_WORKERS_GRACE
 from paceline.coordinator.messages import Stuck
 from paceline.coordinator.watch import heartbeat_period
 from paceline.worker.checks.system import processor_seconds
