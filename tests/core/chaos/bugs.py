@@ -80,7 +80,7 @@ def keep_the_gradient(monkeypatch):
     @wrap(monkeypatch, Training.lose)
     def _(real, training, worker):
         with monkeypatch.context() as meanwhile:
-            wrap(meanwhile, Training._withdraw)(do_nothing)
+            wrap(meanwhile, Training.withdraw)(do_nothing)
             real(training, worker)
 
 
