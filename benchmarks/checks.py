@@ -2,6 +2,8 @@
 
 Two runs differ by far more than that share. So it is measured within one run, by a timer around
 each function that does nothing but check. The timers' own time counts against the checks.
+
+The share leaves out the watchdog's thread and the coordinator's comparisons.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Starting contestants, and printing what they measured."""
+"""Starting contestants, and printing what they measured.
+
+A shared machine's speed wanders, so contestants run in turn, and a ratio is the median of the
+rounds' own ratios. It can differ from the ratio of two medians.
+"""
 
 import json
 import os

@@ -5,14 +5,14 @@ HOSTS/MODEL/ROUND_TRIP_MS/MBIT. The planner is given its links as a cluster file
 It also reads them from the log of each cell's first run, as `paceline plan --from` does.
 
 With --published nothing is timed, and it needs no root. The predictions for `sync` are then held
-against the grid in docs/benchmarks.md.
+against the grid in far_grid.csv.
 """
 
 import argparse
+import csv
 import json
 import math
 import os
-import re
 import statistics
 import tempfile
 from collections import defaultdict
@@ -123,14 +123,10 @@ def timed_rows(options: argparse.Namespace, errors: Errors) -> Iterator[list[obj
 
 def published() -> Iterator[tuple[Cell, bool, float, float]]:
     """Each cell, whether its script had its own loop, and the samples/s alone and under `sync`."""
-    text = (Path(__file__).parents[1] / "docs/benchmarks.md").read_text()
-    table = text[text.index("| Hosts | Model | Round trip, ms |") :].split("\n\n")[0]
-    hosts = model = ""
-    for line in table.splitlines()[2:]:
-        fields = re.sub(r"[ ,\\]", "", line).split("|")[1:]
-        hosts, model = fields[0] or hosts, fields[1] or model
-        cell = cell_of(f"{hosts}/{model}/{fields[2]}/{fields[3].rstrip('*')}")
-        yield cell, "*" not in fields[3], float(fields[4]), float(fields[6])
+    with Path(__file__).with_name("far_grid.csv").open() as file:
+        for row in csv.DictReader(file):
+            cell = cell_of("{hosts}/{model}/{rtt}/{mbit}".format(**row))
+            yield cell, row["loop"] == "own", float(row["alone"]), float(row["sync"])
 
 
 def published_rows(options: argparse.Namespace, errors: Errors) -> Iterator[list[object]]:

@@ -8,6 +8,11 @@ happens during the warm-up, and the last column has what it cost. `every-worker`
 
 With no options it runs four cells. Any of --hosts, --models, --rtt and --mbit asks for a grid
 instead, in which the others are 2 hosts, 40kB, 80 ms and 100 Mbit/s, or with --all every value.
+
+The models have four layers, so that sending can overlap backward. Their loss is a stand-in, so they
+run with `per_worker=True`. The limits on TCP's buffers are raised for everyone, unless
+--stock-buffers is given. No link loses packets. far_grid.csv has the published results of the grid,
+from `--all --contestants alone ddp trusted`.
 """
 
 import argparse

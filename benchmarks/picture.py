@@ -1,4 +1,4 @@
-"""Draw the README's figure: test error against time in the race of slow_links.py, at 100 Mbit/s."""
+"""Draw the test error against time in the race of slow_links.py, at 100 Mbit/s."""
 
 import argparse
 from pathlib import Path
@@ -49,7 +49,7 @@ def draw(curves: dict[str, Curve], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mnist", metavar="DIR", help="default: download it")
-    parser.add_argument("--out", type=Path, nargs="+", default=[Path("docs/slow-link.svg")])
+    parser.add_argument("--out", type=Path, nargs="+", default=[Path("slow-link.svg")])
     options = parser.parse_args()
     common.unwind_on_signals()
     curves = measure(options.mnist)

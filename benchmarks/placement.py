@@ -1,6 +1,10 @@
 """REINFORCE against annealing, as searches for the placement of a general graph. Simulated.
 
 python -m benchmarks.placement [--seeds N] [--trials N]
+
+A figure is a search's step time over that of a live `cut=auto`, by the cost model, as a geometric
+mean over seeds. The REINFORCE policy is a table of logits, not the paper's recurrent network. Its
+settings are the best of seven on another seed, and annealing's were not tuned.
 """
 
 import argparse

@@ -4,6 +4,8 @@ Every contestant has the same weights, batches and schedule. Each trains once to
 the slowest link if it sends little, else on loopback. On the other links some steps are timed, and
 its time is that step times the steps that it needed. Evaluation is off the clock.
 With --live nothing is extrapolated.
+
+Each contestant has one seed, so a tenth of a point or 50 steps decides nothing.
 """
 
 import argparse

@@ -2,6 +2,9 @@
 
 python tests/chaos.py 10000           check the seeds below this number, on all cores
 python tests/chaos.py --replay 17     print one seed's transcript
+
+The script's loop, the allreduce's sums and the catch-up transfer are imitated. There are no codecs,
+no etcd and no averaging in the background.
 """
 
 import argparse

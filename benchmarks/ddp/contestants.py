@@ -1,4 +1,9 @@
-"""The training loops of paceline, DDP and a lone process, and how each is started."""
+"""The training loops of paceline, DDP and a lone process, and how each is started.
+
+DDP has bucket views and a static graph. Peers get the setting of glibc that `join` makes, except
+where memory is measured. On namespaces paceline has `balance=false`, so that it sets no machine
+aside and the link is what is timed.
+"""
 
 import gc
 import importlib

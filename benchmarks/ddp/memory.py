@@ -1,4 +1,10 @@
-"""Peak memory: a worker's against DDP's, and a server's against its bound."""
+"""Peak memory: a worker's against DDP's, and a server's against its bound.
+
+A worker's figure is the peak of private and shared memory over two epochs, in copies of the model.
+It includes the holes that freed gradients leave in glibc's heap, which move by a tenth of a model
+between runs. A server's peak is transient: it encodes its optimizer state for each worker at the
+end.
+"""
 
 import json
 import os

@@ -4,6 +4,10 @@ Workers are equal, and all methods train on the same samples. A cell is the fina
 that of `sync` on the same seed, in points, or for text the excess of the held-out loss. A star
 marks one beyond 2 points or 5%. Runs are kept in --out, and one is made again only if its options,
 defaults included, have changed. Empty that folder after any other change to a method.
+
+The models are tiny, and a run is about one pass over the images. `sync` has not reached its plateau
+on CIFAR-10 by then, which is hard on a method that takes fewer steps. Under a codec every worker
+has a share of each batch, and a run has half as many batches of twice the size.
 """
 
 import argparse

@@ -5,6 +5,10 @@ once for each number of workers, with real gradients on the small model of text.
 them by the time of a batch with its own bytes and link, from the planner's model of the exchange.
 
 All fixed choices are tried on one seed. Each cell's best and `auto` are then run on other seeds.
+
+The fixed choices are one machine, `sync`, `delayed` and `streaming-diloco`. Codecs under `sync` are
+not among them. The last exchange is charged, and `auto`'s timing of the links is not. A figure can
+move by about 10 points between seeds, so a cell's pick can lose to `auto`.
 """
 
 import argparse

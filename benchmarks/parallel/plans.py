@@ -1,4 +1,8 @@
-"""What `paceline plan` predicts, beside a live run of the command that it prints."""
+"""What `paceline plan` predicts, beside a live run of the command that it prints.
+
+The plan takes each layer's least time while the other core idles, and counts neither scratch nor
+what the allocator keeps.
+"""
 
 import json
 import re

@@ -3,6 +3,11 @@
 The search climbs a grid of rates, three apart, on one seed, until both neighbours of the best are
 worse. Smooth switch climbs a grid of periods as well. The winners are then run on other seeds.
 With --own-rate nothing is searched: all have the script's one rate, which no strategy scales.
+
+The grid is coarse, so a rival may do better between its points. The rivals run without look-ahead
+and with `lr_scale=1`. In the probe that chose the rule, AdaSync hardly moved K, the gradient noise
+scale and inner products of single gradients raised it too early, and most of the gain came from the
+factor for delay.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Simulated samples/s and staleness against paced live runs of the same script and cluster."""
+"""Simulated samples/s and staleness against paced live runs of the same script and cluster.
+
+Links take no time here. Their model is tested only against closed forms.
+"""
 
 import argparse
 import tempfile

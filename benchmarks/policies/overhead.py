@@ -1,4 +1,8 @@
-"""What the simulator adds to a script's own compute, and what a contribution costs the core."""
+"""What the simulator adds to a script's own compute, and what a contribution costs the core.
+
+The simulated loop writes its event log, and is held against plain PyTorch on the same pieces.
+Evaluation is left out, since the script alone would not call it.
+"""
 
 import argparse
 import heapq

@@ -2,6 +2,8 @@
 
 A process's peak is the most that was resident until its sixth piece, less what it had before it
 built the model. No checkpoint is written by then, since that takes a copy of the state.
+
+A joiner's temporary file and the coordinator's memory are not counted.
 """
 
 import itertools

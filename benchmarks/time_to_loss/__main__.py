@@ -8,6 +8,16 @@ Gradients are real, and their time is paced. It needs root. A contestant is one 
 
 Each first runs as many steps as one machine, and then more or fewer, until two runs end on either
 side of its loss. Results of all but paceline are cached: remove the folder to take them again.
+
+All run one loop: the same batches of 32 rows, clipping, and AdamW at one machine's best rate, with
+a warm-up and a cosine that ends with the run. So a method that lags gets a longer run with a
+schedule of that length.
+
+So that two cores can compute for four hosts, the clock is slowed: pace and round trip are
+multiplied by --slow, and bandwidth and results are divided by it. Clipping, the optimizer and
+codecs take their real time, which is divided too. Timeouts are not scaled. *Computing* is the paced
+part of the workers' time. *Late* is the part that was lost because real arithmetic overran the
+pace. Above a few percent, raise --slow.
 """
 
 import argparse

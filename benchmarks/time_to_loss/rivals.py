@@ -2,6 +2,9 @@
 
 So a run's loss is taken without pace on a fast network, and its seconds are those of a few paced
 steps on the far hosts, times its steps. Both are cached by their settings.
+
+DDP without PowerSGD is credited with one machine's loss. torchft's defaults here are the best of 18
+settings of its period, fragments, delay, mixing weight, outer rate and momentum, on `small`.
 """
 
 import hashlib

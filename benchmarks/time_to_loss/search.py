@@ -1,4 +1,8 @@
-"""From runs of several lengths, each with a schedule of its own length, to the time to a loss."""
+"""From runs of several lengths, each with a schedule of its own length, to the time to a loss.
+
+The time is interpolated between two runs that end on either side of the loss. If no more runs are
+allowed, it is extrapolated by how one machine's loss falls with the length of its run.
+"""
 
 import math
 from collections.abc import Callable

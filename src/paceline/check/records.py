@@ -1,4 +1,8 @@
-"""What the processes of a trial are told, and what they leave in its folder."""
+"""What the processes of a trial are told, and what they leave in its folder.
+
+A tensor is recorded as a few thousand signed sums of its elements. Those keep distances, so a large
+model costs no disk.
+"""
 
 import os
 import time

@@ -4,6 +4,9 @@ Bytes go through shared memory inside a host, and over the mesh's links or NCCL 
 
 Each call returns a future at once, and any number may be in flight. All members must make the same
 collective calls in the same order. A sum has a fixed order, and every member gets the same bits.
+
+Gloo is not used, since it waits a round trip for a receive to be announced, cannot be interrupted
+or encrypted, and needs open ports.
 """
 
 import threading

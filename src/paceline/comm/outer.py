@@ -4,6 +4,9 @@ Every worker keeps a copy of the committed weights and of the outer optimizer's 
 a round it hands its pseudo-gradient to the usual allreduce, with or without a codec, in the place
 of a gradient. All get the same sum and make the same outer step, and the next round begins from
 that copy. `coordinator.routes.allreduce` is the coordinator's half.
+
+The coordinator leads that round, since only it knows when the round has ended and who took part. A
+far link is then crossed five times and not twice, which is why servers are the default.
 """
 
 from collections.abc import Mapping

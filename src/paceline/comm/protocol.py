@@ -16,6 +16,9 @@ If the headers show anything unusual, all workers leave the window at step 4, an
 leads that round. A worker reaches step 6 only when every other has all that it needs but the last
 all-gather. So after a loss the survivors differ by at most one update, and the headers that one of
 them has kept let the rest make it too.
+
+Two workers do not wait for each other's sum, since a loss leaves nobody to catch up. If only their
+link breaks at that moment, the one that is behind leaves and joins again.
 """
 
 from collections import deque

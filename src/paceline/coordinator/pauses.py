@@ -8,6 +8,10 @@ Brief, Parts, Invite, Arrive(pass)    for each joiner that has said Hello and Jo
 Resume                                each worker
 
 If the state is large, most of it goes ahead of Parts and of Invite, in Slices.
+
+The pass drains as it does at its end, by the same code under every policy. A pause makes all
+workers wait. A snapshot at a point of the log would not, but would need its own code in each
+exchange.
 """
 
 from collections.abc import Callable, Iterable, Mapping

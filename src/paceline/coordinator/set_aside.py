@@ -1,6 +1,10 @@
 """Acts on `link_costs` and `grace`: decides whether the workers that they name may leave now.
 
 It also has what is said of any worker that leaves.
+
+One that is set aside leaves as a lost one does and is started again. The coordinator holds back its
+welcome until it is to be tried again. If the script steps by itself the worker leaves in a pause,
+>>>>>>> b653197 (Cut the benchmarks and the architecture to a quarter of their length)
 """
 
 from collections.abc import Callable

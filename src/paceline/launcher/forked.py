@@ -4,6 +4,9 @@
 
 The launcher holds the caller's memory as it was at the call, for every process that is started
 later. It also has a main thread of its own, and so takes signals as the command does.
+
+It is forked on a new thread, because a fork of one that has used OpenMP waits for ever for the
+pool.
 """
 
 import gc

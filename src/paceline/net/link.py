@@ -1,4 +1,7 @@
-"""A worker's blocking line to the coordinator or to its launcher."""
+"""A worker's blocking line to the coordinator or to its launcher.
+
+The script's thread reads it itself, which saves a thread switch in each step.
+"""
 
 import logging
 import math

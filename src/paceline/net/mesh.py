@@ -8,6 +8,10 @@ event loop's, always under one lock.
 
 A group's links are made from both ends by `connect`. A *call* is a link that one end makes to a
 process that does not expect it, as a joiner does. It has its own socket and outlasts generations.
+
+If neither end gets through, they meet at the head. Where the kernel reports that a socket's buffers
+hold a far link back, the links to that peer are doubled. The mesh times how fast the rest of a
+frame arrives once its first bytes have come, which leaves out the delay and a late sender.
 """
 
 import logging

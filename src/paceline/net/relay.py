@@ -3,6 +3,9 @@
 A listener on the head's machine is handed the connection. For a listener elsewhere, the agent of
 that machine calls the head back, and hands its end of the new connection to the listener. The head
 then copies bytes between the two. Each direction has a thread, so a slow peer holds up no other.
+
+The handshake and TLS are always between the two ends, and check the listener's random name. So
+equal private addresses on different networks cannot be confused.
 """
 
 import socket

@@ -2,6 +2,9 @@
 
 Only the first process of a group, its *lead*, runs the script's loop. So only that has the data and
 `loss_fn`. The others wait inside `join`, and make the same calls on their runners as it does.
+
+So no second copy of the script can draw other data or take another branch. The price is that inputs
+travel, and that the lead computes the loss, and therefore prefers the last stage.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,9 @@
-"""A model's frozen parameters, named by their digests, so that whoever has one is not sent it."""
+"""A model's frozen parameters, named by their digests, so that whoever has one is not sent it.
+
+Version counters cannot stand in for digests, since `.data` bypasses them, so each barrier reads the
+tensors. On a GPU it reads them there, into exact sums of their bits, and fetches a tensor only if
+its sums have changed.
+"""
 
 from collections.abc import Callable, Container, Mapping
 from typing import TypeVar

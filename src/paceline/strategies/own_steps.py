@@ -1,4 +1,10 @@
-"""The options and policies of workers that step optimizers of their own, and push now and then."""
+"""The options and policies of workers that step optimizers of their own, and push now and then.
+
+Such a worker *keeps* its results until the policy has it push. Only then do its batches join the
+log, so a death puts them back in the queue. A worker on another machine is granted its inner steps
+ahead. Its push goes through the servers and may overtake its reports of those steps, so the
+coordinator holds the push until they have come.
+"""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -1,4 +1,12 @@
-"""The script's loops over epochs and batches: where each begins, and which are skipped."""
+"""The script's loops over epochs and batches: where each begins, and which are skipped.
+
+`run.epochs` ends with a *closing pass* of no batches, so that the last epoch's code is followed by
+a checkpoint like any other. Where only the script knows which pass is its last, workers note their
+small state as each pass ends, and write that checkpoint at the exit.
+
+A generator cannot tell `break` from an exception. So a worker that leaves its loop puts the pass on
+hold, and its next call on the run shows which it was.
+"""
 
 import sys
 from collections import deque

@@ -1,4 +1,8 @@
-"""The parts of the training state that all processes take from the main worker at a barrier."""
+"""The parts of the training state that all processes take from the main worker at a barrier.
+
+Each part is named by a digest, and travels only if it differs or a script has edited it. The main
+worker runs its code between passes first, so that a successor has yet to run it.
+"""
 
 from collections.abc import Mapping
 from itertools import compress

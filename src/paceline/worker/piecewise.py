@@ -1,5 +1,11 @@
 """A pass in which the loop's body runs once for each piece: take a lease, yield its pieces, and
-hand over what they made."""
+hand over what they made.
+
+Pieces allow what an SPMD window cannot: a worker with no rows, unequal numbers of backward passes,
+and a step in parts. But other workers do not see what such a body does to the weights or to
+`param_groups`, so `worker.checks.guards` refuses that here. If a piece cannot be weighed alone, its
+worker answers that the workers must meet, and the coordinator opens an SPMD window at that batch.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator

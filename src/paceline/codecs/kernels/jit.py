@@ -1,4 +1,8 @@
-"""How kernels are compiled, and the words that their signatures are written in."""
+"""How kernels are compiled, and the words that their signatures are written in.
+
+Numba is not an extra, since on the CPU the plain encoders take 2 to 18 times as long. Its cache
+does not notice an edit to a helper or a constant, so delete `__pycache__` here after one.
+"""
 
 import pickle
 from collections.abc import Callable

@@ -3,6 +3,10 @@
 That does the reduction, the step and the broadcast in one trip through memory, and keeps one copy
 of the optimizer's state. A worker may die or freeze part-way. So it says in a flag which chunk it
 is at, and keeps that chunk's old state. The others can then finish its part in private memory.
+
+Each worker has its own copy of the weights, so that a script may swap them to validate an average
+while the others compute. In a window the workers first confirm the update to each other, so that
+one that has been dropped cannot begin it alone.
 """
 
 import math

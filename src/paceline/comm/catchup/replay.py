@@ -1,6 +1,10 @@
 """A copy of the state, a record of each later update, and a replay that ends at the same bits.
 
 Nothing here is trusted to have worked: a joiner keeps the result only if its `digest` is the run's.
+
+Without a codec a record has the mean gradient in the chunks that the host stepped, so that it
+rounds alike. Inside a host a direct copy would be quicker than a replay, but it would be a second
+mechanism, and the copy would lie inside the pause.
 """
 
 from collections.abc import Iterable

@@ -2,6 +2,9 @@
 
 It pushes to every replica of a shard. One sends the weights, and the others only say that they are
 through with what was pushed. If that one is lost, the next is asked for the same reply again.
+
+The worker waits for all replicas, so it cannot overwrite a slot that a slower one has yet to read.
+Replicas share no memory with workers, since one that has been dropped may wake and write.
 """
 
 from collections import defaultdict

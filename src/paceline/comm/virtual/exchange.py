@@ -3,6 +3,10 @@
 A worker's gradient is computed at the moment of its grant, when the model *is* the weights that it
 would have fetched, and is then held until its virtual arrival. So weights are swapped only under
 strategies whose workers compute on others than the committed ones.
+
+Workers share one random stream, whose draws are as independent as they would be apart. Every
+exchange but gossip is computed as if through one server, and only its times are those of the
+exchange that a live run would choose.
 """
 
 import copy

@@ -1,4 +1,8 @@
-"""Ray's driver. It keeps an actor requested for every booking, and they all end with it."""
+"""Ray's driver. It keeps an actor requested for every booking, and they all end with it.
+
+It is a child of the launcher, because Ray cannot be interrupted while it connects, and ends its
+process when it loses the cluster.
+"""
 
 import math
 import select

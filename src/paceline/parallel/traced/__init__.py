@@ -1,5 +1,5 @@
 """The graph of a model that is not an `nn.Sequential`.
 
 It is made as `torch.distributed.pipelining` makes its own: `torch.export` traces the model, with a
-`pipe_split` marker at each boundary. docs/architecture.md says why the cutting is done here.
+`pipe_split` marker at each boundary. `carving` says why the cutting is done here.
 """

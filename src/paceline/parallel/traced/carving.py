@@ -3,6 +3,11 @@
 The operations keep their order. Those between two marked modules join the earlier layer as far as
 they need its results and no other branch's, and the later one from there on. Layers are merged
 where a cut would lose a write: when one writes to memory that another knows by a different name.
+
+`torch.distributed.pipelining` cannot do this in torch 2.13. Its `pipeline()` takes no dynamic
+shapes, so a smaller last batch fails. Its private `Pipe._from_traced` takes them, but silently
+drops a stage's write to a view of an earlier stage's value, keeps updating a buffer that the script
+has rebound, and raises at a marker within `torch.no_grad()`.
 """
 
 import operator

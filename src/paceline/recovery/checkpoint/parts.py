@@ -1,6 +1,9 @@
 """The *parts* of a split model: the weights and the optimizer's state that each process holds.
 
 They are joined, without being read, into what the checkpoint of an unsplit model has.
+
+So every reader has one path. Only a lead reads them, since it needs the weights anyway for a script
+that validates first, and it is usually on the head's machine.
 """
 
 from collections import defaultdict

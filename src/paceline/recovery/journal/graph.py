@@ -3,6 +3,10 @@
 A plain value stands for itself. Anything else is a list that begins with its kind, and a mutable
 object that has been met before is its number. Decoding imports nothing and runs none of the core's
 code: it makes containers, and empty instances of classes of `paceline.coordinator`, and fills them.
+
+The live coordinator goes on from the decoded copy of each snapshot, so that even the order of its
+sets is that of a replay. The core may hold only plain containers, its own objects and their bound
+methods.
 """
 
 import enum

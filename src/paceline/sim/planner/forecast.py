@@ -1,4 +1,8 @@
-"""A choice's time for a loader batch: the real coordinator and policy, in virtual time."""
+"""A choice's time for a loader batch: the real coordinator and policy, in virtual time.
+
+It has no tensors, and `exchanges` says how long each message takes. A long pass is extrapolated
+from a short one.
+"""
 
 import dataclasses
 from collections.abc import Sequence

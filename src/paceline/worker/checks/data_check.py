@@ -3,6 +3,9 @@
 At the start of each pass every worker loads a few small batches under one random stream, and
 compares their summaries with the main worker's. The first batches stay the same from epoch to
 epoch, which shows whether the script changes its data. The rest are new each time.
+
+This is a second round of the barrier, since the data may depend on `keep=`, which the first
+delivers.
 """
 
 import random

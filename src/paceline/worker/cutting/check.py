@@ -1,6 +1,11 @@
 """Records a few turns of the loop's body, and refuses what a cut would change.
 
 The first is recorded, then one after the autograd graph has changed, and others as time allows.
+
+The check replays a tape with its rows exchanged. It does not run the body twice, because prints,
+lists and files cannot be undone, and a fork cannot use CUDA. Nor does it cut the tape's batch,
+since the script's sizes are constants on the tape. Exchanging rows keeps every shape, and needs no
+knowledge of what any operation does.
 """
 
 from collections.abc import Callable, Iterable, Iterator

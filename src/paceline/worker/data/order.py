@@ -1,4 +1,8 @@
-"""The order of samples in a pass, drawn from the user's own loader."""
+"""The order of samples in a pass, drawn from the user's own loader.
+
+It comes from the main worker's original random stream, which is set aside during a pass. So it is
+the order that one process would draw.
+"""
 
 import weakref
 from collections import Counter

@@ -6,6 +6,10 @@ unit, over its own unit.
 
 Each collective is a sync point, forward and backward. A dispatch mode sees none of this, and takes
 the results for constants.
+
+They use the headers' communicator, so a bucket that is on its way does not hold them up. Before a
+backward pass the workers compare which of them it will reach, and add any that only another's loss
+uses. The survivors of a loss do not commit such a batch, so the next window begins with it.
 """
 
 from collections.abc import Callable

@@ -8,6 +8,13 @@
 A script that turns out to call `run.step` has its first batch done in this way too. All workers
 then leave the window and go on piece by piece, unless the body has collectives. They come back for
 a batch that cannot be done in that way.
+
+While the body runs, paceline stands in for torch's autograd engine. It stashes `.grad` before a
+backward pass, so that the pass's own gradient can be told from what was there. Whatever decides
+whether workers meet must follow from their headers alone, or one would wait for ever.
+
+After a loss, the coordinator and the workers move the lost rows to the next batch by the same rule.
+So the order in a checkpoint needs no exceptions.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""One sync point from top to bottom: exchange notes, compare them, and average the tensors."""
+"""One sync point from top to bottom: exchange notes, compare them, and average the tensors.
+
+A note says where in the body its worker is, and which optimizers it has stepped since the last, at
+what rate. So a `continue` or a difference is seen at the next sync point, and a usual batch crosses
+a link once. Only after a loss that was not finite do workers also meet at each step.
+"""
 
 import operator
 from collections.abc import Callable
