@@ -55,10 +55,6 @@ class Wire(NamedTuple):
         """How many bytes take as long as one crossing."""
         return int(min(self.bandwidth * (self.latency + HANDLING), 2**53))
 
-    def there_and_back(self, size: float) -> float:
-        """The seconds for a push of so many bytes to a server, and a reply of as many."""
-        return 2 * (size / self.bandwidth + self.latency)
-
 
 class Traffic(NamedTuple):
     """The bytes of one worker's gradient."""

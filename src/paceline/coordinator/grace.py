@@ -38,7 +38,7 @@ _DEAF = 1.0  # seconds between two ticks, which show that the coordinator itself
 
 
 @dataclass
-class _Call:
+class _OpenCall:
     asked: float
     excused: float = 0.0  # the longest that the main worker has meanwhile taken to answer
 
@@ -52,7 +52,7 @@ class Grace:
         self._lag = 0  # as in `Stepped`
         self._batches = 0  # that the open window has committed
         self._committed = self._ticked = self._listening = 0.0  # when
-        self._calls: dict[int, _Call] = {}  # that have no answer yet
+        self._calls: dict[int, _OpenCall] = {}  # that have no answer yet
         self._debts: dict[int, tuple[int, float]] = {}  # as of a version, seconds beyond the usual
         self._late_at: defaultdict[int, list[float]] = defaultdict(list)
 
@@ -117,10 +117,10 @@ class Grace:
             if call := self._calls.get(worker):
                 call.excused = max(call.excused, least if worker == main else ages[main])
             elif in_debt or now - self._committed > _STILL:
-                self._calls[worker] = _Call(now)
+                self._calls[worker] = _OpenCall(now)
                 self._out.send(worker, RollCall())
 
-    def _excess(self, worker: int, call: _Call) -> float:
+    def _excess(self, worker: int, call: _OpenCall) -> float:
         """The seconds by which it has taken longer to answer than it may."""
         slower = max(self._rows.values()) / max(1, self._rows.get(worker, 0))
         usual = 2 * (median(self._steps) + self._round_trips.get(worker, 0.0))

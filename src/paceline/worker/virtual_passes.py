@@ -31,7 +31,7 @@ from paceline.worker.worker import Worker
 
 
 @dataclass
-class _Batch:
+class _HeldBatch:
     """The one in hand."""
 
     span: Span  # as the coordinator counts its rows
@@ -75,7 +75,7 @@ class VirtualPass(PiecewisePass):
         super().__init__(worker, feed, weigh)
         assert isinstance(worker.exchange, VirtualExchange)
         self._exchange, self._world = worker.exchange, worker.exchange.world
-        self._hand: _Batch | None = None
+        self._hand: _HeldBatch | None = None
         self._unsent: set[int] = set()  # gradients that `run.no_sync()` has held back
         self._in_backward = False
 
@@ -173,7 +173,7 @@ class VirtualPass(PiecewisePass):
             self._hand_over()
             return batch
         holder = session.rank, session.is_main
-        self._hand = _Batch(span, self._size, self._weight_of(batch), holder, self._started)
+        self._hand = _HeldBatch(span, self._size, self._weight_of(batch), holder, self._started)
         main = self._world.team.main
         session.become(session.rank if main is None else main, True)
         worker.guards.steps.begin_piece()
@@ -202,7 +202,7 @@ class VirtualPass(PiecewisePass):
             hand.uncounted += perf_counter() - start
         return result
 
-    def _send(self, hand: _Batch) -> None:
+    def _send(self, hand: _HeldBatch) -> None:
         hand.sent += sorted(self._unsent)
         self._unsent.clear()
 
@@ -213,7 +213,7 @@ class VirtualPass(PiecewisePass):
             if self._world.measures and parameter.grad is not None:
                 context.gradients.held[index] = parameter.grad.detach().clone()
 
-    def _finish_batch(self, hand: _Batch) -> None:
+    def _finish_batch(self, hand: _HeldBatch) -> None:
         worker, replica = self._worker, self._worker.context.replica
         seconds = perf_counter() - hand.began - hand.uncounted
         metrics = {} if hand.loss is None else {"loss": hand.loss.item()}
@@ -241,7 +241,7 @@ class VirtualPass(PiecewisePass):
         if evaluator and (self._over or evaluator.due(worker.steps)):
             evaluator.now(worker.steps)
 
-    def _answer_leases(self, hand: _Batch, answer: Callable[[Span], None]) -> None:
+    def _answer_leases(self, hand: _HeldBatch, answer: Callable[[Span], None]) -> None:
         """Every lease of the batch, with those that are lent again after a death."""
         self._hand, self._exchange.spmd = None, True
         self._worker.session.become(*hand.holder)

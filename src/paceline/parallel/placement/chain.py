@@ -115,8 +115,8 @@ class Chain:
         most = min(_MOST_EDGES, int((_MOST_WORK / max(work, 1)) ** 0.5))
         self._spans = LayerTotals(profile, some_edges(profile, max(most, 4 * len(devices))))
 
-    def fastest(self, lead_last: bool, room: float = 1.0) -> tuple[float, StagePlacement] | None:
-        """The least load and its placement, within that fraction of each device's memory.
+    def fastest(self, lead_last: bool) -> tuple[float, StagePlacement] | None:
+        """The least load and its placement, within each device's memory.
 
         `lead_last` is whether the lead, and only it, holds the last stage.
         """
@@ -124,7 +124,7 @@ class Chain:
 
         @cache
         def fits(device: int, flying: int) -> NDArray[np.bool_]:
-            return usage(device, flying) <= room
+            return usage(device, flying) <= 1
 
         def cost(held: tuple[int, ...], flying: int) -> Table:
             table = load(held[0], len(held))

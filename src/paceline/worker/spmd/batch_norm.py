@@ -17,10 +17,10 @@ from paceline.state.replica import Replica
 from paceline.torch_internals import BatchNorm, DisableTorchDispatch
 
 _plain_forward = BatchNorm.forward
-_calls: dict[nn.Module, list["_Call"]] = {}  # the first and the last since each layer's mean
+_calls: dict[nn.Module, list["_LayerCall"]] = {}  # the first and the last since each layer's mean
 
 
-class _Call(NamedTuple):
+class _LayerCall(NamedTuple):
     values: int  # of each channel
     mean: Tensor  # the running statistics before it
     variance: Tensor
@@ -42,7 +42,7 @@ def _forward(self: BatchNorm, input: Tensor) -> Any:
         assert self.running_mean is not None and self.running_var is not None
         with DisableTorchDispatch():
             before = self.running_mean.clone(), self.running_var.clone()
-        _calls[self][1:] = [_Call(input.numel() // self.num_features, *before)]
+        _calls[self][1:] = [_LayerCall(input.numel() // self.num_features, *before)]
     return _plain_forward(self, input)
 
 
@@ -59,7 +59,7 @@ class RunningVariances:
                 self.buffers |= {indices[variance.data_ptr()], indices.get(mean.data_ptr(), -1)}
                 if variance.itemsize >= 4 and layer.track_running_stats:
                     self._layers[indices[variance.data_ptr()]] = layer
-        self._pooled: list[tuple[int, BatchNorm, _Call, float]] = []
+        self._pooled: list[tuple[int, BatchNorm, _LayerCall, float]] = []
         self._own: list[Tensor] = []
 
     @contextmanager
