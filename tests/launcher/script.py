@@ -17,7 +17,9 @@ import paceline
 pid = os.getpid()
 earlier = len(list(Path().glob("*.ready")))
 Path(f"{pid}.started").touch()
-Path(f"{os.getsid(0)}.session").touch()
+assert os.getsid(0) == pid  # or it would share its part of the processor with the others
+for process in (0, os.getppid()):
+    Path(f"{os.getsid(process)}.session").touch()
 
 parser = argparse.ArgumentParser()
 modes = ["train", "endless", "leave", "early", "refused", "during", "late"]

@@ -52,7 +52,6 @@ def _tend(launcher: socket.socket) -> tuple[ProcessSpec, list[int]] | None:
     signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a cluster may send it to every process at once
-    fork_server = os.getpid()
     names: dict[int, str] = {}
     untold: deque[ExitStatus] = deque()
     poller = select.poll()
@@ -69,16 +68,13 @@ def _tend(launcher: socket.socket) -> tuple[ProcessSpec, list[int]] | None:
                 if not (orders := _receive_process_spec(launcher)):
                     break
                 process_spec, fds = orders
-                if (pid := os.fork()) == 0:
+                if (pid := fork_session()) == 0:
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     signal.signal(signal.SIGTERM, signal.SIG_DFL)
                     os.close(alarm)
                     os.close(ring)
-                    bind_to(fork_server)
                     return process_spec, fds
-                with contextlib.suppress(OSError):  # both do it, so that neither has to be first
-                    os.setpgid(pid, pid)
                 names[pid] = process_spec.name
                 for fd in fds:
                     os.close(fd)
@@ -108,6 +104,23 @@ def _reap(names: dict[int, str], untold: deque[ExitStatus]) -> None:
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if name := names.pop(pid, None):
             untold.append(ExitStatus(name, pid, status))
+
+
+def fork_session() -> int:
+    """Fork a child that leads a session and its process group, and that dies with this process.
+
+    Linux may divide the processor's time by session. If all workers shared one, a worker with a
+    busy neighbour would get a third of its core and not half.
+    """
+    parent, (waiting, done) = os.getpid(), os.pipe()
+    if (pid := os.fork()) == 0:
+        os.setsid()
+        die_with(parent)
+    os.close(done)
+    if pid:
+        os.read(waiting, 1)  # until its group exists, and so can be killed
+    os.close(waiting)
+    return pid
 
 
 def bind_to(parent: int) -> None:

@@ -25,7 +25,7 @@ import msgspec
 from paceline.errors import UsageError
 from paceline.launcher import machine
 from paceline.launcher.folder import settings_of
-from paceline.launcher.fork_server import bind_to, kill_group
+from paceline.launcher.fork_server import fork_session, kill_group
 from paceline.report.view import View
 from paceline.sim.driver import simulate
 from paceline.worker.job import Job
@@ -146,18 +146,14 @@ def _start(job: Job) -> int:
     hidden.mkdir(parents=True)
     sys.stdout.flush()
     sys.stderr.flush()
-    parent = os.getpid()
-    if (pid := os.fork()) == 0:
-        _be_trial(msgspec.structs.replace(job, out=str(hidden)), parent)
-    with suppress(OSError):  # both do it, so that neither has to be first
-        os.setpgid(pid, pid)
+    if (pid := fork_session()) == 0:
+        _be_trial(msgspec.structs.replace(job, out=str(hidden)))
     return pid
 
 
-def _be_trial(job: Job, parent: int) -> NoReturn:
+def _be_trial(job: Job) -> NoReturn:
     status = 1
     try:
-        bind_to(parent)
         atexit._clear()
         gc.freeze()  # what the parent has made is not this process's to flush
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
