@@ -345,7 +345,7 @@ def _launched(
     context.remote_state.watch()
     guards.note_settings()
     worker = Worker(context, session, exchange, guards, scaler)
-    pinned = "group" if split and place.in_engine else hello.pinned
+    pinned = "group" if split and place.job.engine else hello.pinned
     worker.memory = RowLimit(
         welcome.limit, welcome.in_pieces, guarded=True, pinned=pinned, split=bool(split)
     )
