@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import paceline
@@ -248,3 +248,41 @@ def test_hugging_faces_initialisation_is_that_of_an_ordinary_model():
         for own, theirs in zip(model.parameters(), ordinary.parameters(), strict=True):
             torch.testing.assert_close(*map(torch.std_mean, (own, theirs)), rtol=0.1, atol=2e-3)
             assert torch.equal(own == 0, theirs == 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "key"),
+    [
+        ("gpt_neox", {}, "embed_out.weight"),
+        ("bert", {"is_decoder": True}, "bert.embeddings.LayerNorm.gamma"),
+        (
+            "mixtral",
+            {"num_local_experts": 11},
+            "model.layers.0.block_sparse_moe.experts.10.w3.weight",
+        ),
+    ],
+)
+def test_keys_are_renamed_and_experts_stacked_as_by_from_pretrained(tmp_path, kind, options, key):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "vocab_size": 9}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **heads, **options)
+
+    def build():
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+    saved = build()
+    for parameter in saved.parameters():
+        nn.init.normal_(parameter)
+    saved.save_pretrained(tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    old = {k.replace("LayerNorm.weight", "LayerNorm.gamma"): v.clone() for k, v in tensors.items()}
+    assert key in old
+    save_file(old, file)
+    torch.testing.assert_close(
+        joined(build, tmp_path).state_dict(), saved.state_dict(), rtol=0, atol=0
+    )
+    del old[key]
+    save_file(old, file)
+    with pytest.raises(UsageError, match="lacks"):
+        joined(build, tmp_path)

@@ -31,7 +31,7 @@ class ModelOrigin:
         _require_no_attributes(model)
         wanted = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
         if weights is not None:
-            self._match(WeightFiles(weights), tensors)
+            self._match(WeightFiles(weights, model), tensors)
         wanted = {name: tensor for name, tensor in wanted.items() if name not in self.from_files}
         self._initializers = Initializers(model, wanted) if wanted else None
 
@@ -81,7 +81,7 @@ class ModelOrigin:
         model = self._model
         saved = set(map(id, model.state_dict(keep_vars=True).values()))
         tensors = {name: tensor for name, tensor in tensors.items() if id(tensor) in saved}
-        self.from_files, self.source = files.match(model, tensors), files.name
+        self.from_files, self.source = files.match(tensors), files.name
         adapters = pretrained.adapter_modules(model)
         new = {id(p) for module in adapters for p in module.parameters(recurse=False)}
         if missing := [

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from paceline.errors import UsageError
 from paceline.state import pretrained
+from paceline.state.conversion import as_loaded
 from paceline.state.stored import Stored, in_safetensors, read_into
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -23,7 +24,7 @@ _SAMPLE = 256  # bytes of each tensor, by which two machines' files are compared
 class WeightFiles:
     """It reads only their headers. Of two tensors with one key, the later path's counts."""
 
-    def __init__(self, paths: Paths) -> None:
+    def __init__(self, paths: Paths, model: nn.Module) -> None:
         listed: list[Any] = list(paths) if isinstance(paths, list | tuple) else [paths]
         if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
             raise UsageError(
@@ -32,17 +33,21 @@ class WeightFiles:
             )
         self.name = f"weights={', '.join(map(str, listed))}"
         self._stored: dict[str, Stored] = {}
+        self._keys = pretrained.keys_in_files(model)
+        wanted = {key for keys in self._keys.values() for key in keys}
         for path in listed:
-            for file in _files_at(Path(path).expanduser()):
-                self._stored |= _header(file)
+            headers = map(_header, _files_at(Path(path).expanduser()))
+            tensors = {key: stored for header in headers for key, stored in header.items()}
+            for transformer in pretrained.transformers_in(model):
+                tensors = as_loaded(transformer, tensors, wanted)
+            self._stored |= tensors
         self._unused = set(self._stored)
 
-    def match(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
+    def match(self, tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
         """Those that it has, by the same names. A tied tensor may be stored under any of its."""
-        keys = pretrained.keys_in_files(model)
         found = {}
         for name, tensor in tensors.items():
-            if present := [key for key in keys[id(tensor)] if key in self._stored]:
+            if present := [key for key in self._keys[id(tensor)] if key in self._stored]:
                 self._unused.difference_update(present)
                 found[name] = self._fitting(present[0], tensor)
         return found
