@@ -94,7 +94,7 @@ def timed_by_rows(monkeypatch):
     """Each layer takes 3 ms a row. It gives the rows of each profile."""
     rows, real = [], survey.profile
 
-    def profile(graph, values, pace):
+    def profile(graph, values, pace, halved):
         rows.append(len(values[0]))
         measured, seconds = real(graph, values), len(values[0]) / 1000
         timed = (replace(x, forward=seconds, backward=2 * seconds) for x in measured.layers)
@@ -108,10 +108,10 @@ def timed_by_rows(monkeypatch):
 @pytest.mark.parametrize(
     ("spec", "normed", "chosen"),
     [
-        ("on=1/0", False, "micro_batches=16,cut=1,ahead=3/0"),
-        ("cut=1", False, "micro_batches=16,cut=1,ahead=3/0"),
-        ("cut=1", True, "cut=1,ahead=2/0"),
-        ("cut=1,micro_batches=4", False, "micro_batches=4,cut=1,ahead=1/0"),
+        ("on=1/0,behind=0", False, "micro_batches=16,cut=1,ahead=3/0,behind=0"),
+        ("cut=1", False, "cut=1,ahead=2/0,behind=3"),
+        ("cut=1,behind=0", True, "cut=1,ahead=2/0,behind=0"),
+        ("cut=1,micro_batches=4", False, "micro_batches=4,cut=1,ahead=1/0,behind=2"),
         ("cut=1,ahead=0", False, "cut=1,ahead=0"),
     ],
 )
@@ -133,12 +133,15 @@ def test_far_stages_choose_what_the_user_has_not_and_say_so(
     split.assert_gradients(model)
 
 
-def test_the_last_stage_answers_for_its_last_micro_batches_before_it_finishes_them(group):
-    model, x = lines(3), torch.randn(16, 4)
-    split = group("stages=3,cut=1/2,micro_batches=8,ahead=2", model, x).start()
+@pytest.mark.parametrize(
+    ("behind", "expected"), [(0, "0123455"), (2, "012031425345"), (9, "012340512345")]
+)
+def test_the_last_stage_answers_for_a_micro_batch_before_it_finishes_it(group, behind, expected):
+    model, x = lines(3), torch.randn(12, 4)
+    split = group(f"stages=3,cut=1/2,micro_batches=6,ahead=1,behind={behind}", model, x).start()
     split.run(x, x)
     passes = [a.micro_batch for a in split.stations[0].actions if a.kind == "backward"]
-    assert passes == [*range(8), 5, 6, 7]
+    assert "".join(map(str, passes)) == expected
     mse_loss(model(x), x).backward()
     split.assert_gradients(model)
 

@@ -68,7 +68,7 @@ PLACES = [
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(
-    "how", ["schedule=1f1b", "ahead=3", "schedule=gpipe", "schedule=gpipe,recompute=true"]
+    "how", ["schedule=1f1b", "ahead=3,behind=2", "schedule=gpipe", "schedule=gpipe,recompute=true"]
 )
 def test_gradients_are_the_plain_models(group, place, how):
     model = mlp(tied=True)
@@ -338,7 +338,7 @@ def test_noise_does_not_tell_equal_devices_apart():
 def test_the_cut_follows_the_measured_speeds(group, monkeypatch, slowness, layers):
     real = survey.profile
 
-    def profile(graph, values, pace):
+    def profile(graph, values, pace, halved):
         measured, took = real(graph, values), pace(0)
         timed = (replace(x, forward=took, backward=2 * took) for x in measured.layers)
         return replace(measured, layers=tuple(timed))
@@ -354,7 +354,7 @@ def test_the_cut_follows_the_measured_speeds(group, monkeypatch, slowness, layer
 
 @pytest.mark.parametrize(("chores", "layers"), [((0, 0), 4), ((12 / 64, 0), 6)])
 def test_the_lead_holds_less_for_a_costly_loss(group, monkeypatch, chores, layers):
-    def profile(graph, values, pace, real=survey.profile):
+    def profile(graph, values, pace, halved, real=survey.profile):
         measured = real(graph, values)
         timed = (replace(x, forward=1, backward=2) for x in measured.layers)
         return replace(measured, layers=tuple(timed))

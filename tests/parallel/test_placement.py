@@ -357,6 +357,23 @@ def test_by_default_the_latency_costs_only_one_way_there_and_back():
     assert predict(*problem, ideal(micro_batches=32, ahead=(0,))).seconds > 1.5 * found.seconds
 
 
+def test_stages_fall_behind_as_far_as_helps_and_fits():
+    def best(memory=None, latency=1e-9, **options):
+        devices, split = (
+            [Device(1, memory, NetworkLink(latency=latency))] * 4,
+            Pipeline(stages=4, **options),
+        )
+        problem = Problem(uniform(4, 1, 1000), devices, split, ideal(micro_batches=16))
+        return best_of([problem], choosing.choose)[1]
+
+    plain, free, tight = best(behind=0), best(), best(memory=6500)
+    assert (plain.placement.behind, plain.seconds) == (0, pytest.approx(3 * (16 + 3)))
+    assert (free.placement.behind, free.seconds) == (3, pytest.approx(3 * 16 + 3))
+    assert (tight.placement.behind, best(latency=0).placement.behind) == (1, 0)
+    assert max(plain.memory) < max(tight.memory) <= 6500 < max(free.memory)
+    assert free.seconds < tight.seconds < plain.seconds
+
+
 def test_stages_run_ahead_only_as_far_as_memory_allows():
     times = []
     for room in (3, 4, 6, 8, 10):
@@ -404,7 +421,7 @@ def test_more_micro_batches_are_tried_for_links_or_memory_while_they_help(
         plain, seconds = uniform(2, saved=1600 // count), 8 / count + overhead
         layers = tuple(replace(x, forward=seconds, backward=2 * seconds) for x in plain.layers)
         profile = replace(plain, layers=layers)
-        return Problem(profile, [device] * 2, Pipeline(on="1/0"), ideal(micro_batches=count))
+        return Problem(profile, [device] * 2, Pipeline(on="1/0", behind=0), ideal(micro_batches=count))
 
     problem, best = best_of(map(timed, (8, 16, 32)), choosing.choose)
     assert (asked, problem.regime.micro_batches, best.excess) == (tried, kept, 0)
@@ -426,6 +443,7 @@ def test_the_learned_cut_overlaps_branches_and_leaves_a_good_chain_alone():
     [
         ("bits=4", "must be 16 or 8"),
         ("ahead=-1", "whole number from 0"),
+        ("behind=1,recompute=true", "without recompute"),
         ("ahead=1/2/3", "or 2 that are joined"),
         ("ahead=1,schedule=gpipe", "is for schedule=1f1b"),
         ("cut=learned,on=0/1", "Use cut=auto"),

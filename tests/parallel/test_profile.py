@@ -70,3 +70,20 @@ def test_times_are_the_least_of_the_warm_passes_and_include_the_pace(monkeypatch
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     first, second = profiled(model, torch.ones(1, 2), lambda seconds: spend(2 * seconds)).layers
     assert (first.forward, first.backward, second.forward) == (3.0, 6.0, 0.0)
+
+
+def test_the_halves_of_a_backward_pass_are_timed_on_request(monkeypatch):
+    clock = [0.0]
+
+    def costing(tensor, seconds):
+        tensor.register_hook(lambda _: clock.append(clock[-1] + seconds))
+        return tensor
+
+    class Scale(nn.Linear):
+        def forward(self, x):
+            return costing(costing(x.view_as(x), 4) * costing(self.bias.view(-1), 3), 1)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[-1])
+    graph = Splitter(nn.Sequential(nn.Linear(2, 2), Scale(2, 2))).graph([x := torch.ones(1, 2)], {})
+    layer = profile(graph, [x], halved=True).layers[1]
+    assert (layer.backward, layer.halves) == (8, (5 / 8, 4 / 8))

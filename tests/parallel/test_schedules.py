@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, schedule
+from paceline.parallel.pipeline.schedules import PipelineStep, halved, holder, in_flight, schedule
 
 
 def chain(kind, stages, micro_batches, ahead=()):
@@ -63,7 +63,12 @@ def test_no_placement_deadlocks_and_each_step_is_made_once(kind):
         holders = [tuple(draw.sample(range(4), draw.choice([1, 1, 2, 3]))) for _ in range(stages)]
         needs = [draw.sample(range(s), draw.randint(0, s)) for s in range(stages)]
         ahead = [draw.choice([0, 0, 1, 4]) * (kind == "1f1b") for _ in range(stages)]
-        processes = schedule(kind, holders, needs, m, 4, ahead)
+        processes = schedule(kind, holders, needs, m, 4, ahead, draw.choice([0, 1, 3]))
+        for steps in processes:
+            assert all(
+                steps.index(x) < steps.index(x._replace(kind="weights")) for x in halved(steps)
+            )
+        processes = [[step for step in steps if step.kind != "weights"] for steps in processes]
         makespan(processes, needs)
         expected = [(0, "loss", stages - 1, n) for n in range(m)]
         for way in ("forward", "backward"):

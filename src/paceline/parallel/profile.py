@@ -6,9 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from paceline.parallel.graph import Graph, Layer, Values
+from paceline.parallel.pipeline import halves
+from paceline.parallel.pipeline.wiring import entered
 from paceline.parallel.placement.costs import LayerCost, ModelProfile
 from paceline.parallel.undoing import undone, unwritten
 from paceline.parallel.values import leaves_behind, mapped, tensors_in
@@ -22,10 +26,13 @@ Pace = Callable[[float], None] | None
 SetAside = Callable[[Iterable[Tensor]], None]
 
 
-def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> ModelProfile:
+def profile(
+    graph: Graph, values: Sequence[Any], pace: Pace = None, halved: bool = False
+) -> ModelProfile:
     """`values` are the graph's inputs for one micro-batch. `pace` is called as the runner calls it.
 
-    The weights, `.grad`, the buffers, the inputs and the random streams stay as they are.
+    If `halved`, it also times each backward pass in two halves. The weights, `.grad`, the buffers,
+    the inputs and the random streams stay as they are.
     """
     model = graph.model
     parameters = dict(model.named_parameters())
@@ -67,7 +74,7 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> ModelProf
                 counted.add(number)
         note(layer.outputs, results)
         set_aside(leaves_behind(tensors_in(results)))  # it may reach other weights than its own
-        _backward(results)()
+        halves.backward(*_ends(results))
         return sum(size for memory, size in saved.items() if memory not in known)
 
     note(graph.inputs, values)
@@ -76,10 +83,12 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> ModelProf
             inputs = tuple(live[number] for number in layer.inputs)
             with _untouched(model, layer) as set_aside:
                 activations = cold(layer, inputs, set_aside)
-                forward, backward = _times(layer, inputs, device, pace)
+                forward, backward, *parts = _times(layer, inputs, device, pace, halved)
             weights = {name: parameters[name].nbytes for name in layer.parameters}
             wiring = layer.inputs, layer.outputs
-            costs.append(LayerCost(layer.name, forward, backward, weights, activations, *wiring))
+            cost = LayerCost(layer.name, forward, backward, weights, activations, *wiring)
+            shares = tuple(part / (backward or 1) for part in parts)
+            costs.append(replace(cost, halves=shares or cost.halves))
             for number in layer.inputs:
                 if last_use[number] is layer:
                     del live[number]
@@ -89,7 +98,11 @@ def profile(graph: Graph, values: Sequence[Any], pace: Pace = None) -> ModelProf
     )
 
 
-def _times(layer: Layer, inputs: Values, device: torch.device, pace: Pace) -> tuple[float, float]:
+def _times(
+    layer: Layer, inputs: Values, device: torch.device, pace: Pace, halved: bool
+) -> list[float]:
+    """Forward and backward, and then the two halves of that."""
+
     def now() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
@@ -102,21 +115,27 @@ def _times(layer: Layer, inputs: Values, device: torch.device, pace: Pace) -> tu
             pace(now() - start)
         return result, now() - start
 
-    def both() -> tuple[float, float]:
+    def whole() -> tuple[float, float]:
         results, forward = timed(layer, *_copies(inputs))
-        return forward, timed(_backward(results))[1]
+        return forward, timed(halves.backward, *_ends(results))[1]
 
-    passes = [both() for _ in range(_FEWEST)]
-    while len(passes) < _MOST and sum(map(sum, passes)) < _ENOUGH:
-        passes.append(both())
-    return min(forward for forward, _ in passes), min(backward for _, backward in passes)
+    def in_halves() -> tuple[float, float]:
+        results = layer(*_copies(inputs))
+        forks, first = timed(halves.first_half, *_ends(results))
+        return first, timed(halves.second_half, forks)[1]
+
+    def least(one: Callable[[], tuple[float, float]]) -> list[float]:
+        passes = [one() for _ in range(_FEWEST)]
+        while len(passes) < _MOST and sum(map(sum, passes)) < _ENOUGH:
+            passes.append(one())
+        return list(map(min, zip(*passes, strict=True)))
+
+    return least(whole) + (least(in_halves) if halved else [])
 
 
-def _backward(results: Values) -> Callable[[], None]:
-    """Made ready, so that only the pass itself is timed."""
+def _ends(results: Values) -> tuple[list[GradientEdge], list[Tensor]]:
     ends = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
-    gradients = [torch.ones_like(tensor) for tensor in ends]
-    return lambda: torch.autograd.backward(ends, gradients) if ends else None
+    return list(map(get_gradient_edge, ends)), list(map(torch.ones_like, ends))
 
 
 def _leaf(tensor: Tensor) -> Tensor:
@@ -124,7 +143,13 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 
 def _copies(inputs: Values) -> Values:
-    return tuple(mapped(lambda t: _leaf(t).clone(), each) for each in inputs)
+    """As a stage gets them."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        own = tensor.detach().clone()
+        return entered(own, []) if tensor.requires_grad else own
+
+    return tuple(mapped(copy, each) for each in inputs)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -45,6 +45,8 @@ class Pipeline(Split):
         ahead: how many more micro-batches a stage keeps in flight under 1f1b, to cover its link to
             the next. One number for all, or one for each stage, as in 2/0/2/0. The default is what
             the links call for and memory allows.
+        behind: by how many micro-batches a stage may put off its weights' gradients under 1f1b, so
+            that they fill its idle time. The default is what helps and memory allows.
         bits: 16 or 8, to round the activations and gradients that travel between stages.
     """
 
@@ -58,10 +60,11 @@ class Pipeline(Split):
     on: str | None = None
     ahead: int | str | None = None
     bits: int | None = None
+    behind: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        spec.require_at_least(self.name, self, stages=1, micro_batches=1)
+        spec.require_at_least(self.name, self, stages=1, micro_batches=1, behind=0)
         stages = self.on.count("/") + 1 if self.on else self.stages
         if self.bits not in (None, 8, 16):
             raise UsageError(f"pipeline:bits is {self.bits}, but must be 16 or 8.")
@@ -70,6 +73,8 @@ class Pipeline(Split):
                 "pipeline:cut=learned chooses each stage's process, and needs a schedule that "
                 "drains. Use cut=auto, or leave out on= and schedule=pipedream."
             )
+        if self.behind and (self.schedule != "1f1b" or self.recompute):
+            raise UsageError("pipeline:behind is for schedule=1f1b without recompute. Omit it.")
         if self.ahead is None:
             return
         if self.schedule != "1f1b":

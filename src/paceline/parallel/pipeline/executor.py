@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 
 from paceline.parallel.base import LEAD, Action, Station
 from paceline.parallel.graph import Graph, Values
+from paceline.parallel.pipeline import halves
 from paceline.parallel.pipeline.schedules import Holders, holder
 from paceline.parallel.pipeline.wiring import (
     Parcel,
@@ -20,8 +21,6 @@ from paceline.parallel.pipeline.wiring import (
     Slot,
     counts_in,
     entered,
-    fill_slots,
-    repeatable,
     rounded,
     unwrap,
     wrap,
@@ -97,7 +96,7 @@ class PipelineExecutor:
     def __init__(self, station: Station, holders: Holders, bits: int | None) -> None:
         self._station, self._holders, self._bits = station, holders, bits
         self._flights: dict[tuple[int, MicroBatch], _Flight] = {}
-        self._put_off: list[tuple[int, MicroBatch, list[GradientEdge], list[Tensor]]] = []
+        self._forks: dict[tuple[int, MicroBatch], list[halves.Fork]] = {}
 
     def feed(self, micro: MicroBatch, inputs: Values) -> None:
         """On the lead: send the model's inputs to the stages that read them."""
@@ -108,7 +107,7 @@ class PipelineExecutor:
     def unfeed(self, micros: Iterable[MicroBatch]) -> None:
         """On the lead: if inputs require a gradient, pass it on into the script's own graph."""
         pairs = [p for m in micros for p in self._owed(DATA, m, self._flights.pop((DATA, m)))]
-        _backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
+        halves.backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
 
     def forward(self, stage: int, micro: MicroBatch, recompute: bool = False) -> None:
         part, flight = micro.parts[stage], _Flight()
@@ -143,43 +142,26 @@ class PipelineExecutor:
             backward(output, counts=counts)
         self._answer(LOSS, micro, {s: [[leaf.grad] for leaf in own] for s, own in leaves.items()})
 
-    def backward(self, stage: int, micro: MicroBatch, put_off: bool = False) -> None:
-        """If it may be `put_off`, an earlier stage gets its answer, and `finish` does the rest."""
+    def backward(self, stage: int, micro: MicroBatch, halved: bool = False) -> None:
+        """If it is `halved`, the earlier stages get their answer, and `finish` does the rest."""
         flight = self._flights.pop((stage, micro))
-        if put_off and not flight.replay and self._hurries(micro, flight):
-            self._answer_first(stage, micro, flight)
-            return
-        self.finish()  # so that gradients are added up in their order
         if flight.replay and any(flight.edges.values()):
             replay, parcels = flight.replay
             with replay.again():
                 with self._timed("backward", stage, micro):  # while the gradients are on their way
                     self._compute(stage, micro, parcels, flight)
-                self._differentiate(stage, micro, flight)
+                self._differentiate(stage, micro, flight, halved=False)
         else:
-            self._differentiate(stage, micro, flight)
+            waiting = {self._process(source, micro) for source, own in flight.slots.items() if own}
+            halved &= bool(waiting - {self._station.mail.position})
+            self._differentiate(stage, micro, flight, halved)
         self._answer(stage, micro, flight.slots)
 
-    def finish(self) -> None:
-        """Make the backward passes that have been put off."""
-        while self._put_off:
-            stage, micro, edges, gradients = self._put_off.pop(0)
+    def finish(self, stage: int, micro: MicroBatch) -> None:
+        """Make the weights' gradients that `backward` has left."""
+        if forks := self._forks.pop((stage, micro), None):
             with self._timed("backward", stage, micro):
-                _backward(edges, gradients)
-
-    def _hurries(self, micro: MicroBatch, flight: _Flight) -> bool:
-        waiting = {self._process(source, micro) for source, own in flight.slots.items() if own}
-        edges = [edge for own in flight.edges.values() for edge in own]
-        return bool(waiting - {self._station.mail.position}) and repeatable(edges)
-
-    def _answer_first(self, stage: int, micro: MicroBatch, flight: _Flight) -> None:
-        """The inputs' gradients alone take about half as long."""
-        pairs = self._owed(stage, micro, flight)
-        edges, gradients = [edge for edge, _ in pairs], [gradient for _, gradient in pairs]
-        with self._timed("backward", stage, micro):
-            fill_slots(edges, gradients)
-        self._answer(stage, micro, flight.slots)
-        self._put_off.append((stage, micro, edges, gradients))
+                halves.second_half(forks)
 
     def _compute(
         self,
@@ -203,10 +185,14 @@ class PipelineExecutor:
             part.compute(values)
         return self._wrap(stage, micro, values, flight)
 
-    def _differentiate(self, stage: int, micro: MicroBatch, flight: _Flight) -> None:
+    def _differentiate(self, stage: int, micro: MicroBatch, flight: _Flight, halved: bool) -> None:
         pairs = self._owed(stage, micro, flight)
+        edges, gradients = [edge for edge, _ in pairs], [gradient for _, gradient in pairs]
         with self._timed("backward", stage, micro):
-            _backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
+            if halved:
+                self._forks[stage, micro] = halves.first_half(edges, gradients)
+            else:
+                halves.backward(edges, gradients)
 
     def _wrap(
         self, stage: int, micro: MicroBatch, values: dict[int, Any], flight: _Flight
@@ -267,8 +253,3 @@ class PipelineExecutor:
 def _leaf(tensor: Tensor, leaves: list[Tensor]) -> Tensor:
     leaves.append(tensor.requires_grad_())
     return tensor
-
-
-def _backward(edges: list[GradientEdge], gradients: list[Tensor]) -> None:
-    if edges:
-        torch.autograd.backward(edges, gradients)

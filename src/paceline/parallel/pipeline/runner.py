@@ -16,13 +16,14 @@ from paceline.parallel.base import LEAD, Arrangement, HeldParameters, Holding, R
 from paceline.parallel.graph import Graph, Splitter, Values
 from paceline.parallel.pipeline import resources, rounding, survey, wiring
 from paceline.parallel.pipeline.executor import MicroBatch, PipelineExecutor
-from paceline.parallel.pipeline.schedules import PipelineStep, put_off, schedule
+from paceline.parallel.pipeline.schedules import PipelineStep, halved, schedule
 from paceline.parallel.pipeline.wiring import unwrap, wrap
 from paceline.parallel.placement import spelling
 from paceline.parallel.placement.choose import (
     Problem,
     best_of,
     choose,
+    chooses_behind,
     is_spread,
     require_fit,
     require_room,
@@ -66,7 +67,9 @@ class PipelineRunner(Runner):
             for peer in mail.peers:
                 mail.post(peer, "sample", [graph.recipe, sample], "the model's input")
             detached = unwrap(sample, station.device, Tensor.detach)
-            measured = survey.lead(station, graph, detached, devices)
+            measured = survey.lead(
+                station, graph, detached, devices, chooses_behind(split, devices)
+            )
             return Problem(*measured, split, structs.replace(regime, micro_batches=count))
 
         counts = counts_to_try(split, station.model, task.size)
@@ -100,10 +103,12 @@ class PipelineRunner(Runner):
         # Graphs differ with the inputs, and the order must suit all of them.
         each = [wiring.needs(parts) for parts in {m.graph: m.parts for m in micros}.values()]
         needs = [set().union(*sources) for sources in zip(*each, strict=True)]
-        holders, ahead = self._placement.holders, self._placement.ahead
-        orders = schedule(self._split.schedule, holders, needs, len(micros), mail.size, ahead)
-        steps = orders[mail.position]
-        late = put_off(steps, ahead)
+        placement = self._placement
+        order = placement.holders, needs, len(micros), mail.size, placement.ahead, placement.behind
+        steps = schedule(self._split.schedule, *order)[mail.position]
+        if steps and steps[-1].kind == "backward":  # after which the process would idle
+            steps.append(steps[-1]._replace(kind="weights"))
+        late = halved(steps)
         for n, (kind, stage, m) in enumerate(steps):
             if kind == "forward":
                 # Nothing is saved by forgetting what is needed again at once.
@@ -114,11 +119,12 @@ class PipelineRunner(Runner):
                 executor.forward(stage, micros[m], recompute)
             elif kind == "backward":
                 executor.backward(stage, micros[m], steps[n] in late)
+            elif kind == "weights":
+                executor.finish(stage, micros[m])
             else:
                 assert task
                 start, stop = spans[m]
                 executor.loss(micros[m], partial(task.backward, start=start, stop=stop))
-        executor.finish()
         if task:
             executor.unfeed(micros)
 
@@ -185,6 +191,7 @@ def regime_of(split: Pipeline, model: nn.Module, state_factor: float, count: int
         recompute=split.recompute,
         state_factor=state_factor,
         ahead=split._ahead,
+        behind=split.behind or 0,
         rounding=min(1.0, split.bits / 8 / itemsize) if split.bits else 1.0,
         fill=_FILL,
     )

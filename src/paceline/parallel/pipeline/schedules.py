@@ -9,6 +9,9 @@ takes its own by time. Sending never waits, so no such order can deadlock.
 
 That leaves a letter no time to travel. A stage that runs *ahead* by n keeps n more micro-batches in
 flight, as do all before it. So its letter and the answer may take as long as n micro-batches do.
+
+While the pipeline drains, the later stages idle. A stage that is *behind* by n leaves the weights'
+half of each backward pass until n micro-batches later, so that its last n fill that time.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,7 +23,7 @@ Holders = Sequence[tuple[int, ...]]
 
 
 class PipelineStep(NamedTuple):
-    kind: Literal["forward", "backward", "loss"]
+    kind: Literal["forward", "backward", "weights", "loss"]
     stage: int  # the loss counts as part of the last
     micro_batch: int
 
@@ -37,6 +40,7 @@ def schedule(
     micro_batches: int,
     processes: int | None = None,
     ahead: Sequence[int] = (),
+    behind: int = 0,
 ) -> list[list[PipelineStep]]:
     """Each process's steps. Within one batch, pipedream has the order of 1f1b.
 
@@ -47,11 +51,14 @@ def schedule(
         micro_batches: how many.
         processes: how many, if the last hold nothing.
         ahead: for each stage, by how many it runs ahead of its readers. The default is 0.
+        behind: by how many a stage may be behind. None keeps more in flight than the first does.
     """
     before, after = _distances(holders, needs, ahead or [0] * len(holders))
     phase = int(kind == "gpipe")  # whose backward passes wait for all forward ones
     period = 2 - phase
     last = len(holders) - 1
+    spans = [a + b for a, b in zip(before, after, strict=True)]
+    lags = [min(behind, (max(spans) - span) // 2) for span in spans]
     timed = []
     for m in range(micro_batches):
         now = period * m
@@ -61,24 +68,18 @@ def schedule(
             timed.append(((0, now - before[s], 0, s), process, PipelineStep("forward", s, m)))
             back = now + period - 1 + after[s]
             timed.append(((phase, back, 2, -s), process, PipelineStep("backward", s, m)))
+            if lags[s]:
+                late = back + period * lags[s]
+                timed.append(((phase, late, 3, -s), process, PipelineStep("weights", s, m)))
     steps: list[list[PipelineStep]] = [[] for _ in range(processes or 1 + max(map(max, holders)))]
     for _, process, step in sorted(timed):
         steps[process].append(step)
     return steps
 
 
-def put_off(steps: Sequence[PipelineStep], ahead: Sequence[int]) -> list[PipelineStep]:
-    """A process's last backward passes, which it first makes for their inputs alone.
-
-    The whole passes then fill the time in which the last gradient goes back to the first stage.
-    Each stage on its way takes half a pass, and each link as much for every micro-batch ahead.
-    """
-    if not steps or steps[-1].kind != "backward":
-        return []
-    stage = steps[-1].stage
-    links = sum(ahead[:stage])
-    count = (links + stage + 1) // 2 if links else 1
-    return [step for step in steps if step[:2] == ("backward", stage)][-count:]
+def halved(steps: Sequence[PipelineStep]) -> set[PipelineStep]:
+    """The backward passes whose weights' half is a step of its own."""
+    return {step._replace(kind="backward") for step in steps if step.kind == "weights"}
 
 
 def in_flight(steps: Sequence[PipelineStep], stage: int) -> int:

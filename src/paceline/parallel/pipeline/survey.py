@@ -26,7 +26,7 @@ _NUMBER = 8  # bytes, at most
 
 
 def lead(
-    station: Station, graph: Graph, inputs: Values, stated: Sequence[Device]
+    station: Station, graph: Graph, inputs: Values, stated: Sequence[Device], halved: bool
 ) -> tuple[ModelProfile, list[Device]]:
     """The profile is of the fastest device, whose speed is 1. The others call `follow`."""
     mail = station.mail
@@ -38,7 +38,7 @@ def lead(
     alike = _ALIKE_CORES if beside else _ALIKE
     rounds: list[list[Times]] = []
     while True:
-        own = _profile(station, graph, inputs)
+        own = _profile(station, graph, inputs, halved)
         rounds.append([_times(own), *(mail.take(peer, "times") for peer in mail.peers)])
         times = [_least(each) for each in zip(*rounds, strict=True)]
         totals = [sum(map(sum, each)) for each in times]
@@ -99,9 +99,9 @@ def _cores(station: Station) -> list[object] | None:
     return [socket.gethostname(), allowed, torch.get_num_threads()]
 
 
-def _profile(station: Station, graph: Graph, inputs: Values) -> ModelProfile:
+def _profile(station: Station, graph: Graph, inputs: Values, halved: bool = False) -> ModelProfile:
     with station.autocast():
-        return profile(graph, inputs, station.pace)
+        return profile(graph, inputs, station.pace, halved)
 
 
 def _chores(station: Station) -> tuple[float, float]:

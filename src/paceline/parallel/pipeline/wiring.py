@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from paceline.parallel.graph import Graph, Layer
 from paceline.parallel.pipeline import rounding
 from paceline.parallel.placement.costs import DATA, LOSS, StagePlacement
-from paceline.parallel.values import nodes_behind, put_together, taken_apart
+from paceline.parallel.values import put_together, taken_apart
 
 Parcel = list[Any]  # the value's form, its tensors, and a note for each
 Slot = list[Tensor | None]  # where backward leaves one gradient
@@ -120,22 +120,10 @@ def counts_in(parcel: Parcel) -> list[Any]:
 def entered(tensor: Tensor, slots: list[Slot]) -> Tensor:
     """Unlike a leaf it may be overwritten, and it is freed unless a layer saves it."""
     slots.append([None])
-    return _StageInput.apply(_ANCHOR, [tensor], slots[-1])  # type: ignore[no-any-return, no-untyped-call]
+    return StageInput.apply(_ANCHOR, [tensor], slots[-1])  # type: ignore[no-any-return, no-untyped-call]
 
 
-def repeatable(edges: list[GradientEdge]) -> bool:
-    """Whether backward may run twice. A function in Python, or a compiled one, may mind that."""
-    nodes = nodes_behind(edge.node for edge in edges)
-    return all(getattr(node, "_forward_cls", _StageInput) is _StageInput for node in nodes)
-
-
-def fill_slots(edges: list[GradientEdge], gradients: list[Tensor]) -> None:
-    """A backward pass that leaves out the parameters, and keeps the graph."""
-    if edges:
-        torch.autograd.backward(edges, gradients, retain_graph=True, inputs=[_ANCHOR])
-
-
-class _StageInput(torch.autograd.Function):
+class StageInput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, box: list[Tensor], slot: Slot) -> Tensor:
         ctx.set_materialize_grads(False)

@@ -78,7 +78,7 @@ def best_of(
     """
     found = None
     for problem in problems:
-        prediction = search(*problem)
+        prediction = _behind(problem, search(*problem))
         if found and not _beats(prediction, found[1], _TIE):
             break
         found = problem, prediction
@@ -86,6 +86,28 @@ def best_of(
             break
     assert found
     return found
+
+
+def chooses_behind(split: Pipeline, devices: Sequence[Device]) -> bool:
+    """Within one machine the gain is a few percent, which is not worth the memory unasked."""
+    may = split.schedule == "1f1b" and not split.recompute
+    return may and split.behind is None and is_spread(devices)
+
+
+def _behind(problem: Problem, plain: Prediction) -> Prediction:
+    """The same placement, with stages as far behind as helps and fits."""
+    profile, devices, split, regime = problem
+    if not chooses_behind(split, devices):
+        return plain
+    placement = plain.placement
+    ahead = placement.ahead or (0,) * len(placement.stages)
+    behind = min(regime.micro_batches - 1, len(ahead) - 1 + sum(ahead))
+    while behind:
+        other = structs.replace(regime, ahead=ahead, behind=behind)
+        if _beats(found := predict(profile, devices, placement, other), plain, _TIE):
+            return found
+        behind -= 1 + behind // 8
+    return plain
 
 
 def is_spread(devices: Sequence[Device]) -> bool:

@@ -23,6 +23,7 @@ class LayerCost(Struct, frozen=True):
     activations: int  # saved for backward
     inputs: tuple[int, ...]  # ids of values
     outputs: tuple[int, ...]
+    halves: tuple[float, float] = 0.5, 0.5  # in units of `backward`. See `pipeline.halves`
 
 
 class ModelProfile(Struct, frozen=True):
@@ -68,6 +69,7 @@ class Regime(Struct, frozen=True, kw_only=True):
     recompute: bool = False
     state_factor: float = 2.0  # bytes of the optimizer's state, for each byte of a parameter
     ahead: tuple[int, ...] | None = None  # as in `Pipeline`. None is what the links call for
+    behind: int = 0  # likewise
     rounding: float = 1.0  # the part of an activation's bytes that travels
     fill: float = 1.0  # the part of each memory that a placement should stay within, if it can
     copying: float = 0.5e-9  # a processor's time for each byte that it sends or receives
@@ -85,6 +87,7 @@ class StagePlacement(Struct, frozen=True):
 
     stages: tuple[Stage, ...]
     ahead: tuple[int, ...] = ()  # for each stage, if any is not 0. See `pipeline.schedules`
+    behind: int = 0
 
     @classmethod
     def of(cls, edges: Sequence[int], holders: Sequence[tuple[int, ...]] | None = None) -> Self:

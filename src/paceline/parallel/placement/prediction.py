@@ -13,7 +13,7 @@ from itertools import pairwise
 from math import ceil, hypot
 from typing import NamedTuple
 
-from paceline.parallel.pipeline.schedules import PipelineStep, holder, in_flight, put_off, schedule
+from paceline.parallel.pipeline.schedules import PipelineStep, halved, holder, in_flight, schedule
 from paceline.parallel.placement.costs import (
     DATA,
     LEAD,
@@ -58,7 +58,7 @@ def predict(
     """Its placement also says how far each stage runs ahead."""
     play = _Play(profile, devices, placement, regime)
     ahead = play.ahead()
-    placement = StagePlacement(placement.stages, ahead if any(ahead) else ())
+    placement = StagePlacement(placement.stages, ahead if any(ahead) else (), regime.behind)
     if regime.schedule == "pipedream":
         batches = 4 * -(-len(placement.stages) // regime.micro_batches) + 4
         steps = play.steps(batches * regime.micro_batches)
@@ -68,7 +68,7 @@ def predict(
         batches, steps = 1, play.steps(regime.micro_batches, ahead)
         play.run(steps)
         seconds = play.finish()
-    memory = play.peaks(steps, ahead)
+    memory = play.peaks(steps)
     # In steps, so that a slightly emptier memory is not bought with a much slower cut.
     crowding = ceil(_overflow(memory, devices, regime.fill) / _STEP) * _STEP
     stages = [
@@ -107,6 +107,10 @@ class _Play:
         self._layers = layers = [profile.layers[start:stop] for start, stop, _ in placement.stages]
         self._forward = [sum(layer.forward for layer in own) for own in layers]
         self._backward = [sum(layer.backward for layer in own) for own in layers]
+        self._halves = [
+            [sum(layer.backward * layer.halves[n] for layer in own) for n in (0, 1)]
+            for own in (layers if regime.behind else ())
+        ]
         self._trained = [profile.weights(own)[1] for own in layers] if self._dreams else []
         self._letters: _Letters = defaultdict(list)
         self._edges: dict[int, int] = defaultdict(int)  # the bytes that each reads and gives
@@ -150,7 +154,7 @@ class _Play:
             return ()
 
         def crowding(ahead: Sequence[int]) -> float:
-            memory = self.peaks(self.steps(regime.micro_batches, ahead), ahead)
+            memory = self.peaks(self.steps(regime.micro_batches, ahead))
             return _overflow(memory, self._devices, regime.fill)
 
         least = crowding(())
@@ -180,7 +184,9 @@ class _Play:
         kind, count = self._regime.schedule, len(self._devices)
         if self._dreams:
             return _ticks([held[0] for held in holders], micro_batches, count)
-        steps = schedule(kind, holders, self._needs, micro_batches, count, ahead)
+        steps = schedule(
+            kind, holders, self._needs, micro_batches, count, ahead, self._regime.behind
+        )
         return [[s._replace(stage=LOSS) if s.kind == "loss" else s for s in own] for own in steps]
 
     def run(self, steps: list[list[PipelineStep]]) -> list[float]:
@@ -195,6 +201,7 @@ class _Play:
         leaving, arriving = [0.0] * len(devices), [0.0] * len(devices)
         done, running = [0] * len(devices), [False] * len(devices)
         repeated = {step for own in steps for step in self._repeated(own)}
+        late = {step for own in steps for step in halved(own)}
         agenda: list[tuple[float, int]] = []
 
         def work(device: int, seconds: float) -> None:
@@ -221,7 +228,7 @@ class _Play:
             for arrival, handling in sorted(letters):
                 free[device] = max(free[device], arrival)
                 work(device, handling)
-            seconds = self._seconds(kind, stage, step in repeated)
+            seconds = self._seconds(kind, stage, step in repeated, step in late)
             work(device, seconds)
             self.spent[stage, device] += seconds / devices[device].speed
             running[device] = True
@@ -248,7 +255,9 @@ class _Play:
                 for later in range(m + 1, min(m + 1 + count, total)):
                     post(LEAD, "forward", DATA, later)
 
-    def _seconds(self, kind: str, stage: int, repeated: bool) -> float:
+    def _seconds(self, kind: str, stage: int, repeated: bool, late: bool) -> float:
+        if late or kind == "weights":
+            return self._halves[stage][0 if late else 1]
         if kind != "backward":
             return self._profile.loss if kind == "loss" else self._forward[stage]
         update = self._profile.update * self._trained[stage] if self._dreams else 0.0
@@ -287,10 +296,10 @@ class _Play:
         heard = max(time + route(devices, n, LEAD)[2] for n, time in enumerate(free))
         return heard + max(updating)
 
-    def peaks(self, steps: list[list[PipelineStep]], ahead: Sequence[int]) -> list[int]:
-        return [self._peak(device, own, ahead) for device, own in enumerate(steps)]
+    def peaks(self, steps: list[list[PipelineStep]]) -> list[int]:
+        return [self._peak(device, own) for device, own in enumerate(steps)]
 
-    def _peak(self, device: int, steps: list[PipelineStep], ahead: Sequence[int]) -> int:
+    def _peak(self, device: int, steps: list[PipelineStep]) -> int:
         own = [s for s in range(len(self._layers)) if device in self._holders[s]]
         weights, trained = self._profile.weights(x for s in own for x in self._layers[s])
         state = weights + trained * (1 + self._regime.state_factor)
@@ -298,14 +307,15 @@ class _Play:
             state += sum(self._trained[s] * (in_flight(steps, s) - 1) for s in own)
         saved = {s: sum(layer.activations for layer in self._layers[s]) for s in own}
         repeated, held, most = self._repeated(steps), 0, 0
-        late = set(put_off(steps, ahead)) - repeated
-        for kind, stage, m in steps:
-            if kind != "loss" and (kind, stage, m) not in late:
-                brief = saved[stage] * (("backward", stage, m) in repeated)
-                kept = self._edges[stage] + saved[stage] - brief
-                held += kept * (kind == "forward")
-                most = max(most, held + brief)
-                held -= kept * (kind == "backward")
+        late = halved(steps)
+        for step in (step for step in steps if step.kind != "loss"):
+            kind, stage, m = step
+            brief = saved[stage] * (("backward", stage, m) in repeated)
+            kept = self._edges[stage] + saved[stage] - brief
+            # Between its halves, a pass also keeps gradients, which are as large as activations.
+            held += kept * (kind == "forward" or step in late)
+            most = max(most, held + brief)
+            held -= kept * (2 if kind == "weights" else kind == "backward" and step not in late)
         return int(state + most)
 
 

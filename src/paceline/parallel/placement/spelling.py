@@ -64,7 +64,8 @@ def spell(split: Pipeline, placement: StagePlacement, names: Sequence[str]) -> P
     on = "/".join("+".join(map(str, held)) for held in placement.holders)
     usual = placement.holders == lead_last(split.stages)
     ahead = "/".join(map(str, placement.ahead)) or (None if split.ahead is None else 0)
-    return replace(split, cut=cut, on=None if usual else on, ahead=ahead)
+    behind = placement.behind or split.behind
+    return replace(split, cut=cut, on=None if usual else on, ahead=ahead, behind=behind)
 
 
 def _find(word: str, names: Sequence[str]) -> int | None:

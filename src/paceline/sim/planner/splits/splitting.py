@@ -19,7 +19,13 @@ from paceline.parallel.graph import Splitter
 from paceline.parallel.pipeline.runner import counts_to_try, micro_batches, regime_of
 from paceline.parallel.pipeline.survey import smoothed
 from paceline.parallel.placement import spelling
-from paceline.parallel.placement.choose import Problem, best_of, explore, require_fit
+from paceline.parallel.placement.choose import (
+    Problem,
+    best_of,
+    chooses_behind,
+    explore,
+    require_fit,
+)
 from paceline.parallel.placement.costs import (
     LEAD,
     Device,
@@ -94,7 +100,8 @@ def _plan_pipeline(split: Pipeline, setting: SplitSetting) -> tuple[Pipeline, li
     call, devices, splitter = setting.call, setting.devices, Splitter(setting.call.model)
 
     def timed(count: int) -> Problem:
-        costs = _profile(setting, splitter, micro_batches(call.size, count)[0][1])
+        samples = micro_batches(call.size, count)[0][1]
+        costs = _profile(setting, splitter, samples, chooses_behind(split, devices))
         return Problem(
             costs, devices, split, regime_of(split, call.model, setting.state_factor, count)
         )
@@ -146,11 +153,13 @@ def _plan_pipeline(split: Pipeline, setting: SplitSetting) -> tuple[Pipeline, li
     ]
 
 
-def _profile(setting: SplitSetting, splitter: Splitter, samples: int) -> ModelProfile:
+def _profile(
+    setting: SplitSetting, splitter: Splitter, samples: int, halved: bool = False
+) -> ModelProfile:
     call = setting.call
     args, kwargs = call.inputs(0, samples)
     graph = splitter.graph(args, kwargs)
-    costs = profile(graph, graph.flatten(args, kwargs))
+    costs = profile(graph, graph.flatten(args, kwargs), halved=halved)
     costs = smoothed(costs, [[layer.forward, layer.backward] for layer in costs.layers])
     with torch.no_grad():
         output = graph(*args, **kwargs)
