@@ -421,7 +421,9 @@ def test_more_micro_batches_are_tried_for_links_or_memory_while_they_help(
         plain, seconds = uniform(2, saved=1600 // count), 8 / count + overhead
         layers = tuple(replace(x, forward=seconds, backward=2 * seconds) for x in plain.layers)
         profile = replace(plain, layers=layers)
-        return Problem(profile, [device] * 2, Pipeline(on="1/0", behind=0), ideal(micro_batches=count))
+        return Problem(
+            profile, [device] * 2, Pipeline(on="1/0", behind=0), ideal(micro_batches=count)
+        )
 
     problem, best = best_of(map(timed, (8, 16, 32)), choosing.choose)
     assert (asked, problem.regime.micro_batches, best.excess) == (tried, kept, 0)
