@@ -70,6 +70,12 @@ def test_the_code_points_only_to_pages_that_exist():
             assert name in PAGES and anchor in {"", *PAGES[name].anchors}, (file, name, anchor)
 
 
+def test_the_manual_has_at_most_25000_words():
+    """As `wc -w` counts them, so code and the rules of tables count too."""
+    pages = [page for name, page in PAGES.items() if name != "CHANGELOG.md"]
+    assert sum(len(page.text.split()) for page in pages) <= 25_000
+
+
 def test_the_readme_leads_to_every_page():
     linked = {link.partition("#")[0] for link in PAGES["README.md"].links}
     assert set(PAGES) - linked == {"README.md"}
