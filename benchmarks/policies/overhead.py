@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+import paceline
 from benchmarks import common
 from benchmarks.policies import data
 from paceline import cli
@@ -41,6 +42,10 @@ delay = {{ distribution = "exponential", mean = "20ms" }}
 SCRIPT = """
 from benchmarks.policies import overhead
 overhead.training.train(overhead.mnist.build_model, *overhead.subset({batches}), overhead.OPTIONS)
+"""
+PIECES_SCRIPT = """
+from benchmarks.policies import overhead
+overhead.in_pieces({batches})
 """
 OPTIONS = Options(1, mnist.DEFAULTS.batch_size, mnist.DEFAULTS.lr, mnist.DEFAULTS.momentum)
 
@@ -68,6 +73,16 @@ def plain(batches: int, pieces: int) -> None:
         scheduler.step()
 
 
+def in_pieces(batches: int) -> None:
+    """The same loop with `run.step`, under which the body runs for each worker's piece."""
+    train_set, model = subset(batches)[0], mnist.build_model()
+    optimizer = torch.optim.SGD(model.parameters(), OPTIONS.lr, OPTIONS.momentum)
+    scheduler = training.warmup_then_decay(optimizer, batches)
+    with paceline.join(model, optimizer, batch_scheduler=scheduler) as run:
+        for x, y in run.batches(train_set.loader(OPTIONS.batch_size)):
+            run.step(run.backward(x, y, loss_fn=F.nll_loss))
+
+
 def simulate(folder: Path, workers: int, strategy: str, *script: str) -> None:
     (folder / "cluster.toml").write_text(CLUSTER.format(count=workers))
     flags = ["--cluster", str(folder / "cluster.toml"), "--strategy", strategy]
@@ -83,16 +98,20 @@ def timed(work: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
-def loop_row(folder: Path, strategy: str, rounds: int) -> list[object]:
-    batches, pieces = (40, 25) if strategy == "sync" else (300, 1)
-    (folder / "script.py").write_text(SCRIPT.format(batches=batches))
+def loop_row(folder: Path, strategy: str, rounds: int, pieces: int = 1) -> list[object]:
+    batches, script = (300, SCRIPT) if pieces == 1 else (40, PIECES_SCRIPT)
+    (folder / "script.py").write_text(script.format(batches=batches))
     contestants = {
         "plain": partial(timed, partial(plain, batches, pieces)),
         "simulated": partial(timed, partial(simulate, folder, 25, strategy, f"{folder}/script.py")),
     }
     seconds = common.in_turn(contestants, rounds)
     each = common.median([1000 * value / batches for value in seconds["plain"]])
-    return [strategy, each, common.ratios(seconds["simulated"], seconds["plain"])]
+    return [
+        strategy + ", run.step" * (pieces > 1),
+        each,
+        common.ratios(seconds["simulated"], seconds["plain"]),
+    ]
 
 
 def coordinator_cost(spec: str, workers: int, contributions: int = 20_000) -> float:
@@ -150,7 +169,8 @@ def main() -> None:
         common.table(
             "The MNIST recipe's loop, 25 workers, with the event log.",
             ["strategy", "plain, ms a batch", "simulated / plain"],
-            (loop_row(folder, s, options.rounds) for s in ("async", "ssp", "adaptive", "sync")),
+            [loop_row(folder, s, options.rounds) for s in ("async", "ssp", "adaptive", "sync")]
+            + [loop_row(folder, "sync", options.rounds, pieces=25)],
         )
         recipe = ("-m", "paceline.recipes.synthetic")
         common.table(

@@ -164,7 +164,7 @@ class AllreduceGroup:
                 is it known which of its memory they have finished reading.
         """
         host, alone = self.host, len(self.host.members) == 1
-        unread = in_step and not self.broken
+        unread = (in_step or self._resting) and not self.broken
         self._stop()
         return_freed_memory()
         if unread:  # only a flat update ends with a barrier, after which nobody reads the total
