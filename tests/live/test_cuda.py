@@ -429,7 +429,7 @@ def test_helpers_agree_with_their_plain_loops():
     expected = [not torch.equal(a, b) for a, b in zip(these, those, strict=True)]
     assert devices.differing(these, those) == expected
     halves = [torch.full((4,), 6e4, dtype=torch.float16, device="cuda"), these[1]]
-    assert sorted(devices.norms(halves)) == pytest.approx([0, 12e4])
+    assert devices.total_norm(halves).item() == pytest.approx(12e4)
 
 
 def test_an_nccl_group_of_one_sums_and_can_be_given_up(monkeypatch):

@@ -10,6 +10,7 @@ from exchange.meshes import PROMPTLY
 from live import cases
 from live.interrupting import wait_for
 from live.launching import address, launch
+from live.stand_in_gpu import on_host
 
 import paceline
 from paceline.api import joining
@@ -20,6 +21,19 @@ def pretend_to_have_gpus(form_group):
     site = joining._site
     joining._site = lambda *arguments: site(*arguments)._replace(gpu=f"gpu-{address()}")
     nccl.form_group = form_group
+
+
+def pretend_to_have_nccl():
+    """For a model on the stand-in GPU. Returns the groups that will have been formed."""
+    groups = []
+
+    def form_group(store, position, size, device):
+        groups.append(group := Coalescing(store, position, size))
+        group.allreduce = lambda flats: group.group.allreduce(list(map(on_host, flats)))
+        return group
+
+    pretend_to_have_gpus(form_group)
+    return groups
 
 
 def with_broken_nccl():

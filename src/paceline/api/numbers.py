@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
+from paceline.state.devices import Later, item_later
 
 
 def whole(value: object, name: str, least: int) -> int:
@@ -16,9 +17,10 @@ def whole(value: object, name: str, least: int) -> int:
     return int(index())
 
 
-def metrics_of(loss: Any, metrics: dict[str, Any]) -> dict[str, float]:
+def metrics_of(loss: Any, metrics: dict[str, Any]) -> Later[dict[str, float]]:
     """From the arguments of `run.step`."""
-    return {name: _metric(name, value) for name, value in {"loss": loss, **metrics}.items()}
+    values = {name: _metric(name, value) for name, value in {"loss": loss, **metrics}.items()}
+    return lambda: {name: float(value()) for name, value in values.items()}
 
 
 def total_like(value: Any, name: str, total: Callable[[list[float]], list[float]]) -> Any:
@@ -33,16 +35,16 @@ def total_like(value: Any, name: str, total: Callable[[list[float]], list[float]
         return round(totals[0]) if name == "sum" and isinstance(value, int) else totals[0]
     counts = torch.int64 if name == "sum" else torch.get_default_dtype()
     dtype = tensor.dtype if tensor.is_floating_point() else counts
-    return (
-        torch.tensor(totals, dtype=torch.float64, device="cpu")
-        .to(tensor.device, dtype)
-        .view(tensor.shape)
-    )
+    whole = torch.tensor(totals, dtype=torch.float64, device="cpu").to(dtype).view(tensor.shape)
+    return whole.to(tensor.device, non_blocking=True)
 
 
-def _metric(name: str, value: Any) -> float:
+def _metric(name: str, value: Any) -> Later[float]:
     try:
-        return float(value.item() if isinstance(value, Tensor) else value)
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+            return item_later(value)
+        known = float(value.item() if isinstance(value, Tensor) else value)
+        return lambda: known
     except (TypeError, ValueError, RuntimeError):
         what = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise UsageError(f"run.step's {name} must be one number, a mean, and is {what}.") from None

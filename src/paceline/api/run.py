@@ -81,6 +81,7 @@ class Run:
     def metrics(self) -> dict[str, float]:
         """This epoch's weighted means, over all workers, of what `step` was given."""
         self._loops.settle()
+        self._worker.metrics.catch_up()
         return dict(self._worker.metrics.shown)
 
     @property
@@ -143,7 +144,7 @@ class Run:
         if self._loops.repeating:
             self._worker.choose_form("run")
             self._worker.context.gradients.discard()
-            self._worker.metrics.suggest(metrics_of(loss, metrics))
+            self._worker.metrics.suggest(metrics_of(loss, metrics)())
             return
         if self._loops.current is None:
             raise UsageError("run.step belongs in a loop over run.batches(loader).")

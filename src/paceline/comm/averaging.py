@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from torch import Tensor
 
 from paceline.comm.protocol import Steps
+from paceline.state.devices import Later
 
 Terms = dict[int, Tensor]
 """A worker's gradients and float buffers, by their indices in the replica."""
@@ -42,8 +43,9 @@ class Averager(ABC):
     """While the workers average in the background instead, the bytes of the last batch."""
 
     @contextmanager
-    def overlapping(self, weight: float | None) -> Iterator[None]:
-        """Around a backward pass whose gradients will be the next terms, if it has a `weight`."""
+    def overlapping(self, weight: Later[float] | None, waits: bool = False) -> Iterator[None]:
+        """Around a backward pass whose gradients will be the next terms, if it has a `weight`.
+        Reading that `waits` for a GPU to end the forward pass, or not."""
         yield
 
     @abstractmethod

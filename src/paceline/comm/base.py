@@ -1,7 +1,7 @@
 """The worker's half of an exchange. The coordinator's half is a route."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -13,13 +13,12 @@ from paceline.coordinator.messages import Contribution, Grant, Welcome
 from paceline.coordinator.pauses import StateRequest
 from paceline.coordinator.policy import Strategy
 from paceline.optim.rule import Rule
-from paceline.state.devices import headroom
+from paceline.state.departures import Listener
+from paceline.state.free_memory import headroom
 from paceline.state.gradients import Gradients
-from paceline.state.optimizers import Optimizers, clip_factor, scale_all_, total_squared_norm
+from paceline.state.optimizers import Optimizers, clip_
 from paceline.state.remote_state import RemoteOptimizerState
 from paceline.state.replica import Replica
-
-Listener = Callable[[int, Tensor], None]
 
 
 @dataclass
@@ -115,6 +114,9 @@ class Exchange(ABC):
         """Bytes a second at which tensors have arrived from other hosts, or 0 if unknown."""
         return 0.0
 
+    def read_ahead(self) -> None:  # noqa: B027
+        """The lease's last piece has ended. Ask the GPU for whatever `submit` will need of it."""
+
     def count_bytes(self, contribution: Contribution) -> None:
         """Note what a lease will have cost in tensors, once it has been submitted."""
         held, entries = self._context.gradients.held, self._context.replica.layout.entries
@@ -186,6 +188,5 @@ class Exchange(ABC):
 def step_whole(context: TrainContext, gradients: Mapping[int, Tensor]) -> None:
     """Clip a mean gradient in place, and step this process's own optimizers with it."""
     if context.update_clip is not None:
-        values = list(gradients.values())
-        scale_all_(values, clip_factor(total_squared_norm(values), context.update_clip))
+        clip_(list(gradients.values()), context.update_clip)
     context.step(gradients)

@@ -111,7 +111,7 @@ class Communicator:
         """
         flat = flat.detach()
         flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-        if flat.is_cuda and self.nccl:
+        if self.nccl and not flat.is_cpu:
             return self.nccl.all_reduce(flat, algorithm)
         if self.nccl:
             self.nccl.all_reduce_from_host(flat, algorithm)

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -84,7 +84,7 @@ class Nccl:
         self.store = store
         self._device = device
         # For what comes from the host. On the script's stream it would hold up backward.
-        self._stream = side_stream(device) if device.type == "cuda" else None
+        self._stream = side_stream(device)
         self.connected: Future[None] = Future()
         self._group: Any = None
         self._scratch = torch.empty(0, dtype=torch.uint8)
@@ -100,7 +100,7 @@ class Nccl:
     def all_reduce(self, flat: torch.Tensor, algorithm: str | None) -> Future[None]:
         """Queue the sum on the current stream. Only the future's `result` blocks the thread."""
         # The current device belongs to the thread, and the caller's thread may never have set it.
-        with self._guarded(), torch.cuda.device(flat.device) if flat.is_cuda else nullcontext():
+        with self._guarded(), torch.accelerator.device_index(flat.device.index):
             group, work = self._group, None
             if algorithm in SCHEDULES:
                 for step in schedule_for(algorithm, group.rank(), group.size(), len(flat)):

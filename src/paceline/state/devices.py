@@ -1,13 +1,16 @@
 """Work on many tensors at once. A GPU makes its caller pay for each call, and more for each wait.
 
-On the CPU each of these is the plain loop.
+On the CPU each of these is the plain loop. A function that returns a `Later` only asks the GPU for
+its result. Calling that waits for the work that was queued before it and for none that came after,
+so ask for everything first, and then call the last one first.
 """
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,11 +18,67 @@ from torch import Tensor
 
 from paceline.torch_internals import flatten_dense_tensors
 
-_SMALL = 1 << 16  # elements, up to which a copy costs less than a wait
+T = TypeVar("T")
+Later = Callable[[], T]
+
+GPUS = {"cuda", "xpu"}  # the types of device that have streams and events. ROCm goes by "cuda"
+SMALL = 1 << 16  # elements, up to which a copy costs less than a kernel of its own
 
 
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Host memory, on either side, is free for other use once this returns."""
+def is_gpu(device: torch.device) -> bool:
+    return device.type in GPUS
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type in GPUS
+
+
+def gpus_in_use() -> dict[str, Any]:
+    """Torch's module for each type of GPU that this process has started."""
+    modules = {name: getattr(torch, name) for name in sorted(GPUS)}
+    return {name: module for name, module in modules.items() if module.is_initialized()}
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    for device in filter(is_gpu, devices):
+        torch.accelerator.synchronize(device)
+
+
+def fetch(tensors: Sequence[Tensor]) -> Later[list[Tensor]]:
+    """Copies in host memory. A tensor that is there already stands for itself."""
+    copies = [each.detach().to("cpu", non_blocking=on_gpu(each)) for each in tensors]
+    gpus = {each.device for each in tensors if on_gpu(each)}
+    events = [torch.accelerator.current_stream(device).record_event() for device in gpus]
+
+    def arrived() -> list[Tensor]:
+        for event in events:
+            event.synchronize()
+        return copies
+
+    return arrived
+
+
+def item_later(value: Tensor) -> Later[float]:
+    if on_gpu(value):
+        copy = fetch([value])
+        return lambda: copy()[0].item()
+    known = value.item()
+    return lambda: known
+
+
+def items_later(scalars: Sequence[Tensor]) -> Later[list[float]]:
+    if scalars and on_gpu(scalars[0]) and len({scalar.device for scalar in scalars}) == 1:
+        copy = fetch([torch.stack(list(scalars))])
+        return lambda: copy()[0].tolist()
+    known = [scalar.item() for scalar in scalars]
+    return lambda: known
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], wait: bool = True) -> None:
+    """Host memory, on either side, is free for other use once this returns.
+
+    It need not `wait` if the sources in host memory are pageable, since a GPU takes those at once.
+    """
     kinds: dict[tuple[object, ...], tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
         pair = kinds.setdefault((target.device, source.device, source.dtype), ([], []))
@@ -27,12 +86,12 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         pair[1].append(source)
     crossed = set()
     for into, out_of in kinds.values():
-        crossing = into[0].is_cuda != out_of[0].is_cuda
+        crossing = on_gpu(into[0]) != on_gpu(out_of[0])
         torch._foreach_copy_(into, out_of, non_blocking=crossing)
-        if crossing:
-            crossed.add(into[0].device if into[0].is_cuda else out_of[0].device)
+        if crossing and wait:
+            crossed.add(into[0].device if on_gpu(into[0]) else out_of[0].device)
     for device in crossed:
-        torch.cuda.current_stream(device).synchronize()
+        torch.accelerator.current_stream(device).synchronize()
 
 
 def moved(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[Tensor]:
@@ -46,45 +105,57 @@ def moved(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[Te
     return results
 
 
-def numbers(scalars: Sequence[Tensor]) -> list[float]:
-    if scalars and scalars[0].is_cuda and len({scalar.device for scalar in scalars}) == 1:
-        values: list[float] = torch.stack(list(scalars)).tolist()
-        return values
-    return [scalar.item() for scalar in scalars]
-
-
 def dense_on_gpu(tensors: Sequence[Tensor]) -> bool:
-    return bool(tensors) and all([t.is_cuda and not t.is_sparse for t in tensors])  # noqa: C419
+    return bool(tensors) and not tensors[0].is_cpu and all(map(_is_dense_on_gpu, tensors))
 
 
-def norms(tensors: Sequence[Tensor]) -> list[float]:
-    """Of tensors that are `dense_on_gpu`, in no particular order, and in at least float32."""
+def _is_dense_on_gpu(tensor: Tensor) -> bool:
+    return on_gpu(tensor) and not tensor.is_sparse
+
+
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """Of tensors that are `dense_on_gpu`, in at least float32, on the device of the first."""
     kinds = defaultdict(list)
     for tensor in tensors:
         kinds[tensor.device, tensor.dtype].append(tensor)
-    values: list[float] = []
-    for (_, dtype), alike in kinds.items():
-        wide = torch.promote_types(dtype, torch.float32)
-        values += torch.stack(torch._foreach_norm(alike, 2, dtype=wide)).tolist()
-    return values
+    norms = [
+        torch.stack(torch._foreach_norm(alike, 2, dtype=torch.promote_types(dtype, torch.float32)))
+        for (_, dtype), alike in kinds.items()
+    ]
+    whole: Tensor = torch.linalg.vector_norm(torch.cat([n.to(tensors[0].device) for n in norms]))
+    return whole
 
 
 def differing(these: Sequence[Tensor], those: Sequence[Tensor]) -> list[bool]:
     """For each pair, `not torch.equal`."""
+    return differing_later(these, those)()
+
+
+def differing_later(these: Sequence[Tensor], those: Sequence[Tensor]) -> Later[list[bool]]:
     answers = [False] * len(these)
-    kinds = defaultdict(list)
-    for number, (this, that) in enumerate(zip(these, those, strict=True)):
-        if this.is_cuda and 0 < this.numel() <= _SMALL and this.shape == that.shape:
-            kinds[this.device, this.dtype].append(number)
+    kinds = defaultdict(list)  # small pairs of one kind are compared at once, and others singly
+    for place, (this, that) in enumerate(zip(these, those, strict=True)):
+        if on_gpu(this) and this.numel() and this.shape == that.shape:
+            kinds[this.device, this.dtype, place if this.numel() > SMALL else None].append(place)
         else:
-            answers[number] = not torch.equal(this, that)
-    for alike in kinds.values():
+            answers[place] = not torch.equal(this, that)
+    if not kinds:
+        return lambda: answers
+    unequal = []
+    for (_, _, large), alike in kinds.items():
         left, right = (flatten_dense_tensors([side[n] for n in alike]) for side in (these, those))
-        starts = np.cumsum([0] + [these[number].numel() for number in alike[:-1]])
-        unequal = np.logical_or.reduceat((left != right).cpu().numpy(), starts)
-        for number, answer in zip(alike, unequal.tolist(), strict=True):
-            answers[number] = answer
-    return answers
+        unequal.append(left != right if large is None else (left != right).any()[None])
+    starts = [np.cumsum([0] + [these[n].numel() for n in alike[:-1]]) for alike in kinds.values()]
+    copies = fetch(unequal)
+
+    def compare() -> list[bool]:
+        for alike, flags, start in zip(kinds.values(), copies(), starts, strict=True):
+            found = np.logical_or.reduceat(flags.numpy(), start).tolist()
+            for place, answer in zip(alike, found, strict=True):
+                answers[place] = answer
+        return answers
+
+    return compare
 
 
 class PageLocks:
@@ -94,7 +165,9 @@ class PageLocks:
         self._locked: list[Tensor] = []
 
     def lock(self, memory: Tensor) -> None:
-        """If the system refuses, copies still work."""
+        """If the system refuses, copies still work. Only CUDA can lock memory that exists."""
+        if not torch.cuda.is_initialized():
+            return
         if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)) == 0:
             self._locked.append(memory)
         else:
@@ -108,35 +181,25 @@ class PageLocks:
 
 
 @cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
+def side_stream(device: torch.device) -> Any:
     """Only one, since torch deals its 32 out in turn, and a later one could be the script's own."""
-    return torch.cuda.Stream(device)
+    return torch.get_device_module(device).Stream(device) if is_gpu(device) else None
 
 
 @contextmanager
-def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+def on_stream(stream: Any) -> Iterator[None]:
     """For paceline's own threads. The device stays set, since a new thread's is GPU 0, and to go
     back to that would make a context there."""
-    if stream:
-        torch.cuda.set_device(stream.device)
-    with torch.cuda.stream(stream) if stream else nullcontext():
+    if stream is None:
+        yield
+        return
+    torch.accelerator.set_device_index(stream.device)
+    with torch.get_device_module(stream.device).stream(stream):
         yield
 
 
 def capacity(devices: Iterable[torch.device]) -> int:
     """Bytes of those GPUs, or of the machine if there are none, to the nearest GiB."""
-    sizes = [torch.cuda.get_device_properties(d).total_memory for d in devices if d.type == "cuda"]
+    sizes = [torch.accelerator.get_memory_info(device)[1] for device in devices if is_gpu(device)]
     total = sum(sizes) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return round(total / 2**30) << 30
-
-
-def headroom(devices: Iterable[torch.device]) -> float:
-    """After backward: how many times its activations would fit on the GPUs. 0 if there is none."""
-    factors = []
-    for device in devices:
-        if device.type == "cuda":
-            held = torch.cuda.memory_allocated(device)
-            activations = max(torch.cuda.max_memory_allocated(device) - held, 1)
-            room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-            factors.append(max(0.9 * room - held, 1) / activations)
-    return min(factors, default=0.0)

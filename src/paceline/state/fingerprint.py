@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from paceline.state.layout import flattened
+from paceline.state.devices import Later, fetch
+from paceline.state.layout import bytes_of, flattened
 
 _SAMPLES = 16  # of each tensor
 
@@ -44,20 +45,14 @@ class Fingerprint:
 
     def take(self) -> list[object]:
         """Only to be compared with another."""
-        samples: list[object] = [array.tobytes() for array in self._arrays]
-        for tensors in self._on_devices.values():
-            samples.append(_OnDevice(torch.cat(tensors)))
-        return samples
+        return [*self.take_later()()]
 
-
-class _OnDevice:
-    """Samples that make nobody wait for the device until they are compared."""
-
-    def __init__(self, samples: Tensor) -> None:
-        self._bytes = samples.view(torch.uint8)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _OnDevice) and torch.equal(self._bytes, other._bytes)
+    def take_later(self) -> Later[list[bytes]]:
+        samples = [array.tobytes() for array in self._arrays]
+        if not self._on_devices:
+            return lambda: samples
+        copies = fetch([torch.cat(tensors) for tensors in self._on_devices.values()])
+        return lambda: samples + [bytes(bytes_of(each)) for each in copies()]
 
 
 class OptimizerAttributes:

@@ -3,13 +3,14 @@
 import os
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from paceline.cgroups import cgroups_of
+from paceline.state.devices import is_gpu
 
 OWN = "own"  # the limit that no other process shares
 
@@ -27,12 +28,14 @@ def free_memory(device: torch.device, root: Path = Path("/")) -> dict[str, int]:
 
     A limit that cannot be read is left out. `root` is where /proc and /sys are.
     """
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        name = str(torch.cuda.get_device_properties(device).uuid)
-        return {name: free + cached, OWN: allowed - torch.cuda.memory_allocated(device)}
+    if is_gpu(device):
+        module, held = torch.get_device_module(device), torch.accelerator.memory_allocated(device)
+        free, total = torch.accelerator.get_memory_info(device)
+        name = str(module.get_device_properties(device).uuid)
+        return {
+            name: free + torch.accelerator.memory_reserved(device) - held,
+            OWN: int(total * module.get_per_process_memory_fraction(device)) - held,
+        }
     limits = {}
     with suppress(OSError, LookupError):
         machine = (root / "proc/sys/kernel/random/boot_id").read_text().strip()
@@ -44,6 +47,17 @@ def free_memory(device: torch.device, root: Path = Path("/")) -> dict[str, int]:
         if rooms := [cap - 1024 * used[field] for field, cap in caps.items() if cap >= 0]:
             limits[OWN] = min(rooms)
     return limits
+
+
+def headroom(devices: Iterable[torch.device]) -> float:
+    """After backward: how many times its activations would fit on the GPUs. 0 if there is none."""
+    factors = []
+    for device in filter(is_gpu, devices):
+        held = torch.accelerator.memory_allocated(device)
+        activations = max(torch.accelerator.max_memory_allocated(device) - held, 1)
+        room = min(free_memory(device).values()) + held
+        factors.append(max(0.9 * room - held, 1) / activations)
+    return min(factors, default=0.0)
 
 
 def _cgroups(root: Path) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """The gradient that a worker builds from the pieces of its lease."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from paceline.state import devices
+from paceline.state.departures import Departures, Listener
+from paceline.state.devices import Later
 from paceline.state.layout import Block, flattened
 from paceline.state.replica import Replica
 
@@ -25,16 +27,24 @@ class Gradients:
     def __init__(self, replica: Replica) -> None:
         self.held: dict[int, Tensor] = {}
         self.unit = 0.0
-        self.amended = False  # the script changed a gradient after the listener had heard of it
+        self._amended = False
         self._parameters = replica.parameters
         self._entries = replica.layout.entries
         self._homes: Block | None = None
         self._dirty: set[int] = set()  # homes that are not zero
+        self._copied: set[int] = set()  # of those, during the backward pass of the piece in hand
         self._hooks: list[RemovableHandle] = []
         self._armed = False
-        self._listener: Callable[[int, Tensor], None] | None = None
+        self._departures: Departures | None = None
         self._announced: dict[int, tuple[Tensor, int, list[Tensor]]] = {}
-        self._finite: set[int] = set()
+        self._verdicts: list[Later[None]] = []  # on whether those have changed since
+        self._unchanged: set[int] = set()  # those of them that are finite, and have not
+
+    @property
+    def amended(self) -> bool:
+        """Whether the script changed a gradient after the listener had heard of it."""
+        self._await_verdicts()
+        return self._amended
 
     @property
     def present(self) -> bool:
@@ -45,7 +55,8 @@ class Gradients:
         """Use other memory from now, which must be zero unless `used`. What is held moves too."""
         if self._homes is not None:
             self.held = {index: gradient.clone() for index, gradient in self.held.items()}
-        self._homes, self._dirty, self._listener = homes, set(), None
+        self.listen(None)
+        self._homes, self._dirty, self._copied = homes, set(), set()
         if used:
             self._dirty.update(range(len(self._entries)))
         for hook in self._hooks:
@@ -58,20 +69,35 @@ class Gradients:
         ]
 
     def reset(self) -> None:
-        self.held = {}
-        self.unit = 0.0
+        self.held, self.unit, self._unchanged = {}, 0.0, set()
 
-    def begin(self, listener: Callable[[int, Tensor], None] | None = None) -> None:
+    def begin(self, listener: Listener | None = None) -> None:
         """A piece begins. If it is the first, `listener` hears of each gradient once it exists."""
         self.discard()
-        self.amended = False
-        self._finite.clear()
+        self._amended, self._verdicts, self._unchanged, self._copied = False, [], set(), set()
         self._armed = not self.held
-        self._listener = listener
+        self.listen(listener)
 
-    def listen(self, listener: Callable[[int, Tensor], None] | None) -> None:
+    def listen(self, listener: Listener | None) -> None:
         """In place of the one that `begin` was given, before any gradient exists."""
-        self._listener = listener
+        if self._departures:
+            self._departures.drop()
+        self._departures = Departures(listener) if listener else None
+
+    def listen_later(self, listener: Later[Listener | None]) -> None:
+        """Likewise if there was one, and the new one needs a result of the forward pass."""
+
+        def tell(index: int, gradient: Tensor) -> None:
+            if found := listener():
+                found(index, gradient)
+
+        if self._departures:
+            self._departures = Departures(tell, held=len(self._hooks) // 4)
+
+    def flush(self) -> None:
+        """A backward pass has ended, so the listener is to hear of all its gradients."""
+        if self._departures:
+            self._departures.flush()
 
     def absorb(self, unit: float) -> None:
         """Add the piece's gradient, which times `unit` is that of its summed loss."""
@@ -79,7 +105,8 @@ class Gradients:
         if first:
             self.unit = unit
         if self._announced:
-            self._verify()
+            self.flush()
+            self._verdicts.append(self._verify())
         for index, parameter in enumerate(self._parameters):
             gradient = parameter.grad
             if gradient is None:
@@ -101,18 +128,25 @@ class Gradients:
         """Forget the piece's gradient."""
         self._armed = False
         self._announced.clear()
+        self.listen(None)
         for parameter in self._parameters:
             parameter.grad = None
 
     def finite(self) -> bool:
-        return all_finite([g for index, g in self.held.items() if index not in self._finite])
+        if self._verdicts and not devices.dense_on_gpu(list(self.held.values())):
+            self._await_verdicts()  # which saves reading those again
+        return all_finite([g for i, g in self.held.items() if i not in self._unchanged])
 
     def stage(self, buffers: Mapping[int, Tensor], zero_the_rest: bool) -> None:
         """Put everything dense that is held, and these buffers, in its home."""
         assert self._homes is not None
         homes = self._homes.tensors
         values = {**self.held, **buffers}
-        moving = [i for i, v in values.items() if v is not homes[i] and not v.is_sparse]
+        self._await_verdicts()
+        arrived = self._unchanged & self._copied
+        moving = [
+            i for i, v in values.items() if not (v is homes[i] or v.is_sparse or i in arrived)
+        ]
         devices.copy_all([homes[i] for i in moving], [values[i] for i in moving])
         if zero_the_rest:
             for index in self._dirty - values.keys():
@@ -125,31 +159,39 @@ class Gradients:
             return
         if index in self._announced:
             return
-        if self._homes is not None:
-            home = self._homes.tensors[index]
-            if home is not gradient and (home.device == gradient.device or self._listener):
-                home.copy_(gradient)
-                self._dirty.add(index)
-            if home.device == gradient.device and home.dtype == gradient.dtype:
-                parameter.grad = gradient = home
-        if self._listener:
-            self._listener(index, gradient)
+        home = self._homes.tensors[index] if self._homes else None
+        if home is not None and (home.device == gradient.device or self._departures):
+            self._dirty.add(index)
+        if home is not None and home.device == gradient.device and home.dtype == gradient.dtype:
+            parameter.grad = gradient = home if home is gradient else home.copy_(gradient)
+        if self._departures:
+            self._departures.add(index, gradient, home)
+            self._copied.add(index)
             self._announced[index] = (gradient, gradient._version, _signature(gradient))
 
-    def _verify(self) -> None:
-        scalars = []
-        for announced, _, signature in self._announced.values():
+    def _verify(self) -> Later[None]:
+        scalars, found = [], []
+        for index, (announced, version, signature) in self._announced.items():
             scalars += signature + _signature(announced)
-        values = devices.numbers(scalars)
-        for number, (index, (announced, version, _)) in enumerate(self._announced.items()):
-            then, now = values[4 * number : 4 * number + 2], values[4 * number + 2 : 4 * number + 4]
             gradient = self._parameters[index].grad
-            if not math.isfinite(then[0]):
-                self.amended |= gradient is None or all_finite([gradient])
-            elif gradient is announced and (version, then) == (announced._version, now):
-                self._finite.add(index)
-            else:
-                self.amended = True
+            found.append((index, gradient, gradient is announced and version == announced._version))
+        numbers = devices.items_later(scalars)
+
+        def judge() -> None:
+            values = numbers()
+            for at, (index, gradient, same) in zip(range(0, len(values), 4), found, strict=True):
+                if not math.isfinite(values[at]):
+                    self._amended |= gradient is None or all_finite([gradient])
+                elif same and values[at : at + 2] == values[at + 2 : at + 4]:
+                    self._unchanged.add(index)
+                else:
+                    self._amended = True
+
+        return judge
+
+    def _await_verdicts(self) -> None:
+        while self._verdicts:
+            self._verdicts.pop()()
 
 
 def _signature(gradient: Tensor) -> list[Tensor]:
@@ -166,7 +208,7 @@ def all_finite(gradients: Iterable[Tensor]) -> bool:
     values = [g._values() if g.is_sparse else g for g in gradients]
     # A sum or a norm is finite only if all its terms are, and is the cheapest way to read them.
     if devices.dense_on_gpu(values):
-        totals = devices.norms(values)
+        totals = [devices.total_norm(values).item()]
     else:
         totals = [tensor.sum().item() for tensor in values]
     if math.isfinite(abs(sum(totals))):

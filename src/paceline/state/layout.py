@@ -76,7 +76,7 @@ class Block:
     def __init__(self, layout: Layout, memory: Tensor) -> None:
         self.memory = memory
         self._layout = layout
-        self._bytes = None if memory.is_cuda else memory.numpy().data
+        self._bytes = memory.numpy().data if memory.is_cpu else None
         self.tensors = [self._view(entry) for entry in layout.entries]
 
     @classmethod

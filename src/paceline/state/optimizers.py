@@ -280,13 +280,22 @@ def squared_norm(gradient: Tensor) -> float:
 
 def total_squared_norm(gradients: Sequence[Tensor]) -> float:
     if devices.dense_on_gpu(gradients):
-        return sum([norm * norm for norm in devices.norms(gradients)])
+        return devices.total_norm(gradients).item() ** 2
     return sum(map(squared_norm, gradients))
 
 
 def clip_factor(squared: float, limit: float) -> float:
     """The rule of `torch.nn.utils.clip_grad_norm_`."""
     return float(min(1.0, limit / (squared**0.5 + 1e-6)))
+
+
+def clip_(gradients: Sequence[Tensor], limit: float) -> None:
+    """On one GPU it waits for nothing."""
+    if devices.dense_on_gpu(gradients) and len({each.device for each in gradients}) == 1:
+        factor = (limit / (devices.total_norm(gradients) + 1e-6)).clamp_(max=1.0)
+        torch._foreach_mul_(list(gradients), factor)
+    else:
+        scale_all_(gradients, clip_factor(total_squared_norm(gradients), limit))
 
 
 def scale_(tensor: Tensor, factor: float) -> Tensor:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.state.devices import gpus_in_use
+
 Stream = dict[str, Any]
 NAMES = {"torch": "torch", "NumPy": "numpy", "random": "python"}  # and their keys in a stream
 
@@ -19,23 +21,16 @@ def capture() -> Stream:
         "numpy": np.random.get_state(legacy=False),
         "python": random.getstate(),
     }
-    return stream | {name: each.get_rng_state() for name, each in _gpus_in_use().items()}
+    return stream | {name: each.get_rng_state() for name, each in gpus_in_use().items()}
 
 
 def restore(stream: Stream) -> None:
     torch.set_rng_state(stream["torch"])
     np.random.set_state(stream["numpy"])
     random.setstate(stream["python"])
-    for name, each in _gpus_in_use().items():
+    for name, each in gpus_in_use().items():
         if name in stream:
             each.set_rng_state(stream[name])
-
-
-def _gpus_in_use() -> dict[str, Any]:
-    """Torch's module for each kind. ROCm goes by the name of CUDA."""
-    return {
-        name: each for name in ("cuda", "xpu") if (each := getattr(torch, name)).is_initialized()
-    }
 
 
 @contextmanager
@@ -80,7 +75,7 @@ def origins() -> dict[str, tuple[object, bool]]:
     been drawn from since."""
     state, words = np.random.get_state(legacy=False)["state"], random.getstate()[1]
     drawn = bool(torch.get_rng_state()[16:24].any())  # its position
-    drawn |= torch.cuda.is_initialized() and bool(torch.cuda.get_rng_state()[8:].any())
+    drawn |= any(each.get_rng_state()[8:].any() for each in gpus_in_use().values())
     found: dict[str, tuple[object, bool]] = {
         "torch": (torch.initial_seed(), drawn),
         "random": (words[:3], words[-1] != len(words) - 1),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paceline.errors import UsageError
 from paceline.state import tree
 from paceline.state.absent import Lending, is_absent
-from paceline.state.devices import copy_all, differing
+from paceline.state.devices import Later, copy_all, differing_later
 from paceline.state.frozen import Frozen, without
 from paceline.state.layout import Block, Layout
 from paceline.state.stored import copy_into
@@ -210,11 +210,14 @@ class Replica:
         return vacated
 
     def changed_buffers(self) -> list[int]:
+        return self.changed_buffers_later()()
+
+    def changed_buffers_later(self) -> Later[list[int]]:
         if not self.buffers:
-            return []
+            return list
         live = [self.live(index) for index in self.buffers]
-        changed = differing(live, self.committed[self.buffers.start :])
-        return list(compress(self.buffers, changed))
+        changed = differing_later(live, self.committed[self.buffers.start :])
+        return lambda: list(compress(self.buffers, changed()))
 
     def commit_buffers(self, indices: Iterable[int]) -> None:
         targets, sources = [], []

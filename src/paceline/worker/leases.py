@@ -28,6 +28,7 @@ class Leases:
         self._reports = reports
         self._committed = committed
         self._open = False
+        self._scaler_state: dict[str, float] = {}
 
     def take(self, run_out: Callable[[], None] | None) -> Grant:
         """Wait for a lease, an SPMD window or the end of the pass, through any pauses.
@@ -67,7 +68,8 @@ class Leases:
 
     def use_loss_scale(self, scale: float) -> None:
         self.loss_scale, scaler = scale, self._worker.scaler
-        scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
+        self._scaler_state = self._scaler_state or scaler.state_dict()  # which waits for a GPU
+        scaler.load_state_dict(self._scaler_state | {"scale": scale})
 
     def _begin_lease(self, grant: Grant) -> None:
         worker = self._worker

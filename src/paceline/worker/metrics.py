@@ -1,6 +1,7 @@
 """What a worker has given to `run.step`, and what `run.metrics` shows it."""
 
 from paceline.coordinator.messages import Contribution
+from paceline.state.devices import Later
 
 
 class Metrics:
@@ -10,6 +11,7 @@ class Metrics:
         self._committed: dict[str, float] = {}  # as the coordinator has told
         self._own: dict[str, tuple[float, float]] = {}  # mean and weight, until it has a mean
         self._weights: dict[str, float] = {}  # behind each, in the lease in hand
+        self._put_off: Later[None] | None = None
 
     def open(self) -> None:
         """A pass begins."""
@@ -21,9 +23,21 @@ class Metrics:
 
     def follow(self, committed: dict[str, float]) -> None:
         """A grant has come."""
+        self.catch_up()
         self._committed, self._weights = committed, {}
         self._own = {name: own for name, own in self._own.items() if name not in committed}
         self._show()
+
+    def put_off(self, add: Later[None]) -> None:
+        """A call of `add` whose values a GPU may have yet to compute."""
+        self.catch_up()
+        self._put_off = add
+
+    def catch_up(self) -> None:
+        """Before `shown` or the contribution is read."""
+        if add := self._put_off:
+            self._put_off = None
+            add()
 
     def add(self, values: dict[str, float], weight: float, contribution: Contribution) -> None:
         """A piece has ended, and its weight is in the contribution's."""

@@ -16,6 +16,7 @@ from typing import Any
 from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import Grant, Hold, Shortage, Span
 from paceline.errors import RunFailed, UsageError
+from paceline.state.devices import Later
 from paceline.worker.committed import CommittedModel
 from paceline.worker.cutting.turns import Turn
 from paceline.worker.cutting.weighing import Piece
@@ -53,7 +54,7 @@ class Pass(ABC):
         self._deviates = worker.context.deviates and not alone
 
     @abstractmethod
-    def _commit(self, metrics: dict[str, float]) -> None:
+    def _commit(self, metrics: Later[dict[str, float]]) -> None:
         """End the turn in hand, and make its gradient a part of the run's next update."""
 
     @abstractmethod
@@ -148,7 +149,7 @@ class Pass(ABC):
                 worker.session.watchdog.enter("script")
             self.left = True
 
-    def step(self, metrics: dict[str, float]) -> None:
+    def step(self, metrics: Later[dict[str, float]]) -> None:
         """`run.step`, under every strategy."""
         worker = self._worker
         self._require_sound()

@@ -10,6 +10,7 @@ worker answers that the workers must meet, and the coordinator opens an SPMD win
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from paceline.comm.local import LocalExchange
 from paceline.coordinator.messages import Grant, Span
 from paceline.errors import UsageError
+from paceline.state.devices import Later
 from paceline.state.gradients import all_finite
 from paceline.worker.cutting.pieces import PieceTurn
 from paceline.worker.cutting.turns import Turn
@@ -64,7 +66,9 @@ class PiecewisePass(Pass):
 
     def _run(self) -> Iterator[Any]:
         def weighed(backward: Backward, root: Tensor | None) -> Any:
-            return self._cut.backward_pass(backward, root) if self._cut else backward()
+            result = self._cut.backward_pass(backward, root) if self._cut else backward()
+            self._worker.context.gradients.flush()
+            return result
 
         worker = self._worker
         hooks = intercepting_backward(weighed, worker.script)
@@ -140,25 +144,28 @@ class PiecewisePass(Pass):
         super()._stop_weighing()
         self._cut = None
 
-    def _on_weight(self, weight: float | None) -> None:
-        if weight != self._weight:
-            self._worker.context.gradients.listen(self._listener(weight))
+    def _on_weight(self, weight: float | Later[float] | None) -> None:
+        gradients = self._worker.context.gradients
+        if callable(weight):
+            gradients.listen_later(cache(lambda: self._listener(weight())))
+        elif weight != self._weight:
+            gradients.listen(self._listener(weight))
 
     def _listener(self, weight: float | None) -> Callable[[int, Tensor], None] | None:
         if not (self._fresh and weight):
             return None
         return self._worker.exchange.listener(weight / self._leases.loss_scale, weight)
 
-    def _commit(self, metrics: dict[str, float]) -> None:
+    def _commit(self, metrics: Later[dict[str, float]]) -> None:
         self._committed.require_no_gradient_since()
         if self._cut and self._cut.must_meet():
-            self._worker.metrics.add(metrics, 0.0, self._contribution)  # to be read back
+            self._worker.metrics.add(metrics(), 0.0, self._contribution)  # to be read back
             self._give_up_piece(self._cut)
         else:
             self._count_piece(metrics)
             self._finish_piece()
 
-    def _count_piece(self, metrics: dict[str, float]) -> None:
+    def _count_piece(self, metrics: Later[dict[str, float]]) -> None:
         worker, contribution, turn = self._worker, self._contribution, self._turn
         self._end_turn()
         if self._cut and self._cut.redo:
@@ -173,7 +180,7 @@ class PiecewisePass(Pass):
             contribution.weight += weight
         else:  # a mean of nothing, which is NaN
             worker.context.gradients.discard()
-        turn.add_metrics(metrics, worker.metrics, contribution)
+        worker.metrics.put_off(lambda: turn.add_metrics(metrics(), worker.metrics, contribution))
 
     def _give_up_piece(self, cut: PieceTurn) -> None:
         """No worker's piece of this batch counts, and the body runs on it again."""
@@ -253,9 +260,15 @@ class PiecewisePass(Pass):
         gradients = worker.context.gradients
         self._committed.hide()
         worker.guards.check_settings()
-        worker.guards.check_weights()
-        changed = self._leases.changed_buffers = worker.context.replica.changed_buffers()
+        check_weights = worker.guards.check_weights_later()
+        changed_buffers = worker.context.replica.changed_buffers_later()
+        worker.exchange.read_ahead()
+        # The one wait for a GPU, which brings all of the above too. It cannot come a step later,
+        # since it decides whether the optimizers and the schedulers step, and `run.steps` grows.
         contribution.finite = gradients.finite()
+        check_weights()
+        changed = self._leases.changed_buffers = changed_buffers()
+        worker.metrics.catch_up()
         contribution.unit = gradients.unit
         contribution.attends = worker.attends
         if contribution.finite and contribution.samples:

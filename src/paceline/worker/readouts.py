@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.state.devices import on_gpu
 from paceline.state.optimizers import Optimizers
 
 
 class TokenCounter:
     def __init__(self) -> None:
         self._count = 0
-        self._pending: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+        self._pending: deque[tuple[Tensor, Any]] = deque()
 
     def add(self, batch: Any) -> None:
         for fields in _mappings(batch):
@@ -25,9 +26,11 @@ class TokenCounter:
             usable = isinstance(mask, Tensor) and mask.ndim == 2 and not mask.is_nested
             if usable and mask.is_cpu:
                 self._count += int(mask.count_nonzero())
-            elif usable and mask.is_cuda:
+            elif usable and on_gpu(mask):
                 count = mask.count_nonzero().to("cpu", non_blocking=True)
-                self._pending.append((count, torch.cuda.current_stream(mask.device).record_event()))
+                self._pending.append(
+                    (count, torch.accelerator.current_stream(mask.device).record_event())
+                )
             elif isinstance(ids, Tensor):
                 self._count += ids.numel()
 

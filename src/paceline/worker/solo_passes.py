@@ -5,13 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from paceline.state import devices
+from paceline.state.devices import Later
 from paceline.worker.piecewise import PiecewisePass
 from paceline.worker.spmd.hooks import intercepting_backward
 
 
 class SoloPass(PiecewisePass):
     _stepped = False  # in the body in hand
-    _loss: Tensor | None = None  # of its first backward pass
+    _loss: Later[float] | None = None  # of its first backward pass
 
     def optimizer_step(self, number: int, step: Callable[[], Any]) -> Any:
         self._worker.choose_form("script")
@@ -31,8 +33,8 @@ class SoloPass(PiecewisePass):
 
     def _backward_pass(self, run: Callable[[], Any], root: Tensor | None) -> Any:
         self._worker.script.note_backward(accumulates=False)
-        if self._piece and self._loss is None:
-            self._loss = root
+        if self._piece and self._loss is None and root is not None:
+            self._loss = devices.item_later(root)
         return run()
 
     def _begin_piece(self, batch: Any) -> None:
@@ -63,7 +65,7 @@ class SoloPass(PiecewisePass):
         if self._stepped or self._loss is not None:
             made.samples, made.weight, made.made = self._size, self._weight, "gradient"
             if self._loss is not None:
-                worker.metrics.add({"loss": self._loss.item()}, self._weight, made)
+                worker.metrics.add({"loss": self._loss()}, self._weight, made)
         else:
             made.skipped = self._size
         self._piece, self._stepped = None, False

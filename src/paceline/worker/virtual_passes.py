@@ -19,6 +19,7 @@ from torch import Tensor
 from paceline.comm.virtual.exchange import VirtualExchange
 from paceline.coordinator.messages import Span
 from paceline.errors import UsageError
+from paceline.state.devices import Later
 from paceline.worker.committed import gradient_stamps
 from paceline.worker.cutting.pieces import PieceTurn, load_initial
 from paceline.worker.data.feed import EXHAUSTED, NO_ROWS, Feed, LocalFeed
@@ -97,7 +98,7 @@ class VirtualPass(PiecewisePass):
         finally:
             hand.uncounted += (perf_counter() - start) * earlier  # or a closure has done the work
 
-    def _commit(self, metrics: dict[str, float]) -> None:
+    def _commit(self, metrics: Later[dict[str, float]]) -> None:
         hand, worker = self._hand, self._worker
         if hand is None:
             return super()._commit(metrics)

@@ -20,7 +20,8 @@ from paceline.comm.base import TrainContext
 from paceline.comm.protocol import Abandoned, Steps
 from paceline.comm.spmd import SpmdProtocol
 from paceline.coordinator.rounds import Reduce
-from paceline.state.devices import copy_all
+from paceline.state.departures import Departures
+from paceline.state.devices import Later, copy_all
 from paceline.state.optimizers import scale_all_
 
 
@@ -45,7 +46,7 @@ class PlainAverager(Averager):
         self._divisor = 0.0  # the last total weight, so that no term is scaled far from its mean
         self._last: tuple[int, ...] = ()
         self._following: dict[tuple[int, ...], list[int] | None] = {}  # None if it has varied
-        self._weight: float | None = None  # during a backward pass that overlaps
+        self._departures: Departures | None = None  # during a backward pass that overlaps
         self._early: tuple[AllreduceGroup, Future[None]] | None = None
         self._sent: dict[int, tuple[Tensor, int]] = {}  # gradients, and their versions then
         overlaps = context.overlap and len(group().regroup.hosts) > 1
@@ -60,14 +61,19 @@ class PlainAverager(Averager):
             hook.remove()
 
     @contextmanager
-    def overlapping(self, weight: float | None) -> Iterator[None]:
+    def overlapping(self, weight: Later[float] | None, waits: bool = False) -> Iterator[None]:
         expected = self._following.get(self._last) if self._hooks and self.apart is None else None
         usable = expected and self._protocol.formed and not self._is_small(self._attempt(expected))
-        self._weight = weight if usable and self._group().reducer else None
+        if not (weight and usable and self._group().reducer):
+            yield
+            return
+        held = len(self._hooks) // 4 if waits else 0
+        self._departures = departures = Departures(partial(self._depart, weight), held)
         try:
             yield
         finally:
-            self._weight = None
+            self._departures = None
+            departures.flush()
 
     def describe(self, terms: Terms, unit: float, weight: float) -> Part:
         group, part = self._group(), Part(sorted(terms), unit, weight)
@@ -161,16 +167,19 @@ class PlainAverager(Averager):
         return group.reduce(self._attempt(indices, total))
 
     def _produced(self, index: int, parameter: Tensor) -> None:
-        gradient, weight = parameter.grad, self._weight
-        if weight is None or gradient is None or gradient.is_sparse or index in self._sent:
+        gradient, departures = parameter.grad, self._departures
+        if not departures or gradient is None or gradient.is_sparse or index in self._sent:
             return
+        self._sent[index] = gradient, gradient._version
+        departures.add(index, gradient.detach(), self._group().host.mine.gradients.tensors[index])
+
+    def _depart(self, weight: Later[float], index: int, gradient: Tensor) -> None:
         group = self._group()
         if not self._early:
-            group.weigh(weight, weight)
+            group.weigh(weight(), weight())
             self._early = group, self._begin_early()
-        home = group.host.mine.gradients.tensors[index]
-        home.copy_(gradient.detach()) if weight else home.zero_()
-        self._sent[index] = gradient, gradient._version
+        if not weight():
+            group.host.mine.gradients.tensors[index].zero_()
         group.produced(index, gradient)
 
     def _stage(self, terms: Terms, unit: float, weight: float) -> None:

@@ -21,7 +21,7 @@ from paceline.comm.communicator import Communicator, add_in_order
 from paceline.coordinator.rounds import Apply, Offer, Reduce, Regroup, Roster
 from paceline.net.link import Link
 from paceline.optim.elementwise import Stepper
-from paceline.state.devices import PageLocks, moved
+from paceline.state.devices import PageLocks, is_gpu, moved
 from paceline.state.layout import Block, bytes_of, return_freed_memory
 from paceline.state.optimizers import scale_, scale_all_
 
@@ -105,7 +105,7 @@ class AllreduceGroup:
             context.replica.unhouse()
             context.remote_state.end()
         devices = context.replica.devices
-        gpu = next((device for device in devices if device.type == "cuda"), None)
+        gpu = next(filter(is_gpu, devices), None)
         stays_on_gpu = gpu and len(devices) == 1 and (self.regroup.nccl or self._lone)
         if self._lone and self.regroup.spmd:  # its gradients stay where they are
             return

@@ -86,9 +86,8 @@ class Reducer:
         self._communicator = communicator
         self._algorithm = algorithm
         self._stopped = False
-        self._stream: torch.cuda.Stream | None = None
-        if host.mine.total.memory.is_cuda:
-            self._stream = side_stream(host.mine.total.memory.device)
+        self._stream = side_stream(host.mine.total.memory.device)
+        if self._stream:
             for block in (host.mine.gradients, host.mine.total):  # it may outlast the group
                 block.memory.record_stream(self._stream)
 
@@ -101,7 +100,7 @@ class Reducer:
     def follow(self) -> None:
         """Sum nothing more until the GPU has done what the calling thread has asked of it."""
         if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+            self._stream.wait_stream(torch.accelerator.current_stream(self._stream.device))
 
     def stop(self) -> None:
         self._stopped = True
@@ -139,10 +138,10 @@ class Reducer:
                 host.wait(Flag.SUMMED, mark(serial, number), members, self._check)
                 if communicator.others:  # while the next bucket is summed here
                     travelling.append(communicator.all_reduce(whole, algorithm))
+        if self._stream:  # first, since torch waits for NCCL by sleeping a millisecond at a time
+            self._stream.synchronize()
         for future in travelling[-1:] if self._stream else travelling:
             future.result()
-        if self._stream:
-            self._stream.synchronize()
 
     def _on_stream(self, attempt: Reduce, buckets: list[Bucket], serial: int) -> None:
         with on_stream(self._stream):

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from paceline.comm.allreduce.averaging import PlainAverager
-from paceline.comm.allreduce.buffers import exact_bytes
+from paceline.comm.allreduce.buffers import Exact, ask_for_exact, exact_bytes
 from paceline.comm.allreduce.flat import FlatOptimizer, flat_steppers, slot_count
 from paceline.comm.allreduce.generation import AllreduceGroup
 from paceline.comm.allreduce.host import Host
@@ -48,6 +48,7 @@ class AllreduceExchange(GroupExchange):
         self._formed = False
         self._weight = 0.0  # behind the held gradient
         self._buffers: list[int] = []  # that go with it
+        self._exact: Exact | None = None
         # Of a window's round:
         self._attempt = Reduce(0, [], [], 1.0, False)
         self._sum: Future[None] | None = None
@@ -81,6 +82,10 @@ class AllreduceExchange(GroupExchange):
         self._route(self.protocol.root)
         return PlainAverager(self._context, self.protocol, group, is_small)
 
+    def read_ahead(self) -> None:
+        replica = self._context.replica
+        self._exact = ask_for_exact(replica, replica.buffers) if replica.buffers else None
+
     def count_bytes(self, contribution: Contribution) -> None:
         super().count_bytes(contribution)
         contribution.received = contribution.sent
@@ -88,7 +93,8 @@ class AllreduceExchange(GroupExchange):
     def submit(self, contribution: Contribution) -> None:
         self._require_dense()
         buffers = self._touched_buffers(contribution)
-        exact = exact_bytes(self._context.replica, buffers)
+        read, self._exact = self._exact or partial(exact_bytes, self._context.replica), None
+        exact = read(buffers) if buffers else {}
         if contribution.samples:
             self._weight += contribution.weight
             self._buffers = [index for index in buffers if index not in exact]

@@ -75,7 +75,7 @@ class TrainerSteps:
         own = self._train_pieces(step) if self._by_update else self._train_share(step)
         whole = self._front.current.loss
         self.loss = float(own) if whole is None else whole
-        return torch.tensor(self.loss, device=device)
+        return torch.full((), self.loss, device=device)  # `torch.tensor` would wait for a GPU
 
     def count_tokens(self) -> None:
         """The Trainer has counted those of this worker's rows."""

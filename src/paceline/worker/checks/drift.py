@@ -18,6 +18,7 @@ from paceline.coordinator.messages import Blob
 from paceline.errors import UsageError
 from paceline.parallel.exchange.holders import GroupHolders
 from paceline.state import tree
+from paceline.state.devices import is_gpu
 from paceline.worker.checks.system import processor_model
 
 _SAMPLES = 64  # elements of each tensor
@@ -108,7 +109,7 @@ class DriftCheck:
     def _processor(self) -> list[Any]:
         """All that may decide how a step rounds."""
         devices = self._context.replica.devices
-        gpus = sorted({torch.cuda.get_device_name(d) for d in devices if d.type == "cuda"})
+        gpus = sorted({torch.get_device_module(d).get_device_name(d) for d in devices if is_gpu(d)})
         capability = torch.backends.cpu.get_cpu_capability()
         return [
             str(torch.__version__),

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline.comm.base import TrainContext
 from paceline.errors import UsageError
+from paceline.state.devices import Later
 from paceline.state.fingerprint import Fingerprint
 from paceline.state.optimizers import StepGuard
 
@@ -36,7 +37,7 @@ class Guards:
         self._hooks = context.optimizers.hooks
         self._addresses: list[int] = []
         self._fingerprint = Fingerprint([])
-        self._weights: list[object] = []
+        self._weights = self._fingerprint.take_later()
         self.note_settings()
 
     def install(
@@ -120,14 +121,17 @@ class Guards:
                     replica.committed[index] = replica.parameters[index].data
             self._addresses = addresses
             self._fingerprint = Fingerprint([replica.committed[i] for i in replica.present])
-        self._weights = self._fingerprint.take()
+        self._weights = self._fingerprint.take_later()
 
     def forget_weights(self) -> None:
         self._addresses, self._fingerprint = [], Fingerprint([])
 
     def check_weights(self) -> None:
+        self.check_weights_later()()
+
+    def check_weights_later(self) -> Later[None]:
         if self._alone:
-            return
+            return lambda: None
         replica = self._context.replica
         if self._present_addresses() != self._addresses:
             # Other weights may have been swapped in and out, say to validate an average.
@@ -135,7 +139,12 @@ class Guards:
                 parameter, data = replica.parameters[index], replica.committed[index]
                 if parameter.data_ptr() != data.data_ptr():
                     parameter.data = data.copy_(parameter.data)
-        if not self.shared and self._fingerprint.take() != self._weights:
+        return partial(
+            self._require_unedited, None if self.shared else self._fingerprint.take_later()
+        )
+
+    def _require_unedited(self, weights: Later[list[bytes]] | None) -> None:
+        if weights and weights() != self._weights():
             raise UsageError(
                 "the script changed the weights in the middle of an epoch, where under "
                 f"{self._context.strategy} other workers would not see it. Edit them between "

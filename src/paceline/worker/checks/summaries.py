@@ -71,11 +71,14 @@ def _columns(leaf: Any) -> np.ndarray | None:
 
 def _field(leaves: list[Any]) -> Field:
     hasher, parts, tolerance = hashlib.sha256(), [], _FLOATS
+    read: dict[int, tuple[list[int], np.ndarray]] = {}  # a tensor may be in a batch many times
     for leaf in leaves:
         if isinstance(leaf, str | bytes | PurePath):
             hasher.update(_text(leaf) + b"\0")
             continue
-        shape, values = _values(leaf, max(_SKETCH, _MOST_VALUES // len(leaves)))
+        if id(leaf) not in read:
+            read[id(leaf)] = _values(leaf, max(_SKETCH, _MOST_VALUES // len(leaves)))
+        shape, values = read[id(leaf)]
         hasher.update(str(shape).encode())
         image = len(shape) > 2 or (len(shape) == 2 and values.dtype == np.uint8)
         if values.dtype.kind == "f" or (image and values.dtype.kind in "biu"):

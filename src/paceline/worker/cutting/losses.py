@@ -90,6 +90,23 @@ class Loss:
         rows = self.piece.rows
         return any(size >= rows and size % rows == 0 for shape in shapes for size in shape[:1])
 
+    def weighs_later(self) -> bool:
+        """Whether it is one mean whose count is on a GPU, which is then asked for that.
+
+        Such a term needs no factor and no meeting, so the backward pass need not wait for it.
+        """
+        form = self.form
+        if self.tape or self.learns or form.partial:
+            return False
+        if form.plain or form.rules is None:
+            return self.groups[0][0].ask(for_factors=False)
+        pairs = zip(self.groups, form.rules, strict=True)
+        found = [(term, rule) for group, rule in pairs for term in group if not rule.free]
+        if len(found) != 1:
+            return False
+        ((term, rule),) = found
+        return rule.counted and not rule.power and term.ask(bool(rule.factors))
+
     def weighed(self) -> list[Weighed]:
         if self.form.partial:
             rules = self.form.rules or [TermRule(power=1)] * len(self.groups)

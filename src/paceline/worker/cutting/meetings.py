@@ -5,11 +5,13 @@ workers exchange what they have read of it before the backward pass.
 """
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
 from paceline.errors import UsageError
+from paceline.state.devices import Later
 from paceline.state.layout import bytes_of, from_bytes
 from paceline.state.optimizers import scale_all_
 from paceline.worker.cutting.losses import Loss
@@ -25,26 +27,35 @@ class SharedTurn:
     """
 
     def __init__(self, turn: Turn, compare: Callable[[bytes], list[bytes] | None]) -> None:
+        self.waits = False  # the latest weighing would wait for a GPU, and has no factors
         self._turn, self._compare = turn, compare
         self._loss: Loss | None = None  # of the latest backward pass
         self._weighing = Weighing(0.0)
         self._by_rows = False
         self._unassigned: list[tuple[Loss, Weighing | None]] = []  # of calls of `autograd.grad`
 
-    def weigh(self, backward: Backward, coupled: bool) -> Weighing:
+    def weigh(self, backward: Backward, coupled: bool) -> Later[Weighing]:
         """Other workers' gradients pass through a `coupled` one, so its weight must not be 0. Nor
         could a worker be called to a meeting from inside its backward pass, so all meet first."""
         turn = self._turn
         self._loss = loss = turn.read(backward)
         self._by_rows = coupled or turn.check.has_running_means
-        if loss:
-            known = None if coupled else turn.without_others(loss, self._by_rows)
-            self._weighing = known or self._meet()
-        else:
-            self._weighing = turn.without_loss(backward)
-        if not turn.counts:
-            self._weighing = Weighing(0.0)
-        return self._weighing
+        self.waits = bool(loss and turn.counts and not self._by_rows and loss.weighs_later())
+
+        @cache
+        def weighing() -> Weighing:
+            if loss:
+                known = None if coupled else turn.without_others(loss, self._by_rows)
+                self._weighing = known or self._meet()
+            else:
+                self._weighing = turn.without_loss(backward)
+            if not turn.counts:
+                self._weighing = Weighing(0.0)
+            return self._weighing
+
+        if not self.waits:
+            weighing()
+        return weighing
 
     def done(self, gradients: Iterable[Tensor]) -> None:
         self._turn.done(self._loss, self._weighing, gradients)
@@ -66,7 +77,7 @@ class SharedTurn:
         names = [node.name() for node in backward.nodes]
         if not names or (names == ["SumBackward0"] and not self._turn.reads):
             return float(self._turn.counts)
-        found = self.weigh(backward, coupled=True)
+        found = self.weigh(backward, coupled=True)()
         return found.weight * (found.factor or 1.0)
 
     def weigh_assigned(self, gradients: Iterable[Tensor], weight: float) -> float:

@@ -1,11 +1,13 @@
 """Weighs the losses of a piece where workers cannot meet in the body, as under `run.step`."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
 from paceline.errors import UsageError
+from paceline.state.devices import Later, item_later
 from paceline.worker.cutting import state
 from paceline.worker.cutting.losses import Loss
 from paceline.worker.cutting.meetings import SharedTurn
@@ -28,7 +30,7 @@ class PieceTurn:
         parameters: list[Tensor],
         can_redo: Callable[[], bool],
         can_meet: bool,
-        on_weight: Callable[[float | None], None],
+        on_weight: Callable[[float | Later[float] | None], None],
     ) -> None:
         self.turn = turn
         self.redo = False  # two sizes must show how the loss depends on the rows
@@ -60,18 +62,27 @@ class PieceTurn:
             turn.note_form(loss)
         if self.redo or (loss is None and backward.nodes and turn.reads):  # or of another model
             return backward()
-        found = turn.as_a_piece(loss, self._can_redo) if loss else turn.without_loss(backward)
-        if found and not loss and turn.weighing:  # a piece has one weight
-            found.weight = turn.weighing.weight
-        self.redo = found is None
-        if not turn.weighing:
-            self._on_weight(found.weight if found and not turn.check.tape else None)
+
+        @cache
+        def weighing() -> Weighing | None:
+            found = turn.as_a_piece(loss, self._can_redo) if loss else turn.without_loss(backward)
+            if found and not loss and turn.weighing:  # a piece has one weight
+                found.weight = turn.weighing.weight
+            self.redo = found is None
+            return found
+
+        if waits := bool(loss and not turn.weighing and loss.weighs_later()):
+            self._on_weight(lambda: (weighing() or Weighing(0.0)).weight)
+        elif (found := weighing()) and not (turn.weighing or turn.check.tape):
+            self._on_weight(found.weight)
+        elif not turn.weighing:
+            self._on_weight(None)
         self._in_backward = True
         try:
-            result = turn.run(backward, found or Weighing(0.0))
+            result = turn.run(backward, None if waits else weighing() or Weighing(0.0))
         finally:
             self._in_backward = False
-        if found:
+        if found := weighing():
             # A stand-in for `.grad` has the gradient as its value.
             taped = self._parameters if turn.taped else []
             gradients: list[Any] = [getattr(each.grad, "value", each.grad) for each in taped]
@@ -82,7 +93,7 @@ class PieceTurn:
             if loss:
                 self._require_one_weight(loss, gradients)
             if root is not None and found.factor != 1:
-                turn.note_value(root.item())
+                turn.note_value(item_later(root))
         return result
 
     def _require_one_weight(self, loss: Loss, gradients: list[Tensor]) -> None:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from paceline.state.devices import Later, item_later, on_gpu
+
 Node = Any
 Kind = Literal["mean", "sum", "opaque", "custom", "compiled"]
 
@@ -36,15 +38,20 @@ class Factor:
 
     operand: Tensor | float
     divides: bool
+    asked: Later[float] | None = None  # for `largest`, of a GPU
 
     @property
     def divisor(self) -> float:
-        """Of one that has many elements, the largest stands for all."""
-        operand = self.operand
-        if isinstance(operand, Tensor):
-            signed = operand.is_signed() and operand.numel() > 1
-            operand = (operand.abs() if signed else operand).max().item() if operand.numel() else 0
+        operand = (self.asked or self.largest())()
         return abs(operand) if self.divides else 1 / abs(operand) if operand else math.inf
+
+    def largest(self) -> Later[float]:
+        """Of an operand that has many elements, the largest stands for all."""
+        operand = self.operand
+        if not (isinstance(operand, Tensor) and operand.numel()):
+            return lambda: 0 if isinstance(operand, Tensor) else operand
+        signed = operand.is_signed() and operand.numel() > 1
+        return item_later((operand.abs() if signed else operand).max())
 
 
 @dataclass(slots=True)
@@ -60,15 +67,25 @@ class LossTerm:
     shape: tuple[int, ...] = ()  # of the last tensor that is reduced
     summed: list[int] = field(default_factory=list)  # the sizes of dimensions that sums remove
     source: Node = None  # at which the reading has stopped
+    asked: Later[float] | None = None  # for `total`, of a GPU
 
     @property
     def denominator(self) -> float:
-        return self.size if self.total is None else self.total.item()
+        return self.size if self.total is None else (self.asked or self.total.item)()
+
+    def ask(self, for_factors: bool) -> bool:
+        """Ask a GPU for the term's numbers, to read them later. False if it has none of them."""
+        factors = [f for f in self.factors if for_factors and _is_on_gpu(f.operand)]
+        for factor in factors:
+            factor.asked = factor.largest()
+        if self.total is not None and on_gpu(self.total):
+            self.asked = item_later(self.total)
+        return bool(factors or self.asked)
 
     def is_empty(self) -> bool:
         """Whether a mask has left nothing, in which case scripts divide by 1 and not by 0."""
-        masks = [f.operand for f in self.factors if isinstance(f.operand, Tensor)]
-        return not math.prod(self.shape) or any(m.ndim and not m.any() for m in masks)
+        masks = [f for f in self.factors if isinstance(f.operand, Tensor) and f.operand.ndim]
+        return not math.prod(self.shape) or any(not (m.asked or m.largest())() for m in masks)
 
 
 def read(nodes: Sequence[Node]) -> list[list[LossTerm]]:
@@ -201,6 +218,10 @@ def _numbers_under(node: Node) -> list[Node]:
         return [below]
     stacked = _name(below) == "Stack" and len(shape) == 1
     return _inputs(below) if stacked and len(_inputs(below)) == shape[0] else []
+
+
+def _is_on_gpu(operand: Tensor | float) -> bool:
+    return isinstance(operand, Tensor) and on_gpu(operand)
 
 
 def _inputs(node: Node) -> list[Node]:

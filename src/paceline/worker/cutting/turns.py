@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline.coordinator.messages import Contribution
 from paceline.errors import UsageError
+from paceline.state.devices import Later
 from paceline.state.replica import Replica
 from paceline.worker.cutting import refusals, rules, weighing
 from paceline.worker.cutting.check import CutCheck
@@ -70,7 +71,7 @@ class Turn:
         self._read: list[Loss] = []
         self._compared: list[Weighed] = []
         self._comparisons = 0
-        self._losses: dict[float, Weighing] = {}  # by their values
+        self._losses: list[tuple[Later[float], Weighing]] = []  # with their values
 
     @property
     def taped(self) -> bool:
@@ -178,8 +179,8 @@ class Turn:
             self._earlier += terms
         return loss.alone(terms, self.weighing.weight if self.weighing else None)
 
-    def run(self, backward: Callable[[], Any], found: Weighing) -> Any:
-        hooks = found.apply()
+    def run(self, backward: Callable[[], Any], found: Weighing | None) -> Any:
+        hooks = found.apply() if found else []
         try:
             return backward()
         finally:
@@ -207,14 +208,15 @@ class Turn:
             measured = self.check.measure(self._earlier[:1], list(gradients))
             raise UsageError(refusals.several_denominators(self._earlier, loss, measured))
 
-    def note_value(self, value: float) -> None:
+    def note_value(self, value: Later[float]) -> None:
         """Of the latest loss, by which it is known if the script logs it."""
         if self.weighing and self._piece:
-            self._losses[value] = self.weighing
+            self._losses.append((value, self.weighing))
 
     def as_mean(self, value: float, unless: Weighing | None = None) -> tuple[float, float]:
         """A number and a weight whose mean over the pieces is the batch's."""
-        found = self._losses.get(value) if not math.isnan(value) else self.weighing
+        known = (each for loss, each in reversed(self._losses) if loss() == value)
+        found = next(known, None) if not math.isnan(value) else self.weighing
         factor = found.factor if found and found.factor is not None else 1.0
         found = found or unless
         weight = found.weight if found and not found.by_rows else self._weight

@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.errors import UsageError
 from paceline.state import tree
+from paceline.state.devices import Later, item_later
 from paceline.strategies import Sandblaster, Sync
 from paceline.torch_internals import tree_leaves
 from paceline.worker.checks.guards import arguments_of
@@ -76,7 +77,7 @@ class PushPass(PiecewisePass):
         self._push_if_ready()
         return result
 
-    def _commit(self, metrics: dict[str, float]) -> None:
+    def _commit(self, metrics: Later[dict[str, float]]) -> None:
         if self._body:  # the script's form was unknown when it began
             self._gradients.before_run_step()
             self._body = None
@@ -173,7 +174,9 @@ class PushPass(PiecewisePass):
         if len(self._worker.context.optimizers.members) > 1:
             body.gradients = self._gradients.present()
         if body.losses and (loss := body.losses[0]) is not None:
-            self._worker.metrics.add({"loss": loss.item()}, self._weight, self._contribution)
+            metrics, value = self._worker.metrics, item_later(loss)
+            weight, made = self._weight, self._contribution
+            metrics.put_off(lambda: metrics.add({"loss": value()}, weight, made))
 
     def _push_if_ready(self) -> None:
         """The first push waits to learn which schedulers the body steps, and announces them."""
@@ -193,7 +196,7 @@ class PushPass(PiecewisePass):
                 guards.note_settings()
             self._gradients.hand_over()
             with guards.steps.lifted():
-                self._count_piece({})
+                self._count_piece(dict)
                 self._finish_piece()
             self._gradients.put_back()
 

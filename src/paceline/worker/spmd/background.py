@@ -203,7 +203,7 @@ class BackgroundWindow(WorkerWindow):
             self._parted, self.sync.averager.apart, self._exchange.parted = None, None, False
             self._uncommitted.clear()
             self._protocol.forget_put_off()
-            self.steps = []
+            self._steps = []
             if woken:
                 self._exchange.outer.cover(sorted([*self._indices, *woken]))
                 note, live = self.note("close"), self._worker.context.replica.live

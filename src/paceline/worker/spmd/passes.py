@@ -31,6 +31,8 @@ from paceline.comm.group import GroupExchange
 from paceline.coordinator.messages import Remark, Shortage, names_of
 from paceline.coordinator.rounds import GradientReady
 from paceline.errors import UsageError
+from paceline.state import devices
+from paceline.state.devices import Later
 from paceline.state.gradients import all_finite
 from paceline.state.optimizers import scale_all_
 from paceline.worker.checks.guards import arguments_of
@@ -42,7 +44,7 @@ from paceline.worker.spmd.background import BackgroundWindow
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.hooks import Backward, intercepting_backward
-from paceline.worker.spmd.notes import Note, Parcel, StepCall, script_line
+from paceline.worker.spmd.notes import Note, Parcel
 from paceline.worker.spmd.read_ahead import ReadAhead
 from paceline.worker.spmd.sharing import Sharing
 from paceline.worker.spmd.summands import Summands
@@ -197,23 +199,29 @@ class SpmdPass(PiecewisePass):
         self._require_sound()
         if self._worker.summand:
             return self._summands.add(hand, self._turn, backward, root)
+        with self._turn.check.paused():  # now, so that it arrives while backward runs
+            value = None if root is None else devices.item_later(root)
         run = hand.collectives.completed(backward) if hand.collectives else backward
         weighing = hand.losses.weigh(backward, hand.coupled) if not hand.dropped else None
-        if hand.dropped or not weighing:
+        if hand.dropped or weighing is None:
             return run()
-        turn, hand.unit, averager = self._turn, weighing.weight, self._window.sync.averager
+        turn, averager, waits = self._turn, self._window.sync.averager, hand.losses.waits
+        hand.unit = hand.unit if waits else weighing().weight
         deferred = self._worker.no_sync or bool(gradients.pending)
+        weight = None if deferred or turn.taped else lambda: weighing().weight
         self._worker.script.note_backward(gradients.stash())
         hand.in_backward = True
         try:
-            with averager.overlapping(None if deferred or turn.taped else hand.unit):
-                result = turn.run(run, weighing)
+            with averager.overlapping(weight, waits):
+                result = turn.run(run, None if waits else weighing())
             terms = gradients.of()
         except BaseException:
             gradients.forget_backward()
             raise
         finally:
             hand.in_backward = False
+        with turn.check.paused():
+            loss, hand.unit = value() if value else None, weighing().weight
         if not terms or hand.dropped:  # it was of another model, or a collective has failed
             gradients.put_back(terms)
             return result
@@ -221,9 +229,8 @@ class SpmdPass(PiecewisePass):
         hand.losses.done(terms.values())
         self._started += turn.take_seconds()
         with turn.check.paused():
-            loss = None if root is None else root.item()
-            if loss is not None:
-                turn.note_value(loss)
+            if value:
+                turn.note_value(value)
             if loss is not None and hand.ready is None:
                 hand.contribution.weight = turn.as_mean(loss)[1]
                 turn.add_metrics({"loss": loss}, self._worker.metrics, hand.contribution)
@@ -259,8 +266,7 @@ class SpmdPass(PiecewisePass):
             return None
         hand.stepped.add(number)
         optimizer = worker.context.optimizers.members[number]
-        rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-        self._window.steps.append(StepCall(number, rates, script_line()))
+        self._window.note_step(number, optimizer)
         self._sharing.stepped.add(number)
         # A closure has a loss, which the check must see.
         with self._turn.check.paused(not any(arguments_of(step))), self._window.stepping():
@@ -269,14 +275,14 @@ class SpmdPass(PiecewisePass):
     def _in_turn(self) -> bool:
         return bool(self._hand) or super()._in_turn()
 
-    def _commit(self, metrics: dict[str, float]) -> None:
+    def _commit(self, metrics: Later[dict[str, float]]) -> None:
         hand, worker = self._hand, self._worker
         if hand is None:
             return super()._commit(metrics)
         self._count_step()
         hand.contribution.metrics.clear()
         worker.metrics.follow(hand.grant.metrics)
-        self._turn.add_metrics(metrics, worker.metrics, hand.contribution)
+        self._turn.add_metrics(metrics(), worker.metrics, hand.contribution)
         worker.cutting.check.initialised |= self._initialised
         self._initialised = set()
         self._end_turn()

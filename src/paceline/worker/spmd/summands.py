@@ -7,8 +7,10 @@ The caller answers for their weights, so their losses are not read.
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from paceline.state import devices
 from paceline.worker.cutting.turns import Turn
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.hooks import Backward
@@ -31,17 +33,19 @@ class Summands:
         if not self._losses:
             worker.script.note_backward(gradients.stash())
         self._losses.append(0.0 if root is None else root * scale)
+        with turn.check.paused():
+            total = devices.item_later(torch.as_tensor(sum(self._losses))) if last else None
         hand.in_backward = True
         try:
-            with self._window.sync.averager.overlapping(hand.unit if last else None):
+            with self._window.sync.averager.overlapping((lambda: hand.unit) if last else None):
                 result = backward.scaled(scale)()
         finally:
             hand.in_backward = False
         turn.finish(
             shares_initial=False, micro_batch=True
         )  # a tape would hold every pass's tensors
-        if last:
-            loss, self._losses = float(sum(self._losses)), []
+        if total:
+            loss, self._losses = total(), []
             turn.add_metrics({"loss": loss}, worker.metrics, hand.contribution)
             self._sharing.share(hand, gradients.of(), False, math.isfinite(loss))
         return result

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from paceline.comm.allreduce.buffers import exact_bytes
+from paceline.comm.allreduce.buffers import ask_for_exact, load_exact
 from paceline.comm.averaging import Part, Terms, total_weight, union
 from paceline.comm.group import GroupExchange
 from paceline.comm.protocol import Abandoned, Steps
 from paceline.coordinator.rounds import GradientReady, RoundHeader
 from paceline.state import tree
-from paceline.state.devices import copy_all, differing
-from paceline.state.layout import from_bytes
+from paceline.state.devices import differing
 from paceline.state.replica import Replica
 from paceline.worker.spmd.batch_norm import RunningVariances
 from paceline.worker.spmd.notes import Note, skippers
@@ -146,9 +145,16 @@ class SyncPoints:
     ) -> Steps[Meeting | None]:
         replica = self._replica
         terms: Terms = {}
-        if gradients is not None:
+        shares_buffers = bool(replica.buffers) and len(self._protocol.members) > 1
+        if gradients is not None and not shares_buffers:
+            terms = dict(gradients)
+            note.exact, note.pooled, note.alike = {}, {}, {}  # of an attempt before a loss
+            for index in replica.buffers:
+                replica.require_fit(index)
+        elif gradients is not None:
+            exact = ask_for_exact(replica, replica.buffers)
             buffers = {index: replica.live(index) for index in self._changed_buffers()}
-            note.exact = exact_bytes(replica, buffers) if buffers else {}
+            note.exact = exact(buffers)
             floats = {i: value for i, value in buffers.items() if i not in note.exact}
             self._moving.update(self.variances.buffers.intersection(floats))
             note.pooled = self.variances.prepare()
@@ -161,14 +167,15 @@ class SyncPoints:
         if gradients is None or idle or self.parts_at(meeting):
             yield from self.averager.skip(parts, again=False)
             return meeting
-        if replica.buffers and not self._agree_on_buffers(notes):
+        if shares_buffers and not self._agree_on_buffers(notes):
             yield from self.averager.skip(parts, again=True)
             return None
         if union(parts):
             yield from self.averager.average(terms, parts)
         gradients.update({i: mean for i, mean in terms.items() if i not in replica.buffers})
         self.variances.finish([(n.part.weight / meeting.weight, n.pooled) for n in notes.values()])
-        self._load_exact(next(each.exact for each in notes.values() if each.part.weight))
+        if (first := next(n.exact for n in notes.values() if n.part.weight)) != note.exact:
+            load_exact({index: replica.live(index) for index in first}, first)
         return meeting
 
     def _changed_buffers(self) -> list[int]:
@@ -191,8 +198,3 @@ class SyncPoints:
         self._moving.update(*changed)
         pooled = self.variances.agree([each.pooled for each in notes.values()])
         return pooled and all(each == self._moving for each in changed)
-
-    def _load_exact(self, exact: dict[int, bytes]) -> None:
-        targets = [self._replica.live(index) for index in exact]
-        pairs = zip(exact.values(), targets, strict=True)
-        copy_all(targets, [from_bytes(data, like.dtype, like.shape) for data, like in pairs])

@@ -4,11 +4,14 @@ how the window ends. Whatever decides on the next sync points must follow from t
 from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from paceline.comm.averaging import Terms
 from paceline.comm.group import GroupExchange
 from paceline.coordinator.messages import Grant, Span
 from paceline.coordinator.rounds import GradientReady, SpmdEnd
+from paceline.state import devices
+from paceline.state.devices import Later
 from paceline.worker.data.feed import Feed
 from paceline.worker.spmd.batch import Batch
 from paceline.worker.spmd.gradients import SharedGradients
@@ -25,7 +28,7 @@ class WorkerWindow:
         self.gradients = SharedGradients(replica)
         self.end = SpmdEnd()
         self.last = False  # no batch follows
-        self.steps: list[StepCall] = []  # since the last sync point
+        self._steps: list[Later[StepCall]] = []  # since the last sync point
         self._worker = worker
         self._exchange, self._protocol = exchange, exchange.protocol
         self._feed = feed
@@ -59,9 +62,15 @@ class WorkerWindow:
 
     def note(self, kind: Kind) -> Note:
         line = "" if kind in ("end", "left", "open", "close") else script_line()
-        note = Note(kind, self._protocol.version, line, self.steps, form=self._worker.form)
-        note.more, note.must_meet, self.steps = self._feed.has_more(), self._worker.must_meet, []
+        steps, self._steps = [step() for step in self._steps], []
+        note = Note(kind, self._protocol.version, line, steps, form=self._worker.form)
+        note.more, note.must_meet = self._feed.has_more(), self._worker.must_meet
         return note
+
+    def note_step(self, number: int, optimizer: Optimizer) -> None:
+        """For the next sync point to compare."""
+        rates, line = [_rate(group.get("lr")) for group in optimizer.param_groups], script_line()
+        self._steps.append(lambda: StepCall(number, [float(rate()) for rate in rates], line))
 
     def meet(
         self, note: Note, ready: GradientReady | None, load: Terms | CollectiveData | None
@@ -148,6 +157,10 @@ class WorkerWindow:
         worker.workers = len(self._protocol.members)
         if self._protocol.main == worker.session.rank:
             worker.session.take_lead()
+
+
+def _rate(rate: Tensor | float | None) -> Later[float]:
+    return devices.item_later(rate) if isinstance(rate, Tensor) else lambda: rate or 0.0
 
 
 def account_of(hand: Batch, ready: GradientReady) -> GradientReady:
