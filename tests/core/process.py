@@ -4,6 +4,7 @@ import math
 import socket
 from collections import deque
 from concurrent.futures import Future
+from contextlib import nullcontext
 from unittest import mock
 
 from core.network import Node
@@ -161,6 +162,7 @@ class VirtualLink(Link):
         self.inbox, self.dismissed = deque(), False
         self.fd, self.readable = self, []
         self.process, self._to = process, "the coordinator"
+        self._receiving, self._observer, self._overheard = nullcontext(), None, []
 
     def send(self, message):
         process = self.process

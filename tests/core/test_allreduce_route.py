@@ -47,12 +47,14 @@ def test_nccl_needs_a_gpu_for_each_worker(gpus, nccl, hosts):
     assert (group.nccl, group.hosts) == (nccl, hosts)
 
 
-def test_the_gpus_go_over_to_nccl_when_the_worker_without_one_is_lost():
+def test_a_worker_without_a_gpu_does_not_take_the_others_off_nccl():
     script = in_a_round(workers=3, hosts="aba", gpus=("x", "y", None))
+    assert (script.group.nccl, script.group.gpus) == (False, [0, 1])
+    assert script.group.hosts == [[0], [1], [2]]
     script.kill(2)
-    assert script.group.nccl and script.group.reconnect
+    assert script.group.nccl and not script.group.gpus and script.group.reconnect
     assert [text.partition("through ")[2] for text in script.remarks if "GPUs" in text] == [
-        "host memory and not NCCL: the model of worker 2 is not on one GPU",
+        "NCCL, and reach worker 2 through host memory",
         "NCCL",
     ]
 

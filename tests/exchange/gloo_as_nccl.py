@@ -5,6 +5,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 from exchange.meshes import PROMPTLY
+from live.stand_in_gpu import on_host
 from torch.distributed import ProcessGroupGloo
 
 
@@ -16,14 +17,18 @@ class Coalescing:
         options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=PROMPTLY)
         self.group = ProcessGroupGloo(store, rank, size, options)
-        self.rank, self.size, self.allreduce = (
-            self.group.rank,
-            self.group.size,
-            self.group.allreduce,
-        )
+        self.rank, self.size = self.group.rank, self.group.size
+        self.begun = self.ended = 0  # sums
         self.alltoall_base = self.group.alltoall_base
         self.aborted = threading.Event()
         self.abort = self.aborted.set
+
+    def allreduce(self, flats):
+        self.begun += 1
+        work = self.group.allreduce([on_host(flat) for flat in flats])
+        work.wait()
+        self.ended += 1
+        return work
 
     def _start_coalescing(self):
         self.batch = []

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from paceline.comm import nccl as backend
+from paceline.comm.communicator import Communicator
 from paceline.net.peer_state import LinkFailed
 from paceline.state import devices
 
@@ -160,11 +161,11 @@ def plain(name):
     return case.outcome() | {"states": states}
 
 
-def train(name, planned=(), side_stream=False):
+def train(name, planned=(), side_stream=False, how="kill"):
     case, states = build(name), []
     if planned:  # in the middle of backward, the script waits for sums that may never end
         case.model[0].weight.register_hook(lambda gradient: torch.cuda.synchronize())
-    mine = [faults.Fault(place, n, "kill") for rank, place, n in planned if rank == address()]
+    mine = [faults.Fault(place, n, how) for rank, place, n in planned if rank == address()]
     torch.cuda.synchronize()
     with (
         torch.cuda.stream(torch.cuda.Stream()) if side_stream else nullcontext(),
@@ -263,6 +264,19 @@ def test_a_worker_is_killed(tmp_path, setting, workers, planned):
     victims = [rank for rank, _, _ in planned]
     assert faults.fired(tmp_path) == [event["worker"] for event in run.events("lost")] == victims
     assert len(run.results) == workers - 1
+    assert_matches_plain(run, "wide")
+
+
+def blocked_by_a_frozen_peer():
+    Communicator.on_failure = lambda *arguments: None  # as a frozen machine's links do not fail
+    return train("wide", [(1, "forward", 6)], how="freeze")
+
+
+def test_the_coordinators_verdict_frees_a_script_that_waits_for_the_gpu(tmp_path):
+    flags = ["--strategy", "sync:balance=false", "--timeout", 10]
+    order = {"target": "blocked_by_a_frozen_peer", "nccl": True, "arguments": {}}
+    run = launch(tmp_path, entry, 2, *flags, cold=True, **order).finished()
+    assert [event["worker"] for event in run.events("lost")] == [1]
     assert_matches_plain(run, "wide")
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from integrations import running
 from live import stand_in_gpu
 from live.launching import address, launch
-from live.test_without_gpus import pretend_to_have_nccl
+from live.test_without_gpus import EVEN, pretend_to_have_nccl
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, TensorDataset
@@ -24,7 +24,6 @@ from paceline.worker.cutting import check
 
 ROWS, BATCHES, WIDTH = 32, 12, 112  # the gradient has too many bytes for a header
 STEADY = range(8, 11)  # the first steps are checked in full, and every 16th compares the weights
-EVEN = ("--strategy", "sync:balance=false")
 OWN, RUN_STEP = "own", "run.step"
 
 

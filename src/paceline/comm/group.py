@@ -17,7 +17,7 @@ from paceline.comm.communicator import Communicator
 from paceline.comm.protocol import Steps
 from paceline.comm.spmd import SpmdProtocol
 from paceline.coordinator.catchup import Catchup, ServeCatchup
-from paceline.coordinator.messages import Grant, Message
+from paceline.coordinator.messages import Dismiss, Gone, Grant, Message
 from paceline.coordinator.rounds import Apply, Formed, Publish, Reduce, Reduced, Regroup, Roster
 from paceline.errors import UsageError
 from paceline.net.link import Link, reject
@@ -151,6 +151,7 @@ class GroupExchange(Exchange):
         if regroup.reconnect and self._nccl:
             self._nccl.abort()
             self._nccl = None
+            self._link.overhear(None)
         return [self._listen().endpoint] if self._needs_mesh(regroup) else []
 
     def _needs_mesh(self, regroup: Regroup) -> bool:
@@ -162,18 +163,26 @@ class GroupExchange(Exchange):
 
     def _connect(self, roster: Roster) -> None:
         """Make the group's communicators. The coordinator is told when they are ready."""
-        workers, leaders = sorted(roster.endpoints), [host[0] for host in self._regroup.hosts]
+        workers, regroup = sorted(roster.endpoints), self._regroup
         mesh, generation = self._mesh, roster.generation
         if not (mesh and roster.endpoints[self._rank]):
             workers, mesh = [self._rank], None
         peers = link_to(mesh, roster, workers, self._rank, 0)
         self._headers = Communicator(mesh, [peers[worker] for worker in workers], generation)
-        leaders = leaders if self._rank in leaders else [self._rank]
+        leaders = self._leaders if self._rank in self._leaders else [self._rank]
         self._tensors = Communicator(mesh, [peers[worker] for worker in leaders], generation, 1)
-        started = self._use_nccl(leaders) if self._regroup.nccl and len(leaders) > 1 else None
+        gpus = leaders if regroup.nccl else regroup.gpus
+        started = self._use_nccl(gpus) if self._rank in gpus and len(gpus) > 1 else None
         report_formed(self._headers, workers, generation, self._link.send, started)
 
-    def _use_nccl(self, leaders: list[int]) -> Future[None]:
+    @property
+    def _leaders(self) -> list[int]:
+        """Those who sum between the hosts. One stands for all that use NCCL, if not all do."""
+        return [host[0] for host in self._regroup.hosts if host[0] not in self._regroup.gpus[1:]]
+
+    def _use_nccl(self, gpus: list[int]) -> Future[None]:
+        """NCCL itself waits for ever on a dead peer of its machine, or on a silent one, and the
+        script's thread may be waiting for the GPU. So the event loop aborts it."""
         generation, send = self._regroup.generation, self._link.send
         if self._nccl:  # its calls must have one order, so the last group's go first
             for retired in self._retired:
@@ -181,23 +190,28 @@ class GroupExchange(Exchange):
         else:
             (device,) = self._context.replica.devices
             store = nccl.Rendezvous(lambda key, value: send(Publish(generation, key, value)))
-            form = partial(nccl.form_group, store, leaders.index(self._rank), len(leaders), device)
+            form = partial(nccl.form_group, store, gpus.index(self._rank), len(gpus), device)
             self._nccl = nccl.Nccl(store, form, self._timeout, device)
-        group = self._tensors.nccl = self._nccl
+        group, members = self._nccl, self.protocol.members
+        self._tensors.nccl = group if self._regroup.nccl else None
 
         def give_up(why: str) -> None:
-            """NCCL itself waits for ever on a dead peer of its machine or a silent network, and the
-            script's thread may be waiting for the GPU. This runs on the event loop."""
             group.abort()
             send(Reduced(generation, 0, why))
 
-        self._tensors.on_failure(give_up)
+        def overhear(message: Message) -> None:
+            lost = isinstance(message, Gone) and message.address in members
+            if lost or (isinstance(message, Dismiss) and message.reason is not None):
+                group.abort()
+
+        self._headers.on_failure(give_up)
+        self._link.overhear(overhear)
         return group.connected
 
     def _route(self, root: int | None) -> None:
         """Have the sums go through the head, if `root` names a worker there."""
-        leaders = [host[0] for host in self._regroup.hosts]
-        self._tensors.root = None if root is None else leaders.index(root)
+        root = self._regroup.gpus[0] if root in self._regroup.gpus else root
+        self._tensors.root = None if root is None else self._leaders.index(root)
 
     def _retire_communicators(self) -> None:
         self._headers.abort()

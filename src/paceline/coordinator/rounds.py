@@ -43,6 +43,8 @@ class Regroup(Message):
     nccl: bool
     reconnect: bool  # whether the leaders need a new NCCL group
     spmd: bool = False  # the script may step its optimizers by itself
+    # If only these workers use NCCL. The first carries their sum to the other leaders and back.
+    gpus: list[int] = field(default_factory=list)
 
 
 class Offer(Message):

@@ -33,6 +33,7 @@ M = TypeVar("M", bound=Message)
 
 _RETRY = 0.01  # seconds, after which the event loop tries a full socket again
 _SHORTEST = 1e-6  # seconds
+_OVERHEAR_EVERY = 0.25  # seconds
 _BULKY = {"parts", "state", "data", "keep", "weights", "headers", "traits"}  # left out of the log
 
 _log = logging.getLogger(__name__)
@@ -89,6 +90,10 @@ class Link:
         self._heartbeat: Timer | None = None
         self._bell: Bell | None = None
         self._awaited: Future[Any] | None = None  # which will ring the bell
+        self._receiving = threading.RLock()
+        self._observer: Callable[[Message], None] | None = None
+        self._overhears = False  # the event loop has begun to look for messages
+        self._overheard: list[Message] = []  # that the event loop has read, for the next `pump`
 
     @property
     def local_host(self) -> str:
@@ -164,7 +169,8 @@ class Link:
             if work is not self._awaited:
                 self._awaited = work
                 work.add_done_callback(self._bell.ring)
-        ready = wait_for(fds, timeout=timeout)
+        with self._receiving:
+            ready = [self.fd] if self._overheard else wait_for(fds, timeout=timeout)
         if self._bell and self._bell.fd in ready:
             self._bell.hush()
         if work and work.done():
@@ -175,7 +181,9 @@ class Link:
 
     def pump(self) -> None:
         """Move what has arrived into the inbox."""
-        messages = self._read()
+        with self._receiving:
+            overheard, self._overheard = self._overheard, []
+            messages = overheard or self._observed(self._read())
         for message in messages:
             self._note("from", message)
             if isinstance(message, Dismiss):
@@ -185,6 +193,16 @@ class Link:
             elif isinstance(message, Welcome | ServerList):
                 self.servers = message.servers
         self.inbox.extend([message for message in messages if not isinstance(message, ServerList)])
+
+    def overhear(self, observer: Callable[[Message], None] | None) -> None:
+        """Show it each message that arrives, also while the receiver is busy with other things.
+
+        The event loop reads them then. So the receiver must use `wait`, and not poll `fd` itself.
+        """
+        self._observer = observer
+        if not self._overhears:
+            self._overhears = True
+            background().soon(self._read_early)
 
     def give_up(self, rank: int, reason: str) -> NoReturn:
         """Leave the run, and raise the coordinator's verdict, which may name a deeper cause."""
@@ -205,6 +223,23 @@ class Link:
             yield
         finally:
             heartbeat.cancel()
+
+    def _read_early(self) -> None:
+        if self._observer and self._receiving.acquire(blocking=False):
+            try:
+                self._overheard += self._observed(self._read())
+            except RunFailed:  # which the receiver will meet too
+                return
+            finally:
+                self._receiving.release()
+        if not self._closed.is_set():
+            background().later(_OVERHEAR_EVERY, self._read_early)
+
+    def _observed(self, messages: list[Message]) -> list[Message]:
+        if observer := self._observer:
+            for message in messages:
+                observer(message)
+        return messages
 
     def _note(self, way: str, message: Message) -> None:
         if _log.isEnabledFor(logging.DEBUG) and not isinstance(message, Heartbeat):

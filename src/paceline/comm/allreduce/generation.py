@@ -18,6 +18,7 @@ from paceline.comm.allreduce.host import Flag, Host, Number, mark
 from paceline.comm.allreduce.reducer import Bucket, Reducer, make_buckets
 from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.communicator import Communicator, add_in_order
+from paceline.comm.nccl import Nccl
 from paceline.coordinator.rounds import Apply, Offer, Reduce, Regroup, Roster
 from paceline.net.link import Link
 from paceline.optim.elementwise import Stepper
@@ -77,7 +78,8 @@ class AllreduceGroup:
         self._flat: FlatOptimizer | None = None
         self._confirmed = False
         self._buckets: tuple[list[int], list[Bucket]] = ([], [])
-        self._make_buckets = lru_cache(8)(partial(make_buckets, self._layout, nccl=regroup.nccl))
+        self.has_nccl = regroup.nccl or bool(regroup.gpus)
+        self._make_buckets = lru_cache(8)(partial(make_buckets, self._layout, nccl=self.has_nccl))
         self._early: int | None = None  # the attempt that waits for this worker's gradients
         self._produced: set[int] = set()
         self._ready = 0  # buckets
@@ -106,7 +108,8 @@ class AllreduceGroup:
             context.remote_state.end()
         devices = context.replica.devices
         gpu = next(filter(is_gpu, devices), None)
-        stays_on_gpu = gpu and len(devices) == 1 and (self.regroup.nccl or self._lone)
+        on_nccl = self.regroup.nccl or host.rank in self.regroup.gpus
+        stays_on_gpu = gpu and len(devices) == 1 and (on_nccl or self._lone)
         if self._lone and self.regroup.spmd:  # its gradients stay where they are
             return
         if stays_on_gpu:
@@ -144,9 +147,13 @@ class AllreduceGroup:
         else:
             self._context.remote_state.end()
 
-    def start_reducer(self, communicator: Communicator, algorithm: str | None) -> None:
+    def start_reducer(
+        self, communicator: Communicator, algorithm: str | None, nccl: Nccl | None
+    ) -> None:
         if len(self.regroup.hosts) > 1 or not (self._flat or self._lone):
-            self.reducer = Reducer(self.host, communicator, algorithm)
+            self.reducer = Reducer(
+                self.host, communicator, algorithm, nccl if self.regroup.gpus else None
+            )
 
     def rest(self) -> None:
         """The pass has ended, and no member will write to this worker's memory again."""

@@ -5,10 +5,13 @@ leaders, in place, where all of the host can read it.
 
 With NCCL all of that is queued on a CUDA stream of its own. On the script's stream, a wait for a
 peer would hold up backward, and a wait for a dead one would keep the worker from hearing of it.
+
+If only some workers use NCCL, they sum a bucket there first. One of them, the *carrier*, then sums
+that with the other leaders through host memory, and gives the result to the rest.
 """
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +20,7 @@ import torch
 
 from paceline.comm.allreduce.host import Flag, Host, Number, mark
 from paceline.comm.communicator import Communicator
+from paceline.comm.nccl import Nccl
 from paceline.coordinator.exchange_time import BUCKETS
 from paceline.coordinator.rounds import Reduce
 from paceline.net.peer_state import LinkFailed
@@ -78,9 +82,20 @@ def _cut(run: list[Entry], most: int) -> Iterator[Bucket]:
 
 
 class Reducer:
-    """Runs attempts in order, on the thread of the leaders' communicator."""
+    """Runs attempts in order, on the thread of the leaders' communicator.
 
-    def __init__(self, host: Host, communicator: Communicator, algorithm: str | None) -> None:
+    Args:
+        gpus: this worker's NCCL group, if that lacks some workers.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        communicator: Communicator,
+        algorithm: str | None,
+        gpus: Nccl | None = None,
+    ) -> None:
+        self._gpus = gpus
         self.serial = 0  # of the latest attempt. All workers of the host count alike
         self._host = host
         self._communicator = communicator
@@ -108,7 +123,7 @@ class Reducer:
 
     def reduce(self, attempt: Reduce, buckets: list[Bucket], serial: int) -> None:
         host, communicator, algorithm = self._host, self._communicator, self._algorithm
-        if not (algorithm or self._stream):
+        if not (algorithm or communicator.nccl):
             size = sum([bucket.stop - bucket.start for bucket in buckets])
             algorithm = communicator.algorithm_for(size, attempt.crossing)
         members, total = host.members, host.leader.total
@@ -117,7 +132,7 @@ class Reducer:
         host.post(Flag.BEGAN, serial)
         host.wait(Flag.BEGAN, serial, members, self._check)
         position = members.index(host.rank)
-        travelling = []
+        travelling, carried = [], []
         for number, bucket in enumerate(buckets, 1):
             host.wait(Flag.READY, mark(serial, number), contributors, self._check)
             whole = total.flat(bucket.start, bucket.stop, bucket.dtype)
@@ -136,12 +151,32 @@ class Reducer:
             host.post(Flag.SUMMED, mark(serial, number))
             if host.leads:
                 host.wait(Flag.SUMMED, mark(serial, number), members, self._check)
-                if communicator.others:  # while the next bucket is summed here
+                if self._gpus:
+                    carried.append(self._carry(self._gpus, whole, algorithm))
+                elif communicator.others:  # while the next bucket is summed here
                     travelling.append(communicator.all_reduce(whole, algorithm))
+        travelling += [bring_back() for bring_back in carried]
         if self._stream:  # first, since torch waits for NCCL by sleeping a millisecond at a time
             self._stream.synchronize()
         for future in travelling[-1:] if self._stream else travelling:
             future.result()
+
+    def _carry(
+        self, gpus: Nccl, whole: torch.Tensor, algorithm: str | None
+    ) -> Callable[[], Future[None]]:
+        """Begins the sum of a bucket. What it returns brings the result to all the GPUs."""
+        summing, communicator = gpus.all_reduce(whole, None), self._communicator
+        if not communicator.others:
+            return lambda: gpus.all_reduce(whole.zero_(), None)
+        staged = whole.to("cpu", copy=True)
+        summing.result()  # or it may be what an aborted kernel has left
+        crossing = communicator.all_reduce(staged, algorithm)
+
+        def bring_back() -> Future[None]:
+            crossing.result()
+            return gpus.all_reduce(whole.copy_(staged), None)
+
+        return bring_back
 
     def _on_stream(self, attempt: Reduce, buckets: list[Bucket], serial: int) -> None:
         with on_stream(self._stream):

@@ -153,7 +153,7 @@ class AllreduceExchange(GroupExchange):
         self._sole_host = group.host if len(group.regroup.hosts) == 1 else None
         self._stage()  # a contribution that was made in the last group counts in this one
         self._connect(roster)
-        group.start_reducer(self._tensors, self._algorithm)
+        group.start_reducer(self._tensors, self._algorithm, self._nccl)
 
     def reduce(self, attempt: Reduce) -> None:
         if group := self._group:
@@ -216,7 +216,7 @@ class AllreduceExchange(GroupExchange):
     def _is_small(self, group: AllreduceGroup, attempt: Reduce) -> bool:
         """Whether each worker's gradient is to go with its header."""
         hosts = self._regroup.hosts
-        if self._algorithm or self._regroup.nccl or not 1 < len(hosts) == self._headers.size:
+        if self._algorithm or group.has_nccl or not 1 < len(hosts) == self._headers.size:
             return False
         size, relayed = group.size_of(attempt.indices), self._tensors.root is not None
         return fits_header(size, self._tensors.size, relayed, attempt.crossing)

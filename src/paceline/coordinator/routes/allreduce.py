@@ -224,31 +224,34 @@ class AllreduceRoute(Route):
             return next(near, self._hosts[0][0])
         return next(near, None) if self._relayed else None
 
-    def _choose_nccl(self) -> bool:
-        """If several workers could use it, say whether they do, each time that this changes."""
-        gpus = {worker: self._sites[worker].gpu for worker in self._team.live}
-        named = [gpu for gpu in gpus.values() if gpu]
-        obstacle = None
-        if others := [worker for worker, gpu in gpus.items() if not gpu]:
-            obstacle = f"the model of {names_of(others)} is not on one GPU"
-        elif len(set(named)) < len(named):
-            obstacle = "some workers share a GPU"
-        obstacle = self._nccl_failure or obstacle
-        transport = f"host memory and not NCCL: {obstacle}" if obstacle else "NCCL"
-        if len(named) > 1 and transport != self._transport:
+    def _choose_nccl(self) -> list[int]:
+        """The workers that are to use it. If several could, say so each time that this changes."""
+        gpus = {worker: gpu for worker in self._team.live if (gpu := self._sites[worker].gpu)}
+        others = [worker for worker in self._team.live if worker not in gpus]
+        obstacle, transport = self._nccl_failure, "NCCL"
+        if len(set(gpus.values())) < len(gpus):
+            obstacle = obstacle or "some workers share a GPU"
+        if others and (self._coded or len(gpus) < 2):  # a codec's payloads are in host memory
+            obstacle = obstacle or f"the model of {names_of(others)} is not on one GPU"
+        if obstacle:
+            transport = f"host memory and not NCCL: {obstacle}"
+        elif others:
+            transport += f", and reach {names_of(others)} through host memory"
+        if len(gpus) > 1 and transport != self._transport:
             self._transport = transport
             self._out.remark(f"the GPUs sum their gradients through {transport}")
-        return not obstacle
+        return [] if obstacle else sorted(gpus, key=lambda worker: not self._sites[worker].near)
 
     def _regroup(self) -> None:
         if self._in_window:  # its group must first settle where it has ended
             self.broken = True
             return
-        nccl = self._choose_nccl()
+        gpus = self._choose_nccl()
+        nccl = len(gpus) == len(self._team.live)
         by_host: dict[object, list[int]] = {}
         for worker in self._team.live:
             host = self._sites[worker].host
-            apart = nccl or host in self._unshared
+            apart = worker in gpus or host in self._unshared
             by_host.setdefault(worker if apart else host, []).append(worker)
         hosts = list(by_host.values())
         reconnect = not (self._connected and hosts == self._hosts)
@@ -260,7 +263,8 @@ class AllreduceRoute(Route):
         self._unreduced.clear()
         if self._proposal:  # for a joiner
             self._broadcast(self._proposal)
-        self._broadcast(Regroup(self._generation, hosts, nccl, reconnect, self.spmd))
+        some = [] if nccl else gpus
+        self._broadcast(Regroup(self._generation, hosts, nccl, reconnect, self.spmd, some))
 
     def _offered(self, worker: int, offer: Offer) -> None:
         if offer.failure:

@@ -25,8 +25,7 @@ from paceline.parallel.exchange.sums import GradientSums, collect
 from paceline.parallel.exchange.ties import Ties
 from paceline.recovery.checkpoint.parts import CheckpointPart
 from paceline.state import randomness
-from paceline.state.free_memory import headroom
-from paceline.state.free_memory import is_out_of_memory
+from paceline.state.free_memory import headroom, is_out_of_memory
 from paceline.state.gradients import all_finite
 from paceline.state.layout import return_freed_memory
 from paceline.state.optimizers import clip_factor, scale_all_, total_squared_norm
