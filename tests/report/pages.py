@@ -29,12 +29,14 @@ class _Parser(HTMLParser):
         self.tree.data(data)
 
 
-def report(folder, *arguments, figures=True):
-    """Without `figures` it is as if matplotlib were not installed, which is much quicker."""
+def report(folder, *arguments, figures=True, lines=True):
+    """Without `figures` it is as if matplotlib were not installed. Both switches save time."""
     path = folder / "report.html"
     with pytest.MonkeyPatch.context() as patch:
         if not figures:
             patch.setitem(sys.modules, "matplotlib", None)
+        if not lines:
+            patch.setattr("paceline.report.page.plots.lines", lambda *_: "")
         assert main(["report", str(folder), "-o", str(path), *arguments]) == 0
     parser = _Parser()
     parser.feed(path.read_text(encoding="utf-8").strip())

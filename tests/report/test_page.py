@@ -68,7 +68,7 @@ def test_every_figure_is_labelled(tmp_path):
     write_run(tmp_path / "a", steady())
     write_run(tmp_path / "b", steady(), cluster={"workers": []})
     write_run(tmp_path / "c", steady(), cluster={"workers": []}, simulated=True)
-    page = report(tmp_path)
+    page = report(tmp_path, lines=False)
     assert names(page) == ["sync, live", "sync, paced", "sync, simulated"]
     for found in page.iter("figure"):
         title, *labels = map(text, found.find("figcaption"))
@@ -221,7 +221,7 @@ def test_of_many_groups_some_are_drawn_and_all_are_listed(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_reading_in_several_processes_makes_the_same_page(contest, monkeypatch):
-    alone = text(report(contest))
+    alone = text(report(contest, lines=False))
     monkeypatch.setattr("paceline.report.page.groups._BYTES_PER_PROCESS", 1)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-    assert text(report(contest)) == alone
+    assert text(report(contest, lines=False)) == alone

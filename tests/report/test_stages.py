@@ -19,7 +19,7 @@ def gpipe(stages, micro_batches, unit):
 def test_the_median_step_is_drawn_with_the_bubbles_of_the_closed_form(tmp_path):
     steps = [event("stages", 1, steps=n, **gpipe(3, 6, unit)) for n, unit in enumerate([9, 1, 2])]
     write_run(tmp_path / "a", [*steady(), *steps])
-    chart = figure(report(tmp_path), "sync: stages")
+    chart = figure(report(tmp_path, lines=False), "sync: stages")
     assert "forward 25% backward 50% bubbles 25%" in text(chart)  # (3 - 1) / (6 + 3 - 1)
     assert "Step 3 on worker 0" in text(chart)
     assert [text(label) for label in having(chart, "row")] == [
@@ -35,7 +35,7 @@ def test_overlapping_bars_count_once_and_an_idle_process_is_all_bubble(tmp_path)
     busy = [["forward", 0, 0, -0.5, 2], ["forward", 2, 0, 1, 3], ["loss", 2, 0, 3, 4]]
     step = event("stages", 1, worker=1, steps=0, seconds=3.5, actions=[busy, []])
     write_run(tmp_path / "a", [*steady(), step])
-    chart = figure(report(tmp_path), "sync: stages")
+    chart = figure(report(tmp_path, lines=False), "sync: stages")
     assert "bubbles 50%" in text(chart)
     assert "they take 0%, 100%" in text(chart)
     assert [text(label) for label in having(chart, "number")] == ["s0:0", "s2:0", "s2:0"]
@@ -45,4 +45,4 @@ def test_overlapping_bars_count_once_and_an_idle_process_is_all_bubble(tmp_path)
 def test_a_step_without_bars_has_no_figure(tmp_path, seconds, actions):
     step = event("stages", 1, worker=0, steps=0, seconds=seconds, actions=actions)
     write_run(tmp_path / "a", [*steady(), step])
-    assert "sync: stages" not in text(report(tmp_path))
+    assert "sync: stages" not in text(report(tmp_path, lines=False))

@@ -23,7 +23,7 @@ def test_a_worker_fetches_computes_sends_and_waits(tmp_path):
     assert found.shares == {"computing": 0.65, "sending": 0.15, "waiting": 0.2, "discarded": 0}
     assert found.rows[0].overview["computing"].tolist() == [0] * 8 + [1] * 24 + [0] * 48
 
-    chart = figure(report(tmp_path), "sync")
+    chart = figure(report(tmp_path, lines=False), "sync")
     assert "computing 65% sending 15% waiting 20%" in text(chart)
     assert bars(chart, having(chart, "computing")[-1]) == [("0", 1, 4), ("1", 0, 10)]
 
@@ -47,13 +47,13 @@ def test_deaths_joins_and_discarded_work(tmp_path):
     present = [pairs(row.present) for row in found.rows]
     assert present == [[(0, 10)], [(0, 2)], [(4, 10)], [(0, 10)]]  # the last was given nothing
     assert pairs(found.rows[2].close_up["discarded"]) == [(4, 7)]
-    shown = text(figure(report(tmp_path), "sync"))
+    shown = text(figure(report(tmp_path, lines=False), "sync"))
     assert "worker 1 lost at 3.00 s: killed" in shown and "worker 2 joined at 4.00 s" in shown
 
 
 def test_a_worker_that_is_set_aside_is_not_called_lost(tmp_path):
     of(tmp_path, [update(2, 1, piece(1, 0, 2)), event("lost", 3, worker=1, reason=SET_ASIDE)])
-    shown = text(figure(report(tmp_path), "sync"))
+    shown = text(figure(report(tmp_path, lines=False), "sync"))
     assert "worker 1 set aside at 3.00 s" in shown and "lost" not in shown
 
 
@@ -70,7 +70,7 @@ def test_a_long_run_has_a_close_up_at_its_first_death(tmp_path):
 def test_of_a_thousand_workers_some_are_shown(tmp_path):
     events = [update(t + 1, t + 1, *(piece(w, t, t + 1) for w in range(1000))) for t in range(3)]
     write_run(tmp_path / "a", [*events, event("lost", 3, worker=777, reason="")], workers=1000)
-    chart = figure(report(tmp_path), "sync")
+    chart = figure(report(tmp_path, lines=False), "sync")
     ranks = {text(label) for label in having(chart, "row")}
     assert len(ranks) == 25 and {"0", "777", "999"} <= ranks
     assert "25 of 1,000 workers are shown" in text(chart)
@@ -80,5 +80,5 @@ def test_of_a_thousand_workers_some_are_shown(tmp_path):
 def test_workers_have_their_names_and_one_that_never_joined_has_no_row(tmp_path):
     cluster = {"workers": [{"name": "lab-0"}, {"name": "the-other-building-17"}, {"join": 99}]}
     write_run(tmp_path / "a", steady(), workers=3, cluster=cluster)
-    labels = having(figure(report(tmp_path), "sync"), "row")
+    labels = having(figure(report(tmp_path, lines=False), "sync"), "row")
     assert [label.find("text").text for label in labels] == ["lab-0", "the-oth…g-17"]
