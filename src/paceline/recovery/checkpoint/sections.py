@@ -18,9 +18,14 @@ import torch
 from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import files
 from paceline.state import tensor_files
+from paceline.state.free_memory import free_memory
 from paceline.state.stored import LARGEST_HEADER, METADATA, copy_into, in_safetensors
 from paceline.state.tensor_files import LINE
 from paceline.state.tree import DAMAGE, Leaf, Place, skeleton, unflatten
+
+_SMALL = 32 << 20  # bytes, for which it is not worth asking
+_SHARE = 0.25  # of the free memory. Training goes on, and other processes may make copies too
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,16 @@ class FrozenSection:
 
 
 def freeze(tree: object, name: str) -> FrozenSection:
-    """Raises `UsageError`, naming the place within `name`, for what cannot be stored."""
+    """Raises `UsageError`, naming the place within `name`, for what cannot be stored.
+
+    Raises `MemoryError` if the copy would take too much of the memory that is free.
+    """
     text, header, leaves = _lay_out(tree, name)
     return FrozenSection(text, _image(header, leaves))
 
 
 def stream(tree: object, name: str, create: Callable[[str], BinaryIO]) -> dict[str, BinaryIO]:
-    """Write it straight from its leaves, into files by name. Raises as `freeze` does too."""
+    """Write it straight from its leaves, into files by name. Raises `UsageError` too."""
     text, header, leaves = _lay_out(tree, name)
     opened = {path.name: create(path.name) for path in _paths(Path(), name)}
     json, tensors = opened.values()
@@ -119,6 +127,8 @@ def _word(key: object) -> str:
 
 def _image(header: bytes, leaves: list[Leaf]) -> memoryview:
     size = len(header) + sum(leaf.nbytes for leaf in leaves)
+    if size > _SMALL and any(size > _SHARE * free for free in free_memory(_CPU).values()):
+        raise MemoryError
     memory = np.empty(size + LINE, np.uint8)  # NumPy asks for huge pages, which fault less often
     image = memory[-memory.ctypes.data % LINE :][:size].data
     start = len(header)

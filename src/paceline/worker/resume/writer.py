@@ -47,36 +47,50 @@ class Writer:
         """
         try:
             trees = gather()
-            frozen = {name: sections.freeze(tree, name) for name, tree in trees.items()}
-        except (PacelineError, MemoryError) as error:
+            try:
+                size, write = self._freeze(token, trees)
+            except MemoryError:
+                size, write = self._stream(token, trees)
+        except (PacelineError, OSError, MemoryError) as error:
             self._tell(Saved(token, failure=_cause(error)))
             return
-        size = sum(section.safetensors.nbytes for section in frozen.values())
-        write = partial(self._write, token, frozen)
         self._in_background(token, size, write, parts(trees) if parts else list)
 
     def stream(self, token: str, name: str, tree: object) -> None:
-        """For a section that is too large to copy: it is in its files before this returns.
+        """For a section that is too large to copy."""
+        try:
+            self._in_background(token, *self._stream(token, {name: tree}))
+        except (UsageError, OSError, MemoryError) as error:
+            self._tell(Saved(token, failure=_cause(error)))
 
-        Those of another machine than the head's are temporary, and are sent meanwhile.
+    def _freeze(self, token: str, trees: dict[str, Any]) -> tuple[int, _Write]:
+        """Copies them to memory. Returns their size, and what remains to be done."""
+        frozen = {name: sections.freeze(tree, name) for name, tree in trees.items()}
+        size = sum(section.safetensors.nbytes for section in frozen.values())
+        return size, partial(self._write, token, frozen)
+
+    def _stream(self, token: str, trees: dict[str, Any]) -> tuple[int, _Write]:
+        """The same into their files, which takes longer and no memory.
+
+        Those of another machine than the head's are temporary, and are sent later.
         """
-        with ExitStack() as stack:
+        stack, opened = ExitStack(), dict[str, BinaryIO]()
 
-            def create(file: str) -> BinaryIO:
-                if self._remote_store:  # without a name, so that a death leaves nothing behind
-                    return stack.enter_context(TemporaryFile(prefix="paceline-"))
-                (draft := self._checkpoint_dir.draft(token)).mkdir(exist_ok=True)
-                return stack.enter_context((draft / file).open("w+b"))
+        def create(file: str) -> BinaryIO:
+            if self._remote_store:  # without a name, so that a death leaves nothing behind
+                return stack.enter_context(TemporaryFile(prefix="paceline-"))
+            (draft := self._checkpoint_dir.draft(token)).mkdir(exist_ok=True)
+            return stack.enter_context((draft / file).open("w+b"))
 
-            try:
-                opened = sections.stream(tree, name, create)
-            except (OSError, UsageError, MemoryError) as error:
-                with suppress(OSError):  # a full disk fails the last flush too
-                    stack.close()
-                self._tell(Saved(token, failure=_cause(error)))
-                return
-            size = sum(map(files.size_of, opened.values()))
-            self._in_background(token, size, partial(self._secure, token, opened, stack.pop_all()))
+        try:
+            for name, tree in trees.items():
+                opened |= sections.stream(tree, name, create)
+        except BaseException:
+            with suppress(OSError):  # a full disk fails the last flush too
+                stack.close()
+            raise
+        size = sum(map(files.size_of, opened.values()))
+        return size, partial(self._secure, token, opened, stack)
 
     def wait(self) -> None:
         if self._thread:
