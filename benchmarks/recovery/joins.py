@@ -107,7 +107,7 @@ def _train(folder: str, text: str) -> None:
         network.enter(order["hosts"][1])
         wait_until(lambda: not board.closed, "its turn")
     if order.get("without_catchup"):
-        CatchupClient.catch_up = lambda catchup_client, fixed: JoinRequest(fixed)
+        CatchupClient.catch_up = lambda catchup_client, fixed, arrival: JoinRequest(fixed)
     board.sign(common.launched_address())
     options = {key: order.get(key) for key in ("strategy", "compress")}
     options["strategy"] = common.with_every_worker(options["strategy"])

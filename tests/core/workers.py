@@ -10,6 +10,7 @@ from core.exchanges import exchange_for
 from core.process import Died, Process
 from core.tensors import UNIT, Inert, Sample, combine, loss_of, tensors_of
 
+from paceline.comm.catchup.arrival import Arrival
 from paceline.coordinator import messages as m
 from paceline.coordinator import pauses, rounds
 from paceline.coordinator.catchup import Catchup, CatchupRequest
@@ -295,7 +296,7 @@ class _Pauses(PauseProtocol):
             request, self._missed = self._join_request(""), False
             if not (invite := self._catch_up()):
                 worker.calling = cluster.oracle.passes
-                invite = self._await_invite(request)
+                invite = self._await_invite(request, Arrival())
             cursor, parts = invite
             worker.calling, common = None, cluster.fetch(parts["run"])
             worker.take_over(cursor, common)
@@ -320,7 +321,7 @@ class _Pauses(PauseProtocol):
             return None
         self._cluster.note("catchup_source", f"{worker.name} catches up")
         worker.dawdle(1.0)
-        invite = self._await_invite(pauses.JoinRequest("", by_catchup=True))
+        invite = self._await_invite(pauses.JoinRequest("", by_catchup=True), Arrival())
         return invite if self._cluster.rng.random() < 0.6 else None  # its digest may differ
 
     def _miss(self, trouble):
@@ -339,7 +340,10 @@ class _Pauses(PauseProtocol):
         worker.write(save.token, sections)
 
     def _briefing(self, brief, light):
-        return {"run": self._cluster.store(self._common(light))}
+        return [("run", self._cluster.store(self._common(light)))]
+
+    def _call_joiner(self, brief):
+        raise AssertionError("so small a state goes with the invitation")
 
     def _common(self, light):
         worker = self._worker

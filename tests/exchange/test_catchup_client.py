@@ -9,6 +9,7 @@ import pytest
 from exchange.meshes import PROMPTLY, connect, meshes
 
 from paceline.comm.catchup import replay as replays
+from paceline.comm.catchup.arrival import Arrival
 from paceline.comm.catchup.client import CatchupClient
 from paceline.comm.catchup.source import SLICE, CatchupSource
 from paceline.coordinator.catchup import Catchup, ServeCatchup
@@ -42,7 +43,9 @@ def catch_up(monkeypatch, timeout, life=0, load=lambda group: None):
         stack.callback(source.leave)
         source.serve(ServeCatchup(1, 0, ""))
         other.send(Catchup(1, life, link.send.call_args.args[0].endpoint))
-        request = CatchupClient(Mock(load=load_and_stop), own, secret, timeout).catch_up("")
+        request = CatchupClient(Mock(load=load_and_stop), own, secret, timeout).catch_up(
+            "", Arrival()
+        )
         assert_gathers(group)
     return loaded, request.trouble
 

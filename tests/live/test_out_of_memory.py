@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import threading
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import paceline
+from paceline.comm.catchup import arrival
+from paceline.recovery.checkpoint import sections
+from paceline.worker.resume.writer import Writer
 
 ERRORS = {
     "body": torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
@@ -186,6 +190,38 @@ def test_a_whole_batch_that_cannot_be_cut_is_the_scripts_error_with_advice(tmp_p
     run = launch(tmp_path, train, 1, "--strategy", "async", form="script", room=[7])
     run.failed_with("OutOfMemoryError", "could not cut the work in hand")
     assert len(shortages(tmp_path)) == 1
+
+
+def without_room_for_copies(**options):
+    """Every state counts as large. Nothing could write a checkpoint from a copy in memory."""
+    sections._SMALL, sections.free_memory = 0, lambda device: {"own": 0}
+    del Writer._write
+    add, arrival._MESSAGE = arrival.Arrival.add, 1
+
+    def noting(self, slices):
+        if "model" in slices.parts and threading.current_thread() is not threading.main_thread():
+            Path("called").touch()
+        add(self, slices)
+
+    arrival.Arrival.add = noting
+    return train(**options)
+
+
+@pytest.mark.parametrize("strategy", ["sync", "sync:via=server"])
+def test_a_checkpoint_with_no_room_for_a_copy_goes_straight_to_its_files(tmp_path, strategy):
+    for epochs in (1, 2):
+        flags = "--strategy", strategy, "--resume"
+        options = {"form": "run", "room": [24], "epochs": epochs}
+        run = launch(tmp_path, without_room_for_copies, 1, *flags, **options).finished()
+    assert [each["steps"] for each in run.events("resumed")] == [STEPS // EPOCHS]
+    assert_plain(tmp_path, "run")
+
+
+def test_a_joiner_gets_a_large_state_straight_from_its_source(tmp_path):
+    flags, options = ("--strategy", "sync:balance=false"), {"form": "script", "room": [5, 24, 24]}
+    run = launch(tmp_path, without_room_for_copies, 3, *flags, **options, since=2).finished()
+    assert (tmp_path / "called").exists() and len(run.events("joined")) == 1
+    assert_plain(tmp_path, "script")
 
 
 def local_data():

@@ -21,11 +21,11 @@ from safetensors.torch import load_file, save_file
 
 import paceline
 from benchmarks import large_model
+from paceline.comm.catchup import arrival
 from paceline.errors import RunFailed
 from paceline.parallel.exchange.member import GroupMember
 from paceline.recovery.checkpoint import sections
 from paceline.state import saving, tensor_files
-from paceline.worker.resume import direct
 
 TWO, THREE = "pipeline:cut=even", "pipeline:cut=even,stages=3"
 
@@ -230,14 +230,14 @@ def lose_the_second_group(run):
 
 
 def joining(fault, **options):
-    receive = direct.PartsListener._receive
+    add, arrival._MESSAGE = arrival.Arrival.add, 1  # so that even this model needs a call
 
-    def dying(self, connection, message):
-        if getattr(message, "name", "").endswith("/3") and once("joiner"):
+    def dying(self, slices):
+        if "part-3" in slices.parts and once("joiner"):
             os.kill(os.getpid(), signal.SIGKILL)
-        receive(self, connection, message)
+        add(self, slices)
 
-    direct.PartsListener._receive = dying if fault else receive
+    arrival.Arrival.add = dying if fault else add
     return train(within="lose_the_second_group", **options)
 
 

@@ -10,9 +10,12 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from paceline.comm.catchup.arrival import Arrival
-from paceline.coordinator.pauses import Invite, send_ahead
-from paceline.errors import Damaged
+from paceline.comm.catchup.arrival import Arrival, send_ahead
+from paceline.coordinator.pauses import Invite
+from paceline.errors import Damaged, RunFailed
+from paceline.net.call import HeadCall
+from paceline.net.peers import dial_peer
+from paceline.net.secret import new_secret
 from paceline.recovery.checkpoint import sections
 from paceline.state import stored, tree
 from paceline.state.optimizers import Optimizers
@@ -61,16 +64,28 @@ def test_a_full_disk_leaves_the_state_in_memory(monkeypatch):
 
 
 def test_a_joiners_state_is_never_whole_in_memory():
-    state = {"a": torch.randn(6 << 20), "b": [torch.randn(6 << 20), 3]}
-    arrival = Arrival()
-    tracemalloc.start()
-    try:
-        parts = arrival.parts(Invite(None, send_ahead({"run": tree.slices_of(state)}, arrival.add)))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 3 * stored.CHUNK
-    torch.testing.assert_close(stored.loaded(parts["run"]), state, rtol=0, atol=0)
+    """Both ends are in this process. An earlier sender is lost half-way."""
+    state = {"a": torch.randn(16 << 20), "b": [torch.randn(16 << 20), 3]}
+    arrival, secret = Arrival(), new_secret()
+
+    def call():
+        return HeadCall(arrival.endpoint, secret, 60, dial_peer)
+
+    def lost():
+        yield "run", torch.randn(4 << 20)
+        raise ConnectionError("it has died")
+
+    with arrival.listening("127.0.0.1", secret):
+        with pytest.raises(RunFailed, match="could not be sent to this worker: it has died"):
+            arrival.parts(Invite(None, send_ahead(lost(), call)))
+        tracemalloc.start()
+        try:
+            parts = arrival.parts(Invite(None, send_ahead([("run", state), ("more", 5)], call)))
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 16 * stored.CHUNK
+    torch.testing.assert_close(stored.loaded(parts), {"run": state, "more": 5}, rtol=0, atol=0)
 
 
 def stepped():

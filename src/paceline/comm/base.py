@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.codecs.base import Codec
+from paceline.comm.held import HeldState
 from paceline.coordinator.messages import Contribution, Grant, Welcome
 from paceline.coordinator.pauses import StateRequest
 from paceline.coordinator.policy import Strategy
@@ -81,6 +82,7 @@ class Exchange(ABC):
 
     def __init__(self, context: TrainContext) -> None:
         self._context = context
+        self.held = HeldState(context.optimizers, context.remote_state)
         self.updated_buffers: set[int] = set()  # whose committed value is newer than the model's
         self.parted = False  # all workers run the body, on weights that differ a little
         self.received = 0  # bytes of tensors that came with the last grant

@@ -1,7 +1,6 @@
 """Workers that join a running job. Each comes in by a pause, or else by `live_join`."""
 
 from collections.abc import Callable, Container, Mapping
-from functools import partial
 
 from paceline.coordinator import messages as m
 from paceline.coordinator.barrier import require_same
@@ -16,8 +15,6 @@ from paceline.coordinator.pauses import (
     Invite,
     JoinRequest,
     Notice,
-    Slices,
-    send_ahead,
 )
 from paceline.coordinator.routes.base import Route
 from paceline.coordinator.watch import Watch
@@ -39,7 +36,6 @@ class Admission:
         self._watch = watch
         self._out = out
         self._asked: tuple[int, int, int] | None = None  # who has been, for which joiner and life
-        self._ahead: dict[str, m.Blob] = {}  # of its answer
         self._parts: dict[int, dict[str, m.Blob]] = {}
         # By joiner and server: when their connection failed, their lives then, and why.
         self._unreached: dict[tuple[int, int], tuple[float, object, str]] = {}
@@ -90,7 +86,6 @@ class Admission:
                 self.invited.add(joiner)
                 invite = Invite(cursor(), self._parts.pop(joiner))
                 self.patience.invite(joiner, invite)
-                invite.parts = send_ahead(invite.parts, partial(self._out.send, joiner))
                 self._out.send(joiner, invite)
             elif joiner not in self.invited and self._asked is None:
                 self._asked = state_source, joiner, self.hellos[joiner].life
@@ -101,21 +96,17 @@ class Admission:
                     self._out.remark(f"{text}: {join_request.trouble}")
         return not (self.join_requests or self._asked)
 
-    def take(self, sender: int, shared: m.Parts | Slices) -> None:
+    def take(self, sender: int, shared: m.Parts) -> None:
         if not (self._asked and self._asked[0] == sender):
             return
-        if isinstance(shared, Slices):
-            self._ahead.setdefault(shared.name, []).extend(shared.blob)
-            return
-        parts = {name: self._ahead.pop(name, []) + end for name, end in shared.parts.items()}
         (_, joiner, life), self._asked = self._asked, None
         if joiner in self.join_requests and self.hellos[joiner].life == life:
-            self._parts[joiner] = parts
+            self._parts[joiner] = shared.parts
 
     def lose(self, member: int) -> None:
         self.catchup_sources.lose(member)
         if self._asked and self._asked[0] == member:
-            self._asked, self._ahead = None, {}
+            self._asked = None
 
     def cannot_reach(self, joiner: int, server: int, lives: Mapping[int, int], why: str) -> None:
         """The server may have died, and word of that may be just behind this."""

@@ -28,7 +28,6 @@ from paceline.coordinator.pauses import (
     Resume,
     Saved,
     SaveSoon,
-    Slices,
     Weights,
 )
 from paceline.coordinator.phases import Phases
@@ -270,7 +269,7 @@ class Coordinator:
                 self._lose_all(self.server_set.hear(sender, message, self._workers()))
             case Answer() if training:
                 self._live_join.take(sender, message, training)
-            case m.Parts() | Slices() if training and training.paused:
+            case m.Parts() if training and training.paused:
                 self._admission.take(sender, message)
             case m.Arrive() if self._phases.barrier:
                 self._phases.arrive(sender, message, self._phases.barrier)

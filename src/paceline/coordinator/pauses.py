@@ -7,14 +7,13 @@ Save, and later Saved                 every process, if a checkpoint is due
 Brief, Parts, Invite, Arrive(pass)    for each joiner that has said Hello and JoinRequest
 Resume                                each worker
 
-If the state is large, most of it goes ahead of Parts and of Invite, in Slices.
+If the state is large, most of it goes ahead of Parts, in Slices, and straight to the joiner.
 
 The pass drains as it does at its end, by the same code under every policy. A pause makes all
 workers wait. A snapshot at a point of the log would not, but would need its own code in each
 exchange.
 """
 
-from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from msgspec import Struct, field
@@ -26,8 +25,6 @@ PREEMPTED = "it was told to leave, by SIGTERM"
 DEPARTED = "its script has left the run. To end the run for all workers, call run.stop()"
 STUCK = "it has been stuck for"
 OVERDUE = "the others waited, and its script did not reach their loop"
-
-_MESSAGE = 4 << 20  # bytes of state, after which a message is full
 
 
 class Cursor(Struct, frozen=True, kw_only=True):
@@ -102,7 +99,7 @@ class JoinRequest(Message):
     early: bool = False  # it would come in by `coordinator.live_join`
     by_catchup: bool = False  # it has the model and the optimizers' state, and needs their digest
     trouble: str | None = None  # why not, if it has tried
-    endpoint: tuple[str, int] | None = None  # at which it takes the parts of a split model
+    endpoint: tuple[str, int] | None = None  # at which it takes Slices
 
 
 class Brief(Message):
@@ -130,25 +127,10 @@ class Missed(Message):
 
 
 class Slices(Message):
-    """More of the beginning of one part of a joiner's state, so that no message holds it whole."""
+    """More of a joiner's state, so that no message holds it whole."""
 
-    name: str
-    blob: Blob
-
-
-def send_ahead(
-    parts: Mapping[str, Iterable[bytes | memoryview]], send: Callable[[Slices], None]
-) -> dict[str, Blob]:
-    """Returns the end of each part, for the message that follows."""
-    ends: dict[str, Blob] = {}
-    for name, slices in parts.items():
-        ends[name], size = [], 0
-        for data in slices:
-            ends[name].append(bytes(data))
-            if (size := size + len(data)) >= _MESSAGE:
-                send(Slices(name, ends[name]))
-                ends[name], size = [], 0
-    return ends
+    ticket: str  # the same in all that belong together
+    parts: dict[str, Blob]
 
 
 class Invite(Message):

@@ -40,12 +40,12 @@ class HeadCall:
         self.connection.queue(question)
         return self._answer()
 
-    def ask_all(self, questions: Iterable[Message]) -> Iterator[Message]:
+    def ask_all(self, questions: Iterable[Message], ahead: int = _AHEAD) -> Iterator[Message]:
         """The answers, in order. No question waits for the one before, so a far link stays full."""
         unanswered = 0
         for question in questions:
             self.connection.queue(question)
-            if unanswered < _AHEAD - 1:
+            if unanswered < ahead - 1:
                 unanswered += 1
             else:
                 yield self._answer()

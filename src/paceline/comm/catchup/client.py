@@ -15,7 +15,7 @@ from paceline.comm.catchup.source import ENDS_BLOB, ENDS_NOTHING, LITTLE, SLICE,
 from paceline.comm.communicator import Communicator
 from paceline.coordinator.catchup import Catchup, CatchupRequest
 from paceline.coordinator.messages import Message
-from paceline.coordinator.pauses import Cursor, Invite, JoinRequest, Slices
+from paceline.coordinator.pauses import Cursor, Invite, JoinRequest
 from paceline.coordinator.watch import heartbeat_period
 from paceline.net.link import Link, reject
 from paceline.net.loop import background
@@ -45,9 +45,10 @@ class CatchupClient:
         self._received = 0  # bytes
         self._knocked = False
         self._invite: Invite | None = None
-        self._arrival = Arrival()
 
-    def catch_up(self, frozen: str) -> tuple[Cursor, dict[str, Any], Held] | JoinRequest:
+    def catch_up(
+        self, frozen: str, arrival: Arrival
+    ) -> tuple[Cursor, dict[str, Any], Held] | JoinRequest:
         """The briefing and the state that it lacks, or else the request that asks for it all."""
         self._link.send(CatchupRequest(frozen))
         offer = self._link.expect(Catchup, reject)
@@ -55,8 +56,10 @@ class CatchupClient:
             return JoinRequest(frozen, trouble=offer.trouble)
         try:
             with closing(self._replay), closing(self._call(offer)):
-                invite = self._follow(frozen)
-            parts = self._arrival.parts(invite)
+                invite = self._follow(
+                    JoinRequest(frozen, by_catchup=True, endpoint=arrival.endpoint)
+                )
+            parts = arrival.parts(invite)
             if not (held := self._replay.result(frozen, parts["digest"])):
                 raise _Trouble(
                     "its replay did not lead to the run's weights and optimizer state, as after an "
@@ -86,7 +89,7 @@ class CatchupClient:
 
         background().later(heartbeat_period(self._timeout), beat)
 
-    def _follow(self, frozen: str) -> Invite:
+    def _follow(self, request: JoinRequest) -> Invite:
         for failure in self._await(self._source.connected()).values():
             raise _Trouble(f"its catch-up source cannot be reached: {failure}")
         for state in self._blobs(Spool().keep):
@@ -99,7 +102,7 @@ class CatchupClient:
             if behind <= _CLOSE and self._received - before <= LITTLE:
                 break
             closest, tries = (behind, 0) if behind < closest else (closest, tries + 1)
-        self._link.send(JoinRequest(frozen, by_catchup=True))
+        self._link.send(request)
         self._knocked = True
         while not self._invite:
             if not (self._study() or self._invite):
@@ -157,8 +160,6 @@ class CatchupClient:
             return message.trouble
         if isinstance(message, Invite):
             self._invite = message
-        elif isinstance(message, Slices):
-            self._arrival.add(message)
         else:
             reject(message)
         return None

@@ -4,56 +4,76 @@ The optimizer's state is with the holders of its parameters, with the lead's opt
 script has looked at it, or in files: before the model has been placed, and after the run.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.comm.base import TrainContext
+from paceline.comm.held import HeldState
 from paceline.coordinator.pauses import Saved
+from paceline.errors import UsageError
 from paceline.parallel.exchange.holders import GroupHolders
 from paceline.parallel.exchange.lead import Lead
 from paceline.parallel.exchange.share import State
 from paceline.recovery.checkpoint.parts import CheckpointPart, Outline
 from paceline.state import tree
+from paceline.state.absent import is_absent
 from paceline.state.optimizers import keyed
 from paceline.state.stored import Spool, loaded
+from paceline.torch_internals import tree_leaves
 
 _CPU = torch.device("cpu")
 
 
-class SpreadState:
-    """`settle` gives the holders the script's edits, and ends any micro-batches in flight."""
+class SpreadState(HeldState):
+    """Args:
+    settle: gives the holders the script's edits, and ends any micro-batches in flight.
+    gather: lets the script read all weights.
+    """
 
-    def __init__(self, context: TrainContext, lead: Lead, settle: Callable[[], None]) -> None:
+    whole = False
+
+    def __init__(
+        self,
+        context: TrainContext,
+        lead: Lead,
+        settle: Callable[[], None],
+        gather: Callable[[], None],
+    ) -> None:
+        super().__init__(context.optimizers, context.remote_state)
         self.holders: GroupHolders | None = None  # once the model has been placed
-        self._context, self._lead, self._settle = context, lead, settle
+        self._lead, self._settle, self._gather = lead, settle, gather
         replica = context.replica
         self._stepped = {
             entry.name: p
             for entry, p in zip(replica.layout.entries, replica.parameters, strict=False)
         }
         self._names = {id(parameter): name for name, parameter in self._stepped.items()}
-        self.parameters = self._stepped | replica.fixed
+        self.in_parts = self._stepped | replica.fixed
         self._in_files: dict[str, State] | None = None
 
     @property
     def lent(self) -> bool:
         """Whether the script's optimizers have none of their state."""
-        return self._context.remote_state.lent_to(self._fetch)
+        return self._remote_state.lent_to(self._fetch)
 
     @property
-    def divisible(self) -> bool:
-        """Whether the optimizers save and load each parameter's state as it is."""
-        return all(map(_saves_as_it_is, self._context.optimizers.members))
+    def deferred(self) -> Set[Tensor]:
+        """All, if the optimizers save and load each parameter's state as it is."""
+        divisible = all(map(_saves_as_it_is, self._optimizers.members))
+        return set(self._stepped.values()) if divisible else set()
 
     def lend(self) -> None:
-        self._context.remote_state.lend(self._fetch)
+        self._remote_state.lend(self._fetch)
 
     def expect(self, dumps: Iterable[list[dict[str, Any]]]) -> None:
-        """The state in these, each a `state_dict()` for every optimizer, stays in its files."""
-        members, self._in_files = self._context.optimizers.members, {}
+        """Their state stays in its files until the model has been placed."""
+        if not self.deferred:
+            return
+        members, self._in_files = self._optimizers.members, {}
         for member, dump in (pair for each in dumps for pair in zip(members, each, strict=True)):
             for key, parameter in keyed(member, dump).items():
                 if key in dump["state"]:
@@ -64,8 +84,8 @@ class SpreadState:
         """Give the holders any state that is elsewhere."""
         member, states = self._lead.member, self._in_files
         if not self.lent:
-            self._context.remote_state.end()
-            members = self._context.optimizers.members
+            self._remote_state.end()
+            members = self._optimizers.members
             states = {
                 name: members[owner].state.pop(self._stepped[name], {})
                 for name, owner in member.share.owners.items()
@@ -81,16 +101,15 @@ class SpreadState:
     def retire(self) -> None:
         """The other processes are about to end. The script may yet look at the state."""
         if not self.lent:
-            self._context.remote_state.end()
+            self._remote_state.end()
         elif self._in_files is None:
             spool = Spool()
             self._in_files = {n: tree.spooled(self._state_of(n), spool) for n in self._stepped}
 
-    def outline(self, count: int) -> dict[str, Any]:
-        """The keys of the section "run" that stand for the optimizers' state and the parts."""
-        optimizers, keys = self._context.optimizers, None
-        if self.lent and self.divisible:
-            self._context.remote_state.cancel()
+    def outline(self, with_optimizers: bool, for_joiner: bool = False) -> dict[str, Any]:
+        optimizers, keys = self._optimizers, None
+        if self.lent and self.deferred:
+            self._remote_state.cancel()
             dumps = optimizers.dump()
             self.lend()
             keys = [
@@ -98,23 +117,30 @@ class SpreadState:
                 for pair in zip(optimizers.members, dumps, strict=True)
             ]
         else:  # the script has fetched it, or its optimizer must see it all
-            self._context.remote_state.end()
-            dumps = optimizers.dump()
-            self._context.remote_state.watch()
+            dumps = self.dump_optimizers()
+        count = len(self.in_parts) if for_joiner else self._writers
         return {"optimizers": dumps, "parts": Outline(count=count, keys=keys)}
 
+    def gather_for(self, states: Callable[[], object]) -> None:
+        try:
+            elsewhere = any(map(is_absent, tree_leaves(states())))
+        except UsageError:
+            elsewhere = True
+        if elsewhere:
+            self._gather()
+
     @property
-    def writers(self) -> int:
+    def _writers(self) -> int:
         return self._lead.mail.size if self.holders else 1
 
     def save(self, token: str, omitted: Collection[str]) -> Callable[[], list[Saved]]:
-        """Each process writes its part. Returns a wait until all are safe, for any thread."""
-        with_state, mail, writers = self.lent, self._lead.mail, range(self.writers)
+        """Each process writes its own."""
+        with_state, mail, writers = self.lent, self._lead.mail, range(self._writers)
         if self.holders:
             self._settle()
             self._lead.order("save", token, list(omitted), with_state)
         else:
-            model = {name: p for name, p in self.parameters.items() if name not in omitted}
+            model = {name: p for name, p in self.in_parts.items() if name not in omitted}
             states = (with_state and self._in_files) or {}
             self._lead.member.write_part(token, CheckpointPart(model=model, state=states, cuts={}))
         return lambda: [Saved(token, *mail.take(each, ("saved", token))) for each in writers]
@@ -123,7 +149,7 @@ class SpreadState:
         """One for each parameter, which is fetched when it is asked for."""
         if self.holders:
             self._settle()
-        for name, parameter in self.parameters.items():
+        for name, parameter in self.in_parts.items():
             part = CheckpointPart(model={}, state={}, cuts={})
             if name in weights:
                 part["model"][name] = self.holders.fetch(name) if self.holders else parameter
@@ -138,7 +164,7 @@ class SpreadState:
         return self.holders.fetch_state(name)
 
     def _fetch(self) -> None:
-        for optimizer in self._context.optimizers.members:
+        for optimizer in self._optimizers.members:
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
                 if state := self._state_of(self._names[id(parameter)]):
                     optimizer.state[parameter] = state if self._in_files is None else loaded(state)

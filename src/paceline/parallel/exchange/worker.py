@@ -49,6 +49,8 @@ class SplitExchange(GroupExchange):
     An ordinary model is gathered whenever the script may look at it. One with a lender never is.
     """
 
+    held: SpreadState
+
     def __init__(
         self,
         context: TrainContext,
@@ -84,7 +86,7 @@ class SplitExchange(GroupExchange):
         )
         self._in_flight = False  # micro-batches, of a runner that steps by itself
         self._paused = False
-        self.spread = SpreadState(context, lead, self._settle)
+        self.held = SpreadState(context, lead, self._settle, self.fetch_committed)
         if lender:
             lender.available = lambda: not lead.busy
 
@@ -95,7 +97,7 @@ class SplitExchange(GroupExchange):
             self._lender.recall()
         if self._arranged:
             self._hand_out()
-        elif not self.spread.lent:
+        elif not self.held.lent:
             self._context.remote_state.end()
 
     def arrange(self, call: PieceTask) -> None:
@@ -134,7 +136,7 @@ class SplitExchange(GroupExchange):
         self._headroom = min([report["headroom"] for report in reports])
         if member.runner.steps:
             self._in_flight = True
-            self.spread.lend()
+            self.held.lend()
         if timed:
             self._timeline_at = start + _TIMELINE_GAP
             actions = [report["actions"] for report in reports]
@@ -223,19 +225,19 @@ class SplitExchange(GroupExchange):
     def carry_on(self) -> None:
         self._paused = False
         if self._arranged:
-            self.spread.lend()
-        elif not self.spread.lent:
+            self.held.lend()
+        elif not self.held.lent:
             self._context.remote_state.end()
 
     def close(self) -> None:
         self._paused = False
         self.fetch_committed()
-        if not (self._arranged or self.spread.lent):
+        if not (self._arranged or self.held.lent):
             self._context.remote_state.watch()
 
     def keep_state(self) -> None:
         if not self._lender:  # or its holders outlast the run
-            self.spread.retire()
+            self.held.retire()
 
     def leave(self) -> None:
         """The script may use a model that is whole nowhere for as long as it runs."""
@@ -263,7 +265,7 @@ class SplitExchange(GroupExchange):
         else:
             self.lead.order("adopt", arrangement)
         self._arranged, share = True, self._member.share
-        self.spread.holders = holders = GroupHolders(share, self._ask)
+        self.held.holders = holders = GroupHolders(share, self._ask)
         self._context.replica.frozen.of_absent = holders.digests
         if lender:
             lender.hand_over(holders)
@@ -279,7 +281,7 @@ class SplitExchange(GroupExchange):
         wholes = self._member.share.wholes
         self.lead.order("scatter_weights", [n for n in wholes if not is_absent(wholes[n])])
         self._fixed = self._sample_fixed()
-        self.spread.hand_out()
+        self.held.hand_out()
 
     def _ask(self, requests: dict[int, list[Any]]) -> list[Any]:
         self._flush()
@@ -356,7 +358,7 @@ class SplitExchange(GroupExchange):
             settings = self._member.modes.settings()
             self.lead.order("step", settings, update.touched, factor, reduced, seed)
             # A copy that the script has fetched is now old.
-            self.spread.lend()
+            self.held.lend()
         self._applied(update)
 
     def forget(self) -> None:

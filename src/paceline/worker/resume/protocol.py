@@ -4,10 +4,12 @@
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from paceline.comm.base import Exchange
-from paceline.comm.catchup.arrival import Arrival
+from paceline.comm.catchup.arrival import Arrival, send_ahead
 from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import (
     Answer,
@@ -21,12 +23,11 @@ from paceline.coordinator.pauses import (
     Paused,
     Resume,
     Save,
-    Slices,
     StateRequest,
     Weights,
-    send_ahead,
 )
 from paceline.errors import ProtocolError
+from paceline.net.call import HeadCall
 from paceline.net.link import Link
 from paceline.state import tree
 from paceline.state.stored import loaded
@@ -76,7 +77,7 @@ class PauseProtocol(ABC):
                 exchange.state_requests.append(state_request)
         while exchange.state_requests:
             state_request = exchange.state_requests.pop(0)
-            parts = self._briefing(Brief(state_request.frozen), light=True)
+            parts = dict(self._briefing(Brief(state_request.frozen), light=True))
             parts["directions"] = exchange.directions()
             blobs = {name: tree.encode(part) for name, part in parts.items()}
             channel.send(Answer(state_request.number, blobs))
@@ -95,18 +96,21 @@ class PauseProtocol(ABC):
         """Copy this worker's sections of a checkpoint, and begin to write them."""
 
     @abstractmethod
-    def _briefing(self, brief: Brief, light: bool) -> dict[str, object]:
+    def _briefing(self, brief: Brief, light: bool) -> Iterable[tuple[str, object]]:
         """The state that a joiner needs. If it is `light`, it lacks the weights."""
+
+    @abstractmethod
+    def _call_joiner(self, brief: Brief) -> HeadCall: ...
 
     def _join_request(self, frozen: str) -> JoinRequest:
         return JoinRequest(frozen, self._tries > 0, trouble=self._trouble)
 
-    def _await_invite(self, join_request: JoinRequest) -> tuple[Cursor, dict[str, Any]]:
+    def _await_invite(
+        self, join_request: JoinRequest, arrival: Arrival
+    ) -> tuple[Cursor, dict[str, Any]]:
+        join_request.endpoint = arrival.endpoint
         self._session.channel.send(join_request)
-        arrival = Arrival()
-        while isinstance(invite := self._session.receive(Invite, Slices), Slices):
-            arrival.add(invite)
-        assert isinstance(invite, Invite)
+        invite = self._session.receive(Invite)
         parts = arrival.parts(invite)
         self._directions = loaded(parts.get("directions"))
         return invite.cursor, parts
@@ -131,8 +135,7 @@ class PauseProtocol(ABC):
                     return False
                 case Brief() as brief:
                     parts = self._briefing(brief, light=self._served)
-                    slices = {name: tree.slices_of(part) for name, part in parts.items()}
-                    channel.send(m.Parts(send_ahead(slices, channel.send)))
+                    channel.send(m.Parts(send_ahead(parts, partial(self._call_joiner, brief))))
 
     def _miss(self, trouble: str) -> None:
         self._tries -= 1

@@ -1,8 +1,8 @@
 """A launched worker's part in pauses, and how it takes over a run that has begun without it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from paceline.comm.allreduce.worker import AllreduceExchange
+from paceline.comm.catchup.arrival import Arrival
 from paceline.comm.coded.worker import CodedExchange
 from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import (
@@ -22,25 +23,23 @@ from paceline.coordinator.pauses import (
     SaveSoon,
 )
 from paceline.coordinator.tally import metrics_in
-from paceline.errors import UsageError
+from paceline.net.call import HeadCall
+from paceline.net.peers import dial_peer, host_towards
 from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.state import randomness
-from paceline.state.absent import is_absent
 from paceline.state.frozen import without
 from paceline.state.reserve import Reserve
 from paceline.state.stored import loaded
-from paceline.torch_internals import tree_leaves
 from paceline.worker.checks.data_check import DataCheck
 from paceline.worker.data.order import Order, Shufflers, generators_of
 from paceline.worker.parts import SharedParts
 from paceline.worker.placement import Placement
 from paceline.worker.resume import kept, schedulers, snapshots
 from paceline.worker.resume.base_model import BaseModel
-from paceline.worker.resume.direct import PartsListener, send_parts
 from paceline.worker.resume.places import CLOSING, Places
 from paceline.worker.resume.protocol import PauseProtocol
 from paceline.worker.resume.scores import Scores
-from paceline.worker.resume.snapshots import Snapshot, Tree
+from paceline.worker.resume.snapshots import Snapshot, Tree, with_parts
 from paceline.worker.resume.worker_sections import WorkerSections
 from paceline.worker.resume.writer import Writer
 
@@ -81,7 +80,7 @@ class Recovery(PauseProtocol):
         self._new_best = False  # which the coordinator has yet to get
         self._hand_off_from = perf_counter() - _THRIFT
         self._built = [parameter.requires_grad for parameter in context.replica.parameters]
-        self._spread, self._place = self._state.spread, place
+        self._held, self._place = worker.exchange.held, place
         self._late = late
         self._launcher = place.launcher
         self._snapshot: Snapshot | None = None
@@ -114,7 +113,9 @@ class Recovery(PauseProtocol):
         """The place that the script must skip to. A joiner waits here for a pause."""
         if self._late and not self.cursor:
             with self._session.watchdog.during("waiting"):
-                self._take(*self._request_to_join())
+                arrival, place = Arrival(), self._place
+                with arrival.listening(host_towards(place.coordinator, place.secret), place.secret):
+                    self._take(*self._request_to_join(arrival))
                 if not self._state.hollow:
                     self._worker.exchange.connect(self._late, fresh=True)
             self._state.hollow = self._state.served
@@ -209,7 +210,7 @@ class Recovery(PauseProtocol):
 
     def report(self, contribution: m.Contribution, compares: bool) -> None:
         """Before a contribution leaves. It is one that `compares` weights now and then."""
-        if compares and self._parts.drift and not self._spread:  # a lead has only some weights
+        if compares and self._parts.drift and self._held.whole:
             contribution.weights = self._parts.drift.marks()
         if contribution.samples:
             room = contribution.samples * self._worker.exchange.headroom(compares)
@@ -291,50 +292,45 @@ class Recovery(PauseProtocol):
         self._state.hollow = False
         if remark := self._context.optimizers.attributes.remark():
             self._session.channel.send(m.Remark(remark, once=True))
-        if self._spread and not _is_here(self._parts.keep):
-            self._worker.exchange.fetch_committed()
+        self._held.gather_for(partial(kept.states_of, self._parts.keep))
         return super().attend()
 
     def give_notice(self) -> None:
         self._launcher.send(Notice())
         super().give_notice()
 
-    def _request_to_join(self) -> tuple[Cursor, Snapshot]:
+    def _request_to_join(self, arrival: Arrival) -> tuple[Cursor, Snapshot]:
         exchange, frozen = self._worker.exchange, self._context.replica.frozen
         frozen.digests()
         join_request = self._join_request(frozen.summary())
         if isinstance(exchange, AllreduceExchange | CodedExchange) and not self._context.outer:
-            outcome = exchange.catchup_client().catch_up(join_request.frozen)
+            outcome = exchange.catchup_client().catch_up(join_request.frozen, arrival)
             if not isinstance(outcome, JoinRequest):
                 cursor, run, (model, optimizers) = outcome
                 return cursor, Snapshot(run | {"optimizers": optimizers}, model)
             frozen.digests()  # the replay may have changed some
             join_request = JoinRequest(frozen.summary(), trouble=outcome.trouble)
-        if self._spread:
-            with closing(PartsListener(self._place)) as listener:
-                join_request.endpoint = listener.endpoint
-                cursor, parts = self._await_invite(join_request)
-            return cursor, listener.snapshot(parts)
-        cursor, parts = self._await_invite(join_request)
-        return cursor, Snapshot(parts["run"], parts.get("model"))
+        cursor, parts = self._await_invite(join_request, arrival)
+        return cursor, Snapshot(*with_parts(parts["run"], parts.get("model"), parts.__getitem__))
 
-    def _briefing(self, brief: Brief, light: bool) -> dict[str, object]:
-        briefing = self._state.briefing(brief, light)
-        return send_parts(self._place, brief.endpoint, briefing) if brief.endpoint else briefing
+    def _briefing(self, brief: Brief, light: bool) -> Iterable[tuple[str, object]]:
+        return self._state.briefing(brief, light)
+
+    def _call_joiner(self, brief: Brief) -> HeadCall:
+        assert brief.endpoint
+        return HeadCall(brief.endpoint, self._place.secret, self._place.job.timeout, dial_peer)
 
     def _save(self, save: Save, at_exit: bool = False) -> None:
+        def save_parts(sections: Tree) -> Callable[[], list[Saved]]:
+            return self._held.save(save.token, sections["run"]["base_model"]["digests"])
+
         state = self._state
         whole = state.of_state_source_at_exit if at_exit else state.of_state_source
-        if self.writer and save.state_source == self._session.rank:
-            parts = partial(self._save_parts, save.token) if self._spread else None
-            self.writer.start(save.token, whole, parts)
-        elif self.writer:
-            self.writer.start(save.token, state.of_worker)
-
-    def _save_parts(self, token: str, sections: Tree) -> Callable[[], list[Saved]]:
-        assert self._spread
-        with self._session.watchdog.during("script"):  # or a dead mount would hold the run for ever
-            return self._spread.save(token, sections["run"]["base_model"]["digests"])
+        with self._session.watchdog.during("script"):  # or a dead mount could hold the run for ever
+            if self.writer and save.state_source == self._session.rank:
+                self.writer.start(save.token, whole, save_parts)
+            elif self.writer:
+                self.writer.start(save.token, state.of_worker)
 
     def _miss(self, trouble: str) -> None:
         self.cursor = None
@@ -381,11 +377,8 @@ class Recovery(PauseProtocol):
         kept.restore(self._parts.keep, run["keep"])
         if self._reserve:
             self._reserve.restore()
-        if self._spread and self._spread.divisible:  # the state stays in its files for now
-            snapshots.load_training_state(context, snapshot, set(context.replica.parameters))
-            self._spread.expect(part["optimizers"] for part in snapshot.optimizer_parts)
-        else:
-            snapshots.load_training_state(context, snapshot)
+        snapshots.load_training_state(context, snapshot, self._held.deferred)
+        self._held.expect(part["optimizers"] for part in snapshot.optimizer_parts)
         self._worker.guards.note_settings()
 
     def _preview(self, snapshot: Snapshot) -> Tree:
@@ -418,11 +411,3 @@ class Recovery(PauseProtocol):
         else:
             self._context.replica.load(snapshot.model)
             self._scores.show_best(snapshot.run["keep"])
-
-
-def _is_here(keep: Mapping[str, Any]) -> bool:
-    """Not if it has weights that other processes hold."""
-    try:
-        return not any(map(is_absent, tree_leaves(kept.states_of(keep))))
-    except UsageError:
-        return False

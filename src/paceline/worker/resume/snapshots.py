@@ -3,7 +3,7 @@
 The keys are part of the checkpoint format, which docs/run-folder.md describes.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -56,16 +56,18 @@ class Snapshot:
         names = checkpoint.sections
         mine = address >= 0 and section_of(address) in names
         read = partial(sections.read, folder, lazy=True)
-        run, model = _migrated(read("run"), checkpoint.format), read("model")
-        if outline := run.get("parts"):
-            found = [read(parts.section_of_part(each)) for each in range(outline["count"])]
-            run, model = parts.join(run, model, found)
-        return cls(
-            run,
-            model,
-            read(section_of(address)) if mine else {},
-            [read(name) for name in sorted(names) if name.startswith("server-")],
-        )
+        own = read(section_of(address)) if mine else {}
+        shards = [read(name) for name in sorted(names) if name.startswith("server-")]
+        run = _migrated(read("run"), checkpoint.format)
+        return cls(*with_parts(run, read("model"), read), own, shards)
+
+
+def with_parts(run: Tree, model: Any, read: Callable[[str], Any]) -> tuple[Tree, Any]:
+    """The sections "run" and "model" as an unsplit worker has them. `read` gives any part."""
+    if not (outline := run.get("parts")):
+        return run, model
+    found = [read(parts.section_of_part(each)) for each in range(outline["count"])]
+    return parts.join(run, model, found)
 
 
 def _migrated(run: Tree, format: int) -> Tree:
@@ -121,15 +123,6 @@ def left_behind(
         remarks.append("the local data of the workers that are no longer there is left out")
     twins = [name for name, state in run["schedulers"].items() if state is None]
     return remarks + [f"there is more than one {name}, and each starts over" for name in twins]
-
-
-def dump_optimizers(context: TrainContext) -> list[Tree]:
-    """Between passes, or in a pause."""
-    context.remote_state.end()
-    try:
-        return context.optimizers.dump()
-    finally:
-        context.remote_state.watch()
 
 
 def settings_of(context: TrainContext) -> Tree:

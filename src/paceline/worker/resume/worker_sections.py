@@ -3,6 +3,7 @@
 import copy
 import time
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from paceline.comm.base import TrainContext
@@ -10,9 +11,8 @@ from paceline.comm.catchup import replay
 from paceline.coordinator import messages as m
 from paceline.coordinator.pauses import Brief
 from paceline.errors import RunFailed
-from paceline.parallel.exchange.spread import SpreadState
-from paceline.parallel.exchange.worker import SplitExchange
 from paceline.recovery.checkpoint.files import section_of
+from paceline.recovery.checkpoint.parts import section_of_part
 from paceline.state import randomness, tree
 from paceline.state.frozen import without
 from paceline.state.schedulers import loose
@@ -100,7 +100,7 @@ class WorkerSections:
         self._parts, self._places, self._shufflers, self._data = parts, places, shufflers, data
         self._base_model = base_model
         self._remarked = False
-        self.spread = worker.exchange.spread if isinstance(worker.exchange, SplitExchange) else None
+        self._held = worker.exchange.held
 
     def of_state_source_at_exit(self) -> dict[str, Any]:
         """As they were when the last pass ended."""
@@ -108,33 +108,27 @@ class WorkerSections:
         then["keep"] = kept.complete(then["keep"], kept.states_of(self._parts.keep))
         return present | {"run": present["run"] | then}
 
-    def briefing(self, brief: Brief, light: bool) -> dict[str, object]:
+    def briefing(self, brief: Brief, light: bool) -> Iterator[tuple[str, object]]:
         """A `light` one is small: the joiner gets the weights elsewhere, and no optimizer state."""
-        replica = self._context.replica
+        replica, held = self._context.replica, self._held
         lacking = replica.frozen.lacking(replica.named(), brief.frozen)
         self._base_model.doubt(brief.frozen)
-        if self.spread:  # the parts go straight to the joiner
-            run, buffers = self._in_parts(self.spread, len(self.spread.parameters))
-            return {"run": run, "model": buffers, "parts": self.spread.parts(lacking)}
-        if brief.by_catchup:
-            digest = replay.digest(lacking, snapshots.dump_optimizers(self._context))
-            run = self._common(with_optimizers=False)
-            return {"run": run, "digest": digest}
         # An outer step's joiner starts its inner optimizer afresh, as it does through servers.
-        parts: dict[str, object] = {"run": self._common(not (light or self._context.outer))}
+        with_optimizers = not (light or brief.by_catchup or self._context.outer)
+        yield "run", self._common() | held.outline(with_optimizers, for_joiner=True)
+        if brief.by_catchup:
+            yield "digest", replay.digest(lacking, held.dump_optimizers())
         # Fixed parameters are on no server and in no shared memory, and others may be left out.
-        if not light or lacking.keys() & replica.frozen.parameters:
-            parts["model"] = lacking
-        return parts
+        elif not light or lacking.keys() & replica.frozen.parameters:
+            yield "model", without(lacking, held.in_parts)
+        for number, part in enumerate(held.parts(lacking)):
+            yield section_of_part(number), part
 
     def of_state_source(self) -> dict[str, Any]:
         if self.hollow:
             raise RunFailed("no worker has the model at present")
-        if self.spread:
-            run, tensors = self._in_parts(self.spread, self.spread.writers)
-        else:
-            run = self._common(with_optimizers=self.own_optimizer or not self.served)
-            tensors = self._context.replica.named()
+        run = self._common() | self._held.outline(self.own_optimizer or not self.served)
+        tensors = without(self._context.replica.named(), self._held.in_parts)
         twins = [kind for kind, state in run["schedulers"].items() if state is None]
         if twins and not self._remarked:
             self._remarked = True
@@ -153,24 +147,18 @@ class WorkerSections:
             "local_steps": worker.local.state(rank) if worker.local else {},
         }
         if self.own_optimizer and not state_source:
-            own["optimizers"] = snapshots.dump_optimizers(self._context)
+            own["optimizers"] = self._held.dump_optimizers()
         return {section_of(rank): own}
 
     def variables(self) -> Tree:
         return self._worker.script.variables.state(steps_itself=self._worker.form != "run")
 
-    def _in_parts(self, spread: SpreadState, count: int) -> tuple[Tree, Tree]:
-        """The sections "run" and "model" without what the parts hold."""
-        buffers = without(self._context.replica.named(), spread.parameters)
-        return self._common(with_optimizers=False) | spread.outline(count), buffers
-
-    def _common(self, with_optimizers: bool) -> Tree:
+    def _common(self) -> Tree:
         context, keep = self._context, self._parts.keep
         assert self._session.streams
         return snapshots.settings_of(context) | {
             "base_model": self._base_model.state(),
             "fit": snapshots.describe(context, keep),
-            "optimizers": snapshots.dump_optimizers(context) if with_optimizers else None,
             "keep": kept.states_of(keep),
             "opening": self.opening,
             "pass_end": self.of_pass["closing"]
