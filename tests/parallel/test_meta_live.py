@@ -317,6 +317,8 @@ def drifting(parallel, error):
         for _ in run.epochs(2):
             for x, y in run.batches(points()):
                 run.step(run.backward(x, y, loss_fn=F.cross_entropy))
+            if run.is_main:  # the others learn of this only at the barrier that compares them
+                model[6].requires_grad_(False)
         return held(model) != set(dict(model.named_parameters()))
 
 
