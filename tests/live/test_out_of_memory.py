@@ -194,7 +194,7 @@ def test_a_whole_batch_that_cannot_be_cut_is_the_scripts_error_with_advice(tmp_p
 
 def without_room_for_copies(**options):
     """Every state counts as large. Nothing could write a checkpoint from a copy in memory."""
-    sections._SMALL, sections.free_memory = 0, lambda device: {"own": 0}
+    sections.has_room = lambda nbytes, device: False
     del Writer._write
     add, arrival._MESSAGE = arrival.Arrival.add, 1
 

@@ -19,11 +19,12 @@ from torch.utils.data import DataLoader
 import paceline
 from paceline.comm.communicator import Communicator
 from paceline.errors import UsageError
-from paceline.parallel.exchange import lane
+from paceline.parallel.exchange import lane, sums
 from paceline.parallel.exchange.borrowing import Lender
 from paceline.parallel.exchange.holders import sketch
 from paceline.parallel.exchange.share import ParameterShare
 from paceline.state.absent import is_absent
+from paceline.state.stored import in_file
 
 EXACT = {"rtol": 1e-8, "atol": 1e-10}
 
@@ -348,12 +349,13 @@ def wide(width=256):
 
 
 def train_wide(dies=None, local=False, launched=True):
-    """Process 3 dies in its sum of that number, once one chunk of it has been summed."""
-    all_reduce, summing, sums = Communicator.all_reduce, lane._sum, []
+    """Process 3 dies in its sum of that number, once one chunk of it has been summed. The survivors
+    have no room for two gradients."""
+    all_reduce, summing, calls = Communicator.all_reduce, lane._sum, []
 
     def fatal(communicator, chunks, algorithm):
-        sums.append(None)
-        if len(sums) == dies:
+        calls.append(None)
+        if len(calls) == dies:
             all_reduce(communicator, chunks[0], algorithm).result()
             Path("fired").touch()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -361,6 +363,9 @@ def train_wide(dies=None, local=False, launched=True):
 
     if address() == 3:
         lane._sum = fatal
+    if launched:
+        sums.has_room = lambda nbytes, device: False
+        sums.in_file = lambda tensor: Path("moved").touch() or in_file(tensor)
     with torch.device("meta" if launched else "cpu"):
         model = wide()
     optimizer, weights = torch.optim.SGD(model.parameters(), lr=0.1), "first.safetensors"
@@ -392,17 +397,21 @@ def test_a_sum_that_breaks_half_way_changes_nothing(tmp_path, monkeypatch, dies,
     flags = "--strategy", "sync:balance=false"
     run = launch(tmp_path, train_wide, processes, *flags, dies=dies, local=local).finished()
     assert (tmp_path / "fired").exists() and [e["worker"] for e in run.events("lost")] == [1]
+    assert (tmp_path / "moved").exists() != local  # a survivor has computed the lost rows too
     torch.testing.assert_close(run.results[0], train_wide(dies, local, launched=False), **EXACT)
 
 
-def peak_of_a_stage():
+def peak_of_a_stage(micro_batch=None):
     """Each of two stages has 128 MiB of weights, in 16 tensors."""
     with torch.device("meta"):
         model = nn.Sequential(*[nn.Linear(1024, 1024, bias=False) for _ in range(32)]).double()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    sums.has_room = lambda nbytes, device: False
     loader, before = DataLoader(torch.ones(16, 1024).double(), 4), resident("VmRSS")
     try:
-        with paceline.join(model, optimizer, parallel="pipeline:cut=even") as run:
+        with paceline.join(
+            model, optimizer, parallel="pipeline:cut=even", micro_batch=micro_batch
+        ) as run:
             for x in run.batches(loader):
                 run.step(run.backward(x, x, loss_fn=F.mse_loss))
     finally:
@@ -413,10 +422,10 @@ def resident(key):
     return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def test_a_second_group_costs_no_copy_of_the_gradient(tmp_path):
+def test_a_second_group_or_piece_costs_no_copy_of_the_gradient(tmp_path):
     peaks = []
-    for processes in (2, 4):
-        (folder := tmp_path / str(processes)).mkdir()
-        launch(folder, peak_of_a_stage, processes).finished()
+    for number, (processes, micro_batch) in enumerate([(2, None), (4, None), (2, 2)]):
+        (folder := tmp_path / str(number)).mkdir()
+        launch(folder, peak_of_a_stage, processes, micro_batch=micro_batch).finished()
         peaks.append(max(int(file.read_text()) for file in folder.glob("peak-*")))
-    assert peaks[1] - peaks[0] < 96 << 20, peaks
+    assert max(peaks) - peaks[0] < 96 << 20, peaks

@@ -14,6 +14,8 @@ from paceline.state.devices import is_gpu
 
 OWN = "own"  # the limit that no other process shares
 
+_SMALL = 32 << 20  # bytes, for which it is not worth asking
+_SHARE = 0.25  # of the free memory
 _CAPS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
 # By the version of cgroups: the files of the limit and of the usage, and the prefix of the totals
 # in memory.stat.
@@ -58,6 +60,11 @@ def headroom(devices: Iterable[torch.device]) -> float:
         room = min(free_memory(device).values()) + held
         factors.append(max(0.9 * room - held, 1) / activations)
     return min(factors, default=0.0)
+
+
+def has_room(nbytes: int, device: torch.device) -> bool:
+    """For a copy that only saves time. Training needs more, and other processes may copy too."""
+    return nbytes <= _SMALL or all(nbytes <= _SHARE * free for free in free_memory(device).values())
 
 
 def _cgroups(root: Path) -> Iterator[tuple[int, int]]:

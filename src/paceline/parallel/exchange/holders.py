@@ -86,7 +86,7 @@ def answer(share: ParameterShare, request: list[Any]) -> Any:
         case ["digests", *names]:
             return {name: digest_of(tensors[name].detach()) for name in names}
         case ["sketches"]:
-            names = filter(share.speaks_for, share.indices)
+            names = list(filter(share.speaks_for, share.indices))
             return {name: sketch(tensors[name], share.position) for name in names}
         case ["look_up", name, indices]:
             return F.embedding(indices.to(tensors[name].device), tensors[name])

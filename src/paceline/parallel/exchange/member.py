@@ -89,6 +89,7 @@ class GroupMember:
         self.modes.learn(news, self._leads)
         if "trainable" in news or "attributes" in news:
             share.follow_trainable()
+        self.sums.make_room(self.station.device)
         self.station.actions.clear()
         self.station.stalled = 0.0
         with self._computing(seed):

@@ -8,6 +8,8 @@ from torch import Tensor
 from paceline.errors import UsageError
 from paceline.parallel.exchange.share import ParameterShare
 from paceline.parallel.mail import Mail
+from paceline.state.free_memory import has_room
+from paceline.state.stored import in_file
 
 Named = dict[str, Tensor]
 
@@ -20,6 +22,15 @@ class GradientSums:
         self.piece: Named = {}
         self.held: Named = {}
         self.unit = 0.0
+        self._away: set[str] = set()  # of `held`
+
+    def make_room(self, device: torch.device) -> None:
+        """Before a run. If a second gradient may not fit, the held one waits off the device."""
+        here = [name for name in self.held if name not in self._away]
+        if here and not has_room(sum([self.held[name].nbytes for name in here]), device):
+            for name in here:
+                self.held[name] = (in_file if device.type == "cpu" else Tensor.cpu)(self.held[name])
+            self._away.update(here)
 
     def add(self, factor: float) -> None:
         _accumulate(self.piece, self.latest, factor)
@@ -27,14 +38,18 @@ class GradientSums:
 
     def absorb(self, unit: float) -> None:
         self.unit = self.unit or unit
-        _accumulate(self.held, self.piece, unit / self.unit)
-        self.piece = {}
+        for name in list(self.piece):  # each is freed before the next comes back
+            term = self.piece.pop(name)
+            if name in self._away:
+                self._away.remove(name)
+                self.held[name] = self.held[name].to(term.device, copy=True)
+            _accumulate(self.held, {name: term}, unit / self.unit)
 
     def discard(self) -> None:
         self.piece = {}
 
     def reset(self) -> None:
-        self.held, self.unit = {}, 0.0
+        self.held, self.unit, self._away = {}, 0.0, set()
 
 
 def collect(share: ParameterShare, mail: Mail) -> Named:

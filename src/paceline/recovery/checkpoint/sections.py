@@ -18,14 +18,10 @@ import torch
 from paceline.errors import Damaged, UsageError
 from paceline.recovery.checkpoint import files
 from paceline.state import tensor_files
-from paceline.state.free_memory import free_memory
+from paceline.state.free_memory import has_room
 from paceline.state.stored import LARGEST_HEADER, METADATA, copy_into, in_safetensors
 from paceline.state.tensor_files import LINE
 from paceline.state.tree import DAMAGE, Leaf, Place, skeleton, unflatten
-
-_SMALL = 32 << 20  # bytes, for which it is not worth asking
-_SHARE = 0.25  # of the free memory. Training goes on, and other processes may make copies too
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -127,7 +123,7 @@ def _word(key: object) -> str:
 
 def _image(header: bytes, leaves: list[Leaf]) -> memoryview:
     size = len(header) + sum(leaf.nbytes for leaf in leaves)
-    if size > _SMALL and any(size > _SHARE * free for free in free_memory(_CPU).values()):
+    if not has_room(size, torch.device("cpu")):
         raise MemoryError
     memory = np.empty(size + LINE, np.uint8)  # NumPy asks for huge pages, which fault less often
     image = memory[-memory.ctypes.data % LINE :][:size].data
