@@ -1,14 +1,17 @@
 """Trainer scripts under `--parallel` get the weights and the logs that they get alone."""
 
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from integrations.running import alone, assert_same, launch, script
+from integrations.running import alone, assert_same, events, launch, script
 from safetensors.torch import load_file
 
 import paceline
+from paceline.errors import UsageError
+from paceline.integrations.trainer.splitting import options_for_join
 
 pytest.importorskip("accelerate")
 
@@ -20,6 +23,13 @@ def comparable(result):
     kept = ("loss", "learning_rate", "epoch", "step", "train_", "eval_loss")
     history = [{k: v for k, v in each.items() if k.startswith(kept)} for each in result["history"]]
     return result | {"history": history}
+
+
+def assert_logged(folder, result):
+    """The run's own log has the Trainer's loss, for every step."""
+    steps = [update["contributions"][0] for update in events(folder, "update")]
+    mean = sum(step["sums"]["loss"] / step["weight"] for step in steps) / len(steps)
+    assert mean == pytest.approx(result["history"][-1]["train_loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -34,9 +44,10 @@ def comparable(result):
 def test_an_unedited_script(tmp_path, name, parallel, options):
     result = launch(tmp_path, name, 2, flags={"parallel": parallel}, **options)
     assert_same(comparable(result), comparable(alone(name, **options)), 1e-5)
+    assert_logged(tmp_path, result)
 
 
-@pytest.mark.parametrize("parallel", ["pipeline:cut=even", "none"])
+@pytest.mark.parametrize("parallel", ["pipeline", "none"])
 def test_a_model_on_the_meta_device(tmp_path, parallel):
     script("deferred")
     import tiny
@@ -45,9 +56,20 @@ def test_a_model_on_the_meta_device(tmp_path, parallel):
     result = launch(tmp_path, "deferred", 2, flags={"parallel": parallel}, base=base, meta=True)
     expected = alone("deferred", base=base, meta=False)
     assert_same(comparable(result), comparable(expected), 1e-5)
+    if parallel != "none":
+        assert_logged(tmp_path, result)
     assert_same(
         load_file(tmp_path / "final" / "model.safetensors"), dict(expected["weights"]), 1e-5
     )
+
+
+def test_a_configuration_from_the_hub_is_refused_with_the_line_to_write():
+    script("deferred")
+    import tiny
+
+    (model := tiny.llama(seed=3).to("meta")).name_or_path = "some/model"
+    with pytest.raises(UsageError, match=r"snapshot_download\('some/model'\)"):
+        options_for_join(SimpleNamespace(model=model), split=False)
 
 
 def test_several_groups_are_refused(tmp_path):

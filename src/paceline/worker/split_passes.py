@@ -107,12 +107,14 @@ class SplitPass(PiecePass):
             return scale(call.loss) if scale else call.loss
         with self._irrevocably():
             worker.guards.check_weights()
+            losses = list(self._body.losses) if self._body else []
             if any(cuts := self._cuts(call.size)):
                 call = self._compute_in_parts(call, cuts)
             else:
                 self._compute(call)
-            if self._body:
-                self._body.losses[-1] = call.loss
+            if self._body:  # the passes that have timed the layers do not count
+                added = (losses.pop() or 0.0) if worker.summand and losses else 0.0
+                self._body.losses = [*losses, call.loss + added]
             worker.guards.note_weights()
             return call.loss
 

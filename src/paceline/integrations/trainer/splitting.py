@@ -23,6 +23,12 @@ def options_for_join(trainer: Any, split: bool) -> dict[str, Any]:
         options["clip_norm"] = trainer.args.max_grad_norm
     if is_on_meta(model):
         names = {str(each.name_or_path) for each in pretrained.transformers_in(model)} - {""}
+        for name in (name for name in names if not Path(name).is_dir()):
+            raise UsageError(
+                f"the model is on the meta device, and its configuration is from {name}, which is "
+                "no folder with weights on this machine. For a model on the Hub, write "
+                f"AutoConfig.from_pretrained(huggingface_hub.snapshot_download({name!r}))."
+            )
         options["weights"] = sorted(map(Path, names)) or None
     return options
 
@@ -64,7 +70,8 @@ class SplitSteps(TrainerSteps):
         total = torch.zeros((), device=trainer.args.device)
         for batch in update.batches:
             inputs = dict(trainer._prepare_inputs(batch))
-            with trainer.compute_loss_context_manager():
+            last = batch is update.batches[-1]
+            with trainer.compute_loss_context_manager(), self._front.summand(1.0, last):
                 if factor := self._factor(inputs, update):
                     loss = run.backward(inputs, None, loss_fn=_ModelLoss(factor))
                     total = total + loss.to(total.device)
