@@ -286,3 +286,21 @@ def test_keys_are_renamed_and_experts_stacked_as_by_from_pretrained(tmp_path, ki
     save_file(old, file)
     with pytest.raises(UsageError, match="lacks"):
         joined(build, tmp_path)
+
+
+def test_a_folders_settings_for_generation_apply_unless_the_script_has_its_own(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(
+        vocab_size=9, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=1
+    )
+    saved = transformers.AutoModelForCausalLM.from_config(config)
+    saved.generation_config.update(eos_token_id=[1, 7], do_sample=True, top_k=3)
+    saved.save_pretrained(tmp_path)
+
+    def build():
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model.generation_config.top_k = 5
+        return model
+
+    found = joined(build, tmp_path).generation_config
+    assert (found.eos_token_id, found.do_sample, found.top_k) == ([1, 7], True, 5)

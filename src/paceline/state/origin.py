@@ -1,5 +1,6 @@
 """Where the values of a model that was built on the meta device come from."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -91,6 +92,8 @@ class ModelOrigin:
         ]:
             raise files.missing(missing)
         self.remarks += files.remarks()
+        for transformer, path in product(pretrained.transformers_in(model), files.paths[::-1]):
+            pretrained.read_generation_config(transformer, path)
 
 
 def _device_for(model: nn.Module) -> torch.device:

@@ -85,6 +85,16 @@ def find_in_files(
     return found
 
 
+def read_generation_config(transformer: Any, folder: Path) -> None:
+    """As `from_pretrained` does, and `from_config` does not. What the script has set stays."""
+    if transformer.can_generate() and (folder / "generation_config.json").is_file():
+        own = transformer.generation_config
+        unset = own.from_model_config(transformer.config)
+        for key, value in own.from_pretrained(folder).to_diff_dict().items():
+            if getattr(own, key, None) == getattr(unset, key, None):
+                setattr(own, key, value)
+
+
 def write_config(transformer: Any, folder: Path) -> None:
     """As `save_pretrained` does, but without the weights and with no change to the model."""
     config = copy.deepcopy(transformer.config)

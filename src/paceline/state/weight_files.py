@@ -35,8 +35,9 @@ class WeightFiles:
         self._stored: dict[str, Stored] = {}
         self._keys = pretrained.keys_in_files(model)
         wanted = {key for keys in self._keys.values() for key in keys}
-        for path in listed:
-            headers = map(_header, _files_at(Path(path).expanduser()))
+        self.paths = [Path(path).expanduser() for path in listed]
+        for path in self.paths:
+            headers = map(_header, _files_at(path))
             tensors = {key: stored for header in headers for key, stored in header.items()}
             for transformer in pretrained.transformers_in(model):
                 tensors = as_loaded(transformer, tensors, wanted)
