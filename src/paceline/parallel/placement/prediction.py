@@ -26,7 +26,7 @@ from paceline.parallel.placement.costs import (
     route,
 )
 
-_MARGIN = 1.5  # on a letter's time, since TCP is slow to start and steps are uneven
+_MARGIN = 2.0  # on a letter's time, since TCP is slow to start and steps are uneven
 _STEP = 0.05  # of a memory
 _NEGLIGIBLE = 0.03  # of a micro-batch's time
 
