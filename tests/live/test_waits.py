@@ -140,8 +140,11 @@ def assert_waits(results, draining, others):
 
 
 def test_alone_a_script_that_steps_by_itself_never_drains_the_gpu(tmp_path):
-    """It reads the loss once the backward pass has been queued."""
-    assert_waits(results_of(tmp_path, "a", form=OWN, solo=True), draining=0, others=1)
+    """Under a launcher it reads the loss, once the backward pass has been queued."""
+    solo, launched = results_of(tmp_path, "a", form=OWN, solo=True)
+    assert_waits([solo], draining=0, others=0)
+    assert_waits([launched], draining=0, others=1)
+    assert solo["metrics"] == pytest.approx(launched["metrics"])
 
 
 def test_alone_run_step_waits_only_to_learn_whether_the_gradient_is_finite(tmp_path):

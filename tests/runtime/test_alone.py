@@ -118,3 +118,37 @@ def test_empty_loaders_and_generators_over_several_epochs():
         for batch in run.batches(lambda rank: (b for b in loader), local=True, epochs=3):
             learn(run, batch)
     assert run.steps == 3 * len(loader)
+
+
+@pytest.mark.parametrize("reads_every", [1, 7, 1000])
+@pytest.mark.parametrize("ending", ["none", "break", "stop"])
+def test_the_accounts_of_a_script_that_steps_by_itself(reads_every, ending):
+    """Its pass runs ahead of the coordinator, which must catch up whenever that would show."""
+    model, rows = nn.Linear(1, 1).double(), torch.arange(601.0, dtype=torch.float64)[:, None] / 601
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    loader, steps, means, sums = DataLoader(rows, 2), 0, {}, [0.0, 0]
+    with paceline.join(model, optimizer, batch_scheduler=schedule) as run:
+        for number, x in enumerate(run.batches(loader, epochs=2)):
+            assert run.steps == schedule.last_epoch == steps
+            if number % reads_every == 0:
+                assert run.metrics == pytest.approx(means)
+            if number == len(loader):
+                sums = [0.0, 0]
+            if number % 50 == 9:
+                continue
+            optimizer.zero_grad()
+            (loss := (model(x) - x).square().mean()).backward()
+            optimizer.step()
+            steps, sums = steps + 1, [sums[0] + loss.item() * len(x), sums[1] + len(x)]
+            means = {"loss": sums[0] / sums[1]}
+            if number == 400 and ending == "break":
+                break
+            if number == 400 and ending == "stop":
+                run.stop()
+        assert number == (2 * len(loader) - 1 if ending == "none" else 400)
+        assert run.steps == schedule.last_epoch == steps and run.metrics == pytest.approx(means)
+        for x in run.batches(loader):
+            model(x).sum().backward()
+            optimizer.step()
+        assert run.steps == steps + len(loader) * (ending != "stop")

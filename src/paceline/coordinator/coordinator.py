@@ -85,7 +85,7 @@ class Coordinator:
         return self._run_state.log.steps if self._run_state else 0
 
     @property
-    def _training(self) -> Training | None:
+    def training(self) -> Training | None:
         return self._phases.training
 
     def receive(self, sender: int, message: m.Message, now: float) -> None:
@@ -104,19 +104,19 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         self.out.now = now
-        between = bool(self._phases.barrier) and (self._training is None or self._training.over)
+        between = bool(self._phases.barrier) and (self.training is None or self.training.over)
         overdue = self._admission.patience.tick(now, between, self.steps)
         for address, reason in (overdue | self._watch.silent(now)).items():
             self.lose(address, reason, now)
         for joiner, reason in self._admission.unreached(now, self._lives, self._servers).items():
             self.lose(joiner, reason, now)
-        if self._run_state and self._training:
+        if self._run_state and self.training:
             silence = partial(self._watch.silence, now=now)
-            self._attempt(drop_late, self._run_state, self._training, silence, self._lose)
+            self._attempt(drop_late, self._run_state, self.training, silence, self._lose)
         self._attempt(self._weigh_links)
         if self.outcome is None:
             progress = (
-                progress_of(self._run_state, self._training),
+                progress_of(self._run_state, self.training),
                 self._phases.barrier,
                 self._phases.finished,
             )
@@ -128,13 +128,13 @@ class Coordinator:
             self.out.release()
             failure = failure and locate(failure, self.out.processes)
             self.outcome = Outcome(failure, recoverable, self.team.limits.own, short)
-            record_end(self._run_state, self._training, self.out, failure, self._phases.ending)
+            record_end(self._run_state, self.training, self.out, failure, self._phases.ending)
             for address in [*self._workers(), *self._servers, *self.server_set.newcomers]:
                 self.out.send(address, m.Dismiss(failure))
 
     def status(self) -> Status:
         status = status_of(
-            self.team, self._run_state, self._phases.last_trained() or self._training, self.out
+            self.team, self._run_state, self._phases.last_trained() or self.training, self.out
         )
         status.evaluation = self._evaluation
         if self._watch.stalling and self.outcome is None:
@@ -166,9 +166,9 @@ class Coordinator:
         match message:
             case Halt():
                 self._pause_control.hear(sender, message)
-                if self._training is None:
+                if self.training is None:
                     raise RunFailed(message.reason)
-                self._training.advance()
+                self.training.advance()
             case SaveSoon():
                 self._pause_control.hear(sender, message)
             case m.Gone(life=int(life)) if life < self._lives.get(message.address, 0):
@@ -207,7 +207,7 @@ class Coordinator:
         for worker in self._pause_control.link_costs.due(self.out.now):
             if worker in self._admission.hellos:
                 self._greet(worker)
-        run_state, training = self._run_state, self._training
+        run_state, training = self._run_state, self.training
         if run_state and training and not (training.over or training.paused):
             self._lose_all(dict.fromkeys(weigh_links(run_state), SET_ASIDE))
         self._move_on()
@@ -219,7 +219,7 @@ class Coordinator:
         self._admission.greet(joiner, self._founding, welcome)
 
     def _from_joiner(self, joiner: int, message: m.Message) -> None:
-        training, route = self._training, self._run_state.route if self._run_state else None
+        training, route = self.training, self._run_state.route if self._run_state else None
         if self._live_join.hear(joiner, message, training):
             pass
         elif self._admission.hear(joiner, message, route) and training:
@@ -230,15 +230,15 @@ class Coordinator:
         self._move_on()
 
     def _admit(self, rank: int) -> None:
-        assert self._training
+        assert self.training
         self.team.admit(rank, self._lives.get(rank, 0))
         self._pause_control.needed.discard(rank)
         process = self.out.processes.get(m.name_of(rank))
         self.out.record("joined", worker=rank, machine=process and process[0])
-        self._training.admit(rank)
+        self.training.admit(rank)
 
     def _handle(self, sender: int, message: m.Message) -> None:
-        training = self._training
+        training = self.training
         match message:
             case m.Contribution(life=int(life)) if life < self._lives[message.worker]:
                 return  # a server that lags has it from before the worker came back
@@ -327,7 +327,7 @@ class Coordinator:
         pause_control = self._pause_control
         while pause_control.leavers and not (pause_control.saving.busy or pause_control.halt):
             self._lose(min(pause_control.leavers), PREEMPTED)
-        self._live_join.advance(self._training)
+        self._live_join.advance(self.training)
         if self._run_state is None:
             if len(self._hellos) >= len(self.team.live) + len(self._servers) and not self._absent():
                 self._welcome()
@@ -367,7 +367,7 @@ class Coordinator:
         self.team.lose(address, reason)
         self._watch.forget(address)
         self._phases.resting.discard(address)
-        record = self.out.hold if self._training and self._training.window else self.out.record
+        record = self.out.hold if self.training and self.training.window else self.out.record
         record("lost", worker=address, reason=reason)
         see_off(address, reason, self.team, self._pause_control.link_costs, self.out, self.steps)
         if not self.team.live:
@@ -378,12 +378,12 @@ class Coordinator:
         self._evaluations.lose(address)
         if self._phases.barrier:
             self._phases.barrier.lose(address)
-        if self._training:
-            self._training.lose(address)
+        if self.training:
+            self.training.lose(address)
         if self._run_state:
             self._run_state.route.lose(address)
-        if self._training:
-            self._training.advance()
+        if self.training:
+            self.training.advance()
 
     def _lose_server(self, server: int, reason: str) -> None:
         if not (self.server_set.spare(server) or self._phases.finished):
@@ -392,13 +392,13 @@ class Coordinator:
         self._watch.forget(server)
         if self._phases.barrier:
             self._phases.barrier.lose(server)
-        if self._run_state and self._training:
+        if self._run_state and self.training:
             for contribution in self._run_state.route.lose_server(server):
-                self._training.contribute(contribution)
+                self.training.contribute(contribution)
 
     def _waiting_for(self) -> str | None:
         if self._run_state is None:
             return f"{m.names_of(self._absent())} to reach paceline.join"
         if quiet := self._watch.quiet(self.out.now):
             return f"{m.names_of(quiet)}, silent, to answer within {self._watch.timeout:g} s"
-        return waiting_for(self._run_state, self._training, self._phases.barrier)
+        return waiting_for(self._run_state, self.training, self._phases.barrier)

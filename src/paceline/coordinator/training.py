@@ -152,6 +152,16 @@ class Training:
             self.contribute(early)
         self.advance()
 
+    def skip_to(self, span: Span, done: Contribution, steps: int) -> dict[str, float]:
+        """Under `sync`, a script without a launcher has done its lease and the later batches of that
+        epoch up to `span`, which is now its lease. Returns the metrics."""
+        lease = self.ledger.leases[done.worker]
+        self.ledger.leases[done.worker] = lease._replace(span=span)
+        self.ledger.next_batch, self._run_state.log.steps = span.batch + 1, steps
+        self.tally.hear(done)
+        self._count([(lease.span, done)])
+        return self._dispatcher.metrics
+
     def admit(self, worker: int) -> None:
         if self.paused:
             self.ledger.admit(worker)

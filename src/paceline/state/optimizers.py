@@ -119,18 +119,17 @@ class Optimizers:
 
     def step(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """Step the parameters that have a gradient, if any has. The others keep `grad=None`."""
-        if gradients and self.stock:
-            self._step(gradients)
-        elif gradients:
+        if gradients:
             with self.stepping():
                 self._step(gradients)
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(self) -> AbstractContextManager[None]:
         """Around a step. Unless that is stock, it may run the script's code and draw numbers."""
-        if self.stock:
-            yield
-            return
+        alone = not self.streams and self.around_step is nullcontext
+        return nullcontext() if alone or self.stock else self._as_the_script()
+
+    @contextmanager
+    def _as_the_script(self) -> Iterator[None]:
         with self.around_step(), self.streams.shared() if self.streams else nullcontext():
             yield
 

@@ -29,8 +29,9 @@ class Metrics:
         self._show()
 
     def put_off(self, add: Later[None]) -> None:
-        """A call of `add` whose values a GPU may have yet to compute."""
-        self.catch_up()
+        """A call of `add` whose values a GPU may have yet to compute. It is made once."""
+        if add is not self._put_off:
+            self.catch_up()
         self._put_off = add
 
     def catch_up(self) -> None:

@@ -9,6 +9,7 @@ from paceline.comm.virtual.world import World
 from paceline.coordinator.coordinator import Coordinator
 from paceline.coordinator.messages import Dismiss, Message
 from paceline.coordinator.outbox import Outbox
+from paceline.coordinator.training import Training
 from paceline.errors import RunFailed
 
 
@@ -33,6 +34,11 @@ class SoloChannel:
         if isinstance(message, Dismiss) and message.reason is not None:
             raise RunFailed(message.reason)
         return message
+
+    @property
+    def training(self) -> Training:
+        assert self._coordinator.training
+        return self._coordinator.training
 
     def close(self) -> None:
         pass

@@ -140,5 +140,10 @@ class Worker:
         context = self.context
         if self.script.note_step(number) and context.clip_norm is not None:
             torch.nn.utils.clip_grad_norm_(context.replica.parameters, context.clip_norm)
-        with self.guards.steps.lifted(), context.optimizers.stepping():
-            return step()
+        guard = self.guards.steps  # its `lifted` would be a noticeable part of a very small step
+        body, guard.body = guard.body, None
+        try:
+            with context.optimizers.stepping():
+                return step()
+        finally:
+            guard.body = body

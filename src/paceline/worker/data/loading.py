@@ -192,6 +192,7 @@ class Prefetcher:
 
     def __init__(self, loader: DataLoader[Any], seeds: torch.Generator) -> None:
         self._sampler, source = _Sampler(), _Source(loader)
+        self._direct = None if loader.num_workers or loader.pin_memory else source
         self._persistent = loader.persistent_workers
         self._loader = DataLoader(
             source,
@@ -211,6 +212,8 @@ class Prefetcher:
 
     def take(self, coming: Sequence[Hashable], request: Callable[[Any], Request]) -> Any:
         """Return the batch of the first key, and have those of the others loaded meanwhile."""
+        if self._direct:  # a loader would add nothing but time
+            return self._direct[0, request(coming[0])][1]
         sampler = self._sampler
         self._loaded = loaded = {key: self._loaded[key] for key in coming if key in self._loaded}
         missing = [key for key in coming if key not in loaded and key not in sampler.asked.values()]
