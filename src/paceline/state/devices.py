@@ -5,6 +5,7 @@ its result. Calling that waits for the work that was queued before it and for no
 so ask for everything first, and then call the last one first.
 """
 
+import ctypes
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +24,9 @@ Later = Callable[[], T]
 
 GPUS = {"cuda", "xpu"}  # the types of device that have streams and events. ROCm goes by "cuda"
 SMALL = 1 << 16  # elements, up to which a copy costs less than a kernel of its own
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -138,7 +142,7 @@ def differing_later(these: Sequence[Tensor], those: Sequence[Tensor]) -> Later[l
         if on_gpu(this) and this.numel() and this.shape == that.shape:
             kinds[this.device, this.dtype, place if this.numel() > SMALL else None].append(place)
         else:
-            answers[place] = not torch.equal(this, that)
+            answers[place] = not (_same_bytes(this, that) or torch.equal(this, that))
     if not kinds:
         return lambda: answers
     unequal = []
@@ -156,6 +160,14 @@ def differing_later(these: Sequence[Tensor], those: Sequence[Tensor]) -> Later[l
         return answers
 
     return compare
+
+
+def _same_bytes(this: Tensor, that: Tensor) -> bool:
+    """Of large tensors in host memory, for which it is several times as quick as `torch.equal`."""
+    if this.numel() <= SMALL or (this.shape, this.dtype) != (that.shape, that.dtype):
+        return False
+    plain = all(type(e) is Tensor and e.is_cpu and e.is_contiguous() for e in (this, that))
+    return plain and not _memcmp(this.data_ptr(), that.data_ptr(), this.nbytes)
 
 
 class PageLocks:

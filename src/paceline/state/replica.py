@@ -96,9 +96,13 @@ class Replica:
         """The tensor as the model has it now. A module may have rebound a buffer."""
         if index < len(self.parameters):
             return _data(self.parameters[index])
+        return self.buffer(index).data
+
+    def buffer(self, index: int) -> Tensor:
+        """The model's own object, which unlike its `live` memory has the version counter."""
         module, key = self._places[index - len(self.parameters)]
         tensor: Tensor = getattr(module, key)
-        return tensor.data
+        return tensor
 
     def named(self) -> dict[str, Tensor]:
         named = {entry.name: self.live(entry.index) for entry in self.layout.entries}

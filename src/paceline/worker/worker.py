@@ -22,6 +22,7 @@ from paceline.worker.metrics import Metrics
 from paceline.worker.readouts import TokenCounter
 from paceline.worker.session import Session
 from paceline.worker.split_check import SplitCheck
+from paceline.worker.spmd.body_start import BodyStart
 from paceline.worker.spmd.hooks import Summand
 from paceline.worker.spmd.notes import Form
 from paceline.worker.spmd.script_state import ScriptState
@@ -64,11 +65,13 @@ class Worker:
     cutting: Cutting = field(init=False)
     local: LocalSteps | None = field(init=False)
     script: ScriptState = field(init=False)
+    body_start: BodyStart = field(init=False)
     _why_form: str = field(init=False, default="")
 
     def __post_init__(self) -> None:
         self.local = local_steps_for(self.context)
         self.script = ScriptState(self.context.replica)
+        self.body_start = BodyStart(self.context.replica)
         self.cutting = Cutting(self.context.replica, self._remark)
         owners = [
             n for n, each in enumerate(self.context.optimizers.members) for _ in each.param_groups

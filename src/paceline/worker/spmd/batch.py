@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from paceline.coordinator.messages import Contribution, Grant, Span
+from paceline.coordinator.messages import Contribution, Grant, Remark, Span
 from paceline.coordinator.rounds import GradientReady
 from paceline.state.devices import copy_all
 from paceline.worker.cutting.meetings import SharedTurn
+from paceline.worker.spmd.body_start import BodyStart
 from paceline.worker.spmd.collectives import Collectives
 from paceline.worker.spmd.gradients import SharedGradients
 from paceline.worker.spmd.notes import Note
@@ -15,7 +16,6 @@ from paceline.worker.spmd.rollback import Rollback
 from paceline.worker.spmd.sync_points import Meeting
 from paceline.worker.worker import Worker
 
-_MOST_ENTRIES = 100  # of a dict that may hold counters. A longer one holds weights or data
 
 
 class Batch:
@@ -43,36 +43,15 @@ class Batch:
         self.collectives: Collectives | None = None  # unless this worker is alone
         self.gathered = False  # its rows have met in one of those
         self.spoiled = False  # a worker was lost, and the batch is to be redone whole
+        self.start: BodyStart | None = None  # if it may have to be undone
         self._worker = worker
         self._gradients = gradients
         self._rollback: Rollback | None = None  # if the body goes on after it has been dropped
-        self._buffers: list[Tensor] = []
-        self._numbers: list[tuple[dict[Any, Any], dict[Any, float]]] = []  # where, and which
 
     @property
     def coupled(self) -> bool:
         """Whether the body has used a differentiable collective."""
         return bool(self.collectives and self.collectives.coupled)
-
-    def note_start(self, copies: list[Tensor]) -> None:
-        """Buffers and counters as the body finds them, for a redo. The `copies` are reused."""
-        worker, replica = self._worker, self._worker.context.replica
-        holders = [each for each in worker.keep.values() if not isinstance(each, nn.Module)]
-        tables = [
-            each if isinstance(each, dict) else getattr(each, "__dict__", {})
-            for each in [*holders, *worker.counters]
-        ]
-        self._numbers = [
-            (table, {key: value for key, value in table.items() if type(value) in (int, float)})
-            for table in tables
-            if len(table) <= _MOST_ENTRIES
-        ]
-        live = [replica.live(index) for index in replica.buffers]
-        if [each.shape for each in copies] == [each.shape for each in live]:
-            copy_all(copies, live)
-        else:
-            copies[:] = [each.clone() for each in live]
-        self._buffers = copies
 
     def learn(self, meeting: Meeting, own: Note, trains: bool) -> None:
         """`trains` says that the workers have met to share a backward pass."""
@@ -108,12 +87,12 @@ class Batch:
         worker = self._worker
         if self._rollback:
             self._gradients.load(self._rollback.restore())
-        for table, numbers in self._numbers if self.spoiled else ():
-            table.update(numbers)
+        if self.spoiled and self.start:
+            self.start.restore_numbers()
         if worker.form == "run" and worker.must_meet:
             self.dropped |= self.trained and not self.stepped
             worker.context.gradients.discard()
-        if self.spoiled or (self.dropped and worker.form == "run"):
-            replica = worker.context.replica
-            for index, value in zip(replica.buffers, self._buffers, strict=False):
-                replica.live(index).copy_(value)
+        if self.start and (self.spoiled or (self.dropped and worker.form == "run")):
+            for name in self.start.restore_buffers():
+                text = f"{name} first changed around a batch that was undone, and is as before"
+                worker.session.channel.send(Remark(text, once=True))

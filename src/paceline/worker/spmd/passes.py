@@ -65,7 +65,6 @@ class SpmdPass(PiecewisePass):
         self._in_window = False
         self._hand: Batch | None = None
         self._read_ahead = ReadAhead()
-        self._buffers: list[Tensor] = []  # as the body in hand found them
         self._initialised: set[str] = set()  # tensors, by a piece that was then given up
 
     def _run(self) -> Iterator[Any]:
@@ -180,7 +179,8 @@ class SpmdPass(PiecewisePass):
                 worker.session.rank, self.share, self._collect, self._unit
             )
         if worker.workers > 1 or worker.must_meet or worker.form != "script":
-            hand.note_start(self._buffers)
+            hand.start, holders = worker.body_start, [*worker.keep.values(), *worker.counters]
+            hand.start.note(holders, self._window.sync.take_changed())
         worker.memory.in_hand = span.size
         if worker.must_meet:
             self._feed.keep_a_copy()

@@ -68,6 +68,7 @@ class SyncPoints:
         self._replica = replica
         self._rank = rank
         self._moving: set[int] = set()  # buffers that workers have changed differently
+        self._changed: set[int] | None = None
 
     def meet(
         self, note: Note, ready: GradientReady | None, load: Terms | CollectiveData | None = None
@@ -178,6 +179,12 @@ class SyncPoints:
             load_exact({index: replica.live(index) for index in first}, first)
         return meeting
 
+    def take_changed(self) -> set[int] | None:
+        """The buffers that differed from their committed values, if any sync point has looked since
+        the last call."""
+        changed, self._changed = self._changed, None
+        return changed
+
     def _changed_buffers(self) -> list[int]:
         replica = self._replica
         if still := [index for index in replica.buffers if index not in self._moving]:
@@ -185,6 +192,7 @@ class SyncPoints:
             still = [i for i, moved in zip(still, differing(live, before), strict=True) if moved]
         for index in (changed := sorted([*self._moving, *still])):
             replica.require_fit(index)
+        self._changed = set(changed)
         return changed
 
     def _agree_on_buffers(self, notes: dict[int, Note]) -> bool:
