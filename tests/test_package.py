@@ -118,3 +118,14 @@ def test_a_torch_that_has_moved_a_private_name_is_refused_with_the_fix(monkeypat
     monkeypatch.delattr("torch._C._storage_Use_Count")
     with pytest.raises(UsageError, match=r"_storage_Use_Count.*pip install 'torch"):
         runpy.run_path(ROOT / "src/paceline/torch_internals.py")
+
+
+def test_what_only_linux_has_is_in_one_module():
+    calls = (
+        r"memfd_create|eventfd\w*|pidfd\w*|epoll|EPOLL\w+|POLLRDHUP|prctl|sched_\w+|pipe2|splice"
+    )
+    calls += r"|posix_fa\w+|malloc_trim|MADV_REMOVE|O_TMPFILE|O_PATH|SO_PEERCRED|unshare|setns"
+    calls += r"|TCP_(INFO|CONGESTION|KEEPIDLE|USER_TIMEOUT|QUICKACK|CORK)"
+    pattern = re.compile(rf"""(?<!linux)\.({calls})\b|["']/?(proc|sys)/""")
+    sources = (ROOT / "src" / "paceline").rglob("*.py")
+    assert [file.name for file in sources if pattern.search(file.read_text())] == ["linux.py"]

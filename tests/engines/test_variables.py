@@ -261,3 +261,15 @@ def test_the_local_rank_chooses_the_gpu_once_cuda_starts(monkeypatch):
     assert not chosen
     queued.pop()()
     assert chosen == [2]
+
+
+def test_a_loaders_process_that_imports_the_script_again_takes_no_place_in_the_run(monkeypatch):
+    monkeypatch.setattr(engines.placement, "seek", None)
+    engines.prepare()
+    for name in ("PMI_RANK", "PMI_SIZE"):  # for which a process that seeks a run is refused
+        monkeypatch.setenv(name, "2")
+    script = "def main(): return seek()\nplace = main()"
+    exec(script, names := {"__name__": "__mp_main__", "seek": engines.placement.seek})
+    assert names["place"] is None
+    with pytest.raises(UsageError, match="PMI_RANK"):
+        exec(script, names | {"__name__": "__main__"})

@@ -19,10 +19,10 @@ from paceline.comm import communicator as module
 from paceline.comm.communicator import Communicator, algorithm_for
 from paceline.comm.nccl import Nccl, Rendezvous
 from paceline.comm.schedules import SCHEDULES
+from paceline.linux import TcpInfo
 from paceline.net import arena
 from paceline.net import mesh as mesh_module
 from paceline.net.addresses import listen
-from paceline.net.connection import TcpInfo
 from paceline.net.mesh import PERMANENT
 from paceline.net.peer_state import LinkFailed, Meter
 from paceline.net.secret import new_secret

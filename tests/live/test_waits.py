@@ -22,7 +22,7 @@ import paceline
 from paceline.worker import placement
 from paceline.worker.cutting import check
 
-ROWS, BATCHES, WIDTH = 32, 12, 112  # the gradient has too many bytes for a header
+ROWS, BATCHES, WIDTH = 32, 13, 112  # the gradient has too many bytes for a header
 STEADY = range(8, 11)  # the first steps are checked in full, and every 16th compares the weights
 OWN, RUN_STEP = "own", "run.step"
 

@@ -20,6 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+from paceline import linux
 from paceline.check.patching import Wrapper, wrap, wrap_everywhere
 
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
@@ -127,7 +128,7 @@ class Overlay:
         if not isinstance(path, str | bytes | os.PathLike) or not (text := os.fsdecode(path)):
             return None
         if dir_fd is not None:
-            text = os.path.join(os.readlink(f"/proc/self/fd/{dir_fd}"), text)
+            text = os.path.join(os.readlink(linux.path_of(dir_fd)), text)
         text = os.path.abspath(text)
         for _ in range(_MOST_LINKS):
             text = text.removeprefix(self._copies) or "/"

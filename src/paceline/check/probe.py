@@ -30,6 +30,7 @@ from paceline.integrations import front_end
 from paceline.launcher import script
 from paceline.parallel.splits import as_split
 from paceline.state import randomness, tree
+from paceline.state.devices import current_gpu
 from paceline.state.optimizers import Optimizers
 from paceline.strategies import Sync
 from paceline.torch_internals import disable_current_modes
@@ -168,7 +169,7 @@ class Recorder:
                     with disable_current_modes():  # paceline may be recording the body
                         moment = self._moment = self._observe(this, batch)
                     if self._orders.alike:
-                        on_gpu = torch.cuda.is_initialized()
+                        on_gpu = bool(current_gpu())
                         seed = randomness.seed_all if on_gpu else randomness.seed_cpu
                         seed(randomness.derive(*moment.place))
                         this._reports.note_streams()

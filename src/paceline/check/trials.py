@@ -1,6 +1,5 @@
 """One short run of the script, through the launcher, and what it has left behind."""
 
-import ctypes
 import importlib
 import io
 import os
@@ -19,6 +18,7 @@ import msgspec
 import torch._dynamo  # noqa: F401  # once, for the forks of all trials
 from msgspec.structs import replace
 
+from paceline import linux
 from paceline.check import records
 from paceline.check.probe import Recorder
 from paceline.check.records import FileWrite, Moment, Orders, ScriptFacts
@@ -31,7 +31,6 @@ from paceline.worker.job import Job
 
 STOPPED = "stopped by the check"
 
-_PR_SET_CHILD_SUBREAPER = 36
 _GRACE = 5.0  # seconds for the processes of a trial that was cut off to end
 _LAST_LINES = 24
 _PLUMBING = re.compile(
@@ -143,7 +142,7 @@ def _watching(folder: Path, timeout: float) -> Iterator[None]:
 @contextmanager
 def _leaving_no_process() -> Iterator[None]:
     """When a launcher is killed, its processes end a moment later, and may still write."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    linux.adopt_orphans()
     try:
         yield
     finally:

@@ -153,8 +153,8 @@ class Training:
         self.advance()
 
     def skip_to(self, span: Span, done: Contribution, steps: int) -> dict[str, float]:
-        """Under `sync`, a script without a launcher has done its lease and the later batches of that
-        epoch up to `span`, which is now its lease. Returns the metrics."""
+        """Under `sync`, a script without a launcher has done its lease and the later batches of
+        that epoch up to `span`, which is now its lease. Returns the metrics."""
         lease = self.ledger.leases[done.worker]
         self.ledger.leases[done.worker] = lease._replace(span=span)
         self.ledger.next_batch, self._run_state.log.steps = span.batch + 1, steps

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from paceline import linux
 from paceline.errors import RunFailed, UsageError
 from paceline.recovery.checkpoint.lock import hold
 from paceline.recovery.checkpoint.result_files import INDEX, MODEL
@@ -87,7 +88,7 @@ class RunFolder:
             try:
                 self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
                 stack.callback(os.close, self._fd)
-                self.handle = Path("/proc", os.readlink("/proc/self"), "fd", str(self._fd))
+                self.handle = Path(linux.path_of(self._fd, linux.own_pid()))
                 self._board = Board(self.handle / "tensorboard") if job.tensorboard else None
                 self._open(stack)
             except OSError as error:

@@ -5,7 +5,6 @@ when its socket to the launcher closes, which happens however the launcher ends.
 """
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
@@ -17,10 +16,9 @@ from collections import deque
 
 import msgspec
 
+from paceline import linux
 from paceline.launcher import child
 from paceline.launcher.job import ExitStatus, ProcessSpec
-
-_PR_SET_PDEATHSIG = 1
 
 
 def kill_group(pid: int, number: int = signal.SIGKILL) -> None:
@@ -32,7 +30,7 @@ def send_process_spec(
     fork_server: socket.socket, process_spec: ProcessSpec, fds: list[int]
 ) -> None:
     """It goes in a file, since a script's arguments may not fit in a message."""
-    with open(os.memfd_create("paceline-process_spec"), "wb") as file:
+    with open(linux.memory_file("paceline-process_spec"), "wb") as file:
         file.write(msgspec.msgpack.encode(process_spec))
         file.seek(0)
         socket.send_fds(fork_server, [b"+"], [file.fileno(), *fds])
@@ -48,7 +46,7 @@ def _receive_process_spec(launcher: socket.socket) -> tuple[ProcessSpec, list[in
 
 def _tend(launcher: socket.socket) -> tuple[ProcessSpec, list[int]] | None:
     """Returns in each child, with its orders, and in the fork server when the launcher has gone."""
-    alarm, ring = os.pipe2(os.O_NONBLOCK)
+    alarm, ring = linux.nonblocking_pipe()
     signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a cluster may send it to every process at once
@@ -131,7 +129,7 @@ def bind_to(parent: int) -> None:
 
 def die_with(parent: int) -> None:
     """In a new child: be killed when the thread that has forked it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    linux.die_with_parent()
     if os.getppid() != parent:
         os._exit(1)
 

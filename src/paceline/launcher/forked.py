@@ -28,6 +28,7 @@ from typing import Any, BinaryIO, NoReturn, TextIO
 import msgspec
 import torch
 
+from paceline import linux
 from paceline.errors import PacelineError, RunFailed, UsageError
 from paceline.launcher import fork_server, local, machine, script
 from paceline.launcher.signals import ENDINGS
@@ -192,7 +193,7 @@ class _Launcher:
 
 
 def _nameless_file() -> BinaryIO:
-    return open(os.memfd_create("paceline"), "r+b")
+    return open(linux.memory_file("paceline"), "r+b")
 
 
 def _size(file: BinaryIO) -> int:
@@ -246,7 +247,9 @@ def _be_launcher(
     _forget_handlers()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     script.stand_in = script.FunctionScript(
-        function, partial(_deliver, result, verdict), partial(_fork_fork_server, _descriptors())
+        function,
+        partial(_deliver, result, verdict),
+        partial(_fork_fork_server, linux.descriptors()),
     )
     view = best_view()
     try:
@@ -283,11 +286,6 @@ def _forget_handlers() -> None:
         if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def _descriptors() -> set[int]:
-    listed = map(int, os.listdir("/proc/self/fd"))
-    return {fd for fd in listed if os.path.lexists(f"/proc/self/fd/{fd}")}  # not the listing's own
 
 
 def _require_gpus_usable() -> None:
@@ -341,7 +339,7 @@ def _fork_fork_server(
     def life() -> None:
         os.setsid()
         _forget_handlers()
-        for other in _descriptors() - callers - {fd}:
+        for other in linux.descriptors() - callers - {fd}:
             os.close(other)
         os.environ.update(environment)
         if threads := environment.get("OMP_NUM_THREADS"):  # it has been read already

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from paceline.cgroups import cgroups_of
 from paceline.errors import UsageError
+from paceline.linux import allowed_cores, cgroups_of
 from paceline.net.shared import LOCAL_WORKERS
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -26,7 +26,7 @@ _ENOUGH_FILES = 65_536  # not the hard limit, since some programs close every po
 
 def cores(root: Path = Path("/")) -> int:
     """Those that this process may use, within any quota. `root` is where /proc and /sys are."""
-    count = len(os.sched_getaffinity(0))
+    count = len(allowed_cores())
     with suppress(OSError):
         for version, folder in cgroups_of("cpu", root):
             with suppress(OSError, ValueError):

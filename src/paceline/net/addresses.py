@@ -4,9 +4,9 @@ import errno
 import ipaddress
 import os
 import socket
-from pathlib import Path
 
 from paceline.errors import UsageError
+from paceline.linux import network_table
 
 Endpoint = tuple[str, int]
 """A host and a port. In a run with a head, a peer's host is `ADDRESS/MACHINE/NAME`."""
@@ -110,9 +110,11 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 def _outward(ipv6: bool) -> str:
     """On the interface of the default route, or else on the first that leads anywhere."""
     if ipv6:
-        routes = [(int(row[5], 16), row[9]) for row in _table("ipv6_route") if row[1] == "00"]
+        routes = [
+            (int(row[5], 16), row[9]) for row in network_table("ipv6_route") if row[1] == "00"
+        ]
     else:
-        routes = [(int(row[6]), row[0]) for row in _table("route") if row[7] == "00000000"]
+        routes = [(int(row[6]), row[0]) for row in network_table("route") if row[7] == "00000000"]
     for _, name in sorted(routes) + socket.if_nameindex():
         if (host := _host_on(name, ipv6)) and not is_loopback(host):
             return host
@@ -129,15 +131,8 @@ def _host_on(interface: str, ipv6: bool) -> str | None:
         addresses = psutil.net_if_addrs().get(interface, ())
         return next((each.address for each in addresses if each.family == socket.AF_INET), None)
     # Only this table says whether an address can be used yet.
-    for digits, _, _, _, flags, name in _table("if_inet6"):
+    for digits, _, _, _, flags, name in network_table("if_inet6"):
         address = ipaddress.IPv6Address(int(digits, 16))
         if name == interface and not address.is_link_local and not int(flags, 16) & _UNUSABLE:
             return str(address)
     return None
-
-
-def _table(name: str) -> list[list[str]]:
-    try:
-        return [row.split() for row in Path("/proc/thread-self/net", name).read_text().splitlines()]
-    except OSError:
-        return []

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from paceline import linux
 from paceline.coordinator.rounds import Handle, PeerFrame
 from paceline.net import shared
 
@@ -55,7 +56,7 @@ class Arenas:
 
 class _SendingArena:
     def __init__(self) -> None:
-        fd = os.memfd_create("paceline")  # unlike /dev/shm, it has no limit that Docker lowers
+        fd = linux.memory_file("paceline")  # unlike /dev/shm, it has no limit that Docker lowers
         weakref.finalize(self, os.close, fd)
         os.ftruncate(fd, _SIZE)
         self.handle = shared.handle_of(fd)

@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
 
 import msgspec
 
@@ -30,13 +29,13 @@ import paceline.net.messages  # noqa: F401
 from paceline.coordinator import packing
 from paceline.coordinator.messages import Message
 from paceline.errors import ProtocolError
+from paceline.linux import congestion_control, tcp_info
 from paceline.net.loop import send_heartbeats, wait_for
 from paceline.net.tls import BREAK, Sealed
 
 FAR = 0.005  # seconds of a round trip, below which TCP needs no help to fill a link
 
 _PREFIX = struct.Struct("<QQ")
-_TCP_INFO = struct.Struct("=148xI16xQQQ")  # Linux's `struct tcp_info`
 _READ_SIZE = 16 * 1024
 _LONG_PAYLOAD = 64 * 1024
 _VECTORS = 512  # under the kernel's limit for one call
@@ -62,25 +61,10 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-class TcpInfo(NamedTuple):
-    """What the kernel has measured on a connection, in seconds."""
-
-    round_trip: float  # the shortest
-    busy: float  # with bytes to send or in flight
-    limited: float  # of those, held back by a full buffer at either end
-
-
-def tcp_info(sock: socket.socket) -> TcpInfo:
-    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    shortest, busy, receiver, sender = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
-    return TcpInfo(shortest / 1e6, busy / 1e6, (receiver + sender) / 1e6)
-
-
 def is_paced(sock: socket.socket) -> bool:
     """BBR spreads a message out at the highest rate that it has seen. If it only ever sees small
     ones, that adds up to half a round trip to each, so it must first be shown a large one."""
-    name = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
-    return name.startswith(b"bbr") and tcp_info(sock).round_trip > FAR
+    return congestion_control(sock).startswith(b"bbr") and tcp_info(sock).round_trip > FAR
 
 
 class Connection:

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
+from paceline import linux
 from paceline.net.addresses import Endpoint, is_loopback
 from paceline.net.connection import keep_from_forks
 from paceline.net.loop import background
@@ -30,7 +31,7 @@ def probe(sock: socket.socket, patience: float) -> None:
     """
     period = math.ceil(min(patience / 100, 32767))  # the kernel's limits are that, and 127 probes
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, period)
+    sock.setsockopt(socket.IPPROTO_TCP, linux.TCP_KEEPIDLE, period)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, period)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, math.ceil(min(patience / period, 127)))
 
@@ -39,7 +40,7 @@ def watch(sock: socket.socket, patience: float) -> None:
     """As `probe`, and also while it connects or sends."""
     probe(sock, patience)
     milliseconds = int(min(patience * 1000, 2**31 - 1))
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    sock.setsockopt(socket.IPPROTO_TCP, linux.TCP_USER_TIMEOUT, milliseconds)
 
 
 def hold(endpoint: Endpoint, secret: Secret, patience: float) -> socket.socket:
@@ -51,7 +52,7 @@ def dial(endpoint: Endpoint, secret: Secret, patience: float) -> socket.socket:
     """A connection for data. Only its handshake is watched: a full window would pass for a cut."""
     sock = hold(endpoint, secret, patience)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+    sock.setsockopt(socket.IPPROTO_TCP, linux.TCP_USER_TIMEOUT, 0)
     return sock
 
 

@@ -25,8 +25,9 @@ from paceline.coordinator.messages import (
     Welcome,
 )
 from paceline.errors import ProtocolError, RunFailed, WorkerSetAside
+from paceline.linux import tcp_info
 from paceline.net.addresses import is_loopback, own_host
-from paceline.net.connection import Connection, tcp_info
+from paceline.net.connection import Connection
 from paceline.net.loop import Bell, Timer, background, on_loop, wait_for
 
 M = TypeVar("M", bound=Message)

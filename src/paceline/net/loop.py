@@ -1,7 +1,6 @@
 """The event loop on which a process does its background I/O, and the waits of other threads.
 
 A callback must not wait. One that works for long calls `send_heartbeats` between its steps.
-All calls of epoll and eventfd, which only Linux has, are in this file.
 """
 
 import heapq
@@ -19,11 +18,12 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import TypeVar
 
+from paceline import linux
+
 T = TypeVar("T")
 Callback = Callable[[], object]
 
 _LONGEST_WAIT = 2e6  # seconds, beyond which the system calls overflow
-_ENDED = select.EPOLLRDHUP | select.EPOLLHUP | select.EPOLLERR
 
 
 @dataclass(order=True)
@@ -40,16 +40,16 @@ class Bell:
     """A descriptor that any thread can make readable. It lives as long as anything may ring it."""
 
     def __init__(self) -> None:
-        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.fd = linux.counter()
         self.close = weakref.finalize(self, os.close, self.fd)
         self.close.atexit = False
 
     def ring(self, _: object = None) -> None:
-        os.eventfd_write(self.fd, 1)
+        linux.add_to_counter(self.fd)
 
     def hush(self) -> None:
         with suppress(BlockingIOError):
-            os.eventfd_read(self.fd)
+            linux.reset_counter(self.fd)
 
 
 class Loop:
@@ -61,7 +61,7 @@ class Loop:
 
     def __init__(self) -> None:
         self.closed = False
-        self._poller = select.epoll()
+        self._poller = linux.Poller()
         self.fd = self._poller.fileno()  # readable when a watched descriptor is ready
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
@@ -124,14 +124,14 @@ class Loop:
         for timer in (*timers[:1], *self._heartbeats):
             timeout = min(timeout, timer.due - monotonic())
         for fd, events in self._poller.poll(max(0, min(timeout, _LONGEST_WAIT))):
-            if events != select.EPOLLIN:
+            if events != linux.READABLE:
                 self._call(self._writers.get(fd), fd)
-            if fd in self._hangups and events & _ENDED:
+            if fd in self._hangups and events & linux.ENDED:
                 with self._lock:
                     callback = self._hangups.get(fd)
                     self._watch(self._hangups, fd, None)
                 self._call(callback)
-            if events != select.EPOLLOUT:
+            if events != linux.WRITABLE:
                 self._call(self._readers.get(fd), fd)
         for _ in range(len(self._soon)):
             self._call(self._soon.popleft())
@@ -162,8 +162,8 @@ class Loop:
                 self._poller.unregister(fd)
 
     def _events(self, fd: int) -> int:
-        events = select.EPOLLIN * (fd in self._readers) | select.EPOLLOUT * (fd in self._writers)
-        return events | select.EPOLLRDHUP * (fd in self._hangups)
+        events = linux.READABLE * (fd in self._readers) | linux.WRITABLE * (fd in self._writers)
+        return events | linux.HUNG_UP * (fd in self._hangups)
 
     def _call(self, callback: Callback | None, fd: int = -1) -> None:
         if callback:

@@ -29,9 +29,10 @@ from paceline.coordinator.exchange_time import Wire
 from paceline.coordinator.messages import Message
 from paceline.coordinator.rounds import PeerFrame, PeerHello
 from paceline.errors import ProtocolError
+from paceline.linux import tcp_info
 from paceline.net import keepalive
 from paceline.net.addresses import Endpoint
-from paceline.net.connection import FAR, Connection, is_paced, tcp_info
+from paceline.net.connection import FAR, Connection, is_paced
 from paceline.net.hub import Closed, Hub
 from paceline.net.loop import background, in_thread, send_heartbeats
 from paceline.net.peer_state import Key, LinkFailed, Meter, Peer, PeerLink, Pending

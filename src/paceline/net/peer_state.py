@@ -10,9 +10,10 @@ import numpy as np
 from paceline.coordinator.messages import Message
 from paceline.coordinator.rounds import PeerFrame
 from paceline.errors import PacelineError
+from paceline.linux import tcp_info
 from paceline.net.addresses import Endpoint
 from paceline.net.arena import Arenas
-from paceline.net.connection import Connection, tcp_info
+from paceline.net.connection import Connection
 
 Key = tuple[int, int, int, int]
 """Names a message between two peers: the generation, the channel, the operation, and its part."""

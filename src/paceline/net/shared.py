@@ -10,8 +10,8 @@ import os
 import shutil
 import struct
 import tempfile
-from pathlib import Path
 
+from paceline import linux
 from paceline.coordinator.rounds import Handle
 
 
@@ -28,11 +28,9 @@ def host_identity() -> str:
     if override := os.environ.get("PACELINE_HOST"):
         return override
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        spaces = [str(os.stat(f"/proc/thread-self/ns/{kind}").st_ino) for kind in ("net", "pid")]
+        return f"{linux.boot_id()}:{linux.namespace('net')}:{linux.namespace('pid')}"
     except OSError:
         return os.uname().nodename
-    return ":".join([boot, *spaces])
 
 
 def host_name() -> str:
@@ -60,7 +58,7 @@ class Segment:
         """Claim the pages now. Touching one that the system cannot supply would be fatal."""
         try:
             if stop > start:
-                os.posix_fallocate(self._file.fileno(), start, stop - start)
+                linux.allocate(self._file.fileno(), start, stop - start)
         except OSError:
             total = shutil.disk_usage(self._folder).total
             raise SharingError(
@@ -84,7 +82,7 @@ def handle_of(fd: int) -> Handle:
 
 def reopen(handle: Handle, flags: int) -> int:
     """Open another process's file or pipe, and nothing else that has since taken its number."""
-    path = f"/proc/{handle.pid}/fd/{handle.fd}"
+    path = linux.path_of(handle.fd, handle.pid)
     try:
         if _identity(os.stat(path)) == handle.token:
             fd = os.open(path, flags)

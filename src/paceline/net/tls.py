@@ -8,7 +8,6 @@ is still the kernel's, and keeps the socket readable.
 import datetime
 import functools
 import hashlib
-import os
 import re
 import socket
 import ssl
@@ -18,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from paceline import linux
 from paceline.errors import UsageError
 
 _HEADER = 5
@@ -62,10 +62,10 @@ def _self_sign(context: ssl.SSLContext) -> bytes:
     certificate = x509.CertificateBuilder(  # nobody checks its name or its dates
         name, name, key.public_key(), x509.random_serial_number(), now, now
     ).sign(key, None)
-    with open(os.memfd_create("paceline-key"), "wb", buffering=0) as memory:
+    with open(linux.memory_file("paceline-key"), "wb", buffering=0) as memory:
         memory.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
         memory.write(certificate.public_bytes(Encoding.PEM))
-        context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}")  # it takes only a path
+        context.load_cert_chain(linux.path_of(memory.fileno()))  # it takes only a path
     return certificate.public_bytes(Encoding.DER)
 
 

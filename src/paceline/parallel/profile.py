@@ -18,6 +18,7 @@ from paceline.parallel.undoing import undone, unwritten
 from paceline.parallel.values import leaves_behind, mapped, tensors_in
 from paceline.state import randomness
 from paceline.state.absent import is_absent, made_up
+from paceline.state.devices import synchronize
 
 _FEWEST, _MOST = 2, 5  # timed passes, after a cold one
 _ENOUGH = 0.05  # seconds of them, for one layer
@@ -104,8 +105,7 @@ def _times(
     """Forward and backward, and then the two halves of that."""
 
     def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        synchronize([device])
         return time.perf_counter()
 
     def timed(job: Callable[..., Any], *args: Any) -> tuple[Any, float]:

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 import paceline
 from paceline.recipes.data.samples import Samples
 from paceline.recipes.errors import exit_on_error
+from paceline.state.devices import is_gpu
 
 WARMUP_FRACTION = 0.1
 EVALUATION_BATCH = 256
@@ -72,8 +73,8 @@ def parse_options(
     parser.add_argument(
         "--device",
         type=_device,
-        default="cuda" if torch.cuda.is_available() else "cpu",
-        help="where to compute (default: cuda if available, else cpu)",
+        default=_gpu_type() or "cpu",
+        help="where to compute (default: the GPU if there is one, else cpu)",
     )
     if reads_files:
         parser.add_argument(
@@ -100,6 +101,11 @@ def _number(
     return parse
 
 
+def _gpu_type() -> str | None:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return found.type if found and is_gpu(found) else None
+
+
 def _device(text: str) -> str:
     try:
         device = torch.device(text)
@@ -107,12 +113,12 @@ def _device(text: str) -> str:
         raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}") from None
     if device.type == "cpu":
         return text
-    if device.type != "cuda":
+    if not is_gpu(device):
         raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}")
-    visible = torch.cuda.device_count()
+    visible = torch.accelerator.device_count() if device.type == _gpu_type() else 0
     if (device.index or 0) >= visible:
         raise argparse.ArgumentTypeError(
-            f"{text} is not available: this process sees {visible} CUDA devices; use --device cpu"
+            f"{text} is not available: this process sees {visible} such devices; use --device cpu"
         )
     return text
 

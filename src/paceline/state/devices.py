@@ -9,7 +9,7 @@ import ctypes
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -41,6 +41,17 @@ def gpus_in_use() -> dict[str, Any]:
     """Torch's module for each type of GPU that this process has started."""
     modules = {name: getattr(torch, name) for name in sorted(GPUS)}
     return {name: module for name, module in modules.items() if module.is_initialized()}
+
+
+def current_gpu() -> torch.device | None:
+    """None until this process has started one."""
+    return next((torch.device(name) for name in gpus_in_use()), None)
+
+
+def forked_generators(devices: Iterable[torch.device]) -> AbstractContextManager[None]:
+    """Torch's generators, of the CPU and of those devices, are afterwards as they were."""
+    gpus = list(set(filter(is_gpu, devices)))
+    return torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda")
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:

@@ -1,7 +1,6 @@
 """How much more memory a process can get, under each limit that applies to it."""
 
 import os
-import re
 import resource
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from paceline.cgroups import cgroups_of
+from paceline import linux
 from paceline.state.devices import is_gpu
 
 OWN = "own"  # the limit that no other process shares
@@ -40,13 +39,13 @@ def free_memory(device: torch.device, root: Path = Path("/")) -> dict[str, int]:
         }
     limits = {}
     with suppress(OSError, LookupError):
-        machine = (root / "proc/sys/kernel/random/boot_id").read_text().strip()
-        limits[machine] = available = _numbers(root / "proc/meminfo")["MemAvailable"] * 1024
+        machine = linux.boot_id(root)
+        limits[machine] = available = linux.available_memory(root)
         limits |= {f"{machine} {name}": n for name, n in _cgroups(root) if n < available}
     with suppress(OSError, LookupError):
-        used = _numbers(root / "proc/self/status")
+        used = linux.own_memory(root)
         caps = {field: resource.getrlimit(kind)[0] for kind, field in _CAPS.items()}
-        if rooms := [cap - 1024 * used[field] for field, cap in caps.items() if cap >= 0]:
+        if rooms := [cap - used[field] for field, cap in caps.items() if cap >= 0]:
             limits[OWN] = min(rooms)
     return limits
 
@@ -72,17 +71,13 @@ def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
 
     Cached files count as free, since the kernel drops them before it ends a process.
     """
-    for version, folder in cgroups_of("memory", root):
+    for version, folder in linux.cgroups_of("memory", root):
         limit, usage, prefix = _CGROUPS[version]
         with suppress(OSError, ValueError):
             room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-            kinds = _numbers(folder / "memory.stat")
+            kinds = linux.numbers_in(folder / "memory.stat")
             room += sum(kinds.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
             yield os.stat(folder).st_ino, room
-
-
-def _numbers(file: Path) -> dict[str, int]:
-    return {key: int(n) for key, n in re.findall(r"^(\w+):?\s+(\d+)", file.read_text(), re.M)}
 
 
 def is_out_of_memory(error: BaseException) -> bool:

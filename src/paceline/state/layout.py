@@ -1,6 +1,5 @@
 """Where each travelling tensor lies in a flat block of memory. The same in every process."""
 
-import ctypes
 import math
 import mmap
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,8 @@ from typing import Self
 
 import torch
 from torch import Tensor
+
+from paceline import linux
 
 _ALIGNMENT = 64
 
@@ -136,5 +137,4 @@ def keep_freed_memory() -> None:
 
 def return_freed_memory() -> None:
     """After a model's worth of tensors has moved out of the heap, which glibc would keep."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    linux.trim_heap()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from paceline.errors import UsageError
 from paceline.state import pretrained, randomness
 from paceline.state.absent import placeholder, release
+from paceline.state.devices import is_gpu
 from paceline.state.initializers import Initializers
 from paceline.state.optimizers import Optimizers
 from paceline.state.stored import Stored
@@ -101,8 +102,8 @@ def _device_for(model: nn.Module) -> torch.device:
     for parameter in model.parameters():
         if not parameter.is_meta:
             return parameter.device
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+    if (device := torch.accelerator.current_accelerator(check_available=True)) and is_gpu(device):
+        return torch.device(device.type, torch.accelerator.current_device_index())
     return torch.device("cpu")
 
 

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import Damaged
+from paceline.state.devices import current_gpu
 from paceline.state.layout import bytes_of
 
 T = TypeVar("T")
@@ -98,7 +99,7 @@ class Stored:
 
     def load(self, gpu: torch.device | None = None) -> Tensor:
         """A new tensor. One that left a GPU goes to `gpu`, or to the current one, if any."""
-        gpu = gpu or torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+        gpu = gpu or current_gpu() or torch.device("cpu")
         tensor = torch.empty(self.shape, dtype=self.dtype, device=gpu if self.on_gpu else "cpu")
         self.copy_to(tensor)
         return tensor

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from paceline.coordinator.messages import Blob
 from paceline.errors import ProtocolError, UsageError
+from paceline.state.devices import current_gpu, on_gpu
 from paceline.state.layout import bytes_of, flattened
 from paceline.state.stored import CHUNK, Slice, Spool, Stored, read_into
 
@@ -102,8 +103,8 @@ def decode(blob: Sequence[Slice], lazy: bool = False) -> Any:
 
     try:
         bones = msgspec.msgpack.decode(_joined(blob[:1]))
-        return unflatten(bones, take, torch.cuda.is_initialized(), lazy)
-    except torch.cuda.OutOfMemoryError:
+        return unflatten(bones, take, bool(current_gpu()), lazy)
+    except torch.OutOfMemoryError:
         raise
     except (msgspec.DecodeError, *DAMAGE) as error:
         raise ProtocolError(f"encoded state is damaged: {error}") from None
@@ -156,13 +157,13 @@ def unflatten(bones: Any, take: Take, gpu: bool, lazy: bool = False) -> Any:
             return complex(child(real, float), child(imaginary, float))
         case ["range", start, stop, step]:
             return range(child(start, int), child(stop, int), child(step, int))
-        case ["tensor", leaf, str(name), list(shape), bool(cuda)] if not name.startswith("q"):
+        case ["tensor", leaf, str(name), list(shape), bool(left_gpu)] if not name.startswith("q"):
             data = _sized(take(leaf), shape, _DTYPES[name].itemsize)
             if isinstance(data, Tensor):
                 whole = data.view(_DTYPES[name]).view(shape).data
-                return whole.cuda() if cuda and gpu else whole
-            stored = Stored(_DTYPES[name], torch.Size(shape), data, cuda)
-            return stored if lazy else stored.load(torch.device("cuda" if gpu else "cpu"))
+                return whole.to(current_gpu()) if left_gpu and gpu else whole
+            stored = Stored(_DTYPES[name], torch.Size(shape), data, left_gpu)
+            return stored if lazy else stored.load(None if gpu else torch.device("cpu"))
         case ["sparse", indices, values, list(shape)]:
             indices, values = child(indices, Tensor), child(values, Tensor)
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
@@ -227,7 +228,7 @@ def _skeleton(node: Any, put: Put, place: Place, lenient: bool) -> Any:
     if isinstance(node, Tensor) and not (node.is_meta or node.is_quantized or node.is_nested):
         shape = list(node.shape)
         if node.layout == torch.strided:
-            return ["tensor", put(node, place), _name(node.dtype), shape, node.is_cuda]
+            return ["tensor", put(node, place), _name(node.dtype), shape, on_gpu(node)]
         if node.is_sparse:
             node = node.coalesce()
             parts = child(node.indices(), "indices"), child(node.values(), "values")

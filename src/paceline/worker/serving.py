@@ -20,6 +20,7 @@ from paceline.net.hub import Hub
 from paceline.recovery.checkpoint.files import section_of
 from paceline.recovery.checkpoint.manifest import cursor_of
 from paceline.state import randomness, tree
+from paceline.state.devices import current_gpu
 from paceline.state.fingerprint import Fingerprint
 from paceline.worker.connecting import connect
 from paceline.worker.coordinating.hosting import CoordinatorHost
@@ -150,8 +151,8 @@ def _move_to_cpu(context: TrainContext) -> None:
         context.replica.move_to_cpu()
         context.optimizers.adapt_to_cpu()
         context.optimizers.load(context.optimizers.dump())  # moves the state to its parameters
-        if torch.cuda.is_initialized():  # the GPU is a worker's
-            torch.cuda.empty_cache()
+        if current_gpu():  # the GPU is a worker's
+            torch.accelerator.empty_cache()
 
 
 def _serve_with_coordinator(place: Placement, context: TrainContext, hello: m.Hello) -> None:

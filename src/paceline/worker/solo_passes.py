@@ -55,7 +55,11 @@ class SoloPass(PiecewisePass):
         """The last batch is left to the coordinator, which then ends the pass."""
         worker, feed = self._worker, self._feed
         plain = worker.form == "script" and worker.context.strategy == Sync()
-        return plain and isinstance(feed, DatasetFeed) and self._pieces[0].batch + 1 < len(feed.order.sizes)
+        return (
+            plain
+            and isinstance(feed, DatasetFeed)
+            and self._pieces[0].batch + 1 < len(feed.order.sizes)
+        )
 
     def _run_ahead(self) -> Iterator[Any]:
         worker, feed, channel = self._worker, self._feed, self._worker.session.channel

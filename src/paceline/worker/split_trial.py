@@ -16,6 +16,7 @@ from paceline.parallel.objects import is_generator
 from paceline.parallel.undoing import function_undone, weights_unwritten
 from paceline.parallel.values import forgetting, put_together, taken_apart, tensors_in
 from paceline.state import randomness, tree
+from paceline.state.devices import GPUS
 from paceline.torch_internals import disable_current_modes
 from paceline.worker.cutting.check import counts_on
 from paceline.worker.cutting.dry_runs import dry_run
@@ -70,7 +71,7 @@ class SplitTrial:
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         # A float64 model may compute a part in float32, and a GPU rounds float32 to TF32.
         rounding = tolerance_of([dtype]) * (_WITH_HALF if dtype.itemsize == 2 else 1)
-        self._tolerance = max(rounding, 5e-3 if kind == "cuda" else 1e-5)
+        self._tolerance = max(rounding, 5e-3 if kind in GPUS else 1e-5)
 
     def run(self) -> bool:
         """Returns whether the rows have had a loss to compare."""

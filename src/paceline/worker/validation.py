@@ -16,6 +16,7 @@ from paceline.errors import RunFailed, UsageError
 from paceline.net.link import Link
 from paceline.parallel.task import length
 from paceline.state import randomness, tree
+from paceline.state.devices import gpus_in_use
 from paceline.worker.data.order import dataset_traits, generators_of
 from paceline.worker.evaluation import evaluating, numbers_by_name
 from paceline.worker.variables.stack import script_frames
@@ -239,8 +240,8 @@ def _seed(*place: object) -> None:
     """So a batch gives the same numbers on whichever worker it is computed."""
     seed = randomness.derive("evaluate", *place)
     randomness.seed_cpu(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    for gpu in gpus_in_use().values():
+        gpu.manual_seed(seed)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from paceline import linux
 from paceline.coordinator.rounds import Handle
 from paceline.net import shared
 from paceline.state.layout import Block, Layout, aligned
@@ -115,7 +116,7 @@ class Host:
         self._files: dict[int, int] = {}  # the descriptors of the others' segments
         self._gathers = 0
 
-        self._bell, self._own_bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._bell, self._own_bell = linux.nonblocking_pipe()
         self._bells: list[int] = []
         self._met: tuple[dict[int, Handle], bool] | None = None
         weakref.finalize(
@@ -152,7 +153,7 @@ class Host:
         start, stop = self._regions[first], self._regions[after_last]
         if stop > start:
             with suppress(OSError):
-                advice = mmap.MADV_REMOVE if self._segment else mmap.MADV_DONTNEED
+                advice = linux.FREE_SHARED_PAGES if self._segment else mmap.MADV_DONTNEED
                 self._memory.madvise(advice, start, stop - start)
 
     def meet(self, handles: Mapping[int, Handle], flat: bool) -> None:

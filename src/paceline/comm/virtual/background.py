@@ -15,7 +15,6 @@ from torch import Tensor
 
 from paceline.codecs.kernels import compile_for
 from paceline.codecs.quantize import Quantize
-from paceline.comm.background.rate import matched_rate
 from paceline.comm.background.weights import CommonWeights, Fragment, OuterState, mean_of
 from paceline.comm.base import TrainContext, step_whole
 from paceline.comm.virtual.background_network import BackgroundNetwork
@@ -23,6 +22,7 @@ from paceline.comm.virtual.exchange import VirtualExchange
 from paceline.comm.virtual.world import World
 from paceline.coordinator import messages as m
 from paceline.coordinator.exchange_time import ring_bytes
+from paceline.optim.rates import matched_rate
 from paceline.optim.rule import Tensors
 from paceline.state.devices import copy_all
 from paceline.state.optimizers import scale_all_

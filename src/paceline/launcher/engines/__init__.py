@@ -6,6 +6,7 @@ Every import of paceline passes through here, so the rest is imported only when 
 
 import os
 import sys
+import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -58,7 +59,19 @@ def _prefer_gpu(local_rank: int) -> None:
         torch.cuda._lazy_call(lambda: torch.cuda.set_device(local_rank % torch.cuda.device_count()))
 
 
+def _is_imported_again() -> bool:
+    """Whether this is a loader's process that runs the script to find its classes, as it does by
+    default from Python 3.14 on. It has the engine's variables, and is no task."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(
+        frame.f_globals.get("__name__") == "__mp_main__" and frame.f_code.co_name == "<module>"
+        for frame in frames
+    )
+
+
 def _seek(origin: Origin) -> placement.Placement | None:
+    if _is_imported_again():
+        return None
     task, flags = find_task(os.environ), variables.given(os.environ)
     if task and (task.size > 1 or flags):
         from paceline.launcher.engines.enlisting import take_place

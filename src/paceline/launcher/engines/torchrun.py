@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from paceline import linux
 from paceline.launcher.engines.task import EngineTask, number_in, port_for, text_in
 
 
@@ -32,9 +33,8 @@ def agent() -> str | None:
     if the first attempt was refused because the folder holds some other run.
     """
     try:
-        parent = _facts(os.getsid(0))[1]
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-        return f"torchrun {boot}-{parent}-{_facts(int(parent))[19]}"
+        parent = linux.parent_and_start(os.getsid(0))[0]
+        return f"torchrun {linux.boot_id()[:8]}-{parent}-{linux.parent_and_start(parent)[1]}"
     except OSError:
         return None
 
@@ -50,8 +50,3 @@ def returns(environment: Mapping[str, str]) -> bool:
             return True
         mark.touch()
     return environment.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-
-
-def _facts(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat that follow the name."""
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()

@@ -5,7 +5,6 @@ process when it loses the cluster.
 """
 
 import math
-import select
 import signal
 import socket
 import sys
@@ -30,6 +29,7 @@ from paceline.launcher.ray.messages import (
     Failure,
     News,
 )
+from paceline.net.loop import wait_for
 from paceline.report.view import counted
 
 _TURN = 0.25  # seconds
@@ -65,7 +65,7 @@ class _Driver:
 
     def run(self) -> None:
         """Until the launcher closes its socket."""
-        while not select.select([self._launcher], [], [], 0 if self._tenants else _TURN)[0]:
+        while not wait_for([self._launcher.fileno()], timeout=0 if self._tenants else _TURN):
             self._ask()
             bookings = {tenant.call: booking for booking, tenant in self._tenants.items()}
             if bookings and ray.wait(list(bookings), timeout=_TURN)[0]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import select
 import socket
 import subprocess
 import sys
@@ -28,6 +27,7 @@ from paceline.launcher.ray.messages import (
     News,
 )
 from paceline.net.addresses import format_endpoint, own_host, parse_endpoint
+from paceline.net.loop import wait_for
 from paceline.net.secret import new_secret, secret_for_ray
 from paceline.report.events import EVENTS, SETTINGS
 from paceline.report.view import View
@@ -145,7 +145,7 @@ class _DriverProcess:
                 raise RunFailed(reason)
 
     def _hear(self, timeout: float) -> News | None:
-        if not select.select([self._socket], [], [], timeout)[0]:
+        if not wait_for([self._socket.fileno()], timeout=timeout):
             return None
         with suppress(ConnectionError):
             if data := self._socket.recv(LARGEST):

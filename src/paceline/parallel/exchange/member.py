@@ -25,6 +25,7 @@ from paceline.parallel.exchange.sums import GradientSums, collect
 from paceline.parallel.exchange.ties import Ties
 from paceline.recovery.checkpoint.parts import CheckpointPart
 from paceline.state import randomness
+from paceline.state.devices import is_gpu
 from paceline.state.free_memory import headroom, is_out_of_memory
 from paceline.state.gradients import all_finite
 from paceline.state.layout import return_freed_memory
@@ -224,8 +225,8 @@ class GroupMember:
         plain = torch.autocast(device.type, enabled=False) if self.station.autocast_type else None
         with randomness.preserved() if self._leads else nullcontext(), plain or nullcontext():
             torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.manual_seed(seed)
+            if is_gpu(device):
+                torch.get_device_module(device).manual_seed(seed)
             np.random.seed(seed % 2**32)
             random.seed(seed)
             self.modes.attributes.running = True

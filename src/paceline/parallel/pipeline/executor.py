@@ -28,6 +28,7 @@ from paceline.parallel.pipeline.wiring import (
 from paceline.parallel.placement.costs import DATA, LOSS
 from paceline.parallel.values import forgetting
 from paceline.state import randomness
+from paceline.state.devices import synchronize
 
 _SMALL = 1 << 16  # elements. A larger buffer that the pass leaves alone is taken for a constant
 
@@ -243,8 +244,7 @@ class PipelineExecutor:
     def _timed(self, kind: str, stage: int, micro: MicroBatch) -> Iterator[None]:
         station, start = self._station, time.perf_counter()
         yield
-        if station.device.type == "cuda":  # which posting the results would wait for anyway
-            torch.cuda.synchronize(station.device)
+        synchronize([station.device])  # which posting the results would wait for anyway
         if station.pace:
             station.pace(time.perf_counter() - start)
         station.actions.append(Action(kind, stage, micro.index, start, time.perf_counter()))

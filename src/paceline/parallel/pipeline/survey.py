@@ -1,7 +1,6 @@
 """How fast the processes of a group are, measured so that noise does not move the cut."""
 
 import math
-import os
 import re
 import socket
 import statistics
@@ -12,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from msgspec.structs import replace
 
+from paceline import linux
 from paceline.parallel.base import LEAD, Station
 from paceline.parallel.graph import Graph, Values
 from paceline.parallel.placement.costs import Device, ModelProfile, pooled
@@ -95,8 +95,7 @@ def smoothed(measured: ModelProfile, times: Times) -> ModelProfile:
 def _cores(station: Station) -> list[object] | None:
     if station.device.type != "cpu" or station.pace:
         return None
-    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    return [socket.gethostname(), allowed, torch.get_num_threads()]
+    return [socket.gethostname(), sorted(linux.allowed_cores()), torch.get_num_threads()]
 
 
 def _profile(station: Station, graph: Graph, inputs: Values, halved: bool = False) -> ModelProfile:

@@ -13,6 +13,7 @@ from paceline.parallel.tensor.dense import Dense, overridden
 from paceline.parallel.tensor.trial import LayerCall, StyleTrial, call, traceless
 from paceline.parallel.undoing import weights_unwritten
 from paceline.parallel.values import Inputs, map_nest, nest_tensors
+from paceline.state.devices import is_gpu
 
 _SAMPLES, _SHARE = 5, 2  # of the trials
 _TOLERANCE = 0.03  # kernels round differently for another batch size, in bfloat16 too
@@ -111,10 +112,10 @@ def _unequal(
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
-    if device.type != "cuda":
+    if not is_gpu(device):
         return [torch.default_generator]
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return [torch.default_generator, torch.cuda.default_generators[index]]
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return [torch.default_generator, torch.get_device_module(device).default_generators[index]]
 
 
 def _close(a: Tensor, b: Tensor, by: float = _TOLERANCE) -> bool:

@@ -14,6 +14,7 @@ from paceline.parallel.tensor.dense import Dense, Style, overridden
 from paceline.parallel.tensor.sharded import ALIASES, SHAPE_ONLY, aten, elementwise
 from paceline.parallel.undoing import undone, unwritten, weights_unwritten
 from paceline.parallel.values import Inputs, map_nest, nest_tensors
+from paceline.state.devices import forked_generators
 from paceline.torch_internals import TorchDispatchMode
 
 
@@ -36,7 +37,7 @@ class LayerCall(NamedTuple):
 @contextmanager
 def traceless(model: nn.Module) -> Iterator[None]:
     """Puts back the buffers, the modules' attributes and modes, and torch's random streams."""
-    streams = torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda})
+    streams = forked_generators(p.device for p in model.parameters())
     with streams, unwritten(model.buffers()), undone(model):
         yield
 

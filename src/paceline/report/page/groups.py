@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paceline import linux
 from paceline.report.events import EVENTS
 from paceline.report.page.activity import Timeline, timeline
 from paceline.report.page.digest import Digest, digest
@@ -73,7 +74,7 @@ def read_groups(folders: Sequence[Path]) -> list[RunGroup]:
 def _read_all(folders: Sequence[Path]) -> Iterator[_Reading]:
     """In order. A process holds one whole log at a time."""
     size = sum(os.path.getsize(folder / EVENTS) for folder in folders)
-    cores = len(os.sched_getaffinity(0))
+    cores = len(linux.allowed_cores())
     processes = min(cores, len(folders), size // _BYTES_PER_PROCESS, _MOST_PROCESSES)
     if processes < 2:
         yield from map(_read, folders)

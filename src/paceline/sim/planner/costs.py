@@ -38,6 +38,7 @@ from paceline.coordinator.exchange_time import Traffic, outgrows
 from paceline.errors import UsageError
 from paceline.optim.low_rank import LowRank, orthonormal
 from paceline.sim.planner.profile import Basics, Option, ProfileRequest, ServerCosts, Travel
+from paceline.state.devices import current_gpu
 from paceline.state.gradients import all_finite
 from paceline.strategies import Sync, as_strategy
 from paceline.strategies.background import AveragingPlan, Background
@@ -298,8 +299,8 @@ def _loopback() -> float:
 
 
 def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    if current_gpu():
+        torch.accelerator.synchronize()
     return perf_counter()
 
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from paceline.comm.base import TrainContext
 from paceline.coordinator.messages import Blob
 from paceline.errors import UsageError
+from paceline.linux import processor_model
 from paceline.parallel.exchange.holders import GroupHolders
 from paceline.state import tree
 from paceline.state.devices import is_gpu
-from paceline.worker.checks.system import processor_model
 
 _SAMPLES = 64  # elements of each tensor
 _LEAST_ROUNDING = 1e-5  # of a tensor's size in one step, for types that are more precise

@@ -4,21 +4,24 @@ Time alone cannot tell that from a first compilation or a long validation. So a 
 script's stack and at the processor time that it uses, and is far more patient with a busy script.
 """
 
+import os
 import sys
 import sysconfig
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Literal
 
+import psutil
+
 from paceline.coordinator.grace import LAST_WORKERS_GRACE
 from paceline.coordinator.messages import Stuck
 from paceline.coordinator.watch import heartbeat_period
-from paceline.worker.checks.system import processor_seconds
+from paceline.linux import children_of
 
 Phase = Literal["piece", "script", "waiting"]
 """A piece like one that the worker has computed before, other code of the script's, or a wait for
@@ -138,3 +141,15 @@ def _formatted(frames: Frames) -> str:
     outer = [n for n, (_, _, name) in enumerate(frames) if name in ("run_script", "_run_code")]
     shown = frames[max(outer, default=-1) + 1 :]
     return "\n".join(f'  File "{file}", line {line}, in {name}' for file, line, name in shown)
+
+
+def processor_seconds() -> float:
+    """Used so far by this process and all that it has started, such as loaders and compilers."""
+    seconds, pending = 0.0, children_of("self")
+    while pending:
+        pid = pending.pop()
+        with suppress(psutil.Error):  # it has ended
+            seconds += sum(psutil.Process(pid).cpu_times()[:4])  # with its ended children
+        pending += children_of(pid)
+    own = os.times()
+    return time.process_time() + own.children_user + own.children_system + seconds

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from paceline.errors import headline
+from paceline.state.devices import forked_generators
 from paceline.worker.cutting.tape import Level, NumberArgument, Operation, Storage, Tape, TensorView
 
 _SAMPLE = 4096  # elements of each result
@@ -280,7 +281,7 @@ class TapeReplay:
         devices |= {s.external.device for s in self._last_use if s.external is not None}
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            stack.enter_context(torch.random.fork_rng([d for d in devices if d.type == "cuda"]))
+            stack.enter_context(forked_generators(devices))
             for kind in {device.type for device in devices} | {"cpu"}:
                 stack.enter_context(torch.autocast(kind, enabled=False))
             yield

@@ -22,12 +22,12 @@ from torch import Tensor
 
 from paceline.comm.averaging import Part, Terms
 from paceline.comm.background.exchange import BackgroundExchange
-from paceline.comm.background.rate import matched_rate
 from paceline.comm.background.transfers import FragmentQueue, GroupLinks
 from paceline.comm.background.weights import CommonWeights
 from paceline.comm.protocol import Steps
 from paceline.coordinator.messages import Grant, Span
 from paceline.coordinator.rounds import GradientReady, RoundHeader
+from paceline.optim.rates import matched_rate
 from paceline.state.optimizers import scale_all_
 from paceline.strategies.background import AveragingPlan, Timings
 from paceline.worker.data.feed import Feed, LocalFeed

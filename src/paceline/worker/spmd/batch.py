@@ -1,12 +1,7 @@
 """The batch in hand in an SPMD window, and what its sync points make of it."""
 
-from typing import Any
-
-from torch import Tensor, nn
-
 from paceline.coordinator.messages import Contribution, Grant, Remark, Span
 from paceline.coordinator.rounds import GradientReady
-from paceline.state.devices import copy_all
 from paceline.worker.cutting.meetings import SharedTurn
 from paceline.worker.spmd.body_start import BodyStart
 from paceline.worker.spmd.collectives import Collectives
@@ -15,7 +10,6 @@ from paceline.worker.spmd.notes import Note
 from paceline.worker.spmd.rollback import Rollback
 from paceline.worker.spmd.sync_points import Meeting
 from paceline.worker.worker import Worker
-
 
 
 class Batch:

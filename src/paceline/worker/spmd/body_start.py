@@ -68,7 +68,9 @@ class BodyStart:
         replica, constant = self._replica, sorted(self._constant)
         values = [replica.committed[index] for index in constant]
         moved = differing([replica.live(index) for index in constant], values)
-        late = {i: value for i, value, differs in zip(constant, values, moved, strict=True) if differs}
+        late = {
+            i: value for i, value, differs in zip(constant, values, moved, strict=True) if differs
+        }
         for index, value in (self._copies | late).items():
             replica.live(index).copy_(value)
         return [replica.layout.entries[index].name for index in late]

@@ -12,6 +12,7 @@ from paceline.parallel.placement.costs import Device
 from paceline.parallel.task import PieceTask
 from paceline.parallel.values import map_nest
 from paceline.state.absent import made_up, unveiled
+from paceline.state.devices import current_gpu
 from paceline.worker.worker import Worker
 
 _SAMPLE = 32 << 20  # bytes of parameters, since the optimizer's whole state may not fit
@@ -60,8 +61,8 @@ def least_seconds(job: Callable[[], object]) -> float:
     while len(times) < 3 or (len(times) < 8 and sum(times[1:]) < 0.2):
         start = time.perf_counter()
         job()
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()
+        if current_gpu():
+            torch.accelerator.synchronize()
         times.append(time.perf_counter() - start)
     return min(times[1:])
 

@@ -55,6 +55,7 @@ from paceline.sim.planner.splits.setting import (
     update_seconds,
 )
 from paceline.state.absent import made_up
+from paceline.state.devices import on_gpu
 
 
 def plan_split(
@@ -90,7 +91,7 @@ def plan_split(
     if groups > 1:
         remarks.append(f"this is the first of {groups} groups. Summing across them comes on top.")
     where = counted(torch.get_num_threads(), "thread")
-    where = "this GPU" if any(p.is_cuda for p in call.model.parameters()) else f"{where} here"
+    where = "this GPU" if any(map(on_gpu, call.model.parameters())) else f"{where} here"
     head = f"{split}, for pieces of {counted(call.size, 'sample')}. Speed 1 is {where}."
     return fixed, [head, *lines, *(f"Note: {remark}" for remark in remarks)]
 
