@@ -67,7 +67,6 @@ class EpochLoop:
             None  # to compute at this micro-batch, if they are dealt
         )
         self._checked = 0  # the batches of this epoch for which validation has been considered
-        self._batches_before = 0  # of earlier epochs
         hooks.wrap(trainer.strategy, "training_step", self._training_step)
         hooks.wrap(trainer.precision_plugin, "optimizer_step", self._optimizer_step)
         if not front.lockstep:
@@ -77,7 +76,7 @@ class EpochLoop:
     def run(self, fetcher: Fetcher) -> None:
         trainer, front, loop = self._trainer, self._front, self._loop
         loop.reset()
-        self._checked, self._batches_before = 0, loop.batch_progress.total.ready
+        self._checked = 0
         whole = self._deals_whole(fetcher.loaders)
         batches = front.batches(self._source(fetcher.loaders, whole), whole)
         with closing(batches), advising(f"Set accumulate_grad_batches to {_ENOUGH} or more"):
