@@ -229,6 +229,23 @@ def test_a_framework_adds_only_the_wait_for_the_sum(tmp_path, name, workers, dra
         assert_waits([{"steps": [[each for each in step if each["ours"]]]}], draining, others=1)
 
 
+def with_a_scaler():
+    device, waits, marks = stand_in_gpu.install(), stand_in_gpu.waits, []
+    (model, optimizer, loader), scaler = build(device, False), torch.amp.GradScaler("gpu")
+    with paceline.join(model, optimizer, scaler=scaler, clip_norm=0.5) as run:
+        for batch in run.batches(loader):
+            marks.append(len(waits))
+            x, labels = (each.to(device, non_blocking=True) for each in batch)
+            run.step(run.backward(x, labels, loss_fn=F.cross_entropy))
+    return outcome(model), [marks[step + 1] - marks[step] for step in STEADY]
+
+
+def test_a_scaler_adds_no_wait_to_run_step(tmp_path):
+    weights, counts = launch(tmp_path, with_a_scaler, 1).finished().results[0]
+    torch.testing.assert_close(weights, plain(), rtol=1e-9, atol=1e-11)
+    assert counts == [1] * len(STEADY)
+
+
 def on_cuda(form):
     with warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")

@@ -18,7 +18,16 @@ from paceline.comm.protocol import Steps
 from paceline.comm.spmd import SpmdProtocol
 from paceline.coordinator.catchup import Catchup, ServeCatchup
 from paceline.coordinator.messages import Dismiss, Gone, Grant, Message
-from paceline.coordinator.rounds import Apply, Formed, Publish, Reduce, Reduced, Regroup, Roster
+from paceline.coordinator.rounds import (
+    Apply,
+    Formed,
+    Publish,
+    Recall,
+    Reduce,
+    Reduced,
+    Regroup,
+    Roster,
+)
 from paceline.errors import UsageError
 from paceline.net.link import Link, reject
 from paceline.net.mesh import Mesh
@@ -200,9 +209,11 @@ class GroupExchange(Exchange):
             send(Reduced(generation, 0, why))
 
         def overhear(message: Message) -> None:
-            lost = isinstance(message, Gone) and message.address in members
-            if lost or (isinstance(message, Dismiss) and message.reason is not None):
-                group.abort()
+            match message:  # after any of these the group is formed anew, or is left
+                case Gone(address) if address in members:
+                    group.abort()
+                case Recall(urgent=True) | Dismiss(reason=str()):
+                    group.abort()
 
         self._headers.on_failure(give_up)
         self._link.overhear(overhear)

@@ -74,6 +74,8 @@ def fetch(tensors: Sequence[Tensor]) -> Later[list[Tensor]]:
 
 
 def item_later(value: Tensor) -> Later[float]:
+    if value.is_cuda and torch.cuda.is_current_stream_capturing():  # it has no value yet
+        return value.item
     if on_gpu(value):
         copy = fetch([value])
         return lambda: copy()[0].item()

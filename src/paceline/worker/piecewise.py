@@ -1,10 +1,10 @@
-"""A pass in which the loop's body runs once for each piece: take a lease, yield its pieces, and
-hand over what they made.
+"""The step engine when the loop's body runs once for each piece, as under `run.step`.
 
-Pieces allow what an SPMD window cannot: a worker with no rows, unequal numbers of backward passes,
-and a step in parts. But other workers do not see what such a body does to the weights or to
-`param_groups`, so `worker.checks.guards` refuses that here. If a piece cannot be weighed alone, its
-worker answers that the workers must meet, and the coordinator opens an SPMD window at that batch.
+1. Take a lease of rows, cut it into pieces, and yield each (`_run`).
+2. During backward, let the gradients leave if the lease is one piece (`_listener`).
+3. At `run.step`, add the piece's gradient to the lease's by its weight (`_count_piece`).
+4. After the last piece, check that the gradient is finite (`_complete_contribution`).
+5. Hand it to the exchange, which makes the update and brings the next lease (`_hand_over`).
 """
 
 from collections import deque
