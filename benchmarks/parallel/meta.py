@@ -22,7 +22,7 @@ _RUNS = [  # the split, its processes, and whether it reads files
     ("pipeline:stages=2,cut=even", 2, False),
     ("pipeline:stages=4", 4, True),
     ("pipeline:stages=2,cut=even", 4, False),
-    ("pipeline:stages=4,cut=even", 8, True),
+    ("pipeline:stages=4,cut=even", 8, False),
 ]
 
 

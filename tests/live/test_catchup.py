@@ -21,6 +21,7 @@ from live.test_coded import EVEN, Dense, log_of, replay
 from live.test_coordinator import leader
 from torch import nn
 
+from paceline.comm.catchup import replay as replays
 from paceline.comm.catchup import source
 from paceline.comm.catchup.client import CatchupClient
 from paceline.comm.catchup.replay import Replay
@@ -129,7 +130,7 @@ def rejoins(name, fault):
             die(run, 0, RELEASE - 1)
         if run.steps == ENROL:
             wait_for(partial(all_have, "CatchupRequest"))
-        if run.steps == COPIED:
+        if run.steps == COPIED and fault != "no room for a copy":
             wait_for(partial(all_have, "copied"))
             if fault == "stalled catch-up client":
                 source.LITTLE = 0
@@ -150,6 +151,8 @@ def rejoins(name, fault):
         CatchupClient._study = lambda client: vars(client).update(_timeout=0.2) or study(client)
     if fault == "catch-up source dies when asked" and address() == 0:
         WorkerSections.briefing = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "no room for a copy":
+        replays.has_room = lambda nbytes, device: False
     if fault == "hung catch-up client" and placement.current.life:
         Recovery.begin_epoch = lambda _: threading.Event().wait()
     after(Link, "send", sent)
@@ -232,6 +235,7 @@ def test_so_does_one_without_a_codec(tmp_path, monkeypatch, name, hosts):
             ["digest", "whole"],
             "its catch-up source was lost",
         ),
+        ("normed_sgd", "no room for a copy", ["whole"], "too little memory is free"),
         ("normed_sgd", "mute catch-up source", ["whole"], "its catch-up source was silent"),
         (
             "normed_adamw",

@@ -10,13 +10,16 @@ mechanism, and the copy would lie inside the pause.
 from collections.abc import Iterable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from paceline.comm.base import TrainContext
 from paceline.comm.server.ownership import merge_parts, optimizer_part
 from paceline.coordinator.messages import Blob
 from paceline.state import tree
+from paceline.state.free_memory import has_room
 from paceline.state.stored import Slice, Stored
+from paceline.torch_internals import tree_leaves
 
 Held = tuple[dict[str, Stored], list[dict[str, Any]]]
 """The model by name, and the optimizers' states."""
@@ -45,7 +48,11 @@ def copy_state(context: TrainContext, frozen: str) -> Blob:
     values = [p.data for p in replica.parameters] + replica.committed[replica.buffers.start :]
     model = {entry.name: values[entry.index] for entry in replica.layout.entries}
     model = replica.frozen.lacking(replica.named() | model, frozen)
-    return tree.encode({"model": model, "optimizers": optimizer_part(context.optimizers, set())})
+    state = {"model": model, "optimizers": optimizer_part(context.optimizers, set())}
+    size = sum([leaf.nbytes for leaf in tree_leaves(state) if isinstance(leaf, Tensor)])
+    if not has_room(size, torch.device("cpu")):  # in a pause the state is sent without a copy
+        raise MemoryError(f"too little memory is free for {size:,} bytes")
+    return tree.encode(state)
 
 
 def record(context: TrainContext, delivery: Delivery, touched: Iterable[int]) -> Blob:
