@@ -16,7 +16,7 @@ from live.test_resume import interrupt, resume
 from torch import nn
 
 import paceline
-from paceline.comm.coded import peers
+from paceline.comm.communicator import Communicator
 from paceline.comm.server import client
 
 WIDTH = 560  # 1.2 MiB a layer, which is a bucket
@@ -43,7 +43,7 @@ class Net(nn.Module):
 
 def watch_the_wire():
     """An event for a large transfer having ended, and a list of the sizes of all."""
-    through, sizes, trade, send = threading.Event(), [], peers.Peers.swap, client._send
+    through, sizes, trade, send = threading.Event(), [], Communicator.all_to_all, client._send
 
     def note(size):
         sizes.append(size)
@@ -51,15 +51,16 @@ def watch_the_wire():
             through.set()
 
     def traded(self, parcels):
-        received = trade(self, parcels)
-        note(sum(len(parcel) for worker, parcel in parcels.items() if worker != self.rank))
-        return received
+        future, size = trade(self, parcels), sum(len(parcels[other]) for other in self.others)
+        if self._scope[1]:  # not the headers
+            future.add_done_callback(lambda _: note(size))
+        return future
 
     def sent(connection, push, payload):
         send(connection, push, payload)
         note(sum(map(len, push.coded.values())))
 
-    peers.Peers.swap, client._send = traded, sent
+    Communicator.all_to_all, client._send = traded, sent
     return through, sizes
 
 
@@ -132,6 +133,53 @@ def test_payloads_leave_during_backward_and_no_bit_changes(tmp_path, codec, work
         assert sum(sent_by(ahead, 0)[:5]) == pytest.approx(traded, rel=0.01)
 
 
+def eventful_own_loop(overlap):
+    """One worker's gradient overflows, it leaves the body early, or it edits a gradient that has
+    left. Each has the others finish a transfer that they have begun, or send a payload again."""
+    through, _ = watch_the_wire()
+    torch.manual_seed(0)
+    model, scaler = Net(), torch.amp.GradScaler("cpu", 1024.0, growth_interval=3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    loader, early, odd = cases.shuffled(cases.points(72), batch_size=12), [], None
+
+    def in_backward(gradient):
+        if overlap and batch in (7, 10):
+            early.append(through.wait(20))
+        if odd == 9:
+            model.last.weight.grad.mul_(0.5)
+
+    run, batch = paceline.join(model, optimizer), -1
+    for _ in run.epochs(2):
+        for x, y in run.batches(loader):
+            batch += 1
+            through.clear()
+            odd = batch if address() == 1 else None
+            optimizer.zero_grad()
+            if odd == SKIPPED:
+                continue
+            loss = F.cross_entropy(model(x.float(), odd in (3, 10), in_backward), y)
+            scaler.scale(loss * (math.inf if odd == 5 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    return {"model": model.state_dict(), "early": early}
+
+
+@pytest.mark.parametrize(("codec", "workers"), [("fp16", 2), ("fixed", 3)])
+def test_they_also_leave_early_when_the_script_steps(tmp_path, codec, workers):
+    results = []
+    for overlap in (True, False):
+        (folder := tmp_path / str(overlap)).mkdir()
+        strategy = "sync:balance=false" + ("" if overlap else ",overlap=false")
+        flags = ["--compress", codec, "--strategy", strategy, "--seed", 1]
+        run = launch(folder, eventful_own_loop, workers, *flags, overlap=overlap)
+        results.append(run.finished().results)
+    ahead, behind = results
+    assert len(ahead) == workers
+    for result in ahead.values():
+        assert result["early"] == [True, True]
+        torch.testing.assert_close(result["model"], behind[0]["model"], rtol=0, atol=0)
+
+
 def sent_by(run, worker):
     leases = [lease for update in run.events("update") for lease in update["contributions"]]
     return [lease["sent"] for lease in leases if lease["worker"] == worker]
@@ -139,7 +187,7 @@ def sent_by(run, worker):
 
 @pytest.mark.parametrize("workers", [3, 4])
 def test_a_worker_dies_with_its_payloads_on_the_way(tmp_path, workers):
-    planned = [(1, "backward", 2), (workers - 1, "swapped", 22)][: workers - 2]
+    planned = [(1, "backward", 2), (workers - 1, "swapped", 7)][: workers - 2]
     run = coded(tmp_path, "bf16", workers, "wide", function=faulty, planned=planned, how="kill")
     assert faults.fired(tmp_path) == [rank for rank, _, _ in planned]
     assert_explained(run, "wide", BF16(), 1e-7)

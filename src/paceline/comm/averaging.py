@@ -1,7 +1,7 @@
 """How the tensors of a sync point become their weighted means, the same on every worker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct, field
@@ -26,6 +26,8 @@ class Part(Struct, array_like=True):
     weight: float = 0.0
     sizes: list[int] = field(default_factory=list)  # of a codec's payloads
     packed: bytes = b""  # the terms themselves, if they are small
+    staged: bool = False  # they are in shared memory, and it can read another's there
+    finite: bool = True  # its gradients. Only a codec looks, since it would hide an overflow
     early: bool = False  # it has begun a sum during backward
     spoiled: bool = False  # and that sum does not have its final gradients
 
@@ -38,6 +40,9 @@ class Averager(ABC):
 
     rows, share = 0, 1.0
     """This worker's in the batch in hand, and their part of all its rows."""
+
+    loss_scale: Callable[[], float]
+    """Gives the factor by which the script's `GradScaler` has multiplied the gradients."""
 
     apart: int | None = None
     """While the workers average in the background instead, the bytes of the last batch."""

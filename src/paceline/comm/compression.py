@@ -1,6 +1,7 @@
 """A worker's gradients on their way through a codec, and whether that has been worth it."""
 
 import math
+from collections.abc import Iterable
 from time import perf_counter
 from typing import Any
 
@@ -42,9 +43,10 @@ class Compressor:
         self._context.clocks.computing -= seconds  # the piece's time has them too
         return payload
 
-    def drop_drafts(self) -> None:
-        """The lease is over."""
-        self._drafts = {}
+    def drop_drafts(self, indices: Iterable[int] | None = None) -> None:
+        """Those of gradients that have changed, or all of them once the lease is over."""
+        for index in list(self._drafts if indices is None else indices):
+            self._drafts.pop(index, None)
 
     def encode(self, contribution: Contribution) -> dict[int, bytes]:
         """Encode a lease's gradient, and set the contribution's unit to that of the payloads."""

@@ -228,11 +228,8 @@ def _coded_time(
     time = time.then(swap).then(swap) if summing == "sliced" else time.then(swap)
     if not (overlap and drafted and dense > 2 * CODED_BUCKET_BYTES):
         return time
-    # Each bucket that is sent ahead waits for the others' before the next one leaves.
-    ahead = _crossing(wire, 0, 1 + min(dense // CODED_BUCKET_BYTES, BUCKETS))
-    return time.then(
-        ahead._replace(early=swap.sent / wire.bandwidth + ahead.seconds - wire.latency)
-    )
+    # The buckets that are sent ahead must have arrived before the rest leaves.
+    return time.then(_crossing(wire, 0)._replace(early=swap.sent / wire.bandwidth))
 
 
 def _crossing(wire: Wire, sent: float, times: int = 1) -> AllreduceTime:

@@ -6,26 +6,25 @@
 - Otherwise the sum begins once the headers have shown which tensors the workers have.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from paceline.comm.allreduce.generation import AllreduceGroup
-from paceline.comm.averaging import Averager, Part, Terms, total_weight, union
+from paceline.comm.averaging import Part, Terms, total_weight, union
 from paceline.comm.base import TrainContext
+from paceline.comm.overlapping import OverlappingAverager
 from paceline.comm.protocol import Abandoned, Steps
 from paceline.comm.spmd import SpmdProtocol
 from paceline.coordinator.rounds import Reduce
-from paceline.state.departures import Departures
 from paceline.state.devices import Later, copy_all
 from paceline.state.optimizers import scale_all_
 
 
-class PlainAverager(Averager):
+class PlainAverager(OverlappingAverager):
     """Args:
     group: gives that of the present generation.
     is_small: whether an attempt's terms are to go inside a header.
@@ -38,42 +37,15 @@ class PlainAverager(Averager):
         group: Callable[[], AllreduceGroup],
         is_small: Callable[[Reduce], bool],
     ) -> None:
-        self._replica = replica = context.replica
+        super().__init__(context.replica, context.overlap and len(group().regroup.hosts) > 1)
         self._protocol, self._group, self._is_small = protocol, group, is_small
-        self._on_cpu = all(device.type == "cpu" for device in replica.devices)
+        self._on_cpu = all(device.type == "cpu" for device in context.replica.devices)
         # All workers have the same of these four, since they follow from the headers.
         self._crossing = 0
         self._divisor = 0.0  # the last total weight, so that no term is scaled far from its mean
         self._last: tuple[int, ...] = ()
         self._following: dict[tuple[int, ...], list[int] | None] = {}  # None if it has varied
-        self._departures: Departures | None = None  # during a backward pass that overlaps
         self._early: tuple[AllreduceGroup, Future[None]] | None = None
-        self._sent: dict[int, tuple[Tensor, int]] = {}  # gradients, and their versions then
-        overlaps = context.overlap and len(group().regroup.hosts) > 1
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._produced, index))
-            for index, parameter in enumerate(replica.parameters)
-            if overlaps and parameter.requires_grad
-        ]
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    @contextmanager
-    def overlapping(self, weight: Later[float] | None, waits: bool = False) -> Iterator[None]:
-        expected = self._following.get(self._last) if self._hooks and self.apart is None else None
-        usable = expected and self._protocol.formed and not self._is_small(self._attempt(expected))
-        if not (weight and usable and self._group().reducer):
-            yield
-            return
-        held = len(self._hooks) // 4 if waits else 0
-        self._departures = departures = Departures(partial(self._depart, weight), held)
-        try:
-            yield
-        finally:
-            self._departures = None
-            departures.flush()
 
     def describe(self, terms: Terms, unit: float, weight: float) -> Part:
         group, part = self._group(), Part(sorted(terms), unit, weight)
@@ -82,8 +54,7 @@ class PlainAverager(Averager):
             self._early, self._sent = None, {}
         if self._early:
             sent = self._sent
-            changed = (terms.get(i) is not g or g._version != v for i, (g, v) in sent.items())
-            part.early, part.spoiled = True, bool(weight) and any(changed)
+            part.early, part.spoiled = True, bool(weight and self._changed(terms))
             self._stage({i: term for i, term in terms.items() if i not in sent}, unit, weight)
             group.all_produced()
         elif terms and group.reducer and self._divisor and self._is_small(attempt):
@@ -91,6 +62,7 @@ class PlainAverager(Averager):
             part.packed = group.pack(attempt)
         elif self._in_pair(group):
             self._stage(terms, unit, weight)
+            part.staged = True
         return part
 
     def average(self, terms: Terms, parts: dict[int, Part]) -> Steps[None]:
@@ -111,7 +83,7 @@ class PlainAverager(Averager):
         elif alike and all(part.packed for part in parts.values()):
             group.sum_packed(self._attempt(indices), [part.packed for part in parts.values()])
             self._deliver(terms, indices, group.host.mine.total.tensors, self._divisor / total)
-        elif alike and self._in_pair(group) and all(p.unit == p.weight for p in parts.values()):
+        elif alike and all(p.staged and p.unit == p.weight for p in parts.values()):
             yield from self._read_in_place(terms, parts[self._protocol.members[1]].weight / total)
         else:
             start = partial(self._start, terms, indices, own, total)
@@ -166,12 +138,13 @@ class PlainAverager(Averager):
             group.host.mine.gradients.tensors[index].zero_()
         return group.reduce(self._attempt(indices, total))
 
-    def _produced(self, index: int, parameter: Tensor) -> None:
-        gradient, departures = parameter.grad, self._departures
-        if not departures or gradient is None or gradient.is_sparse or index in self._sent:
-            return
-        self._sent[index] = gradient, gradient._version
-        departures.add(index, gradient.detach(), self._group().host.mine.gradients.tensors[index])
+    def _can_overlap(self) -> bool:
+        expected = self._following.get(self._last)
+        usable = expected and self._protocol.formed and not self._is_small(self._attempt(expected))
+        return bool(usable and self._group().reducer)
+
+    def _home(self, index: int) -> Tensor:
+        return self._group().host.mine.gradients.tensors[index]
 
     def _depart(self, weight: Later[float], index: int, gradient: Tensor) -> None:
         group = self._group()
@@ -179,7 +152,7 @@ class PlainAverager(Averager):
             group.weigh(weight(), weight())
             self._early = group, self._begin_early()
         if not weight():
-            group.host.mine.gradients.tensors[index].zero_()
+            self._home(index).zero_()
         group.produced(index, gradient)
 
     def _stage(self, terms: Terms, unit: float, weight: float) -> None:

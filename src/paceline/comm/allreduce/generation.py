@@ -60,14 +60,15 @@ class AllreduceGroup:
             self._steppers = None if whole else flat_steppers(context)
         members = next(host for host in regroup.hosts if rank in host)
         slots = slot_count(context, self._steppers) if self._steppers else None
-        self._inherited = bool(rested and rested._can_pass_on(members, slots))
+        in_place = regroup.spmd and len(members) == 1  # it has the gradients in `.grad` too
+        self._inherited = bool(rested and rested._can_pass_on(members, slots, in_place))
         if rested and self._inherited:
             self.host: Host = rested.host
             self.host.renew()
         else:
             if rested:
                 rested.dissolve(in_step=True)
-            self._last_flat, self.host = None, Host(rank, members, self._layout, slots)
+            self._last_flat, self.host = None, Host(rank, members, self._layout, slots, in_place)
         self._resting = self._on_gpu = False
         # A worker that is alone has nothing to sum. Like a flat host, it needs no attempt.
         self._lone = regroup.hosts == [[rank]]
@@ -117,18 +118,20 @@ class AllreduceGroup:
             zeros = partial(torch.zeros, self._layout.size, dtype=torch.uint8, device=gpu)
             host.mine.gradients = Block(self._layout, zeros())
             if several:
-                host.mine.total = Block(self._layout, zeros())
+                host.mine.total = (
+                    host.mine.gradients if host.in_place else Block(self._layout, zeros())
+                )
         if roster.flat and self._steppers:
             self._flat = FlatOptimizer(context, host, self._steppers, last)
-            in_place = last and last.has_the_state
-            if not in_place:  # until `confirm`: the leader may die before it has shared its own
+            carried = last and last.has_the_state
+            if not carried:  # until `confirm`: the leader may die before it has shared its own
                 context.remote_state.watch()
-            if host.leads or in_place:
+            if host.leads or carried:
                 self.confirm()
         host.reserve_gradients(with_total=several or not roster.flat)
         if gpu and not stays_on_gpu:
-            self._locks.lock(host.mine.gradients.memory)
-            self._locks.lock(host.leader.total.memory)
+            for block in {host.mine.gradients, host.leader.total}:
+                self._locks.lock(block.memory)
         if not self.regroup.spmd:
             hook_all = several and context.overlap
             context.gradients.rehome(host.mine.gradients, hook_all, used=self._inherited)
@@ -298,9 +301,9 @@ class AllreduceGroup:
         self._context.gradients.rehome(None)
         self._locks.release()
 
-    def _can_pass_on(self, members: list[int], slots: int | None) -> bool:
-        in_place = not self._flat or self._context.replica.at_home
-        return in_place and not self._on_gpu and self.host.fits(members, slots)
+    def _can_pass_on(self, members: list[int], slots: int | None, in_place: bool) -> bool:
+        at_home = not self._flat or self._context.replica.at_home
+        return at_home and not self._on_gpu and self.host.fits(members, slots, in_place)
 
     def _post_ready(self, value: int) -> None:
         assert self.reducer

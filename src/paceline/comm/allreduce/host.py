@@ -94,15 +94,28 @@ def regions(layout: Layout, slots: int | None, leads: bool) -> dict[str, int]:
 
 
 class Host:
-    """Raises `SharingError` if the memory cannot be made or opened."""
+    """Raises `SharingError` if the memory cannot be made or opened.
 
-    def __init__(self, rank: int, members: Sequence[int], layout: Layout, slots: int | None):
+    Args:
+        in_place: the sum overwrites the gradients. That is for a host's only worker, if it has no
+            flat optimizer and can stage its gradients again after a loss.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        members: Sequence[int],
+        layout: Layout,
+        slots: int | None,
+        in_place: bool = False,
+    ) -> None:
+        self.in_place = in_place
         self.rank = rank
         self.members = list(members)
         self.leads = rank == members[0]
         self._layout = layout
         self._slots = slots
-        self._regions = starts = regions(layout, slots, self.leads)
+        self._regions = starts = regions(layout, slots, self.leads and not in_place)
         self._segment = shared.Segment(starts["end"]) if len(members) > 1 else None
         if self._segment:
             self._segment.reserve(0, _HEADER)
@@ -111,7 +124,7 @@ class Host:
         else:
             memory = mmap.mmap(-1, starts["end"], mmap.MAP_PRIVATE)
         self._memory = memory
-        self.mine = Workspace(memory, layout, slots, self.leads)
+        self.mine = Workspace(memory, layout, slots, self.leads and not in_place)
         self.workspaces = {rank: self.mine}
         self._files: dict[int, int] = {}  # the descriptors of the others' segments
         self._gathers = 0
@@ -133,8 +146,8 @@ class Host:
     def leader(self) -> Workspace:
         return self.workspaces[self.members[0]]
 
-    def fits(self, members: Sequence[int], slots: int | None) -> bool:
-        return (self.members, self._slots) == (list(members), slots)
+    def fits(self, members: Sequence[int], slots: int | None, in_place: bool) -> bool:
+        return (self.members, self._slots, self.in_place) == (list(members), slots, in_place)
 
     def renew(self) -> None:
         """For another group. All of the last one's members must have finished with the flags."""

@@ -5,6 +5,7 @@ except that `SENT` stands for each payload that has gone ahead with the very sam
 not matter who has ended up in the round, with what weight, or what the script has done since.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from queue import SimpleQueue
@@ -31,6 +32,7 @@ class Advance:
         self._sizes = sizes
         self._limit = max(CODED_BUCKET_BYTES, sum(sizes.values()) // BUCKETS)
         self._made: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
+        self._ended = False
         self._sent: dict[int, bytes] = {}
         self._received: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # by worker
 
@@ -42,17 +44,17 @@ class Advance:
         self._made.put(None)
 
     def travel(self, peers: Peers) -> None:
-        """Workers need not agree on the buckets, so an unused parameter holds nothing up."""
-        going = set(peers.members)
-        while going:
-            bucket, last = self._fill() if peers.rank in going else ({}, True)
+        """No bucket waits for an earlier one to arrive, so all workers send as many, of which the
+        last may be empty. They need not agree on what is in them."""
+        swaps = []
+        for number in range(1, BUCKETS + 1):
+            bucket = self._fill(self._limit if number < BUCKETS else math.inf)
             self._sent |= bucket
-            parcels = {w: pack((self._share(bucket, w, peers), last)) for w in peers.members}
-            for worker, data in peers.swap(parcels).items():
-                payloads, done = _unpack_bucket(data)
-                self._received[worker] |= payloads
-                if done:
-                    going.discard(worker)
+            parcels = {w: pack(self._share(bucket, w, peers)) for w in peers.members}
+            swaps.append(peers.begin_swap(parcels))
+        while swaps:
+            for worker, data in swaps.pop(0)().items():
+                self._received[worker] |= _unpack_bucket(data)
 
     def complete(self, peers: Peers, own: list[Coded]) -> dict[int, list[Coded]]:
         """Give each member the rest of its share of `own`. Returns this one's of each member's."""
@@ -70,16 +72,15 @@ class Advance:
             for worker in peers.members
         }
 
-    def _fill(self) -> tuple[dict[int, bytes], bool]:
-        """By size and not by time: buckets that are swapped must be alike, or one link idles."""
+    def _fill(self, limit: float) -> dict[int, bytes]:
         bucket: dict[int, bytes] = {}
         size = 0
-        while size < self._limit:
-            if (made := self._made.get()) is None:
-                return bucket, True
-            index, bucket[index] = made
-            size += self._sizes.get(index, 0)
-        return bucket, False
+        while size < limit and not self._ended:
+            if made := self._made.get():
+                index, bucket[index] = made
+                size += self._sizes.get(index, 0)
+            self._ended = not made
+        return bucket
 
 
 def pack(value: object) -> bytearray:
@@ -87,7 +88,7 @@ def pack(value: object) -> bytearray:
     return packed
 
 
-_unpack_bucket: Callable[[memoryview], tuple[dict[int, bytes], bool]] = msgspec.msgpack.Decoder(
-    tuple[dict[int, bytes], bool]
+_unpack_bucket: Callable[[memoryview], dict[int, bytes]] = msgspec.msgpack.Decoder(
+    dict[int, bytes]
 ).decode
 _unpack_leases: Callable[[memoryview], list[Coded]] = msgspec.msgpack.Decoder(list[Coded]).decode

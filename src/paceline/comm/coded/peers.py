@@ -1,7 +1,7 @@
 """The collectives of a round under a codec, as calls that wait, and the memory that they sum."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from time import perf_counter
 from typing import NamedTuple, TypeVar
@@ -56,8 +56,12 @@ class Peers:
 
     def swap(self, parcels: Mapping[int, bytearray]) -> dict[int, memoryview]:
         """Give each member its parcel, and get one of any size from each."""
-        views = self._wait(self._communicator.all_to_all([parcels[w] for w in self.members]))
-        return dict(zip(self.members, views, strict=True))
+        return self.begin_swap(parcels)()
+
+    def begin_swap(self, parcels: Mapping[int, bytearray]) -> Callable[[], dict[int, memoryview]]:
+        """The same, but only what it returns waits."""
+        future = self._communicator.all_to_all([parcels[worker] for worker in self.members])
+        return lambda: dict(zip(self.members, self._wait(future), strict=True))
 
     def probe(self) -> float | None:
         """Bytes a second, from each worker to its neighbour while all of them send."""

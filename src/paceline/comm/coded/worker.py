@@ -4,6 +4,7 @@ What a worker has taken from its leases stays with it until `Apply`. An attempt 
 after a loss the next group starts over from the same gradients, and none is applied twice.
 """
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
@@ -15,11 +16,12 @@ from torch import Tensor
 
 from paceline.codecs.collective import Factors, PowerSGD
 from paceline.comm.allreduce.buffers import exact_bytes, load_buffers
-from paceline.comm.averaging import Averager, Part, Terms, total_weight, union
+from paceline.comm.averaging import Averager, Part, Terms
 from paceline.comm.base import Listener, TrainContext
 from paceline.comm.catchup.client import CatchupClient
 from paceline.comm.catchup.replay import Replay
 from paceline.comm.coded.advance import Advance
+from paceline.comm.coded.averaging import CodedAverager
 from paceline.comm.coded.factors import SufficientFactors
 from paceline.comm.coded.method import Method, Round
 from paceline.comm.coded.payloads import Payloads
@@ -27,8 +29,6 @@ from paceline.comm.coded.peers import Peers, Sums, SumTerm
 from paceline.comm.coded.power import Power
 from paceline.comm.compression import Compressor
 from paceline.comm.group import GroupExchange, report_reduced
-from paceline.comm.protocol import Steps
-from paceline.comm.spmd import SpmdProtocol
 from paceline.coordinator.exchange_time import CODED_BUCKET_BYTES, ring_bytes
 from paceline.coordinator.messages import Contribution, Grant, Remark
 from paceline.coordinator.rounds import (
@@ -43,7 +43,6 @@ from paceline.coordinator.rounds import (
 from paceline.net.link import Link
 from paceline.net.peer_state import LinkFailed
 from paceline.net.secret import Secret
-from paceline.state.devices import copy_all
 from paceline.state.optimizers import scale_
 
 
@@ -52,7 +51,7 @@ class CodedExchange(GroupExchange):
         self, context: TrainContext, link: Link, rank: int, secret: Secret, timeout: float
     ) -> None:
         super().__init__(context, link, rank, secret, timeout)
-        self._compressor = Compressor(context, torch.initial_seed())
+        self.compressor = Compressor(context, torch.initial_seed())
         self._method = self._choose_method()
         self._members = [rank]
         self._peers = Peers(self._tensors, [rank], rank, None)
@@ -69,6 +68,7 @@ class CodedExchange(GroupExchange):
         self._started: Future[Any] | None = None  # the expected attempt
         self._advances = False
         self._advance: Advance | None = None  # that waits for this worker's gradients
+        self._ahead: Future[None] | None = None  # its transfer, until an attempt follows that
         self._bandwidth: float | None = None
         # Of the leases that have been taken for the next update:
         self._weight = 0.0
@@ -91,12 +91,12 @@ class CodedExchange(GroupExchange):
     def listener(self, unit: float, weight: float) -> Listener | None:
         if not (advance := self._advance):
             return None
-        draft = partial(self._compressor.draft, self._rank, unit / weight)
+        draft = partial(self.compressor.draft, self._rank, unit / weight)
         return lambda index, gradient: advance.add(index, draft(index, gradient))
 
     def count_bytes(self, contribution: Contribution) -> None:
         """Takes the lease. The bytes are a guess, which the count of the round replaces."""
-        self._end_advance()
+        self.end_advance()
         if not (contribution.samples and contribution.finite):
             return
         context, entries = self._context, self._context.replica.layout.entries
@@ -104,7 +104,7 @@ class CodedExchange(GroupExchange):
         start, workers = perf_counter(), len(self._members)
         self._sizes, size = self._method.take(contribution, workers)
         if not isinstance(self._method, Payloads):  # whose compressor times itself
-            self._compressor.spent(perf_counter() - start)
+            self.compressor.spent(perf_counter() - start)
         self._weight += contribution.weight
         self._touched.update(contribution.touched)
         contribution.touched = sorted(self._touched)
@@ -114,17 +114,17 @@ class CodedExchange(GroupExchange):
         contribution.sent = contribution.received = size + ring_bytes(buffers, workers)
 
     def averager(self) -> Averager:
-        return CodedAverager(self._context, self.protocol, self)
+        return CodedAverager(self._context, self, self._advances)
 
-    def take_terms(self, terms: Terms, part: Part, rows: int, share: float) -> list[int]:
+    def take_terms(
+        self, terms: Terms, part: Part, rows: int, share: float, scale: float
+    ) -> list[int]:
         """In an SPMD window, in place of a lease. Returns the sizes of the payloads."""
         gradients, buffers = self._context.gradients, self._context.replica.buffers
         if not self._weight:
             gradients.held = {index: term for index, term in terms.items() if index not in buffers}
-            gradients.unit = part.unit
-            made = Contribution(
-                self._rank, rows, part.weight, part.unit, part.indices, {}, share=share
-            )
+            gradients.unit = unit = part.unit / scale
+            made = Contribution(self._rank, rows, part.weight, unit, part.indices, {}, share=share)
             self.count_bytes(made)
         self._touched.update(terms)
         return self._sizes
@@ -146,7 +146,7 @@ class CodedExchange(GroupExchange):
         self.protocol.submit(GradientReady(contribution, exact, amended, self._sizes))
 
     def next_grant(self) -> Grant:
-        self._compressor.drop_drafts()
+        self.compressor.drop_drafts()
         return super().next_grant()
 
     def close(self) -> None:
@@ -169,7 +169,7 @@ class CodedExchange(GroupExchange):
     def leave(self) -> None:
         self._method.close()
         self._context.gradients.rehome(None)
-        self._end_advance()
+        self.end_advance()
         super().leave()
 
     def offer(self, regroup: Regroup) -> None:
@@ -187,8 +187,8 @@ class CodedExchange(GroupExchange):
         self._counted, self._foreseen, self._last_sizes = False, False, []
 
     def dissolve(self) -> None:
-        self._round = None
-        self._end_advance()
+        self._round = self._ahead = None
+        self.end_advance()
         self._method.regrouped()
         super().dissolve()
 
@@ -204,7 +204,7 @@ class CodedExchange(GroupExchange):
             self._catchup_source.note(self._round.delivery(sums), update.touched)
         start = perf_counter()
         means = self._method.fit_for_step(self._round.finish(sums))
-        self._compressor.spent(perf_counter() - start + self._computed)
+        self.compressor.spent(perf_counter() - start + self._computed)
         self._method.step(means)
         self._applied(update)
         self._counted = True
@@ -213,13 +213,11 @@ class CodedExchange(GroupExchange):
     def begin_round(self, attempt: Reduce, overlap: bool) -> None:
         self._expected = replace(attempt, early=False, sizes=self._last_sizes)
         if overlap and len(self._members) > 1:
-            assert isinstance(self._method, Payloads)
-            self._advance = advance = self._method.advance(attempt.indices)
-            self._tensors.submit(partial(self._send_ahead, self._peers, advance))
+            self._begin_advance(attempt.indices)
 
     def before_headers(self) -> Future[Any] | None:
         """If the last round went as expected, this one's payloads do not wait for the headers."""
-        self._end_advance()
+        self.end_advance()
         foreseeable = self._foreseen and len(self._last_sizes) == len(self._expected.workers)
         self._started = self.start(self._expected) if foreseeable else None
         return None if len(self._members) == 2 else self._started
@@ -244,7 +242,7 @@ class CodedExchange(GroupExchange):
             return Power(context, rank, context.codec)
         if isinstance(context.codec, Factors):
             return SufficientFactors(context, rank, self._remark)
-        return Payloads(context, rank, self._compressor)
+        return Payloads(context, rank, self.compressor)
 
     def _remark(self, text: str) -> None:
         if self._rank == self._members[0]:
@@ -255,13 +253,40 @@ class CodedExchange(GroupExchange):
         self._method.forget()
         self._weight, self._touched, self._sizes, self._round = 0.0, set(), [], None
 
-    def _end_advance(self) -> None:
+    def send_ahead(self, index: int, gradient: Tensor) -> None:
+        """In an SPMD window, during backward."""
+        advance = self._advance or self._begin_advance(range(self._context.replica.buffers.start))
+        advance.add(index, self.compressor.draft(self._rank, 1.0, index, gradient))
+
+    def end_advance(self) -> bool:
+        """Returns whether one has begun in this group that no attempt has followed."""
         advance, self._advance = self._advance, None
         if advance:
             advance.end()
+        return self._ahead is not None
+
+    def follow_advance(self) -> Future[None]:
+        """Another worker has sent payloads ahead, which this one must take."""
+        if not self._ahead:
+            self._begin_advance(())
+        self.end_advance()
+        assert self._ahead
+        return self._ahead
+
+    def give_up_advance(self) -> Future[None]:
+        ahead, self._ahead = self.follow_advance(), None
+        self._method.regrouped()
+        return ahead
+
+    def _begin_advance(self, indices: Iterable[int]) -> Advance:
+        assert isinstance(self._method, Payloads)
+        self._advance = advance = self._method.advance(indices)
+        self._ahead = self._tensors.submit(partial(self._travel_ahead, self._peers, advance))
+        return advance
 
     def start(self, attempt: Reduce) -> Future[tuple[int, int] | None]:
         self._route(attempt.root)
+        self._ahead = None
         start, replica = perf_counter(), self._context.replica
         parameters = [index for index in attempt.indices if index < replica.buffers.start]
         self._round = self._method.begin(attempt, parameters, len(self._members))
@@ -279,10 +304,10 @@ class CodedExchange(GroupExchange):
         travel = partial(self._travel, self._peers, self._sums, self._round, attempt)
         self._travelling = future = self._tensors.submit(travel)
         self._round.prepare()
-        self._compressor.spent(perf_counter() - start)
+        self.compressor.spent(perf_counter() - start)
         return future
 
-    def _send_ahead(self, peers: Peers, advance: Advance) -> None:
+    def _travel_ahead(self, peers: Peers, advance: Advance) -> None:
         """Its bytes count with the next round that is summed. If it fails, so will that."""
         if self._counted:
             peers.restart_counts()
@@ -322,44 +347,5 @@ class CodedExchange(GroupExchange):
         if self._bandwidth and workers > 1:
             # The two directions run side by side, so the time saved is that of one.
             saved = ring_bytes(size, workers) - max(self._peers.traffic)
-            if remark := self._compressor.judge(2 * size - saved, self._bandwidth):
+            if remark := self.compressor.judge(2 * size - saved, self._bandwidth):
                 self._remark(remark)
-
-
-class CodedAverager(Averager):
-    """The means of a sync point under a codec. Terms are encoded once, however often it begins."""
-
-    def __init__(
-        self, context: TrainContext, protocol: SpmdProtocol, exchange: CodedExchange
-    ) -> None:
-        self._replica, self._protocol, self._exchange = context.replica, protocol, exchange
-        self._traffic = 0  # of the last sum
-
-    def describe(self, terms: Terms, unit: float, weight: float) -> Part:
-        part = Part(sorted(terms), unit, weight)
-        if terms and weight:
-            part.sizes = self._exchange.take_terms(terms, part, max(1, self.rows), self.share)
-        return part
-
-    def average(self, terms: Terms, parts: dict[int, Part]) -> Steps[None]:
-        protocol, exchange = self._protocol, self._exchange
-        taken = {worker: part for worker, part in parts.items() if part.indices and part.weight}
-        sizes = [part.sizes for part in taken.values()]
-        attempt = Reduce(0, list(taken), union(parts), total_weight(parts), False, sizes)
-        attempt.root, attempt.crossing = protocol.root, protocol.crossing
-        confirms = len(protocol.members) > 2 or exchange.on_nccl
-        yield from protocol.finish_sum(lambda: exchange.start(attempt), confirms)
-        self._traffic = max(exchange.traffic())
-        means = exchange.means(attempt.indices)
-        for index in means.keys() - terms.keys():
-            terms[index] = torch.empty_like(self._replica.live(index))
-        copy_all([terms[index] for index in means], list(means.values()))
-        exchange.forget()
-
-    def traffic(self, terms: Terms) -> int:
-        return self._traffic
-
-    def skip(self, parts: dict[int, Part], again: bool) -> Steps[None]:
-        if not again:
-            self._exchange.forget()
-        yield from ()

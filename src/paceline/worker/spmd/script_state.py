@@ -49,6 +49,12 @@ class ScriptState:
         finally:
             kind.scale = scale  # type: ignore[method-assign]
 
+    def loss_scale(self) -> float:
+        """That of the script's first scaler, or 1. It is the same on all workers."""
+        if self._scalers:
+            return self._scalers[0].get_scale()
+        return float(self._owed[0]["scale"]) if self._owed else 1.0
+
     def unscaled(self, loss: Any) -> Any:
         return self._scaled[1] if self._scaled and self._scaled[0]() is loss else loss
 

@@ -25,6 +25,7 @@ class WorkerWindow:
         replica = worker.context.replica
         replica.open()
         self.sync = SyncPoints(exchange, replica, worker.session.rank)
+        self.sync.averager.loss_scale = worker.script.loss_scale
         self.gradients = SharedGradients(replica)
         self.end = SpmdEnd()
         self.last = False  # no batch follows
