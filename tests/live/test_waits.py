@@ -181,6 +181,18 @@ def test_a_gradient_that_has_left_may_be_edited_or_not_finite(tmp_path, nccl):
     results_of(tmp_path, "ab", form=RUN_STEP, nccl=nccl, edits=True, spoilt=True)
 
 
+def beside_one_on_the_cpu():
+    return loop(stand_in_gpu.install() if address() else "cpu", OWN, [])["weights"]
+
+
+def test_a_gpu_and_a_cpu_may_be_the_two_workers_of_a_host(tmp_path):
+    """Two on the CPU read each other's terms in place, and so both must know whether they are."""
+    results = (
+        launch(tmp_path, beside_one_on_the_cpu, 2, *EVEN, "--timeout", "20s").finished().results
+    )
+    torch.testing.assert_close(results, dict.fromkeys(range(2), plain()), rtol=1e-9, atol=1e-11)
+
+
 def framework(name):
     device, marks = stand_in_gpu.install(), []
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
