@@ -48,6 +48,7 @@ waits: list[Wait] = []
 keeps_up = False  # a test may set it, so that work has finished whenever the host asks
 _lock = threading.RLock()
 _queued = _finished = 0  # kernels
+_scripts = 0  # the last kernel that is not of a sum, whose thread has a timing of its own
 _copies = deque()  # to the host, that have not finished: the kernel's number, target and value
 
 
@@ -71,7 +72,7 @@ def _wait(kernel=None):
             frame = frame.f_back
         code, in_backward = frame.f_code, torch._C._current_graph_task_id() >= 0
         ours = code.co_filename.startswith(_PACKAGE)
-        waits.append(Wait(code.co_qualname, ours, _finished == _queued, in_backward))
+        waits.append(Wait(code.co_qualname, ours, _finished >= _scripts, in_backward))
 
 
 def _is_plumbing(file):
@@ -79,9 +80,11 @@ def _is_plumbing(file):
 
 
 def _queue():
-    global _queued
+    global _queued, _scripts
     with _lock:
         _queued += 1
+        if threading.current_thread().name != "paceline-comm":
+            _scripts = _queued
         return _queued
 
 

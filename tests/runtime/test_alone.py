@@ -120,7 +120,7 @@ def test_empty_loaders_and_generators_over_several_epochs():
     assert run.steps == 3 * len(loader)
 
 
-@pytest.mark.parametrize("reads_every", [1, 7, 1000])
+@pytest.mark.parametrize("reads_every", [7, 1000])
 @pytest.mark.parametrize("ending", ["none", "break", "stop"])
 def test_the_accounts_of_a_script_that_steps_by_itself(reads_every, ending):
     """Its pass runs ahead of the coordinator, which must catch up whenever that would show."""

@@ -47,7 +47,8 @@ def intercepting_backward(
 ) -> Iterator[None]:
     """On this thread. `Tensor.backward` and `autograd.backward` both end in the function that is
     replaced, however the script has imported them. So does `autograd.grad`, for `on_grad`."""
-    engine, thread = torch.autograd._engine_run_backward, threading.get_ident()
+    autograd = torch.autograd  # an abandoned loop may end after this module has been cleared
+    engine, thread = autograd._engine_run_backward, threading.get_ident()
 
     def run_backward(roots: Any, *arguments: Any, **options: Any) -> Any:
         run = Backward(engine, roots, *arguments, **options)
@@ -62,12 +63,12 @@ def intercepting_backward(
 
     if "torch._dynamo" in sys.modules:  # a compiled function may call backward()
         run_backward = torch.compiler.disable(run_backward)
-    torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment]
+    autograd._engine_run_backward = run_backward  # type: ignore[assignment]
     try:
         yield
     finally:
-        if torch.autograd._engine_run_backward is run_backward:
-            torch.autograd._engine_run_backward = engine
+        if autograd._engine_run_backward is run_backward:
+            autograd._engine_run_backward = engine
 
 
 def _is_a_number(value: object) -> bool:
