@@ -2,7 +2,7 @@
 
 It trains on four processes, is killed once, resumes on five, and is loaded with `from_pretrained`.
 The cap is RLIMIT_DATA, which the launcher and all that it starts inherit. The result is compared
-with the plain loop's, which has no cap. It trains LoRA's adapters, or every weight with SGD.
+with the plain loop's, which has no cap. It trains LoRA's adapters.
 """
 
 import argparse
@@ -32,7 +32,6 @@ LAYERS, EPOCHS, BATCHES, ROWS, TOKENS = 16, 2, 3, 4, 16
 EVERY = 4  # steps between checkpoints, so the first is in the middle of an epoch
 OPTIMIZERS = {
     "lora": lambda parameters: torch.optim.AdamW(parameters, lr=1e-3, eps=1e-6),
-    "sgd": lambda parameters: torch.optim.SGD(parameters, lr=1e-2),
     "full": lambda parameters: torch.optim.AdamW(parameters, lr=1e-4, eps=1e-6),  # in the tests
 }
 
@@ -129,14 +128,14 @@ def capped(cap: int, flags: list[object], arguments: list[object]) -> tuple[int,
     return launcher.returncode, max(peaks.values())
 
 
-def measure(folder: Path, kind: str) -> None:
+def measure(folder: Path) -> None:
     size = save_base(folder, **LARGE)
     cap, rows = int(size / 1.5), []
     for stages, what in (4, "killed"), (5, "resumed"):
         flags: list[object] = ["-n", stages, "--parallel", f"pipeline:stages={stages}"]
         flags += ["--out", folder / "run", "--resume", "--checkpoint-every", f"{EVERY}steps"]
         flags += ["--max-restarts", 0, "--timeout", 120]
-        status, peak = capped(cap, flags, ["--train", folder, "--kind", kind])
+        status, peak = capped(cap, flags, ["--train", folder])
         assert status == (what == "killed") and (folder / "killed").exists(), status
         rows.append([what, stages, f"{peak / 1e6:,.0f}"])
     title = f"Weights of {size / 1e6:,.0f} MB, under a cap of {cap / 1e6:,.0f} MB"
@@ -145,7 +144,7 @@ def measure(folder: Path, kind: str) -> None:
         sizes = {p.stem: round(p.stat().st_size / 1e6) for p in sorted(files.glob("*.safetensors"))}
         print(f"MB in {files.name}: {sizes}")
     before, result = (logits_of(load(folder / name)) for name in ("base", "run"))
-    expected = logits_of(plain(folder, kind))
+    expected = logits_of(plain(folder, "lora"))
     moved, apart = ((expected - each).abs().max() for each in (before, result))
     print(
         f"Training has moved the logits by {moved:.2g}. They are {apart:.2g} from the plain loop's"
@@ -155,15 +154,14 @@ def measure(folder: Path, kind: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--kind", choices=["lora", "sgd"], default="lora")
     options = parser.parse_args()
     if options.train:
-        train(options.train, options.kind)
+        train(options.train, "lora")
         return
     common.describe_machine()
     common.unwind_on_signals()
     with tempfile.TemporaryDirectory() as folder:
-        measure(Path(folder), options.kind)
+        measure(Path(folder))
 
 
 if __name__ == "__main__":
