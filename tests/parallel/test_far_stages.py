@@ -109,7 +109,7 @@ def timed_by_rows(monkeypatch):
     ("spec", "normed", "chosen"),
     [
         ("on=1/0,behind=0", False, "micro_batches=16,cut=1,ahead=4/0,behind=0"),
-        ("cut=1", False, "cut=1,ahead=2/0,behind=3"),
+        ("cut=1", False, "micro_batches=16,cut=1,ahead=4/0,behind=5"),
         ("cut=1,behind=0", True, "cut=1,ahead=2/0,behind=0"),
         ("cut=1,micro_batches=4", False, "micro_batches=4,cut=1,ahead=1/0,behind=2"),
         ("cut=1,ahead=0", False, "cut=1,ahead=0"),

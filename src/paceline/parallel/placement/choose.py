@@ -79,7 +79,8 @@ def best_of(
     found = None
     for problem in problems:
         prediction = _behind(problem, search(*problem))
-        if found and not _beats(prediction, found[1], _TIE):
+        # Over a network any gain counts, since smaller letters also lose less to TCP's slow start.
+        if found and not _beats(prediction, found[1], 1 if is_spread(problem.devices) else _TIE):
             break
         found = problem, prediction
         if not (prediction.crowding or is_spread(problem.devices)):
