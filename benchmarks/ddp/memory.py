@@ -73,6 +73,8 @@ def workers(rounds: int) -> None:
     for label, adam in (("momentum SGD", False), ("AdamW", True)):
         trace = partial(_trace, [0, 1], workload="large_mlp", steps=3, workers=2, adam=adam)
         contestants = [
+            {"by": "paceline", "own_loop": True},
+            {"by": "paceline", "own_loop": True, "tcp": True},
             {"by": "paceline"},
             {"by": "paceline", "tcp": True},
             {"by": "ddp", "view": False},
@@ -80,7 +82,8 @@ def workers(rounds: int) -> None:
         ]
         peaks = [[max(trace(**c)) / 2 for _ in range(min(rounds, 2))] for c in contestants]
         rows.append([label, *(f"{max(values):.2f}" for values in peaks)])
-    header = ["optimizer", "paceline, one host", "paceline, two hosts", "DDP", "DDP, bucket views"]
+    header = ["optimizer", "one host", "two hosts", "run.step, one host", "run.step, two hosts"]
+    header += ["DDP", "DDP, bucket views"]
     common.table("Peak memory a worker, in copies of a 200 MB model. Live.", header, rows)
 
 
