@@ -33,20 +33,18 @@ def train(order: dict[str, Any], workload: Any, steps: int, watch: Watcher) -> N
 
     model, optimizer = workload.model, workload.optimizer
     pace, epochs = order.get("pace"), order.get("epochs", 1)
+
+    def backward(x: Any, y: Any) -> Any:
+        loss = cross_entropy(model(x), y)
+        _sleep(pace, order["rank"], len(x))
+        loss.backward()
+        return loss
+
     if order["by"] == "paceline":
         options = {key: order.get(key) for key in ("strategy", "compress")}
         with paceline.join(model, optimizer, **options) as run:
-            for _ in run.epochs(epochs):
-                for x, y in run.batches(workload.loader(steps)):
-                    loss = cross_entropy(model(x), y)
-                    _sleep(pace, order["rank"], len(x))
-                    loss.backward()
-                    if order.get("own_loop"):
-                        optimizer.step()
-                        optimizer.zero_grad()
-                    else:
-                        run.step(loss)
-                    watch(run.steps)
+            loop = _own_loop if order.get("own_loop") else _with_run_step
+            loop(run, workload, epochs, steps, backward, watch)
         return
     if order["by"] == "ddp":
         store = dist.FileStore(order["store"], order["workers"])
@@ -63,13 +61,32 @@ def train(order: dict[str, Any], workload: Any, steps: int, watch: Watcher) -> N
             model.register_comm_hook(None, fp16_compress_hook)
     loader = workload.loader(epochs * steps, order["rank"], order["workers"])
     for step, (x, y) in enumerate(loader, 1):
-        loss = cross_entropy(model(x), y)
-        _sleep(pace, order["rank"], len(x))
-        loss.backward()
+        loss = backward(x, y)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
         watch(step)
+
+
+def _own_loop(
+    run: Any, workload: Any, epochs: int, steps: int, backward: Any, watch: Watcher
+) -> None:
+    for _ in run.epochs(epochs):
+        for x, y in run.batches(workload.loader(steps)):
+            backward(x, y)
+            workload.optimizer.step()
+            workload.optimizer.zero_grad()
+            watch(run.steps)
+
+
+def _with_run_step(
+    run: Any, workload: Any, epochs: int, steps: int, backward: Any, watch: Watcher
+) -> None:
+    """It is a loop of its own, since one that shows both forms begins as the other does."""
+    for _ in run.epochs(epochs):
+        for x, y in run.batches(workload.loader(steps)):
+            run.step(backward(x, y))
+            watch(run.steps)
 
 
 def _sleep(pace: list[float] | None, rank: int, samples: int) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from paceline import linux
 
 _ALIGNMENT = 64
+_MANY_HOLES = 32 << 20  # bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +134,23 @@ def keep_freed_memory() -> None:
     Otherwise it returns each piece's activations and gradients, and the next faults them in again.
     """
     torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
+
+
+class HeapHoles:
+    """Counts freed bytes, and returns them whenever they are many.
+
+    Torch asks glibc for aligned memory, which often does not fit where a tensor of that size has
+    been. So each of a process's first gradients makes the heap grow, even if it is freed at once.
+    """
+
+    def __init__(self) -> None:
+        self._freed = 0
+
+    def add(self, nbytes: int) -> None:
+        self._freed += nbytes
+        if self._freed >= _MANY_HOLES:
+            self._freed = 0
+            return_freed_memory()
 
 
 def return_freed_memory() -> None:

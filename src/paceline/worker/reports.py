@@ -8,6 +8,7 @@ import torch
 from paceline.coordinator.messages import Contribution, Grant, Span
 from paceline.net.link import Link
 from paceline.state import randomness
+from paceline.state.layout import HeapHoles
 from paceline.worker.data.feed import Feed, LocalFeed
 from paceline.worker.readouts import learning_rate
 from paceline.worker.worker import Worker
@@ -21,6 +22,7 @@ class Reports:
     def __init__(self, worker: Worker, feed: Feed) -> None:
         self.leases = 0  # that the worker has had
         self._worker = worker
+        self._trimmed_at = 0  # steps
         self._feed = feed
         self._compares = False  # this lease is one whose weights and draws are compared
         self._keeps = False  # the worker keeps this lease's gradient
@@ -36,6 +38,9 @@ class Reports:
         self._keeps = grant.keep
 
     def begin_lease(self, grant: Grant) -> None:
+        if grant.steps.bit_count() == 1 and grant.steps != self._trimmed_at:  # ever more rarely
+            self._trimmed_at = grant.steps
+            HeapHoles().add(self._worker.context.replica.trained_bytes)
         self.leases += 1
         self._compares = self.leases <= 2 or not grant.version % _COMPARE_EVERY
 

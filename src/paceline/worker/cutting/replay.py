@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from paceline.errors import headline
 from paceline.state.devices import forked_generators
+from paceline.state.layout import HeapHoles
 from paceline.worker.cutting.tape import Level, NumberArgument, Operation, Storage, Tape, TensorView
 
 _SAMPLE = 4096  # elements of each result
@@ -213,7 +214,7 @@ class TapeReplay:
         due: dict[Storage, list[TensorView]] = {}
         for view in wanted:
             due.setdefault(view.storage, []).append(view)
-        memory, samples = self._inputs(order), {}
+        memory, samples, holes = self._inputs(order), {}, HeapHoles()
         try:
             with self._isolated():
                 for operation in self.operations:
@@ -223,8 +224,8 @@ class TapeReplay:
                         if storage in memory and (last or not final):
                             for view in due.pop(storage, ()):
                                 samples[view] = sample(self._in_replay(view).of(memory[storage]))
-                        if last:
-                            memory.pop(storage, None)
+                        if last and storage in memory:
+                            holes.add(_host_bytes(memory.pop(storage)))
         except Exception as error:  # such as a lack of memory, or a shape that depends on the rows
             raise Inconclusive(f"running it again has failed ({headline(error)})") from None
         if not samples:
@@ -353,6 +354,10 @@ def _in_place_of_batch_norm(operation: Operation, args: list[Any]) -> list[Any]:
     gradient = args[1 if operation.name.startswith(("cudnn", "miopen")) else 0]
     by_channel = gradient.transpose(0, 1).flatten(1).sum(1)
     return [gradient.clone(), by_channel, by_channel.clone()]
+
+
+def _host_bytes(memory: UntypedStorage) -> int:
+    return memory.nbytes() if memory.device.type == "cpu" else 0
 
 
 def _laid_out(tensor: Tensor, view: TensorView) -> UntypedStorage:
