@@ -57,11 +57,10 @@ def test_a_seed_gives_the_delays_of_the_simulation(tmp_path):
 
 
 def until_alone():
-    """Goes on until the main worker is given whole batches."""
     model, optimizer, loader = problem(count=16 * 5)
     with paceline.join(model, optimizer, strategy="sync:balance=false") as run:
         for batch in run.batches(loader, epochs=2000):
-            if len(batch[0]) == 16:
+            if run.workers == 1:
                 break
             learn(run, batch)
 
